@@ -1,0 +1,75 @@
+"""Checks of users' arguments, with errors that name the cause."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+
+def real(
+    name: str,
+    value: Any,
+    *,
+    at_least: float | None = None,
+    above: float | None = None,
+    at_most: float | None = None,
+    below: float | None = None,
+) -> float:
+    """Return `value` as a finite float within the given bounds."""
+    if type(value) is not float and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real)
+    ):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    if at_least is not None and number < at_least:
+        raise ValueError(f"{name} must be at least {at_least}, got {value}")
+    if above is not None and number <= above:
+        raise ValueError(f"{name} must be above {above}, got {value}")
+    if at_most is not None and number > at_most:
+        raise ValueError(f"{name} must be at most {at_most}, got {value}")
+    if below is not None and number >= below:
+        raise ValueError(f"{name} must be below {below}, got {value}")
+    return number
+
+
+def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
+    """Return `value` as an int. A whole float such as 1e4 counts."""
+    number = real(name, value, at_least=at_least)
+    if not number.is_integer():
+        raise ValueError(f"{name} must be a whole number, got {value}")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: Iterable[str]) -> str:
+    """Return the option that `value` spells, in any letter case and with spaces trimmed."""
+    known = {option.lower(): option for option in options}
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be one of {_listed(known.values())}; got {value!r}")
+    if value.strip().lower() not in known:
+        raise ValueError(f"unknown {name} {value!r}. {suggestion(value, known.values())}")
+    return known[value.strip().lower()]
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """A sentence or two that offer the nearest option and list them all."""
+    known = {option.lower(): option for option in options}
+    nearest = difflib.get_close_matches(word.strip().lower(), known, n=1)
+    guess = f"Did you mean {known[nearest[0]]!r}? " if nearest else ""
+    return f"{guess}Known: {_listed(known.values())}."
+
+
+def _listed(options: Iterable[str]) -> str:
+    return ", ".join(repr(option) for option in options)
