@@ -1,0 +1,56 @@
+"""What Paddle's layers hold, and in which axis order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ..model import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role, walk
+
+_CONV = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
+_CONV_TRANSPOSE = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
+_BATCH_NORM = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
+
+
+def is_model(obj: Any) -> bool:
+    return isinstance(obj, nn.Layer)
+
+
+def describe(model: Any) -> list[ModelTensor]:
+    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+
+
+def _children(layer: Any) -> Iterator[tuple[str, Any]]:
+    for name, child in layer.named_children():
+        yield ("" if isinstance(layer, paddle.DataParallel) else name), child
+
+
+def _tensors(layer: Any) -> Iterator[tuple[str, Any, bool]]:
+    for name, parameter in layer.named_parameters(include_sublayers=False):
+        yield name, parameter, False
+    for name, buffer in layer.named_buffers(include_sublayers=False):
+        if name not in layer._non_persistable_buffer_names_set:
+            yield name, buffer, True
+
+
+def _identify(layer: Any) -> KnownLayer | None:
+    if isinstance(layer, nn.Linear):
+        return KnownLayer("dense", {"weight": Role("weight", axes=(1, 0)), "bias": BIAS})
+    if isinstance(layer, _CONV):
+        return KnownLayer("conv", channels_last=layer._data_format.endswith("C"))
+    if isinstance(layer, _CONV_TRANSPOSE):
+        return KnownLayer("conv_transpose", channels_last=layer._data_format.endswith("C"))
+    if isinstance(layer, nn.Embedding):
+        return KnownLayer("embedding")
+    if isinstance(layer, _BATCH_NORM):
+        roles = {"weight": WEIGHT, "bias": BIAS, "_mean": MEAN, "_variance": VARIANCE}
+        return KnownLayer("batch_norm", roles)
+    if isinstance(layer, nn.LayerNorm):
+        shape = tuple(map(int, layer._normalized_shape))  # Paddle keeps both tensors flat.
+        return KnownLayer("layer_norm", {n: Role(n, shape=shape) for n in ("weight", "bias")})
+    if isinstance(layer, nn.GroupNorm):
+        return KnownLayer("group_norm")
+    return None

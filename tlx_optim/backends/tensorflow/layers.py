@@ -1,0 +1,112 @@
+"""What Keras layers hold, and in which axis order.
+
+Keras numbers unnamed layers across the whole process ("dense_7"), so those names cannot identify
+anything. A layer is named by its attribute, else by the name it was given, else by its position.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+from keras import layers
+
+from ..model import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role, walk
+
+_CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
+_CONV_TRANSPOSE = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
+_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
+_AFFINE = {"gamma": WEIGHT, "beta": BIAS}
+
+
+def is_model(obj: Any) -> bool:
+    return isinstance(obj, layers.Layer)
+
+
+def describe(model: Any) -> list[ModelTensor]:
+    if not model.built and not model.weights:
+        raise ValueError(
+            f"{type(model).__name__} has no weights yet: call the model on a batch first"
+        )
+    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+
+
+def _children(layer: Any) -> Iterator[tuple[str, Any]]:
+    attributes = _attribute_names(layer)
+    children = layer._flatten_layers(include_self=False, recursive=False)
+    for index, child in enumerate(c for c in children if not isinstance(c, layers.InputLayer)):
+        stem = re.sub(r"_\d+$", "", child.name).replace("_", "")
+        generated = stem == type(child).__name__.lower().replace("_", "")
+        yield attributes.get(id(child), str(index) if generated else child.name), child
+
+
+def _tensors(layer: Any) -> Iterator[tuple[str, Any, bool]]:
+    attributes = _attribute_names(layer)
+    # Freezing a layer does not move its variables from one list to the other.
+    trainable = layer._trainable_variables
+    for index, variable in enumerate([*trainable, *layer._non_trainable_variables]):
+        generated = re.fullmatch(r"variable(_\d+)?", variable.name)
+        name = attributes.get(id(variable), f"variable_{index}" if generated else variable.name)
+        yield name, variable, index >= len(trainable)
+
+
+def _attribute_names(layer: Any) -> dict[int, str]:
+    """The public attribute paths of a layer's sublayers and variables, by their id."""
+    names: dict[int, str] = {}
+
+    def visit(path: str, value: Any, depth: int) -> None:
+        if isinstance(value, layers.Layer | keras.Variable):
+            names.setdefault(id(value), path)
+        elif depth and isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                visit(f"{path}.{key}", item, depth - 1)
+
+    for attribute, value in vars(layer).items():
+        if not attribute.startswith("_"):
+            visit(attribute, value, depth=3)
+    return names
+
+
+def _identify(layer: Any) -> KnownLayer | None:
+    if getattr(layer, "quantization_mode", None):
+        return None
+    if isinstance(layer, layers.Dense):
+        roles = {"kernel": Role("weight", axes=(1, 0)), "bias": BIAS}
+        return KnownLayer("dense", roles, keras.config.image_data_format() == "channels_last")
+    if isinstance(layer, _CONV + _CONV_TRANSPOSE + _DEPTHWISE + _SEPARABLE):
+        return KnownLayer(
+            "conv_transpose" if isinstance(layer, _CONV_TRANSPOSE) else "conv",
+            _conv_roles(layer),
+            channels_last=layer.data_format == "channels_last",
+        )
+    if isinstance(layer, layers.Embedding):
+        return KnownLayer("embedding", {"embeddings": WEIGHT})
+    if isinstance(layer, layers.BatchNormalization):
+        statistics = {"moving_mean": MEAN, "moving_variance": VARIANCE}
+        return KnownLayer("batch_norm", _AFFINE | statistics)
+    if isinstance(layer, layers.LayerNormalization):
+        return KnownLayer("layer_norm", _AFFINE)
+    if isinstance(layer, layers.GroupNormalization):
+        return KnownLayer("group_norm", _AFFINE)
+    return None
+
+
+def _conv_roles(layer: Any) -> dict[str, Role]:
+    rank = len(layer.kernel_size)
+    spatial = tuple(range(rank))
+    # (*kernel, in / groups, out), or (*kernel, out, in) for a transposed convolution.
+    full = (rank + 1, rank, *spatial)
+    # (*kernel, in, multiplier), where output channel i * multiplier + j reads input channel i.
+    depthwise, merged = (rank, rank + 1, *spatial), (-1, 1, *layer.kernel_size)
+    if isinstance(layer, _SEPARABLE):
+        return {
+            "depthwise_kernel": Role("weight", depthwise, merged, part="depthwise"),
+            "pointwise_kernel": Role("weight", full, part="pointwise"),
+            "bias": Role("bias", part="pointwise"),
+        }
+    if isinstance(layer, _DEPTHWISE):
+        return {"kernel": Role("weight", depthwise, merged), "bias": BIAS}
+    return {"kernel": Role("weight", full), "bias": BIAS}

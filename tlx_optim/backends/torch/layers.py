@@ -1,0 +1,62 @@
+"""What PyTorch's modules hold. Their axis orders are the checkpoint's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from ..model import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, walk
+
+_BATCH_NORM_ROLES = {
+    "weight": WEIGHT,
+    "bias": BIAS,
+    "running_mean": MEAN,
+    "running_var": VARIANCE,
+    "num_batches_tracked": BATCHES,
+}
+_KNOWN = [
+    (nn.Linear, KnownLayer("dense")),
+    ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
+    ((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
+    ((nn.Embedding, nn.EmbeddingBag), KnownLayer("embedding")),
+    (
+        (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+        KnownLayer("batch_norm", _BATCH_NORM_ROLES),
+    ),
+    (nn.LayerNorm, KnownLayer("layer_norm")),
+    (nn.GroupNorm, KnownLayer("group_norm")),
+]
+# Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def is_model(obj: Any) -> bool:
+    return isinstance(obj, nn.Module)
+
+
+def describe(model: Any) -> list[ModelTensor]:
+    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+
+
+def _children(module: Any) -> Iterator[tuple[str, Any]]:
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    for name, child in module.named_children():
+        yield ("" if parallel or name in _WRAPPED else name), child
+
+
+def _tensors(module: Any) -> Iterator[tuple[str, Any, bool]]:
+    for name, parameter in module.named_parameters(recurse=False):
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(
+                f"{type(module).__name__} has no weights yet: call the model on a batch first"
+            )
+        yield name, parameter, False
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield name, buffer, True
+
+
+def _identify(module: Any) -> KnownLayer | None:
+    return next((known for types, known in _KNOWN if isinstance(module, types)), None)
