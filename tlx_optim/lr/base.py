@@ -1,0 +1,203 @@
+"""The base of every schedule: its clock, its state and its config."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tlx_optim.arguments import flag, integer, real
+from tlx_optim.lr.checks import scalar
+
+# step() calls each of these first. A backend adds one that raises while a graph is being traced,
+# where step() would run once and never again.
+step_guards: list[Callable[[], None]] = []
+
+
+class NoClosedFormError(RuntimeError):
+    """A schedule's value depends on its history, so the step alone does not give it."""
+
+
+class LRScheduler:
+    """A learning rate as a function of the step.
+
+    `s()` is the value now, `s.step()` advances it, and `s.at(i)` is the value at step i.
+    `last_epoch=k` starts at step k + 1. A subclass overrides `get_lr()`, and sets its own
+    attributes before it calls `super().__init__()`, which computes the first value.
+    """
+
+    _watchers: tuple[weakref.WeakMethod, ...] = ()
+
+    def __init__(
+        self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
+    ) -> None:
+        self.base_lr = real("learning_rate", learning_rate, at_least=0)
+        self.verbose = flag("verbose", verbose)
+        self._first_step = integer("last_epoch", last_epoch, at_least=-1) + 1
+        self.last_epoch = self._first_step
+        self.last_lr = self.base_lr
+        self.last_lr = self._evaluate()
+
+    def get_lr(self) -> float:
+        """The value at step `self.last_epoch`."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
+
+    def __call__(self) -> float:
+        return self.last_lr
+
+    def step(self, epoch: int | None = None) -> None:
+        """Go to the next step, or to step `epoch`."""
+        before, self.last_epoch = self.last_epoch, self._next_step(epoch)
+        try:
+            self.last_lr = self._evaluate()
+        except BaseException:
+            self.last_epoch = before
+            raise
+        self._stepped()
+
+    def at(self, step: int) -> float:
+        """The value at `step`. The schedule stays where it is."""
+        probe = copy.copy(self)
+        probe.last_epoch = integer("step", step, at_least=0)
+        # A get_lr() that builds on the last value would give a wrong answer here: make it fail.
+        del probe.last_lr
+        try:
+            return probe._evaluate()
+        except AttributeError as error:
+            if error.name != "last_lr":
+                raise
+            raise NoClosedFormError(
+                f"{type(self).__name__} depends on its earlier values, not on the step alone, so "
+                "it can be stepped, saved and loaded, but not read ahead, plotted or nested. "
+                "To combine it with another schedule, pass lr=lambda: first() * second()."
+            ) from None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position, as JSON data. The arguments are in `get_config()`."""
+        return {"kind": self._kind(), "last_epoch": self.last_epoch, "last_lr": self.last_lr}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go to a saved position. A state that is refused changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"a schedule's state must be a dict, got {type(state).__name__}")
+        own = self.state_dict()
+        if state.get("kind", own["kind"]) != own["kind"]:
+            raise ValueError(f"cannot load the state of {state['kind']} into {own['kind']}")
+        if state.keys() != own.keys():
+            raise ValueError(
+                f"the state of {own['kind']} has the keys {list(own)}, got {list(state)}"
+            )
+        for name, value in self._checked_state(state).items():
+            setattr(self, name, value)
+        self._notify()
+
+    def get_config(self) -> dict[str, Any]:
+        """The type and the arguments, as JSON data that `tlx_optim.lr.from_config` reads."""
+        kind = type(self).__name__
+        if not self._is_built_in():
+            raise ValueError(
+                f"a config cannot hold {kind}, a schedule class that is not part of tlx_optim.lr. "
+                "Build it in code; its state_dict() holds its position."
+            )
+        arguments = self._arguments().items()
+        return {"type": kind} | {key: _as_json(f"{kind}'s {key}", v) for key, v in arguments}
+
+    def __repr__(self) -> str:
+        if not self._is_built_in():
+            return super().__repr__()
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self._arguments().items())
+        return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__.copy()
+        state.pop("_watchers", None)
+        return state
+
+    def _watch(self, method: Callable[[], None]) -> None:
+        """Call a bound method after each step or load, for as long as its object lives."""
+        others = [ref for ref in self._watchers if ref() not in (None, method)]
+        self._watchers = (*others, weakref.WeakMethod(method))
+
+    def _notify(self) -> None:
+        for ref in self._watchers:
+            if (method := ref()) is not None:
+                method()
+
+    def _next_step(self, epoch: int | None) -> int:
+        for guard in step_guards:
+            guard()
+        return self.last_epoch + 1 if epoch is None else integer("epoch", epoch, at_least=0)
+
+    def _stepped(self) -> None:
+        self._notify()
+        if self.verbose:
+            print(f"{type(self).__name__}: step {self.last_epoch}, learning rate {self.last_lr:g}")
+
+    def _evaluate(self) -> float:
+        name = f"the value of {type(self).__name__} at step {self.last_epoch}"
+        return real(name, scalar(name, self.get_lr()), at_least=0)
+
+    def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The attributes to set for `state`."""
+        step = integer("last_epoch", state["last_epoch"], at_least=0)
+        value = real("last_lr", state["last_lr"], at_least=0)
+        try:
+            # Not the saved value: a run may resume with other arguments, such as a later end.
+            return {"last_epoch": step, "last_lr": self.at(step)}
+        except NoClosedFormError:
+            return {"last_epoch": step, "last_lr": value}
+
+    def _parts(self) -> list[float | LRScheduler]:
+        """What this schedule is built from. Parts are read with at(), and are never stepped."""
+        return []
+
+    def _kind(self) -> str:
+        parts = [part._kind() for part in self._parts() if isinstance(part, LRScheduler)]
+        return type(self).__name__ + (f"({', '.join(parts)})" if parts else "")
+
+    def _is_built_in(self) -> bool:
+        return type(self).__module__.startswith("tlx_optim.lr.")
+
+    def _arguments(self) -> dict[str, Any]:
+        """The constructor's arguments, which built-in schedules keep under the same names."""
+        known = {"learning_rate": self.base_lr, **vars(self), "last_epoch": self._first_step - 1}
+        return {
+            name: known[name]
+            for name, parameter in inspect.signature(type(self)).parameters.items()
+            if name not in ("last_epoch", "verbose") or known[name] != parameter.default
+        }
+
+
+def as_part(name: str, part: Any) -> float | LRScheduler:
+    """Check a number or a schedule that goes inside another schedule."""
+    if isinstance(part, LRScheduler):
+        try:
+            part.at(0)
+        except NoClosedFormError as error:
+            raise ValueError(f"{name}: {error}") from None
+        return part
+    if callable(part):
+        raise TypeError(
+            f"{name} must be a number or a tlx_optim.lr.LRScheduler, got {part!r}. "
+            "LambdaDecay(1.0, fn) makes a schedule of a function of the step."
+        )
+    return real(name, part, at_least=0)
+
+
+def value_at(part: float | LRScheduler, step: int) -> float:
+    return part.at(step) if isinstance(part, LRScheduler) else part
+
+
+def _as_json(name: str, value: Any) -> Any:
+    if isinstance(value, LRScheduler):
+        return value.get_config()
+    if isinstance(value, list | tuple):
+        return [_as_json(name, item) for item in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(
+        f"a config cannot hold {name}, {getattr(value, '__name__', repr(value))}. "
+        "Build this schedule in code; its state_dict() holds its position."
+    )

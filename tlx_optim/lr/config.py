@@ -1,0 +1,31 @@
+"""Builds a schedule from JSON data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tlx_optim.config_reading import build, plain
+from tlx_optim.lr import combine, cyclic, decay, plateau, warmup
+from tlx_optim.lr.base import LRScheduler
+
+_SCHEDULES: dict[str, type[LRScheduler]] = {
+    name: item
+    for module in (combine, cyclic, decay, plateau, warmup)
+    for name, item in vars(module).items()
+    if isinstance(item, type) and item.__module__ == module.__name__
+}
+
+
+def from_config(config: Mapping[str, Any]) -> LRScheduler:
+    """Build a schedule from {"type": name, argument: value, ...}, as `get_config()` gives it."""
+    return build(config, "schedule", _SCHEDULES, read_value)
+
+
+def read_value(value: Any, where: str) -> Any:
+    """Read a value in which every dict is a schedule."""
+    if isinstance(value, Mapping):
+        return build(value, where, _SCHEDULES, read_value)
+    if isinstance(value, list | tuple):
+        return [read_value(item, f"{where}[{i}]") for i, item in enumerate(value)]
+    return plain(value)

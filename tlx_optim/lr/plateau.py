@@ -1,0 +1,92 @@
+"""The schedule that follows a metric instead of the step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from tlx_optim.arguments import choice, integer, real
+from tlx_optim.lr.base import LRScheduler
+from tlx_optim.lr.checks import floor_lr, scalar
+
+
+class ReduceOnPlateau(LRScheduler):
+    """Multiplies the learning rate by `factor` after more than `patience` steps without progress.
+
+    Progress is a metric that beats the best so far by `threshold`, as a share ("rel") or an amount
+    ("abs"). After a cut, `cooldown` metrics are passed over. A cut of `epsilon` or less is not made.
+    """
+
+    def __init__(
+        self,
+        learning_rate: float,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0,
+        epsilon: float = 1e-8,
+        verbose: bool = False,
+    ) -> None:
+        self.mode = choice("mode", mode, ("min", "max"))
+        self.factor = real("factor", factor, above=0, below=1)
+        self.patience = integer("patience", patience, at_least=0)
+        self.threshold = real("threshold", threshold, at_least=0)
+        self.threshold_mode = choice("threshold_mode", threshold_mode, ("rel", "abs"))
+        self.cooldown = integer("cooldown", cooldown, at_least=0)
+        self.min_lr = floor_lr("min_lr", min_lr, learning_rate)
+        self.epsilon = real("epsilon", epsilon, at_least=0)
+        self.best: float | None = None
+        self.num_bad_epochs = 0
+        self.cooldown_counter = 0
+        super().__init__(learning_rate, verbose=verbose)
+
+    def get_lr(self) -> float:
+        return self.last_lr
+
+    def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
+        """Take the latest metric: a number, or any framework's tensor of one element."""
+        step = self._next_step(epoch)
+        metric = scalar("metrics", metrics)
+        self.last_epoch = step
+        if self.cooldown_counter:
+            self.cooldown_counter -= 1
+        elif self._is_progress(metric):
+            self.best, self.num_bad_epochs = metric, 0
+        elif self.num_bad_epochs < self.patience:
+            self.num_bad_epochs += 1
+        else:
+            self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
+            lower = max(self.last_lr * self.factor, self.min_lr)
+            if self.last_lr - lower > self.epsilon:
+                self.last_lr = lower
+        self._stepped()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {
+            "mode": self.mode,
+            "best": self.best,
+            "num_bad_epochs": self.num_bad_epochs,
+            "cooldown_counter": self.cooldown_counter,
+        }
+
+    def _checked_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        if state["mode"] != self.mode:
+            raise ValueError(f"cannot load a state of mode {state['mode']!r} into {self.mode!r}")
+        return super()._checked_state(state) | {
+            "best": None if state["best"] is None else real("best", state["best"]),
+            "num_bad_epochs": integer("num_bad_epochs", state["num_bad_epochs"], at_least=0),
+            "cooldown_counter": integer("cooldown_counter", state["cooldown_counter"], at_least=0),
+        }
+
+    def _is_progress(self, metric: float) -> bool:
+        # Nothing could beat a NaN or an infinity that became the best.
+        if not math.isfinite(metric):
+            return False
+        if self.best is None:
+            return True
+        margin = self.threshold * (self.best if self.threshold_mode == "rel" else 1)
+        return metric < self.best - margin if self.mode == "min" else metric > self.best + margin

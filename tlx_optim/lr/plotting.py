@@ -1,0 +1,60 @@
+"""A picture of a schedule."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from tlx_optim.arguments import flag, integer
+from tlx_optim.lr.base import LRScheduler, as_part, value_at
+
+# More than a picture has pixels across, and few enough to draw 10⁹ steps at once.
+_MOST_POINTS = 4000
+
+
+def plot(
+    schedule: float | LRScheduler | Mapping[str, float | LRScheduler],
+    steps: int,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    log: bool = False,
+    ax: Any = None,
+) -> Any:
+    """Draw the first `steps` values of a schedule, or of a dict of label → schedule.
+
+    Writes the picture to `path`, if given, and returns the matplotlib Axes: `ax`, or a new one.
+    `log` makes the learning rate's axis logarithmic. No schedule moves.
+    """
+    last = integer("steps", steps, at_least=2) - 1
+    log = flag("log", log)
+    gaps = min(last, _MOST_POINTS - 1)
+    xs = [last * i // gaps for i in range(gaps + 1)]
+    labelled = schedule if isinstance(schedule, Mapping) else {"schedule": schedule}
+    if not labelled:
+        raise ValueError("there is no schedule to plot")
+    parts = {label: as_part(label, part) for label, part in labelled.items()}
+    curves = {label: [value_at(part, x) for x in xs] for label, part in parts.items()}
+
+    if ax is None:
+        ax = _new_axes(for_screen=path is None)
+    for label, values in curves.items():
+        ax.plot(xs, values, label=label)
+    ax.set(xlabel="step", ylabel="learning rate", yscale="log" if log else "linear")
+    if isinstance(schedule, Mapping):
+        ax.legend()
+    if path is not None:
+        ax.figure.savefig(path)
+    return ax
+
+
+def _new_axes(for_screen: bool) -> Any:
+    try:
+        from matplotlib import figure, pyplot
+    except ImportError as error:
+        raise ImportError(
+            'tlx_optim.lr.plot needs matplotlib: pip install "tlx_optim[plot]"'
+        ) from error
+    # pyplot keeps each of its figures open until it is shown, which a file does not need.
+    new_figure = pyplot.figure if for_screen else figure.Figure
+    return new_figure(layout="constrained").subplots()
