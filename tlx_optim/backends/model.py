@@ -63,8 +63,9 @@ def walk(
     tensors: Callable[[Any], Iterable[tuple[str, Any, bool]]],
     identify: Callable[[Any], KnownLayer | None],
 ) -> list[ModelTensor]:
-    """Describe every tensor of `model`, depth first. A tied one appears under its first name.
+    """Describe every tensor of `model`, depth first.
 
+    A tied tensor appears once: under the first layer that knows its layout, else its first name.
     `children` gives a layer's (name, sublayer) pairs, with the name "" for the content of a mere
     wrapper. `tensors` gives the (name, tensor, is_buffer) that a layer holds directly.
     """
@@ -79,11 +80,14 @@ def walk(
 
     found: dict[int, ModelTensor] = {}
     for path, layer in layers("", model):
-        own = [item for item in tensors(layer) if id(item[1]) not in found]
-        known = identify(layer) if own else None
-        for name, tensor, is_buffer in own:
+        known = identify(layer)
+        for name, tensor, is_buffer in tensors(layer):
             role = known.roles.get(name) if known else None
-            described = ModelTensor(
+            earlier = found.get(id(tensor))
+            if earlier and (earlier.kind or not role):
+                continue
+            found.pop(id(tensor), None)
+            found[id(tensor)] = ModelTensor(
                 name=dotted(path, name),
                 tensor=tensor,
                 # Paddle and MindSpore keep running statistics as frozen parameters.
@@ -94,7 +98,6 @@ def walk(
                 role=role or Role(name),
                 channels_last=known.channels_last if known else False,
             )
-            found.setdefault(id(tensor), described)
     return list(found.values())
 
 

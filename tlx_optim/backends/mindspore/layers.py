@@ -61,16 +61,17 @@ def _children(cell: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _tensors(cell: Any) -> Iterator[tuple[str, Any, bool]]:
-    # The members of a ParameterTuple are registered under generated names.
+    # The members of a ParameterTuple are registered under generated names, a list's not at all.
     listed = {
-        id(item): f"{attribute}.{index}"
+        id(item): (f"{attribute}.{index}", item, False)
         for attribute, value in (vars(cell) | dict(cell._params_list)).items()
         if isinstance(value, tuple | list)
         for index, item in enumerate(value)
         if isinstance(item, Parameter)
     }
     for name, parameter in cell.parameters_and_names(expand=False):
-        yield listed.get(id(parameter), name), parameter, False
+        yield listed.pop(id(parameter), (name, parameter, False))
+    yield from listed.values()
     for name, buffer in cell.named_buffers(recurse=False):
         if name not in cell._non_persistent_buffers_set:
             yield name, buffer, True
