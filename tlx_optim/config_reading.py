@@ -59,7 +59,7 @@ def with_known_keys(
 
 
 def plain(value: Any) -> Any:
-    """A number or a truth value for text that spells one, such as "1e-3". Others pass as they are."""
+    """The number or truth value that a text such as "1e-3" spells; else `value` itself."""
     if not isinstance(value, str):
         return value
     for number in (int, float):

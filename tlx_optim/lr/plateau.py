@@ -15,7 +15,7 @@ class ReduceOnPlateau(LRScheduler):
     """Multiplies the learning rate by `factor` after more than `patience` steps without progress.
 
     Progress is a metric that beats the best so far by `threshold`, as a share ("rel") or an amount
-    ("abs"). After a cut, `cooldown` metrics are passed over. A cut of `epsilon` or less is not made.
+    ("abs"). After a cut, `cooldown` metrics are passed over. Cuts of `epsilon` or less are skipped.
     """
 
     def __init__(
