@@ -1,0 +1,57 @@
+"""One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore, Jittor and NumPy."""
+
+from tlx_optim import lr
+from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
+from tlx_optim.catalog import create, list_optimizers
+from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
+from tlx_optim.engine.engine import NonFiniteGradientError
+from tlx_optim.loss_scale import LossScale
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.param_groups import groups
+from tlx_optim.rule import Rule
+from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adagrad import Adagrad
+from tlx_optim.rules.adam import Adam, AdamW
+from tlx_optim.rules.adamax import Adamax
+from tlx_optim.rules.adan import Adan, AdanBelief
+from tlx_optim.rules.ftrl import Ftrl
+from tlx_optim.rules.lamb import Lamb
+from tlx_optim.rules.lars import LARS
+from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.sgd import SGD, Momentum
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LARS",
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Adan",
+    "AdanBelief",
+    "Backend",
+    "ClipByGlobalNorm",
+    "ClipGradByNorm",
+    "ClipGradByValue",
+    "Ftrl",
+    "GradClip",
+    "Lamb",
+    "LossScale",
+    "Momentum",
+    "Nadam",
+    "NonFiniteGradientError",
+    "Optimizer",
+    "RMSprop",
+    "Rule",
+    "available_backends",
+    "create",
+    "get_backend",
+    "groups",
+    "list_optimizers",
+    "lr",
+    "register_backend",
+]

@@ -1,0 +1,33 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (HERE / "tlx_optim/__init__.py").read_text())[0]
+
+NUMBA = "numba>=0.60"
+
+setup(
+    name="tlx_optim",
+    version=VERSION,
+    description="One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore and Jittor",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.10",
+    packages=find_packages(include=["tlx_optim", "tlx_optim.*"]),
+    package_data={"tlx_optim": ["py.typed"]},
+    install_requires=["numpy>=1.26", "safetensors>=0.4"],
+    extras_require={
+        "torch": ["torch>=2.6", NUMBA],
+        "tensorflow": ["tensorflow>=2.18"],
+        "paddle": ["paddlepaddle>=3.3", NUMBA],
+        "mindspore": ["mindspore>=2.10", NUMBA],
+        "jittor": ["jittor>=1.3.11", "numpy<2"],
+        "numba": [NUMBA],
+        "plot": ["matplotlib>=3.8"],
+        "examples": ["matplotlib>=3.8", "scikit-learn>=1.4", "tqdm>=4.66"],
+    },
+    entry_points={"console_scripts": ["tlx-optim = tlx_optim.cli:main"]},
+)

@@ -1,0 +1,27 @@
+"""Which backends the tests run on. A framework that is missing is a failure, not a skip."""
+
+import os
+
+import pytest
+
+import tlx_optim
+from tests.support import BACKENDS, FRAMEWORKS
+
+os.environ.pop("TL_BACKEND", None)
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+
+# MindSpore cannot be imported after Paddle.
+if "mindspore" in BACKENDS:
+    tlx_optim.get_backend("mindspore")
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    """Each backend, as a `tlx_optim.Backend`."""
+    return tlx_optim.get_backend(request.param)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    """Each backend that can differentiate."""
+    return tlx_optim.get_backend(request.param)

@@ -1,0 +1,36 @@
+"""What many tests share."""
+
+import os
+
+import numpy as np
+
+# Jittor needs an environment of its own, where TEST_BACKENDS=jittor.
+BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore").split(",")
+FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
+
+
+def weight(backend, values, dtype="float32"):
+    return backend.new_weight(np.array(values, _host_dtype(dtype)), dtype)
+
+
+def tensor(backend, values, dtype="float32"):
+    return backend.cast(backend.from_numpy(np.array(values, _host_dtype(dtype))), dtype)
+
+
+def _host_dtype(dtype):
+    return "float32" if dtype == "bfloat16" else dtype
+
+
+def apply(optimizer, backend, grads, weights, dtype="float32"):
+    """One update from gradients given as numbers, lists, arrays or None."""
+    tensors = [None if grad is None else tensor(backend, grad, dtype) for grad in grads]
+    optimizer.apply_gradients(zip(tensors, weights))
+
+
+def values(backend, tensors):
+    return [None if each is None else backend.to_numpy(each) for each in tensors]
+
+
+def snapshot(optimizer, backend, weights):
+    """Everything that a refused call must leave alone. Compare with np.testing.assert_equal."""
+    return values(backend, weights), optimizer.state_dict()

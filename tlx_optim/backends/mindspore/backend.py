@@ -1,0 +1,150 @@
+"""MindSpore parameters as weights."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import Parameter, Tensor, ops
+
+from tlx_optim.backends import strides
+from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.mindspore import layers, private
+from tlx_optim.backends.mindspore.native import ApplyOps
+from tlx_optim.backends.model import ModelTensor
+
+_WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad")
+_GRAD_TRAITS = attrgetter("shape", "dtype", "device")
+
+
+class MindSporeBackend(Backend):
+    name = "mindspore"
+    # MindSpore's maximum and minimum drop a NaN that comes first.
+    math = math_of(
+        ops,
+        maximum=lambda a, b: ops.where(a != a, a, ops.maximum(a, b)),
+        minimum=lambda a, b: ops.where(a != a, a, ops.minimum(a, b)),
+        max=ops.amax,
+    )
+    native_ops = ApplyOps
+    has_addresses = True
+
+    def __init__(self) -> None:
+        # Under NumPy 2 the first operation of a process can fail, and later ones work.
+        with contextlib.suppress(SystemError):
+            Tensor([0.0]) + 1
+
+    def version(self) -> str:
+        return mindspore.__version__
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, Tensor)
+
+    def dtype(self, tensor: Any) -> str:
+        return str(tensor.dtype).lower()
+
+    def device(self, tensor: Any) -> str:
+        return tensor.device.lower()
+
+    def widest_dtype(self, like: Any) -> str:
+        return "float32" if self.device(like).startswith("ascend") else "float64"
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        with self.updating():
+            widened = self.cast(tensor, "float32") if self.dtype(tensor) == "bfloat16" else tensor
+            return np.array(widened.asnumpy(), order="C")
+
+    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
+        return Tensor.from_numpy(np.array(array, order="C"))
+
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+        weight = Parameter(self.from_numpy(array))
+        if dtype is not None and dtype != array.dtype.name:
+            # Under NumPy 2, Parameter() cannot take a bfloat16 tensor.
+            weight.assign_value(self.cast(self.from_numpy(array), dtype))
+        return weight
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        return (
+            tensor if self.dtype(tensor) == dtype else ops.cast(tensor, getattr(mindspore, dtype))
+        )
+
+    def assign(self, target: Any, value: Any) -> None:
+        # `set_data` would leave compiled functions on the old buffer. Assign has no bfloat16.
+        if self.dtype(target) == "bfloat16" or not target.is_contiguous():
+            target.copy_(value)
+        elif 0 not in target.shape:
+            ops.assign(target, value)
+
+    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+        return self.variable(np.full(weight.shape, value, dtype), weight)
+
+    def updating(self) -> AbstractContextManager[Any]:
+        return private.recording(False)
+
+    def is_trainable(self, tensor: Any) -> bool:
+        return isinstance(tensor, Parameter) and tensor.requires_grad
+
+    def weight_fault(self, tensor: Any) -> str | None:
+        return None if isinstance(tensor, Parameter) else "is a plain Tensor, not a Parameter"
+
+    def gradient_fault(self, grad: Any, weight: Any) -> str | None:
+        # Tensors move to an accelerator lazily, so a gradient need not be there yet.
+        return super().gradient_fault(grad, weight) if self.device(weight) == "cpu" else None
+
+    def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
+        return (
+            list(map(_WEIGHT_TRAITS, weights)),
+            list(map(_GRAD_TRAITS, grads)),
+            [tensor.is_contiguous() for tensor in (*weights, *grads)],
+            self.addresses(weights),
+        )
+
+    def is_model(self, value: Any) -> bool:
+        return layers.is_model(value)
+
+    def describe(self, model: Any) -> list[ModelTensor]:
+        return layers.describe(model)
+
+    def irregularity(self, weight: Any) -> str | None:
+        return None if weight.is_contiguous() else "the weight is not contiguous"
+
+    def align(self, tensor: Any, weight: Any) -> Any:
+        return tensor if tensor.is_contiguous() else tensor.contiguous()
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        private.wait()
+        return [tensor.data_ptr() for tensor in tensors]
+
+    def extent(self, tensor: Any) -> tuple[int, int] | None:
+        steps = [step * tensor.itemsize for step in tensor.stride()]
+        return strides.extent(self.addresses([tensor])[0], tensor.shape, steps, tensor.itemsize)
+
+    def thread_count(self) -> int:
+        return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
+
+    def recording(self) -> AbstractContextManager[Any]:
+        return private.recording()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Any],
+        scale: Any = None,
+        totals: Sequence[Any] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        with private.recording():
+            value = self.check_loss(loss() if callable(loss) else loss)
+        if not private.was_recorded(value):
+            return value, [None] * len(weights)
+        seed = None if scale is None else ops.full(value.shape, scale, dtype=value.dtype)
+        grads = private.backward(value, weights, seed, keep_graph=not callable(loss))
+        return value, self.added_to(totals, grads)
+
+    def variable(self, array: np.ndarray, like: Any) -> Any:
+        return Parameter(self.from_numpy(array), requires_grad=False)

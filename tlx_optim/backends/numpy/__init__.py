@@ -1,0 +1,1 @@
+"""The NumPy backend: no differentiation, and the float64 reference."""

@@ -1,0 +1,173 @@
+"""Find backends by name or by the type of a weight, and import each only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from tlx_optim import arguments
+from tlx_optim.backends.base import Backend
+
+ENTRY_POINT_GROUP = "tlx_optim.backends"
+
+
+@dataclass(frozen=True)
+class _Entry:
+    factory: str | Callable[[], Backend]
+    #: For our own backends: the framework's module, and its name on PyPI.
+    module: str | None = None
+    package: str | None = None
+
+
+def _own(name: str, class_name: str, package: str | None = None) -> tuple[str, _Entry]:
+    return name, _Entry(f"tlx_optim.backends.{name}.backend:{class_name}", name, package or name)
+
+
+_entries = dict(
+    [
+        _own("torch", "TorchBackend"),
+        _own("tensorflow", "TensorFlowBackend"),
+        _own("paddle", "PaddleBackend", "paddlepaddle"),
+        _own("mindspore", "MindSporeBackend"),
+        _own("jittor", "JittorBackend", "jittor 'numpy<2'"),
+        _own("numpy", "NumPyBackend"),
+    ]
+)
+_aliases = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
+_loaded: dict[str, Backend] = {}
+
+
+def register_backend(
+    name: str, factory: str | Callable[[], Backend], *, aliases: Iterable[str] = ()
+) -> None:
+    """Add a backend. `factory` is a `Backend` subclass, or its path as "module:Class"."""
+    if not (isinstance(factory, str) or callable(factory)):
+        raise TypeError(f"factory must be a Backend subclass or 'module:Class', got {factory!r}")
+    spellings = [name, *([aliases] if isinstance(aliases, str) else aliases)]
+    if not all(isinstance(each, str) and each.strip() for each in spellings):
+        raise ValueError(f"a backend's names must be text that is not empty, got {spellings}")
+    key, *others = (each.strip().lower() for each in spellings)
+    for each in (key, *others):
+        if each in _entries or each in _aliases:
+            raise ValueError(f"there is already a backend called {each!r}")
+    _entries[key] = _Entry(factory)
+    _aliases.update(dict.fromkeys(others, key))
+
+
+def available_backends() -> list[str]:
+    """The names of the backends whose framework is installed. Imports no framework."""
+    _add_entry_points()
+    return [name for name, entry in _entries.items() if _is_installed(entry)]
+
+
+def get_backend(name: str | None = None) -> Backend:
+    """The backend called `name`, or else the one that `TL_BACKEND` names."""
+    if name is None:
+        name = environment_choice()
+        if name is None:
+            raise ValueError("no backend is chosen: pass its name, or set TL_BACKEND")
+    key = canonical_name(name)
+    if key not in _loaded:
+        _loaded[key] = _load(key)
+    return _loaded[key]
+
+
+def environment_choice() -> str | None:
+    return os.environ.get("TL_BACKEND", "").strip() or None
+
+
+def canonical_name(name: str) -> str:
+    if not isinstance(name, str) or name.strip().lower() not in {*_entries, *_aliases}:
+        _add_entry_points()
+    key = _aliases.get(name.strip().lower(), name) if isinstance(name, str) else name
+    return arguments.choice("backend", key, _entries)
+
+
+def backend_of(value: Any) -> Backend:
+    """The backend whose tensor or model `value` is."""
+    backend = find_backend(value)
+    if backend is None:
+        raise TypeError(
+            f"expected a tensor or a model of {', '.join(_entries)}; got {type(value).__name__}"
+        )
+    return backend
+
+
+def find_backend(value: Any) -> Backend | None:
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    if packages == {"builtins"}:
+        return None
+    if "keras" in packages:
+        packages.add(sys.modules["keras"].backend.backend())
+    if "jittor_core" in packages:
+        packages.add("jittor")
+    own = [name for name, entry in _entries.items() if entry.module in packages]
+    return _first_owner(value, own) or _first_owner(value, _plug_ins())
+
+
+def backends_in_use() -> list[Backend]:
+    """The backends whose framework this process has imported."""
+    return [
+        get_backend(name)
+        for name, entry in _entries.items()
+        if name in _loaded or entry.module in sys.modules
+    ]
+
+
+def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:
+    for name in names:
+        backend = get_backend(name)
+        if backend.is_tensor(backend.unwrap(value)) or backend.is_model(value):
+            return backend
+    return None
+
+
+def _plug_ins() -> list[str]:
+    _add_entry_points()
+    return [name for name, entry in _entries.items() if entry.module is None]
+
+
+@cache
+def _add_entry_points() -> None:
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        _entries.setdefault(point.name.lower(), _Entry(point.value))
+
+
+def _is_installed(entry: _Entry) -> bool:
+    module = entry.module
+    return module is None or module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+def _load(name: str) -> Backend:
+    entry = _entries[name]
+    if entry.module is not None:
+        _import_framework(entry.module, entry.package)
+    factory = (
+        pkgutil.resolve_name(entry.factory) if isinstance(entry.factory, str) else entry.factory
+    )
+    backend = factory()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"the backend {name!r} must be a tlx_optim.Backend, got {backend!r}")
+    return backend
+
+
+def _import_framework(module: str, package: str | None) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        if error.name == module:
+            advice = f"{module} is not installed: pip install {package}"
+        elif module == "mindspore" and "paddle" in sys.modules:
+            advice = "mindspore cannot be imported after paddle: import mindspore first"
+        else:
+            advice = f"{module} is installed, but cannot be imported: {error}"
+        raise RuntimeError(advice) from error

@@ -1,0 +1,222 @@
+"""torch tensors as weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from tlx_optim.backends import strides
+from tlx_optim.backends.base import Backend, math_of, unwrap_keras
+from tlx_optim.backends.model import ModelTensor
+from tlx_optim.backends.torch import autograd, foreach, layers
+from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
+from tlx_optim.kernels.base import PATHS, Case, Offer
+from tlx_optim.kernels.code import Code
+from tlx_optim.kernels.interpreter import OpsKernel, Rows
+from tlx_optim.kernels.native import require_plain_floats
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad", "layout")
+_GRAD_TRAITS = attrgetter("shape", "dtype", "device", "layout")
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    math = math_of(torch)
+    native_ops = FusedOps
+    has_addresses = True
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def unwrap(self, tensor: Any) -> Any:
+        return unwrap_keras(tensor)
+
+    def dtype(self, tensor: Any) -> str:
+        return str(tensor.dtype).removeprefix("torch.")
+
+    def device(self, tensor: Any) -> str:
+        return str(tensor.device)
+
+    def widest_dtype(self, like: Any) -> str:
+        return "float32" if like.device.type == "mps" else "float64"
+
+    def to_numpy(self, tensor: Any) -> np.ndarray:
+        dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+        options = {"copy": True, "memory_format": torch.contiguous_format}
+        return tensor.detach().to("cpu", dtype, **options).numpy()
+
+    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
+        tensor = torch.from_numpy(np.array(array, order="C"))
+        return tensor if like is None else tensor.to(like.device)
+
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+        return torch.nn.Parameter(self.cast(self.from_numpy(array), dtype or array.dtype.name))
+
+    def cast(self, tensor: Any, dtype: str) -> Any:
+        return tensor.to(getattr(torch, dtype))
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.clone()
+
+    def assign(self, target: Any, value: Any) -> None:
+        target.copy_(value)
+
+    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+        with torch.inference_mode(False):
+            return torch.full_like(weight.detach(), value, dtype=getattr(torch, dtype))
+
+    def scalar(self, value: Any, dtype: str, like: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(like.device, getattr(torch, dtype))
+        # Filled on the device: a copy from the host would wait for the queue. Through float64
+        # where there is one, since a number past float32's range is an error to `full`.
+        wide = getattr(torch, self.widest_dtype(like))
+        return self.cast(torch.full((), value, dtype=wide, device=like.device), dtype)
+
+    def updating(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()
+
+    def is_trainable(self, tensor: Any) -> bool:
+        return tensor.requires_grad and tensor.is_leaf
+
+    def weight_fault(self, tensor: Any) -> str | None:
+        if not tensor.is_leaf:
+            return "is the result of an operation, not a leaf tensor, so an update would be lost"
+        if tensor.layout != torch.strided or tensor.is_meta:
+            return "is not a dense tensor with storage"
+        return strides.SELF_OVERLAP if strides.is_broadcast(tensor.shape, tensor.stride()) else None
+
+    def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
+        # A weight that changes device gets a new address, so its device need not be read.
+        traits = list(map(_WEIGHT_TRAITS, weights)), list(map(_GRAD_TRAITS, grads))
+        try:
+            return (
+                traits,
+                self.addresses(weights),
+                list(map(torch.Tensor.stride, (*weights, *grads))),
+            )
+        except RuntimeError:
+            return (
+                traits,
+                [self._memory(tensor) for tensor in weights],
+                [self._memory(grad)[1:] for grad in grads],
+            )
+
+    def _memory(self, tensor: Any) -> tuple[Any, ...]:
+        if tensor.layout != torch.strided:
+            return ()
+        return self.extent(tensor), tensor.stride(), tensor.device
+
+    def is_model(self, value: Any) -> bool:
+        return layers.is_model(value)
+
+    def describe(self, model: Any) -> list[ModelTensor]:
+        return layers.describe(model)
+
+    def irregularity(self, weight: Any) -> str | None:
+        if type(weight) not in _PLAIN_TYPES:
+            return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
+        if weight.is_neg() or weight.numel() and not weight.data_ptr():
+            return "the weight's memory does not hold its values"
+        return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
+
+    def align(self, tensor: Any, weight: Any) -> Any:
+        if self.irregularity(weight):
+            return tensor.to(weight.device)
+        if (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.device == weight.device
+            and strides.same_order(weight.shape, tensor.stride(), weight.stride())
+        ):
+            return tensor
+        return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+
+    def addresses(self, tensors: Sequence[Any]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, tensors))
+
+    def extent(self, tensor: Any) -> tuple[int, int] | None:
+        if type(tensor) not in _PLAIN_TYPES:
+            return None
+        item = tensor.element_size()
+        steps = [step * item for step in tensor.stride()]
+        return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
+
+    def mark_written(self, weights: Sequence[Any]) -> None:
+        torch.autograd.graph.increment_version(weights)
+
+    def thread_count(self) -> int:
+        return torch.get_num_threads()
+
+    def is_sparse(self, grad: Any) -> bool:
+        return grad.layout != torch.strided
+
+    def rows(self, grad: Any) -> Rows:
+        if not grad.is_sparse or grad.sparse_dim() != 1:
+            raise ValueError(
+                'sparse="rows" takes COO gradients that are sparse in their first axis alone, '
+                "as those of an Embedding are"
+            )
+        summed = grad.coalesce()
+        return Rows(summed.indices()[0], summed.values())
+
+    def densify(self, grad: Any, weight: Any) -> Any:
+        return grad.to_dense()
+
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Any],
+        scale: Any = None,
+        totals: Sequence[Any] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        with torch.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            scaled = value if scale is None else value * scale
+        # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
+        return value, autograd.backward(scaled, weights, totals, keep_graph=not callable(loss))
+
+    def add_gradients(self, a: Any, b: Any) -> Any:
+        return b + a if a.is_sparse else a + b
+
+    def edit_grad_attributes(
+        self, hook: Callable[[], None], weights: Sequence[Any], grads: Sequence[Any]
+    ) -> list[Any]:
+        copies = [grad.to(weight.dtype, copy=True) for grad, weight in zip(grads, weights)]
+        return autograd.with_grad_attributes(hook, weights, copies)
+
+    def global_norm(self, tensors: Sequence[Any], order: float) -> Any:
+        norms = foreach.norms(self, tensors, order)
+        return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+
+    def preference(self, case: Case) -> Sequence[str]:
+        return PATHS if case.device == "cpu" else ("native", "ops")
+
+    def native_kernel(self, case: Case) -> Offer:
+        if not has_foreach_optimizer(case.rule):
+            return super().native_kernel(case)
+        require_plain_floats(case)
+        return self.ops_kernel(case)
+
+    def ops_kernel(self, case: Case) -> Offer:
+        if case.irregularity:
+            return super().ops_kernel(case)
+        return Offer("torch._foreach operations", lambda job: OpsKernel(self, job))
+
+    def execute(
+        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
+    ) -> list[Any]:
+        if any(type(tensor) not in _PLAIN_TYPES for tensor in columns[0]):
+            return super().execute(code, columns, scalars, global_norm)
+        return foreach.execute(self, code, columns, scalars, global_norm)

@@ -1,0 +1,132 @@
+"""Run a program over many tensors at once, in torch's foreach operations."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code, compute_dtype
+from tlx_optim.kernels.in_place import Instruction, schedule
+from tlx_optim.kernels.interpreter import compute, shared_values
+
+if TYPE_CHECKING:
+    from tlx_optim.backends.base import Backend
+
+# Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache.
+_BATCH_VALUES = {"cpu": 1 << 18}
+_DEFAULT_BATCH_VALUES = 1 << 25
+
+_WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
+
+
+def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
+    """`backend.norm` of each tensor."""
+    wide = getattr(torch, backend.widest_dtype(tensors[0]))
+    plain = (torch.Tensor, torch.nn.Parameter)
+    if all(type(each) in plain and each.dtype != wide and each.numel() for each in tensors):
+        return list(torch._foreach_norm(list(tensors), order, dtype=wide))
+    return [backend.norm(tensor, order) for tensor in tensors]
+
+
+def execute(
+    backend: Backend,
+    code: Code,
+    columns: Sequence[Sequence[Any]],
+    scalars: Sequence[Any],
+    global_norm: Any,
+) -> list[Any]:
+    like = columns[WEIGHT][0]
+    shared = shared_values(backend, code, scalars, global_norm, like)
+    grads: list[Any] = []
+    for part in _batches(
+        columns[WEIGHT], _BATCH_VALUES.get(like.device.type, _DEFAULT_BATCH_VALUES)
+    ):
+        grads += _Batch(
+            backend, code, [list(column[part]) for column in columns], scalars, shared
+        ).run()
+    return grads
+
+
+def _batches(weights: Sequence[Any], limit: int) -> Iterator[slice]:
+    start = values = 0
+    for end, weight in enumerate(weights, 1):
+        values += weight.numel()
+        if values >= limit or end == len(weights):
+            yield slice(start, end)
+            start, values = end, 0
+
+
+class _Batch:
+    """An elementwise node's value is a list of tensors; a norm's is a vector."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        code: Code,
+        columns: list[list[Any]],
+        scalars: Sequence[Any],
+        shared: dict[int, Any],
+    ) -> None:
+        self._backend, self._code, self._columns = backend, code, columns
+        self._scalars, self._values = scalars, dict(shared)
+        self._dtype = backend.dtype(columns[WEIGHT][0])
+
+    def run(self) -> list[Any]:
+        for instruction in schedule(self._code):
+            if instruction.result not in self._values:
+                self._values[instruction.result] = self._compute(instruction)
+            for index in instruction.frees:
+                self._values.pop(index, None)
+        results = {position: self._values[index] for position, index in self._code.outputs}
+        grads = results.pop(GRADIENT, self._columns[GRADIENT])
+        for position, tensors in results.items():
+            if tensors is not self._columns[position]:
+                torch._foreach_copy_(self._columns[position], tensors)
+        return grads
+
+    def _compute(self, instruction: Instruction) -> Any:
+        node = self._code.nodes[instruction.result]
+        args = [self._values[index] for index in instruction.args]
+        if node.op == "input":
+            column, dtype = self._columns[node.position], getattr(torch, compute_dtype(self._dtype))
+            same = all(tensor.dtype == dtype for tensor in column)
+            return column if same else [tensor.to(dtype) for tensor in column]
+        if node.op == "norm":
+            return torch.stack(norms(self._backend, args[0], 2))
+        if not node.elementwise:
+            return compute(self._backend, node, args, self._dtype)
+        if instruction.op != node.op or (node.op in _WITH_FOREACH and isinstance(args[0], list)):
+            return self._foreach(instruction, args)
+        each = (
+            compute(self._backend, node, row, self._dtype) for row in zip(*map(self._each, args))
+        )
+        return list(each)
+
+    def _foreach(self, instruction: Instruction, args: list[Any]) -> list[Any]:
+        first, *others = args
+        for place, index in enumerate(instruction.args[1:]):
+            if self._code.nodes[index].op == "scalar":
+                others[place] = self._number(index)
+            elif not isinstance(others[place], list):
+                others[place] = list(self._each(others[place]))
+        op, options = instruction.op, {}
+        if op == "add_scaled":
+            op, options = "add", {"alpha": instruction.sign * self._number(instruction.factor)}
+        elif op in ("addcmul", "addcdiv"):
+            options = {"value": instruction.sign * self._number(instruction.factor)}
+        if not instruction.in_place:
+            return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
+        getattr(torch, f"_foreach_{op}_")(first, *others, **options)
+        return first
+
+    def _number(self, index: int | None) -> float:
+        return 1.0 if index is None else self._scalars[self._code.nodes[index].position]
+
+    def _each(self, value: Any) -> Any:
+        """A value, as one tensor for each weight."""
+        if isinstance(value, list):
+            return value
+        return value.unbind() if value.dim() else repeat(value, len(self._columns[WEIGHT]))

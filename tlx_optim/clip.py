@@ -1,0 +1,150 @@
+"""Gradient clips, and the base of users' own gradient hooks."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from tlx_optim import arguments
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import backend_of
+from tlx_optim.kernels.programs import clip_program
+from tlx_optim.kernels.trace import Ops, Value
+from tlx_optim.weights import check_float, check_tensor
+
+_NORM_GUARD = 1e-6
+
+
+class GradClip:
+    """Maps a list of gradients to a list of gradients, on any backend.
+
+    Wrap a function, `GradClip(fn)`, or subclass it and define `__call__`. An optimizer passes it
+    copies of the gradients that are not None.
+    """
+
+    def __init__(self, fn: Callable[[list[Any]], Iterable[Any]] | None = None) -> None:
+        if not callable(fn) and type(self).__call__ is GradClip.__call__:
+            raise TypeError(f"GradClip takes a function of a list of gradients, got {fn!r}")
+        self._fn = fn
+
+    def __call__(self, grads: list[Any]) -> Any:
+        assert self._fn is not None
+        return self._fn(grads)
+
+
+class TracedClip(GradClip):
+    """A clip written in a rule's operations, so that a kernel can fold it into the update."""
+
+    def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
+        raise NotImplementedError
+
+    def __call__(self, grads: Iterable[Any]) -> list[Any]:
+        """Clipped copies, in the same dtypes. A None stays None."""
+        result = list(grads)
+        places = [place for place, grad in enumerate(result) if grad is not None]
+        if not places:
+            return result
+        backend = backend_of(result[places[0]])
+        for place in places:
+            check_tensor(backend, result[place], f"gradient {place}")
+            check_float(backend, result[place], f"gradient {place}")
+            if backend.is_sparse(result[place]):
+                raise TypeError(f"gradient {place} is sparse: pass the clip as grad_clip= instead")
+        present = [result[place] for place in places]
+        with backend.updating():
+            norm = self._measure(backend.global_norm, present)
+            for place, clipped in zip(places, self._apply(backend, present, norm)):
+                result[place] = backend.cast(clipped, backend.dtype(result[place]))
+        return result
+
+    def _measure(self, global_norm: Callable[[list[Any], float], Any], grads: list[Any]) -> Any:
+        """The global norm that `_transform` reads, if it reads one."""
+        return None
+
+    def _apply(self, backend: Backend, grads: list[Any], global_norm: Any) -> list[Any]:
+        """The clipped gradients, in the dtype that they are computed in."""
+        program = clip_program(self._transform)
+        alike = defaultdict(list)
+        for place, grad in enumerate(grads):
+            alike[backend.dtype(grad), backend.device(grad)].append(place)
+        clipped: dict[int, Any] = {}
+        for places in alike.values():
+            column = [grads[place] for place in places]
+            results = backend.execute(
+                program.code, [column, column], program.scalars({}), global_norm
+            )
+            clipped.update(zip(places, results))
+        return [clipped[place] for place in range(len(grads))]
+
+    def _config(self: Any) -> dict[str, Any]:
+        # JSON has no infinity.
+        fields = dataclasses.asdict(self).items()
+        return {"type": type(self).__name__} | {k: "inf" if v == math.inf else v for k, v in fields}
+
+    def _set(self, name: str, **bounds: float) -> None:
+        object.__setattr__(self, name, arguments.real(name, getattr(self, name), **bounds))
+
+
+def _shrunk(ops: Ops, g: Value, norm: Value, threshold: float) -> Value:
+    return ops.minimum(threshold / (norm + _NORM_GUARD), 1) * g
+
+
+@dataclass(frozen=True)
+class ClipGradByValue(TracedClip):
+    """Holds every element between `clip_min` and `clip_max`."""
+
+    clip_min: float = -1.0
+    clip_max: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set("clip_min")
+        self._set("clip_max", at_least=self.clip_min)
+
+    def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
+        return ops.minimum(ops.maximum(g, self.clip_min), self.clip_max)
+
+
+@dataclass(frozen=True)
+class ClipGradByNorm(TracedClip):
+    """Scales each gradient, on its own, to a 2-norm of at most `clip_norm`."""
+
+    clip_norm: float = 0.1
+
+    def __post_init__(self) -> None:
+        self._set("clip_norm", above=0)
+
+    def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
+        return _shrunk(ops, g, ops.norm(g), self.clip_norm)
+
+
+@dataclass(frozen=True)
+class ClipByGlobalNorm(TracedClip):
+    """Scales all gradients by one factor, so that their joint norm is at most `clip_norm`."""
+
+    clip_norm: float
+    norm_type: float = 2
+
+    def __post_init__(self) -> None:
+        self._set("clip_norm", above=0)
+        order: Any = self.norm_type
+        if isinstance(order, str) and order.strip().lower() == "inf":
+            order = math.inf
+        if isinstance(order, bool) or order not in (1, 2, math.inf):
+            raise ValueError(f"norm_type must be 1, 2 or inf, got {self.norm_type!r}")
+        object.__setattr__(self, "norm_type", order if order == math.inf else int(order))
+
+    def _measure(self, global_norm: Callable[[list[Any], float], Any], grads: list[Any]) -> Any:
+        return global_norm(grads, self.norm_type)
+
+    def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
+        return _shrunk(ops, g, global_norm, self.clip_norm)
+
+
+BUILT_IN_CLIPS = (ClipGradByValue, ClipGradByNorm, ClipByGlobalNorm)
+
+#: One hook or a list of them. A bare function gets the weights and edits their `.grad`.
+Clips = Callable[..., Any] | Iterable[Callable[..., Any]] | None

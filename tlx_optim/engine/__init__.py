@@ -1,0 +1,1 @@
+"""What happens inside an optimizer. Nothing here is public."""

@@ -1,0 +1,68 @@
+"""Compile generated source with Numba, and keep the result on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import tempfile
+import types
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import numba
+
+from tlx_optim.kernels.cache import cache_folder
+from tlx_optim.kernels.cpu import intrinsics
+
+_SIGNATURE = numba.void(
+    numba.int64[:, ::1],
+    numba.int64[:, ::1],
+    numba.float64[::1],
+    numba.float64[:, ::1],
+    numba.float64[:, ::1],
+    numba.int64[::1],
+)
+
+
+@cache
+def compiled(source: str) -> Callable[..., None]:
+    """The function `kernel` of `source`. It releases the GIL, and uses no threads of its own."""
+    digest = hashlib.sha256(Path(intrinsics.__file__).read_bytes() + source.encode()).hexdigest()
+    name = f"tlx_optim_kernel_{digest[:24]}"
+    try:
+        path = _saved(cache_folder() / f"{name}.py", source)
+    except OSError:
+        return _build(name, source, None)
+    try:
+        return _build(name, source, path)
+    except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
+        # Numba cannot write its cache, or finds it damaged. The next process gets a clean start.
+        for entry in path.parent.glob(f"__pycache__/{name}.*"):
+            with contextlib.suppress(OSError):
+                entry.unlink()
+        return _build(name, source, None)
+
+
+def _saved(path: Path, source: str) -> Path:
+    """Numba caches a function beside its file, and for as long as the file is unchanged."""
+    if not path.is_file():
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_text(source)
+            # With one fixed time, processes that race to write the file agree on its stamp.
+            os.utime(draft, (1e9, 1e9))
+            draft.replace(path)
+    return path
+
+
+def _build(name: str, source: str, path: Path | None) -> Callable[..., None]:
+    module = sys.modules[name] = types.ModuleType(name)
+    exec(compile(source, str(path or f"<{name}>"), "exec"), module.__dict__)
+    # With Python's error model a division checks for zero, and the loop is not vectorised.
+    options = {"nogil": True, "error_model": "numpy", "boundscheck": False}
+    return numba.njit(_SIGNATURE, cache=path is not None, **options)(module.kernel)

@@ -1,0 +1,130 @@
+"""Write the Python source of one pass, for Numba to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tlx_optim.kernels.code import GRADIENT, HALF_DTYPES, WEIGHT, Code, Node, compute_dtype
+from tlx_optim.kernels.passes import Pass
+
+#: A float64 2-norm is also summed at this scale, for when the plain sum overflows.
+SMALL_SCALE = 2.0**-600
+
+_EXPRESSIONS = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "pow": "{0} ** {1}",
+    "neg": "-{0}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "gt": "{0} > {1}",
+    "ge": "{0} >= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "abs": "abs({0})",
+    "sqrt": "math.sqrt({0})",
+    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
+    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
+    "where": "select({0}, {1}, {2})",
+    "scale": "select({0} == 0, {0}, {0} * {1})",
+    "copy": "{0}",
+}
+
+_TEMPLATE = """\
+import math
+
+from numpy import float32, float64
+
+from tlx_optim.kernels.cpu.intrinsics import *
+
+
+def kernel(addresses, chunks, scalars, per_tensor, sums, cursor):
+    while True:
+        chunk = take_next(cursor)
+        if chunk >= chunks.shape[0]:
+            return
+        tensor = chunks[chunk, 0]
+{before}
+        for i in range(chunks[chunk, 1], chunks[chunk, 2]):
+{each}
+{after}
+"""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A pass, with the dtypes that it is compiled for."""
+
+    code: Code
+    part: Pass
+    dtype: str
+    grad_dtype: str
+    #: The kind of norm that the pass measures: 1, 2 or infinity.
+    order: float = 2
+
+    @property
+    def sums_per_norm(self) -> int:
+        return 2 if self.order == 2 and self.dtype == "float64" else 1
+
+    def source(self) -> str:
+        before, each, after = [], [], []
+        for index in self.part.nodes:
+            node = self.code.nodes[index]
+            (each if node.elementwise else before).append(f"x{index} = {self._value(index, node)}")
+        for column, update in enumerate(self._sum_updates()):
+            before.append(f"sum{column} = 0.0")
+            each.append(f"sum{column} = {update.format(total=f'sum{column}')}")
+            after.append(f"sums[chunk, {column}] = sum{column}")
+        outputs = () if self.part.norms else self.code.outputs
+        each += [self._store(position, f"x{index}") for position, index in outputs]
+        inputs = {node.position for node in self.code.nodes if node.op == "input"}
+        for position in sorted(inputs | {position for position, _ in outputs}):
+            before.append(f"at{position} = addresses[{position}, tensor]")
+        return _TEMPLATE.format(
+            before=_indented(before, 8), each=_indented(each, 12), after=_indented(after, 8)
+        )
+
+    def _value(self, index: int, node: Node) -> str:
+        wide = compute_dtype(self.dtype)
+        if node.op == "scalar":
+            return f"{wide}(scalars[{node.position}])"
+        if node.op == "narrow":
+            return f"{wide}(per_tensor[{self.part.per_tensor.index(index)}, tensor])"
+        if node.op == "round":
+            return f"from_{self.dtype}(to_{self.dtype}(x{node.args[0]}))"
+        if node.op == "input":
+            stored = self._stored_dtype(node.position)
+            if stored in HALF_DTYPES:
+                return f"from_{stored}(load_bits(at{node.position}, i))"
+            return f"load_{stored}(at{node.position}, i)"
+        return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
+
+    def _store(self, position: int, value: str) -> str:
+        stored = self._stored_dtype(position)
+        if stored in HALF_DTYPES:
+            return f"store_bits(at{position}, i, to_{stored}({value}))"
+        return f"store_{stored}(at{position}, i, {value})"
+
+    def _stored_dtype(self, position: int) -> str:
+        dtypes = {WEIGHT: self.dtype, GRADIENT: self.grad_dtype}
+        return dtypes.get(position, compute_dtype(self.dtype))
+
+    def _sum_updates(self) -> list[str]:
+        updates = []
+        for index in self.part.norms:
+            x = f"float64(x{self.code.nodes[index].args[0]})"
+            if self.order == 1:
+                updates.append(f"accumulate({{total}}, abs({x}))")
+            elif self.order == 2:
+                terms = [x, f"({x} * {SMALL_SCALE!r})"][: self.sums_per_norm]
+                updates += [f"accumulate({{total}}, {term} * {term})" for term in terms]
+            else:
+                updates.append(_EXPRESSIONS["maximum"].format("{total}", f"abs({x})"))
+        return updates
+
+
+def _indented(lines: Sequence[str], spaces: int) -> str:
+    return "\n".join(" " * spaces + line for line in lines)

@@ -1,0 +1,42 @@
+"""Run a kernel on several threads.
+
+They are plain Python threads, not OpenMP's: several frameworks bring their own OpenMP runtimes
+into one process, and none of those survives a fork.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tlx_optim")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def run_on_threads(kernel: Callable[..., None], arguments: tuple[Any, ...], threads: int) -> None:
+    """Call `kernel` on each thread, this one included. The calls share out the work themselves."""
+    helpers = []
+    try:
+        for _ in range(threads - 1):
+            helpers.append(_pool().submit(kernel, *arguments))
+    finally:
+        _finish(kernel, arguments, helpers)
+
+
+def _finish(kernel: Callable[..., None], arguments: tuple[Any, ...], helpers: list[Any]) -> None:
+    try:
+        kernel(*arguments)
+    finally:
+        # Even on Ctrl-C: the caller may free the memory that a helper is still reading.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()

@@ -1,0 +1,60 @@
+"""Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tlx_optim import arguments
+from tlx_optim.rule import is_positive
+
+
+@dataclass(frozen=True)
+class LossScale:
+    """Multiplies the loss by a scale before the backward pass, and divides the gradients by it.
+
+    A step with a gradient that is not finite is skipped and multiplies the scale by
+    `backoff_factor`, down to 1. Every `growth_interval` good steps in a row multiply it by
+    `growth_factor`.
+    """
+
+    initial_scale: float = 65536.0
+    growth_interval: int = 2000
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+
+    def __post_init__(self) -> None:
+        checked = {
+            "initial_scale": arguments.real("initial_scale", self.initial_scale, at_least=1),
+            "growth_interval": arguments.integer(
+                "growth_interval", self.growth_interval, at_least=1
+            ),
+            "growth_factor": arguments.real("growth_factor", self.growth_factor, at_least=1),
+            "backoff_factor": arguments.real(
+                "backoff_factor", self.backoff_factor, above=0, at_most=1
+            ),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    def _next(
+        self, scale: Any, good_steps: Any, finite: Any, maximum: Callable[[Any, float], Any]
+    ) -> tuple[Any, Any]:
+        """The scale and the run of good steps after a step. `finite` is 1 or 0.
+
+        There is no branch, so that a compiled step can do the same to tensors.
+        """
+        good_steps = (good_steps + 1) * finite
+        waiting = is_positive(maximum(self.growth_interval - good_steps, 0.0))
+        growth = waiting + (1 - waiting) * self.growth_factor
+        factor = finite * growth + (1 - finite) * self.backoff_factor
+        return maximum(scale * factor, 1.0), good_steps * waiting
+
+
+def checked_loss_scale(option: Any) -> LossScale | None:
+    if option is None or isinstance(option, LossScale):
+        return option
+    if isinstance(option, str) and arguments.choice("loss_scale", option, ["dynamic"]):
+        return LossScale()
+    raise TypeError(f'loss_scale must be "dynamic" or a tlx_optim.LossScale, got {option!r}')

@@ -1,0 +1,348 @@
+"""The one optimizer API."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypedDict
+
+from tlx_optim import arguments, catalog
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.compilers import compiled_forward, in_torch_compile, outside_compilers
+from tlx_optim.backends.registry import backends_in_use, environment_choice
+from tlx_optim.clip import ClipByGlobalNorm, Clips
+from tlx_optim.engine import state_dict
+from tlx_optim.engine.batch import unzip
+from tlx_optim.engine.describe import config_of
+from tlx_optim.engine.engine import Engine
+from tlx_optim.engine.explain import explain
+from tlx_optim.engine.gradients import Gradients
+from tlx_optim.engine.hooks import checked_hooks
+from tlx_optim.engine.policy import Policy
+from tlx_optim.loss_scale import LossScale
+from tlx_optim.param_groups import LearningRate, ParamGroup, Settings, lr_value
+from tlx_optim.rule import Rule, hyperparameters, our_spelling, rule_name, unknown_argument
+from tlx_optim.weights import named_weights
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that every optimizer takes. `Optimizer` describes them."""
+
+    params: Any
+    backend: str | None
+    kernel: str
+    convention: str
+    on_nonfinite: str
+    sparse: str
+    loss_scale: LossScale | str | None
+
+
+class Optimizer:
+    """Applies a `Rule` to the weights of any framework.
+
+    Its hyperparameters are attributes, and may be set between steps.
+
+    Args:
+        rule: The algorithm and its hyperparameters.
+        lr: A number, a schedule, or a function with no arguments. It is read on every update.
+        grad_clip: A clip or a hook, or a list of them.
+        params: Weights, a dict of name to weight, a model, or a list of groups. Needed for
+            groups, and for `backward` and `step`.
+        backend: The framework. Without it `TL_BACKEND` decides, or else the weights' type.
+        kernel: "auto", or the path to insist on: "generated", "native" or "ops".
+        convention: Whose arithmetic to follow: "torch", "keras", "paddle" or "mindspore".
+        on_nonfinite: What a NaN or an infinity in a gradient does: "propagate", "skip" or "raise".
+        sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
+        loss_scale: "dynamic" or a `LossScale`, for float16 training.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        lr: LearningRate = 0.001,
+        grad_clip: Clips = None,
+        *,
+        params: Any = None,
+        backend: str | None = None,
+        kernel: str = "auto",
+        convention: str | None = None,
+        on_nonfinite: str = "propagate",
+        sparse: str = "dense",
+        loss_scale: LossScale | str | None = None,
+        **unknown: Any,
+    ) -> None:
+        if not isinstance(rule, Rule) or not hasattr(rule, "update"):
+            raise TypeError(f"rule must be an instance of a Rule with an update(), got {rule!r}")
+        self._name = rule_name(rule) if type(self) is Optimizer else type(self).__name__
+        for key in unknown:
+            raise TypeError(unknown_argument(self._name, key, _argument_names(rule)))
+        if convention is not None:
+            rule = dataclasses.replace(rule, convention=convention)
+        self._engine = Engine(
+            Settings.checked(rule, lr, [{}]),
+            checked_hooks(grad_clip),
+            Policy.checked(kernel, on_nonfinite, sparse, loss_scale),
+            environment_choice() if backend is None else backend,
+        )
+        self._gradients = Gradients(self._engine)
+        for group in _as_groups(params):
+            self._engine.add_group(group)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        catalog.add(cls)
+
+    # Gradients, then an update
+
+    def record(self) -> AbstractContextManager[None]:
+        """A block in which to compute a loss that is then passed as a tensor.
+
+        TensorFlow and MindSpore need it. Elsewhere it does nothing.
+        """
+        if in_torch_compile():
+            return nullcontext()
+        return self._on_each_backend(lambda backend: backend.recording())
+
+    def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
+        """Fresh gradients in the order of `weights`, with None for an unused or frozen weight.
+
+        `loss` is a function with no arguments, or a tensor. `weights` defaults to `params`. With
+        `return_grad=False` the gradients are only kept, for an `apply_gradients()` with no pairs.
+        """
+        return_grad = arguments.flag("return_grad", return_grad)
+        grads = self.value_and_gradient(loss, weights)[1]
+        return grads if return_grad else None
+
+    def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Any, list[Any]]:
+        """The loss that `fn` returns, and its gradients as `gradient` gives them."""
+        return self._differentiate(compiled_forward(fn), weights)
+
+    @outside_compilers
+    def apply_gradients(
+        self, grads_and_vars: Iterable[Any] | None = None, closure: Callable[[], Any] | None = None
+    ) -> Any:
+        """Update each weight from its gradient, and leave the gradients as they are.
+
+        With no pairs it applies those of the last `gradient()`, or else those of `backward()`.
+        `closure` runs first, and its result is returned. A call that raises changes nothing.
+        """
+        loss = None if closure is None else self._run_closure(closure)
+        pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
+        if pairs is not None:
+            self._engine.apply(*pairs)
+            self._gradients.forget_last()
+        elif self._gradients.has_accumulated():
+            self._apply_accumulated()
+        else:
+            raise RuntimeError(
+                "there are no gradients to apply: pass (gradient, weight) pairs, or call "
+                "gradient() first"
+            )
+        return loss
+
+    # The stepping style
+
+    def backward(self, loss: Any) -> Any:
+        """Add the gradients of `loss`, a function or a tensor, to those kept for `step`.
+
+        Returns the loss.
+        """
+        return self._accumulate(compiled_forward(loss))
+
+    def step(self, loss: Any = None) -> Any:
+        """Apply and clear what `backward` has summed. With `loss`, call `backward` first."""
+        value = None if loss is None else self.backward(loss)
+        self._apply_accumulated()
+        return value
+
+    @outside_compilers
+    def zero_grad(self) -> None:
+        """Drop the gradients that wait for an update."""
+        self._gradients.clear()
+
+    @outside_compilers
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
+        """Clip what `backward` has summed. Returns its global norm before that, as a tensor."""
+        norm = self._gradients.clip(ClipByGlobalNorm(max_norm, norm_type))
+        if self._engine.trace() is None:
+            self._engine.pull().grad_norm = norm
+            self._engine.push()
+        return norm
+
+    @outside_compilers
+    def find_grad(self, weight: Any) -> Any:
+        """What `backward` has summed for `weight`, or None."""
+        return self._gradients.accumulated(weight)
+
+    @property
+    def param_groups(self) -> list[ParamGroup]:
+        """Each group as a live mapping of "params", "lr", "lr_scale" and the hyperparameters."""
+        return [
+            ParamGroup(self._engine, index) for index in range(len(self._engine.settings.groups))
+        ]
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Add a dict of "params" and the settings to override. Its weights start at step 1."""
+        self._engine.add_group(group)
+
+    # Settings and counters
+
+    @property
+    def lr(self) -> LearningRate:
+        """The learning rate, schedule or function that groups share."""
+        return self._engine.settings.lr
+
+    @lr.setter
+    def lr(self, lr: LearningRate) -> None:
+        settings = self._engine.settings
+        self._engine.change_settings(Settings.checked(settings.rule, lr, settings.overrides))
+
+    @property
+    def current_lr(self) -> float:
+        self._engine.require_eager("reading current_lr")
+        return lr_value(self.lr)
+
+    @property
+    def grad_clip(self) -> Clips:
+        hooks = self._engine.hooks
+        return list(hooks) if len(hooks) > 1 else next(iter(hooks), None)
+
+    @grad_clip.setter
+    def grad_clip(self, grad_clip: Clips) -> None:
+        self._engine.change_hooks(checked_hooks(grad_clip))
+
+    @property
+    def iterations(self) -> int:
+        """The updates made so far."""
+        return self._engine.pull().iterations
+
+    @property
+    def skipped_steps(self) -> int:
+        """The updates left out because a gradient was not finite."""
+        return self._engine.pull().skipped_steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm that the last global clip measured, before clipping; None if there was none."""
+        norm = self._engine.pull().grad_norm
+        return None if norm is None else float(norm)
+
+    @property
+    def current_loss_scale(self) -> float:
+        return self._engine.pull().loss_scale
+
+    def explain(self) -> str:
+        """The backend, the device, and which kernel serves which weights and why."""
+        return explain(self._name, self._engine)
+
+    def __getattr__(self, name: str) -> Any:
+        if "_engine" in vars(self) and name in hyperparameters(self._engine.settings.rule):
+            return getattr(self._engine.settings.rule, name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_engine" in vars(self):
+            settings = self._engine.settings
+            if name in hyperparameters(settings.rule):
+                rule = dataclasses.replace(settings.rule, **{name: value})
+                self._engine.change_settings(
+                    Settings.checked(rule, settings.lr, settings.overrides)
+                )
+                return
+            if name in Options.__annotations__:
+                raise ValueError(f"{name} is fixed when the optimizer is built")
+            if our_spelling(name, _argument_names(settings.rule)):
+                raise ValueError(unknown_argument(self._name, name, _argument_names(settings.rule)))
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        settings = {"lr": self.lr, **hyperparameters(self._engine.settings.rule)}
+        return f"{self._name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
+
+    # State
+
+    def get_config(self) -> dict[str, Any]:
+        """How to build this optimizer, as JSON data that `tlx_optim.from_config` reads."""
+        if type(self) is Optimizer:
+            raise ValueError(
+                f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
+            )
+        return config_of(self._name, self._engine)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Settings, schedule positions, counts and slots, as plain data and NumPy arrays."""
+        return state_dict.export(self._name, self._engine)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict()`, of any backend. A state that is refused changes nothing.
+
+        Weights are matched by name if both sides have the same names, and else by their order.
+        """
+        self._prepare_load(state, None)()
+
+    def _prepare_load(
+        self, state: Mapping[str, Any], weights: Sequence[Any] | None
+    ) -> Callable[[], None]:
+        load = state_dict.prepare_load(self._name, self._engine, state, weights)
+
+        def commit() -> None:
+            load()
+            self._gradients.clear()
+
+        return commit
+
+    def _tracked_weights(self) -> list[Any]:
+        """The unwrapped weights, in the order of `state_dict()["weights"]`."""
+        return [state.weight for state in self._engine.store.states.values()]
+
+    @contextmanager
+    def _on_each_backend(
+        self, context: Callable[[Backend], AbstractContextManager[Any]]
+    ) -> Iterator[None]:
+        """Before the first weight is seen, any framework that is imported may be the one."""
+        backend = self._engine.backend
+        with ExitStack() as stack:
+            for each in backends_in_use() if backend is None else [backend]:
+                stack.enter_context(context(each))
+            yield
+
+    @outside_compilers
+    def _differentiate(self, loss: Any, weights: Any) -> tuple[Any, list[Any]]:
+        store = self._engine.store
+        if weights is not None:
+            return self._gradients.fresh(loss, named_weights(weights, "weights"))
+        if not store.closed:
+            raise TypeError("pass the weights, or build the optimizer with params=")
+        return self._gradients.fresh(
+            loss, [(state.name, state.held) for state in store.states.values()]
+        )
+
+    @outside_compilers
+    def _accumulate(self, loss: Any) -> Any:
+        return self._gradients.accumulate(loss)
+
+    @outside_compilers
+    def _apply_accumulated(self) -> None:
+        self._engine.apply(*self._gradients.settle("step"), reduced=True)
+        self._gradients.clear()
+
+    def _run_closure(self, closure: Callable[[], Any]) -> Any:
+        if not callable(closure):
+            raise TypeError(f"closure must be a function with no arguments, got {closure!r}")
+        with self._on_each_backend(lambda backend: backend.gradients_enabled()):
+            return closure()
+
+
+def _argument_names(rule: Rule) -> list[str]:
+    return ["lr", *hyperparameters(rule), "grad_clip", *Options.__annotations__]
+
+
+def _as_groups(params: Any) -> list[Any]:
+    if params is None:
+        return []
+    if isinstance(params, Iterator):
+        params = list(params)
+    if isinstance(params, list | tuple) and any(isinstance(item, Mapping) for item in params):
+        return list(params)
+    return [params if isinstance(params, Mapping) and "params" in params else {"params": params}]

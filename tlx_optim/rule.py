@@ -1,0 +1,165 @@
+"""The base of every algorithm: hyperparameters, slots, per-step scalars and arithmetic."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from tlx_optim import arguments
+
+if TYPE_CHECKING:
+    from tlx_optim.kernels.trace import Ops, Value
+
+CONVENTIONS = ("torch", "keras", "paddle", "mindspore")
+
+_OUR_SPELLING = {
+    "learning_rate": ("lr",),
+    "betas": ("beta_1", "beta_2", "beta_3"),
+    "beta1": ("beta_1",),
+    "beta2": ("beta_2",),
+    "beta3": ("beta_3",),
+    "epsilon": ("eps",),
+    "alpha": ("rho",),
+    "decay": ("rho",),
+    "use_nesterov": ("nesterov",),
+    "use_amsgrad": ("amsgrad",),
+    "accum": ("initial_accumulator_value",),
+    "learning_rate_power": ("lr_power",),
+    "lamb_weight_decay": ("weight_decay",),
+    "trust_coeff": ("trust_coefficient",),
+    "parameters": ("params",),
+    "clipnorm": ("grad_clip",),
+    "clipvalue": ("grad_clip",),
+    "global_clipnorm": ("grad_clip",),
+    "foreach": ("kernel",),
+    "fused": ("kernel",),
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An optimizer's arithmetic. Subclass it as a frozen dataclass of hyperparameters.
+
+    `update` is traced, not run on tensors, so one definition serves every backend and kernel.
+    """
+
+    convention: str = field(default="torch", kw_only=True)
+
+    #: The frameworks whose own arithmetic this rule can follow.
+    conventions: ClassVar[tuple[str, ...]] = ("torch",)
+
+    def slots(self) -> Mapping[str, float]:
+        """The name and first value of each tensor kept per weight, in `update`'s order."""
+        return {}
+
+    def scalars(self, t: Any, lr: Any) -> Mapping[str, Any]:
+        """Numbers for step `t` (from 1), in float64. `update` reads them as `k.name`.
+
+        Use only arithmetic operators on `t` and `lr`: in a compiled step they are tensors.
+        """
+        return {}
+
+    #: `update(ops, k, w, g, *slots)` returns the new weight, then the new slots.
+    update: ClassVar[Callable[..., Any]]
+
+    def __post_init__(self) -> None:
+        for spec in dataclasses.fields(self):
+            value = getattr(self, spec.name)
+            if spec.type in ("bool", bool):
+                value = arguments.flag(spec.name, value)
+            elif spec.type in ("float", float):
+                value = arguments.real(spec.name, value, **spec.metadata.get("bounds", {}))
+            elif spec.name == "convention":
+                value = self._checked_convention()
+            object.__setattr__(self, spec.name, value)
+
+    def _checked_convention(self) -> str:
+        convention = arguments.choice("convention", self.convention, CONVENTIONS)
+        if convention not in self.conventions:
+            raise ValueError(
+                f"{rule_name(self)} has no {convention!r} convention, because that framework "
+                f"has no such optimizer. It has: {', '.join(self.conventions)}."
+            )
+        return convention
+
+    def _native(self) -> NativeCall | None:
+        """How a standard optimizer kernel computes this rule exactly, if one does."""
+        return None
+
+    def _max_grad_norm(self) -> float:
+        """The threshold of a global-norm clip that is part of the algorithm; 0 for none."""
+        return 0.0
+
+
+@dataclass(frozen=True)
+class NativeCall:
+    """A rule as a call of a standard kernel, made after the clip and the weight decay."""
+
+    kernel: str
+    arguments: Callable[[Any], Mapping[str, Any]]
+    #: `prepare(ops, k, g, *slots)` returns the gradient and slots that the kernel must be given.
+    prepare: Callable[..., tuple[Value, ...]] | None = None
+    #: The kernel wants a first slot that the rule does not keep.
+    scratch_slot: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecayRule(Rule):
+    """A rule with weight decay: added to the gradient, or decoupled and taken before the step."""
+
+    weight_decay: float = field(metadata={"bounds": {"at_least": 0}})
+
+    conventions: ClassVar[tuple[str, ...]] = CONVENTIONS
+
+    @property
+    def decoupled(self) -> bool:
+        return self.convention == "keras"
+
+    def decay(self, k: Any, w: Value, g: Value) -> tuple[Value, Value]:
+        if self.decoupled:
+            return w * (1 - k.lr * self.weight_decay), g
+        return w, g + self.weight_decay * w
+
+
+def bounded(**bounds: float) -> Any:
+    """A required hyperparameter within the bounds that `arguments.real` takes."""
+    return field(metadata={"bounds": bounds})
+
+
+def average(beta: float, mean: Value, sample: Value) -> Value:
+    """One step of an exponential moving average."""
+    return beta * mean + (1 - beta) * sample
+
+
+def is_positive(x: Any) -> Any:
+    """1 for x > 0 and 0 for x = 0, with no branch, so that `x` may be a tensor."""
+    return 1 - 0.0**x
+
+
+def ratio_or_one(ops: Ops, ratio: Value, *norms: Value) -> Value:
+    """A trust ratio, which is 1 where one of its norms is 0."""
+    for norm in norms:
+        ratio = ops.where(norm == 0, 1, ratio)
+    return ratio
+
+
+def rule_name(rule: Rule) -> str:
+    return type(rule).__name__.removesuffix("Rule")
+
+
+def hyperparameters(rule: Rule) -> dict[str, Any]:
+    return {spec.name: getattr(rule, spec.name) for spec in dataclasses.fields(rule)}
+
+
+def our_spelling(name: str, known: Iterable[str]) -> list[str]:
+    """Our names for another library's argument `name`."""
+    return [ours for ours in _OUR_SPELLING.get(name, ()) if ours in known]
+
+
+def unknown_argument(owner: str, name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    ours = our_spelling(name, known)
+    advice = f"Use {', '.join(ours)}." if ours else arguments.suggestion(str(name), known)
+    return f"{owner} has no {name!r}. {advice}"

@@ -1,0 +1,1 @@
+"""One algorithm a file: its rule, and the optimizer that gives it a signature."""

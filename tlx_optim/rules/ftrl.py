@@ -1,0 +1,80 @@
+"""FTRL-Proximal (McMahan et al., 2013)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tlx_optim.clip import Clips
+from tlx_optim.kernels.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.param_groups import LearningRate
+from tlx_optim.rule import DecayRule, bounded, is_positive
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, kw_only=True)
+class FtrlRule(DecayRule):
+    lr_power: float = bounded(at_most=0)
+    initial_accumulator_value: float = bounded(at_least=0)
+    l1_regularization_strength: float = bounded(at_least=0)
+    l2_regularization_strength: float = bounded(at_least=0)
+    beta: float = bounded(at_least=0)
+    l2_shrinkage_regularization_strength: float = bounded(at_least=0)
+
+    conventions = ("torch", "keras", "mindspore")
+
+    def slots(self) -> dict[str, float]:
+        return {"accumulator": self.initial_accumulator_value, "linear": 0.0}
+
+    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+        # The formula divides by lr. At 0 the slots take the gradient in and the weight stays.
+        moving = is_positive(lr)
+        return {"moving": moving, "inverse_lr": moving / (lr + (1 - moving))}
+
+    def update(
+        self, ops: Ops, k: Any, w: Value, g: Value, old_total: Value, linear: Value
+    ) -> tuple[Value, ...]:
+        def power(x: Value) -> Value:
+            return ops.sqrt(x) if self.lr_power == -0.5 else x**-self.lr_power
+
+        w, g = self.decay(k, w, g)
+        total = old_total + g * g
+        sigma = power(total)
+        g = g + 2 * self.l2_shrinkage_regularization_strength * w
+        linear = linear + (g - k.inverse_lr * ((sigma - power(old_total)) * w))
+        quadratic = k.inverse_lr * (sigma + self.beta) + 2 * self.l2_regularization_strength
+        l1 = self.l1_regularization_strength
+        excess = ops.minimum(ops.maximum(linear, -l1), l1) - linear
+        solved = ops.where(excess == 0, 0, excess / quadratic)
+        return ops.where(k.moving > 0, solved, w), total, linear
+
+
+class Ftrl(Optimizer):
+    """FTRL, equal to `keras.optimizers.Ftrl`, with weight decay added to the gradient."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = FtrlRule(
+            lr_power=lr_power,
+            initial_accumulator_value=initial_accumulator_value,
+            l1_regularization_strength=l1_regularization_strength,
+            l2_regularization_strength=l2_regularization_strength,
+            beta=beta,
+            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
+            weight_decay=weight_decay,
+        )
+        super().__init__(rule, lr, grad_clip, **options)

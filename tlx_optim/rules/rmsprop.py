@@ -1,0 +1,77 @@
+"""RMSprop (Tieleman and Hinton, 2012; centered: Graves, 2013)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tlx_optim.clip import Clips
+from tlx_optim.kernels.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.param_groups import LearningRate
+from tlx_optim.rule import DecayRule, NativeCall, average, bounded
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, kw_only=True)
+class RMSpropRule(DecayRule):
+    rho: float = bounded(at_least=0, at_most=1)
+    momentum: float = bounded(at_least=0)
+    eps: float = bounded(at_least=0)
+    centered: bool
+
+    def slots(self) -> dict[str, float]:
+        slots = {"mean_square": 1.0 if self.convention == "mindspore" else 0.0}
+        if self.centered:
+            slots["mean"] = 0.0
+        if self.momentum:
+            slots["momentum"] = 0.0
+        return slots
+
+    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        # All but torch put eps inside the root, and the learning rate inside the buffer.
+        like_torch = self.convention == "torch"
+        w, g = self.decay(k, w, g)
+        spread = average(self.rho, slots[0], g * g)
+        kept = [spread]
+        if self.centered:
+            mean = average(self.rho, slots[1], g)
+            kept.append(mean)
+            # Rounding can take the variance of a steady gradient below 0.
+            spread = ops.maximum(spread - mean * mean, 0)
+        step = g / (ops.sqrt(spread) + self.eps if like_torch else ops.sqrt(spread + self.eps))
+        if not self.momentum:
+            return w - k.lr * step, *kept
+        buffer = self.momentum * slots[-1] + (step if like_torch else k.lr * step)
+        return w - (k.lr * buffer if like_torch else buffer), *kept, buffer
+
+    def _native(self) -> NativeCall | None:
+        if self.centered or self.momentum or self.convention != "torch":
+            return None
+        return NativeCall(
+            "adam",
+            lambda k: {"lr": k.lr, "beta_1": 0.0, "beta_2": self.rho, "eps": self.eps},
+            scratch_slot=True,
+        )
+
+
+class RMSprop(Optimizer):
+    """RMSprop, equal to `torch.optim.RMSprop` with `alpha=rho`."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        rho: float = 0.99,
+        momentum: float = 0.0,
+        eps: float = 1e-8,
+        centered: bool = False,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = RMSpropRule(
+            rho=rho, momentum=momentum, eps=eps, centered=centered, weight_decay=weight_decay
+        )
+        super().__init__(rule, lr, grad_clip, **options)

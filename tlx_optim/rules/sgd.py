@@ -1,0 +1,101 @@
+"""Stochastic gradient descent, with and without momentum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tlx_optim.clip import Clips
+from tlx_optim.kernels.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.param_groups import LearningRate
+from tlx_optim.rule import DecayRule, NativeCall, bounded, is_positive
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True, kw_only=True)
+class SGDRule(DecayRule):
+    momentum: float = bounded(at_least=0)
+    dampening: float = bounded(at_least=0, at_most=1)
+    nesterov: bool
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise ValueError("nesterov needs momentum above 0 and dampening of 0")
+        if self.dampening and not self.momentum:
+            raise ValueError("dampening has no effect without momentum: set momentum above 0")
+
+    @property
+    def _lr_in_buffer(self) -> bool:
+        return self.convention == "keras"
+
+    def slots(self) -> dict[str, float]:
+        return {"momentum": 0.0} if self.momentum else {}
+
+    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+        return {"after_first": is_positive(t - 1), "step": 1.0 if self._lr_in_buffer else lr}
+
+    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+        w, g = self.decay(k, w, g)
+        if not self.momentum:
+            return (w - k.lr * g,)
+        g = self._inflow(k, g)
+        buffer = self.momentum * slots[0] + g
+        direction = g + self.momentum * buffer if self.nesterov else buffer
+        return w - k.step * direction, buffer
+
+    def _inflow(self, k: Any, g: Value) -> Value:
+        g = (1 - self.dampening * k.after_first) * g
+        return k.lr * g if self._lr_in_buffer else g
+
+    def _native(self) -> NativeCall:
+        if not self.momentum:
+            return NativeCall("sgd", lambda k: {"lr": k.lr})
+        scaled = self.dampening or self._lr_in_buffer
+        return NativeCall(
+            "nesterov" if self.nesterov else "momentum",
+            lambda k: {"lr": k.step, "momentum": self.momentum},
+            prepare=(lambda ops, k, g, buffer: (self._inflow(k, g), buffer)) if scaled else None,
+        )
+
+
+class SGD(Optimizer):
+    """Gradient descent, equal to `torch.optim.SGD`."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        rule = SGDRule(
+            momentum=momentum, weight_decay=weight_decay, dampening=dampening, nesterov=nesterov
+        )
+        super().__init__(rule, lr, grad_clip, **options)
+
+
+class Momentum(SGD):
+    """`SGD` with `nesterov` among its positional arguments."""
+
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        grad_clip: Clips = None,
+        *,
+        dampening: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(
+            lr, momentum, weight_decay, grad_clip, dampening=dampening, nesterov=nesterov, **options
+        )
