@@ -3,7 +3,9 @@
 from tlx_optim import lr
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
 from tlx_optim.catalog import create, list_optimizers
+from tlx_optim.checkpoint import Layout, LoadReport, load, save
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
+from tlx_optim.config import from_config
 from tlx_optim.engine.engine import NonFiniteGradientError
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.optimizer import Optimizer
@@ -40,6 +42,8 @@ __all__ = [
     "Ftrl",
     "GradClip",
     "Lamb",
+    "Layout",
+    "LoadReport",
     "LossScale",
     "Momentum",
     "Nadam",
@@ -49,9 +53,12 @@ __all__ = [
     "Rule",
     "available_backends",
     "create",
+    "from_config",
     "get_backend",
     "groups",
     "list_optimizers",
+    "load",
     "lr",
     "register_backend",
+    "save",
 ]

@@ -90,7 +90,8 @@ class Backend(ABC):
         """The object that identifies a weight, for what a user passed."""
         return tensor
 
-    def shape(self, tensor: Any) -> tuple[int, ...]:
+    def shape(self, tensor: Any) -> tuple[Any, ...]:
+        """A size that a gradient does not know, in a graph or when sparse, is None."""
         return tuple(tensor.shape)
 
     def device(self, tensor: Any) -> str:

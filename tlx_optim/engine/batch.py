@@ -48,7 +48,7 @@ def unzip(grads_and_vars: Iterable[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
 def select(backend: Backend, store: Store, grads: Sequence[Any], held: Sequence[Any]) -> Batch:
     weights = list(map(backend.unwrap, held))
     known = [store.states.get(id(weight)) for weight in weights]
-    labels = [label(state and state.name, place) for place, state in enumerate(known)]
+    labels = [label(state.name if state else None, place) for place, state in enumerate(known)]
     for grad, weight, what in zip(grads, weights, labels):
         _check_order(backend, backend.unwrap(grad), weight, what)
     check_weights(backend, weights, labels)

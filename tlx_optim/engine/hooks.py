@@ -33,7 +33,10 @@ class Clipping:
     """The hooks of one update. A built-in clip that comes last is folded into the kernels."""
 
     def __init__(self, hooks: Sequence[Callable[..., Any]], max_grad_norm: float) -> None:
-        self.early = [*hooks, *([ClipByGlobalNorm(max_grad_norm)] if max_grad_norm else [])]
+        self.early: list[Any] = [
+            *hooks,
+            *([ClipByGlobalNorm(max_grad_norm)] if max_grad_norm else []),
+        ]
         self.folded: TracedClip | None = None
         if (
             self.early

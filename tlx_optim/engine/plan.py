@@ -36,7 +36,7 @@ class Choice:
 
 
 def choose(backend: Backend, kernel: str, case: Case) -> Choice:
-    passed_over = {}
+    passed_over: dict[str, str] = {}
     for path in backend.preference(case) if kernel == "auto" else [kernel]:
         try:
             return Choice(path, getattr(backend, f"{path}_kernel")(case), passed_over)

@@ -27,7 +27,7 @@ class Policy:
         )
         if policy.loss_scale and policy.on_nonfinite == "raise":
             raise ValueError(
-                'loss_scale finds its scale by skipping steps that overflow: it cannot go with '
+                "loss_scale finds its scale by skipping steps that overflow: it cannot go with "
                 'on_nonfinite="raise"'
             )
         return policy

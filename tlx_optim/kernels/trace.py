@@ -156,7 +156,8 @@ class Tracer:
                 index = self._add(Node("copy", (index,), True))._node
             outputs[position] = index
         renumbered: dict[int, int] = {}
-        nodes, formulas = [], []
+        nodes: list[Node] = []
+        formulas = []
         for index in ancestors(self._nodes, outputs.values()):
             node = self._nodes[index]
             if node.op in ("scalar", "wide_scalar"):

@@ -13,16 +13,17 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import math_of
 from tlx_optim.backends.mindspore import layers, private
 from tlx_optim.backends.mindspore.native import ApplyOps
+from tlx_optim.backends.mindspore.replicas import Replicas
 from tlx_optim.backends.model import ModelTensor
 
 _WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad")
 _GRAD_TRAITS = attrgetter("shape", "dtype", "device")
 
 
-class MindSporeBackend(Backend):
+class MindSporeBackend(Replicas):
     name = "mindspore"
     # MindSpore's maximum and minimum drop a NaN that comes first.
     math = math_of(

@@ -11,10 +11,11 @@ import numpy as np
 import paddle
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import math_of
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.paddle import layers
+from tlx_optim.backends.paddle import autograd, layers
 from tlx_optim.backends.paddle.native import PaddleOps
+from tlx_optim.backends.paddle.replicas import Replicas
 from tlx_optim.kernels.interpreter import Rows
 
 _WEIGHT_TRAITS = attrgetter("shape", "dtype", "stop_gradient")
@@ -22,7 +23,7 @@ _GRAD_TRAITS = attrgetter("shape", "dtype")
 _Tensor = paddle.Tensor
 
 
-class PaddleBackend(Backend):
+class PaddleBackend(Replicas):
     name = "paddle"
     math = math_of(paddle)
     native_ops = PaddleOps
@@ -37,9 +38,9 @@ class PaddleBackend(Backend):
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("paddle.")
 
-    def shape(self, tensor: Any) -> tuple[int, ...]:
+    def shape(self, tensor: Any) -> tuple[Any, ...]:
         # The shape of selected rows is that of their values; they do not tell their height.
-        return (None, *tensor.shape[1:]) if self.is_sparse(tensor) else tuple(tensor.shape)  # type: ignore[return-value]
+        return (None, *tensor.shape[1:]) if self.is_sparse(tensor) else tuple(tensor.shape)
 
     def device(self, tensor: Any) -> str:
         return str(tensor.place).removeprefix("Place(").removesuffix(")")
@@ -170,12 +171,9 @@ class PaddleBackend(Backend):
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
-        if value.stop_gradient:
-            return value, [None] * len(weights)
-        grads = paddle.grad(
-            scaled, list(weights), retain_graph=not callable(loss), allow_unused=True
+        return value, autograd.backward(
+            self, scaled, weights, totals, keep_graph=not callable(loss)
         )
-        return value, self.added_to(totals, grads)
 
     def add_gradients(self, a: Any, b: Any) -> Any:
         return paddle.add_n([a, b])

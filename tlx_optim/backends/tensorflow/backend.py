@@ -45,11 +45,11 @@ class TensorFlowBackend(Backend):
     def dtype(self, tensor: Any) -> str:
         return tensor.dtype.name
 
-    def shape(self, tensor: Any) -> tuple[int, ...]:
+    def shape(self, tensor: Any) -> tuple[Any, ...]:
         if not isinstance(tensor, tf.IndexedSlices):
-            return tuple(tensor.shape) if tensor.shape.rank is not None else (None,)  # type: ignore[return-value]
+            return tuple(tensor.shape) if tensor.shape.rank is not None else (None,)
         known = None if tensor.dense_shape is None else tf.get_static_value(tensor.dense_shape)
-        return (None if known is None else int(known[0]), *tensor.values.shape[1:])  # type: ignore[arg-type]
+        return (None if known is None else int(known[0]), *tensor.values.shape[1:])
 
     def device(self, tensor: Any) -> str:
         spec = tf.DeviceSpec.from_string(tensor.device)

@@ -13,7 +13,7 @@ import torch
 from tlx_optim.backends import strides
 from tlx_optim.backends.base import Backend, math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.torch import autograd, foreach, layers
+from tlx_optim.backends.torch import autograd, cuda, foreach, layers
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.kernels.base import PATHS, Case, Offer
 from tlx_optim.kernels.code import Code
@@ -201,7 +201,10 @@ class TorchBackend(Backend):
         return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
 
     def preference(self, case: Case) -> Sequence[str]:
-        return PATHS if case.device == "cpu" else ("native", "ops")
+        return PATHS if case.device == "cpu" else cuda.preference(case)
+
+    def generated_kernel(self, case: Case) -> Offer:
+        return cuda.offer(self, case) if cuda.serves(case) else super().generated_kernel(case)
 
     def native_kernel(self, case: Case) -> Offer:
         if not has_foreach_optimizer(case.rule):

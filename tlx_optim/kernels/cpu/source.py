@@ -70,7 +70,9 @@ class Loop:
         return 2 if self.order == 2 and self.dtype == "float64" else 1
 
     def source(self) -> str:
-        before, each, after = [], [], []
+        before: list[str] = []
+        each: list[str] = []
+        after: list[str] = []
         for index in self.part.nodes:
             node = self.code.nodes[index]
             (each if node.elementwise else before).append(f"x{index} = {self._value(index, node)}")
