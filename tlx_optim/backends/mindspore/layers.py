@@ -7,7 +7,17 @@ from typing import Any
 
 from mindspore import Parameter, mint, nn
 
-from ..model import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role, walk
+from tlx_optim.backends.model import (
+    BATCHES,
+    BIAS,
+    MEAN,
+    VARIANCE,
+    WEIGHT,
+    KnownLayer,
+    ModelTensor,
+    Role,
+    walk,
+)
 
 
 def _types(module: Any, names: str) -> tuple[type, ...]:

@@ -8,7 +8,16 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..model import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role, walk
+from tlx_optim.backends.model import (
+    BIAS,
+    MEAN,
+    VARIANCE,
+    WEIGHT,
+    KnownLayer,
+    ModelTensor,
+    Role,
+    walk,
+)
 
 _CONV = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _CONV_TRANSPOSE = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)

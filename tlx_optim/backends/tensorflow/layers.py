@@ -13,7 +13,16 @@ from typing import Any
 import keras
 from keras import layers
 
-from ..model import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role, walk
+from tlx_optim.backends.model import (
+    BIAS,
+    MEAN,
+    VARIANCE,
+    WEIGHT,
+    KnownLayer,
+    ModelTensor,
+    Role,
+    walk,
+)
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _CONV_TRANSPOSE = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)

@@ -7,7 +7,16 @@ from typing import Any
 
 from torch import nn
 
-from ..model import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, walk
+from tlx_optim.backends.model import (
+    BATCHES,
+    BIAS,
+    MEAN,
+    VARIANCE,
+    WEIGHT,
+    KnownLayer,
+    ModelTensor,
+    walk,
+)
 
 _BATCH_NORM_ROLES = {
     "weight": WEIGHT,

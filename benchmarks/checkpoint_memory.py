@@ -1,0 +1,86 @@
+"""Peak extra memory and time of `save` and `load`, for Adam on 100M float32 weights.
+
+    python benchmarks/checkpoint_memory.py [--backend torch] [--values 100_000_000]
+
+The model is 25 square dense layers, which Keras and Paddle hold transposed. The state is the
+weights and Adam's two slots. Extra memory is the peak resident size during the call less the size
+before it, with the whole state already in memory. Linux only.
+"""
+
+import argparse
+import ctypes
+import gc
+import math
+import re
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tlx_optim
+from tlx_optim.backends import get_backend
+
+LAYERS = 25
+
+
+def build(framework, width):
+    if framework == "torch":
+        from torch import nn
+
+        return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
+    if framework == "paddle":
+        from paddle import nn
+
+        return nn.Sequential(*(nn.Linear(width, width, bias_attr=False) for _ in range(LAYERS)))
+    if framework == "mindspore":
+        from mindspore import nn
+
+        return nn.SequentialCell([nn.Dense(width, width, has_bias=False) for _ in range(LAYERS)])
+    import keras
+
+    layers = [keras.layers.Dense(width, use_bias=False) for _ in range(LAYERS)]
+    return keras.Sequential([keras.Input((width,)), *layers])
+
+
+def resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(call):
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # Reusing freed pages would hide part of the peak.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    before, start = resident("VmRSS"), time.perf_counter()
+    call()
+    return resident("VmHWM") - before, time.perf_counter() - start
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument(
+        "--backend", default="torch", choices=["torch", "tensorflow", "paddle", "mindspore"]
+    )
+    parser.add_argument("--values", type=int, default=100_000_000)
+    options = parser.parse_args()
+
+    width = math.isqrt(options.values // LAYERS)
+    model, backend = build(options.backend, width), get_backend(options.backend)
+    weights = [item.tensor for item in backend.describe(model)]
+    gradient = backend.from_numpy(np.full((width, width), 0.1, "float32"))
+    opt = tlx_optim.Adam()
+    opt.apply_gradients((gradient, weight) for weight in weights)
+    backend.to_numpy(backend.unwrap(weights[-1]))  # Waits for a framework that runs ahead.
+
+    state = 3 * 4 * LAYERS * width**2
+    print(f"{options.backend}: {LAYERS * width**2:,} weights, a state of {state / 1e6:.0f} MB")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "run.safetensors")
+        for call in (tlx_optim.save, tlx_optim.load):
+            extra, seconds = measure(lambda call=call: call(path, opt, model))
+            copies = f"{extra / state:.2f} copies"
+            print(f"{call.__name__}: {extra / 1e6:.0f} MB extra, {copies}, {seconds:.1f} s")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The tensors of a model, dict or list, described as a checkpoint describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tlx_optim.backends import Backend
+from tlx_optim.backends.model import ModelTensor, Role
+from tlx_optim.backends.registry import find_backend
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.layout import Layout, arranged, declare
+from tlx_optim.checkpoint.metadata import STORED_AS
+from tlx_optim.optimizer import Optimizer
+
+
+@dataclass(frozen=True)
+class Contents:
+    backend: Backend
+    container: str  # "model", "dict" or "list"
+    entries: list[Entry]
+    held: dict[str, Any]  # the objects that the user holds, by name
+
+    def tensor(self, entry: Entry) -> Any:
+        return self.backend.unwrap(self.held[entry.name])
+
+
+def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
+    container, described = _describe(model)
+    if not described:
+        raise ValueError(f"the {container} has no weights")
+    backend = find_backend(described[0].tensor)
+    if backend is None:
+        raise _not_a_tensor(described[0], "a tensor")
+    entries, held = [], {}
+    channels_last = None
+    for item in described:
+        if not backend.is_tensor(backend.unwrap(item.tensor)):
+            raise _not_a_tensor(item, f"a {backend.name} tensor")
+        if item.name in held:
+            raise ValueError(f"two tensors of the model are named {item.name!r}")
+        held[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
+        # Whatever follows a convolution gets its feature maps in that convolution's order.
+        if item.kind in ("conv", "conv_transpose"):
+            channels_last = item.channels_last
+        dtype = backend.dtype(tensor)
+        if dtype not in STORED_AS:
+            raise TypeError(f"{item.name!r} is {dtype}, which a checkpoint cannot hold")
+        shape = tuple(int(size) for size in backend.shape(tensor))
+        entry = Entry(
+            name=item.name,
+            layer=item.layer,
+            layer_type=item.layer_type,
+            kind=item.kind,
+            role=item.role.name,
+            buffer=item.is_buffer,
+            dtype=dtype,
+            shape=shape,
+            native_shape=shape,
+            axes=(),
+            channels_last=item.channels_last if channels_last is None else channels_last,
+        )
+        entries.append(arranged(entry, item.role.axes, item.role.shape))
+    return Contents(backend, container, declare(entries, layouts), held)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "the arguments are (path, optimizer, model), and the optimizer must be a tlx_optim "
+            f"optimizer or None; got {type(optimizer).__module__}.{type(optimizer).__name__}"
+        )
+
+
+def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
+    if isinstance(model, Mapping):
+        for name in model:
+            if not isinstance(name, str):
+                raise TypeError(f"a dict of weights must have str keys, got {name!r}")
+        return "dict", [_bare(name, tensor) for name, tensor in model.items()]
+    if isinstance(model, list | tuple):
+        return "list", [_bare(str(index), tensor) for index, tensor in enumerate(model)]
+    backend = find_backend(model)
+    if backend is None or not backend.is_model(model):
+        raise TypeError(
+            "model must be a framework's model, a dict of name -> weight, or a list of weights; "
+            f"got {type(model).__name__}"
+        )
+    return "model", backend.describe(model)
+
+
+def _bare(name: str, tensor: Any) -> ModelTensor:
+    return ModelTensor(name, tensor, False, layer="", layer_type="", kind=None, role=Role(name))
+
+
+def _not_a_tensor(item: ModelTensor, expected: str) -> TypeError:
+    return TypeError(f"{item.name!r} must be {expected}, got {type(item.tensor).__name__}")

@@ -1,0 +1,54 @@
+"""Moving a weight between dtypes without losing the float32 value that the optimizer tracks."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tlx_optim.checkpoint.entry import Entry
+
+RESIDUAL = "residual"
+_HALF = ("float16", "bfloat16")
+
+
+def retyped(
+    value: np.ndarray, slots: dict[str, np.ndarray], saved: Entry, wanted: Entry
+) -> np.ndarray:
+    """`value`, fit for the model's dtype. Adds, changes or removes the residual in `slots`."""
+    if saved.dtype == wanted.dtype:
+        return value
+    if "float" not in wanted.dtype and value.dtype.kind in "biu":
+        cast = value.astype(wanted.dtype)
+        if not np.array_equal(cast, value):
+            raise _overflow(saved, wanted)
+        return cast
+    if "float" not in wanted.dtype or value.dtype.kind != "f":
+        raise ValueError(
+            f"{saved.name!r} is {saved.dtype!r} in the file, but the model's {wanted.name!r} is "
+            f"{wanted.dtype!r}"
+        )
+    has_state = bool(slots)
+    if RESIDUAL in slots:
+        value = value + slots.pop(RESIDUAL)
+    rounded = _rounded(value, wanted.dtype)
+    if np.any(np.isinf(rounded) & np.isfinite(value)):
+        raise _overflow(saved, wanted)
+    if wanted.dtype in _HALF and has_state:
+        slots[RESIDUAL] = np.asarray(value - rounded, np.float32)
+    return rounded
+
+
+def _rounded(value: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        if dtype != "bfloat16":
+            return np.asarray(value, dtype)
+        # NumPy has no bfloat16: round float32 to its upper 16 bits, ties to even.
+        bits = np.asarray(value, np.float32).view(np.uint32)
+        nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+    return np.where(np.isnan(value), np.float32("nan"), nearest.view(np.float32))
+
+
+def _overflow(saved: Entry, wanted: Entry) -> ValueError:
+    return ValueError(
+        f"{saved.name!r} holds values that do not fit the model's {wanted.name!r}, which is "
+        f"{wanted.dtype}"
+    )

@@ -1,0 +1,76 @@
+"""The command line, and the exit status: 0 for all well, 1 for a finding, 2 for an error."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tlx_optim.checkpoint.text import printable
+from tlx_optim.cli.diff import diff
+from tlx_optim.cli.doctor import doctor
+from tlx_optim.cli.inspect import inspect
+from tlx_optim.cli.outcome import Outcome
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        outcome = options.run(options)
+    except (OSError, ValueError) as error:
+        print(f"tlx-optim: {printable(str(error))}", file=sys.stderr)
+        if options.json:
+            _print(Outcome(False, {"error": str(error)}, []).json())
+        return 2
+    _print(outcome.json() if options.json else outcome.text())
+    return 0 if outcome.ok else 1
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tlx-optim", description="Check an installation, and look into checkpoints."
+    )
+    commands = parser.add_subparsers(required=True, dest="command")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.add_argument("--json", action="store_true", help="print JSON instead of text")
+        return subparser
+
+    sub = command("doctor", "list the frameworks, and check each against the NumPy reference")
+    sub.add_argument("backends", nargs="*", metavar="BACKEND", help="default: all installed")
+    sub.add_argument(
+        "--timeout", type=float, default=600, help="seconds for each backend (default: 600)"
+    )
+    sub.set_defaults(run=lambda options: doctor(options.backends, options.timeout))
+
+    sub = command("inspect", "show a checkpoint's settings and tensors")
+    sub.add_argument("file", type=Path, metavar="FILE")
+    sub.set_defaults(run=lambda options: inspect(options.file))
+
+    sub = command("diff", "compare two checkpoints, or two folders of them")
+    sub.add_argument("a", type=Path, metavar="A")
+    sub.add_argument("b", type=Path, metavar="B")
+    sub.add_argument(
+        "--rtol", type=float, default=0, help="allowed share of an array's largest magnitude"
+    )
+    sub.add_argument("--atol", type=float, default=0, help="allowed absolute difference")
+    sub.add_argument(
+        "--name",
+        action="append",
+        default=[],
+        metavar="IN_A=IN_B",
+        help="pair a tensor or layer of A with one of B; may be repeated",
+    )
+    sub.set_defaults(run=lambda o: diff(o.a, o.b, o.rtol, o.atol, o.name))
+    return parser

@@ -1,0 +1,154 @@
+"""Everything in which two checkpoints differ."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tlx_optim.checkpoint import conversion, file
+from tlx_optim.checkpoint.matching import Match, pair_up, unmatched
+from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
+
+_CHUNK = 2**20
+
+
+class Tolerance(NamedTuple):
+    relative: float
+    absolute: float
+
+
+@dataclass(frozen=True)
+class Difference:
+    what: str  # "weight", "buffer", "slot" or "setting"
+    name: str
+    detail: str
+    # Both are infinite for what has no size: a missing tensor, another shape, a NaN.
+    absolute: float = math.inf
+    relative: float = math.inf
+
+
+def differences(
+    path_a: Path, path_b: Path, tolerance: Tolerance, names: Mapping[str, str]
+) -> list[Difference]:
+    """The differences beyond `tolerance`, worst first."""
+    with file.read(path_a) as a, file.read(path_b) as b:
+        matches = _pairs(a.metadata, b.metadata, names)
+        found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
+        for side, entries in zip("AB", unmatched(a.metadata.entries, b.metadata.entries, matches)):
+            found += [
+                Difference("buffer" if entry.buffer else "weight", entry.name, f"only in {side}")
+                for entry in entries
+                if not entry.is_optional
+            ]
+        for item in matches:
+            found += _tensor(a, b, item, tolerance)
+    return sorted(found, key=lambda difference: -difference.relative)
+
+
+def _pairs(a: Metadata, b: Metadata, names: Mapping[str, str]) -> list[Match]:
+    try:
+        return pair_up(a.entries, b.entries, (a.container, b.container), names)
+    except ValueError:  # The layers cannot be paired, so report whatever the names do not pair.
+        return pair_up(a.entries, b.entries, ("dict", "dict"), names)
+
+
+def _tensor(
+    a: file.Reader, b: file.Reader, item: Match, tolerance: Tolerance
+) -> Iterator[Difference]:
+    ours, theirs, _ = item
+    what = "buffer" if ours.buffer else "weight"
+    name = ours.name if ours.name == theirs.name else f"{ours.name} = {theirs.name}"
+    convert = _conversion(a.metadata, b.metadata, item)
+    if convert is None:
+        yield Difference(what, name, f"shape {ours.shape} -> {theirs.shape}")
+        return
+    if ours.dtype != theirs.dtype:
+        yield Difference(what, name, f"dtype {ours.dtype} -> {theirs.dtype}")
+
+    def compare(what: str, name: str, key_a: str, key_b: str) -> Iterator[Difference]:
+        gap, scale = _gap(convert(a.array(key_a)), theirs.to_native(b.array(key_b)))
+        if math.isinf(gap):
+            yield Difference(what, name, "NaN or infinity in different places")
+        elif gap > tolerance.absolute + tolerance.relative * scale:
+            yield Difference(what, name, f"by up to {gap:.3g}", gap, gap / scale)
+
+    yield from compare(what, name, tensor_key(ours.name), tensor_key(theirs.name))
+    if a.metadata.optimizer is None or b.metadata.optimizer is None:
+        return
+    records = a.metadata.tracked.get(ours.name, {}), b.metadata.tracked.get(theirs.name, {})
+    counters = [
+        {f"{name} {key}": record[key] for key in ("group", "count") if record.get("count")}
+        for record in records
+    ]
+    yield from _settings(counters[0], counters[1], tolerance)
+    slots_a, slots_b = (record.get("slots", []) for record in records)
+    for slot in dict.fromkeys(slots_a + slots_b):
+        label = f"{name} [{slot}]"
+        if slot in slots_a and slot in slots_b:
+            yield from compare(
+                "slot", label, slot_key(ours.name, slot), slot_key(theirs.name, slot)
+            )
+        else:
+            yield Difference("slot", label, f"only in {'A' if slot in slots_a else 'B'}")
+
+
+def _conversion(a: Metadata, b: Metadata, item: Match) -> Callable[[np.ndarray], np.ndarray] | None:
+    """From A's stored layout to that of B's model, or None if the shapes differ."""
+    ours, theirs, _ = item
+    same_framework, bare = a.framework == b.framework, not a.container == b.container == "model"
+    try:
+        return conversion.plan(ours, theirs, same_framework=same_framework, bare=bare).apply
+    except ValueError:  # An unknown layout is compared as it is stored.
+        return theirs.to_native if ours.shape == theirs.shape else None
+
+
+def _gap(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    """The largest difference and the largest finite magnitude, in pieces to spare memory."""
+    a, b = a.reshape(-1), b.reshape(-1)
+    wide = np.result_type(a, b, np.float64)
+    gap = scale = 0.0
+    for start in range(0, a.size, _CHUNK):
+        x, y = (array[start : start + _CHUNK].astype(wide) for array in (a, b))
+        finite = np.isfinite(x) & np.isfinite(y)
+        if not np.array_equal(x[~finite], y[~finite], equal_nan=True):
+            return math.inf, math.inf
+        x, y = x[finite], y[finite]
+        gap = max(gap, float(np.abs(x - y).max(initial=0)))
+        scale = max(scale, float(np.abs(x).max(initial=0)), float(np.abs(y).max(initial=0)))
+    return gap, scale
+
+
+def _flat_settings(metadata: Metadata) -> dict[str, Any]:
+    def leaves(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict | list) and value:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from leaves(f"{path}.{key}", item)
+        else:
+            yield path, value
+
+    state = metadata.optimizer or {}
+    return dict(leaf for key in state if key != "weights" for leaf in leaves(key, state[key]))
+
+
+def _settings(a: dict[str, Any], b: dict[str, Any], tolerance: Tolerance) -> Iterator[Difference]:
+    for name in a | b:
+        detail = " -> ".join(json.dumps(s[name]) if name in s else "not set" for s in (a, b))
+        if name not in a or name not in b:
+            yield Difference("setting", name, detail)
+            continue
+        x, y = a[name], b[name]
+        if x == y or json.dumps(x) == json.dumps(y):
+            continue
+        if not all(type(value) in (int, float) and abs(value) < 1e300 for value in (x, y)):
+            yield Difference("setting", name, detail)
+            continue
+        relative = abs(x - y) / max(abs(x), abs(y))
+        # Counts are exact, and an absolute tolerance would hide a change of eps.
+        if type(x) is type(y) is int or relative > tolerance.relative:
+            yield Difference("setting", name, detail, abs(x - y), relative)
