@@ -25,7 +25,10 @@ def real(
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
         raise TypeError(f"{name} must be a number, got {type(value).__name__} {value!r}")
-    number = float(value)
+    try:
+        number = float(value)
+    except OverflowError:
+        number = -math.inf if value < 0 else math.inf
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, got {number}")
     if at_least is not None and number < at_least:
