@@ -3,59 +3,75 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from tlx_optim.arguments import choice, suggestion
+from tlx_optim.rule import our_spelling
 
 T = TypeVar("T")
+#: Converts a value, given its place in the config.
+Reader = Callable[[Any, str], Any]
 
 
-def build(
-    config: Any, where: str, types: Mapping[str, type[T]], read: Callable[[Any, str], Any]
-) -> T:
-    """Construct what {"type": name, argument: value, ...} describes. `read` converts each value."""
+def build(config: Any, where: str, types: Mapping[str, type[T]], read: Reader | None = None) -> T:
+    """Construct what {"type": name, argument: value, ...} describes."""
     with located(where):
-        cls = types[choice("type", named(config, "type", types), types)]
-        parameters = inspect.signature(cls).parameters
-        entries = with_known_keys(config, ["type", *parameters], {"lr": "learning_rate"})
-        del entries["type"]
+        name, arguments = split_off(config, "type", types)
+        cls = types[choice("type", name, types)]
+    return construct(cls, arguments, where, read)
+
+
+def construct(cls: type[T], config: Mapping[Any, Any], where: str, read: Reader | None = None) -> T:
+    parameters = inspect.signature(cls).parameters
+    with located(where):
+        entries = with_known_keys(config, parameters)
         required = [name for name, p in parameters.items() if p.default is p.empty]
         if missing := [repr(name) for name in required if name not in entries]:
             raise ValueError(f"{cls.__name__} needs {' and '.join(missing)}")
-    arguments = {key: read(value, f"{where}.{key}") for key, value in entries.items()}
+    arguments = {
+        key: read(value, f"{where}.{key}") if read else plain(value)
+        for key, value in entries.items()
+    }
     with located(where):
         return cls(**arguments)
 
 
-def named(config: Any, key: str, names: Iterable[str]) -> Any:
-    """The entry that says which of `names` a config describes."""
+def split_off(config: Any, key: str, names: Iterable[str]) -> tuple[Any, dict[Any, Any]]:
+    """The entry that says which of `names` a config describes, and the other entries."""
     if not isinstance(config, Mapping):
-        raise TypeError(f'expected a dict with the key "{key}", got {config!r}')
-    for written, value in config.items():
-        if _folded(written) == key:
-            return value
-    raise ValueError(
-        f'the key "{key}" is missing from {list(config)}. It is one of {", ".join(names)}.'
-    )
+        raise TypeError(f"expected a dict with the key {key!r}, got {config!r}")
+    found = [written for written in config if _folded(written) == key]
+    if not found:
+        raise ValueError(
+            f"the key {key!r} is missing from {list(config)}. It is one of {', '.join(names)}."
+        )
+    if len(found) > 1:
+        raise ValueError(f"the key {key!r} is given twice")
+    others = dict(config)
+    return others.pop(found[0]), others
 
 
-def with_known_keys(
-    config: Mapping[Any, Any], known: Iterable[str], hints: Mapping[str, str]
-) -> dict[str, Any]:
-    """The entries under their proper spellings. `hints` maps likely wrong names to right ones."""
+def with_known_keys(config: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
+    """The entries under their proper spellings."""
     spellings = {key.lower(): key for key in known}
     entries = {}
     for written, value in config.items():
         folded = _folded(written)
         if folded not in spellings:
-            meant = hints[folded] if hints.get(folded) in spellings.values() else folded
-            raise ValueError(f"unknown key {written!r}. {suggestion(meant, spellings.values())}")
+            raise ValueError(f"unknown key {written!r}. {_advice(folded, known)}")
         if spellings[folded] in entries:
             raise ValueError(f"the key {spellings[folded]!r} is given twice")
         entries[spellings[folded]] = value
     return entries
+
+
+def _advice(key: str, known: Collection[str]) -> str:
+    if ours := our_spelling(key, known):
+        return f"Use {', '.join(map(repr, ours))}."
+    # Optimizers say lr, and schedules learning_rate.
+    return suggestion("learning_rate" if key == "lr" else key, known)
 
 
 def plain(value: Any) -> Any:
@@ -75,7 +91,7 @@ def located(where: str) -> Iterator[None]:
         yield
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{where}: {error}") from None
+        raise kind(f"{where}: {error}").with_traceback(error.__traceback__) from None
 
 
 def _folded(key: Any) -> str:

@@ -1,0 +1,153 @@
+"""Builds an optimizer, with its schedules, clips and groups, from a dict or a JSON file."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from tlx_optim import arguments, catalog
+from tlx_optim.clip import BUILT_IN_CLIPS
+from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
+from tlx_optim.loss_scale import LossScale
+from tlx_optim.lr.config import read_value as read_lr
+from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.weights import named_weights
+
+_CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
+_NOT_FOR_GROUPS = {"grad_clip", *Options.__annotations__} - {"convention"}
+
+
+def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides: Any) -> Optimizer:
+    """Build an optimizer from what `get_config()` gives, or from a JSON file that holds it.
+
+    `overrides` go to the constructor, in place of the config's values. A config with "groups"
+    needs `params=`: the model, dict or list whose weights the groups name.
+    """
+    if isinstance(config, Mapping):
+        return _optimizer(config, overrides)
+    if not isinstance(config, str | os.PathLike):
+        raise TypeError(f"config must be a dict or the path of a JSON file, got {config!r}")
+    with located(os.fspath(config)):
+        return _optimizer(_read_json(Path(config)), overrides)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        # Given bytes, json finds the encoding itself: UTF-8, 16 or 32, with or without a BOM.
+        return json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates)
+    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries = {}
+    for key, value in pairs:
+        if key in entries:
+            raise ValueError(f"the key {key!r} is given twice")
+        entries[key] = value
+    return entries
+
+
+def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:
+    name, others = split_off(config, "optimizer", catalog.list_optimizers())
+    cls = catalog.optimizer_class(name)
+    keys = _setting_names(cls)
+    entries = with_known_keys(others, [*keys, "groups"])
+    groups = entries.pop("groups", None)
+    settings = {key: _setting(key, value) for key, value in entries.items() if key not in overrides}
+    settings |= overrides
+    if groups is not None:
+        group_keys = ["params", "lr_scale", *(key for key in keys if key not in _NOT_FOR_GROUPS)]
+        settings["params"] = _groups(groups, group_keys, overrides.get("params"))
+    return cls(**settings)
+
+
+def _setting_names(cls: type[Optimizer]) -> list[str]:
+    """The constructor's arguments, with those that it passes on to its bases."""
+    names = []
+    for base in cls.__mro__:
+        if "__init__" in vars(base) and base is not object:
+            parameters = inspect.signature(vars(base)["__init__"]).parameters.values()
+            names += [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+            if all(p.kind != p.VAR_KEYWORD for p in parameters):
+                break
+    return [name for name in dict.fromkeys(names) if name not in ("self", "rule", "params")]
+
+
+def _setting(key: str, value: Any) -> Any:
+    if key == "lr" and isinstance(value, Mapping):
+        return read_lr(value, key)
+    if key == "lr" and isinstance(value, list):
+        raise TypeError(f"lr must be a number or a schedule, got {value!r}")
+    if key == "grad_clip" and isinstance(value, list | tuple):
+        return [_clip(clip, f"{key}[{i}]") for i, clip in enumerate(value)]
+    if key == "grad_clip" and value is not None:
+        return _clip(value, key)
+    if key == "loss_scale" and isinstance(value, Mapping):
+        return construct(LossScale, value, key)
+    return plain(value)
+
+
+def _clip(clip: Any, where: str) -> Any:
+    return clip if callable(clip) else build(clip, where, _CLIPS)
+
+
+def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
+    """As in `tlx_optim.groups`, the last match wins, and the weights that none matches go first."""
+    if not isinstance(configs, list | tuple):
+        raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
+    if params is None:
+        raise ValueError("this config has groups: pass their weights, as in params=model")
+    weights = named_weights(params, "params")
+    names = [name for name, _ in weights]
+    settings: list[dict[str, Any]] = [{}]
+    members = [list(range(len(weights)))]
+    for index, config in enumerate(configs):
+        with located(f"groups[{index}]"):
+            entries = with_known_keys(config, keys) if isinstance(config, Mapping) else {}
+            selectors = entries.pop("params", None)
+            if selectors in (None, [], ()):
+                raise ValueError(
+                    f'a group is a dict whose "params" selects weights, got {config!r}'
+                )
+            if not isinstance(selectors, list | tuple):
+                selectors = [selectors]
+            members.append([place for each in selectors for place in _select(each, names)])
+            settings.append({key: _setting(key, value) for key, value in entries.items()})
+    owners = {place: group for group, places in enumerate(members) for place in places}
+    labelled = [weight if name is None else (name, weight) for name, weight in weights]
+    built = [
+        {"params": [labelled[i] for i in dict.fromkeys(places) if owners[i] == group], **overrides}
+        for group, (places, overrides) in enumerate(zip(members, settings))
+    ]
+    return [group for group in built if group["params"]]
+
+
+def _select(selector: Any, names: list[str | None]) -> list[int]:
+    """The places of the weights that a name, a pattern or a position stands for."""
+    if isinstance(selector, str) and names.count(selector) == 1:
+        return [names.index(selector)]
+    known = {place: name for place, name in enumerate(names) if name is not None}
+    if isinstance(selector, str) and known:
+        places = [place for place, name in known.items() if fnmatchcase(name, selector)]
+        if not places:
+            advice = arguments.suggestion(selector, known.values())
+            raise ValueError(f"{selector!r} matches no weight. {advice}")
+        return places
+    if isinstance(plain(selector), str):
+        raise ValueError(f"{selector!r} needs names: pass params= as a model or a dict")
+    place = arguments.integer("a weight's position", plain(selector), at_least=0)
+    # get_config() counts group by group. A model has another order, and would mix the groups up.
+    if len(known) == len(names):
+        raise ValueError(
+            "this config gives positions, not names: pass params= as a list, in the order in "
+            "which the groups listed their weights"
+        )
+    if place >= len(names):
+        raise ValueError(f"there is no position {place}: params has {len(names)} weights")
+    return [place]
