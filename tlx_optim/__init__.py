@@ -8,6 +8,7 @@ from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, Gr
 from tlx_optim.config import from_config
 from tlx_optim.engine.engine import NonFiniteGradientError
 from tlx_optim.loss_scale import LossScale
+from tlx_optim.native import from_native, to_native
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.param_groups import groups
 from tlx_optim.rule import Rule
@@ -54,6 +55,7 @@ __all__ = [
     "available_backends",
     "create",
     "from_config",
+    "from_native",
     "get_backend",
     "groups",
     "list_optimizers",
@@ -61,4 +63,5 @@ __all__ = [
     "lr",
     "register_backend",
     "save",
+    "to_native",
 ]

@@ -1,0 +1,146 @@
+"""Read an optimizer of mindspore.nn."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore
+from mindspore import Tensor, nn
+from mindspore.nn.optim.optimizer import _ConvertToCell
+
+import tlx_optim as ours
+from tlx_optim.native.takeover import (
+    NativeWeight,
+    PerUpdate,
+    Recipe,
+    Takeover,
+    as_written,
+    recipe_for,
+    refuse,
+    without_idle_options,
+)
+from tlx_optim.param_groups import LearningRate
+
+_BETAS = {"beta_1": "beta1", "beta_2": "beta2", "eps": "eps"}
+_MOMENTS = {"mean": "moments1", "mean_square": "moments2"}
+_RECIPES = {
+    nn.SGD: Recipe(
+        ours.SGD,
+        {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
+        {"momentum": "accum"},
+    ),
+    nn.Momentum: Recipe(
+        ours.Momentum, {"momentum": "momentum", "nesterov": "use_nesterov"}, {"momentum": "moments"}
+    ),
+    nn.Adagrad: Recipe(ours.Adagrad, {}, {"accumulator": "accum"}),
+    nn.Adadelta: Recipe(
+        ours.Adadelta,
+        {"rho": "rho", "eps": "epsilon"},
+        {"mean_square": "accum", "mean_square_delta": "accum_update"},
+    ),
+    nn.RMSProp: Recipe(
+        ours.RMSprop,
+        {"rho": "decay", "momentum": "momentum", "eps": "epsilon", "centered": "centered"},
+        {"mean_square": "ms", "mean": "mg", "momentum": "moment"},
+    ),
+    nn.Adam: Recipe(
+        ours.Adam,
+        _BETAS | {"amsgrad": "use_amsgrad"},
+        {"mean": "moment1", "mean_square": "moment2", "max_mean_square": "vhat"},
+    ),
+    nn.AdamWeightDecay: Recipe(ours.AdamW, _BETAS, _MOMENTS),
+    nn.AdaMax: Recipe(ours.Adamax, _BETAS, {"mean": "moment1", "peak": "moment2"}),
+    nn.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
+    nn.FTRL: Recipe(
+        ours.Ftrl,
+        {
+            "lr_power": "lr_power",
+            "l1_regularization_strength": "l1",
+            "l2_regularization_strength": "l2",
+        },
+        {"accumulator": "moments", "linear": "linear"},
+    ),
+}
+#: It is not an argument: the kernel has it built in.
+_ADAGRAD_EPS = 1e-8
+
+
+def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+    recipe = recipe_for(optimizer, _RECIPES)
+    arguments = getattr(optimizer, "init_args", {})
+    refuse(
+        optimizer,
+        {
+            "loss_scale": optimizer.loss_scale != 1,
+            "grad_centralization": any(getattr(optimizer, "grad_centralization_flags", ())),
+            "a schedule as weight_decay": optimizer.dynamic_weight_decay,
+            "enable_parallel_optimizer": optimizer.use_parallel,
+            "use_nesterov": isinstance(optimizer, nn.Adam) and optimizer.use_nesterov,
+            "use_lazy": arguments.get("kwargs", {}).get("use_lazy"),
+            "update_slots=False": not arguments.get("update_slots", True),
+        },
+    )
+    shared = {name: _plain(getattr(optimizer, key)) for name, key in recipe.hyperparameters.items()}
+    if recipe.kind is ours.Adagrad:
+        shared |= {"initial_accumulator_value": arguments["accum"], "eps": _ADAGRAD_EPS}
+    if recipe.kind is ours.Ftrl:
+        shared["initial_accumulator_value"] = arguments["initial_accum"]
+    shared = without_idle_options(shared) | {"convention": "mindspore"}
+    _warn_of_kernel_faults(optimizer)
+    count = int(optimizer.global_step.asnumpy()[0])
+    slots = {k: getattr(optimizer, v) for k, v in recipe.slots.items() if hasattr(optimizer, v)}
+    weights = [
+        NativeWeight(
+            weight,
+            shared | {"weight_decay": _weight_decay(optimizer, place)},
+            lr,
+            count,
+            {name: each[place] for name, each in slots.items()},
+        )
+        for place, (weight, lr) in enumerate(zip(optimizer.parameters, _rates(optimizer)))
+    ]
+    return Takeover(recipe.kind, weights)
+
+
+def _plain(value: Any) -> Any:
+    return as_written(value.asnumpy()) if isinstance(value, Tensor) else value
+
+
+def _weight_decay(optimizer: Any, place: int) -> float:
+    # With no groups, the flags spare every weight that has "gamma" or "beta" in its name.
+    if not optimizer.decay_flags[place]:
+        return 0.0
+    return _plain(optimizer.weight_decay[place] if optimizer.is_group else optimizer.weight_decay)
+
+
+def _rates(optimizer: Any) -> list[LearningRate]:
+    shared = [optimizer.learning_rate] * len(optimizer.parameters)
+    sources = list(optimizer.learning_rate) if optimizer.is_group_lr else shared
+    rates = {key: _rate(source) for key, source in {id(each): each for each in sources}.items()}
+    return [rates[id(source)] for source in sources]
+
+
+def _rate(source: Any) -> LearningRate:
+    if isinstance(source, _ConvertToCell):
+        source = source.learning_rate
+    if isinstance(source, Tensor):
+        return _plain(source)
+    return PerUpdate(lambda step: source(Tensor([step], mindspore.int32)).asnumpy().item())
+
+
+def _warn_of_kernel_faults(optimizer: Any) -> None:
+    if optimizer.target != "CPU":
+        return
+    if isinstance(optimizer, nn.Momentum) and optimizer.use_nesterov:
+        fault = "ignores use_nesterov"
+    elif isinstance(optimizer, nn.FTRL) and optimizer.l1:
+        fault = "gives l1 the wrong sign"
+    else:
+        return
+    warnings.warn(
+        f"MindSpore's CPU kernel for {type(optimizer).__name__} {fault}. tlx_optim follows "
+        "MindSpore's documentation, so the run will part from the native one.",
+        stacklevel=4,
+    )

@@ -1,0 +1,85 @@
+"""Our optimizer as a `paddle.optimizer.Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from tlx_optim.native.trainer import Driver
+
+_OURS, _SCHEDULER = "tlx_optim", "LR_Scheduler"
+
+
+class PaddleOptimizer(paddle.optimizer.Optimizer):
+    def __init__(self, driver: Driver) -> None:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
+        super().__init__(0.0, driver.weights())
+        self._driver = driver
+
+    @property
+    def _learning_rate(self) -> Any:
+        """Paddle's callbacks step this if it is a scheduler of Paddle's, and set it if a float."""
+        optimizer = self._driver.optimizer
+        return optimizer.lr if isinstance(optimizer.lr, LRScheduler) else optimizer.current_lr
+
+    @_learning_rate.setter
+    def _learning_rate(self, lr: Any) -> None:
+        if hasattr(self, "_driver"):
+            self._driver.set_lr(lr)
+
+    def step(self) -> None:
+        # A GradScaler leaves it to the optimizer to skip a step that overflowed.
+        if not self._get_auxiliary_var("found_inf"):
+            self._driver.update([weight._grad_ivar() for weight in self._driver.weights()])
+
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> tuple[None, list[tuple[Any, Any]]]:
+        """Apply the gradients that `loss.backward()` has left, as Paddle's optimizers do."""
+        if any(each is not None for each in (startup_program, parameters, no_grad_set)):
+            raise ValueError("minimize() takes only the loss: the weights are the optimizer's params")
+        self.step()
+        pairs = [(weight, weight._grad_ivar()) for weight in self._driver.weights()]
+        return None, [pair for pair in pairs if pair[1] is not None]
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        for weight in self._driver.weights():
+            if not weight.stop_gradient:
+                weight.clear_gradient(set_to_zero)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {_OURS: self._driver.optimizer.state_dict()}
+        if isinstance(self._learning_rate, LRScheduler):
+            state[_SCHEDULER] = self._learning_rate.state_dict()
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if _OURS not in state_dict:
+            raise ValueError(
+                "this is not the state of an optimizer from to_native. To go on from a Paddle "
+                "optimizer's state, load it into that one and pass that to tlx_optim.from_native."
+            )
+        own = state_dict[_OURS]
+        # paddle.load turns arrays into tensors.
+        weights = [
+            {**entry, "slots": {name: np.asarray(slot) for name, slot in entry["slots"].items()}}
+            for entry in own["weights"]
+        ]
+        commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
+        if isinstance(self._learning_rate, LRScheduler):
+            if _SCHEDULER not in state_dict:
+                raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")
+            self._learning_rate.set_state_dict(state_dict[_SCHEDULER])
+        commit()
+
+
+wrap = PaddleOptimizer

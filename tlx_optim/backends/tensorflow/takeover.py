@@ -1,0 +1,142 @@
+"""Read a Keras optimizer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import optimizers
+
+import tlx_optim as ours
+from tlx_optim.native.takeover import (
+    NativeWeight,
+    PerUpdate,
+    Recipe,
+    Takeover,
+    as_written,
+    recipe_for,
+    refuse,
+    without_idle_options,
+)
+from tlx_optim.param_groups import LearningRate
+
+
+def _same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+_EPS = {"eps": "epsilon"}
+_BETAS = _EPS | _same("beta_1", "beta_2")
+_MOMENTS = {"mean": "_momentums", "mean_square": "_velocities"}
+_ADAM = _BETAS | _same("amsgrad"), _MOMENTS | {"max_mean_square": "_velocity_hats"}
+_RECIPES = {
+    optimizers.SGD: Recipe(ours.SGD, _same("momentum", "nesterov"), {"momentum": "momentums"}),
+    optimizers.Adagrad: Recipe(
+        ours.Adagrad, _EPS | _same("initial_accumulator_value"), {"accumulator": "_accumulators"}
+    ),
+    optimizers.Adadelta: Recipe(
+        ours.Adadelta,
+        _EPS | _same("rho"),
+        {"mean_square": "_accumulated_grads", "mean_square_delta": "_accumulated_delta_vars"},
+    ),
+    optimizers.RMSprop: Recipe(
+        ours.RMSprop,
+        _EPS | _same("rho", "momentum", "centered"),
+        {"mean_square": "_velocities", "mean": "_average_gradients", "momentum": "_momentums"},
+    ),
+    optimizers.Adam: Recipe(ours.Adam, *_ADAM),
+    optimizers.AdamW: Recipe(ours.AdamW, *_ADAM),
+    optimizers.Adamax: Recipe(ours.Adamax, _BETAS, {"mean": "_m", "peak": "_u"}),
+    optimizers.Nadam: Recipe(ours.Nadam, _BETAS, _MOMENTS),
+    optimizers.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
+    optimizers.Ftrl: Recipe(
+        ours.Ftrl,
+        {"lr_power": "learning_rate_power"}
+        | _same("initial_accumulator_value", "l1_regularization_strength", "beta")
+        | _same("l2_regularization_strength", "l2_shrinkage_regularization_strength"),
+        {"accumulator": "_accumulators", "linear": "_linears"},
+    ),
+}
+
+
+def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+    if isinstance(optimizer, optimizers.LossScaleOptimizer):
+        raise TypeError(
+            "from_native cannot carry over a LossScaleOptimizer: pass its inner_optimizer, with "
+            "loss_scale=tlx_optim.LossScale(...)"
+        )
+    recipe = recipe_for(optimizer, _recipes_with(type(optimizer)))
+    variables = list(optimizer._trainable_variables) or [w for w in model_weights if w.trainable]
+    if not variables:
+        raise ValueError("the model has no trainable weights")
+    refuse(
+        optimizer,
+        {
+            "use_ema": optimizer.use_ema,
+            "gradient_accumulation_steps": optimizer.gradient_accumulation_steps,
+            "loss_scale_factor": optimizer.loss_scale_factor,
+            "a weight's constraint": any(each.constraint for each in variables),
+            "a weight's overwrite_with_gradient": any(
+                getattr(each, "overwrite_with_gradient", False) for each in variables
+            ),
+        },
+    )
+    shared = {name: getattr(optimizer, key) for name, key in recipe.hyperparameters.items()}
+    shared = without_idle_options(shared) | {"convention": "keras"}
+    lr, count = _learning_rate(optimizer), int(keras.ops.convert_to_numpy(optimizer.iterations))
+    weights = [
+        NativeWeight(
+            variable,
+            shared | {"weight_decay": _weight_decay(optimizer, variable)},
+            lr,
+            count,
+            _slots(optimizer, recipe, place),
+        )
+        for place, variable in enumerate(variables)
+    ]
+    return Takeover(recipe.kind, weights, _clip(optimizer))
+
+
+def _recipes_with(kind: type) -> dict[type, Recipe]:
+    """On its torch backend, Keras hands out a subclass of its own with the same name."""
+    own = kind.__module__.startswith("keras.")
+    return {
+        kind if own and known.__name__ == kind.__name__ else known: recipe
+        for known, recipe in _RECIPES.items()
+    }
+
+
+def _learning_rate(optimizer: Any) -> LearningRate:
+    source = optimizer._learning_rate
+    if isinstance(source, optimizers.schedules.LearningRateSchedule):
+        return PerUpdate(lambda step: source(keras.ops.convert_to_tensor(step)))
+    return source if callable(source) else as_written(keras.ops.convert_to_numpy(source))
+
+
+def _weight_decay(optimizer: Any, variable: Any) -> float:
+    # Newer versions of Keras settle the exclusions when the optimizer is built.
+    if optimizer.built or not hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        decays = optimizer._use_weight_decay(variable)
+    else:
+        decays = not optimizer._is_excluded_from_weight_decay(variable)
+    return (optimizer.weight_decay or 0.0) if decays else 0.0
+
+
+def _slots(optimizer: Any, recipe: Recipe, place: int) -> dict[str, Any]:
+    # Keras's SGD keeps the step that it adds, where ours keeps the one that it subtracts.
+    return {
+        name: -each[place] if recipe.kind is ours.SGD else each[place]
+        for name, key in recipe.slots.items()
+        if (each := getattr(optimizer, key, None))
+    }
+
+
+def _clip(optimizer: Any) -> ours.GradClip | None:
+    if (optimizer.clipnorm or 0) > 0:
+        return ours.ClipGradByNorm(optimizer.clipnorm)
+    if (optimizer.global_clipnorm or 0) > 0:
+        return ours.ClipByGlobalNorm(optimizer.global_clipnorm)
+    if (optimizer.clipvalue or 0) > 0:
+        return ours.ClipGradByValue(-optimizer.clipvalue, optimizer.clipvalue)
+    return None

@@ -1,0 +1,154 @@
+"""Our optimizer as a `torch.optim.Optimizer`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from tlx_optim.backends.compilers import outside_compilers
+from tlx_optim.native.trainer import Driver, refuse_second_schedule
+from tlx_optim.param_groups import Settings
+from tlx_optim.rule import hyperparameters
+
+_BETAS = ("beta_1", "beta_2", "beta_3")
+_OURS = "tlx_optim"
+
+
+class TorchOptimizer(torch.optim.Optimizer):
+    """`param_groups` are plain dicts, as schedulers expect. Each step passes their edits on."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        #: Each group's settings as they were last shown. What differs from these is an edit.
+        self._shown: list[dict[str, Any]] = []
+        settings = driver.optimizer._engine.settings
+        defaults = _torch_style(driver.optimizer.current_lr, settings.rule)
+        super().__init__([{"params": g["params"]} for g in driver.optimizer.param_groups], defaults)
+        self._show()
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not self._shown:
+            super().add_param_group(param_group)
+            return
+        self._take_edits()
+        self._driver.optimizer.add_param_group(self._our_style(param_group))
+        self._show()
+
+    @property
+    def state(self) -> Mapping[Any, dict[str, Any]]:
+        """A view of each weight's count and slots."""
+        states = self._driver.optimizer._engine.store.states.values()
+        return MappingProxyType(
+            {each.held: {"step": each.count, **each.slots} for each in states if each.count}
+        )
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if self._shown:
+            raise RuntimeError("the state is the tlx_optim optimizer's: use load_state_dict()")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
+        self._take_edits()
+        self._show()
+        own = self._driver.optimizer.state_dict()
+        state = {
+            place: {name: torch.from_numpy(slot) for name, slot in entry.pop("slots").items()}
+            for place, entry in enumerate(own["weights"])
+        }
+        return super().state_dict() | {"state": state, _OURS: own}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if _OURS not in state_dict:
+            raise ValueError(
+                "this is not the state of an optimizer from to_native. To go on from a torch.optim "
+                "state, load it into that optimizer and pass that to tlx_optim.from_native."
+            )
+        own, state = state_dict[_OURS], state_dict["state"]
+        weights = [
+            {**entry, "slots": {k: v.cpu().numpy() for k, v in state.get(place, {}).items()}}
+            for place, entry in enumerate(own["weights"])
+        ]
+        commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
+        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
+        commit()
+        self._show()
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = ("defaults", "param_groups", "_driver", "_shown")
+        return {name: getattr(self, name) for name in kept}
+
+    @outside_compilers
+    def _update(self) -> None:
+        self._take_edits()
+        self._driver.update([weight.grad for weight in self._driver.weights()])
+        self._show()
+
+    def _show(self) -> None:
+        optimizer = self._driver.optimizer
+        settings = optimizer._engine.settings
+        for group in optimizer.param_groups[len(self.param_groups) :]:
+            super().add_param_group({"params": group["params"]})
+        self._shown = [
+            _torch_style(rate, group.rule) for rate, group in zip(settings.rates(), settings.groups)
+        ]
+        for group, shown in zip(self.param_groups, self._shown):
+            group.update(shown)
+
+    def _take_edits(self) -> None:
+        edits = [
+            self._our_style({key: group[key] for key in shown if group[key] != shown[key]})
+            for group, shown in zip(self.param_groups, self._shown)
+        ]
+        if any(edits):
+            engine = self._driver.optimizer._engine
+            engine.change_settings(_edited(engine.settings, edits))
+
+    def _our_style(self, entries: Mapping[str, Any]) -> dict[str, Any]:
+        ours = dict(entries)
+        if "betas" in ours and "betas" in self.defaults:
+            if len(betas := ours.pop("betas")) != len(self.defaults["betas"]):
+                raise ValueError(f"betas must be {len(self.defaults['betas'])} numbers: {betas}")
+            ours.update(zip(_BETAS, map(float, betas)))
+        if isinstance(ours.get("lr"), torch.Tensor):
+            ours["lr"] = float(ours["lr"])
+        return ours
+
+
+def _torch_style(lr: float, rule: Any) -> dict[str, Any]:
+    entries = {"lr": lr, **hyperparameters(rule)}
+    if betas := tuple(entries.pop(name) for name in _BETAS if name in entries):
+        entries["betas"] = betas
+    return entries
+
+
+def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
+    """The first group that follows the shared rate as it is sets that rate for those like it."""
+    overrides = [dict(each) for each in settings.overrides]
+    for source, edit in zip(settings.lr_sources(), edits):
+        if "lr" in edit:
+            refuse_second_schedule(source)
+    plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
+    shared = next(plain, {}).get("lr", settings.lr)
+    for own, edit, source in zip(overrides, edits, settings.lr_sources()):
+        own.update((key, value) for key, value in edit.items() if key != "lr")
+        if callable(source):
+            continue
+        scale = own.get("lr_scale", 1.0)
+        wanted = edit.get("lr", source * scale)
+        if wanted != own.get("lr", shared) * scale:
+            own.pop("lr_scale", None)
+            own["lr"] = wanted
+    return Settings.checked(settings.rule, shared, overrides)
+
+
+wrap = TorchOptimizer
