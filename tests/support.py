@@ -34,3 +34,14 @@ def values(backend, tensors):
 def snapshot(optimizer, backend, weights):
     """Everything that a refused call must leave alone. Compare with np.testing.assert_equal."""
     return values(backend, weights), optimizer.state_dict()
+
+
+def freeze(backend, trainable):
+    """The weight, frozen in the way of its framework."""
+    if backend.name == "tensorflow":
+        return type(trainable)(trainable, trainable=False)
+    if backend.name == "paddle":
+        trainable.stop_gradient = True
+    else:
+        trainable.requires_grad = False
+    return trainable

@@ -1,0 +1,186 @@
+"""Other people's implementations of our optimizers, in float64."""
+
+from functools import cache
+
+import numpy as np
+
+from benchmarks.peers.timm_optim import timm_optimizer
+from tlx_optim.testing.parity import Outcome, Scenario
+
+SCENARIO = Scenario.of()
+
+DECAY = {"weight_decay": 0.01}
+BETAS = {"beta_1": 0.8, "beta_2": 0.95}
+#: Between them these set every argument of every optimizer.
+CASES = {
+    "SGD": ("SGD", {"lr": 0.01, **DECAY}),
+    "SGD-dampening": ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, **DECAY}),
+    "Momentum": ("Momentum", {"lr": 0.01, "momentum": 0.9}),
+    "Momentum-nesterov": ("Momentum", {"lr": 0.01, "momentum": 0.9, "nesterov": True, **DECAY}),
+    "Adagrad": ("Adagrad", {"lr": 0.1, "initial_accumulator_value": 0.0, "eps": 1e-7}),
+    "Adagrad-decay": ("Adagrad", {"lr": 0.1, **DECAY}),
+    "Adadelta": ("Adadelta", {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **DECAY}),
+    "RMSprop": ("RMSprop", {"lr": 0.005}),
+    "RMSprop-centered": (
+        "RMSprop",
+        {"lr": 0.001, "rho": 0.995, "momentum": 0.5, "eps": 1e-7, "centered": True, **DECAY},
+    ),
+    "Adam": ("Adam", {"lr": 0.01}),
+    "Adam-amsgrad": ("Adam", {"lr": 0.005, "eps": 1e-7, "amsgrad": True, **BETAS, **DECAY}),
+    "AdamW": ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
+    "Adamax": ("Adamax", {"lr": 0.01, "eps": 1e-7}),
+    "Adamax-decay": ("Adamax", {"lr": 0.005, **BETAS, **DECAY}),
+    "Nadam": ("Nadam", {"lr": 0.01}),
+    "Nadam-decay": ("Nadam", {"lr": 0.005, "eps": 1e-7, **BETAS, **DECAY}),
+    "Ftrl": ("Ftrl", {"lr": 0.1}),
+    "Ftrl-regularised": (
+        "Ftrl",
+        {
+            "lr": 0.1,
+            "lr_power": -0.4,
+            "initial_accumulator_value": 0.2,
+            "beta": 0.5,
+            "l1_regularization_strength": 0.3,
+            "l2_regularization_strength": 0.1,
+            "l2_shrinkage_regularization_strength": 0.05,
+            **DECAY,
+        },
+    ),
+    "Adan": ("Adan", {"lr": 0.01, "weight_decay": 0.1}),
+    "Adan-no-prox": (
+        "Adan",
+        {
+            "lr": 0.01,
+            "beta_3": 0.9,
+            "eps": 1e-7,
+            "no_prox": True,
+            "max_grad_norm": 5.0,
+            "weight_decay": 0.1,
+            **BETAS,
+        },
+    ),
+    "AdanBelief": ("AdanBelief", {"lr": 0.01, "weight_decay": 0.1}),
+    "Lamb": ("Lamb", {"lr": 0.02, **DECAY}),
+    "Lamb-untrusting": ("Lamb", {"lr": 0.01, "eps": 1e-7, "trust_ratio": False, **BETAS, **DECAY}),
+    "LARS": ("LARS", {"lr": 1.0, **DECAY}),
+    "LARS-nesterov": (
+        "LARS",
+        {"lr": 0.2, "momentum": 0.5, "trust_coefficient": 0.02, "eps": 1e-7, "nesterov": True},
+    ),
+    "LARS-untrusting": ("LARS", {"lr": 0.01, "trust_ratio": False, **DECAY}),
+}
+
+_TORCH_SLOTS = {
+    "momentum_buffer": "momentum", "sum": "accumulator", "square_avg": "mean_square",
+    "acc_delta": "mean_square_delta", "grad_avg": "mean", "exp_avg": "mean",
+    "exp_avg_sq": "mean_square", "max_exp_avg_sq": "max_mean_square", "exp_inf": "peak",
+    "exp_avg_diff": "mean_difference",
+}  # fmt: skip
+
+
+@cache
+def oracle(case):
+    name, options = CASES[case]
+    if name == "Ftrl":
+        return _keras_ftrl(**options)
+    if name == "AdanBelief":
+        return _adan_belief(**options)
+    return _torch(name, dict(options))
+
+
+def _torch(name, options):
+    import torch
+
+    # Nadam keeps its product of momenta in the default dtype.
+    torch.set_default_dtype(torch.float64)
+    try:
+        params = [torch.nn.Parameter(torch.tensor(w).double()) for w in SCENARIO.weights]
+        max_grad_norm, lr = options.pop("max_grad_norm", None), options["lr"]
+        optimizer = _torch_optimizer(name, options, params)
+        for step, grads in enumerate(SCENARIO.grads):
+            optimizer.param_groups[0]["lr"] = lr * SCENARIO.lr_factor(step)
+            for param, grad in zip(params, grads):
+                param.grad = torch.tensor(grad).double()
+            if max_grad_norm:
+                torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
+            optimizer.step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    slots = [
+        {
+            ours: state[theirs].numpy()
+            for theirs, ours in _TORCH_SLOTS.items()
+            if state.get(theirs) is not None
+        }
+        for state in map(optimizer.state.__getitem__, params)
+    ]
+    return Outcome([param.detach().numpy() for param in params], slots)
+
+
+def _torch_optimizer(name, options, params):
+    import torch
+
+    options.setdefault("weight_decay", 0.0)
+    if "beta_1" in options:
+        options["betas"] = tuple(
+            options.pop(k) for k in ("beta_1", "beta_2", "beta_3") if k in options
+        )
+    if name == "Adan":
+        return timm_optimizer("Adan")(params, foreach=False, **options)
+    if name in ("Lamb", "LARS"):
+        if not options.pop("trust_ratio", True):
+            # With no trust ratio they are these two.
+            plain = torch.optim.AdamW if name == "Lamb" else torch.optim.SGD
+            return plain(params, **options, **({"momentum": 0.9} if name == "LARS" else {}))
+        if name == "Lamb":
+            return timm_optimizer("Lamb")(params, always_adapt=True, max_grad_norm=None, **options)
+        options = {
+            "momentum": 0.9,
+            "trust_coeff": options.pop("trust_coefficient", 0.001),
+            **options,
+        }
+        return timm_optimizer("Lars")(params, always_adapt=True, **options)
+    if name == "RMSprop":
+        options["alpha"] = options.pop("rho", 0.99)
+    if name == "Adagrad":
+        options.setdefault("initial_accumulator_value", 0.1)
+    return getattr(torch.optim, {"Momentum": "SGD", "Nadam": "NAdam"}.get(name, name))(
+        params, **options
+    )
+
+
+def _keras_ftrl(lr, lr_power=-0.5, weight_decay=0.0, **options):
+    import keras
+
+    variables = [keras.Variable(w.astype("float64"), dtype="float64") for w in SCENARIO.weights]
+    optimizer = keras.optimizers.Ftrl(learning_rate_power=lr_power, **options)
+    optimizer.build(variables)
+    for step, grads in enumerate(SCENARIO.grads):
+        # Not apply(), which would round the learning rate to float32.
+        rate = np.float64(lr * SCENARIO.lr_factor(step))
+        for variable, grad in zip(variables, grads):
+            optimizer.update_step(grad + weight_decay * variable.numpy(), variable, rate)
+    slots = [
+        {"accumulator": np.array(total), "linear": np.array(linear)}
+        for total, linear in zip(optimizer._accumulators, optimizer._linears)
+    ]
+    return Outcome([np.array(variable) for variable in variables], slots)
+
+
+def _adan_belief(lr, weight_decay, b1=0.98, b2=0.92, b3=0.99, eps=1e-8):
+    """Nobody else implements it, so this is the formula, line by line."""
+    weights, slots = [], []
+    for index, w in enumerate(SCENARIO.weights):
+        w, m, d, n, previous = w.astype("float64"), 0.0, 0.0, 0.0, None
+        for t, grads in enumerate(SCENARIO.grads, 1):
+            g, rate = grads[index].astype("float64"), lr * SCENARIO.lr_factor(t - 1)
+            delta = 0 * g if previous is None else g - previous
+            m = b1 * m + (1 - b1) * g
+            d = b2 * d + (1 - b2) * delta
+            n = b3 * n + (1 - b3) * (g + b2 * delta - m) ** 2
+            s = rate * (m / (1 - b1**t) + b2 * d / (1 - b2**t)) / (np.sqrt(n / (1 - b3**t)) + eps)
+            w, previous = (w - s) / (1 + rate * weight_decay), g
+        weights.append(np.array(w))
+        named = {"mean": m, "mean_difference": d, "mean_square": n, "previous_gradient": previous}
+        slots.append({name: np.array(value) for name, value in named.items()})
+    return Outcome(weights, slots)

@@ -1,0 +1,59 @@
+"""Every optimizer, on every backend and kernel path, against an independent float64 oracle."""
+
+import inspect
+
+import pytest
+
+import tlx_optim
+from tests.oracles import CASES, SCENARIO, oracle
+from tlx_optim.testing.parity import assert_same, run
+
+ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Adamax"}
+
+
+def has_path(backend, case, kernel, dtype):
+    name, options = CASES[case]
+    if kernel != "native":
+        return True
+    if backend.name == "torch":
+        return name in {*ON_ALL_FOUR, "Nadam"}
+    if backend.name == "mindspore" and dtype == "float64":
+        return False
+    return backend.native_ops is not None and name in ON_ALL_FOUR and "centered" not in options
+
+
+def check(backend, case, kernel, dtype, tolerance):
+    name, options = CASES[case]
+    optimizer = tlx_optim.create(name, kernel=kernel, **options)
+    if not has_path(backend, case, kernel, dtype):
+        with pytest.raises(ValueError, match=f"kernel='{kernel}' cannot update weight 0"):
+            run(optimizer, SCENARIO, backend.name, dtype)
+        return
+    assert_same(SCENARIO, run(optimizer, SCENARIO, backend.name, dtype), oracle(case), tolerance)
+    assert f"\n{kernel}: " in optimizer.explain()
+
+
+@pytest.mark.parametrize("kernel", ["generated", "native", "ops"])
+@pytest.mark.parametrize("case", CASES)
+def test_float32(backend, case, kernel):
+    check(backend, case, kernel, "float32", 2e-5)
+
+
+@pytest.mark.parametrize("kernel", ["generated", "native", "ops"])
+@pytest.mark.parametrize("case", [case for case in CASES if "-" not in case])
+def test_float64(backend, case, kernel):
+    # Paddle's kernels take their hyperparameters as float32, whatever the weights are.
+    rounds = backend.name == "paddle" and kernel == "native"
+    check(backend, case, kernel, "float64", 2e-5 if rounds else 1e-9)
+
+
+def test_the_cases_cover_every_argument():
+    covered = {}
+    for name, options in CASES.values():
+        covered.setdefault(
+            getattr(tlx_optim, name)()._engine.settings.rule.__class__, set()
+        ).update(options)
+    for rule_type, arguments in covered.items():
+        inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
+        assert set(inspect.signature(rule_type).parameters) - inherited == {"convention"}, arguments
+    assert len({name for name, _ in CASES.values()}) == 14
