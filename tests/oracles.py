@@ -29,7 +29,8 @@ CASES = {
     "Adam-amsgrad": ("Adam", {"lr": 0.005, "eps": 1e-7, "amsgrad": True, **BETAS, **DECAY}),
     "AdamW": ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
     "Adamax": ("Adamax", {"lr": 0.01, "eps": 1e-7}),
-    "Adamax-decay": ("Adamax", {"lr": 0.005, **BETAS, **DECAY}),
+    # With more decay it would cancel the tiny gradients, and leave only rounding in their mean.
+    "Adamax-decay": ("Adamax", {"lr": 0.005, "weight_decay": 1e-7, **BETAS}),
     "Nadam": ("Nadam", {"lr": 0.01}),
     "Nadam-decay": ("Nadam", {"lr": 0.005, "eps": 1e-7, **BETAS, **DECAY}),
     "Ftrl": ("Ftrl", {"lr": 0.1}),
@@ -155,6 +156,9 @@ def _keras_ftrl(lr, lr_power=-0.5, weight_decay=0.0, **options):
     variables = [keras.Variable(w.astype("float64"), dtype="float64") for w in SCENARIO.weights]
     optimizer = keras.optimizers.Ftrl(learning_rate_power=lr_power, **options)
     optimizer.build(variables)
+    # Keras rounds this first value to float32.
+    for total in optimizer._accumulators:
+        total.assign(np.full(total.shape, optimizer.initial_accumulator_value))
     for step, grads in enumerate(SCENARIO.grads):
         # Not apply(), which would round the learning rate to float32.
         rate = np.float64(lr * SCENARIO.lr_factor(step))

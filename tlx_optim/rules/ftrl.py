@@ -37,14 +37,18 @@ class FtrlRule(DecayRule):
     def update(
         self, ops: Ops, k: Any, w: Value, g: Value, old_total: Value, linear: Value
     ) -> tuple[Value, ...]:
-        def power(x: Value) -> Value:
-            return ops.sqrt(x) if self.lr_power == -0.5 else x**-self.lr_power
-
         w, g = self.decay(k, w, g)
-        total = old_total + g * g
-        sigma = power(total)
+        square = g * g
+        total = old_total + square
+        if self.lr_power == -0.5:
+            # The difference of two close roots, in a form that keeps its digits.
+            sigma = ops.sqrt(total)
+            growth = ops.where(total == 0, 0, square / (sigma + ops.sqrt(old_total)))
+        else:
+            sigma = total**-self.lr_power
+            growth = sigma - old_total**-self.lr_power
         g = g + 2 * self.l2_shrinkage_regularization_strength * w
-        linear = linear + (g - k.inverse_lr * ((sigma - power(old_total)) * w))
+        linear = linear + (g - k.inverse_lr * (growth * w))
         quadratic = k.inverse_lr * (sigma + self.beta) + 2 * self.l2_regularization_strength
         l1 = self.l1_regularization_strength
         excess = ops.minimum(ops.maximum(linear, -l1), l1) - linear
