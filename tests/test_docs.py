@@ -1,0 +1,37 @@
+"""The code in the manual runs, and its links lead somewhere."""
+
+import re
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """Blocks marked `python` run, in order. Those marked `py` are fragments."""
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
+)
+def test_the_code_runs(page, tmp_path, monkeypatch):
+    # A real file, since some frameworks' compilers read the source of a function.
+    script = tmp_path / f"{page.stem}_page.py"
+    script.write_text("\n".join(blocks(page)))
+    module = types.ModuleType(script.stem)
+    module.__file__ = str(script)
+    monkeypatch.setitem(sys.modules, script.stem, module)
+    monkeypatch.chdir(tmp_path)
+    exec(compile(script.read_text(), script, "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.S | re.M)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
