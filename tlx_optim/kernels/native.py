@@ -37,8 +37,8 @@ class NativeOps:
     with_l2: ClassVar[tuple[str, ...]] = ()
     #: Kernels that also take `shrink`, which first multiplies the weight by `1 - shrink`.
     with_shrink: ClassVar[tuple[str, ...]] = ()
-    #: Whether the kernels take `1 - beta` from a beta that is already rounded to float32.
-    rounds_betas: ClassVar[bool] = True
+    #: On any other device the kernels take `1 - beta` from a beta already rounded to float32.
+    exact_beta_devices: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, backend: Backend, weights: list[Any]) -> None:
         self.backend = backend
@@ -110,7 +110,7 @@ class _Mapping:
     """A rule as a preparation in ordinary operations, and then a call of a kernel."""
 
     def __init__(self, ops: type[NativeOps], job: Job, rule: Rule) -> None:
-        if ops.rounds_betas and job.case.dtype == "float32":
+        if job.case.device not in ops.exact_beta_devices and job.case.dtype == "float32":
             rule = _with_float32_betas(rule)
         call = rule._native()
         assert call is not None and isinstance(rule, DecayRule)

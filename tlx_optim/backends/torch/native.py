@@ -27,7 +27,7 @@ class FusedOps(NativeOps):
     }
     with_l2 = tuple(names)
     with_shrink = ("adam", "amsgrad")
-    rounds_betas = False
+    exact_beta_devices = ("cpu",)
 
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
