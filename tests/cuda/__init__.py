@@ -1,0 +1,1 @@
+"""Checks of the CUDA paths that need only torch, Triton and NumPy. See docs/gpu.md."""

@@ -1,0 +1,215 @@
+"""What every path must do on a device. The oracle is the NumPy backend in float64."""
+
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+import tlx_optim
+from tests.cuda.cases import CLIPS, OPTIMIZERS
+from tlx_optim.kernels.cuda.source import CHUNK_VALUES
+
+# A whole chunk with a part of another, and less than one.
+SHAPES = [(3, CHUNK_VALUES // 2 + 1), (5,)]
+# torch's own kernels cover these, and no half precision.
+NATIVE = (
+    *("SGD", "Momentum", "Adagrad", "Adam", "AdamW", "AMSGrad"),
+    *("RMSprop", "Adadelta", "Adamax", "Nadam"),
+)
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    kernel: str
+    steps: int
+
+    def tensor(self, array, dtype="float32"):
+        return torch.tensor(np.asarray(array), dtype=getattr(torch, dtype), device=self.device)
+
+    def weight(self, array, dtype="float32"):
+        return torch.nn.Parameter(self.tensor(array, dtype))
+
+
+def host(tensor):
+    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
+
+
+def normal(shapes, seed, scale=1.0):
+    rng = np.random.default_rng(seed)
+    return [scale * rng.standard_normal(shape) for shape in shapes]
+
+
+def run_both(setting, build, weights, steps, between=lambda optimizer, step: None):
+    """Apply each list of gradients in `steps`. Returns the optimizer and the oracle's weights."""
+    expected = list(map(host, weights))
+    ours, oracle = build(kernel=setting.kernel), build(kernel="ops", backend="numpy")
+    for step, grads in enumerate(steps):
+        before = list(map(host, grads))
+        between(ours, step)
+        between(oracle, step)
+        ours.apply_gradients(zip(grads, weights))
+        oracle.apply_gradients(zip(before, expected))
+        np.testing.assert_equal(list(map(host, grads)), before)
+    assert ours.explain().splitlines()[1].startswith(setting.kernel), ours.explain()
+    if setting.kernel == "generated":
+        assert "Triton" in ours.explain(), ours.explain()
+    return ours, expected
+
+
+def assert_same(found, expected, start, tolerance=2e-5):
+    for a, b, origin in zip(found, expected, start):
+        error, moved = np.abs(a - b).max(initial=0), np.abs(b - origin).max(initial=0)
+        assert error <= tolerance * moved, f"off by {error:.3g} after moving {moved:.3g}"
+
+
+def random_steps(setting, shapes, dtype="float32"):
+    for step in range(setting.steps):
+        yield [setting.tensor(grad, dtype) for grad in normal(shapes, 1 + step)]
+
+
+def parity(setting, build, dtype="float32", shapes=SHAPES):
+    weights = [setting.weight(array, dtype) for array in normal(shapes, 0, 0.01)]
+    start = list(map(host, weights))
+
+    def lower_the_rate(optimizer, step):
+        optimizer.lr = 0.1 / (1 + step // 2)
+
+    steps = random_steps(setting, shapes, dtype)
+    ours, expected = run_both(setting, build, weights, steps, lower_the_rate)
+    found = list(map(host, weights))
+    if dtype in ("float16", "bfloat16"):
+        residuals = [each["slots"]["residual"] for each in ours.state_dict()["weights"]]
+        found = [weight + residual for weight, residual in zip(found, residuals)]
+        for weight, whole in zip(weights, found):
+            assert torch.equal(weight, setting.tensor(whole, dtype)), "not the nearest value"
+    assert_same(found, expected, start, 1e-11 if dtype == "float64" else 2e-5)
+
+
+def odd_memory(setting):
+    """An unaligned view, another memory order, no axes and no elements."""
+    size, build = CHUNK_VALUES + 3, OPTIMIZERS["Adam"]
+    buffer = setting.tensor(np.zeros(size + 2))
+    weights = [
+        buffer[1:-1].requires_grad_(),
+        setting.tensor(np.zeros((4, 3))).T.requires_grad_(),
+        setting.weight(0.0),
+        setting.weight(np.zeros((0, 2))),
+    ]
+    start = list(map(host, weights))
+    steps = random_steps(setting, [weight.shape for weight in weights])
+    _, expected = run_both(setting, build, weights, steps)
+    assert_same(map(host, weights), expected, start)
+    assert buffer[0] == buffer[-1] == 0, "wrote outside the weight"
+
+
+def new_storage(setting):
+    weight = setting.weight(np.zeros(5))
+    optimizer = tlx_optim.SGD(1.0, kernel=setting.kernel)
+    optimizer.apply_gradients([(setting.tensor(np.ones(5)), weight)])
+    old, weight.data = weight.data, weight.data.clone()
+    optimizer.apply_gradients([(setting.tensor(np.ones(5)), weight)])
+    np.testing.assert_equal([host(old), host(weight)], [np.full(5, -1.0), np.full(5, -2.0)])
+
+
+def nonfinite(setting, build, dtype="float32"):
+    weights = [setting.weight(np.full(4, 0.5), dtype) for _ in range(2)]
+    grads = [setting.tensor(g, dtype) for g in ([np.nan, np.inf, -np.inf, 1], [1, 2, 3, 4])]
+    _, expected = run_both(setting, build, weights, [grads])
+    rtol = 1e-5 if dtype == "float32" else 1e-2
+    np.testing.assert_allclose(list(map(host, weights)), expected, rtol=rtol)
+
+
+def huge_norm(setting, dtype, size):
+    weight = setting.weight([0, 0], dtype)
+    optimizer = tlx_optim.SGD(1.0, grad_clip=tlx_optim.ClipGradByNorm(5), kernel=setting.kernel)
+    optimizer.apply_gradients([(setting.tensor([3 * size, 4 * size], dtype), weight)])
+    np.testing.assert_allclose(host(weight), [-3, -4], rtol=1e-6)
+
+
+def version_counters(setting):
+    weight = setting.weight([1.0, 2.0])
+    stale = (weight * weight).sum()
+    tlx_optim.Adam(kernel=setting.kernel).apply_gradients([(setting.tensor([1, 1]), weight)])
+    with np.testing.assert_raises_regex(RuntimeError, "modified by an inplace operation"):
+        stale.backward()
+
+
+class _NoReads(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        assert function.__name__ not in ("item", "tolist", "numpy", "__float__", "__bool__")
+        return function(*args, **(kwargs or {}))
+
+
+def never_waits(setting, build):
+    weights = [setting.weight(array) for array in normal(SHAPES, 0)]
+    pairs = list(zip(next(random_steps(setting, SHAPES)), weights))
+    optimizer = build(grad_clip=CLIPS["global norm"], kernel=setting.kernel)
+    optimizer.apply_gradients(pairs)
+    on_card = setting.device != "cpu"
+    watch = torch.cuda.set_sync_debug_mode if on_card else lambda mode: None
+    try:
+        with warnings.catch_warnings(), _NoReads():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            watch("error")
+            optimizer.apply_gradients(pairs)
+    finally:
+        watch("default")
+
+
+def one_kernel_for_all_numbers(setting):
+    from tlx_optim.kernels.cuda.compiler import compiled
+
+    def change(optimizer, step):
+        optimizer.lr, optimizer.beta_1, optimizer.weight_decay = 0.1 / (1 + step), step / 4, step
+        sources.append(compiled.cache_info().currsize)
+
+    sources, weights = [], [setting.weight(np.zeros(3))]
+    steps = [[setting.tensor(grad)] for grad in normal([3, 3, 3], 0)]
+    _, expected = run_both(setting, OPTIMIZERS["Adam"], weights, steps, change)
+    assert_same(map(host, weights), expected, [0])
+    assert sources[2] == compiled.cache_info().currsize
+
+
+def stays_opt_in(setting):
+    optimizer = tlx_optim.Adam(params=[setting.weight([1.0])])
+    assert optimizer.explain().splitlines()[1].startswith("native")
+    assert "passed over generated: the Triton kernel has not been" in optimizer.explain()
+
+
+def checks(kernel):
+    """Each check of a path by name, as a function of a `Setting`."""
+    native = kernel == "native"
+    optimizers = {name: OPTIMIZERS[name] for name in (NATIVE if native else OPTIMIZERS)}
+    with_norms = OPTIMIZERS["Adam" if native else "Lamb"]
+    found = {name: partial(parity, build=build) for name, build in optimizers.items()}
+    for name, clip in CLIPS.items():
+        build = partial(OPTIMIZERS["Momentum"], grad_clip=clip)
+        found[f"clip by {name}"] = partial(parity, build=build)
+        found[f"NaN through a clip by {name}"] = partial(nonfinite, build=build)
+    for name, build in optimizers.items():
+        found[f"NaN through {name}"] = partial(nonfinite, build=build)
+    for dtype in ("float64", *(() if native else ("float16", "bfloat16"))):
+        found[dtype] = partial(parity, build=with_norms, dtype=dtype)
+        found[f"NaN in {dtype}"] = partial(nonfinite, build=OPTIMIZERS["SGD"], dtype=dtype)
+    found["a huge float32 norm"] = partial(huge_norm, dtype="float32", size=1e30)
+    found["a huge float64 norm"] = partial(huge_norm, dtype="float64", size=1e200)
+    found["never waits"] = partial(never_waits, build=with_norms)
+    others = [odd_memory, new_storage, version_counters]
+    if kernel == "generated":
+        others += [long_sum, one_kernel_for_all_numbers, stays_opt_in]
+    return found | {check.__name__.replace("_", " "): check for check in others}
+
+
+def long_sum(setting):
+    """More chunks than are summed at once. A weight that large would be slow to interpret."""
+    from tlx_optim.kernels.cuda.intrinsics import finish_norms
+
+    (partials,) = normal([(1, 700)], 0)
+    bounds, rows = setting.tensor([0, 1, 700], "int64"), setting.tensor([1], "int32")
+    norms = setting.tensor(np.zeros((2, 2)), "float64")
+    finish_norms[2, 1](bounds, setting.tensor(partials, "float64"), rows, norms, 2, 700)
+    expected = [[0, 0], [abs(partials[0, 0]), np.linalg.norm(partials[0, 1:])]]
+    np.testing.assert_allclose(host(norms), expected, rtol=1e-14)

@@ -1,0 +1,121 @@
+"""The Triton kernels, with no card: in Triton's interpreter, and compiled for real ones.
+
+Triton chooses between the two when it is imported, so the interpreter gets a process of its own.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tlx_optim
+from tests.cuda.ahead_of_time import kernels, ptx
+from tests.cuda.cases import CLIPS, OPTIMIZERS
+from tlx_optim.kernels.base import Case, Unavailable
+from tlx_optim.kernels.cuda.intrinsics import finish_norms
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments, **variables):
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TRITON_")} | variables
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def test_the_card_command_passes_in_the_interpreter_with_only_torch_and_triton():
+    absent = ["pytest", "safetensors", "numba", "matplotlib"]
+    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    result = python(
+        "-c", script + "runpy.run_module('tests.cuda', run_name='__main__')", "--interpret"
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    passed = re.findall(r"^(\w+): (\d+) of \2 checks pass", result.stdout, re.MULTILINE)
+    assert [path for path, _ in passed] == ["generated", "native", "ops"]
+    assert re.search(r"Adam +against \w+ .* generated .* native .* ops", result.stdout)
+
+
+def test_the_card_command_fails_without_a_card():
+    result = python("-m", "tests.cuda", CUDA_VISIBLE_DEVICES="")
+    assert result.returncode == 1 and "finds no CUDA card" in result.stderr
+
+
+def test_the_checks_cover_every_optimizer():
+    ours = {type(build()).__name__ for build in OPTIMIZERS.values()}
+    assert len(ours - {"Optimizer"}) == 14
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "clip", "dtype"),
+    [
+        ("AMSGrad", "global norm", "float32"),
+        ("LARS", "value", "bfloat16"),
+        ("SGD", None, "float16"),
+    ],
+)
+def test_compiles_to_vector_accesses_and_exact_arithmetic(name, clip, dtype, capability):
+    for kernel in kernels(OPTIMIZERS[name](grad_clip=CLIPS.get(clip)), dtype):
+        text = ptx(kernel, capability)
+        assert f".target sm_{capability}" in text
+        assert "ld.global.v4" in text
+        assert not re.search(r"\.(approx|full|ftz)\b|\bfma\.", text)
+    assert "st.global.v4" in text
+    if name == "AMSGrad":
+        assert "sqrt.rn.f32" in text and "div.rn.f32" in text
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_other_operations_compile(capability):
+    for kernel in [*kernels(OPTIMIZERS["a user's rule"](), "float64"), finish_norms]:
+        assert "sqrt.rn.f64" in ptx(kernel, capability)
+
+
+def test_compiles_with_no_writable_home(tmp_path):
+    # Nothing can be made under a file, not even by root.
+    (tmp_path / "file").touch()
+    (temporary := tmp_path / "temporary").mkdir()
+    script = (
+        "import tlx_optim; from tests.cuda.ahead_of_time import kernels, ptx\n"
+        "print(ptx(*kernels(tlx_optim.SGD(), 'float32'), 80))"
+    )
+    home = str(tmp_path / "file" / "home")
+    result = python("-c", script, HOME=home, XDG_CACHE_HOME=home, TMPDIR=str(temporary))
+    assert ".target sm_80" in result.stdout, result.stderr
+    assert not list(temporary.glob("tlx_optim*"))
+
+
+def on_a_card(irregularity=None):
+    return Case(tlx_optim.Adam()._engine.settings.rule, "float32", "cuda:0", irregularity)
+
+
+def test_a_card_gets_triton_only_on_request():
+    backend = tlx_optim.get_backend("torch")
+    assert tuple(backend.preference(on_a_card())) == ("native", "ops")
+    assert 'kernel="generated"' in backend.held_back(on_a_card())["generated"]
+    assert backend.generated_kernel(on_a_card()).description == "a Triton kernel"
+
+
+def test_refusals_name_their_cause(monkeypatch):
+    backend = tlx_optim.get_backend("torch")
+    with pytest.raises(Unavailable, match="has gaps"):
+        backend.generated_kernel(on_a_card("the weight has gaps"))
+    monkeypatch.setitem(sys.modules, "triton", None)
+    for name in [
+        name for name in sys.modules if name.endswith(("torch.launcher", "cuda.intrinsics"))
+    ]:
+        monkeypatch.delitem(sys.modules, name)
+    with pytest.raises(Unavailable, match="pip install triton"):
+        backend.generated_kernel(on_a_card())
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(Unavailable, match="unset TRITON_INTERPRET"):
+        backend.generated_kernel(on_a_card())

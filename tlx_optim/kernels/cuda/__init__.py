@@ -1,0 +1,1 @@
+"""Kernels for CUDA, generated from a rule and compiled with Triton."""
