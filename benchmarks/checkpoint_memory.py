@@ -1,8 +1,8 @@
 """Peak extra memory and time of `save` and `load`, for Adam on 100M float32 weights.
 
-    python benchmarks/checkpoint_memory.py [--backend torch] [--values 100_000_000]
+    python -m benchmarks.checkpoint_memory [--backend torch] [--values 100_000_000] [--layers 25]
 
-The model is 25 square dense layers, which Keras and Paddle hold transposed. The state is the
+The model is square dense layers, which Keras and Paddle hold transposed. The state is the
 weights and Adam's two slots. Extra memory is the peak resident size during the call less the size
 before it, with the whole state already in memory. Linux only.
 """
@@ -21,25 +21,23 @@ import numpy as np
 import tlx_optim
 from tlx_optim.backends import get_backend
 
-LAYERS = 25
 
-
-def build(framework, width):
+def build(framework, width, depth):
     if framework == "torch":
         from torch import nn
 
-        return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(LAYERS)))
+        return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(depth)))
     if framework == "paddle":
         from paddle import nn
 
-        return nn.Sequential(*(nn.Linear(width, width, bias_attr=False) for _ in range(LAYERS)))
+        return nn.Sequential(*(nn.Linear(width, width, bias_attr=False) for _ in range(depth)))
     if framework == "mindspore":
         from mindspore import nn
 
-        return nn.SequentialCell([nn.Dense(width, width, has_bias=False) for _ in range(LAYERS)])
+        return nn.SequentialCell([nn.Dense(width, width, has_bias=False) for _ in range(depth)])
     import keras
 
-    layers = [keras.layers.Dense(width, use_bias=False) for _ in range(LAYERS)]
+    layers = [keras.layers.Dense(width, use_bias=False) for _ in range(depth)]
     return keras.Sequential([keras.Input((width,)), *layers])
 
 
@@ -62,18 +60,20 @@ def main():
         "--backend", default="torch", choices=["torch", "tensorflow", "paddle", "mindspore"]
     )
     parser.add_argument("--values", type=int, default=100_000_000)
+    parser.add_argument("--layers", type=int, default=25)
     options = parser.parse_args()
 
-    width = math.isqrt(options.values // LAYERS)
-    model, backend = build(options.backend, width), get_backend(options.backend)
+    depth = options.layers
+    width = math.isqrt(options.values // depth)
+    model, backend = build(options.backend, width, depth), get_backend(options.backend)
     weights = [item.tensor for item in backend.describe(model)]
     gradient = backend.from_numpy(np.full((width, width), 0.1, "float32"))
     opt = tlx_optim.Adam()
     opt.apply_gradients((gradient, weight) for weight in weights)
     backend.to_numpy(backend.unwrap(weights[-1]))  # Waits for a framework that runs ahead.
 
-    state = 3 * 4 * LAYERS * width**2
-    print(f"{options.backend}: {LAYERS * width**2:,} weights, a state of {state / 1e6:.0f} MB")
+    state = 3 * 4 * depth * width**2
+    print(f"{options.backend}: {depth * width**2:,} weights, a state of {state / 1e6:.0f} MB")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.safetensors")
         for call in (tlx_optim.save, tlx_optim.load):

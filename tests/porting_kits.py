@@ -329,11 +329,53 @@ class KerasKit(Kit):
         return layers.Flatten() if spec == FLATTEN else layers.Activation(spec)
 
 
+class JittorKit(Kit):
+    def tensor(self, array):
+        import jittor
+
+        return jittor.array(array)
+
+    def call(self, model, x, training):
+        model.train() if training else model.eval()
+        y = model(x)
+        # In Jittor, eval() also freezes the weights.
+        model.train()
+        return y
+
+    def chain(self, layers, specs):
+        from collections import OrderedDict
+
+        from jittor import nn
+
+        return nn.Sequential(OrderedDict(layers))
+
+    def layer(self, spec):
+        from jittor import nn
+
+        match spec:
+            case Dense(inputs, outputs):
+                return nn.Linear(inputs, outputs)
+            case Conv(inputs, outputs, kernel, groups, transposed, bias):
+                cls = getattr(nn, f"Conv{'Transpose' * transposed}{len(kernel)}d")
+                size = kernel[0] if len(kernel) == 1 else kernel
+                return cls(inputs, outputs, size, groups=groups, bias=bias)
+            case Embedding(words, width):
+                return nn.Embedding(words, width)
+            case BatchNorm(channels, _):
+                return nn.BatchNorm(channels)
+            case LayerNorm(shape):
+                return nn.LayerNorm(shape)
+            case GroupNorm(groups, channels):
+                return nn.GroupNorm(groups, channels)
+        return {TANH: nn.Tanh, FLATTEN: nn.Flatten}[spec]()
+
+
 KITS = {
     "torch": TorchKit,
     "tensorflow": KerasKit,
     "paddle": PaddleKit,
     "mindspore": MindSporeKit,
+    "jittor": JittorKit,
 }
 
 

@@ -210,3 +210,15 @@ def test_the_version_1_file_opens_on_every_framework(name):
 def test_importing_the_package_does_not_import_safetensors():
     code = "import sys, tlx_optim; tlx_optim.save; sys.exit('safetensors' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_only_the_chief_writes_and_every_process_reaches_the_barrier(tmp_path, monkeypatch):
+    backend, barriers = get_backend("numpy"), []
+    monkeypatch.setattr(backend, "barrier", lambda: barriers.append(list(tmp_path.iterdir())))
+    with pytest.raises(FileNotFoundError):
+        tlx_optim.save(tmp_path / "no" / "f", None, [np.ones(1)])
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "is_chief", lambda: False)
+        tlx_optim.save(tmp_path / "f", None, [np.ones(1)])
+    tlx_optim.save(tmp_path / "f", None, [np.ones(1)])
+    assert barriers == [[], [], [tmp_path / "f"]]

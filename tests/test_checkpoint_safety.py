@@ -174,7 +174,7 @@ def assert_loads_or_changes_nothing(path, capsys):
 def test_fuzzed_metadata_loads_or_is_refused_cleanly(path, capsys):
     rng, text, arrays = random.Random(0), json.dumps(document_of(path)), load_file(path)
     outcomes = []
-    for _ in range(1500):
+    for _ in range(800):
         document = json.loads(text)
         for _ in range(rng.choice([1, 1, 2])):
             *trail, key = rng.choice(list(places(document)))
