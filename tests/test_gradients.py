@@ -132,8 +132,8 @@ def test_loss_scaling_rescues_small_float16_gradients(framework):
         w = weight(framework, [1.0])
 
         def loss():
-            half = framework.cast(w, "float16") * tensor(framework, [1e-4], "float16")
-            return framework.math.sum(framework.cast(half, "float32")) * 1e-5
+            half = framework.cast(w, "float16")
+            return framework.math.sum(framework.cast(half, "float32")) * 1e-9
 
         return framework.to_numpy(tlx_optim.SGD(**options).gradient(loss, [w])[0])
 

@@ -187,8 +187,9 @@ def test_a_forked_child_can_step():
 def test_steps_between_the_batches_of_a_forked_data_loader():
     script = """
         import torch, tlx_optim
+        from torch.utils.data import DataLoader
         w, opt = torch.nn.Parameter(torch.zeros(1_000_000)), tlx_optim.SGD(1.0)
-        loader = torch.utils.data.DataLoader(torch.ones(3), num_workers=1, multiprocessing_context="fork")
+        loader = DataLoader(torch.ones(3), num_workers=1, multiprocessing_context="fork")
         for epoch in range(2):
             for value in loader:
                 opt.apply_gradients([(value.expand_as(w), w)])

@@ -2,6 +2,7 @@
 
 import gc
 import tracemalloc
+import weakref
 
 import numpy as np
 import pytest
@@ -101,6 +102,10 @@ def test_a_resized_weight_is_refused():
 def test_a_weight_whose_storage_was_freed_is_refused():
     w, optimizer = torch.nn.Parameter(torch.zeros(4)), tlx_optim.Adam()
     optimizer.apply_gradients([(torch.ones(4), w)])
+    grad = torch.ones(4)
+    grad.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="gradient of weight 0 has no storage"):
+        optimizer.apply_gradients([(grad, w)])
     w.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage"):
         optimizer.apply_gradients([(torch.ones(4), w)])
@@ -241,8 +246,6 @@ def test_a_generated_step_allocates_nothing_the_size_of_a_weight():
 
 
 def test_the_optimizer_keeps_no_gradient_alive():
-    import weakref
-
     w, optimizer = torch.nn.Parameter(torch.ones(3)), tlx_optim.Adam()
     (grad,) = optimizer.gradient(lambda: (w * w).sum(), [w])
     optimizer.apply_gradients([(grad, w)])

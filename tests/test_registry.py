@@ -22,7 +22,8 @@ def python(script, **options):
 
 def test_importing_loads_no_framework_prints_nothing_and_writes_nothing(tmp_path):
     heavy = {*FRAMEWORK_MODULES, "numba", "matplotlib", "safetensors"}
-    script = f"import sys, tlx_optim; tlx_optim.available_backends(); assert not {heavy} & set(sys.modules)"
+    script = "import sys, tlx_optim; tlx_optim.available_backends(); "
+    script += f"assert not {heavy} & set(sys.modules)"
     root = str(Path(tlx_optim.__file__).parents[1])
     done = python(script, cwd=tmp_path, env={"HOME": str(tmp_path), "PYTHONPATH": root})
     assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("", "", [])

@@ -36,7 +36,7 @@ class Choice:
 
 
 def choose(backend: Backend, kernel: str, case: Case) -> Choice:
-    passed_over: dict[str, str] = {}
+    passed_over = backend.held_back(case) if kernel == "auto" else {}
     for path in backend.preference(case) if kernel == "auto" else [kernel]:
         try:
             return Choice(path, getattr(backend, f"{path}_kernel")(case), passed_over)
@@ -232,7 +232,7 @@ class Plan:
         """How to tell that a gradient is one of the weights: by address if all have one."""
         filled = sum(len(bucket.indices) for bucket in self.buckets)
         if self.backend.has_addresses and len(self._extents) == filled and not self._rows:
-            return self.backend.addresses, set(self.backend.addresses(self.weights)) - {0}
+            return self.backend.addresses, {0, *self.backend.addresses(self.weights)}
         return partial(map, id), set(map(id, self.weights))
 
     def _copy_aliases(self, grads: list[Any]) -> None:
@@ -240,5 +240,7 @@ class Plan:
         identify, weights = self._identities
         if not weights.isdisjoint(identify(grads)):
             for index, identity in enumerate(list(identify(grads))):
+                if identity == 0 and 0 not in self.backend.shape(grads[index]):
+                    raise ValueError(f"the gradient of {self.batch.label(index)} has no storage")
                 if identity in weights:
                     grads[index] = self._conformed(index, self.backend.copy(grads[index]))

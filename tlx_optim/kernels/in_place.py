@@ -20,7 +20,8 @@ _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 class Instruction:
     """A node's operation, or one of these, where c is `sign` times the scalar node `factor`:
 
-    "add_scaled" a + c·b; "addcmul" a + c·b·d; "addcdiv" a + c·b/d.
+    "add_scaled" a + c·b; "addcmul" a + c·b·d; "addcdiv" a + c·b/d; and "blend" e·a + c·b, where e
+    is the scalar node `base_factor`.
     """
 
     result: int
@@ -28,6 +29,7 @@ class Instruction:
     args: tuple[int, ...]
     factor: int | None = None
     sign: int = 1
+    base_factor: int | None = None
     #: Whether the result may overwrite the first argument.
     in_place: bool = False
     #: The nodes that nothing reads after this.
@@ -75,6 +77,9 @@ def _fused(code: Code) -> dict[int, Instruction]:
     def absorbable(index: int, *ops: str) -> bool:
         return nodes[index].op in ops and nodes[index].elementwise and readers[index] == 1
 
+    def scaled(index: int) -> bool:
+        return absorbable(index, "mul") and nodes[nodes[index].args[0]].op == "scalar"
+
     for index, node in enumerate(nodes):
         args = node.args
         if node.op in _COMMUTATIVE and not nodes[args[0]].elementwise:
@@ -83,7 +88,7 @@ def _fused(code: Code) -> dict[int, Instruction]:
         if node.op in ("add", "sub") and all(nodes[arg].elementwise for arg in args):
             base, term = args
             instruction = replace(instruction, sign=1 if node.op == "add" else -1)
-            if absorbable(term, "mul") and nodes[nodes[term].args[0]].op == "scalar":
+            if scaled(term):
                 del instructions[term]
                 factor, term = nodes[term].args
                 instruction = replace(
@@ -95,6 +100,12 @@ def _fused(code: Code) -> dict[int, Instruction]:
                 del instructions[term]
                 instruction = replace(
                     instruction, op=f"addc{nodes[term].op}", args=(base, *nodes[term].args)
+                )
+            elif instruction.op == "add_scaled" and scaled(base):
+                del instructions[base]
+                base_factor, base = nodes[base].args
+                instruction = replace(
+                    instruction, op="blend", args=(base, term), base_factor=base_factor
                 )
         instructions[index] = instruction
     return instructions

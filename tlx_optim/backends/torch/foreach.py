@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
@@ -37,15 +37,18 @@ def execute(
     columns: Sequence[Sequence[Any]],
     scalars: Sequence[Any],
     global_norm: Any,
+    wholes: Sequence[Any] | None = None,
+    whole_norms: Callable[[Any], Any] = lambda norms: norms,
 ) -> list[Any]:
+    """If the weights are shards of `wholes`, `whole_norms` maps their norms to those of these."""
     like = columns[WEIGHT][0]
     shared = shared_values(backend, code, scalars, global_norm, like)
     grads: list[Any] = []
     for part in _batches(
-        columns[WEIGHT], _BATCH_VALUES.get(like.device.type, _DEFAULT_BATCH_VALUES)
+        wholes or columns[WEIGHT], _BATCH_VALUES.get(like.device.type, _DEFAULT_BATCH_VALUES)
     ):
         grads += _Batch(
-            backend, code, [list(column[part]) for column in columns], scalars, shared
+            backend, code, [list(column[part]) for column in columns], scalars, shared, whole_norms
         ).run()
     return grads
 
@@ -59,6 +62,13 @@ def _batches(weights: Sequence[Any], limit: int) -> Iterator[slice]:
             start, values = end, 0
 
 
+def _call(op: str, in_place: bool, first: list[Any], *others: Any, **options: float) -> list[Any]:
+    if not in_place:
+        return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
+    getattr(torch, f"_foreach_{op}_")(first, *others, **options)
+    return first
+
+
 class _Batch:
     """An elementwise node's value is a list of tensors; a norm's is a vector."""
 
@@ -69,7 +79,9 @@ class _Batch:
         columns: list[list[Any]],
         scalars: Sequence[Any],
         shared: dict[int, Any],
+        whole_norms: Callable[[Any], Any],
     ) -> None:
+        self._whole_norms = whole_norms
         self._backend, self._code, self._columns = backend, code, columns
         self._scalars, self._values = scalars, dict(shared)
         self._dtype = backend.dtype(columns[WEIGHT][0])
@@ -95,7 +107,7 @@ class _Batch:
             same = all(tensor.dtype == dtype for tensor in column)
             return column if same else [tensor.to(dtype) for tensor in column]
         if node.op == "norm":
-            return torch.stack(norms(self._backend, args[0], 2))
+            return self._whole_norms(torch.stack(norms(self._backend, args[0], 2)))
         if not node.elementwise:
             return compute(self._backend, node, args, self._dtype)
         if instruction.op != node.op or (node.op in _WITH_FOREACH and isinstance(args[0], list)):
@@ -112,15 +124,18 @@ class _Batch:
                 others[place] = self._number(index)
             elif not isinstance(others[place], list):
                 others[place] = list(self._each(others[place]))
-        op, options = instruction.op, {}
+        op, in_place = instruction.op, instruction.in_place
+        factor = instruction.sign * self._number(instruction.factor)
+        if op == "blend":
+            kept = self._number(instruction.base_factor)
+            if factor == 1 - kept:
+                return _call("lerp", in_place, first, *others, factor)
+            op, first, in_place = "add_scaled", _call("mul", in_place, first, kept), True
         if op == "add_scaled":
-            op, options = "add", {"alpha": instruction.sign * self._number(instruction.factor)}
-        elif op in ("addcmul", "addcdiv"):
-            options = {"value": instruction.sign * self._number(instruction.factor)}
-        if not instruction.in_place:
-            return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
-        getattr(torch, f"_foreach_{op}_")(first, *others, **options)
-        return first
+            return _call("add", in_place, first, *others, alpha=factor)
+        if op in ("addcmul", "addcdiv"):
+            return _call(op, in_place, first, *others, value=factor)
+        return _call(op, in_place, first, *others)
 
     def _number(self, index: int | None) -> float:
         return 1.0 if index is None else self._scalars[self._code.nodes[index].position]
