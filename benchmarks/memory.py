@@ -49,9 +49,8 @@ def main():
     before = resident()
     for _ in range(5):
         step()
-    print(
-        f"peak beyond weights and gradients: {(status('VmHWM') - before) / size:.2f} sets, of which 2 are slots"
-    )
+    sets = (status("VmHWM") - before) / size
+    print(f"peak beyond weights and gradients: {sets:.2f} sets, of which 2 are slots")
 
 
 if __name__ == "__main__":

@@ -59,9 +59,8 @@ def clip():
 
         ours = our_step(BACKEND, tlx_optim.Adam(grad_clip=tlx_optim.ClipByGlobalNorm(1.0)), *arrays)
         times = median_ms({"theirs": theirs, "ours": ours})
-        print(
-            f"clip + Adam, {size}: {times['ours']:.2f} ms, {times['theirs'] / times['ours']:.2f}x torch"
-        )
+        ratio = times["theirs"] / times["ours"]
+        print(f"clip + Adam, {size}: {times['ours']:.2f} ms, {ratio:.2f}x torch")
 
 
 def growth():

@@ -5,17 +5,17 @@ the one before but a checkpoint. The plot shows the loss over that of an unbroke
 
     python examples/relay.py --plot relay.png
 
-Needs the four frameworks, scikit-learn and matplotlib. The models are in relay_models/.
+Needs the four frameworks, scikit-learn and matplotlib. The models are in models/.
 """
 
 import argparse
-import importlib
 import json
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import models
 import numpy as np
 
 import tlx_optim
@@ -25,12 +25,11 @@ FRAMEWORKS = ["torch", "tensorflow", "paddle", "mindspore"]
 
 def train(framework, folder, stop, total):
     """Resume the run in `folder` if there is one, train up to step `stop`, and save."""
-    net = importlib.import_module(f"relay_models.in_{framework}")
+    net = models.written_in(framework)
     model, weights = net.build()
     schedule = tlx_optim.lr.CosineAnnealingDecay(3e-3, T_max=total)
     opt = tlx_optim.AdamW(lr=schedule, weight_decay=0.01)
-    # Keras flattens (height, width, channels), the others (channels, height, width).
-    layouts = {"fc1": tlx_optim.Layout.after_flatten(8, channels_last=framework == "tensorflow")}
+    layouts = models.layouts(framework)
 
     checkpoint = folder / "run.safetensors"
     if checkpoint.exists():

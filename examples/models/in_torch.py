@@ -24,3 +24,7 @@ def build():
 
 def loss(model, images, labels):
     return nn.functional.cross_entropy(model(torch.tensor(images)), torch.tensor(labels))
+
+
+def predict(model, images):
+    return model.eval()(torch.tensor(images)).argmax(1).numpy()

@@ -23,3 +23,8 @@ def build():
 
 def loss(model, images, labels):
     return nn.functional.cross_entropy(model(paddle.to_tensor(images)), paddle.to_tensor(labels))
+
+
+def predict(model, images):
+    model.eval()
+    return model(paddle.to_tensor(images)).numpy().argmax(1)

@@ -22,3 +22,7 @@ def build():
 def loss(model, images, labels):
     logits = model(images.transpose(0, 2, 3, 1), training=True)
     return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+
+def predict(model, images):
+    return model(images.transpose(0, 2, 3, 1)).numpy().argmax(1)

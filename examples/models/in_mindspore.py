@@ -23,3 +23,7 @@ def build():
 
 def loss(model, images, labels):
     return ops.cross_entropy(model(Tensor(images)), Tensor(labels.astype("int32")))
+
+
+def predict(model, images):
+    return model.set_train(False)(Tensor(images)).asnumpy().argmax(1)
