@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from tlx_optim.backends.base import Backend, math_of, unwrap_keras
+from tlx_optim.backends.base import math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.tensorflow import graphs, layers, tapes
+from tlx_optim.backends.tensorflow import graphs, layers, replicas, tapes
 from tlx_optim.backends.tensorflow.native import ResourceOps
-from tlx_optim.kernels.base import Case, Offer
+from tlx_optim.kernels.base import Case, Offer, Unavailable
 from tlx_optim.kernels.interpreter import OpsKernel, Rows
 from tlx_optim.lr.base import step_guards
 
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(replicas.Replicas):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
     native_ops = ResourceOps
@@ -31,7 +31,7 @@ class TensorFlowBackend(Backend):
     def __init__(self) -> None:
         self._recorder = tapes.Recorder()
         self._global_norm = tf.function(super().global_norm, autograph=False, reduce_retracing=True)
-        step_guards.append(graphs.refuse_step_in_graph)
+        step_guards.append(replicas.refuse_step_in_replica)
 
     def version(self) -> str:
         return tf.__version__
@@ -81,8 +81,9 @@ class TensorFlowBackend(Backend):
         target.assign(value, read_value=False)
 
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
-        with tf.device(weight.device):
-            return tf.Variable(tf.fill(weight.shape, tf.constant(value, dtype)), trainable=False)
+        return replicas.single_variable(
+            lambda: tf.fill(weight.shape, tf.constant(value, dtype)), weight
+        )
 
     def round_to(self, tensor: Any, dtype: str) -> Any:
         # XLA drops a cast that is cast straight back. It cannot see through the bits.
@@ -94,7 +95,9 @@ class TensorFlowBackend(Backend):
         return isinstance(tensor, tf.Variable) and tensor.trainable
 
     def weight_fault(self, tensor: Any) -> str | None:
-        return None if isinstance(tensor, tf.Variable) else "is a constant, not a tf.Variable"
+        if not isinstance(tensor, tf.Variable):
+            return "is a constant, not a tf.Variable"
+        return replicas.weight_fault(tensor)
 
     def gradient_fault(self, grad: Any, weight: Any) -> str | None:
         return None
@@ -112,6 +115,9 @@ class TensorFlowBackend(Backend):
     def describe(self, model: Any) -> list[ModelTensor]:
         return layers.describe(model)
 
+    def irregularity(self, weight: Any) -> str | None:
+        return replicas.MIRRORED if replicas.is_mirrored(weight) else None
+
     def is_sparse(self, grad: Any) -> bool:
         return isinstance(grad, tf.IndexedSlices)
 
@@ -123,7 +129,8 @@ class TensorFlowBackend(Backend):
         return tf.gather(tensor, indices)
 
     def put_rows(self, target: Any, indices: Any, values: Any) -> None:
-        tf.raw_ops.ResourceScatterUpdate(resource=target.handle, indices=indices, updates=values)
+        for copy in replicas.copies(target):
+            tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=indices, updates=values)
 
     def densify(self, grad: Any, weight: Any) -> Any:
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
@@ -171,6 +178,8 @@ class TensorFlowBackend(Backend):
         return measure(list(tensors), order)
 
     def generated_kernel(self, case: Case) -> Offer:
+        if case.irregularity:
+            raise Unavailable(case.irregularity)
         return Offer(
             "an XLA kernel",
             lambda job: graphs.GraphKernel(OpsKernel(self, job, simplify=False), job, xla=True),
@@ -193,5 +202,4 @@ class TensorFlowBackend(Backend):
         graphs.at_trace_end(check)
 
     def variable(self, array: np.ndarray, like: Any) -> Any:
-        with tf.device(like.device):
-            return tf.Variable(array, trainable=False)
+        return replicas.single_variable(lambda: array, like)

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of, unwrap_keras
+from tlx_optim.backends.base import math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.torch import autograd, cuda, foreach, layers
+from tlx_optim.backends.torch import autograd, cuda, foreach, layers, shards
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
-from tlx_optim.kernels.base import PATHS, Case, Offer
+from tlx_optim.backends.torch.replicas import Replicas, any_sharded, in_group
+from tlx_optim.kernels.base import Case, Offer
 from tlx_optim.kernels.code import Code
 from tlx_optim.kernels.interpreter import OpsKernel, Rows
 from tlx_optim.kernels.native import require_plain_floats
@@ -25,7 +26,7 @@ _WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad", "layout")
 _GRAD_TRAITS = attrgetter("shape", "dtype", "device", "layout")
 
 
-class TorchBackend(Backend):
+class TorchBackend(Replicas):
     name = "torch"
     math = math_of(torch)
     native_ops = FusedOps
@@ -50,6 +51,8 @@ class TorchBackend(Backend):
         return "float32" if like.device.type == "mps" else "float64"
 
     def to_numpy(self, tensor: Any) -> np.ndarray:
+        if shards.is_sharded(tensor):
+            tensor = shards.gathered(tensor)
         dtype = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
         options = {"copy": True, "memory_format": torch.contiguous_format}
         return tensor.detach().to("cpu", dtype, **options).numpy()
@@ -69,6 +72,13 @@ class TorchBackend(Backend):
 
     def assign(self, target: Any, value: Any) -> None:
         target.copy_(value)
+
+    def write(self, target: Any, array: np.ndarray) -> None:
+        if not shards.is_sharded(target):
+            super().write(target, array)
+            return
+        with self.updating():
+            shards.write(target, self.from_numpy(array))
 
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
         with torch.inference_mode(False):
@@ -93,11 +103,24 @@ class TorchBackend(Backend):
             return "is the result of an operation, not a leaf tensor, so an update would be lost"
         if tensor.layout != torch.strided or tensor.is_meta:
             return "is not a dense tensor with storage"
+        if shards.is_sharded(tensor):
+            return shards.weight_fault(self, tensor)
+        if type(tensor) in _PLAIN_TYPES and tensor.numel() and not tensor.untyped_storage().size():
+            return "has had its storage freed"
+        if getattr(tensor, "_fsdp_flattened", False):
+            return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
         return strides.SELF_OVERLAP if strides.is_broadcast(tensor.shape, tensor.stride()) else None
+
+    def gradient_fault(self, grad: Any, weight: Any) -> str | None:
+        fault = shards.gradient_fault(grad, weight) if any_sharded([grad, weight]) else None
+        return fault or super().gradient_fault(grad, weight)
 
     def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
         # A weight that changes device gets a new address, so its device need not be read.
         traits = list(map(_WEIGHT_TRAITS, weights)), list(map(_GRAD_TRAITS, grads))
+        if any_sharded(weights):
+            own = [shards.local(each) if shards.is_sharded(each) else each for each in weights]
+            return traits, list(map(self._memory, own)), [self._memory(g)[1:] for g in grads]
         try:
             return (
                 traits,
@@ -120,9 +143,12 @@ class TorchBackend(Backend):
         return layers.is_model(value)
 
     def describe(self, model: Any) -> list[ModelTensor]:
+        shards.reshard(model)
         return layers.describe(model)
 
     def irregularity(self, weight: Any) -> str | None:
+        if shards.is_sharded(weight):
+            return shards.SHARDED
         if type(weight) not in _PLAIN_TYPES:
             return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
         if weight.is_neg() or weight.numel() and not weight.data_ptr():
@@ -184,6 +210,8 @@ class TorchBackend(Backend):
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
+        if in_group():
+            return value, autograd.backward_in_group(scaled, weights, totals)
         # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
         return value, autograd.backward(scaled, weights, totals, keep_graph=not callable(loss))
 
@@ -196,23 +224,37 @@ class TorchBackend(Backend):
         copies = [grad.to(weight.dtype, copy=True) for grad, weight in zip(grads, weights)]
         return autograd.with_grad_attributes(hook, weights, copies)
 
+    def norm(self, tensor: Any, order: float = 2) -> Any:
+        if shards.is_sharded(tensor):
+            return shards.norms(self, [tensor], order)[0]
+        return super().norm(tensor, order)
+
     def global_norm(self, tensors: Sequence[Any], order: float) -> Any:
-        norms = foreach.norms(self, tensors, order)
+        norms = (shards.norms if any_sharded(tensors) else foreach.norms)(self, tensors, order)
         return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
 
     def preference(self, case: Case) -> Sequence[str]:
-        return PATHS if case.device == "cpu" else cuda.preference(case)
+        return cuda.preference(case)
+
+    def held_back(self, case: Case) -> dict[str, str]:
+        return cuda.held_back(case)
 
     def generated_kernel(self, case: Case) -> Offer:
+        if case.irregularity == shards.SHARDED:
+            return shards.local_offer(self, self.generated_kernel, case)
         return cuda.offer(self, case) if cuda.serves(case) else super().generated_kernel(case)
 
     def native_kernel(self, case: Case) -> Offer:
+        if case.irregularity == shards.SHARDED:
+            return shards.local_offer(self, self.native_kernel, case)
         if not has_foreach_optimizer(case.rule):
             return super().native_kernel(case)
         require_plain_floats(case)
         return self.ops_kernel(case)
 
     def ops_kernel(self, case: Case) -> Offer:
+        if case.irregularity == shards.SHARDED:
+            return shards.ops_offer(self)
         if case.irregularity:
             return super().ops_kernel(case)
         return Offer("torch._foreach operations", lambda job: OpsKernel(self, job))
@@ -220,6 +262,8 @@ class TorchBackend(Backend):
     def execute(
         self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
     ) -> list[Any]:
+        if any_sharded(columns[0]):
+            return shards.execute(self, code, columns, scalars, global_norm)
         if any(type(tensor) not in _PLAIN_TYPES for tensor in columns[0]):
             return super().execute(code, columns, scalars, global_norm)
         return foreach.execute(self, code, columns, scalars, global_norm)

@@ -1,0 +1,195 @@
+"""DDP and FSDP2."""
+
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import tlx_optim
+from tests.distributed import problem, scenarios
+from tests.distributed.scenarios import Replicas, Report, trained
+
+
+class Network(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 5), nn.Linear(5, 1))
+        for weight, value in zip(self.parameters(), problem.START.values()):
+            weight.data = torch.tensor(value)
+
+    def forward(self, batch):
+        return ((self[1](problem.squash(self[0](batch[:, :4]))) - batch[:, 4:]) ** 2).mean()
+
+
+class Wrapped(Replicas):
+    def __init__(self, model):
+        super().__init__("torch")
+        self.rank, self.loss = dist.get_rank(), model
+        self.weights = dict(zip(problem.START, model.parameters()))
+
+
+class DDP(Wrapped):
+    def __init__(self, **options):
+        super().__init__(nn.parallel.DistributedDataParallel(Network(), **options))
+        self.no_sync = self.loss.no_sync
+
+    def reductions(self):
+        """Collectives of any kind."""
+        return dist.group.WORLD._get_sequence_number_for_group()
+
+
+class FSDP(Wrapped):
+    def __init__(self, mesh):
+        model = Network()
+        self._scatters = []
+        fully_shard(model[0], mesh=mesh)
+        fully_shard(model, mesh=mesh).set_all_reduce_hook(self._scatters.append)
+        super().__init__(model)
+
+    def reductions(self):
+        return len(self._scatters)
+
+    @contextmanager
+    def no_sync(self):
+        self.loss.set_requires_gradient_sync(False)
+        yield
+        self.loss.set_requires_gradient_sync(True)
+
+
+def slot_shards(replicas):
+    opt = problem.build("lamb", replicas.weights)
+    scenarios.train(replicas, opt, steps=[0])
+    states = opt._engine.store.states.values()
+    return [{tuple(slot.to_local().shape) for slot in state.slots.values()} for state in states]
+
+
+def nan_in_one_shard(replicas, policy):
+    def step(replicas, opt, batch):
+        grads = opt.gradient(lambda: replicas.loss(batch))
+        if opt.lr.last_epoch == problem.POISONED and replicas.rank == 1:
+            grads[0].to_local()[0, 0] = torch.nan
+        opt.apply_gradients(zip(grads, replicas.weights.values()))
+
+    return trained(replicas, style=step, on_nonfinite=policy)
+
+
+def bare_clip(replicas):
+    opt = problem.build("lamb", replicas.weights)
+    opt.grad_clip = lambda weights: nn.utils.clip_grad_norm_(weights, 0.5)
+    return scenarios.train(replicas, opt)
+
+
+def after_evaluation(replicas):
+    """The root module keeps gathered weights after a forward pass that has no backward pass."""
+    model, opt = replicas.loss, problem.build("lamb", replicas.weights)
+    batch = torch.tensor(problem.BATCHES[0])
+    scenarios.train(replicas, opt, steps=range(problem.SAVED_AT))
+    with torch.no_grad():
+        model(batch)
+    tlx_optim.save("evaluated.safetensors", opt, model)
+    scenarios.train(replicas, opt, steps=[0])
+    with torch.no_grad():
+        model(batch)
+    tlx_optim.load("evaluated.safetensors", opt, model)
+    return scenarios.train(replicas, opt, steps=range(problem.SAVED_AT, problem.STEPS))
+
+
+def gathered_weights(replicas):
+    loss = replicas.loss(torch.tensor(problem.BATCHES[0]))
+    tlx_optim.SGD().gradient(loss, list(replicas.loss.parameters()))
+
+
+def first_layer_only(replicas):
+    weights = list(replicas.weights.values())[:2]
+    step = replicas.stepper(lambda batch: tlx_optim.SGD().gradient(replicas.loss(batch), weights))
+    return [grad.numpy() for grad in step(problem.BATCHES[0])]
+
+
+def kept_gradients(replicas):
+    opt = tlx_optim.SGD(params=replicas.weights)
+    step = replicas.stepper(lambda batch: opt.gradient(replicas.loss(batch)))
+    first = step(problem.BATCHES[0])
+    for batch in problem.BATCHES[1:]:
+        step(batch)
+    return [grad.numpy() for grad in first]
+
+
+def second_pass(replicas):
+    opt = tlx_optim.SGD(params=replicas.weights)
+    loss = replicas.loss(torch.tensor(problem.BATCHES[0]))
+    opt.gradient(loss)
+    opt.gradient(loss)
+
+
+def partial_sums(mesh):
+    """A replicated weight with a gradient of partial sums, a sharded one, and a plain one."""
+    weights = [
+        nn.Parameter(distribute_tensor(torch.zeros(1), mesh, [Replicate()])),
+        nn.Parameter(distribute_tensor(torch.zeros(2), mesh, [Shard(0)])),
+        nn.Parameter(torch.zeros(1)),
+    ]
+    grads = [
+        DTensor.from_local(torch.tensor([1.0 + dist.get_rank()]), mesh, [Partial()]) * 1e20,
+        distribute_tensor(torch.tensor([0, 4e20]), mesh, [Shard(0)]),
+        torch.tensor([12e20]),
+    ]
+    opt = tlx_optim.SGD(1.0, grad_clip=tlx_optim.ClipByGlobalNorm(13))
+    opt.apply_gradients(zip(grads, weights))
+    return [tlx_optim.get_backend("torch").to_numpy(weight).tolist() for weight in weights]
+
+
+def half_precision(mesh):
+    weight = nn.Parameter(distribute_tensor(torch.ones(3, dtype=torch.bfloat16), mesh, [Shard(0)]))
+    opt = tlx_optim.SGD(1e-3, kernel="ops")
+    for _ in range(100):
+        opt.apply_gradients([(torch.ones_like(weight), weight)])
+    return tlx_optim.get_backend("torch").to_numpy(weight)
+
+
+def main():
+    report = Report()
+    report.add_example("ddp")
+    report.add_example("fsdp")
+    mesh = dist.init_device_mesh("cpu", (2,))
+    fsdp = partial(FSDP, mesh)
+    report.add_common("ddp", DDP)
+    report.add_common("fsdp", fsdp)
+    views = partial(DDP, gradient_as_bucket_view=True, find_unused_parameters=True)
+    report.add("ddp views", lambda: trained(views(), style=scenarios.accumulated))
+    report.add("ddp kept", lambda: kept_gradients(views()))
+    report.add("ddp first layer", lambda: first_layer_only(DDP()))
+    report.add_refusal("ddp second pass", lambda: second_pass(DDP()))
+    for name in problem.OPTIMIZERS:
+        for kernel in ("auto", "ops"):
+            report.add(
+                f"fsdp {name} {kernel}", lambda n=name, k=kernel: trained(fsdp(), n, kernel=k)
+            )
+    for name in ("tensor_clip", "two_clips"):
+        report.add(f"fsdp {name} native", lambda n=name: trained(fsdp(), n, kernel="native"))
+    unsharded = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    report.add("fsdp other mesh", lambda: scenarios.resumed(FSDP(unsharded), "fsdp.0.safetensors"))
+    report.add("fsdp slots", lambda: slot_shards(fsdp()))
+    report.add("fsdp bare clip", lambda: bare_clip(fsdp()))
+    report.add("fsdp after evaluation", lambda: after_evaluation(fsdp()))
+    report.add("fsdp one shard", lambda: nan_in_one_shard(fsdp(), "skip"))
+    report.add("fsdp partial sums", lambda: partial_sums(mesh))
+    report.add("fsdp bfloat16", lambda: half_precision(mesh))
+    report.add_refusal("fsdp raise", lambda: nan_in_one_shard(fsdp(), "raise"))
+    report.add_refusal("fsdp generated", lambda: trained(fsdp(), kernel="generated"))
+    report.add_refusal("fsdp gathered", lambda: gathered_weights(fsdp()))
+    report.add_refusal(
+        "fsdp plain gradient",
+        lambda: tlx_optim.SGD().apply_gradients([(torch.ones(5), fsdp().weights["b1"])]),
+    )
+    old = FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
+    report.add_refusal("fsdp first version", lambda: tlx_optim.SGD(params=list(old.parameters())))
+    report.write(dist.get_rank())
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,252 @@
+"""Two real replicas, with half of the batch each, against one float64 process with all of it.
+
+Each framework is launched once, and goes through the scenarios in tests/distributed/.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import tlx_optim
+from tests.distributed import problem
+from tests.distributed.launch import launch
+from tests.distributed.problem import BATCHES, POISONED, SAVED_AT, START, STEPS, OneProcess
+from tests.support import FRAMEWORKS
+
+FRAMEWORK_OF = {
+    "ddp": "torch",
+    "fsdp": "torch",
+    "mirrored": "tensorflow",
+    "mirrored_function": "tensorflow",
+    "tensorflow": "tensorflow",
+    "paddle": "paddle",
+    "mindspore": "mindspore",
+}
+ENGINES = ["ddp", "fsdp", "mirrored", "mirrored_function", "paddle", "mindspore"]
+
+
+def framework_of(name):
+    return next(FRAMEWORK_OF[word] for word in name.split() if word in FRAMEWORK_OF)
+
+
+def cases(arguments, rows):
+    """Parametrize over the rows whose first item names a result of a framework under test."""
+    rows = [row if isinstance(row, tuple) else (row,) for row in rows]
+    chosen = [pytest.param(*row, id=row[0]) for row in rows if framework_of(row[0]) in FRAMEWORKS]
+    return pytest.mark.parametrize(arguments, chosen)
+
+
+class Runs:
+    """Launches overlap, as most of a launch is spent importing or waiting."""
+
+    def __init__(self, frameworks, folders, pool):
+        self._folders = {each: folders.mktemp(each) for each in frameworks}
+        self._reports = {
+            each: pool.submit(launch, each, self._folders[each]) for each in frameworks
+        }
+
+    def folder(self, name):
+        return self._folders[framework_of(name)]
+
+    def __getitem__(self, name):
+        """The result of each process."""
+        results = [report[name] for report in self._reports[framework_of(name)].result()]
+        for result in results:
+            if isinstance(result, Exception):
+                raise result
+        return results
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    selected = [item for item in request.session.items if item.path == request.path]
+    names = [item.callspec.id for item in selected if not item.get_closest_marker("skip")]
+    with ThreadPoolExecutor(2) as pool:
+        yield Runs(sorted(set(map(framework_of, names))), tmp_path_factory, pool)
+
+
+def assert_near(values, expected):
+    for value, wanted in zip(values, expected, strict=True):
+        np.testing.assert_allclose(value, wanted, rtol=1e-5, atol=2e-6)
+
+
+def assert_follows(results, alone):
+    """The replicas have the same bits as each other, and the state of the one process."""
+    first, second = (copy for result in results for copy in result["copies"])
+    np.testing.assert_equal(first, second)
+    assert_near(first, alone.weights.values())
+    wanted = alone.opt.state_dict()
+    for state in (result["state"] for result in results if "state" in result):
+        assert state["iterations"] == wanted["iterations"]
+        for ours, theirs in zip(state["weights"], wanted["weights"], strict=True):
+            assert ours["count"] == theirs["count"]
+            assert_near(ours["slots"].values(), theirs["slots"].values())
+
+
+@cases(
+    "name",
+    [
+        f"{engine} {style}"
+        for engine in ENGINES
+        for style in ("lamb", "recorded", "accumulated", "resumed")
+    ]
+    + [
+        "ddp views",
+        "fsdp other mesh",
+        "fsdp after evaluation",
+        "paddle to_static",
+        "paddle compiled step",
+        "mindspore jit",
+    ],
+)
+def test_lamb_with_a_global_clip_equals_one_process(runs, name):
+    alone = OneProcess().train()
+    assert_follows(runs[name], alone)
+    # Clipped Lamb would not notice a gradient that was summed twice, but the norm does.
+    assert alone.opt.grad_norm > 0.5
+    for result in runs[name]:
+        assert result["grad_norm"] == pytest.approx(alone.opt.grad_norm, rel=1e-5)
+
+
+@cases(
+    "name, optimizer",
+    [(f"{engine} sgd", "sgd") for engine in ENGINES]
+    + [(f"{engine} clipped_by_hand", "lamb") for engine in ENGINES]
+    + [(f"fsdp {each} {kernel}", each) for each in problem.OPTIMIZERS for kernel in ("auto", "ops")]
+    + [
+        ("fsdp tensor_clip native", "tensor_clip"),
+        ("fsdp two_clips native", "two_clips"),
+        ("fsdp bare clip", "lamb"),
+        ("mirrored across runs", "sgd"),
+        ("mirrored outside run", "lamb"),
+        ("mindspore summed", "sgd"),
+    ],
+)
+def test_other_optimizers_and_clips_equal_one_process(runs, name, optimizer):
+    assert_follows(runs[name], OneProcess(optimizer).train())
+
+
+@cases(
+    "name",
+    [f"{e} {style}" for e in ENGINES if e != "paddle" for style in ("lamb", "accumulated")]
+    + [
+        "mirrored clipped_by_hand",
+        "mirrored_function clipped_by_hand",
+        "mindspore clipped_by_hand",
+    ],
+)
+def test_an_update_reduces_once(runs, name):
+    assert {result["reductions"] for result in runs[name]} == {1}
+
+
+@cases("name", ["paddle no_sync"])
+def test_no_sync_keeps_each_ranks_own_gradients(runs, name):
+    for (grads, attributes), half in zip(runs[name], np.split(BATCHES[0], 2), strict=True):
+        assert_near(grads, problem.gradients(START.values(), half))
+        assert attributes == [None, None, None, [7]]
+
+
+@cases(
+    "name",
+    [f"{engine} {how}" for engine in ENGINES for how in ("skip", "loss_scale")]
+    + ["fsdp one shard"],
+)
+def test_all_skip_when_one_is_not_finite(runs, name):
+    assert_follows(runs[name], OneProcess().train(left_out=POISONED))
+    for result in runs[name]:
+        assert result["state"]["skipped_steps"] == 1
+        if name.endswith("loss_scale"):
+            assert result["state"]["loss_scale"]["scale"] == tlx_optim.LossScale().initial_scale / 2
+
+
+@cases("engine", ENGINES)
+def test_the_chief_writes_a_checkpoint_that_one_process_resumes(runs, engine):
+    assert all(runs[f"{engine} saved"]), "save() returned before the file was there"
+    (path,) = runs.folder(engine).glob(f"{engine}.*.safetensors")
+    resumed = OneProcess()
+    tlx_optim.load(path, resumed.opt, resumed.weights)
+    resumed.train(range(SAVED_AT, STEPS))
+    assert_near(resumed.weights.values(), OneProcess().train().weights.values())
+
+
+@cases("name, count", [("ddp kept", 4), ("ddp first layer", 2)])
+def test_gradient_returns_the_average(runs, name, count):
+    for grads in runs[name]:
+        assert_near(grads, problem.gradients(START.values(), BATCHES[0])[:count])
+
+
+@cases("name", ["fsdp sgd"])
+def test_shards_get_the_fast_kernel(runs, name):
+    for result in runs[name]:
+        assert "generated: a Numba kernel, on this rank's shards" in result["explain"]
+
+
+@cases("name", ["fsdp bfloat16"])
+def test_small_updates_of_half_precision_shards_add_up(runs, name):
+    np.testing.assert_allclose(runs[name], 0.9, atol=2**-9)
+
+
+@cases("name", ["fsdp partial sums"])
+def test_a_global_norm_spans_all_placements_without_overflow(runs, name):
+    for weights in runs[name]:
+        assert_near(weights, [[-3], [0, -4], [-12]])
+
+
+@cases(
+    "name, expected",
+    [
+        (
+            "fsdp slots",
+            [[{(3, 4)}, {(3,)}, {(1, 5)}, {(1,)}], [{(2, 4)}, {(2,)}, {(0, 5)}, {(0,)}]],
+        ),
+        ("mirrored traces", [1]),
+        ("mirrored fit", [[2, 2]]),
+        ("mirrored constant", [[-2, -2]]),
+        ("mirrored one device", [[-1]]),
+        *(
+            (f"{engine} embedding {sparse}", [[[-1, -1, -2, 0]] * 2])
+            for engine in ("mirrored", "mirrored_function")
+            for sparse in ("dense", "rows")
+        ),
+        ("paddle embedding", [([-2, 0, -2, 0], True), ([0, -2, -2, 0], True)]),
+        ("mindspore dtypes", [[[[-1.5], [], -1.5]] * 3] * 2),
+        ("mindspore stand_alone", [[[[-1], [], -1]], [[[-2], [], -2]]]),
+    ],
+)
+def test_exact_results(runs, name, expected):
+    assert runs[name] == expected
+
+
+@cases(
+    "name, message",
+    [
+        ("ddp second pass", "would not average a second backward pass"),
+        ("fsdp raise", "the gradient of weight 'w1' is not finite"),
+        ("fsdp generated", "norms of whole tensors"),
+        ("fsdp gathered", "a copy that FSDP2 gathered"),
+        ("fsdp plain gradient", "is a plain tensor, but the weight is a DTensor"),
+        ("fsdp first version", "use fully_shard"),
+        ("mirrored other strategy", "CentralStorageStrategy: tlx_optim supports"),
+        ("mirrored different weights", "gradients for different weights"),
+        ("mirrored raise", "is not finite"),
+        ("mirrored schedule", "once for each replica"),
+        ("paddle second pass", "would not average a second backward pass"),
+        ("paddle full graph", "does not average gradients that are taken inside to_static"),
+        ("paddle split weight", "split across ranks"),
+        ("mindspore different weights", "gradients for different weights"),
+        ("mindspore other mode", "not 'semi_auto_parallel'"),
+    ],
+)
+def test_every_rank_refuses(runs, name, message):
+    for refusal in runs[name]:
+        assert message in refusal
+
+
+@cases("name", [f"example {each}" for each in ("ddp", "fsdp", "tensorflow", "paddle", "mindspore")])
+def test_the_example_finds_its_line(runs, name):
+    (printed,) = {line for line, _ in runs[name]}
+    assert printed.startswith("100 updates")
+    for _, arrays in runs[name]:
+        slopes = [array for array in arrays.values() if array.shape == (1, 3)]
+        assert any(np.allclose(each, [[1, 2, 3]], atol=0.05) for each in slopes), arrays

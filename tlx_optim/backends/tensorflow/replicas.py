@@ -1,0 +1,93 @@
+"""`tf.distribute`. The replicas are threads of one process, and share one optimizer.
+
+They sum their gradients and then wait while the update runs once, on the first device, and is
+written to every copy of the weights. So the copies cannot drift apart, and each slot and counter
+exists once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
+from tlx_optim.backends.base import Backend
+
+MIRRORED = "the weight is mirrored by a tf.distribute strategy"
+
+_SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
+_USE_MIRRORED = "tlx_optim supports MirroredStrategy and OneDeviceStrategy"
+
+
+def is_mirrored(weight: Any) -> bool:
+    return isinstance(weight, tf.distribute.DistributedValues)
+
+
+def copies(weight: Any) -> Sequence[Any]:
+    return weight.values if is_mirrored(weight) else [weight]
+
+
+def weight_fault(weight: Any) -> str | None:
+    strategy = getattr(weight, "distribute_strategy", None)
+    if strategy is None or isinstance(strategy, _SUPPORTED):
+        return None
+    return f"belongs to a {type(strategy).__name__}: {_USE_MIRRORED}"
+
+
+def single_variable(value: Callable[[], Any], like: Any) -> Any:
+    """A variable beside the first copy of `like`. `tf.Variable` would let a strategy mirror it."""
+    with tf.device(copies(like)[0].device):
+        return ResourceVariable(value(), trainable=False)
+
+
+def refuse_step_in_replica() -> None:
+    if _replica_context() is not None:
+        raise RuntimeError(
+            "a schedule's step() inside strategy.run would run once for each replica. "
+            "Call it outside."
+        )
+
+
+class Replicas(Backend):
+    """The part of the backend that knows of other replicas."""
+
+    def replica(self) -> Hashable | None:
+        context = _replica_context()
+        if context is None:
+            return None
+        if not isinstance(context.strategy, _SUPPORTED):
+            raise RuntimeError(
+                f"this step runs in a {type(context.strategy).__name__}: {_USE_MIRRORED}"
+            )
+        return int(tf.get_static_value(context.replica_id_in_sync_group))
+
+    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        context = _replica_context()
+        if context is None:
+            return grads
+        context.merge_call(_check_agreement, args=(str(list(map(id, weights))),))
+        if not grads or context.num_replicas_in_sync == 1:
+            return grads
+        # Each replica needs a tensor of its own, even where all of them pass the same constant.
+        return context.all_reduce(tf.distribute.ReduceOp.SUM, list(map(tf.identity, grads)))
+
+    def once_for_replicas(self, action: Callable[[], None]) -> None:
+        def on_first_device(strategy: Any) -> None:
+            with tf.device(strategy.extended.worker_devices[0]):
+                action()
+
+        tf.distribute.get_replica_context().merge_call(on_first_device)
+
+
+def _replica_context() -> Any:
+    return tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
+
+
+def _check_agreement(strategy: Any, weights: Any) -> None:
+    if len(set(strategy.experimental_local_results(weights))) > 1:
+        raise ValueError(
+            "the replicas have gradients for different weights, so they cannot be summed. "
+            "Pass zeros for a weight that only some replicas use."
+        )

@@ -1,0 +1,43 @@
+"""Data parallelism. DDP and FSDP2 average the gradients themselves, in the backward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.torch import shards
+
+_AVAILABLE = dist.is_available()
+
+
+def in_group() -> bool:
+    """Whether this process has joined a process group. Without one there is no DDP or DTensor."""
+    return _AVAILABLE and dist.is_initialized()
+
+
+def any_sharded(tensors: Sequence[Any]) -> bool:
+    return in_group() and any(map(shards.is_sharded, tensors))
+
+
+class Replicas(Backend):
+    """The part of the backend that knows of other processes."""
+
+    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        # Tensor parallelism leaves the gradients of replicated weights as partial sums.
+        if not any_sharded(grads):
+            return grads
+        placed = list(map(shards.placed_like, grads, weights))
+        return grads if all(new is old for new, old in zip(placed, grads)) else placed
+
+    def may_hold_back_gradients(self, weights: Sequence[Any]) -> bool:
+        return any_sharded(weights)
+
+    def is_chief(self) -> bool:
+        return not in_group() or dist.get_rank() == 0
+
+    def barrier(self) -> None:
+        if in_group():
+            dist.barrier()
