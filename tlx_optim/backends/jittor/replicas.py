@@ -1,0 +1,60 @@
+"""Data parallelism under `mpirun`, with Jittor's own collectives.
+
+Jittor may run queued operations in any order, so each collective is finished before the next is
+made: the ranks then meet in the same one. They take no half precision.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jittor as jt
+import numpy as np
+
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.jittor.variables import constant, flat
+from tlx_optim.kernels.code import compute_dtype
+
+_DEFAULT_SYNC_ITER = 10000
+
+
+class Replicas(Backend):
+    """The part of the backend that knows of other processes."""
+
+    broadcasts_weights = True
+
+    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        if not jt.in_mpi:
+            return grads
+        jt.sync(grads)
+        return [
+            self._widened(grad).mpi_all_reduce("mean").reshape(grad.shape).sync() for grad in grads
+        ]
+
+    def after_update(self, weights: Sequence[Any], iterations: int, sync_iter: int | None) -> None:
+        # The first update too, as in Jittor: ranks that drew different weights rely on it.
+        if jt.in_mpi and (iterations == 1 or iterations % (sync_iter or _DEFAULT_SYNC_ITER) == 0):
+            for weight in weights:
+                first = self._widened(weight).mpi_broadcast(0)
+                self.assign(weight, self.cast(first, self.dtype(weight)))
+
+    def is_chief(self) -> bool:
+        return not jt.in_mpi or jt.rank == 0
+
+    def barrier(self) -> None:
+        if jt.in_mpi:
+            jt.mpi.mpi_barrier()
+
+    def _agreed(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        """Zeros for a weight that only other ranks used, so that all reduce the same list."""
+        if not jt.in_mpi:
+            return grads
+        used = constant(np.array([grad is not None for grad in grads], np.float32))
+        return [
+            jt.zeros_like(weight).stop_grad() if grad is None and users else grad
+            for grad, weight, users in zip(grads, weights, used.mpi_all_reduce("add").numpy())
+        ]
+
+    def _widened(self, tensor: Any) -> Any:
+        return self.cast(flat(tensor), compute_dtype(self.dtype(tensor)))
