@@ -21,7 +21,7 @@ SETTINGS = {
     "momentum": {"lr": 0.05, "momentum": 0.9},
     "adagrad": {"lr": 0.2},
     "adadelta": {"lr": 1.0, "eps": 1e-5},
-    "ftrl": {"lr": 0.2},
+    "ftrl": {"lr": 0.02, "initial_accumulator_value": 1e-8},
     "lamb": {"lr": 0.02},
     "lars": {"lr": 3.0},
 }
@@ -53,7 +53,9 @@ class Task:
 
 def train(task, name, steps):
     settings = {"lr": 0.005, **SETTINGS.get(name, {})}
-    schedule = tlx_optim.lr.CosineAnnealingDecay(settings.pop("lr"), T_max=steps)
+    lr = settings.pop("lr")
+    # Ftrl's weights are proportional to its learning rate, so that must not decay to 0.
+    schedule = tlx_optim.lr.CosineAnnealingDecay(lr, steps, eta_min=lr if name == "ftrl" else 0)
     opt = tlx_optim.create(name, lr=schedule, grad_clip=tlx_optim.ClipByGlobalNorm(1.0), **settings)
     losses = []
     for _ in (progress := trange(steps, desc=f"{name} on {task.backend.name}")):
