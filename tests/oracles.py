@@ -4,8 +4,10 @@ from functools import cache
 
 import numpy as np
 
+import tlx_optim
 from benchmarks.peers.timm_optim import timm_optimizer
-from tlx_optim.testing.parity import Outcome, Scenario
+from tests.support import BACKENDS
+from tlx_optim.testing.parity import Outcome, Scenario, run
 
 SCENARIO = Scenario.of()
 
@@ -82,6 +84,9 @@ _TORCH_SLOTS = {
 @cache
 def oracle(case):
     name, options = CASES[case]
+    if "jittor" in BACKENDS:
+        # Its environment has no oracle. The other one holds this run to them, within 1e-9.
+        return run(tlx_optim.create(name, kernel="ops", **options), SCENARIO, "numpy", "float64")
     if name == "Ftrl":
         return _keras_ftrl(**options)
     if name == "AdanBelief":

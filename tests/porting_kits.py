@@ -336,8 +336,9 @@ class JittorKit(Kit):
         return jittor.array(array)
 
     def call(self, model, x, training):
-        model.train() if training else model.eval()
-        y = model(x)
+        if training:
+            return model(x)
+        y = model.eval()(x)
         # In Jittor, eval() also freezes the weights.
         model.train()
         return y

@@ -65,7 +65,13 @@ def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str)
         grads = [backend.from_numpy(array.astype(dtype)) for array in arrays]
         optimizer.apply_gradients(zip(grads, weights))
     slots = [entry["slots"] for entry in optimizer.state_dict()["weights"]]
-    return Outcome(list(map(backend.to_numpy, weights)), slots)
+    ends = list(map(backend.to_numpy, weights))
+    for index, array in enumerate(scenario.weights):
+        # Jittor has no tensors without axes, and gives them one.
+        if array.shape == () and backend.shape(backend.from_numpy(array)) == (1,):
+            ends[index] = ends[index].reshape(())
+            slots[index] = {name: slot.reshape(()) for name, slot in slots[index].items()}
+    return Outcome(ends, slots)
 
 
 def assert_same(

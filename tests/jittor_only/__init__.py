@@ -1,0 +1,1 @@
+"""Tests that run only in the environment that .ci/jittor-env makes."""
