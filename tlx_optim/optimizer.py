@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypedDict
 
 from tlx_optim import arguments, catalog
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import compiled_forward, in_torch_compile, outside_compilers
+from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
 from tlx_optim.backends.registry import backends_in_use, environment_choice
 from tlx_optim.clip import ClipByGlobalNorm, Clips
 from tlx_optim.engine import state_dict
@@ -20,6 +20,7 @@ from tlx_optim.engine.explain import explain
 from tlx_optim.engine.gradients import Gradients
 from tlx_optim.engine.hooks import checked_hooks
 from tlx_optim.engine.policy import Policy
+from tlx_optim.engine.state import Counters
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.param_groups import LearningRate, ParamGroup, Settings, lr_value
 from tlx_optim.rule import Rule, hyperparameters, our_spelling, rule_name, unknown_argument
@@ -36,6 +37,7 @@ class Options(TypedDict, total=False):
     on_nonfinite: str
     sparse: str
     loss_scale: LossScale | str | None
+    param_sync_iter: int | None
 
 
 class Optimizer:
@@ -55,6 +57,7 @@ class Optimizer:
         on_nonfinite: What a NaN or an infinity in a gradient does: "propagate", "skip" or "raise".
         sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
         loss_scale: "dynamic" or a `LossScale`, for float16 training.
+        param_sync_iter: On Jittor under MPI, the updates between broadcasts of the weights (10000).
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class Optimizer:
         on_nonfinite: str = "propagate",
         sparse: str = "dense",
         loss_scale: LossScale | str | None = None,
+        param_sync_iter: int | None = None,
         **unknown: Any,
     ) -> None:
         if not isinstance(rule, Rule) or not hasattr(rule, "update"):
@@ -82,10 +86,11 @@ class Optimizer:
         self._engine = Engine(
             Settings.checked(rule, lr, [{}]),
             checked_hooks(grad_clip),
-            Policy.checked(kernel, on_nonfinite, sparse, loss_scale),
+            Policy.checked(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter),
             environment_choice() if backend is None else backend,
         )
         self._gradients = Gradients(self._engine)
+        meet_frameworks()
         for group in _as_groups(params):
             self._engine.add_group(group)
 
@@ -95,15 +100,15 @@ class Optimizer:
 
     # Gradients, then an update
 
+    @outside_compilers
     def record(self) -> AbstractContextManager[None]:
         """A block in which to compute a loss that is then passed as a tensor.
 
         TensorFlow and MindSpore need it. Elsewhere it does nothing.
         """
-        if in_torch_compile():
-            return nullcontext()
         return self._on_each_backend(lambda backend: backend.recording())
 
+    @outside_compilers
     def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
         """Fresh gradients in the order of `weights`, with None for an unused or frozen weight.
 
@@ -114,9 +119,10 @@ class Optimizer:
         grads = self.value_and_gradient(loss, weights)[1]
         return grads if return_grad else None
 
+    @outside_compilers
     def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Any, list[Any]]:
         """The loss that `fn` returns, and its gradients as `gradient` gives them."""
-        return self._differentiate(compiled_forward(fn), weights)
+        return self._differentiate(inside_compilers(fn), weights)
 
     @outside_compilers
     def apply_gradients(
@@ -127,7 +133,7 @@ class Optimizer:
         With no pairs it applies those of the last `gradient()`, or else those of `backward()`.
         `closure` runs first, and its result is returned. A call that raises changes nothing.
         """
-        loss = None if closure is None else self._run_closure(closure)
+        loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
         if pairs is not None:
             self._engine.apply(*pairs)
@@ -143,13 +149,15 @@ class Optimizer:
 
     # The stepping style
 
+    @outside_compilers
     def backward(self, loss: Any) -> Any:
         """Add the gradients of `loss`, a function or a tensor, to those kept for `step`.
 
         Returns the loss.
         """
-        return self._accumulate(compiled_forward(loss))
+        return self._gradients.accumulate(inside_compilers(loss))
 
+    @outside_compilers
     def step(self, loss: Any = None) -> Any:
         """Apply and clear what `backward` has summed. With `loss`, call `backward` first."""
         value = None if loss is None else self.backward(loss)
@@ -194,11 +202,13 @@ class Optimizer:
         return self._engine.settings.lr
 
     @lr.setter
+    @outside_compilers
     def lr(self, lr: LearningRate) -> None:
         settings = self._engine.settings
         self._engine.change_settings(Settings.checked(settings.rule, lr, settings.overrides))
 
     @property
+    @outside_compilers
     def current_lr(self) -> float:
         self._engine.require_eager("reading current_lr")
         return lr_value(self.lr)
@@ -215,22 +225,22 @@ class Optimizer:
     @property
     def iterations(self) -> int:
         """The updates made so far."""
-        return self._engine.pull().iterations
+        return self._counters().iterations
 
     @property
     def skipped_steps(self) -> int:
         """The updates left out because a gradient was not finite."""
-        return self._engine.pull().skipped_steps
+        return self._counters().skipped_steps
 
     @property
     def grad_norm(self) -> float | None:
         """The norm that the last global clip measured, before clipping; None if there was none."""
-        norm = self._engine.pull().grad_norm
+        norm = self._counters().grad_norm
         return None if norm is None else float(norm)
 
     @property
     def current_loss_scale(self) -> float:
-        return self._engine.pull().loss_scale
+        return self._counters().loss_scale
 
     def explain(self) -> str:
         """The backend, the device, and which kernel serves which weights and why."""
@@ -292,6 +302,11 @@ class Optimizer:
 
         return commit
 
+    @outside_compilers
+    def _counters(self) -> Counters:
+        self._engine.require_eager("reading an optimizer's state")
+        return self._engine.pull()
+
     def _tracked_weights(self) -> list[Any]:
         """The unwrapped weights, in the order of `state_dict()["weights"]`."""
         return [state.weight for state in self._engine.store.states.values()]
@@ -307,7 +322,6 @@ class Optimizer:
                 stack.enter_context(context(each))
             yield
 
-    @outside_compilers
     def _differentiate(self, loss: Any, weights: Any) -> tuple[Any, list[Any]]:
         store = self._engine.store
         if weights is not None:
@@ -318,11 +332,6 @@ class Optimizer:
             loss, [(state.name, state.held) for state in store.states.values()]
         )
 
-    @outside_compilers
-    def _accumulate(self, loss: Any) -> Any:
-        return self._gradients.accumulate(loss)
-
-    @outside_compilers
     def _apply_accumulated(self) -> None:
         self._engine.apply(*self._gradients.settle("step"), reduced=True)
         self._gradients.clear()

@@ -11,6 +11,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, ClassVar, TypeVar
 
@@ -27,6 +28,13 @@ T = TypeVar("T")
 
 _MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 
+#: The error of a backend whose framework averages gradients in the backward pass.
+SECOND_PASS = (
+    "this forward pass has been differentiated already, and the replicas would not average a "
+    "second backward pass. Take the gradients of all the weights in one call, or run the model "
+    "again."
+)
+
 
 def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     """A backend's `math`: the functions of `module` that have NumPy's names and meanings.
@@ -34,6 +42,11 @@ def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     `maximum` and `minimum` must pass a NaN on from either side.
     """
     return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in _MATH})
+
+
+def attributes(tensors: Sequence[Any], *names: str) -> list[list[Any]]:
+    """A list for each attribute: far cheaper than a tuple for each tensor."""
+    return [list(map(attrgetter(name), tensors)) for name in names]
 
 
 def unwrap_keras(tensor: Any) -> Any:
@@ -53,6 +66,8 @@ class Backend(ABC):
     native_ops: ClassVar[type[NativeOps] | None] = None
     #: Whether `addresses` works, so that generated kernels can write to weights on the CPU.
     has_addresses: ClassVar[bool] = False
+    #: Whether `after_update` broadcasts the weights, so that `param_sync_iter` has a meaning.
+    broadcasts_weights: ClassVar[bool] = False
 
     # Tensors
 
@@ -314,6 +329,10 @@ class Backend(ABC):
         """The paths that `kernel="auto"` tries, fastest first."""
         return PATHS
 
+    def held_back(self, case: Case) -> dict[str, str]:
+        """Why `preference` leaves out a path that could serve, for `explain()`."""
+        return {}
+
     def generated_kernel(self, case: Case) -> Offer:
         if not self.has_addresses:
             raise Unavailable(f"{self.name} does not expose the memory of its tensors")
@@ -343,12 +362,24 @@ class Backend(ABC):
 
     # Replicas
 
-    def reduce(self, grads: list[Any]) -> list[Any]:
-        """Combine gradients across replicas, where the backward pass has not."""
+    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        """Combine gradients across replicas, where the backward pass has not; else `grads`."""
         return grads
 
-    def after_update(self, weights: Sequence[Any], iterations: int) -> None:
-        """Called after each eager update."""
+    def may_hold_back_gradients(self, weights: Sequence[Any]) -> bool:
+        """Whether a backward pass may give no gradients now, and add them to a later one's."""
+        return False
+
+    def replica(self) -> Hashable | None:
+        """Which replica is running, where several share this process and so one optimizer."""
+        return None
+
+    def once_for_replicas(self, action: Callable[[], None]) -> None:
+        """Wait for every `replica` to get here, and run the first one's `action` outside them."""
+        action()
+
+    def after_update(self, weights: Sequence[Any], iterations: int, sync_iter: int | None) -> None:
+        """Called after each eager update. `sync_iter` is the optimizer's `param_sync_iter`."""
         return
 
     def is_chief(self) -> bool:
@@ -362,6 +393,18 @@ class Backend(ABC):
     def trace(self) -> Hashable | None:
         """What identifies the graph (and replica) being traced; None while running eagerly."""
         return None
+
+    def graph_ops(self) -> Backend:
+        """The backend whose operations go into the graph being traced, if there is one."""
+        return self
+
+    def outside_graph(self, weight: Any) -> Any:
+        """The weight itself, where the graph being traced holds a stand-in for it."""
+        return weight
+
+    def call_hook(self, hook: Callable[[list[Any]], Any], grads: list[Any]) -> Any:
+        """Run a user's `GradClip`."""
+        return hook(grads)
 
     def eagerly(self, action: Callable[[], T]) -> T:
         """Run `action` now and once, outside the graph being traced."""

@@ -1,38 +1,101 @@
-"""Keep the optimizer out of compilers that read Python bytecode.
+"""Keep the frameworks' compilers from reading the optimizer's own Python.
 
 They would bake the learning rate and the step counts into their graph, or compile again for each
-new value. The graph is broken at the optimizer's methods, which then run as they do eagerly.
+new value. Compilers that read bytecode break their graph at a shielded function, which then runs
+as it does eagerly. Those that build one whole graph get the update from `engine.staging`.
+
+Each framework has a module `compiled` with some of these:
+
+- `shield(function)` tells the compiler of one shielded function.
+- `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.
+- `is_tracing()` says whether Python is running only to build a graph.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
+import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar, cast
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., Any])
+SwapHook = Callable[[Any], Any]
+
+_not_imported = {"torch", "tensorflow", "paddle", "mindspore"}
+_frameworks: list[ModuleType] = []
+_hook_swappers: list[SwapHook] = []
+_shielded: list[Callable[..., Any]] = []
 
 
-def in_torch_compile() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and torch.compiler.is_compiling()
+class _Paused(threading.local):
+    #: The frame hook that a shielded function has taken away, and the function that sets it.
+    hook: tuple[SwapHook, Any] | None = None
 
 
-def outside_compilers(method: Method) -> Method:
-    @functools.wraps(method)
+_paused = _Paused()
+
+
+def meet_frameworks() -> None:
+    """Introduce the shielded functions to the compilers of the frameworks imported so far."""
+    for name in [name for name in _not_imported if sys.modules.get(name) is not None]:
+        compiled = importlib.import_module(f"tlx_optim.backends.{name}.compiled")
+        _not_imported.discard(name)
+        _frameworks.append(compiled)
+        if hasattr(compiled, "swap_frame_hook"):
+            _hook_swappers.append(compiled.swap_frame_hook)
+        if hasattr(compiled, "shield"):
+            for function in _shielded:
+                compiled.shield(function)
+
+
+def outside_compilers(function: Function) -> Function:
+    """Shield a function of this package. It must be defined when the package is imported."""
+    imported = sys.modules.keys()
+
+    @functools.wraps(function)
     def shielded(*args: Any, **kwargs: Any) -> Any:
-        if in_torch_compile():
-            return sys.modules["torch"].compiler.disable(method)(*args, **kwargs)
-        return method(*args, **kwargs)
+        if not imported.isdisjoint(_not_imported):
+            meet_frameworks()
+        for swap in _hook_swappers:
+            if (hook := swap(None)) is not None:
+                outer, _paused.hook = _paused.hook, (swap, hook)
+                try:
+                    return function(*args, **kwargs)
+                finally:
+                    _paused.hook = outer
+                    swap(hook)
+        return function(*args, **kwargs)
 
-    return cast(Method, shielded)
+    _shielded.append(shielded)
+    return cast(Function, shielded)
 
 
-def compiled_forward(loss: Any) -> Any:
-    """Call a loss function before the graph is broken, so that the model is still compiled."""
-    if not (in_torch_compile() and callable(loss)):
+def inside_compilers(loss: Any) -> Any:
+    """Hand a user's function back to the compiler that is paused, so that the model is compiled."""
+    if _paused.hook is None or not callable(loss):
         return loss
-    with sys.modules["torch"].enable_grad():
-        value = loss()
-    return lambda: value
+    return functools.partial(_call_with_hook, *_paused.hook, loss)
+
+
+def _call_with_hook(swap: SwapHook, hook: Any, function: Callable[[], Any]) -> Any:
+    before = swap(hook)
+    try:
+        return function()
+    finally:
+        swap(before)
+
+
+def require_eager(action: str) -> None:
+    meet_frameworks()
+    if any(hasattr(each, "is_tracing") and each.is_tracing() for each in _frameworks):
+        raise RuntimeError(only_once(action))
+
+
+def only_once(action: str) -> str:
+    return (
+        f"{action} inside a compiled step would happen once, while the step is traced, and never "
+        "again. Do it outside the step."
+    )

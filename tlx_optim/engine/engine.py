@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from tlx_optim.backends import compilers
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import backend_of, get_backend
 from tlx_optim.engine import staging
@@ -45,7 +46,7 @@ class Engine:
 
     def _start(self, backend: str | None) -> None:
         """Set what belongs to this process, and is left out of a copy."""
-        self.backend = None if backend is None else get_backend(backend)
+        self.backend = None if backend is None else self.policy.checked_backend(get_backend(backend))
         self.stage: staging.Stage | None = None
         self.last_plan: Plan | None = None
         self.planner = Planner()
@@ -64,7 +65,7 @@ class Engine:
         self._start(fields["backend"])
 
     def backend_for(self, weight: Any) -> Backend:
-        return self.backend or backend_of(weight)
+        return self.backend or self.policy.checked_backend(backend_of(weight))
 
     # Settings
 
@@ -115,11 +116,9 @@ class Engine:
         return None if self.backend is None else self.backend.trace()
 
     def require_eager(self, action: str) -> None:
+        compilers.require_eager(action)
         if self.trace() is not None:
-            raise RuntimeError(
-                f"{action} inside a compiled step would happen once, while the step is traced, "
-                "and never again. Do it outside the step."
-            )
+            raise RuntimeError(compilers.only_once(action))
 
     def pull(self) -> Counters:
         """The counters, and every weight's count, brought up to date with any compiled step."""
@@ -138,7 +137,8 @@ class Engine:
             return None
         if backend.trace() is None:
             return self.pull().loss_scale
-        return backend.eagerly(lambda: self._stage_for(backend, like)).read("loss_scale")
+        host = self.backend_for(like)
+        return host.eagerly(lambda: self._stage_for(host, like)).read("loss_scale")
 
     def _stage_for(self, backend: Backend, like: Any) -> staging.Stage:
         if self.stage is None:
@@ -155,6 +155,9 @@ class Engine:
     def apply(self, grads: Sequence[Any], held: Sequence[Any], *, reduced: bool = False) -> None:
         """Update the weights. `reduced` says that the replicas have already been summed."""
         backend = self.backend_for(held[0] if held[0] is not None else grads[0])
+        if backend.replica() is not None:
+            self._apply_for_replicas(backend, list(grads), held, reduced)
+            return
         if backend.trace() is not None:
             self._apply_in_graph(backend, grads, held, reduced)
             return
@@ -168,12 +171,23 @@ class Engine:
         self.backend, self.last_plan = backend, plan
         self.push()
 
+    def _apply_for_replicas(
+        self, backend: Backend, grads: list[Any], held: Sequence[Any], reduced: bool
+    ) -> None:
+        if not reduced:
+            batch = select(backend, self.store, grads, held)
+            own = [grads[place] for place in batch.places]
+            summed = backend.reduce(own, [state.weight for state in batch.active])
+            for place, grad in zip(batch.places, summed):
+                grads[place] = grad
+        backend.once_for_replicas(lambda: self.apply(grads, held, reduced=True))
+
     def _run(self, plan: Plan, grads: list[Any], rates: list[float], reduced: bool) -> None:
         backend, clipping, counters = plan.backend, self.clipping, self.counters
         if not grads:
             self._bind(plan)
             return
-        summed = grads if reduced else backend.reduce(grads)
+        summed = grads if reduced else backend.reduce(grads, plan.weights)
         rows = plan.prepare(summed, replaced=summed is not grads)
         grads = summed
         if self.policy.checks_finite and not math.isfinite(float(plan.global_norm(grads, 2))):
@@ -189,7 +203,7 @@ class Engine:
         if norm is not None or early_norm is not None:
             counters.grad_norm = early_norm if norm is None else norm
         self._rescale(finite=True)
-        backend.after_update(plan.weights, counters.iterations)
+        backend.after_update(plan.weights, counters.iterations, self.policy.param_sync_iter)
 
     def _bind(self, plan: Plan) -> None:
         if not plan.bound:
@@ -218,11 +232,12 @@ class Engine:
             counters.loss_scale, counters.good_steps = scale, int(good)
 
     def _apply_in_graph(
-        self, backend: Backend, grads: Sequence[Any], held: Sequence[Any], reduced: bool
+        self, host: Backend, grads: Sequence[Any], held: Sequence[Any], reduced: bool
     ) -> None:
         staging.check_policy(self.policy)
         staging.check_rates(self.settings)
-        batch = select(backend, self.store, grads, held)
+        backend = host.graph_ops()
+        batch = select(backend, self.store, grads, list(map(backend.outside_graph, held)))
         grads = [grads[place] for place in batch.places]
         if not grads:
             return
@@ -233,15 +248,15 @@ class Engine:
             [i for i, g in enumerate(grads) if by_rows and backend.is_sparse(g)],
         )
         with backend.updating():
-            grads = grads if reduced else backend.reduce(grads)
-            sparse = [index for index, grad in enumerate(grads) if backend.is_sparse(grad)]
             weights = [state.weight for state in batch.active]
+            grads = grads if reduced else backend.reduce(grads, weights)
+            sparse = [index for index, grad in enumerate(grads) if backend.is_sparse(grad)]
             rows = open_sparse(backend, grads, weights, sparse, by_rows=by_rows)
             gate = backend.global_norm(grads, 2) < math.inf if self.policy.checks_finite else None
             clipping = self.clipping
             grads, early_norm = clipping.run_early(backend, batch, grads, has_rows=bool(rows))
             norm = clipping.folded and clipping.folded._measure(backend.global_norm, grads)
-            stage = backend.eagerly(lambda: self._enter_graph(backend, batch))
+            stage = host.eagerly(lambda: self._enter_graph(host, batch))
             states = [self.store.states[id(weight)] for weight in weights]
             stage.update(states, with_rows(grads, rows), clipping.transform, norm, gate)
             stage.count(self.policy, early_norm if norm is None else norm, gate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,19 +29,23 @@ class Gradients:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # The tensors of a graph being traced must not meet those of another, or eager ones.
-        self._by_trace: dict[Hashable | None, _Pending] = {}
+        # Within a trace, each replica has its own.
+        self._by_trace: dict[Hashable | None, dict[Hashable | None, _Pending]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gradients, (self._engine,)
 
     def fresh(self, loss: Any, named: Sequence[tuple[str | None, Any]]) -> tuple[Any, list[Any]]:
         held = [weight for _, weight in named]
-        backend = self._engine.backend_for(held[0])
+        host = self._engine.backend_for(held[0])
+        backend = host.graph_ops()
+        if backend is not host:
+            held = list(map(backend.outside_graph, held))
         weights = list(map(backend.unwrap, held))
         check_weights(
             backend, weights, [label(name, place) for place, (name, _) in enumerate(named)]
         )
-        self._engine.backend = backend
+        self._engine.backend = host
         self._pending().last = None
         value, grads = self._differentiate(backend, loss, held, None)
         grads = self._unscaled(backend, grads, weights)
@@ -83,7 +88,7 @@ class Gradients:
             raise RuntimeError(f"{method}() has no gradients: call opt.backward(loss) first")
         if reached := [weight for weight in weights if id(weight) in pending.raw]:
             with backend.updating():
-                grads = backend.reduce([pending.raw[id(weight)] for weight in reached])
+                grads = backend.reduce([pending.raw[id(weight)] for weight in reached], reached)
                 grads = self._unscaled(backend, grads, reached)
                 keys = list(map(id, reached))
                 pending.settled.update(
@@ -109,8 +114,11 @@ class Gradients:
         return norm
 
     def clear(self) -> None:
-        pending = self._pending()
-        pending.last, pending.raw, pending.settled = None, {}, {}
+        """Outside the replicas, this drops the gradients of them all."""
+        replica = self._replica()
+        for owner, pending in self._by_replica().items():
+            if replica in (None, owner):
+                pending.last, pending.raw, pending.settled = None, {}, {}
 
     def _params(self, method: str) -> tuple[Backend, list[Any], list[Any]]:
         engine = self._engine
@@ -119,19 +127,25 @@ class Gradients:
                 f"{method}() needs to know the weights: build the optimizer with params="
             )
         states = engine.store.states.values()
-        return engine.backend, [state.held for state in states], [state.weight for state in states]
+        backend = engine.backend.graph_ops()
+        return backend, [state.held for state in states], [state.weight for state in states]
 
     def _pending(self) -> _Pending:
+        return self._by_replica()[self._replica()]
+
+    def _replica(self) -> Hashable | None:
+        return None if self._engine.backend is None else self._engine.backend.replica()
+
+    def _by_replica(self) -> dict[Hashable | None, _Pending]:
         trace = self._engine.trace()
         if trace not in self._by_trace:
-            self._by_trace[trace] = _Pending()
+            self._by_trace[trace] = defaultdict(_Pending)
             if trace is not None and self._engine.backend is not None:
                 self._engine.backend.at_trace_end(lambda: self._end_trace(trace))
         return self._by_trace[trace]
 
     def _end_trace(self, trace: Hashable) -> None:
-        pending = self._by_trace.pop(trace)
-        if pending.raw or pending.settled:
+        if any(pending.raw or pending.settled for pending in self._by_trace.pop(trace).values()):
             raise RuntimeError(
                 "what backward() sums inside a compiled step ends with that step: call step() in "
                 "the same one, or return gradient() from it and sum the results outside"
@@ -148,7 +162,9 @@ class Gradients:
         value, grads = backend.gradients(
             loss, weights, scale, totals and [totals[i] for i in places]
         )
-        if all(grad is None for grad in grads):
+        if all(grad is None for grad in grads) and not (
+            totals and backend.may_hold_back_gradients(weights)
+        ):
             raise ValueError(
                 "the loss reaches none of the weights. Compute it from them, with gradients "
                 "enabled, inside the function that you pass or inside `with opt.record():`."

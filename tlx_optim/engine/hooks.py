@@ -60,7 +60,7 @@ class Clipping:
                 continue
             if isinstance(hook, GradClip):
                 # A hook may work in place, and the caller's gradients must stay as they are.
-                results = hook([backend.copy(grad) for grad in grads])
+                results = backend.call_hook(hook, [backend.copy(grad) for grad in grads])
             elif has_rows:
                 raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
             else:

@@ -6,8 +6,10 @@ variables: the graph reads and writes those, and the host copies values in and o
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -39,15 +41,46 @@ def check_policy(policy: Policy) -> None:
 
 def check_rates(settings: Settings) -> None:
     for source in settings.lr_sources():
-        if callable(source) and not isinstance(source, LRScheduler):
+        # A schedule tells of a new `last_lr`. One that computes its value when called cannot.
+        if callable(source) and type(source).__call__ is not LRScheduler.__call__:
             raise TypeError(
                 f"a compiled step would call lr={source!r} once and keep that value for ever. Use "
                 "a schedule from tlx_optim.lr, or set opt.lr between the calls."
             )
 
 
+def _operators(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    return (
+        lambda a, b: _Wide(operation(a.tensor, a.operand(b)), a.number),
+        lambda a, b: _Wide(operation(a.operand(b), a.tensor), a.number),
+    )
+
+
+@dataclass(frozen=True)
+class _Wide:
+    """A tensor in a rule's `scalars`. Some graphs would round the numbers it meets to float32."""
+
+    tensor: Any
+    number: Callable[[Any], Any]
+
+    __add__, __radd__ = _operators(operator.add)
+    __sub__, __rsub__ = _operators(operator.sub)
+    __mul__, __rmul__ = _operators(operator.mul)
+    __truediv__, __rtruediv__ = _operators(operator.truediv)
+    __pow__, __rpow__ = _operators(operator.pow)
+
+    def __neg__(self) -> _Wide:
+        return _Wide(-self.tensor, self.number)
+
+    def __abs__(self) -> _Wide:
+        return _Wide(abs(self.tensor), self.number)
+
+    def operand(self, value: Any) -> Any:
+        return value.tensor if isinstance(value, _Wide) else self.number(value)
+
+
 class Stage:
-    """The twins. All methods but `update` and `read` run outside the graph."""
+    """The twins. All methods but `read`, `update` and `count` run outside the graph."""
 
     def __init__(self, backend: Backend, settings: Settings, counters: Counters, like: Any) -> None:
         self._backend, self._counters, self._like = backend, counters, like
@@ -113,8 +146,12 @@ class Stage:
             for state, count in zip(states, self._backend.to_numpy(variable)):
                 state.count = int(count)
 
+    @property
+    def _graph(self) -> Backend:
+        return self._backend.graph_ops()
+
     def read(self, counter: str) -> Any:
-        return self._backend.read(self._twins[counter])
+        return self._graph.read(self._twins[counter])
 
     def update(
         self,
@@ -125,7 +162,7 @@ class Stage:
         gate: Any,
     ) -> None:
         """Add the update to the graph. `gate` is a boolean tensor, or None to always update."""
-        backend = self._backend
+        backend = self._graph
         grad_of = {id(state): grad for state, grad in zip(states, grads)}
         for block, variable in self._counts:
             alike = defaultdict(list)
@@ -136,11 +173,11 @@ class Stage:
             for (group, dtype), places in alike.items():
                 rule = self._traced_rules[group]
                 program = update_program(rule, clip, dtype, simplify=True)
-                step = step_scalars(rule, counts + 1, backend.read(self._rates[group]))
+                rate = _Wide(backend.read(self._rates[group]), self._number)
+                step = step_scalars(rule, _Wide(counts + 1, self._number), rate)
+                scalars = [x.tensor if isinstance(x, _Wide) else x for x in program.scalars(step)]
                 like = block[places[0]].weight
-                shared = shared_values(
-                    backend, program.code, program.scalars(step), global_norm, like
-                )
+                shared = shared_values(backend, program.code, scalars, global_norm, like)
                 for place in places:
                     # What depends on the step count is a vector over the block.
                     own = {i: v[place] if backend.shape(v) else v for i, v in shared.items()}
@@ -148,19 +185,19 @@ class Stage:
                     inputs = [state.weight, grad_of[id(state)], *state.slots.values()]
                     update_one(backend, program.code, own, inputs, gate)
             stepped = np.array([id(state) in grad_of for state in block], self._dtype)
+            steps = backend.from_numpy(stepped, self._like)
             backend.assign(
-                variable, counts + backend.from_numpy(stepped, self._like) * self._taken(gate)
+                variable, counts + (steps if gate is None else steps * self._taken(gate))
             )
 
     def count(self, policy: Policy, grad_norm: Any, gate: Any) -> None:
         """Add the bookkeeping of one step to the graph."""
         taken = self._taken(gate)
-        new = {
-            "iterations": self.read("iterations") + taken,
-            "skipped_steps": self.read("skipped_steps") + (1 - taken),
-        }
+        new = {"iterations": self.read("iterations") + taken}
+        if gate is not None:
+            new["skipped_steps"] = self.read("skipped_steps") + (1 - taken)
         if grad_norm is not None and gate is not None:
-            grad_norm = self._backend.math.where(gate, grad_norm, self.read("grad_norm"))
+            grad_norm = self._graph.math.where(gate, grad_norm, self.read("grad_norm"))
         if grad_norm is not None:
             new["grad_norm"] = grad_norm
         if policy.loss_scale:
@@ -168,16 +205,16 @@ class Stage:
                 self.read("loss_scale"),
                 self.read("good_steps"),
                 taken,
-                lambda a, b: self._backend.math.maximum(a, self._number(b)),
+                lambda a, b: self._graph.math.maximum(a, self._number(b)),
             )
         for name, value in new.items():
-            self._backend.assign(self._twins[name], value)
+            self._graph.assign(self._twins[name], value)
 
     def _taken(self, gate: Any) -> Any:
         return self._number(1.0 if gate is None else gate)
 
     def _number(self, value: Any) -> Any:
-        return self._backend.scalar(value, self._dtype, self._like)
+        return self._graph.scalar(value, self._dtype, self._like)
 
     def _variable(self, values: Any) -> Any:
         return self._backend.variable(np.array(values, self._dtype), self._like)

@@ -9,10 +9,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tlx_optim.arguments import flag, integer, real
+from tlx_optim.backends.compilers import outside_compilers, require_eager
 from tlx_optim.lr.checks import scalar
 
-# step() calls each of these first. A backend adds one that raises while a graph is being traced,
-# where step() would run once and never again.
+# step() calls each of these first. A backend adds one that raises where step() would not run once
+# for each step.
 step_guards: list[Callable[[], None]] = []
 
 
@@ -47,6 +48,7 @@ class LRScheduler:
     def __call__(self) -> float:
         return self.last_lr
 
+    @outside_compilers
     def step(self, epoch: int | None = None) -> None:
         """Go to the next step, or to step `epoch`."""
         before, self.last_epoch = self.last_epoch, self._next_step(epoch)
@@ -78,8 +80,10 @@ class LRScheduler:
         """The position, as JSON data. The arguments are in `get_config()`."""
         return {"kind": self._kind(), "last_epoch": self.last_epoch, "last_lr": self.last_lr}
 
+    @outside_compilers
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. A state that is refused changes nothing."""
+        require_eager("loading a schedule's state")
         if not isinstance(state, Mapping):
             raise TypeError(f"a schedule's state must be a dict, got {type(state).__name__}")
         own = self.state_dict()
@@ -91,7 +95,6 @@ class LRScheduler:
             )
         for name, value in self._checked_state(state).items():
             setattr(self, name, value)
-        self._notify()
 
     def get_config(self) -> dict[str, Any]:
         """The type and the arguments, as JSON data that `tlx_optim.lr.from_config` reads."""
@@ -116,22 +119,24 @@ class LRScheduler:
         return state
 
     def _watch(self, method: Callable[[], None]) -> None:
-        """Call a bound method after each step or load, for as long as its object lives."""
+        """Call a bound method whenever the value is set, for as long as its object lives."""
         others = [ref for ref in self._watchers if ref() not in (None, method)]
         self._watchers = (*others, weakref.WeakMethod(method))
 
-    def _notify(self) -> None:
-        for ref in self._watchers:
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Here and not in step(), which a subclass may replace.
+        super().__setattr__(name, value)
+        for ref in self._watchers if name == "last_lr" else ():
             if (method := ref()) is not None:
                 method()
 
     def _next_step(self, epoch: int | None) -> int:
+        require_eager("a schedule's step()")
         for guard in step_guards:
             guard()
         return self.last_epoch + 1 if epoch is None else integer("epoch", epoch, at_least=0)
 
     def _stepped(self) -> None:
-        self._notify()
         if self.verbose:
             print(f"{type(self).__name__}: step {self.last_epoch}, learning rate {self.last_lr:g}")
 

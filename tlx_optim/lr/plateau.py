@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tlx_optim.arguments import choice, integer, real
+from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import floor_lr, scalar
 
@@ -47,6 +48,7 @@ class ReduceOnPlateau(LRScheduler):
     def get_lr(self) -> float:
         return self.last_lr
 
+    @outside_compilers
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
         """Take the latest metric: a number, or any framework's tensor of one element."""
         step = self._next_step(epoch)

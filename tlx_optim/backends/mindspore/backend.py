@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -13,8 +13,8 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import math_of
-from tlx_optim.backends.mindspore import layers, private
+from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.mindspore import compiled, layers, private
 from tlx_optim.backends.mindspore.native import ApplyOps
 from tlx_optim.backends.mindspore.replicas import Replicas
 from tlx_optim.backends.model import ModelTensor
@@ -146,6 +146,15 @@ class MindSporeBackend(Replicas):
         seed = None if scale is None else ops.full(value.shape, scale, dtype=value.dtype)
         grads = private.backward(value, weights, seed, keep_graph=not callable(loss))
         return value, self.added_to(totals, grads)
+
+    def trace(self) -> Hashable | None:
+        return compiled.current_writer()
+
+    def graph_ops(self) -> Backend:
+        return compiled.current_writer() or self
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        compiled.current_writer().final_checks.append(check)
 
     def variable(self, array: np.ndarray, like: Any) -> Any:
         return Parameter(self.from_numpy(array), requires_grad=False)

@@ -2,20 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import dis
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import CodeType, FrameType
 from typing import Any
 
 import mindspore
 
 try:
     from mindspore._c_expression import run_backward
+    from mindspore.graph import jit_trace
+    from mindspore.graph._utils import pijit_context
+    from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
     from mindspore.graph.api import _pynative_executor as _executor
+    from mindspore.graph.jit_context import jit_context
 except ImportError as error:
     raise RuntimeError(
         f"MindSpore {mindspore.__version__} lacks a function that tlx_optim needs ({error}). "
         "Install mindspore>=2.10."
     ) from error
+
+
+_COMPILE = (_JitExecutor.compile.__code__, _CellGraphExecutor.compile.__code__)
+
+
+def is_compiling() -> bool:
+    """Whether the compiler called this Python, to get a constant. It sets no flag that tells."""
+    return _compiling_frame() is not None
+
+
+def compiled_code_assigns(attribute: str) -> bool:
+    """Whether the function or the cell being compiled has a statement `x.attribute = ...`."""
+    frame = _compiling_frame()
+    if frame is None:
+        return False
+    variables = frame.f_locals
+    function = variables["self"].fn if frame.f_code is _COMPILE[0] else variables["obj"].construct
+    steps = dis.get_instructions(function)
+    return any(step.opname == "STORE_ATTR" and step.argval == attribute for step in steps)
+
+
+def is_reading_bytecode() -> bool:
+    """Whether this is inside `jit(capture_mode="bytecode")`, whose first use empties the rules."""
+    if pijit_context.SKIP_RULES:
+        return False
+    return _caller(lambda code: code.co_filename == pijit_context.__file__) is not None
+
+
+def _compiling_frame() -> FrameType | None:
+    return _caller(lambda code: code is _COMPILE[0] or code is _COMPILE[1])
+
+
+def _caller(is_caller: Callable[[CodeType], bool]) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_caller(frame.f_code):
+        frame = frame.f_back
+    return frame
+
+
+def stop_recording_graph() -> bool:
+    """Leave `jit(capture_mode="trace")`, if inside it. After an error it would record for ever."""
+    if (context := jit_context()) is None:
+        return False
+    phase = context.phase
+    jit_trace._set_compile_only(True)
+    try:
+        nothing = mindspore.Tensor(0.0) * 1
+        jit_trace._jit_trace_end(nothing, jit_config=jit_trace._DEFAULT_JIT_CONFIG)
+    finally:
+        jit_trace._set_compile_only(False)
+        # Or the next call would run the part that was recorded.
+        jit_trace._trace_compile_cache.discard(phase)
+    return True
 
 
 def wait() -> None:

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import math_of
+from tlx_optim.backends.base import Backend, math_of
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.paddle import autograd, layers
+from tlx_optim.backends.paddle import autograd, compiled, layers
 from tlx_optim.backends.paddle.native import PaddleOps
 from tlx_optim.backends.paddle.replicas import Replicas
 from tlx_optim.kernels.interpreter import Rows
 
+T = TypeVar("T")
+
 _WEIGHT_TRAITS = attrgetter("shape", "dtype", "stop_gradient")
 _GRAD_TRAITS = attrgetter("shape", "dtype")
-_Tensor = paddle.Tensor
+_serial_numbers = itertools.count()
+_Tensor, _Value = paddle.Tensor, paddle.pir.Value
 
 
 class PaddleBackend(Replicas):
@@ -33,7 +37,7 @@ class PaddleBackend(Replicas):
         return paddle.__version__
 
     def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, _Tensor)
+        return isinstance(value, _Tensor) or (isinstance(value, _Value) and compiled.is_tracing())
 
     def dtype(self, tensor: Any) -> str:
         return str(tensor.dtype).removeprefix("paddle.")
@@ -69,6 +73,9 @@ class PaddleBackend(Replicas):
         frozen = target.stop_gradient
         paddle.assign(value, target)
         target.stop_gradient = frozen
+
+    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+        return self.variable(np.full(self.shape(weight), value, dtype), weight)
 
     def updating(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()
@@ -202,3 +209,25 @@ class PaddleBackend(Replicas):
             return copies()
         finally:
             set_all(saved)
+
+    def trace(self) -> Hashable | None:
+        return compiled.current_program()
+
+    def graph_ops(self) -> Backend:
+        if not compiled.is_tracing():
+            return self
+        from tlx_optim.backends.paddle.compiled_graph import ProgramOps
+
+        return ProgramOps()
+
+    def eagerly(self, action: Callable[[], T]) -> T:
+        return compiled.eagerly(action)
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        compiled.at_trace_end(check)
+
+    def variable(self, array: np.ndarray, like: Any) -> Any:
+        # A program finds tensors by name, and Paddle's own names start again inside `eagerly`.
+        tensor = self.from_numpy(array, like)
+        tensor.name = f"tlx_optim_{next(_serial_numbers)}"
+        return tensor

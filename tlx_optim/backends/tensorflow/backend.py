@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ from tlx_optim.backends.model import ModelTensor
 from tlx_optim.backends.tensorflow import graphs, layers, replicas, tapes
 from tlx_optim.backends.tensorflow.native import ResourceOps
 from tlx_optim.kernels.base import Case, Offer, Unavailable
-from tlx_optim.kernels.interpreter import OpsKernel, Rows
+from tlx_optim.kernels.interpreter import Rows
 from tlx_optim.lr.base import step_guards
 
 T = TypeVar("T")
@@ -63,7 +64,7 @@ class TensorFlowBackend(replicas.Replicas):
         )
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
-        return tf.constant(np.array(array, order="C"))
+        return tf.constant(np.asarray(array))
 
     def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
         return tf.Variable(self.cast(self.from_numpy(array), dtype or array.dtype.name))
@@ -180,10 +181,7 @@ class TensorFlowBackend(replicas.Replicas):
     def generated_kernel(self, case: Case) -> Offer:
         if case.irregularity:
             raise Unavailable(case.irregularity)
-        return Offer(
-            "an XLA kernel",
-            lambda job: graphs.GraphKernel(OpsKernel(self, job, simplify=False), job, xla=True),
-        )
+        return graphs.in_graph(Offer("XLA kernels", partial(graphs.XlaKernel, self)))
 
     def native_kernel(self, case: Case) -> Offer:
         return graphs.in_graph(super().native_kernel(case))

@@ -10,7 +10,10 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import add_exit_callback_to_default_func_graph
 
-from tlx_optim.kernels.base import Job, Kernel, Offer
+from tlx_optim.backends.base import Backend
+from tlx_optim.kernels.base import Job, Kernel, Offer, ProgramKernel
+from tlx_optim.kernels.code import Code
+from tlx_optim.kernels.interpreter import execute
 from tlx_optim.rule import Rule
 
 T = TypeVar("T")
@@ -19,8 +22,8 @@ T = TypeVar("T")
 class GraphKernel(Kernel):
     """Another kernel as one graph. Its numbers are an input, so it is traced only once."""
 
-    def __init__(self, kernel: Kernel, job: Job, *, xla: bool) -> None:
-        self._kernel, self._xla, self._device = kernel, xla, job.weights[0].device
+    def __init__(self, kernel: Kernel, job: Job) -> None:
+        self._kernel, self._device = kernel, job.weights[0].device
         self._graph: Any = None
 
     def scalars(self, t: int, lr: float) -> list[float]:
@@ -46,15 +49,48 @@ class GraphKernel(Kernel):
             global_norm = tensors[count] if len(tensors) > count else None
             kernel.run(tensors[:count], tf.unstack(scalars), global_norm)
 
-        function = tf.function(update, autograph=False, jit_compile=self._xla)
+        function = tf.function(update, autograph=False)
         return function.get_concrete_function(*map(tf.TensorSpec.from_tensor, inputs))
+
+
+class XlaKernel(ProgramKernel):
+    """One XLA function for each shape, called for each weight from the graph being traced.
+
+    One function for all the weights runs no faster, and takes XLA many seconds to compile.
+    """
+
+    def __init__(self, backend: Backend, job: Job) -> None:
+        super().__init__(job, simplify=False)
+        self._backend = backend
+
+    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
+        numbers = tf.stack([*scalars, np.float64(0) if global_norm is None else global_norm])
+        for inputs in zip(self.job.weights, grads, *self.job.slots):
+            weight, grad, *slots = inputs
+            function = _xla_function(self._backend, self.code, numbers, inputs)
+            function._call_flat([numbers, weight.handle, grad, *(s.handle for s in slots)], [])
+
+
+_xla_functions: dict[Any, Any] = {}
+
+
+def _xla_function(backend: Backend, code: Code, numbers: Any, inputs: Sequence[Any]) -> Any:
+    def update(numbers: Any, *inputs: Any) -> None:
+        *scalars, global_norm = tf.unstack(numbers)
+        execute(backend, code, [[each] for each in inputs], scalars, global_norm)
+
+    key = code, tuple(inputs[0].shape), *(each.dtype for each in inputs)
+    if key not in _xla_functions:
+        function = tf.function(update, autograph=False, jit_compile=True)
+        _xla_functions[key] = function.get_concrete_function(numbers, *inputs)
+    return _xla_functions[key]
 
 
 def in_graph(offer: Offer) -> Offer:
     return replace(
         offer,
         description=f"{offer.description}, in one graph",
-        bind=lambda job: GraphKernel(offer.bind(job), job, xla=False),
+        bind=lambda job: GraphKernel(offer.bind(job), job),
     )
 
 
@@ -66,11 +102,3 @@ def eagerly(action: Callable[[], T]) -> T:
 def at_trace_end(check: Callable[[], None]) -> None:
     if tf.inside_function():
         add_exit_callback_to_default_func_graph(check)
-
-
-def refuse_step_in_graph() -> None:
-    if tf.inside_function():
-        raise RuntimeError(
-            "a schedule's step() inside tf.function would run once, while the function is "
-            "traced, and never again. Call it outside the function."
-        )

@@ -1,0 +1,268 @@
+"""Write the optimizer's operations down as a function that `mindspore.jit` can read.
+
+That compiler parses source and runs none of it. So the engine runs on symbols, each operation on
+them adds a line, and the compiler gets the lines.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import linecache
+import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import mindspore
+import numpy as np
+from mindspore import ops
+
+from tlx_optim.backends.mindspore.backend import MindSporeBackend
+
+_serial_numbers = itertools.count()
+_VALUE = re.compile(r"\bv\d+\b")
+
+
+def _operator(primitive: str, dtype: str | None = None) -> Any:
+    def method(self: Symbol, *other: Any) -> Symbol:
+        return self.writer.elementwise(primitive, self, *map(self.alike, other), dtype=dtype)
+
+    return method
+
+
+def _reflected(primitive: str) -> Any:
+    return lambda self, other: self.writer.elementwise(primitive, self.alike(other), self)
+
+
+@dataclass(frozen=True, eq=False)
+class Symbol:
+    """A tensor of the function being written."""
+
+    writer: Writer
+    name: str
+    dtype: str
+    shape: tuple[Any, ...]
+
+    __add__, __radd__ = _operator("Add"), _reflected("Add")
+    __sub__, __rsub__ = _operator("Sub"), _reflected("Sub")
+    __mul__, __rmul__ = _operator("Mul"), _reflected("Mul")
+    __truediv__, __rtruediv__ = _operator("RealDiv"), _reflected("RealDiv")
+    __pow__, __rpow__ = _operator("Pow"), _reflected("Pow")
+    __neg__, __abs__ = _operator("Neg"), _operator("Abs")
+    __lt__, __le__ = _operator("Less", "bool"), _operator("LessEqual", "bool")
+    __gt__, __ge__ = _operator("Greater", "bool"), _operator("GreaterEqual", "bool")
+    __eq__, __ne__ = _operator("Equal", "bool"), _operator("NotEqual", "bool")
+
+    def alike(self, value: Any) -> Symbol:
+        """A number or a tensor, in this dtype. The compiler would round a number to float32."""
+        return self.writer.scalar(value, self.dtype, None)
+
+    def __getitem__(self, index: int) -> Symbol:
+        return self.writer.emit(f"{self.name}[{index}]", self.dtype, self.shape[1:])
+
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor has no value while mindspore.jit compiles")
+
+
+@dataclass(frozen=True)
+class Argument:
+    """Stands for the function's one argument: a loss function, or a sequence."""
+
+    name = "argument"
+
+
+class Writer(MindSporeBackend):
+    """Weights and slots are real parameters here too. All else is a `Symbol`."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._constants: dict[Any, tuple[str, Any]] = {}
+        self.final_checks: list[Callable[[], None]] = []
+        where = functools.partial(self.elementwise, "Select")
+        self.math = SimpleNamespace(  # type: ignore[misc]
+            sqrt=functools.partial(self.elementwise, "Sqrt"),
+            abs=abs,
+            # MindSpore's maximum and minimum drop a NaN that comes first.
+            maximum=lambda a, b: where(a != a, a, self.elementwise("Maximum", a, b)),
+            minimum=lambda a, b: where(a != a, a, self.elementwise("Minimum", a, b)),
+            where=where,
+            sum=lambda x: self.emit(self.call("ReduceSum", x.name), x.dtype, ()),
+            max=lambda x: self.emit(self.call("ReduceMax", x.name), x.dtype, ()),
+            stack=lambda xs: self.emit(self.call("Stack", self._list(xs)), xs[0].dtype, (len(xs),)),
+        )
+
+    def emit(self, expression: str, dtype: str, shape: Sequence[Any]) -> Symbol:
+        return Symbol(self, self._statement(expression), dtype, tuple(shape))
+
+    def elementwise(self, primitive: str, *operands: Symbol, dtype: str | None = None) -> Symbol:
+        # Operands have one shape, or are scalars.
+        shape = max((each.shape for each in operands), key=len)
+        call = self.call(primitive, *(each.name for each in operands))
+        return self.emit(call, dtype or operands[-1].dtype, shape)
+
+    def call(self, primitive: str, *arguments: str) -> str:
+        """A primitive compiles far faster than an operator or a function of `ops`."""
+        name = self._constant(getattr(ops, primitive)(), primitive)
+        return f"{name}({', '.join(arguments)})"
+
+    def function(self, result: Any) -> Callable[[Any], Any]:
+        """The lines so far, as a function of one argument that returns `result`."""
+        for check in self.final_checks:
+            check()
+        # The compiler tells functions apart by name and address, and an address can come again.
+        name = f"optimizer_{next(_serial_numbers)}"
+        body = _without_unused([*self._lines, f"return {self._expression(result)}"])
+        names, constants = zip(*self._constants.values()) if self._constants else ((), ())
+        lines = [
+            f"def bind({', '.join(names)}):\n",
+            f"    def {name}({Argument.name}):\n",
+            *(f"        {line}\n" for line in body),
+            f"    return {name}\n",
+        ]
+        filename = f"<tlx_optim {name}>"
+        linecache.cache[filename] = (0, None, lines, filename)
+        namespace: dict[str, Any] = {}
+        exec(compile("".join(lines), filename, "exec"), globals(), namespace)
+        return namespace["bind"](*constants)
+
+    def names(self, weights: Sequence[Sequence[tuple[Any, int]]]) -> list[Symbol]:
+        """The name of each parameter in the argument, found by a path of (sequence type, index).
+
+        A graph tells a name only beside a gradient. These gradients are never computed.
+        """
+        items = ""
+        for path in weights:
+            item = Argument.name
+            for kind, index in path:
+                # For `x[i]` the compiler would reuse what it found in another x of the same shapes.
+                getter = (
+                    "list_getitem" if isinstance(kind, mindspore.dtype.List) else "TupleGetItem"
+                )
+                item = f"{self._constant(ops.Primitive(getter), getter)}({item}, {index})"
+            items += f"{item}, "
+        zero = self.scalar(0.0, "float32", None).name
+        named = self._statement(
+            f"mindspore.grad(_identity, None, ({items}), return_ids=True)({zero})"
+        )
+        return [self.emit(f"{named}[{place}][0]", "str", ()) for place in range(len(weights))]
+
+    def _statement(self, expression: str) -> str:
+        name = f"v{len(self._lines)}"
+        self._lines.append(f"{name} = {expression}")
+        return name
+
+    def _constant(self, value: Any, key: Any = None) -> str:
+        entry = f"c{len(self._constants)}", value
+        return self._constants.setdefault(id(value) if key is None else key, entry)[0]
+
+    def _expression(self, value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"({''.join(f'{self._expression(item)}, ' for item in value)})"
+        if isinstance(value, list):
+            return self._list(value)
+        return "None" if value is None else self.read(value).name
+
+    def _list(self, values: Sequence[Any]) -> str:
+        return f"[{', '.join(map(self._expression, values))}]"
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, Symbol) or super().is_tensor(value)
+
+    def device(self, tensor: Any) -> str:
+        return mindspore.get_context("device_target").lower()
+
+    def gradient_fault(self, grad: Any, weight: Any) -> str | None:
+        return None
+
+    def updating(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def read(self, tensor: Any) -> Symbol:
+        if isinstance(tensor, Symbol):
+            return tensor
+        return Symbol(self, self._constant(tensor), self.dtype(tensor), self.shape(tensor))
+
+    def from_numpy(self, array: np.ndarray, like: Any = None) -> Symbol:
+        key = array.dtype.name, array.shape, array.tobytes()
+        name = self._constant(super().from_numpy(array), key)
+        return Symbol(self, name, array.dtype.name, array.shape)
+
+    def cast(self, tensor: Any, dtype: str) -> Symbol:
+        symbol = self.read(tensor)
+        if symbol.dtype == dtype:
+            return symbol
+        return self.emit(self.call("Cast", symbol.name, f"mindspore.{dtype}"), dtype, symbol.shape)
+
+    def assign(self, target: Any, value: Any) -> None:
+        if self.dtype(target) == "bfloat16" and self.device(target) == "cpu":
+            raise TypeError(
+                "mindspore.jit cannot write to a bfloat16 weight on the CPU: call apply_gradients "
+                "outside the compiled function"
+            )
+        self._lines.append(self.call("Assign", self.read(target).name, value.name))
+
+    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
+        results = self._statement(f"{self._constant(hook.__call__)}({self._list(grads)})")
+        return [
+            self.emit(
+                f"ops.cast({results}[{place}], mindspore.{grad.dtype}).reshape({grad.name}.shape)",
+                grad.dtype,
+                grad.shape,
+            )
+            for place, grad in enumerate(grads)
+        ]
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Any],
+        scale: Any = None,
+        totals: Sequence[Any] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
+        self._lines += [
+            "def scaled():",
+            f"    loss = {loss.name}()",
+            "    _check_loss(loss.shape)",
+            f"    return loss{factor}, loss",
+        ]
+        wanted = self._expression(tuple(weights))
+        results = self._statement(f"mindspore.value_and_grad(scaled, None, {wanted}, True)()")
+        grads = [
+            self.emit(f"{results}[1][{place}]", self.dtype(weight), weight.shape)
+            for place, weight in enumerate(weights)
+        ]
+        return self.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
+
+    def _all_reduce(self, grads: list[Any]) -> list[Any]:
+        mean = mindspore.get_auto_parallel_context("gradients_mean")
+        ranks = mindspore.communication.get_group_size()
+        totals = [self.elementwise("AllReduce", self.cast(grad, "float32")) for grad in grads]
+        return [total / ranks for total in totals] if mean else totals
+
+
+def _without_unused(lines: list[str]) -> list[str]:
+    """The compiler takes a value that nothing reads for a side effect, and warns of it."""
+    needed, kept = set(), []
+    for line in reversed(lines):
+        target = _VALUE.match(line)
+        if target is None or target[0] in needed:
+            needed.update(_VALUE.findall(line))
+            kept.append(line)
+    return kept[::-1]
+
+
+@ops.constexpr
+def _check_loss(shape):  # type: ignore[no-untyped-def]
+    if any(size not in (1, -1) for size in shape):
+        raise ValueError(
+            f"the loss must be one number, but has the shape {shape}. Take its mean or its sum."
+        )
+    return True
+
+
+def _identity(x: Any) -> Any:
+    return x
