@@ -137,10 +137,12 @@ def _warn_of_kernel_faults(optimizer: Any) -> None:
         fault = "ignores use_nesterov"
     elif isinstance(optimizer, nn.FTRL) and optimizer.l1:
         fault = "gives l1 the wrong sign"
+    elif isinstance(optimizer, nn.RMSProp) and not optimizer.centered:
+        fault = "adds epsilon outside the root for most elements"
     else:
         return
     warnings.warn(
         f"MindSpore's CPU kernel for {type(optimizer).__name__} {fault}. tlx_optim follows "
-        "MindSpore's documentation, so the run will part from the native one.",
+        "MindSpore's documentation, so the run may part from the native one.",
         stacklevel=4,
     )

@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from paddle import nn, optimizer as optim, regularizer
+from paddle import nn, regularizer
+from paddle import optimizer as optim
 
 import tlx_optim as ours
 from tlx_optim.kernels.programs import RESIDUAL
@@ -55,7 +56,11 @@ _RECIPES = {
     optim.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
-_POWERS = (("beta2_pow_acc", "beta_2", 1), ("beta1_pow_acc", "beta_1", 1), ("beta2_pow", "beta_2", 0))
+_POWERS = (
+    ("beta2_pow_acc", "beta_2", 1),
+    ("beta1_pow_acc", "beta_1", 1),
+    ("beta2_pow", "beta_2", 0),
+)
 
 
 class _Group:
