@@ -49,6 +49,12 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
     return importlib.import_module(f"tlx_optim.backends.{name}.trainer").wrap(driver)
 
 
+@outside_compilers
+def to_native_step(front: Any, *args: Any) -> None:
+    """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
+    front._update(*args)
+
+
 class Driver:
     """Does for a trainer what the user's own loop would do."""
 
@@ -69,7 +75,6 @@ class Driver:
             if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
         ]
 
-    @outside_compilers
     def update(self, grads: Sequence[Any]) -> None:
         """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
         self.check_schedules()
@@ -101,6 +106,6 @@ class Driver:
 def refuse_second_schedule(source: Any) -> None:
     if callable(source):
         raise RuntimeError(
-            f"the trainer or its scheduler set the learning rate, which already follows {source!r}. "
-            "Use one of the two: give the optimizer a number as lr, or drop that scheduler."
+            "the trainer or its scheduler set the learning rate, which already follows "
+            f"{source!r}. Use one of the two: make lr a number, or drop that scheduler."
         )

@@ -11,7 +11,7 @@ from mindspore import nn
 
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.native.takeover import as_written
-from tlx_optim.native.trainer import Driver
+from tlx_optim.native.trainer import Driver, to_native_step
 
 
 class MindSporeOptimizer(nn.Optimizer):
@@ -28,14 +28,19 @@ class MindSporeOptimizer(nn.Optimizer):
         self._show()
 
     def construct(self, gradients: Sequence[Any]) -> bool:
+        to_native_step(self, gradients)
+        return True
+
+    def _update(self, gradients: Sequence[Any]) -> None:
         if len(gradients) != len(self.parameters):
-            raise ValueError(f"got {len(gradients)} gradients for {len(self.parameters)} parameters")
+            raise ValueError(
+                f"got {len(gradients)} gradients for {len(self.parameters)} parameters"
+            )
         if (rate := self.learning_rate.asnumpy()) != self._shown:
             self._driver.set_lr(as_written(rate))
         by_weight = dict(zip(map(id, self.parameters), gradients))
         self._driver.update([by_weight.get(id(weight)) for weight in self._driver.weights()])
         self._show()
-        return True
 
     def _show(self) -> None:
         optimizer, backend = self._driver.optimizer, get_backend("mindspore")

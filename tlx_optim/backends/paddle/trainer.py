@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from tlx_optim.native.trainer import Driver
+from tlx_optim.native.trainer import Driver, to_native_step
 
 _OURS, _SCHEDULER = "tlx_optim", "LR_Scheduler"
 
@@ -33,6 +33,9 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
             self._driver.set_lr(lr)
 
     def step(self) -> None:
+        to_native_step(self)
+
+    def _update(self) -> None:
         # A GradScaler leaves it to the optimizer to skip a step that overflowed.
         if not self._get_auxiliary_var("found_inf"):
             self._driver.update([weight._grad_ivar() for weight in self._driver.weights()])
@@ -46,7 +49,9 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
     ) -> tuple[None, list[tuple[Any, Any]]]:
         """Apply the gradients that `loss.backward()` has left, as Paddle's optimizers do."""
         if any(each is not None for each in (startup_program, parameters, no_grad_set)):
-            raise ValueError("minimize() takes only the loss: the weights are the optimizer's params")
+            raise ValueError(
+                "minimize() takes only the loss: the weights are the optimizer's params"
+            )
         self.step()
         pairs = [(weight, weight._grad_ivar()) for weight in self._driver.weights()]
         return None, [pair for pair in pairs if pair[1] is not None]

@@ -74,7 +74,9 @@ class KerasOptimizer(keras.optimizers.Optimizer):
 
     def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
         if used := [name for name in _UNUSED if getattr(self, name)]:
-            raise ValueError(f"{used[0]} has no effect here: set up the tlx_optim optimizer instead")
+            raise ValueError(
+                f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
+            )
         self._require_callback()
         self.wrapped.apply_gradients(zip(grads, variables))
 
@@ -83,7 +85,9 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         self._require_callback()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
-        raise ValueError('build the optimizer with groups: tlx_optim.groups(model, {"*.bias": ...})')
+        raise ValueError(
+            'build the optimizer with groups: tlx_optim.groups(model, {"*.bias": ...})'
+        )
 
     def _require_callback(self) -> None:
         if self._driver.schedules() and not self._callback.training:

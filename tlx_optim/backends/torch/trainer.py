@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.compilers import outside_compilers
-from tlx_optim.native.trainer import Driver, refuse_second_schedule
+from tlx_optim.native.trainer import Driver, refuse_second_schedule, to_native_step
 from tlx_optim.param_groups import Settings
 from tlx_optim.rule import hyperparameters
 
@@ -32,7 +31,7 @@ class TorchOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        self._update()
+        to_native_step(self)
         return loss
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -87,7 +86,6 @@ class TorchOptimizer(torch.optim.Optimizer):
         kept = ("defaults", "param_groups", "_driver", "_shown")
         return {name: getattr(self, name) for name in kept}
 
-    @outside_compilers
     def _update(self) -> None:
         self._take_edits()
         self._driver.update([weight.grad for weight in self._driver.weights()])
