@@ -207,7 +207,8 @@ RULES = {
 }
 
 
-@whole_graphs
+# XLA gets the graph that plain tf.function runs.
+@each_of([each for each in COMPILERS if each.whole_graph and each.name != "tf.function"])
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_in_float64(compiler, name):
     def build(weights):
