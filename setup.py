@@ -18,7 +18,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["tlx_optim", "tlx_optim.*"]),
     package_data={"tlx_optim": ["py.typed"]},
-    install_requires=["numpy>=1.26", "safetensors>=0.4"],
+    install_requires=["numpy>=1.26", "safetensors>=0.8"],
     extras_require={
         "torch": ["torch>=2.6", NUMBA],
         "tensorflow": ["tensorflow>=2.18"],

@@ -8,10 +8,7 @@ before it, with the whole state already in memory. Linux only.
 """
 
 import argparse
-import ctypes
-import gc
 import math
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -19,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import tlx_optim
+from benchmarks.common import peak_extra_bytes
 from tlx_optim.backends import get_backend
 
 
@@ -39,19 +37,6 @@ def build(framework, width, depth):
 
     layers = [keras.layers.Dense(width, use_bias=False) for _ in range(depth)]
     return keras.Sequential([keras.Input((width,)), *layers])
-
-
-def resident(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def measure(call):
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # Reusing freed pages would hide part of the peak.
-    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
-    before, start = resident("VmRSS"), time.perf_counter()
-    call()
-    return resident("VmHWM") - before, time.perf_counter() - start
 
 
 def main():
@@ -77,7 +62,9 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "run.safetensors")
         for call in (tlx_optim.save, tlx_optim.load):
-            extra, seconds = measure(lambda call=call: call(path, opt, model))
+            start = time.perf_counter()
+            extra = peak_extra_bytes(lambda call=call: call(path, opt, model))
+            seconds = time.perf_counter() - start
             copies = f"{extra / state:.2f} copies"
             print(f"{call.__name__}: {extra / 1e6:.0f} MB extra, {copies}, {seconds:.1f} s")
 

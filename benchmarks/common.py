@@ -1,7 +1,11 @@
-"""The workloads, and how contenders are timed."""
+"""The workloads, and how time and memory are measured."""
 
+import ctypes
+import gc
+import re
 import statistics
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -59,3 +63,21 @@ def median_ms(steps, wait=lambda: None, rounds=5, seconds_per_round=0.08):
                 samples[name].append(time.perf_counter() - start)
                 taken += 1
     return {name: 1e3 * statistics.median(times) for name, times in samples.items()}
+
+
+def resident_bytes():
+    """The memory in use, less what the allocator merely holds on to. Linux only."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    return _status("VmRSS")
+
+
+def peak_extra_bytes(call):
+    before = resident_bytes()
+    Path("/proc/self/clear_refs").write_text("5")  # Resets this process's peak.
+    call()
+    return _status("VmHWM") - before
+
+
+def _status(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])

@@ -4,24 +4,10 @@ python -m benchmarks.memory torch
 """
 
 import argparse
-import ctypes
-import gc
-import re
-from pathlib import Path
 
 import tlx_optim
-from benchmarks.common import our_step, random_arrays, workload
+from benchmarks.common import our_step, peak_extra_bytes, random_arrays, resident_bytes, workload
 from benchmarks.step_time import FRAMEWORKS
-
-
-def status(field):
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def resident():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return status("VmRSS")
 
 
 def main():
@@ -40,16 +26,13 @@ def main():
     step = step_on(random_arrays(shapes, 0), random_arrays(shapes, 1))
     for count in range(11_000):
         if count == 1000:
-            before = resident()
+            before = resident_bytes()
         step()
-    print(f"growth over 10,000 steps: {(resident() - before) / 1e6:.2f} MB")
+    print(f"growth over 10,000 steps: {(resident_bytes() - before) / 1e6:.2f} MB")
 
     arrays = workload("large")
     step, size = step_on(*arrays), sum(array.nbytes for array in arrays[0])
-    before = resident()
-    for _ in range(5):
-        step()
-    sets = (status("VmHWM") - before) / size
+    sets = peak_extra_bytes(lambda: [step() for _ in range(5)]) / size
     print(f"peak beyond weights and gradients: {sets:.2f} sets, of which 2 are slots")
 
 

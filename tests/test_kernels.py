@@ -18,7 +18,7 @@ NATIVE = {
     "Momentum": ("_fused_sgd_", "ResourceApplyMomentum", "merged_momentum_", "SGD"),
     "Adagrad": ("_fused_adagrad_", "ResourceApplyAdagradV2", "adagrad_", "ApplyAdagradV2"),
     "Adam": ("_fused_adam_", "ResourceApplyAdam", "merged_adam_", "Adam"),
-    "AdamW": ("_fused_adamw_", "ResourceApplyAdam", "merged_adam_", "Adam"),
+    "AdamW": ("_fused_adamw_", "ResourceApplyAdam", "adamw_", "Adam"),
     "Adadelta": ("_foreach_addcmul_", "ResourceApplyAdadelta", "adadelta_", "ApplyAdadelta"),
     "Adamax": ("_foreach_maximum_", "ResourceApplyAdaMax", "adamax_", "ApplyAdaMax"),
 }

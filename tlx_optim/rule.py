@@ -26,6 +26,10 @@ _OUR_SPELLING = {
     "use_nesterov": ("nesterov",),
     "use_amsgrad": ("amsgrad",),
     "accum": ("initial_accumulator_value",),
+    "initial_accum": ("initial_accumulator_value",),
+    "initial_accumulator": ("initial_accumulator_value",),
+    "l1": ("l1_regularization_strength",),
+    "l2": ("l2_regularization_strength",),
     "learning_rate_power": ("lr_power",),
     "lamb_weight_decay": ("weight_decay",),
     "trust_coeff": ("trust_coefficient",),
@@ -35,6 +39,7 @@ _OUR_SPELLING = {
     "global_clipnorm": ("grad_clip",),
     "foreach": ("kernel",),
     "fused": ("kernel",),
+    "use_multi_tensor": ("kernel",),
 }
 
 

@@ -10,7 +10,7 @@ import traceback
 
 import torch
 
-from benchmarks import cuda as benchmark
+from benchmarks import cuda_step as benchmark
 from tests.cuda.checks import Setting, checks
 from tlx_optim.kernels.base import PATHS
 

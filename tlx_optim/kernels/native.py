@@ -72,6 +72,14 @@ def is_built_in(rule: Rule) -> bool:
     return type(rule).__module__.startswith("tlx_optim.rules.")
 
 
+def is_one_call(rule: Rule) -> bool:
+    """Whether a standard kernel computes the rule with nothing else to do or to keep."""
+    call = rule._native() if is_built_in(rule) else None
+    if call is None or call.scratch_slot:
+        return False
+    return not preparation_program(rule, call, None, decay=True).code.outputs
+
+
 class NativeKernel(Kernel):
     def __init__(self, backend: Backend, ops: type[NativeOps], job: Job) -> None:
         self._backend, self._ops, self._job = backend, ops, job

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from typing import Any
 
 import mindspore
@@ -13,14 +12,11 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import Backend, attributes, math_of
 from tlx_optim.backends.mindspore import compiled, layers, private
 from tlx_optim.backends.mindspore.native import ApplyOps
 from tlx_optim.backends.mindspore.replicas import Replicas
 from tlx_optim.backends.model import ModelTensor
-
-_WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad")
-_GRAD_TRAITS = attrgetter("shape", "dtype", "device")
 
 
 class MindSporeBackend(Replicas):
@@ -76,11 +72,10 @@ class MindSporeBackend(Replicas):
         )
 
     def assign(self, target: Any, value: Any) -> None:
-        # `set_data` would leave compiled functions on the old buffer. Assign has no bfloat16.
-        if self.dtype(target) == "bfloat16" or not target.is_contiguous():
+        # Not `set_data`, which leaves compiled functions on the old buffer. `ops.assign` is far
+        # slower, and has no bfloat16.
+        if 0 not in target.shape:
             target.copy_(value)
-        elif 0 not in target.shape:
-            ops.assign(target, value)
 
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
         return self.variable(np.full(weight.shape, value, dtype), weight)
@@ -100,8 +95,8 @@ class MindSporeBackend(Replicas):
 
     def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
         return (
-            list(map(_WEIGHT_TRAITS, weights)),
-            list(map(_GRAD_TRAITS, grads)),
+            attributes(weights, "shape", "dtype", "requires_grad"),
+            attributes(grads, "shape", "dtype", "device"),
             [tensor.is_contiguous() for tensor in (*weights, *grads)],
             self.addresses(weights),
         )

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 import paddle
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import Backend, attributes, math_of
 from tlx_optim.backends.model import ModelTensor
 from tlx_optim.backends.paddle import autograd, compiled, layers
 from tlx_optim.backends.paddle.native import PaddleOps
@@ -21,10 +21,18 @@ from tlx_optim.kernels.interpreter import Rows
 
 T = TypeVar("T")
 
-_WEIGHT_TRAITS = attrgetter("shape", "dtype", "stop_gradient")
-_GRAD_TRAITS = attrgetter("shape", "dtype")
+_HAS_DEVICES = (
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or bool(paddle.device.get_all_custom_device_type())
+)
 _serial_numbers = itertools.count()
 _Tensor, _Value = paddle.Tensor, paddle.pir.Value
+
+
+@cache
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
 
 
 class PaddleBackend(Replicas):
@@ -40,7 +48,7 @@ class PaddleBackend(Replicas):
         return isinstance(value, _Tensor) or (isinstance(value, _Value) and compiled.is_tracing())
 
     def dtype(self, tensor: Any) -> str:
-        return str(tensor.dtype).removeprefix("paddle.")
+        return _dtype_name(tensor.dtype)
 
     def shape(self, tensor: Any) -> tuple[Any, ...]:
         # The shape of selected rows is that of their values; they do not tell their height.
@@ -98,17 +106,15 @@ class PaddleBackend(Replicas):
         return super().gradient_fault(grad, weight)
 
     def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
-        dense = list(map(_Tensor.is_dense, grads))
-        if all(dense):
-            traits = list(map(_GRAD_TRAITS, grads))
-        else:
-            traits = [(self.shape(grad), grad.dtype) for grad in grads]
+        dense = all(map(_Tensor.is_dense, grads))
         return (
-            dense,
-            traits,
-            [grad.place._type() for grad in grads],
+            attributes(grads, "shape", "dtype")
+            if dense
+            else [(self.shape(g), g.dtype) for g in grads],
+            # The slowest of these to read, and of no use in a build that has only the CPU.
+            _HAS_DEVICES and [str(grad.place) for grad in grads],
             list(map(_Tensor.is_contiguous, (*weights, *grads))),
-            list(map(_WEIGHT_TRAITS, weights)),
+            attributes(weights, "shape", "dtype", "stop_gradient"),
             self.addresses(weights),
         )
 

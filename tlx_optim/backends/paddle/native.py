@@ -19,11 +19,12 @@ class PaddleOps(NativeOps):
         "nesterov": "merged_momentum_",
         "adagrad": "adagrad_",
         "adadelta": "adadelta_",
-        "adam": "merged_adam_",
-        "amsgrad": "merged_adam_",
+        "adam": "merged_adam_ or adamw_",
+        "amsgrad": "merged_adam_ or adamw_",
         "adamax": "adamax_",
     }
     with_l2 = ("momentum", "nesterov")
+    with_shrink = ("adam", "amsgrad")
 
     def _tensor(self, value: float) -> Any:
         like = self.weights[0]
@@ -91,12 +92,22 @@ class PaddleOps(NativeOps):
         beta_1: float,
         beta_2: float,
         eps: float,
+        shrink: float = 0.0,
     ) -> None:
-        powers = [self._zero_power] * len(grads)
-        _C_ops.merged_adam_(
-            self.weights, grads, [self._tensor(lr)] * len(grads), means, squares, peaks, powers,
-            powers, None, beta_1, beta_2, eps, False, True, bool(peaks),
-        )  # fmt: skip
+        rate, power, count = self._tensor(lr), self._zero_power, len(grads)
+        if shrink:
+            for weight, grad, *slots in zip(
+                self.weights, grads, means, squares, peaks or [None] * count
+            ):
+                _C_ops.adamw_(
+                    weight, grad, rate, *slots, power, power, None, None, beta_1, beta_2, eps, 1.0,
+                    shrink / lr, True, False, 1000, False, True, bool(peaks),
+                )  # fmt: skip
+        else:
+            _C_ops.merged_adam_(
+                self.weights, grads, [rate] * count, means, squares, peaks, [power] * count,
+                [power] * count, None, beta_1, beta_2, eps, False, True, bool(peaks),
+            )  # fmt: skip
         self.backend.mark_written(self.weights)
 
     amsgrad = adam

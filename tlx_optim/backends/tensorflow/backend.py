@@ -15,8 +15,9 @@ from tlx_optim.backends.base import math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
 from tlx_optim.backends.tensorflow import graphs, layers, replicas, tapes
 from tlx_optim.backends.tensorflow.native import ResourceOps
-from tlx_optim.kernels.base import Case, Offer, Unavailable
+from tlx_optim.kernels.base import PATHS, Case, Offer, Unavailable
 from tlx_optim.kernels.interpreter import Rows
+from tlx_optim.kernels.native import is_one_call
 from tlx_optim.lr.base import step_guards
 
 T = TypeVar("T")
@@ -177,6 +178,10 @@ class TensorFlowBackend(replicas.Replicas):
     def global_norm(self, tensors: Sequence[Any], order: float) -> Any:
         measure = self._global_norm if tf.executing_eagerly() else super().global_norm
         return measure(list(tensors), order)
+
+    def preference(self, case: Case) -> Sequence[str]:
+        # A native kernel that needs no pass before it is as fast as XLA's, and is not compiled.
+        return ("native", "generated", "ops") if is_one_call(case.rule) else PATHS
 
     def generated_kernel(self, case: Case) -> Offer:
         if case.irregularity:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from operator import attrgetter
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import math_of, unwrap_keras
+from tlx_optim.backends.base import attributes, math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
 from tlx_optim.backends.torch import autograd, cuda, foreach, layers, shards
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
@@ -22,8 +21,6 @@ from tlx_optim.kernels.interpreter import OpsKernel, Rows
 from tlx_optim.kernels.native import require_plain_floats
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_WEIGHT_TRAITS = attrgetter("shape", "dtype", "requires_grad", "layout")
-_GRAD_TRAITS = attrgetter("shape", "dtype", "device", "layout")
 
 
 class TorchBackend(Replicas):
@@ -74,11 +71,13 @@ class TorchBackend(Replicas):
         target.copy_(value)
 
     def write(self, target: Any, array: np.ndarray) -> None:
-        if not shards.is_sharded(target):
-            super().write(target, array)
-            return
+        # A view of the array where torch allows one: the array may be a whole embedding table.
+        source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         with self.updating():
-            shards.write(target, self.from_numpy(array))
+            if shards.is_sharded(target):
+                shards.write(target, source)
+            else:
+                target.copy_(source)
 
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
         with torch.inference_mode(False):
@@ -117,27 +116,24 @@ class TorchBackend(Replicas):
 
     def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
         # A weight that changes device gets a new address, so its device need not be read.
-        traits = list(map(_WEIGHT_TRAITS, weights)), list(map(_GRAD_TRAITS, grads))
+        traits = (
+            attributes(weights, "shape", "dtype", "requires_grad"),
+            attributes(grads, "shape", "dtype", "device"),
+        )
         if any_sharded(weights):
-            own = [shards.local(each) if shards.is_sharded(each) else each for each in weights]
-            return traits, list(map(self._memory, own)), [self._memory(g)[1:] for g in grads]
-        try:
-            return (
-                traits,
-                self.addresses(weights),
-                list(map(torch.Tensor.stride, (*weights, *grads))),
-            )
-        except RuntimeError:
-            return (
-                traits,
-                [self._memory(tensor) for tensor in weights],
-                [self._memory(grad)[1:] for grad in grads],
-            )
+            weights = [shards.local(each) if shards.is_sharded(each) else each for each in weights]
+        else:
+            # Sparse tensors are not contiguous, and some raise when asked.
+            with suppress(RuntimeError):
+                if all(map(torch.Tensor.is_contiguous, (*weights, *grads))):
+                    return traits, self.addresses(weights)
+        return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
 
-    def _memory(self, tensor: Any) -> tuple[Any, ...]:
+    def _memory(self, tensor: Any, with_address: bool = True) -> Any:
         if tensor.layout != torch.strided:
-            return ()
-        return self.extent(tensor), tensor.stride(), tensor.device
+            return tensor.layout
+        plain = with_address and type(tensor) in _PLAIN_TYPES
+        return tensor.stride(), tensor.data_ptr() if plain else tensor.device
 
     def is_model(self, value: Any) -> bool:
         return layers.is_model(value)

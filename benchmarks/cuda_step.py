@@ -1,6 +1,6 @@
 """The time of `apply_gradients` on a CUDA card, on each path, against torch's fastest mode.
 
-python -m benchmarks.cuda
+python -m benchmarks.cuda_step
 """
 
 import sys
