@@ -39,7 +39,7 @@ def measure(framework, name, arrays, kernels):
         try:
             step()
         except ValueError as error:
-            if "has no kernel" not in str(error):
+            if "has no kernel" not in str(error) and backend.native_ops is not None:
                 raise
         else:
             ours[kernel] = step
@@ -57,7 +57,7 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("framework", choices=FRAMEWORKS)
+    parser.add_argument("framework", choices=[*FRAMEWORKS, "jittor"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=OPTIMIZERS)
     parser.add_argument("--kernels", nargs="*", default=["native"], help="to time beside auto")
