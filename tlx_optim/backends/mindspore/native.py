@@ -85,22 +85,16 @@ class ApplyOps(NativeOps):
     amsgrad = adam
 
     def adamax(self, grads: Tensors, *slots: Tensors, lr: float, beta_1: float) -> None:
-        primitive = _primitive(self.names["adamax"])
-
-        def op(weight: Any, mean: Any, peak: Any, *others: Any) -> None:
-            if weight.shape:
-                primitive(weight, mean, peak, *others)
-                return
-            # This kernel refuses tensors with no axes.
-            targets = weight, mean, peak
-            vectors = [Parameter(each.reshape(1) * 1) for each in targets]
-            primitive(*vectors, *others[:-1], others[-1].reshape(1))
-            for target, vector in zip(targets, vectors):
-                ops.assign(target, vector.reshape(()))
-
-        self._each(op, grads, slots, 0.0, lr, beta_1, 1.0, 0.0)
+        self._each(_primitive(self.names["adamax"]), grads, slots, 0.0, lr, beta_1, 1.0, 0.0)
 
     def _each(self, op: Any, grads: Tensors, slots: Any, *numbers: float) -> None:
         scalars = self._tensors(*numbers)
         for grad, *targets in zip(grads, self.weights, *slots):
-            op(*targets, *scalars, grad)
+            if grad.shape:
+                op(*targets, *scalars, grad)
+                continue
+            # Some of the kernels refuse tensors with no axes.
+            vectors = [Parameter(each.reshape(1) * 1) for each in targets]
+            op(*vectors, *scalars, grad.reshape(1))
+            for target, vector in zip(targets, vectors):
+                self.backend.assign(target, vector.reshape(()))
