@@ -1,6 +1,7 @@
 """Which backends the tests run on. A framework that is missing is a failure, not a skip."""
 
 import os
+import tempfile
 
 import pytest
 
@@ -9,6 +10,9 @@ from tests.support import BACKENDS, FRAMEWORKS
 
 os.environ.pop("TL_BACKEND", None)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# MindSpore writes a report of each failed compilation to rank_0/, by default in the current folder.
+_mindspore_reports = tempfile.TemporaryDirectory()
+os.environ["MS_OM_PATH"] = _mindspore_reports.name
 
 # MindSpore cannot be imported after Paddle.
 if "mindspore" in BACKENDS:

@@ -7,6 +7,7 @@ import numpy as np
 # Jittor needs an environment of its own, where TEST_BACKENDS=jittor.
 BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore").split(",")
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
+FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor"}
 
 
 def weight(backend, values, dtype="float32"):

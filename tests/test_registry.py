@@ -1,6 +1,5 @@
 """Importing the package, and choosing a backend."""
 
-import ast
 import subprocess
 import sys
 from pathlib import Path
@@ -9,9 +8,7 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.support import apply, weight
-
-FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor", "triton"}
+from tests.support import FRAMEWORK_MODULES, apply, weight
 
 
 def python(script, **options):
@@ -21,21 +18,12 @@ def python(script, **options):
 
 
 def test_importing_loads_no_framework_prints_nothing_and_writes_nothing(tmp_path):
-    heavy = {*FRAMEWORK_MODULES, "numba", "matplotlib", "safetensors"}
+    heavy = {*FRAMEWORK_MODULES, "triton", "numba", "matplotlib", "safetensors"}
     script = "import sys, tlx_optim; tlx_optim.available_backends(); "
     script += f"assert not {heavy} & set(sys.modules)"
     root = str(Path(tlx_optim.__file__).parents[1])
     done = python(script, cwd=tmp_path, env={"HOME": str(tmp_path), "PYTHONPATH": root})
     assert (done.stdout, done.stderr, list(tmp_path.iterdir())) == ("", "", [])
-
-
-def test_only_backends_import_a_framework():
-    root = Path(tlx_optim.__file__).parent
-    for path in set(root.rglob("*.py")) - set((root / "backends").rglob("*.py")):
-        for node in ast.walk(ast.parse(path.read_text())):
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-            names += [node.module or ""] if isinstance(node, ast.ImportFrom) else []
-            assert not {name.split(".")[0] for name in names} & FRAMEWORK_MODULES - {"triton"}, path
 
 
 @pytest.mark.parametrize(

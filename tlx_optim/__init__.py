@@ -3,12 +3,16 @@
 from tlx_optim import lr
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
 from tlx_optim.catalog import create, list_optimizers
-from tlx_optim.checkpoint import Layout, LoadReport, load, save
+from tlx_optim.checkpoint.layout import Layout
+from tlx_optim.checkpoint.loading import load
+from tlx_optim.checkpoint.report import LoadReport
+from tlx_optim.checkpoint.saving import save
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config import from_config
 from tlx_optim.engine.engine import NonFiniteGradientError
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.native import from_native, to_native
+from tlx_optim.native.takeover import from_native
+from tlx_optim.native.trainer import to_native
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.param_groups import groups
 from tlx_optim.rule import Rule

@@ -9,9 +9,9 @@ from typing import Any, TypedDict
 
 from tlx_optim import arguments, catalog
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
 from tlx_optim.backends.registry import backends_in_use, environment_choice
 from tlx_optim.clip import ClipByGlobalNorm, Clips
+from tlx_optim.compilers import inside_compilers, meet_frameworks, outside_compilers
 from tlx_optim.engine import state_dict
 from tlx_optim.engine.batch import unzip
 from tlx_optim.engine.describe import config_of

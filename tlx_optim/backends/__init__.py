@@ -1,17 +1,11 @@
 """The only modules that import a framework, and the registry that loads them on demand."""
 
 from tlx_optim.backends.base import Backend, math_of
-from tlx_optim.backends.registry import (
-    available_backends,
-    backend_of,
-    get_backend,
-    register_backend,
-)
+from tlx_optim.backends.registry import available_backends, get_backend, register_backend
 
 __all__ = [
     "Backend",
     "available_backends",
-    "backend_of",
     "get_backend",
     "math_of",
     "register_backend",

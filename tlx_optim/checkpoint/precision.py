@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-
-RESIDUAL = "residual"
-_HALF = ("float16", "bfloat16")
+from tlx_optim.kernels.code import HALF_DTYPES
+from tlx_optim.kernels.programs import RESIDUAL
 
 
 def retyped(
@@ -32,7 +31,7 @@ def retyped(
     rounded = _rounded(value, wanted.dtype)
     if np.any(np.isinf(rounded) & np.isfinite(value)):
         raise _overflow(saved, wanted)
-    if wanted.dtype in _HALF and has_state:
+    if wanted.dtype in HALF_DTYPES and has_state:
         slots[RESIDUAL] = np.asarray(value - rounded, np.float32)
     return rounded
 

@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-import tlx_optim
-from tlx_optim.backends import Backend, get_backend
+from tlx_optim.backends import get_backend
 from tlx_optim.backends.devices import accelerators
+from tlx_optim.catalog import create
+from tlx_optim.testing.parity import TOLERANCE, Scenario, run, weight_error
 
 STEPS = 20
-TOLERANCE = 2e-5
 # One of each family of kernels: a plain one, one with bias correction, and one with norms.
 OPTIMIZERS = {
     "Momentum": {"lr": 0.01, "momentum": 0.9},
@@ -28,7 +27,7 @@ OPTIMIZERS = {
 
 def probe(name: str) -> dict[str, Any]:
     backend = get_backend(name)
-    errors = {optimizer: _parity_error(backend, optimizer) for optimizer in OPTIMIZERS}
+    errors = {optimizer: _parity_error(name, optimizer) for optimizer in OPTIMIZERS}
     off = [optimizer for optimizer, error in errors.items() if not error <= TOLERANCE]
     return {
         "version": backend.version(),
@@ -38,22 +37,11 @@ def probe(name: str) -> dict[str, Any]:
     }
 
 
-def _parity_error(backend: Backend, optimizer: str) -> float:
-    """The gap to the float64 reference, as a share of the distance that the weight moved."""
-    rng = np.random.default_rng(0)
-    start = rng.normal(0, 0.1, (5, 7)).astype("float32")
-    grads = rng.normal(0.5, 1, (STEPS, *start.shape)).astype("float32")
-
-    def train(on: Backend, dtype: str) -> np.ndarray:
-        weight = on.new_weight(start.astype(dtype))
-        opt = getattr(tlx_optim, optimizer)(backend=on.name, **OPTIMIZERS[optimizer])
-        for grad in grads:
-            opt.apply_gradients([(on.from_numpy(grad.astype(dtype), weight), weight)])
-        return on.to_numpy(weight)
-
-    reference = train(get_backend("numpy"), "float64")
-    gap = np.abs(train(backend, "float32") - reference).max()
-    return float(gap / np.abs(reference - start).max())
+def _parity_error(backend: str, name: str) -> float:
+    scenario, build = Scenario.of(STEPS), partial(create, name, **OPTIMIZERS[name])
+    reference = run(build(backend="numpy", kernel="ops"), scenario, "numpy", "float64")
+    outcome = run(build(backend=backend), scenario, backend, "float32")
+    return weight_error(scenario, outcome, reference)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """One update, from checked pairs to new weights.
 
 The order: check the input, resolve the learning rates, sum across replicas, look for non-finite
-gradients, clip, update. Nothing is written before the last of these.
+gradients, clip, update. Nothing is written before the last of these. While a compiler traces the
+step, `in_graph` takes over.
 """
 
 from __future__ import annotations
@@ -10,16 +11,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tlx_optim.backends import compilers
+from tlx_optim import compilers
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import backend_of, get_backend
-from tlx_optim.engine import staging
 from tlx_optim.engine.batch import Batch, select
 from tlx_optim.engine.hooks import Clipping
+from tlx_optim.engine.in_graph import GraphUpdate
 from tlx_optim.engine.plan import Plan
 from tlx_optim.engine.planner import Planner
 from tlx_optim.engine.policy import Policy
-from tlx_optim.engine.sparse import check_rows, open_sparse, with_rows
+from tlx_optim.engine.sparse import with_rows
+from tlx_optim.engine.staging import Stage
 from tlx_optim.engine.state import Counters, Store, WeightState
 from tlx_optim.param_groups import Settings
 from tlx_optim.weights import check_weights, label, named_weights
@@ -46,8 +48,10 @@ class Engine:
 
     def _start(self, backend: str | None) -> None:
         """Set what belongs to this process, and is left out of a copy."""
-        self.backend = None if backend is None else self.policy.checked_backend(get_backend(backend))
-        self.stage: staging.Stage | None = None
+        self.backend = (
+            None if backend is None else self.policy.checked_backend(get_backend(backend))
+        )
+        self.stage: Stage | None = None
         self.last_plan: Plan | None = None
         self.planner = Planner()
         self.clipping = Clipping(self.hooks, self.settings.rule._max_grad_norm())
@@ -140,10 +144,23 @@ class Engine:
         host = self.backend_for(like)
         return host.eagerly(lambda: self._stage_for(host, like)).read("loss_scale")
 
-    def _stage_for(self, backend: Backend, like: Any) -> staging.Stage:
+    def _stage_for(self, backend: Backend, like: Any) -> Stage:
         if self.stage is None:
-            self.stage = staging.Stage(backend, self.settings, self.counters, like)
+            self.stage = Stage(backend, self.settings, self.counters, like)
         return self.stage
+
+    def _enter_graph(self, backend: Backend, batch: Batch) -> Stage:
+        self.backend, self.last_plan = backend, None
+        self.store.add(batch.listed)
+        states = [self.store.states[id(state.weight)] for state in batch.active]
+        outdated = [
+            state.fit_slots(backend, self.settings.groups[state.group].rule) for state in states
+        ]
+        if any(outdated):
+            self.planner.clear()
+        stage = self._stage_for(backend, states[0].weight)
+        stage.add(states)
+        return stage
 
     # Updates
 
@@ -159,7 +176,8 @@ class Engine:
             self._apply_for_replicas(backend, list(grads), held, reduced)
             return
         if backend.trace() is not None:
-            self._apply_in_graph(backend, grads, held, reduced)
+            update = GraphUpdate(self.settings, self.policy, self.clipping, self.store)
+            update.add(backend, grads, held, reduced, self._enter_graph)
             return
         self.pull()
         plan = self.planner.plan_for(
@@ -230,46 +248,3 @@ class Engine:
                 counters.loss_scale, counters.good_steps, int(finite), max
             )
             counters.loss_scale, counters.good_steps = scale, int(good)
-
-    def _apply_in_graph(
-        self, host: Backend, grads: Sequence[Any], held: Sequence[Any], reduced: bool
-    ) -> None:
-        staging.check_policy(self.policy)
-        staging.check_rates(self.settings)
-        backend = host.graph_ops()
-        batch = select(backend, self.store, grads, list(map(backend.outside_graph, held)))
-        grads = [grads[place] for place in batch.places]
-        if not grads:
-            return
-        by_rows = self.policy.sparse == "rows"
-        check_rows(
-            self.settings,
-            batch,
-            [i for i, g in enumerate(grads) if by_rows and backend.is_sparse(g)],
-        )
-        with backend.updating():
-            weights = [state.weight for state in batch.active]
-            grads = grads if reduced else backend.reduce(grads, weights)
-            sparse = [index for index, grad in enumerate(grads) if backend.is_sparse(grad)]
-            rows = open_sparse(backend, grads, weights, sparse, by_rows=by_rows)
-            gate = backend.global_norm(grads, 2) < math.inf if self.policy.checks_finite else None
-            clipping = self.clipping
-            grads, early_norm = clipping.run_early(backend, batch, grads, has_rows=bool(rows))
-            norm = clipping.folded and clipping.folded._measure(backend.global_norm, grads)
-            stage = host.eagerly(lambda: self._enter_graph(host, batch))
-            states = [self.store.states[id(weight)] for weight in weights]
-            stage.update(states, with_rows(grads, rows), clipping.transform, norm, gate)
-            stage.count(self.policy, early_norm if norm is None else norm, gate)
-
-    def _enter_graph(self, backend: Backend, batch: Batch) -> staging.Stage:
-        self.backend, self.last_plan = backend, None
-        self.store.add(batch.listed)
-        states = [self.store.states[id(state.weight)] for state in batch.active]
-        outdated = [
-            state.fit_slots(backend, self.settings.groups[state.group].rule) for state in states
-        ]
-        if any(outdated):
-            self.planner.clear()
-        stage = self._stage_for(backend, states[0].weight)
-        stage.add(states)
-        return stage

@@ -1,4 +1,4 @@
-"""Updates inside a graph that a framework traces once and runs many times.
+"""The optimizer's state in a graph that a framework traces once and runs many times.
 
 No Python runs on later calls. So the learning rates and the counters get twins in the framework's
 variables: the graph reads and writes those, and the host copies values in and out between calls.
@@ -24,19 +24,6 @@ from tlx_optim.param_groups import Settings
 
 _COUNTERS = ("iterations", "skipped_steps", "grad_norm", "loss_scale", "good_steps")
 _NO_NORM = -1.0
-
-
-def check_policy(policy: Policy) -> None:
-    if policy.on_nonfinite == "raise":
-        raise ValueError(
-            'a compiled step cannot raise from inside its graph: use on_nonfinite="skip" and read '
-            "opt.skipped_steps"
-        )
-    if policy.kernel not in ("auto", "ops"):
-        raise ValueError(
-            f"kernel={policy.kernel!r} does not exist inside a compiled step, where the rule "
-            'becomes part of your graph: use kernel="auto"'
-        )
 
 
 def check_rates(settings: Settings) -> None:

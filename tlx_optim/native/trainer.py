@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tlx_optim import arguments
-from tlx_optim.backends.compilers import outside_compilers
+from tlx_optim.compilers import outside_compilers
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
 

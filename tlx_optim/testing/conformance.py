@@ -1,4 +1,4 @@
-"""What every backend must do. The expected values are worked out by hand."""
+"""What every backend must do, on inputs so small that the right values are plain to see."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from tlx_optim.backends import Backend, backend_of, get_backend
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import backend_of, get_backend
 from tlx_optim.catalog import create
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from tlx_optim.testing.parity import check_optimizer

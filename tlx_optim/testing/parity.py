@@ -81,12 +81,21 @@ def assert_same(
     own size. A weight that is larger than that distance is held to its size instead.
     """
     for index, name in enumerate(_TENSORS):
-        start, wanted = scenario.weights[index], reference.weights[index]
-        scale = max(_peak(wanted - start), _peak(start))
+        wanted = reference.weights[index]
+        scale = _scale(scenario.weights[index], wanted)
         _assert_close(f"the weight {name!r}", outcome.weights[index], wanted, tolerance * scale)
         for slot, values in reference.slots[index].items():
             what = f"the slot {slot!r} of {name!r}"
             _assert_close(what, outcome.slots[index][slot], values, tolerance * _peak(values))
+
+
+def weight_error(scenario: Scenario, outcome: Outcome, reference: Outcome) -> float:
+    """The least tolerance at which `assert_same` would accept the weights."""
+    runs = zip(scenario.weights, outcome.weights, reference.weights)
+    shares = [
+        _peak(end - wanted) / _scale(start, wanted) for start, end, wanted in runs if end.size
+    ]
+    return _peak(np.array(shares))
 
 
 def check_optimizer(
@@ -101,6 +110,10 @@ def check_optimizer(
     assert_same(
         scenario, run(build(backend=backend, kernel=kernel), scenario, backend, dtype), reference
     )
+
+
+def _scale(start: np.ndarray, wanted: np.ndarray) -> float:
+    return max(_peak(wanted - start), _peak(start))
 
 
 def _peak(array: np.ndarray) -> float:

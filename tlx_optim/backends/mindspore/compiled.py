@@ -14,7 +14,7 @@ from typing import Any
 import mindspore
 from mindspore import ops
 
-from tlx_optim.backends import compilers
+from tlx_optim import compilers
 from tlx_optim.backends.mindspore import private
 
 _compile_time = ops.constexpr(reuse_result=False, check=False)

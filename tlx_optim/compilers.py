@@ -2,9 +2,9 @@
 
 They would bake the learning rate and the step counts into their graph, or compile again for each
 new value. Compilers that read bytecode break their graph at a shielded function, which then runs
-as it does eagerly. Those that build one whole graph get the update from `engine.staging`.
+as it does eagerly. Those that build one whole graph get the update from `engine.in_graph`.
 
-Each framework has a module `compiled` with some of these:
+Each framework's backend has a module `compiled` with some of these:
 
 - `shield(function)` tells the compiler of one shielded function.
 - `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.

@@ -1,0 +1,108 @@
+"""The layers and the public surface that docs/architecture.md describes."""
+
+import ast
+import importlib
+import re
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+
+import tlx_optim
+from tests.support import FRAMEWORK_MODULES
+
+PACKAGE = Path(tlx_optim.__file__).parent
+SOURCES = {path.relative_to(PACKAGE).as_posix(): path for path in sorted(PACKAGE.rglob("*.py"))}
+PAGE = (Path(__file__).parents[1] / "docs/architecture.md").read_text()
+#: The patterns in the first column of the page's table of layers, from the top down.
+LAYERS = [
+    re.findall(r"`(.+?)`", cell)
+    for cell in re.findall(r"^\| (`.+?) \|", PAGE.split("## Layers")[1].split("\n## ")[0], re.M)
+]
+
+# A name here can never be taken away once it is released.
+PUBLIC = {
+    "tlx_optim": """
+        SGD Momentum Adagrad Adadelta RMSprop Adam AdamW Adamax Nadam Ftrl Adan AdanBelief Lamb LARS
+        Optimizer Rule create list_optimizers groups from_config from_native to_native lr
+        GradClip ClipGradByValue ClipGradByNorm ClipByGlobalNorm LossScale NonFiniteGradientError
+        save load Layout LoadReport Backend available_backends get_backend register_backend
+    """,
+    "tlx_optim.lr": """
+        LRScheduler Constant Linear StepDecay MultiStepDecay PiecewiseDecay ExponentialDecay
+        NaturalExpDecay InverseTimeDecay PolynomialDecay LambdaDecay CosineAnnealingDecay
+        CosineAnnealingWarmRestarts OneCycle LinearWarmup NoamDecay MultiStepLRWarmup
+        CosineAnnealingLRWarmup SchedulerWrapper ReduceOnPlateau Composed Sequential Repeat
+        from_config plot
+    """,
+    "tlx_optim.backends": "Backend math_of available_backends get_backend register_backend",
+    "tlx_optim.testing": "backend_checks check_backend check_optimizer",
+    "tlx_optim.cli": "main",
+}
+MEMBERS = {
+    tlx_optim.Optimizer: """
+        record gradient value_and_gradient apply_gradients backward step zero_grad clip_grad_norm
+        find_grad param_groups add_param_group lr current_lr grad_clip iterations skipped_steps
+        grad_norm current_loss_scale explain get_config state_dict load_state_dict
+    """,
+    tlx_optim.Rule: "convention conventions slots scalars",
+    tlx_optim.lr.LRScheduler: "get_lr step at get_config state_dict load_state_dict",
+}
+
+
+def depth(source):
+    for index, patterns in enumerate(LAYERS):
+        if any(fnmatchcase(source, each + "*" * each.endswith("/")) for each in patterns):
+            return index
+    raise AssertionError(f"{source} is in no layer of docs/architecture.md")
+
+
+def imports(node):
+    """The dotted names that a module imports when it runs, at its top or in a function."""
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        assert not node.level, "imports are absolute"
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child)
+
+
+def source_of(parts):
+    found = {"/".join(parts) + ".py", "/".join([*parts, "__init__.py"])} & SOURCES.keys()
+    return found.pop() if found else source_of(parts[:-1])
+
+
+@pytest.fixture(scope="module")
+def edges():
+    return [
+        (source, name.split("."))
+        for source, path in SOURCES.items()
+        for name in imports(ast.parse(path.read_text()))
+    ]
+
+
+def test_imports_run_downwards(edges):
+    own = [(source, source_of(parts[1:])) for source, parts in edges if parts[0] == "tlx_optim"]
+    assert own
+    assert [(source, target) for source, target in own if depth(target) < depth(source)] == []
+
+
+def test_only_backends_import_a_framework(edges):
+    importers = {source.split("/")[0] for source, parts in edges if parts[0] in FRAMEWORK_MODULES}
+    assert importers == {"backends"}
+
+
+def test_the_public_names():
+    listing = [source for source, path in SOURCES.items() if "__all__" in path.read_text()]
+    assert sorted(listing) == sorted(source_of(name.split(".")[1:]) for name in PUBLIC)
+    for name, names in PUBLIC.items():
+        module = importlib.import_module(name)
+        assert sorted(module.__all__) == sorted(names.split())
+        assert set(module.__all__) <= vars(module).keys()
+
+
+@pytest.mark.parametrize("kind", MEMBERS)
+def test_the_public_members(kind):
+    assert {name for name in dir(kind) if not name.startswith("_")} == set(MEMBERS[kind].split())
