@@ -175,6 +175,13 @@ class Backend(ABC):
             list(map(self.is_sparse, grads)),
         )
 
+    def watch(
+        self, weights: Sequence[Any], grads: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], bool]:
+        """A test of whether the weights, with later gradients, still have this fingerprint."""
+        expected = self.fingerprint(weights, grads)
+        return lambda later: self.fingerprint(weights, later) == expected
+
     def is_model(self, value: Any) -> bool:
         return False
 

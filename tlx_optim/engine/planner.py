@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 from tlx_optim.engine.plan import Plan
@@ -24,21 +24,30 @@ class _Entry:
         self._wrappers = [
             held[i] for i, weight in zip(self._places, self._weights) if held[i] is not weight
         ]
-        # The cache's key is made of their ids, which are theirs only while they live.
-        self._held = held
-        self.expected = self.fingerprint(grads)
+        self._held, self._kinds = held, list(map(type, grads))
+        self._thawed = list(map(_TRAINABLE, self._wrappers))
+        self._unchanged = plan.backend.watch(self._weights, self._present(grads))
 
-    def fingerprint(self, grads: Sequence[Any]) -> Any:
-        if len(grads) != len(self._places):
-            grads = [grads[place] for place in self._places]
-        return self.plan.backend.fingerprint(self._weights, grads), list(
-            map(_TRAINABLE, self._wrappers)
+    def is_for(self, kinds: list[type], held: Sequence[Any]) -> bool:
+        """Whether these are its weights, with gradients of its types: None for the same ones."""
+        return kinds == self._kinds and all(map(is_, held, self._held))
+
+    def serves(self, grads: Sequence[Any], settings: Settings) -> bool:
+        return (
+            self.plan.bound
+            and self._unchanged(self._present(grads))
+            and list(map(_TRAINABLE, self._wrappers)) == self._thawed
+            and self.plan.follow(settings)
         )
+
+    def _present(self, grads: Sequence[Any]) -> Sequence[Any]:
+        return grads if len(grads) == len(self._places) else [grads[i] for i in self._places]
 
 
 class Planner:
     def __init__(self) -> None:
-        self._entries: dict[Any, _Entry] = {}
+        #: The one used last comes first.
+        self._entries: list[_Entry] = []
 
     def plan_for(
         self,
@@ -47,19 +56,14 @@ class Planner:
         settings: Settings,
         make: Callable[[], Plan],
     ) -> Plan:
-        key = (*map(id, held), *map(type, grads))
-        entry = self._entries.pop(key, None)
-        if not (
-            entry is not None
-            and entry.plan.bound
-            and entry.fingerprint(grads) == entry.expected
-            and entry.plan.follow(settings)
-        ):
+        kinds = list(map(type, grads))
+        entry = next((each for each in self._entries if each.is_for(kinds, held)), None)
+        if entry is not None:
+            self._entries.remove(entry)
+        if entry is None or not entry.serves(grads, settings):
             entry = _Entry(make(), grads, held)
-            if len(self._entries) >= _CAPACITY:
-                del self._entries[next(iter(self._entries))]
-        self._entries[key] = entry
+        self._entries = [entry, *self._entries[: _CAPACITY - 1]]
         return entry.plan
 
     def clear(self, keep: Plan | None = None) -> None:
-        self._entries = {key: entry for key, entry in self._entries.items() if entry.plan is keep}
+        self._entries = [entry for entry in self._entries if entry.plan is keep]

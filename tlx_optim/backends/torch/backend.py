@@ -12,7 +12,7 @@ import torch
 from tlx_optim.backends import strides
 from tlx_optim.backends.base import attributes, math_of, unwrap_keras
 from tlx_optim.backends.model import ModelTensor
-from tlx_optim.backends.torch import autograd, cuda, foreach, layers, shards
+from tlx_optim.backends.torch import autograd, cuda, foreach, guards, layers, shards
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import Replicas, any_sharded, in_group
 from tlx_optim.kernels.base import Case, Offer
@@ -128,6 +128,19 @@ class TorchBackend(Replicas):
                 if all(map(torch.Tensor.is_contiguous, (*weights, *grads))):
                     return traits, self.addresses(weights)
         return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
+
+    def watch(
+        self, weights: Sequence[Any], grads: Sequence[Any]
+    ) -> Callable[[Sequence[Any]], bool]:
+        in_full = super().watch(weights, grads)
+        same_traits = guards.traits_guard([*weights, *grads])
+        if same_traits is None:
+            return in_full
+        addresses = self.addresses(weights)
+        return lambda later: (
+            (same_traits(*weights, *later) and self.addresses(weights) == addresses)
+            or in_full(later)
+        )
 
     def _memory(self, tensor: Any, with_address: bool = True) -> Any:
         if tensor.layout != torch.strided:
