@@ -1,4 +1,6 @@
-"""The time of the import, and of the first step with an empty and a filled kernel cache.
+"""The time of the import, and of the first steps with an empty and a filled kernel cache.
+
+Two steps are timed together, because TensorFlow builds its graph on the second.
 
 python -m benchmarks.first_step torch
 """
@@ -21,6 +23,7 @@ from benchmarks.common import our_step, workload
 backend = tlx_optim.get_backend(sys.argv[1])
 step = our_step(backend, tlx_optim.create(sys.argv[2]), *workload("many"))
 start = time.perf_counter()
+step()
 step()
 print(f"{time.perf_counter() - start:.2f} s")
 """

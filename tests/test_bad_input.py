@@ -106,6 +106,7 @@ def test_bad_arguments(name, options, message):
     ("name", "value", "message"),
     [
         ("learning_rate", 1, "Use lr"),
+        ("weight_decy", 1, "Did you mean .weight_decay"),
         ("beta_1", 2, "below 1"),
         ("kernel", "ops", "is fixed"),
         ("lr", -1, "at least 0"),

@@ -159,3 +159,7 @@ def test_the_lr_is_read_on_every_apply_and_never_advanced(backend):
     assert after(optimizer, backend, [1, 1]) == -2
     schedule.step()
     assert_array_equal([optimizer.current_lr, after(optimizer, backend, [1])], [0.5, -0.5])
+
+
+def test_ftrl_stays_finite_as_the_lr_vanishes(backend):
+    assert math.isfinite(after(tlx_optim.Ftrl(1e-40, kernel="ops"), backend, [1, 1], start=1))

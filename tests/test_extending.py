@@ -148,3 +148,15 @@ def test_the_checks_catch_a_faulty_backend(monkeypatch):
         testing.check_optimizer(partial(tlx_optim.Adam, 0.01), "leaky")
     with pytest.raises(AssertionError):
         testing.backend_checks()["nan"]("leaky")
+
+
+def test_a_rule_that_hides_its_settings_is_refused():
+    class Hidden(tlx_optim.Rule):
+        def __init__(self, size):
+            self.size = size
+
+        def update(self, ops, k, w, g):
+            return w - self.size * g
+
+    with pytest.raises(TypeError, match="keeps all its settings in fields"):
+        tlx_optim.Optimizer(Hidden(5.0))

@@ -169,3 +169,22 @@ def test_a_loss_that_reaches_nothing_leaves_the_sums_alone(framework):
 def test_the_stepping_style_needs_params():
     with pytest.raises(RuntimeError, match="params="):
         tlx_optim.SGD().backward(lambda: 0)
+
+
+def test_a_refused_step_does_not_spoil_the_next(framework):
+    w = weight(framework, [0])
+    optimizer = tlx_optim.SGD(1.0, params=[w], on_nonfinite="raise")
+    with pytest.raises(tlx_optim.NonFiniteGradientError):
+        optimizer.step(lambda: framework.math.sum(w * tensor(framework, [np.inf])))
+    optimizer.backward(lambda: framework.math.sum(w * tensor(framework, [2])))
+    assert float(optimizer.clip_grad_norm(np.inf)) == 2
+    optimizer.step()
+    assert framework.to_numpy(w) == -2
+
+
+def test_a_shared_lr_that_no_group_follows_cannot_be_set():
+    optimizer = tlx_optim.SGD(1.0, params=[np.zeros(1)])
+    optimizer.param_groups[0]["lr"] *= 0.1
+    assert optimizer.current_lr == 0.1
+    with pytest.raises(ValueError, match="every group has its own lr"):
+        optimizer.lr = 0

@@ -99,3 +99,12 @@ def test_native_kernels_are_refused(backend):
             [weight(backend, [1], "float16")],
             "float16",
         )
+
+
+@pytest.mark.parametrize("kernel", ["generated", "ops"])
+def test_an_overwritten_weight_forgets_its_residual(backend, kernel):
+    optimizer, w = tlx_optim.SGD(1.0, kernel=kernel), weight(backend, [1000, 1], "float16")
+    apply(optimizer, backend, [[0.2, np.nan]], [w], "float16")
+    backend.write(w, np.zeros(2, "float32"))
+    apply(optimizer, backend, [[0, 0]], [w], "float16")
+    assert_array_equal(backend.to_numpy(w), [0, 0])

@@ -70,6 +70,7 @@ def test_the_native_kernel_is_what_runs(framework_name, name):
 
     if framework_name == "tensorflow":
         step()
+        step()
         calls = [op.type for op in graph_of(optimizer).graph.get_operations()]
     else:
         calls = torch_calls(step) if framework_name == "torch" else python_calls(step)
@@ -90,21 +91,19 @@ def test_a_step_reads_no_tensor_on_the_host(kernel):
     assert calls["_foreach_norm"] == 2 and not calls["_local_scalar_dense"]
 
 
-@pytest.mark.parametrize("name", ["numpy", "tensorflow"])
-def test_new_numbers_need_no_new_kernel(name):
-    backend, optimizer = tlx_optim.get_backend(name), tlx_optim.Adam(0.1, kernel="generated")
-    w = weight(backend, [1])
+@pytest.mark.parametrize(("name", "decay"), [("numpy", 0.0), ("tensorflow", 1e-9)])
+def test_new_numbers_need_no_new_kernel(name, decay):
+    backend = tlx_optim.get_backend(name)
+    optimizer, w = tlx_optim.Adam(0.1, weight_decay=decay, kernel="generated"), weight(backend, [1])
     apply(optimizer, backend, [[1]], [w])
-    kernel, compilations = (
-        optimizer._engine.last_plan.buckets[0].kernel,
-        compiled.cache_info().misses,
-    )
-    optimizer.lr, optimizer.beta_1, optimizer.eps, optimizer.weight_decay = 1.0, 0.0, 1e6, 1e3
+    kernel = optimizer._engine.last_plan.buckets[0].kernel
+    compilations = compiled.cache_info().misses
+    optimizer.lr, optimizer.beta_1, optimizer.eps, optimizer.weight_decay = 1.0, 0.5, 1e6, 1e3
     apply(optimizer, backend, [[1]], [w])
     assert optimizer._engine.last_plan.buckets[0].kernel is kernel
     assert compiled.cache_info().misses == compilations
-    root = np.sqrt((0.999e-3 + 1e-3 * 901**2) / (1 - 0.999**2))
-    assert backend.to_numpy(w).item() == pytest.approx(0.9 - 901 / (root + 1e6), abs=1e-6)
+    mean, root = (0.05 + 901 / 2) / 0.75, np.sqrt((0.999e-3 + 1e-3 * 901**2) / (1 - 0.999**2))
+    assert backend.to_numpy(w).item() == pytest.approx(0.9 - mean / (root + 1e6), abs=1e-6)
 
 
 def test_explain_says_what_serves_which_weights_and_why():

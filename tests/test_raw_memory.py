@@ -253,3 +253,20 @@ def test_the_optimizer_keeps_no_gradient_alive():
     del grad
     gc.collect()
     assert watcher() is None
+
+
+def test_gradients_whose_memory_does_not_hold_their_values():
+    w, optimizer = torch.nn.Parameter(torch.ones(1)), tlx_optim.SGD(1.0)
+    for grad in (torch.ones(1), torch.tensor([3j]).conj().imag, torch._efficientzerotensor(1)):
+        optimizer.apply_gradients([(grad, w)])
+    assert w.item() == 1 - 1 + 3
+
+
+def test_mindspore_sees_that_a_recorded_weight_has_changed():
+    backend = tlx_optim.get_backend("mindspore")
+    a, b, optimizer = weight(backend, [2]), weight(backend, [3]), tlx_optim.SGD(1.0)
+    with optimizer.record():
+        stale = (a * b).sum()
+    apply(optimizer, backend, [[1]], [a])
+    with pytest.raises(RuntimeError, match="inplace"):
+        backend.to_numpy(optimizer.gradient(stale, [b])[0])

@@ -120,3 +120,31 @@ def test_a_refused_state_changes_nothing(damage, message):
     with pytest.raises(ValueError, match=message):
         optimizer.load_state_dict(state)
     assert_equal(snapshot(optimizer, NUMPY, weights), before)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.0, 0.5), (0.5, 0.0)])
+def test_a_state_saved_after_the_slots_changed_loads(before, after):
+    optimizer, w = tlx_optim.SGD(1.0, before), weight(NUMPY, [0])
+    apply(optimizer, NUMPY, [[1]], [w])
+    optimizer.momentum = after
+    resumed = tlx_optim.SGD()
+    resumed.load_state_dict(optimizer.state_dict())
+    apply(resumed, NUMPY, [[1]], [w])
+    assert w == -2
+
+
+def test_going_back_to_before_the_first_step_forgets_the_slots(tmp_path):
+    optimizer, w = tlx_optim.SGD(1.0, 0.9), weight(NUMPY, [0])
+    tlx_optim.save(tmp_path / "start", optimizer, [w])
+    for _ in range(2):
+        apply(optimizer, NUMPY, [[1]], [w])
+        assert w == -1
+        tlx_optim.load(tmp_path / "start", optimizer, [w])
+
+
+def test_groups_are_not_adopted_by_position():
+    a, b = weight(NUMPY, [0]), weight(NUMPY, [0])
+    state = tlx_optim.SGD(params=[{"params": [b]}, {"params": [a], "lr": 0}]).state_dict()
+    for params in (None, [a, b]):
+        with pytest.raises(ValueError, match="with the same groups"):
+            tlx_optim.SGD(params=params).load_state_dict(state)

@@ -9,6 +9,8 @@ from typing import Any
 from tlx_optim import arguments
 from tlx_optim.rule import is_positive
 
+_LARGEST_SCALE = 2.0**64
+
 
 @dataclass(frozen=True)
 class LossScale:
@@ -16,7 +18,7 @@ class LossScale:
 
     A step with a gradient that is not finite is skipped and multiplies the scale by
     `backoff_factor`, down to 1. Every `growth_interval` good steps in a row multiply it by
-    `growth_factor`.
+    `growth_factor`, up to 2**64.
     """
 
     initial_scale: float = 65536.0
@@ -49,7 +51,8 @@ class LossScale:
         waiting = is_positive(maximum(self.growth_interval - good_steps, 0.0))
         growth = waiting + (1 - waiting) * self.growth_factor
         factor = finite * growth + (1 - finite) * self.backoff_factor
-        return maximum(scale * factor, 1.0), good_steps * waiting
+        below_ceiling = -maximum(-scale * factor, -_LARGEST_SCALE)
+        return maximum(below_ceiling, 1.0), good_steps * waiting
 
 
 def checked_loss_scale(option: Any) -> LossScale | None:

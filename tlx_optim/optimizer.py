@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypedDict
@@ -15,7 +16,7 @@ from tlx_optim.compilers import inside_compilers, meet_frameworks, outside_compi
 from tlx_optim.engine import state_dict
 from tlx_optim.engine.batch import unzip
 from tlx_optim.engine.describe import config_of
-from tlx_optim.engine.engine import Engine
+from tlx_optim.engine.engine import Engine, NonFiniteGradientError
 from tlx_optim.engine.explain import explain
 from tlx_optim.engine.gradients import Gradients
 from tlx_optim.engine.hooks import checked_hooks
@@ -23,7 +24,14 @@ from tlx_optim.engine.policy import Policy
 from tlx_optim.engine.state import Counters
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.param_groups import LearningRate, ParamGroup, Settings, lr_value
-from tlx_optim.rule import Rule, hyperparameters, our_spelling, rule_name, unknown_argument
+from tlx_optim.rule import (
+    Rule,
+    check_rule,
+    hyperparameters,
+    our_spelling,
+    rule_name,
+    unknown_argument,
+)
 from tlx_optim.weights import named_weights
 
 
@@ -76,8 +84,7 @@ class Optimizer:
         param_sync_iter: int | None = None,
         **unknown: Any,
     ) -> None:
-        if not isinstance(rule, Rule) or not hasattr(rule, "update"):
-            raise TypeError(f"rule must be an instance of a Rule with an update(), got {rule!r}")
+        check_rule(rule)
         self._name = rule_name(rule) if type(self) is Optimizer else type(self).__name__
         for key in unknown:
             raise TypeError(unknown_argument(self._name, key, _argument_names(rule)))
@@ -159,9 +166,18 @@ class Optimizer:
 
     @outside_compilers
     def step(self, loss: Any = None) -> Any:
-        """Apply and clear what `backward` has summed. With `loss`, call `backward` first."""
+        """Apply and clear what `backward` has summed. With `loss`, call `backward` first.
+
+        If the update raises, the sums are dropped where a retry would count `loss` twice, or
+        would meet the same non-finite gradient again.
+        """
         value = None if loss is None else self.backward(loss)
-        self._apply_accumulated()
+        try:
+            self._apply_accumulated()
+        except Exception as error:
+            if loss is not None or isinstance(error, NonFiniteGradientError):
+                self._gradients.clear()
+            raise
         return value
 
     @outside_compilers
@@ -172,7 +188,7 @@ class Optimizer:
     @outside_compilers
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
         """Clip what `backward` has summed. Returns its global norm before that, as a tensor."""
-        norm = self._gradients.clip(ClipByGlobalNorm(max_norm, norm_type))
+        norm = self._gradients.clip(ClipByGlobalNorm(_finite(max_norm), norm_type))
         if self._engine.trace() is None:
             self._engine.pull().grad_norm = norm
             self._engine.push()
@@ -205,13 +221,20 @@ class Optimizer:
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
         settings = self._engine.settings
+        if not settings.shares_lr:
+            raise ValueError(
+                'every group has its own lr, so opt.lr would have no effect: set group["lr"], or '
+                "delete that key to follow opt.lr again"
+            )
         self._engine.change_settings(Settings.checked(settings.rule, lr, settings.overrides))
 
     @property
     @outside_compilers
     def current_lr(self) -> float:
+        """The value of `lr` now, or the first group's if every group has its own."""
         self._engine.require_eager("reading current_lr")
-        return lr_value(self.lr)
+        settings = self._engine.settings
+        return lr_value(settings.lr if settings.shares_lr else settings.lr_sources()[0])
 
     @property
     def grad_clip(self) -> Clips:
@@ -262,7 +285,10 @@ class Optimizer:
                 return
             if name in Options.__annotations__:
                 raise ValueError(f"{name} is fixed when the optimizer is built")
-            if our_spelling(name, _argument_names(settings.rule)):
+            # A subclass may have attributes of its own. On ours, a new one is a slip.
+            ours = type(self).__module__.startswith("tlx_optim.")
+            is_new = ours and not name.startswith("_") and not hasattr(type(self), name)
+            if is_new or our_spelling(name, _argument_names(settings.rule)):
                 raise ValueError(unknown_argument(self._name, name, _argument_names(settings.rule)))
         super().__setattr__(name, value)
 
@@ -345,6 +371,11 @@ class Optimizer:
 
 def _argument_names(rule: Rule) -> list[str]:
     return ["lr", *hyperparameters(rule), "grad_clip", *Options.__annotations__]
+
+
+def _finite(max_norm: float) -> float:
+    """An infinite threshold is the usual way to only measure the norm."""
+    return 1e300 if max_norm == math.inf else arguments.real("max_norm", max_norm, above=0)
 
 
 def _as_groups(params: Any) -> list[Any]:

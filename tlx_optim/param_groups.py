@@ -86,6 +86,10 @@ class Settings:
     def overrides(self) -> list[Mapping[str, Any]]:
         return [group.overrides for group in self.groups]
 
+    @property
+    def shares_lr(self) -> bool:
+        return any("lr" not in group.overrides for group in self.groups)
+
     def lr_sources(self) -> list[LearningRate]:
         return [group.overrides.get("lr", self.lr) for group in self.groups]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -148,6 +148,18 @@ def ratio_or_one(ops: Ops, ratio: Value, *norms: Value) -> Value:
     for norm in norms:
         ratio = ops.where(norm == 0, 1, ratio)
     return ratio
+
+
+def check_rule(rule: Any) -> None:
+    if not isinstance(rule, Rule) or not hasattr(rule, "update"):
+        raise TypeError(f"rule must be an instance of a Rule with an update(), got {rule!r}")
+    # Rules that compare equal share a traced program, and only fields are compared.
+    stray = vars(rule).keys() - hyperparameters(rule).keys()
+    if stray or not all(isinstance(value, Hashable) for value in vars(rule).values()):
+        raise TypeError(
+            f"{type(rule).__name__} must be a @dataclass(frozen=True) that keeps all its settings "
+            "in fields, as numbers, strings or tuples"
+        )
 
 
 def rule_name(rule: Rule) -> str:

@@ -108,7 +108,7 @@ class Engine:
         overrides.append({key: value for key, value in group.items() if key != "params"})
         self.change_settings(Settings.checked(self.settings.rule, self.settings.lr, overrides))
         self.store.closed |= first
-        self.backend = backend
+        self.backend, self.last_plan = backend, None
         self.store.add(
             WeightState(each, weight, backend.shape(weight), name, len(overrides) - 1)
             for name, each, weight in zip(names, held, weights)

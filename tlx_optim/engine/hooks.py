@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tlx_optim.backends.base import Backend
@@ -73,7 +73,7 @@ def _run_bare(
     backend: Backend, hook: Callable[..., Any], weights: list[Any], grads: list[Any]
 ) -> Any:
     def edit() -> None:
-        if isinstance(hook(list(weights)), list | tuple):
+        if isinstance(hook(list(weights)), list | tuple | Iterator):
             raise TypeError(
                 "a bare grad_clip function gets the weights and edits their .grad, but this one "
                 f"returned a list. {_USE_GRAD_CLIP}"

@@ -236,11 +236,13 @@ class Plan:
         return partial(map, id), set(map(id, self.weights))
 
     def _copy_aliases(self, grads: list[Any]) -> None:
-        """A gradient that is itself a weight would change while it is still being read."""
+        """Copy gradients that are weights, and would change while read, or have no memory yet."""
         identify, weights = self._identities
         if not weights.isdisjoint(identify(grads)):
             for index, identity in enumerate(list(identify(grads))):
-                if identity == 0 and 0 not in self.backend.shape(grads[index]):
-                    raise ValueError(f"the gradient of {self.batch.label(index)} has no storage")
+                if identity == 0 and (
+                    fault := self.backend.gradient_fault(grads[index], self.weights[index])
+                ):
+                    raise ValueError(f"the gradient of {self.batch.label(index)} {fault}")
                 if identity in weights:
                     grads[index] = self._conformed(index, self.backend.copy(grads[index]))

@@ -12,6 +12,7 @@ import numpy as np
 from tlx_optim import arguments, lr
 from tlx_optim.engine.engine import Engine
 from tlx_optim.engine.state import WeightState
+from tlx_optim.kernels.code import compute_dtype
 from tlx_optim.kernels.programs import RESIDUAL, slot_defaults
 from tlx_optim.param_groups import LearningRate, Settings
 from tlx_optim.rule import hyperparameters
@@ -60,9 +61,16 @@ def _export_lr(source: LearningRate) -> dict[str, Any]:
 
 
 def _export_weight(engine: Engine, state: WeightState) -> dict[str, Any]:
-    slots = {name: np.array(array) for name, array in state.loaded.items()}
-    if state.slots and engine.backend is not None:
-        slots = {name: engine.backend.to_numpy(slot) for name, slot in state.slots.items()}
+    """The slots are those of the rule as it is now, which may have changed since the last step."""
+    held, slots = state.slots or state.loaded, {}
+    first_values = engine.settings.groups[state.group].rule.slots() if held or state.count else {}
+    for name in [*first_values, *([RESIDUAL] if RESIDUAL in held else [])]:
+        if name not in held:
+            slots[name] = np.full(state.shape, first_values[name], _slot_dtype(engine, state))
+        elif state.slots and engine.backend is not None:
+            slots[name] = engine.backend.to_numpy(held[name])
+        else:
+            slots[name] = np.array(held[name])
     return {
         "name": state.name,
         "group": state.group,
@@ -70,6 +78,12 @@ def _export_weight(engine: Engine, state: WeightState) -> dict[str, Any]:
         "count": state.count,
         "slots": slots,
     }
+
+
+def _slot_dtype(engine: Engine, state: WeightState) -> str:
+    if engine.backend is None or state.weight is None:
+        return "float64"
+    return compute_dtype(engine.backend.dtype(state.weight))
 
 
 def prepare_load(name: str, engine: Engine, state: Any, held: Sequence[Any] | None) -> Commit:
@@ -214,11 +228,21 @@ def _prepare_weights(
 ) -> Commit:
     store = engine.store
     known = list(store.states.values())
+    if not saved:
+        # The saved run had not started, so every weight goes back to its start.
+        held = [state.held for state in known]
+        saved = [WeightState(None, None, state.shape, group=state.group) for state in known]
     if held is None:
         held = [state.held for state in known]
         if len(held) > len(saved) or (store.closed and len(held) < len(saved)):
             raise ValueError(f"the state has {len(saved)} weights, and this optimizer {len(held)}")
-        held, saved = _by_name(known, saved) or (held, saved)
+        named = _by_name(known, saved)
+        if named is None and len(settings.groups) != len(engine.settings.groups):
+            raise ValueError(
+                f"the state lists its weights in {len(settings.groups)} groups, which may not be "
+                "their order here. Build the optimizer with the same groups, or with named params."
+            )
+        held = named or held
     waiting = [
         dataclasses.replace(each, loaded={name: np.array(a) for name, a in each.loaded.items()})
         for each in saved[len(held) :]
@@ -255,15 +279,13 @@ def _prepare_weights(
     return commit
 
 
-def _by_name(
-    known: list[WeightState], saved: list[WeightState]
-) -> tuple[list[Any], list[WeightState]] | None:
-    """Pair by name, where both sides have the same names."""
+def _by_name(known: list[WeightState], saved: list[WeightState]) -> list[Any] | None:
+    """The weights in the order of `saved`, where both sides have the same names."""
     by_name = {state.name: state.held for state in known}
     names = [each.name for each in saved]
     if None in by_name or len(by_name) != len(names) or by_name.keys() != set(names):
         return None
-    return [by_name[name] for name in names], saved
+    return [by_name[name] for name in names]
 
 
 def _targets(

@@ -34,7 +34,9 @@ def update_program(rule: Rule, clip: Transform | None, dtype: str, *, simplify: 
     k, w, g, slots = _symbols(tracer, rule, clip)
     half = dtype in HALF_DTYPES
     if half:
-        w = w + tracer.input(2 + len(slots))
+        # A residual that does not round back to the weight is from before someone overwrote it.
+        exact = w + tracer.input(2 + len(slots))
+        w = Ops(tracer).where(tracer.apply("round", exact) == w, exact, w)
     results = rule.update(Ops(tracer), k, w, g, *slots)
     w, *new_slots = results if isinstance(results, tuple | list) else (results,)
     if len(new_slots) != len(slots):

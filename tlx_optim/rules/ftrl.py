@@ -31,8 +31,9 @@ class FtrlRule(DecayRule):
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         # The formula divides by lr. At 0 the slots take the gradient in and the weight stays.
+        # The tiny term also keeps the quotient within float32 as a schedule nears 0.
         moving = is_positive(lr)
-        return {"moving": moving, "inverse_lr": moving / (lr + (1 - moving))}
+        return {"moving": moving, "inverse_lr": moving / (lr + 1e-25)}
 
     def update(
         self, ops: Ops, k: Any, w: Value, g: Value, old_total: Value, linear: Value

@@ -30,6 +30,7 @@ class MindSporeBackend(Replicas):
     )
     native_ops = ApplyOps
     has_addresses = True
+    _has_recorded = False
 
     def __init__(self) -> None:
         # Under NumPy 2 the first operation of a process can fail, and later ones work.
@@ -46,7 +47,12 @@ class MindSporeBackend(Replicas):
         return str(tensor.dtype).lower()
 
     def device(self, tensor: Any) -> str:
-        return tensor.device.lower()
+        # A tensor moves to the accelerator only when it is first used there.
+        return (tensor.device if self._target == "CPU" else self._target).lower()
+
+    @property
+    def _target(self) -> str:
+        return mindspore.get_context("device_target")
 
     def widest_dtype(self, like: Any) -> str:
         return "float32" if self.device(like).startswith("ascend") else "float64"
@@ -124,7 +130,15 @@ class MindSporeBackend(Replicas):
     def thread_count(self) -> int:
         return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
 
+    def mark_written(self, weights: Sequence[Any]) -> None:
+        # Only an in-place operation bumps a version, and that costs more than the update. So it
+        # is done only where a graph can outlive an update: once a loss has been recorded.
+        if self._has_recorded:
+            for weight in weights:
+                weight.view(-1)[:1].mul_(1)
+
     def recording(self) -> AbstractContextManager[Any]:
+        self._has_recorded = True
         return private.recording()
 
     def gradients(
@@ -133,6 +147,19 @@ class MindSporeBackend(Replicas):
         weights: Sequence[Any],
         scale: Any = None,
         totals: Sequence[Any] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        try:
+            return self._gradients(loss, weights, scale, totals)
+        except RuntimeError as error:
+            if "top_cell" not in str(error):
+                raise
+            raise RuntimeError(
+                "MindSpore differentiates a cell with recompute() only in its own "
+                "value_and_grad: use that, and pass its gradients to apply_gradients()"
+            ) from error
+
+    def _gradients(
+        self, loss: Any, weights: Sequence[Any], scale: Any, totals: Sequence[Any] | None
     ) -> tuple[Any, list[Any]]:
         with private.recording():
             value = self.check_loss(loss() if callable(loss) else loss)

@@ -35,6 +35,8 @@ class ApplyOps(NativeOps):
     def check(cls, kernel: str, case: Case) -> None:
         if case.dtype != "float32":
             raise Unavailable(f"MindSpore's {cls.names[kernel]} is only reliable in float32")
+        if kernel == "adagrad" and case.device != "cpu":
+            raise Unavailable("off the CPU, ApplyAdagradV2 adds eps inside the root")
 
     def _tensors(self, *numbers: float) -> Tensors:
         return [self.backend.scalar(number, "float32", self.weights[0]) for number in numbers]

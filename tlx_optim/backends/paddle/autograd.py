@@ -9,6 +9,7 @@ import paddle
 
 from tlx_optim.backends.base import SECOND_PASS, Backend
 from tlx_optim.backends.paddle.replicas import in_group
+from tlx_optim.backends.recomputation import refuse_reentrant
 
 
 def backward(
@@ -24,6 +25,7 @@ def backward(
     if in_group():
         return _backward_in_group(backend, loss, weights, totals or [None] * len(weights))
     grads = paddle.grad(loss, list(weights), retain_graph=keep_graph, allow_unused=True)
+    refuse_reentrant(grads, loss.grad_fn, lambda node: node.next_functions, "Recompute")
     return backend.added_to(totals, grads)
 
 

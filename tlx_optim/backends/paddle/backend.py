@@ -162,7 +162,7 @@ class PaddleBackend(Replicas):
         return self._summed(values, np.array(grad.rows(), np.int64), weight.shape[0])
 
     def _summed(self, values: Any, places: np.ndarray, height: int) -> Any:
-        zeros = paddle.zeros([height, *values.shape[1:]], values.dtype)
+        zeros = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
         return paddle.index_add_(zeros, self.from_numpy(places, values), 0, values)
 
     def take_rows(self, tensor: Any, indices: Any) -> Any:
@@ -208,7 +208,8 @@ class PaddleBackend(Replicas):
         def copies() -> list[Any]:
             return [None if weight.grad is None else weight.grad.clone() for weight in weights]
 
-        saved = copies()
+        # A gradient may be the very `.grad` that is about to be cleared.
+        saved, grads = copies(), [grad.clone() for grad in grads]
         try:
             set_all(grads)
             hook()

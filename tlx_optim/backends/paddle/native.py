@@ -7,6 +7,7 @@ from typing import Any
 
 from paddle import _C_ops
 
+from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps
 
 Tensors = list[Any]
@@ -25,6 +26,11 @@ class PaddleOps(NativeOps):
     }
     with_l2 = ("momentum", "nesterov")
     with_shrink = ("adam", "amsgrad")
+
+    @classmethod
+    def check(cls, kernel: str, case: Case) -> None:
+        if kernel == "adamax" and case.device != "cpu":
+            raise Unavailable("off the CPU, adamax_ cannot be launched for large tensors")
 
     def _tensor(self, value: float) -> Any:
         like = self.weights[0]

@@ -193,7 +193,8 @@ class TensorFlowBackend(replicas.Replicas):
 
     def ops_kernel(self, case: Case) -> Offer:
         offer = super().ops_kernel(case)
-        return offer if case.irregularity else graphs.in_graph(offer)
+        # Never eagerly: a graph may round differently, and a resumed run must give the same bits.
+        return offer if case.irregularity else graphs.in_graph(offer, eager_runs=0)
 
     def trace(self) -> Hashable | None:
         return None if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())

@@ -22,7 +22,8 @@ T = TypeVar("T")
 class GraphKernel(Kernel):
     """Another kernel as one graph. Its numbers are an input, so it is traced only once."""
 
-    def __init__(self, kernel: Kernel, job: Job) -> None:
+    def __init__(self, kernel: Kernel, job: Job, eager_runs: int) -> None:
+        self._eager_runs = eager_runs
         self._kernel, self._device = kernel, job.weights[0].device
         self._graph: Any = None
 
@@ -34,6 +35,10 @@ class GraphKernel(Kernel):
 
     def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
         inputs = [tf.constant(np.array(scalars, np.float64)), *grads]
+        if self._eager_runs:
+            self._eager_runs -= 1
+            self._kernel.run(grads, tf.unstack(inputs[0]), global_norm)
+            return
         if global_norm is not None:
             inputs.append(global_norm)
         if self._graph is None:
@@ -56,11 +61,12 @@ class GraphKernel(Kernel):
 class XlaKernel(ProgramKernel):
     """One XLA function for each shape, called for each weight from the graph being traced.
 
-    One function for all the weights runs no faster, and takes XLA many seconds to compile.
+    One function for all the weights runs no faster, and takes XLA many seconds to compile. Terms
+    that are switched off are left out, as XLA would make a further pass over memory for them.
     """
 
     def __init__(self, backend: Backend, job: Job) -> None:
-        super().__init__(job, simplify=False)
+        super().__init__(job, simplify=True)
         self._backend = backend
 
     def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
@@ -86,11 +92,12 @@ def _xla_function(backend: Backend, code: Code, numbers: Any, inputs: Sequence[A
     return _xla_functions[key]
 
 
-def in_graph(offer: Offer) -> Offer:
+def in_graph(offer: Offer, eager_runs: int = 1) -> Offer:
+    """Tracing pays only for a plan that is used again: with layer drop, most are used once."""
     return replace(
         offer,
         description=f"{offer.description}, in one graph",
-        bind=lambda job: GraphKernel(offer.bind(job), job),
+        bind=lambda job: GraphKernel(offer.bind(job), job, eager_runs),
     )
 
 

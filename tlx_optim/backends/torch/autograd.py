@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from tlx_optim.backends.base import SECOND_PASS
+from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.backends.torch import shards
 
 
@@ -33,7 +34,13 @@ def with_grad_attributes(
 def backward(
     loss: Any, weights: Sequence[Any], totals: Sequence[Any] | None, *, keep_graph: bool
 ) -> list[Any]:
-    return _collect(loss, weights, totals, inputs=list(weights), retain_graph=keep_graph)
+    grads = _collect(loss, weights, totals, inputs=list(weights), retain_graph=keep_graph)
+    refuse_reentrant(grads, loss.grad_fn, _earlier_nodes, "CheckpointFunction")
+    return grads
+
+
+def _earlier_nodes(node: Any) -> list[Any]:
+    return [each for each, _ in node.next_functions]
 
 
 def backward_in_group(loss: Any, weights: Sequence[Any], totals: Sequence[Any] | None) -> list[Any]:

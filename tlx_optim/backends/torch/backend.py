@@ -23,6 +23,17 @@ from tlx_optim.kernels.native import require_plain_floats
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
+def _is_freed(tensor: Any) -> bool:
+    """Autograd's all-zero gradients have no memory either, but can be copied."""
+    if (
+        type(tensor) not in _PLAIN_TYPES
+        or tensor.layout != torch.strided
+        or tensor._is_zerotensor()
+    ):
+        return False
+    return bool(tensor.numel()) and not tensor.untyped_storage().size()
+
+
 class TorchBackend(Replicas):
     name = "torch"
     math = math_of(torch)
@@ -104,13 +115,15 @@ class TorchBackend(Replicas):
             return "is not a dense tensor with storage"
         if shards.is_sharded(tensor):
             return shards.weight_fault(self, tensor)
-        if type(tensor) in _PLAIN_TYPES and tensor.numel() and not tensor.untyped_storage().size():
+        if _is_freed(tensor):
             return "has had its storage freed"
         if getattr(tensor, "_fsdp_flattened", False):
             return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
         return strides.SELF_OVERLAP if strides.is_broadcast(tensor.shape, tensor.stride()) else None
 
     def gradient_fault(self, grad: Any, weight: Any) -> str | None:
+        if _is_freed(grad):
+            return "has no storage"
         fault = shards.gradient_fault(grad, weight) if any_sharded([grad, weight]) else None
         return fault or super().gradient_fault(grad, weight)
 
@@ -119,6 +132,7 @@ class TorchBackend(Replicas):
         traits = (
             attributes(weights, "shape", "dtype", "requires_grad"),
             attributes(grads, "shape", "dtype", "device"),
+            list(map(torch.Tensor.is_neg, grads)),
         )
         if any_sharded(weights):
             weights = [shards.local(each) if shards.is_sharded(each) else each for each in weights]
@@ -170,6 +184,7 @@ class TorchBackend(Replicas):
         if (
             type(tensor) in _PLAIN_TYPES
             and tensor.device == weight.device
+            and not tensor.is_neg()
             and strides.same_order(weight.shape, tensor.stride(), weight.stride())
         ):
             return tensor

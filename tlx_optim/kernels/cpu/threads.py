@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -25,14 +26,10 @@ if hasattr(os, "register_at_fork"):
 def run_on_threads(kernel: Callable[..., None], arguments: tuple[Any, ...], threads: int) -> None:
     """Call `kernel` on each thread, this one included. The calls share out the work themselves."""
     helpers = []
-    try:
+    # The pool takes no work once the interpreter is exiting. This thread then does it all.
+    with suppress(RuntimeError):
         for _ in range(threads - 1):
             helpers.append(_pool().submit(kernel, *arguments))
-    finally:
-        _finish(kernel, arguments, helpers)
-
-
-def _finish(kernel: Callable[..., None], arguments: tuple[Any, ...], helpers: list[Any]) -> None:
     try:
         kernel(*arguments)
     finally:

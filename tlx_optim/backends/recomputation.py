@@ -1,0 +1,30 @@
+"""Find activation checkpointing that hides weights from a backward pass for chosen weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+
+def refuse_reentrant(
+    grads: Sequence[Any], root: Any, earlier: Callable[[Any], Iterable[Any]], marker: str
+) -> None:
+    """Raise if a gradient is missing and a node of the graph has `marker` in its name.
+
+    The weights inside such a block are not in the graph, so they would pass for unused.
+    """
+    if root is None or all(grad is not None for grad in grads):
+        return
+    waiting, seen = [root], {}
+    while waiting:
+        node = waiting.pop()
+        key = node.node_ptr() if hasattr(node, "node_ptr") else id(node)
+        if key in seen:
+            continue
+        seen[key] = node
+        if marker in node.name():
+            raise RuntimeError(
+                "the loss passes through reentrant activation checkpointing, whose weights get "
+                "no gradient here. Checkpoint with use_reentrant=False."
+            )
+        waiting += [each for each in earlier(node) if each is not None]
