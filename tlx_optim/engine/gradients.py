@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 from typing import Any
 
 from tlx_optim.backends.base import Backend
@@ -31,6 +32,7 @@ class Gradients:
         # The tensors of a graph being traced must not meet those of another, or eager ones.
         # Within a trace, each replica has its own.
         self._by_trace: dict[Hashable | None, dict[Hashable | None, _Pending]] = {}
+        self._checked: Sequence[Any] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Gradients, (self._engine,)
@@ -42,9 +44,11 @@ class Gradients:
         if backend is not host:
             held = list(map(backend.outside_graph, held))
         weights = list(map(backend.unwrap, held))
-        check_weights(
-            backend, weights, [label(name, place) for place, (name, _) in enumerate(named)]
-        )
+        # On many small weights the check costs more than an update, which checks again anyway.
+        if len(weights) != len(self._checked) or not all(map(is_, weights, self._checked)):
+            labels = [label(name, place) for place, (name, _) in enumerate(named)]
+            check_weights(backend, weights, labels)
+            self._checked = weights
         self._engine.backend = host
         self._pending().last = None
         value, grads = self._differentiate(backend, loss, held, None)

@@ -30,7 +30,8 @@ class MindSporeBackend(Replicas):
     )
     native_ops = ApplyOps
     has_addresses = True
-    _has_recorded = False
+    #: The lists of weights whose memory was written since the last recording began.
+    _written: dict[int, Sequence[Any]] | None = None
 
     def __init__(self) -> None:
         # Under NumPy 2 the first operation of a process can fail, and later ones work.
@@ -78,10 +79,11 @@ class MindSporeBackend(Replicas):
         )
 
     def assign(self, target: Any, value: Any) -> None:
-        # Not `set_data`, which leaves compiled functions on the old buffer. `ops.assign` is far
-        # slower, and has no bfloat16.
-        if 0 not in target.shape:
+        # `set_data` would leave compiled functions on the old buffer. Assign has no bfloat16.
+        if self.dtype(target) == "bfloat16" or not target.is_contiguous():
             target.copy_(value)
+        elif 0 not in target.shape:
+            ops.assign(target, value)
 
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
         return self.variable(np.full(weight.shape, value, dtype), weight)
@@ -131,14 +133,20 @@ class MindSporeBackend(Replicas):
         return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
 
     def mark_written(self, weights: Sequence[Any]) -> None:
-        # Only an in-place operation bumps a version, and that costs more than the update. So it
-        # is done only where a graph can outlive an update: once a loss has been recorded.
-        if self._has_recorded:
-            for weight in weights:
-                weight.view(-1)[:1].mul_(1)
+        if self._written is not None:
+            self._written[id(weights)] = weights
+
+    def _bump_versions(self) -> None:
+        """Only a copy bumps a version, and that costs more than the update. So it waits until a
+        loss that was recorded before the update is differentiated after it.
+        """
+        with self.updating():
+            while self._written:
+                for weight in self._written.popitem()[1]:
+                    weight.copy_(weight)
 
     def recording(self) -> AbstractContextManager[Any]:
-        self._has_recorded = True
+        self._written = {}
         return private.recording()
 
     def gradients(
@@ -148,6 +156,8 @@ class MindSporeBackend(Replicas):
         scale: Any = None,
         totals: Sequence[Any] | None = None,
     ) -> tuple[Any, list[Any]]:
+        if not callable(loss):
+            self._bump_versions()
         try:
             return self._gradients(loss, weights, scale, totals)
         except RuntimeError as error:
