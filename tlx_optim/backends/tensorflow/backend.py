@@ -32,7 +32,7 @@ class TensorFlowBackend(replicas.Replicas):
 
     def __init__(self) -> None:
         self._recorder = tapes.Recorder()
-        self._global_norm = tf.function(super().global_norm, autograph=False, reduce_retracing=True)
+        self._global_norm = tf.function(self._norms_in_turn, autograph=False, reduce_retracing=True)
         step_guards.append(replicas.refuse_step_in_replica)
 
     def version(self) -> str:
@@ -176,8 +176,16 @@ class TensorFlowBackend(replicas.Replicas):
         return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
 
     def global_norm(self, tensors: Sequence[Any], order: float) -> Any:
-        measure = self._global_norm if tf.executing_eagerly() else super().global_norm
+        measure = self._global_norm if tf.executing_eagerly() else self._norms_in_turn
         return measure(list(tensors), order)
+
+    def _norms_in_turn(self, tensors: Sequence[Any], order: float) -> Any:
+        # Left to itself, a graph makes the float64 copies of all the gradients at once.
+        norms: list[Any] = []
+        for tensor in tensors:
+            with tf.control_dependencies(norms[-1:]):
+                norms.append(self.norm(tensor, order))
+        return self.norm(tf.stack(norms), order)
 
     def preference(self, case: Case) -> Sequence[str]:
         # A native kernel that needs no pass before it is as fast as XLA's, and is not compiled.
