@@ -20,8 +20,8 @@ setup(
     package_data={"tlx_optim": ["py.typed"]},
     install_requires=["numpy>=1.26", "safetensors>=0.8"],
     extras_require={
-        "torch": ["torch>=2.6", NUMBA],
-        "tensorflow": ["tensorflow>=2.18"],
+        "torch": ["torch>=2.13", NUMBA],
+        "tensorflow": ["tensorflow>=2.22"],
         "paddle": ["paddlepaddle>=3.3", NUMBA],
         "mindspore": ["mindspore>=2.10", NUMBA],
         "jittor": ["jittor>=1.3.11", "numpy<2"],

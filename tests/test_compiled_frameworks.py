@@ -1,5 +1,8 @@
 """What is particular to each framework's compiler."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -218,19 +221,44 @@ def test_mindspore_refusals(chosen):
     def no_scalar(x):
         return opt.step(lambda: a * x.tile((2,)))
 
-    def steps(x):
-        return opt.step(lambda: a * x)
-
-    for function, mode, message in [
-        (no_params, "ast", "build it with params="),
-        (a_part, "ast", "pass all of the optimizer's params"),
-        (swapped, "ast", "weight 0 is not a Parameter"),
-        (a_tensor, "ast", "differentiates functions"),
-        (accumulates, "ast", "cannot keep gradients"),
-        (no_scalar, "ast", "must be one number"),
-        *[(steps, "trace", "runs its first call twice")] * 2,
-        (steps, "bytecode", "copies of the weights|does not support Python 3.12"),
+    for function, message in [
+        (no_params, "build it with params="),
+        (a_part, "pass all of the optimizer's params"),
+        (swapped, "weight 0 is not a Parameter"),
+        (a_tensor, "differentiates functions"),
+        (accumulates, "cannot keep gradients"),
+        (no_scalar, "must be one number"),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=message):
-            kits.mindspore_jit(function, capture_mode=mode)[0](x)
+            kits.mindspore_jit(function)[0](x)
     assert values(chosen, [a, b]) == [0, 0]
+
+
+OTHER_CAPTURE_MODES = """
+import mindspore, numpy as np, tlx_optim
+
+backend = tlx_optim.get_backend("mindspore")
+w, x = backend.new_weight(np.zeros(1, "float32")), backend.from_numpy(np.ones(1, "float32"))
+opt = tlx_optim.SGD(1.0, params=[w])
+
+def step(x):
+    return opt.step(lambda: w * x)
+
+for mode in ("trace", "trace", "bytecode"):
+    try:
+        mindspore.jit(step, capture_mode=mode)(x)
+    except RuntimeError as error:
+        print(error)
+print(w.asnumpy())
+"""
+
+
+@on("mindspore")
+def test_mindspore_refuses_its_other_capture_modes(chosen, tmp_path):
+    # In a process of its own: after an error, the bytecode mode can go on capturing every frame.
+    script = tmp_path / "modes.py"
+    script.write_text(OTHER_CAPTURE_MODES)
+    printed = subprocess.run([sys.executable, script], capture_output=True, text=True).stdout
+    assert printed.count("runs its first call twice") == 2
+    assert "copies of the weights" in printed or "does not support Python 3.12" in printed
+    assert printed.endswith("[0.]\n")
