@@ -78,8 +78,17 @@ def test_the_native_kernel_is_what_runs(framework_name, name):
     assert (backend.to_numpy(w) < 1).all()
 
 
+def kernel_of(optimizer):
+    return optimizer._stepper.plans.plans[0].buckets[0].kernel
+
+
+def code_of(optimizer):
+    kernel = kernel_of(optimizer)
+    return getattr(kernel, "_kernel", kernel).code
+
+
 def graph_of(optimizer):
-    return optimizer._engine.last_plan.buckets[0].kernel._graph
+    return kernel_of(optimizer).graph
 
 
 @pytest.mark.parametrize("kernel", ["native", "ops"])
@@ -96,11 +105,11 @@ def test_new_numbers_need_no_new_kernel(name, decay):
     backend = tlx_optim.get_backend(name)
     optimizer, w = tlx_optim.Adam(0.1, weight_decay=decay, kernel="generated"), weight(backend, [1])
     apply(optimizer, backend, [[1]], [w])
-    kernel = optimizer._engine.last_plan.buckets[0].kernel
+    code = code_of(optimizer)
     compilations = compiled.cache_info().misses
     optimizer.lr, optimizer.beta_1, optimizer.eps, optimizer.weight_decay = 1.0, 0.5, 1e6, 1e3
     apply(optimizer, backend, [[1]], [w])
-    assert optimizer._engine.last_plan.buckets[0].kernel is kernel
+    assert code_of(optimizer) == code
     assert compiled.cache_info().misses == compilations
     mean, root = (0.05 + 901 / 2) / 0.75, np.sqrt((0.999e-3 + 1e-3 * 901**2) / (1 - 0.999**2))
     assert backend.to_numpy(w).item() == pytest.approx(0.9 - mean / (root + 1e6), abs=1e-6)

@@ -51,7 +51,7 @@ def test_the_cases_cover_every_argument():
     covered = {}
     for name, options in CASES.values():
         covered.setdefault(
-            getattr(tlx_optim, name)()._engine.settings.rule.__class__, set()
+            getattr(tlx_optim, name)()._recipe.settings.rule.__class__, set()
         ).update(options)
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))

@@ -95,27 +95,28 @@ def test_compiles_with_no_writable_home(tmp_path):
 
 
 def on_a_card(irregularity=None):
-    return Case(tlx_optim.Adam()._engine.settings.rule, "float32", "cuda:0", irregularity)
+    rule = tlx_optim.Adam()._recipe.settings.rule
+    return Case(rule, None, "float32", "float32", "cuda:0", irregularity)
 
 
 def test_a_card_gets_triton_only_on_request():
     backend = tlx_optim.get_backend("torch")
-    assert tuple(backend.preference(on_a_card())) == ("native", "ops")
-    assert 'kernel="generated"' in backend.held_back(on_a_card())["generated"]
-    assert backend.generated_kernel(on_a_card()).description == "a Triton kernel"
+    assert tuple(backend.kernels.preference(on_a_card())) == ("native", "ops")
+    assert 'kernel="generated"' in backend.kernels.held_back(on_a_card())["generated"]
+    assert backend.kernels.generated(on_a_card()).description == "a Triton kernel"
 
 
 def test_refusals_name_their_cause(monkeypatch):
     backend = tlx_optim.get_backend("torch")
     with pytest.raises(Unavailable, match="has gaps"):
-        backend.generated_kernel(on_a_card("the weight has gaps"))
+        backend.kernels.generated(on_a_card("the weight has gaps"))
     monkeypatch.setitem(sys.modules, "triton", None)
     for name in [
         name for name in sys.modules if name.endswith(("torch.launcher", "cuda.intrinsics"))
     ]:
         monkeypatch.delitem(sys.modules, name)
     with pytest.raises(Unavailable, match="pip install triton"):
-        backend.generated_kernel(on_a_card())
+        backend.kernels.generated(on_a_card())
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(Unavailable, match="unset TRITON_INTERPRET"):
-        backend.generated_kernel(on_a_card())
+        backend.kernels.generated(on_a_card())

@@ -9,12 +9,11 @@ from tlx_optim.checkpoint.report import LoadReport
 from tlx_optim.checkpoint.saving import save
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config import from_config
-from tlx_optim.engine.engine import NonFiniteGradientError
+from tlx_optim.interop.takeover import from_native
+from tlx_optim.interop.trainer import to_native
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.native.takeover import from_native
-from tlx_optim.native.trainer import to_native
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.param_groups import groups
+from tlx_optim.patterns import groups
 from tlx_optim.rule import Rule
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adagrad import Adagrad
@@ -27,6 +26,7 @@ from tlx_optim.rules.lars import LARS
 from tlx_optim.rules.nadam import Nadam
 from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.sgd import SGD, Momentum
+from tlx_optim.step.update import NonFiniteGradientError
 
 __version__ = "0.1.0"
 

@@ -19,8 +19,9 @@ def real(
     above: float | None = None,
     at_most: float | None = None,
     below: float | None = None,
+    finite: bool = True,
 ) -> float:
-    """Return `value` as a finite float within the given bounds."""
+    """Return `value` as a float within the given bounds. A NaN is never one."""
     if type(value) is not float and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
@@ -29,8 +30,8 @@ def real(
         number = float(value)
     except OverflowError:
         number = -math.inf if value < 0 else math.inf
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {number}")
+    if not math.isfinite(number) and (finite or math.isnan(number)):
+        raise ValueError(f"{name} must be {'finite' if finite else 'a number'}, got {number}")
     if at_least is not None and number < at_least:
         raise ValueError(f"{name} must be at least {at_least}, got {value}")
     if above is not None and number <= above:

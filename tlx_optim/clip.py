@@ -12,9 +12,10 @@ from typing import Any
 from tlx_optim import arguments
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import backend_of
-from tlx_optim.kernels.programs import clip_program
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.weights import check_float, check_tensor
+from tlx_optim.ir.programs import clip_program
+from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.kernels.choice import kernels_of
+from tlx_optim.model.weights import check_float, check_tensor
 
 _NORM_GUARD = 1e-6
 
@@ -52,11 +53,11 @@ class TracedClip(GradClip):
         for place in places:
             check_tensor(backend, result[place], f"gradient {place}")
             check_float(backend, result[place], f"gradient {place}")
-            if backend.is_sparse(result[place]):
+            if backend.sparse.is_sparse(result[place]):
                 raise TypeError(f"gradient {place} is sparse: pass the clip as grad_clip= instead")
         present = [result[place] for place in places]
         with backend.updating():
-            norm = self._measure(backend.global_norm, present)
+            norm = self._measure(backend.norms.global_norm, present)
             for place, clipped in zip(places, self._apply(backend, present, norm)):
                 result[place] = backend.cast(clipped, backend.dtype(result[place]))
         return result
@@ -74,22 +75,29 @@ class TracedClip(GradClip):
         clipped: dict[int, Any] = {}
         for places in alike.values():
             column = [grads[place] for place in places]
-            results = backend.execute(
+            results = kernels_of(backend).execute(
                 program.code, [column, column], program.scalars({}), global_norm
             )
             clipped.update(zip(places, results))
         return [clipped[place] for place in range(len(grads))]
 
     def _config(self: Any) -> dict[str, Any]:
-        # JSON has no infinity.
-        fields = dataclasses.asdict(self).items()
-        return {"type": type(self).__name__} | {k: "inf" if v == math.inf else v for k, v in fields}
+        return {"type": type(self).__name__} | without_infinities(dataclasses.asdict(self))
 
     def _set(self, name: str, **bounds: float) -> None:
-        object.__setattr__(self, name, arguments.real(name, getattr(self, name), **bounds))
+        """An infinite threshold is no limit, and is the usual way to only measure the norm."""
+        value = arguments.real(name, getattr(self, name), finite=False, **bounds)
+        object.__setattr__(self, name, value)
+
+
+def without_infinities(config: dict[str, Any]) -> dict[str, Any]:
+    """JSON has no infinity, so a config holds it as text."""
+    return {key: str(x) if type(x) is float and math.isinf(x) else x for key, x in config.items()}
 
 
 def _shrunk(ops: Ops, g: Value, norm: Value, threshold: float) -> Value:
+    if threshold == math.inf:
+        return g
     return ops.minimum(threshold / (norm + _NORM_GUARD), 1) * g
 
 
@@ -101,8 +109,8 @@ class ClipGradByValue(TracedClip):
     clip_max: float = 1.0
 
     def __post_init__(self) -> None:
-        self._set("clip_min")
-        self._set("clip_max", at_least=self.clip_min)
+        self._set("clip_min", below=math.inf)
+        self._set("clip_max", at_least=self.clip_min, above=-math.inf)
 
     def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
         return ops.minimum(ops.maximum(g, self.clip_min), self.clip_max)

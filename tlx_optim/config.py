@@ -15,8 +15,8 @@ from tlx_optim.clip import BUILT_IN_CLIPS
 from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
+from tlx_optim.model.weights import named_weights
 from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.weights import named_weights
 
 _CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
 _NOT_FOR_GROUPS = {"grad_clip", *Options.__annotations__} - {"convention"}

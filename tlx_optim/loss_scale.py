@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim import arguments
-from tlx_optim.rule import is_positive
+from tlx_optim.scalars import maximum, minimum, where
 
 _LARGEST_SCALE = 2.0**64
 
@@ -40,19 +39,12 @@ class LossScale:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-    def _next(
-        self, scale: Any, good_steps: Any, finite: Any, maximum: Callable[[Any, float], Any]
-    ) -> tuple[Any, Any]:
-        """The scale and the run of good steps after a step. `finite` is 1 or 0.
-
-        There is no branch, so that a compiled step can do the same to tensors.
-        """
-        good_steps = (good_steps + 1) * finite
-        waiting = is_positive(maximum(self.growth_interval - good_steps, 0.0))
-        growth = waiting + (1 - waiting) * self.growth_factor
-        factor = finite * growth + (1 - finite) * self.backoff_factor
-        below_ceiling = -maximum(-scale * factor, -_LARGEST_SCALE)
-        return maximum(below_ceiling, 1.0), good_steps * waiting
+    def _next(self, scale: Any, good_steps: Any, finite: Any) -> tuple[Any, Any]:
+        """The scale and the run of good steps after a step."""
+        good_steps = where(finite, good_steps + 1, 0)
+        grows = good_steps >= self.growth_interval
+        factor = where(finite, where(grows, self.growth_factor, 1), self.backoff_factor)
+        return maximum(minimum(scale * factor, _LARGEST_SCALE), 1.0), where(grows, 0, good_steps)
 
 
 def checked_loss_scale(option: Any) -> LossScale | None:

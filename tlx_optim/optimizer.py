@@ -3,27 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypedDict
 
 from tlx_optim import arguments, catalog
+from tlx_optim.aliases import Gradient, Param, Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import backends_in_use, environment_choice
+from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
+from tlx_optim.backends.registry import backends_in_use, environment_choice, get_backend
 from tlx_optim.clip import ClipByGlobalNorm, Clips
-from tlx_optim.compilers import inside_compilers, meet_frameworks, outside_compilers
-from tlx_optim.engine import state_dict
-from tlx_optim.engine.batch import unzip
-from tlx_optim.engine.describe import config_of
-from tlx_optim.engine.engine import Engine, NonFiniteGradientError
-from tlx_optim.engine.explain import explain
-from tlx_optim.engine.gradients import Gradients
-from tlx_optim.engine.hooks import checked_hooks
-from tlx_optim.engine.policy import Policy
-from tlx_optim.engine.state import Counters
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.param_groups import LearningRate, ParamGroup, Settings, lr_value
+from tlx_optim.model.weights import named_weights
+from tlx_optim.param_groups import ParamGroup, add_group, add_params
 from tlx_optim.rule import (
     Rule,
     check_rule,
@@ -32,7 +25,25 @@ from tlx_optim.rule import (
     rule_name,
     unknown_argument,
 )
-from tlx_optim.weights import named_weights
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.clipping import checked_hooks
+from tlx_optim.step.describe import config_of
+from tlx_optim.step.explain import explain
+from tlx_optim.step.gradients import Gradients
+from tlx_optim.step.pairs import unzip
+from tlx_optim.step.recipe import Policy, Recipe
+from tlx_optim.step.restore import prepare_load
+from tlx_optim.step.settings import (
+    LearningRate,
+    Settings,
+    checked_lr,
+    lr_value,
+    refuse_weights_as_lr,
+)
+from tlx_optim.step.state import NO_NORM, Counters, Store
+from tlx_optim.step.state_dict import export
+from tlx_optim.step.stepper import Stepper
+from tlx_optim.step.update import NonFiniteGradientError
 
 
 class Options(TypedDict, total=False):
@@ -90,16 +101,26 @@ class Optimizer:
             raise TypeError(unknown_argument(self._name, key, _argument_names(rule)))
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
-        self._engine = Engine(
-            Settings.checked(rule, lr, [{}]),
-            checked_hooks(grad_clip),
-            Policy.checked(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter),
-            environment_choice() if backend is None else backend,
+        settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
+        policy = Policy(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter)  # type: ignore[arg-type]
+        name = environment_choice() if backend is None else backend
+        self._store = Store(
+            None if name is None else policy.checked_backend(get_backend(name)),
+            policy.loss_scale.initial_scale if policy.loss_scale else 1.0,
         )
-        self._gradients = Gradients(self._engine)
+        self._recipe = Recipe(settings, hooks, policy)
+        self._stepper = Stepper(self._recipe, self._store)
+        self._gradients = Gradients(self._stepper)
+        self._views: list[ParamGroup] = []
         meet_frameworks()
-        for group in _as_groups(params):
-            self._engine.add_group(group)
+        if params is not None:
+            add_params(self._stepper, params)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # Python itself would only say that there are two values for lr.
+        if args and "lr" in kwargs and list(inspect.signature(cls.__init__).parameters)[1] == "lr":
+            refuse_weights_as_lr(args[0])
+        return super().__new__(cls)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -113,7 +134,7 @@ class Optimizer:
 
         TensorFlow and MindSpore need it. Elsewhere it does nothing.
         """
-        return self._on_each_backend(lambda backend: backend.recording())
+        return self._on_each_backend(lambda backend: backend.autodiff.recording())
 
     @outside_compilers
     def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
@@ -127,7 +148,7 @@ class Optimizer:
         return grads if return_grad else None
 
     @outside_compilers
-    def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Any, list[Any]]:
+    def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Tensor, list[Gradient]]:
         """The loss that `fn` returns, and its gradients as `gradient` gives them."""
         return self._differentiate(inside_compilers(fn), weights)
 
@@ -143,10 +164,9 @@ class Optimizer:
         loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
         if pairs is not None:
-            self._engine.apply(*pairs)
-            self._gradients.forget_last()
+            self._stepper.step(*pairs, then=self._gradients.forget_last)
         elif self._gradients.has_accumulated():
-            self._apply_accumulated()
+            self._gradients.apply_accumulated()
         else:
             raise RuntimeError(
                 "there are no gradients to apply: pass (gradient, weight) pairs, or call "
@@ -171,11 +191,12 @@ class Optimizer:
         If the update raises, the sums are dropped where a retry would count `loss` twice, or
         would meet the same non-finite gradient again.
         """
-        value = None if loss is None else self.backward(loss)
+        before = self._gradients.mark()
         try:
-            self._apply_accumulated()
-        except Exception as error:
-            if loss is not None or isinstance(error, NonFiniteGradientError):
+            value = None if loss is None else self.backward(loss)
+            self._gradients.apply_accumulated()
+        except BaseException as error:
+            if self._gradients.mark() is not before or isinstance(error, NonFiniteGradientError):
                 self._gradients.clear()
             raise
         return value
@@ -188,100 +209,99 @@ class Optimizer:
     @outside_compilers
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
         """Clip what `backward` has summed. Returns its global norm before that, as a tensor."""
-        norm = self._gradients.clip(ClipByGlobalNorm(_finite(max_norm), norm_type))
-        if self._engine.trace() is None:
-            self._engine.pull().grad_norm = norm
-            self._engine.push()
+        max_norm = arguments.real("max_norm", max_norm, above=0, finite=False)
+        norm = self._gradients.clip(ClipByGlobalNorm(max_norm, norm_type))
+        if self._store.trace() is None:
+            self._store.cells.grad_norm.set(norm)
         return norm
 
     @outside_compilers
-    def find_grad(self, weight: Any) -> Any:
+    def find_grad(self, weight: Param) -> Gradient:
         """What `backward` has summed for `weight`, or None."""
         return self._gradients.accumulated(weight)
 
     @property
     def param_groups(self) -> list[ParamGroup]:
         """Each group as a live mapping of "params", "lr", "lr_scale" and the hyperparameters."""
-        return [
-            ParamGroup(self._engine, index) for index in range(len(self._engine.settings.groups))
-        ]
+        count = len(self._recipe.settings.groups)
+        self._views += [ParamGroup(self._stepper, i) for i in range(len(self._views), count)]
+        return self._views[:count]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Add a dict of "params" and the settings to override. Its weights start at step 1."""
-        self._engine.add_group(group)
+        add_group(self._stepper, group)
 
     # Settings and counters
 
     @property
     def lr(self) -> LearningRate:
         """The learning rate, schedule or function that groups share."""
-        return self._engine.settings.lr
+        return self._recipe.settings.lr
 
     @lr.setter
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
-        settings = self._engine.settings
+        settings = self._recipe.settings
         if not settings.shares_lr:
             raise ValueError(
                 'every group has its own lr, so opt.lr would have no effect: set group["lr"], or '
                 "delete that key to follow opt.lr again"
             )
-        self._engine.change_settings(Settings.checked(settings.rule, lr, settings.overrides))
+        self._set_settings(settings._replace(lr=checked_lr(lr)))
 
     @property
     @outside_compilers
     def current_lr(self) -> float:
         """The value of `lr` now, or the first group's if every group has its own."""
-        self._engine.require_eager("reading current_lr")
-        settings = self._engine.settings
+        self._store.require_eager("reading current_lr")
+        settings = self._recipe.settings
         return lr_value(settings.lr if settings.shares_lr else settings.lr_sources()[0])
 
     @property
     def grad_clip(self) -> Clips:
-        hooks = self._engine.hooks
+        hooks = self._recipe.clipping.hooks
         return list(hooks) if len(hooks) > 1 else next(iter(hooks), None)
 
     @grad_clip.setter
     def grad_clip(self, grad_clip: Clips) -> None:
-        self._engine.change_hooks(checked_hooks(grad_clip))
+        self._recipe.set_hooks(checked_hooks(grad_clip))
 
     @property
     def iterations(self) -> int:
         """The updates made so far."""
-        return self._counters().iterations
+        return int(self._counters().iterations)
 
     @property
     def skipped_steps(self) -> int:
         """The updates left out because a gradient was not finite."""
-        return self._counters().skipped_steps
+        return int(self._counters().skipped_steps)
 
     @property
     def grad_norm(self) -> float | None:
         """The norm that the last global clip measured, before clipping; None if there was none."""
-        norm = self._counters().grad_norm
-        return None if norm is None else float(norm)
+        norm = float(self._counters().grad_norm)
+        return None if norm == NO_NORM else norm
 
     @property
     def current_loss_scale(self) -> float:
-        return self._counters().loss_scale
+        return float(self._counters().loss_scale)
 
     def explain(self) -> str:
         """The backend, the device, and which kernel serves which weights and why."""
-        return explain(self._name, self._engine)
+        last = next(iter(self._stepper.plans.plans), None)
+        return explain(self._name, self._recipe, self._store, last)
 
     def __getattr__(self, name: str) -> Any:
-        if "_engine" in vars(self) and name in hyperparameters(self._engine.settings.rule):
-            return getattr(self._engine.settings.rule, name)
+        if "_recipe" in vars(self) and name in hyperparameters(self._recipe.settings.rule):
+            return getattr(self._recipe.settings.rule, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_engine" in vars(self):
-            settings = self._engine.settings
+        if "_recipe" in vars(self):
+            settings = self._recipe.settings
             if name in hyperparameters(settings.rule):
                 rule = dataclasses.replace(settings.rule, **{name: value})
-                self._engine.change_settings(
-                    Settings.checked(rule, settings.lr, settings.overrides)
-                )
+                self._set_settings(Settings.checked(rule, settings.lr, settings.overrides))
                 return
             if name in Options.__annotations__:
                 raise ValueError(f"{name} is fixed when the optimizer is built")
@@ -293,7 +313,7 @@ class Optimizer:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        settings = {"lr": self.lr, **hyperparameters(self._engine.settings.rule)}
+        settings = {"lr": self.lr, **hyperparameters(self._recipe.settings.rule)}
         return f"{self._name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
 
     # State
@@ -304,11 +324,22 @@ class Optimizer:
             raise ValueError(
                 f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
             )
-        return config_of(self._name, self._engine)
+        return config_of(self._name, self._recipe, self._store)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Settings, schedule positions, counts and slots, as plain data and NumPy arrays."""
-        return state_dict.export(self._name, self._engine)
+    def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
+        """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.
+
+        With `as_tensors` the slots are the framework's tensors instead, which its own loader takes:
+        `torch.load` refuses NumPy arrays.
+        """
+        state, backend = export(self._name, self._recipe, self._store), self._store.backend
+        self._gradients.warn_if_left_out("the state")
+        if arguments.flag("as_tensors", as_tensors):
+            for entry in filter(lambda entry: entry["slots"], state["weights"]):
+                if backend is None:
+                    raise ValueError("as_tensors needs a framework: pass backend= or params=")
+                entry["slots"] = {k: backend.from_numpy(v) for k, v in entry["slots"].items()}
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a `state_dict()`, of any backend. A state that is refused changes nothing.
@@ -318,71 +349,53 @@ class Optimizer:
         self._prepare_load(state, None)()
 
     def _prepare_load(
-        self, state: Mapping[str, Any], weights: Sequence[Any] | None
+        self, state: Mapping[str, Any], params: Sequence[Param] | None
     ) -> Callable[[], None]:
-        load = state_dict.prepare_load(self._name, self._engine, state, weights)
+        load = prepare_load(self._name, self._stepper, state, params)
 
         def commit() -> None:
-            load()
-            self._gradients.clear()
+            with uninterrupted():
+                load()
+                self._gradients.clear()
 
         return commit
 
     @outside_compilers
     def _counters(self) -> Counters:
-        self._engine.require_eager("reading an optimizer's state")
-        return self._engine.pull()
+        self._store.require_eager("reading an optimizer's state")
+        return self._store.counters()
 
-    def _tracked_weights(self) -> list[Any]:
-        """The unwrapped weights, in the order of `state_dict()["weights"]`."""
-        return [state.weight for state in self._engine.store.states.values()]
+    def _set_settings(self, settings: Settings) -> None:
+        self._store.require_eager("changing an optimizer's settings")
+        self._recipe.set_settings(settings)
 
     @contextmanager
     def _on_each_backend(
         self, context: Callable[[Backend], AbstractContextManager[Any]]
     ) -> Iterator[None]:
         """Before the first weight is seen, any framework that is imported may be the one."""
-        backend = self._engine.backend
+        backend = self._store.backend
         with ExitStack() as stack:
             for each in backends_in_use() if backend is None else [backend]:
                 stack.enter_context(context(each))
             yield
 
-    def _differentiate(self, loss: Any, weights: Any) -> tuple[Any, list[Any]]:
-        store = self._engine.store
+    def _differentiate(self, loss: Any, weights: Any) -> tuple[Tensor, list[Gradient]]:
+        store = self._store
         if weights is not None:
             return self._gradients.fresh(loss, named_weights(weights, "weights"))
         if not store.closed:
             raise TypeError("pass the weights, or build the optimizer with params=")
         return self._gradients.fresh(
-            loss, [(state.name, state.held) for state in store.states.values()]
+            loss, [(record.name, record.param) for record in store.records.values()]
         )
-
-    def _apply_accumulated(self) -> None:
-        self._engine.apply(*self._gradients.settle("step"), reduced=True)
-        self._gradients.clear()
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         if not callable(closure):
             raise TypeError(f"closure must be a function with no arguments, got {closure!r}")
-        with self._on_each_backend(lambda backend: backend.gradients_enabled()):
+        with self._on_each_backend(lambda backend: backend.autodiff.gradients_enabled()):
             return closure()
 
 
 def _argument_names(rule: Rule) -> list[str]:
     return ["lr", *hyperparameters(rule), "grad_clip", *Options.__annotations__]
-
-
-def _finite(max_norm: float) -> float:
-    """An infinite threshold is the usual way to only measure the norm."""
-    return 1e300 if max_norm == math.inf else arguments.real("max_norm", max_norm, above=0)
-
-
-def _as_groups(params: Any) -> list[Any]:
-    if params is None:
-        return []
-    if isinstance(params, Iterator):
-        params = list(params)
-    if isinstance(params, list | tuple) and any(isinstance(item, Mapping) for item in params):
-        return list(params)
-    return [params if isinstance(params, Mapping) and "params" in params else {"params": params}]

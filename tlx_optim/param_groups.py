@@ -2,169 +2,108 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.lr.checks import scalar
-from tlx_optim.rule import Rule, hyperparameters, rule_name, unknown_argument
-from tlx_optim.weights import named_weights
-
-#: A number, an `LRScheduler`, or any function with no arguments.
-LearningRate = float | Callable[[], float]
-
-_SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm")
+from tlx_optim.model.weights import check_weights, label, named_weights
+from tlx_optim.rule import hyperparameters
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.doubts import warn
+from tlx_optim.step.settings import Group
+from tlx_optim.step.state import Record
+from tlx_optim.step.stepper import Stepper
 
 
-def groups(model: Any, patterns: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Groups for `params=`, from shell-style patterns over the names of the model's weights.
+def add_params(stepper: Stepper, params: Any) -> None:
+    """Add the groups that `params=` stands for."""
+    if isinstance(params, Iterator):
+        params = list(params)
+    if isinstance(params, Mapping) and "params" in params:
+        params = [params]
+    if not (isinstance(params, list | tuple) and any(isinstance(x, Mapping) for x in params)):
+        params = [{"params": params}]
+    for group in params:
+        add_group(stepper, group)
+    if not stepper.store.records:
+        raise ValueError("params holds no weights. If it is an iterator, it may be used up.")
 
-    A weight takes the settings of the last pattern that matches it. Those that none matches come
-    first, in a group with no overrides. `model` may also be a dict of name to weight.
-    """
-    if not isinstance(patterns, Mapping):
-        raise TypeError(f"patterns must be a dict of pattern to settings, got {patterns!r}")
-    weights = {name: weight for name, weight in named_weights(model, "model") if name is not None}
-    if not weights:
-        raise TypeError("patterns need names: pass a model, or a dict of name to weight")
-    winners: dict[str, str | None] = dict.fromkeys(weights)
-    for pattern, settings in patterns.items():
-        if not isinstance(settings, Mapping) or "params" in settings:
-            raise TypeError(f"the pattern {pattern!r} needs a dict of settings, got {settings!r}")
-        matches = [name for name in weights if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
-            raise ValueError(
-                f"the pattern {pattern!r} matches no weight. "
-                f"{arguments.suggestion(pattern, weights)}"
+
+def add_group(stepper: Stepper, group: Mapping[str, Any]) -> None:
+    recipe, store = stepper.recipe, stepper.store
+    if not isinstance(group, Mapping) or "params" not in group:
+        raise TypeError('a group is a dict with "params" and the settings to override')
+    source = group["params"]
+    may_be_empty = isinstance(source, Sequence | Mapping | Iterator)
+    named = named_weights(source, "a group's params", may_be_empty=may_be_empty)
+    if not named and isinstance(source, Iterator):
+        warn("a group's params is an iterator that holds no weights: it may have been used up")
+    if store.waiting:
+        raise RuntimeError("add groups before load_state_dict(), as the saved run had them")
+    store.require_eager("changing an optimizer's settings")
+    first = not store.closed and not store.records
+    settings = recipe.settings
+    groups = [] if first else list(settings.groups)
+    groups.append(
+        Group({}, settings.rule).edited({k: v for k, v in group.items() if k != "params"})
+    )
+    backend = stepper.backend_for(named[0][1]) if named else store.backend
+    records: list[Record] = []
+    if named and backend:
+        weights = [backend.unwrap(param) for _, param in named]
+        labels = [label(name, place) for place, (name, _) in enumerate(named)]
+        check_weights(backend, weights, labels)
+        for (name, param), weight, what in zip(named, weights, labels):
+            if id(weight) in store.records:
+                raise ValueError(f"{what} of this group is already in another group")
+            index = len(store.records) + len(records)
+            records.append(
+                Record(param, weight, backend.shape(weight), index, name, len(groups) - 1)
             )
-        winners.update(dict.fromkeys(matches, pattern))
-    built = [
-        {
-            "params": {name: weights[name] for name in weights if winners[name] == pattern},
-            **settings,
-        }
-        for pattern, settings in [(None, {}), *patterns.items()]
-    ]
-    return [group for group in built if group["params"]]
-
-
-def checked_lr(lr: Any) -> LearningRate:
-    if hasattr(lr, "parameters") or isinstance(lr, Iterator | list | dict):
-        raise TypeError("the first argument is lr. Pass weights as params=, or not at all.")
-    if hasattr(lr, "optimizer") and hasattr(lr, "step"):
-        raise TypeError("a torch scheduler needs a torch optimizer: see tlx_optim.to_native")
-    return lr if callable(lr) else arguments.real("lr", lr, at_least=0)
-
-
-def lr_value(lr: LearningRate) -> float:
-    return arguments.real("lr", scalar("lr", lr()), at_least=0) if callable(lr) else lr
-
-
-@dataclasses.dataclass(frozen=True)
-class GroupSettings:
-    """What a group overrides, and what follows from that."""
-
-    overrides: Mapping[str, Any]
-    rule: Rule
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """An optimizer's rule and learning rate, and each group's. A change makes a new one."""
-
-    rule: Rule
-    lr: LearningRate
-    groups: tuple[GroupSettings, ...]
-
-    @classmethod
-    def checked(cls, rule: Rule, lr: Any, overrides: Sequence[Mapping[str, Any]]) -> Settings:
-        return cls(rule, checked_lr(lr), tuple(_group_settings(rule, each) for each in overrides))
-
-    @property
-    def overrides(self) -> list[Mapping[str, Any]]:
-        return [group.overrides for group in self.groups]
-
-    @property
-    def shares_lr(self) -> bool:
-        return any("lr" not in group.overrides for group in self.groups)
-
-    def lr_sources(self) -> list[LearningRate]:
-        return [group.overrides.get("lr", self.lr) for group in self.groups]
-
-    def rates(self) -> list[float]:
-        """Each group's learning rate now. A function that groups share is called once."""
-        sources = self.lr_sources()
-        values = {key: lr_value(lr) for key, lr in {id(lr): lr for lr in sources}.items()}
-        return [
-            values[id(lr)] * group.overrides.get("lr_scale", 1.0)
-            for lr, group in zip(sources, self.groups)
-        ]
-
-
-def _group_settings(rule: Rule, overrides: Mapping[str, Any]) -> GroupSettings:
-    fields = hyperparameters(rule)
-    for key in overrides:
-        if key in _SPANS_ALL_GROUPS:
-            raise ValueError(f"{key} spans all groups: set it on the optimizer")
-        if key not in (*fields, "lr", "lr_scale"):
-            known = ["params", "lr", "lr_scale", *fields]
-            raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
-    if "lr" in overrides and "lr_scale" in overrides:
-        raise ValueError("a group takes lr, which is absolute, or lr_scale, but not both")
-    changed = {key: value for key, value in overrides.items() if key in fields}
-    own_rule = dataclasses.replace(rule, **changed) if changed else rule
-    checked = {key: getattr(own_rule, key) for key in changed}
-    if "lr" in overrides:
-        checked["lr"] = checked_lr(overrides["lr"])
-    if "lr_scale" in overrides:
-        checked["lr_scale"] = arguments.real("lr_scale", overrides["lr_scale"], at_least=0)
-    return GroupSettings(checked, own_rule)
+    with uninterrupted():
+        recipe.set_settings(settings._replace(groups=groups))
+        store.backend, store.closed = backend, store.closed or first
+        store.add(records)
+        stepper.plans.clear()
 
 
 class ParamGroup(MutableMapping[str, Any]):
     """A live view of one group. Setting a key overrides it, and deleting it undoes that."""
 
-    def __init__(self, engine: Any, index: int) -> None:
-        self._engine, self._index = engine, index
+    def __init__(self, stepper: Stepper, index: int) -> None:
+        self._recipe, self._store, self._index = stepper.recipe, stepper.store, index
 
-    def _entries(self) -> dict[str, Any]:
-        settings = self._engine.settings
-        group = settings.groups[self._index]
-        states = self._engine.store.states.values()
-        return {
-            "params": [state.held for state in states if state.group == self._index],
-            "lr": group.overrides.get("lr", settings.lr),
-            "lr_scale": group.overrides.get("lr_scale", 1.0),
-            **hyperparameters(group.rule),
-        }
+    @property
+    def _group(self) -> Group:
+        return self._recipe.settings.groups[self._index]
 
-    def _override(self, overrides: Mapping[str, Any]) -> None:
-        settings = self._engine.settings
-        every = settings.overrides
-        every[self._index] = overrides
-        self._engine.change_settings(Settings.checked(settings.rule, settings.lr, every))
+    def _set(self, group: Group) -> None:
+        self._store.require_eager("changing an optimizer's settings")
+        self._recipe.set_group(self._index, group)
 
     def __getitem__(self, key: str) -> Any:
-        return self._entries()[key]
+        if key == "params":
+            return [
+                each.param for each in self._store.records.values() if each.group == self._index
+            ]
+        if key in ("lr", "lr_scale"):
+            return self._group.overrides.get(key, self._recipe.settings.lr if key == "lr" else 1.0)
+        return vars(self._group.rule)[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
             raise ValueError("a group's weights are fixed: use add_param_group() to add more")
-        self._override({**self._engine.settings.overrides[self._index], key: value})
+        self._set(self._group.edited({key: value}))
 
     def __delitem__(self, key: str) -> None:
-        overrides = dict(self._engine.settings.overrides[self._index])
+        overrides = dict(self._group.overrides)
         del overrides[key]
-        self._override(overrides)
+        self._set(Group({}, self._recipe.settings.rule).edited(overrides))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._entries())
+        return iter(["params", "lr", "lr_scale", *hyperparameters(self._group.rule)])
 
     def __len__(self) -> int:
-        return len(self._entries())
+        return len(list(self.__iter__()))
 
     def __repr__(self) -> str:
-        entries = self._entries()
-        return repr(entries | {"params": f"<{len(entries['params'])} weights>"})
+        return repr({**self, "params": f"<{len(self['params'])} weights>"})

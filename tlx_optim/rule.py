@@ -5,12 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from functools import cache, partial
+from typing import Any, ClassVar
 
 from tlx_optim import arguments
-
-if TYPE_CHECKING:
-    from tlx_optim.kernels.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, Value
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore")
 
@@ -70,15 +69,11 @@ class Rule:
     update: ClassVar[Callable[..., Any]]
 
     def __post_init__(self) -> None:
-        for spec in dataclasses.fields(self):
-            value = getattr(self, spec.name)
-            if spec.type in ("bool", bool):
-                value = arguments.flag(spec.name, value)
-            elif spec.type in ("float", float):
-                value = arguments.real(spec.name, value, **spec.metadata.get("bounds", {}))
-            elif spec.name == "convention":
-                value = self._checked_convention()
-            object.__setattr__(self, spec.name, value)
+        values = vars(self)
+        for name, check in _checks(type(self)):  # type: ignore[arg-type]
+            values[name] = check(values[name])
+        if self.convention not in self.conventions:
+            values["convention"] = self._checked_convention()
 
     def _checked_convention(self) -> str:
         convention = arguments.choice("convention", self.convention, CONVENTIONS)
@@ -98,6 +93,16 @@ class Rule:
         return 0.0
 
 
+@cache
+def _checks(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
+    checks: dict[str, Any] = {"bool": arguments.flag, "float": arguments.real}
+    return [
+        (spec.name, partial(check, spec.name, **spec.metadata.get("bounds", {})))
+        for spec in dataclasses.fields(kind)
+        if (check := checks.get(getattr(spec.type, "__name__", str(spec.type))))
+    ]
+
+
 @dataclass(frozen=True)
 class NativeCall:
     """A rule as a call of a standard kernel, made after the clip and the weight decay."""
@@ -114,7 +119,7 @@ class NativeCall:
 class DecayRule(Rule):
     """A rule with weight decay: added to the gradient, or decoupled and taken before the step."""
 
-    weight_decay: float = field(metadata={"bounds": {"at_least": 0}})
+    weight_decay: float = field(default=0.0, metadata={"bounds": {"at_least": 0}})
 
     conventions: ClassVar[tuple[str, ...]] = CONVENTIONS
 
@@ -128,9 +133,9 @@ class DecayRule(Rule):
         return w, g + self.weight_decay * w
 
 
-def bounded(**bounds: float) -> Any:
-    """A required hyperparameter within the bounds that `arguments.real` takes."""
-    return field(metadata={"bounds": bounds})
+def bounded(default: float, **bounds: Any) -> Any:
+    """A hyperparameter within the bounds that `arguments.real` takes."""
+    return field(default=default, metadata={"bounds": bounds})
 
 
 def average(beta: float, mean: Value, sample: Value) -> Value:

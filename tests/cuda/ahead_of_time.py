@@ -4,10 +4,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tlx_optim.ir.passes import split
+from tlx_optim.ir.programs import update_program
+from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.source import Grid
-from tlx_optim.kernels.passes import split
-from tlx_optim.kernels.programs import slot_defaults, update_program
 
 _TYPES = {
     **dict.fromkeys(("owners", "rows"), "*i32"),
@@ -19,11 +20,10 @@ _TYPES = {
 
 def kernels(optimizer, dtype):
     """The Triton function of each pass."""
-    engine = optimizer._engine
-    rule = engine.settings.rule
-    code = update_program(rule, engine.clipping.transform, dtype, simplify=False).code
-    slots = len(slot_defaults(rule, dtype))
-    return [compiled(Grid(code, part, dtype, dtype, slots).source()) for part in split(code)]
+    rule, clip = optimizer._recipe.settings.rule, optimizer._recipe.clipping.transform
+    code = update_program(rule, clip, dtype, simplify=False).code
+    dtypes = Case(rule, clip, dtype, dtype, "cuda", None).input_dtypes
+    return [compiled(Grid(code, part, dtypes).source()) for part in split(code)]
 
 
 def ptx(kernel, capability):

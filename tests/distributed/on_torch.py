@@ -62,7 +62,7 @@ class FSDP(Wrapped):
 def slot_shards(replicas):
     opt = problem.build("lamb", replicas.weights)
     scenarios.train(replicas, opt, steps=[0])
-    states = opt._engine.store.states.values()
+    states = opt._store.records.values()
     return [{tuple(slot.to_local().shape) for slot in state.slots.values()} for state in states]
 
 

@@ -1,7 +1,8 @@
 """The only modules that import a framework, and the registry that loads them on demand."""
 
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import available_backends, get_backend, register_backend
+from tlx_optim.backends.tensors import math_of
 
 __all__ = [
     "Backend",

@@ -8,12 +8,14 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from tlx_optim import arguments
 from tlx_optim.backends.base import Backend
+from tlx_optim.signals import uninterrupted
 
 ENTRY_POINT_GROUP = "tlx_optim.backends"
 
@@ -24,22 +26,31 @@ class _Entry:
     #: For our own backends: the framework's module, and its name on PyPI.
     module: str | None = None
     package: str | None = None
+    #: Whether its package has the module `compiled`, for a compiler that must be shielded from.
+    has_compiler: bool = False
+    #: The package of the optimizers that its modules `takeover` and `trainer` work with.
+    optimizers: str | None = None
 
 
-def _own(name: str, class_name: str, package: str | None = None) -> tuple[str, _Entry]:
-    return name, _Entry(f"tlx_optim.backends.{name}.backend:{class_name}", name, package or name)
+def _own(name: str, kind: str, package: str, *more: Any) -> tuple[str, _Entry]:
+    return name, _Entry(f"tlx_optim.backends.{name}.backend:{kind}", name, package, *more)
 
 
 _entries = dict(
     [
-        _own("torch", "TorchBackend"),
-        _own("tensorflow", "TensorFlowBackend"),
-        _own("paddle", "PaddleBackend", "paddlepaddle"),
-        _own("mindspore", "MindSporeBackend"),
+        _own("torch", "TorchBackend", "torch", True, "torch"),
+        _own("tensorflow", "TensorFlowBackend", "tensorflow", True, "keras"),
+        _own("paddle", "PaddleBackend", "paddlepaddle", True, "paddle"),
+        _own("mindspore", "MindSporeBackend", "mindspore", True, "mindspore"),
         _own("jittor", "JittorBackend", "jittor 'numpy<2'"),
-        _own("numpy", "NumPyBackend"),
+        _own("numpy", "NumPyBackend", "numpy"),
     ]
 )
+#: The frameworks that have a backend here, those with a compiler, and each package's optimizers.
+FRAMEWORKS = [name for name in _entries if name != "numpy"]
+WITH_COMPILERS = [name for name, entry in _entries.items() if entry.has_compiler]
+OPTIMIZER_PACKAGES = {x.optimizers: name for name, x in _entries.items() if x.optimizers}
+
 _aliases = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
 _loaded: dict[str, Backend] = {}
 
@@ -113,18 +124,32 @@ def find_backend(value: Any) -> Backend | None:
 
 
 def backends_in_use() -> list[Backend]:
-    """The backends whose framework this process has imported."""
-    return [
-        get_backend(name)
-        for name, entry in _entries.items()
-        if name in _loaded or entry.module in sys.modules
-    ]
+    """The backends whose framework this process has imported.
+
+    One that cannot be loaded may have nothing to do with this run. If it has, its weights say so.
+    """
+    for name, entry in _entries.items():
+        if name not in _loaded and entry.module in sys.modules:
+            with suppress(Exception):
+                get_backend(name)
+    return list(_loaded.values())
+
+
+def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
+    """The backend whose `trainer` suits these weights, and whether it must be told of them."""
+    keras = OPTIMIZER_PACKAGES["keras"]
+    of_keras = any(type(param).__module__.startswith("keras.") for param in params)
+    name = keras if of_keras else None if backend is None else backend.name
+    if name is not None and name not in OPTIMIZER_PACKAGES.values():
+        known = ", ".join(OPTIMIZER_PACKAGES.values())
+        raise ValueError(f"to_native has no trainer for {name}. It has: {known}.")
+    return name, name != keras
 
 
 def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:
     for name in names:
         backend = get_backend(name)
-        if backend.is_tensor(backend.unwrap(value)) or backend.is_model(value):
+        if backend.is_tensor(backend.unwrap(value)) or backend.models.is_model(value):
             return backend
     return None
 
@@ -151,9 +176,10 @@ def _load(name: str) -> Backend:
     entry = _entries[name]
     if entry.module is not None:
         _import_framework(entry.module, entry.package)
-    factory = (
-        pkgutil.resolve_name(entry.factory) if isinstance(entry.factory, str) else entry.factory
-    )
+    factory = entry.factory
+    if isinstance(factory, str):
+        with uninterrupted():
+            factory = pkgutil.resolve_name(factory)
     backend = factory()
     if not isinstance(backend, Backend):
         raise TypeError(f"the backend {name!r} must be a tlx_optim.Backend, got {backend!r}")

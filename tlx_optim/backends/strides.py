@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 GAPS = "the weight is a view with gaps in its memory"
-SELF_OVERLAP = "is a broadcast view, whose elements share memory"
 
 
 def is_gapless(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> bool:
@@ -21,8 +22,22 @@ def same_order(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool
     return all(size < 2 or x == y for size, x, y in zip(shape, a, b))
 
 
-def is_broadcast(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    return 0 not in shape and any(size > 1 and stride == 0 for size, stride in zip(shape, strides))
+def self_overlap(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> str | None:
+    """The fault of a view whose elements share memory, if this is one. `step` is one element."""
+    axes = sorted((abs(stride), size) for size, stride in zip(shape, strides) if size > 1)
+    reach = step
+    for stride, size in () if 0 in shape else axes:
+        if stride < reach:
+            break
+        reach += stride * (size - 1)
+    else:
+        return None
+    # Axes can interleave and still not collide.
+    if axes[0][0]:
+        offsets = sum(np.ix_(*[stride * np.arange(size) for stride, size in axes]))
+        if np.diff(np.sort(offsets, axis=None)).min() >= step:
+            return None
+    return "is a broadcast or overlapping view, whose elements share memory"
 
 
 def extent(start: int, shape: Sequence[int], strides: Sequence[int], item: int) -> tuple[int, int]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim.backends import Backend
-from tlx_optim.backends.model import ModelTensor, Role
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout, arranged, declare
 from tlx_optim.checkpoint.metadata import STORED_AS
+from tlx_optim.model.description import ModelTensor, Role
 from tlx_optim.optimizer import Optimizer
 
 
@@ -20,10 +20,10 @@ class Contents:
     backend: Backend
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
-    held: dict[str, Any]  # the objects that the user holds, by name
+    params: dict[str, Any]  # the objects that the user holds, by name
 
     def tensor(self, entry: Entry) -> Any:
-        return self.backend.unwrap(self.held[entry.name])
+        return self.backend.unwrap(self.params[entry.name])
 
 
 def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
@@ -33,14 +33,14 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
     backend = find_backend(described[0].tensor)
     if backend is None:
         raise _not_a_tensor(described[0], "a tensor")
-    entries, held = [], {}
+    entries, params = [], {}
     channels_last = None
     for item in described:
         if not backend.is_tensor(backend.unwrap(item.tensor)):
             raise _not_a_tensor(item, f"a {backend.name} tensor")
-        if item.name in held:
+        if item.name in params:
             raise ValueError(f"two tensors of the model are named {item.name!r}")
-        held[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
+        params[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
         # Whatever follows a convolution gets its feature maps in that convolution's order.
         if item.kind in ("conv", "conv_transpose"):
             channels_last = item.channels_last
@@ -62,7 +62,7 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
         entries.append(arranged(entry, item.role.axes, item.role.shape))
-    return Contents(backend, container, declare(entries, layouts), held)
+    return Contents(backend, container, declare(entries, layouts), params)
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -82,12 +82,12 @@ def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
     if isinstance(model, list | tuple):
         return "list", [_bare(str(index), tensor) for index, tensor in enumerate(model)]
     backend = find_backend(model)
-    if backend is None or not backend.is_model(model):
+    if backend is None or not backend.models.is_model(model):
         raise TypeError(
             "model must be a framework's model, a dict of name -> weight, or a list of weights; "
             f"got {type(model).__name__}"
         )
-    return "model", backend.describe(model)
+    return "model", backend.models.describe(model)
 
 
 def _bare(name: str, tensor: Any) -> ModelTensor:

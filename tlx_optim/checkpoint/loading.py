@@ -19,6 +19,7 @@ from tlx_optim.checkpoint.precision import retyped
 from tlx_optim.checkpoint.report import LoadedTensor, LoadReport
 from tlx_optim.checkpoint.text import listed, printable
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.signals import uninterrupted
 
 
 class _Staged(NamedTuple):
@@ -65,10 +66,11 @@ def load(
     for doubt in doubts:
         warnings.warn(doubt, stacklevel=2)  # Before any write, since a filter may make it an error.
 
-    for item in staged:
-        contents.backend.write(contents.tensor(item.entry), item.value)
-    if commit is not None:
-        commit()
+    with uninterrupted():
+        for item in staged:
+            contents.backend.write(contents.tensor(item.entry), item.value)
+        if commit is not None:
+            commit()
     state = {} if optimizer is None else metadata.optimizer or {}
     return LoadReport(
         source=metadata.framework,
@@ -83,7 +85,7 @@ def load(
 def _check_writable(contents: Contents) -> None:
     for entry in contents.entries:
         # A model's buffers can be written, though they need not be fit to be weights.
-        fault = not entry.buffer and contents.backend.weight_fault(contents.tensor(entry))
+        fault = not entry.buffer and contents.backend.memory.weight_fault(contents.tensor(entry))
         if fault:
             raise ValueError(f"cannot load into {entry.name!r}: it {fault}")
 
@@ -118,7 +120,7 @@ def _prepare(
     optimizer: Optimizer, metadata: Metadata, contents: Contents, staged: list[_Staged]
 ) -> Callable[[], None]:
     by_saved_name = {item.row.saved_name: item for item in staged}
-    known = set(map(id, optimizer._tracked_weights()))
+    known = set(map(id, optimizer._store.weights))
     records, weights = [], []
     for name, record in metadata.tracked.items():
         item = by_saved_name.get(name)
@@ -131,7 +133,7 @@ def _prepare(
         if fields.get("name") == name:
             fields["name"] = item.entry.name
         records.append(fields | {"shape": list(item.value.shape), "slots": item.slots})
-        weights.append(contents.held[item.entry.name])
+        weights.append(contents.params[item.entry.name])
     try:
         return optimizer._prepare_load({**(metadata.optimizer or {}), "weights": records}, weights)
     except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.

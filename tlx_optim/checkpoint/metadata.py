@@ -10,8 +10,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from tlx_optim.backends.model import Kind
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.fields import Fields
+from tlx_optim.model.description import Kind
 
 FORMAT_VERSION = 1
 MAX_NESTING = 64
@@ -74,7 +75,7 @@ def decode(text: str) -> Metadata:
     if _nesting(text) > MAX_NESTING:
         raise ValueError(f"its metadata is nested more than {MAX_NESTING} levels deep")
     try:
-        document = _Object(json.loads(text), "the metadata")
+        document = Fields(json.loads(text), "the metadata")
     except json.JSONDecodeError as error:
         raise ValueError(f"its metadata is not JSON ({error})") from None
     version = document.integer("format_version", at_least=1)
@@ -83,13 +84,13 @@ def decode(text: str) -> Metadata:
             f"it has format version {version}, and this tlx_optim reads up to {FORMAT_VERSION}: "
             "upgrade tlx_optim"
         )
-    entries = [_entry(item) for item in document.objects("tensors")]
+    entries = [_entry(item) for item in document.each("tensors")]
     _no_repeats("tensor", [entry.name for entry in entries])
-    optimizer = document.field("optimizer", dict, optional=True)
+    optimizer = document.get("optimizer", dict | None)
     if optimizer is not None:
-        _check_optimizer(_Object(optimizer, "optimizer"), {entry.name for entry in entries})
+        _check_optimizer(Fields(optimizer, "optimizer"), {entry.name for entry in entries})
     return Metadata(
-        framework=document.field("framework", str),
+        framework=document.get("framework", str),
         container=document.choice("container", ("model", "dict", "list")),
         entries=entries,
         optimizer=optimizer,
@@ -107,21 +108,21 @@ def _nesting(text: str) -> int:
     return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
-def _entry(item: _Object) -> Entry:
+def _entry(item: Fields) -> Entry:
     entry = Entry(
-        name=item.field("name", str),
-        layer=item.field("layer", str),
-        layer_type=item.field("layer_type", str),
+        name=item.get("name", str),
+        layer=item.get("layer", str),
+        layer_type=item.get("layer_type", str),
         kind=item.choice("kind", (*get_args(Kind), None)),
-        role=item.field("role", str),
-        buffer=item.field("buffer", bool),
+        role=item.get("role", str),
+        buffer=item.get("buffer", bool),
         dtype=item.choice("dtype", tuple(STORED_AS)),
-        shape=item.sizes("shape"),
-        native_shape=item.sizes("native_shape"),
-        axes=item.sizes("axes"),
-        declared=item.field("declared", bool),
-        channels=item.field("channels", int, optional=True),
-        channels_last=item.field("channels_last", bool),
+        shape=item.sizes("shape", most=MAX_AXES),
+        native_shape=item.sizes("native_shape", most=MAX_AXES),
+        axes=item.sizes("axes", most=MAX_AXES),
+        declared=item.get("declared", bool),
+        channels=item.get("channels", int | None),
+        channels_last=item.get("channels_last", bool),
     )
     if sorted(entry.axes) != list(range(len(entry.native_shape))):
         raise item.fault("axes", "an order of the axes of native_shape")
@@ -134,22 +135,22 @@ def _entry(item: _Object) -> Entry:
     return entry
 
 
-def _check_optimizer(state: _Object, tensors: set[str]) -> None:
+def _check_optimizer(state: Fields, tensors: set[str]) -> None:
     """Check what ties the state to the file. The optimizer checks the rest as it loads."""
-    state.field("optimizer", str)
-    state.field("hyperparameters", dict)
-    state.integer("iterations", at_least=0)
-    weights = state.objects("weights")
+    state.get("optimizer", str)
+    state.get("hyperparameters", dict)
+    state.integer("iterations")
+    weights = state.each("weights")
     for weight in weights:
-        if weight.field("tensor", str) not in tensors:
+        if weight.get("tensor", str) not in tensors:
             raise weight.fault("tensor", "the name of a tensor in the file")
-        weight.integer("group", at_least=0)
-        weight.integer("count", at_least=0)
-        slots = weight.field("slots", list)
+        weight.integer("group")
+        weight.integer("count")
+        slots = weight.get("slots", list)
         if not all(isinstance(slot, str) and "/" not in slot for slot in slots):
             raise weight.fault("slots", "a list of names")
         _no_repeats("slot", slots)
-    _no_repeats("optimizer weight", [weight.field("tensor", str) for weight in weights])
+    _no_repeats("optimizer weight", [weight.get("tensor", str) for weight in weights])
 
 
 def _no_repeats(what: str, names: list[str]) -> None:
@@ -158,41 +159,3 @@ def _no_repeats(what: str, names: list[str]) -> None:
         if name in seen:
             raise ValueError(f"the {what} {name!r:.200} is listed twice")
         seen.add(name)
-
-
-class _Object:
-    """A JSON object whose fields are checked as they are read."""
-
-    def __init__(self, value: Any, where: str) -> None:
-        if not isinstance(value, dict):
-            raise ValueError(f"{where} must be an object, got {value!r:.60}")
-        self._value, self._where = value, where
-
-    def fault(self, key: str, expected: str) -> ValueError:
-        found = f"got {self._value[key]!r:.60}" if key in self._value else "but it is missing"
-        return ValueError(f"{key!r} of {self._where} must be {expected}, {found}")
-
-    def field(self, key: str, kind: type, *, optional: bool = False) -> Any:
-        value = self._value.get(key, ...)
-        if type(value) is not kind and not (optional and value is None):
-            raise self.fault(key, f"of type {kind.__name__}")
-        return value
-
-    def choice(self, key: str, options: tuple[str | None, ...]) -> Any:
-        if self._value.get(key, ...) not in options:
-            raise self.fault(key, f"one of {options}")
-        return self._value[key]
-
-    def integer(self, key: str, *, at_least: int) -> int:
-        if not at_least <= self.field(key, int) < 2**63:
-            raise self.fault(key, f"from {at_least} to 2**63 - 1")
-        return self._value[key]
-
-    def sizes(self, key: str) -> tuple[int, ...]:
-        sizes = self.field(key, list)
-        if len(sizes) > MAX_AXES or not all(type(n) is int and 0 <= n < 2**63 for n in sizes):
-            raise self.fault(key, f"at most {MAX_AXES} sizes")
-        return tuple(sizes)
-
-    def objects(self, key: str) -> list[_Object]:
-        return [_Object(item, f"{key}[{i}]") for i, item in enumerate(self.field(key, list))]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.kernels.code import HALF_DTYPES
-from tlx_optim.kernels.programs import RESIDUAL
+from tlx_optim.ir.code import HALF_DTYPES
+from tlx_optim.ir.operations import nearest_bfloat16
+from tlx_optim.ir.programs import RESIDUAL
 
 
 def retyped(
@@ -40,9 +41,9 @@ def _rounded(value: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         if dtype != "bfloat16":
             return np.asarray(value, dtype)
-        # NumPy has no bfloat16: round float32 to its upper 16 bits, ties to even.
+        # NumPy has no bfloat16, which is the upper half of a float32.
         bits = np.asarray(value, np.float32).view(np.uint32)
-        nearest = (bits + np.uint32(0x7FFF) + ((bits >> 16) & 1)) & np.uint32(0xFFFF0000)
+        nearest = np.asarray(nearest_bfloat16(bits) << 16, np.uint32)
     return np.where(np.isnan(value), np.float32("nan"), nearest.view(np.float32))
 
 

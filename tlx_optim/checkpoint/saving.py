@@ -42,11 +42,11 @@ def save(
         value = backend.to_numpy(contents.tensor(entry))
         arrays[tensor_key(entry.name)] = contiguous(entry.to_stored(value))
     try:
-        if backend.is_chief():
+        if backend.replicas.is_chief():
             metadata = Metadata(backend.name, contents.container, contents.entries, state)
             file.write(path, metadata, arrays)
     finally:
-        backend.barrier()
+        backend.replicas.barrier()
 
 
 def _take_state(
@@ -55,7 +55,7 @@ def _take_state(
     """Move the optimizer's slots into `arrays`, and return the rest of its state."""
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
-    state, weights = optimizer.state_dict(), optimizer._tracked_weights()
+    state, weights = optimizer.state_dict(), optimizer._store.weights
     if len(weights) != len(state["weights"]):
         raise ValueError(
             "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "

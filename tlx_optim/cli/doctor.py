@@ -13,11 +13,9 @@ from typing import Any
 
 import tlx_optim
 from tlx_optim import arguments
-from tlx_optim.backends.registry import available_backends, canonical_name
+from tlx_optim.backends.registry import FRAMEWORKS, available_backends, canonical_name
 from tlx_optim.checkpoint.text import table
 from tlx_optim.cli.outcome import Outcome
-
-FRAMEWORKS = ("torch", "tensorflow", "paddle", "mindspore", "jittor")
 
 
 def doctor(asked: Sequence[str], timeout: float) -> Outcome:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tlx_optim.backends import get_backend
-from tlx_optim.backends.devices import accelerators
 from tlx_optim.catalog import create
 from tlx_optim.testing.parity import TOLERANCE, Scenario, run, weight_error
 
@@ -31,7 +30,7 @@ def probe(name: str) -> dict[str, Any]:
     off = [optimizer for optimizer, error in errors.items() if not error <= TOLERANCE]
     return {
         "version": backend.version(),
-        "devices": ["cpu", *accelerators(name)],
+        "devices": ["cpu", *backend.replicas.accelerators()],
         "errors": errors,
         "problem": f"{', '.join(off)}: further than {TOLERANCE} from float64" if off else None,
     }

@@ -1,1 +1,1 @@
-"""The ways to run a rule: traced once, then interpreted, mapped to a kernel or compiled."""
+"""The ways to run a traced rule on weights."""

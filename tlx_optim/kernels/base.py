@@ -1,98 +1,117 @@
-"""What the optimizer asks of a kernel, and how a backend offers one."""
+"""What a plan asks of a kernel."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tlx_optim.kernels.programs import Transform, step_scalars, update_program
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.programs import Transform, slots_of, step_scalars, update_program
 from tlx_optim.rule import Rule
 
 PATHS = ("generated", "native", "ops")
+
+#: The numbers that a kernel reads, from the step count and the learning rate.
+Formula = Callable[[int, float], list[float]]
+#: Changes weights and slots in place.
+Write = Callable[[], None]
 
 
 class Unavailable(Exception):
     """A backend has no kernel on this path for this case. The message says why."""
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """All that the choice of a kernel depends on."""
 
     rule: Rule
+    clip: Transform | None
     dtype: str
+    grad_dtype: str
     device: str
     #: Why the weights are not each one plain block of memory; None when they are.
     irregularity: str | None
 
-
-@dataclass(frozen=True)
-class Job:
-    """Weights of one case, to be updated together. None is empty."""
-
-    case: Case
-    clip: Transform | None
-    weights: list[Any]
-    #: A list of tensors for each slot.
-    slots: list[list[Any]]
-    grad_dtype: str
+    @property
+    def input_dtypes(self) -> tuple[str, ...]:
+        """How the weight, the gradient and each slot are stored."""
+        slots = slots_of(self.rule, self.dtype).values()
+        return self.dtype, self.grad_dtype, *[slot.dtype for slot in slots]
 
 
 class Kernel(ABC):
-    """A job, ready to run."""
+    """Updates weights of one case, by rules that differ from the case's in their numbers alone.
+
+    The constructor raises `Unavailable` if it cannot. Only the result of `prepare` writes.
+    """
+
+    description: str
+
+    def __init__(self, backend: Backend, case: Case) -> None:
+        self.backend, self.case = backend, case
+
+    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
+        """Take weights that are not empty, and a list of tensors for each slot; and compile.
+
+        The weights of a cohort share a group and a step count, and so their scalars.
+        """
+        self.weights, self.slots, self.cohorts = weights, slots, cohorts
 
     @abstractmethod
-    def scalars(self, t: int, lr: float) -> list[float]:
-        """The numbers of step `t`. Nothing is written until every kernel has given its own."""
+    def formula(self, rule: Rule) -> Formula: ...
 
     @abstractmethod
-    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
-        """Update the weights and slots in place. `global_norm` is None unless the clip reads it."""
+    def prepare(
+        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        """Do all that comes before the first write. `scalars` has a row for each cohort."""
 
-    @abstractmethod
-    def adopt(self, rule: Rule) -> bool:
-        """Follow `rule` from now on, if it differs from the job's in its numbers alone."""
+    def may_fail(self, first_run: bool) -> bool:
+        """Whether a write may raise part way, so that the step must be able to undo it."""
+        return False
+
+    def reserve(self) -> None:
+        """Make sure of the memory for a write's temporaries, where nothing could undo it."""
+        return
+
+    def norm(self, grads: Sequence[Tensor], order: float) -> float | None:
+        """The norm of all the gradients, where the kernel has a faster way than the backend."""
+        return None
+
+    def specialize(self) -> None:
+        """The plan has proved to last, so work that speeds up later runs now pays."""
+        return
+
+    def columns(self, grads: Sequence[Gradient], cohort: slice) -> list[Sequence[Any]]:
+        """A list for each input of the program."""
+        return [column[cohort] for column in (self.weights, grads, *self.slots)]
 
 
 class ProgramKernel(Kernel):
     """A kernel that runs the whole update from its traced program."""
 
-    def __init__(self, job: Job, *, simplify: bool) -> None:
-        self.job = job
-        self._rule = job.case.rule
-        self._trace = partial(
-            update_program, clip=job.clip, dtype=job.case.dtype, simplify=simplify
-        )
-        self._program = self._trace(self._rule)
-        self.code = self._program.code
+    simplify: bool
 
-    def scalars(self, t: int, lr: float) -> list[float]:
-        return self._program.scalars(step_scalars(self._rule, t, lr))
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(backend, case)
+        self.code = update_program(case.rule, case.clip, case.dtype, simplify=self.simplify).code
 
-    def adopt(self, rule: Rule) -> bool:
-        program = self._trace(rule)
-        if program.code != self.code:
-            return False
-        self._rule, self._program = rule, program
-        return True
+    def formula(self, rule: Rule) -> Formula:
+        program = update_program(rule, self.case.clip, self.case.dtype, simplify=self.simplify)
+        return lambda t, lr: program.scalars(step_scalars(rule, t, lr))
 
 
-#: `norm(grads, order)`, the norm of all the gradients of a job, as a float.
-HostNorm = Callable[[Sequence[Any], float], float]
+def require_regular(case: Case) -> None:
+    if case.irregularity:
+        raise Unavailable(case.irregularity)
 
 
-@dataclass(frozen=True)
-class Offer:
-    """A kernel that serves a case."""
-
-    description: str
-    bind: Callable[[Job], Kernel]
-    #: `bind_norm(weights, grad_dtype)`, where the path has a faster norm than the backend's.
-    bind_norm: Callable[[Sequence[Any], str], HostNorm] | None = None
+def cohort_numbers(cohorts: Sequence[slice]) -> list[int]:
+    """The cohort of each weight."""
+    return [number for number, each in enumerate(cohorts) for _ in range(each.start, each.stop)]
 
 
 def combine_norms(norms: Sequence[float], order: float) -> float:

@@ -2,38 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.kernels.base import Job, ProgramKernel
-from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
-from tlx_optim.kernels.trace import ARITHMETIC, COMPARISONS
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Rows
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
+from tlx_optim.ir.operations import function_of
+from tlx_optim.kernels.base import Case, ProgramKernel, Write
 
-if TYPE_CHECKING:
-    from tlx_optim.backends.base import Backend
-
-_OPERATORS = ARITHMETIC | COMPARISONS
-
-
-@dataclass(frozen=True)
-class Rows:
-    """A sparse gradient: `values[i]` belongs to row `indices[i]`, and no row comes twice."""
-
-    indices: Any
-    values: Any
-
-
-def operation(math: Any, op: str) -> Callable[..., Any]:
-    """The function for an arithmetic node, where `math` has NumPy's names."""
-    return _OPERATORS.get(op) or getattr(math, op)
+#: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
+Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
 
 
 def shared_values(
-    backend: Backend, code: Code, scalars: Sequence[Any], global_norm: Any, like: Any
-) -> dict[int, Any]:
+    backend: Backend, code: Code, scalars: Sequence[Any], global_norm: Any, like: Weight
+) -> dict[int, Tensor]:
     """The nodes that read no tensor, computed once for all weights that are like `like`."""
-    values: dict[int, Any] = {}
+    values: dict[int, Tensor] = {}
     dtype = backend.dtype(like)
     for index, node in enumerate(code.nodes):
         if node.op == "scalar":
@@ -46,10 +34,10 @@ def shared_values(
     return values
 
 
-def compute(backend: Backend, node: Node, args: Sequence[Any], dtype: str) -> Any:
+def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) -> Tensor:
     """The value of a node that is no leaf, for a weight of `dtype`."""
     if node.op == "norm":
-        return backend.norm(args[0])
+        return backend.norms.norm(args[0])
     if node.op == "narrow":
         return backend.cast(args[0], compute_dtype(dtype))
     if node.op == "round":
@@ -59,12 +47,12 @@ def compute(backend: Backend, node: Node, args: Sequence[Any], dtype: str) -> An
     if node.op == "scale":
         factor, tensor = args
         return backend.math.where(factor == 0, factor, factor * tensor)
-    return operation(backend.math, node.op)(*args)
+    return function_of(node.op, backend.math)(*args)
 
 
 def evaluate(
-    backend: Backend, code: Code, shared: Mapping[int, Any], inputs: Sequence[Any]
-) -> dict[int, Any]:
+    backend: Backend, code: Code, shared: Mapping[int, Tensor], inputs: Sequence[Tensor]
+) -> dict[int, Tensor]:
     """The new value of each input that `code` replaces, in the compute dtype. Writes nothing."""
     dtype = backend.dtype(inputs[WEIGHT])
     values = dict(shared)
@@ -79,29 +67,39 @@ def evaluate(
     return {position: values[index] for position, index in code.outputs}
 
 
+def in_place(backend: Backend, target: Tensor, rows: Tensor | None, value: Tensor) -> Tensor:
+    if rows is None:
+        backend.assign(target, value)
+    else:
+        backend.sparse.put_rows(target, rows, value)
+    return target
+
+
 def update_one(
-    backend: Backend, code: Code, shared: Mapping[int, Any], inputs: Sequence[Any], gate: Any = None
-) -> Any:
-    """Run `code` on one weight, its gradient and its slots, and return the new gradient.
+    backend: Backend,
+    code: Code,
+    shared: Mapping[int, Tensor],
+    targets: Sequence[Any],
+    gate: Tensor = None,
+    keep: Keep = in_place,
+) -> list[Any]:
+    """Run `code` on one weight, its gradient and its slots, and return what they have become.
 
     With a `Rows` gradient only those rows are read and written. `gate` is a boolean tensor: where
-    it is false, the old values are written back.
+    it is false, the old values are kept.
     """
-    targets, grad = inputs, inputs[GRADIENT]
+    inputs, results, grad = targets, list(targets), targets[GRADIENT]
     rows = grad.indices if isinstance(grad, Rows) else None
     if rows is not None:
-        inputs = [grad.values if x is grad else backend.take_rows(x, rows) for x in targets]
-    results = evaluate(backend, code, shared, inputs)
-    new_grad = results.pop(GRADIENT, grad)
-    for position, value in results.items():
-        value = backend.cast(value, backend.dtype(targets[position]))
-        if gate is not None:
-            value = backend.math.where(gate, value, backend.read(inputs[position]))
-        if rows is None:
-            backend.assign(targets[position], value)
-        else:
-            backend.put_rows(targets[position], rows, value)
-    return new_grad
+        inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
+    for position, value in evaluate(backend, code, shared, inputs).items():
+        if position != GRADIENT:
+            value = backend.cast(value, backend.dtype(targets[position]))
+            if gate is not None:
+                value = backend.math.where(gate, value, backend.read(inputs[position]))
+            value = keep(backend, targets[position], rows, value)
+        results[position] = value
+    return results
 
 
 def execute(
@@ -110,21 +108,37 @@ def execute(
     columns: Sequence[Sequence[Any]],
     scalars: Sequence[Any],
     global_norm: Any,
-) -> list[Any]:
-    """`update_one` over weights of one dtype and device; `columns` has a list for each input."""
+) -> list[Tensor]:
+    """Update weights of one dtype and device in place, and return their new gradients."""
     shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
-    return [update_one(backend, code, shared, inputs) for inputs in zip(*columns)]
+    return [update_one(backend, code, shared, inputs)[GRADIENT] for inputs in zip(*columns)]
 
 
 class OpsKernel(ProgramKernel):
-    def __init__(self, backend: Backend, job: Job, *, simplify: bool = True) -> None:
-        super().__init__(job, simplify=simplify)
-        self._backend = backend
+    simplify = True
 
-    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
-        backend, job = self._backend, self.job
-        columns = [job.weights, grads, *job.slots]
-        if job.case.irregularity is None:
-            backend.execute(self.code, columns, scalars, global_norm)
-        else:
-            execute(backend, self.code, columns, scalars, global_norm)
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(backend, case)
+        self.description = f"{backend.name} operations"
+
+    def prepare(
+        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        def write() -> None:
+            for cohort, numbers in zip(self.cohorts, scalars):
+                self.execute(self.columns(grads, cohort), numbers, global_norm)
+
+        return write
+
+    def execute(self, columns: list[Sequence[Any]], scalars: Sequence[Any], norm: Any) -> None:
+        execute(self.backend, self.code, columns, scalars, norm)
+
+    def may_fail(self, first_run: bool) -> bool:
+        return True
+
+    def reserve(self) -> None:
+        size = self.values_at_once() * item_size(compute_dtype(self.case.dtype))
+        self.backend.memory.reserve(size * self.code.most_alive, self.weights[0])
+
+    def values_at_once(self) -> int:
+        return max(math.prod(self.backend.shape(weight)) for weight in self.weights)

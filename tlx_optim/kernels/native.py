@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import lru_cache
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
-from tlx_optim.kernels.base import Case, Job, Kernel, Offer, Unavailable
-from tlx_optim.kernels.code import HALF_DTYPES
-from tlx_optim.kernels.programs import preparation_program, step_scalars
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, item_size
+from tlx_optim.ir.programs import preparation_program, step_scalars
+from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable, Write, require_regular
 from tlx_optim.rule import DecayRule, Rule, rule_name
-
-if TYPE_CHECKING:
-    from tlx_optim.backends.base import Backend
 
 
 class NativeOps:
-    """A framework's kernels, bound to the weights of one job.
+    """A framework's kernels, bound to the weights of one cohort.
 
     A subclass has a method for each key of `names`. It takes the gradients and a list of tensors
     for each slot, then these numbers by keyword, and has no bias correction:
@@ -40,7 +40,7 @@ class NativeOps:
     #: On any other device the kernels take `1 - beta` from a beta already rounded to float32.
     exact_beta_devices: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, backend: Backend, weights: list[Any]) -> None:
+    def __init__(self, backend: Backend, weights: list[Weight]) -> None:
         self.backend = backend
         self.weights = weights
 
@@ -49,22 +49,10 @@ class NativeOps:
         """Raise `Unavailable` where the framework's kernel is missing or wrong for `case`."""
 
 
-def native_offer(backend: Backend, ops: type[NativeOps], case: Case) -> Offer:
-    call = case.rule._native() if is_built_in(case.rule) else None
-    if call is None or call.kernel not in ops.names:
-        raise Unavailable(
-            f"{backend.name} has no kernel that equals {rule_name(case.rule)} with these settings"
-        )
-    require_plain_floats(case)
-    ops.check(call.kernel, case)
-    return Offer(ops.names[call.kernel], partial(NativeKernel, backend, ops))
-
-
 def require_plain_floats(case: Case) -> None:
     if case.dtype in HALF_DTYPES:
         raise Unavailable(f"its kernels round small updates of {case.dtype} weights away")
-    if case.irregularity:
-        raise Unavailable(case.irregularity)
+    require_regular(case)
 
 
 def is_built_in(rule: Rule) -> bool:
@@ -81,61 +69,98 @@ def is_one_call(rule: Rule) -> bool:
 
 
 class NativeKernel(Kernel):
-    def __init__(self, backend: Backend, ops: type[NativeOps], job: Job) -> None:
-        self._backend, self._ops, self._job = backend, ops, job
-        self._mapping = _Mapping(ops, job, job.case.rule)
-        self._launch = getattr(ops(backend, job.weights), self._mapping.call.kernel)
-        self._slots = job.slots
-        if self._mapping.call.scratch_slot:
-            scratch = [backend.full_like(weight, 0.0, job.case.dtype) for weight in job.weights]
-            self._slots = [scratch, *job.slots]
+    """A preparation in ordinary operations, and then a call of a kernel for each cohort."""
 
-    def scalars(self, t: int, lr: float) -> list[float]:
-        mapping = self._mapping
-        step = step_scalars(mapping.rule, t, lr)
-        return [*mapping.preparation.scalars(step), *mapping.arguments(step).values()]
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(backend, case)
+        ops = self._ops = backend.kernels.native_ops
+        call = case.rule._native() if is_built_in(case.rule) else None
+        if call is None or call.kernel not in ops.names:
+            raise Unavailable(
+                f"{backend.name} has no kernel that equals {rule_name(case.rule)} with these "
+                "settings"
+            )
+        require_plain_floats(case)
+        ops.check(call.kernel, case)
+        self.description, self._mapping = ops.names[call.kernel], _mapping(ops, case)
+        self._code = self._mapping.preparation.code
+        self._prepares_in_place = bool(dict(self._code.outputs).keys() - {GRADIENT})
 
-    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
-        preparation, job = self._mapping.preparation, self._job
-        if preparation.code.outputs:
-            columns = [job.weights, grads, *job.slots]
-            grads = self._backend.execute(preparation.code, columns, scalars, global_norm)
-            grads = list(map(self._backend.align, grads, job.weights))
-        arguments = zip(self._mapping.argument_names, scalars[len(preparation.formulas) :])
-        self._launch(list(grads), *self._slots, **dict(arguments))
+    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
+        super().bind(weights, slots, cohorts)
+        backend, call = self.backend, self._mapping.call
+        if call.scratch_slot:
+            slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
+        self._calls = [
+            (getattr(self._ops(backend, weights[each]), call.kernel), [x[each] for x in slots])
+            for each in cohorts
+        ]
 
-    def adopt(self, rule: Rule) -> bool:
-        if rule._native() is None:
-            return False
-        mapping = _Mapping(self._ops, self._job, rule)
-        if mapping.form != self._mapping.form:
-            return False
-        self._mapping = mapping
-        return True
+    def formula(self, rule: Rule) -> Formula:
+        return _mapping(self._ops, self.case._replace(rule=rule)).scalars
+
+    def prepare(
+        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        backend, mapping = self.backend, self._mapping
+
+        def prepared(cohort: slice, numbers: Sequence[Any]) -> list[Tensor]:
+            if not self._code.outputs:
+                return list(grads[cohort])
+            columns = self.columns(grads, cohort)
+            results = backend.kernels.execute(self._code, columns, numbers, global_norm)
+            return list(map(backend.memory.align, results, self.weights[cohort]))
+
+        lazily = map(prepared, self.cohorts, scalars)
+        inputs = lazily if self._prepares_in_place else list(lazily)
+
+        def write() -> None:
+            for (call, slots), given, numbers in zip(self._calls, inputs, scalars):
+                arguments = numbers[len(mapping.preparation.formulas) :]
+                call(given, *slots, **dict(zip(mapping.argument_names, arguments)))
+
+        return write
+
+    def may_fail(self, first_run: bool) -> bool:
+        # A framework finds out that it lacks a kernel only when that is called.
+        return first_run or self._prepares_in_place
+
+    def reserve(self) -> None:
+        sizes = [math.prod(self.backend.shape(weight)) for weight in self.weights]
+        values = max(sizes) * self._code.most_alive if self._prepares_in_place else 0
+        values += sum(sizes) if values and GRADIENT in dict(self._code.outputs) else 0
+        self.backend.memory.reserve(values * item_size(self.case.dtype), self.weights[0])
 
 
 class _Mapping:
-    """A rule as a preparation in ordinary operations, and then a call of a kernel."""
+    """A rule's numbers, as those of the preparation and then the arguments of the kernel."""
 
-    def __init__(self, ops: type[NativeOps], job: Job, rule: Rule) -> None:
-        if job.case.device not in ops.exact_beta_devices and job.case.dtype == "float32":
+    def __init__(self, ops: type[NativeOps], case: Case) -> None:
+        rule = case.rule
+        if case.device not in ops.exact_beta_devices and case.dtype == "float32":
             rule = _with_float32_betas(rule)
         call = rule._native()
         assert call is not None and isinstance(rule, DecayRule)
-        self.rule, self.call = rule, call
+        self._rule, self.call = rule, call
         takes_decay = ops.with_shrink if rule.decoupled else ops.with_l2
         self._decays = bool(rule.weight_decay) and call.kernel in takes_decay and not call.prepare
-        self.preparation = preparation_program(rule, call, job.clip, decay=not self._decays)
-        self.argument_names = list(self.arguments(step_scalars(rule, 1, 1.0)))
-        self.form = call.kernel, self.preparation.code, self.argument_names
+        self.preparation = preparation_program(rule, call, case.clip, decay=not self._decays)
+        self.argument_names = list(self._arguments(step_scalars(rule, 1, 1.0)))
 
-    def arguments(self, step: Mapping[str, float]) -> dict[str, float]:
+    def scalars(self, t: int, lr: float) -> list[float]:
+        step = step_scalars(self._rule, t, lr)
+        return [*self.preparation.scalars(step), *self._arguments(step).values()]
+
+    def _arguments(self, step: Mapping[str, float]) -> dict[str, float]:
         arguments = dict(self.call.arguments(SimpleNamespace(**step)))
-        if self._decays and self.rule.decoupled:
-            arguments["shrink"] = step["lr"] * self.rule.weight_decay
+        if self._decays and self._rule.decoupled:
+            arguments["shrink"] = step["lr"] * self._rule.weight_decay
         elif self._decays:
-            arguments["l2"] = self.rule.weight_decay
+            arguments["l2"] = self._rule.weight_decay
         return arguments
+
+
+_mapping = lru_cache(maxsize=1024)(_Mapping)
 
 
 def _with_float32_betas(rule: Rule) -> Rule:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tlx_optim.arguments import flag, integer, real
-from tlx_optim.compilers import outside_compilers, require_eager
+from tlx_optim.backends.compilers import outside_compilers, require_eager
 from tlx_optim.lr.checks import scalar
 
 # step() calls each of these first. A backend adds one that raises where step() would not run once

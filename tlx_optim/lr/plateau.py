@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tlx_optim.arguments import choice, integer, real
-from tlx_optim.compilers import outside_compilers
+from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import floor_lr, scalar
 

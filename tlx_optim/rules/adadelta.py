@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdadeltaRule(DecayRule):
-    rho: float = bounded(at_least=0, at_most=1)
-    eps: float = bounded(at_least=0)
+    rho: float = bounded(0.95, at_least=0, at_most=1)
+    eps: float = bounded(1e-10, at_least=0)
 
     def slots(self) -> dict[str, float]:
         return {"mean_square": 0.0, "mean_square_delta": 0.0}
@@ -33,17 +28,5 @@ class AdadeltaRule(DecayRule):
         return NativeCall("adadelta", lambda k: {"lr": k.lr, "rho": self.rho, "eps": self.eps})
 
 
-class Adadelta(Optimizer):
+class Adadelta(RuleOptimizer, rule=AdadeltaRule):
     """Adadelta, equal to `torch.optim.Adadelta`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        rho: float = 0.95,
-        eps: float = 1e-10,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = AdadeltaRule(rho=rho, eps=eps, weight_decay=weight_decay)
-        super().__init__(rule, lr, grad_clip, **options)

@@ -3,22 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, NativeCall, bounded
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdagradRule(DecayRule):
-    initial_accumulator_value: float = bounded(at_least=0)
-    eps: float = bounded(at_least=0)
+    initial_accumulator_value: float = bounded(0.1, at_least=0)
+    eps: float = bounded(1e-10, at_least=0)
 
     @property
     def _eps_in_root(self) -> bool:
@@ -39,19 +34,5 @@ class AdagradRule(DecayRule):
         return NativeCall("adagrad", lambda k: {"lr": k.lr, "eps": self.eps})
 
 
-class Adagrad(Optimizer):
+class Adagrad(RuleOptimizer, rule=AdagradRule):
     """Adagrad, equal to `torch.optim.Adagrad`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        initial_accumulator_value: float = 0.1,
-        eps: float = 1e-10,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = AdagradRule(
-            initial_accumulator_value=initial_accumulator_value, eps=eps, weight_decay=weight_decay
-        )
-        super().__init__(rule, lr, grad_clip, **options)

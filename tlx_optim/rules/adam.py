@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class MomentsRule(DecayRule):
     """What Adam and its relatives share: moving averages of the gradient and of its square."""
 
-    beta_1: float = bounded(at_least=0, below=1)
-    beta_2: float = bounded(at_least=0, below=1)
-    eps: float = bounded(at_least=0)
+    beta_1: float = bounded(0.9, at_least=0, below=1)
+    beta_2: float = bounded(0.999, at_least=0, below=1)
+    eps: float = bounded(1e-8, at_least=0)
 
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "mean_square": 0.0}
@@ -34,9 +29,10 @@ class MomentsRule(DecayRule):
         return 1 - self.beta_1**t, (1 - self.beta_2**t) ** 0.5
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdamRule(MomentsRule):
-    amsgrad: bool
+    _: KW_ONLY
+    amsgrad: bool = False
 
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"max_mean_square": 0.0} if self.amsgrad else {})
@@ -61,7 +57,7 @@ class AdamRule(MomentsRule):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdamWRule(AdamRule):
     @property
     def decoupled(self) -> bool:
@@ -71,30 +67,9 @@ class AdamWRule(AdamRule):
         return (1.0, 1.0) if self.convention == "mindspore" else super().corrections(t)
 
 
-class Adam(Optimizer):
+class Adam(RuleOptimizer, rule=AdamRule):
     """Adam, equal to `torch.optim.Adam`."""
 
-    _rule_type: ClassVar[type[AdamRule]] = AdamRule
 
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        *,
-        amsgrad: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = self._rule_type(
-            beta_1=beta_1, beta_2=beta_2, eps=eps, weight_decay=weight_decay, amsgrad=amsgrad
-        )
-        super().__init__(rule, lr, grad_clip, **options)
-
-
-class AdamW(Adam):
+class AdamW(Adam, rule=AdamWRule):
     """Adam with decoupled weight decay, equal to `torch.optim.AdamW`."""
-
-    _rule_type = AdamWRule

@@ -3,20 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import NativeCall, average
 from tlx_optim.rules.adam import MomentsRule
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdamaxRule(MomentsRule):
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "peak": 0.0}
@@ -52,18 +47,5 @@ class AdamaxRule(MomentsRule):
         )
 
 
-class Adamax(Optimizer):
+class Adamax(RuleOptimizer, rule=AdamaxRule):
     """Adamax, equal to `torch.optim.Adamax`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = AdamaxRule(beta_1=beta_1, beta_2=beta_2, eps=eps, weight_decay=weight_decay)
-        super().__init__(rule, lr, grad_clip, **options)

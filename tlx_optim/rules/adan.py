@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdanRule(DecayRule):
-    beta_1: float = bounded(at_least=0, below=1)
-    beta_2: float = bounded(at_least=0, below=1)
-    beta_3: float = bounded(at_least=0, below=1)
-    eps: float = bounded(at_least=0)
-    max_grad_norm: float = bounded(at_least=0)
-    no_prox: bool
+    beta_1: float = bounded(0.98, at_least=0, below=1)
+    beta_2: float = bounded(0.92, at_least=0, below=1)
+    beta_3: float = bounded(0.99, at_least=0, below=1)
+    eps: float = bounded(1e-8, at_least=0)
+    _: KW_ONLY
+    max_grad_norm: float = bounded(0.0, at_least=0, finite=False)
+    no_prox: bool = False
 
     conventions = ("torch",)
 
@@ -57,44 +53,15 @@ class AdanRule(DecayRule):
         return self.max_grad_norm
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AdanBeliefRule(AdanRule):
     def _deviation(self, lookahead: Value, mean: Value) -> Value:
         return lookahead - mean
 
 
-class Adan(Optimizer):
+class Adan(RuleOptimizer, rule=AdanRule):
     """Adan, equal to timm's `Adan`. `max_grad_norm` above 0 is a global-norm clip."""
 
-    _rule_type: ClassVar[type[AdanRule]] = AdanRule
 
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        beta_1: float = 0.98,
-        beta_2: float = 0.92,
-        beta_3: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        *,
-        max_grad_norm: float = 0.0,
-        no_prox: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = self._rule_type(
-            beta_1=beta_1,
-            beta_2=beta_2,
-            beta_3=beta_3,
-            eps=eps,
-            weight_decay=weight_decay,
-            max_grad_norm=max_grad_norm,
-            no_prox=no_prox,
-        )
-        super().__init__(rule, lr, grad_clip, **options)
-
-
-class AdanBelief(Adan):
+class AdanBelief(Adan, rule=AdanBeliefRule):
     """Adan whose second moment follows the distance from the mean gradient."""
-
-    _rule_type = AdanBeliefRule

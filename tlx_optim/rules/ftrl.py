@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, bounded, is_positive
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class FtrlRule(DecayRule):
-    lr_power: float = bounded(at_most=0)
-    initial_accumulator_value: float = bounded(at_least=0)
-    l1_regularization_strength: float = bounded(at_least=0)
-    l2_regularization_strength: float = bounded(at_least=0)
-    beta: float = bounded(at_least=0)
-    l2_shrinkage_regularization_strength: float = bounded(at_least=0)
+    lr_power: float = bounded(-0.5, at_most=0)
+    initial_accumulator_value: float = bounded(0.1, at_least=0)
+    l1_regularization_strength: float = bounded(0.0, at_least=0)
+    l2_regularization_strength: float = bounded(0.0, at_least=0)
+    beta: float = bounded(0.0, at_least=0)
+    l2_shrinkage_regularization_strength: float = bounded(0.0, at_least=0)
 
     conventions = ("torch", "keras", "mindspore")
 
@@ -57,29 +52,5 @@ class FtrlRule(DecayRule):
         return ops.where(k.moving > 0, solved, w), total, linear
 
 
-class Ftrl(Optimizer):
+class Ftrl(RuleOptimizer, rule=FtrlRule):
     """FTRL, equal to `keras.optimizers.Ftrl`, with weight decay added to the gradient."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        lr_power: float = -0.5,
-        initial_accumulator_value: float = 0.1,
-        l1_regularization_strength: float = 0.0,
-        l2_regularization_strength: float = 0.0,
-        beta: float = 0.0,
-        l2_shrinkage_regularization_strength: float = 0.0,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = FtrlRule(
-            lr_power=lr_power,
-            initial_accumulator_value=initial_accumulator_value,
-            l1_regularization_strength=l1_regularization_strength,
-            l2_regularization_strength=l2_regularization_strength,
-            beta=beta,
-            l2_shrinkage_regularization_strength=l2_shrinkage_regularization_strength,
-            weight_decay=weight_decay,
-        )
-        super().__init__(rule, lr, grad_clip, **options)

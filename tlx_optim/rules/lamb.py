@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
-from tlx_optim.rule import ratio_or_one
+from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.rule import bounded, ratio_or_one
 from tlx_optim.rules.adam import MomentsRule
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LambRule(MomentsRule):
-    trust_ratio: bool
+    eps: float = bounded(1e-6, at_least=0)
+    _: KW_ONLY
+    trust_ratio: bool = True
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)
@@ -35,26 +32,5 @@ class LambRule(MomentsRule):
         return w - k.lr * ratio_or_one(ops, w_norm / u_norm, w_norm, u_norm) * u, m, v
 
 
-class Lamb(Optimizer):
+class Lamb(RuleOptimizer, rule=LambRule):
     """Lamb, equal to `optax.lamb`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        eps: float = 1e-6,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        *,
-        trust_ratio: bool = True,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = LambRule(
-            beta_1=beta_1,
-            beta_2=beta_2,
-            eps=eps,
-            weight_decay=weight_decay,
-            trust_ratio=trust_ratio,
-        )
-        super().__init__(rule, lr, grad_clip, **options)

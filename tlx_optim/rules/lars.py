@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, bounded, ratio_or_one
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LARSRule(DecayRule):
-    momentum: float = bounded(at_least=0)
-    trust_coefficient: float = bounded(above=0)
-    eps: float = bounded(at_least=0)
-    nesterov: bool
-    trust_ratio: bool
+    momentum: float = bounded(0.9, at_least=0)
+    trust_coefficient: float = bounded(0.001, above=0)
+    eps: float = bounded(1e-8, at_least=0)
+    _: KW_ONLY
+    nesterov: bool = False
+    trust_ratio: bool = True
 
     conventions = ("torch",)
 
@@ -45,28 +41,5 @@ class LARSRule(DecayRule):
         return w - k.lr * (step + self.momentum * buffer if self.nesterov else buffer), buffer
 
 
-class LARS(Optimizer):
+class LARS(RuleOptimizer, rule=LARSRule):
     """LARS, equal to timm's `Lars(always_adapt=True)`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        momentum: float = 0.9,
-        trust_coefficient: float = 0.001,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        *,
-        nesterov: bool = False,
-        trust_ratio: bool = True,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = LARSRule(
-            momentum=momentum,
-            trust_coefficient=trust_coefficient,
-            eps=eps,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            trust_ratio=trust_ratio,
-        )
-        super().__init__(rule, lr, grad_clip, **options)

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rules.adam import MomentsRule
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 # Each term of the series below is under half of the one before, so this many reach float64's limit.
 _SERIES_TERMS = 48
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class NadamRule(MomentsRule):
     conventions = ("torch", "keras", "paddle")
 
@@ -45,18 +40,5 @@ class NadamRule(MomentsRule):
         return w - (k.gradient_step * g + k.mean_step * m) / (ops.sqrt(v) + k.eps), m, v
 
 
-class Nadam(Optimizer):
+class Nadam(RuleOptimizer, rule=NadamRule):
     """Nadam, equal to `torch.optim.NAdam`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = NadamRule(beta_1=beta_1, beta_2=beta_2, eps=eps, weight_decay=weight_decay)
-        super().__init__(rule, lr, grad_clip, **options)

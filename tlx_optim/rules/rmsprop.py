@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RMSpropRule(DecayRule):
-    rho: float = bounded(at_least=0, at_most=1)
-    momentum: float = bounded(at_least=0)
-    eps: float = bounded(at_least=0)
-    centered: bool
+    rho: float = bounded(0.99, at_least=0, at_most=1)
+    momentum: float = bounded(0.0, at_least=0)
+    eps: float = bounded(1e-8, at_least=0)
+    centered: bool = False
 
     def slots(self) -> dict[str, float]:
         slots = {"mean_square": 1.0 if self.convention == "mindspore" else 0.0}
@@ -57,21 +52,5 @@ class RMSpropRule(DecayRule):
         )
 
 
-class RMSprop(Optimizer):
+class RMSprop(RuleOptimizer, rule=RMSpropRule):
     """RMSprop, equal to `torch.optim.RMSprop` with `alpha=rho`."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        rho: float = 0.99,
-        momentum: float = 0.0,
-        eps: float = 1e-8,
-        centered: bool = False,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = RMSpropRule(
-            rho=rho, momentum=momentum, eps=eps, centered=centered, weight_decay=weight_decay
-        )
-        super().__init__(rule, lr, grad_clip, **options)

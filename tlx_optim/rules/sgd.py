@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from tlx_optim.clip import Clips
-from tlx_optim.kernels.trace import Ops, Value
-from tlx_optim.optimizer import Optimizer, Options
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, NativeCall, bounded, is_positive
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
+from tlx_optim.rules.base import RuleOptimizer
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class SGDRule(DecayRule):
-    momentum: float = bounded(at_least=0)
-    dampening: float = bounded(at_least=0, at_most=1)
-    nesterov: bool
+    momentum: float = bounded(0.0, at_least=0)
+    _: KW_ONLY
+    dampening: float = bounded(0.0, at_least=0, at_most=1)
+    nesterov: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,40 +58,9 @@ class SGDRule(DecayRule):
         )
 
 
-class SGD(Optimizer):
+class SGD(RuleOptimizer, rule=SGDRule):
     """Gradient descent, equal to `torch.optim.SGD`."""
 
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        grad_clip: Clips = None,
-        *,
-        dampening: float = 0.0,
-        nesterov: bool = False,
-        **options: Unpack[Options],
-    ) -> None:
-        rule = SGDRule(
-            momentum=momentum, weight_decay=weight_decay, dampening=dampening, nesterov=nesterov
-        )
-        super().__init__(rule, lr, grad_clip, **options)
 
-
-class Momentum(SGD):
+class Momentum(SGD, rule=SGDRule, before_grad_clip="nesterov"):
     """`SGD` with `nesterov` among its positional arguments."""
-
-    def __init__(
-        self,
-        lr: LearningRate = 0.001,
-        momentum: float = 0.0,
-        weight_decay: float = 0.0,
-        nesterov: bool = False,
-        grad_clip: Clips = None,
-        *,
-        dampening: float = 0.0,
-        **options: Unpack[Options],
-    ) -> None:
-        super().__init__(
-            lr, momentum, weight_decay, grad_clip, dampening=dampening, nesterov=nesterov, **options
-        )

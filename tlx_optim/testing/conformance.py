@@ -11,6 +11,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Autodiff
 from tlx_optim.backends.registry import backend_of, get_backend
 from tlx_optim.catalog import create
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
@@ -87,9 +88,10 @@ def _tensors(backend: Backend) -> None:
 def _norms(backend: Backend) -> None:
     grads = _grads(backend, [3e20, 0], [], [[-4e20]])
     for order, wanted in ((1, 7e20), (2, 5e20), (math.inf, 4e20)):
-        assert_allclose(float(backend.global_norm(grads, order)), wanted, rtol=1e-6)
+        assert_allclose(float(backend.norms.global_norm(grads, order)), wanted, rtol=1e-6)
         assert_equal(
-            float(backend.global_norm(_grads(backend, [1, math.nan, 2], [3]), order)), math.nan
+            float(backend.norms.global_norm(_grads(backend, [1, math.nan, 2], [3]), order)),
+            math.nan,
         )
 
 
@@ -112,7 +114,7 @@ def _clips(backend: Backend) -> None:
 
 
 def _gradients(backend: Backend) -> None:
-    if type(backend).gradients is Backend.gradients:
+    if getattr(backend.autodiff.gradients, "__func__", None) is Autodiff.gradients:
         return
     used, unused = weights = _weights(backend, [1, 2], [3])
     optimizer = create("sgd", 0.5, params=weights, backend=backend.name)

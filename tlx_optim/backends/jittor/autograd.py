@@ -3,12 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jittor as jt
 
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.jittor.variables import flat
+from tlx_optim.backends.parts import Autodiff
 
-def gradients(loss: Any, weights: Sequence[Any], *, keep_graph: bool) -> list[Any]:
+
+class JittorAutodiff(Autodiff):
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        return jt.enable_grad()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Weight],
+        scale: Any = None,
+        totals: Sequence[Gradient] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        with jt.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            scaled = value if scale is None else value * scale
+            # The caller who holds the loss may differentiate it again.
+            grads = _gradients(scaled, weights, keep_graph=not callable(loss))
+        # Computed now, or else each accumulated batch would add its graph to the queue.
+        jt.sync([value, *(grad for grad in grads if grad is not None)])
+        grads = self.added_to(totals, self.backend.replicas.agreed(grads, weights))
+        return value, grads
+
+    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+        with self.backend.updating():
+            return (flat(a) + flat(b)).reshape(a.shape).sync()
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+        return super().unscale(flat(grad), scale, dtype).reshape(grad.shape)
+
+
+def _gradients(loss: Any, weights: Sequence[Any], *, keep_graph: bool) -> list[Any]:
     """Gradients that have no history, and are not computed yet."""
     # Jittor makes the zeros last, in the order of the targets, and numbers its variables as it
     # makes them. So the zeros for a target that is surely unused divide the two kinds.

@@ -10,20 +10,23 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.backends.base import math_of
-from tlx_optim.backends.jittor import autograd, generated, layers
-from tlx_optim.backends.jittor.replicas import Replicas
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.jittor import kernels
+from tlx_optim.backends.jittor.autograd import JittorAutodiff
+from tlx_optim.backends.jittor.layers import JittorModels
+from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
-from tlx_optim.backends.model import ModelTensor
-from tlx_optim.kernels.base import Case, Offer, Unavailable
-from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code
-from tlx_optim.kernels.interpreter import evaluate, shared_values
+from tlx_optim.backends.parts import (
+    Memory,
+)
+from tlx_optim.backends.tensors import math_of
 
 _TRAITS = attrgetter("shape", "dtype")
 
 
 @exactly()
-def _where(condition: Any, a: Any, b: Any) -> Any:
+def _where(condition: Any, a: Tensor, b: Tensor) -> Any:
     shape = np.broadcast_shapes(*(tuple(each.shape) for each in (condition, a, b)))
     return jt.ternary(
         *(
@@ -35,18 +38,28 @@ def _where(condition: Any, a: Any, b: Any) -> Any:
 
 # Jittor's own pass on a NaN only from the left.
 @exactly()
-def _maximum(a: Any, b: Any) -> Any:
+def _maximum(a: Tensor, b: Tensor) -> Any:
     return _where(b != b, b, jt.maximum(a, b))
 
 
 @exactly()
-def _minimum(a: Any, b: Any) -> Any:
+def _minimum(a: Tensor, b: Tensor) -> Any:
     return _where(b != b, b, jt.minimum(a, b))
 
 
-class JittorBackend(Replicas):
+class JittorMemory(Memory):
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
+        return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda
+
+
+class JittorBackend(Backend):
     name = "jittor"
     math = math_of(jt, where=_where, maximum=_maximum, minimum=_minimum)
+    _parts = (
+        JittorAutodiff, kernels.JittorKernels, JittorMemory, JittorModels, kernels.JittorNorms,
+        JittorReplicas,
+    )  # fmt: skip
 
     def __init__(self) -> None:
         if int(np.__version__.partition(".")[0]) >= 2:
@@ -61,35 +74,35 @@ class JittorBackend(Replicas):
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, jt.Var)
 
-    def dtype(self, tensor: Any) -> str:
+    def dtype(self, tensor: Tensor) -> str:
         return str(tensor.dtype)
 
-    def device(self, tensor: Any) -> str:
+    def device(self, tensor: Tensor) -> str:
         # One flag decides for all variables: Jittor moves them as it needs to.
         return "cuda" if jt.flags.use_cuda else "cpu"
 
-    def to_numpy(self, tensor: Any) -> np.ndarray:
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
         widened = self.cast(tensor, "float32") if self.dtype(tensor) == "bfloat16" else tensor
         return widened.numpy()
 
-    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
         return constant(array)
 
     def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
         return self.cast(constant(array), dtype or array.dtype.name).start_grad().sync()
 
-    def cast(self, tensor: Any, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Any:
         if self.dtype(tensor) == dtype:
             return tensor
         values = flat(tensor)
         if dtype == "bfloat16" and not jt.flags.use_cuda:
-            values = generated.round_to_bfloat16(values)
+            values = kernels.round_to_bfloat16(values)
         return values.cast(dtype).reshape(tensor.shape)
 
-    def copy(self, tensor: Any) -> Any:
+    def copy(self, tensor: Tensor) -> Any:
         return tensor.copy()
 
-    def assign(self, target: Any, value: Any) -> None:
+    def assign(self, target: Tensor, value: Any) -> None:
         replace(target, value)
         target.sync()
 
@@ -97,73 +110,5 @@ class JittorBackend(Replicas):
         # Automatic mixed precision would lower the dtype of the update too.
         return jt.no_grad(amp_reg=0)
 
-    def is_trainable(self, tensor: Any) -> bool:
+    def is_trainable(self, tensor: Tensor) -> bool:
         return not tensor.is_stop_grad()
-
-    def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
-        traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
-        return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda
-
-    def is_model(self, value: Any) -> bool:
-        return layers.is_model(value)
-
-    def describe(self, model: Any) -> list[ModelTensor]:
-        return layers.describe(model)
-
-    def gradients_enabled(self) -> AbstractContextManager[Any]:
-        return jt.enable_grad()
-
-    def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Any],
-        scale: Any = None,
-        totals: Sequence[Any] | None = None,
-    ) -> tuple[Any, list[Any]]:
-        with jt.enable_grad():
-            value = self.check_loss(loss() if callable(loss) else loss)
-            scaled = value if scale is None else value * scale
-            # The caller who holds the loss may differentiate it again.
-            grads = autograd.gradients(scaled, weights, keep_graph=not callable(loss))
-        # Computed now, or else each accumulated batch would add its graph to the queue.
-        jt.sync([value, *(grad for grad in grads if grad is not None)])
-        grads = self.added_to(totals, self._agreed(grads, weights))
-        return value, grads
-
-    def add_gradients(self, a: Any, b: Any) -> Any:
-        with self.updating():
-            return (flat(a) + flat(b)).reshape(a.shape).sync()
-
-    def unscale(self, grad: Any, scale: Any, dtype: str) -> Any:
-        return super().unscale(flat(grad), scale, dtype).reshape(grad.shape)
-
-    def norm(self, tensor: Any, order: float = 2) -> Any:
-        if jt.flags.use_cuda or not tensor.numel():
-            return super().norm(tensor, order)
-        return generated.norm(tensor, order)
-
-    def generated_kernel(self, case: Case) -> Offer:
-        if case.device != "cpu":
-            raise Unavailable(f"there is no generator for jittor on {case.device}")
-        return Offer("a jt.code kernel", generated.CodeKernel)
-
-    def execute(
-        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
-    ) -> list[Any]:
-        rows = list(zip(*columns))
-        with exactly():
-            shared = shared_values(self, code, scalars, global_norm, columns[WEIGHT][0])
-            outcomes = [evaluate(self, code, shared, list(map(flat, inputs))) for inputs in rows]
-        grads, written = [], []
-        for inputs, results in zip(rows, outcomes):
-            grad = inputs[GRADIENT]
-            grads.append(results.pop(GRADIENT, grad).reshape(grad.shape))
-            for position, index in code.outputs:
-                if position != GRADIENT:
-                    value = self.cast(results[position], self.dtype(inputs[position]))
-                    # A slot that keeps the gradient must not share the caller's memory.
-                    is_input = code.nodes[index].op == "input"
-                    replace(inputs[position], self.copy(value) if is_input else value)
-                    written.append(inputs[position])
-        jt.sync(written)
-        return grads

@@ -8,7 +8,8 @@ from typing import Any
 import jittor as jt
 from jittor import nn
 
-from tlx_optim.backends.model import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, walk
+from tlx_optim.backends.parts import Models
+from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, walk
 
 _BATCH_NORM_ROLES = {"weight": WEIGHT, "bias": BIAS, "running_mean": MEAN, "running_var": VARIANCE}
 _KNOWN = [
@@ -22,18 +23,18 @@ _KNOWN = [
 ]
 
 
-def is_model(obj: Any) -> bool:
-    return isinstance(obj, jt.Module)
+class JittorModels(Models):
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, jt.Module)
 
-
-def describe(model: Any) -> list[ModelTensor]:
-    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def describe(self, model: Any) -> list[ModelTensor]:
+        return walk(model, children=_children, tensors=_tensors, identify=_identify)
 
 
 def _children(module: Any) -> Iterator[tuple[str, Any]]:
     members = module.layers if isinstance(module, nn.Sequential) else vars(module)
     for name, member in members.items():
-        if is_model(member):
+        if isinstance(member, jt.Module):
             yield str(name), member
 
 

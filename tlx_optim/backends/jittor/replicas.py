@@ -12,19 +12,18 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.aliases import Gradient, Tensor, Weight
 from tlx_optim.backends.jittor.variables import constant, flat
-from tlx_optim.kernels.code import compute_dtype
+from tlx_optim.backends.parts import Replicas
+from tlx_optim.ir.code import compute_dtype
 
 _DEFAULT_SYNC_ITER = 10000
 
 
-class Replicas(Backend):
-    """The part of the backend that knows of other processes."""
-
+class JittorReplicas(Replicas):
     broadcasts_weights = True
 
-    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         if not jt.in_mpi:
             return grads
         jt.sync(grads)
@@ -32,12 +31,14 @@ class Replicas(Backend):
             self._widened(grad).mpi_all_reduce("mean").reshape(grad.shape).sync() for grad in grads
         ]
 
-    def after_update(self, weights: Sequence[Any], iterations: int, sync_iter: int | None) -> None:
+    def after_update(
+        self, weights: Sequence[Weight], iterations: int, sync_iter: int | None
+    ) -> None:
         # The first update too, as in Jittor: ranks that drew different weights rely on it.
         if jt.in_mpi and (iterations == 1 or iterations % (sync_iter or _DEFAULT_SYNC_ITER) == 0):
             for weight in weights:
                 first = self._widened(weight).mpi_broadcast(0)
-                self.assign(weight, self.cast(first, self.dtype(weight)))
+                self.backend.assign(weight, self.backend.cast(first, self.backend.dtype(weight)))
 
     def is_chief(self) -> bool:
         return not jt.in_mpi or jt.rank == 0
@@ -46,7 +47,7 @@ class Replicas(Backend):
         if jt.in_mpi:
             jt.mpi.mpi_barrier()
 
-    def _agreed(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def agreed(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         """Zeros for a weight that only other ranks used, so that all reduce the same list."""
         if not jt.in_mpi:
             return grads
@@ -56,5 +57,5 @@ class Replicas(Backend):
             for grad, weight, users in zip(grads, weights, used.mpi_all_reduce("add").numpy())
         ]
 
-    def _widened(self, tensor: Any) -> Any:
-        return self.cast(flat(tensor), compute_dtype(self.dtype(tensor)))
+    def _widened(self, tensor: Tensor) -> Any:
+        return self.backend.cast(flat(tensor), compute_dtype(self.backend.dtype(tensor)))

@@ -9,7 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from functools import lru_cache
 
-from tlx_optim.kernels.code import WEIGHT, Code, ancestors, compute_dtype
+from tlx_optim.ir.code import WEIGHT, Code, ancestors, compute_dtype
+from tlx_optim.ir.operations import NEAREST_BFLOAT16, expressions
+
+_EXPRESSIONS = expressions(
+    where="{0} ? {1} : {2}", pow="std::pow({0}, {1})", abs="std::abs({0})", sqrt="std::sqrt({0})"
+)
 
 HEADER = """
 #include <cmath>
@@ -20,15 +25,12 @@ namespace tlx {
 // Work is cut at fixed places, so that sums come out the same on any number of threads.
 constexpr long long CHUNK = 1 << 15;
 
-template <class T> inline T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
-template <class T> inline T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
-
 // Jittor's own cast cuts the lower bits off. It is exact on the result of this.
 inline float round_bfloat16(float x) {
     unsigned bits;
     float rounded;
     std::memcpy(&bits, &x, 4);
-    bits = (bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000;
+    bits = NEAREST_BFLOAT16 << 16;
     std::memcpy(&rounded, &bits, 4);
     return x != x ? x : rounded;
 }
@@ -68,7 +70,7 @@ template <class F> inline double norm(long long size, F value) {
 }
 
 }
-"""
+""".replace("NEAREST_BFLOAT16", NEAREST_BFLOAT16)
 
 #: The norm of input 1, of the order that input 0 holds.
 NORM = """
@@ -77,36 +79,15 @@ auto value = [=](long long i) { return std::abs(double(in1_p[i])); };
 double result = 0;
 if (in0_p[0] == 2) result = tlx::norm(size, value);
 else if (in0_p[0] == 1) result = tlx::sum(size, value);
-else for (long long i = 0; i < size; i++) result = tlx::maximum(result, value(i));
+else for (long long i = 0; i < size; i++) result = LARGER;
 out0_p[0] = result;
-"""
+""".replace("LARGER", _EXPRESSIONS["maximum"].format("result", "value(i)"))
 
 ROUND_TO_BFLOAT16 = """
 tlx::each(in0_shape0, [=](long long i) { out0_p[i] = tlx::round_bfloat16(in0_p[i]); });
 """
 PASS_GRADIENT = "tlx::each(in0_shape0, [=](long long i) { out0_p[i] = dout_p[i]; });"
 
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "pow": "std::pow({0}, {1})",
-    "neg": "-{0}",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "gt": "{0} > {1}",
-    "ge": "{0} >= {1}",
-    "eq": "{0} == {1}",
-    "ne": "{0} != {1}",
-    "abs": "std::abs({0})",
-    "sqrt": "std::sqrt({0})",
-    "maximum": "tlx::maximum({0}, {1})",
-    "minimum": "tlx::minimum({0}, {1})",
-    "where": "{0} ? {1} : {2}",
-    "scale": "{0} == 0 ? {0} : {0} * {1}",
-    "copy": "{0}",
-}
 _ROUND = {"float16": "float32(float16({0}))", "bfloat16": "tlx::round_bfloat16({0})"}
 
 

@@ -14,8 +14,10 @@ from typing import Any
 import mindspore
 from mindspore import ops
 
-from tlx_optim import compilers
+from tlx_optim.backends import compilers
 from tlx_optim.backends.mindspore import private
+from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
+from tlx_optim.backends.registry import get_backend
 
 _compile_time = ops.constexpr(reuse_result=False, check=False)
 
@@ -177,16 +179,13 @@ def _update_graph(optimizer: Any, names: Any, kinds: Any) -> Any:
 
 
 def _written(optimizer: Any, call: Callable[[Any, Any], Any]) -> Any:
-    # The backend imports this module, and the writer is a backend.
-    from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
-
     _known_weights(optimizer)
     if private.compiled_code_assigns("lr"):
         raise RuntimeError(
             "mindspore.jit drops an assignment to opt.lr in a function that takes gradients. "
             "Do it outside the step."
         )
-    writer = _writing.writer = Writer()
+    writer = _writing.writer = Writer(get_backend("mindspore"))
     try:
         return writer.function(call(writer, Argument()))
     finally:
@@ -194,7 +193,7 @@ def _written(optimizer: Any, call: Callable[[Any, Any], Any]) -> Any:
 
 
 def _known_weights(optimizer: Any) -> list[Any]:
-    if weights := optimizer._tracked_weights():
+    if weights := optimizer._store.weights:
         return weights
     raise ValueError(
         "mindspore.jit shows an optimizer only the names of the weights: build it with params="

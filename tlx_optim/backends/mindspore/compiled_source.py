@@ -1,6 +1,6 @@
 """Write the optimizer's operations down as a function that `mindspore.jit` can read.
 
-That compiler parses source and runs none of it. So the engine runs on symbols, each operation on
+That compiler parses source and runs none of it. So the step runs on symbols, each operation on
 them adds a line, and the compiler gets the lines.
 """
 
@@ -11,7 +11,6 @@ import itertools
 import linecache
 import re
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +19,9 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
-from tlx_optim.backends.mindspore.backend import MindSporeBackend
+from tlx_optim.backends.base import Backend, GraphBackend
+from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
+from tlx_optim.backends.parts import Autodiff, Memory, Tracer
 
 _serial_numbers = itertools.count()
 _VALUE = re.compile(r"\bv\d+\b")
@@ -74,11 +75,68 @@ class Argument:
     name = "argument"
 
 
-class Writer(MindSporeBackend):
+class _Autodiff(Autodiff):
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Any],
+        scale: Any = None,
+        totals: Sequence[Any] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        writer = self.backend
+        factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
+        writer.lines += [
+            "def scaled():",
+            f"    loss = {loss.name}()",
+            "    _check_loss(loss.shape)",
+            f"    return loss{factor}, loss",
+        ]
+        wanted = writer.expression(tuple(weights))
+        results = writer.statement(f"mindspore.value_and_grad(scaled, None, {wanted}, True)()")
+        grads = [
+            writer.emit(f"{results}[1][{place}]", writer.dtype(weight), weight.shape)
+            for place, weight in enumerate(weights)
+        ]
+        return writer.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
+
+
+class _Memory(Memory):
+    def weight_fault(self, tensor: Any) -> str | None:
+        return self.backend.eager.memory.weight_fault(tensor)
+
+
+class _Replicas(MindSporeReplicas):
+    def _all_reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+        writer = self.backend
+        mean = mindspore.get_auto_parallel_context("gradients_mean")
+        ranks = mindspore.communication.get_group_size()
+        totals = [writer.elementwise("AllReduce", writer.cast(grad, "float32")) for grad in grads]
+        return [total / ranks for total in totals] if mean else totals
+
+
+class _Tracer(Tracer):
+    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
+        writer = self.backend
+        results = writer.statement(f"{writer.constant(hook.__call__)}({writer.listed(grads)})")
+        return [
+            writer.emit(
+                f"ops.cast({results}[{place}], mindspore.{grad.dtype}).reshape({grad.name}.shape)",
+                grad.dtype,
+                grad.shape,
+            )
+            for place, grad in enumerate(grads)
+        ]
+
+
+class Writer(GraphBackend):
     """Weights and slots are real parameters here too. All else is a `Symbol`."""
 
-    def __init__(self) -> None:
-        self._lines: list[str] = []
+    name = "mindspore"
+    _parts = (_Autodiff, _Memory, _Replicas, _Tracer)
+
+    def __init__(self, eager: Backend) -> None:
+        super().__init__(eager)
+        self.lines: list[str] = []
         self._constants: dict[Any, tuple[str, Any]] = {}
         self.final_checks: list[Callable[[], None]] = []
         where = functools.partial(self.elementwise, "Select")
@@ -91,11 +149,13 @@ class Writer(MindSporeBackend):
             where=where,
             sum=lambda x: self.emit(self.call("ReduceSum", x.name), x.dtype, ()),
             max=lambda x: self.emit(self.call("ReduceMax", x.name), x.dtype, ()),
-            stack=lambda xs: self.emit(self.call("Stack", self._list(xs)), xs[0].dtype, (len(xs),)),
+            stack=lambda xs: self.emit(
+                self.call("Stack", self.listed(xs)), xs[0].dtype, (len(xs),)
+            ),
         )
 
     def emit(self, expression: str, dtype: str, shape: Sequence[Any]) -> Symbol:
-        return Symbol(self, self._statement(expression), dtype, tuple(shape))
+        return Symbol(self, self.statement(expression), dtype, tuple(shape))
 
     def elementwise(self, primitive: str, *operands: Symbol, dtype: str | None = None) -> Symbol:
         # Operands have one shape, or are scalars.
@@ -105,7 +165,7 @@ class Writer(MindSporeBackend):
 
     def call(self, primitive: str, *arguments: str) -> str:
         """A primitive compiles far faster than an operator or a function of `ops`."""
-        name = self._constant(getattr(ops, primitive)(), primitive)
+        name = self.constant(getattr(ops, primitive)(), primitive)
         return f"{name}({', '.join(arguments)})"
 
     def function(self, result: Any) -> Callable[[Any], Any]:
@@ -114,7 +174,7 @@ class Writer(MindSporeBackend):
             check()
         # The compiler tells functions apart by name and address, and an address can come again.
         name = f"optimizer_{next(_serial_numbers)}"
-        body = _without_unused([*self._lines, f"return {self._expression(result)}"])
+        body = _without_unused([*self.lines, f"return {self.expression(result)}"])
         names, constants = zip(*self._constants.values()) if self._constants else ((), ())
         lines = [
             f"def bind({', '.join(names)}):\n",
@@ -141,32 +201,32 @@ class Writer(MindSporeBackend):
                 getter = (
                     "list_getitem" if isinstance(kind, mindspore.dtype.List) else "TupleGetItem"
                 )
-                item = f"{self._constant(ops.Primitive(getter), getter)}({item}, {index})"
+                item = f"{self.constant(ops.Primitive(getter), getter)}({item}, {index})"
             items += f"{item}, "
         zero = self.scalar(0.0, "float32", None).name
-        named = self._statement(
+        named = self.statement(
             f"mindspore.grad(_identity, None, ({items}), return_ids=True)({zero})"
         )
         return [self.emit(f"{named}[{place}][0]", "str", ()) for place in range(len(weights))]
 
-    def _statement(self, expression: str) -> str:
-        name = f"v{len(self._lines)}"
-        self._lines.append(f"{name} = {expression}")
+    def statement(self, expression: str) -> str:
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name} = {expression}")
         return name
 
-    def _constant(self, value: Any, key: Any = None) -> str:
+    def constant(self, value: Any, key: Any = None) -> str:
         entry = f"c{len(self._constants)}", value
         return self._constants.setdefault(id(value) if key is None else key, entry)[0]
 
-    def _expression(self, value: Any) -> str:
+    def expression(self, value: Any) -> str:
         if isinstance(value, tuple):
-            return f"({''.join(f'{self._expression(item)}, ' for item in value)})"
+            return f"({''.join(f'{self.expression(item)}, ' for item in value)})"
         if isinstance(value, list):
-            return self._list(value)
+            return self.listed(value)
         return "None" if value is None else self.read(value).name
 
-    def _list(self, values: Sequence[Any]) -> str:
-        return f"[{', '.join(map(self._expression, values))}]"
+    def listed(self, values: Sequence[Any]) -> str:
+        return f"[{', '.join(map(self.expression, values))}]"
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, Symbol) or super().is_tensor(value)
@@ -174,20 +234,20 @@ class Writer(MindSporeBackend):
     def device(self, tensor: Any) -> str:
         return mindspore.get_context("device_target").lower()
 
-    def gradient_fault(self, grad: Any, weight: Any) -> str | None:
-        return None
+    def widest_dtype(self, like: Any) -> str:
+        return "float32" if self.device(like).startswith("ascend") else "float64"
 
-    def updating(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def is_trainable(self, tensor: Any) -> bool:
+        return self.eager.is_trainable(tensor)
 
     def read(self, tensor: Any) -> Symbol:
         if isinstance(tensor, Symbol):
             return tensor
-        return Symbol(self, self._constant(tensor), self.dtype(tensor), self.shape(tensor))
+        return Symbol(self, self.constant(tensor), self.dtype(tensor), self.shape(tensor))
 
     def from_numpy(self, array: np.ndarray, like: Any = None) -> Symbol:
         key = array.dtype.name, array.shape, array.tobytes()
-        name = self._constant(super().from_numpy(array), key)
+        name = self.constant(self.eager.from_numpy(array), key)
         return Symbol(self, name, array.dtype.name, array.shape)
 
     def cast(self, tensor: Any, dtype: str) -> Symbol:
@@ -202,46 +262,7 @@ class Writer(MindSporeBackend):
                 "mindspore.jit cannot write to a bfloat16 weight on the CPU: call apply_gradients "
                 "outside the compiled function"
             )
-        self._lines.append(self.call("Assign", self.read(target).name, value.name))
-
-    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
-        results = self._statement(f"{self._constant(hook.__call__)}({self._list(grads)})")
-        return [
-            self.emit(
-                f"ops.cast({results}[{place}], mindspore.{grad.dtype}).reshape({grad.name}.shape)",
-                grad.dtype,
-                grad.shape,
-            )
-            for place, grad in enumerate(grads)
-        ]
-
-    def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Any],
-        scale: Any = None,
-        totals: Sequence[Any] | None = None,
-    ) -> tuple[Any, list[Any]]:
-        factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
-        self._lines += [
-            "def scaled():",
-            f"    loss = {loss.name}()",
-            "    _check_loss(loss.shape)",
-            f"    return loss{factor}, loss",
-        ]
-        wanted = self._expression(tuple(weights))
-        results = self._statement(f"mindspore.value_and_grad(scaled, None, {wanted}, True)()")
-        grads = [
-            self.emit(f"{results}[1][{place}]", self.dtype(weight), weight.shape)
-            for place, weight in enumerate(weights)
-        ]
-        return self.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
-
-    def _all_reduce(self, grads: list[Any]) -> list[Any]:
-        mean = mindspore.get_auto_parallel_context("gradients_mean")
-        ranks = mindspore.communication.get_group_size()
-        totals = [self.elementwise("AllReduce", self.cast(grad, "float32")) for grad in grads]
-        return [total / ranks for total in totals] if mean else totals
+        self.lines.append(self.call("Assign", self.read(target).name, value.name))
 
 
 def _without_unused(lines: list[str]) -> list[str]:

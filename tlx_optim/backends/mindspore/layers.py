@@ -7,7 +7,8 @@ from typing import Any
 
 from mindspore import Parameter, mint, nn
 
-from tlx_optim.backends.model import (
+from tlx_optim.backends.parts import Models
+from tlx_optim.model.description import (
     BATCHES,
     BIAS,
     MEAN,
@@ -56,12 +57,12 @@ _KNOWN = [
 ]
 
 
-def is_model(obj: Any) -> bool:
-    return isinstance(obj, nn.Cell)
+class MindSporeModels(Models):
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, nn.Cell)
 
-
-def describe(model: Any) -> list[ModelTensor]:
-    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def describe(self, model: Any) -> list[ModelTensor]:
+        return walk(model, children=_children, tensors=_tensors, identify=_identify)
 
 
 def _children(cell: Any) -> Iterator[tuple[str, Any]]:

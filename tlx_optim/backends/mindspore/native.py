@@ -8,6 +8,7 @@ from typing import Any
 from mindspore import Parameter, ops
 
 from tlx_optim.kernels.base import Case, Unavailable
+from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
 
 Tensors = list[Any]
@@ -100,3 +101,7 @@ class ApplyOps(NativeOps):
             op(*vectors, *scalars, grad.reshape(1))
             for target, vector in zip(targets, vectors):
                 self.backend.assign(target, vector.reshape(()))
+
+
+class MindSporeKernels(Kernels):
+    native_ops = ApplyOps

@@ -12,17 +12,20 @@ import numpy as np
 from mindspore import ops
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.backends.parts import Replicas
 
 
 def _in_group() -> bool:
     return GlobalComm.INITED and get_group_size() > 1
 
 
-class Replicas(Backend):
-    """The part of the backend that knows of other processes."""
+class MindSporeReplicas(Replicas):
+    def accelerators(self) -> list[str]:
+        target = mindspore.get_context("device_target").lower()
+        return [] if target == "cpu" else [target]
 
-    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         if not _in_group():
             return grads
         mode = mindspore.get_auto_parallel_context("parallel_mode")
@@ -33,9 +36,7 @@ class Replicas(Backend):
             raise RuntimeError(
                 f'tlx_optim supports parallel_mode="data_parallel" with whole weights, not {cause}'
             )
-        if self.trace() is None:
-            self._check_agreement(weights)
-        return self._all_reduce(grads)
+        return self._all_reduce(grads, weights)
 
     def is_chief(self) -> bool:
         return not _in_group() or get_rank() == 0
@@ -45,13 +46,14 @@ class Replicas(Backend):
         if _in_group():
             self._from_every_rank([0])
 
-    def _all_reduce(self, grads: list[Any]) -> list[Any]:
+    def _all_reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         """One collective for all. In float32, as in MindSpore's own reducer: it has no wider."""
+        self._check_agreement(weights)
         sizes = {place: math.prod(grad.shape) for place, grad in enumerate(grads)}
         sizes = {place: size for place, size in sizes.items() if size}
         if not sizes:
             return grads
-        flat = ops.cat([self.cast(grads[place], "float32").reshape(-1) for place in sizes])
+        flat = ops.cat([self.backend.cast(grads[place], "float32").reshape(-1) for place in sizes])
         total = ops.AllReduce(ops.ReduceOp.SUM, GlobalComm.WORLD_COMM_GROUP)(flat)
         if mindspore.get_auto_parallel_context("gradients_mean"):
             total = total / get_group_size()
@@ -61,7 +63,7 @@ class Replicas(Backend):
             for place, grad in enumerate(grads)
         ]
 
-    def _check_agreement(self, weights: Sequence[Any]) -> None:
+    def _check_agreement(self, weights: Sequence[Weight]) -> None:
         """Else the all-reduce would hang, or add the gradient of one weight to another's."""
         digest = zlib.crc32(repr([(weight.name, weight.shape) for weight in weights]).encode())
         digests = self._from_every_rank(divmod(digest, 1 << 16))
@@ -72,5 +74,5 @@ class Replicas(Backend):
             )
 
     def _from_every_rank(self, values: Sequence[int]) -> np.ndarray:
-        own = self.from_numpy(np.array([values], np.float32))
-        return self.to_numpy(ops.AllGather(GlobalComm.WORLD_COMM_GROUP)(own))
+        own = self.backend.from_numpy(np.array([values], np.float32))
+        return self.backend.to_numpy(ops.AllGather(GlobalComm.WORLD_COMM_GROUP)(own))

@@ -11,49 +11,49 @@ from mindspore import Tensor, nn
 from mindspore.nn.optim.optimizer import _ConvertToCell
 
 import tlx_optim as ours
-from tlx_optim.native.takeover import (
-    NativeWeight,
+from tlx_optim.interop.takeover import (
+    Counterpart,
     PerUpdate,
-    Recipe,
+    TakenWeight,
     Takeover,
     as_written,
-    recipe_for,
+    counterpart_of,
     refuse,
     without_idle_options,
 )
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.step.settings import LearningRate
 
 _BETAS = {"beta_1": "beta1", "beta_2": "beta2", "eps": "eps"}
 _MOMENTS = {"mean": "moments1", "mean_square": "moments2"}
-_RECIPES = {
-    nn.SGD: Recipe(
+_COUNTERPARTS = {
+    nn.SGD: Counterpart(
         ours.SGD,
         {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
         {"momentum": "accum"},
     ),
-    nn.Momentum: Recipe(
+    nn.Momentum: Counterpart(
         ours.Momentum, {"momentum": "momentum", "nesterov": "use_nesterov"}, {"momentum": "moments"}
     ),
-    nn.Adagrad: Recipe(ours.Adagrad, {}, {"accumulator": "accum"}),
-    nn.Adadelta: Recipe(
+    nn.Adagrad: Counterpart(ours.Adagrad, {}, {"accumulator": "accum"}),
+    nn.Adadelta: Counterpart(
         ours.Adadelta,
         {"rho": "rho", "eps": "epsilon"},
         {"mean_square": "accum", "mean_square_delta": "accum_update"},
     ),
-    nn.RMSProp: Recipe(
+    nn.RMSProp: Counterpart(
         ours.RMSprop,
         {"rho": "decay", "momentum": "momentum", "eps": "epsilon", "centered": "centered"},
         {"mean_square": "ms", "mean": "mg", "momentum": "moment"},
     ),
-    nn.Adam: Recipe(
+    nn.Adam: Counterpart(
         ours.Adam,
         _BETAS | {"amsgrad": "use_amsgrad"},
         {"mean": "moment1", "mean_square": "moment2", "max_mean_square": "vhat"},
     ),
-    nn.AdamWeightDecay: Recipe(ours.AdamW, _BETAS, _MOMENTS),
-    nn.AdaMax: Recipe(ours.Adamax, _BETAS, {"mean": "moment1", "peak": "moment2"}),
-    nn.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
-    nn.FTRL: Recipe(
+    nn.AdamWeightDecay: Counterpart(ours.AdamW, _BETAS, _MOMENTS),
+    nn.AdaMax: Counterpart(ours.Adamax, _BETAS, {"mean": "moment1", "peak": "moment2"}),
+    nn.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
+    nn.FTRL: Counterpart(
         ours.Ftrl,
         {
             "lr_power": "lr_power",
@@ -68,7 +68,7 @@ _ADAGRAD_EPS = 1e-8
 
 
 def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
-    recipe = recipe_for(optimizer, _RECIPES)
+    counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     arguments = getattr(optimizer, "init_args", {})
     refuse(
         optimizer,
@@ -82,17 +82,21 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
             "update_slots=False": not arguments.get("update_slots", True),
         },
     )
-    shared = {name: _plain(getattr(optimizer, key)) for name, key in recipe.hyperparameters.items()}
-    if recipe.kind is ours.Adagrad:
+    shared = {
+        name: _plain(getattr(optimizer, key)) for name, key in counterpart.hyperparameters.items()
+    }
+    if counterpart.kind is ours.Adagrad:
         shared |= {"initial_accumulator_value": arguments["accum"], "eps": _ADAGRAD_EPS}
-    if recipe.kind is ours.Ftrl:
+    if counterpart.kind is ours.Ftrl:
         shared["initial_accumulator_value"] = arguments["initial_accum"]
     shared = without_idle_options(shared) | {"convention": "mindspore"}
     _warn_of_kernel_faults(optimizer)
     count = int(optimizer.global_step.asnumpy()[0])
-    slots = {k: getattr(optimizer, v) for k, v in recipe.slots.items() if hasattr(optimizer, v)}
+    slots = {
+        k: getattr(optimizer, v) for k, v in counterpart.slots.items() if hasattr(optimizer, v)
+    }
     weights = [
-        NativeWeight(
+        TakenWeight(
             weight,
             shared | {"weight_decay": _weight_decay(optimizer, place)},
             lr,
@@ -101,7 +105,7 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
         )
         for place, (weight, lr) in enumerate(zip(optimizer.parameters, _rates(optimizer)))
     ]
-    return Takeover(recipe.kind, weights)
+    return Takeover(counterpart.kind, weights)
 
 
 def _plain(value: Any) -> Any:

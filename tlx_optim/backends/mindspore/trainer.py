@@ -10,8 +10,8 @@ import numpy as np
 from mindspore import nn
 
 from tlx_optim.backends.registry import get_backend
-from tlx_optim.native.takeover import as_written
-from tlx_optim.native.trainer import Driver, to_native_step
+from tlx_optim.interop.takeover import as_written
+from tlx_optim.interop.trainer import Driver, to_native_step
 
 
 class MindSporeOptimizer(nn.Optimizer):

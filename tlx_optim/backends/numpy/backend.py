@@ -8,14 +8,57 @@ from typing import Any
 
 import numpy as np
 
+from tlx_optim.aliases import Gradient, Tensor, Weight
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend, math_of
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Memory
+from tlx_optim.backends.tensors import math_of
+
+
+class NumPyMemory(Memory):
+    has_addresses = True
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if not tensor.flags.writeable or isinstance(tensor, np.generic):
+            return "is read-only"
+        return strides.self_overlap(tensor.shape, tensor.strides, tensor.itemsize)
+
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        layouts = [(each.shape, each.dtype, each.strides) for each in (*weights, *grads)]
+        return layouts, self.addresses(weights), [each.flags.writeable for each in weights]
+
+    def irregularity(self, weight: Weight) -> str | None:
+        if type(weight) is not np.ndarray or not weight.dtype.isnative:
+            return "the weight is not a plain array in this machine's byte order"
+        gapless = strides.is_gapless(weight.shape, weight.strides, weight.itemsize)
+        return None if gapless else strides.GAPS
+
+    def align(self, tensor: Tensor, weight: Weight) -> Any:
+        if self.irregularity(weight):
+            return tensor
+        wanted = [step // weight.itemsize * tensor.itemsize for step in weight.strides]
+        plain = type(tensor) is np.ndarray and tensor.dtype.isnative
+        if plain and strides.same_order(weight.shape, tensor.strides, wanted):
+            return tensor
+        aligned = np.empty_like(weight, self.backend.dtype(tensor))
+        aligned[...] = tensor
+        return aligned
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return [tensor.__array_interface__["data"][0] for tensor in tensors]
+
+    def extent(self, tensor: Tensor) -> tuple[int, int]:
+        start = self.addresses([tensor])[0]
+        return strides.extent(start, tensor.shape, tensor.strides, tensor.itemsize)
+
+    def reserve(self, size: int, like: Tensor) -> None:
+        np.empty(size, np.uint8)
 
 
 class NumPyBackend(Backend):
     name = "numpy"
     math = math_of(np)
-    has_addresses = True
+    _parts = (NumPyMemory,)
 
     def version(self) -> str:
         return np.__version__
@@ -24,59 +67,26 @@ class NumPyBackend(Backend):
         # Arithmetic on an array with no axes gives a NumPy scalar.
         return isinstance(value, np.ndarray | np.generic)
 
-    def dtype(self, tensor: Any) -> str:
+    def dtype(self, tensor: Tensor) -> str:
         return tensor.dtype.name
 
-    def to_numpy(self, tensor: Any) -> np.ndarray:
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return np.array(tensor, "float32" if self.dtype(tensor) == "bfloat16" else None, order="C")
 
-    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
         return np.array(array)
 
     def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
         return np.array(array, dtype)
 
-    def cast(self, tensor: Any, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Any:
         return np.asarray(tensor, dtype)
 
-    def assign(self, target: Any, value: Any) -> None:
+    def assign(self, target: Tensor, value: Any) -> None:
         target[...] = value
 
-    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
         return np.full_like(weight, value, dtype, subok=False)
 
     def updating(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")
-
-    def weight_fault(self, tensor: Any) -> str | None:
-        if not tensor.flags.writeable or isinstance(tensor, np.generic):
-            return "is read-only"
-        return strides.SELF_OVERLAP if strides.is_broadcast(tensor.shape, tensor.strides) else None
-
-    def fingerprint(self, weights: Sequence[Any], grads: Sequence[Any]) -> Any:
-        layouts = [(each.shape, each.dtype, each.strides) for each in (*weights, *grads)]
-        return layouts, self.addresses(weights), [each.flags.writeable for each in weights]
-
-    def irregularity(self, weight: Any) -> str | None:
-        if type(weight) is not np.ndarray or not weight.dtype.isnative:
-            return "the weight is not a plain array in this machine's byte order"
-        gapless = strides.is_gapless(weight.shape, weight.strides, weight.itemsize)
-        return None if gapless else strides.GAPS
-
-    def align(self, tensor: Any, weight: Any) -> Any:
-        if self.irregularity(weight):
-            return tensor
-        wanted = [step // weight.itemsize * tensor.itemsize for step in weight.strides]
-        plain = type(tensor) is np.ndarray and tensor.dtype.isnative
-        if plain and strides.same_order(weight.shape, tensor.strides, wanted):
-            return tensor
-        aligned = np.empty_like(weight, self.dtype(tensor))
-        aligned[...] = tensor
-        return aligned
-
-    def addresses(self, tensors: Sequence[Any]) -> list[int]:
-        return [tensor.__array_interface__["data"][0] for tensor in tensors]
-
-    def extent(self, tensor: Any) -> tuple[int, int]:
-        start = self.addresses([tensor])[0]
-        return strides.extent(start, tensor.shape, tensor.strides, tensor.itemsize)

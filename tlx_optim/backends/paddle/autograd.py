@@ -2,35 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 
-from tlx_optim.backends.base import SECOND_PASS, Backend
+from tlx_optim.aliases import Gradient, Tensor, Weight
 from tlx_optim.backends.paddle.replicas import in_group
+from tlx_optim.backends.parts import SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 
 
-def backward(
-    backend: Backend,
-    loss: Any,
-    weights: Sequence[Any],
-    totals: Sequence[Any] | None,
-    *,
-    keep_graph: bool,
-) -> list[Any]:
-    if loss.stop_gradient:
-        return [None] * len(weights)
-    if in_group():
-        return _backward_in_group(backend, loss, weights, totals or [None] * len(weights))
-    grads = paddle.grad(loss, list(weights), retain_graph=keep_graph, allow_unused=True)
-    refuse_reentrant(grads, loss.grad_fn, lambda node: node.next_functions, "Recompute")
-    return backend.added_to(totals, grads)
+class PaddleAutodiff(Autodiff):
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        return paddle.enable_grad()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Weight],
+        scale: Any = None,
+        totals: Sequence[Gradient] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        with paddle.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            scaled = value if scale is None else value * scale
+        if scaled.stop_gradient:
+            return value, [None] * len(weights)
+        if in_group():
+            return value, _backward_in_group(self, scaled, weights, totals or [None] * len(weights))
+        keep_graph = not callable(loss)
+        grads = paddle.grad(scaled, list(weights), retain_graph=keep_graph, allow_unused=True)
+        refuse_reentrant(grads, scaled.grad_fn, lambda node: node.next_functions, "Recompute")
+        return value, self.added_to(totals, grads)
+
+    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+        grads = [grad for each in weights if (grad := each._grad_ivar()) is not None]
+        return any(
+            grad.is_selected_rows() or bool(grad.astype("bool").any())
+            for grad in grads
+            if grad._is_initialized()
+        )
+
+    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+        return paddle.add_n([a, b])
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+        if grad.is_selected_rows():
+            return paddle.scale(grad, 1 / scale)
+        return super().unscale(grad, scale, dtype)
+
+    def edit_grad_attributes(
+        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
+    ) -> list[Any]:
+        def set_all(values: Sequence[Any]) -> None:
+            for weight, value in zip(weights, values):
+                weight.clear_gradient(False)
+                if value is not None:
+                    weight.grad = self.backend.cast(value, self.backend.dtype(weight))
+
+        def copies() -> list[Any]:
+            return [None if weight.grad is None else weight.grad.clone() for weight in weights]
+
+        # A gradient may be the very `.grad` that is about to be cleared.
+        saved, grads = copies(), [grad.clone() for grad in grads]
+        try:
+            set_all(grads)
+            hook()
+            return copies()
+        finally:
+            set_all(saved)
 
 
 def _backward_in_group(
-    backend: Backend, loss: Any, weights: Sequence[Any], totals: Sequence[Any]
+    autodiff: Autodiff, loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient]
 ) -> list[Any]:
     """Through `.grad`, since DataParallel does not see `paddle.grad`.
 
@@ -40,7 +86,7 @@ def _backward_in_group(
     sparse = [total if total is not None and total.is_selected_rows() else None for total in totals]
     reached = []
 
-    def contiguous(grad: Any) -> Any:
+    def contiguous(grad: Gradient) -> Any:
         # The reducer silently leaves other gradients unaveraged, such as that of `x @ w.T`.
         reached.append(True)
         return grad.contiguous() if grad.is_dense() else None
@@ -61,10 +107,10 @@ def _backward_in_group(
         _put_grads(weights, saved)
     if not reached and any(total is not None for total in totals):
         return [None] * len(weights)
-    return backend.added_to(sparse, grads)
+    return autodiff.added_to(sparse, grads)
 
 
-def _take_grads(weights: Sequence[Any]) -> list[Any]:
+def _take_grads(weights: Sequence[Weight]) -> list[Any]:
     # Copies: clearing empties every alias, and the reducer uses its buffers again.
     with paddle.no_grad():
         grads = [None if each.grad is None else paddle.scale(each.grad) for each in weights]
@@ -73,7 +119,7 @@ def _take_grads(weights: Sequence[Any]) -> list[Any]:
     return grads
 
 
-def _put_grads(weights: Sequence[Any], grads: Sequence[Any]) -> None:
+def _put_grads(weights: Sequence[Weight], grads: Sequence[Gradient]) -> None:
     for weight, grad in zip(weights, grads):
         if grad is not None:
             weight.grad = grad

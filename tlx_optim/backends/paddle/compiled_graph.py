@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import numpy as np
 import paddle
@@ -11,16 +13,30 @@ from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
-from tlx_optim.backends.paddle.backend import PaddleBackend
-from tlx_optim.backends.paddle.replicas import refuse_gradients_in_graph
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend, GraphBackend
+from tlx_optim.backends.paddle import compiled
+from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
+from tlx_optim.backends.parts import (
+    Autodiff,
+    Memory,
+    Tracer,
+)
+from tlx_optim.backends.tensors import math_of
+
+T = TypeVar("T")
+
+_serial_numbers = itertools.count()
 
 
-class ProgramOps(PaddleBackend):
-    """Weights and slots are eager tensors here too. All else is a `Value` of the program."""
+class PaddleTracer(Tracer):
+    def trace(self) -> Hashable | None:
+        return compiled.current_program()
 
-    _has_written = False
+    def graph_ops(self) -> Backend:
+        return ProgramOps(self.backend) if compiled.is_tracing() else self.backend
 
-    def outside_graph(self, weight: Any) -> Any:
+    def outside_graph(self, weight: Weight) -> Any:
         # In a layer's own method, Paddle swaps each parameter for its value in the program.
         if isinstance(weight, Value) and weight.persistable:
             for tensors in _global_parameter_recorder.params_dict.values():
@@ -29,63 +45,89 @@ class ProgramOps(PaddleBackend):
                         return tensor
         return weight
 
-    def device(self, tensor: Any) -> str:
-        return "the program"
+    def eagerly(self, action: Callable[[], T]) -> T:
+        return compiled.eagerly(action)
 
-    def is_sparse(self, grad: Any) -> bool:
-        return False
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        compiled.at_trace_end(check)
 
-    def is_trainable(self, tensor: Any) -> bool:
-        return not isinstance(tensor, Value) and super().is_trainable(tensor)
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
+        # A program finds tensors by name, and Paddle's own names start again inside `eagerly`.
+        tensor = self.backend.from_numpy(array, like)
+        tensor.name = f"tlx_optim_{next(_serial_numbers)}"
+        return tensor
 
-    def weight_fault(self, tensor: Any) -> str | None:
-        if isinstance(tensor, Value):
-            return (
-                "is an argument or a result of the compiled function, so an update would be lost. "
-                "Use the weight without passing it to the function."
-            )
-        return super().weight_fault(tensor)
 
-    def gradient_fault(self, grad: Any, weight: Any) -> str | None:
-        if isinstance(grad, Value) and grad.is_selected_row_type():
-            return "is sparse, which full_graph=True cannot apply: leave full_graph out"
-        return None
-
-    def read(self, tensor: Any) -> Any:
-        return _convert_into_value(tensor)
-
-    def cast(self, tensor: Any, dtype: str) -> Any:
-        return super().cast(self.read(tensor), dtype)
-
-    def copy(self, tensor: Any) -> Any:
-        return paddle.assign(self.read(tensor))
-
-    def from_numpy(self, array: np.ndarray, like: Any = None) -> Any:
-        if array.ndim == 0:
-            return paddle.full([], array.item(), array.dtype.name)
-        return paddle.assign(array)
-
-    def assign(self, target: Any, value: Any) -> None:
-        if not self._has_written:
-            _detach_results()
-            self._has_written = True
-        super().assign(self.read(target), value)
-
+class _ProgramAutodiff(Autodiff):
     def gradients(
         self,
         loss: Any,
-        weights: Sequence[Any],
+        weights: Sequence[Weight],
         scale: Any = None,
-        totals: Sequence[Any] | None = None,
+        totals: Sequence[Gradient] | None = None,
     ) -> tuple[Any, list[Any]]:
         refuse_gradients_in_graph()
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             if value.stop_gradient:
                 return value, [None] * len(weights)
-            scaled = value if scale is None else value * self.cast(scale, self.dtype(value))
-            grads = paddle.static.gradients(scaled, list(map(self.read, weights)))
+            scaled = (
+                value
+                if scale is None
+                else value * self.backend.cast(scale, self.backend.dtype(value))
+            )
+            grads = paddle.static.gradients(scaled, list(map(self.backend.read, weights)))
         return value, self.added_to(totals, grads)
+
+
+class _ProgramMemory(Memory):
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if isinstance(tensor, Value):
+            return (
+                "is an argument or a result of the compiled function, so an update would be lost. "
+                "Use the weight without passing it to the function."
+            )
+        return self.backend.eager.memory.weight_fault(tensor)
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        if isinstance(grad, Value) and grad.is_selected_row_type():
+            return "is sparse, which full_graph=True cannot apply: leave full_graph out"
+        return None
+
+
+class ProgramOps(GraphBackend):
+    """Weights and slots are eager tensors here too. All else is a `Value` of the program."""
+
+    name = "paddle"
+    math = math_of(paddle)
+    _parts = (_ProgramAutodiff, _ProgramMemory, PaddleReplicas)
+    _has_written = False
+
+    def is_trainable(self, tensor: Tensor) -> bool:
+        return not isinstance(tensor, Value) and self.eager.is_trainable(tensor)
+
+    def updating(self) -> AbstractContextManager[Any]:
+        return paddle.no_grad()
+
+    def read(self, tensor: Tensor) -> Any:
+        return _convert_into_value(tensor)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Any:
+        return self.eager.cast(self.read(tensor), dtype)
+
+    def copy(self, tensor: Tensor) -> Any:
+        return paddle.assign(self.read(tensor))
+
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+        if array.ndim == 0:
+            return paddle.full([], array.item(), array.dtype.name)
+        return paddle.assign(array)
+
+    def assign(self, target: Tensor, value: Any) -> None:
+        if not self._has_written:
+            _detach_results()
+            self._has_written = True
+        self.eager.assign(self.read(target), value)
 
 
 def _detach_results() -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from tlx_optim.backends.model import (
+from tlx_optim.backends.parts import Models
+from tlx_optim.model.description import (
     BIAS,
     MEAN,
     VARIANCE,
@@ -24,12 +25,12 @@ _CONV_TRANSPOSE = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)
 _BATCH_NORM = (nn.BatchNorm, nn.BatchNorm1D, nn.BatchNorm2D, nn.BatchNorm3D, nn.SyncBatchNorm)
 
 
-def is_model(obj: Any) -> bool:
-    return isinstance(obj, nn.Layer)
+class PaddleModels(Models):
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, nn.Layer)
 
-
-def describe(model: Any) -> list[ModelTensor]:
-    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def describe(self, model: Any) -> list[ModelTensor]:
+        return walk(model, children=_children, tensors=_tensors, identify=_identify)
 
 
 def _children(layer: Any) -> Iterator[tuple[str, Any]]:

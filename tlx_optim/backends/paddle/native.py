@@ -8,6 +8,7 @@ from typing import Any
 from paddle import _C_ops
 
 from tlx_optim.kernels.base import Case, Unavailable
+from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
 
 Tensors = list[Any]
@@ -44,7 +45,7 @@ class PaddleOps(NativeOps):
         rate = self._tensor(lr)
         for weight, grad in zip(self.weights, grads):
             _C_ops.sgd_(weight, rate, grad, None, False)
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def momentum(
         self,
@@ -61,7 +62,7 @@ class PaddleOps(NativeOps):
             self.weights, grads, buffers, [self._tensor(lr)] * count, None, momentum, nesterov,
             ["l2_decay" if l2 else ""] * count, [l2] * count, False, 1.0,
         )  # fmt: skip
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def nesterov(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
         self.momentum(grads, buffers, nesterov=True, **numbers)
@@ -70,7 +71,7 @@ class PaddleOps(NativeOps):
         rate = self._tensor(lr)
         for weight, grad, total in zip(self.weights, grads, sums):
             _C_ops.adagrad_(weight, grad, total, rate, None, eps, False)
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def adadelta(
         self,
@@ -85,7 +86,7 @@ class PaddleOps(NativeOps):
         rate = self._tensor(lr)
         for tensors in zip(self.weights, grads, squares, deltas):
             _C_ops.adadelta_(*tensors, rate, None, rho, eps, False)
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def adam(
         self,
@@ -114,7 +115,7 @@ class PaddleOps(NativeOps):
                 self.weights, grads, [rate] * count, means, squares, peaks, [power] * count,
                 [power] * count, None, beta_1, beta_2, eps, False, True, bool(peaks),
             )  # fmt: skip
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     amsgrad = adam
 
@@ -126,4 +127,8 @@ class PaddleOps(NativeOps):
             _C_ops.adamax_(
                 weight, grad, rate, mean, peak, self._zero_power, None, beta_1, 1.0, 0.0, False
             )
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
+
+
+class PaddleKernels(Kernels):
+    native_ops = PaddleOps

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import paddle
 import paddle.distributed as dist
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.backends.parts import Replicas
 
 
 def in_group() -> bool:
@@ -23,14 +25,15 @@ def refuse_gradients_in_graph() -> None:
         )
 
 
-def _is_split(weight: Any) -> bool:
+def _is_split(weight: Weight) -> bool:
     return weight.is_dist() or getattr(weight, "is_distributed", False)
 
 
-class Replicas(Backend):
-    """The part of the backend that knows of other processes."""
+class PaddleReplicas(Replicas):
+    def accelerators(self) -> list[str]:
+        return [f"gpu:{index}" for index in range(paddle.device.cuda.device_count())]
 
-    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         if in_group() and any(map(_is_split, weights)):
             raise ValueError(
                 "a weight is split across ranks, by fleet or by auto parallel. On Paddle, "

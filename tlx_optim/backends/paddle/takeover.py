@@ -13,47 +13,47 @@ from paddle import nn, regularizer
 from paddle import optimizer as optim
 
 import tlx_optim as ours
-from tlx_optim.kernels.programs import RESIDUAL
-from tlx_optim.native.takeover import (
-    NativeWeight,
-    Recipe,
+from tlx_optim.interop.takeover import (
+    Counterpart,
+    TakenWeight,
     Takeover,
-    recipe_for,
+    counterpart_of,
     refuse,
     without_idle_options,
 )
+from tlx_optim.ir.programs import RESIDUAL
 
 _EPS = {"eps": "epsilon"}
 _BETAS = _EPS | {"beta_1": "beta1", "beta_2": "beta2"}
 _MOMENTS = {"mean": "moment1", "mean_square": "moment2"}
 _ADAM = _BETAS | {"amsgrad": "amsgrad"}, _MOMENTS | {"max_mean_square": "moment2_max"}
-_RECIPES = {
-    optim.SGD: Recipe(ours.SGD, {}, {}),
-    optim.Momentum: Recipe(
+_COUNTERPARTS = {
+    optim.SGD: Counterpart(ours.SGD, {}, {}),
+    optim.Momentum: Counterpart(
         ours.Momentum,
         {"momentum": "momentum", "nesterov": "use_nesterov"},
         {"momentum": "velocity"},
     ),
-    optim.Adagrad: Recipe(
+    optim.Adagrad: Counterpart(
         ours.Adagrad,
         _EPS | {"initial_accumulator_value": "initial_accumulator_value"},
         {"accumulator": "moment"},
     ),
-    optim.Adadelta: Recipe(
+    optim.Adadelta: Counterpart(
         ours.Adadelta,
         _EPS | {"rho": "rho"},
         {"mean_square": "_avg_squared_grad", "mean_square_delta": "_avg_squared_update"},
     ),
-    optim.RMSProp: Recipe(
+    optim.RMSProp: Counterpart(
         ours.RMSprop,
         _EPS | {"rho": "rho", "momentum": "momentum", "centered": "centered"},
         {"mean_square": "mean_square", "mean": "mean_grad", "momentum": "momentum"},
     ),
-    optim.Adam: Recipe(ours.Adam, *_ADAM),
-    optim.AdamW: Recipe(ours.AdamW, *_ADAM),
-    optim.Adamax: Recipe(ours.Adamax, _BETAS, {"mean": "moment", "peak": "inf_norm"}),
-    optim.NAdam: Recipe(ours.Nadam, _BETAS, _MOMENTS),
-    optim.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
+    optim.Adam: Counterpart(ours.Adam, *_ADAM),
+    optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
+    optim.Adamax: Counterpart(ours.Adamax, _BETAS, {"mean": "moment", "peak": "inf_norm"}),
+    optim.NAdam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
+    optim.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
 _POWERS = (
@@ -79,7 +79,7 @@ class _Group:
 
 
 def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
-    recipe = recipe_for(optimizer, _RECIPES)
+    counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     if not optimizer._param_groups:
         raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")
     listed = optimizer._param_groups if isinstance(optimizer._param_groups[0], dict) else [None]
@@ -87,14 +87,14 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
     accumulators = _accumulators(optimizer, [each for group in groups for each in group.weights])
     weights = []
     for index, group in enumerate(groups):
-        shared = _hyperparameters(optimizer, recipe, group)
+        shared = _hyperparameters(optimizer, counterpart, group)
         for weight in group.weights:
             own = accumulators[weight.name]
-            slots = {name: own[key] for name, key in recipe.slots.items() if key in own}
+            slots = {name: own[key] for name, key in counterpart.slots.items() if key in own}
             if (master := optimizer._master_weights.get(weight.name)) is not None:
                 slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
             weights.append(
-                NativeWeight(
+                TakenWeight(
                     weight,
                     shared | {"weight_decay": _weight_decay(optimizer, group, weight)},
                     optimizer._learning_rate,
@@ -104,10 +104,10 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
                     index,
                 )
             )
-    return Takeover(recipe.kind, weights, _clip(optimizer, groups))
+    return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
 
 
-def _hyperparameters(optimizer: Any, recipe: Recipe, group: _Group) -> dict[str, Any]:
+def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:
     refuse(
         optimizer,
         {
@@ -117,7 +117,7 @@ def _hyperparameters(optimizer: Any, recipe: Recipe, group: _Group) -> dict[str,
             "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
         },
     )
-    found = {name: group.get(key) for name, key in recipe.hyperparameters.items()}
+    found = {name: group.get(key) for name, key in counterpart.hyperparameters.items()}
     found = {k: v if isinstance(v, bool) else float(v) for k, v in found.items()}
     # With always_adapt, Paddle's Lamb is the usual one.
     convention = "torch" if group.get("always_adapt") else "paddle"

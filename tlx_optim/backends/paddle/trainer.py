@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from tlx_optim.native.trainer import Driver, to_native_step
+from tlx_optim.interop.trainer import Driver, to_native_step
 
 _OURS, _SCHEDULER = "tlx_optim", "LR_Scheduler"
 
@@ -73,13 +72,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
                 "this is not the state of an optimizer from to_native. To go on from a Paddle "
                 "optimizer's state, load it into that one and pass that to tlx_optim.from_native."
             )
-        own = state_dict[_OURS]
-        # paddle.load turns arrays into tensors.
-        weights = [
-            {**entry, "slots": {name: np.asarray(slot) for name, slot in entry["slots"].items()}}
-            for entry in own["weights"]
-        ]
-        commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
+        commit = self._driver.optimizer._prepare_load(state_dict[_OURS], None)
         if isinstance(self._learning_rate, LRScheduler):
             if _SCHEDULER not in state_dict:
                 raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")

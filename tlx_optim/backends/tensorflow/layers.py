@@ -13,7 +13,8 @@ from typing import Any
 import keras
 from keras import layers
 
-from tlx_optim.backends.model import (
+from tlx_optim.backends.parts import Models
+from tlx_optim.model.description import (
     BIAS,
     MEAN,
     VARIANCE,
@@ -31,16 +32,16 @@ _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _AFFINE = {"gamma": WEIGHT, "beta": BIAS}
 
 
-def is_model(obj: Any) -> bool:
-    return isinstance(obj, layers.Layer)
+class TensorFlowModels(Models):
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, layers.Layer)
 
-
-def describe(model: Any) -> list[ModelTensor]:
-    if not model.built and not model.weights:
-        raise ValueError(
-            f"{type(model).__name__} has no weights yet: call the model on a batch first"
-        )
-    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def describe(self, model: Any) -> list[ModelTensor]:
+        if not model.built and not model.weights:
+            raise ValueError(
+                f"{type(model).__name__} has no weights yet: call the model on a batch first"
+            )
+        return walk(model, children=_children, tensors=_tensors, identify=_identify)
 
 
 def _children(layer: Any) -> Iterator[tuple[str, Any]]:

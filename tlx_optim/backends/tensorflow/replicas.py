@@ -13,7 +13,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.parts import Replicas
 
 MIRRORED = "the weight is mirrored by a tf.distribute strategy"
 
@@ -21,22 +22,22 @@ _SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
 _USE_MIRRORED = "tlx_optim supports MirroredStrategy and OneDeviceStrategy"
 
 
-def is_mirrored(weight: Any) -> bool:
+def is_mirrored(weight: Weight) -> bool:
     return isinstance(weight, tf.distribute.DistributedValues)
 
 
-def copies(weight: Any) -> Sequence[Any]:
+def copies(weight: Weight) -> Sequence[Any]:
     return weight.values if is_mirrored(weight) else [weight]
 
 
-def weight_fault(weight: Any) -> str | None:
+def weight_fault(weight: Weight) -> str | None:
     strategy = getattr(weight, "distribute_strategy", None)
     if strategy is None or isinstance(strategy, _SUPPORTED):
         return None
     return f"belongs to a {type(strategy).__name__}: {_USE_MIRRORED}"
 
 
-def single_variable(value: Callable[[], Any], like: Any) -> Any:
+def single_variable(value: Callable[[], Any], like: Tensor) -> Any:
     """A variable beside the first copy of `like`. `tf.Variable` would let a strategy mirror it."""
     with tf.device(copies(like)[0].device):
         return ResourceVariable(value(), trainable=False)
@@ -50,8 +51,10 @@ def refuse_step_in_replica() -> None:
         )
 
 
-class Replicas(Backend):
-    """The part of the backend that knows of other replicas."""
+class TensorFlowReplicas(Replicas):
+    def accelerators(self) -> list[str]:
+        devices = [each for each in tf.config.list_physical_devices() if each.device_type != "CPU"]
+        return [device.name.removeprefix("/physical_device:").lower() for device in devices]
 
     def replica(self) -> Hashable | None:
         context = _replica_context()
@@ -63,7 +66,7 @@ class Replicas(Backend):
             )
         return int(tf.get_static_value(context.replica_id_in_sync_group))
 
-    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         context = _replica_context()
         if context is None:
             return grads

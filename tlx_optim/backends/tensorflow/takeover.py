@@ -9,17 +9,17 @@ import keras
 from keras import optimizers
 
 import tlx_optim as ours
-from tlx_optim.native.takeover import (
-    NativeWeight,
+from tlx_optim.interop.takeover import (
+    Counterpart,
     PerUpdate,
-    Recipe,
+    TakenWeight,
     Takeover,
     as_written,
-    recipe_for,
+    counterpart_of,
     refuse,
     without_idle_options,
 )
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.step.settings import LearningRate
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -30,27 +30,27 @@ _EPS = {"eps": "epsilon"}
 _BETAS = _EPS | _same("beta_1", "beta_2")
 _MOMENTS = {"mean": "_momentums", "mean_square": "_velocities"}
 _ADAM = _BETAS | _same("amsgrad"), _MOMENTS | {"max_mean_square": "_velocity_hats"}
-_RECIPES = {
-    optimizers.SGD: Recipe(ours.SGD, _same("momentum", "nesterov"), {"momentum": "momentums"}),
-    optimizers.Adagrad: Recipe(
+_COUNTERPARTS = {
+    optimizers.SGD: Counterpart(ours.SGD, _same("momentum", "nesterov"), {"momentum": "momentums"}),
+    optimizers.Adagrad: Counterpart(
         ours.Adagrad, _EPS | _same("initial_accumulator_value"), {"accumulator": "_accumulators"}
     ),
-    optimizers.Adadelta: Recipe(
+    optimizers.Adadelta: Counterpart(
         ours.Adadelta,
         _EPS | _same("rho"),
         {"mean_square": "_accumulated_grads", "mean_square_delta": "_accumulated_delta_vars"},
     ),
-    optimizers.RMSprop: Recipe(
+    optimizers.RMSprop: Counterpart(
         ours.RMSprop,
         _EPS | _same("rho", "momentum", "centered"),
         {"mean_square": "_velocities", "mean": "_average_gradients", "momentum": "_momentums"},
     ),
-    optimizers.Adam: Recipe(ours.Adam, *_ADAM),
-    optimizers.AdamW: Recipe(ours.AdamW, *_ADAM),
-    optimizers.Adamax: Recipe(ours.Adamax, _BETAS, {"mean": "_m", "peak": "_u"}),
-    optimizers.Nadam: Recipe(ours.Nadam, _BETAS, _MOMENTS),
-    optimizers.Lamb: Recipe(ours.Lamb, _BETAS, _MOMENTS),
-    optimizers.Ftrl: Recipe(
+    optimizers.Adam: Counterpart(ours.Adam, *_ADAM),
+    optimizers.AdamW: Counterpart(ours.AdamW, *_ADAM),
+    optimizers.Adamax: Counterpart(ours.Adamax, _BETAS, {"mean": "_m", "peak": "_u"}),
+    optimizers.Nadam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
+    optimizers.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
+    optimizers.Ftrl: Counterpart(
         ours.Ftrl,
         {"lr_power": "learning_rate_power"}
         | _same("initial_accumulator_value", "l1_regularization_strength", "beta")
@@ -66,7 +66,7 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
             "from_native cannot carry over a LossScaleOptimizer: pass its inner_optimizer, with "
             "loss_scale=tlx_optim.LossScale(...)"
         )
-    recipe = recipe_for(optimizer, _recipes_with(type(optimizer)))
+    counterpart = counterpart_of(optimizer, _counterparts_with(type(optimizer)))
     variables = list(optimizer._trainable_variables) or [w for w in model_weights if w.trainable]
     if not variables:
         raise ValueError("the model has no trainable weights")
@@ -82,28 +82,28 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
             ),
         },
     )
-    shared = {name: getattr(optimizer, key) for name, key in recipe.hyperparameters.items()}
+    shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared = without_idle_options(shared) | {"convention": "keras"}
     lr, count = _learning_rate(optimizer), int(keras.ops.convert_to_numpy(optimizer.iterations))
     weights = [
-        NativeWeight(
+        TakenWeight(
             variable,
             shared | {"weight_decay": _weight_decay(optimizer, variable)},
             lr,
             count,
-            _slots(optimizer, recipe, place),
+            _slots(optimizer, counterpart, place),
         )
         for place, variable in enumerate(variables)
     ]
-    return Takeover(recipe.kind, weights, _clip(optimizer))
+    return Takeover(counterpart.kind, weights, _clip(optimizer))
 
 
-def _recipes_with(kind: type) -> dict[type, Recipe]:
+def _counterparts_with(kind: type) -> dict[type, Counterpart]:
     """On its torch backend, Keras hands out a subclass of its own with the same name."""
     own = kind.__module__.startswith("keras.")
     return {
-        kind if own and known.__name__ == kind.__name__ else known: recipe
-        for known, recipe in _RECIPES.items()
+        kind if own and known.__name__ == kind.__name__ else known: counterpart
+        for known, counterpart in _COUNTERPARTS.items()
     }
 
 
@@ -123,11 +123,11 @@ def _weight_decay(optimizer: Any, variable: Any) -> float:
     return (optimizer.weight_decay or 0.0) if decays else 0.0
 
 
-def _slots(optimizer: Any, recipe: Recipe, place: int) -> dict[str, Any]:
+def _slots(optimizer: Any, counterpart: Counterpart, place: int) -> dict[str, Any]:
     # Keras's SGD keeps the step that it adds, where ours keeps the one that it subtracts.
     return {
-        name: -each[place] if recipe.kind is ours.SGD else each[place]
-        for name, key in recipe.slots.items()
+        name: -each[place] if counterpart.kind is ours.SGD else each[place]
+        for name, key in counterpart.slots.items()
         if (each := getattr(optimizer, key, None))
     }
 

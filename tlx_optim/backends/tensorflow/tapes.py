@@ -1,13 +1,16 @@
-"""The tape behind `with opt.record():`."""
+"""Gradients, and the tape behind `with opt.record():`."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import tensorflow as tf
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.parts import Autodiff
 
 
 class Recorder(threading.local):
@@ -49,6 +52,48 @@ class Recorder(threading.local):
             return tf.gradients(loss, variables, grad_ys=seed)
         with self._tape.stop_recording() if self._open else nullcontext():
             return tape.gradient(loss, variables, output_gradients=seed)
+
+
+class TensorFlowAutodiff(Autodiff):
+    _recorder = Recorder()
+
+    def recording(self) -> AbstractContextManager[Any]:
+        return self._recorder.recording()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Weight],
+        scale: Any = None,
+        totals: Sequence[Gradient] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        variables = list(weights)
+        if callable(loss):
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(variables)
+                loss = self.check_loss(loss())
+        else:
+            tape = self._recorder.tape_for(self.check_loss(loss))
+        seed = (
+            None
+            if scale is None
+            else tf.ones_like(loss) * self.backend.scalar(scale, self.backend.dtype(loss), loss)
+        )
+        return loss, self.added_to(
+            totals, self._recorder.differentiate(tape, loss, variables, seed)
+        )
+
+    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+        if not (isinstance(a, tf.IndexedSlices) and isinstance(b, tf.IndexedSlices)):
+            return tf.add(a, b)
+        indices = tf.concat([a.indices, tf.cast(b.indices, a.indices.dtype)], 0)
+        return tf.IndexedSlices(tf.concat([a.values, b.values], 0), indices, a.dense_shape)
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+        if not isinstance(grad, tf.IndexedSlices):
+            return super().unscale(grad, scale, dtype)
+        values = super().unscale(grad.values, scale, dtype)
+        return tf.IndexedSlices(values, grad.indices, grad.dense_shape)
 
 
 def _current_graph() -> Any:

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from tlx_optim.config import from_config
-from tlx_optim.native.trainer import Driver
+from tlx_optim.interop.trainer import Driver
 from tlx_optim.optimizer import Optimizer
 
 #: Attributes of every Keras optimizer that this one would not act on.

@@ -7,17 +7,58 @@ average the gradients.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from tlx_optim.backends.base import SECOND_PASS
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.parts import SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch.replicas import in_group
 
 
-def with_grad_attributes(
-    action: Callable[[], None], weights: Sequence[Any], grads: Sequence[Any]
+class TorchAutodiff(Autodiff):
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Weight],
+        scale: Any = None,
+        totals: Sequence[Gradient] | None = None,
+    ) -> tuple[Any, list[Any]]:
+        with torch.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            scaled = value if scale is None else value * scale
+        if in_group():
+            return value, _backward_in_group(scaled, weights, totals)
+        # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
+        return value, _backward(scaled, weights, totals, keep_graph=not callable(loss))
+
+    def versions(self, totals: Sequence[Gradient]) -> Any:
+        return _versions(totals)
+
+    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+        grads = [each.grad for each in weights if each.is_leaf and each.grad is not None]
+        # Asking a whole DTensor would take a collective.
+        grads = [shards.local(grad) if shards.is_sharded(grad) else grad for grad in grads]
+        return any((grad._values() if grad.is_sparse else grad).any() for grad in grads)
+
+    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+        return b + a if a.is_sparse else a + b
+
+    def edit_grad_attributes(
+        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
+    ) -> list[Any]:
+        copies = [grad.to(weight.dtype, copy=True) for grad, weight in zip(grads, weights)]
+        return _with_grad_attributes(hook, weights, copies)
+
+
+def _with_grad_attributes(
+    action: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
 ) -> list[Any]:
     """What `action` leaves in `.grad` of each weight, when it finds `grads` there."""
     saved = [weight.grad for weight in weights]
@@ -31,8 +72,8 @@ def with_grad_attributes(
             weight.grad = grad
 
 
-def backward(
-    loss: Any, weights: Sequence[Any], totals: Sequence[Any] | None, *, keep_graph: bool
+def _backward(
+    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None, *, keep_graph: bool
 ) -> list[Any]:
     grads = _collect(loss, weights, totals, inputs=list(weights), retain_graph=keep_graph)
     refuse_reentrant(grads, loss.grad_fn, _earlier_nodes, "CheckpointFunction")
@@ -43,7 +84,9 @@ def _earlier_nodes(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions]
 
 
-def backward_in_group(loss: Any, weights: Sequence[Any], totals: Sequence[Any] | None) -> list[Any]:
+def _backward_in_group(
+    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None
+) -> list[Any]:
     """A whole backward pass, and only one for each forward pass, as DDP and FSDP2 need.
 
     With `inputs=`, DDP would wait for the other weights and average nothing, and FSDP2's weights
@@ -64,39 +107,41 @@ def backward_in_group(loss: Any, weights: Sequence[Any], totals: Sequence[Any] |
     return grads
 
 
-def _is_freed(weight: Any) -> bool:
+def _is_freed(weight: Weight) -> bool:
     return (
         not shards.is_sharded(weight) and weight.numel() and not weight.untyped_storage().nbytes()
     )
 
 
 def _collect(
-    loss: Any, weights: Sequence[Any], totals: Sequence[Any] | None, **options: Any
+    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None, **options: Any
 ) -> list[Any]:
     nothing = [None] * len(weights)
     if not loss.requires_grad:
         return nothing
     versions = _versions(totals or nothing)
-    grads = with_grad_attributes(lambda: loss.backward(**options), weights, totals or nothing)
+    grads = _with_grad_attributes(lambda: loss.backward(**options), weights, totals or nothing)
     if _versions(grads) == versions:
         return nothing
     return [grad if grad is None or _owns_memory(grad) else grad.clone() for grad in grads]
 
 
-def _versions(grads: Sequence[Any]) -> list[Any]:
+def _versions(grads: Sequence[Gradient]) -> list[Any]:
     # FSDP2 adds to the shard, which the DTensor's own version does not show.
     return [
         None if grad is None else (id(grad), grad._version, _shard_version(grad)) for grad in grads
     ]
 
 
-def _shard_version(grad: Any) -> int:
+def _shard_version(grad: Gradient) -> int:
     return (
-        shards.local(grad)._version if type(grad) is not Tensor and shards.is_sharded(grad) else 0
+        shards.local(grad)._version
+        if type(grad) is not torch.Tensor and shards.is_sharded(grad)
+        else 0
     )
 
 
-def _owns_memory(grad: Any) -> bool:
+def _owns_memory(grad: Gradient) -> bool:
     """DDP can hand out views of its buckets, which the next backward pass overwrites."""
     if grad.is_sparse or type(grad).__name__ != "Tensor":
         return True

@@ -4,31 +4,41 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code, compute_dtype
-from tlx_optim.kernels.in_place import Instruction, schedule
-from tlx_optim.kernels.interpreter import compute, shared_values
-
-if TYPE_CHECKING:
-    from tlx_optim.backends.base import Backend
-
-# Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache.
-_BATCH_VALUES = {"cpu": 1 << 18}
-_DEFAULT_BATCH_VALUES = 1 << 25
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
+from tlx_optim.ir.in_place import Instruction, schedule
+from tlx_optim.kernels.base import Case
+from tlx_optim.kernels.interpreter import OpsKernel, compute, shared_values
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
 
 
+class ForeachKernel(OpsKernel):
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(backend, case)
+        self.description = "torch._foreach operations"
+
+    def execute(self, columns: list[Sequence[Any]], scalars: Sequence[Any], norm: Any) -> None:
+        self.backend.kernels.execute(self.code, columns, scalars, norm)
+
+    def values_at_once(self) -> int:
+        sizes = [
+            x.to_local().numel() if self.case.irregularity else x.numel() for x in self.weights
+        ]
+        return min(sum(sizes), max(sizes) + _batch_values(self.weights[0]))
+
+
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
-    """`backend.norm` of each tensor."""
+    """`backend.norms.norm` of each tensor."""
     wide = getattr(torch, backend.widest_dtype(tensors[0]))
     plain = (torch.Tensor, torch.nn.Parameter)
     if all(type(each) in plain and each.dtype != wide and each.numel() for each in tensors):
         return list(torch._foreach_norm(list(tensors), order, dtype=wide))
-    return [backend.norm(tensor, order) for tensor in tensors]
+    return [backend.norms.norm(tensor, order) for tensor in tensors]
 
 
 def execute(
@@ -44,13 +54,16 @@ def execute(
     like = columns[WEIGHT][0]
     shared = shared_values(backend, code, scalars, global_norm, like)
     grads: list[Any] = []
-    for part in _batches(
-        wholes or columns[WEIGHT], _BATCH_VALUES.get(like.device.type, _DEFAULT_BATCH_VALUES)
-    ):
+    for part in _batches(wholes or columns[WEIGHT], _batch_values(like)):
         grads += _Batch(
             backend, code, [list(column[part]) for column in columns], scalars, shared, whole_norms
         ).run()
     return grads
+
+
+def _batch_values(like: Any) -> int:
+    """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
+    return 1 << (18 if like.device.type == "cpu" else 25)
 
 
 def _batches(weights: Sequence[Any], limit: int) -> Iterator[slice]:

@@ -4,35 +4,40 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from tlx_optim.backends.base import Backend
-from tlx_optim.kernels.base import Job, ProgramKernel
+from tlx_optim.ir.passes import split
+from tlx_optim.kernels.base import ProgramKernel, Write, cohort_numbers
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid, norm_nodes
-from tlx_optim.kernels.passes import split
+from tlx_optim.signals import uninterrupted
 
 
 class TritonKernel(ProgramKernel):
     """Holds the tables that `kernels.cuda.source` describes.
 
-    They have the addresses of the weights and slots. The plan drops it when a weight's changes.
+    They have the addresses of the weights and slots, which the plan confirms on every step.
     """
 
-    def __init__(self, backend: Backend, job: Job) -> None:
-        super().__init__(job, simplify=False)
-        self._backend, self._device = backend, job.weights[0].device
-        sizes = np.array([weight.numel() for weight in job.weights], np.int64)
+    description = "a Triton kernel"
+    simplify = False
+
+    def bind(self, weights: list[Any], slots: list[list[Any]], cohorts: list[slice]) -> None:
+        super().bind(weights, slots, cohorts)
+        self._device = weights[0].device
+        sizes = np.array([weight.numel() for weight in weights], np.int64)
         chunks = -(-sizes // CHUNK_VALUES)
         bounds = np.concatenate([[0], np.cumsum(chunks)])
-        addresses = [backend.addresses(column) for column in (job.weights, *job.slots)]
+        addresses = [self.backend.memory.addresses(column) for column in (weights, *slots)]
         self._counts = len(sizes), int(bounds[-1])
         self._owners = self._upload(np.repeat(np.arange(len(sizes), dtype=np.int32), chunks))
-        self._tensors = self._upload(np.column_stack([bounds[:-1], sizes, *addresses]))
+        columns: list[Any] = [bounds[:-1], sizes, cohort_numbers(cohorts), *addresses]
+        self._tensors = self._upload(np.column_stack(columns))
         self._bounds = self._upload(bounds)
 
         norms = norm_nodes(self.code)
@@ -43,22 +48,25 @@ class TritonKernel(ProgramKernel):
         )
         self._passes = []
         for part in split(self.code):
-            grid = Grid(self.code, part, job.case.dtype, job.grad_dtype, len(job.slots))
+            grid = Grid(self.code, part, self.case.input_dtypes)
             rows = np.array([norms.index(index) for index in part.norms], np.int32)
             self._passes.append(
                 (compiled(grid.source()), self._upload(rows) if len(rows) else None)
             )
         # An empty grid only compiles, so that a failure comes before any weight is written.
-        self._launch(self._bounds, self._no_global_norm, 0, 0)
+        with uninterrupted():
+            self._launch(self._bounds, self._no_global_norm, 0, 0)
 
-    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
-        backend, weights = self._backend, self.job.weights
-        bits = np.array(scalars, np.float64).view(np.int64)
-        step = self._upload(np.concatenate([bits, np.array(backend.addresses(grads), np.int64)]))
-        if global_norm is None:
-            global_norm = self._no_global_norm
-        self._launch(step, backend.scalar(global_norm, "float64", weights[0]), *self._counts)
-        backend.mark_written(weights)
+    def prepare(
+        self, grads: Sequence[Any], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        memory = self.backend.memory
+        bits = np.array(scalars, np.float64).ravel().view(np.int64)
+        step = self._upload(np.concatenate([np.array(memory.addresses(grads), np.int64), bits]))
+        norm = self._no_global_norm if global_norm is None else global_norm
+        norm = self.backend.scalar(norm, "float64", self.weights[0])
+        memory.mark_written(self.weights)
+        return partial(self._launch, step, norm, *self._counts)
 
     def _launch(self, step: Any, global_norm: Any, tensors: int, chunks: int) -> None:
         norms, partials, counts = self._norms, self._partials, self._counts

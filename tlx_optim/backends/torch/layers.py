@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from tlx_optim.backends.model import (
+from tlx_optim.backends.parts import Models
+from tlx_optim.backends.torch import shards
+from tlx_optim.model.description import (
     BATCHES,
     BIAS,
     MEAN,
@@ -41,12 +43,13 @@ _KNOWN = [
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def is_model(obj: Any) -> bool:
-    return isinstance(obj, nn.Module)
+class TorchModels(Models):
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, nn.Module)
 
-
-def describe(model: Any) -> list[ModelTensor]:
-    return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def describe(self, model: Any) -> list[ModelTensor]:
+        shards.reshard(model)
+        return walk(model, children=_children, tensors=_tensors, identify=_identify)
 
 
 def _children(module: Any) -> Iterator[tuple[str, Any]]:

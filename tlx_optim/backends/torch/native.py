@@ -66,7 +66,7 @@ class FusedOps(NativeOps):
             self.weights, grads, buffers, weight_decay=l2, momentum=momentum, lr=lr, dampening=0.0,
             nesterov=nesterov, maximize=False, is_first_step=False,
         )  # fmt: skip
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def nesterov(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
         self.momentum(grads, buffers, nesterov=True, **numbers)
@@ -78,7 +78,7 @@ class FusedOps(NativeOps):
             self.weights, grads, sums, self._late_steps, lr=lr, lr_decay=0.0, weight_decay=l2,
             eps=eps, maximize=False,
         )  # fmt: skip
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     def adam(
         self,
@@ -99,6 +99,6 @@ class FusedOps(NativeOps):
             self.weights, grads, means, squares, peaks or [], self._late_steps, lr=lr, beta1=beta_1,
             beta2=beta_2, weight_decay=decay, eps=eps, amsgrad=bool(peaks), maximize=False,
         )  # fmt: skip
-        self.backend.mark_written(self.weights)
+        self.backend.memory.mark_written(self.weights)
 
     amsgrad = adam

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.parts import Replicas
 from tlx_optim.backends.torch import shards
 
 _AVAILABLE = dist.is_available()
@@ -18,21 +20,24 @@ def in_group() -> bool:
     return _AVAILABLE and dist.is_initialized()
 
 
-def any_sharded(tensors: Sequence[Any]) -> bool:
+def any_sharded(tensors: Sequence[Tensor]) -> bool:
     return in_group() and any(map(shards.is_sharded, tensors))
 
 
-class Replicas(Backend):
-    """The part of the backend that knows of other processes."""
+class TorchReplicas(Replicas):
+    def accelerators(self) -> list[str]:
+        cuda = range(torch.cuda.device_count())
+        found = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in cuda]
+        return found + ["mps"] * torch.backends.mps.is_available()
 
-    def reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
         # Tensor parallelism leaves the gradients of replicated weights as partial sums.
         if not any_sharded(grads):
             return grads
         placed = list(map(shards.placed_like, grads, weights))
         return grads if all(new is old for new, old in zip(placed, grads)) else placed
 
-    def may_hold_back_gradients(self, weights: Sequence[Any]) -> bool:
+    def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
         return any_sharded(weights)
 
     def is_chief(self) -> bool:

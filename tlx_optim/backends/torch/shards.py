@@ -7,20 +7,20 @@ read from the whole tensors, which look the same on every rank.
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
-from tlx_optim.kernels.base import Case, Job, Kernel, Offer, Unavailable
-from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code, compute_dtype
-from tlx_optim.kernels.interpreter import OpsKernel
-from tlx_optim.kernels.programs import clip_program, update_program
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
+from tlx_optim.ir.programs import clip_program, takes_norms
+from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable, Write
 from tlx_optim.rule import Rule
 
 SHARDED = "the weight is a DTensor"
@@ -67,7 +67,7 @@ def reshard(model: Any) -> None:
 def weight_fault(backend: Backend, weight: Any) -> str | None:
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"
-    reason = backend.irregularity(local(weight))
+    reason = backend.memory.irregularity(local(weight))
     return reason and f"is a DTensor whose shard cannot be updated in place: {reason}"
 
 
@@ -100,7 +100,7 @@ def execute(
     scalars: Sequence[Any],
     global_norm: Any,
 ) -> list[Any]:
-    """`Backend.execute`, where some of the tensors are DTensors."""
+    """`Kernels.execute`, where some of the tensors are DTensors."""
     weights = list(map(_summed, columns[WEIGHT]))
     grads = list(columns[GRADIENT])
     for places in _alike(weights):
@@ -114,60 +114,57 @@ def execute(
                 continue
             results = list(map(_as_shard_of, wholes, results))
         else:
-            results = backend.execute(code, chosen, scalars, global_norm)
+            results = backend.kernels.execute(code, chosen, scalars, global_norm)
         for place, result in zip(places, results):
             grads[place] = result
     return grads
 
 
-def ops_offer(backend: Backend) -> Offer:
-    return Offer(
-        "torch._foreach operations, on this rank's shards",
-        lambda job: OpsKernel(backend, replace(job, case=replace(job.case, irregularity=None))),
-    )
-
-
-def local_offer(backend: Backend, offer_for: Callable[[Case], Offer], case: Case) -> Offer:
+class ShardKernel(Kernel):
     """A kernel for plain tensors serves shards too, unless it would take norms of them."""
-    if update_program(case.rule, None, case.dtype, simplify=True).code.has_norm:
-        raise Unavailable("the rule takes norms of whole tensors, and this rank has shards")
-    offer = offer_for(replace(case, irregularity=None))
-    return Offer(
-        f"{offer.description}, on this rank's shards", partial(_LocalKernel, backend, offer)
-    )
 
-
-class _LocalKernel(Kernel):
-    def __init__(self, backend: Backend, offer: Offer, job: Job) -> None:
-        self._backend, self._weights = backend, job.weights
-        self._filled = [place for place, each in enumerate(job.weights) if local(each).numel()]
+    def __init__(self, backend: Backend, case: Case, path: Callable[[Case], Kernel]) -> None:
+        super().__init__(backend, case)
+        if takes_norms(case.rule):
+            raise Unavailable("the rule takes norms of whole tensors, and this rank has shards")
         self._clip = None
-        if job.clip is not None and clip_program(job.clip).code.has_norm:
-            self._clip = clip_program(job.clip)
-            job = replace(job, clip=None, grad_dtype=compute_dtype(job.case.dtype))
-        self._job = replace(
-            job,
-            case=replace(job.case, irregularity=None),
-            weights=self._shards(job.weights),
-            slots=list(map(self._shards, job.slots)),
-        )
-        self._kernel = offer.bind(self._job) if self._filled else None
+        if case.clip is not None and clip_program(case.clip).code.has_norm:
+            self._clip = clip_program(case.clip)
+            case = case._replace(clip=None, grad_dtype=compute_dtype(case.dtype))
+        self._kernel = path(case._replace(irregularity=None))
+        self.description = f"{self._kernel.description}, on this rank's shards"
 
-    def scalars(self, t: int, lr: float) -> list[float]:
-        return [] if self._kernel is None else self._kernel.scalars(t, lr)
+    def bind(self, weights: list[Any], slots: list[list[Any]], cohorts: list[slice]) -> None:
+        super().bind(weights, slots, cohorts)
+        filled = self._filled = [place for place, each in enumerate(weights) if local(each).numel()]
+        spans = [slice(bisect_left(filled, x.start), bisect_left(filled, x.stop)) for x in cohorts]
+        self._has_shards = [span.start < span.stop for span in spans]
+        if filled:
+            spans = list(compress(spans, self._has_shards))
+            self._kernel.bind(self._shards(weights), list(map(self._shards, slots)), spans)
 
-    def adopt(self, rule: Rule) -> bool:
-        return self._kernel is not None and self._kernel.adopt(rule)
+    def formula(self, rule: Rule) -> Formula:
+        return self._kernel.formula(rule)
 
-    def run(self, grads: Sequence[Any], scalars: Sequence[Any], global_norm: Any) -> None:
-        backend, clip = self._backend, self._clip
-        grads = list(map(placed_like, grads, self._weights))
+    def prepare(
+        self, grads: Sequence[Any], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        backend, clip = self.backend, self._clip
+        grads = list(map(placed_like, grads, self.weights))
         if clip is not None:
             grads = execute(backend, clip.code, [grads, grads], clip.scalars({}), global_norm)
-        if self._kernel is not None:
-            shards = list(map(backend.align, self._shards(grads), self._job.weights))
-            self._kernel.run(shards, scalars, global_norm)
-        backend.mark_written(self._weights)
+        backend.memory.mark_written(self.weights)
+        if not self._filled:
+            return lambda: None
+        shards = list(map(backend.memory.align, self._shards(grads), self._kernel.weights))
+        return self._kernel.prepare(shards, list(compress(scalars, self._has_shards)), global_norm)
+
+    def may_fail(self, first_run: bool) -> bool:
+        return self._kernel.may_fail(first_run)
+
+    def reserve(self) -> None:
+        if self._filled:
+            self._kernel.reserve()
 
     def _shards(self, tensors: Sequence[Any]) -> list[Any]:
         return [local(tensors[place]) for place in self._filled]

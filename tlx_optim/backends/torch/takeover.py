@@ -8,44 +8,44 @@ from typing import Any
 from torch import optim
 
 import tlx_optim as ours
-from tlx_optim.native.takeover import (
-    NativeWeight,
-    Recipe,
+from tlx_optim.interop.takeover import (
+    Counterpart,
+    TakenWeight,
     Takeover,
-    recipe_for,
+    counterpart_of,
     refuse,
     without_idle_options,
 )
-from tlx_optim.param_groups import LearningRate
+from tlx_optim.step.settings import LearningRate
 
 _EPS = {"eps": "eps"}
 _MOMENTS = {"mean": "exp_avg", "mean_square": "exp_avg_sq"}
 _ADAM = _EPS | {"amsgrad": "amsgrad"}, _MOMENTS | {"max_mean_square": "max_exp_avg_sq"}
-_RECIPES = {
-    optim.SGD: Recipe(
+_COUNTERPARTS = {
+    optim.SGD: Counterpart(
         ours.SGD,
         {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
         {"momentum": "momentum_buffer"},
     ),
-    optim.Adagrad: Recipe(
+    optim.Adagrad: Counterpart(
         ours.Adagrad,
         _EPS | {"initial_accumulator_value": "initial_accumulator_value"},
         {"accumulator": "sum"},
     ),
-    optim.Adadelta: Recipe(
+    optim.Adadelta: Counterpart(
         ours.Adadelta,
         _EPS | {"rho": "rho"},
         {"mean_square": "square_avg", "mean_square_delta": "acc_delta"},
     ),
-    optim.RMSprop: Recipe(
+    optim.RMSprop: Counterpart(
         ours.RMSprop,
         _EPS | {"rho": "alpha", "momentum": "momentum", "centered": "centered"},
         {"mean_square": "square_avg", "mean": "grad_avg", "momentum": "momentum_buffer"},
     ),
-    optim.Adam: Recipe(ours.Adam, *_ADAM),
-    optim.AdamW: Recipe(ours.AdamW, *_ADAM),
-    optim.Adamax: Recipe(ours.Adamax, _EPS, {"mean": "exp_avg", "peak": "exp_inf"}),
-    optim.NAdam: Recipe(ours.Nadam, _EPS, _MOMENTS),
+    optim.Adam: Counterpart(ours.Adam, *_ADAM),
+    optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
+    optim.Adamax: Counterpart(ours.Adamax, _EPS, {"mean": "exp_avg", "peak": "exp_inf"}),
+    optim.NAdam: Counterpart(ours.Nadam, _EPS, _MOMENTS),
 }
 _READ_BY_NAME = ("lr", "betas", "weight_decay", "decoupled_weight_decay", "momentum_decay")
 #: These choose a kernel, and leave the arithmetic as it is.
@@ -70,7 +70,7 @@ class ScheduledRate:
 
 
 def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
-    recipe = recipe_for(optimizer, _RECIPES)
+    counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     decoupled = {
         bool(group.get("decoupled_weight_decay", type(optimizer) is optim.AdamW))
         for group in optimizer.param_groups
@@ -82,23 +82,25 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
         {
             "a step hook": hooks,
             "decoupled_weight_decay in only some groups": len(decoupled) > 1,
-            "decoupled_weight_decay": True in decoupled and recipe.kind is ours.Nadam,
+            "decoupled_weight_decay": True in decoupled and counterpart.kind is ours.Nadam,
         },
     )
     weights = []
     for index, (group, lr) in enumerate(zip(optimizer.param_groups, _rates(optimizer))):
-        hyperparameters = _hyperparameters(optimizer, recipe, group)
+        hyperparameters = _hyperparameters(optimizer, counterpart, group)
         for weight in group["params"]:
             state = optimizer.state.get(weight, {})
-            slots = {k: state[v] for k, v in recipe.slots.items() if state.get(v) is not None}
+            slots = {k: state[v] for k, v in counterpart.slots.items() if state.get(v) is not None}
             # SGD keeps no count. All that it needs to know is whether it has made a step.
             count = int(state.get("step", bool(slots)))
-            weights.append(NativeWeight(weight, hyperparameters, lr, count, slots, group=index))
-    return Takeover(ours.AdamW if True in decoupled else recipe.kind, weights)
+            weights.append(TakenWeight(weight, hyperparameters, lr, count, slots, group=index))
+    return Takeover(ours.AdamW if True in decoupled else counterpart.kind, weights)
 
 
-def _hyperparameters(optimizer: Any, recipe: Recipe, group: Mapping[str, Any]) -> dict[str, Any]:
-    known = {*recipe.hyperparameters.values(), *_READ_BY_NAME, *_KERNEL_CHOICES}
+def _hyperparameters(
+    optimizer: Any, counterpart: Counterpart, group: Mapping[str, Any]
+) -> dict[str, Any]:
+    known = {*counterpart.hyperparameters.values(), *_READ_BY_NAME, *_KERNEL_CHOICES}
     refuse(
         optimizer,
         {key: group.get(key) for key in optimizer.defaults if key not in known}
@@ -107,7 +109,7 @@ def _hyperparameters(optimizer: Any, recipe: Recipe, group: Mapping[str, Any]) -
             "the scheduler's cycle_momentum": "max_momentum" in group,
         },
     )
-    found = {name: group[key] for name, key in recipe.hyperparameters.items()}
+    found = {name: group[key] for name, key in counterpart.hyperparameters.items()}
     found["weight_decay"] = float(group["weight_decay"])
     if "betas" in optimizer.defaults:
         found["beta_1"], found["beta_2"] = map(float, group["betas"])

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from tlx_optim.native.trainer import Driver, refuse_second_schedule, to_native_step
-from tlx_optim.param_groups import Settings
+from tlx_optim.interop.trainer import Driver, refuse_second_schedule, to_native_step
 from tlx_optim.rule import hyperparameters
+from tlx_optim.step.settings import Group, Settings, checked_lr
 
 _BETAS = ("beta_1", "beta_2", "beta_3")
 _OURS = "tlx_optim"
@@ -23,7 +23,7 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._driver = driver
         #: Each group's settings as they were last shown. What differs from these is an edit.
         self._shown: list[dict[str, Any]] = []
-        settings = driver.optimizer._engine.settings
+        settings = driver.optimizer._recipe.settings
         defaults = _torch_style(driver.optimizer.current_lr, settings.rule)
         super().__init__([{"params": g["params"]} for g in driver.optimizer.param_groups], defaults)
         self._show()
@@ -45,10 +45,9 @@ class TorchOptimizer(torch.optim.Optimizer):
     @property
     def state(self) -> Mapping[Any, dict[str, Any]]:
         """A view of each weight's count and slots."""
-        states = self._driver.optimizer._engine.store.states.values()
-        return MappingProxyType(
-            {each.held: {"step": each.count, **each.slots} for each in states if each.count}
-        )
+        store = self._driver.optimizer._store
+        counted = zip(store.records.values(), store.counts.get().tolist())
+        return MappingProxyType({x.param: {"step": n, **x.slots} for x, n in counted if n})
 
     @state.setter
     def state(self, state: Any) -> None:
@@ -59,11 +58,8 @@ class TorchOptimizer(torch.optim.Optimizer):
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
         self._take_edits()
         self._show()
-        own = self._driver.optimizer.state_dict()
-        state = {
-            place: {name: torch.from_numpy(slot) for name, slot in entry.pop("slots").items()}
-            for place, entry in enumerate(own["weights"])
-        }
+        own = self._driver.optimizer.state_dict(as_tensors=True)
+        state = {place: entry.pop("slots") for place, entry in enumerate(own["weights"])}
         return super().state_dict() | {"state": state, _OURS: own}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -73,10 +69,7 @@ class TorchOptimizer(torch.optim.Optimizer):
                 "state, load it into that optimizer and pass that to tlx_optim.from_native."
             )
         own, state = state_dict[_OURS], state_dict["state"]
-        weights = [
-            {**entry, "slots": {k: v.cpu().numpy() for k, v in state.get(place, {}).items()}}
-            for place, entry in enumerate(own["weights"])
-        ]
+        weights = [{**entry, "slots": state.get(i, {})} for i, entry in enumerate(own["weights"])]
         commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
         commit()
@@ -93,7 +86,7 @@ class TorchOptimizer(torch.optim.Optimizer):
 
     def _show(self) -> None:
         optimizer = self._driver.optimizer
-        settings = optimizer._engine.settings
+        settings = optimizer._recipe.settings
         for group in optimizer.param_groups[len(self.param_groups) :]:
             super().add_param_group({"params": group["params"]})
         self._shown = [
@@ -108,8 +101,8 @@ class TorchOptimizer(torch.optim.Optimizer):
             for group, shown in zip(self.param_groups, self._shown)
         ]
         if any(edits):
-            engine = self._driver.optimizer._engine
-            engine.change_settings(_edited(engine.settings, edits))
+            optimizer = self._driver.optimizer
+            optimizer._set_settings(_edited(optimizer._recipe.settings, edits))
 
     def _our_style(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         ours = dict(entries)
@@ -131,22 +124,21 @@ def _torch_style(lr: float, rule: Any) -> dict[str, Any]:
 
 def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
     """The first group that follows the shared rate as it is sets that rate for those like it."""
-    overrides = [dict(each) for each in settings.overrides]
-    for source, edit in zip(settings.lr_sources(), edits):
-        if "lr" in edit:
-            refuse_second_schedule(source)
+    sources, overrides = settings.lr_sources(), settings.overrides
     plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
     shared = next(plain, {}).get("lr", settings.lr)
-    for own, edit, source in zip(overrides, edits, settings.lr_sources()):
-        own.update((key, value) for key, value in edit.items() if key != "lr")
-        if callable(source):
-            continue
-        scale = own.get("lr_scale", 1.0)
-        wanted = edit.get("lr", source * scale)
-        if wanted != own.get("lr", shared) * scale:
-            own.pop("lr_scale", None)
-            own["lr"] = wanted
-    return Settings.checked(settings.rule, shared, overrides)
+    groups = []
+    for (own, rule), edit, source in zip(settings.groups, edits, sources):
+        if "lr" in edit:
+            refuse_second_schedule(source)
+        changes = {key: value for key, value in edit.items() if key != "lr"}
+        if not callable(source):
+            scale = own.get("lr_scale", 1.0)
+            if (wanted := edit.get("lr", source * scale)) != own.get("lr", shared) * scale:
+                own = {key: value for key, value in own.items() if key != "lr_scale"}
+                changes["lr"] = wanted
+        groups.append(Group(own, rule).edited(changes))
+    return Settings(settings.rule, checked_lr(shared), groups)
 
 
 wrap = TorchOptimizer

@@ -15,13 +15,14 @@ from pathlib import Path
 
 import numba
 
-from tlx_optim.kernels.cache import cache_folder
+from tlx_optim.ir.operations import NEAREST_BFLOAT16
 from tlx_optim.kernels.cpu import intrinsics
+from tlx_optim.signals import uninterrupted
 
 _SIGNATURE = numba.void(
     numba.int64[:, ::1],
     numba.int64[:, ::1],
-    numba.float64[::1],
+    numba.float64[:, ::1],
     numba.float64[:, ::1],
     numba.float64[:, ::1],
     numba.int64[::1],
@@ -31,10 +32,11 @@ _SIGNATURE = numba.void(
 @cache
 def compiled(source: str) -> Callable[..., None]:
     """The function `kernel` of `source`. It releases the GIL, and uses no threads of its own."""
-    digest = hashlib.sha256(Path(intrinsics.__file__).read_bytes() + source.encode()).hexdigest()
+    inlined = Path(intrinsics.__file__).read_bytes() + NEAREST_BFLOAT16.encode()
+    digest = hashlib.sha256(inlined + source.encode()).hexdigest()
     name = f"tlx_optim_kernel_{digest[:24]}"
     try:
-        path = _saved(cache_folder() / f"{name}.py", source)
+        path = _saved(_cache_folder() / f"{name}.py", source)
     except OSError:
         return _build(name, source, None)
     try:
@@ -45,6 +47,16 @@ def compiled(source: str) -> Callable[..., None]:
             with contextlib.suppress(OSError):
                 entry.unlink()
         return _build(name, source, None)
+
+
+def _cache_folder() -> Path:
+    chosen = os.environ.get("TLX_OPTIM_CACHE")
+    if chosen:
+        return Path(chosen).absolute()
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if not os.path.isabs(home):
+        raise FileNotFoundError("there is no home folder to keep compiled kernels in")
+    return Path(home, "tlx_optim")
 
 
 def _saved(path: Path, source: str) -> Path:
@@ -65,4 +77,6 @@ def _build(name: str, source: str, path: Path | None) -> Callable[..., None]:
     exec(compile(source, str(path or f"<{name}>"), "exec"), module.__dict__)
     # With Python's error model a division checks for zero, and the loop is not vectorised.
     options = {"nogil": True, "error_model": "numpy", "boundscheck": False}
-    return numba.njit(_SIGNATURE, cache=path is not None, **options)(module.kernel)
+    # Numba imports much of itself on first use, and an import that is cut short stays broken.
+    with uninterrupted():
+        return numba.njit(_SIGNATURE, cache=path is not None, **options)(module.kernel)

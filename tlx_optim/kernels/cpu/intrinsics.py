@@ -9,6 +9,9 @@ from llvmlite import ir
 from numba import njit, types
 from numba.extending import intrinsic
 
+from tlx_optim.ir.operations import nearest_bfloat16
+
+_nearest_bfloat16 = njit(forceinline=True)(nearest_bfloat16)
 _I16, _I32, _I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
@@ -85,9 +88,7 @@ def from_bfloat16(bits: Any) -> Any:
 
 @njit(forceinline=True)
 def to_bfloat16(value: Any) -> Any:
-    bits = _bits_of(value)
-    nearest_even = np.uint16((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-    return select(value != value, np.uint16(0x7FC0), nearest_even)
+    return select(value != value, np.uint16(0x7FC0), np.uint16(_nearest_bfloat16(_bits_of(value))))
 
 
 # float16 is converted by hand: LLVM's own conversion needs a runtime library on some processors.

@@ -5,33 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tlx_optim.kernels.code import GRADIENT, HALF_DTYPES, WEIGHT, Code, Node, compute_dtype
-from tlx_optim.kernels.passes import Pass
+from tlx_optim.ir.code import HALF_DTYPES, WEIGHT, Code, Node, compute_dtype
+from tlx_optim.ir.operations import expressions
+from tlx_optim.ir.passes import Pass
 
 #: A float64 2-norm is also summed at this scale, for when the plain sum overflows.
 SMALL_SCALE = 2.0**-600
 
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "pow": "{0} ** {1}",
-    "neg": "-{0}",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "gt": "{0} > {1}",
-    "ge": "{0} >= {1}",
-    "eq": "{0} == {1}",
-    "ne": "{0} != {1}",
-    "abs": "abs({0})",
-    "sqrt": "math.sqrt({0})",
-    "maximum": "select(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "minimum": "select(({0} < {1}) | ({0} != {0}), {0}, {1})",
-    "where": "select({0}, {1}, {2})",
-    "scale": "select({0} == 0, {0}, {0} * {1})",
-    "copy": "{0}",
-}
+_EXPRESSIONS = expressions(where="select({0}, {1}, {2})", abs="abs({0})", sqrt="math.sqrt({0})")
 
 _TEMPLATE = """\
 import math
@@ -46,7 +27,7 @@ def kernel(addresses, chunks, scalars, per_tensor, sums, cursor):
         chunk = take_next(cursor)
         if chunk >= chunks.shape[0]:
             return
-        tensor = chunks[chunk, 0]
+        tensor, cohort = chunks[chunk, 0], chunks[chunk, 3]
 {before}
         for i in range(chunks[chunk, 1], chunks[chunk, 2]):
 {each}
@@ -60,10 +41,14 @@ class Loop:
 
     code: Code
     part: Pass
-    dtype: str
-    grad_dtype: str
+    #: How each input is stored.
+    dtypes: tuple[str, ...]
     #: The kind of norm that the pass measures: 1, 2 or infinity.
     order: float = 2
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[WEIGHT]
 
     @property
     def sums_per_norm(self) -> int:
@@ -92,27 +77,23 @@ class Loop:
     def _value(self, index: int, node: Node) -> str:
         wide = compute_dtype(self.dtype)
         if node.op == "scalar":
-            return f"{wide}(scalars[{node.position}])"
+            return f"{wide}(scalars[cohort, {node.position}])"
         if node.op == "narrow":
             return f"{wide}(per_tensor[{self.part.per_tensor.index(index)}, tensor])"
         if node.op == "round":
             return f"from_{self.dtype}(to_{self.dtype}(x{node.args[0]}))"
         if node.op == "input":
-            stored = self._stored_dtype(node.position)
+            stored = self.dtypes[node.position]
             if stored in HALF_DTYPES:
                 return f"from_{stored}(load_bits(at{node.position}, i))"
             return f"load_{stored}(at{node.position}, i)"
         return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
 
     def _store(self, position: int, value: str) -> str:
-        stored = self._stored_dtype(position)
+        stored = self.dtypes[position]
         if stored in HALF_DTYPES:
             return f"store_bits(at{position}, i, to_{stored}({value}))"
         return f"store_{stored}(at{position}, i, {value})"
-
-    def _stored_dtype(self, position: int) -> str:
-        dtypes = {WEIGHT: self.dtype, GRADIENT: self.grad_dtype}
-        return dtypes.get(position, compute_dtype(self.dtype))
 
     def _sum_updates(self) -> list[str]:
         updates = []

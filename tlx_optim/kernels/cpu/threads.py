@@ -13,6 +13,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from tlx_optim.signals import uninterrupted
+
 
 @cache
 def _pool() -> ThreadPoolExecutor:
@@ -26,14 +28,13 @@ if hasattr(os, "register_at_fork"):
 def run_on_threads(kernel: Callable[..., None], arguments: tuple[Any, ...], threads: int) -> None:
     """Call `kernel` on each thread, this one included. The calls share out the work themselves."""
     helpers = []
-    # The pool takes no work once the interpreter is exiting. This thread then does it all.
-    with suppress(RuntimeError):
-        for _ in range(threads - 1):
-            helpers.append(_pool().submit(kernel, *arguments))
-    try:
+    # Even on Ctrl-C, the caller must not free memory that a helper is still reading.
+    with uninterrupted():
+        # The pool takes no work once the interpreter is exiting. This thread then does it all.
+        with suppress(RuntimeError):
+            for _ in range(threads - 1):
+                helpers.append(_pool().submit(kernel, *arguments))
         kernel(*arguments)
-    finally:
-        # Even on Ctrl-C: the caller may free the memory that a helper is still reading.
         for helper in helpers:
             if not helper.cancel():
                 helper.result()

@@ -22,14 +22,6 @@ def from_bfloat16(bits):
 
 
 @triton.jit
-def to_bfloat16(x):
-    """Rounds to the nearest, and a tie to the even one."""
-    bits = x.to(tl.uint32, bitcast=True)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return tl.where(x != x, 0x7FC0, rounded).to(tl.uint16)
-
-
-@triton.jit
 def power(base, exponent):
     x, y = tl.broadcast(base.to(tl.float64), exponent.to(tl.float64))
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1, tl.exp(y * tl.log(tl.abs(x))))

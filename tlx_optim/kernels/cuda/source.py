@@ -1,12 +1,12 @@
 """Write the Triton source of one pass.
 
 A program of the grid works on one chunk of one tensor, so one launch serves all the tensors of a
-job. It finds them through these tables, which are all on the device:
+kernel. It finds them through these tables, which are all on the device:
 
 - `owners`, int32: the tensor of each chunk.
-- `tensors`, int64: a row for each tensor, with its first chunk, its size, and the address of
-  each of its inputs but the gradient.
-- `step`, int64: the bits of the float64 scalars, then the address of each gradient.
+- `tensors`, int64: a row for each tensor, with its first chunk, its size, its cohort, and the
+  address of each of its inputs but the gradient.
+- `step`, int64: the address of each gradient, then the bits of each cohort's float64 scalars.
 - `norms`, float64: a row for each norm of the code, with a column for each tensor.
 - `partials`, float64: a row for each norm that the pass measures, with a column for each chunk.
 """
@@ -16,32 +16,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tlx_optim.kernels.code import GRADIENT, WEIGHT, Code, Node, ancestors, compute_dtype
-from tlx_optim.kernels.passes import Pass
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors, compute_dtype
+from tlx_optim.ir.operations import NEAREST_BFLOAT16, expressions
+from tlx_optim.ir.passes import Pass
 
 CHUNK_VALUES = 2048
 
-_EXPRESSIONS = {
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
-    "div": "{0} / {1}",
-    "pow": "power({0}, {1})",
-    "neg": "-{0}",
-    "lt": "{0} < {1}",
-    "le": "{0} <= {1}",
-    "gt": "{0} > {1}",
-    "ge": "{0} >= {1}",
-    "eq": "{0} == {1}",
-    "ne": "{0} != {1}",
-    "abs": "tl.abs({0})",
-    "sqrt": "tl.sqrt({0})",
-    "maximum": "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
-    "minimum": "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
-    "where": "tl.where({0}, {1}, {2})",
-    "scale": "tl.where({0} == 0, {0}, {0} * {1})",
-    "copy": "{0}",
-}
+_EXPRESSIONS = expressions(
+    where="tl.where({0}, {1}, {2})",
+    pow="power({0}, {1})",
+    abs="tl.abs({0})",
+    sqrt="tl.sqrt({0})",
+    maximum="tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+    minimum="tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+)
 # In float32, Triton's plain forms of these two are approximations.
 _FLOAT32_EXPRESSIONS = _EXPRESSIONS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
 
@@ -49,7 +37,13 @@ _TEMPLATE = """\
 import triton
 import triton.language as tl
 
-from tlx_optim.kernels.cuda.intrinsics import block_norm, from_bfloat16, power, to_bfloat16
+from tlx_optim.kernels.cuda.intrinsics import block_norm, from_bfloat16, power
+
+
+@triton.jit
+def to_bfloat16(x):
+    bits = x.to(tl.uint32, bitcast=True)
+    return tl.where(x != x, 0x7FC0, {nearest_bfloat16}).to(tl.uint16)
 
 
 @triton.jit(do_not_specialize=["tensor_count", "chunk_count"])
@@ -59,6 +53,7 @@ def kernel(owners, tensors, step, global_norm, norms, partials, tensor_count, ch
     row = tensors + tensor * {row_length}
     start = (chunk - tl.load(row)) * {chunk}
     left = tl.load(row + 1) - start
+    scalars = step + tensor_count + tl.load(row + 2) * {scalar_count}
     i = tl.arange(0, {chunk})
 {before}
     # Only aligned accesses with no mask are compiled to vector loads and stores.
@@ -81,9 +76,12 @@ class Grid:
 
     code: Code
     part: Pass
-    dtype: str
-    grad_dtype: str
-    slot_count: int
+    #: How each input is stored.
+    dtypes: tuple[str, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[WEIGHT]
 
     def source(self) -> str:
         nodes = self.code.nodes
@@ -97,7 +95,9 @@ class Grid:
         before += [f"at{position} = {self._address(position)}" for position in self._positions]
         return _TEMPLATE.format(
             chunk=CHUNK_VALUES,
-            row_length=3 + self.slot_count,
+            row_length=2 + len(self.dtypes),
+            scalar_count=sum(node.op in ("scalar", "wide_scalar") for node in nodes),
+            nearest_bfloat16=NEAREST_BFLOAT16,
             before=_indented(before, 4),
             addresses=" | ".join(f"at{position}" for position in self._positions),
             whole=_indented(self._body(masked=False), 8),
@@ -116,15 +116,14 @@ class Grid:
 
     def _address(self, position: int) -> str:
         if position == GRADIENT:
-            scalars = sum(node.op in ("scalar", "wide_scalar") for node in self.code.nodes)
-            return f"tl.load(step + {scalars} + tensor)"
-        return f"tl.load(row + {2 if position == WEIGHT else 1 + position})"
+            return "tl.load(step + tensor)"
+        return f"tl.load(row + {3 if position == WEIGHT else 2 + position})"
 
     def _number(self, index: int, node: Node) -> str:
         """A node that is the same for every element."""
         narrowed = f".to(tl.{compute_dtype(self.dtype)})"
         if node.op in ("scalar", "wide_scalar"):
-            wide = f"tl.load(step + {node.position}).to(tl.float64, bitcast=True)"
+            wide = f"tl.load(scalars + {node.position}).to(tl.float64, bitcast=True)"
             return wide + narrowed if node.op == "scalar" else wide
         if node.op == "narrow":
             return f"x{node.args[0]}{narrowed}"
@@ -138,7 +137,7 @@ class Grid:
         mask = ", mask=mask" if masked else ""
         lines = []
         for position in self._positions:
-            element = self._stored_dtype(position).replace("bfloat16", "uint16")
+            element = self.dtypes[position].replace("bfloat16", "uint16")
             base = f"at{position}.to(tl.pointer_type(tl.{element}))"
             aligned = base if masked else f"tl.multiple_of({base}, 16)"
             lines.append(f"p{position} = {aligned} + start + i")
@@ -150,21 +149,17 @@ class Grid:
             norm = f"block_norm(tl.where(mask, {x}, 0))" if masked else f"block_norm({x})"
             lines.append(f"tl.store(partials + {row} * chunk_count + chunk, {norm})")
         for position, index in self._outputs:
-            value = _narrowed(f"x{index}", self._stored_dtype(position))
+            value = _narrowed(f"x{index}", self.dtypes[position])
             lines.append(f"tl.store(p{position}, {value}{mask})")
         return lines
 
     def _element(self, node: Node, mask: str) -> str:
         if node.op == "input":
-            return _widened(f"tl.load(p{node.position}{mask})", self._stored_dtype(node.position))
+            return _widened(f"tl.load(p{node.position}{mask})", self.dtypes[node.position])
         if node.op == "round":
             return _widened(_narrowed(f"x{node.args[0]}", self.dtype), self.dtype)
         expressions = _EXPRESSIONS if self.dtype == "float64" else _FLOAT32_EXPRESSIONS
         return expressions[node.op].format(*(f"x{arg}" for arg in node.args))
-
-    def _stored_dtype(self, position: int) -> str:
-        dtypes = {WEIGHT: self.dtype, GRADIENT: self.grad_dtype}
-        return dtypes.get(position, compute_dtype(self.dtype))
 
 
 def _widened(value: str, stored: str) -> str:

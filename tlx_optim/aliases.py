@@ -1,0 +1,12 @@
+"""Names for the frameworks' objects, which share no type."""
+
+from typing import Any, TypeAlias
+
+#: A framework's tensor.
+Tensor: TypeAlias = Any
+#: A tensor that an optimizer updates in place, and knows by its identity.
+Weight: TypeAlias = Any
+#: A weight as users pass it: the weight itself, or a wrapper such as a Keras variable.
+Param: TypeAlias = Any
+#: A dense or sparse tensor, or None for a weight that the loss did not reach.
+Gradient: TypeAlias = Any

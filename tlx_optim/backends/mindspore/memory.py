@@ -1,0 +1,77 @@
+"""Where MindSpore's tensors lie, and whether they have moved."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import mindspore
+from mindspore import Parameter, mint
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends import strides
+from tlx_optim.backends.mindspore import private
+from tlx_optim.backends.parts import (
+    Memory,
+    attributes,
+)
+
+
+class MindSporeMemory(Memory):
+    has_addresses = True
+    #: The weights whose memory was written since the last recording began, by their id.
+    written: dict[int, Weight] | None = None
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if not isinstance(tensor, Parameter):
+            return "is a plain Tensor, not a Parameter"
+        return (
+            None if tensor.is_contiguous() else strides.self_overlap(tensor.shape, tensor.stride())
+        )
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        # Tensors move to an accelerator lazily, so a gradient need not be there yet.
+        return (
+            super().gradient_fault(grad, weight) if self.backend.device(weight) == "cpu" else None
+        )
+
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        return (
+            attributes(weights, "shape", "dtype", "requires_grad"),
+            attributes(grads, "shape", "dtype", "device"),
+            [tensor.is_contiguous() for tensor in (*weights, *grads)],
+            self.addresses(weights),
+        )
+
+    def irregularity(self, weight: Weight) -> str | None:
+        return None if weight.is_contiguous() else "the weight is not contiguous"
+
+    def align(self, tensor: Tensor, weight: Weight) -> Any:
+        return tensor if tensor.is_contiguous() else tensor.contiguous()
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        private.wait()
+        return [tensor.data_ptr() for tensor in tensors]
+
+    def extent(self, tensor: Tensor) -> tuple[int, int] | None:
+        steps = [step * tensor.itemsize for step in tensor.stride()]
+        return strides.extent(self.addresses([tensor])[0], tensor.shape, steps, tensor.itemsize)
+
+    def thread_count(self) -> int:
+        return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
+
+    def mark_written(self, weights: Sequence[Weight]) -> None:
+        if self.written is not None:
+            self.written.update(zip(map(id, weights), weights))
+
+    def bump_versions(self) -> None:
+        """Only a copy bumps a version, and that costs more than the update. So it waits until a
+        loss that was recorded before the update is differentiated after it.
+        """
+        with self.backend.updating():
+            while self.written:
+                weight = self.written.popitem()[1]
+                weight.copy_(weight)
+
+    def reserve(self, size: int, like: Tensor) -> None:
+        mint.empty(size, dtype=mindspore.uint8)

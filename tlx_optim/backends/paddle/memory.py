@@ -1,0 +1,114 @@
+"""How Paddle's tensors are stored: in a block of memory, or as selected rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends import strides
+from tlx_optim.backends.parts import (
+    Memory,
+    Rows,
+    Sparse,
+    attributes,
+)
+
+_HAS_DEVICES = (
+    paddle.is_compiled_with_cuda()
+    or paddle.is_compiled_with_xpu()
+    or bool(paddle.device.get_all_custom_device_type())
+)
+_Tensor = paddle.Tensor
+
+
+class PaddleMemory(Memory):
+    has_addresses = True
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if not tensor.is_leaf:
+            return "is the result of an operation, not a leaf tensor, so an update would be lost"
+        if not (tensor.is_dense() or tensor.is_dist()):
+            return "is not a dense tensor"
+        if 0 not in tensor.shape and tensor.is_dense() and not tensor._is_initialized():
+            return "has had its storage freed"
+        return strides.self_overlap(tensor.shape, tensor.strides)
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        if grad.is_sparse():
+            return "is a paddle.sparse tensor: call to_dense() on it"
+        if 0 not in grad.shape and not grad._is_initialized():
+            return "has been cleared"
+        return super().gradient_fault(grad, weight)
+
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        dense = all(map(_Tensor.is_dense, grads))
+        return (
+            attributes(grads, "shape", "dtype")
+            if dense
+            else [(self.backend.shape(g), g.dtype) for g in grads],
+            # The slowest of these to read, and of no use in a build that has only the CPU.
+            _HAS_DEVICES and [str(grad.place) for grad in grads],
+            list(map(_Tensor.is_contiguous, (*weights, *grads))),
+            # A gradient that is cleared keeps its shape.
+            list(map(_Tensor._is_initialized, grads)),
+            attributes(weights, "shape", "dtype", "stop_gradient"),
+            self.addresses(weights),
+        )
+
+    def irregularity(self, weight: Weight) -> str | None:
+        if weight.is_dist():
+            return "the weight is a distributed tensor"
+        return None if weight.is_contiguous() else "the weight is not contiguous"
+
+    def align(self, tensor: Tensor, weight: Weight) -> Any:
+        if self.backend.device(tensor) != self.backend.device(weight):
+            tensor = tensor._copy_to(weight.place, True)
+        # `contiguous()` would change the caller's tensor.
+        return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(_Tensor.data_ptr, tensors))
+
+    def extent(self, tensor: Tensor) -> tuple[int, int] | None:
+        if not tensor.is_dense():
+            return None
+        item = tensor.element_size()
+        steps = [step * item for step in tensor.strides]
+        return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
+
+    def mark_written(self, weights: Sequence[Weight]) -> None:
+        for weight in weights:
+            weight._bump_inplace_version()
+
+    def reserve(self, size: int, like: Tensor) -> None:
+        paddle.empty([size], "uint8", device=like.place)
+
+
+class PaddleSparse(Sparse):
+    def is_sparse(self, grad: Gradient) -> bool:
+        return grad.is_selected_rows()
+
+    def rows(self, grad: Gradient) -> Rows:
+        indices, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
+        values = grad._get_tensor_from_selected_rows()
+        return Rows(
+            self.backend.from_numpy(indices, values), self._summed(values, places, len(indices))
+        )
+
+    def densify(self, grad: Gradient, weight: Weight) -> Any:
+        values = grad._get_tensor_from_selected_rows()
+        return self._summed(values, np.array(grad.rows(), np.int64), weight.shape[0])
+
+    def _summed(self, values: Tensor, places: np.ndarray, height: int) -> Any:
+        zeros = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
+        return paddle.index_add_(zeros, self.backend.from_numpy(places, values), 0, values)
+
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+        return paddle.gather(tensor, indices)
+
+    def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        paddle.scatter_(target, indices, values)

@@ -1,0 +1,320 @@
+"""The optional parts of a backend. Each class here is what a backend gets if it leaves it out."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from operator import attrgetter
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.model.description import ModelTensor
+
+T = TypeVar("T")
+
+#: The error of a backend whose framework averages gradients in the backward pass.
+SECOND_PASS = (
+    "this forward pass has been differentiated already, and the replicas would not average a "
+    "second backward pass. Take the gradients of all the weights in one call, or run the model "
+    "again."
+)
+
+
+class Part:
+    #: The attribute of the backend that holds this part.
+    role: ClassVar[str]
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+
+class Autodiff(Part):
+    role = "autodiff"
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """The context in which a loss must be computed to be differentiated later."""
+        return nullcontext()
+
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        """The context of a closure."""
+        return self.recording()
+
+    def gradients(
+        self,
+        loss: Any,
+        weights: Sequence[Weight],
+        scale: Any = None,
+        totals: Sequence[Gradient] | None = None,
+    ) -> tuple[Tensor, list[Gradient]]:
+        """The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
+
+        `loss` is a tensor or a function that returns one: pass the tensor to `check_loss`.
+        `totals` are earlier gradients or Nones, to add the new ones to; they may be overwritten.
+        A loss that reaches no weight gives only Nones, and leaves `totals` as they are.
+        """
+        raise RuntimeError(
+            f"the {self.backend.name} backend cannot differentiate. "
+            "Compute the gradients yourself and pass them to apply_gradients()."
+        )
+
+    def versions(self, totals: Sequence[Gradient]) -> Any:
+        """A value that changes when `gradients` overwrites one of `totals`."""
+        return None
+
+    def check_loss(self, loss: Any) -> Tensor:
+        if not self.backend.is_tensor(loss):
+            raise TypeError(
+                f"the loss must be a {self.backend.name} tensor or a function that returns one, "
+                f"got {type(loss).__module__}.{type(loss).__name__}"
+            )
+        if any(size not in (1, None, -1) for size in self.backend.shape(loss)):
+            raise ValueError(
+                f"the loss must be one number, but has the shape {self.backend.shape(loss)}. "
+                "Take its mean or its sum."
+            )
+        return loss
+
+    def add_gradients(self, a: Gradient, b: Gradient) -> Gradient:
+        return a + b
+
+    def added_to(self, totals: Sequence[Gradient] | None, grads: Sequence[Gradient]) -> list[Any]:
+        """`grads` added to `totals`, as `gradients` returns them."""
+        if totals is None or all(grad is None for grad in grads):
+            return list(grads)
+        return [
+            b if a is None else a if b is None else self.add_gradients(a, b)
+            for a, b in zip(totals, grads)
+        ]
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Gradient:
+        """A dense or sparse gradient divided by `scale`, computed and returned in `dtype`."""
+        return self.backend.cast(grad, dtype) / self.backend.scalar(scale, dtype, grad)
+
+    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+        """Whether the framework's own backward pass has left more than zeros in some `.grad`."""
+        return False
+
+    def edit_grad_attributes(
+        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Tensor]
+    ) -> list[Gradient]:
+        """What `hook` leaves in `.grad` of the weights, when it finds copies of `grads` there."""
+        raise TypeError(
+            f"{self.backend.name} weights have no .grad for a bare grad_clip function to edit. "
+            "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
+        )
+
+
+def attributes(tensors: Sequence[Tensor], *names: str) -> list[list[Any]]:
+    """A list for each attribute: far cheaper than a tuple for each tensor."""
+    return [list(map(attrgetter(name), tensors)) for name in names]
+
+
+class Memory(Part):
+    role = "memory"
+    #: Whether `addresses` works, so that generated kernels can write to weights on the CPU.
+    has_addresses = False
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        """Why `tensor` cannot be updated in place, as in "is read-only"."""
+        return None
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        """Why `grad` does not suit `weight`, beyond its shape and dtype."""
+        there, here = map(self.backend.device, (grad, weight))
+        return None if there == here else f"is on {there}, but the weight is on {here}"
+
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        """A value that changes whenever one of the checks or choices made for these pairs might.
+
+        It is taken on every step. With `has_addresses` it must cover the weights' addresses and
+        every tensor's memory order.
+        """
+        backend = self.backend
+        return (
+            [(backend.shape(x), backend.dtype(x), backend.device(x)) for x in (*weights, *grads)],
+            list(map(backend.is_trainable, weights)),
+            list(map(backend.sparse.is_sparse, grads)),
+        )
+
+    def watch(
+        self, weights: Sequence[Weight], slots: Sequence[Tensor], grads: Sequence[Gradient]
+    ) -> Callable[[Sequence[Gradient]], bool]:
+        """A test of whether the weights and slots, with later gradients, are still as they are."""
+
+        def taken(grads: Sequence[Gradient]) -> Any:
+            return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)
+
+        expected = taken(grads)
+        return lambda later: taken(later) == expected
+
+    def irregularity(self, weight: Weight) -> str | None:
+        """Why `weight` is not one plain block of memory, as in "the weight has gaps"."""
+        return None
+
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
+        """`tensor` itself if it has the device and memory order of `weight`, else such a copy."""
+        return tensor
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Where each tensor starts. No queued operation may still be using its memory."""
+        raise NotImplementedError
+
+    def extent(self, tensor: Tensor) -> tuple[int, int] | None:
+        """The first and past-the-last address of a tensor, or None if they are not known."""
+        return None
+
+    def mark_written(self, weights: Sequence[Weight]) -> None:
+        """Tell autograd that the weights' memory is written behind its back."""
+
+    def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(self.backend.copy, tensors))
+
+    def reserve(self, size: int, like: Tensor) -> None:
+        """Allocate `size` bytes on the device of `like` and free them, so that a lack shows now."""
+
+    def thread_count(self) -> int:
+        wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if wanted.isdigit():
+            return max(1, int(wanted))
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
+
+
+class Norms(Part):
+    role = "norms"
+
+    def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
+        """The 1-, 2- or infinity-norm, in the widest dtype, with no overflow on the way."""
+        backend = self.backend
+        ops, wide = backend.math, backend.widest_dtype(tensor)
+        if 0 in backend.shape(tensor):
+            return backend.scalar(0.0, wide, tensor)
+        x = backend.cast(tensor, wide)
+        if order == 1:
+            return ops.sum(ops.abs(x))
+        if order == 2 and backend.dtype(tensor) != wide:
+            return ops.sqrt(ops.sum(x * x))
+        zero, one, largest = (backend.scalar(n, wide, x) for n in (0, 1, np.finfo(wide).max / 8))
+        peak = ops.maximum(ops.max(ops.abs(x)), zero)
+        if order == math.inf:
+            # Not every framework's max passes a NaN on.
+            return peak + ops.sum(ops.where(x != x, x, zero))
+        unit = ops.minimum(ops.maximum(peak, one), largest)
+        x = x / unit
+        return unit * ops.sqrt(ops.sum(x * x))
+
+    def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
+        """The norm of all the tensors together, on the device of the first."""
+        return self.norm(self.backend.math.stack([self.norm(x, order) for x in tensors]), order)
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: `values[i]` belongs to row `indices[i]`, and no row comes twice."""
+
+    indices: Tensor
+    values: Tensor
+
+
+class Sparse(Part):
+    role = "sparse"
+
+    def is_sparse(self, grad: Gradient) -> bool:
+        return False
+
+    def rows(self, grad: Gradient) -> Rows:
+        """A sparse gradient, with the values of repeated rows summed."""
+        raise NotImplementedError
+
+    def densify(self, grad: Gradient, weight: Weight) -> Tensor:
+        raise NotImplementedError
+
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        return tensor[indices]
+
+    def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        target[indices] = values
+
+
+class Replicas(Part):
+    role = "replicas"
+    #: Whether `after_update` broadcasts the weights, so that `param_sync_iter` has a meaning.
+    broadcasts_weights = False
+
+    def accelerators(self) -> list[str]:
+        """The devices that the framework sees, besides the CPU."""
+        return []
+
+    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Gradient]:
+        """Combine gradients across replicas, where the backward pass has not; else `grads`."""
+        return grads
+
+    def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
+        """Whether a backward pass may give no gradients now, and add them to a later one's."""
+        return False
+
+    def replica(self) -> Hashable | None:
+        """Which replica is running, where several share this process and so one optimizer."""
+        return None
+
+    def once_for_replicas(self, action: Callable[[], None]) -> None:
+        """Wait for every `replica` to get here, and run the first one's `action` outside them."""
+        action()
+
+    def after_update(
+        self, weights: Sequence[Weight], iterations: int, sync_iter: int | None
+    ) -> None:
+        """Called after each eager update. `sync_iter` is the optimizer's `param_sync_iter`."""
+
+    def is_chief(self) -> bool:
+        return True
+
+    def barrier(self) -> None:
+        """Wait for every process to get here."""
+
+
+class Tracer(Part):
+    """A compiler that builds one graph of a whole step."""
+
+    role = "tracer"
+
+    def trace(self) -> Hashable | None:
+        """What identifies the graph (and replica) being traced; None while running eagerly."""
+        return None
+
+    def graph_ops(self) -> Any:
+        """The backend whose operations go into the graph being traced, if there is one."""
+        return self.backend
+
+    def outside_graph(self, weight: Param) -> Param:
+        """The weight itself, where the graph being traced holds a stand-in for it."""
+        return weight
+
+    def call_hook(self, hook: Callable[[list[Tensor]], Any], grads: list[Tensor]) -> Any:
+        """Run a user's `GradClip`."""
+        return hook(grads)
+
+    def eagerly(self, action: Callable[[], T]) -> T:
+        """Run `action` now and once, outside the graph being traced."""
+        return action()
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        """Call `check` when the graph being traced is complete."""
+
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
+        """A tensor that compiled graphs read afresh on every call, and may `assign`."""
+        return self.backend.from_numpy(array, like)
+
+
+class Models(Part):
+    role = "models"
+
+    def is_model(self, value: Any) -> bool:
+        return False
+
+    def describe(self, model: Any) -> list[ModelTensor]:
+        raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")

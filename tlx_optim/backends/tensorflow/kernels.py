@@ -1,0 +1,195 @@
+"""TensorFlow's kernels: a call for each weight at first, and one graph once the plan lasts.
+
+What is traced for a single weight depends on its shape alone, so new sets of weights trace nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Norms
+from tlx_optim.backends.tensorflow.native import ResourceOps
+from tlx_optim.backends.tensorflow.replicas import single_variable
+from tlx_optim.kernels.base import (
+    PATHS,
+    Case,
+    Formula,
+    Kernel,
+    ProgramKernel,
+    Write,
+    cohort_numbers,
+    require_regular,
+)
+from tlx_optim.kernels.choice import Kernels
+from tlx_optim.kernels.interpreter import execute
+from tlx_optim.kernels.native import is_one_call
+from tlx_optim.rule import Rule
+
+_NORMS_AT_ONCE = 64
+
+_functions: dict[Any, Any] = {}
+
+
+class TensorFlowKernels(Kernels):
+    native_ops = ResourceOps
+
+    def preference(self, case: Case) -> Sequence[str]:
+        # A native kernel that needs no pass before it is as fast as XLA's, and is not compiled.
+        return ("native", "generated", "ops") if is_one_call(case.rule) else PATHS
+
+    def generated(self, case: Case) -> Kernel:
+        require_regular(case)
+        return GraphKernel(FunctionKernel(self.backend, case, xla=True))
+
+    def native(self, case: Case) -> Kernel:
+        return GraphKernel(super().native(case))
+
+    def ops(self, case: Case) -> Kernel:
+        if case.irregularity:
+            return super().ops(case)
+        # Never eagerly: a graph may round differently, and a resumed run must give the same bits.
+        return GraphKernel(FunctionKernel(self.backend, case, xla=False))
+
+
+class GraphKernel(Kernel):
+    """Another kernel, as one graph once it is specialized. Its numbers are an input."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel.backend, kernel.case)
+        self.description = f"{kernel.description}, in one graph"
+        self._kernel, self._lasts = kernel, False
+        self.graph: Any = None
+
+    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
+        super().bind(weights, slots, cohorts)
+        self._kernel.bind(weights, slots, cohorts)
+
+    def formula(self, rule: Rule) -> Formula:
+        return self._kernel.formula(rule)
+
+    def specialize(self) -> None:
+        self._lasts = True
+
+    def may_fail(self, first_run: bool) -> bool:
+        return first_run
+
+    def prepare(
+        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        device = self.weights[0].device
+        if not self._lasts:
+            with tf.device(device):
+                write = self._kernel.prepare(grads, scalars, global_norm)
+        else:
+            inputs = [tf.constant(np.array(scalars, np.float64)), *grads]
+            inputs += [] if global_norm is None else [global_norm]
+            if self.graph is None:
+                self.graph = _traced(self._update, list(map(tf.TensorSpec.from_tensor, inputs)))
+            write = partial(_call, self.graph, inputs)
+
+        def on_device() -> None:
+            with tf.device(device):
+                write()
+
+        return on_device
+
+    def _update(self, scalars: Tensor, *tensors: Tensor) -> None:
+        count = len(self.weights)
+        rows = list(map(tf.unstack, tf.unstack(scalars)))
+        self._kernel.prepare(tensors[:count], rows, next(iter(tensors[count:]), None))()
+
+
+class FunctionKernel(ProgramKernel):
+    """One function for each shape, called for each weight.
+
+    One function for all the weights runs no faster, and takes XLA many seconds to compile. Terms
+    that are switched off are left out, as XLA would make a further pass over memory for them.
+    """
+
+    simplify = True
+
+    def __init__(self, backend: Backend, case: Case, *, xla: bool) -> None:
+        super().__init__(backend, case)
+        self.description, self._xla = "XLA kernels" if xla else "tensorflow operations", xla
+
+    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
+        super().bind(weights, slots, cohorts)
+        case = self.case
+        by_shape = _functions.setdefault((self.code, case.input_dtypes, case.device, self._xla), {})
+        shapes = [tuple(weight.shape) for weight in weights]
+        for shape, weight in zip(shapes, weights):
+            if shape not in by_shape:
+                with tf.device(weight.device):
+                    by_shape[shape] = self._compiled(weight)
+        self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts)))
+
+    def prepare(
+        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
+    ) -> Write:
+        norm = np.float64(0) if global_norm is None else global_norm
+        numbers = [tf.convert_to_tensor([*row, norm], tf.float64) for row in scalars]
+
+        def write() -> None:
+            for (function, cohort), weight, grad, *slots in zip(
+                self._calls, self.weights, grads, *self.slots
+            ):
+                _call(function, [numbers[cohort], weight.handle, grad, *(s.handle for s in slots)])
+
+        return write
+
+    def _compiled(self, like: Weight) -> Any:
+        backend, code = self.backend, self.code
+
+        def update(numbers: Tensor, *inputs: Tensor) -> None:
+            *scalars, global_norm = tf.unstack(numbers)
+            execute(backend, code, [[each] for each in inputs], scalars, global_norm)
+
+        zeros = [partial(tf.zeros, like.shape, dtype) for dtype in self.case.input_dtypes]
+        weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
+        count = sum(node.op in ("scalar", "wide_scalar") for node in code.nodes)
+        numbers, grad = tf.ones([count + 1], tf.float64), zeros[1]()
+        function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
+        # It is compiled when it is first called, and that must not be after a write.
+        _call(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])
+        return function
+
+
+class TensorFlowNorms(Norms):
+    def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
+        """Eagerly, one function for each dtype takes a fixed number of tensors of any shapes."""
+        if not tf.executing_eagerly():
+            return super().global_norm(tensors, order)
+        by_dtype = defaultdict(list)
+        for tensor in map(tf.convert_to_tensor, tensors):
+            by_dtype[tensor.dtype].append(tensor)
+        norms = []
+        for dtype, alike in by_dtype.items():
+            if (dtype, order) not in _functions:
+                specs = [tf.TensorSpec(None, dtype)] * _NORMS_AT_ONCE
+                measure = partial(self._joint_norm, order)
+                _functions[dtype, order] = _traced(measure, specs), tf.zeros([1], dtype)
+            function, zero = _functions[dtype, order]
+            alike += [zero] * (-len(alike) % _NORMS_AT_ONCE)
+            for start in range(0, len(alike), _NORMS_AT_ONCE):
+                norms.append(_call(function, alike[start : start + _NORMS_AT_ONCE]))
+        return norms[0] if len(norms) == 1 else self.global_norm(norms, order)
+
+    def _joint_norm(self, order: float, *tensors: Tensor) -> Tensor:
+        return super().global_norm(tensors, order)
+
+
+def _traced(function: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Any:
+    return tf.function(function, autograph=False, **options).get_concrete_function(*inputs)
+
+
+def _call(function: Any, inputs: list[Tensor]) -> Any:
+    # The plan has checked the inputs. Doing so again would cost more than the update.
+    return function._call_flat(inputs, function.captured_inputs)

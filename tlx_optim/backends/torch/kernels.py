@@ -1,0 +1,100 @@
+"""Which kernels serve torch's weights, on the CPU, on a card and in shards."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.parts import (
+    Norms,
+)
+from tlx_optim.backends.torch import foreach, shards
+from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
+from tlx_optim.backends.torch.replicas import any_sharded
+from tlx_optim.ir.code import Code
+from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
+from tlx_optim.kernels.choice import Kernels
+from tlx_optim.kernels.native import require_plain_floats
+
+_UNPROVEN = (
+    "the Triton kernel has not been checked or timed on a real card, so it runs only with "
+    'kernel="generated"'
+)
+
+
+class TorchKernels(Kernels):
+    native_ops = FusedOps
+
+    def preference(self, case: Case) -> Sequence[str]:
+        return PATHS if case.device == "cpu" and not _is_for_triton(case) else ("native", "ops")
+
+    def held_back(self, case: Case) -> dict[str, str]:
+        return {"generated": _UNPROVEN} if _is_for_triton(case) else {}
+
+    def generated(self, case: Case) -> Kernel:
+        if case.irregularity == shards.SHARDED:
+            return shards.ShardKernel(self.backend, case, self.generated)
+        if not _is_for_triton(case):
+            return super().generated(case)
+        require_regular(case)
+        if _interpreting() and case.device != "cpu":
+            raise Unavailable(
+                "Triton's interpreter cannot reach a card's memory: unset TRITON_INTERPRET"
+            )
+        try:
+            from tlx_optim.backends.torch.launcher import TritonKernel
+        except ImportError as error:
+            raise Unavailable(f"Triton cannot be imported ({error}): pip install triton") from error
+        kernel = TritonKernel(self.backend, case)
+        kernel.description += ", interpreted" * _interpreting()
+        return kernel
+
+    def native(self, case: Case) -> Kernel:
+        if case.irregularity == shards.SHARDED:
+            return shards.ShardKernel(self.backend, case, self.native)
+        if not has_foreach_optimizer(case.rule):
+            return super().native(case)
+        require_plain_floats(case)
+        return self.ops(case)
+
+    def ops(self, case: Case) -> Kernel:
+        if case.irregularity not in (None, shards.SHARDED):
+            return super().ops(case)
+        kernel = foreach.ForeachKernel(self.backend, case)
+        kernel.description += ", on this rank's shards" * bool(case.irregularity)
+        return kernel
+
+    def execute(
+        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
+    ) -> list[Tensor]:
+        if any_sharded(columns[0]):
+            return shards.execute(self.backend, code, columns, scalars, global_norm)
+        if not set(map(type, columns[0])) <= {torch.Tensor, torch.nn.Parameter}:
+            return super().execute(code, columns, scalars, global_norm)
+        return foreach.execute(self.backend, code, columns, scalars, global_norm)
+
+
+class TorchNorms(Norms):
+    def norm(self, tensor: Tensor, order: float = 2) -> Any:
+        if shards.is_sharded(tensor):
+            return shards.norms(self.backend, [tensor], order)[0]
+        return super().norm(tensor, order)
+
+    def global_norm(self, tensors: Sequence[Tensor], order: float) -> Any:
+        norms = (shards.norms if any_sharded(tensors) else foreach.norms)(
+            self.backend, tensors, order
+        )
+        return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+
+
+def _is_for_triton(case: Case) -> bool:
+    """Whether the generated kernel is Triton's. Its interpreter runs on the CPU."""
+    return case.device.startswith("cuda") or (case.device == "cpu" and _interpreting())
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")

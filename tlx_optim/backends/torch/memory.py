@@ -1,0 +1,152 @@
+"""Where torch's tensors lie, and whether they have moved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends import strides
+from tlx_optim.backends.parts import (
+    Memory,
+    attributes,
+)
+from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch.replicas import any_sharded
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Whether its storage is too short. Autograd's zero gradients have none, but can be read."""
+    if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided:
+        return False
+    if not tensor.numel() or tensor._is_zerotensor():
+        return False
+    end = strides.extent(tensor.storage_offset(), tensor.shape, tensor.stride(), 1)[1]
+    return tensor.untyped_storage().nbytes() < end * tensor.element_size()
+
+
+def _traits_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """One call that compares type, dtype, device, shape, strides and `requires_grad` of them all.
+
+    It may say no without cause, such as when a tensor comes twice. The class is private to torch,
+    so where it is missing or has changed there is no guard, and the caller compares in Python.
+    """
+    if not all(type(each) in _PLAIN_TYPES and each.layout == torch.strided for each in tensors):
+        return None
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return None
+
+
+class TorchMemory(Memory):
+    has_addresses = True
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if not tensor.is_leaf:
+            return "is the result of an operation, not a leaf tensor, so an update would be lost"
+        if tensor.layout != torch.strided or tensor.is_meta:
+            return "is not a dense tensor with storage"
+        if shards.is_sharded(tensor):
+            return shards.weight_fault(self.backend, tensor)
+        if _is_freed(tensor):
+            return "has had its storage freed"
+        if getattr(tensor, "_fsdp_flattened", False):
+            return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            return "was made in inference mode, and cannot be updated outside it"
+        return strides.self_overlap(tensor.shape, tensor.stride())
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        if _is_freed(grad):
+            return "has no storage"
+        fault = shards.gradient_fault(grad, weight) if any_sharded([grad, weight]) else None
+        return fault or super().gradient_fault(grad, weight)
+
+    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+        # A weight that changes device gets a new address, so its device need not be read.
+        traits = (
+            attributes(weights, "shape", "dtype", "requires_grad"),
+            attributes(grads, "shape", "dtype", "device"),
+            list(map(torch.Tensor.is_neg, grads)),
+        )
+        if any_sharded(weights):
+            weights = [shards.local(each) if shards.is_sharded(each) else each for each in weights]
+        else:
+            # Sparse tensors are not contiguous, and some raise when asked.
+            with suppress(RuntimeError):
+                if all(map(torch.Tensor.is_contiguous, (*weights, *grads))):
+                    return traits, self.addresses(weights)
+        return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
+
+    def watch(
+        self, weights: Sequence[Weight], slots: Sequence[Tensor], grads: Sequence[Gradient]
+    ) -> Callable[[Sequence[Gradient]], bool]:
+        # Users reach the slots too, through `state` and through torch's ways of pickling.
+        written = [*weights, *slots]
+        in_full = super().watch(written, (), grads)
+        same_traits = _traits_guard([*written, *grads])
+        if same_traits is None:
+            return in_full
+        addresses = self.addresses(written)
+        return lambda later: (
+            (same_traits(*written, *later) and self.addresses(written) == addresses)
+            or in_full(later)
+        )
+
+    def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:
+        if tensor.layout != torch.strided:
+            return tensor.layout
+        return tensor.stride(), tensor.device, with_address and self.extent(tensor)
+
+    def irregularity(self, weight: Weight) -> str | None:
+        if shards.is_sharded(weight):
+            return shards.SHARDED
+        if type(weight) not in _PLAIN_TYPES:
+            return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
+        if weight.is_neg() or weight.numel() and not weight.data_ptr():
+            return "the weight's memory does not hold its values"
+        return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
+
+    def align(self, tensor: Tensor, weight: Weight) -> Any:
+        if self.irregularity(weight):
+            return tensor.to(weight.device)
+        if (
+            type(tensor) in _PLAIN_TYPES
+            and tensor.device == weight.device
+            and not tensor.is_neg()
+            and strides.same_order(weight.shape, tensor.stride(), weight.stride())
+        ):
+            return tensor
+        return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, tensors))
+
+    def extent(self, tensor: Tensor) -> tuple[int, int] | None:
+        tensor = shards.local(tensor) if shards.is_sharded(tensor) else tensor
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None  # It may wrap other tensors, and have no memory of its own.
+        item = tensor.element_size()
+        steps = [step * item for step in tensor.stride()]
+        return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
+
+    def mark_written(self, weights: Sequence[Weight]) -> None:
+        torch.autograd.graph.increment_version(weights)
+
+    def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        if all(type(each) in _PLAIN_TYPES for each in tensors):
+            return torch._foreach_mul(tensors, 1)
+        return super().copies(tensors)
+
+    def reserve(self, size: int, like: Tensor) -> None:
+        torch.empty(size, dtype=torch.uint8, device=like.device)
+
+    def thread_count(self) -> int:
+        return torch.get_num_threads()

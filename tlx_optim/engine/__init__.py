@@ -1,1 +1,0 @@
-"""What happens inside an optimizer. Nothing here is public."""

@@ -1,0 +1,189 @@
+"""Take over a framework's optimizer in mid-run.
+
+Each backend's `takeover.read` describes the native optimizer, weight by weight. The rest is here.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import OPTIMIZER_PACKAGES, backend_of
+from tlx_optim.clip import GradClip
+from tlx_optim.ir.programs import slots_of
+from tlx_optim.model.weights import is_trainable, named_weights
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.settings import LearningRate
+
+_OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale")
+
+
+@dataclass(frozen=True)
+class Counterpart:
+    """A native class as one of ours. Both mappings go from our name to the framework's."""
+
+    kind: Callable[..., Optimizer]
+    hyperparameters: Mapping[str, str]
+    slots: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class TakenWeight:
+    """What a native optimizer holds for one weight, under our names."""
+
+    param: Any
+    hyperparameters: Mapping[str, Any]
+    lr: LearningRate
+    count: int
+    #: Tensors or arrays. Those that the rule does not keep are passed over.
+    slots: Mapping[str, Any]
+    lr_scale: float = 1.0
+    #: Weights of different native groups stay apart, even where their settings are the same.
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Takeover:
+    kind: Callable[..., Optimizer]
+    weights: Sequence[TakenWeight]
+    grad_clip: GradClip | None = None
+
+
+class PerUpdate:
+    """A native schedule that is a function of the number of updates, and so needs no `step()`."""
+
+    def __init__(self, value_at: Callable[[int], Any]) -> None:
+        self._value_at = value_at
+        self.follows: Optimizer | None = None
+
+    def __call__(self) -> float:
+        assert self.follows is not None
+        return float(self._value_at(self.follows.iterations))
+
+
+def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
+    """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
+
+    It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
+    learning rate, slots and counts. An option that cannot be carried over is a ValueError that
+    names it. The native optimizer is only read.
+
+    Args:
+        optimizer: The framework's optimizer.
+        model: Its model, or a dict of name to weight, or a list of weights.
+        options: `kernel`, `on_nonfinite`, `sparse` and `loss_scale`, as any optimizer takes them.
+    """
+    for key in options.keys() - _OPTIONS:
+        raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
+    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
+    package = next((package for package in OPTIMIZER_PACKAGES if package in packages), None)
+    if package is None:
+        raise TypeError(
+            "from_native takes an optimizer of torch.optim, Keras, Paddle or MindSpore, and then "
+            f"its model; got {type(optimizer).__name__} first"
+        )
+    named = named_weights(model, "model")
+    reader = importlib.import_module(f"tlx_optim.backends.{OPTIMIZER_PACKAGES[package]}.takeover")
+    takeover = reader.read(optimizer, [weight for _, weight in named])
+    backend = backend_of(takeover.weights[0].param)
+    groups = _grouped(backend, takeover.weights, named)
+    first = groups[0][0][1]
+    ours = takeover.kind(
+        lr=first.lr,
+        grad_clip=takeover.grad_clip,
+        params=[_as_group(members, first) for members in groups],
+        backend=backend.name,
+        **first.hyperparameters,
+        **options,
+    )
+    _load(ours, backend, [weight for members in groups for _, weight in members])
+    return ours
+
+
+def counterpart_of(optimizer: Any, counterparts: Mapping[type, Counterpart]) -> Counterpart:
+    """By the exact class: a subclass may have arithmetic of its own."""
+    kind = type(optimizer)
+    if kind not in counterparts:
+        raise TypeError(
+            f"from_native does not know the arithmetic of {kind.__module__}.{kind.__name__}. It "
+            f"takes exactly these classes: {', '.join(known.__name__ for known in counterparts)}."
+        )
+    return counterparts[kind]
+
+
+def refuse(optimizer: Any, options: Mapping[str, Any]) -> None:
+    """Raise if any of `options`, which have no counterpart here, is in use."""
+    if used := [name for name, in_use in options.items() if in_use]:
+        raise ValueError(
+            f"from_native cannot carry over {' or '.join(used)} of this "
+            f"{type(optimizer).__name__}: tlx_optim has nothing that does the same"
+        )
+
+
+def as_written(array: Any) -> float:
+    """A framework's float32 hyperparameter as the user wrote it: 0.999, not 0.99900001."""
+    return float(str(np.asarray(array).reshape(-1)[0]))
+
+
+def without_idle_options(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Frameworks accept these with no momentum, where they do nothing. We call that an error."""
+    idle = () if hyperparameters.get("momentum") else ("nesterov", "dampening")
+    return {k: type(v)(0) if k in idle else v for k, v in hyperparameters.items()}
+
+
+_Members = list[tuple[str | None, TakenWeight]]
+
+
+def _grouped(
+    backend: Backend, weights: Sequence[TakenWeight], named: Sequence[tuple[str | None, Any]]
+) -> list[_Members]:
+    names = {id(backend.unwrap(weight)): name for name, weight in named}
+    groups: dict[Any, _Members] = {}
+    for place, weight in enumerate(weights):
+        key = id(backend.unwrap(weight.param))
+        if key in names:
+            settings = weight.group, weight.lr, weight.lr_scale, *weight.hyperparameters.items()
+            groups.setdefault(settings, []).append((names[key], weight))
+        # Paddle and MindSpore list a batch norm's statistics among the parameters, as frozen ones.
+        elif is_trainable(backend, weight.param):
+            raise ValueError(
+                f"weight {place} of the optimizer, of the shape {tuple(weight.param.shape)}, is "
+                "not in the model. Pass a dict or a list that holds every weight that it updates."
+            )
+    if not groups:
+        raise ValueError("none of the optimizer's weights is in the model")
+    return list(groups.values())
+
+
+def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
+    own = members[0][1]
+    group = {k: v for k, v in own.hyperparameters.items() if v != first.hyperparameters[k]}
+    if own.lr != first.lr:
+        group["lr"] = own.lr
+    if own.lr_scale != 1:
+        group["lr_scale"] = own.lr_scale
+    params = [weight.param if name is None else (name, weight.param) for name, weight in members]
+    return {"params": params, **group}
+
+
+def _load(ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight]) -> None:
+    state, settings = ours.state_dict(), ours._recipe.settings
+    for entry, weight in zip(state["weights"], weights):
+        rule = settings.groups[entry["group"]].rule
+        kept = slots_of(rule, backend.dtype(backend.unwrap(weight.param)))
+        slots = {
+            name: slot if isinstance(slot, np.ndarray) else backend.to_numpy(backend.unwrap(slot))
+            for name, slot in weight.slots.items()
+            if name in kept
+        }
+        entry.update(count=weight.count, slots=slots)
+    state["iterations"] = max(weight.count for weight in weights)
+    ours.load_state_dict(state)
+    for source in settings.lr_sources():
+        if isinstance(source, PerUpdate):
+            source.follows = ours

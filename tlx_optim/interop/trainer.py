@@ -1,0 +1,105 @@
+"""Our optimizer in the shape that a framework's trainer accepts.
+
+Each backend's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from tlx_optim import arguments
+from tlx_optim.backends.compilers import outside_compilers
+from tlx_optim.backends.registry import trainer_for
+from tlx_optim.lr import LRScheduler, ReduceOnPlateau
+from tlx_optim.optimizer import Optimizer
+
+
+def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
+    """`optimizer` as a `torch.optim.Optimizer`, or as an optimizer of Keras, Paddle or MindSpore.
+
+    The result is a front for `optimizer`, which keeps all the state and does the updates.
+
+    Args:
+        optimizer: Built with `params=`. For Keras, `backend="tensorflow"` is enough.
+        step_schedules: Whether to step its schedules of `tlx_optim.lr` once after each update.
+            With False, that is left to you.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"to_native takes a tlx_optim optimizer, got {type(optimizer).__name__}")
+    driver = Driver(optimizer, arguments.flag("step_schedules", step_schedules))
+    if optimizer._recipe.policy.loss_scale:
+        raise ValueError(
+            "a trainer takes the gradients itself, so loss_scale would never see the loss. Build "
+            "the optimizer without it, and use the trainer's own loss scaling."
+        )
+    store = optimizer._store
+    name, needs_params = trainer_for(store.backend, store.params)
+    if needs_params and not store.closed:
+        raise ValueError(
+            "to_native needs to know the weights: build the optimizer with params=, or for Keras "
+            'with backend="tensorflow"'
+        )
+    return importlib.import_module(f"tlx_optim.backends.{name}.trainer").wrap(driver)
+
+
+@outside_compilers
+def to_native_step(front: Any, *args: Any) -> None:
+    """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
+    front._update(*args)
+
+
+class Driver:
+    """Does for a trainer what the user's own loop would do."""
+
+    def __init__(self, optimizer: Optimizer, step_schedules: bool) -> None:
+        self.optimizer, self.step_schedules = optimizer, step_schedules
+        #: The count of updates, and each schedule's position, as `advance` left them.
+        self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
+
+    def weights(self) -> list[Any]:
+        return self.optimizer._store.params
+
+    def schedules(self) -> list[LRScheduler]:
+        """The schedules that are ours to step. A plateau needs a metric, which we do not have."""
+        sources = self.optimizer._recipe.settings.lr_sources() if self.step_schedules else []
+        return [
+            source
+            for source in {id(source): source for source in sources}.values()
+            if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
+        ]
+
+    def update(self, grads: Sequence[Any]) -> None:
+        """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
+        self.check_schedules()
+        self.optimizer._stepper.step(grads, self.weights(), then=self.advance, reduced=True)
+
+    def check_schedules(self) -> None:
+        # A load moves a schedule too, but along with the count.
+        iterations, positions = self._left
+        moved = any(schedule.last_epoch != position for schedule, position in positions)
+        if moved and iterations == self.optimizer.iterations:
+            self._left = -1, []
+            raise RuntimeError(
+                "to_native steps the schedule after each update, and something else has stepped "
+                "it too. To step it yourself, pass step_schedules=False."
+            )
+
+    def advance(self) -> None:
+        if schedules := self.schedules():
+            for schedule in schedules:
+                schedule.step()
+            self._left = self.optimizer.iterations, [(each, each.last_epoch) for each in schedules]
+
+    def set_lr(self, lr: Any) -> None:
+        refuse_second_schedule(self.optimizer.lr)
+        self.optimizer.lr = lr
+
+
+def refuse_second_schedule(source: Any) -> None:
+    if callable(source):
+        raise RuntimeError(
+            "the trainer or its scheduler set the learning rate, which already follows "
+            f"{source!r}. Use one of the two: make lr a number, or drop that scheduler."
+        )

@@ -1,0 +1,1 @@
+"""A traced rule: a list of operations from which every kernel starts."""

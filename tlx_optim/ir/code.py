@@ -1,0 +1,84 @@
+"""The form that a traced rule takes: a list of operations with no numbers in it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+#: Where a program finds its tensors. The slots follow.
+WEIGHT, GRADIENT = 0, 1
+
+HALF_DTYPES = ("float16", "bfloat16")
+FLOAT_DTYPES = (*HALF_DTYPES, "float32", "float64")
+
+
+def compute_dtype(dtype: str) -> str:
+    """The dtype of the arithmetic and of the slots, for a weight of `dtype`."""
+    return "float32" if dtype in HALF_DTYPES else dtype
+
+
+def item_size(dtype: str) -> int:
+    return int(dtype[-2:]) // 8
+
+
+class Node(NamedTuple):
+    """One operation on earlier nodes.
+
+    Nodes that are not `elementwise` hold one number for each tensor. They are in the widest
+    dtype, but for "scalar" and "narrow", which elementwise nodes read.
+
+    Leaves: "input" (a tensor, in the compute dtype), "scalar" and "wide_scalar" (a number from
+    the host), each found at `position`, and "global_norm" (that of all gradients). "scale" is a
+    product that is 0 when its first argument is 0, whatever the second. "round" rounds to the
+    weight's dtype. "copy" keeps an input's value from being overwritten.
+    """
+
+    op: str
+    args: tuple[int, ...] = ()
+    elementwise: bool = False
+    position: int = -1
+
+
+@dataclass(frozen=True)
+class Code:
+    """Nodes in the order that they are computed, and which of them replace which inputs.
+
+    Rules that differ only in their numbers have equal code, and so share a compiled kernel.
+    """
+
+    nodes: tuple[Node, ...]
+    #: (input position, node). The gradient's is handed on, and never written over the caller's.
+    outputs: tuple[tuple[int, int], ...]
+
+    @cached_property
+    def last_use(self) -> dict[int, int]:
+        """The last node that reads each node. An output outlives them all."""
+        uses = {arg: index for index, node in enumerate(self.nodes) for arg in node.args}
+        return uses | {index: len(self.nodes) for _, index in self.outputs}
+
+    @cached_property
+    def most_alive(self) -> int:
+        """The most new tensors that running the nodes in order holds at once for one weight."""
+        tensors = [index for index, node in enumerate(self.nodes) if node.elementwise and node.args]
+        return max(
+            (sum(i <= now <= self.last_use[i] for i in tensors) for now in tensors), default=0
+        )
+
+    @property
+    def has_norm(self) -> bool:
+        return any(node.op == "norm" for node in self.nodes)
+
+
+def ancestors(
+    nodes: tuple[Node, ...] | list[Node],
+    roots: Iterable[int],
+    follow: Callable[[Node], bool] = lambda node: True,
+) -> list[int]:
+    """`roots` and all that they need, in order, looking behind only the nodes to `follow`."""
+    found = set(roots)
+    for index in reversed(range(len(nodes))):
+        if index in found and follow(nodes[index]):
+            found.update(nodes[index].args)
+    return sorted(found)

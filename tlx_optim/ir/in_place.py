@@ -1,0 +1,111 @@
+"""Order code for a framework with in-place and multiply-add operations.
+
+Each of a framework's operations is a pass over memory, so the fewer of them, and the fewer new
+tensors, the faster the step.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from tlx_optim.ir.code import GRADIENT, Code
+from tlx_optim.ir.operations import COMPARISONS
+
+_COMMUTATIVE = ("add", "mul", "maximum", "minimum")
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """A node's operation, or one of these, where c is `sign` times the scalar node `factor`:
+
+    "add_scaled" a + c·b; "addcmul" a + c·b·d; "addcdiv" a + c·b/d; and "blend" e·a + c·b, where e
+    is the scalar node `base_factor`.
+    """
+
+    result: int
+    op: str
+    args: tuple[int, ...]
+    factor: int | None = None
+    sign: int = 1
+    base_factor: int | None = None
+    #: Whether the result may overwrite the first argument.
+    in_place: bool = False
+    #: The nodes that nothing reads after this.
+    frees: tuple[int, ...] = ()
+
+
+@lru_cache(maxsize=256)
+def schedule(code: Code) -> tuple[Instruction, ...]:
+    instructions = _fused(code)
+    last_read = {arg: each.result for each in instructions.values() for arg in each.args}
+    last_read |= {index: len(code.nodes) for _, index in code.outputs}
+
+    def overwritable(each: Instruction) -> bool:
+        if not each.args or each.op in (*COMPARISONS, "where", "round", "copy", "norm"):
+            return False
+        return code.nodes[each.args[0]].elementwise and last_read[each.args[0]] == each.result
+
+    # A weight or a slot is overwritten only on the way to its own new value.
+    in_place = set()
+    for position, index in code.outputs:
+        chain = []
+        while overwritable(instructions[index]):
+            chain.append(index)
+            index = instructions[index].args[0]
+        source = code.nodes[index]
+        if source.op == "input" and source.position == position != GRADIENT:
+            in_place.update(chain)
+    in_inputs = in_place | {i for i, node in enumerate(code.nodes) if node.op == "input"}
+    return tuple(
+        replace(
+            each,
+            in_place=each.result in in_place
+            or (overwritable(each) and each.args[0] not in in_inputs),
+            frees=tuple(arg for arg in each.args if last_read[arg] == each.result),
+        )
+        for each in instructions.values()
+    )
+
+
+def _fused(code: Code) -> dict[int, Instruction]:
+    nodes = code.nodes
+    readers = Counter([arg for node in nodes for arg in node.args] + [i for _, i in code.outputs])
+    instructions: dict[int, Instruction] = {}
+
+    def absorbable(index: int, *ops: str) -> bool:
+        return nodes[index].op in ops and nodes[index].elementwise and readers[index] == 1
+
+    def scaled(index: int) -> bool:
+        return absorbable(index, "mul") and nodes[nodes[index].args[0]].op == "scalar"
+
+    for index, node in enumerate(nodes):
+        args = node.args
+        if node.op in _COMMUTATIVE and not nodes[args[0]].elementwise:
+            args = args[::-1]
+        instruction = Instruction(index, node.op, args)
+        if node.op in ("add", "sub") and all(nodes[arg].elementwise for arg in args):
+            base, term = args
+            instruction = replace(instruction, sign=1 if node.op == "add" else -1)
+            if scaled(term):
+                del instructions[term]
+                factor, term = nodes[term].args
+                instruction = replace(
+                    instruction, op="add_scaled", args=(base, term), factor=factor
+                )
+            if absorbable(term, "mul", "div") and all(
+                nodes[a].elementwise for a in nodes[term].args
+            ):
+                del instructions[term]
+                instruction = replace(
+                    instruction, op=f"addc{nodes[term].op}", args=(base, *nodes[term].args)
+                )
+            elif instruction.op == "add_scaled" and scaled(base):
+                del instructions[base]
+                base_factor, base = nodes[base].args
+                instruction = replace(
+                    instruction, op="blend", args=(base, term), base_factor=base_factor
+                )
+        instructions[index] = instruction
+    return instructions

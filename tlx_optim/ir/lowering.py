@@ -1,0 +1,164 @@
+"""Turn a trace into code for tensors, and formulas for the numbers that the code reads."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
+from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, function_of
+from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Entry, Trace
+
+#: A number, from the scalars of a step and the constants of a trace.
+Formula = Callable[[Mapping[str, Any], Sequence[float]], Any]
+
+
+class Program(NamedTuple):
+    """Code, and how to work out its scalars from those of a step."""
+
+    code: Code
+    formulas: tuple[Formula, ...]
+    constants: tuple[float, ...]
+
+    def scalars(self, step: Mapping[str, Any]) -> list[Any]:
+        constants = self.constants
+        return [formula(step, constants) for formula in self.formulas]
+
+
+def lower(trace: Trace, *, simplify: bool) -> Program:
+    """Arithmetic on numbers alone stays on the host, in float64.
+
+    With `simplify`, terms that a constant 0 or 1 switches off are left out. Without it the code
+    does not depend on any number, so a new hyperparameter needs no new kernel.
+    """
+    return Program(*_lowered(trace.entries, trace.outputs, simplify), trace.constants)
+
+
+class _Term(NamedTuple):
+    """A node of the code, or else a number on the host."""
+
+    node: int = -1
+    formula: Formula | None = None
+    #: What kind of constant the number is, if it is one.
+    constant: str | None = None
+
+
+_ZERO, _ONE = _Term(-1, lambda *_: 0.0, ZERO), _Term(-1, lambda *_: 1.0, ONE)
+
+
+@lru_cache(maxsize=256)
+def _lowered(
+    entries: tuple[Entry, ...], outputs: tuple[tuple[int, int], ...], simplify: bool
+) -> tuple[Code, tuple[Formula, ...]]:
+    builder, places = _Builder(simplify), itertools.count()
+    terms: list[_Term] = []
+
+    def constant(kind: str, place: int) -> _Term:
+        return _Term(-1, lambda step, constants: constants[place], kind)
+
+    def scalar(name: str) -> _Term:
+        return _Term(-1, lambda step, constants: step[name])
+
+    for op, *args in entries:
+        if op == "scalar":
+            terms.append(scalar(*args))
+        elif op in ("input", "global_norm"):
+            terms.append(builder.add(Node(op, (), op == "input", *args)))
+        else:
+            operands = [terms[a] if type(a) is int else constant(a, next(places)) for a in args]
+            terms.append(builder.apply(op, *operands))
+    return builder.finish({position: terms[entry] for position, entry in outputs})
+
+
+class _Builder:
+    def __init__(self, simplify: bool) -> None:
+        self._simplify = simplify
+        self._nodes: list[Node] = []
+        self._formulas: list[Formula] = []
+
+    def add(self, node: Node) -> _Term:
+        self._nodes.append(node)
+        return _Term(len(self._nodes) - 1)
+
+    def apply(self, op: str, *terms: _Term) -> _Term:
+        if self._simplify and (simpler := _simplified(op, terms)):
+            return simpler
+        formulas = [term.formula for term in terms if term.formula]
+        if op in ARITHMETIC and len(formulas) == len(terms):
+            function = function_of(op)
+            return _Term(-1, lambda *numbers: function(*[each(*numbers) for each in formulas]))
+        elementwise = any(map(self._is_elementwise, terms))
+        if op == "norm" and not elementwise:
+            raise TypeError("ops.norm takes a tensor, not a number")
+        if op == "mul" and elementwise:
+            terms = tuple(sorted(terms, key=self._is_elementwise))
+            if terms[0].constant and not self._simplify:
+                op = "scale"
+        args = [
+            (self._condition if op == "where" and place == 0 else self._operand)(term, elementwise)
+            for place, term in enumerate(terms)
+        ]
+        return self.add(Node(op, tuple(args), elementwise and op != "norm"))
+
+    def finish(self, results: Mapping[int, _Term]) -> tuple[Code, tuple[Formula, ...]]:
+        outputs = {}
+        for position, result in results.items():
+            if not self._is_elementwise(result):
+                raise TypeError(NOT_A_TENSOR)
+            index = self._operand(result, True)
+            node = self._nodes[index]
+            if node.op == "input" and node.position == position:
+                continue
+            if node.op == "input" and node.position != GRADIENT:
+                index = self.add(Node("copy", (index,), True)).node
+            outputs[position] = index
+        renumbered: dict[int, int] = {}
+        nodes: list[Node] = []
+        formulas = []
+        for index in ancestors(self._nodes, outputs.values()):
+            node = self._nodes[index]
+            if node.op in ("scalar", "wide_scalar"):
+                formulas.append(self._formulas[node.position])
+                node = node._replace(position=len(formulas) - 1)
+            renumbered[index] = len(nodes)
+            nodes.append(node._replace(args=tuple(renumbered[arg] for arg in node.args)))
+        written = tuple((position, renumbered[index]) for position, index in outputs.items())
+        return Code(tuple(nodes), written), tuple(formulas)
+
+    def _is_elementwise(self, term: _Term) -> bool:
+        return term.formula is None and self._nodes[term.node].elementwise
+
+    def _is_condition(self, term: _Term) -> bool:
+        return term.formula is None and self._nodes[term.node].op in COMPARISONS
+
+    def _operand(self, term: _Term, elementwise: bool) -> int:
+        """The node that holds `term` as a number, in the dtype that its reader computes in."""
+        if self._is_condition(term):
+            term = self.apply("where", term, _ONE, _ZERO)
+        if term.formula is not None:
+            self._formulas.append(term.formula)
+            op = "scalar" if elementwise else "wide_scalar"
+            return self.add(Node(op, position=len(self._formulas) - 1)).node
+        if elementwise and not self._nodes[term.node].elementwise:
+            return self.add(Node("narrow", (term.node,))).node
+        return term.node
+
+    def _condition(self, term: _Term, elementwise: bool) -> int:
+        if self._is_condition(term) and self._is_elementwise(term) == elementwise:
+            return term.node
+        sides = self._operand(term, elementwise), self._operand(_ZERO, elementwise)
+        return self.add(Node("ne", sides, elementwise)).node
+
+
+def _simplified(op: str, terms: Sequence[_Term]) -> _Term | None:
+    if op not in ("add", "sub", "mul", "div"):
+        return None
+    left, right = terms
+    neutral = ZERO if op in ("add", "sub") else ONE
+    if right.constant == neutral:
+        return left
+    if left.constant == neutral and op in ("add", "mul"):
+        return right
+    return _ZERO if op == "mul" and ZERO in (left.constant, right.constant) else None

@@ -1,0 +1,56 @@
+"""What each operation of a traced rule means: as a function, and as source for a generator."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
+_COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+
+ARITHMETIC = (*_ARITHMETIC, "neg")
+COMPARISONS = tuple(_COMPARISONS)
+
+
+def function_of(op: str, math: Any = None) -> Callable[..., Any]:
+    """Python's operator, or else the function of `math`, which has NumPy's names."""
+    if op in ARITHMETIC or op in COMPARISONS:
+        return getattr(operator, "truediv" if op == "div" else op)
+    return getattr(math, op)
+
+
+def expressions(*, where: str, **others: str) -> dict[str, str]:
+    """A format for each operation in a language like C or Python, from those that are its own."""
+    shared = {op: f"{{0}} {sign} {{1}}" for op, sign in (_ARITHMETIC | _COMPARISONS).items()}
+    return {
+        **shared,
+        "neg": "-{0}",
+        "copy": "{0}",
+        "where": where,
+        "scale": where.format("{0} == 0", "{0}", "{0} * {1}"),
+        # Both pass a NaN on from either side.
+        "maximum": where.format("({0} > {1}) | ({0} != {0})", "{0}", "{1}"),
+        "minimum": where.format("({0} < {1}) | ({0} != {0})", "{0}", "{1}"),
+        **others,
+    }
+
+
+def nearest_bfloat16(bits: Any) -> Any:
+    """The bits of the bfloat16 nearest to the float32 with these bits. A tie goes to the even one.
+
+    It must not be given a NaN.
+    """
+    return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+
+
+def _written(sign: str) -> Any:
+    return lambda a, b: _Source(f"({a} {sign} {b})")
+
+
+class _Source(str):
+    __add__, __and__, __rshift__ = _written("+"), _written("&"), _written(">>")
+
+
+#: The same as an expression of the variable `bits`.
+NEAREST_BFLOAT16: str = nearest_bfloat16(_Source("bits"))

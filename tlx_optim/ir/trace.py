@@ -1,0 +1,123 @@
+"""Record a rule's arithmetic by running it on symbols.
+
+This is quick, and runs for each new value of a hyperparameter. What it records is kept apart from
+the numbers, so that `lowering` runs once for each formula.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+#: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
+#: these three. The leaves are ("input", position), ("scalar", name) and ("global_norm",).
+Entry = tuple[Any, ...]
+ZERO, ONE, NUMBER = "0", "1", "number"
+
+NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
+
+
+class Trace(NamedTuple):
+    entries: tuple[Entry, ...]
+    #: (input position, the entry that replaces it)
+    outputs: tuple[tuple[int, int], ...]
+    constants: tuple[float, ...]
+
+
+def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Any], Any]:
+    if swapped:
+        return lambda self, other: self._tracer.apply(op, other, self)
+    return lambda self, other: self._tracer.apply(op, self, other)
+
+
+class Value:
+    """A symbol for a tensor or a number. It has Python's arithmetic and comparison operators."""
+
+    __slots__ = ("_entry", "_tracer")
+    # Makes a NumPy scalar on the left hand over to our operators.
+    __array_ufunc__ = None
+
+    def __init__(self, tracer: Tracer, entry: Entry) -> None:
+        self._tracer, self._entry = tracer, len(tracer.entries)
+        tracer.entries.append(entry)
+
+    __add__, __radd__ = _binary("add"), _binary("add", swapped=True)
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swapped=True)
+    __mul__, __rmul__ = _binary("mul"), _binary("mul", swapped=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swapped=True)
+    __pow__, __rpow__ = _binary("pow"), _binary("pow", swapped=True)
+    __lt__, __le__, __gt__, __ge__ = _binary("lt"), _binary("le"), _binary("gt"), _binary("ge")
+    __eq__, __ne__ = _binary("eq"), _binary("ne")
+
+    def __neg__(self) -> Value:
+        return self._tracer.apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return self._tracer.apply("abs", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a rule cannot branch on a tensor or on a scalar of the step, because update() is "
+            "traced only once. Use ops.where(condition, a, b)."
+        )
+
+
+class Ops:
+    """The functions that a rule may call. All but `norm` work element by element."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._apply = tracer.apply
+
+    def sqrt(self, x: Value | float) -> Value:
+        return self._apply("sqrt", x)
+
+    def abs(self, x: Value | float) -> Value:
+        return self._apply("abs", x)
+
+    def sign(self, x: Value) -> Value:
+        # The frameworks' own disagree on NaN.
+        return self.where(x > 0, 1, self.where(x < 0, -1, x))
+
+    def maximum(self, a: Value | float, b: Value | float) -> Value:
+        return self._apply("maximum", a, b)
+
+    def minimum(self, a: Value | float, b: Value | float) -> Value:
+        return self._apply("minimum", a, b)
+
+    def where(self, condition: Value, a: Value | float, b: Value | float) -> Value:
+        return self._apply("where", condition, a, b)
+
+    def norm(self, x: Value) -> Value:
+        """The 2-norm of the whole tensor."""
+        return self._apply("norm", x)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.entries: list[Entry] = []
+        self._constants: list[float] = []
+
+    def leaf(self, *entry: Any) -> Value:
+        return Value(self, entry)
+
+    def apply(self, op: str, *operands: Any) -> Value:
+        entry: list[Any] = [op]
+        for operand in operands:
+            if type(operand) is Value:
+                entry.append(operand._entry)
+            elif type(operand) is float or isinstance(operand, numbers.Real):
+                self._constants.append(float(operand))
+                entry.append(ZERO if operand == 0 else ONE if operand == 1 else NUMBER)
+            else:
+                raise TypeError(
+                    f"a rule computes with its inputs and with numbers, not with {operand!r}"
+                )
+        return Value(self, tuple(entry))
+
+    def finish(self, results: Mapping[int, Any]) -> Trace:
+        """The trace that replaces each input position with its result."""
+        if not all(type(result) is Value for result in results.values()):
+            raise TypeError(NOT_A_TENSOR)
+        outputs = tuple((position, result._entry) for position, result in results.items())
+        return Trace(tuple(self.entries), outputs, tuple(self._constants))

@@ -1,0 +1,74 @@
+"""Which kernel serves a case."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Part
+from tlx_optim.ir.code import Code
+from tlx_optim.kernels import interpreter
+from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
+from tlx_optim.kernels.native import NativeKernel, NativeOps
+from tlx_optim.signals import uninterrupted
+
+
+class Kernels(Part):
+    """The part of a backend that has a method for each path. The defaults serve any backend."""
+
+    role = "kernels"
+    native_ops: ClassVar[type[NativeOps] | None] = None
+
+    def preference(self, case: Case) -> Sequence[str]:
+        """The paths that `kernel="auto"` tries, fastest first."""
+        return PATHS
+
+    def held_back(self, case: Case) -> dict[str, str]:
+        """Why `preference` leaves out a path that could serve, for `explain()`."""
+        return {}
+
+    def generated(self, case: Case) -> Kernel:
+        if not self.backend.memory.has_addresses:
+            raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
+        if case.device != "cpu":
+            raise Unavailable(f"there is no generator for {self.backend.name} on {case.device}")
+        require_regular(case)
+        try:
+            from tlx_optim.kernels.cpu.kernel import NumbaKernel
+        except ImportError as error:
+            raise Unavailable(f"Numba cannot be imported ({error}): pip install numba") from error
+        return NumbaKernel(self.backend, case)
+
+    def native(self, case: Case) -> Kernel:
+        if self.native_ops is None:
+            raise Unavailable(f"{self.backend.name} has no optimizer kernels")
+        return NativeKernel(self.backend, case)
+
+    def ops(self, case: Case) -> Kernel:
+        return interpreter.OpsKernel(self.backend, case)
+
+    def execute(
+        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
+    ) -> list[Tensor]:
+        """Run `code` in ordinary operations, as `interpreter.execute` does."""
+        return interpreter.execute(self.backend, code, columns, scalars, global_norm)
+
+
+def kernels_of(backend: Backend) -> Kernels:
+    return backend.kernels or Kernels(backend)
+
+
+def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict[str, str]]:
+    """The path, its kernel, and why each faster path could not serve."""
+    kernels = kernels_of(backend)
+    passed_over = kernels.held_back(case) if wanted == "auto" else {}
+    # A path may import a compiler, and an import that is cut short stays broken.
+    with uninterrupted():
+        for path in kernels.preference(case) if wanted == "auto" else [wanted]:
+            try:
+                return path, getattr(kernels, path)(case), passed_over
+            except Unavailable as reason:
+                passed_over[path] = str(reason)
+    raise Unavailable("; ".join(passed_over.values()))

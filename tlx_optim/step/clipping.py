@@ -1,0 +1,89 @@
+"""Run an optimizer's `grad_clip` hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, Clips, GradClip
+from tlx_optim.model.weights import check_float, check_shape, check_tensor
+from tlx_optim.step.pairs import Pairs
+
+_USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
+
+
+def checked_hooks(grad_clip: Clips) -> tuple[Callable[..., Any], ...]:
+    if grad_clip is None:
+        return ()
+    listed = isinstance(grad_clip, Iterable) and not isinstance(grad_clip, str)
+    hooks: tuple[Any, ...] = tuple(grad_clip) if listed else (grad_clip,)  # type: ignore[arg-type]
+    for hook in hooks:
+        if isinstance(hook, type):
+            raise TypeError(f"grad_clip takes an instance, not the class {hook.__name__}")
+        if not callable(hook):
+            raise TypeError(
+                f"grad_clip takes a clip such as ClipByGlobalNorm(1.0), or a list of them; "
+                f"got {hook!r}"
+            )
+    return hooks
+
+
+class Clipping:
+    """The hooks of one update. A built-in clip that comes last is folded into the kernels."""
+
+    def __init__(self, hooks: Sequence[Callable[..., Any]], max_grad_norm: float) -> None:
+        self.hooks = tuple(hooks)
+        early: list[Any] = [*hooks, *([ClipByGlobalNorm(max_grad_norm)] if max_grad_norm else [])]
+        self.folded = early.pop() if early and type(early[-1]) in BUILT_IN_CLIPS else None
+        self.early = early
+        self.transform = self.folded._transform if self.folded else None
+
+    def run_early(
+        self, backend: Backend, pairs: Pairs, grads: list[Tensor], *, has_rows: bool
+    ) -> tuple[list[Tensor], Any]:
+        """The gradients after the hooks that are not folded, and the last global norm taken."""
+        last_norm = None
+        for hook in self.early:
+            if type(hook) in BUILT_IN_CLIPS:
+                norm = hook._measure(backend.norms.global_norm, grads)
+                grads = hook._apply(backend, grads, norm)
+                last_norm = last_norm if norm is None else norm
+                continue
+            if isinstance(hook, GradClip):
+                # A hook may work in place, and the caller's gradients must stay as they are.
+                results = backend.tracer.call_hook(hook, [backend.copy(grad) for grad in grads])
+            elif has_rows:
+                raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
+            else:
+                results = _run_bare(backend, hook, pairs, grads)
+            grads = _checked_results(backend, pairs, grads, results)
+        return grads, last_norm
+
+
+def _run_bare(backend: Backend, hook: Callable[..., Any], pairs: Pairs, grads: list[Tensor]) -> Any:
+    def edit() -> None:
+        if isinstance(hook(list(pairs.weights)), list | tuple | Iterator):
+            raise TypeError(
+                "a bare grad_clip function gets the weights and edits their .grad, but this one "
+                f"returned a list. {_USE_GRAD_CLIP}"
+            )
+
+    return backend.autodiff.edit_grad_attributes(edit, pairs.weights, grads)
+
+
+def _checked_results(backend: Backend, pairs: Pairs, grads: list[Any], results: Any) -> list[Any]:
+    if backend.is_tensor(results) or not isinstance(results, Iterable):
+        raise TypeError(f"a GradClip must return a list of gradients, got {type(results).__name__}")
+    results = list(results)
+    if len(results) != len(grads):
+        raise ValueError(f"a GradClip got {len(grads)} gradients and returned {len(results)}")
+    for index, (grad, result) in enumerate(zip(grads, results)):
+        what = f"what grad_clip made of the gradient of {pairs.label(index)}"
+        check_tensor(backend, result, what)
+        check_float(backend, result, what)
+        check_shape(backend, result, backend.shape(grad), what)
+        if backend.sparse.is_sparse(result):
+            raise TypeError(f"{what} is sparse; it must be dense")
+    return results

@@ -1,0 +1,97 @@
+"""Warn, once each, of steps that are allowed but are seldom what the user meant."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from tlx_optim.aliases import Gradient
+from tlx_optim.backends.base import Backend
+from tlx_optim.lr.base import LRScheduler
+from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.settings import Settings
+from tlx_optim.step.state import Record, Store
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+#: The steps in a row that may change nothing, with no warning.
+_PATIENCE = 100
+
+BY_ORDER = (
+    "the loaded state is matched to weights by their order, which is in doubt: {}, and some have "
+    "the same shape. Build both optimizers with params=, or use tlx_optim.save and load."
+)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line. It comes before any write, since a filter may make it an error."""
+    frame: Any = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
+
+
+def share_a_shape(records: Sequence[Record]) -> bool:
+    return any(count > 1 for count in Counter(record.shape for record in records).values())
+
+
+class Doubts:
+    def __init__(self) -> None:
+        self.raised: set[str] = set()
+        self._idle_steps = 0
+
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.raised:
+            self.raised.add(kind)
+            warn(message)
+
+    def check_pairs(
+        self, backend: Backend, store: Store, pairs: Pairs, grads: Sequence[Gradient]
+    ) -> None:
+        """For a list of pairs that is new, before its step."""
+        if not pairs.active and any(grad is not None for grad in grads):
+            self.warn_once(
+                "frozen",
+                "every weight that has a gradient is frozen, so nothing is updated. Pass the "
+                "weights themselves: .data and .detach() give frozen tensors.",
+            )
+        if store.closed or not (new := [x for x in pairs.listed if x.index >= len(store.records)]):
+            return
+        if len(new) < len(store.waiting) and share_a_shape(store.waiting):
+            reason = f"this step lists {len(new)} of its {len(store.waiting)} weights"
+            self.warn_once("order", BY_ORDER.format(reason))
+        if store.copied and store.records and len(new) == len(pairs.listed):
+            self.warn_once(
+                "copied",
+                "this copy of an optimizer holds state for none of these weights, so they start "
+                "afresh. Copy or pickle the model in the same call, or use load_state_dict().",
+            )
+        if store.records and backend.memory.has_addresses:
+            listed, extent = set(pairs.listed), backend.memory.extent
+            absent = {
+                extent(x.weight) for x in store.records.values() if x.slots and x not in listed
+            }
+            if any(extent(x.weight) in absent - {None} for x in new if 0 not in x.shape):
+                self.warn_once(
+                    "view",
+                    "a new weight has the memory of one that this optimizer has state for, and "
+                    "starts afresh. Pass the same objects on every step, not new views of them.",
+                )
+
+    def check_progress(self, settings: Settings, rates: Sequence[float], pairs: Pairs) -> None:
+        unstepped = not all(rates) and any(
+            not rate and isinstance(source, LRScheduler) and source.last_epoch == source._first_step
+            for rate, source in zip(rates, settings.lr_sources())
+        )
+        self._idle_steps = self._idle_steps + 1 if unstepped or not pairs.active else 0
+        if self._idle_steps == _PATIENCE:
+            cause = (
+                "a schedule is still at its first value, 0. Call its step() after each update"
+                if unstepped
+                else "no trainable weight has had a gradient"
+            )
+            self.warn_once("idle", f"{_PATIENCE} steps in a row have trained nothing: {cause}.")

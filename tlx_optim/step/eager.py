@@ -1,0 +1,155 @@
+"""A step that runs now. Its kernels are prepared first, and then all write, or none does."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Rows
+from tlx_optim.kernels.base import Write, combine_norms
+from tlx_optim.kernels.interpreter import in_place
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.plan import Bucket
+from tlx_optim.step.plan_cache import PlanCache
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import State, Store
+from tlx_optim.step.update import Executor
+
+#: The most that a step copies so that it can be undone. More would cause the very lack of memory
+#: that it guards against, so a larger step reserves its temporaries instead.
+UNDO_BYTES = 64 << 20
+
+
+class _Launch(NamedTuple):
+    bucket: Bucket
+    grads: Sequence[Tensor | Rows]
+    write: Write
+
+
+class EagerStep(Executor):
+    """The weights and slots that `apply_rule` returns are those given, and change at `commit`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        store: Store,
+        plans: PlanCache,
+        grads: Sequence[Gradient],
+        params: Sequence[Param],
+        rates: Sequence[float],
+    ) -> None:
+        self.backend, self._recipe, self._store, self._plans = backend, recipe, store, plans
+        self._find_plan = partial(plans.plan_for, backend, grads, params)
+        self._plan = self._find_plan()
+        self.pairs, self.is_new = self._plan.pairs, not self._plan.uses
+        self.grads = self.pairs.pick(grads)
+        self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
+        self.state = State(self._plan.slots, self._counts[self._plan.indices], store.counters())
+        self._launches: list[_Launch] | None = None
+        self._rates = rates
+
+    def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
+        return self._plan.sparse if grads is self.grads else super().sparse_among(grads)
+
+    def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
+        if after_hooks and not self._plan.holds(self.grads):
+            self._plan = self._find_plan()
+            if self._plan.pairs.places != self.pairs.places:
+                raise RuntimeError("a grad_clip hook froze or thawed a weight; nothing was updated")
+        plan, given, grads = self._plan, grads, list(grads)
+        for index in plan.to_copy if given is self.grads else range(len(grads)):
+            grads[index] = plan.members[index].conformed(grads[index])
+        for index in plan.unsafe_to_read(grads):
+            if fault := self.backend.memory.gradient_fault(grads[index], self.pairs.weights[index]):
+                raise ValueError(f"the gradient of {self.pairs.label(index)} {fault}")
+            grads[index] = plan.members[index].conformed(self.backend.copy(grads[index]))
+        return grads
+
+    def global_norm(self, grads: list[Tensor], order: float) -> Any:
+        norms = []
+        for bucket in self._plan.filled:
+            if (norm := bucket.kernel.norm(bucket.pick(grads), order)) is None:
+                return super().global_norm(grads, order)
+            norms.append(norm)
+        return combine_norms(norms, order)
+
+    def is_finite(self, grads: list[Tensor]) -> bool:
+        return math.isfinite(float(self.global_norm(grads, 2)))
+
+    def apply_rule(
+        self,
+        weights: Sequence[Weight],
+        grads: list[Tensor | Rows],
+        state: State,
+        global_norm: Any,
+        gate: Any,
+    ) -> tuple[Sequence[Weight], Sequence[Mapping[str, Tensor]]]:
+        counts, rates, self._launches = state.counts.tolist(), self._rates, []
+        for bucket in self._plan.filled:
+            kernel, own, formulas = bucket.kernel, bucket.pick(grads), bucket.formulas
+            scalars = [formulas[group](counts[i] + 1, rates[group]) for group, i in bucket.leaders]
+            self._launches.append(_Launch(bucket, own, kernel.prepare(own, scalars, global_norm)))
+        return weights, self._plan.slots
+
+    def commit(self, state: State, then: Callable[[], None]) -> None:
+        """Write the weights, the slots and the counts together, and call `then`."""
+        plan, store = self._plan, self._store
+        skipped = self._launches is None and bool(self.grads)
+        first_run = not plan.uses and any(member.is_new for member in plan.members)
+        risky = [each for each in self._launches or () if each.bucket.kernel.may_fail(first_run)]
+        undo = self._undo(risky) if risky else None
+        self._counts[plan.indices] = state.counts
+        with uninterrupted():
+            try:
+                for launch in risky:
+                    launch.write()
+                undo = None
+                for launch in self._launches or ():
+                    if not launch.bucket.kernel.may_fail(first_run):
+                        launch.write()
+            except BaseException as error:
+                store.damage = (
+                    f"a kernel raised {type(error).__name__} in the middle of a step, and only "
+                    "some weights may have had it. Load a checkpoint, or a state and its weights."
+                )
+                if undo is None:
+                    raise RuntimeError(store.damage) from error
+                undo()
+                store.damage = None
+                raise
+            if not skipped:
+                self._plans.keep(plan)
+                store.counts.set(self._counts[: len(store.records) + len(store.waiting)])
+            store.set_counters(state.counters)
+            then()
+            if self._launches is not None:
+                count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
+                self.backend.replicas.after_update(self.pairs.weights, count, every)
+
+    def _undo(self, launches: list[_Launch]) -> Callable[[], None] | None:
+        """Copy what these launches will overwrite, and return what puts it back."""
+        if sum(launch.bucket.written_bytes for launch in launches) > UNDO_BYTES:
+            for launch in launches:
+                launch.bucket.kernel.reserve()
+            return None
+        backend = self.backend
+        saved: list[Iterable[tuple[Tensor, Tensor | None, Tensor]]] = []
+        for bucket, grads, _ in launches:
+            for column in (bucket.kernel.weights, *bucket.kernel.slots):
+                if isinstance(grads[0], Rows):
+                    rows = [grad.indices for grad in grads]
+                    saved.append(zip(column, rows, [*map(backend.sparse.take_rows, column, rows)]))
+                else:
+                    saved.append(zip(column, repeat(None), backend.memory.copies(column)))
+
+        def undo() -> None:
+            for each in chain.from_iterable(saved):
+                in_place(backend, *each)
+
+        return undo

@@ -1,0 +1,54 @@
+"""Say which kernel serves which weights, and why."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from tlx_optim.backends.base import Backend
+from tlx_optim.model.weights import is_trainable
+from tlx_optim.step.pairs import checked_pairs
+from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Store
+
+_NAMED = 4
+
+
+def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
+    backend = store.backend
+    if backend is None or not store.records:
+        where = "" if backend is None else f" on {backend.name} {backend.version()}"
+        return f"{name}{where}: no weights yet. Take a step first, or pass params=."
+    lines = [f"{name} on {backend.name} {backend.version()}, kernel={recipe.policy.kernel!r}"]
+    if last is None and recipe.traced_rules:
+        lines.append(f"ops: {backend.name} operations inside your compiled step")
+    else:
+        plan = last or _likely_plan(backend, recipe, store)
+        for bucket in plan.buckets:
+            lines += _describe(plan, bucket, len(recipe.settings.groups) > 1)
+    return "\n".join(lines)
+
+
+def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
+    """For gradients like the weights. It makes no slots and compiles nothing."""
+    grads = [w if is_trainable(backend, p) else None for p, w in zip(store.params, store.weights)]
+    pairs = checked_pairs(backend, store, grads, store.params)
+    members = [Member(backend, recipe, record, record.weight) for record in pairs.active]
+    counts = store.counts.get(len(store.records))
+    return Plan(backend, recipe, pairs, members, counts, footprint_of(members))
+
+
+def _describe(plan: Plan, bucket: Bucket, show_group: bool) -> list[str]:
+    case, lines = bucket.kernel.case, [f"{bucket.path}: {bucket.kernel.description}"]
+    by_group: dict[int, list[int]] = defaultdict(list)
+    for (group, _), indices in bucket.cohorts.items():
+        by_group[group] += indices
+    for group, indices in by_group.items():
+        values = sum(plan.members[index].size for index in indices)
+        names = [plan.pairs.label(index) for index in sorted(indices)[:_NAMED]]
+        names += [f"{len(indices) - _NAMED} more"] * (len(indices) > _NAMED)
+        owner = f" of group {group}" if show_group else ""
+        lines.append(
+            f"  for {values:,} {case.dtype} values{owner} on {case.device}: {', '.join(names)}"
+        )
+    return lines + [f"  passed over {path}: {why}" for path, why in bucket.passed_over.items()]

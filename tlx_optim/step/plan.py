@@ -1,0 +1,238 @@
+"""Which kernel updates which weights, decided once and reused for as long as it holds.
+
+On many small tensors, checking and sorting them costs more than updating them. So a step only
+confirms that they are as they were: all at once for a plan that is reused, and weight by weight
+for a new one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.aliases import Gradient, Param, Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.code import compute_dtype, item_size
+from tlx_optim.ir.programs import form_of
+from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable
+from tlx_optim.kernels.choice import choose
+from tlx_optim.model.weights import is_trainable
+from tlx_optim.step.overlap import Extent, Footprint
+from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Record
+
+_BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
+_SHARED = "the weight shares memory with another"
+_TRAINABLE = attrgetter("trainable")
+
+
+class Member:
+    """What was found out about one weight and its gradient. It outlives the plans that it is in."""
+
+    def __init__(self, backend: Backend, recipe: Recipe, record: Record, grad: Gradient) -> None:
+        memory, weight = backend.memory, record.weight
+        self.record, self._backend = record, backend
+        self.is_sparse = backend.sparse.is_sparse(grad)
+        self.by_rows = self.is_sparse and recipe.policy.sparse == "rows"
+        self.size = math.prod(backend.shape(weight))
+        dtype = backend.dtype(weight)
+        widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
+        self.grad_dtype = compute_dtype(dtype) if widens else dtype
+        self.irregularity = _BY_ROWS if self.by_rows else memory.irregularity(weight)
+        self.traits = dtype, self.grad_dtype, backend.device(weight)
+        self.slots: dict[str, Tensor] = {}
+        #: Those of the weight and then of each slot, if its memory is known.
+        self.extents = self._extents()
+        self.is_new = True
+
+    def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
+        self.slots = slots
+        self.extents = self._extents()
+        stored = [self.traits[0], *map(self._backend.dtype, slots.values())]
+        self.written_bytes = 0 if self.by_rows else self.size * sum(map(item_size, stored))
+        #: The bytes of a conformed gradient, where that is one block at a known address.
+        plain = self._backend.memory.has_addresses and self.extents and not self.irregularity
+        self.grad_bytes = self.size * item_size(self.grad_dtype) if plain else 0
+        self.needs_copy = self.is_sparse or self.conformed(grad) is not grad
+        self._grad_type = type(grad)
+        self._watch = self._backend.memory.watch([self.record.weight], [*slots.values()], [grad])
+
+    def holds(self, grad: Gradient) -> bool:
+        return type(grad) is self._grad_type and self._watch([grad])
+
+    def conformed(self, grad: Tensor) -> Tensor:
+        """`grad` in the dtype and the memory order that the kernel reads."""
+        backend = self._backend
+        grad = backend.cast(backend.read(grad), self.grad_dtype)
+        return grad if self.by_rows else backend.memory.align(grad, self.record.weight)
+
+    def _extents(self) -> list[Extent]:
+        tensors = [self.record.weight, *self.slots.values()] if self.size else []
+        extents: list[Any] = list(map(self._backend.memory.extent, tensors))
+        return [] if None in extents else extents
+
+
+@dataclass(eq=False)
+class Bucket:
+    """Weights that one call of one kernel updates. They may differ in group and step count."""
+
+    form: Hashable
+    path: str
+    kernel: Kernel
+    #: Why each faster path could not serve.
+    passed_over: dict[str, str]
+    #: The places among the active weights of those of each (group, count).
+    cohorts: dict[tuple[int, int], list[int]]
+    #: Those that are not empty, in the kernel's order; and the group and a place of each cohort.
+    indices: list[int] = field(default_factory=list)
+    leaders: list[tuple[int, int]] = field(default_factory=list)
+    formulas: dict[int, Formula] = field(default_factory=dict)
+    #: The size of the weights and slots, unless only some of their rows are written.
+    written_bytes: int = 0
+    #: Whether `indices` are all the active weights, in their order.
+    is_whole: bool = False
+
+    def pick(self, values: list[Any]) -> list[Any]:
+        return values if self.is_whole else [values[index] for index in self.indices]
+
+
+class Plan:
+    def __init__(
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        pairs: Pairs,
+        members: list[Member],
+        counts: np.ndarray,
+        footprint: Footprint,
+    ) -> None:
+        self.backend, self.pairs, self.members = backend, pairs, members
+        self._footprint = footprint
+        self._clip = recipe.clipping.transform
+        groups = recipe.settings.groups
+        self._rules = {record.group: groups[record.group].rule for record in pairs.active}
+        self.indices = np.array([record.index for record in pairs.active], np.int64)
+        self.buckets = self._buckets(recipe.policy.kernel, counts[self.indices].tolist())
+        self.uses = 0
+
+    def bind(self, grads: Sequence[Gradient], params: Sequence[Param]) -> None:
+        """Give each kernel its tensors. `grads` and `params` are all that were listed."""
+        members, pairs = self.members, self.pairs
+        self._same_count = list(range(len(members)))
+        self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
+        for bucket in self.buckets:
+            kernel, spans = bucket.kernel, []
+            for (group, _), indices in bucket.cohorts.items():
+                if group not in bucket.formulas:
+                    bucket.formulas[group] = kernel.formula(self._rules[group])
+                    self._buckets_of[group].append(bucket)
+                if filled := [index for index in indices if members[index].size]:
+                    spans.append(slice(len(bucket.indices), len(bucket.indices) + len(filled)))
+                    bucket.indices += filled
+                    bucket.leaders.append((group, filled[0]))
+                    for index in filled:
+                        self._same_count[index] = filled[0]
+            if bucket.indices:
+                slots = zip(*[members[index].slots.values() for index in bucket.indices])
+                weights = [pairs.weights[index] for index in bucket.indices]
+                kernel.bind(weights, list(map(list, slots)), spans)
+                bucket.is_whole = bucket.indices == list(range(len(members)))
+                bucket.written_bytes = sum([members[i].written_bytes for i in bucket.indices])
+        self.filled = [bucket for bucket in self.buckets if bucket.indices]
+        self.slots = [member.slots for member in members]
+        self.sparse = [index for index, member in enumerate(members) if member.is_sparse]
+        self.to_copy = [index for index, member in enumerate(members) if member.needs_copy]
+        self.params, self.grad_types = params, list(map(type, grads))
+        active = set(pairs.places)
+        self._frozen = [params[i] for i, g in enumerate(grads) if g is not None and i not in active]
+        self._wrappers = [p for p, w in zip(pairs.pick(params), pairs.weights) if p is not w]
+        self._watch: Callable[[Sequence[Gradient]], bool] | None = None
+        self._blocks = [index for index, member in enumerate(members) if member.grad_bytes]
+        self._block_bytes = np.array([members[i].grad_bytes for i in self._blocks], np.int64)
+        self._others = [i for i, each in enumerate(members) if each.size and not each.grad_bytes]
+        self._ids = set(map(id, pairs.weights)) if self._others else set()
+        self._safe_addresses: list[int] = []
+
+    def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
+        """The conformed gradients that would change while they are read, or have no memory."""
+        memory, footprint, blocks = self.backend.memory, self._footprint, self._blocks
+        unsafe = [
+            index
+            for index in self._others
+            if id(grads[index]) in self._ids
+            or ((extent := memory.extent(grads[index])) and footprint.touches(*extent))
+        ]
+        plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
+        if plain and (addresses := memory.addresses(plain)) != self._safe_addresses:
+            starts = np.array(addresses, np.int64)
+            hits = footprint.touches(starts, starts + self._block_bytes) | (starts == 0)
+            unsafe += [blocks[place] for place in hits.nonzero()[0]]
+            self._safe_addresses = [] if unsafe else addresses
+        return unsafe
+
+    def holds(self, grads: Sequence[Gradient]) -> bool:
+        """Whether the active weights, their slots and these gradients are as they were."""
+        if any(is_trainable(self.backend, param) for param in self._frozen):
+            return False
+        if not all(map(_TRAINABLE, self._wrappers)):
+            return False
+        if self._watch is None:
+            if not all(map(Member.holds, self.members, grads)):
+                return False
+            slots = [slot for each in self.slots for slot in each.values()]
+            self._watch = self.backend.memory.watch(self.pairs.weights, slots, grads)
+            return True
+        return self._watch(grads)
+
+    def follow(self, recipe: Recipe, counts: np.ndarray) -> bool:
+        """Take up new hyperparameters. False if they, or the counts, need other buckets."""
+        own = counts[self.indices]
+        if (own != own.take(self._same_count)).any():
+            return False
+        groups = recipe.settings.groups
+        for group, old in self._rules.items():
+            if (rule := groups[group].rule) is not old:
+                for bucket in self._buckets_of[group]:
+                    kernel = bucket.kernel
+                    if form_of(rule, self._clip, kernel.case.dtype) != bucket.form:
+                        return False
+                    bucket.formulas[group] = kernel.formula(rule)
+                self._rules[group] = rule
+        return True
+
+    def _buckets(self, wanted: str, counts: list[int]) -> list[Bucket]:
+        shared = self._sharing_memory()
+        alike: dict[Any, list[int]] = defaultdict(list)
+        for index, member in enumerate(self.members):
+            irregularity = member.irregularity or (_SHARED if index in shared else None)
+            alike[member.record.group, member.traits, irregularity].append(index)
+        buckets: dict[Any, Bucket] = {}
+        for (group, traits, irregularity), indices in alike.items():
+            case = Case(self._rules[group], self._clip, *traits, irregularity)  # type: ignore[call-arg]
+            form = form_of(case.rule, case.clip, case.dtype)
+            if (bucket := buckets.get(key := (form, traits, irregularity))) is None:
+                try:
+                    bucket = buckets[key] = Bucket(form, *choose(self.backend, wanted, case), {})
+                except Unavailable as reason:
+                    what = self.pairs.label(indices[0])
+                    raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
+            for index in indices:
+                bucket.cohorts.setdefault((group, counts[index]), []).append(index)
+        return list(buckets.values())
+
+    def _sharing_memory(self) -> set[int]:
+        if not (shared := self._footprint.shared()):
+            return shared
+        owners = [index for index, member in enumerate(self.members) for _ in member.extents]
+        return {owners[place] for place in shared}
+
+
+def footprint_of(members: Sequence[Member]) -> Footprint:
+    return Footprint([extent for member in members for extent in member.extents])

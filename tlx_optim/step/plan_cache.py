@@ -1,0 +1,122 @@
+"""Find or make the plan for a step. A plan is kept only once its step has been taken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from operator import is_
+
+from tlx_optim.aliases import Gradient, Param
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.step.pairs import Pairs, checked_pairs
+from tlx_optim.step.plan import Member, Plan, footprint_of
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Record, Store
+
+_CAPACITY = 16
+#: The uses after which a plan's kernels are specialized: soon for an optimizer's first plans, and
+#: later only for one that lasts, so that changing sets of weights do not trace again and again.
+_FIRST_PLANS, _SOON, _LASTING = 2, 1, 64
+
+
+class PlanCache:
+    def __init__(self, recipe: Recipe, store: Store) -> None:
+        self._recipe, self._store = recipe, store
+        self._specialized = 0
+        self.clear()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return PlanCache, (self._recipe, self._store)
+
+    def clear(self) -> None:
+        #: The one used last comes first.
+        self.plans: list[Plan] = []
+        self._members: dict[Record, Member] = {}
+        self._clipping = self._recipe.clipping
+
+    def plan_for(
+        self, backend: Backend, grads: Sequence[Gradient], params: Sequence[Param]
+    ) -> Plan:
+        if self._clipping is not self._recipe.clipping:
+            self.clear()
+        types = list(map(type, grads))
+        for plan in self.plans:
+            if types == plan.grad_types and all(map(is_, params, plan.params)):
+                counts = self._store.counts.get()
+                if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, counts):
+                    self._specialize(plan)
+                    return plan
+                self.plans.remove(plan)
+                break
+        plan = self._new_plan(backend, grads, params)
+        plan.bind(grads, params)
+        return plan
+
+    def keep(self, plan: Plan) -> None:
+        """Make the weights and slots of `plan` the optimizer's."""
+        if not plan.uses:
+            for member in filter(lambda each: each.is_new, plan.members):
+                if member.record in self._members:
+                    self.plans = []  # They may hold its former slots.
+                member.record.set_slots(plan.backend, member.slots)
+                self._members[member.record], member.is_new = member, False
+            self._store.note_step(plan.backend, plan.pairs.listed)
+        plan.uses += 1
+        if self.plans[:1] != [plan]:
+            self.plans = [plan, *[each for each in self.plans if each is not plan]][:_CAPACITY]
+
+    def _specialize(self, plan: Plan) -> None:
+        if plan.uses == _LASTING or (plan.uses == _SOON and self._specialized < _FIRST_PLANS):
+            self._specialized += 1
+            for bucket in plan.buckets:
+                bucket.kernel.specialize()
+
+    def _new_plan(
+        self, backend: Backend, grads: Sequence[Gradient], params: Sequence[Param]
+    ) -> Plan:
+        recipe, store, groups = self._recipe, self._store, self._recipe.settings.groups
+        confirmed: dict[Record, Member] = {}
+
+        @cache
+        def slot_names(group: int) -> tuple[list[str], list[str]]:
+            names = list(groups[group].rule.slots())
+            return names, [*names, RESIDUAL]
+
+        def passed_before(record: Record, param: Param, grad: Gradient) -> bool:
+            member = self._members.get(record)
+            if (
+                member is not None
+                and member.holds(grad)
+                and (param is record.weight or param.trainable)
+                and list(member.slots) in slot_names(record.group)
+            ):
+                confirmed[record] = member
+            return record in confirmed
+
+        pairs = checked_pairs(backend, store, grads, params, passed_before)
+        active = pairs.pick(grads)
+        members = [
+            confirmed.get(record) or self._new_member(backend, pairs, index, grad)
+            for index, (record, grad) in enumerate(zip(pairs.active, active))
+        ]
+        footprint = footprint_of(members)
+        if shared := footprint.shared():
+            # A slot belongs to its weight alone, so one that was given shared memory gets its own.
+            owners = [
+                (i, name) for i, m in enumerate(members) if m.extents for name in ("", *m.slots)
+            ]
+            for index in {owners[place][0] for place in shared if owners[place][1]}:
+                members[index] = self._new_member(backend, pairs, index, active[index], copy=True)
+            footprint = footprint_of(members)
+        counts = store.counts.get(len(store.records) + len(pairs.listed))
+        return Plan(backend, recipe, pairs, members, counts, footprint)
+
+    def _new_member(
+        self, backend: Backend, pairs: Pairs, index: int, grad: Gradient, *, copy: bool = False
+    ) -> Member:
+        record = pairs.active[index]
+        rule = self._recipe.settings.groups[record.group].rule
+        member = Member(backend, self._recipe, record, grad)
+        member.take(record.fitted_slots(backend, rule, pairs.label(index), copy=copy), grad)
+        return member

@@ -1,0 +1,262 @@
+"""Load a state dict: check all of it and make its slots, and only then change anything."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tlx_optim import arguments, lr
+from tlx_optim.aliases import Param
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import find_backend
+from tlx_optim.fields import Fields
+from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.model.weights import check_weights, label
+from tlx_optim.rule import hyperparameters
+from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
+from tlx_optim.step.settings import LearningRate, Settings
+from tlx_optim.step.state import Counters, Record, Store
+from tlx_optim.step.state_dict import FORMAT_VERSION
+from tlx_optim.step.stepper import Stepper
+
+Commit = Callable[[], None]
+
+
+def prepare_load(name: str, stepper: Stepper, data: Any, params: Sequence[Param] | None) -> Commit:
+    """Check everything, and return the function that then loads it.
+
+    `data["weights"][i]` goes to `params[i]`. With None, they go to the weights that the optimizer
+    knows, and any more wait for the weights of its next steps.
+    """
+    recipe, store = stepper.recipe, stepper.store
+    store.require_eager("loading a state")
+    state = Fields(data, "this state of a tlx_optim optimizer")
+    _check_header(name, state)
+    commits: list[Commit] = []
+    settings = _settings(recipe.settings, state, commits)
+    recipe.check(settings)
+    entries = state.each("weights")
+    saved = [_saved_weight(settings, entry, place) for place, entry in enumerate(entries)]
+    counts = [entry.integer("count") for entry in entries]
+    counters = _counters(stepper, state)
+    order_varied = state.value.get("order_varied") is True and params is None
+    if not saved:
+        # The saved run had not started, so every weight goes back to its start.
+        params, counts = store.params, [0] * len(store.records)
+        saved = [dataclasses.replace(x, slots={}, loaded={}) for x in store.records.values()]
+    if params is None:
+        params = _matched(store, saved, len(recipe.settings.groups), settings, order_varied)
+    commits.append(_prepare_weights(stepper, settings, saved, counts, params))
+
+    def commit() -> None:
+        for each in commits:
+            each()
+        recipe.set_settings(settings)
+        store.set_counters(counters)
+        store.order_varied |= order_varied and not store.closed
+        store.damage, store.copied = None, False
+        stepper.plans.clear()
+
+    return commit
+
+
+def _check_header(name: str, state: Fields) -> None:
+    if (version := state.integer("format_version")) != FORMAT_VERSION:
+        raise ValueError(
+            f"the state has format version {version}, and this tlx_optim reads version "
+            f"{FORMAT_VERSION}. A newer state needs a newer tlx_optim."
+        )
+    if state.get("optimizer") != name:
+        raise ValueError(f"cannot load the state of {state.get('optimizer')!r} into {name}")
+
+
+def _settings(current: Settings, state: Fields, commits: list[Commit]) -> Settings:
+    values, ours = state.get("hyperparameters", Mapping), hyperparameters(current.rule)
+    if unknown := values.keys() - ours.keys():
+        raise ValueError(
+            f"the state has hyperparameters that this optimizer lacks: {sorted(map(str, unknown))}"
+        )
+    if not (groups := [group.value for group in state.each("groups")]):
+        raise state.fault("groups", "a list that is not empty")
+    if len(current.groups) not in (1, len(groups)):
+        raise ValueError(
+            f"the state has {len(groups)} groups, and this optimizer {len(current.groups)}"
+        )
+    own = current.overrides if len(current.groups) == len(groups) else [{}] * len(groups)
+    overrides = [dict(group) for group in groups]
+    for index, (group, mine) in enumerate(zip(overrides, own)):
+        if "lr" in group:
+            group["lr"] = _lr(f"the lr of group {index}", mine.get("lr", 0.0), group["lr"], commits)
+    shared = _lr("lr", current.lr, state.get("lr"), commits)
+    return Settings.checked(dataclasses.replace(current.rule, **values), shared, overrides)
+
+
+def _lr(what: str, current: LearningRate, saved: Any, commits: list[Commit]) -> LearningRate:
+    """The user's own schedule or function stays, so that the loop that steps it goes on working."""
+    if not isinstance(saved, Mapping):
+        raise ValueError(f"{what} of the state must be a dict")
+    is_schedule = isinstance(current, lr.LRScheduler)
+    if "value" in saved and not callable(current):
+        return arguments.real(what, saved["value"], at_least=0)
+    if "function" in saved and callable(current) and not is_schedule:
+        return current
+    if "state" in saved and isinstance(current, lr.LRScheduler):
+        copy.copy(current).load_state_dict(saved["state"])
+        commits.append(lambda: current.load_state_dict(saved["state"]))
+        return current
+    if "state" in saved and saved.get("schedule") and not callable(current):
+        schedule = lr.from_config(saved["schedule"])
+        schedule.load_state_dict(saved["state"])
+        return schedule
+    was = "a number" if "value" in saved else "a function" if "function" in saved else "a schedule"
+    now = "a schedule" if is_schedule else "a function" if callable(current) else "a number"
+    raise ValueError(
+        f"{what} was {was} in the saved run, and is {now} here. Build the optimizer as it was, "
+        "load, and then set opt.lr if you want another."
+    )
+
+
+def _counters(stepper: Stepper, state: Fields) -> Counters:
+    now = stepper.store.counters()
+    scale, good_steps = now.loss_scale, now.good_steps
+    if (saved := state.get("loss_scale", Mapping | None)) is not None:
+        if stepper.recipe.policy.loss_scale:
+            scaling = Fields(saved, "loss_scale")
+            scale = arguments.real("the loss scale", scaling.get("scale"), at_least=1)
+            good_steps = scaling.integer("good_steps")
+        else:
+            warn("the saved run's loss scale is dropped: pass loss_scale= to go on with it")
+    return Counters(state.integer("iterations"), state.integer("skipped_steps"), scale, good_steps)
+
+
+def _saved_weight(settings: Settings, entry: Fields, place: int) -> Record:
+    name, group, shape = entry.get("name", str | None), entry.integer("group"), entry.sizes("shape")
+    what = f"{label(name, place)} of the state"
+    if group >= len(settings.groups):
+        raise ValueError(f"{what} is in group {group}, of {len(settings.groups)}")
+    rule, slots = settings.groups[group].rule, dict(entry.get("slots", Mapping))
+    if (entry.integer("count") or slots) and not rule.slots().keys() <= slots.keys():
+        raise ValueError(f"{what} has the slots {list(slots)}, but needs {list(rule.slots())}")
+    declared = slots_of(rule, "float16", shape)  # The most that a weight can have.
+    if unknown := slots.keys() - declared.keys():
+        raise ValueError(f"{what} has slots that this optimizer lacks: {sorted(map(str, unknown))}")
+    for slot, value in slots.items():
+        owner = None if isinstance(value, np.ndarray) else find_backend(value)
+        array = slots[slot] = owner.to_numpy(value) if owner and owner.is_tensor(value) else value
+        wanted = declared[slot].shape
+        if not (
+            isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.shape == wanted
+        ):
+            raise ValueError(
+                f"the slot {slot!r} of {what} must be a float array of the shape {wanted}"
+            )
+    return Record(None, None, shape, place, name, group, loaded=slots)
+
+
+def _matched(
+    store: Store, saved: list[Record], groups: int, settings: Settings, order_varied: bool
+) -> list[Param]:
+    """The weights in the order of `saved`: by name if both sides have the same names."""
+    known = list(store.records.values())
+    if len(known) > len(saved) or (store.closed and len(known) < len(saved)):
+        raise ValueError(f"the state has {len(saved)} weights, and this optimizer {len(known)}")
+    by_name, names = {x.name: x.param for x in known}, [x.name for x in saved]
+    if None not in by_name and len(by_name) == len(names) and by_name.keys() == set(names):
+        return [by_name[name] for name in names]
+    if len(settings.groups) != groups:
+        raise ValueError(
+            f"the state lists its weights in {len(settings.groups)} groups, which may not be "
+            "their order here. Build the optimizer with the same groups, or with named params."
+        )
+    named = [(a.name, b.name) for a, b in zip(saved, known) if a.name and b.name]
+    if renamed := [f"{a!r} to {b!r}" for a, b in named if a != b]:
+        warn(
+            "the weights have other names here, so the state goes by order: "
+            f"{', '.join(renamed[:3])}{', ...' * (len(renamed) > 3)}. "
+            "Give params= the names of the saved run."
+        )
+    elif (order_varied or store.order_varied) and share_a_shape(saved):
+        warn(BY_ORDER.format("steps have listed them in more than one way"))
+    return store.params
+
+
+def _prepare_weights(
+    stepper: Stepper,
+    settings: Settings,
+    saved: list[Record],
+    counts: list[int],
+    params: Sequence[Param],
+) -> Commit:
+    store = stepper.store
+    waiting = [
+        dataclasses.replace(each, loaded={name: np.array(a) for name, a in each.loaded.items()})
+        for each in saved[len(params) :]
+    ]
+    backend: Any = stepper.backend_for(params[0]) if params else store.backend
+    targets = _targets(stepper, backend, params, saved) if params else []
+    slots = []
+    for target, source in zip(targets, saved):
+        rule, what = settings.groups[source.group].rule, label(source.name, source.index)
+        if RESIDUAL in source.loaded and RESIDUAL not in slots_of(
+            rule, backend.dtype(target.weight)
+        ):
+            stepper.doubts.warn_once(
+                "residual",
+                f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
+                "load add it to the weight",
+            )
+        with backend.updating():
+            # Slots that exist are written in place: a compiled step holds on to them.
+            needed = source.loaded or target.slots
+            slots.append(target.fitted_slots(backend, rule, what) if needed else {})
+    all_counts = store.counts.get(len(store.records) + len(saved))
+    all_counts[[record.index for record in (*targets, *waiting)]] = counts
+
+    def commit() -> None:
+        for target, source, fitted in zip(targets, saved, slots):
+            target.group, target.name = source.group, target.name or source.name
+            target.set_slots(backend, fitted)
+            rule = settings.groups[target.group].rule
+            for name, slot in slots_of(rule, backend.dtype(target.weight), target.shape).items():
+                if fitted:
+                    first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
+                    backend.write(fitted[name], source.loaded.get(name, first))
+        store.add(targets)
+        store.backend, store.waiting = backend, waiting
+        store.counts.set(all_counts[: len(store.records) + len(waiting)])
+
+    return commit
+
+
+def _targets(
+    stepper: Stepper, backend: Backend, params: Sequence[Param], saved: list[Record]
+) -> list[Record]:
+    store, grouped = stepper.store, len(stepper.recipe.settings.groups) > 1
+    weights = list(map(backend.unwrap, params))
+    labels = [label(each.name, place) for place, each in enumerate(saved)]
+    check_weights(backend, weights, labels)
+    targets, index = [], len(store.records)
+    for param, weight, source, what in zip(params, weights, saved, labels):
+        shape, record = backend.shape(weight), store.records.get(id(weight))
+        if shape != source.shape:
+            raise ValueError(f"{what} has the shape {source.shape} in the state, and {shape} here")
+        if record is None:
+            if store.closed:
+                raise ValueError(f"{what} of the state is not among this optimizer's params")
+            record, index = Record(param, weight, shape, index), index + 1
+        elif grouped and record.group != source.group:
+            raise ValueError(
+                f"{what} is in group {source.group} in the state, and in {record.group} here"
+            )
+        targets.append(record)
+    loaded = set(targets)
+    for record, count in zip(store.records.values(), store.counts.get(len(store.records))):
+        if record not in loaded and (count or grouped):
+            raise ValueError(
+                f"the state has nothing for {label(record.name, record.index)} of this optimizer"
+            )
+    return targets

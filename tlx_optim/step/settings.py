@@ -1,0 +1,93 @@
+"""An optimizer's rule and learning rate, and what each group overrides of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tlx_optim import arguments
+from tlx_optim.lr.checks import scalar
+from tlx_optim.rule import Rule, rule_name, unknown_argument
+
+#: A number, an `LRScheduler`, or any function with no arguments.
+LearningRate = float | Callable[[], float]
+
+_SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm")
+
+
+def refuse_weights_as_lr(lr: Any) -> None:
+    if hasattr(lr, "parameters") or isinstance(lr, Iterator | list | tuple | dict):
+        raise TypeError(
+            "the first argument is lr. Pass weights as params=, or not at all. For a loop that "
+            "calls loss.backward() and step(), wrap that optimizer in tlx_optim.to_native."
+        )
+
+
+def checked_lr(lr: Any) -> LearningRate:
+    if type(lr) is not float:
+        refuse_weights_as_lr(lr)
+        if hasattr(lr, "optimizer") and hasattr(lr, "step"):
+            raise TypeError("a torch scheduler needs a torch optimizer: see tlx_optim.to_native")
+    return lr if callable(lr) else arguments.real("lr", lr, at_least=0)
+
+
+def lr_value(lr: LearningRate) -> float:
+    return arguments.real("lr", scalar("lr", lr()), at_least=0) if callable(lr) else lr
+
+
+class Group(NamedTuple):
+    overrides: Mapping[str, Any]
+    #: The optimizer's rule, with the overrides.
+    rule: Rule
+
+    def edited(self, edits: Mapping[str, Any]) -> Group:
+        rule, overrides, changed = self.rule, dict(self.overrides), {}
+        for key, value in edits.items():
+            if key == "lr":
+                overrides[key] = checked_lr(value)
+            elif key == "lr_scale":
+                overrides[key] = arguments.real(key, value, at_least=0)
+            elif key in _SPANS_ALL_GROUPS:
+                raise ValueError(f"{key} spans all groups: set it on the optimizer")
+            elif key in vars(rule):
+                changed[key] = value
+            else:
+                known = ["params", "lr", "lr_scale", *vars(rule)]
+                raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
+        if "lr" in overrides and "lr_scale" in overrides:
+            raise ValueError("a group takes lr, which is absolute, or lr_scale, but not both")
+        if changed:
+            rule = dataclasses.replace(rule, **changed)
+            overrides.update({key: getattr(rule, key) for key in changed})
+        return Group(overrides, rule)
+
+
+class Settings(NamedTuple):
+    rule: Rule
+    lr: LearningRate
+    groups: list[Group]
+
+    @classmethod
+    def checked(cls, rule: Rule, lr: Any, overrides: Sequence[Mapping[str, Any]]) -> Settings:
+        return cls(rule, checked_lr(lr), [Group({}, rule).edited(each) for each in overrides])
+
+    @property
+    def overrides(self) -> list[Mapping[str, Any]]:
+        return [group.overrides for group in self.groups]
+
+    @property
+    def shares_lr(self) -> bool:
+        return any("lr" not in group.overrides for group in self.groups)
+
+    def lr_sources(self) -> list[LearningRate]:
+        return [group.overrides.get("lr", self.lr) for group in self.groups]
+
+    def rates(self) -> list[float]:
+        """Each group's learning rate now. A function that groups share is called once."""
+        sources = self.lr_sources()
+        values = {key: lr_value(lr) for key, lr in {id(lr): lr for lr in sources}.items()}
+        return [
+            values[id(lr)] * group.overrides.get("lr_scale", 1.0)
+            for lr, group in zip(sources, self.groups)
+        ]

@@ -1,0 +1,205 @@
+"""What an optimizer remembers, and the one place where it is held."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tlx_optim.aliases import Param, Tensor, Weight
+from tlx_optim.backends import compilers
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import get_backend
+from tlx_optim.ir.programs import slots_of
+from tlx_optim.rule import Rule
+
+NO_NORM = -1.0
+
+
+class Counters(NamedTuple):
+    iterations: Any = 0
+    skipped_steps: Any = 0
+    loss_scale: Any = 1.0
+    good_steps: Any = 0
+    #: Eagerly, it may be a tensor that stays on its device until someone asks for it.
+    grad_norm: Any = NO_NORM
+
+
+class State(NamedTuple):
+    """What one step reads and replaces: a tree of arrays, with the state of the step's weights."""
+
+    slots: Sequence[Mapping[str, Tensor]]
+    #: A vector of the updates that each weight has had.
+    counts: Any
+    counters: Counters
+
+
+class Cell:
+    """A number or a vector. It moves into a variable of the framework when a graph needs it."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.variable: Tensor = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cell, (float(self.get()),)
+
+    def move_to(self, backend: Backend, like: Tensor) -> None:
+        if self.variable is None:
+            self._backend, self._dtype = backend, backend.widest_dtype(like)
+            self.variable = backend.tracer.variable(self._array(self._value), like)
+            self._value = None
+
+    def get(self) -> Any:
+        return self._value if self.variable is None else self._backend.to_numpy(self.variable)[()]
+
+    def set(self, value: Any) -> None:
+        if self.variable is None:
+            self._value = value
+        else:
+            self._backend.write(self.variable, self._array(value))
+
+    def _array(self, value: Any) -> np.ndarray:
+        return np.array(value if isinstance(value, np.ndarray) else float(value), self._dtype)
+
+
+class Counts:
+    """The updates that each weight has had, by its index. One that was never set is 0."""
+
+    def __init__(self, values: Any = ()) -> None:
+        self._on_host = np.array(values, np.int64)
+        #: The indices whose counts have moved into a variable together, and that variable.
+        self.blocks: list[tuple[list[int], Cell]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Counts, (self.get(),)
+
+    def get(self, size: int = 0) -> np.ndarray:
+        values = np.zeros(max(size, len(self._on_host)), np.int64)
+        values[: len(self._on_host)] = self._on_host
+        for indices, cell in self.blocks:
+            values[indices] = cell.get()
+        return values
+
+    def set(self, values: np.ndarray) -> None:
+        self._on_host = values
+        for indices, cell in self.blocks:
+            cell.set(values[indices])
+
+    def move_to(self, backend: Backend, like: Tensor, indices: Sequence[int]) -> None:
+        moved = {index for block, _ in self.blocks for index in block}
+        if new := [index for index in indices if index not in moved]:
+            self._on_host = self.get(max(new) + 1)
+            cell = Cell(self._on_host[new])
+            cell.move_to(backend, like)
+            self.blocks.append((new, cell))
+
+
+@dataclass(eq=False)
+class Record:
+    """A weight that an optimizer knows, and its slots."""
+
+    param: Param
+    weight: Weight
+    shape: tuple[int, ...]
+    index: int
+    name: str | None = None
+    group: int = 0
+    slots: dict[str, Tensor] = field(default_factory=dict)
+    #: Loaded values that wait for the slots to be made.
+    loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def fitted_slots(
+        self, backend: Backend, rule: Rule, what: str, *, copy: bool = False
+    ) -> dict[str, Tensor]:
+        """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""
+        memory, weight, fitted = backend.memory, self.weight, {}
+        for name, slot in slots_of(rule, backend.dtype(weight), backend.shape(weight)).items():
+            old = new = self.slots.get(name)
+            if old is not None:
+                resized = backend.shape(old) != slot.shape and "was resized"
+                if fault := resized or memory.weight_fault(old):
+                    raise ValueError(f"the slot {name!r} of {what} {fault}")
+            suits = old is not None and backend.dtype(old) == slot.dtype
+            if copy or not suits or memory.align(old, weight) is not old:
+                new = backend.full_like(weight, slot.first_value, slot.dtype)
+                if old is not None:
+                    backend.assign(new, memory.align(backend.cast(old, slot.dtype), weight))
+                elif name in self.loaded:
+                    backend.write(new, self.loaded[name])
+            fitted[name] = new
+        return fitted
+
+    def set_slots(self, backend: Backend, slots: dict[str, Tensor]) -> None:
+        self.slots, self.loaded, self.shape = slots, {}, backend.shape(self.weight)
+
+
+class Store:
+    """An optimizer's whole state. Its weights are in the order that it met them."""
+
+    def __init__(self, backend: Backend | None, loss_scale: float) -> None:
+        self.backend = backend
+        #: By the id of the weight.
+        self.records: dict[int, Record] = {}
+        #: Loaded records with no weight yet. The next new weights take them, in order.
+        self.waiting: list[Record] = []
+        #: Whether the weights were given as `params`, so that no other is accepted.
+        self.closed = False
+        #: Whether steps have listed the weights in more than one way, so that order is no guide.
+        self.order_varied = False
+        #: Whether this is a copy that has not yet taken a step.
+        self.copied = False
+        #: Why the weights and the state no longer belong together, if that is so.
+        self.damage: str | None = None
+        self.counts = Counts()
+        self.cells = Counters._make(map(Cell, Counters(loss_scale=loss_scale)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.require_whole("copying an optimizer")
+        return vars(self) | {"backend": self.backend and self.backend.name, "copied": True}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, backend=fields["backend"] and get_backend(fields["backend"]))
+        self.records = {id(record.weight): record for record in self.records.values()}
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [record.weight for record in self.records.values()]
+
+    @property
+    def params(self) -> list[Param]:
+        return [record.param for record in self.records.values()]
+
+    def add(self, records: Iterable[Record]) -> None:
+        new = [record for record in records if id(record.weight) not in self.records]
+        self.records.update((id(record.weight), record) for record in new)
+        del self.waiting[: len(new)]
+
+    def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
+        """Take in the weights of a step that lists them in a new way."""
+        self.add(listed)
+        self.backend, self.copied = backend, False
+        if not self.closed and [record.index for record in listed] != list(range(len(listed))):
+            self.order_varied = True
+
+    def counters(self) -> Counters:
+        return Counters._make(map(Cell.get, self.cells))
+
+    def set_counters(self, counters: Counters) -> None:
+        for cell, value in zip(self.cells, counters):
+            cell.set(value)
+
+    def trace(self) -> Any:
+        return None if self.backend is None else self.backend.tracer.trace()
+
+    def require_eager(self, action: str) -> None:
+        compilers.require_eager(action)
+        if self.trace() is not None:
+            raise RuntimeError(compilers.only_once(action))
+
+    def require_whole(self, action: str) -> None:
+        self.require_eager(action)
+        if self.damage:
+            raise RuntimeError(self.damage)

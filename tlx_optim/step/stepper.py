@@ -1,0 +1,100 @@
+"""Take a step for an optimizer: read its state, call `update`, and commit the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tlx_optim.aliases import Gradient, Param
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import backend_of
+from tlx_optim.step.doubts import Doubts
+from tlx_optim.step.eager import EagerStep
+from tlx_optim.step.graph import GraphStep
+from tlx_optim.step.pairs import checked_pairs
+from tlx_optim.step.plan_cache import PlanCache
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Store
+from tlx_optim.step.update import update
+
+
+class Stepper:
+    def __init__(self, recipe: Recipe, store: Store) -> None:
+        self.recipe, self.store = recipe, store
+        self.plans, self.doubts = PlanCache(recipe, store), Doubts()
+
+    def backend_for(self, param: Param) -> Backend:
+        return self.store.backend or self.recipe.policy.checked_backend(backend_of(param))
+
+    def step(
+        self,
+        grads: Sequence[Gradient],
+        params: Sequence[Param],
+        then: Callable[[], None] = lambda: None,
+        **flags: bool,
+    ) -> None:
+        """`then` is called as a part of the step, if that is taken. `flags` are `update`'s."""
+        if self.store.damage:
+            raise RuntimeError(self.store.damage)
+        backend = self.backend_for(params[0] if params[0] is not None else grads[0])
+        if backend.replicas.replica() is not None:
+            self._for_replicas(backend, list(grads), params, flags)
+            then()
+        elif backend.tracer.trace() is not None:
+            self._in_graph(backend, grads, params, flags)
+            then()
+        else:
+            self._eagerly(backend, grads, params, then, flags)
+
+    def _eagerly(
+        self,
+        backend: Backend,
+        grads: Sequence[Gradient],
+        params: Sequence[Param],
+        then: Callable[[], None],
+        flags: dict[str, bool],
+    ) -> None:
+        recipe = self.recipe
+        # First, since a function of the user's may move a tensor.
+        rates = recipe.settings.rates()
+        with backend.updating():
+            step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
+            if step.is_new:
+                self.doubts.check_pairs(backend, self.store, step.pairs, grads)
+            self.doubts.check_progress(recipe.settings, rates, step.pairs)
+            state = step.state
+            if step.grads:
+                _, state = update(step, recipe, state, step.pairs.weights, step.grads, **flags)
+            step.commit(state, then)
+
+    def _in_graph(
+        self,
+        host: Backend,
+        grads: Sequence[Gradient],
+        params: Sequence[Param],
+        flags: dict[str, bool],
+    ) -> None:
+        step = GraphStep(host, self.recipe, self.store, grads, params)
+        self.doubts.check_pairs(step.backend, self.store, step.pairs, grads)
+        if step.grads:
+            self.plans.clear()  # The slots may be replaced.
+            with step.backend.updating():
+                weights = step.pairs.weights
+                _, state = update(step, self.recipe, step.enter(), weights, step.grads, **flags)
+                step.commit(state)
+
+    def _for_replicas(
+        self,
+        backend: Backend,
+        grads: list[Gradient],
+        params: Sequence[Param],
+        flags: dict[str, bool],
+    ) -> None:
+        """Replicas that share this optimizer sum their gradients, and one takes the step."""
+        if not flags.get("reduced"):
+            pairs = checked_pairs(backend, self.store, grads, params)
+            summed = backend.replicas.reduce(pairs.pick(grads), pairs.weights)
+            for place, grad in zip(pairs.places, summed):
+                grads[place] = grad
+        once = partial(self.step, grads, params, lambda: None, **flags | {"reduced": True})
+        backend.replicas.once_for_replicas(once)

@@ -1,0 +1,143 @@
+"""The pipeline, written once: reduce, unscale, check, clip, apply the rule, count.
+
+`update` does not branch on a tensor and changes no state. An `Executor` gives it the few operations
+that differ between a step that runs now and one that is added to a graph.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import Rows
+from tlx_optim.ir.code import compute_dtype
+from tlx_optim.ir.programs import takes_norms
+from tlx_optim.rule import rule_name
+from tlx_optim.scalars import Traced, bare, where
+from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Counters, State
+
+
+class NonFiniteGradientError(RuntimeError):
+    """A gradient holds a NaN or an infinity, and `on_nonfinite="raise"`."""
+
+
+class Executor(ABC):
+    backend: Backend
+    pairs: Pairs
+
+    @abstractmethod
+    def is_finite(self, grads: list[Tensor]) -> bool | Traced: ...
+
+    @abstractmethod
+    def apply_rule(
+        self,
+        weights: Sequence[Weight],
+        grads: list[Tensor | Rows],
+        state: State,
+        global_norm: Any,
+        gate: bool | Traced,
+    ) -> tuple[Sequence[Weight], Sequence[Mapping[str, Tensor]]]:
+        """The weights and slots after the last clip, the rule and the rounding, if `gate`."""
+
+    def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
+        return [index for index, grad in enumerate(grads) if self.backend.sparse.is_sparse(grad)]
+
+    def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
+        """The gradients as the rule can read them while the weights change."""
+        weights = set(map(id, self.pairs.weights))
+        return [self.backend.copy(grad) if id(grad) in weights else grad for grad in grads]
+
+    def global_norm(self, grads: list[Tensor], order: float) -> Any:
+        return self.backend.norms.global_norm(grads, order)
+
+
+def update(
+    executor: Executor,
+    recipe: Recipe,
+    state: State,
+    weights: Sequence[Weight],
+    grads: list[Gradient],
+    *,
+    reduced: bool = False,
+    scaled: bool = False,
+) -> tuple[Sequence[Weight], State]:
+    """One step. `reduced`: the replicas are summed. `scaled`: the loss scale is still in."""
+    backend, policy, clipping = executor.backend, recipe.policy, recipe.clipping
+    if not reduced:
+        grads = backend.replicas.reduce(grads, weights)
+    if scaled and policy.loss_scale:
+        grads = unscaled(backend, grads, weights, bare(state.counters.loss_scale))
+    grads, rows = _without_sparse(executor, recipe, grads, weights)
+    grads = executor.readable(grads)
+
+    finite = executor.is_finite(grads) if policy.checks_finite else True
+    if finite is False and policy.on_nonfinite == "raise":
+        raise _nonfinite_error(executor, grads)
+
+    slots, norm = state.slots, None
+    if finite is not False:
+        if clipping.early:
+            grads, norm = clipping.run_early(backend, executor.pairs, grads, has_rows=bool(rows))
+            grads = executor.readable(grads, after_hooks=True)
+        last = clipping.folded and clipping.folded._measure(executor.global_norm, grads)
+        norm = norm if last is None else last
+        if rows:
+            grads = [Rows(rows[i], grad) if i in rows else grad for i, grad in enumerate(grads)]
+        weights, slots = executor.apply_rule(weights, grads, state, last, finite)
+
+    taken, old = where(finite, 1, 0), state.counters
+    scale, good_steps = old.loss_scale, old.good_steps
+    if policy.loss_scale:
+        scale, good_steps = policy.loss_scale._next(scale, good_steps, finite)
+    counters = Counters(
+        iterations=old.iterations + taken,
+        skipped_steps=old.skipped_steps + (1 - taken),
+        loss_scale=scale,
+        good_steps=good_steps,
+        grad_norm=old.grad_norm if norm is None else where(finite, norm, old.grad_norm),
+    )
+    return weights, State(slots, state.counts + taken, counters)
+
+
+def unscaled(
+    backend: Backend, grads: Sequence[Gradient], weights: Sequence[Weight], scale: Any
+) -> list[Gradient]:
+    unscale = backend.autodiff.unscale
+    return [
+        None if grad is None else unscale(grad, scale, compute_dtype(backend.dtype(weight)))
+        for grad, weight in zip(grads, weights)
+    ]
+
+
+def _without_sparse(
+    executor: Executor, recipe: Recipe, grads: list[Gradient], weights: Sequence[Weight]
+) -> tuple[list[Tensor], dict[int, Tensor]]:
+    """Each sparse gradient as a dense one, or else as its rows' values, with their indices."""
+    sparse, pairs = executor.backend.sparse, executor.pairs
+    dense, rows = {}, {}
+    for index in executor.sparse_among(grads):
+        if recipe.policy.sparse != "rows":
+            dense[index] = sparse.densify(grads[index], weights[index])
+            continue
+        if takes_norms(rule := recipe.settings.groups[pairs.active[index].group].rule):
+            raise ValueError(
+                f'sparse="rows" cannot update {pairs.label(index)}: {rule_name(rule)} takes '
+                "norms of the whole table. Put it in a group with trust_ratio=False, or leave "
+                "sparse= out."
+            )
+        rows[index], dense[index] = sparse.rows(grads[index])
+    return [dense.get(i, grad) for i, grad in enumerate(grads)] if dense else grads, rows
+
+
+def _nonfinite_error(executor: Executor, grads: list[Tensor]) -> NonFiniteGradientError:
+    peaks = [float(executor.backend.norms.norm(grad, math.inf)) for grad in grads]
+    first = next((index for index, peak in enumerate(peaks) if not math.isfinite(peak)), 0)
+    return NonFiniteGradientError(
+        f"the gradient of {executor.pairs.label(first)} is not finite; nothing was updated"
+    )
