@@ -160,3 +160,45 @@ def test_a_rule_that_hides_its_settings_is_refused():
 
     with pytest.raises(TypeError, match="keeps all its settings in fields"):
         tlx_optim.Optimizer(Hidden(5.0))
+
+
+def test_a_backend_overrides_the_methods_of_its_parts(monkeypatch, tmp_path):
+    """Every method of the guide's table, as a plug-in defines them: on the backend itself."""
+    calls = set()
+
+    class Full(BoxBackend):
+        name, has_addresses = "full", True
+
+        def gradients(self, loss, weights, scale=None, totals=None):
+            return self.check_loss(loss()), self.added_to(totals, [w * 2 for w in weights])
+
+        def addresses(self, tensors):
+            return [each.data.ctypes.data for each in tensors]
+
+        def extent(self, tensor):
+            return tensor.data.ctypes.data, tensor.data.ctypes.data + tensor.data.nbytes
+
+        def fingerprint(self, weights, grads):
+            return super().fingerprint(weights, grads), self.addresses(weights)
+
+        def reduce(self, grads, weights):
+            return [grad / 4 for grad in super().reduce(grads, weights)]
+
+    def noting(name):
+        return lambda self, *args: calls.add(name) or getattr(super(Full, self), name)(*args)
+
+    names = {"recording", "irregularity", "align", "mark_written", "is_chief", "barrier"}
+    for name in names:
+        setattr(Full, name, noting(name))
+    registry = tlx_optim.backends.registry
+    for table in ("_entries", "_loaded"):
+        monkeypatch.setattr(registry, table, dict(getattr(registry, table)))
+    tlx_optim.register_backend("full", Full)
+    w = tlx_optim.get_backend("full").new_weight(np.array([8.0], "float32"))
+    optimizer = tlx_optim.SGD(1.0, params=[w], backend="full")
+    for _ in range(3):
+        with optimizer.record():
+            optimizer.step(lambda: w * w)
+        w.data = w.data.copy()
+    tlx_optim.save(tmp_path / "run", optimizer, [w])
+    assert (w.data, calls) == (1, names) and "a Numba kernel" in optimizer.explain()
