@@ -39,9 +39,11 @@ SECOND_PASS = (
 def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     """A backend's `math`: the functions of `module` that have NumPy's names and meanings.
 
-    `maximum` and `minimum` must pass a NaN on from either side.
+    `maximum` and `minimum` must pass a NaN on from either side. `floor` and `cos` are optional:
+    only a schedule that is given a tensor needs them.
     """
-    return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in _MATH})
+    names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
+    return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
 
 
 def attributes(tensors: Sequence[Any], *names: str) -> list[list[Any]]:

@@ -84,6 +84,8 @@ class Writer(MindSporeBackend):
         where = functools.partial(self.elementwise, "Select")
         self.math = SimpleNamespace(  # type: ignore[misc]
             sqrt=functools.partial(self.elementwise, "Sqrt"),
+            floor=functools.partial(self.elementwise, "Floor"),
+            cos=functools.partial(self.elementwise, "Cos"),
             abs=abs,
             # MindSpore's maximum and minimum drop a NaN that comes first.
             maximum=lambda a, b: where(a != a, a, self.elementwise("Maximum", a, b)),
