@@ -161,6 +161,16 @@ def test_plateau_counts_a_non_finite_metric_as_no_progress(bad):
     assert values == [1, 1, 1, 1, 0.5, 0.5] and plateau.best == 1
 
 
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize("first", [-1, 0, 1])
+@pytest.mark.parametrize(("gain", "expected"), [(-1e-5, 0.01), (0, 0.01), (1e-5, 0.01), (1e-3, 1)])
+def test_plateau_wants_the_same_share_of_progress_at_either_sign(mode, first, gain, expected):
+    plateau = lr.ReduceOnPlateau(1, mode, patience=2)
+    for i in range(7):
+        plateau.step(first + i * gain * (1 if mode == "max" else -1) * abs(first))
+    assert plateau() == pytest.approx(expected if first else 0.01)
+
+
 RESUME = """
 import json, sys
 from tlx_optim import lr

@@ -90,5 +90,5 @@ class ReduceOnPlateau(LRScheduler):
             return False
         if self.best is None:
             return True
-        margin = self.threshold * (self.best if self.threshold_mode == "rel" else 1)
+        margin = self.threshold * (abs(self.best) if self.threshold_mode == "rel" else 1)
         return metric < self.best - margin if self.mode == "min" else metric > self.best + margin
