@@ -9,6 +9,7 @@ import pytest
 
 import tlx_optim
 from tlx_optim import from_config, lr
+from tlx_optim.config import _groups
 
 OURS = [name for name in tlx_optim.__all__ if name.lower() in tlx_optim.list_optimizers()]
 CONFIG = {
@@ -142,6 +143,17 @@ def test_a_name_that_looks_like_a_pattern_or_a_number_is_a_name():
     weights = {name: np.ones(1) for name in ("w[0]", "w0", "0")}
     opt = from_config(with_groups({"params": ["w[0]", "0"], "lr": 1}), params=weights)
     assert [group["params"] for group in opt.get_config()["groups"]] == [["w0"], ["w[0]", "0"]]
+
+
+def test_an_empty_group_keeps_its_place():
+    groups = [{"params": [], "lr": 1}, {"params": "head.*", "lr": 2}, {"params": []}]
+    built = _groups(groups, ["params", "lr"], model())
+    assert [group | {"params": list(dict(group["params"]))} for group in built] == [
+        {"params": ["body.weight", "body.bias"]},
+        {"params": [], "lr": 1},
+        {"params": ["head.weight", "head.bias"], "lr": 2},
+        {"params": []},
+    ]
 
 
 def test_positions_need_a_list_in_the_groups_order():

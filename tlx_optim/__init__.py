@@ -14,7 +14,7 @@ from tlx_optim.loss_scale import LossScale
 from tlx_optim.native.takeover import from_native
 from tlx_optim.native.trainer import to_native
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.param_groups import groups
+from tlx_optim.patterns import groups
 from tlx_optim.rule import Rule
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adagrad import Adagrad

@@ -6,7 +6,6 @@ import inspect
 import json
 import os
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,7 @@ from tlx_optim.config_reading import build, construct, located, plain, split_off
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
 from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.patterns import Selection, matching, partition
 from tlx_optim.weights import named_weights
 
 _CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
@@ -98,52 +98,39 @@ def _clip(clip: Any, where: str) -> Any:
 
 
 def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
-    """As in `tlx_optim.groups`, the last match wins, and the weights that none matches go first."""
     if not isinstance(configs, list | tuple):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
     if params is None:
         raise ValueError("this config has groups: pass their weights, as in params=model")
     weights = named_weights(params, "params")
     names = [name for name, _ in weights]
-    settings: list[dict[str, Any]] = [{}]
-    members = [list(range(len(weights)))]
+    selections: list[Selection] = []
     for index, config in enumerate(configs):
         with located(f"groups[{index}]"):
             entries = with_known_keys(config, keys) if isinstance(config, Mapping) else {}
             selectors = entries.pop("params", None)
-            if selectors in (None, [], ()):
+            if selectors is None:
                 raise ValueError(
                     f'a group is a dict whose "params" selects weights, got {config!r}'
                 )
             if not isinstance(selectors, list | tuple):
                 selectors = [selectors]
-            members.append([place for each in selectors for place in _select(each, names)])
-            settings.append({key: _setting(key, value) for key, value in entries.items()})
-    owners = {place: group for group, places in enumerate(members) for place in places}
-    labelled = [weight if name is None else (name, weight) for name, weight in weights]
-    built = [
-        {"params": [labelled[i] for i in dict.fromkeys(places) if owners[i] == group], **overrides}
-        for group, (places, overrides) in enumerate(zip(members, settings))
-    ]
-    return [group for group in built if group["params"]]
+            places = [place for each in selectors for place in _select(each, names)]
+            selections.append((places, {key: _setting(key, v) for key, v in entries.items()}))
+    return partition([w if name is None else (name, w) for name, w in weights], selections)
 
 
 def _select(selector: Any, names: list[str | None]) -> list[int]:
     """The places of the weights that a name, a pattern or a position stands for."""
     if isinstance(selector, str) and names.count(selector) == 1:
         return [names.index(selector)]
-    known = {place: name for place, name in enumerate(names) if name is not None}
-    if isinstance(selector, str) and known:
-        places = [place for place, name in known.items() if fnmatchcase(name, selector)]
-        if not places:
-            advice = arguments.suggestion(selector, known.values())
-            raise ValueError(f"{selector!r} matches no weight. {advice}")
-        return places
+    if isinstance(selector, str) and names.count(None) < len(names):
+        return matching(selector, names)
     if isinstance(plain(selector), str):
         raise ValueError(f"{selector!r} needs names: pass params= as a model or a dict")
     place = arguments.integer("a weight's position", plain(selector), at_least=0)
     # get_config() counts group by group. A model has another order, and would mix the groups up.
-    if len(known) == len(names):
+    if None not in names:
         raise ValueError(
             "this config gives positions, not names: pass params= as a list, in the order in "
             "which the groups listed their weights"

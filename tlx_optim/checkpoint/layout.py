@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from tlx_optim import arguments
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.patterns import matches
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Layout:
         )
 
     def _selects(self, entry: Entry, pattern: str) -> bool:
-        return entry.name == pattern or fnmatchcase(entry.name, pattern)
+        return matches(entry.name, pattern)
 
     def _applied_to(self, entry: Entry) -> Entry:
         return replace(arranged(entry, self.axes, self.shape), declared=True)
@@ -59,7 +59,7 @@ class _AfterFlatten(Layout):
         return f"Layout.after_flatten({self.channels}, channels_last={self.channels_last})"
 
     def _selects(self, entry: Entry, pattern: str) -> bool:
-        named = super()._selects(entry, pattern) or fnmatchcase(entry.layer, pattern)
+        named = super()._selects(entry, pattern) or matches(entry.layer, pattern)
         return named and entry.is_dense_weight
 
     def _applied_to(self, entry: Entry) -> Entry:
