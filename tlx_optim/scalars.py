@@ -5,8 +5,10 @@ A formula written with operators and the functions here is written once for both
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +38,15 @@ class Traced:
     __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
     __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
 
+    def __floordiv__(self, other: Any) -> Traced:
+        # A compiler may multiply by the reciprocal, and 49 * (1 / 49) is under 1. For other > 0.
+        guess = (self / other).apply("floor")
+        rest = self - guess * other
+        return where(rest < 0, guess - 1, where(rest < other, guess, guess + 1))
+
+    def __mod__(self, other: Any) -> Traced:
+        return self - self // other * other
+
     def __neg__(self) -> Traced:
         return self.wrap(-self.tensor)
 
@@ -47,6 +58,12 @@ class Traced:
 
     def wrap(self, tensor: Any) -> Traced:
         return Traced(tensor, self.backend, self.like)
+
+    def apply(self, name: str) -> Traced:
+        """One of the functions that a backend's `math` may lack."""
+        if not hasattr(self.backend.math, name):
+            raise TypeError(f"the {self.backend.name} backend needs math.{name} for this schedule")
+        return self.wrap(getattr(self.backend.math, name)(self.tensor))
 
     def operand(self, value: Any) -> Any:
         """A number or a tensor, as a tensor that combines with this one."""
@@ -64,6 +81,28 @@ def where(condition: bool | Traced, a: Any, b: Any) -> Any:
         return a if condition else b
     choose = condition.backend.math.where
     return condition.wrap(choose(condition.tensor, condition.operand(a), condition.operand(b)))
+
+
+def piecewise(x: Scalar, boundaries: Sequence[float], piece: Callable[[int], Any]) -> Any:
+    """`piece(k)`, where k counts the rising `boundaries` up to `x`. A tensor computes them all."""
+    if not isinstance(x, Traced):
+        return piece(bisect_right(boundaries, x))
+    value = piece(0)
+    for k, boundary in enumerate(boundaries, 1):
+        value = where(x < boundary, value, piece(k))
+    return value
+
+
+def cos(x: Scalar) -> Scalar:
+    return x.apply("cos") if isinstance(x, Traced) else math.cos(x)
+
+
+def exp(x: Scalar) -> Scalar:
+    return math.e**x if isinstance(x, Traced) else math.exp(x)
+
+
+def total(values: Sequence[Any]) -> Scalar:
+    return sum(values) if any(isinstance(x, Traced) for x in values) else math.fsum(values)
 
 
 def maximum(a: Any, b: Any) -> Any:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import copy
 import inspect
+import numbers
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from tlx_optim.arguments import flag, integer, real
+from tlx_optim.backends.registry import find_backend
 from tlx_optim.compilers import outside_compilers, require_eager
 from tlx_optim.lr.checks import scalar
+from tlx_optim.scalars import Scalar, Traced
 
 # step() calls each of these first. A backend adds one that raises where step() would not run once
 # for each step.
@@ -43,7 +46,7 @@ class LRScheduler:
 
     def get_lr(self) -> float:
         """The value at step `self.last_epoch`."""
-        raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
+        return cast(float, self._formula(self.last_epoch))
 
     def __call__(self) -> float:
         return self.last_lr
@@ -59,8 +62,13 @@ class LRScheduler:
             raise
         self._stepped()
 
-    def at(self, step: int) -> float:
-        """The value at `step`. The schedule stays where it is."""
+    def at(self, step: Any) -> Any:
+        """The value at `step`. The schedule stays where it is.
+
+        A number gives a float. A tensor gives a tensor of the widest dtype, also in a graph.
+        """
+        if not isinstance(step, numbers.Real):
+            return _as_written(self, step)
         probe = copy.copy(self)
         probe.last_epoch = integer("step", step, at_least=0)
         # A get_lr() that builds on the last value would give a wrong answer here: make it fail.
@@ -140,6 +148,21 @@ class LRScheduler:
         if self.verbose:
             print(f"{type(self).__name__}: step {self.last_epoch}, learning rate {self.last_lr:g}")
 
+    def _formula(self, step: Scalar) -> Scalar:
+        """A built-in schedule's closed form, written with `tlx_optim.scalars`."""
+        raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
+
+    def _at_tensor(self, step: Any) -> Any:
+        traced = step if isinstance(step, Traced) else _traced(step)
+        if type(self).get_lr is not LRScheduler.get_lr or "get_lr" in vars(self):
+            raise TypeError(
+                f"{type(self).__name__} computes its value in Python, so it cannot be traced and "
+                "its at() takes no tensor. Step it, or call at(int(step)), outside compiled code."
+            )
+        with traced.backend.updating():
+            value = traced.operand(self._formula(traced))
+        return traced.wrap(value) if traced is step else value
+
     def _evaluate(self) -> float:
         name = f"the value of {type(self).__name__} at step {self.last_epoch}"
         return real(name, scalar(name, self.get_lr()), at_least=0)
@@ -191,8 +214,25 @@ def as_part(name: str, part: Any) -> float | LRScheduler:
     return real(name, part, at_least=0)
 
 
-def value_at(part: float | LRScheduler, step: int) -> float:
+def value_at(part: float | LRScheduler, step: Scalar) -> Any:
     return part.at(step) if isinstance(part, LRScheduler) else part
+
+
+# AutoGraph and Paddle would rewrite all that at() calls, though none of it branches on a tensor.
+# Paddle leaves a lambda alone. outside_compilers would not do: it breaks torch's graph.
+_as_written: Any = lambda schedule, step: schedule._at_tensor(step)  # noqa: E731
+_as_written.autograph_info__ = None
+
+
+def _traced(step: Any) -> Traced:
+    host = find_backend(step)
+    if host is None or not host.is_tensor(step := host.unwrap(step)):
+        raise TypeError(f"step must be a number or a tensor, got {type(step).__name__} {step!r}")
+    backend = host.graph_ops()
+    dtype, shape = backend.dtype(step), backend.shape(step)
+    if shape not in ((), (1,)) or not ("int" in dtype or "float" in dtype):
+        raise TypeError(f"step must be a single number, got a {dtype} tensor of shape {shape}")
+    return Traced(backend.cast(backend.read(step), backend.widest_dtype(step)), backend, step)
 
 
 def _as_json(name: str, value: Any) -> Any:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import math
-import statistics
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tlx_optim.arguments import choice, integer
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
 from tlx_optim.lr.checks import listed, rising_steps
+from tlx_optim.scalars import Scalar, piecewise, total
 
-_REDUCTIONS: dict[str, Callable[[list[float]], float]] = {
+_REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
     "prod": math.prod,
-    "sum": math.fsum,
-    "avg": statistics.fmean,
+    "sum": total,
+    "avg": lambda values: total(values) / len(values),
 }
 
 
@@ -31,12 +30,9 @@ class Composed(LRScheduler):
     ) -> None:
         self.schedules = _as_parts(schedules)
         self.reduction = choice("reduction", reduction, _REDUCTIONS)
-        super().__init__(self._reduce(0), last_epoch, verbose)
+        super().__init__(self._formula(0), last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self._reduce(self.last_epoch)
-
-    def _reduce(self, step: int) -> float:
+    def _formula(self, step: Scalar) -> Any:
         return _REDUCTIONS[self.reduction]([value_at(part, step) for part in self.schedules])
 
     def _parts(self) -> list[float | LRScheduler]:
@@ -62,10 +58,11 @@ class Sequential(LRScheduler):
             )
         super().__init__(value_at(self.schedules[0], 0), last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        index = bisect_right(self.boundaries, self.last_epoch)
-        start = self.boundaries[index - 1] if index else 0
-        return value_at(self.schedules[index], self.last_epoch - start)
+    def _formula(self, step: Scalar) -> Scalar:
+        def part(k: int) -> Scalar:
+            return value_at(self.schedules[k], step - self.boundaries[k - 1] if k else step)
+
+        return piecewise(step, self.boundaries, part)
 
     def _parts(self) -> list[float | LRScheduler]:
         return self.schedules
@@ -85,8 +82,8 @@ class Repeat(LRScheduler):
         self.period = integer("period", period, at_least=1)
         super().__init__(value_at(self.schedule, 0), last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return value_at(self.schedule, self.last_epoch % self.period)
+    def _formula(self, step: Scalar) -> Scalar:
+        return value_at(self.schedule, step % self.period)
 
     def _parts(self) -> list[float | LRScheduler]:
         return [self.schedule]

@@ -7,13 +7,15 @@ import math
 from tlx_optim.arguments import choice, flag, integer, real
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import floor_lr
+from tlx_optim.lr.decay import line
+from tlx_optim.scalars import Scalar, Traced, cos, minimum, piecewise, where
 
 
-def cosine(start: float, end: float, step: float, length: float) -> float:
+def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:
     """Half a cosine wave, from `start` at step 0 to `end` at step `length`, and then back."""
     # The remainder keeps the angle exact at very late steps.
     angle = math.pi * (step % (2 * length)) / length
-    return end + (start - end) * (1 + math.cos(angle)) / 2
+    return end + (start - end) * (1 + cos(angle)) / 2
 
 
 class CosineAnnealingDecay(LRScheduler):
@@ -31,8 +33,8 @@ class CosineAnnealingDecay(LRScheduler):
         self.eta_min = floor_lr("eta_min", eta_min, learning_rate)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return cosine(self.base_lr, self.eta_min, self.last_epoch, self.T_max)
+    def _formula(self, step: Scalar) -> Scalar:
+        return cosine(self.base_lr, self.eta_min, step, self.T_max)
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
@@ -52,15 +54,16 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self.eta_min = floor_lr("eta_min", eta_min, learning_rate)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        step, length = self.last_epoch, self.T_0
+    def _formula(self, step: Scalar) -> Scalar:
         if self.T_mult == 1:
-            step %= length
-        # At most 30 turns for 10⁹ steps. A float logarithm would put some restarts a step late.
-        while step >= length:
-            step -= length
-            length *= self.T_mult
-        return cosine(self.base_lr, self.eta_min, step, length)
+            return cosine(self.base_lr, self.eta_min, step % self.T_0, self.T_0)
+        # At most 30 rounds for 10⁹ steps. A float logarithm would put some restarts a step late.
+        starts, latest = [0], 2**53 if isinstance(step, Traced) else step
+        while starts[-1] <= latest:
+            starts.append(starts[-1] * self.T_mult + self.T_0)
+        start = piecewise(step, starts[1:-1], lambda k: starts[k])
+        length = start * (self.T_mult - 1) + self.T_0
+        return cosine(self.base_lr, self.eta_min, step - start, length)
 
 
 class OneCycle(LRScheduler):
@@ -90,20 +93,19 @@ class OneCycle(LRScheduler):
         self.final_div_factor = real("final_div_factor", final_div_factor, above=0)
         super().__init__(self.max_lr, last_epoch, verbose)
 
-    def get_lr(self) -> float:
+    def _formula(self, step: Scalar) -> Scalar:
         first_lr = self.max_lr / self.div_factor
         peak, last = self.pct_start * self.total_steps - 1, self.total_steps - 1
-        corners = [(peak, self.max_lr), (last, first_lr / self.final_div_factor)]
+        corners = [(0.0, first_lr), (peak, self.max_lr), (last, first_lr / self.final_div_factor)]
         if self.three_phase:
-            corners.insert(1, (2 * peak, first_lr))
-        step = min(self.last_epoch, last)
-        start, start_lr = 0.0, first_lr
-        for end, end_lr in corners:
-            if step <= end:
-                break
-            start, start_lr = end, end_lr
-        if step == end:
-            return end_lr
-        if self.anneal_strategy == "cos":
-            return cosine(start_lr, end_lr, step - start, end - start)
-        return start_lr + (end_lr - start_lr) * (step - start) / (end - start)
+            corners.insert(2, (2 * peak, first_lr))
+        step = minimum(step, last)
+
+        def phase(k: int) -> Scalar:
+            (start, start_lr), (end, end_lr) = corners[k : k + 2]
+            if end <= start:
+                return end_lr
+            curve = cosine if self.anneal_strategy == "cos" else line
+            return where(step < end, curve(start_lr, end_lr, step - start, end - start), end_lr)
+
+        return piecewise(step, [math.floor(end) + 1 for end, _ in corners[1:-1]], phase)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 from tlx_optim.arguments import flag, integer, real
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import decay_factor, listed, rising_steps, scalar
+from tlx_optim.scalars import Scalar, exp, maximum, piecewise, where
+
+
+def line(start: float, end: float, step: Scalar, length: float) -> Scalar:
+    return start + (end - start) * step / length
 
 
 class Constant(LRScheduler):
@@ -17,7 +20,7 @@ class Constant(LRScheduler):
     def __init__(self, learning_rate: float, last_epoch: int = -1, verbose: bool = False) -> None:
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
+    def _formula(self, step: Scalar) -> Scalar:
         return self.base_lr
 
 
@@ -37,10 +40,9 @@ class Linear(LRScheduler):
         self.steps = integer("steps", steps, at_least=1)
         super().__init__(self.start_lr, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        if self.last_epoch >= self.steps:
-            return self.end_lr
-        return self.start_lr + (self.end_lr - self.start_lr) * self.last_epoch / self.steps
+    def _formula(self, step: Scalar) -> Scalar:
+        on_the_way = line(self.start_lr, self.end_lr, step, self.steps)
+        return where(step < self.steps, on_the_way, self.end_lr)
 
 
 class StepDecay(LRScheduler):
@@ -58,8 +60,8 @@ class StepDecay(LRScheduler):
         self.gamma = decay_factor("gamma", gamma)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.base_lr * self.gamma ** (self.last_epoch // self.step_size)
+    def _formula(self, step: Scalar) -> Scalar:
+        return self.base_lr * self.gamma ** (step // self.step_size)
 
 
 class MultiStepDecay(LRScheduler):
@@ -77,8 +79,8 @@ class MultiStepDecay(LRScheduler):
         self.gamma = decay_factor("gamma", gamma)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.base_lr * self.gamma ** bisect_right(self.milestones, self.last_epoch)
+    def _formula(self, step: Scalar) -> Scalar:
+        return piecewise(step, self.milestones, lambda k: self.base_lr * self.gamma**k)
 
 
 class PiecewiseDecay(LRScheduler):
@@ -103,8 +105,8 @@ class PiecewiseDecay(LRScheduler):
             )
         super().__init__(self.values[0], last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.values[bisect_right(self.boundaries, self.last_epoch)]
+    def _formula(self, step: Scalar) -> Scalar:
+        return piecewise(step, self.boundaries, lambda k: self.values[k])
 
 
 class ExponentialDecay(LRScheduler):
@@ -116,8 +118,8 @@ class ExponentialDecay(LRScheduler):
         self.gamma = decay_factor("gamma", gamma)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.base_lr * self.gamma**self.last_epoch
+    def _formula(self, step: Scalar) -> Scalar:
+        return self.base_lr * self.gamma**step
 
 
 class NaturalExpDecay(LRScheduler):
@@ -129,8 +131,8 @@ class NaturalExpDecay(LRScheduler):
         self.gamma = real("gamma", gamma, at_least=0)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.base_lr * math.exp(-self.gamma * self.last_epoch)
+    def _formula(self, step: Scalar) -> Scalar:
+        return self.base_lr * exp(-self.gamma * step)
 
 
 class InverseTimeDecay(LRScheduler):
@@ -142,8 +144,8 @@ class InverseTimeDecay(LRScheduler):
         self.gamma = real("gamma", gamma, at_least=0)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        return self.base_lr / (1 + self.gamma * self.last_epoch)
+    def _formula(self, step: Scalar) -> Scalar:
+        return self.base_lr / (1 + self.gamma * step)
 
 
 class PolynomialDecay(LRScheduler):
@@ -168,11 +170,11 @@ class PolynomialDecay(LRScheduler):
         self.cycle = flag("cycle", cycle)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
+    def _formula(self, step: Scalar) -> Scalar:
         end = self.decay_steps
-        if self.cycle and self.last_epoch > end:
-            end = self.last_epoch + -self.last_epoch % self.decay_steps
-        share_left = max(end - self.last_epoch, 0) / end
+        if self.cycle:
+            end = maximum(step + -step % end, end)
+        share_left = maximum(end - step, 0) / end
         return self.end_lr + (self.base_lr - self.end_lr) * share_left**self.power
 
 

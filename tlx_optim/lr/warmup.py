@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Sequence
 
 from tlx_optim.arguments import choice, integer, real
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
 from tlx_optim.lr.checks import decay_factor, rising_steps
 from tlx_optim.lr.cyclic import CosineAnnealingDecay, cosine
-from tlx_optim.lr.decay import MultiStepDecay
+from tlx_optim.lr.decay import MultiStepDecay, line
+from tlx_optim.scalars import Scalar, maximum, piecewise, where
 
 
 class LinearWarmup(LRScheduler):
@@ -35,10 +35,13 @@ class LinearWarmup(LRScheduler):
             raise ValueError(f"end_lr must be at least start_lr ({start_lr}), got {end_lr}")
         super().__init__(self.start_lr, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        if self.last_epoch >= self.warmup_steps:
-            return value_at(self.learning_rate, self.last_epoch - self.warmup_steps)
-        return self.start_lr + (self.end_lr - self.start_lr) * self.last_epoch / self.warmup_steps
+    def _formula(self, step: Scalar) -> Scalar:
+        def part(is_warm: int) -> Scalar:
+            if is_warm:
+                return value_at(self.learning_rate, step - self.warmup_steps)
+            return line(self.start_lr, self.end_lr, step, self.warmup_steps)
+
+        return piecewise(step, [self.warmup_steps], part)
 
     def _parts(self) -> list[float | LRScheduler]:
         return [self.learning_rate]
@@ -59,10 +62,9 @@ class NoamDecay(LRScheduler):
         self.warmup_steps = integer("warmup_steps", warmup_steps, at_least=1)
         super().__init__(learning_rate, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        step = self.last_epoch
-        shape = step * self.warmup_steps**-1.5 if step < self.warmup_steps else step**-0.5
-        return self.base_lr * self.d_model**-0.5 * shape
+    def _formula(self, step: Scalar) -> Scalar:
+        rise, fall = step * self.warmup_steps**-1.5, maximum(step, 1) ** -0.5
+        return self.base_lr * self.d_model**-0.5 * where(step < self.warmup_steps, rise, fall)
 
 
 class MultiStepLRWarmup(MultiStepDecay):
@@ -82,10 +84,9 @@ class MultiStepLRWarmup(MultiStepDecay):
         self.warmup_ratio = real("warmup_ratio", warmup_ratio, at_least=0, at_most=1)
         super().__init__(learning_rate, milestones, gamma, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        if self.last_epoch < self.warmup_epochs:
-            return self.base_lr * _ramp(self.last_epoch, self.warmup_epochs, self.warmup_ratio)
-        return super().get_lr()
+    def _formula(self, step: Scalar) -> Scalar:
+        ramp = self.base_lr * _ramp(step, self.warmup_epochs, self.warmup_ratio)
+        return where(step < self.warmup_epochs, ramp, super()._formula(step))
 
 
 class CosineAnnealingLRWarmup(CosineAnnealingDecay):
@@ -105,10 +106,9 @@ class CosineAnnealingLRWarmup(CosineAnnealingDecay):
         self.warmup_ratio = real("warmup_ratio", warmup_ratio, at_least=0, at_most=1)
         super().__init__(learning_rate, T_max, eta_min, last_epoch, verbose)
 
-    def get_lr(self) -> float:
-        if self.last_epoch < self.warmup_epochs:
-            return self.base_lr * _ramp(self.last_epoch, self.warmup_epochs, self.warmup_ratio)
-        return super().get_lr()
+    def _formula(self, step: Scalar) -> Scalar:
+        ramp = self.base_lr * _ramp(step, self.warmup_epochs, self.warmup_ratio)
+        return where(step < self.warmup_epochs, ramp, super()._formula(step))
 
 
 class SchedulerWrapper(LRScheduler):
@@ -149,16 +149,18 @@ class SchedulerWrapper(LRScheduler):
         self.multistep_gamma = decay_factor("multistep_gamma", multistep_gamma)
         super().__init__(learning_rate, self.start_epoch - 1)
 
-    def get_lr(self) -> float:
-        step, end = self.last_epoch, self.max_iter or self.epochs
-        if self.warmup_epochs and step <= self.warmup_epochs:
-            return self.base_lr * _ramp(step, self.warmup_epochs, self.warmup_factor or 0.0)
+    def _formula(self, step: Scalar) -> Scalar:
+        end, warm = self.max_iter or self.epochs, self.warmup_epochs
         if self.scheduler_type == "step":
-            return self.base_lr * self.multistep_gamma ** bisect_right(self.milestones or (), step)
-        if self.scheduler_type == "poly":
-            return self.base_lr * (max(end - step, 0) / end) ** self.polystep_power
-        return cosine(self.base_lr, 0.0, step, end)
+            share = piecewise(step, self.milestones or (), lambda k: self.multistep_gamma**k)
+        elif self.scheduler_type == "poly":
+            share = (maximum(end - step, 0) / end) ** self.polystep_power
+        else:
+            share = cosine(1.0, 0.0, step, end)
+        if warm:
+            share = where(step <= warm, _ramp(step, warm, self.warmup_factor or 0.0), share)
+        return self.base_lr * share
 
 
-def _ramp(step: int, length: int, first: float) -> float:
-    return step / length if step else first
+def _ramp(step: Scalar, length: int, first: float) -> Scalar:
+    return where(step > 0, step / max(length, 1), first)
