@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 import stat
@@ -18,6 +19,8 @@ from tlx_optim.checkpoint.text import printable
 
 METADATA_KEY = "tlx_optim"
 MAX_HEADER_BYTES = 32 * 2**20
+#: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
+_REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTSUPP"}
 
 
 class Reader:
@@ -77,7 +80,10 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, np.ndarray]) -> N
         raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
-    with tempfile.TemporaryDirectory(prefix=".tlx_optim-partial-", dir=path.parent) as folder:
+    # A network disk may refuse to remove the folder, which is no reason to fail a finished save.
+    with tempfile.TemporaryDirectory(
+        prefix=".tlx_optim-partial-", dir=path.parent, ignore_cleanup_errors=True
+    ) as folder:
         draft = Path(folder, "draft")
         try:
             save_file(dict(arrays), draft, {METADATA_KEY: encode(metadata)})
@@ -91,12 +97,23 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, np.ndarray]) -> N
         # safetensors makes its file private. Give it the old file's mode, or a new file's.
         ordinary = Path(folder, "ordinary")
         ordinary.touch()
-        shutil.copymode(path if path.exists() else ordinary, draft)
+        with _where_supported():
+            shutil.copymode(path if path.exists() else ordinary, draft)
         os.replace(draft, path)
     if os.name == "posix":
         _sync(path.parent, os.O_RDONLY)
 
 
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _REFUSALS:
+            raise
+
+
+@_where_supported()
 def _sync(path: Path, flags: int) -> None:
     descriptor = os.open(path, flags)
     try:
