@@ -18,7 +18,7 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["tlx_optim", "tlx_optim.*"]),
     package_data={"tlx_optim": ["py.typed"]},
-    install_requires=["numpy>=1.26", "safetensors>=0.8"],
+    install_requires=["numpy>=1.26", "safetensors>=0.8", 'tomli>=2; python_version<"3.11"'],
     extras_require={
         "torch": ["torch>=2.13", NUMBA],
         "tensorflow": ["tensorflow>=2.22"],
@@ -27,6 +27,7 @@ setup(
         "jittor": ["jittor>=1.3.11", "numpy<2"],
         "numba": [NUMBA],
         "plot": ["matplotlib>=3.8"],
+        "yaml": ["pyyaml>=6"],
         "examples": ["matplotlib>=3.8", "scikit-learn>=1.4", "tqdm>=4.66"],
     },
     entry_points={"console_scripts": ["tlx-optim = tlx_optim.cli:main"]},

@@ -1,9 +1,8 @@
-"""Builds an optimizer, with its schedules, clips and groups, from a dict or a JSON file."""
+"""Builds an optimizer, with its schedules, clips and groups, from a dict or a file."""
 
 from __future__ import annotations
 
 import inspect
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from tlx_optim import arguments, catalog
 from tlx_optim.clip import BUILT_IN_CLIPS
+from tlx_optim.config_file import read_file
 from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
@@ -23,7 +23,7 @@ _NOT_FOR_GROUPS = {"grad_clip", *Options.__annotations__} - {"convention"}
 
 
 def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides: Any) -> Optimizer:
-    """Build an optimizer from what `get_config()` gives, or from a JSON file that holds it.
+    """Build an optimizer from what `get_config()` gives, or from a JSON, YAML or TOML file of it.
 
     `overrides` go to the constructor, in place of the config's values. A config with "groups"
     needs `params=`: the model, dict or list whose weights the groups name.
@@ -31,26 +31,9 @@ def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides:
     if isinstance(config, Mapping):
         return _optimizer(config, overrides)
     if not isinstance(config, str | os.PathLike):
-        raise TypeError(f"config must be a dict or the path of a JSON file, got {config!r}")
+        raise TypeError(f"config must be a dict or the path of a file, got {config!r}")
     with located(os.fspath(config)):
-        return _optimizer(_read_json(Path(config)), overrides)
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        # Given bytes, json finds the encoding itself: UTF-8, 16 or 32, with or without a BOM.
-        return json.loads(path.read_bytes(), object_pairs_hook=_without_duplicates)
-    except (json.JSONDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"not valid JSON: {error}") from None
-
-
-def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    entries = {}
-    for key, value in pairs:
-        if key in entries:
-            raise ValueError(f"the key {key!r} is given twice")
-        entries[key] = value
-    return entries
+        return _optimizer(read_file(Path(config)), overrides)
 
 
 def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:

@@ -14,6 +14,18 @@ T = TypeVar("T")
 #: Converts a value, given its place in the config.
 Reader = Callable[[Any, str], Any]
 
+#: Sets of keys that give another library's schema away.
+_FOREIGN = {
+    "Keras": ["class_name config", "name clipnorm", "initial_learning_rate"],
+    "DeepSpeed": [
+        "type params",
+        "zero_optimization",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+    ],
+    "Hydra": ["_target_"],
+}
+
 
 def build(config: Any, where: str, types: Mapping[str, type[T]], read: Reader | None = None) -> T:
     """Construct what {"type": name, argument: value, ...} describes."""
@@ -43,6 +55,15 @@ def split_off(config: Any, key: str, names: Iterable[str]) -> tuple[Any, dict[An
     if not isinstance(config, Mapping):
         raise TypeError(f"expected a dict with the key {key!r}, got {config!r}")
     found = [written for written in config if _folded(written) == key]
+    named = config[found[0]] if found else None
+    if not isinstance(named, str) or "params" in config:
+        given = {*config, *(named if isinstance(named, Mapping) else ())}
+        for owner, signs in _FOREIGN.items():
+            if any(given >= set(sign.split()) for sign in signs):
+                raise ValueError(
+                    f"this is {owner}'s schema. Write {{{key!r}: name, argument: value, ...}} with "
+                    "tlx_optim's names, or pass the framework's own optimizer to from_native()."
+                )
     if not found:
         raise ValueError(
             f"the key {key!r} is missing from {list(config)}. It is one of {', '.join(names)}."
