@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +13,8 @@ from tlx_optim.lr.checks import listed, rising_steps
 from tlx_optim.scalars import Scalar, piecewise, total
 
 _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
-    "prod": math.prod,
+    # torch.compile cannot read math.prod of objects.
+    "prod": lambda values: functools.reduce(operator.mul, values),
     "sum": total,
     "avg": lambda values: total(values) / len(values),
 }
