@@ -61,11 +61,12 @@ def assert_all_or_nothing(backend, kernel, steps, fail_at, error, stride=1):
         except error:
             taken = run.optimizer.iterations - steps
         else:
-            return outcomes
+            break
         outcomes.add(taken)
         assert_equal(run.state(), wanted[taken], f"at point {point}")
         run.step()
         assert_equal(run.state(), wanted[taken + 1], f"after point {point}")
+    return outcomes
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from tlx_optim.config import from_config
 from tlx_optim.interop.takeover import from_native
 from tlx_optim.interop.trainer import to_native
 from tlx_optim.loss_scale import LossScale
+from tlx_optim.model.patterns import groups
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.patterns import groups
 from tlx_optim.rule import Rule
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adagrad import Adagrad

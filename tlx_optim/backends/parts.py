@@ -163,6 +163,10 @@ class Memory(Part):
         """Where each tensor starts. No queued operation may still be using its memory."""
         raise NotImplementedError
 
+    def storage_ends(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Where the storage of each tensor ends, if it can be cut short under the tensor."""
+        return None
+
     def extent(self, tensor: Tensor) -> tuple[int, int] | None:
         """The first and past-the-last address of a tensor, or None if they are not known."""
         return None

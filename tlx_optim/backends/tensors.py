@@ -18,9 +18,11 @@ _MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     """A backend's `math`: the functions of `module` that have NumPy's names and meanings.
 
-    `maximum` and `minimum` must pass a NaN on from either side.
+    `maximum` and `minimum` must pass a NaN on from either side. `floor` and `cos` are optional:
+    only a schedule that is given a tensor needs them.
     """
-    return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in _MATH})
+    names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
+    return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
 
 
 def unwrap_keras(param: Param) -> Weight:

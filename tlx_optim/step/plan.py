@@ -172,7 +172,10 @@ class Plan:
         plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
         if plain and (addresses := memory.addresses(plain)) != self._safe_addresses:
             starts = np.array(addresses, np.int64)
-            hits = footprint.touches(starts, starts + self._block_bytes) | (starts == 0)
+            ends = starts + self._block_bytes
+            hits = footprint.touches(starts, ends) | (starts == 0)
+            if starts.all() and (limits := memory.storage_ends(plain)):
+                hits |= ends > limits
             unsafe += [blocks[place] for place in hits.nonzero()[0]]
             self._safe_addresses = [] if unsafe else addresses
         return unsafe

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from operator import add
 from typing import Any
 
 import torch
@@ -128,6 +129,10 @@ class TorchMemory(Memory):
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(torch.Tensor.data_ptr, tensors))
+
+    def storage_ends(self, tensors: Sequence[Tensor]) -> list[int]:
+        storages, kind = list(map(torch.Tensor.untyped_storage, tensors)), torch.UntypedStorage
+        return list(map(add, map(kind.data_ptr, storages), map(kind.nbytes, storages)))
 
     def extent(self, tensor: Tensor) -> tuple[int, int] | None:
         tensor = shards.local(tensor) if shards.is_sharded(tensor) else tensor
