@@ -4,6 +4,7 @@ import copy
 import pickle
 import warnings
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,16 +14,17 @@ import tlx_optim
 from tests.support import FRAMEWORKS, apply, freeze, snapshot, tensor, values, weight
 
 NUMPY = tlx_optim.get_backend("numpy")
+TESTS = Path(__file__).parent
 WITH_GRAD = [name for name in FRAMEWORKS if name in ("torch", "paddle")]
 
 
 @contextmanager
 def warns_once(*messages):
-    """Exactly these warnings, each at a line of the test."""
+    """Exactly these warnings, each at a line of the tests."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    ours = [str(each.message) for each in caught if each.filename == __file__]
+    ours = [str(each.message) for each in caught if Path(each.filename).parent == TESTS]
     assert len(ours) == len(messages) and all(map(str.__contains__, ours, messages)), ours
 
 

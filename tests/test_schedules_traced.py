@@ -112,7 +112,7 @@ def test_torch_compiles_one_whole_graph():
 def test_mindspore_compiles_the_written_source():
     from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
 
-    writer = Writer(tlx_optim.get_backend("mindspore"))
+    writer = Writer(get_backend("mindspore"))
     count = writer.cast(writer.emit(Argument.name, "int64", ()), "float64")
     written = writer.function([each.tensor for each in every_value(Traced(count, writer, count))])
     function, traces = compiled_kits.mindspore_jit(written)

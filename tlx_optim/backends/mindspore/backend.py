@@ -76,7 +76,7 @@ class MindSporeBackend(Backend):
         return mindspore.get_context("device_target")
 
     def widest_dtype(self, like: Tensor) -> str:
-        return "float32" if self.device(like).startswith("ascend") else "float64"
+        return "float32" if self._target.startswith("Ascend") else "float64"
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         with self.updating():

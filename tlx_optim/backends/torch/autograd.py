@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -61,15 +62,17 @@ def _with_grad_attributes(
     action: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
 ) -> list[Any]:
     """What `action` leaves in `.grad` of each weight, when it finds `grads` there."""
-    saved = [weight.grad for weight in weights]
+    restoring = map(setattr, weights, repeat("grad"), [weight.grad for weight in weights])
     try:
         for weight, grad in zip(weights, grads):
             weight.grad = grad
         action()
-        return [weight.grad for weight in weights]
+        left = [weight.grad for weight in weights]
+        # Here too, so that Ctrl-C cannot fall between the backward pass and the restoring.
+        list(restoring)
     finally:
-        for weight, grad in zip(weights, saved):
-            weight.grad = grad
+        list(restoring)
+    return left
 
 
 def _backward(
