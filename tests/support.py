@@ -1,6 +1,9 @@
 """What many tests share."""
 
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -8,6 +11,24 @@ import numpy as np
 BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore").split(",")
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
 FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor"}
+
+
+def run_in_main_environment(module, *arguments):
+    """Run a module in a new process, in the environment that has all frameworks but Jittor."""
+    python = os.environ.get("TEST_OTHER_PYTHON") if "jittor" in BACKENDS else sys.executable
+    assert python, "set TEST_OTHER_PYTHON to an interpreter that has the other four frameworks"
+    subprocess.run([python, "-m", module, *arguments], cwd=Path(__file__).parents[1], check=True)
+
+
+def stop_mindspore_queueing():
+    """MindSpore spins while it waits for its queue, which on busy cores doubles its work.
+
+    This must come first and cannot be undone, so it is not for pytest's own process: the tests
+    there need the queue, as users have it.
+    """
+    import mindspore
+
+    mindspore.runtime.launch_blocking()
 
 
 def weight(backend, values, dtype="float32"):

@@ -3,7 +3,6 @@
 Run as a module, this is their side: it checks what Jittor left in a folder, and leaves its own.
 """
 
-import importlib
 import sys
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 
 import tlx_optim
 from tests.porting_kits import kit
+from tests.support import stop_mindspore_queueing
 from tests.test_porting import MODELS, flatten, optimizer, run, training_output
 
 # MindSpore cannot be imported after Paddle.
@@ -53,14 +53,8 @@ def resume(folder, source, target, case):
     np.savez(folder / f"{source}-{case}-on-{target}.npz", **outputs)
 
 
-def digits_losses(framework):
-    sys.path.append(str(Path(__file__).parents[2] / "examples"))
-    digits = importlib.import_module("digits")
-    return digits.train(digits.Task(framework), "adam", 50)
-
-
 if __name__ == "__main__":
+    stop_mindspore_queueing()
     for name, case in CROSSINGS:
         resume(Path(sys.argv[1]), "jittor", name, case)
         leave(Path(sys.argv[1]), name, case)
-    np.save(Path(sys.argv[1], "digits.npy"), digits_losses("torch"))
