@@ -19,6 +19,21 @@ if "mindspore" in BACKENDS:
     tlx_optim.get_backend("mindspore")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cases marked exhaustive")
+
+
+def _is_exhaustive(item):
+    conditions = [mark.kwargs.get("when") for mark in item.iter_markers("exhaustive")]
+    return any(when is None or when(**item.callspec.params) for when in conditions)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if _is_exhaustive(item)])
+        items[:] = [item for item in items if not _is_exhaustive(item)]
+
+
 @pytest.fixture(params=BACKENDS)
 def backend(request):
     """Each backend, as a `tlx_optim.Backend`."""

@@ -147,6 +147,9 @@ def test_nan_and_infinity_spread_alike_on_every_path(backend, kernel, name):
     assert_allclose(result, run(tlx_optim.get_backend("numpy"), "ops"), rtol=1e-5)
 
 
+@pytest.mark.exhaustive(
+    when=lambda backend, name: backend in ("tensorflow", "jittor") and name != "Adam"
+)
 @pytest.mark.parametrize("name", ADAPTIVE)
 def test_float16_stays_finite(backend, name):
     assert math.isfinite(after(tlx_optim.create(name), backend, [0, 1e-4], 1, "float16"))

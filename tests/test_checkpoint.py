@@ -65,6 +65,9 @@ def check_resume(backend, make, path, dtype="float32", stop=3):
     np.testing.assert_equal(other.state_dict(), opt.state_dict())
 
 
+@pytest.mark.exhaustive(
+    when=lambda backend, name: backend in ("tensorflow", "jittor") and name not in ("adam", "nadam")
+)
 @pytest.mark.parametrize("name", tlx_optim.list_optimizers())
 def test_resuming_gives_the_bits_of_an_unbroken_run(backend, name, tmp_path):
     options = {"momentum": 0.9} if name.lower() in ("momentum", "rmsprop") else {}
@@ -99,6 +102,7 @@ def test_resuming_with_groups_even_before_the_first_step(stop, tmp_path):
     check_resume(get_backend("numpy"), make, tmp_path / "f", stop=stop)
 
 
+@pytest.mark.exhaustive(when=lambda name: name == "jittor")  # test_exchange.py resumes a CNN.
 @pytest.mark.parametrize("name", FRAMEWORKS)
 def test_a_model_resumes_with_its_statistics(name, tmp_path):
     framework, specs = kit(name), [("fc", Dense(3, 3)), ("norm", BatchNorm(3, 0))]

@@ -208,6 +208,7 @@ RULES = {
 
 
 # XLA gets the graph that plain tf.function runs.
+@pytest.mark.exhaustive(when=lambda name, **_: name not in ("nadam", "ftrl", "adan", "lamb"))
 @each_of([each for each in COMPILERS if each.whole_graph and each.name != "tf.function"])
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_in_float64(compiler, name):

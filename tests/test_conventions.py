@@ -14,6 +14,8 @@ CASES = runs.cases("keras", "paddle", "mindspore")
 on_mindspore = pytest.mark.parametrize("convention", [c for c in ["mindspore"] if c in BACKENDS])
 
 
+# test_from_native.py takes every case on the convention's own backend.
+@pytest.mark.exhaustive(when=lambda backend, case, **_: backend != "numpy" and case != "Adam")
 @pytest.mark.parametrize(("convention", "case"), CASES)
 def test_follows_the_native_optimizer(backend, convention, case):
     got = runs.run_case(case, convention, backend, runs.quick_kernel(backend))

@@ -55,6 +55,7 @@ def test_goes_on_as_the_native_optimizer_does(convention, case):
     assert run.taken.convention == convention
 
 
+@pytest.mark.exhaustive(when=lambda name, case, **_: name != "numpy" and case != "Adam")
 @pytest.mark.parametrize(
     ("convention", "case", "name"),
     [(c, case, name) for c, case in CASES for name in BACKENDS if name != runs.backend_name(c)],

@@ -9,6 +9,7 @@ import torch
 EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune_gpt2.py"
 
 
+@pytest.mark.exhaustive  # It downloads 350 MB and writes 1 GB.
 def test_the_loss_follows_torch_adamw_through_a_resume():
     example = runpy.run_path(str(EXAMPLE))
     theirs, ours = example["compare"](steps=4, length=16)

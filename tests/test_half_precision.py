@@ -14,6 +14,8 @@ def _bfloat16_for_numpy(backend):
         import ml_dtypes  # noqa: F401
 
 
+# test_mixed_dtypes_follow_float32 checks the residuals on that path in far fewer steps.
+@pytest.mark.exhaustive(when=lambda backend, kernel, **_: (backend, kernel) == ("mindspore", "ops"))
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_small_updates_are_not_rounded_away(backend, dtype, kernel):

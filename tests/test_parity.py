@@ -33,12 +33,29 @@ def check(backend, case, kernel, dtype, tolerance):
     assert f"\n{kernel}: " in optimizer.explain()
 
 
+def slow_in_float32(backend, case, kernel):
+    """MindSpore and Jittor take seconds for a case, on any path but their default."""
+    sample = ("Momentum-nesterov", "Adam", "Ftrl-regularised")
+    return backend in ("mindspore", "jittor") and kernel != "generated" and case not in sample
+
+
+def slow_in_float64(backend, case, kernel):
+    """TensorFlow and Jittor compile each case anew for each dtype."""
+    if backend == "mindspore":
+        return kernel == "ops" and case != "Adam"
+    if backend == "jittor":
+        return kernel == "ops" or case not in ("Adam", "Lamb")
+    return backend == "tensorflow" and kernel == "generated" and case not in ("Adam", "Lamb")
+
+
+@pytest.mark.exhaustive(when=slow_in_float32)
 @pytest.mark.parametrize("kernel", ["generated", "native", "ops"])
 @pytest.mark.parametrize("case", CASES)
 def test_float32(backend, case, kernel):
     check(backend, case, kernel, "float32", 2e-5)
 
 
+@pytest.mark.exhaustive(when=slow_in_float64)
 @pytest.mark.parametrize("kernel", ["generated", "native", "ops"])
 @pytest.mark.parametrize("case", [case for case in CASES if "-" not in case])
 def test_float64(backend, case, kernel):

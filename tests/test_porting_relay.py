@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 RELAY = Path(__file__).parents[1] / "examples" / "relay.py"
 
 
+@pytest.mark.exhaustive  # test_porting.py makes the same crossings in one process.
 def test_the_relay_follows_the_unbroken_run(tmp_path):
     command = [sys.executable, str(RELAY), "--steps", "5"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -54,6 +54,7 @@ def test_the_checks_cover_every_optimizer():
     assert len(ours - {"Optimizer"}) == 14
 
 
+@pytest.mark.exhaustive(when=lambda capability, name, **_: capability == 80 and name != "AMSGrad")
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize(
     ("name", "clip", "dtype"),
@@ -74,7 +75,7 @@ def test_compiles_to_vector_accesses_and_exact_arithmetic(name, clip, dtype, cap
         assert "sqrt.rn.f32" in text and "div.rn.f32" in text
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 90])
 def test_the_other_operations_compile(capability):
     for kernel in [*kernels(OPTIMIZERS["a user's rule"](), "float64"), finish_norms]:
         assert "sqrt.rn.f64" in ptx(kernel, capability)
