@@ -87,7 +87,7 @@ class ParamGroup(MutableMapping[str, Any]):
             ]
         if key in ("lr", "lr_scale"):
             return self._group.overrides.get(key, self._recipe.settings.lr if key == "lr" else 1.0)
-        return vars(self._group.rule)[key]
+        return hyperparameters(self._group.rule)[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":

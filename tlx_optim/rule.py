@@ -69,11 +69,10 @@ class Rule:
     update: ClassVar[Callable[..., Any]]
 
     def __post_init__(self) -> None:
-        values = vars(self)
         for name, check in _checks(type(self)):  # type: ignore[arg-type]
-            values[name] = check(values[name])
+            object.__setattr__(self, name, check(getattr(self, name)))
         if self.convention not in self.conventions:
-            values["convention"] = self._checked_convention()
+            object.__setattr__(self, "convention", self._checked_convention())
 
     def _checked_convention(self) -> str:
         convention = arguments.choice("convention", self.convention, CONVENTIONS)
@@ -171,8 +170,13 @@ def rule_name(rule: Rule) -> str:
     return type(rule).__name__.removesuffix("Rule")
 
 
+@cache
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(spec.name for spec in dataclasses.fields(kind))
+
+
 def hyperparameters(rule: Rule) -> dict[str, Any]:
-    return {spec.name: getattr(rule, spec.name) for spec in dataclasses.fields(rule)}
+    return {name: getattr(rule, name) for name in _field_names(type(rule))}  # type: ignore[arg-type]
 
 
 def our_spelling(name: str, known: Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, function_of
-from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Entry, Trace
+from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
 #: A number, from the scalars of a step and the constants of a trace.
 Formula = Callable[[Mapping[str, Any], Sequence[float]], Any]
@@ -33,7 +33,7 @@ def lower(trace: Trace, *, simplify: bool) -> Program:
     With `simplify`, terms that a constant 0 or 1 switches off are left out. Without it the code
     does not depend on any number, so a new hyperparameter needs no new kernel.
     """
-    return Program(*_lowered(trace.entries, trace.outputs, simplify), trace.constants)
+    return Program(*_lowered(trace.form, simplify), trace.constants)
 
 
 class _Term(NamedTuple):
@@ -49,9 +49,7 @@ _ZERO, _ONE = _Term(-1, lambda *_: 0.0, ZERO), _Term(-1, lambda *_: 1.0, ONE)
 
 
 @lru_cache(maxsize=256)
-def _lowered(
-    entries: tuple[Entry, ...], outputs: tuple[tuple[int, int], ...], simplify: bool
-) -> tuple[Code, tuple[Formula, ...]]:
+def _lowered(form: Form, simplify: bool) -> tuple[Code, tuple[Formula, ...]]:
     builder, places = _Builder(simplify), itertools.count()
     terms: list[_Term] = []
 
@@ -61,7 +59,7 @@ def _lowered(
     def scalar(name: str) -> _Term:
         return _Term(-1, lambda step, constants: step[name])
 
-    for op, *args in entries:
+    for op, *args in form.entries:
         if op == "scalar":
             terms.append(scalar(*args))
         elif op in ("input", "global_norm"):
@@ -69,7 +67,7 @@ def _lowered(
         else:
             operands = [terms[a] if type(a) is int else constant(a, next(places)) for a in args]
             terms.append(builder.apply(op, *operands))
-    return builder.finish({position: terms[entry] for position, entry in outputs})
+    return builder.finish({position: terms[entry] for position, entry in form.outputs})
 
 
 class _Builder:

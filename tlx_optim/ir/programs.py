@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, compute_dtype
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
-from tlx_optim.rule import DecayRule, NativeCall, Rule, rule_name
+from tlx_optim.rule import DecayRule, NativeCall, Rule, hyperparameters, rule_name
 
 #: A clip's arithmetic: `transform(ops, gradient, global_norm)` returns the new gradient.
 Transform = Callable[[Ops, Value, Value], Value]
@@ -44,22 +44,22 @@ def update_program(rule: Rule, clip: Transform | None, dtype: str, *, simplify: 
 
 def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
     """Equal for rules that differ in their numbers alone, so that one kernel serves them all."""
-    switches = [not each if type(each) is float else each for each in vars(rule).values()]
-    return type(rule), *switches, *rule.slots(), _update_trace(rule, clip, dtype)[:2]
+    switches = [not x if type(x) is float else x for x in hyperparameters(rule).values()]
+    return type(rule), *switches, *rule.slots(), _update_trace(rule, clip, dtype).form
 
 
 def takes_norms(rule: Rule) -> bool:
     return update_program(rule, None, "float32", simplify=True).code.has_norm
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=256)
 def _update_trace(rule: Rule, clip: Transform | None, dtype: str) -> Trace:
     tracer = Tracer()
     k, w, g, slots = _symbols(tracer, rule, clip)
     half = dtype in HALF_DTYPES
     if half:
         # A residual that does not round back to the weight is from before someone overwrote it.
-        exact = w + tracer.leaf("input", 2 + len(slots))
+        exact = w + Value(tracer, ("input", 2 + len(slots)))
         w = Ops(tracer).where(tracer.apply("round", exact) == w, exact, w)
     results = rule.update(Ops(tracer), k, w, g, *slots)
     w, *new_slots = results if isinstance(results, tuple | list) else (results,)
@@ -90,16 +90,15 @@ def preparation_program(
 @lru_cache(maxsize=64)
 def clip_program(clip: Transform) -> Program:
     tracer = Tracer()
-    clipped = clip(Ops(tracer), tracer.leaf("input", GRADIENT), tracer.leaf("global_norm"))
+    clipped = clip(Ops(tracer), Value(tracer, ("input", GRADIENT)), Value(tracer, ("global_norm",)))
     return lower(tracer.finish({GRADIENT: clipped}), simplify=True)
 
 
 def _symbols(
     tracer: Tracer, rule: Rule, clip: Transform | None
 ) -> tuple[SimpleNamespace, Value, Value, list[Value]]:
-    names = step_scalars(rule, 1, 1.0)
-    k = SimpleNamespace(**{name: tracer.leaf("scalar", name) for name in names})
-    w, g, *slots = [tracer.leaf("input", position) for position in range(2 + len(rule.slots()))]
+    k = SimpleNamespace(**{x: Value(tracer, ("scalar", x)) for x in step_scalars(rule, 1, 1.0)})
+    w, g, *slots = [Value(tracer, ("input", place)) for place in range(2 + len(rule.slots()))]
     if clip is not None:
-        g = clip(Ops(tracer), g, tracer.leaf("global_norm"))
+        g = clip(Ops(tracer), g, Value(tracer, ("global_norm",)))
     return k, w, g, slots

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
@@ -18,17 +20,30 @@ ZERO, ONE, NUMBER = "0", "1", "number"
 NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
 
 
-class Trace(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Form:
+    """A trace without its numbers. Equal ones are one object, and so are quick to compare."""
+
     entries: tuple[Entry, ...]
     #: (input position, the entry that replaces it)
     outputs: tuple[tuple[int, int], ...]
+
+
+class Trace(NamedTuple):
+    form: Form
     constants: tuple[float, ...]
 
 
+_form = cache(Form)
+
+
 def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Any], Any]:
-    if swapped:
-        return lambda self, other: self._tracer.apply(op, other, self)
-    return lambda self, other: self._tracer.apply(op, self, other)
+    def method(self: Value, other: Any) -> Value:
+        tracer = self._tracer
+        operand = other._entry if type(other) is Value else tracer.constant(other)
+        return Value(tracer, (op, operand, self._entry) if swapped else (op, self._entry, operand))
+
+    return method
 
 
 class Value:
@@ -98,26 +113,19 @@ class Tracer:
         self.entries: list[Entry] = []
         self._constants: list[float] = []
 
-    def leaf(self, *entry: Any) -> Value:
-        return Value(self, entry)
-
     def apply(self, op: str, *operands: Any) -> Value:
-        entry: list[Any] = [op]
-        for operand in operands:
-            if type(operand) is Value:
-                entry.append(operand._entry)
-            elif type(operand) is float or isinstance(operand, numbers.Real):
-                self._constants.append(float(operand))
-                entry.append(ZERO if operand == 0 else ONE if operand == 1 else NUMBER)
-            else:
-                raise TypeError(
-                    f"a rule computes with its inputs and with numbers, not with {operand!r}"
-                )
-        return Value(self, tuple(entry))
+        entries = [x._entry if type(x) is Value else self.constant(x) for x in operands]
+        return Value(self, (op, *entries))
+
+    def constant(self, value: Any) -> str:
+        if type(value) is not float and not isinstance(value, int | numbers.Real):
+            raise TypeError(f"a rule computes with its inputs and with numbers, not with {value!r}")
+        self._constants.append(float(value))
+        return ZERO if value == 0 else ONE if value == 1 else NUMBER
 
     def finish(self, results: Mapping[int, Any]) -> Trace:
         """The trace that replaces each input position with its result."""
-        if not all(type(result) is Value for result in results.values()):
+        if set(map(type, results.values())) != {Value}:
             raise TypeError(NOT_A_TENSOR)
-        outputs = tuple((position, result._entry) for position, result in results.items())
-        return Trace(tuple(self.entries), outputs, tuple(self._constants))
+        outputs = tuple([(position, result._entry) for position, result in results.items()])
+        return Trace(_form(tuple(self.entries), outputs), tuple(self._constants))

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+import numpy as np
+
+from tlx_optim.aliases import Gradient, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.programs import Transform, slots_of, step_scalars, update_program
 from tlx_optim.rule import Rule
@@ -42,6 +45,21 @@ class Case(NamedTuple):
         return self.dtype, self.grad_dtype, *[slot.dtype for slot in slots]
 
 
+class Operand(NamedTuple):
+    """A weight that is not empty, with its slots."""
+
+    tensors: tuple[Tensor, ...]
+    size: int
+    #: Where each of them starts, if the backend tells. The plan confirms these on every step.
+    addresses: list[int]
+
+    @classmethod
+    def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
+        memory = backend.memory
+        addresses = memory.addresses(tensors) if regular and memory.has_addresses else []
+        return cls(tensors, math.prod(backend.shape(tensors[0])), addresses)
+
+
 class Kernel(ABC):
     """Updates weights of one case, by rules that differ from the case's in their numbers alone.
 
@@ -53,12 +71,13 @@ class Kernel(ABC):
     def __init__(self, backend: Backend, case: Case) -> None:
         self.backend, self.case = backend, case
 
-    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
-        """Take weights that are not empty, and a list of tensors for each slot; and compile.
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        """Take the tensors, and compile.
 
         The weights of a cohort share a group and a step count, and so their scalars.
         """
-        self.weights, self.slots, self.cohorts = weights, slots, cohorts
+        self.operands, self.cohorts = operands, cohorts
+        self.weights, *self.slots = map(list, zip(*[each.tensors for each in operands]))
 
     @abstractmethod
     def formula(self, rule: Rule) -> Formula: ...
@@ -73,9 +92,10 @@ class Kernel(ABC):
         """Whether a write may raise part way, so that the step must be able to undo it."""
         return False
 
-    def reserve(self) -> None:
-        """Make sure of the memory for a write's temporaries, where nothing could undo it."""
-        return
+    @cached_property
+    def scratch_bytes(self) -> int:
+        """The most that a write allocates at once."""
+        return 0
 
     def norm(self, grads: Sequence[Tensor], order: float) -> float | None:
         """The norm of all the gradients, where the kernel has a faster way than the backend."""
@@ -109,9 +129,9 @@ def require_regular(case: Case) -> None:
         raise Unavailable(case.irregularity)
 
 
-def cohort_numbers(cohorts: Sequence[slice]) -> list[int]:
+def cohort_numbers(cohorts: Sequence[slice]) -> np.ndarray:
     """The cohort of each weight."""
-    return [number for number, each in enumerate(cohorts) for _ in range(each.start, each.stop)]
+    return np.repeat(np.arange(len(cohorts)), [each.stop - each.start for each in cohorts])
 
 
 def combine_norms(norms: Sequence[float], order: float) -> float:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from tlx_optim.aliases import Gradient, Tensor, Weight
@@ -136,9 +136,10 @@ class OpsKernel(ProgramKernel):
     def may_fail(self, first_run: bool) -> bool:
         return True
 
-    def reserve(self) -> None:
-        size = self.values_at_once() * item_size(compute_dtype(self.case.dtype))
-        self.backend.memory.reserve(size * self.code.most_alive, self.weights[0])
+    @cached_property
+    def scratch_bytes(self) -> int:
+        size = item_size(compute_dtype(self.case.dtype))
+        return self.values_at_once() * size * self.code.most_alive
 
     def values_at_once(self) -> int:
-        return max(math.prod(self.backend.shape(weight)) for weight in self.weights)
+        return max(each.size for each in self.operands)

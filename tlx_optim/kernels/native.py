@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -15,7 +14,15 @@ from tlx_optim.aliases import Gradient, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, item_size
 from tlx_optim.ir.programs import preparation_program, step_scalars
-from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable, Write, require_regular
+from tlx_optim.kernels.base import (
+    Case,
+    Formula,
+    Kernel,
+    Operand,
+    Unavailable,
+    Write,
+    require_regular,
+)
 from tlx_optim.rule import DecayRule, Rule, rule_name
 
 
@@ -86,9 +93,9 @@ class NativeKernel(Kernel):
         self._code = self._mapping.preparation.code
         self._prepares_in_place = bool(dict(self._code.outputs).keys() - {GRADIENT})
 
-    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        backend, call = self.backend, self._mapping.call
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        backend, call, weights, slots = self.backend, self._mapping.call, self.weights, self.slots
         if call.scratch_slot:
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
         self._calls = [
@@ -123,13 +130,15 @@ class NativeKernel(Kernel):
 
     def may_fail(self, first_run: bool) -> bool:
         # A framework finds out that it lacks a kernel only when that is called.
-        return first_run or self._prepares_in_place
+        return first_run
 
-    def reserve(self) -> None:
-        sizes = [math.prod(self.backend.shape(weight)) for weight in self.weights]
-        values = max(sizes) * self._code.most_alive if self._prepares_in_place else 0
-        values += sum(sizes) if values and GRADIENT in dict(self._code.outputs) else 0
-        self.backend.memory.reserve(values * item_size(self.case.dtype), self.weights[0])
+    @cached_property
+    def scratch_bytes(self) -> int:
+        if not self._prepares_in_place:
+            return 0
+        sizes = [each.size for each in self.operands]
+        gradients = sum(sizes) if GRADIENT in dict(self._code.outputs) else 0
+        return (max(sizes) * self._code.most_alive + gradients) * item_size(self.case.dtype)
 
 
 class _Mapping:

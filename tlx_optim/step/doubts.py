@@ -9,7 +9,6 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from tlx_optim.aliases import Gradient
 from tlx_optim.backends.base import Backend
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.step.pairs import Pairs
@@ -49,11 +48,9 @@ class Doubts:
             self.raised.add(kind)
             warn(message)
 
-    def check_pairs(
-        self, backend: Backend, store: Store, pairs: Pairs, grads: Sequence[Gradient]
-    ) -> None:
+    def check_pairs(self, backend: Backend, store: Store, pairs: Pairs) -> None:
         """For a list of pairs that is new, before its step."""
-        if not pairs.active and any(grad is not None for grad in grads):
+        if pairs.frozen and not pairs.active:
             self.warn_once(
                 "frozen",
                 "every weight that has a gradient is frozen, so nothing is updated. Pass the "

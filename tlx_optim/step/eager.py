@@ -101,18 +101,23 @@ class EagerStep(Executor):
         """Write the weights, the slots and the counts together, and call `then`."""
         plan, store = self._plan, self._store
         skipped = self._launches is None and bool(self.grads)
-        first_run = not plan.uses and any(member.is_new for member in plan.members)
-        risky = [each for each in self._launches or () if each.bucket.kernel.may_fail(first_run)]
+        first_run = not plan.uses and bool(plan.new_members)
+        launches = self._launches or []
+        risky = [each for each in launches if each.bucket.kernel.may_fail(first_run)]
+        if sum(each.bucket.written_bytes for each in risky) > UNDO_BYTES:
+            risky = []
         undo = self._undo(risky) if risky else None
+        others = [each for each in launches if not any(each is x for x in risky)]
+        for kernel in (each.bucket.kernel for each in others if each.bucket.kernel.scratch_bytes):
+            self.backend.memory.reserve(kernel.scratch_bytes, kernel.weights[0])
         self._counts[plan.indices] = state.counts
         with uninterrupted():
             try:
                 for launch in risky:
                     launch.write()
                 undo = None
-                for launch in self._launches or ():
-                    if not launch.bucket.kernel.may_fail(first_run):
-                        launch.write()
+                for launch in others:
+                    launch.write()
             except BaseException as error:
                 store.damage = (
                     f"a kernel raised {type(error).__name__} in the middle of a step, and only "
@@ -132,12 +137,8 @@ class EagerStep(Executor):
                 count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
                 self.backend.replicas.after_update(self.pairs.weights, count, every)
 
-    def _undo(self, launches: list[_Launch]) -> Callable[[], None] | None:
+    def _undo(self, launches: list[_Launch]) -> Callable[[], None]:
         """Copy what these launches will overwrite, and return what puts it back."""
-        if sum(launch.bucket.written_bytes for launch in launches) > UNDO_BYTES:
-            for launch in launches:
-                launch.bucket.kernel.reserve()
-            return None
         backend = self.backend
         saved: list[Iterable[tuple[Tensor, Tensor | None, Tensor]]] = []
         for bucket, grads, _ in launches:

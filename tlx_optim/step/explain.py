@@ -41,7 +41,7 @@ def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
 def _describe(plan: Plan, bucket: Bucket, show_group: bool) -> list[str]:
     case, lines = bucket.kernel.case, [f"{bucket.path}: {bucket.kernel.description}"]
     by_group: dict[int, list[int]] = defaultdict(list)
-    for (group, _), indices in bucket.cohorts.items():
+    for group, indices in bucket.cohorts:
         by_group[group] += indices
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)

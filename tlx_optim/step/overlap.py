@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain
 
 import numpy as np
@@ -21,6 +22,7 @@ class Footprint:
         #: How far the extents before each one reach.
         self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])
 
+    @cached_property
     def shared(self) -> set[int]:
         """The places of the extents that overlap another."""
         overlaps = self._starts < self._reach[:-1]

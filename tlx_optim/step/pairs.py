@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import Any
 
 from tlx_optim.aliases import Gradient, Param, Weight
@@ -25,6 +26,8 @@ class Pairs:
     listed: list[Record]
     #: The places of the weights to update: those with a gradient that are not frozen.
     places: list[int]
+    #: The places of those with a gradient that are frozen.
+    frozen: set[int]
 
     def __post_init__(self) -> None:
         self.active = self.pick(self.listed)
@@ -49,10 +52,10 @@ def unzip(grads_and_vars: Iterable[Any]) -> tuple[Sequence[Gradient], Sequence[P
             "apply_gradients got no (gradient, weight) pairs. An iterator such as zip() or "
             "model.parameters() is empty once it has been used: make it a list."
         )
-    if not set(map(type, pairs)) <= {tuple, list} or set(map(len, pairs)) != {2}:
+    unlike = pairs[:1] if type(grads_and_vars) is zip else pairs
+    if not set(map(type, unlike)) <= {tuple, list} or set(map(len, unlike)) != {2}:
         raise TypeError(f"{expected}; got other items")
-    grads, params = zip(*pairs)
-    return grads, params
+    return list(map(itemgetter(0), pairs)), list(map(itemgetter(1), pairs))
 
 
 def checked_pairs(
@@ -84,7 +87,9 @@ def checked_pairs(
                 _check_active(backend, listed[place], what)
             else:
                 frozen.add(place)
-    return Pairs(listed, [i for i, g in enumerate(grads) if g is not None and i not in frozen])
+    return Pairs(
+        listed, [i for i, g in enumerate(grads) if g is not None and i not in frozen], frozen
+    )
 
 
 def _check_order(backend: Backend, grad: Any, weight: Any, what: str) -> None:

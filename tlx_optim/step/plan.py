@@ -11,6 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -20,9 +21,10 @@ from tlx_optim.aliases import Gradient, Param, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
 from tlx_optim.ir.programs import form_of
-from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable
+from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, cohort_numbers
 from tlx_optim.kernels.choice import choose
 from tlx_optim.model.weights import is_trainable
+from tlx_optim.rule import Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
@@ -46,7 +48,8 @@ class Member:
         widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
         self.grad_dtype = compute_dtype(dtype) if widens else dtype
         self.irregularity = _BY_ROWS if self.by_rows else memory.irregularity(weight)
-        self.traits = dtype, self.grad_dtype, backend.device(weight)
+        #: Weights of one kind can share a kernel.
+        self.kind = record.group, dtype, self.grad_dtype, backend.device(weight), self.irregularity
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
@@ -55,17 +58,19 @@ class Member:
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
         self.extents = self._extents()
-        stored = [self.traits[0], *map(self._backend.dtype, slots.values())]
+        tensors = self.record.weight, *slots.values()
+        self.operand = Operand.of(self._backend, *tensors, regular=not self.irregularity)
+        stored = map(self._backend.dtype, tensors)
         self.written_bytes = 0 if self.by_rows else self.size * sum(map(item_size, stored))
         #: The bytes of a conformed gradient, where that is one block at a known address.
-        plain = self._backend.memory.has_addresses and self.extents and not self.irregularity
+        plain = self.operand.addresses and self.extents
         self.grad_bytes = self.size * item_size(self.grad_dtype) if plain else 0
         self.needs_copy = self.is_sparse or self.conformed(grad) is not grad
         self._grad_type = type(grad)
-        self._watch = self._backend.memory.watch([self.record.weight], [*slots.values()], [grad])
+        self._watch = self._backend.memory.watch(tensors[:1], tensors[1:], [grad])
 
     def holds(self, grad: Gradient) -> bool:
-        return type(grad) is self._grad_type and self._watch([grad])
+        return type(grad) is self._grad_type and self._watch((grad,))
 
     def conformed(self, grad: Tensor) -> Tensor:
         """`grad` in the dtype and the memory order that the kernel reads."""
@@ -88,8 +93,8 @@ class Bucket:
     kernel: Kernel
     #: Why each faster path could not serve.
     passed_over: dict[str, str]
-    #: The places among the active weights of those of each (group, count).
-    cohorts: dict[tuple[int, int], list[int]]
+    #: A group, and the places among the active weights of those in it that have one count.
+    cohorts: list[tuple[int, list[int]]] = field(default_factory=list)
     #: Those that are not empty, in the kernel's order; and the group and a place of each cohort.
     indices: list[int] = field(default_factory=list)
     leaders: list[tuple[int, int]] = field(default_factory=list)
@@ -116,33 +121,31 @@ class Plan:
         self.backend, self.pairs, self.members = backend, pairs, members
         self._footprint = footprint
         self._clip = recipe.clipping.transform
-        groups = recipe.settings.groups
-        self._rules = {record.group: groups[record.group].rule for record in pairs.active}
+        self._rules: dict[int, Rule] = {}
         self.indices = np.array([record.index for record in pairs.active], np.int64)
-        self.buckets = self._buckets(recipe.policy.kernel, counts[self.indices].tolist())
+        self.buckets = self._buckets(recipe, counts[self.indices].tolist())
         self.uses = 0
 
     def bind(self, grads: Sequence[Gradient], params: Sequence[Param]) -> None:
         """Give each kernel its tensors. `grads` and `params` are all that were listed."""
         members, pairs = self.members, self.pairs
-        self._same_count = list(range(len(members)))
+        self._same_count = np.arange(len(members))
+        sizes = [member.size for member in members]
         self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
         for bucket in self.buckets:
             kernel, spans = bucket.kernel, []
-            for (group, _), indices in bucket.cohorts.items():
+            for group, indices in bucket.cohorts:
                 if group not in bucket.formulas:
                     bucket.formulas[group] = kernel.formula(self._rules[group])
                     self._buckets_of[group].append(bucket)
-                if filled := [index for index in indices if members[index].size]:
+                if filled := list(filter(sizes.__getitem__, indices)):
                     spans.append(slice(len(bucket.indices), len(bucket.indices) + len(filled)))
                     bucket.indices += filled
                     bucket.leaders.append((group, filled[0]))
-                    for index in filled:
-                        self._same_count[index] = filled[0]
             if bucket.indices:
-                slots = zip(*[members[index].slots.values() for index in bucket.indices])
-                weights = [pairs.weights[index] for index in bucket.indices]
-                kernel.bind(weights, list(map(list, slots)), spans)
+                kernel.bind([members[index].operand for index in bucket.indices], spans)
+                leaders = np.array([index for _, index in bucket.leaders])
+                self._same_count[bucket.indices] = leaders[cohort_numbers(spans)]
                 bucket.is_whole = bucket.indices == list(range(len(members)))
                 bucket.written_bytes = sum([members[i].written_bytes for i in bucket.indices])
         self.filled = [bucket for bucket in self.buckets if bucket.indices]
@@ -150,9 +153,7 @@ class Plan:
         self.sparse = [index for index, member in enumerate(members) if member.is_sparse]
         self.to_copy = [index for index, member in enumerate(members) if member.needs_copy]
         self.params, self.grad_types = params, list(map(type, grads))
-        active = set(pairs.places)
-        self._frozen = [params[i] for i, g in enumerate(grads) if g is not None and i not in active]
-        self._wrappers = [p for p, w in zip(pairs.pick(params), pairs.weights) if p is not w]
+        self.new_members = [member for member in members if member.is_new]
         self._watch: Callable[[Sequence[Gradient]], bool] | None = None
         self._blocks = [index for index, member in enumerate(members) if member.grad_bytes]
         self._block_bytes = np.array([members[i].grad_bytes for i in self._blocks], np.int64)
@@ -182,17 +183,19 @@ class Plan:
 
     def holds(self, grads: Sequence[Gradient]) -> bool:
         """Whether the active weights, their slots and these gradients are as they were."""
-        if any(is_trainable(self.backend, param) for param in self._frozen):
-            return False
-        if not all(map(_TRAINABLE, self._wrappers)):
-            return False
-        if self._watch is None:
-            if not all(map(Member.holds, self.members, grads)):
-                return False
-            slots = [slot for each in self.slots for slot in each.values()]
-            self._watch = self.backend.memory.watch(self.pairs.weights, slots, grads)
-            return True
-        return self._watch(grads)
+        if self._watch is not None:
+            unchanged = self._watch(grads)
+        elif unchanged := all(map(Member.holds, self.members, grads)):
+            pairs, slots = self.pairs, [slot for each in self.slots for slot in each.values()]
+            self._watch = self.backend.memory.watch(pairs.weights, slots, grads)
+            self._wrappers = [
+                p for p, w in zip(pairs.pick(self.params), pairs.weights) if p is not w
+            ]
+        return (
+            unchanged
+            and all(map(_TRAINABLE, self._wrappers))
+            and not any(is_trainable(self.backend, self.params[i]) for i in self.pairs.frozen)
+        )
 
     def follow(self, recipe: Recipe, counts: np.ndarray) -> bool:
         """Take up new hyperparameters. False if they, or the counts, need other buckets."""
@@ -210,28 +213,31 @@ class Plan:
                 self._rules[group] = rule
         return True
 
-    def _buckets(self, wanted: str, counts: list[int]) -> list[Bucket]:
-        shared = self._sharing_memory()
+    def _buckets(self, recipe: Recipe, counts: list[int]) -> list[Bucket]:
+        kinds = [member.kind for member in self.members]
+        for index in self._sharing_memory():
+            kinds[index] = (*kinds[index][:-1], kinds[index][-1] or _SHARED)
         alike: dict[Any, list[int]] = defaultdict(list)
-        for index, member in enumerate(self.members):
-            irregularity = member.irregularity or (_SHARED if index in shared else None)
-            alike[member.record.group, member.traits, irregularity].append(index)
+        for index, kind in enumerate(kinds):
+            alike[kind].append(index)
         buckets: dict[Any, Bucket] = {}
-        for (group, traits, irregularity), indices in alike.items():
-            case = Case(self._rules[group], self._clip, *traits, irregularity)  # type: ignore[call-arg]
-            form = form_of(case.rule, case.clip, case.dtype)
-            if (bucket := buckets.get(key := (form, traits, irregularity))) is None:
+        wanted = recipe.policy.kernel
+        for (group, *traits), indices in alike.items():
+            rule = self._rules[group] = recipe.settings.groups[group].rule
+            case = Case(rule, self._clip, *traits)
+            form = form_of(rule, case.clip, case.dtype)
+            if (bucket := buckets.get(key := (form, *traits))) is None:
                 try:
-                    bucket = buckets[key] = Bucket(form, *choose(self.backend, wanted, case), {})
+                    bucket = buckets[key] = Bucket(form, *choose(self.backend, wanted, case))
                 except Unavailable as reason:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
-            for index in indices:
-                bucket.cohorts.setdefault((group, counts[index]), []).append(index)
+            indices.sort(key=counts.__getitem__)
+            bucket.cohorts += [(group, list(x)) for _, x in groupby(indices, counts.__getitem__)]
         return list(buckets.values())
 
     def _sharing_memory(self) -> set[int]:
-        if not (shared := self._footprint.shared()):
+        if not (shared := self._footprint.shared):
             return shared
         owners = [index for index, member in enumerate(self.members) for _ in member.extents]
         return {owners[place] for place in shared}

@@ -9,6 +9,7 @@ from operator import is_
 from tlx_optim.aliases import Gradient, Param
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.step.overlap import Footprint
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
 from tlx_optim.step.recipe import Recipe
@@ -34,6 +35,8 @@ class PlanCache:
         self.plans: list[Plan] = []
         self._members: dict[Record, Member] = {}
         self._clipping = self._recipe.clipping
+        #: That of all the members, made when a plan first needs it.
+        self._footprint: Footprint | None = None
 
     def plan_for(
         self, backend: Backend, grads: Sequence[Gradient], params: Sequence[Param]
@@ -56,11 +59,12 @@ class PlanCache:
     def keep(self, plan: Plan) -> None:
         """Make the weights and slots of `plan` the optimizer's."""
         if not plan.uses:
-            for member in filter(lambda each: each.is_new, plan.members):
+            for member in plan.new_members:
                 if member.record in self._members:
                     self.plans = []  # They may hold its former slots.
                 member.record.set_slots(plan.backend, member.slots)
                 self._members[member.record], member.is_new = member, False
+                self._footprint = None
             self._store.note_step(plan.backend, plan.pairs.listed)
         plan.uses += 1
         if self.plans[:1] != [plan]:
@@ -100,8 +104,12 @@ class PlanCache:
             confirmed.get(record) or self._new_member(backend, pairs, index, grad)
             for index, (record, grad) in enumerate(zip(pairs.active, active))
         ]
-        footprint = footprint_of(members)
-        if shared := footprint.shared():
+        if all_known := len(confirmed) == len(members):
+            self._footprint = self._footprint or footprint_of(list(self._members.values()))
+        footprint = self._footprint
+        if not (all_known and footprint and not footprint.shared):
+            footprint = footprint_of(members)
+        if shared := footprint.shared:
             # A slot belongs to its weight alone, so one that was given shared memory gets its own.
             owners = [
                 (i, name) for i, m in enumerate(members) if m.extents for name in ("", *m.slots)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim import arguments
 from tlx_optim.lr.checks import scalar
-from tlx_optim.rule import Rule, rule_name, unknown_argument
+from tlx_optim.rule import Rule, hyperparameters, rule_name, unknown_argument
 
 #: A number, an `LRScheduler`, or any function with no arguments.
 LearningRate = float | Callable[[], float]
@@ -50,10 +50,10 @@ class Group(NamedTuple):
                 overrides[key] = arguments.real(key, value, at_least=0)
             elif key in _SPANS_ALL_GROUPS:
                 raise ValueError(f"{key} spans all groups: set it on the optimizer")
-            elif key in vars(rule):
+            elif key in hyperparameters(rule):
                 changed[key] = value
             else:
-                known = ["params", "lr", "lr_scale", *vars(rule)]
+                known = ["params", "lr", "lr_scale", *hyperparameters(rule)]
                 raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
         if "lr" in overrides and "lr_scale" in overrides:
             raise ValueError("a group takes lr, which is absolute, or lr_scale, but not both")

@@ -179,10 +179,11 @@ class Store:
 
     def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
         """Take in the weights of a step that lists them in a new way."""
-        self.add(listed)
+        indices = [record.index for record in listed]
+        if max(indices) >= len(self.records):
+            self.add(listed)
         self.backend, self.copied = backend, False
-        if not self.closed and [record.index for record in listed] != list(range(len(listed))):
-            self.order_varied = True
+        self.order_varied |= not self.closed and indices != list(range(len(indices)))
 
     def counters(self) -> Counters:
         return Counters._make(map(Cell.get, self.cells))

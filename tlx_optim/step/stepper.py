@@ -60,7 +60,7 @@ class Stepper:
         with backend.updating():
             step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
             if step.is_new:
-                self.doubts.check_pairs(backend, self.store, step.pairs, grads)
+                self.doubts.check_pairs(backend, self.store, step.pairs)
             self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
             if step.grads:
@@ -75,7 +75,7 @@ class Stepper:
         flags: dict[str, bool],
     ) -> None:
         step = GraphStep(host, self.recipe, self.store, grads, params)
-        self.doubts.check_pairs(step.backend, self.store, step.pairs, grads)
+        self.doubts.check_pairs(step.backend, self.store, step.pairs)
         if step.grads:
             self.plans.clear()  # The slots may be replaced.
             with step.backend.updating():

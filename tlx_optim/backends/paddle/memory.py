@@ -14,7 +14,6 @@ from tlx_optim.backends.parts import (
     Memory,
     Rows,
     Sparse,
-    attributes,
 )
 
 _HAS_DEVICES = (
@@ -45,18 +44,17 @@ class PaddleMemory(Memory):
         return super().gradient_fault(grad, weight)
 
     def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
-        dense = all(map(_Tensor.is_dense, grads))
         return (
-            attributes(grads, "shape", "dtype")
-            if dense
-            else [(self.backend.shape(g), g.dtype) for g in grads],
+            [(w.data_ptr(), w.shape, w.dtype, w.stop_gradient, w.is_contiguous()) for w in weights],
+            # A gradient that is cleared keeps its shape, and the rows of a sparse one may vary.
+            [
+                (g.shape, g.dtype, g.is_contiguous(), g._is_initialized())
+                if g.is_dense()
+                else (self.backend.shape(g), g.dtype, g.is_sparse(), g._is_initialized())
+                for g in grads
+            ],
             # The slowest of these to read, and of no use in a build that has only the CPU.
             _HAS_DEVICES and [str(grad.place) for grad in grads],
-            list(map(_Tensor.is_contiguous, (*weights, *grads))),
-            # A gradient that is cleared keeps its shape.
-            list(map(_Tensor._is_initialized, grads)),
-            attributes(weights, "shape", "dtype", "stop_gradient"),
-            self.addresses(weights),
         )
 
     def irregularity(self, weight: Weight) -> str | None:

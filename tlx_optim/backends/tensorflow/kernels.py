@@ -23,6 +23,7 @@ from tlx_optim.kernels.base import (
     Case,
     Formula,
     Kernel,
+    Operand,
     ProgramKernel,
     Write,
     cohort_numbers,
@@ -68,9 +69,9 @@ class GraphKernel(Kernel):
         self._kernel, self._lasts = kernel, False
         self.graph: Any = None
 
-    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        self._kernel.bind(weights, slots, cohorts)
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        self._kernel.bind(operands, cohorts)
 
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)
@@ -120,16 +121,16 @@ class FunctionKernel(ProgramKernel):
         super().__init__(backend, case)
         self.description, self._xla = "XLA kernels" if xla else "tensorflow operations", xla
 
-    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        case = self.case
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        case, weights = self.case, self.weights
         by_shape = _functions.setdefault((self.code, case.input_dtypes, case.device, self._xla), {})
         shapes = [tuple(weight.shape) for weight in weights]
         for shape, weight in zip(shapes, weights):
             if shape not in by_shape:
                 with tf.device(weight.device):
                     by_shape[shape] = self._compiled(weight)
-        self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts)))
+        self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts).tolist()))
 
     def prepare(
         self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any

@@ -18,9 +18,12 @@ _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maxim
 
 
 class ForeachKernel(OpsKernel):
-    def __init__(self, backend: Backend, case: Case) -> None:
+    def __init__(self, backend: Backend, case: Case, *, native: bool = False) -> None:
         super().__init__(backend, case)
-        self.description = "torch._foreach operations"
+        self.description, self._native = "torch._foreach operations", native
+
+    def may_fail(self, first_run: bool) -> bool:
+        return first_run or not self._native
 
     def execute(self, columns: list[Sequence[Any]], scalars: Sequence[Any], norm: Any) -> None:
         self.backend.kernels.execute(self.code, columns, scalars, norm)

@@ -59,7 +59,7 @@ class TorchKernels(Kernels):
         if not has_foreach_optimizer(case.rule):
             return super().native(case)
         require_plain_floats(case)
-        return self.ops(case)
+        return foreach.ForeachKernel(self.backend, case, native=True)
 
     def ops(self, case: Case) -> Kernel:
         if case.irregularity not in (None, shards.SHARDED):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from tlx_optim.ir.passes import split
-from tlx_optim.kernels.base import ProgramKernel, Write, cohort_numbers
+from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid, norm_nodes
@@ -27,16 +27,16 @@ class TritonKernel(ProgramKernel):
     description = "a Triton kernel"
     simplify = False
 
-    def bind(self, weights: list[Any], slots: list[list[Any]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        self._device = weights[0].device
-        sizes = np.array([weight.numel() for weight in weights], np.int64)
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        self._device = self.weights[0].device
+        sizes = np.array([each.size for each in operands], np.int64)
         chunks = -(-sizes // CHUNK_VALUES)
         bounds = np.concatenate([[0], np.cumsum(chunks)])
-        addresses = [self.backend.memory.addresses(column) for column in (weights, *slots)]
+        addresses = np.array([each.addresses for each in operands], np.int64)
         self._counts = len(sizes), int(bounds[-1])
         self._owners = self._upload(np.repeat(np.arange(len(sizes), dtype=np.int32), chunks))
-        columns: list[Any] = [bounds[:-1], sizes, cohort_numbers(cohorts), *addresses]
+        columns: list[Any] = [bounds[:-1], sizes, cohort_numbers(cohorts), addresses]
         self._tensors = self._upload(np.column_stack(columns))
         self._bounds = self._upload(bounds)
 

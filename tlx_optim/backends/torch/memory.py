@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import add
+from operator import add, attrgetter
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
+_NBYTES = attrgetter("nbytes")
 
 
 def _is_freed(tensor: Tensor) -> bool:
@@ -82,23 +84,24 @@ class TorchMemory(Memory):
         else:
             # Sparse tensors are not contiguous, and some raise when asked.
             with suppress(RuntimeError):
-                if all(map(torch.Tensor.is_contiguous, (*weights, *grads))):
+                if all(map(_IS_CONTIGUOUS, (*weights, *grads))):
                     return traits, self.addresses(weights)
         return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
 
     def watch(
         self, weights: Sequence[Weight], slots: Sequence[Tensor], grads: Sequence[Gradient]
     ) -> Callable[[Sequence[Gradient]], bool]:
-        # Users reach the slots too, through `state` and through torch's ways of pickling.
-        written = [*weights, *slots]
-        in_full = super().watch(written, (), grads)
-        same_traits = _traits_guard([*written, *grads])
-        if same_traits is None:
-            return in_full
-        addresses = self.addresses(written)
+        same_traits = _traits_guard([*weights, *grads])
+        if same_traits is None or not all(map(_IS_CONTIGUOUS, slots)):
+            return super().watch([*weights, *slots], (), grads)
+        written, expected = [*weights, *slots], self.fingerprint(weights, grads)
+        addresses, sizes = self.addresses(written), list(map(_NBYTES, slots))
         return lambda later: (
-            (same_traits(*written, *later) and self.addresses(written) == addresses)
-            or in_full(later)
+            (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
+            and list(map(_DATA_PTR, written)) == addresses
+            # Users reach the slots too, through `state` and through torch's ways of pickling.
+            and all(map(_IS_CONTIGUOUS, slots))
+            and list(map(_NBYTES, slots)) == sizes
         )
 
     def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:
@@ -128,7 +131,7 @@ class TorchMemory(Memory):
         return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, tensors))
+        return list(map(_DATA_PTR, tensors))
 
     def storage_ends(self, tensors: Sequence[Tensor]) -> list[int]:
         storages, kind = list(map(torch.Tensor.untyped_storage, tensors)), torch.UntypedStorage

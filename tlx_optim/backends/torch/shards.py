@@ -20,7 +20,7 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, takes_norms
-from tlx_optim.kernels.base import Case, Formula, Kernel, Unavailable, Write
+from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, Write
 from tlx_optim.rule import Rule
 
 SHARDED = "the weight is a DTensor"
@@ -134,14 +134,16 @@ class ShardKernel(Kernel):
         self._kernel = path(case._replace(irregularity=None))
         self.description = f"{self._kernel.description}, on this rank's shards"
 
-    def bind(self, weights: list[Any], slots: list[list[Any]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        filled = self._filled = [place for place, each in enumerate(weights) if local(each).numel()]
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        shards = [Operand.of(self.backend, *map(local, each.tensors)) for each in operands]
+        filled = self._filled = [place for place, each in enumerate(shards) if each.size]
         spans = [slice(bisect_left(filled, x.start), bisect_left(filled, x.stop)) for x in cohorts]
         self._has_shards = [span.start < span.stop for span in spans]
         if filled:
             spans = list(compress(spans, self._has_shards))
-            self._kernel.bind(self._shards(weights), list(map(self._shards, slots)), spans)
+            self._kernel.bind([shards[place] for place in filled], spans)
+            self.scratch_bytes = self._kernel.scratch_bytes
 
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)
@@ -156,18 +158,12 @@ class ShardKernel(Kernel):
         backend.memory.mark_written(self.weights)
         if not self._filled:
             return lambda: None
-        shards = list(map(backend.memory.align, self._shards(grads), self._kernel.weights))
+        own = [local(grads[place]) for place in self._filled]
+        shards = list(map(backend.memory.align, own, self._kernel.weights))
         return self._kernel.prepare(shards, list(compress(scalars, self._has_shards)), global_norm)
 
     def may_fail(self, first_run: bool) -> bool:
         return self._kernel.may_fail(first_run)
-
-    def reserve(self) -> None:
-        if self._filled:
-            self._kernel.reserve()
-
-    def _shards(self, tensors: Sequence[Any]) -> list[Any]:
-        return [local(tensors[place]) for place in self._filled]
 
 
 def _alike(tensors: Sequence[Any]) -> list[list[int]]:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor, Weight
+from tlx_optim.aliases import Tensor
 from tlx_optim.ir.code import GRADIENT, Code, Node, compute_dtype
 from tlx_optim.ir.passes import per_tensor_values, split
-from tlx_optim.kernels.base import ProgramKernel, Write, cohort_numbers, combine_norms
+from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers, combine_norms
 from tlx_optim.kernels.cpu.compiler import compiled
 from tlx_optim.kernels.cpu.source import SMALL_SCALE, Loop
 from tlx_optim.kernels.cpu.threads import run_on_threads
@@ -39,22 +39,20 @@ class NumbaKernel(ProgramKernel):
     description = "a Numba kernel"
     simplify = False
 
-    def bind(self, weights: list[Weight], slots: list[list[Tensor]], cohorts: list[slice]) -> None:
-        super().bind(weights, slots, cohorts)
-        backend = self.backend
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
         self._passes = _passes(self.code, self.case.input_dtypes)
-        sizes = list(map(math.prod, map(backend.shape, weights)))
-        numbers = cohort_numbers(cohorts)
-        chunks = [
-            (tensor, start, min(start + _CHUNK_VALUES, size), numbers[tensor])
-            for tensor, size in enumerate(sizes)
-            for start in range(0, size, _CHUNK_VALUES)
-        ]
-        self._chunks, self._cohort_numbers = np.array(chunks, np.int64), np.array(numbers)
-        self._first_chunks = np.flatnonzero(self._chunks[:, 1] == 0)
-        self._useful_threads = sum(sizes) // _VALUES_PER_THREAD
-        addresses = [backend.memory.addresses(column) for column in (weights, *slots)]
-        self._addresses = np.array([addresses[0], *addresses], np.int64)
+        sizes = np.array([each.size for each in operands], np.int64)
+        self._cohort_numbers = cohort_numbers(cohorts)
+        counts = -(-sizes // _CHUNK_VALUES)
+        self._first_chunks = np.cumsum(counts) - counts
+        tensors = np.repeat(np.arange(len(sizes)), counts)
+        starts = (np.arange(len(tensors)) - self._first_chunks[tensors]) * _CHUNK_VALUES
+        ends = np.minimum(starts + _CHUNK_VALUES, sizes[tensors])
+        self._chunks = np.column_stack([tensors, starts, ends, self._cohort_numbers[tensors]])
+        self._useful_threads = int(sizes.sum()) // _VALUES_PER_THREAD
+        addresses = np.array([each.addresses for each in operands], np.int64).T
+        self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
 
     def prepare(
         self, grads: Sequence[Tensor], scalars: Sequence[Sequence[Any]], global_norm: Any
