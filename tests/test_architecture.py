@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 from fnmatch import fnmatchcase
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -58,13 +59,13 @@ def depth(source):
 
 
 def imports(node):
-    """The dotted names that a module imports when it runs, at its top or in a function."""
+    """The dotted names that a module imports: at its top, in a function or to name a type."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         assert not node.level, "imports are absolute"
         yield from (f"{node.module}.{alias.name}" for alias in node.names)
-    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+    else:
         for child in ast.iter_child_nodes(node):
             yield from imports(child)
 
@@ -87,6 +88,14 @@ def test_imports_run_downwards(edges):
     own = [(source, source_of(parts[1:])) for source, parts in edges if parts[0] == "tlx_optim"]
     assert own
     assert [(source, target) for source, target in own if depth(target) < depth(source)] == []
+
+
+def test_no_module_imports_itself_by_way_of_others(edges):
+    needs = {source: set() for source in SOURCES}
+    for source, parts in edges:
+        if parts[0] == "tlx_optim":
+            needs[source].add(source_of(parts[1:]))
+    assert len(list(TopologicalSorter(needs).static_order())) == len(SOURCES)
 
 
 def test_only_backends_import_a_framework(edges):

@@ -100,17 +100,12 @@ def test_groups_that_are_empty_by_mistake():
         tlx_optim.SGD(params=[{"params": iter([])}, {"params": [np.zeros(1)]}])
 
 
-class Mine(tlx_optim.SGD):
-    def __init__(self, lr=1.0, **options):
-        super().__init__(lr, momentum=0.5, **options)
-
-
 class TakesWeightsFirst(tlx_optim.SGD):
     def __init__(self, params, lr):
         super().__init__(lr, params=params)
 
 
-@pytest.mark.parametrize("kind", [tlx_optim.AdamW, Mine])
+@pytest.mark.parametrize("kind", [tlx_optim.AdamW, tlx_optim.SGD])
 @pytest.mark.parametrize("options", [{}, {"lr": 1e-3}])
 @pytest.mark.parametrize("form", [list, tuple, iter])
 def test_weights_as_the_first_argument(kind, options, form):

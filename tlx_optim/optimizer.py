@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypedDict
 
-from tlx_optim import arguments, catalog
+from tlx_optim import arguments
 from tlx_optim.aliases import Gradient, Param, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
@@ -38,7 +37,6 @@ from tlx_optim.step.settings import (
     Settings,
     checked_lr,
     lr_value,
-    refuse_weights_as_lr,
 )
 from tlx_optim.step.state import NO_NORM, Counters, Store
 from tlx_optim.step.state_dict import export
@@ -57,6 +55,10 @@ class Options(TypedDict, total=False):
     sparse: str
     loss_scale: LossScale | str | None
     param_sync_iter: int | None
+
+
+#: The subclasses of `Optimizer`, by their names in lower case.
+CLASSES: dict[str, type[Optimizer]] = {}
 
 
 class Optimizer:
@@ -116,15 +118,12 @@ class Optimizer:
         if params is not None:
             add_params(self._stepper, params)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        # Python itself would only say that there are two values for lr.
-        if args and "lr" in kwargs and list(inspect.signature(cls.__init__).parameters)[1] == "lr":
-            refuse_weights_as_lr(args[0])
-        return super().__new__(cls)
-
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        catalog.add(cls)
+        # It never takes the name of one of ours.
+        taken = CLASSES.get(name := cls.__name__.lower())
+        if not name.startswith("_") and not (taken and taken.__module__.startswith("tlx_optim.")):
+            CLASSES[name] = cls
 
     # Gradients, then an update
 

@@ -257,6 +257,9 @@ class Replicas(Part):
         """Combine gradients across replicas, where the backward pass has not; else `grads`."""
         return grads
 
+    def is_sharded(self, weight: Weight) -> bool:
+        return False
+
     def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
         """Whether a backward pass may give no gradients now, and add them to a later one's."""
         return False

@@ -37,6 +37,8 @@ class Case(NamedTuple):
     device: str
     #: Why the weights are not each one plain block of memory; None when they are.
     irregularity: str | None
+    #: Whether each weight is cut across ranks, so that this one has only a shard of it.
+    sharded: bool = False
 
     @property
     def input_dtypes(self) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import Rule
+from tlx_optim.step.settings import refuse_weights_as_lr
 
 
 class _RuleOptimizer(Optimizer):
@@ -28,6 +29,8 @@ class _RuleOptimizer(Optimizer):
         signature = _signature(fields, ["weight_decay", *before_grad_clip.split()])
 
         def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
+            if args:
+                refuse_weights_as_lr(args[0])
             try:
                 given = signature.bind(self, *args, **kwargs).arguments
             except TypeError as error:

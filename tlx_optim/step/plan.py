@@ -48,8 +48,10 @@ class Member:
         widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
         self.grad_dtype = compute_dtype(dtype) if widens else dtype
         self.irregularity = _BY_ROWS if self.by_rows else memory.irregularity(weight)
-        #: Weights of one kind can share a kernel.
-        self.kind = record.group, dtype, self.grad_dtype, backend.device(weight), self.irregularity
+        sharded = backend.replicas.is_sharded(weight)
+        #: The group and the rest of a `Case`. The kernel for a sharded weight sees its plain shard.
+        self.kind: tuple[Any, ...] = (record.group, dtype, self.grad_dtype, backend.device(weight))
+        self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
@@ -187,10 +189,10 @@ class Plan:
             unchanged = self._watch(grads)
         elif unchanged := all(map(Member.holds, self.members, grads)):
             pairs, slots = self.pairs, [slot for each in self.slots for slot in each.values()]
-            self._watch = self.backend.memory.watch(pairs.weights, slots, grads)
             self._wrappers = [
                 p for p, w in zip(pairs.pick(self.params), pairs.weights) if p is not w
             ]
+            self._watch = self.backend.memory.watch(pairs.weights, slots, grads)
         return (
             unchanged
             and all(map(_TRAINABLE, self._wrappers))
@@ -216,7 +218,8 @@ class Plan:
     def _buckets(self, recipe: Recipe, counts: list[int]) -> list[Bucket]:
         kinds = [member.kind for member in self.members]
         for index in self._sharing_memory():
-            kinds[index] = (*kinds[index][:-1], kinds[index][-1] or _SHARED)
+            *start, irregularity, sharded = kinds[index]
+            kinds[index] = *start, irregularity or _SHARED, sharded
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):
             alike[kind].append(index)

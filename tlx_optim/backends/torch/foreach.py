@@ -29,9 +29,7 @@ class ForeachKernel(OpsKernel):
         self.backend.kernels.execute(self.code, columns, scalars, norm)
 
     def values_at_once(self) -> int:
-        sizes = [
-            x.to_local().numel() if self.case.irregularity else x.numel() for x in self.weights
-        ]
+        sizes = [x.to_local().numel() if self.case.sharded else x.numel() for x in self.weights]
         return min(sum(sizes), max(sizes) + _batch_values(self.weights[0]))
 
 

@@ -36,7 +36,7 @@ class TorchKernels(Kernels):
         return {"generated": _UNPROVEN} if _is_for_triton(case) else {}
 
     def generated(self, case: Case) -> Kernel:
-        if case.irregularity == shards.SHARDED:
+        if case.sharded:
             return shards.ShardKernel(self.backend, case, self.generated)
         if not _is_for_triton(case):
             return super().generated(case)
@@ -54,7 +54,7 @@ class TorchKernels(Kernels):
         return kernel
 
     def native(self, case: Case) -> Kernel:
-        if case.irregularity == shards.SHARDED:
+        if case.sharded:
             return shards.ShardKernel(self.backend, case, self.native)
         if not has_foreach_optimizer(case.rule):
             return super().native(case)
@@ -62,10 +62,10 @@ class TorchKernels(Kernels):
         return foreach.ForeachKernel(self.backend, case, native=True)
 
     def ops(self, case: Case) -> Kernel:
-        if case.irregularity not in (None, shards.SHARDED):
+        if case.irregularity:
             return super().ops(case)
         kernel = foreach.ForeachKernel(self.backend, case)
-        kernel.description += ", on this rank's shards" * bool(case.irregularity)
+        kernel.description += ", on this rank's shards" * case.sharded
         return kernel
 
     def execute(

@@ -110,8 +110,6 @@ class TorchMemory(Memory):
         return tensor.stride(), tensor.device, with_address and self.extent(tensor)
 
     def irregularity(self, weight: Weight) -> str | None:
-        if shards.is_sharded(weight):
-            return shards.SHARDED
         if type(weight) not in _PLAIN_TYPES:
             return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
         if weight.is_neg() or weight.numel() and not weight.data_ptr():

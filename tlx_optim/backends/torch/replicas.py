@@ -37,6 +37,9 @@ class TorchReplicas(Replicas):
         placed = list(map(shards.placed_like, grads, weights))
         return grads if all(new is old for new, old in zip(placed, grads)) else placed
 
+    def is_sharded(self, weight: Weight) -> bool:
+        return shards.is_sharded(weight)
+
     def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
         return any_sharded(weights)
 

@@ -23,8 +23,6 @@ from tlx_optim.ir.programs import clip_program, takes_norms
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, Write
 from tlx_optim.rule import Rule
 
-SHARDED = "the weight is a DTensor"
-
 
 def is_sharded(tensor: Any) -> bool:
     # The module is slow to import, and whoever has a DTensor has imported it.
@@ -131,7 +129,7 @@ class ShardKernel(Kernel):
         if case.clip is not None and clip_program(case.clip).code.has_norm:
             self._clip = clip_program(case.clip)
             case = case._replace(clip=None, grad_dtype=compute_dtype(case.dtype))
-        self._kernel = path(case._replace(irregularity=None))
+        self._kernel = path(case._replace(sharded=False))
         self.description = f"{self._kernel.description}, on this rank's shards"
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
