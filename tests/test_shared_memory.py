@@ -38,7 +38,9 @@ def test_pickling_for_another_process_moves_every_tensor(kernel, steps):
 
 @pytest.mark.parametrize("kernel", PATHS)
 @pytest.mark.parametrize(
-    "change", [torch.clone, torch.Tensor.double, lambda t: t.T.contiguous().T], ids=str
+    "change",
+    [torch.clone, torch.Tensor.double, lambda t: t.T.contiguous().T],
+    ids=["new", "cast", "strides"],
 )
 def test_a_slot_that_is_given_other_memory(kernel, change):
     w, grad = torch.nn.Parameter(torch.zeros(2, 2)), torch.tensor([[1.0, 2], [3, 4]])
