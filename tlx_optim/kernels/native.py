@@ -20,15 +20,14 @@ from tlx_optim.rule import DecayRule, Rule, rule_name
 
 
 class NativeOps:
-    """A framework's kernels, bound to the weights of one cohort.
+    """One of a framework's kernels, bound to the weights and slots of one cohort.
 
-    A subclass has a method for each key of `names`. It takes the gradients and a list of tensors
-    for each slot, then these numbers by keyword, and has no bias correction:
+    No kernel has a bias correction. Each reads these numbers:
 
-    - `sgd(lr)`; `momentum` and `nesterov` `(lr, momentum)`
-    - `adagrad(lr, eps)`; `adadelta(lr, rho, eps)`
-    - `adam` and `amsgrad` `(lr, beta_1, beta_2, eps)`
-    - `adamax(lr, beta_1)`, which is given the new peak and leaves it as it is
+    - sgd: `lr`; momentum and nesterov: `lr, momentum`
+    - adagrad: `lr, eps`; adadelta: `lr, rho, eps`
+    - adam and amsgrad: `lr, beta_1, beta_2, eps`
+    - adamax: `lr, beta_1`. It is given the new peak and leaves it as it is
     """
 
     #: The framework's name for each kernel that it has.
@@ -40,9 +39,17 @@ class NativeOps:
     #: On any other device the kernels take `1 - beta` from a beta already rounded to float32.
     exact_beta_devices: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, backend: Backend, weights: list[Weight]) -> None:
+    def __init__(
+        self, backend: Backend, kernel: str, weights: list[Weight], slots: list[list[Tensor]]
+    ) -> None:
         self.backend = backend
+        self.kernel = kernel
         self.weights = weights
+        self.slots = slots
+
+    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+        """Update the weights and slots, with the numbers `k`."""
+        raise NotImplementedError
 
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
@@ -91,8 +98,8 @@ class NativeKernel(Kernel):
         backend, call = self.backend, self._mapping.call
         if call.scratch_slot:
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
-        self._calls = [
-            (getattr(self._ops(backend, weights[each]), call.kernel), [x[each] for x in slots])
+        self._bound = [
+            self._ops(backend, call.kernel, weights[each], [slot[each] for slot in slots])
             for each in cohorts
         ]
 
@@ -115,9 +122,10 @@ class NativeKernel(Kernel):
         inputs = lazily if self._prepares_in_place else list(lazily)
 
         def write() -> None:
-            for (call, slots), given, numbers in zip(self._calls, inputs, scalars):
+            for ops, given, numbers in zip(self._bound, inputs, scalars):
                 arguments = numbers[len(mapping.preparation.formulas) :]
-                call(given, *slots, **dict(zip(mapping.argument_names, arguments)))
+                ops.run(given, dict(zip(mapping.argument_names, arguments)))
+                backend.memory.mark_written(ops.weights)
 
         return write
 

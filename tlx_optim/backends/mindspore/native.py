@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
 from mindspore import Parameter, ops
 
+from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
-
-Tensors = list[Any]
 
 
 @cache
@@ -39,30 +39,31 @@ class ApplyOps(NativeOps):
         if kernel == "adagrad" and case.device != "cpu":
             raise Unavailable("off the CPU, ApplyAdagradV2 adds eps inside the root")
 
-    def _tensors(self, *numbers: float) -> Tensors:
+    def _tensors(self, *numbers: float) -> list[Tensor]:
         return [self.backend.scalar(number, "float32", self.weights[0]) for number in numbers]
 
-    def sgd(self, grads: Tensors, *, lr: float) -> None:
-        op, (rate,) = _primitive(self.names["sgd"]), self._tensors(lr)
-        for weight, grad in zip(self.weights, grads):
-            op(weight, rate, grad)
-
-    def momentum(
-        self,
-        grads: Tensors,
-        buffers: Tensors,
-        *,
-        lr: float,
-        momentum: float,
-        nesterov: bool = False,
-    ) -> None:
-        op = _primitive("SGD", nesterov=nesterov)
-        rate, mu = self._tensors(lr, momentum)
-        for weight, grad, buffer, started in zip(self.weights, grads, buffers, self._started):
-            op(weight, grad, rate, buffer, mu, started)
+    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+        name, lr = self.names[self.kernel], k["lr"]
+        if self.kernel == "sgd":
+            op, (rate,) = _primitive(name), self._tensors(lr)
+            for weight, grad in zip(self.weights, grads):
+                op(weight, rate, grad)
+        elif self.kernel in ("momentum", "nesterov"):
+            op = _primitive(name, nesterov=self.kernel == "nesterov")
+            rate, mu = self._tensors(lr, k["momentum"])
+            for weight, grad, buffer, flags in zip(self.weights, grads, *self.slots, self._started):
+                op(weight, grad, rate, buffer, mu, flags)
+        elif self.kernel == "adagrad":
+            self._each(_primitive(name, epsilon=k["eps"]), grads, lr)
+        elif self.kernel == "adadelta":
+            self._each(_primitive(name), grads, lr, k["rho"], k["eps"])
+        elif self.kernel == "adamax":
+            self._each(_primitive(name), grads, 0.0, lr, k["beta_1"], 1.0, 0.0)
+        else:
+            self._each(_primitive(name), grads, 0.0, 0.0, lr, k["beta_1"], k["beta_2"], k["eps"])
 
     @cached_property
-    def _started(self) -> Tensors:
+    def _started(self) -> list[Tensor]:
         """SGD takes a flag for each element, where 0 says that this is not its first step."""
         shapes = {weight.shape: weight for weight in self.weights}
         flags = {
@@ -70,29 +71,9 @@ class ApplyOps(NativeOps):
         }
         return [flags[weight.shape] for weight in self.weights]
 
-    def nesterov(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
-        self.momentum(grads, buffers, nesterov=True, **numbers)
-
-    def adagrad(self, grads: Tensors, sums: Tensors, *, lr: float, eps: float) -> None:
-        self._each(_primitive(self.names["adagrad"], epsilon=eps), grads, [sums], lr)
-
-    def adadelta(self, grads: Tensors, *slots: Tensors, lr: float, rho: float, eps: float) -> None:
-        self._each(_primitive(self.names["adadelta"]), grads, slots, lr, rho, eps)
-
-    def adam(
-        self, grads: Tensors, *slots: Tensors, lr: float, beta_1: float, beta_2: float, eps: float
-    ) -> None:
-        op = _primitive(self.names["amsgrad" if len(slots) == 3 else "adam"])
-        self._each(op, grads, slots, 0.0, 0.0, lr, beta_1, beta_2, eps)
-
-    amsgrad = adam
-
-    def adamax(self, grads: Tensors, *slots: Tensors, lr: float, beta_1: float) -> None:
-        self._each(_primitive(self.names["adamax"]), grads, slots, 0.0, lr, beta_1, 1.0, 0.0)
-
-    def _each(self, op: Any, grads: Tensors, slots: Any, *numbers: float) -> None:
+    def _each(self, op: Any, grads: list[Tensor], *numbers: float) -> None:
         scalars = self._tensors(*numbers)
-        for grad, *targets in zip(grads, self.weights, *slots):
+        for grad, *targets in zip(grads, self.weights, *self.slots):
             if grad.shape:
                 op(*targets, *scalars, grad)
                 continue

@@ -2,79 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
+from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.native import NativeOps
 
-Tensors = list[Any]
+_NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}
+#: Each kernel's operation, that operation's names for the slots, and the numbers that never change.
+_KERNELS: dict[str, tuple[str, tuple[str, ...], dict[str, float]]] = {
+    "sgd": ("ResourceApplyGradientDescent", (), {}),
+    "momentum": ("ResourceApplyMomentum", ("accum",), {}),
+    "nesterov": ("ResourceApplyMomentum", ("accum",), {}),
+    "adagrad": ("ResourceApplyAdagradV2", ("accum",), {}),
+    "adadelta": ("ResourceApplyAdadelta", ("accum", "accum_update"), {}),
+    "adam": ("ResourceApplyAdam", ("m", "v"), _NO_CORRECTION),
+    "amsgrad": ("ResourceApplyAdamWithAmsgrad", ("m", "v", "vhat"), _NO_CORRECTION),
+    "adamax": (
+        "ResourceApplyAdaMax",
+        ("m", "v"),
+        {"beta1_power": 0.0, "beta2": 1.0, "epsilon": 0.0},
+    ),
+}
+_SPELLING = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon"}
 
 
 class ResourceOps(NativeOps):
-    names = {
-        "sgd": "ResourceApplyGradientDescent",
-        "momentum": "ResourceApplyMomentum",
-        "nesterov": "ResourceApplyMomentum",
-        "adagrad": "ResourceApplyAdagradV2",
-        "adadelta": "ResourceApplyAdadelta",
-        "adam": "ResourceApplyAdam",
-        "amsgrad": "ResourceApplyAdamWithAmsgrad",
-        "adamax": "ResourceApplyAdaMax",
-    }
+    names = {kernel: op for kernel, (op, _, _) in _KERNELS.items()}
 
-    def sgd(self, grads: Tensors, *, lr: Any) -> None:
-        self._each("sgd", {"delta": grads}, {}, alpha=lr)
-
-    def momentum(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
-        self._each("momentum", {"grad": grads}, {"accum": buffers}, **numbers)
-
-    def nesterov(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
-        self.momentum(grads, buffers, use_nesterov=True, **numbers)
-
-    def adagrad(self, grads: Tensors, sums: Tensors, *, lr: Any, eps: Any) -> None:
-        self._each("adagrad", {"grad": grads}, {"accum": sums}, lr=lr, epsilon=eps)
-
-    def adadelta(
-        self, grads: Tensors, squares: Tensors, deltas: Tensors, *, lr: Any, rho: Any, eps: Any
-    ) -> None:
-        slots = {"accum": squares, "accum_update": deltas}
-        self._each("adadelta", {"grad": grads}, slots, lr=lr, rho=rho, epsilon=eps)
-
-    def adam(
-        self, grads: Tensors, *slots: Tensors, lr: Any, beta_1: Any, beta_2: Any, eps: Any
-    ) -> None:
-        kernel = "amsgrad" if len(slots) == 3 else "adam"
-        self._each(
-            kernel, {"grad": grads}, dict(zip(("m", "v", "vhat"), slots)),
-            beta1_power=0.0, beta2_power=0.0, lr=lr, beta1=beta_1, beta2=beta_2, epsilon=eps,
-        )  # fmt: skip
-
-    amsgrad = adam
-
-    def adamax(
-        self, grads: Tensors, means: Tensors, peaks: Tensors, *, lr: Any, beta_1: Any
-    ) -> None:
-        self._each(
-            "adamax", {"grad": grads}, {"m": means, "v": peaks},
-            beta1_power=0.0, lr=lr, beta1=beta_1, beta2=1.0, epsilon=0.0,
-        )  # fmt: skip
-
-    def _each(
-        self, kernel: str, grads: dict[str, Tensors], slots: dict[str, Tensors], **numbers: Any
-    ) -> None:
-        op, like = getattr(tf.raw_ops, self.names[kernel]), self.weights[0]
+    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+        op_name, slot_names, fixed = _KERNELS[self.kernel]
+        op, like = getattr(tf.raw_ops, op_name), self.weights[0]
         shared = {
-            name: value
-            if isinstance(value, bool)
-            else self.backend.scalar(value, like.dtype.name, like)
-            for name, value in numbers.items()
+            _SPELLING.get(name, name): self.backend.scalar(number, like.dtype.name, like)
+            for name, number in {**k, **fixed}.items()
         }
-        for i, weight in enumerate(self.weights):
-            handles = {name: column[i].handle for name, column in slots.items()}
-            op(
-                var=weight.handle,
-                **{name: column[i] for name, column in grads.items()},
-                **handles,
-                **shared,
-            )
+        if self.kernel == "nesterov":
+            shared["use_nesterov"] = True
+        for weight, grad, *slots in zip(self.weights, grads, *self.slots):
+            if self.kernel == "sgd":
+                op(var=weight.handle, alpha=shared["lr"], delta=grad)
+            else:
+                handles = {name: slot.handle for name, slot in zip(slot_names, slots)}
+                op(var=weight.handle, grad=grad, **handles, **shared)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps, is_built_in
 from tlx_optim.rule import Rule, rule_name
-
-Tensors = list[Any]
 
 
 def has_foreach_optimizer(rule: Rule) -> bool:
@@ -32,73 +32,34 @@ class FusedOps(NativeOps):
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
         device = torch.device(case.device).type
-        op = (
-            "sgd"
-            if kernel in ("momentum", "nesterov")
-            else "adam"
-            if kernel == "amsgrad"
-            else kernel
-        )
+        op = {"momentum": "sgd", "nesterov": "sgd", "amsgrad": "adam"}.get(kernel, kernel)
         key = torch._C._dispatch_key_for_device(device)
         if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{op}_", key):
             raise Unavailable(f"this torch has no _fused_{op}_ for {device}")
 
     @cached_property
-    def _late_steps(self) -> Tensors:
+    def _late_steps(self) -> list[Tensor]:
         """So late a step that the kernel's own bias correction is 1."""
         late = torch.full((), 1e30, dtype=torch.float32, device=self.weights[0].device)
         return [late] * len(self.weights)
 
-    def sgd(self, grads: Tensors, *, lr: float, l2: float = 0.0) -> None:
-        self.momentum(grads, [], lr=lr, momentum=0.0, l2=l2)
-
-    def momentum(
-        self,
-        grads: Tensors,
-        buffers: Tensors,
-        *,
-        lr: float,
-        momentum: float,
-        l2: float = 0.0,
-        nesterov: bool = False,
-    ) -> None:
-        torch._fused_sgd_(
-            self.weights, grads, buffers, weight_decay=l2, momentum=momentum, lr=lr, dampening=0.0,
-            nesterov=nesterov, maximize=False, is_first_step=False,
-        )  # fmt: skip
-        self.backend.memory.mark_written(self.weights)
-
-    def nesterov(self, grads: Tensors, buffers: Tensors, **numbers: Any) -> None:
-        self.momentum(grads, buffers, nesterov=True, **numbers)
-
-    def adagrad(
-        self, grads: Tensors, sums: Tensors, *, lr: float, eps: float, l2: float = 0.0
-    ) -> None:
-        torch._fused_adagrad_(
-            self.weights, grads, sums, self._late_steps, lr=lr, lr_decay=0.0, weight_decay=l2,
-            eps=eps, maximize=False,
-        )  # fmt: skip
-        self.backend.memory.mark_written(self.weights)
-
-    def adam(
-        self,
-        grads: Tensors,
-        means: Tensors,
-        squares: Tensors,
-        peaks: Tensors | None = None,
-        *,
-        lr: float,
-        beta_1: float,
-        beta_2: float,
-        eps: float,
-        l2: float = 0.0,
-        shrink: float = 0.0,
-    ) -> None:
-        fused, decay = (torch._fused_adamw_, shrink / lr) if shrink else (torch._fused_adam_, l2)
-        fused(
-            self.weights, grads, means, squares, peaks or [], self._late_steps, lr=lr, beta1=beta_1,
-            beta2=beta_2, weight_decay=decay, eps=eps, amsgrad=bool(peaks), maximize=False,
-        )  # fmt: skip
-        self.backend.memory.mark_written(self.weights)
-
-    amsgrad = adam
+    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+        weights, slots = self.weights, self.slots
+        shared = {"lr": k["lr"], "weight_decay": k.get("l2", 0.0), "maximize": False}
+        if self.kernel == "adagrad":
+            torch._fused_adagrad_(
+                weights, grads, *slots, self._late_steps, lr_decay=0.0, eps=k["eps"], **shared
+            )
+        elif self.kernel in ("adam", "amsgrad"):
+            fused, (means, squares, *peaks) = torch._fused_adam_, slots
+            if k.get("shrink"):
+                fused, shared["weight_decay"] = torch._fused_adamw_, k["shrink"] / k["lr"]
+            fused(
+                weights, grads, means, squares, peaks[0] if peaks else [], self._late_steps,
+                beta1=k["beta_1"], beta2=k["beta_2"], eps=k["eps"], amsgrad=bool(peaks), **shared,
+            )  # fmt: skip
+        else:
+            torch._fused_sgd_(
+                weights, grads, slots[0] if slots else [], momentum=k.get("momentum", 0.0),
+                dampening=0.0, nesterov=self.kernel == "nesterov", is_first_step=False, **shared,
+            )  # fmt: skip
