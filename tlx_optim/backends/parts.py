@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from tlx_optim.aliases import Gradient, Param, Tensor, Weight
-from tlx_optim.model.description import ModelTensor
+from tlx_optim.model.description import ModelTensor, Walker
 
 T = TypeVar("T")
 
@@ -314,11 +314,15 @@ class Tracer(Part):
         return self.backend.from_numpy(array, like)
 
 
-class Models(Part):
+class Models(Part, Walker):
     role = "models"
+    #: The base of the framework's layers.
+    model_type: ClassVar[Any] = ()
 
     def is_model(self, value: Any) -> bool:
-        return False
+        return isinstance(value, self.model_type)
 
     def describe(self, model: Any) -> list[ModelTensor]:
-        raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
+        if not self.model_type:
+            raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
+        return self.walk(model)

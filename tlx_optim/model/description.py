@@ -5,9 +5,9 @@ Each backend's `layers.py` says how to step through its models and what its laye
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 Kind = Literal[
     "dense", "conv", "conv_transpose", "embedding", "batch_norm", "layer_norm", "group_norm"
@@ -56,49 +56,58 @@ class ModelTensor:
     channels_last: bool = False
 
 
-def walk(
-    model: Any,
-    *,
-    children: Callable[[Any], Iterable[tuple[str, Any]]],
-    tensors: Callable[[Any], Iterable[tuple[str, Any, bool]]],
-    identify: Callable[[Any], KnownLayer | None],
-) -> list[ModelTensor]:
-    """Describe every tensor of `model`, depth first.
+class Walker:
+    """Steps through one framework's models."""
 
-    A tied tensor appears once: under the first layer that knows its layout, else its first name.
-    `children` gives a layer's (name, sublayer) pairs, with the name "" for the content of a mere
-    wrapper. `tensors` gives the (name, tensor, is_buffer) that a layer holds directly.
-    """
-    visited: set[int] = set()
+    #: The layers whose type alone says what they hold, as (types, description).
+    known_layers: ClassVar[Sequence[tuple[Any, KnownLayer]]] = ()
 
-    def layers(path: str, layer: Any) -> Iterator[tuple[str, Any]]:
-        if id(layer) not in visited:
-            visited.add(id(layer))
-            yield path, layer
-            for name, child in children(layer):
-                yield from layers(dotted(path, name), child)
+    def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
+        """A layer's (name, sublayer) pairs, with the name "" for the content of a mere wrapper."""
+        raise NotImplementedError
 
-    found: dict[int, ModelTensor] = {}
-    for path, layer in layers("", model):
-        known = identify(layer)
-        for name, tensor, is_buffer in tensors(layer):
-            role = known.roles.get(name) if known else None
-            earlier = found.get(id(tensor))
-            if earlier and (earlier.kind or not role):
-                continue
-            found.pop(id(tensor), None)
-            found[id(tensor)] = ModelTensor(
-                name=dotted(path, name),
-                tensor=tensor,
-                # Paddle and MindSpore keep running statistics as frozen parameters.
-                is_buffer=is_buffer or (role is not None and role.name in STATISTICS),
-                layer=dotted(path, role.part if role else ""),
-                layer_type=type(layer).__name__,
-                kind=known.kind if known and role else None,
-                role=role or Role(name),
-                channels_last=known.channels_last if known else False,
-            )
-    return list(found.values())
+    def tensors(self, layer: Any) -> Iterable[tuple[str, Any, bool]]:
+        """The (name, tensor, is_buffer) that a layer holds directly."""
+        raise NotImplementedError
+
+    def identify(self, layer: Any) -> KnownLayer | None:
+        return next((known for types, known in self.known_layers if isinstance(layer, types)), None)
+
+    def walk(self, model: Any) -> list[ModelTensor]:
+        """Describe every tensor of `model`, depth first.
+
+        A tied tensor appears once: under the first layer that knows its layout, or else the first.
+        """
+        visited: set[int] = set()
+
+        def layers(path: str, layer: Any) -> Iterator[tuple[str, Any]]:
+            if id(layer) not in visited:
+                visited.add(id(layer))
+                yield path, layer
+                for name, child in self.children(layer):
+                    yield from layers(dotted(path, name), child)
+
+        found: dict[int, ModelTensor] = {}
+        for path, layer in layers("", model):
+            known = self.identify(layer)
+            for name, tensor, is_buffer in self.tensors(layer):
+                role = known.roles.get(name) if known else None
+                earlier = found.get(id(tensor))
+                if earlier and (earlier.kind or not role):
+                    continue
+                found.pop(id(tensor), None)
+                found[id(tensor)] = ModelTensor(
+                    name=dotted(path, name),
+                    tensor=tensor,
+                    # Paddle and MindSpore keep running statistics as frozen parameters.
+                    is_buffer=is_buffer or (role is not None and role.name in STATISTICS),
+                    layer=dotted(path, role.part if role else ""),
+                    layer_type=type(layer).__name__,
+                    kind=known.kind if known and role else None,
+                    role=role or Role(name),
+                    channels_last=known.channels_last if known else False,
+                )
+        return list(found.values())
 
 
 def dotted(*parts: str) -> str:

@@ -9,43 +9,33 @@ import jittor as jt
 from jittor import nn
 
 from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, walk
+from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer
 
 _BATCH_NORM_ROLES = {"weight": WEIGHT, "bias": BIAS, "running_mean": MEAN, "running_var": VARIANCE}
-_KNOWN = [
-    (nn.Linear, KnownLayer("dense")),
-    ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
-    ((nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
-    (nn.Embedding, KnownLayer("embedding")),
-    (nn.BatchNorm, KnownLayer("batch_norm", _BATCH_NORM_ROLES)),
-    (nn.LayerNorm, KnownLayer("layer_norm")),
-    (nn.GroupNorm, KnownLayer("group_norm")),
-]
 
 
 class JittorModels(Models):
-    def is_model(self, value: Any) -> bool:
-        return isinstance(value, jt.Module)
+    model_type = jt.Module
+    known_layers = [
+        (nn.Linear, KnownLayer("dense")),
+        ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
+        ((nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
+        (nn.Embedding, KnownLayer("embedding")),
+        (nn.BatchNorm, KnownLayer("batch_norm", _BATCH_NORM_ROLES)),
+        (nn.LayerNorm, KnownLayer("layer_norm")),
+        (nn.GroupNorm, KnownLayer("group_norm")),
+    ]
 
-    def describe(self, model: Any) -> list[ModelTensor]:
-        return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        members = layer.layers if isinstance(layer, nn.Sequential) else vars(layer)
+        for name, member in members.items():
+            if isinstance(member, jt.Module):
+                yield str(name), member
 
-
-def _children(module: Any) -> Iterator[tuple[str, Any]]:
-    members = module.layers if isinstance(module, nn.Sequential) else vars(module)
-    for name, member in members.items():
-        if isinstance(member, jt.Module):
-            yield str(name), member
-
-
-def _tensors(module: Any) -> Iterator[tuple[str, Any, bool]]:
-    members = module.params if isinstance(module, nn.ParameterList) else vars(module)
-    for name, member in members.items():
-        # `register_buffer` sets `persistent`. Nothing else tells a buffer from a frozen weight.
-        saved = isinstance(member, jt.Var) and getattr(member, "persistent", True)
-        if saved and not str(name).startswith("_"):
-            yield str(name), member, hasattr(member, "persistent")
-
-
-def _identify(module: Any) -> KnownLayer | None:
-    return next((known for types, known in _KNOWN if isinstance(module, types)), None)
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        members = layer.params if isinstance(layer, nn.ParameterList) else vars(layer)
+        for name, member in members.items():
+            # `register_buffer` sets `persistent`. Nothing else tells a buffer from a frozen weight.
+            saved = isinstance(member, jt.Var) and getattr(member, "persistent", True)
+            if saved and not str(name).startswith("_"):
+                yield str(name), member, hasattr(member, "persistent")

@@ -8,17 +8,7 @@ from typing import Any
 from mindspore import Parameter, mint, nn
 
 from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import (
-    BATCHES,
-    BIAS,
-    MEAN,
-    VARIANCE,
-    WEIGHT,
-    KnownLayer,
-    ModelTensor,
-    Role,
-    walk,
-)
+from tlx_optim.model.description import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, Role
 
 
 def _types(module: Any, names: str) -> tuple[type, ...]:
@@ -26,8 +16,8 @@ def _types(module: Any, names: str) -> tuple[type, ...]:
     return tuple(getattr(module, name) for name in names.split() if hasattr(module, name))
 
 
-def _either(classic: str, newer: str) -> tuple[type, ...]:
-    return _types(nn, classic) + _types(mint.nn, newer)
+def _either(classic: str, newer: str = "") -> tuple[type, ...]:
+    return _types(nn, classic) + _types(mint.nn, newer or classic)
 
 
 _AFFINE = {"weight": WEIGHT, "bias": BIAS, "gamma": WEIGHT, "beta": BIAS}
@@ -38,65 +28,57 @@ _STATISTICS = {
     "running_var": VARIANCE,
     "num_batches_tracked": BATCHES,
 }
-_CONVS = "Conv1d Conv2d Conv3d"
 _BATCH_NORMS = "BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm"
-_KNOWN = [
-    (_either("Dense", "Linear"), KnownLayer("dense")),
-    (_either(_CONVS, _CONVS), KnownLayer("conv")),
-    (
-        _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTranspose2d"),
-        KnownLayer("conv_transpose"),
-    ),
-    (
-        _either("Embedding", "Embedding"),
-        KnownLayer("embedding", {"embedding_table": WEIGHT, "weight": WEIGHT}),
-    ),
-    (_either(_BATCH_NORMS, _BATCH_NORMS), KnownLayer("batch_norm", _AFFINE | _STATISTICS)),
-    (_either("LayerNorm", "LayerNorm"), KnownLayer("layer_norm", _AFFINE)),
-    (_either("GroupNorm", "GroupNorm"), KnownLayer("group_norm", _AFFINE)),
-]
 
 
 class MindSporeModels(Models):
-    def is_model(self, value: Any) -> bool:
-        return isinstance(value, nn.Cell)
+    model_type = nn.Cell
+    known_layers = [
+        (_either("Dense", "Linear"), KnownLayer("dense")),
+        (_either("Conv1d Conv2d Conv3d"), KnownLayer("conv")),
+        (
+            _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTranspose2d"),
+            KnownLayer("conv_transpose"),
+        ),
+        (
+            _either("Embedding"),
+            KnownLayer("embedding", {"embedding_table": WEIGHT, "weight": WEIGHT}),
+        ),
+        (_either(_BATCH_NORMS), KnownLayer("batch_norm", _AFFINE | _STATISTICS)),
+        (_either("LayerNorm"), KnownLayer("layer_norm", _AFFINE)),
+        (_either("GroupNorm"), KnownLayer("group_norm", _AFFINE)),
+    ]
 
-    def describe(self, model: Any) -> list[ModelTensor]:
-        return walk(model, children=_children, tensors=_tensors, identify=_identify)
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        for name, child in layer.name_cells().items():
+            # BatchNorm3d only wraps a BatchNorm2d.
+            yield ("" if isinstance(layer, nn.BatchNorm3d) else name), child
 
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        # The members of a ParameterTuple are registered under generated names, a list's not at all.
+        listed = {
+            id(item): (f"{attribute}.{index}", item, False)
+            for attribute, value in (vars(layer) | dict(layer._params_list)).items()
+            if isinstance(value, tuple | list)
+            for index, item in enumerate(value)
+            if isinstance(item, Parameter)
+        }
+        for name, parameter in layer.parameters_and_names(expand=False):
+            yield listed.pop(id(parameter), (name, parameter, False))
+        yield from listed.values()
+        for name, buffer in layer.named_buffers(recurse=False):
+            if name not in layer._non_persistent_buffers_set:
+                yield name, buffer, True
 
-def _children(cell: Any) -> Iterator[tuple[str, Any]]:
-    for name, child in cell.name_cells().items():
-        # BatchNorm3d only wraps a BatchNorm2d.
-        yield ("" if isinstance(cell, nn.BatchNorm3d) else name), child
-
-
-def _tensors(cell: Any) -> Iterator[tuple[str, Any, bool]]:
-    # The members of a ParameterTuple are registered under generated names, a list's not at all.
-    listed = {
-        id(item): (f"{attribute}.{index}", item, False)
-        for attribute, value in (vars(cell) | dict(cell._params_list)).items()
-        if isinstance(value, tuple | list)
-        for index, item in enumerate(value)
-        if isinstance(item, Parameter)
-    }
-    for name, parameter in cell.parameters_and_names(expand=False):
-        yield listed.pop(id(parameter), (name, parameter, False))
-    yield from listed.values()
-    for name, buffer in cell.named_buffers(recurse=False):
-        if name not in cell._non_persistent_buffers_set:
-            yield name, buffer, True
-
-
-def _identify(cell: Any) -> KnownLayer | None:
-    known = next((known for types, known in _KNOWN if isinstance(cell, types)), None)
-    if known is None:
-        return None
-    if isinstance(cell, nn.Conv1d | nn.Conv1dTranspose):
-        shape = cell.weight.shape  # These run as 2-D convolutions of height 1.
-        weight = Role("weight", shape=(shape[0], shape[1], shape[-1]))
-        return KnownLayer(known.kind, {"weight": weight, "bias": BIAS})
-    if isinstance(cell, nn.Conv2d) and cell.data_format == "NHWC":
-        weight = Role("weight", axes=(0, 3, 1, 2))
-        return KnownLayer("conv", {"weight": weight, "bias": BIAS}, channels_last=True)
-    return known
+    def identify(self, layer: Any) -> KnownLayer | None:
+        known = super().identify(layer)
+        if known is None:
+            return None
+        if isinstance(layer, nn.Conv1d | nn.Conv1dTranspose):
+            shape = layer.weight.shape  # These run as 2-D convolutions of height 1.
+            weight = Role("weight", shape=(shape[0], shape[1], shape[-1]))
+            return KnownLayer(known.kind, {"weight": weight, "bias": BIAS})
+        if isinstance(layer, nn.Conv2d) and layer.data_format == "NHWC":
+            weight = Role("weight", axes=(0, 3, 1, 2))
+            return KnownLayer("conv", {"weight": weight, "bias": BIAS}, channels_last=True)
+        return known

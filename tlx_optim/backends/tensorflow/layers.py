@@ -14,53 +14,62 @@ import keras
 from keras import layers
 
 from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import (
-    BIAS,
-    MEAN,
-    VARIANCE,
-    WEIGHT,
-    KnownLayer,
-    ModelTensor,
-    Role,
-    walk,
-)
+from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _CONV_TRANSPOSE = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
 _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _AFFINE = {"gamma": WEIGHT, "beta": BIAS}
+_STATISTICS = {"moving_mean": MEAN, "moving_variance": VARIANCE}
 
 
 class TensorFlowModels(Models):
-    def is_model(self, value: Any) -> bool:
-        return isinstance(value, layers.Layer)
+    model_type = layers.Layer
+    known_layers = [
+        (layers.Embedding, KnownLayer("embedding", {"embeddings": WEIGHT})),
+        (layers.BatchNormalization, KnownLayer("batch_norm", _AFFINE | _STATISTICS)),
+        (layers.LayerNormalization, KnownLayer("layer_norm", _AFFINE)),
+        (layers.GroupNormalization, KnownLayer("group_norm", _AFFINE)),
+    ]
 
     def describe(self, model: Any) -> list[ModelTensor]:
         if not model.built and not model.weights:
             raise ValueError(
                 f"{type(model).__name__} has no weights yet: call the model on a batch first"
             )
-        return walk(model, children=_children, tensors=_tensors, identify=_identify)
+        return super().describe(model)
 
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        attributes = _attribute_names(layer)
+        children = layer._flatten_layers(include_self=False, recursive=False)
+        for index, child in enumerate(c for c in children if not isinstance(c, layers.InputLayer)):
+            stem = re.sub(r"_\d+$", "", child.name).replace("_", "")
+            generated = stem == type(child).__name__.lower().replace("_", "")
+            yield attributes.get(id(child), str(index) if generated else child.name), child
 
-def _children(layer: Any) -> Iterator[tuple[str, Any]]:
-    attributes = _attribute_names(layer)
-    children = layer._flatten_layers(include_self=False, recursive=False)
-    for index, child in enumerate(c for c in children if not isinstance(c, layers.InputLayer)):
-        stem = re.sub(r"_\d+$", "", child.name).replace("_", "")
-        generated = stem == type(child).__name__.lower().replace("_", "")
-        yield attributes.get(id(child), str(index) if generated else child.name), child
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        attributes = _attribute_names(layer)
+        # Freezing a layer does not move its variables from one list to the other.
+        trainable = layer._trainable_variables
+        for index, variable in enumerate([*trainable, *layer._non_trainable_variables]):
+            generated = re.fullmatch(r"variable(_\d+)?", variable.name)
+            name = attributes.get(id(variable), f"variable_{index}" if generated else variable.name)
+            yield name, variable, index >= len(trainable)
 
-
-def _tensors(layer: Any) -> Iterator[tuple[str, Any, bool]]:
-    attributes = _attribute_names(layer)
-    # Freezing a layer does not move its variables from one list to the other.
-    trainable = layer._trainable_variables
-    for index, variable in enumerate([*trainable, *layer._non_trainable_variables]):
-        generated = re.fullmatch(r"variable(_\d+)?", variable.name)
-        name = attributes.get(id(variable), f"variable_{index}" if generated else variable.name)
-        yield name, variable, index >= len(trainable)
+    def identify(self, layer: Any) -> KnownLayer | None:
+        if getattr(layer, "quantization_mode", None):
+            return None
+        if isinstance(layer, layers.Dense):
+            roles = {"kernel": Role("weight", axes=(1, 0)), "bias": BIAS}
+            return KnownLayer("dense", roles, keras.config.image_data_format() == "channels_last")
+        if isinstance(layer, _CONV + _CONV_TRANSPOSE + _DEPTHWISE + _SEPARABLE):
+            return KnownLayer(
+                "conv_transpose" if isinstance(layer, _CONV_TRANSPOSE) else "conv",
+                _conv_roles(layer),
+                channels_last=layer.data_format == "channels_last",
+            )
+        return super().identify(layer)
 
 
 def _attribute_names(layer: Any) -> dict[int, str]:
@@ -78,30 +87,6 @@ def _attribute_names(layer: Any) -> dict[int, str]:
         if not attribute.startswith("_"):
             visit(attribute, value, depth=3)
     return names
-
-
-def _identify(layer: Any) -> KnownLayer | None:
-    if getattr(layer, "quantization_mode", None):
-        return None
-    if isinstance(layer, layers.Dense):
-        roles = {"kernel": Role("weight", axes=(1, 0)), "bias": BIAS}
-        return KnownLayer("dense", roles, keras.config.image_data_format() == "channels_last")
-    if isinstance(layer, _CONV + _CONV_TRANSPOSE + _DEPTHWISE + _SEPARABLE):
-        return KnownLayer(
-            "conv_transpose" if isinstance(layer, _CONV_TRANSPOSE) else "conv",
-            _conv_roles(layer),
-            channels_last=layer.data_format == "channels_last",
-        )
-    if isinstance(layer, layers.Embedding):
-        return KnownLayer("embedding", {"embeddings": WEIGHT})
-    if isinstance(layer, layers.BatchNormalization):
-        statistics = {"moving_mean": MEAN, "moving_variance": VARIANCE}
-        return KnownLayer("batch_norm", _AFFINE | statistics)
-    if isinstance(layer, layers.LayerNormalization):
-        return KnownLayer("layer_norm", _AFFINE)
-    if isinstance(layer, layers.GroupNormalization):
-        return KnownLayer("group_norm", _AFFINE)
-    return None
 
 
 def _conv_roles(layer: Any) -> dict[str, Role]:

@@ -17,7 +17,6 @@ from tlx_optim.model.description import (
     WEIGHT,
     KnownLayer,
     ModelTensor,
-    walk,
 )
 
 _BATCH_NORM_ROLES = {
@@ -27,48 +26,44 @@ _BATCH_NORM_ROLES = {
     "running_var": VARIANCE,
     "num_batches_tracked": BATCHES,
 }
-_KNOWN = [
-    (nn.Linear, KnownLayer("dense")),
-    ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
-    ((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
-    ((nn.Embedding, nn.EmbeddingBag), KnownLayer("embedding")),
-    (
-        (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-        KnownLayer("batch_norm", _BATCH_NORM_ROLES),
-    ),
-    (nn.LayerNorm, KnownLayer("layer_norm")),
-    (nn.GroupNorm, KnownLayer("group_norm")),
-]
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class TorchModels(Models):
-    def is_model(self, value: Any) -> bool:
-        return isinstance(value, nn.Module)
+    model_type = nn.Module
+    known_layers = [
+        (nn.Linear, KnownLayer("dense")),
+        ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
+        (
+            (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+            KnownLayer("conv_transpose"),
+        ),
+        ((nn.Embedding, nn.EmbeddingBag), KnownLayer("embedding")),
+        (
+            (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
+            KnownLayer("batch_norm", _BATCH_NORM_ROLES),
+        ),
+        (nn.LayerNorm, KnownLayer("layer_norm")),
+        (nn.GroupNorm, KnownLayer("group_norm")),
+    ]
 
     def describe(self, model: Any) -> list[ModelTensor]:
         shards.reshard(model)
-        return walk(model, children=_children, tensors=_tensors, identify=_identify)
+        return super().describe(model)
 
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        parallel = isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel)
+        for name, child in layer.named_children():
+            yield ("" if parallel or name in _WRAPPED else name), child
 
-def _children(module: Any) -> Iterator[tuple[str, Any]]:
-    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    for name, child in module.named_children():
-        yield ("" if parallel or name in _WRAPPED else name), child
-
-
-def _tensors(module: Any) -> Iterator[tuple[str, Any, bool]]:
-    for name, parameter in module.named_parameters(recurse=False):
-        if nn.parameter.is_lazy(parameter):
-            raise ValueError(
-                f"{type(module).__name__} has no weights yet: call the model on a batch first"
-            )
-        yield name, parameter, False
-    for name, buffer in module.named_buffers(recurse=False):
-        if name not in module._non_persistent_buffers_set:
-            yield name, buffer, True
-
-
-def _identify(module: Any) -> KnownLayer | None:
-    return next((known for types, known in _KNOWN if isinstance(module, types)), None)
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        for name, parameter in layer.named_parameters(recurse=False):
+            if nn.parameter.is_lazy(parameter):
+                raise ValueError(
+                    f"{type(layer).__name__} has no weights yet: call the model on a batch first"
+                )
+            yield name, parameter, False
+        for name, buffer in layer.named_buffers(recurse=False):
+            if name not in layer._non_persistent_buffers_set:
+                yield name, buffer, True
