@@ -1,13 +1,13 @@
 """Take over a framework's optimizer in mid-run.
 
-Each backend's `takeover.read` describes the native optimizer, weight by weight. The rest is here.
+Each backend's `takeover.read` describes that optimizer, weight by weight. The rest is here.
 """
 
 from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale")
 
 @dataclass(frozen=True)
 class Counterpart:
-    """A native class as one of ours. Both mappings go from our name to the framework's."""
+    """A framework's class as one of ours. Both mappings go from our name to the framework's."""
 
     kind: Callable[..., Optimizer]
     hyperparameters: Mapping[str, str]
@@ -34,7 +34,7 @@ class Counterpart:
 
 @dataclass(frozen=True)
 class TakenWeight:
-    """What a native optimizer holds for one weight, under our names."""
+    """What the framework's optimizer holds for one weight, under our names."""
 
     param: Any
     hyperparameters: Mapping[str, Any]
@@ -43,7 +43,7 @@ class TakenWeight:
     #: Tensors or arrays. Those that the rule does not keep are passed over.
     slots: Mapping[str, Any]
     lr_scale: float = 1.0
-    #: Weights of different native groups stay apart, even where their settings are the same.
+    #: The framework's groups stay apart, even where their settings are the same.
     group: int = 0
 
 
@@ -55,7 +55,7 @@ class Takeover:
 
 
 class PerUpdate:
-    """A native schedule that is a function of the number of updates, and so needs no `step()`."""
+    """A framework's schedule: a function of the number of updates, which needs no `step()`."""
 
     def __init__(self, value_at: Callable[[int], Any]) -> None:
         self._value_at = value_at
@@ -71,7 +71,7 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
     learning rate, slots and counts. An option that cannot be carried over is a ValueError that
-    names it. The native optimizer is only read.
+    names it. The framework's optimizer is only read.
 
     Args:
         optimizer: The framework's optimizer.
@@ -130,10 +130,11 @@ def as_written(array: Any) -> float:
     return float(str(np.asarray(array).reshape(-1)[0]))
 
 
-def without_idle_options(hyperparameters: Mapping[str, Any]) -> dict[str, Any]:
+def _without_idle_options(weight: TakenWeight) -> TakenWeight:
     """Frameworks accept these with no momentum, where they do nothing. We call that an error."""
-    idle = () if hyperparameters.get("momentum") else ("nesterov", "dampening")
-    return {k: type(v)(0) if k in idle else v for k, v in hyperparameters.items()}
+    idle = () if weight.hyperparameters.get("momentum") else ("nesterov", "dampening")
+    kept = {k: type(v)(0) if k in idle else v for k, v in weight.hyperparameters.items()}
+    return replace(weight, hyperparameters=kept)
 
 
 _Members = list[tuple[str | None, TakenWeight]]
@@ -144,7 +145,7 @@ def _grouped(
 ) -> list[_Members]:
     names = {id(backend.unwrap(weight)): name for name, weight in named}
     groups: dict[Any, _Members] = {}
-    for place, weight in enumerate(weights):
+    for place, weight in enumerate(map(_without_idle_options, weights)):
         key = id(backend.unwrap(weight.param))
         if key in names:
             settings = weight.group, weight.lr, weight.lr_scale, *weight.hyperparameters.items()

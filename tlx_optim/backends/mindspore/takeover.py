@@ -19,7 +19,6 @@ from tlx_optim.interop.takeover import (
     as_written,
     counterpart_of,
     refuse,
-    without_idle_options,
 )
 from tlx_optim.step.settings import LearningRate
 
@@ -89,7 +88,7 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
         shared |= {"initial_accumulator_value": arguments["accum"], "eps": _ADAGRAD_EPS}
     if counterpart.kind is ours.Ftrl:
         shared["initial_accumulator_value"] = arguments["initial_accum"]
-    shared = without_idle_options(shared) | {"convention": "mindspore"}
+    shared["convention"] = "mindspore"
     _warn_of_kernel_faults(optimizer)
     count = int(optimizer.global_step.asnumpy()[0])
     slots = {
@@ -147,6 +146,6 @@ def _warn_of_kernel_faults(optimizer: Any) -> None:
         return
     warnings.warn(
         f"MindSpore's CPU kernel for {type(optimizer).__name__} {fault}. tlx_optim follows "
-        "MindSpore's documentation, so the run may part from the native one.",
+        "MindSpore's documentation, so the run may part from the framework's.",
         stacklevel=4,
     )

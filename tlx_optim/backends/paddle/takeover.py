@@ -13,14 +13,7 @@ from paddle import nn, regularizer
 from paddle import optimizer as optim
 
 import tlx_optim as ours
-from tlx_optim.interop.takeover import (
-    Counterpart,
-    TakenWeight,
-    Takeover,
-    counterpart_of,
-    refuse,
-    without_idle_options,
-)
+from tlx_optim.interop.takeover import Counterpart, TakenWeight, Takeover, counterpart_of, refuse
 from tlx_optim.ir.programs import RESIDUAL
 
 _EPS = {"eps": "epsilon"}
@@ -64,7 +57,7 @@ _POWERS = (
 
 
 class _Group:
-    """A native group's settings. The optimizer's attributes hold those of the last group to run."""
+    """A Paddle group's settings. The optimizer's attributes hold those of the last group to run."""
 
     def __init__(self, optimizer: Any, entries: Mapping[str, Any] | None) -> None:
         self._optimizer, self._entries = optimizer, entries
@@ -121,7 +114,7 @@ def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) ->
     found = {k: v if isinstance(v, bool) else float(v) for k, v in found.items()}
     # With always_adapt, Paddle's Lamb is the usual one.
     convention = "torch" if group.get("always_adapt") else "paddle"
-    return without_idle_options(found) | {"convention": convention}
+    return found | {"convention": convention}
 
 
 def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:

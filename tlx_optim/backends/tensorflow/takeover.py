@@ -17,7 +17,6 @@ from tlx_optim.interop.takeover import (
     as_written,
     counterpart_of,
     refuse,
-    without_idle_options,
 )
 from tlx_optim.step.settings import LearningRate
 
@@ -83,7 +82,7 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
         },
     )
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
-    shared = without_idle_options(shared) | {"convention": "keras"}
+    shared["convention"] = "keras"
     lr, count = _learning_rate(optimizer), int(keras.ops.convert_to_numpy(optimizer.iterations))
     weights = [
         TakenWeight(

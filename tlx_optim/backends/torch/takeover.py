@@ -8,14 +8,7 @@ from typing import Any
 from torch import optim
 
 import tlx_optim as ours
-from tlx_optim.interop.takeover import (
-    Counterpart,
-    TakenWeight,
-    Takeover,
-    counterpart_of,
-    refuse,
-    without_idle_options,
-)
+from tlx_optim.interop.takeover import Counterpart, TakenWeight, Takeover, counterpart_of, refuse
 from tlx_optim.step.settings import LearningRate
 
 _EPS = {"eps": "eps"}
@@ -53,7 +46,7 @@ _KERNEL_CHOICES = ("foreach", "fused", "capturable")
 
 
 class ScheduledRate:
-    """The rate that a torch scheduler, which the user goes on stepping, writes to native groups."""
+    """The rate that a torch scheduler, which the user goes on stepping, writes to its groups."""
 
     def __init__(self, optimizer: Any) -> None:
         self._optimizer = optimizer
@@ -113,7 +106,7 @@ def _hyperparameters(
     found["weight_decay"] = float(group["weight_decay"])
     if "betas" in optimizer.defaults:
         found["beta_1"], found["beta_2"] = map(float, group["betas"])
-    return without_idle_options(found)
+    return found
 
 
 def _rates(optimizer: Any) -> list[LearningRate]:
