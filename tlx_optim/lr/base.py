@@ -6,7 +6,7 @@ import copy
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from tlx_optim.arguments import flag, integer, real
@@ -177,7 +177,7 @@ class LRScheduler:
         except NoClosedFormError:
             return {"last_epoch": step, "last_lr": value}
 
-    def _parts(self) -> list[float | LRScheduler]:
+    def _parts(self) -> Sequence[float | LRScheduler]:
         """What this schedule is built from. Parts are read with at(), and are never stepped."""
         return []
 

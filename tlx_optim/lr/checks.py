@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import pairwise
 from typing import Any
 
@@ -24,14 +24,14 @@ def scalar(name: str, value: Any) -> float:
     return float(number)
 
 
-def listed(name: str, values: Any) -> list[Any]:
+def listed(name: str, values: Any, each: Callable[..., Any], **options: Any) -> list[Any]:
     if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, got {values!r}")
-    return list(values)
+    return [each(f"{name}[{i}]", value, **options) for i, value in enumerate(values)]
 
 
 def rising_steps(name: str, values: Any, *, repeats: bool = False) -> list[int]:
-    steps = [integer(f"{name}[{i}]", v, at_least=0) for i, v in enumerate(listed(name, values))]
+    steps = listed(name, values, integer, at_least=0)
     if any(a > b or (a == b and not repeats) for a, b in pairwise(steps)):
         raise ValueError(f"{name} must be in rising order, got {steps}")
     return steps
@@ -41,9 +41,24 @@ def decay_factor(name: str, value: Any) -> float:
     return real(name, value, above=0, at_most=1)
 
 
-def floor_lr(name: str, value: Any, learning_rate: Any) -> float:
-    """A lowest learning rate, which must not lie over the highest."""
-    floor = real(name, value, at_least=0)
-    if floor > real("learning_rate", learning_rate, at_least=0):
-        raise ValueError(f"{name} must be at most learning_rate ({learning_rate}), got {value}")
-    return floor
+def function_of_step(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function of the step, got {value!r}")
+    return value
+
+
+def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda name, value, **options: None if value is None else check(name, value, **options)
+
+
+def require_floor(name: str, floor: float, learning_rate: float) -> None:
+    if floor > learning_rate:
+        raise ValueError(f"{name} must be at most learning_rate ({learning_rate}), got {floor}")
+
+
+def require_one_more(name: str, items: Sized, boundaries: Sized) -> None:
+    if len(items) != len(boundaries) + 1:
+        raise ValueError(
+            f"there must be one more of {name} than of boundaries, "
+            f"got {len(items)} and {len(boundaries)}"
+        )

@@ -9,7 +9,8 @@ from typing import Any
 
 from tlx_optim.arguments import choice, integer
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
-from tlx_optim.lr.checks import listed, rising_steps
+from tlx_optim.lr.checks import listed, require_one_more, rising_steps
+from tlx_optim.lr.declaring import Resumable, argument, declared
 from tlx_optim.scalars import Scalar, piecewise, total
 
 _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
@@ -20,45 +21,39 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 }
 
 
-class Composed(LRScheduler):
+def _as_parts(name: str, schedules: Any) -> list[float | LRScheduler]:
+    if parts := listed(name, schedules, as_part):
+        return parts
+    raise ValueError(f"{name} must not be empty")
+
+
+@declared
+class Composed(Resumable):
     """The product ("prod"), "sum" or mean ("avg") of numbers and schedules at the same step."""
 
-    def __init__(
-        self,
-        schedules: Sequence[float | LRScheduler],
-        reduction: str = "prod",
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.schedules = _as_parts(schedules)
-        self.reduction = choice("reduction", reduction, _REDUCTIONS)
-        super().__init__(self._formula(0), last_epoch, verbose)
+    schedules: Sequence[float | LRScheduler] = argument(_as_parts)
+    reduction: str = argument(choice, options=_REDUCTIONS, default="prod")
+
+    def _settle_arguments(self) -> None:
+        self.base_lr = self._formula(0)
 
     def _formula(self, step: Scalar) -> Any:
         return _REDUCTIONS[self.reduction]([value_at(part, step) for part in self.schedules])
 
-    def _parts(self) -> list[float | LRScheduler]:
+    def _parts(self) -> Sequence[float | LRScheduler]:
         return self.schedules
 
 
-class Sequential(LRScheduler):
+@declared
+class Sequential(Resumable):
     """One schedule after another: the next takes over at each boundary, from its own step 0."""
 
-    def __init__(
-        self,
-        schedules: Sequence[float | LRScheduler],
-        boundaries: Sequence[int],
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.schedules = _as_parts(schedules)
-        self.boundaries = rising_steps("boundaries", boundaries)
-        if len(self.schedules) != len(self.boundaries) + 1:
-            raise ValueError(
-                "there must be one more of schedules than of boundaries, "
-                f"got {len(self.schedules)} and {len(self.boundaries)}"
-            )
-        super().__init__(value_at(self.schedules[0], 0), last_epoch, verbose)
+    schedules: Sequence[float | LRScheduler] = argument(_as_parts)
+    boundaries: Sequence[int] = argument(rising_steps)
+
+    def _settle_arguments(self) -> None:
+        require_one_more("schedules", self.schedules, self.boundaries)
+        self.base_lr = value_at(self.schedules[0], 0)
 
     def _formula(self, step: Scalar) -> Scalar:
         def part(k: int) -> Scalar:
@@ -66,33 +61,22 @@ class Sequential(LRScheduler):
 
         return piecewise(step, self.boundaries, part)
 
-    def _parts(self) -> list[float | LRScheduler]:
+    def _parts(self) -> Sequence[float | LRScheduler]:
         return self.schedules
 
 
-class Repeat(LRScheduler):
+@declared
+class Repeat(Resumable):
     """The first `period` values of a schedule, over and over."""
 
-    def __init__(
-        self,
-        schedule: float | LRScheduler,
-        period: int,
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.schedule = as_part("schedule", schedule)
-        self.period = integer("period", period, at_least=1)
-        super().__init__(value_at(self.schedule, 0), last_epoch, verbose)
+    schedule: float | LRScheduler = argument(as_part)
+    period: int = argument(integer, at_least=1)
+
+    def _settle_arguments(self) -> None:
+        self.base_lr = value_at(self.schedule, 0)
 
     def _formula(self, step: Scalar) -> Scalar:
         return value_at(self.schedule, step % self.period)
 
-    def _parts(self) -> list[float | LRScheduler]:
+    def _parts(self) -> Sequence[float | LRScheduler]:
         return [self.schedule]
-
-
-def _as_parts(schedules: Any) -> list[float | LRScheduler]:
-    parts = listed("schedules", schedules)
-    if not parts:
-        raise ValueError("schedules must not be empty")
-    return [as_part(f"schedules[{i}]", part) for i, part in enumerate(parts)]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tlx_optim.arguments import choice, flag, integer, real
-from tlx_optim.lr.base import LRScheduler
-from tlx_optim.lr.checks import floor_lr
+from tlx_optim.lr.checks import require_floor
 from tlx_optim.lr.decay import line
+from tlx_optim.lr.declaring import Resumable, argument, declared
 from tlx_optim.scalars import Scalar, Traced, cos, minimum, piecewise, where
 
 
@@ -18,41 +18,32 @@ def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:
     return end + (start - end) * (1 + cos(angle)) / 2
 
 
-class CosineAnnealingDecay(LRScheduler):
+@declared
+class CosineAnnealingDecay(Resumable):
     """A cosine from `learning_rate` to `eta_min` at step `T_max`. After that it rises again."""
 
-    def __init__(
-        self,
-        learning_rate: float,
-        T_max: int,
-        eta_min: float = 0,
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.T_max = integer("T_max", T_max, at_least=1)
-        self.eta_min = floor_lr("eta_min", eta_min, learning_rate)
-        super().__init__(learning_rate, last_epoch, verbose)
+    base_lr: float = argument(real, at_least=0, alias="learning_rate")
+    T_max: int = argument(integer, at_least=1)
+    eta_min: float = argument(real, at_least=0, default=0)
+
+    def _settle_arguments(self) -> None:
+        require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
         return cosine(self.base_lr, self.eta_min, step, self.T_max)
 
 
-class CosineAnnealingWarmRestarts(LRScheduler):
+@declared
+class CosineAnnealingWarmRestarts(Resumable):
     """A cosine that starts again after `T_0` steps, each round `T_mult` times as long (SGDR)."""
 
-    def __init__(
-        self,
-        learning_rate: float,
-        T_0: int,
-        T_mult: int = 1,
-        eta_min: float = 0,
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.T_0 = integer("T_0", T_0, at_least=1)
-        self.T_mult = integer("T_mult", T_mult, at_least=1)
-        self.eta_min = floor_lr("eta_min", eta_min, learning_rate)
-        super().__init__(learning_rate, last_epoch, verbose)
+    base_lr: float = argument(real, at_least=0, alias="learning_rate")
+    T_0: int = argument(integer, at_least=1)
+    T_mult: int = argument(integer, at_least=1, default=1)
+    eta_min: float = argument(real, at_least=0, default=0)
+
+    def _settle_arguments(self) -> None:
+        require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
         if self.T_mult == 1:
@@ -66,32 +57,24 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         return cosine(self.base_lr, self.eta_min, step - start, length)
 
 
-class OneCycle(LRScheduler):
+@declared
+class OneCycle(Resumable):
     """Rises from max_lr / div_factor to `max_lr`, falls to the start / final_div_factor, and holds.
 
     `three_phase` first falls back to the start, as fast as it rose. Momentum is not cycled.
     """
 
-    def __init__(
-        self,
-        max_lr: float,
-        total_steps: int,
-        pct_start: float = 0.3,
-        anneal_strategy: str = "cos",
-        div_factor: float = 25.0,
-        final_div_factor: float = 1e4,
-        three_phase: bool = False,
-        last_epoch: int = -1,
-        verbose: bool = False,
-    ) -> None:
-        self.max_lr = real("max_lr", max_lr, at_least=0)
-        self.total_steps = integer("total_steps", total_steps, at_least=1)
-        self.three_phase = flag("three_phase", three_phase)
-        self.pct_start = real("pct_start", pct_start, at_least=0, at_most=0.5 if three_phase else 1)
-        self.anneal_strategy = choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
-        self.div_factor = real("div_factor", div_factor, at_least=1)
-        self.final_div_factor = real("final_div_factor", final_div_factor, above=0)
-        super().__init__(self.max_lr, last_epoch, verbose)
+    max_lr: float = argument(real, at_least=0)
+    total_steps: int = argument(integer, at_least=1)
+    pct_start: float = argument(real, at_least=0, default=0.3)
+    anneal_strategy: str = argument(choice, options=("cos", "linear"), default="cos")
+    div_factor: float = argument(real, at_least=1, default=25.0)
+    final_div_factor: float = argument(real, above=0, default=1e4)
+    three_phase: bool = argument(flag, default=False)
+
+    def _settle_arguments(self) -> None:
+        real("pct_start", self.pct_start, at_most=0.5 if self.three_phase else 1)
+        self.base_lr = self.max_lr
 
     def _formula(self, step: Scalar) -> Scalar:
         first_lr = self.max_lr / self.div_factor

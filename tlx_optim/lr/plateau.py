@@ -6,44 +6,36 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tlx_optim.arguments import choice, integer, real
+from tlx_optim.arguments import choice, flag, integer, real
 from tlx_optim.backends.compilers import outside_compilers
-from tlx_optim.lr.base import LRScheduler
-from tlx_optim.lr.checks import floor_lr, scalar
+from tlx_optim.lr.checks import require_floor, scalar
+from tlx_optim.lr.declaring import Declared, argument, declared
 
 
-class ReduceOnPlateau(LRScheduler):
+@declared
+class ReduceOnPlateau(Declared):
     """Multiplies the learning rate by `factor` after more than `patience` steps without progress.
 
     Progress is a metric that beats the best so far by `threshold`, as a share ("rel") or an amount
     ("abs"). After a cut, `cooldown` metrics are passed over. Cuts of `epsilon` or less are skipped.
     """
 
-    def __init__(
-        self,
-        learning_rate: float,
-        mode: str = "min",
-        factor: float = 0.1,
-        patience: int = 10,
-        threshold: float = 1e-4,
-        threshold_mode: str = "rel",
-        cooldown: int = 0,
-        min_lr: float = 0,
-        epsilon: float = 1e-8,
-        verbose: bool = False,
-    ) -> None:
-        self.mode = choice("mode", mode, ("min", "max"))
-        self.factor = real("factor", factor, above=0, below=1)
-        self.patience = integer("patience", patience, at_least=0)
-        self.threshold = real("threshold", threshold, at_least=0)
-        self.threshold_mode = choice("threshold_mode", threshold_mode, ("rel", "abs"))
-        self.cooldown = integer("cooldown", cooldown, at_least=0)
-        self.min_lr = floor_lr("min_lr", min_lr, learning_rate)
-        self.epsilon = real("epsilon", epsilon, at_least=0)
+    base_lr: float = argument(real, at_least=0, alias="learning_rate")
+    mode: str = argument(choice, options=("min", "max"), default="min")
+    factor: float = argument(real, above=0, below=1, default=0.1)
+    patience: int = argument(integer, at_least=0, default=10)
+    threshold: float = argument(real, at_least=0, default=1e-4)
+    threshold_mode: str = argument(choice, options=("rel", "abs"), default="rel")
+    cooldown: int = argument(integer, at_least=0, default=0)
+    min_lr: float = argument(real, at_least=0, default=0)
+    epsilon: float = argument(real, at_least=0, default=1e-8)
+    verbose: bool = argument(flag, default=False)
+
+    def _settle_arguments(self) -> None:
+        require_floor("min_lr", self.min_lr, self.base_lr)
         self.best: float | None = None
         self.num_bad_epochs = 0
         self.cooldown_counter = 0
-        super().__init__(learning_rate, verbose=verbose)
 
     def get_lr(self) -> float:
         return self.last_lr
