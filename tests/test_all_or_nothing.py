@@ -227,7 +227,7 @@ def test_an_interrupted_step_does_not_count_its_loss_twice(framework):
 def test_ctrl_c_at_any_line_of_the_stepping_style():
     import torch
 
-    for point in itertools.count(0, 3):
+    for point in itertools.count():
         w = torch.nn.Parameter(torch.zeros(1))
         optimizer = tlx_optim.SGD(1.0, params=[w])
         try:
@@ -238,6 +238,18 @@ def test_ctrl_c_at_any_line_of_the_stepping_style():
             optimizer.step(w.sum)
         assert (w.item(), w.grad, torch.is_grad_enabled()) == (-optimizer.iterations, None, True)
     assert point > 100
+
+
+def test_ctrl_c_does_not_wait_for_a_hook(backend):
+    def hook(grads):
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("the hook went on")
+
+    w = weight(backend, [1])
+    optimizer = tlx_optim.SGD(1.0, grad_clip=tlx_optim.GradClip(hook))
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.apply_gradients([(tensor(backend, [1]), w)])
+    assert (backend.to_numpy(w), optimizer.iterations) == (1, 0)
 
 
 @only("torch")

@@ -1,5 +1,6 @@
 """Names for the frameworks' objects, which share no type."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 #: A framework's tensor.
@@ -10,3 +11,11 @@ Weight: TypeAlias = Any
 Param: TypeAlias = Any
 #: A dense or sparse tensor, or None for a weight that the loss did not reach.
 Gradient: TypeAlias = Any
+
+Weights: TypeAlias = Sequence[Weight]
+Params: TypeAlias = Sequence[Param]
+Grads: TypeAlias = Sequence[Gradient]
+#: A number or a tensor for each scalar that a program reads.
+Scalars: TypeAlias = Sequence[Any]
+#: A list of tensors for each input of a program: the weights, their gradients, and each slot.
+Columns: TypeAlias = Sequence[Sequence[Tensor]]

@@ -1,7 +1,5 @@
 """Checks of users' arguments, with errors that name the cause."""
 
-from __future__ import annotations
-
 import difflib
 import math
 import numbers

@@ -1,7 +1,5 @@
 """Gradient clips, and the base of users' own gradient hooks."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections import defaultdict
@@ -16,6 +14,7 @@ from tlx_optim.ir.programs import clip_program
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.model.weights import check_float, check_tensor
+from tlx_optim.signals import uninterrupted
 
 _NORM_GUARD = 1e-6
 
@@ -56,7 +55,7 @@ class TracedClip(GradClip):
             if backend.sparse.is_sparse(result[place]):
                 raise TypeError(f"gradient {place} is sparse: pass the clip as grad_clip= instead")
         present = [result[place] for place in places]
-        with backend.updating():
+        with uninterrupted(), backend.updating():
             norm = self._measure(backend.norms.global_norm, present)
             for place, clipped in zip(places, self._apply(backend, present, norm)):
                 result[place] = backend.cast(clipped, backend.dtype(result[place]))

@@ -1,7 +1,5 @@
 """Builds an optimizer, with its schedules, clips and groups, from a dict or a file."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from collections.abc import Mapping
@@ -16,10 +14,10 @@ from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
 from tlx_optim.model.patterns import Selection, matching, partition
 from tlx_optim.model.weights import named_weights
-from tlx_optim.optimizer import Optimizer, Options
+from tlx_optim.optimizer import OPTIONS, Optimizer
 
 _CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
-_NOT_FOR_GROUPS = {"grad_clip", *Options.__annotations__} - {"convention"}
+_NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
 
 
 def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides: Any) -> Optimizer:

@@ -1,7 +1,5 @@
 """Reads a config's file: YAML or TOML by its suffix, and else JSON."""
 
-from __future__ import annotations
-
 import importlib
 import json
 import re

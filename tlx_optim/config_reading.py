@@ -1,7 +1,5 @@
 """Reads config data as people type it, with errors that say where the fault is."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -14,15 +12,11 @@ T = TypeVar("T")
 #: Converts a value, given its place in the config.
 Reader = Callable[[Any, str], Any]
 
+_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
 #: Sets of keys that give another library's schema away.
 _FOREIGN = {
     "Keras": ["class_name config", "name clipnorm", "initial_learning_rate"],
-    "DeepSpeed": [
-        "type params",
-        "zero_optimization",
-        "train_batch_size",
-        "train_micro_batch_size_per_gpu",
-    ],
+    "DeepSpeed": ["type params", "zero_optimization", *_BATCH_SIZES],
     "Hydra": ["_target_"],
 }
 

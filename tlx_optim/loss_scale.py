@@ -1,11 +1,10 @@
 """Dynamic loss scaling, which keeps small float16 gradients from rounding to zero."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim import arguments
+from tlx_optim.rule import bounded, check_fields
 from tlx_optim.scalars import maximum, minimum, where
 
 _LARGEST_SCALE = 2.0**64
@@ -20,24 +19,15 @@ class LossScale:
     `growth_factor`, up to 2**64.
     """
 
-    initial_scale: float = 65536.0
+    initial_scale: float = bounded(65536.0, at_least=1)
     growth_interval: int = 2000
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
+    growth_factor: float = bounded(2.0, at_least=1)
+    backoff_factor: float = bounded(0.5, above=0, at_most=1)
 
     def __post_init__(self) -> None:
-        checked = {
-            "initial_scale": arguments.real("initial_scale", self.initial_scale, at_least=1),
-            "growth_interval": arguments.integer(
-                "growth_interval", self.growth_interval, at_least=1
-            ),
-            "growth_factor": arguments.real("growth_factor", self.growth_factor, at_least=1),
-            "backoff_factor": arguments.real(
-                "backoff_factor", self.backoff_factor, above=0, at_most=1
-            ),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        check_fields(self)
+        interval = arguments.integer("growth_interval", self.growth_interval, at_least=1)
+        object.__setattr__(self, "growth_interval", interval)
 
     def _next(self, scale: Any, good_steps: Any, finite: Any) -> tuple[Any, Any]:
         """The scale and the run of good steps after a step."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, TypedDict
+from typing import Any
 
 from tlx_optim import arguments
-from tlx_optim.aliases import Gradient, Param, Tensor
+from tlx_optim.aliases import Gradient, Param, Params, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
 from tlx_optim.backends.registry import backends_in_use, environment_choice, get_backend
@@ -26,37 +26,19 @@ from tlx_optim.rule import (
 )
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.clipping import checked_hooks
-from tlx_optim.step.describe import config_of
 from tlx_optim.step.explain import explain
+from tlx_optim.step.export import config_of, state_of
 from tlx_optim.step.gradients import Gradients
 from tlx_optim.step.pairs import unzip
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.restore import prepare_load
-from tlx_optim.step.settings import (
-    LearningRate,
-    Settings,
-    checked_lr,
-    lr_value,
-)
+from tlx_optim.step.settings import LearningRate, Settings, checked_lr, lr_value
 from tlx_optim.step.state import NO_NORM, Counters, Store
-from tlx_optim.step.state_dict import export
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import NonFiniteGradientError
 
-
-class Options(TypedDict, total=False):
-    """The keyword arguments that every optimizer takes. `Optimizer` describes them."""
-
-    params: Any
-    backend: str | None
-    kernel: str
-    convention: str
-    on_nonfinite: str
-    sparse: str
-    loss_scale: LossScale | str | None
-    param_sync_iter: int | None
-
-
+#: The keyword arguments that every optimizer takes. `Optimizer` describes them.
+OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
 #: The subclasses of `Optimizer`, by their names in lower case.
 CLASSES: dict[str, type[Optimizer]] = {}
 
@@ -302,7 +284,7 @@ class Optimizer:
                 rule = dataclasses.replace(settings.rule, **{name: value})
                 self._set_settings(Settings.checked(rule, settings.lr, settings.overrides))
                 return
-            if name in Options.__annotations__:
+            if name in OPTIONS:
                 raise ValueError(f"{name} is fixed when the optimizer is built")
             # A subclass may have attributes of its own. On ours, a new one is a slip.
             ours = type(self).__module__.startswith("tlx_optim.")
@@ -331,7 +313,7 @@ class Optimizer:
         With `as_tensors` the slots are the framework's tensors instead, which its own loader takes:
         `torch.load` refuses NumPy arrays.
         """
-        state, backend = export(self._name, self._recipe, self._store), self._store.backend
+        state, backend = state_of(self._name, self._recipe, self._store), self._store.backend
         self._gradients.warn_if_left_out("the state")
         if arguments.flag("as_tensors", as_tensors):
             for entry in filter(lambda entry: entry["slots"], state["weights"]):
@@ -347,9 +329,7 @@ class Optimizer:
         """
         self._prepare_load(state, None)()
 
-    def _prepare_load(
-        self, state: Mapping[str, Any], params: Sequence[Param] | None
-    ) -> Callable[[], None]:
+    def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
         load = prepare_load(self._name, self._stepper, state, params)
 
         def commit() -> None:
@@ -397,4 +377,4 @@ class Optimizer:
 
 
 def _argument_names(rule: Rule) -> list[str]:
-    return ["lr", *hyperparameters(rule), "grad_clip", *Options.__annotations__]
+    return ["lr", *hyperparameters(rule), "grad_clip", *OPTIONS]

@@ -1,7 +1,5 @@
 """Parameter groups: weights that override some of their optimizer's settings."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 

@@ -13,32 +13,23 @@ from tlx_optim.ir.trace import Ops, Value
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore")
 
-_OUR_SPELLING = {
-    "learning_rate": ("lr",),
-    "betas": ("beta_1", "beta_2", "beta_3"),
-    "beta1": ("beta_1",),
-    "beta2": ("beta_2",),
-    "beta3": ("beta_3",),
-    "epsilon": ("eps",),
-    "alpha": ("rho",),
-    "decay": ("rho",),
-    "use_nesterov": ("nesterov",),
-    "use_amsgrad": ("amsgrad",),
-    "accum": ("initial_accumulator_value",),
-    "initial_accum": ("initial_accumulator_value",),
-    "initial_accumulator": ("initial_accumulator_value",),
-    "l1": ("l1_regularization_strength",),
-    "l2": ("l2_regularization_strength",),
-    "learning_rate_power": ("lr_power",),
-    "lamb_weight_decay": ("weight_decay",),
-    "trust_coeff": ("trust_coefficient",),
-    "parameters": ("params",),
-    "clipnorm": ("grad_clip",),
-    "clipvalue": ("grad_clip",),
-    "global_clipnorm": ("grad_clip",),
-    "foreach": ("kernel",),
-    "fused": ("kernel",),
-    "use_multi_tensor": ("kernel",),
+#: What other libraries call our arguments.
+_OTHER_SPELLINGS = {
+    "lr": "learning_rate",
+    **{f"beta_{i}": f"betas beta{i}" for i in (1, 2, 3)},
+    "eps": "epsilon",
+    "rho": "alpha decay",
+    "nesterov": "use_nesterov",
+    "amsgrad": "use_amsgrad",
+    "initial_accumulator_value": "accum initial_accum initial_accumulator",
+    "l1_regularization_strength": "l1",
+    "l2_regularization_strength": "l2",
+    "lr_power": "learning_rate_power",
+    "weight_decay": "lamb_weight_decay",
+    "trust_coefficient": "trust_coeff",
+    "params": "parameters",
+    "grad_clip": "clipnorm clipvalue global_clipnorm",
+    "kernel": "foreach fused use_multi_tensor",
 }
 
 
@@ -69,8 +60,7 @@ class Rule:
     update: ClassVar[Callable[..., Any]]
 
     def __post_init__(self) -> None:
-        for name, check in _checks(type(self)):  # type: ignore[arg-type]
-            object.__setattr__(self, name, check(getattr(self, name)))
+        check_fields(self)
         if self.convention not in self.conventions:
             object.__setattr__(self, "convention", self._checked_convention())
 
@@ -90,6 +80,12 @@ class Rule:
     def _max_grad_norm(self) -> float:
         """The threshold of a global-norm clip that is part of the algorithm; 0 for none."""
         return 0.0
+
+
+def check_fields(frozen: Any) -> None:
+    """Check a dataclass's bool and float fields, and give them exactly those types."""
+    for name, check in _checks(type(frozen)):  # type: ignore[arg-type]
+        object.__setattr__(frozen, name, check(getattr(frozen, name)))
 
 
 @cache
@@ -181,7 +177,7 @@ def hyperparameters(rule: Rule) -> dict[str, Any]:
 
 def our_spelling(name: str, known: Iterable[str]) -> list[str]:
     """Our names for another library's argument `name`."""
-    return [ours for ours in _OUR_SPELLING.get(name, ()) if ours in known]
+    return [k for k, others in _OTHER_SPELLINGS.items() if name in others.split() and k in known]
 
 
 def unknown_argument(owner: str, name: str, known: Iterable[str]) -> str:

@@ -1,31 +1,31 @@
 """Make Ctrl-C, and every other signal that Python handles, wait for the end of a block."""
 
-from __future__ import annotations
-
 # The module `signal` wraps this one in enums, which would cost more than a small step does.
 import _signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import compress
+from threading import current_thread, main_thread
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
+#: Whether signals wait now. Python runs handlers on the main thread alone, so only that sets it.
+_waiting = False
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Handlers run after the block, so one that raises or saves never meets half of it."""
-    if threading.current_thread() is not threading.main_thread():
-        yield  # Python runs handlers on the main thread alone.
+    global _waiting
+    if _waiting or current_thread() is not main_thread():
+        yield
         return
     handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
     handlers: dict[int, Callable[..., Any]] = {each: _signal.getsignal(each) for each in handled}
     arrived: dict[int, Any] = {}
-    inside = True
 
     def defer(number: int, frame: Any) -> None:
-        if inside:
+        if _waiting:
             arrived[number] = frame
         else:
             handlers[number](number, frame)
@@ -33,6 +33,7 @@ def uninterrupted() -> Iterator[None]:
     try:
         for number in handlers:
             _signal.signal(number, defer)
+        _waiting = True
         yield
     finally:
         try:
@@ -40,8 +41,20 @@ def uninterrupted() -> Iterator[None]:
                 if _signal.getsignal(number) is defer:
                     _signal.signal(number, handler)
         finally:
-            inside = False
+            _waiting = False
             if arrived:
                 with ExitStack() as stack:
                     for number, frame in reversed(arrived.items()):
                         stack.callback(handlers[number], number, frame)
+
+
+def interruptibly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a user's function from an `uninterrupted` block, before it has changed anything."""
+    global _waiting
+    if not _waiting or current_thread() is not main_thread():
+        return function(*args)
+    try:
+        _waiting = False
+        return function(*args)
+    finally:
+        _waiting = True

@@ -1,19 +1,8 @@
 """A backend: a framework's tensors, and the optional parts that it has."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
-from tlx_optim.backends.parts import (
-    Autodiff,
-    Memory,
-    Models,
-    Norms,
-    Part,
-    Replicas,
-    Sparse,
-    Tracer,
-)
+from tlx_optim.backends.parts import Autodiff, Memory, Models, Norms, Part, Replicas, Sparse, Tracer
 from tlx_optim.backends.tensors import Tensors
 
 #: The members of each part that a backend may also call or override as its own. Plug-ins do.

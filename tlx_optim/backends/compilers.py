@@ -11,8 +11,6 @@ Each framework's backend has a module `compiled` with some of these:
 - `is_tracing()` says whether Python is running only to build a graph.
 """
 
-from __future__ import annotations
-
 import functools
 import importlib
 import sys

@@ -1,7 +1,5 @@
 """The optional parts of a backend. Each class here is what a backend gets if it leaves it out."""
 
-from __future__ import annotations
-
 import math
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -11,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
 from tlx_optim.model.description import ModelTensor, Walker
 
 T = TypeVar("T")
@@ -44,11 +42,7 @@ class Autodiff(Part):
         return self.recording()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Tensor, list[Gradient]]:
         """The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
 
@@ -61,7 +55,7 @@ class Autodiff(Part):
             "Compute the gradients yourself and pass them to apply_gradients()."
         )
 
-    def versions(self, totals: Sequence[Gradient]) -> Any:
+    def versions(self, totals: Grads) -> Any:
         """A value that changes when `gradients` overwrites one of `totals`."""
         return None
 
@@ -81,7 +75,7 @@ class Autodiff(Part):
     def add_gradients(self, a: Gradient, b: Gradient) -> Gradient:
         return a + b
 
-    def added_to(self, totals: Sequence[Gradient] | None, grads: Sequence[Gradient]) -> list[Any]:
+    def added_to(self, totals: Grads | None, grads: Grads) -> list[Any]:
         """`grads` added to `totals`, as `gradients` returns them."""
         if totals is None or all(grad is None for grad in grads):
             return list(grads)
@@ -94,12 +88,12 @@ class Autodiff(Part):
         """A dense or sparse gradient divided by `scale`, computed and returned in `dtype`."""
         return self.backend.cast(grad, dtype) / self.backend.scalar(scale, dtype, grad)
 
-    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+    def has_grad_attributes(self, weights: Weights) -> bool:
         """Whether the framework's own backward pass has left more than zeros in some `.grad`."""
         return False
 
     def edit_grad_attributes(
-        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Tensor]
+        self, hook: Callable[[], None], weights: Weights, grads: Sequence[Tensor]
     ) -> list[Gradient]:
         """What `hook` leaves in `.grad` of the weights, when it finds copies of `grads` there."""
         raise TypeError(
@@ -127,7 +121,7 @@ class Memory(Part):
         there, here = map(self.backend.device, (grad, weight))
         return None if there == here else f"is on {there}, but the weight is on {here}"
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         """A value that changes whenever one of the checks or choices made for these pairs might.
 
         It is taken on every step. With `has_addresses` it must cover the weights' addresses and
@@ -141,11 +135,11 @@ class Memory(Part):
         )
 
     def watch(
-        self, weights: Sequence[Weight], slots: Sequence[Tensor], grads: Sequence[Gradient]
-    ) -> Callable[[Sequence[Gradient]], bool]:
+        self, weights: Weights, slots: Sequence[Tensor], grads: Grads
+    ) -> Callable[[Grads], bool]:
         """A test of whether the weights and slots, with later gradients, are still as they are."""
 
-        def taken(grads: Sequence[Gradient]) -> Any:
+        def taken(grads: Grads) -> Any:
             return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)
 
         expected = taken(grads)
@@ -171,7 +165,7 @@ class Memory(Part):
         """The first and past-the-last address of a tensor, or None if they are not known."""
         return None
 
-    def mark_written(self, weights: Sequence[Weight]) -> None:
+    def mark_written(self, weights: Weights) -> None:
         """Tell autograd that the weights' memory is written behind its back."""
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -253,14 +247,14 @@ class Replicas(Part):
         """The devices that the framework sees, besides the CPU."""
         return []
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Gradient]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         """Combine gradients across replicas, where the backward pass has not; else `grads`."""
         return grads
 
     def is_sharded(self, weight: Weight) -> bool:
         return False
 
-    def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
+    def may_hold_back_gradients(self, weights: Weights) -> bool:
         """Whether a backward pass may give no gradients now, and add them to a later one's."""
         return False
 
@@ -272,9 +266,7 @@ class Replicas(Part):
         """Wait for every `replica` to get here, and run the first one's `action` outside them."""
         action()
 
-    def after_update(
-        self, weights: Sequence[Weight], iterations: int, sync_iter: int | None
-    ) -> None:
+    def after_update(self, weights: Weights, iterations: int, sync_iter: int | None) -> None:
         """Called after each eager update. `sync_iter` is the optimizer's `param_sync_iter`."""
 
     def is_chief(self) -> bool:

@@ -1,7 +1,5 @@
 """Find activation checkpointing that hides weights from a backward pass for chosen weights."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Find backends by name or by the type of a weight, and import each only when it is used."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import os

@@ -1,7 +1,5 @@
 """What a tensor's strides say about its memory."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The base of a backend: seven methods that it must define, and some that it may."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -25,10 +23,9 @@ def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
 
 
-def unwrap_keras(param: Param) -> Weight:
+def unwrap_keras(tensor: Param) -> Weight:
     """A Keras 3 variable stands for a variable of the framework that Keras runs on."""
-    is_keras = type(param).__module__.startswith("keras.") and hasattr(param, "value")
-    return param.value if is_keras else param
+    return getattr(tensor, "value", tensor) if type(tensor).__module__[:6] == "keras." else tensor
 
 
 class Tensors(ABC):

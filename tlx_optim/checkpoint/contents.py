@@ -1,7 +1,5 @@
 """The tensors of a model, dict or list, described as a checkpoint describes them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """How a stored array becomes the one that the loading model holds."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple

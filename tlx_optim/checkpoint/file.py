@@ -1,7 +1,5 @@
 """The safetensors file: an atomic write, and a read that checks before it trusts."""
 
-from __future__ import annotations
-
 import errno
 import os
 import shutil
@@ -89,10 +87,9 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, np.ndarray]) -> N
             save_file(dict(arrays), draft, {METADATA_KEY: encode(metadata)})
             with read(draft):
                 pass
-        except SafetensorError as error:
-            raise OSError(f"cannot save to {str(path)!r}: {error}") from None
-        except ValueError as error:
-            raise ValueError(f"cannot save to {str(path)!r}: {error}") from None
+        except (SafetensorError, ValueError) as error:
+            kind = OSError if isinstance(error, SafetensorError) else ValueError
+            raise kind(f"cannot save to {str(path)!r}: {error}") from None
         _sync(draft, os.O_RDWR)
         # safetensors makes its file private. Give it the old file's mode, or a new file's.
         ordinary = Path(folder, "ordinary")

@@ -1,7 +1,5 @@
 """`load`."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Callable, Mapping

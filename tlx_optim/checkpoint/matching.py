@@ -1,9 +1,8 @@
 """Which tensor of a file belongs to which tensor of a model."""
 
-from __future__ import annotations
-
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ from tlx_optim.checkpoint.text import listed
 
 _HINT = 'Pair them with names={"name in the file": "name in the model"}.'
 T = TypeVar("T")
+Entries = Sequence[Entry]
 
 
 class Match(NamedTuple):
@@ -27,14 +27,11 @@ class _Layer:
     entries: list[Entry] = field(default_factory=list)
 
 
-_LayerMatch = tuple[_Layer, _Layer, str]
+_Pairs = list[tuple[_Layer, _Layer]]
 
 
 def match(
-    saved: Sequence[Entry],
-    wanted: Sequence[Entry],
-    containers: tuple[str, str],
-    names: Mapping[str, str] | None,
+    saved: Entries, wanted: Entries, containers: tuple[str, str], names: Mapping[str, str] | None
 ) -> list[Match]:
     """Pair the tensors up, in the model's order. One that is left over is an error."""
     matches = pair_up(saved, wanted, containers, names)
@@ -50,46 +47,33 @@ def match(
 
 
 def pair_up(
-    saved: Sequence[Entry],
-    wanted: Sequence[Entry],
-    containers: tuple[str, str],
-    names: Mapping[str, str] | None,
+    saved: Entries, wanted: Entries, containers: tuple[str, str], names: Mapping[str, str] | None
 ) -> list[Match]:
     """The pairs that can be made: by `names`, else by name, else by order."""
-    names = _checked(names)
+    names = {} if names is None else names
+    given = (*names, *names.values()) if isinstance(names, Mapping) else [None]
+    if not all(isinstance(name, str) for name in given):
+        raise TypeError(f"names must map names in the file to names in the model, got {names!r}")
     matches = _pinned_tensors(saved, wanted, names)
     pinned = {item.saved.name for item in matches}
     prefixes = {old: new for old, new in names.items() if old not in pinned}
     rest = unmatched(saved, wanted, matches)
     if containers == ("model", "model"):
-        for ours, theirs, by in _match_layers(_layers(rest[0]), _layers(rest[1]), prefixes):
-            matches += _match_roles(ours, theirs, by)
+        matches += _match_layers(_layers(rest[0]), _layers(rest[1]), prefixes)
     else:
         matches += _match_bare(*rest, prefixes, by_position="list" in containers)
     position = {entry.name: index for index, entry in enumerate(wanted)}
     return sorted(matches, key=lambda item: position[item.wanted.name])
 
 
-def _checked(names: Mapping[str, str] | None) -> Mapping[str, str]:
-    if names is None:
-        return {}
-    if not isinstance(names, Mapping) or not all(
-        isinstance(name, str) for pair in names.items() for name in pair
-    ):
-        raise TypeError(f"names must map names in the file to names in the model, got {names!r}")
-    return names
-
-
 def unmatched(
-    saved: Sequence[Entry], wanted: Sequence[Entry], matches: Sequence[Match]
+    saved: Entries, wanted: Entries, matches: Sequence[Match]
 ) -> tuple[list[Entry], list[Entry]]:
     used, filled = {m.saved.name for m in matches}, {m.wanted.name for m in matches}
     return [e for e in saved if e.name not in used], [e for e in wanted if e.name not in filled]
 
 
-def _pinned_tensors(
-    saved: Sequence[Entry], wanted: Sequence[Entry], names: Mapping[str, str]
-) -> list[Match]:
+def _pinned_tensors(saved: Entries, wanted: Entries, names: Mapping[str, str]) -> list[Match]:
     in_model = {entry.name: entry for entry in wanted}
     matches = []
     for entry in saved:
@@ -145,7 +129,7 @@ def _match_bare(
     return matches + [Match(*pair, "name") for pair in _unique(saved, wanted, lambda e: e.name)]
 
 
-def _layers(entries: Sequence[Entry]) -> list[_Layer]:
+def _layers(entries: Entries) -> list[_Layer]:
     layers: dict[tuple[str, str | None], _Layer] = {}
     for entry in entries:
         key = (entry.layer, entry.kind)
@@ -155,22 +139,17 @@ def _layers(entries: Sequence[Entry]) -> list[_Layer]:
 
 def _match_layers(
     saved: list[_Layer], wanted: list[_Layer], prefixes: Mapping[str, str]
-) -> list[_LayerMatch]:
+) -> list[Match]:
     renamed = _renamed([x.name for x in saved], [x.name for x in wanted], prefixes)
     pinned = _by_name([x for x in saved if x.name in renamed], wanted, renamed)
     saved, wanted = _without(saved, wanted, pinned)
     shifted = _shifted_sequences(saved, wanted)
     named = _by_name([x for x in saved if _sequence(x.name) not in shifted], wanted, {})
-    return [
-        *((*pair, "names=") for pair in pinned),
-        *((*pair, "name") for pair in named),
-        *((*pair, "order") for pair in _by_order(saved, wanted, named)),
-    ]
+    ways = {"names=": pinned, "name": named, "order": _by_order(saved, wanted, named)}
+    return [x for by, pairs in ways.items() for pair in pairs for x in _match_roles(*pair, by)]
 
 
-def _by_name(
-    saved: list[_Layer], wanted: list[_Layer], renamed: Mapping[str, str]
-) -> list[tuple[_Layer, _Layer]]:
+def _by_name(saved: list[_Layer], wanted: list[_Layer], renamed: Mapping[str, str]) -> _Pairs:
     # A known layer with extra tensors counts as two layers of one name, so the kind goes first.
     name = {layer: layer.name for layer in wanted}
     name |= {layer: renamed.get(layer.name, layer.name) for layer in saved}
@@ -194,9 +173,7 @@ def _shifted_sequences(saved: list[_Layer], wanted: list[_Layer]) -> set[str]:
     return {container for name, _ in differing if (container := _sequence(name)) is not None}
 
 
-def _by_order(
-    saved: list[_Layer], wanted: list[_Layer], named: list[tuple[_Layer, _Layer]]
-) -> list[tuple[_Layer, _Layer]]:
+def _by_order(saved: list[_Layer], wanted: list[_Layer], named: _Pairs) -> _Pairs:
     """Pair the layers that no name has paired, where there is only one sensible way."""
     ours, theirs = _without(saved, wanted, named)
     aligned = set(zip(saved, wanted))
@@ -223,12 +200,8 @@ def _by_order(
 
 def _ranks(layers: list[_Layer]) -> dict[_Layer, int]:
     """Each layer's place among those of its kind."""
-    seen: Counter[str | None] = Counter()
-    ranks = {}
-    for layer in layers:
-        ranks[layer] = seen[layer.kind]
-        seen[layer.kind] += 1
-    return ranks
+    counters: dict[str | None, Iterator[int]] = defaultdict(itertools.count)
+    return {layer: next(counters[layer.kind]) for layer in layers}
 
 
 def _match_roles(saved: _Layer, wanted: _Layer, by: str) -> list[Match]:
@@ -257,7 +230,7 @@ def _unique(
 
 
 def _without(
-    saved: list[_Layer], wanted: list[_Layer], pairs: list[tuple[_Layer, _Layer]]
+    saved: list[_Layer], wanted: list[_Layer], pairs: _Pairs
 ) -> tuple[list[_Layer], list[_Layer]]:
     taken = {layer for pair in pairs for layer in pair}
     return [x for x in saved if x not in taken], [x for x in wanted if x not in taken]

@@ -1,9 +1,8 @@
 """The JSON that describes a checkpoint: writing it, and reading it without trusting it."""
 
-from __future__ import annotations
-
 import json
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, get_args
@@ -109,20 +108,14 @@ def _nesting(text: str) -> int:
 
 
 def _entry(item: Fields) -> Entry:
+    fields = {key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")}
+    fields |= {key: item.get(key, bool) for key in ("buffer", "declared", "channels_last")}
+    fields |= {key: item.sizes(key, most=MAX_AXES) for key in ("shape", "native_shape", "axes")}
     entry = Entry(
-        name=item.get("name", str),
-        layer=item.get("layer", str),
-        layer_type=item.get("layer_type", str),
         kind=item.choice("kind", (*get_args(Kind), None)),
-        role=item.get("role", str),
-        buffer=item.get("buffer", bool),
         dtype=item.choice("dtype", tuple(STORED_AS)),
-        shape=item.sizes("shape", most=MAX_AXES),
-        native_shape=item.sizes("native_shape", most=MAX_AXES),
-        axes=item.sizes("axes", most=MAX_AXES),
-        declared=item.get("declared", bool),
         channels=item.get("channels", int | None),
-        channels_last=item.get("channels_last", bool),
+        **fields,
     )
     if sorted(entry.axes) != list(range(len(entry.native_shape))):
         raise item.fault("axes", "an order of the axes of native_shape")
@@ -154,8 +147,6 @@ def _check_optimizer(state: Fields, tensors: set[str]) -> None:
 
 
 def _no_repeats(what: str, names: list[str]) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
+    for name, count in Counter(names).items():
+        if count > 1:
             raise ValueError(f"the {what} {name!r:.200} is listed twice")
-        seen.add(name)

@@ -1,7 +1,5 @@
 """Moving a weight between dtypes without losing the float32 value that the optimizer tracks."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry

@@ -1,7 +1,5 @@
 """What `load` did."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

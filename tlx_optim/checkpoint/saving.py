@@ -1,7 +1,5 @@
 """`save`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -56,6 +54,7 @@ def _take_state(
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
     state, weights = optimizer.state_dict(), optimizer._store.weights
+    state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
     if len(weights) != len(state["weights"]):
         raise ValueError(
             "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "

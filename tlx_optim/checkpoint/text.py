@@ -1,7 +1,5 @@
 """Text for people, made from names that a file may have chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
 

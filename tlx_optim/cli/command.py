@@ -1,7 +1,5 @@
 """The command line, and the exit status: 0 for all well, 1 for a finding, 2 for an error."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import sys

@@ -1,7 +1,5 @@
 """`tlx-optim diff`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -15,9 +13,8 @@ from tlx_optim.cli.outcome import Outcome
 
 
 def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> Outcome:
-    tolerance = Tolerance(
-        arguments.real("--rtol", rtol, at_least=0), arguments.real("--atol", atol, at_least=0)
-    )
+    rtol = arguments.real("--rtol", rtol, at_least=0)
+    tolerance = Tolerance(rtol, arguments.real("--atol", atol, at_least=0))
     names = {}
     for pair in pairs:
         old, equals, new = pair.partition("=")
@@ -53,23 +50,17 @@ def _folders(a: Path, b: Path, tolerance: Tolerance, names: Mapping[str, str]) -
         )
     alone = {"a": sorted(ours.keys() - shared), "b": sorted(theirs.keys() - shared)}
     notes = [f"steps only in {side.upper()}: {steps}" for side, steps in alone.items() if steps]
-    data = {f"steps_only_in_{side}": steps for side, steps in alone.items()}
+    data: dict[str, object] = {f"steps_only_in_{side}": steps for side, steps in alone.items()}
     for index, step in enumerate(shared):
         outcome = _files(ours[step], theirs[step], tolerance, names)
         if not outcome.ok:
             before = f"they last agree at step {shared[index - 1]}" if index else "their first"
-            return Outcome(
-                False,
-                outcome.data | data | {"first_step": step, "agreeing_steps": shared[:index]},
-                [f"the runs part at step {step} ({before})", *outcome.lines, *notes],
-            )
-    return Outcome(
-        True,
-        {"a": str(a), "b": str(b), "same": True, "differences": []}
-        | data
-        | {"first_step": None, "agreeing_steps": shared},
-        [f"the runs agree at every shared step, from {shared[0]} to {shared[-1]}", *notes],
-    )
+            data |= {"first_step": step, "agreeing_steps": shared[:index]}
+            lines = [f"the runs part at step {step} ({before})", *outcome.lines, *notes]
+            return Outcome(False, outcome.data | data, lines)
+    data |= {"first_step": None, "agreeing_steps": shared}
+    lines = [f"the runs agree at every shared step, from {shared[0]} to {shared[-1]}", *notes]
+    return Outcome(True, outcome.data | {"a": str(a), "b": str(b)} | data, lines)
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

@@ -1,7 +1,5 @@
 """Everything in which two checkpoints differ."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -91,9 +89,8 @@ def _tensor(
     for slot in dict.fromkeys(slots_a + slots_b):
         label = f"{name} [{slot}]"
         if slot in slots_a and slot in slots_b:
-            yield from compare(
-                "slot", label, slot_key(ours.name, slot), slot_key(theirs.name, slot)
-            )
+            keys = slot_key(ours.name, slot), slot_key(theirs.name, slot)
+            yield from compare("slot", label, *keys)
         else:
             yield Difference("slot", label, f"only in {'A' if slot in slots_a else 'B'}")
 

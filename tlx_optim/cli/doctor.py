@@ -1,7 +1,5 @@
 """`tlx-optim doctor`. Each backend has its own process: frameworks clash, crash and hang."""
 
-from __future__ import annotations
-
 import json
 import platform
 import subprocess

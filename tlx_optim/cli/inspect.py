@@ -1,7 +1,5 @@
 """`tlx-optim inspect`."""
 
-from __future__ import annotations
-
 import json
 import math
 from pathlib import Path
@@ -14,6 +12,8 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import FORMAT_VERSION, slot_key, tensor_key
 from tlx_optim.checkpoint.text import table
 from tlx_optim.cli.outcome import Outcome
+
+_COLUMNS = ("kind", "shape", "dtype", "max_abs", "group", "count", "slots")
 
 
 def inspect(path: Path) -> Outcome:
@@ -28,10 +28,7 @@ def inspect(path: Path) -> Outcome:
         f"{len(tensors)} tensors, {values:,} values",
         *(f"{key}: {json.dumps(v)}" for key, v in settings.items() if key != "format_version"),
         "",
-        *table(
-            ("tensor", "kind", "shape", "dtype", "max abs", "group", "count", "slots"),
-            map(_row, tensors),
-        ),
+        *table(("tensor", *(key.replace("_", " ") for key in _COLUMNS)), map(_row, tensors)),
         *(f"NaN or infinity in {key}" for key in nonfinite),
     ]
     data = {
@@ -49,12 +46,7 @@ def _tensor(reader: file.Reader, entry: Entry, record: dict[str, Any]) -> dict[s
     keys = [tensor_key(entry.name), *(slot_key(entry.name, slot) for slot in slots)]
     largest = {key: float(np.abs(reader.array(key)).max(initial=0)) for key in keys}
     return {
-        "name": entry.name,
-        "kind": entry.kind,
-        "role": entry.role,
-        "buffer": entry.buffer,
-        "shape": entry.shape,
-        "dtype": entry.dtype,
+        **{k: getattr(entry, k) for k in ("name", "kind", "role", "buffer", "shape", "dtype")},
         "max_abs": largest[keys[0]],
         "group": record.get("group"),
         "count": record.get("count"),
@@ -66,5 +58,4 @@ def _tensor(reader: file.Reader, entry: Entry, record: dict[str, Any]) -> dict[s
 def _row(tensor: dict[str, Any]) -> list[object]:
     cells = {key: "-" if value is None else value for key, value in tensor.items()}
     cells |= {"max_abs": f"{tensor['max_abs']:.3g}", "slots": " ".join(tensor["slots"])}
-    columns = ("name", "kind", "shape", "dtype", "max_abs", "group", "count", "slots")
-    return [cells[column] for column in columns]
+    return [cells[column] for column in ("name", *_COLUMNS)]

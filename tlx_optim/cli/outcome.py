@@ -1,7 +1,5 @@
 """What a subcommand found, for people and for programs."""
 
-from __future__ import annotations
-
 import json
 import math
 from typing import Any, NamedTuple

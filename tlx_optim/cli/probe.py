@@ -3,8 +3,6 @@
 python -m tlx_optim.cli.probe BACKEND RESULT.json
 """
 
-from __future__ import annotations
-
 import json
 import sys
 from functools import partial

@@ -3,8 +3,6 @@
 Each backend's `takeover.read` describes that optimizer, weight by weight. The rest is here.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,13 +21,17 @@ from tlx_optim.step.settings import LearningRate
 _OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale")
 
 
-@dataclass(frozen=True)
 class Counterpart:
-    """A framework's class as one of ours. Both mappings go from our name to the framework's."""
+    """A framework's class as one of ours. Each name is "ours=theirs", or one word for both."""
 
-    kind: Callable[..., Optimizer]
-    hyperparameters: Mapping[str, str]
-    slots: Mapping[str, str]
+    def __init__(
+        self, kind: Callable[..., Optimizer], hyperparameters: str = "", slots: str = ""
+    ) -> None:
+        self.kind = kind
+        self.hyperparameters, self.slots = (
+            {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
+            for names in (hyperparameters, slots)
+        )
 
 
 @dataclass(frozen=True)

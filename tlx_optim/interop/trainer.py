@@ -3,10 +3,8 @@
 Each backend's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
 """
 
-from __future__ import annotations
-
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tlx_optim import arguments
@@ -14,6 +12,9 @@ from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.backends.registry import trainer_for
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
+
+#: The key of our state in the state dict of a front.
+OWN_STATE = "tlx_optim"
 
 
 def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
@@ -95,6 +96,15 @@ class Driver:
     def set_lr(self, lr: Any) -> None:
         refuse_second_schedule(self.optimizer.lr)
         self.optimizer.lr = lr
+
+
+def own_state(state_dict: Mapping[str, Any], framework: str) -> dict[str, Any]:
+    if OWN_STATE not in state_dict:
+        raise ValueError(
+            f"this is not the state of an optimizer from to_native. To go on from a {framework} "
+            "state, load it into that optimizer and pass that to tlx_optim.from_native."
+        )
+    return state_dict[OWN_STATE]
 
 
 def refuse_second_schedule(source: Any) -> None:

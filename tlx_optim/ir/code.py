@@ -1,7 +1,5 @@
 """The form that a traced rule takes: a list of operations with no numbers in it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,9 +64,13 @@ class Code:
             (sum(i <= now <= self.last_use[i] for i in tensors) for now in tensors), default=0
         )
 
-    @property
-    def has_norm(self) -> bool:
-        return any(node.op == "norm" for node in self.nodes)
+    @cached_property
+    def norms(self) -> list[int]:
+        return [index for index, node in enumerate(self.nodes) if node.op == "norm"]
+
+    @cached_property
+    def scalar_count(self) -> int:
+        return sum(node.op in ("scalar", "wide_scalar") for node in self.nodes)
 
 
 def ancestors(

@@ -4,11 +4,9 @@ Each of a framework's operations is a pass over memory, so the fewer of them, an
 tensors, the faster the step.
 """
 
-from __future__ import annotations
-
 from collections import Counter
-from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code
 from tlx_optim.ir.operations import COMPARISONS
@@ -16,8 +14,7 @@ from tlx_optim.ir.operations import COMPARISONS
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(NamedTuple):
     """A node's operation, or one of these, where c is `sign` times the scalar node `factor`:
 
     "add_scaled" a + c·b; "addcmul" a + c·b·d; "addcdiv" a + c·b/d; and "blend" e·a + c·b, where e
@@ -59,8 +56,7 @@ def schedule(code: Code) -> tuple[Instruction, ...]:
             in_place.update(chain)
     in_inputs = in_place | {i for i, node in enumerate(code.nodes) if node.op == "input"}
     return tuple(
-        replace(
-            each,
+        each._replace(
             in_place=each.result in in_place
             or (overwritable(each) and each.args[0] not in in_inputs),
             frees=tuple(arg for arg in each.args if last_read[arg] == each.result),
@@ -84,28 +80,21 @@ def _fused(code: Code) -> dict[int, Instruction]:
         args = node.args
         if node.op in _COMMUTATIVE and not nodes[args[0]].elementwise:
             args = args[::-1]
-        instruction = Instruction(index, node.op, args)
+        each = Instruction(index, node.op, args)
         if node.op in ("add", "sub") and all(nodes[arg].elementwise for arg in args):
             base, term = args
-            instruction = replace(instruction, sign=1 if node.op == "add" else -1)
+            each = each._replace(sign=1 if node.op == "add" else -1)
             if scaled(term):
                 del instructions[term]
                 factor, term = nodes[term].args
-                instruction = replace(
-                    instruction, op="add_scaled", args=(base, term), factor=factor
-                )
-            if absorbable(term, "mul", "div") and all(
-                nodes[a].elementwise for a in nodes[term].args
-            ):
+                each = each._replace(op="add_scaled", args=(base, term), factor=factor)
+            inner = nodes[term]
+            if absorbable(term, "mul", "div") and all(nodes[a].elementwise for a in inner.args):
                 del instructions[term]
-                instruction = replace(
-                    instruction, op=f"addc{nodes[term].op}", args=(base, *nodes[term].args)
-                )
-            elif instruction.op == "add_scaled" and scaled(base):
+                each = each._replace(op=f"addc{inner.op}", args=(base, *inner.args))
+            elif each.op == "add_scaled" and scaled(base):
                 del instructions[base]
                 base_factor, base = nodes[base].args
-                instruction = replace(
-                    instruction, op="blend", args=(base, term), base_factor=base_factor
-                )
-        instructions[index] = instruction
+                each = each._replace(op="blend", args=(base, term), base_factor=base_factor)
+        instructions[index] = each
     return instructions

@@ -1,30 +1,26 @@
 """Turn a trace into code for tensors, and formulas for the numbers that the code reads."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
-from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, function_of
+from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, expressions
 from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
-#: A number, from the scalars of a step and the constants of a trace.
-Formula = Callable[[Mapping[str, Any], Sequence[float]], Any]
+_EXPRESSIONS = expressions(where="")
 
 
 class Program(NamedTuple):
     """Code, and how to work out its scalars from those of a step."""
 
     code: Code
-    formulas: tuple[Formula, ...]
+    formula: Callable[[Mapping[str, Any], Sequence[float]], list[Any]]
     constants: tuple[float, ...]
 
     def scalars(self, step: Mapping[str, Any]) -> list[Any]:
-        constants = self.constants
-        return [formula(step, constants) for formula in self.formulas]
+        return self.formula(step, self.constants)
 
 
 def lower(trace: Trace, *, simplify: bool) -> Program:
@@ -40,41 +36,37 @@ class _Term(NamedTuple):
     """A node of the code, or else a number on the host."""
 
     node: int = -1
-    formula: Formula | None = None
+    #: Python source, in terms of `step` and `constants`.
+    formula: str | None = None
     #: What kind of constant the number is, if it is one.
     constant: str | None = None
 
 
-_ZERO, _ONE = _Term(-1, lambda *_: 0.0, ZERO), _Term(-1, lambda *_: 1.0, ONE)
+_ZERO, _ONE = _Term(-1, "0.0", ZERO), _Term(-1, "1.0", ONE)
 
 
 @lru_cache(maxsize=256)
-def _lowered(form: Form, simplify: bool) -> tuple[Code, tuple[Formula, ...]]:
-    builder, places = _Builder(simplify), itertools.count()
+def _lowered(form: Form, simplify: bool) -> tuple[Code, Any]:
+    builder, constants = _Builder(simplify), map("constants[{}]".format, itertools.count())
     terms: list[_Term] = []
-
-    def constant(kind: str, place: int) -> _Term:
-        return _Term(-1, lambda step, constants: constants[place], kind)
-
-    def scalar(name: str) -> _Term:
-        return _Term(-1, lambda step, constants: step[name])
-
     for op, *args in form.entries:
         if op == "scalar":
-            terms.append(scalar(*args))
+            terms.append(_Term(-1, f"step[{args[0]!r}]"))
         elif op in ("input", "global_norm"):
             terms.append(builder.add(Node(op, (), op == "input", *args)))
         else:
-            operands = [terms[a] if type(a) is int else constant(a, next(places)) for a in args]
+            operands = [terms[a] if type(a) is int else _Term(-1, next(constants), a) for a in args]
             terms.append(builder.apply(op, *operands))
-    return builder.finish({position: terms[entry] for position, entry in form.outputs})
+    code, formulas = builder.finish({position: terms[entry] for position, entry in form.outputs})
+    # One function, since it runs for each cohort of each step.
+    return code, eval(f"lambda step, constants: [{', '.join(formulas)}]")
 
 
 class _Builder:
     def __init__(self, simplify: bool) -> None:
         self._simplify = simplify
         self._nodes: list[Node] = []
-        self._formulas: list[Formula] = []
+        self._formulas: list[str] = []
 
     def add(self, node: Node) -> _Term:
         self._nodes.append(node)
@@ -85,8 +77,7 @@ class _Builder:
             return simpler
         formulas = [term.formula for term in terms if term.formula]
         if op in ARITHMETIC and len(formulas) == len(terms):
-            function = function_of(op)
-            return _Term(-1, lambda *numbers: function(*[each(*numbers) for each in formulas]))
+            return _Term(-1, f"({_EXPRESSIONS[op].format(*formulas)})")
         elementwise = any(map(self._is_elementwise, terms))
         if op == "norm" and not elementwise:
             raise TypeError("ops.norm takes a tensor, not a number")
@@ -100,7 +91,7 @@ class _Builder:
         ]
         return self.add(Node(op, tuple(args), elementwise and op != "norm"))
 
-    def finish(self, results: Mapping[int, _Term]) -> tuple[Code, tuple[Formula, ...]]:
+    def finish(self, results: Mapping[int, _Term]) -> tuple[Code, list[str]]:
         outputs = {}
         for position, result in results.items():
             if not self._is_elementwise(result):
@@ -123,7 +114,7 @@ class _Builder:
             renumbered[index] = len(nodes)
             nodes.append(node._replace(args=tuple(renumbered[arg] for arg in node.args)))
         written = tuple((position, renumbered[index]) for position, index in outputs.items())
-        return Code(tuple(nodes), written), tuple(formulas)
+        return Code(tuple(nodes), written), formulas
 
     def _is_elementwise(self, term: _Term) -> bool:
         return term.formula is None and self._nodes[term.node].elementwise

@@ -1,7 +1,5 @@
 """What each operation of a traced rule means: as a function, and as source for a generator."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from typing import Any

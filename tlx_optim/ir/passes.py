@@ -4,14 +4,12 @@ A norm must be complete before anything that reads it can start. So each depth o
 pass that writes nothing, and the last pass computes the update afresh and writes it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tlx_optim.ir.code import Code, ancestors
+from tlx_optim.ir.code import WEIGHT, Code, ancestors
 from tlx_optim.ir.operations import function_of
 
 
@@ -25,6 +23,35 @@ class Pass:
     norms: tuple[int, ...]
 
 
+@dataclass(frozen=True)
+class TypedPass:
+    """A pass, with the dtypes that it is compiled for. A generator adds how to write it."""
+
+    code: Code
+    part: Pass
+    #: How each input is stored.
+    dtypes: tuple[str, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[WEIGHT]
+
+    @property
+    def outputs(self) -> tuple[tuple[int, int], ...]:
+        return () if self.part.norms else self.code.outputs
+
+    @property
+    def positions(self) -> list[int]:
+        """The inputs whose addresses the pass needs."""
+        nodes = (self.code.nodes[index] for index in self.part.nodes)
+        read = {node.position for node in nodes if node.op == "input"}
+        return sorted(read | {position for position, _ in self.outputs} | {WEIGHT})
+
+
+def indented(lines: Sequence[str], spaces: int) -> str:
+    return "\n".join(" " * spaces + line for line in lines)
+
+
 @lru_cache(maxsize=256)
 def split(code: Code) -> tuple[Pass, ...]:
     depths: list[int] = []
@@ -32,17 +59,13 @@ def split(code: Code) -> tuple[Pass, ...]:
         depths.append(max((depths[arg] for arg in node.args), default=0) + (node.op == "norm"))
     passes = []
     for depth in range(1, max(depths, default=0) + 1):
-        norms = [i for i, node in enumerate(code.nodes) if node.op == "norm" and depths[i] == depth]
+        norms = [index for index in code.norms if depths[index] == depth]
         passes.append(_pass(code, [code.nodes[index].args[0] for index in norms], norms))
     return (*passes, _pass(code, [index for _, index in code.outputs], []))
 
 
 def per_tensor_values(
-    math: Any,
-    code: Code,
-    wanted: Sequence[int],
-    known: dict[int, Any],
-    leaf: Callable[[int], Any],
+    math: Any, code: Code, wanted: Sequence[int], known: dict[int, Any], leaf: Callable[[int], Any]
 ) -> list[Any]:
     """Compute the `wanted` nodes for all tensors at once, in the widest dtype.
 

@@ -1,7 +1,5 @@
 """Put a clip, a rule and the care of half precision together into one program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import lru_cache
 from types import SimpleNamespace
@@ -49,7 +47,7 @@ def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
 
 
 def takes_norms(rule: Rule) -> bool:
-    return update_program(rule, None, "float32", simplify=True).code.has_norm
+    return bool(update_program(rule, None, "float32", simplify=True).code.norms)
 
 
 @lru_cache(maxsize=256)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor
+from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.programs import Transform, slots_of, step_scalars, update_program
 from tlx_optim.rule import Rule
@@ -85,9 +85,7 @@ class Kernel(ABC):
     def formula(self, rule: Rule) -> Formula: ...
 
     @abstractmethod
-    def prepare(
-        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         """Do all that comes before the first write. `scalars` has a row for each cohort."""
 
     def may_fail(self, first_run: bool) -> bool:
@@ -107,7 +105,7 @@ class Kernel(ABC):
         """The plan has proved to last, so work that speeds up later runs now pays."""
         return
 
-    def columns(self, grads: Sequence[Gradient], cohort: slice) -> list[Sequence[Any]]:
+    def columns(self, grads: Grads, cohort: slice) -> list[Sequence[Any]]:
         """A list for each input of the program."""
         return [column[cohort] for column in (self.weights, grads, *self.slots)]
 
@@ -124,6 +122,11 @@ class ProgramKernel(Kernel):
     def formula(self, rule: Rule) -> Formula:
         program = update_program(rule, self.case.clip, self.case.dtype, simplify=self.simplify)
         return lambda t, lr: program.scalars(step_scalars(rule, t, lr))
+
+
+def keeping_alive(grads: Grads, write: Write) -> Write:
+    """For a write that has only the addresses of `grads`, which may be temporaries."""
+    return partial(lambda _: write(), grads)
 
 
 def require_regular(case: Case) -> None:

@@ -1,11 +1,9 @@
 """Which kernel serves a case."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Part
 from tlx_optim.ir.code import Code
@@ -50,7 +48,7 @@ class Kernels(Part):
         return interpreter.OpsKernel(self.backend, case)
 
     def execute(
-        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
+        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
         """Run `code` in ordinary operations, as `interpreter.execute` does."""
         return interpreter.execute(self.backend, code, columns, scalars, global_norm)

@@ -1,12 +1,10 @@
 """The "ops" path: run a program in a framework's ordinary operations, a tensor at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
@@ -18,7 +16,7 @@ Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
 
 
 def shared_values(
-    backend: Backend, code: Code, scalars: Sequence[Any], global_norm: Any, like: Weight
+    backend: Backend, code: Code, scalars: Scalars, global_norm: Any, like: Weight
 ) -> dict[int, Tensor]:
     """The nodes that read no tensor, computed once for all weights that are like `like`."""
     values: dict[int, Tensor] = {}
@@ -103,11 +101,7 @@ def update_one(
 
 
 def execute(
-    backend: Backend,
-    code: Code,
-    columns: Sequence[Sequence[Any]],
-    scalars: Sequence[Any],
-    global_norm: Any,
+    backend: Backend, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
 ) -> list[Tensor]:
     """Update weights of one dtype and device in place, and return their new gradients."""
     shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
@@ -121,16 +115,14 @@ class OpsKernel(ProgramKernel):
         super().__init__(backend, case)
         self.description = f"{backend.name} operations"
 
-    def prepare(
-        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         def write() -> None:
             for cohort, numbers in zip(self.cohorts, scalars):
                 self.execute(self.columns(grads, cohort), numbers, global_norm)
 
         return write
 
-    def execute(self, columns: list[Sequence[Any]], scalars: Sequence[Any], norm: Any) -> None:
+    def execute(self, columns: Columns, scalars: Scalars, norm: Any) -> None:
         execute(self.backend, self.code, columns, scalars, norm)
 
     def may_fail(self, first_run: bool) -> bool:

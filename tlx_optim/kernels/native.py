@@ -1,7 +1,5 @@
 """The "native" path: a framework's own optimizer kernel, with arguments that make it the rule."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
@@ -10,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, item_size
 from tlx_optim.ir.programs import preparation_program, step_scalars
@@ -113,9 +111,7 @@ class NativeKernel(Kernel):
     def formula(self, rule: Rule) -> Formula:
         return _mapping(self._ops, self.case._replace(rule=rule)).scalars
 
-    def prepare(
-        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         backend, mapping = self.backend, self._mapping
 
         def prepared(cohort: slice, numbers: Sequence[Any]) -> list[Tensor]:
@@ -130,7 +126,7 @@ class NativeKernel(Kernel):
 
         def write() -> None:
             for ops, given, numbers in zip(self._bound, inputs, scalars):
-                arguments = numbers[len(mapping.preparation.formulas) :]
+                arguments = numbers[self._code.scalar_count :]
                 ops.run(given, dict(zip(mapping.argument_names, arguments)))
                 backend.memory.mark_written(ops.weights)
 

@@ -1,12 +1,10 @@
 """The base of every schedule: its clock, its state and its config."""
 
-from __future__ import annotations
-
 import copy
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 from tlx_optim.arguments import flag, integer, real
@@ -177,13 +175,8 @@ class LRScheduler:
         except NoClosedFormError:
             return {"last_epoch": step, "last_lr": value}
 
-    def _parts(self) -> Sequence[float | LRScheduler]:
-        """What this schedule is built from. Parts are read with at(), and are never stepped."""
-        return []
-
     def _kind(self) -> str:
-        parts = [part._kind() for part in self._parts() if isinstance(part, LRScheduler)]
-        return type(self).__name__ + (f"({', '.join(parts)})" if parts else "")
+        return type(self).__name__
 
     def _is_built_in(self) -> bool:
         return type(self).__module__.startswith("tlx_optim.lr.")

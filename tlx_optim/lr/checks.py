@@ -1,7 +1,5 @@
 """Argument checks that only schedules need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import pairwise
 from typing import Any

@@ -1,7 +1,5 @@
 """Schedules built from other schedules."""
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -34,14 +32,11 @@ class Composed(Resumable):
     schedules: Sequence[float | LRScheduler] = argument(_as_parts)
     reduction: str = argument(choice, options=_REDUCTIONS, default="prod")
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         self.base_lr = self._formula(0)
 
     def _formula(self, step: Scalar) -> Any:
         return _REDUCTIONS[self.reduction]([value_at(part, step) for part in self.schedules])
-
-    def _parts(self) -> Sequence[float | LRScheduler]:
-        return self.schedules
 
 
 @declared
@@ -51,7 +46,7 @@ class Sequential(Resumable):
     schedules: Sequence[float | LRScheduler] = argument(_as_parts)
     boundaries: Sequence[int] = argument(rising_steps)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         require_one_more("schedules", self.schedules, self.boundaries)
         self.base_lr = value_at(self.schedules[0], 0)
 
@@ -61,9 +56,6 @@ class Sequential(Resumable):
 
         return piecewise(step, self.boundaries, part)
 
-    def _parts(self) -> Sequence[float | LRScheduler]:
-        return self.schedules
-
 
 @declared
 class Repeat(Resumable):
@@ -72,11 +64,8 @@ class Repeat(Resumable):
     schedule: float | LRScheduler = argument(as_part)
     period: int = argument(integer, at_least=1)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         self.base_lr = value_at(self.schedule, 0)
 
     def _formula(self, step: Scalar) -> Scalar:
         return value_at(self.schedule, step % self.period)
-
-    def _parts(self) -> Sequence[float | LRScheduler]:
-        return [self.schedule]

@@ -1,7 +1,5 @@
 """Builds a schedule from JSON data."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

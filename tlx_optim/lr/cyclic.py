@@ -1,7 +1,5 @@
 """Cosine and one-cycle schedules."""
 
-from __future__ import annotations
-
 import math
 
 from tlx_optim.arguments import choice, flag, integer, real
@@ -26,7 +24,7 @@ class CosineAnnealingDecay(Resumable):
     T_max: int = argument(integer, at_least=1)
     eta_min: float = argument(real, at_least=0, default=0)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
@@ -42,7 +40,7 @@ class CosineAnnealingWarmRestarts(Resumable):
     T_mult: int = argument(integer, at_least=1, default=1)
     eta_min: float = argument(real, at_least=0, default=0)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
@@ -72,7 +70,7 @@ class OneCycle(Resumable):
     final_div_factor: float = argument(real, above=0, default=1e4)
     three_phase: bool = argument(flag, default=False)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         real("pct_start", self.pct_start, at_most=0.5 if self.three_phase else 1)
         self.base_lr = self.max_lr
 

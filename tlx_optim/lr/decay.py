@@ -1,7 +1,5 @@
 """Schedules that hold, fall in stairs, or follow one curve."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 from tlx_optim.arguments import flag, integer, real
@@ -39,7 +37,7 @@ class Linear(Resumable):
     end_lr: float = argument(real, at_least=0)
     steps: int = argument(integer, at_least=1)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         self.base_lr = self.start_lr
 
     def _formula(self, step: Scalar) -> Scalar:
@@ -78,7 +76,7 @@ class PiecewiseDecay(Resumable):
     boundaries: Sequence[int] = argument(rising_steps)
     values: Sequence[float] = argument(listed, each=real, at_least=0)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         require_one_more("values", self.values, self.boundaries)
         self.base_lr = self.values[0]
 

@@ -4,8 +4,6 @@ Not as a dataclass: that would put inherited arguments first, and pass its field
 subclasses.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter, Signature
@@ -27,8 +25,15 @@ class Declared(LRScheduler):
     #: The parameter and the check behind each attribute.
     _declarations: ClassVar[dict[str, tuple[Parameter, Callable[..., Any]]]] = {}
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         """Check the arguments against each other, and set `base_lr` if it is not one of them."""
+
+    def _kind(self) -> str:
+        """With those of the schedules among its arguments, which are read but never stepped."""
+        values = [getattr(self, name, None) for name in self._declarations]
+        items = [x for each in values for x in (each if isinstance(each, list) else [each])]
+        parts = ", ".join(item._kind() for item in items if isinstance(item, LRScheduler))
+        return super()._kind() + (parts and f"({parts})")
 
 
 def argument(
@@ -61,7 +66,7 @@ def declared(cls: type[S]) -> type[S]:
         self.last_epoch, self.verbose = -1, False
         for attribute, (each, check) in declarations.items():
             setattr(self, attribute, check(each.name, given.get(each.name, each.default)))
-        self._settle_arguments()
+        self._check_arguments()
         super(Declared, self).__init__(self.base_lr, self.last_epoch, self.verbose)
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]

@@ -1,7 +1,5 @@
 """The schedule that follows a metric instead of the step."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -31,7 +29,7 @@ class ReduceOnPlateau(Declared):
     epsilon: float = argument(real, at_least=0, default=1e-8)
     verbose: bool = argument(flag, default=False)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         require_floor("min_lr", self.min_lr, self.base_lr)
         self.best: float | None = None
         self.num_bad_epochs = 0

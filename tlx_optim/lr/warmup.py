@@ -1,7 +1,5 @@
 """Schedules that begin with a warm-up."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from tlx_optim.arguments import choice, integer, real
@@ -25,7 +23,7 @@ class LinearWarmup(Resumable):
     start_lr: float = argument(real, at_least=0)
     end_lr: float = argument(real, at_least=0)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         if self.end_lr < self.start_lr:
             raise ValueError(
                 f"end_lr must be at least start_lr ({self.start_lr}), got {self.end_lr}"
@@ -39,9 +37,6 @@ class LinearWarmup(Resumable):
             return line(self.start_lr, self.end_lr, step, self.warmup_steps)
 
         return piecewise(step, [self.warmup_steps], part)
-
-    def _parts(self) -> Sequence[float | LRScheduler]:
-        return [self.learning_rate]
 
 
 @declared
@@ -101,7 +96,7 @@ class SchedulerWrapper(Declared):
     milestones: Sequence[int] | None = argument(optional(rising_steps), repeats=True, default=None)
     multistep_gamma: float = argument(decay_factor, default=0.5)
 
-    def _settle_arguments(self) -> None:
+    def _check_arguments(self) -> None:
         if self.scheduler_type == "step" and self.milestones is None:
             raise ValueError('scheduler_type "step" needs milestones')
         self.last_epoch = self.start_epoch - 1

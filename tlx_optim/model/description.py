@@ -3,8 +3,6 @@
 Each backend's `layers.py` says how to step through its models and what its layer types mean.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
@@ -31,6 +29,9 @@ class Role:
 
 
 WEIGHT, BIAS, MEAN, VARIANCE, BATCHES = map(Role, ("weight", "bias", *STATISTICS))
+#: Attributes that several frameworks name alike.
+AFFINE = {"weight": WEIGHT, "bias": BIAS}
+RUNNING = {"running_mean": MEAN, "running_var": VARIANCE, "num_batches_tracked": BATCHES}
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class KnownLayer:
     """A layer whose type fixes the meaning of its tensors, which `roles` lists by attribute."""
 
     kind: Kind
-    roles: Mapping[str, Role] = field(default_factory=lambda: {"weight": WEIGHT, "bias": BIAS})
+    roles: Mapping[str, Role] = field(default_factory=AFFINE.copy)
     channels_last: bool = False
 
 

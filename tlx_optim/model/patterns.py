@@ -1,11 +1,10 @@
 """Shell-style patterns over the names of weights, and the groups that they make."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
+from tlx_optim.aliases import Weights
 from tlx_optim.arguments import suggestion
 from tlx_optim.model.weights import named_weights
 
@@ -47,7 +46,7 @@ def matching(pattern: str, names: Sequence[str | None]) -> list[int]:
     raise ValueError(f"the pattern {pattern!r} matches no weight. {advice}")
 
 
-def partition(weights: Sequence[Any], selections: Sequence[Selection]) -> list[dict[str, Any]]:
+def partition(weights: Weights, selections: Sequence[Selection]) -> list[dict[str, Any]]:
     """Give each weight to the last selection that has it. Those that none has go first.
 
     A selection that loses all its weights is left out. One that had none keeps its place.

@@ -1,11 +1,9 @@
 """Read the forms in which users pass weights, and check them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Param, Tensor, Weight
+from tlx_optim.aliases import Param, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.ir.code import FLOAT_DTYPES
@@ -62,7 +60,7 @@ def check_tensor(backend: Backend, tensor: Tensor, what: str) -> None:
     )
 
 
-def check_weights(backend: Backend, weights: Sequence[Weight], labels: Sequence[str]) -> None:
+def check_weights(backend: Backend, weights: Weights, labels: Sequence[str]) -> None:
     """Check that unwrapped weights are the backend's tensors, and that none comes twice."""
     seen: dict[int, str] = {}
     for weight, what in zip(weights, labels):

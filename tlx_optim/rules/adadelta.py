@@ -1,7 +1,5 @@
 """Adadelta (Zeiler, 2012)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

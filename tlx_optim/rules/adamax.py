@@ -1,7 +1,5 @@
 """Adamax (Kingma and Ba, 2015)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Adan (Xie et al., 2022), and its variant with AdaBelief's second moment."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 

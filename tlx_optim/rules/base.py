@@ -1,7 +1,5 @@
 """Give an optimizer the signature of its rule, so that each hyperparameter is declared once."""
 
-from __future__ import annotations
-
 import dataclasses
 from inspect import Parameter, Signature
 from typing import Any
@@ -37,7 +35,7 @@ class _RuleOptimizer(Optimizer):
                 raise TypeError(f"{cls.__name__}(): {error}") from None
             own = {name: given.pop(name) for name in fields if name in given}
             options = given.pop("options", {})
-            Optimizer.__init__(rule=rule(**own), **given, **options)
+            Optimizer.__init__(given.pop("self"), rule(**own), **given, **options)
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]

@@ -1,7 +1,5 @@
 """FTRL-Proximal (McMahan et al., 2013)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Lamb (You et al., 2020)."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """LARS (You, Gitman and Ginsburg, 2017)."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Nadam (Dozat, 2016)."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

@@ -1,7 +1,5 @@
 """RMSprop (Tieleman and Hinton, 2012; centered: Graves, 2013)."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Stochastic gradient descent, with and without momentum."""
 
-from __future__ import annotations
-
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 

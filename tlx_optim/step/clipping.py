@@ -1,7 +1,5 @@
 """Run an optimizer's `grad_clip` hooks."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +7,7 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, Clips, GradClip
 from tlx_optim.model.weights import check_float, check_shape, check_tensor
+from tlx_optim.signals import interruptibly
 from tlx_optim.step.pairs import Pairs
 
 _USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
@@ -53,7 +52,8 @@ class Clipping:
                 continue
             if isinstance(hook, GradClip):
                 # A hook may work in place, and the caller's gradients must stay as they are.
-                results = backend.tracer.call_hook(hook, [backend.copy(grad) for grad in grads])
+                copies = list(map(backend.copy, grads))
+                results = interruptibly(backend.tracer.call_hook, hook, copies)
             elif has_rows:
                 raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
             else:
@@ -64,7 +64,7 @@ class Clipping:
 
 def _run_bare(backend: Backend, hook: Callable[..., Any], pairs: Pairs, grads: list[Tensor]) -> Any:
     def edit() -> None:
-        if isinstance(hook(list(pairs.weights)), list | tuple | Iterator):
+        if isinstance(interruptibly(hook, list(pairs.weights)), list | tuple | Iterator):
             raise TypeError(
                 "a bare grad_clip function gets the weights and edits their .grad, but this one "
                 f"returned a list. {_USE_GRAD_CLIP}"

@@ -1,7 +1,5 @@
 """Warn, once each, of steps that are allowed but are seldom what the user meant."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

@@ -1,19 +1,16 @@
 """A step that runs now. Its kernels are prepared first, and then all write, or none does."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
-from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.kernels.base import Write, combine_norms
 from tlx_optim.kernels.interpreter import in_place
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
@@ -40,8 +37,8 @@ class EagerStep(Executor):
         recipe: Recipe,
         store: Store,
         plans: PlanCache,
-        grads: Sequence[Gradient],
-        params: Sequence[Param],
+        grads: Grads,
+        params: Params,
         rates: Sequence[float],
     ) -> None:
         self.backend, self._recipe, self._store, self._plans = backend, recipe, store, plans
@@ -84,12 +81,12 @@ class EagerStep(Executor):
 
     def apply_rule(
         self,
-        weights: Sequence[Weight],
+        weights: Weights,
         grads: list[Tensor | Rows],
         state: State,
         global_norm: Any,
         gate: Any,
-    ) -> tuple[Sequence[Weight], Sequence[Mapping[str, Tensor]]]:
+    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
         counts, rates, self._launches = state.counts.tolist(), self._rates, []
         for bucket in self._plan.filled:
             kernel, own, formulas = bucket.kernel, bucket.pick(grads), bucket.formulas
@@ -98,7 +95,7 @@ class EagerStep(Executor):
         return weights, self._plan.slots
 
     def commit(self, state: State, then: Callable[[], None]) -> None:
-        """Write the weights, the slots and the counts together, and call `then`."""
+        """Write the weights, slots and counts together, and call `then`. Signals must wait."""
         plan, store = self._plan, self._store
         skipped = self._launches is None and bool(self.grads)
         first_run = not plan.uses and bool(plan.new_members)
@@ -111,31 +108,30 @@ class EagerStep(Executor):
         for kernel in (each.bucket.kernel for each in others if each.bucket.kernel.scratch_bytes):
             self.backend.memory.reserve(kernel.scratch_bytes, kernel.weights[0])
         self._counts[plan.indices] = state.counts
-        with uninterrupted():
-            try:
-                for launch in risky:
-                    launch.write()
-                undo = None
-                for launch in others:
-                    launch.write()
-            except BaseException as error:
-                store.damage = (
-                    f"a kernel raised {type(error).__name__} in the middle of a step, and only "
-                    "some weights may have had it. Load a checkpoint, or a state and its weights."
-                )
-                if undo is None:
-                    raise RuntimeError(store.damage) from error
-                undo()
-                store.damage = None
-                raise
-            if not skipped:
-                self._plans.keep(plan)
-                store.counts.set(self._counts[: len(store.records) + len(store.waiting)])
-            store.set_counters(state.counters)
-            then()
-            if self._launches is not None:
-                count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
-                self.backend.replicas.after_update(self.pairs.weights, count, every)
+        try:
+            for launch in risky:
+                launch.write()
+            undo = None
+            for launch in others:
+                launch.write()
+        except BaseException as error:
+            store.damage = (
+                f"a kernel raised {type(error).__name__} in the middle of a step, and only "
+                "some weights may have had it. Load a checkpoint, or a state and its weights."
+            )
+            if undo is None:
+                raise RuntimeError(store.damage) from error
+            undo()
+            store.damage = None
+            raise
+        if not skipped:
+            self._plans.keep(plan)
+            store.counts.set(self._counts[: len(store.records) + len(store.waiting)])
+        store.set_counters(state.counters)
+        then()
+        if self._launches is not None:
+            count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
+            self.backend.replicas.after_update(self.pairs.weights, count, every)
 
     def _undo(self, launches: list[_Launch]) -> Callable[[], None]:
         """Copy what these launches will overwrite, and return what puts it back."""

@@ -1,7 +1,5 @@
 """Say which kernel serves which weights, and why."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 
 from tlx_optim.backends.base import Backend

@@ -1,17 +1,16 @@
 """Take gradients for an optimizer, and keep those that wait for its next update."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Param, Params, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.clip import ClipByGlobalNorm
 from tlx_optim.model.weights import check_weights, is_trainable, label
+from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import unscaled
@@ -26,7 +25,7 @@ _NOT_IN_GRAD = (
 @dataclass
 class _Pending:
     #: The gradients and weights of the last `gradient()`.
-    last: tuple[Sequence[Gradient], Sequence[Param]] | None = None
+    last: tuple[Grads, Params] | None = None
     #: What `backward()` has summed for each of the params. It is this replica's own, and scaled.
     sums: dict[int, Gradient] = field(default_factory=dict)
     #: What `clip_grad_norm()` has made of earlier sums: true gradients of all the replicas.
@@ -39,7 +38,7 @@ class Gradients:
         # The tensors of a graph being traced must not meet those of another, or eager ones.
         # Within a trace, each replica has its own.
         self._by_trace: dict[Hashable | None, dict[Hashable | None, _Pending]] = {}
-        self._checked: Sequence[Weight] = ()
+        self._checked: Weights = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.warn_if_left_out("a copy of the optimizer")
@@ -70,7 +69,7 @@ class Gradients:
         self._pending().last = list(grads), params
         return value, grads
 
-    def last(self) -> tuple[Sequence[Gradient], Sequence[Param]] | None:
+    def last(self) -> tuple[Grads, Params] | None:
         return self._pending().last
 
     def forget_last(self) -> None:
@@ -117,7 +116,7 @@ class Gradients:
     def clip(self, clip: ClipByGlobalNorm) -> Tensor:
         backend, pending = self._require_accumulated("clip_grad_norm"), self._pending()
         found, weights = self._true_gradients(backend), self._store.weights
-        with backend.updating():
+        with uninterrupted(), backend.updating():
             for place, grad in found.items():
                 if backend.sparse.is_sparse(grad):
                     if self._stepper.recipe.policy.sparse == "rows":
@@ -169,7 +168,7 @@ class Gradients:
         if not (places := sorted(pending.sums)):
             return dict(pending.clipped)
         reached = [weights[place] for place in places]
-        with backend.updating():
+        with uninterrupted(), backend.updating():
             grads = backend.replicas.reduce([pending.sums[place] for place in places], reached)
             grads = self._unscaled(backend, grads, reached)
             grads = backend.autodiff.added_to(list(map(pending.clipped.get, places)), grads)
@@ -197,7 +196,7 @@ class Gradients:
             )
 
     def _differentiate(
-        self, backend: Backend, loss: Any, params: Sequence[Param], totals: Sequence[Any] | None
+        self, backend: Backend, loss: Any, params: Params, totals: Grads | None
     ) -> tuple[Tensor, list[Gradient]]:
         places = [place for place, param in enumerate(params) if is_trainable(backend, param)]
         if not places:
@@ -216,12 +215,10 @@ class Gradients:
             )
         return value, list(map(dict(zip(places, grads)).get, range(len(params))))
 
-    def _unscaled(
-        self, backend: Backend, grads: Sequence[Gradient], weights: Sequence[Weight]
-    ) -> list[Gradient]:
+    def _unscaled(self, backend: Backend, grads: Grads, weights: Weights) -> list[Gradient]:
         if (scale := self._loss_scale(backend, weights[0])) is None:
             return list(grads)
-        with backend.updating():
+        with uninterrupted(), backend.updating():
             return unscaled(backend, grads, weights, scale)
 
     def _loss_scale(self, backend: Backend, like: Weight) -> Any:

@@ -1,12 +1,10 @@
 """A step that is added to the graph that a framework is tracing. A skipped step is a select."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.aliases import Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.programs import step_scalars, update_program
@@ -38,12 +36,12 @@ class OpsExecutor(Executor):
 
     def apply_rule(
         self,
-        weights: Sequence[Weight],
+        weights: Weights,
         grads: list[Tensor | Rows],
         state: State,
         global_norm: Any,
         gate: bool | Traced,
-    ) -> tuple[Sequence[Weight], Sequence[Mapping[str, Tensor]]]:
+    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
         backend, recipe, t = self.backend, self._recipe, state.counts + 1
         condition = gate.tensor if isinstance(gate, Traced) else None
         new_weights, new_slots = list(weights), list(state.slots)
@@ -72,12 +70,7 @@ class GraphStep(OpsExecutor):
     """For a framework whose graphs read and assign variables. The state moves into those."""
 
     def __init__(
-        self,
-        host: Backend,
-        recipe: Recipe,
-        store: Store,
-        grads: Sequence[Gradient],
-        params: Sequence[Param],
+        self, host: Backend, recipe: Recipe, store: Store, grads: Grads, params: Params
     ) -> None:
         _check_recipe(recipe)
         backend = host.tracer.graph_ops()

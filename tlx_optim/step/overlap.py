@@ -1,7 +1,5 @@
 """Find tensors that share memory, from their extents."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain

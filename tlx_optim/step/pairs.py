@@ -1,13 +1,11 @@
 """Check the pairs of one step, and find the record of each weight. Nothing is changed here."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Param, Weight
+from tlx_optim.aliases import Gradient, Grads, Param, Params, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.model.weights import (
     check_float,
@@ -42,7 +40,7 @@ class Pairs:
         return label(self.active[index].name, self.places[index])
 
 
-def unzip(grads_and_vars: Iterable[Any]) -> tuple[Sequence[Gradient], Sequence[Param]]:
+def unzip(grads_and_vars: Iterable[Any]) -> tuple[Grads, Params]:
     expected = "apply_gradients takes (gradient, weight) pairs, as from zip(grads, weights)"
     if not isinstance(grads_and_vars, Iterable):
         raise TypeError(f"{expected}; got {type(grads_and_vars).__name__}")
@@ -61,8 +59,8 @@ def unzip(grads_and_vars: Iterable[Any]) -> tuple[Sequence[Gradient], Sequence[P
 def checked_pairs(
     backend: Backend,
     store: Store,
-    grads: Sequence[Gradient],
-    params: Sequence[Param],
+    grads: Grads,
+    params: Params,
     passed_before: Callable[[Record, Param, Gradient], bool] = lambda *_: False,
 ) -> Pairs:
     """`passed_before` spares the checks of a pair that is like one that was active before."""

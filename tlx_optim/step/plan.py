@@ -5,8 +5,6 @@ confirms that they are as they were: all at once for a plan that is reused, and 
 for a new one.
 """
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -17,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Param, Tensor
+from tlx_optim.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
-from tlx_optim.ir.programs import form_of
+from tlx_optim.ir.programs import RESIDUAL, form_of
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, cohort_numbers
 from tlx_optim.kernels.choice import choose
 from tlx_optim.model.weights import is_trainable
@@ -55,7 +53,7 @@ class Member:
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
-        self.is_new = True
+        self.is_new, self._rule = True, recipe.settings.groups[record.group].rule
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
@@ -73,6 +71,12 @@ class Member:
 
     def holds(self, grad: Gradient) -> bool:
         return type(grad) is self._grad_type and self._watch((grad,))
+
+    def suits(self, rule: Rule) -> bool:
+        """Whether its slots are those that `rule` keeps."""
+        if rule is not self._rule and [*rule.slots()] == [x for x in self.slots if x != RESIDUAL]:
+            self._rule = rule
+        return rule is self._rule
 
     def conformed(self, grad: Tensor) -> Tensor:
         """`grad` in the dtype and the memory order that the kernel reads."""
@@ -128,7 +132,7 @@ class Plan:
         self.buckets = self._buckets(recipe, counts[self.indices].tolist())
         self.uses = 0
 
-    def bind(self, grads: Sequence[Gradient], params: Sequence[Param]) -> None:
+    def bind(self, grads: Grads, params: Params) -> None:
         """Give each kernel its tensors. `grads` and `params` are all that were listed."""
         members, pairs = self.members, self.pairs
         self._same_count = np.arange(len(members))
@@ -156,7 +160,7 @@ class Plan:
         self.to_copy = [index for index, member in enumerate(members) if member.needs_copy]
         self.params, self.grad_types = params, list(map(type, grads))
         self.new_members = [member for member in members if member.is_new]
-        self._watch: Callable[[Sequence[Gradient]], bool] | None = None
+        self._watch: Callable[[Grads], bool] | None = None
         self._blocks = [index for index, member in enumerate(members) if member.grad_bytes]
         self._block_bytes = np.array([members[i].grad_bytes for i in self._blocks], np.int64)
         self._others = [i for i, each in enumerate(members) if each.size and not each.grad_bytes]
@@ -183,7 +187,7 @@ class Plan:
             self._safe_addresses = [] if unsafe else addresses
         return unsafe
 
-    def holds(self, grads: Sequence[Gradient]) -> bool:
+    def holds(self, grads: Grads) -> bool:
         """Whether the active weights, their slots and these gradients are as they were."""
         if self._watch is not None:
             unchanged = self._watch(grads)

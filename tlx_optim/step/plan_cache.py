@@ -1,14 +1,9 @@
 """Find or make the plan for a step. A plan is kept only once its step has been taken."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from functools import cache
 from operator import is_
 
-from tlx_optim.aliases import Gradient, Param
+from tlx_optim.aliases import Gradient, Grads, Param, Params
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.programs import RESIDUAL
 from tlx_optim.step.overlap import Footprint
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
@@ -38,9 +33,7 @@ class PlanCache:
         #: That of all the members, made when a plan first needs it.
         self._footprint: Footprint | None = None
 
-    def plan_for(
-        self, backend: Backend, grads: Sequence[Gradient], params: Sequence[Param]
-    ) -> Plan:
+    def plan_for(self, backend: Backend, grads: Grads, params: Params) -> Plan:
         if self._clipping is not self._recipe.clipping:
             self.clear()
         types = list(map(type, grads))
@@ -76,27 +69,17 @@ class PlanCache:
             for bucket in plan.buckets:
                 bucket.kernel.specialize()
 
-    def _new_plan(
-        self, backend: Backend, grads: Sequence[Gradient], params: Sequence[Param]
-    ) -> Plan:
+    def _new_plan(self, backend: Backend, grads: Grads, params: Params) -> Plan:
         recipe, store, groups = self._recipe, self._store, self._recipe.settings.groups
         confirmed: dict[Record, Member] = {}
 
-        @cache
-        def slot_names(group: int) -> tuple[list[str], list[str]]:
-            names = list(groups[group].rule.slots())
-            return names, [*names, RESIDUAL]
-
         def passed_before(record: Record, param: Param, grad: Gradient) -> bool:
             member = self._members.get(record)
-            if (
-                member is not None
-                and member.holds(grad)
-                and (param is record.weight or param.trainable)
-                and list(member.slots) in slot_names(record.group)
-            ):
+            if member is None or not (param is record.weight or param.trainable):
+                return False
+            if passed := member.holds(grad) and member.suits(groups[record.group].rule):
                 confirmed[record] = member
-            return record in confirmed
+            return passed
 
         pairs = checked_pairs(backend, store, grads, params, passed_before)
         active = pairs.pick(grads)

@@ -1,7 +1,5 @@
 """All that a step does besides reading its state: settings, clips and fixed choices."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any

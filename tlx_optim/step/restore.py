@@ -1,32 +1,31 @@
 """Load a state dict: check all of it and make its slots, and only then change anything."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tlx_optim import arguments, lr
-from tlx_optim.aliases import Param
+from tlx_optim.aliases import Param, Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.fields import Fields
 from tlx_optim.ir.programs import RESIDUAL, slots_of
 from tlx_optim.model.weights import check_weights, label
 from tlx_optim.rule import hyperparameters
+from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
+from tlx_optim.step.export import FORMAT_VERSION
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
-from tlx_optim.step.state_dict import FORMAT_VERSION
 from tlx_optim.step.stepper import Stepper
 
 Commit = Callable[[], None]
 
 
-def prepare_load(name: str, stepper: Stepper, data: Any, params: Sequence[Param] | None) -> Commit:
+def prepare_load(name: str, stepper: Stepper, data: Any, params: Params | None) -> Commit:
     """Check everything, and return the function that then loads it.
 
     `data["weights"][i]` goes to `params[i]`. With None, they go to the weights that the optimizer
@@ -185,11 +184,7 @@ def _matched(
 
 
 def _prepare_weights(
-    stepper: Stepper,
-    settings: Settings,
-    saved: list[Record],
-    counts: list[int],
-    params: Sequence[Param],
+    stepper: Stepper, settings: Settings, saved: list[Record], counts: list[int], params: Params
 ) -> Commit:
     store = stepper.store
     waiting = [
@@ -209,7 +204,7 @@ def _prepare_weights(
                 f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
                 "load add it to the weight",
             )
-        with backend.updating():
+        with uninterrupted(), backend.updating():
             # Slots that exist are written in place: a compiled step holds on to them.
             needed = source.loaded or target.slots
             slots.append(target.fitted_slots(backend, rule, what) if needed else {})
@@ -233,7 +228,7 @@ def _prepare_weights(
 
 
 def _targets(
-    stepper: Stepper, backend: Backend, params: Sequence[Param], saved: list[Record]
+    stepper: Stepper, backend: Backend, params: Params, saved: list[Record]
 ) -> list[Record]:
     store, grouped = stepper.store, len(stepper.recipe.settings.groups) > 1
     weights = list(map(backend.unwrap, params))

@@ -1,7 +1,5 @@
 """What an optimizer remembers, and the one place where it is held."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple

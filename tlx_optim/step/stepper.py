@@ -1,13 +1,12 @@
 """Take a step for an optimizer: read its state, call `update`, and commit the result."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
-from tlx_optim.aliases import Gradient, Param
+from tlx_optim.aliases import Gradient, Grads, Param, Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import backend_of
+from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import Doubts
 from tlx_optim.step.eager import EagerStep
 from tlx_optim.step.graph import GraphStep
@@ -27,11 +26,7 @@ class Stepper:
         return self.store.backend or self.recipe.policy.checked_backend(backend_of(param))
 
     def step(
-        self,
-        grads: Sequence[Gradient],
-        params: Sequence[Param],
-        then: Callable[[], None] = lambda: None,
-        **flags: bool,
+        self, grads: Grads, params: Params, then: Callable[[], None] = lambda: None, **flags: bool
     ) -> None:
         """`then` is called as a part of the step, if that is taken. `flags` are `update`'s."""
         if self.store.damage:
@@ -49,15 +44,16 @@ class Stepper:
     def _eagerly(
         self,
         backend: Backend,
-        grads: Sequence[Gradient],
-        params: Sequence[Param],
+        grads: Grads,
+        params: Params,
         then: Callable[[], None],
         flags: dict[str, bool],
     ) -> None:
         recipe = self.recipe
         # First, since a function of the user's may move a tensor.
         rates = recipe.settings.rates()
-        with backend.updating():
+        # A signal could also leave the framework's context half entered, with gradients off.
+        with uninterrupted(), backend.updating():
             step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
             if step.is_new:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
@@ -68,11 +64,7 @@ class Stepper:
             step.commit(state, then)
 
     def _in_graph(
-        self,
-        host: Backend,
-        grads: Sequence[Gradient],
-        params: Sequence[Param],
-        flags: dict[str, bool],
+        self, host: Backend, grads: Grads, params: Params, flags: dict[str, bool]
     ) -> None:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
@@ -84,11 +76,7 @@ class Stepper:
                 step.commit(state)
 
     def _for_replicas(
-        self,
-        backend: Backend,
-        grads: list[Gradient],
-        params: Sequence[Param],
-        flags: dict[str, bool],
+        self, backend: Backend, grads: list[Gradient], params: Params, flags: dict[str, bool]
     ) -> None:
         """Replicas that share this optimizer sum their gradients, and one takes the step."""
         if not flags.get("reduced"):

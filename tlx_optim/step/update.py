@@ -4,14 +4,12 @@
 that differ between a step that runs now and one that is added to a graph.
 """
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.code import compute_dtype
@@ -37,12 +35,12 @@ class Executor(ABC):
     @abstractmethod
     def apply_rule(
         self,
-        weights: Sequence[Weight],
+        weights: Weights,
         grads: list[Tensor | Rows],
         state: State,
         global_norm: Any,
         gate: bool | Traced,
-    ) -> tuple[Sequence[Weight], Sequence[Mapping[str, Tensor]]]:
+    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
         """The weights and slots after the last clip, the rule and the rounding, if `gate`."""
 
     def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
@@ -61,12 +59,12 @@ def update(
     executor: Executor,
     recipe: Recipe,
     state: State,
-    weights: Sequence[Weight],
+    weights: Weights,
     grads: list[Gradient],
     *,
     reduced: bool = False,
     scaled: bool = False,
-) -> tuple[Sequence[Weight], State]:
+) -> tuple[Weights, State]:
     """One step. `reduced`: the replicas are summed. `scaled`: the loss scale is still in."""
     backend, policy, clipping = executor.backend, recipe.policy, recipe.clipping
     if not reduced:
@@ -105,9 +103,7 @@ def update(
     return weights, State(slots, state.counts + taken, counters)
 
 
-def unscaled(
-    backend: Backend, grads: Sequence[Gradient], weights: Sequence[Weight], scale: Any
-) -> list[Gradient]:
+def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Any) -> list[Gradient]:
     unscale = backend.autodiff.unscale
     return [
         None if grad is None else unscale(grad, scale, compute_dtype(backend.dtype(weight)))
@@ -116,7 +112,7 @@ def unscaled(
 
 
 def _without_sparse(
-    executor: Executor, recipe: Recipe, grads: list[Gradient], weights: Sequence[Weight]
+    executor: Executor, recipe: Recipe, grads: list[Gradient], weights: Weights
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """Each sparse gradient as a dense one, or else as its rows' values, with their indices."""
     sparse, pairs = executor.backend.sparse, executor.pairs

@@ -1,7 +1,5 @@
 """What every backend must do, on inputs so small that the right values are plain to see."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import partial

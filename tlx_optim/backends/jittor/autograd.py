@@ -1,14 +1,11 @@
 """Gradients, with None where Jittor would make up zeros."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import jittor as jt
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.jittor.variables import flat
 from tlx_optim.backends.parts import Autodiff
 
@@ -18,11 +15,7 @@ class JittorAutodiff(Autodiff):
         return jt.enable_grad()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         with jt.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
@@ -42,7 +35,7 @@ class JittorAutodiff(Autodiff):
         return super().unscale(flat(grad), scale, dtype).reshape(grad.shape)
 
 
-def _gradients(loss: Any, weights: Sequence[Any], *, keep_graph: bool) -> list[Any]:
+def _gradients(loss: Any, weights: Weights, *, keep_graph: bool) -> list[Any]:
     """Gradients that have no history, and are not computed yet."""
     # Jittor makes the zeros last, in the order of the targets, and numbers its variables as it
     # makes them. So the zeros for a target that is surely unused divide the two kinds.

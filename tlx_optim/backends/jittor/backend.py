@@ -1,8 +1,5 @@
 """Jittor variables as weights."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any
@@ -10,16 +7,14 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Grads, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.jittor import kernels
 from tlx_optim.backends.jittor.autograd import JittorAutodiff
 from tlx_optim.backends.jittor.layers import JittorModels
 from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
-from tlx_optim.backends.parts import (
-    Memory,
-)
+from tlx_optim.backends.parts import Memory
 from tlx_optim.backends.tensors import math_of
 
 _TRAITS = attrgetter("shape", "dtype")
@@ -28,12 +23,8 @@ _TRAITS = attrgetter("shape", "dtype")
 @exactly()
 def _where(condition: Any, a: Tensor, b: Tensor) -> Any:
     shape = np.broadcast_shapes(*(tuple(each.shape) for each in (condition, a, b)))
-    return jt.ternary(
-        *(
-            each if tuple(each.shape) == shape else each.broadcast(shape)
-            for each in (condition, a, b)
-        )
-    )
+    whole = [x if tuple(x.shape) == shape else x.broadcast(shape) for x in (condition, a, b)]
+    return jt.ternary(*whole)
 
 
 # Jittor's own pass on a NaN only from the left.
@@ -48,7 +39,7 @@ def _minimum(a: Tensor, b: Tensor) -> Any:
 
 
 class JittorMemory(Memory):
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
         return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda
 

@@ -1,7 +1,5 @@
 """Jittor's kernels. They compute new variables, which the weights then stand for."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +7,7 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.backends.jittor import source
 from tlx_optim.backends.jittor.variables import IEEE, constant, exactly, flat, replace
 from tlx_optim.backends.parts import Norms
@@ -17,8 +15,6 @@ from tlx_optim.ir.code import GRADIENT, WEIGHT, Code
 from tlx_optim.kernels.base import Case, Kernel, ProgramKernel, Unavailable, Write
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import evaluate, shared_values
-
-Columns = Sequence[Sequence[Tensor]]
 
 
 class JittorKernels(Kernels):
@@ -31,7 +27,7 @@ class JittorKernels(Kernels):
         return _OpsKernel(self.backend, case)
 
     def execute(
-        self, code: Code, columns: Columns, scalars: Sequence[Any], global_norm: Any
+        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
         """Only clips get here, and they write nothing."""
         results = _evaluated(self.backend, code, columns, scalars, global_norm)
@@ -48,12 +44,10 @@ class JittorNorms(Norms):
 
 class _Kernel(ProgramKernel):
     @abstractmethod
-    def results(self, columns: Columns, scalars: Sequence[Any], norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
         """The outputs of the code for each weight."""
 
-    def prepare(
-        self, grads: Sequence[Tensor], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         targets, values = [], []
         for cohort, numbers in zip(self.cohorts, scalars):
             columns = self.columns(grads, cohort)
@@ -76,7 +70,7 @@ class _CodeKernel(_Kernel):
     description = "a jt.code kernel"
     simplify = False
 
-    def results(self, columns: Columns, scalars: Sequence[Any], norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
         text, stored = source.update_source(self.code, self.case.dtype), self.case.input_dtypes
         dtypes = [stored[position] for position, _ in self.code.outputs]
         numbers = constant(np.array([*scalars, 0.0 if norm is None else float(norm)]))
@@ -88,7 +82,7 @@ class _OpsKernel(_Kernel):
     description = "jittor operations"
     simplify = True
 
-    def results(self, columns: Columns, scalars: Sequence[Any], norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
         backend, code, dtypes = self.backend, self.code, self.case.input_dtypes
 
         def stored(value: Tensor, position: int, index: int) -> Tensor:
@@ -103,7 +97,7 @@ class _OpsKernel(_Kernel):
 
 
 def _evaluated(
-    backend: Any, code: Code, columns: Columns, scalars: Sequence[Any], global_norm: Any
+    backend: Any, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
 ) -> list[dict[int, Tensor]]:
     with exactly():
         shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])

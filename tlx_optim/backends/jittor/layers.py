@@ -1,7 +1,5 @@
 """What Jittor's modules hold. Their axis orders are the checkpoint's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,9 +7,7 @@ import jittor as jt
 from jittor import nn
 
 from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer
-
-_BATCH_NORM_ROLES = {"weight": WEIGHT, "bias": BIAS, "running_mean": MEAN, "running_var": VARIANCE}
+from tlx_optim.model.description import AFFINE, RUNNING, KnownLayer
 
 
 class JittorModels(Models):
@@ -21,7 +17,7 @@ class JittorModels(Models):
         ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
         ((nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
         (nn.Embedding, KnownLayer("embedding")),
-        (nn.BatchNorm, KnownLayer("batch_norm", _BATCH_NORM_ROLES)),
+        (nn.BatchNorm, KnownLayer("batch_norm", AFFINE | RUNNING)),
         (nn.LayerNorm, KnownLayer("layer_norm")),
         (nn.GroupNorm, KnownLayer("group_norm")),
     ]

@@ -4,15 +4,12 @@ Jittor may run queued operations in any order, so each collective is finished be
 made: the ranks then meet in the same one. They take no half precision.
 """
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Tensor, Weights
 from tlx_optim.backends.jittor.variables import constant, flat
 from tlx_optim.backends.parts import Replicas
 from tlx_optim.ir.code import compute_dtype
@@ -23,7 +20,7 @@ _DEFAULT_SYNC_ITER = 10000
 class JittorReplicas(Replicas):
     broadcasts_weights = True
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         if not jt.in_mpi:
             return grads
         jt.sync(grads)
@@ -31,9 +28,7 @@ class JittorReplicas(Replicas):
             self._widened(grad).mpi_all_reduce("mean").reshape(grad.shape).sync() for grad in grads
         ]
 
-    def after_update(
-        self, weights: Sequence[Weight], iterations: int, sync_iter: int | None
-    ) -> None:
+    def after_update(self, weights: Weights, iterations: int, sync_iter: int | None) -> None:
         # The first update too, as in Jittor: ranks that drew different weights rely on it.
         if jt.in_mpi and (iterations == 1 or iterations % (sync_iter or _DEFAULT_SYNC_ITER) == 0):
             for weight in weights:
@@ -47,7 +42,7 @@ class JittorReplicas(Replicas):
         if jt.in_mpi:
             jt.mpi.mpi_barrier()
 
-    def agreed(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def agreed(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         """Zeros for a weight that only other ranks used, so that all reduce the same list."""
         if not jt.in_mpi:
             return grads

@@ -4,8 +4,6 @@ Input 0 holds the program's scalars, in float64, and then the global norm. The p
 follow, and the outputs are those of the code, in order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import lru_cache
 

@@ -4,8 +4,6 @@ Jittor compiles a kernel for each new pattern of fused operations and numbers of
 second, and with flags that assume there is no NaN.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

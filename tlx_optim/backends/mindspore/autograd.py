@@ -1,18 +1,13 @@
 """Gradients of a MindSpore loss."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from mindspore import ops
 
-from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.aliases import Grads, Weights
 from tlx_optim.backends.mindspore import private
-from tlx_optim.backends.parts import (
-    Autodiff,
-)
+from tlx_optim.backends.parts import Autodiff
 
 
 class MindSporeAutodiff(Autodiff):
@@ -21,16 +16,17 @@ class MindSporeAutodiff(Autodiff):
         return private.recording()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         if not callable(loss):
             self.backend.memory.bump_versions()
         try:
-            return self._gradients(loss, weights, scale, totals)
+            with private.recording():
+                value = self.check_loss(loss() if callable(loss) else loss)
+            if not private.was_recorded(value):
+                return value, [None] * len(weights)
+            seed = None if scale is None else ops.full(value.shape, scale, dtype=value.dtype)
+            grads = private.backward(value, weights, seed, keep_graph=not callable(loss))
         except RuntimeError as error:
             if "top_cell" not in str(error):
                 raise
@@ -38,14 +34,4 @@ class MindSporeAutodiff(Autodiff):
                 "MindSpore differentiates a cell with recompute() only in its own "
                 "value_and_grad: use that, and pass its gradients to apply_gradients()"
             ) from error
-
-    def _gradients(
-        self, loss: Any, weights: Sequence[Weight], scale: Any, totals: Sequence[Gradient] | None
-    ) -> tuple[Any, list[Any]]:
-        with private.recording():
-            value = self.check_loss(loss() if callable(loss) else loss)
-        if not private.was_recorded(value):
-            return value, [None] * len(weights)
-        seed = None if scale is None else ops.full(value.shape, scale, dtype=value.dtype)
-        grads = private.backward(value, weights, seed, keep_graph=not callable(loss))
         return value, self.added_to(totals, grads)

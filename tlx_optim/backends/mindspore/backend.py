@@ -1,7 +1,5 @@
 """MindSpore parameters as weights."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -19,9 +17,7 @@ from tlx_optim.backends.mindspore.layers import MindSporeModels
 from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.native import MindSporeKernels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.backends.parts import (
-    Tracer,
-)
+from tlx_optim.backends.parts import Tracer
 from tlx_optim.backends.tensors import math_of
 
 
@@ -69,14 +65,12 @@ class MindSporeBackend(Backend):
 
     def device(self, tensor: Tensor) -> str:
         # A tensor moves to the accelerator only when it is first used there.
-        return (tensor.device if self._target == "CPU" else self._target).lower()
-
-    @property
-    def _target(self) -> str:
-        return mindspore.get_context("device_target")
+        target = mindspore.get_context("device_target")
+        return (tensor.device if target == "CPU" else target).lower()
 
     def widest_dtype(self, like: Tensor) -> str:
-        return "float32" if self._target.startswith("Ascend") else "float64"
+        on_ascend = mindspore.get_context("device_target").startswith("Ascend")
+        return "float32" if on_ascend else "float64"
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         with self.updating():
@@ -94,9 +88,8 @@ class MindSporeBackend(Backend):
         return weight
 
     def cast(self, tensor: Tensor, dtype: str) -> Any:
-        return (
-            tensor if self.dtype(tensor) == dtype else ops.cast(tensor, getattr(mindspore, dtype))
-        )
+        same = self.dtype(tensor) == dtype
+        return tensor if same else ops.cast(tensor, getattr(mindspore, dtype))
 
     def copy(self, tensor: Tensor) -> Any:
         # There is no product of bfloat16 tensors on the CPU.

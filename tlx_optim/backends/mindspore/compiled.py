@@ -4,8 +4,6 @@ It parses the function that a method wraps, so each method names a stand-in as t
 stand-in asks, at compile time, for the graph of the real method: see `compiled_source`.
 """
 
-from __future__ import annotations
-
 import inspect
 import threading
 from collections.abc import Callable
@@ -108,12 +106,8 @@ def _refusal(name: str) -> Callable[..., Any]:
 
 
 _STAND_INS = {
-    "Optimizer.value_and_gradient": _value_and_gradient,
-    "Optimizer.gradient": _gradient,
-    "Optimizer.apply_gradients": _apply_gradients,
-    "Optimizer.step": _step,
-    "Optimizer.backward": _backward,
-    "Optimizer.record": _record,
+    f"Optimizer.{stand_in.__name__[1:]}": stand_in
+    for stand_in in (_value_and_gradient, _gradient, _apply_gradients, _step, _backward, _record)
 }
 _NEEDS_FUNCTION = (
     "mindspore.jit differentiates functions, not tensors: pass one that computes the loss, as in "

@@ -19,6 +19,7 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
+from tlx_optim.aliases import Grads, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.backends.parts import Autodiff, Memory, Tracer
@@ -77,11 +78,7 @@ class Argument:
 
 class _Autodiff(Autodiff):
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Any],
-        scale: Any = None,
-        totals: Sequence[Any] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         writer = self.backend
         factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
@@ -106,7 +103,7 @@ class _Memory(Memory):
 
 
 class _Replicas(MindSporeReplicas):
-    def _all_reduce(self, grads: list[Any], weights: Sequence[Any]) -> list[Any]:
+    def _all_reduce(self, grads: list[Any], weights: Weights) -> list[Any]:
         writer = self.backend
         mean = mindspore.get_auto_parallel_context("gradients_mean")
         ranks = mindspore.communication.get_group_size()
@@ -118,12 +115,9 @@ class _Tracer(Tracer):
     def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
         writer = self.backend
         results = writer.statement(f"{writer.constant(hook.__call__)}({writer.listed(grads)})")
+        form = "ops.cast({0}[{1}], mindspore.{2.dtype}).reshape({2.name}.shape)"
         return [
-            writer.emit(
-                f"ops.cast({results}[{place}], mindspore.{grad.dtype}).reshape({grad.name}.shape)",
-                grad.dtype,
-                grad.shape,
-            )
+            writer.emit(form.format(results, place, grad), grad.dtype, grad.shape)
             for place, grad in enumerate(grads)
         ]
 
@@ -200,15 +194,12 @@ class Writer(GraphBackend):
             item = Argument.name
             for kind, index in path:
                 # For `x[i]` the compiler would reuse what it found in another x of the same shapes.
-                getter = (
-                    "list_getitem" if isinstance(kind, mindspore.dtype.List) else "TupleGetItem"
-                )
-                item = f"{self.constant(ops.Primitive(getter), getter)}({item}, {index})"
+                op = "list_getitem" if isinstance(kind, mindspore.dtype.List) else "TupleGetItem"
+                item = f"{self.constant(ops.Primitive(op), op)}({item}, {index})"
             items += f"{item}, "
         zero = self.scalar(0.0, "float32", None).name
-        named = self.statement(
-            f"mindspore.grad(_identity, None, ({items}), return_ids=True)({zero})"
-        )
+        call = f"mindspore.grad(_identity, None, ({items}), return_ids=True)({zero})"
+        named = self.statement(call)
         return [self.emit(f"{named}[{place}][0]", "str", ()) for place in range(len(weights))]
 
     def statement(self, expression: str) -> str:
@@ -237,7 +228,7 @@ class Writer(GraphBackend):
         return mindspore.get_context("device_target").lower()
 
     def widest_dtype(self, like: Any) -> str:
-        return "float32" if self.device(like).startswith("ascend") else "float64"
+        return self.eager.widest_dtype(like)
 
     def is_trainable(self, tensor: Any) -> bool:
         return self.eager.is_trainable(tensor)

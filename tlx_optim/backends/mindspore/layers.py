@@ -1,14 +1,21 @@
 """What MindSpore's cells hold, and in which axis order, for both `nn` and `mint.nn`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 from mindspore import Parameter, mint, nn
 
 from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, Role
+from tlx_optim.model.description import (
+    AFFINE,
+    BIAS,
+    MEAN,
+    RUNNING,
+    VARIANCE,
+    WEIGHT,
+    KnownLayer,
+    Role,
+)
 
 
 def _types(module: Any, names: str) -> tuple[type, ...]:
@@ -20,15 +27,10 @@ def _either(classic: str, newer: str = "") -> tuple[type, ...]:
     return _types(nn, classic) + _types(mint.nn, newer or classic)
 
 
-_AFFINE = {"weight": WEIGHT, "bias": BIAS, "gamma": WEIGHT, "beta": BIAS}
-_STATISTICS = {
-    "moving_mean": MEAN,
-    "moving_variance": VARIANCE,
-    "running_mean": MEAN,
-    "running_var": VARIANCE,
-    "num_batches_tracked": BATCHES,
-}
-_BATCH_NORMS = "BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm"
+_NORM = AFFINE | {"gamma": WEIGHT, "beta": BIAS}
+_STATISTICS = {"moving_mean": MEAN, "moving_variance": VARIANCE} | RUNNING
+_BATCH_NORMS = _either("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
+_TRANSPOSED = _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTranspose2d")
 
 
 class MindSporeModels(Models):
@@ -36,17 +38,11 @@ class MindSporeModels(Models):
     known_layers = [
         (_either("Dense", "Linear"), KnownLayer("dense")),
         (_either("Conv1d Conv2d Conv3d"), KnownLayer("conv")),
-        (
-            _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTranspose2d"),
-            KnownLayer("conv_transpose"),
-        ),
-        (
-            _either("Embedding"),
-            KnownLayer("embedding", {"embedding_table": WEIGHT, "weight": WEIGHT}),
-        ),
-        (_either(_BATCH_NORMS), KnownLayer("batch_norm", _AFFINE | _STATISTICS)),
-        (_either("LayerNorm"), KnownLayer("layer_norm", _AFFINE)),
-        (_either("GroupNorm"), KnownLayer("group_norm", _AFFINE)),
+        (_TRANSPOSED, KnownLayer("conv_transpose")),
+        (_either("Embedding"), KnownLayer("embedding", AFFINE | {"embedding_table": WEIGHT})),
+        (_BATCH_NORMS, KnownLayer("batch_norm", _NORM | _STATISTICS)),
+        (_either("LayerNorm"), KnownLayer("layer_norm", _NORM)),
+        (_either("GroupNorm"), KnownLayer("group_norm", _NORM)),
     ]
 
     def children(self, layer: Any) -> Iterator[tuple[str, Any]]:

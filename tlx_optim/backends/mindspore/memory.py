@@ -1,20 +1,15 @@
 """Where MindSpore's tensors lie, and whether they have moved."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import mindspore
 from mindspore import Parameter, mint
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
 from tlx_optim.backends.mindspore import private
-from tlx_optim.backends.parts import (
-    Memory,
-    attributes,
-)
+from tlx_optim.backends.parts import Memory, attributes
 
 
 class MindSporeMemory(Memory):
@@ -25,17 +20,15 @@ class MindSporeMemory(Memory):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if not isinstance(tensor, Parameter):
             return "is a plain Tensor, not a Parameter"
-        return (
-            None if tensor.is_contiguous() else strides.self_overlap(tensor.shape, tensor.stride())
-        )
+        plain = tensor.is_contiguous()
+        return None if plain else strides.self_overlap(tensor.shape, tensor.stride())
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         # Tensors move to an accelerator lazily, so a gradient need not be there yet.
-        return (
-            super().gradient_fault(grad, weight) if self.backend.device(weight) == "cpu" else None
-        )
+        on_cpu = self.backend.device(weight) == "cpu"
+        return super().gradient_fault(grad, weight) if on_cpu else None
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         return (
             attributes(weights, "shape", "dtype", "requires_grad"),
             attributes(grads, "shape", "dtype", "device"),
@@ -60,7 +53,7 @@ class MindSporeMemory(Memory):
     def thread_count(self) -> int:
         return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
 
-    def mark_written(self, weights: Sequence[Weight]) -> None:
+    def mark_written(self, weights: Weights) -> None:
         if self.written is not None:
             self.written.update(zip(map(id, weights), weights))
 

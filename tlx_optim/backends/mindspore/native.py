@@ -1,7 +1,5 @@
 """MindSpore's optimizer primitives."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
@@ -66,9 +64,7 @@ class ApplyOps(NativeOps):
     def _started(self) -> list[Tensor]:
         """SGD takes a flag for each element, where 0 says that this is not its first step."""
         shapes = {weight.shape: weight for weight in self.weights}
-        flags = {
-            shape: self.backend.full_like(like, 0.0, "float32") for shape, like in shapes.items()
-        }
+        flags = {key: self.backend.full_like(like, 0.0, "float32") for key, like in shapes.items()}
         return [flags[weight.shape] for weight in self.weights]
 
     def _each(self, op: Any, grads: list[Tensor], *numbers: float) -> None:

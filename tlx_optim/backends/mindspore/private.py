@@ -1,15 +1,15 @@
 """The parts of MindSpore that we need and that it does not make public."""
 
-from __future__ import annotations
-
 import dis
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
 
 import mindspore
+
+from tlx_optim.aliases import Weights
 
 try:
     from mindspore._c_expression import run_backward
@@ -99,12 +99,8 @@ def was_recorded(loss: Any) -> bool:
     return loss._grad_node is not None
 
 
-def backward(loss: Any, weights: Sequence[Any], seed: Any, *, keep_graph: bool) -> list[Any]:
+def backward(loss: Any, weights: Weights, seed: Any, *, keep_graph: bool) -> list[Any]:
     """Unlike `value_and_grad`, this takes a loss already computed and gives None where unused."""
-    seeds = None if seed is None else (seed,)
+    arguments = (loss,), None if seed is None else (seed,), keep_graph, False, tuple(weights), True
     with recording():
-        return list(
-            run_backward(
-                (loss,), seeds, keep_graph, False, tuple(weights), True, accumulate_grad=False
-            )
-        )
+        return list(run_backward(*arguments, accumulate_grad=False))

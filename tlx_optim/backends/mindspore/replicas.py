@@ -1,7 +1,5 @@
 """Data parallelism. MindSpore's backward pass reduces nothing, so the optimizer does."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Sequence
@@ -12,7 +10,7 @@ import numpy as np
 from mindspore import ops
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 
-from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.aliases import Gradient, Weights
 from tlx_optim.backends.parts import Replicas
 
 
@@ -25,7 +23,7 @@ class MindSporeReplicas(Replicas):
         target = mindspore.get_context("device_target").lower()
         return [] if target == "cpu" else [target]
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         if not _in_group():
             return grads
         mode = mindspore.get_auto_parallel_context("parallel_mode")
@@ -46,7 +44,7 @@ class MindSporeReplicas(Replicas):
         if _in_group():
             self._from_every_rank([0])
 
-    def _all_reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def _all_reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         """One collective for all. In float32, as in MindSpore's own reducer: it has no wider."""
         self._check_agreement(weights)
         sizes = {place: math.prod(grad.shape) for place, grad in enumerate(grads)}
@@ -63,7 +61,7 @@ class MindSporeReplicas(Replicas):
             for place, grad in enumerate(grads)
         ]
 
-    def _check_agreement(self, weights: Sequence[Weight]) -> None:
+    def _check_agreement(self, weights: Weights) -> None:
         """Else the all-reduce would hang, or add the gradient of one weight to another's."""
         digest = zlib.crc32(repr([(weight.name, weight.shape) for weight in weights]).encode())
         digests = self._from_every_rank(divmod(digest, 1 << 16))

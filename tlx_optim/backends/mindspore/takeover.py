@@ -1,9 +1,6 @@
 """Read an optimizer of mindspore.nn."""
 
-from __future__ import annotations
-
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import mindspore
@@ -11,6 +8,7 @@ from mindspore import Tensor, nn
 from mindspore.nn.optim.optimizer import _ConvertToCell
 
 import tlx_optim as ours
+from tlx_optim.aliases import Weights
 from tlx_optim.interop.takeover import (
     Counterpart,
     PerUpdate,
@@ -22,68 +20,41 @@ from tlx_optim.interop.takeover import (
 )
 from tlx_optim.step.settings import LearningRate
 
-_BETAS = {"beta_1": "beta1", "beta_2": "beta2", "eps": "eps"}
-_MOMENTS = {"mean": "moments1", "mean_square": "moments2"}
+_BETAS, _MOMENTS = "beta_1=beta1 beta_2=beta2 eps", "mean=moments1 mean_square=moments2"
+_ADADELTA = "rho eps=epsilon", "mean_square=accum mean_square_delta=accum_update"
+_RMSPROP = "rho=decay momentum eps=epsilon centered", "mean_square=ms mean=mg momentum=moment"
+_ADAM = f"{_BETAS} amsgrad=use_amsgrad", "mean=moment1 mean_square=moment2 max_mean_square=vhat"
+_FTRL = "lr_power l1_regularization_strength=l1 l2_regularization_strength=l2"
 _COUNTERPARTS = {
-    nn.SGD: Counterpart(
-        ours.SGD,
-        {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
-        {"momentum": "accum"},
-    ),
-    nn.Momentum: Counterpart(
-        ours.Momentum, {"momentum": "momentum", "nesterov": "use_nesterov"}, {"momentum": "moments"}
-    ),
-    nn.Adagrad: Counterpart(ours.Adagrad, {}, {"accumulator": "accum"}),
-    nn.Adadelta: Counterpart(
-        ours.Adadelta,
-        {"rho": "rho", "eps": "epsilon"},
-        {"mean_square": "accum", "mean_square_delta": "accum_update"},
-    ),
-    nn.RMSProp: Counterpart(
-        ours.RMSprop,
-        {"rho": "decay", "momentum": "momentum", "eps": "epsilon", "centered": "centered"},
-        {"mean_square": "ms", "mean": "mg", "momentum": "moment"},
-    ),
-    nn.Adam: Counterpart(
-        ours.Adam,
-        _BETAS | {"amsgrad": "use_amsgrad"},
-        {"mean": "moment1", "mean_square": "moment2", "max_mean_square": "vhat"},
-    ),
+    nn.SGD: Counterpart(ours.SGD, "momentum dampening nesterov", "momentum=accum"),
+    nn.Momentum: Counterpart(ours.Momentum, "momentum nesterov=use_nesterov", "momentum=moments"),
+    nn.Adagrad: Counterpart(ours.Adagrad, "", "accumulator=accum"),
+    nn.Adadelta: Counterpart(ours.Adadelta, *_ADADELTA),
+    nn.RMSProp: Counterpart(ours.RMSprop, *_RMSPROP),
+    nn.Adam: Counterpart(ours.Adam, *_ADAM),
     nn.AdamWeightDecay: Counterpart(ours.AdamW, _BETAS, _MOMENTS),
-    nn.AdaMax: Counterpart(ours.Adamax, _BETAS, {"mean": "moment1", "peak": "moment2"}),
+    nn.AdaMax: Counterpart(ours.Adamax, _BETAS, "mean=moment1 peak=moment2"),
     nn.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
-    nn.FTRL: Counterpart(
-        ours.Ftrl,
-        {
-            "lr_power": "lr_power",
-            "l1_regularization_strength": "l1",
-            "l2_regularization_strength": "l2",
-        },
-        {"accumulator": "moments", "linear": "linear"},
-    ),
+    nn.FTRL: Counterpart(ours.Ftrl, _FTRL, "accumulator=moments linear"),
 }
 #: It is not an argument: the kernel has it built in.
 _ADAGRAD_EPS = 1e-8
 
 
-def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+def read(optimizer: Any, model_weights: Weights) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     arguments = getattr(optimizer, "init_args", {})
-    refuse(
-        optimizer,
-        {
-            "loss_scale": optimizer.loss_scale != 1,
-            "grad_centralization": any(getattr(optimizer, "grad_centralization_flags", ())),
-            "a schedule as weight_decay": optimizer.dynamic_weight_decay,
-            "enable_parallel_optimizer": optimizer.use_parallel,
-            "use_nesterov": isinstance(optimizer, nn.Adam) and optimizer.use_nesterov,
-            "use_lazy": arguments.get("kwargs", {}).get("use_lazy"),
-            "update_slots=False": not arguments.get("update_slots", True),
-        },
-    )
-    shared = {
-        name: _plain(getattr(optimizer, key)) for name, key in counterpart.hyperparameters.items()
+    unsupported = {
+        "loss_scale": optimizer.loss_scale != 1,
+        "grad_centralization": any(getattr(optimizer, "grad_centralization_flags", ())),
+        "a schedule as weight_decay": optimizer.dynamic_weight_decay,
+        "enable_parallel_optimizer": optimizer.use_parallel,
+        "use_nesterov": isinstance(optimizer, nn.Adam) and optimizer.use_nesterov,
+        "use_lazy": arguments.get("kwargs", {}).get("use_lazy"),
+        "update_slots=False": not arguments.get("update_slots", True),
     }
+    refuse(optimizer, unsupported)
+    shared = {k: _plain(getattr(optimizer, v)) for k, v in counterpart.hyperparameters.items()}
     if counterpart.kind is ours.Adagrad:
         shared |= {"initial_accumulator_value": arguments["accum"], "eps": _ADAGRAD_EPS}
     if counterpart.kind is ours.Ftrl:
@@ -91,19 +62,12 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
     shared["convention"] = "mindspore"
     _warn_of_kernel_faults(optimizer)
     count = int(optimizer.global_step.asnumpy()[0])
-    slots = {
-        k: getattr(optimizer, v) for k, v in counterpart.slots.items() if hasattr(optimizer, v)
-    }
-    weights = [
-        TakenWeight(
-            weight,
-            shared | {"weight_decay": _weight_decay(optimizer, place)},
-            lr,
-            count,
-            {name: each[place] for name, each in slots.items()},
-        )
-        for place, (weight, lr) in enumerate(zip(optimizer.parameters, _rates(optimizer)))
-    ]
+    kept = {name: key for name, key in counterpart.slots.items() if hasattr(optimizer, key)}
+    weights = []
+    for place, (weight, lr) in enumerate(zip(optimizer.parameters, _rates(optimizer))):
+        values = shared | {"weight_decay": _weight_decay(optimizer, place)}
+        slots = {name: getattr(optimizer, key)[place] for name, key in kept.items()}
+        weights.append(TakenWeight(weight, values, lr, count, slots))
     return Takeover(counterpart.kind, weights)
 
 

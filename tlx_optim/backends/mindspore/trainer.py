@@ -1,7 +1,5 @@
 """Our optimizer as a `mindspore.nn.Optimizer`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

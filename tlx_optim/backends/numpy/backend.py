@@ -1,14 +1,12 @@
 """NumPy arrays as weights."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Memory
@@ -23,7 +21,7 @@ class NumPyMemory(Memory):
             return "is read-only"
         return strides.self_overlap(tensor.shape, tensor.strides, tensor.itemsize)
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         layouts = [(each.shape, each.dtype, each.strides) for each in (*weights, *grads)]
         return layouts, self.addresses(weights), [each.flags.writeable for each in weights]
 

@@ -1,14 +1,12 @@
 """Gradients of a Paddle loss."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.paddle.replicas import in_group
 from tlx_optim.backends.parts import SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
@@ -19,11 +17,7 @@ class PaddleAutodiff(Autodiff):
         return paddle.enable_grad()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
@@ -37,7 +31,7 @@ class PaddleAutodiff(Autodiff):
         refuse_reentrant(grads, scaled.grad_fn, lambda node: node.next_functions, "Recompute")
         return value, self.added_to(totals, grads)
 
-    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+    def has_grad_attributes(self, weights: Weights) -> bool:
         grads = [grad for each in weights if (grad := each._grad_ivar()) is not None]
         return any(
             grad.is_selected_rows() or bool(grad.astype("bool").any())
@@ -54,7 +48,7 @@ class PaddleAutodiff(Autodiff):
         return super().unscale(grad, scale, dtype)
 
     def edit_grad_attributes(
-        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
+        self, hook: Callable[[], None], weights: Weights, grads: Grads
     ) -> list[Any]:
         def set_all(values: Sequence[Any]) -> None:
             for weight, value in zip(weights, values):
@@ -75,9 +69,7 @@ class PaddleAutodiff(Autodiff):
             set_all(saved)
 
 
-def _backward_in_group(
-    autodiff: Autodiff, loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient]
-) -> list[Any]:
+def _backward_in_group(autodiff: Autodiff, loss: Any, weights: Weights, totals: Grads) -> list[Any]:
     """Through `.grad`, since DataParallel does not see `paddle.grad`.
 
     The totals go in first, so that what was summed under `no_sync` is averaged with the rest.
@@ -110,7 +102,7 @@ def _backward_in_group(
     return autodiff.added_to(sparse, grads)
 
 
-def _take_grads(weights: Sequence[Weight]) -> list[Any]:
+def _take_grads(weights: Weights) -> list[Any]:
     # Copies: clearing empties every alias, and the reducer uses its buffers again.
     with paddle.no_grad():
         grads = [None if each.grad is None else paddle.scale(each.grad) for each in weights]
@@ -119,7 +111,7 @@ def _take_grads(weights: Sequence[Weight]) -> list[Any]:
     return grads
 
 
-def _put_grads(weights: Sequence[Weight], grads: Sequence[Gradient]) -> None:
+def _put_grads(weights: Weights, grads: Grads) -> None:
     for weight, grad in zip(weights, grads):
         if grad is not None:
             weight.grad = grad

@@ -1,7 +1,5 @@
 """Paddle tensors as weights."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -58,9 +56,8 @@ class PaddleBackend(Backend):
         return np.asarray(widened.numpy(), order="C")
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
-        return paddle.to_tensor(
-            np.asarray(array, order="C"), place=None if like is None else like.place
-        )
+        place = None if like is None else like.place
+        return paddle.to_tensor(np.asarray(array, order="C"), place=place)
 
     def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
         weight = self.cast(self.from_numpy(array), dtype or array.dtype.name)

@@ -1,37 +1,37 @@
 """The operations of a program that `to_static(full_graph=True)` is building."""
 
-from __future__ import annotations
-
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import numpy as np
 import paddle
+from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
-from tlx_optim.backends.parts import (
-    Autodiff,
-    Memory,
-    Tracer,
-)
+from tlx_optim.backends.parts import Autodiff, Memory, Tracer
 from tlx_optim.backends.tensors import math_of
 
 T = TypeVar("T")
 
 _serial_numbers = itertools.count()
+#: Programs, each with a check for when it is complete.
+_final_checks: list[tuple[Any, Callable[[], None]]] = []
 
 
 class PaddleTracer(Tracer):
     def trace(self) -> Hashable | None:
-        return compiled.current_program()
+        program = paddle.static.default_main_program() if compiled.is_tracing() else None
+        while _final_checks and _final_checks[0][0] is not program:
+            _final_checks.pop(0)[1]()
+        return None if program is None else id(program)
 
     def graph_ops(self) -> Backend:
         return ProgramOps(self.backend) if compiled.is_tracing() else self.backend
@@ -46,10 +46,17 @@ class PaddleTracer(Tracer):
         return weight
 
     def eagerly(self, action: Callable[[], T]) -> T:
-        return compiled.eagerly(action)
+        waiting = _final_checks[:]
+        _final_checks.clear()
+        try:
+            with to_static_mode_guard(False), paddle.base.dygraph.guard():
+                return action()
+        finally:
+            _final_checks[:] = waiting
 
     def at_trace_end(self, check: Callable[[], None]) -> None:
-        compiled.at_trace_end(check)
+        # Paddle does not tell when a program is complete, so the optimizer's next call finds out.
+        _final_checks.append((paddle.static.default_main_program(), check))
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         # A program finds tensors by name, and Paddle's own names start again inside `eagerly`.
@@ -60,22 +67,15 @@ class PaddleTracer(Tracer):
 
 class _ProgramAutodiff(Autodiff):
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         refuse_gradients_in_graph()
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             if value.stop_gradient:
                 return value, [None] * len(weights)
-            scaled = (
-                value
-                if scale is None
-                else value * self.backend.cast(scale, self.backend.dtype(value))
-            )
+            dtype = self.backend.dtype(value)
+            scaled = value if scale is None else value * self.backend.cast(scale, dtype)
             grads = paddle.static.gradients(scaled, list(map(self.backend.read, weights)))
         return value, self.added_to(totals, grads)
 

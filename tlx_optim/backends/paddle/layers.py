@@ -1,7 +1,5 @@
 """What Paddle's layers hold, and in which axis order."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,20 +1,14 @@
 """How Paddle's tensors are stored: in a block of memory, or as selected rows."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
-from tlx_optim.backends.parts import (
-    Memory,
-    Rows,
-    Sparse,
-)
+from tlx_optim.backends.parts import Memory, Rows, Sparse
 
 _HAS_DEVICES = (
     paddle.is_compiled_with_cuda()
@@ -43,7 +37,7 @@ class PaddleMemory(Memory):
             return "has been cleared"
         return super().gradient_fault(grad, weight)
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         return (
             [(w.data_ptr(), w.shape, w.dtype, w.stop_gradient, w.is_contiguous()) for w in weights],
             # A gradient that is cleared keeps its shape, and the rows of a sparse one may vary.
@@ -78,7 +72,7 @@ class PaddleMemory(Memory):
         steps = [step * item for step in tensor.strides]
         return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
 
-    def mark_written(self, weights: Sequence[Weight]) -> None:
+    def mark_written(self, weights: Weights) -> None:
         for weight in weights:
             weight._bump_inplace_version()
 
@@ -93,9 +87,8 @@ class PaddleSparse(Sparse):
     def rows(self, grad: Gradient) -> Rows:
         indices, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
         values = grad._get_tensor_from_selected_rows()
-        return Rows(
-            self.backend.from_numpy(indices, values), self._summed(values, places, len(indices))
-        )
+        summed = self._summed(values, places, len(indices))
+        return Rows(self.backend.from_numpy(indices, values), summed)
 
     def densify(self, grad: Gradient, weight: Weight) -> Any:
         values = grad._get_tensor_from_selected_rows()

@@ -1,7 +1,5 @@
 """Paddle's optimizer kernels. Those that take lists are one call for all the weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -53,10 +51,9 @@ class PaddleOps(NativeOps):
             for row in rows:
                 _C_ops.adadelta_(*row, rate, None, k["rho"], k["eps"], False)
         elif self.kernel == "adamax":
+            numbers = self._zero_power, None, k["beta_1"], 1.0, 0.0, False
             for weight, grad, *slots in rows:
-                _C_ops.adamax_(
-                    weight, grad, rate, *slots, self._zero_power, None, k["beta_1"], 1.0, 0.0, False
-                )
+                _C_ops.adamax_(weight, grad, rate, *slots, *numbers)
         elif self.kernel in ("adam", "amsgrad"):
             self._adam(grads, rate, k)
         else:
@@ -72,9 +69,8 @@ class PaddleOps(NativeOps):
         peaks = self.slots[2] if amsgrad else None
         numbers = k["beta_1"], k["beta_2"], k["eps"]
         if k.get("shrink"):
-            for weight, grad, *slots in zip(
-                self.weights, grads, means, squares, peaks or [None] * count
-            ):
+            rows = zip(self.weights, grads, means, squares, peaks or [None] * count)
+            for weight, grad, *slots in rows:
                 _C_ops.adamw_(
                     weight, grad, rate, *slots, power, power, None, None, *numbers, 1.0,
                     k["shrink"] / k["lr"], True, False, 1000, False, True, amsgrad,

@@ -1,14 +1,11 @@
 """Data parallelism. `paddle.DataParallel` averages the gradients itself, in the backward pass."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
 import paddle
 import paddle.distributed as dist
 
-from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.aliases import Gradient, Weight, Weights
 from tlx_optim.backends.parts import Replicas
 
 
@@ -33,7 +30,7 @@ class PaddleReplicas(Replicas):
     def accelerators(self) -> list[str]:
         return [f"gpu:{index}" for index in range(paddle.device.cuda.device_count())]
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         if in_group() and any(map(_is_split, weights)):
             raise ValueError(
                 "a weight is split across ranks, by fleet or by auto parallel. On Paddle, "

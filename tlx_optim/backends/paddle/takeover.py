@@ -1,7 +1,5 @@
 """Read an optimizer of paddle.optimizer."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections import defaultdict
@@ -13,47 +11,30 @@ from paddle import nn, regularizer
 from paddle import optimizer as optim
 
 import tlx_optim as ours
+from tlx_optim.aliases import Weights
 from tlx_optim.interop.takeover import Counterpart, TakenWeight, Takeover, counterpart_of, refuse
 from tlx_optim.ir.programs import RESIDUAL
 
-_EPS = {"eps": "epsilon"}
-_BETAS = _EPS | {"beta_1": "beta1", "beta_2": "beta2"}
-_MOMENTS = {"mean": "moment1", "mean_square": "moment2"}
-_ADAM = _BETAS | {"amsgrad": "amsgrad"}, _MOMENTS | {"max_mean_square": "moment2_max"}
+_BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
+_ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=moment2_max"
+_ADAGRAD = "eps=epsilon initial_accumulator_value", "accumulator=moment"
+_ADADELTA = "eps=epsilon rho", "mean_square=_avg_squared_grad mean_square_delta=_avg_squared_update"
+_RMSPROP = "eps=epsilon rho momentum centered", "mean_square mean=mean_grad momentum"
+_MOMENTUM = "momentum nesterov=use_nesterov", "momentum=velocity"
 _COUNTERPARTS = {
-    optim.SGD: Counterpart(ours.SGD, {}, {}),
-    optim.Momentum: Counterpart(
-        ours.Momentum,
-        {"momentum": "momentum", "nesterov": "use_nesterov"},
-        {"momentum": "velocity"},
-    ),
-    optim.Adagrad: Counterpart(
-        ours.Adagrad,
-        _EPS | {"initial_accumulator_value": "initial_accumulator_value"},
-        {"accumulator": "moment"},
-    ),
-    optim.Adadelta: Counterpart(
-        ours.Adadelta,
-        _EPS | {"rho": "rho"},
-        {"mean_square": "_avg_squared_grad", "mean_square_delta": "_avg_squared_update"},
-    ),
-    optim.RMSProp: Counterpart(
-        ours.RMSprop,
-        _EPS | {"rho": "rho", "momentum": "momentum", "centered": "centered"},
-        {"mean_square": "mean_square", "mean": "mean_grad", "momentum": "momentum"},
-    ),
+    optim.SGD: Counterpart(ours.SGD),
+    optim.Momentum: Counterpart(ours.Momentum, *_MOMENTUM),
+    optim.Adagrad: Counterpart(ours.Adagrad, *_ADAGRAD),
+    optim.Adadelta: Counterpart(ours.Adadelta, *_ADADELTA),
+    optim.RMSProp: Counterpart(ours.RMSprop, *_RMSPROP),
     optim.Adam: Counterpart(ours.Adam, *_ADAM),
     optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
-    optim.Adamax: Counterpart(ours.Adamax, _BETAS, {"mean": "moment", "peak": "inf_norm"}),
+    optim.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=moment peak=inf_norm"),
     optim.NAdam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
     optim.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
-_POWERS = (
-    ("beta2_pow_acc", "beta_2", 1),
-    ("beta1_pow_acc", "beta_1", 1),
-    ("beta2_pow", "beta_2", 0),
-)
+_POWERS = ("beta2_pow_acc", "beta_2", 1), ("beta1_pow_acc", "beta_1", 1), ("beta2_pow", "beta_2", 0)
 
 
 class _Group:
@@ -71,7 +52,7 @@ class _Group:
         return getattr(optimizer, f"_{key}", getattr(optimizer, key, default))
 
 
-def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+def read(optimizer: Any, model_weights: Weights) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     if not optimizer._param_groups:
         raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")
@@ -86,30 +67,21 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
             slots = {name: own[key] for name, key in counterpart.slots.items() if key in own}
             if (master := optimizer._master_weights.get(weight.name)) is not None:
                 slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
-            weights.append(
-                TakenWeight(
-                    weight,
-                    shared | {"weight_decay": _weight_decay(optimizer, group, weight)},
-                    optimizer._learning_rate,
-                    _count(own, shared),
-                    slots,
-                    float(getattr(weight, "optimize_attr", {}).get("learning_rate", 1.0)),
-                    index,
-                )
-            )
+            values = shared | {"weight_decay": _weight_decay(optimizer, group, weight)}
+            lr, count = optimizer._learning_rate, _count(own, shared)
+            scale = float(getattr(weight, "optimize_attr", {}).get("learning_rate", 1.0))
+            weights.append(TakenWeight(weight, values, lr, count, slots, scale, index))
     return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
 
 
 def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:
-    refuse(
-        optimizer,
-        {
-            "lazy_mode": group.get("lazy_mode"),
-            "lr_ratio": group.get("lr_ratio"),
-            "rescale_grad": group.get("rescale_grad", 1) != 1,
-            "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
-        },
-    )
+    unsupported = {
+        "lazy_mode": group.get("lazy_mode"),
+        "lr_ratio": group.get("lr_ratio"),
+        "rescale_grad": group.get("rescale_grad", 1) != 1,
+        "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
+    }
+    refuse(optimizer, unsupported)
     found = {name: group.get(key) for name, key in counterpart.hyperparameters.items()}
     found = {k: v if isinstance(v, bool) else float(v) for k, v in found.items()}
     # With always_adapt, Paddle's Lamb is the usual one.
@@ -135,7 +107,7 @@ def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
     return float(penalty._coeff)
 
 
-def _accumulators(optimizer: Any, weights: Sequence[Any]) -> dict[str, dict[str, Any]]:
+def _accumulators(optimizer: Any, weights: Weights) -> dict[str, dict[str, Any]]:
     """Each weight's slots, by the weight's name and then by Paddle's name for the slot."""
     owners = {weight.name: weight.name for weight in weights}
     owners |= {master.name: name for name, master in optimizer._master_weights.items()}
@@ -171,15 +143,13 @@ def _clip(optimizer: Any, groups: Sequence[_Group]) -> ours.GradClip | None:
         for group in groups
         for weight in group.weights
     )
-    refuse(
-        optimizer,
-        {
-            "a grad_clip that differs between groups": others,
-            "need_clip=False": clip and spared,
-            "a ClipGradByGlobalNorm that measures each group on its own": len(groups) > 1
-            and isinstance(clip, ours.ClipByGlobalNorm),
-        },
-    )
+    unsupported = {
+        "a grad_clip that differs between groups": others,
+        "need_clip=False": clip and spared,
+        "a ClipGradByGlobalNorm that measures each group on its own": len(groups) > 1
+        and isinstance(clip, ours.ClipByGlobalNorm),
+    }
+    refuse(optimizer, unsupported)
     return clip
 
 

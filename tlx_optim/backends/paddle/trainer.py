@@ -1,16 +1,14 @@
 """Our optimizer as a `paddle.optimizer.Optimizer`."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from tlx_optim.interop.trainer import Driver, to_native_step
+from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
 
-_OURS, _SCHEDULER = "tlx_optim", "LR_Scheduler"
+_SCHEDULER = "LR_Scheduler"
 
 
 class PaddleOptimizer(paddle.optimizer.Optimizer):
@@ -48,9 +46,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
     ) -> tuple[None, list[tuple[Any, Any]]]:
         """Apply the gradients that `loss.backward()` has left, as Paddle's optimizers do."""
         if any(each is not None for each in (startup_program, parameters, no_grad_set)):
-            raise ValueError(
-                "minimize() takes only the loss: the weights are the optimizer's params"
-            )
+            raise ValueError("minimize() takes only the loss: params= gives the weights")
         self.step()
         pairs = [(weight, weight._grad_ivar()) for weight in self._driver.weights()]
         return None, [pair for pair in pairs if pair[1] is not None]
@@ -61,18 +57,13 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
                 weight.clear_gradient(set_to_zero)
 
     def state_dict(self) -> dict[str, Any]:
-        state = {_OURS: self._driver.optimizer.state_dict()}
+        state = {OWN_STATE: self._driver.optimizer.state_dict()}
         if isinstance(self._learning_rate, LRScheduler):
             state[_SCHEDULER] = self._learning_rate.state_dict()
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if _OURS not in state_dict:
-            raise ValueError(
-                "this is not the state of an optimizer from to_native. To go on from a Paddle "
-                "optimizer's state, load it into that one and pass that to tlx_optim.from_native."
-            )
-        commit = self._driver.optimizer._prepare_load(state_dict[_OURS], None)
+        commit = self._driver.optimizer._prepare_load(own_state(state_dict, "Paddle"), None)
         if isinstance(self._learning_rate, LRScheduler):
             if _SCHEDULER not in state_dict:
                 raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")

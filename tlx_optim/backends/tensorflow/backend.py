@@ -1,8 +1,6 @@
 """TensorFlow variables as weights."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -10,14 +8,9 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.ops import add_exit_callback_to_default_func_graph
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import (
-    Memory,
-    Rows,
-    Sparse,
-    Tracer,
-)
+from tlx_optim.backends.parts import Memory, Rows, Sparse, Tracer
 from tlx_optim.backends.tensorflow import replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
 from tlx_optim.backends.tensorflow.layers import TensorFlowModels
@@ -39,7 +32,7 @@ class TensorFlowMemory(Memory):
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         return None
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         # A variable keeps its shape, dtype and device, and stays trainable or not.
         return [
             (self.backend.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
@@ -88,6 +81,7 @@ class TensorFlowTracer(Tracer):
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
+    unwrap = staticmethod(unwrap_keras)
     _parts = (
         TensorFlowAutodiff, TensorFlowKernels, TensorFlowMemory, TensorFlowModels, TensorFlowNorms,
         replicas.TensorFlowReplicas, TensorFlowSparse, TensorFlowTracer,
@@ -101,9 +95,6 @@ class TensorFlowBackend(Backend):
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, tf.Tensor | tf.Variable | tf.IndexedSlices)
-
-    def unwrap(self, tensor: Tensor) -> Any:
-        return unwrap_keras(tensor)
 
     def dtype(self, tensor: Tensor) -> str:
         return tensor.dtype.name
@@ -121,9 +112,8 @@ class TensorFlowBackend(Backend):
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         value = tf.convert_to_tensor(tensor)
-        return np.asarray(
-            (self.cast(value, "float32") if value.dtype == tf.bfloat16 else value).numpy()
-        )
+        widened = self.cast(value, "float32") if value.dtype == tf.bfloat16 else value
+        return np.asarray(widened.numpy())
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
         return tf.constant(np.asarray(array))
@@ -137,16 +127,14 @@ class TensorFlowBackend(Backend):
     def read(self, tensor: Tensor) -> Any:
         return tf.convert_to_tensor(tensor)
 
-    def copy(self, tensor: Tensor) -> Any:
-        return tf.convert_to_tensor(tensor)
+    copy = read  # A tensor never changes.
 
     def assign(self, target: Tensor, value: Any) -> None:
         target.assign(value, read_value=False)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        return replicas.single_variable(
-            lambda: tf.fill(weight.shape, tf.constant(value, dtype)), weight
-        )
+        number = tf.constant(value, dtype)
+        return replicas.single_variable(lambda: tf.fill(weight.shape, number), weight)
 
     def round_to(self, tensor: Tensor, dtype: str) -> Any:
         # XLA drops a cast that is cast straight back. It cannot see through the bits.

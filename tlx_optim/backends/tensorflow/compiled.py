@@ -1,7 +1,5 @@
 """`tf.function` runs the optimizer's Python once, to build a graph."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

@@ -3,8 +3,6 @@
 What is traced for a single weight depends on its shape alone, so new sets of weights trace nothing.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.tensorflow.native import ResourceOps
@@ -82,9 +80,7 @@ class GraphKernel(Kernel):
     def may_fail(self, first_run: bool) -> bool:
         return first_run
 
-    def prepare(
-        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         device = self.weights[0].device
         if not self._lasts:
             with tf.device(device):
@@ -132,9 +128,7 @@ class FunctionKernel(ProgramKernel):
                     by_shape[shape] = self._compiled(weight)
         self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts).tolist()))
 
-    def prepare(
-        self, grads: Sequence[Gradient], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         norm = np.float64(0) if global_norm is None else global_norm
         numbers = [tf.convert_to_tensor([*row, norm], tf.float64) for row in scalars]
 
@@ -155,8 +149,7 @@ class FunctionKernel(ProgramKernel):
 
         zeros = [partial(tf.zeros, like.shape, dtype) for dtype in self.case.input_dtypes]
         weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
-        count = sum(node.op in ("scalar", "wide_scalar") for node in code.nodes)
-        numbers, grad = tf.ones([count + 1], tf.float64), zeros[1]()
+        numbers, grad = tf.ones([code.scalar_count + 1], tf.float64), zeros[1]()
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
         # It is compiled when it is first called, and that must not be after a write.
         _call(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])

@@ -4,8 +4,6 @@ Keras numbers unnamed layers across the whole process ("dense_7"), so those name
 anything. A layer is named by its attribute, else by the name it was given, else by its position.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """TensorFlow's ResourceApply kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +9,7 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.native import NativeOps
 
 _NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}
+_PEAK_AS_IT_IS = {"beta1_power": 0.0, "beta2": 1.0, "epsilon": 0.0}
 #: Each kernel's operation, that operation's names for the slots, and the numbers that never change.
 _KERNELS: dict[str, tuple[str, tuple[str, ...], dict[str, float]]] = {
     "sgd": ("ResourceApplyGradientDescent", (), {}),
@@ -20,11 +19,7 @@ _KERNELS: dict[str, tuple[str, tuple[str, ...], dict[str, float]]] = {
     "adadelta": ("ResourceApplyAdadelta", ("accum", "accum_update"), {}),
     "adam": ("ResourceApplyAdam", ("m", "v"), _NO_CORRECTION),
     "amsgrad": ("ResourceApplyAdamWithAmsgrad", ("m", "v", "vhat"), _NO_CORRECTION),
-    "adamax": (
-        "ResourceApplyAdaMax",
-        ("m", "v"),
-        {"beta1_power": 0.0, "beta2": 1.0, "epsilon": 0.0},
-    ),
+    "adamax": ("ResourceApplyAdaMax", ("m", "v"), _PEAK_AS_IT_IS),
 }
 _SPELLING = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon"}
 

@@ -5,15 +5,13 @@ written to every copy of the weights. So the copies cannot drift apart, and each
 exists once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Tensor, Weight, Weights
 from tlx_optim.backends.parts import Replicas
 
 MIRRORED = "the weight is mirrored by a tf.distribute strategy"
@@ -66,7 +64,7 @@ class TensorFlowReplicas(Replicas):
             )
         return int(tf.get_static_value(context.replica_id_in_sync_group))
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         context = _replica_context()
         if context is None:
             return grads

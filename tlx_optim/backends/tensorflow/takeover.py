@@ -1,14 +1,12 @@
 """Read a Keras optimizer."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import optimizers
 
 import tlx_optim as ours
+from tlx_optim.aliases import Weights
 from tlx_optim.interop.takeover import (
     Counterpart,
     PerUpdate,
@@ -20,46 +18,28 @@ from tlx_optim.interop.takeover import (
 )
 from tlx_optim.step.settings import LearningRate
 
-
-def _same(*names: str) -> dict[str, str]:
-    return {name: name for name in names}
-
-
-_EPS = {"eps": "epsilon"}
-_BETAS = _EPS | _same("beta_1", "beta_2")
-_MOMENTS = {"mean": "_momentums", "mean_square": "_velocities"}
-_ADAM = _BETAS | _same("amsgrad"), _MOMENTS | {"max_mean_square": "_velocity_hats"}
+_BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
+_ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=_velocity_hats"
+_ADAGRAD = "eps=epsilon initial_accumulator_value", "accumulator=_accumulators"
+_ADADELTA_SLOTS = "mean_square=_accumulated_grads mean_square_delta=_accumulated_delta_vars"
+_RMS_SLOTS = "mean_square=_velocities mean=_average_gradients momentum=_momentums"
+_FTRL = """lr_power=learning_rate_power initial_accumulator_value l1_regularization_strength beta
+    l2_regularization_strength l2_shrinkage_regularization_strength"""
 _COUNTERPARTS = {
-    optimizers.SGD: Counterpart(ours.SGD, _same("momentum", "nesterov"), {"momentum": "momentums"}),
-    optimizers.Adagrad: Counterpart(
-        ours.Adagrad, _EPS | _same("initial_accumulator_value"), {"accumulator": "_accumulators"}
-    ),
-    optimizers.Adadelta: Counterpart(
-        ours.Adadelta,
-        _EPS | _same("rho"),
-        {"mean_square": "_accumulated_grads", "mean_square_delta": "_accumulated_delta_vars"},
-    ),
-    optimizers.RMSprop: Counterpart(
-        ours.RMSprop,
-        _EPS | _same("rho", "momentum", "centered"),
-        {"mean_square": "_velocities", "mean": "_average_gradients", "momentum": "_momentums"},
-    ),
+    optimizers.SGD: Counterpart(ours.SGD, "momentum nesterov", "momentum=momentums"),
+    optimizers.Adagrad: Counterpart(ours.Adagrad, *_ADAGRAD),
+    optimizers.Adadelta: Counterpart(ours.Adadelta, "eps=epsilon rho", _ADADELTA_SLOTS),
+    optimizers.RMSprop: Counterpart(ours.RMSprop, "eps=epsilon rho momentum centered", _RMS_SLOTS),
     optimizers.Adam: Counterpart(ours.Adam, *_ADAM),
     optimizers.AdamW: Counterpart(ours.AdamW, *_ADAM),
-    optimizers.Adamax: Counterpart(ours.Adamax, _BETAS, {"mean": "_m", "peak": "_u"}),
+    optimizers.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=_m peak=_u"),
     optimizers.Nadam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
     optimizers.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
-    optimizers.Ftrl: Counterpart(
-        ours.Ftrl,
-        {"lr_power": "learning_rate_power"}
-        | _same("initial_accumulator_value", "l1_regularization_strength", "beta")
-        | _same("l2_regularization_strength", "l2_shrinkage_regularization_strength"),
-        {"accumulator": "_accumulators", "linear": "_linears"},
-    ),
+    optimizers.Ftrl: Counterpart(ours.Ftrl, _FTRL, "accumulator=_accumulators linear=_linears"),
 }
 
 
-def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+def read(optimizer: Any, model_weights: Weights) -> Takeover:
     if isinstance(optimizer, optimizers.LossScaleOptimizer):
         raise TypeError(
             "from_native cannot carry over a LossScaleOptimizer: pass its inner_optimizer, with "
@@ -69,31 +49,19 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
     variables = list(optimizer._trainable_variables) or [w for w in model_weights if w.trainable]
     if not variables:
         raise ValueError("the model has no trainable weights")
-    refuse(
-        optimizer,
-        {
-            "use_ema": optimizer.use_ema,
-            "gradient_accumulation_steps": optimizer.gradient_accumulation_steps,
-            "loss_scale_factor": optimizer.loss_scale_factor,
-            "a weight's constraint": any(each.constraint for each in variables),
-            "a weight's overwrite_with_gradient": any(
-                getattr(each, "overwrite_with_gradient", False) for each in variables
-            ),
-        },
-    )
+    options = ("use_ema", "gradient_accumulation_steps", "loss_scale_factor")
+    used = {name: getattr(optimizer, name) for name in options}
+    for name in ("constraint", "overwrite_with_gradient"):
+        used[f"a weight's {name}"] = any(getattr(each, name, None) for each in variables)
+    refuse(optimizer, used)
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared["convention"] = "keras"
     lr, count = _learning_rate(optimizer), int(keras.ops.convert_to_numpy(optimizer.iterations))
-    weights = [
-        TakenWeight(
-            variable,
-            shared | {"weight_decay": _weight_decay(optimizer, variable)},
-            lr,
-            count,
-            _slots(optimizer, counterpart, place),
-        )
-        for place, variable in enumerate(variables)
-    ]
+    weights = []
+    for place, variable in enumerate(variables):
+        values = shared | {"weight_decay": _weight_decay(optimizer, variable)}
+        slots = _slots(optimizer, counterpart, place)
+        weights.append(TakenWeight(variable, values, lr, count, slots))
     return Takeover(counterpart.kind, weights, _clip(optimizer))
 
 

@@ -1,7 +1,5 @@
 """Gradients, and the tape behind `with opt.record():`."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -9,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.parts import Autodiff
 
 
@@ -61,11 +59,7 @@ class TensorFlowAutodiff(Autodiff):
         return self._recorder.recording()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         variables = list(weights)
         if callable(loss):
@@ -74,14 +68,11 @@ class TensorFlowAutodiff(Autodiff):
                 loss = self.check_loss(loss())
         else:
             tape = self._recorder.tape_for(self.check_loss(loss))
-        seed = (
-            None
-            if scale is None
-            else tf.ones_like(loss) * self.backend.scalar(scale, self.backend.dtype(loss), loss)
-        )
-        return loss, self.added_to(
-            totals, self._recorder.differentiate(tape, loss, variables, seed)
-        )
+        seed = None
+        if scale is not None:
+            seed = tf.ones_like(loss) * self.backend.scalar(scale, self.backend.dtype(loss), loss)
+        grads = self._recorder.differentiate(tape, loss, variables, seed)
+        return loss, self.added_to(totals, grads)
 
     def add_gradients(self, a: Tensor, b: Tensor) -> Any:
         if not (isinstance(a, tf.IndexedSlices) and isinstance(b, tf.IndexedSlices)):

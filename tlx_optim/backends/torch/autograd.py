@@ -4,19 +4,18 @@
 average the gradients.
 """
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from itertools import repeat
 from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.parts import SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import in_group
 
 
@@ -25,11 +24,7 @@ class TorchAutodiff(Autodiff):
         return torch.enable_grad()
 
     def gradients(
-        self,
-        loss: Any,
-        weights: Sequence[Weight],
-        scale: Any = None,
-        totals: Sequence[Gradient] | None = None,
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
@@ -37,12 +32,15 @@ class TorchAutodiff(Autodiff):
         if in_group():
             return value, _backward_in_group(scaled, weights, totals)
         # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
-        return value, _backward(scaled, weights, totals, keep_graph=not callable(loss))
+        keep = not callable(loss)
+        grads = _collect(scaled, weights, totals, inputs=list(weights), retain_graph=keep)
+        refuse_reentrant(grads, scaled.grad_fn, _earlier_nodes, "CheckpointFunction")
+        return value, grads
 
-    def versions(self, totals: Sequence[Gradient]) -> Any:
+    def versions(self, totals: Grads) -> Any:
         return _versions(totals)
 
-    def has_grad_attributes(self, weights: Sequence[Weight]) -> bool:
+    def has_grad_attributes(self, weights: Weights) -> bool:
         grads = [each.grad for each in weights if each.is_leaf and each.grad is not None]
         # Asking a whole DTensor would take a collective.
         grads = [shards.local(grad) if shards.is_sharded(grad) else grad for grad in grads]
@@ -52,15 +50,13 @@ class TorchAutodiff(Autodiff):
         return b + a if a.is_sparse else a + b
 
     def edit_grad_attributes(
-        self, hook: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
+        self, hook: Callable[[], None], weights: Weights, grads: Grads
     ) -> list[Any]:
         copies = [grad.to(weight.dtype, copy=True) for grad, weight in zip(grads, weights)]
         return _with_grad_attributes(hook, weights, copies)
 
 
-def _with_grad_attributes(
-    action: Callable[[], None], weights: Sequence[Weight], grads: Sequence[Gradient]
-) -> list[Any]:
+def _with_grad_attributes(action: Callable[[], None], weights: Weights, grads: Grads) -> list[Any]:
     """What `action` leaves in `.grad` of each weight, when it finds `grads` there."""
     restoring = map(setattr, weights, repeat("grad"), [weight.grad for weight in weights])
     try:
@@ -75,21 +71,11 @@ def _with_grad_attributes(
     return left
 
 
-def _backward(
-    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None, *, keep_graph: bool
-) -> list[Any]:
-    grads = _collect(loss, weights, totals, inputs=list(weights), retain_graph=keep_graph)
-    refuse_reentrant(grads, loss.grad_fn, _earlier_nodes, "CheckpointFunction")
-    return grads
-
-
 def _earlier_nodes(node: Any) -> list[Any]:
     return [each for each, _ in node.next_functions]
 
 
-def _backward_in_group(
-    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None
-) -> list[Any]:
+def _backward_in_group(loss: Any, weights: Weights, totals: Grads | None) -> list[Any]:
     """A whole backward pass, and only one for each forward pass, as DDP and FSDP2 need.
 
     With `inputs=`, DDP would wait for the other weights and average nothing, and FSDP2's weights
@@ -102,7 +88,7 @@ def _backward_in_group(
             raise
         raise RuntimeError(SECOND_PASS) from error
     for weight, grad in zip(weights, grads):
-        if grad is None and _is_freed(weight):
+        if grad is None and is_freed(weight):
             raise ValueError(
                 "one of these weights is a copy that FSDP2 gathered for the forward pass. "
                 "List the model's weights after fully_shard() and before the model is called."
@@ -110,15 +96,7 @@ def _backward_in_group(
     return grads
 
 
-def _is_freed(weight: Weight) -> bool:
-    return (
-        not shards.is_sharded(weight) and weight.numel() and not weight.untyped_storage().nbytes()
-    )
-
-
-def _collect(
-    loss: Any, weights: Sequence[Weight], totals: Sequence[Gradient] | None, **options: Any
-) -> list[Any]:
+def _collect(loss: Any, weights: Weights, totals: Grads | None, **options: Any) -> list[Any]:
     nothing = [None] * len(weights)
     if not loss.requires_grad:
         return nothing
@@ -129,7 +107,7 @@ def _collect(
     return [grad if grad is None or _owns_memory(grad) else grad.clone() for grad in grads]
 
 
-def _versions(grads: Sequence[Gradient]) -> list[Any]:
+def _versions(grads: Grads) -> list[Any]:
     # FSDP2 adds to the shard, which the DTensor's own version does not show.
     return [
         None if grad is None else (id(grad), grad._version, _shard_version(grad)) for grad in grads
@@ -137,11 +115,8 @@ def _versions(grads: Sequence[Gradient]) -> list[Any]:
 
 
 def _shard_version(grad: Gradient) -> int:
-    return (
-        shards.local(grad)._version
-        if type(grad) is not torch.Tensor and shards.is_sharded(grad)
-        else 0
-    )
+    sharded = type(grad) is not torch.Tensor and shards.is_sharded(grad)
+    return shards.local(grad)._version if sharded else 0
 
 
 def _owns_memory(grad: Gradient) -> bool:

@@ -1,7 +1,5 @@
 """torch tensors as weights."""
 
-from __future__ import annotations
-
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,10 +8,7 @@ import torch
 
 from tlx_optim.aliases import Gradient, Tensor, Weight
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import (
-    Rows,
-    Sparse,
-)
+from tlx_optim.backends.parts import Rows, Sparse
 from tlx_optim.backends.tensors import math_of, unwrap_keras
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.autograd import TorchAutodiff
@@ -43,6 +38,7 @@ class TorchSparse(Sparse):
 class TorchBackend(Backend):
     name = "torch"
     math = math_of(torch)
+    unwrap = staticmethod(unwrap_keras)
     _parts = (
         TorchAutodiff, TorchKernels, TorchMemory, TorchModels, TorchNorms, TorchReplicas,
         TorchSparse,
@@ -53,9 +49,6 @@ class TorchBackend(Backend):
 
     def is_tensor(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
-
-    def unwrap(self, tensor: Tensor) -> Any:
-        return unwrap_keras(tensor)
 
     def dtype(self, tensor: Tensor) -> str:
         return str(tensor.dtype).removeprefix("torch.")

@@ -4,8 +4,6 @@ This does what `torch.compiler.disable` does, but that would import the whole co
 takes seconds, and could not hand the loss function back to it.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch._C._dynamo import eval_frame

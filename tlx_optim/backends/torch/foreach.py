@@ -1,13 +1,13 @@
 """Run a program over many tensors at once, in torch's foreach operations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import repeat
 from typing import Any
 
 import torch
 
+from tlx_optim.aliases import Columns, Scalars, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.in_place import Instruction, schedule
@@ -25,7 +25,7 @@ class ForeachKernel(OpsKernel):
     def may_fail(self, first_run: bool) -> bool:
         return first_run or not self._native
 
-    def execute(self, columns: list[Sequence[Any]], scalars: Sequence[Any], norm: Any) -> None:
+    def execute(self, columns: Columns, scalars: Scalars, norm: Any) -> None:
         self.backend.kernels.execute(self.code, columns, scalars, norm)
 
     def values_at_once(self) -> int:
@@ -45,8 +45,8 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
 def execute(
     backend: Backend,
     code: Code,
-    columns: Sequence[Sequence[Any]],
-    scalars: Sequence[Any],
+    columns: Columns,
+    scalars: Scalars,
     global_norm: Any,
     wholes: Sequence[Any] | None = None,
     whole_norms: Callable[[Any], Any] = lambda norms: norms,
@@ -56,9 +56,8 @@ def execute(
     shared = shared_values(backend, code, scalars, global_norm, like)
     grads: list[Any] = []
     for part in _batches(wholes or columns[WEIGHT], _batch_values(like)):
-        grads += _Batch(
-            backend, code, [list(column[part]) for column in columns], scalars, shared, whole_norms
-        ).run()
+        batch = [list(column[part]) for column in columns]
+        grads += _Batch(backend, code, batch, scalars, dict(shared), whole_norms).run()
     return grads
 
 
@@ -67,7 +66,7 @@ def _batch_values(like: Any) -> int:
     return 1 << (18 if like.device.type == "cpu" else 25)
 
 
-def _batches(weights: Sequence[Any], limit: int) -> Iterator[slice]:
+def _batches(weights: Weights, limit: int) -> Iterator[slice]:
     start = values = 0
     for end, weight in enumerate(weights, 1):
         values += weight.numel()
@@ -83,22 +82,15 @@ def _call(op: str, in_place: bool, first: list[Any], *others: Any, **options: fl
     return first
 
 
+@dataclass
 class _Batch:
-    """An elementwise node's value is a list of tensors; a norm's is a vector."""
-
-    def __init__(
-        self,
-        backend: Backend,
-        code: Code,
-        columns: list[list[Any]],
-        scalars: Sequence[Any],
-        shared: dict[int, Any],
-        whole_norms: Callable[[Any], Any],
-    ) -> None:
-        self._whole_norms = whole_norms
-        self._backend, self._code, self._columns = backend, code, columns
-        self._scalars, self._values = scalars, dict(shared)
-        self._dtype = backend.dtype(columns[WEIGHT][0])
+    _backend: Backend
+    _code: Code
+    _columns: list[list[Any]]
+    _scalars: Scalars
+    #: An elementwise node's value is a list of tensors; a norm's is a vector.
+    _values: dict[int, Any]
+    _whole_norms: Callable[[Any], Any]
 
     def run(self) -> list[Any]:
         for instruction in schedule(self._code):
@@ -115,21 +107,19 @@ class _Batch:
 
     def _compute(self, instruction: Instruction) -> Any:
         node = self._code.nodes[instruction.result]
+        dtype = self._backend.dtype(self._columns[WEIGHT][0])
         args = [self._values[index] for index in instruction.args]
         if node.op == "input":
-            column, dtype = self._columns[node.position], getattr(torch, compute_dtype(self._dtype))
-            same = all(tensor.dtype == dtype for tensor in column)
-            return column if same else [tensor.to(dtype) for tensor in column]
+            column, wide = self._columns[node.position], getattr(torch, compute_dtype(dtype))
+            same = all(tensor.dtype == wide for tensor in column)
+            return column if same else [tensor.to(wide) for tensor in column]
         if node.op == "norm":
             return self._whole_norms(torch.stack(norms(self._backend, args[0], 2)))
         if not node.elementwise:
-            return compute(self._backend, node, args, self._dtype)
+            return compute(self._backend, node, args, dtype)
         if instruction.op != node.op or (node.op in _WITH_FOREACH and isinstance(args[0], list)):
             return self._foreach(instruction, args)
-        each = (
-            compute(self._backend, node, row, self._dtype) for row in zip(*map(self._each, args))
-        )
-        return list(each)
+        return [compute(self._backend, node, row, dtype) for row in zip(*map(self._each, args))]
 
     def _foreach(self, instruction: Instruction, args: list[Any]) -> list[Any]:
         first, *others = args

@@ -1,17 +1,13 @@
 """Which kernels serve torch's weights, on the CPU, on a card and in shards."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.parts import (
-    Norms,
-)
+from tlx_optim.aliases import Columns, Scalars, Tensor
+from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.torch import foreach, shards
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import any_sharded
@@ -69,7 +65,7 @@ class TorchKernels(Kernels):
         return kernel
 
     def execute(
-        self, code: Code, columns: Sequence[Sequence[Any]], scalars: Sequence[Any], global_norm: Any
+        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
         if any_sharded(columns[0]):
             return shards.execute(self.backend, code, columns, scalars, global_norm)
@@ -85,9 +81,8 @@ class TorchNorms(Norms):
         return super().norm(tensor, order)
 
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Any:
-        norms = (shards.norms if any_sharded(tensors) else foreach.norms)(
-            self.backend, tensors, order
-        )
+        measure = shards.norms if any_sharded(tensors) else foreach.norms
+        norms = measure(self.backend, tensors, order)
         return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
 
 

@@ -1,7 +1,5 @@
 """Launch generated Triton kernels on torch tensors. Nothing here waits for the device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -10,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from tlx_optim.aliases import Grads, Scalars
 from tlx_optim.ir.passes import split
-from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers
+from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers, keeping_alive
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
-from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid, norm_nodes
+from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid
 from tlx_optim.signals import uninterrupted
 
 
@@ -40,7 +39,7 @@ class TritonKernel(ProgramKernel):
         self._tensors = self._upload(np.column_stack(columns))
         self._bounds = self._upload(bounds)
 
-        norms = norm_nodes(self.code)
+        norms = self.code.norms
         # Never empty: Triton takes no tensor that has no memory.
         self._norms, self._partials, self._no_global_norm = (
             torch.empty(max(1, len(norms) * count), dtype=torch.float64, device=self._device)
@@ -50,23 +49,20 @@ class TritonKernel(ProgramKernel):
         for part in split(self.code):
             grid = Grid(self.code, part, self.case.input_dtypes)
             rows = np.array([norms.index(index) for index in part.norms], np.int32)
-            self._passes.append(
-                (compiled(grid.source()), self._upload(rows) if len(rows) else None)
-            )
+            uploaded = self._upload(rows) if len(rows) else None
+            self._passes.append((compiled(grid.source()), uploaded))
         # An empty grid only compiles, so that a failure comes before any weight is written.
         with uninterrupted():
             self._launch(self._bounds, self._no_global_norm, 0, 0)
 
-    def prepare(
-        self, grads: Sequence[Any], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         memory = self.backend.memory
         bits = np.array(scalars, np.float64).ravel().view(np.int64)
         step = self._upload(np.concatenate([np.array(memory.addresses(grads), np.int64), bits]))
         norm = self._no_global_norm if global_norm is None else global_norm
         norm = self.backend.scalar(norm, "float64", self.weights[0])
         memory.mark_written(self.weights)
-        return partial(self._launch, step, norm, *self._counts)
+        return keeping_alive(grads, partial(self._launch, step, norm, *self._counts))
 
     def _launch(self, step: Any, global_norm: Any, tensors: int, chunks: int) -> None:
         norms, partials, counts = self._norms, self._partials, self._counts

@@ -1,7 +1,5 @@
 """What PyTorch's modules hold. Their axis orders are the checkpoint's."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,23 +7,10 @@ from torch import nn
 
 from tlx_optim.backends.parts import Models
 from tlx_optim.backends.torch import shards
-from tlx_optim.model.description import (
-    BATCHES,
-    BIAS,
-    MEAN,
-    VARIANCE,
-    WEIGHT,
-    KnownLayer,
-    ModelTensor,
-)
+from tlx_optim.model.description import AFFINE, RUNNING, KnownLayer, ModelTensor
 
-_BATCH_NORM_ROLES = {
-    "weight": WEIGHT,
-    "bias": BIAS,
-    "running_mean": MEAN,
-    "running_var": VARIANCE,
-    "num_batches_tracked": BATCHES,
-}
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -35,15 +20,9 @@ class TorchModels(Models):
     known_layers = [
         (nn.Linear, KnownLayer("dense")),
         ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
-        (
-            (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-            KnownLayer("conv_transpose"),
-        ),
+        (_TRANSPOSED, KnownLayer("conv_transpose")),
         ((nn.Embedding, nn.EmbeddingBag), KnownLayer("embedding")),
-        (
-            (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm),
-            KnownLayer("batch_norm", _BATCH_NORM_ROLES),
-        ),
+        (_BATCH_NORMS, KnownLayer("batch_norm", AFFINE | RUNNING)),
         (nn.LayerNorm, KnownLayer("layer_norm")),
         (nn.GroupNorm, KnownLayer("group_norm")),
     ]

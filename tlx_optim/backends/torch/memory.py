@@ -1,7 +1,5 @@
 """Where torch's tensors lie, and whether they have moved."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import add, attrgetter
@@ -9,12 +7,9 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
-from tlx_optim.backends.parts import (
-    Memory,
-    attributes,
-)
+from tlx_optim.backends.parts import Memory, attributes
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
 
@@ -23,7 +18,7 @@ _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
 _NBYTES = attrgetter("nbytes")
 
 
-def _is_freed(tensor: Tensor) -> bool:
+def is_freed(tensor: Tensor) -> bool:
     """Whether its storage is too short. Autograd's zero gradients have none, but can be read."""
     if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided:
         return False
@@ -58,7 +53,7 @@ class TorchMemory(Memory):
             return "is not a dense tensor with storage"
         if shards.is_sharded(tensor):
             return shards.weight_fault(self.backend, tensor)
-        if _is_freed(tensor):
+        if is_freed(tensor):
             return "has had its storage freed"
         if getattr(tensor, "_fsdp_flattened", False):
             return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
@@ -67,12 +62,12 @@ class TorchMemory(Memory):
         return strides.self_overlap(tensor.shape, tensor.stride())
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        if _is_freed(grad):
+        if is_freed(grad):
             return "has no storage"
         fault = shards.gradient_fault(grad, weight) if any_sharded([grad, weight]) else None
         return fault or super().gradient_fault(grad, weight)
 
-    def fingerprint(self, weights: Sequence[Weight], grads: Sequence[Gradient]) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         # A weight that changes device gets a new address, so its device need not be read.
         traits = (
             attributes(weights, "shape", "dtype", "requires_grad"),
@@ -89,8 +84,8 @@ class TorchMemory(Memory):
         return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
 
     def watch(
-        self, weights: Sequence[Weight], slots: Sequence[Tensor], grads: Sequence[Gradient]
-    ) -> Callable[[Sequence[Gradient]], bool]:
+        self, weights: Weights, slots: Sequence[Tensor], grads: Grads
+    ) -> Callable[[Grads], bool]:
         same_traits = _traits_guard([*weights, *grads])
         if same_traits is None or not all(map(_IS_CONTIGUOUS, slots)):
             return super().watch([*weights, *slots], (), grads)
@@ -139,11 +134,13 @@ class TorchMemory(Memory):
         tensor = shards.local(tensor) if shards.is_sharded(tensor) else tensor
         if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None  # It may wrap other tensors, and have no memory of its own.
+        if not tensor.numel():
+            return None  # This rank's shard of a weight may be empty.
         item = tensor.element_size()
         steps = [step * item for step in tensor.stride()]
         return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
 
-    def mark_written(self, weights: Sequence[Weight]) -> None:
+    def mark_written(self, weights: Weights) -> None:
         torch.autograd.graph.increment_version(weights)
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -1,7 +1,5 @@
 """torch's fused optimizer kernels."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any

@@ -1,14 +1,12 @@
 """Data parallelism. DDP and FSDP2 average the gradients themselves, in the backward pass."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Tensor, Weight, Weights
 from tlx_optim.backends.parts import Replicas
 from tlx_optim.backends.torch import shards
 
@@ -30,7 +28,7 @@ class TorchReplicas(Replicas):
         found = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in cuda]
         return found + ["mps"] * torch.backends.mps.is_available()
 
-    def reduce(self, grads: list[Gradient], weights: Sequence[Weight]) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         # Tensor parallelism leaves the gradients of replicated weights as partial sums.
         if not any_sharded(grads):
             return grads
@@ -40,7 +38,7 @@ class TorchReplicas(Replicas):
     def is_sharded(self, weight: Weight) -> bool:
         return shards.is_sharded(weight)
 
-    def may_hold_back_gradients(self, weights: Sequence[Weight]) -> bool:
+    def may_hold_back_gradients(self, weights: Weights) -> bool:
         return any_sharded(weights)
 
     def is_chief(self) -> bool:

@@ -4,8 +4,6 @@ A rank's shard may be shorter than another's, or empty. So whatever decides on a
 read from the whole tensors, which look the same on every rank.
 """
 
-from __future__ import annotations
-
 import sys
 from bisect import bisect_left
 from collections import defaultdict
@@ -16,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tlx_optim.aliases import Columns, Grads, Scalars
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
@@ -92,11 +91,7 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
 
 
 def execute(
-    backend: Backend,
-    code: Code,
-    columns: Sequence[Sequence[Any]],
-    scalars: Sequence[Any],
-    global_norm: Any,
+    backend: Backend, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
 ) -> list[Any]:
     """`Kernels.execute`, where some of the tensors are DTensors."""
     weights = list(map(_summed, columns[WEIGHT]))
@@ -126,7 +121,7 @@ class ShardKernel(Kernel):
         if takes_norms(case.rule):
             raise Unavailable("the rule takes norms of whole tensors, and this rank has shards")
         self._clip = None
-        if case.clip is not None and clip_program(case.clip).code.has_norm:
+        if case.clip is not None and clip_program(case.clip).code.norms:
             self._clip = clip_program(case.clip)
             case = case._replace(clip=None, grad_dtype=compute_dtype(case.dtype))
         self._kernel = path(case._replace(sharded=False))
@@ -146,9 +141,7 @@ class ShardKernel(Kernel):
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)
 
-    def prepare(
-        self, grads: Sequence[Any], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         backend, clip = self.backend, self._clip
         grads = list(map(placed_like, grads, self.weights))
         if clip is not None:

@@ -1,44 +1,28 @@
 """Read an optimizer of torch.optim."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from torch import optim
 
 import tlx_optim as ours
+from tlx_optim.aliases import Weights
 from tlx_optim.interop.takeover import Counterpart, TakenWeight, Takeover, counterpart_of, refuse
 from tlx_optim.step.settings import LearningRate
 
-_EPS = {"eps": "eps"}
-_MOMENTS = {"mean": "exp_avg", "mean_square": "exp_avg_sq"}
-_ADAM = _EPS | {"amsgrad": "amsgrad"}, _MOMENTS | {"max_mean_square": "max_exp_avg_sq"}
+_MOMENTS = "mean=exp_avg mean_square=exp_avg_sq"
+_ADAM = "eps amsgrad", f"{_MOMENTS} max_mean_square=max_exp_avg_sq"
+_RMS_SLOTS = "mean_square=square_avg mean=grad_avg momentum=momentum_buffer"
+_ADADELTA_SLOTS = "mean_square=square_avg mean_square_delta=acc_delta"
 _COUNTERPARTS = {
-    optim.SGD: Counterpart(
-        ours.SGD,
-        {"momentum": "momentum", "dampening": "dampening", "nesterov": "nesterov"},
-        {"momentum": "momentum_buffer"},
-    ),
-    optim.Adagrad: Counterpart(
-        ours.Adagrad,
-        _EPS | {"initial_accumulator_value": "initial_accumulator_value"},
-        {"accumulator": "sum"},
-    ),
-    optim.Adadelta: Counterpart(
-        ours.Adadelta,
-        _EPS | {"rho": "rho"},
-        {"mean_square": "square_avg", "mean_square_delta": "acc_delta"},
-    ),
-    optim.RMSprop: Counterpart(
-        ours.RMSprop,
-        _EPS | {"rho": "alpha", "momentum": "momentum", "centered": "centered"},
-        {"mean_square": "square_avg", "mean": "grad_avg", "momentum": "momentum_buffer"},
-    ),
+    optim.SGD: Counterpart(ours.SGD, "momentum dampening nesterov", "momentum=momentum_buffer"),
+    optim.Adagrad: Counterpart(ours.Adagrad, "eps initial_accumulator_value", "accumulator=sum"),
+    optim.Adadelta: Counterpart(ours.Adadelta, "eps rho", _ADADELTA_SLOTS),
+    optim.RMSprop: Counterpart(ours.RMSprop, "eps rho=alpha momentum centered", _RMS_SLOTS),
     optim.Adam: Counterpart(ours.Adam, *_ADAM),
     optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
-    optim.Adamax: Counterpart(ours.Adamax, _EPS, {"mean": "exp_avg", "peak": "exp_inf"}),
-    optim.NAdam: Counterpart(ours.Nadam, _EPS, _MOMENTS),
+    optim.Adamax: Counterpart(ours.Adamax, "eps", "mean=exp_avg peak=exp_inf"),
+    optim.NAdam: Counterpart(ours.Nadam, "eps", _MOMENTS),
 }
 _READ_BY_NAME = ("lr", "betas", "weight_decay", "decoupled_weight_decay", "momentum_decay")
 #: These choose a kernel, and leave the arithmetic as it is.
@@ -62,7 +46,7 @@ class ScheduledRate:
         return rate
 
 
-def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
+def read(optimizer: Any, model_weights: Weights) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     decoupled = {
         bool(group.get("decoupled_weight_decay", type(optimizer) is optim.AdamW))
@@ -70,14 +54,12 @@ def read(optimizer: Any, model_weights: Sequence[Any]) -> Takeover:
         if group["weight_decay"]
     }
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    refuse(
-        optimizer,
-        {
-            "a step hook": hooks,
-            "decoupled_weight_decay in only some groups": len(decoupled) > 1,
-            "decoupled_weight_decay": True in decoupled and counterpart.kind is ours.Nadam,
-        },
-    )
+    unsupported = {
+        "a step hook": hooks,
+        "decoupled_weight_decay in only some groups": len(decoupled) > 1,
+        "decoupled_weight_decay": True in decoupled and counterpart.kind is ours.Nadam,
+    }
+    refuse(optimizer, unsupported)
     weights = []
     for index, (group, lr) in enumerate(zip(optimizer.param_groups, _rates(optimizer))):
         hyperparameters = _hyperparameters(optimizer, counterpart, group)
@@ -94,14 +76,11 @@ def _hyperparameters(
     optimizer: Any, counterpart: Counterpart, group: Mapping[str, Any]
 ) -> dict[str, Any]:
     known = {*counterpart.hyperparameters.values(), *_READ_BY_NAME, *_KERNEL_CHOICES}
-    refuse(
-        optimizer,
-        {key: group.get(key) for key in optimizer.defaults if key not in known}
-        | {
-            "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
-            "the scheduler's cycle_momentum": "max_momentum" in group,
-        },
-    )
+    unsupported = {key: group.get(key) for key in optimizer.defaults if key not in known} | {
+        "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
+        "the scheduler's cycle_momentum": "max_momentum" in group,
+    }
+    refuse(optimizer, unsupported)
     found = {name: group[key] for name, key in counterpart.hyperparameters.items()}
     found["weight_decay"] = float(group["weight_decay"])
     if "betas" in optimizer.defaults:

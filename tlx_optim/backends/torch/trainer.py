@@ -1,19 +1,22 @@
 """Our optimizer as a `torch.optim.Optimizer`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from tlx_optim.interop.trainer import Driver, refuse_second_schedule, to_native_step
+from tlx_optim.interop.trainer import (
+    OWN_STATE,
+    Driver,
+    own_state,
+    refuse_second_schedule,
+    to_native_step,
+)
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.settings import Group, Settings, checked_lr
 
 _BETAS = ("beta_1", "beta_2", "beta_3")
-_OURS = "tlx_optim"
 
 
 class TorchOptimizer(torch.optim.Optimizer):
@@ -60,15 +63,10 @@ class TorchOptimizer(torch.optim.Optimizer):
         self._show()
         own = self._driver.optimizer.state_dict(as_tensors=True)
         state = {place: entry.pop("slots") for place, entry in enumerate(own["weights"])}
-        return super().state_dict() | {"state": state, _OURS: own}
+        return super().state_dict() | {"state": state, OWN_STATE: own}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        if _OURS not in state_dict:
-            raise ValueError(
-                "this is not the state of an optimizer from to_native. To go on from a torch.optim "
-                "state, load it into that optimizer and pass that to tlx_optim.from_native."
-            )
-        own, state = state_dict[_OURS], state_dict["state"]
+        own, state = own_state(state_dict, "torch.optim"), state_dict["state"]
         weights = [{**entry, "slots": state.get(i, {})} for i, entry in enumerate(own["weights"])]
         commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
         super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})

@@ -1,7 +1,5 @@
 """Compile generated source with Numba, and keep the result on disk."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os
@@ -19,14 +17,8 @@ from tlx_optim.ir.operations import NEAREST_BFLOAT16
 from tlx_optim.kernels.cpu import intrinsics
 from tlx_optim.signals import uninterrupted
 
-_SIGNATURE = numba.void(
-    numba.int64[:, ::1],
-    numba.int64[:, ::1],
-    numba.float64[:, ::1],
-    numba.float64[:, ::1],
-    numba.float64[:, ::1],
-    numba.int64[::1],
-)
+_INTEGERS, _FLOATS = numba.int64[:, ::1], numba.float64[:, ::1]
+_SIGNATURE = numba.void(_INTEGERS, _INTEGERS, _FLOATS, _FLOATS, _FLOATS, numba.int64[::1])
 
 
 @cache

@@ -1,7 +1,5 @@
 """What generated kernels call: loads and stores at raw addresses, and a few exact operations."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Run the passes of a program over weights in host memory."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -9,10 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.ir.code import GRADIENT, Code, Node, compute_dtype
 from tlx_optim.ir.passes import per_tensor_values, split
-from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers, combine_norms
+from tlx_optim.kernels.base import (
+    Operand,
+    ProgramKernel,
+    Write,
+    cohort_numbers,
+    combine_norms,
+    keeping_alive,
+)
 from tlx_optim.kernels.cpu.compiler import compiled
 from tlx_optim.kernels.cpu.source import SMALL_SCALE, Loop
 from tlx_optim.kernels.cpu.threads import run_on_threads
@@ -54,9 +59,7 @@ class NumbaKernel(ProgramKernel):
         addresses = np.array([each.addresses for each in operands], np.int64).T
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
 
-    def prepare(
-        self, grads: Sequence[Tensor], scalars: Sequence[Sequence[Any]], global_norm: Any
-    ) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
         numbers = np.array(scalars, np.float64)
         known: dict[int, Any] = {}
@@ -77,7 +80,7 @@ class NumbaKernel(ProgramKernel):
             if loop.part.norms:
                 known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
         self.backend.memory.mark_written(self.weights)
-        return self._launch(function, numbers, table, _NO_TABLE)
+        return keeping_alive(grads, self._launch(function, numbers, table, _NO_TABLE))
 
     def norm(self, grads: Sequence[Tensor], order: float) -> float:
         dtype = self.case.grad_dtype

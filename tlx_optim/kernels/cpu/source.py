@@ -1,13 +1,10 @@
 """Write the Python source of one pass, for Numba to compile."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tlx_optim.ir.code import HALF_DTYPES, WEIGHT, Code, Node, compute_dtype
+from tlx_optim.ir.code import HALF_DTYPES, Node, compute_dtype
 from tlx_optim.ir.operations import expressions
-from tlx_optim.ir.passes import Pass
+from tlx_optim.ir.passes import TypedPass, indented
 
 #: A float64 2-norm is also summed at this scale, for when the plain sum overflows.
 SMALL_SCALE = 2.0**-600
@@ -36,19 +33,9 @@ def kernel(addresses, chunks, scalars, per_tensor, sums, cursor):
 
 
 @dataclass(frozen=True)
-class Loop:
-    """A pass, with the dtypes that it is compiled for."""
-
-    code: Code
-    part: Pass
-    #: How each input is stored.
-    dtypes: tuple[str, ...]
+class Loop(TypedPass):
     #: The kind of norm that the pass measures: 1, 2 or infinity.
     order: float = 2
-
-    @property
-    def dtype(self) -> str:
-        return self.dtypes[WEIGHT]
 
     @property
     def sums_per_norm(self) -> int:
@@ -65,13 +52,10 @@ class Loop:
             before.append(f"sum{column} = 0.0")
             each.append(f"sum{column} = {update.format(total=f'sum{column}')}")
             after.append(f"sums[chunk, {column}] = sum{column}")
-        outputs = () if self.part.norms else self.code.outputs
-        each += [self._store(position, f"x{index}") for position, index in outputs]
-        inputs = {node.position for node in self.code.nodes if node.op == "input"}
-        for position in sorted(inputs | {position for position, _ in outputs}):
-            before.append(f"at{position} = addresses[{position}, tensor]")
+        each += [self._store(position, f"x{index}") for position, index in self.outputs]
+        before += [f"at{position} = addresses[{position}, tensor]" for position in self.positions]
         return _TEMPLATE.format(
-            before=_indented(before, 8), each=_indented(each, 12), after=_indented(after, 8)
+            before=indented(before, 8), each=indented(each, 12), after=indented(after, 8)
         )
 
     def _value(self, index: int, node: Node) -> str:
@@ -107,7 +91,3 @@ class Loop:
             else:
                 updates.append(_EXPRESSIONS["maximum"].format("{total}", f"abs({x})"))
         return updates
-
-
-def _indented(lines: Sequence[str], spaces: int) -> str:
-    return "\n".join(" " * spaces + line for line in lines)

@@ -4,8 +4,6 @@ They are plain Python threads, not OpenMP's: several frameworks bring their own 
 into one process, and none of those survives a fork.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

@@ -1,7 +1,5 @@
 """Hand generated source to Triton, which compiles it on first use and keeps it on disk."""
 
-from __future__ import annotations
-
 import atexit
 import hashlib
 import linecache

@@ -11,14 +11,9 @@ kernel. It finds them through these tables, which are all on the device:
 - `partials`, float64: a row for each norm that the pass measures, with a column for each chunk.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import dataclass
-
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors, compute_dtype
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Node, ancestors, compute_dtype
 from tlx_optim.ir.operations import NEAREST_BFLOAT16, expressions
-from tlx_optim.ir.passes import Pass
+from tlx_optim.ir.passes import TypedPass, indented
 
 CHUNK_VALUES = 2048
 
@@ -65,24 +60,7 @@ def kernel(owners, tensors, step, global_norm, norms, partials, tensor_count, ch
 """
 
 
-def norm_nodes(code: Code) -> list[int]:
-    """The node of each row of the table `norms`."""
-    return [index for index, node in enumerate(code.nodes) if node.op == "norm"]
-
-
-@dataclass(frozen=True)
-class Grid:
-    """A pass, with the dtypes that it is compiled for."""
-
-    code: Code
-    part: Pass
-    #: How each input is stored.
-    dtypes: tuple[str, ...]
-
-    @property
-    def dtype(self) -> str:
-        return self.dtypes[WEIGHT]
-
+class Grid(TypedPass):
     def source(self) -> str:
         nodes = self.code.nodes
         # Each program works out its tensor's numbers for itself, so no norm leaves the device.
@@ -92,27 +70,17 @@ class Grid:
             follow=lambda node: node.op != "norm",
         )
         before = [f"x{index} = {self._number(index, nodes[index])}" for index in numbers]
-        before += [f"at{position} = {self._address(position)}" for position in self._positions]
+        before += [f"at{position} = {self._address(position)}" for position in self.positions]
         return _TEMPLATE.format(
             chunk=CHUNK_VALUES,
             row_length=2 + len(self.dtypes),
-            scalar_count=sum(node.op in ("scalar", "wide_scalar") for node in nodes),
+            scalar_count=self.code.scalar_count,
             nearest_bfloat16=NEAREST_BFLOAT16,
-            before=_indented(before, 4),
-            addresses=" | ".join(f"at{position}" for position in self._positions),
-            whole=_indented(self._body(masked=False), 8),
-            masked=_indented(self._body(masked=True), 8),
+            before=indented(before, 4),
+            addresses=" | ".join(f"at{position}" for position in self.positions),
+            whole=indented(self._body(masked=False), 8),
+            masked=indented(self._body(masked=True), 8),
         )
-
-    @property
-    def _outputs(self) -> tuple[tuple[int, int], ...]:
-        return () if self.part.norms else self.code.outputs
-
-    @property
-    def _positions(self) -> list[int]:
-        nodes = (self.code.nodes[index] for index in self.part.nodes)
-        read = {node.position for node in nodes if node.op == "input"}
-        return sorted(read | {position for position, _ in self._outputs} | {WEIGHT})
 
     def _address(self, position: int) -> str:
         if position == GRADIENT:
@@ -130,13 +98,13 @@ class Grid:
         if node.op == "global_norm":
             return "tl.load(global_norm)"
         if node.op == "norm":
-            return f"tl.load(norms + {norm_nodes(self.code).index(index)} * tensor_count + tensor)"
+            return f"tl.load(norms + {self.code.norms.index(index)} * tensor_count + tensor)"
         return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
 
     def _body(self, *, masked: bool) -> list[str]:
         mask = ", mask=mask" if masked else ""
         lines = []
-        for position in self._positions:
+        for position in self.positions:
             element = self.dtypes[position].replace("bfloat16", "uint16")
             base = f"at{position}.to(tl.pointer_type(tl.{element}))"
             aligned = base if masked else f"tl.multiple_of({base}, 16)"
@@ -148,7 +116,7 @@ class Grid:
             x = f"x{self.code.nodes[index].args[0]}"
             norm = f"block_norm(tl.where(mask, {x}, 0))" if masked else f"block_norm({x})"
             lines.append(f"tl.store(partials + {row} * chunk_count + chunk, {norm})")
-        for position, index in self._outputs:
+        for position, index in self.outputs:
             value = _narrowed(f"x{index}", self.dtypes[position])
             lines.append(f"tl.store(p{position}, {value}{mask})")
         return lines
@@ -170,7 +138,3 @@ def _widened(value: str, stored: str) -> str:
 def _narrowed(value: str, stored: str) -> str:
     forms = {"float16": "{}.to(tl.float16)", "bfloat16": "to_bfloat16({})"}
     return forms.get(stored, "{}").format(value)
-
-
-def _indented(lines: Iterable[str], spaces: int) -> str:
-    return "\n".join(" " * spaces + line for line in lines)

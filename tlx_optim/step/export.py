@@ -1,22 +1,57 @@
-"""An optimizer's state as plain data and arrays."""
+"""An optimizer as plain data: its config says how to build it, and its state where it is."""
 
-from __future__ import annotations
-
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from tlx_optim import lr
+from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
 from tlx_optim.ir.programs import RESIDUAL, slots_of
 from tlx_optim.rule import hyperparameters
-from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate
 from tlx_optim.step.state import Record, Store
 
 FORMAT_VERSION = 1
 
 
-def export(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
+def config_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
+    settings = recipe.settings
+    config = {"optimizer": name, "lr": _lr_config("lr", settings.lr)}
+    config |= without_infinities(hyperparameters(settings.rule))
+    if clips := list(map(_clip_config, recipe.clipping.hooks)):
+        config["grad_clip"] = clips if len(clips) > 1 else clips[0]
+    defaults, policy = dataclasses.asdict(Policy()), dataclasses.asdict(recipe.policy)
+    config |= {key: value for key, value in policy.items() if value != defaults[key]}
+    if settings.overrides != [{}]:
+        config["groups"] = groups = [{"params": [], **each} for each in settings.overrides]
+        names = [record.name for record in store.records.values()]
+        by_name = None not in names and len(set(names)) == len(names)
+        for record in store.records.values():
+            groups[record.group]["params"].append(record.name if by_name else record.index)
+        for index, group in enumerate(groups):
+            if "lr" in group:
+                group["lr"] = _lr_config(f"the lr of group {index}", group["lr"])
+    return config
+
+
+def _lr_config(what: str, source: LearningRate) -> Any:
+    if isinstance(source, lr.LRScheduler):
+        return source.get_config()
+    if callable(source):
+        raise ValueError(f"a config cannot hold {what}, which is the function {source!r}")
+    return source
+
+
+def _clip_config(hook: Callable[..., Any]) -> dict[str, Any]:
+    if isinstance(hook, TracedClip) and type(hook) in BUILT_IN_CLIPS:
+        return hook._config()
+    raise ValueError(f"a config cannot hold grad_clip={hook!r}, which is your own code")
+
+
+def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
     store.require_whole("reading an optimizer's state")
     counters, settings = store.counters(), recipe.settings
     records = [*store.records.values(), *store.waiting]
@@ -40,12 +75,10 @@ def export(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
 
 
 def _export_lr(source: LearningRate) -> dict[str, Any]:
+    if not callable(source):
+        return {"value": source}
     if not isinstance(source, lr.LRScheduler):
-        return (
-            {"function": getattr(source, "__name__", type(source).__name__)}
-            if callable(source)
-            else {"value": source}
-        )
+        return {"function": getattr(source, "__name__", type(source).__name__)}
     try:
         config = source.get_config()
     except ValueError:
