@@ -23,9 +23,10 @@ def uninterrupted() -> Iterator[None]:
     handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
     handlers: dict[int, Callable[..., Any]] = {each: _signal.getsignal(each) for each in handled}
     arrived: dict[int, Any] = {}
+    restoring = False
 
     def defer(number: int, frame: Any) -> None:
-        if _waiting:
+        if _waiting or restoring:
             arrived[number] = frame
         else:
             handlers[number](number, frame)
@@ -36,12 +37,14 @@ def uninterrupted() -> Iterator[None]:
         _waiting = True
         yield
     finally:
+        # First: once a handler is back, any line may raise.
+        restoring, _waiting = True, False
         try:
             for number, handler in handlers.items():
                 if _signal.getsignal(number) is defer:
                     _signal.signal(number, handler)
         finally:
-            _waiting = False
+            restoring = False
             if arrived:
                 with ExitStack() as stack:
                     for number, frame in reversed(arrived.items()):
