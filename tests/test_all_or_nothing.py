@@ -26,6 +26,12 @@ def only(name):
     return pytest.mark.skipif(name not in FRAMEWORKS, reason=f"it is about {name}")
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """MindSpore's first operation sets a handler in C++, which ends the process instead."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 class Run:
     """Three weights that need two kernels, and two sets of scalars in one of them."""
 
