@@ -137,7 +137,7 @@ class Memory(Part):
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
     ) -> Callable[[Grads], bool]:
-        """A test of whether the weights and slots, with later gradients, are still as they are."""
+        """A test of whether the weights, later gradients and the slots' addresses are as now."""
 
         def taken(grads: Grads) -> Any:
             return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)

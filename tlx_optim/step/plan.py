@@ -67,7 +67,7 @@ class Member:
         self.grad_bytes = self.size * item_size(self.grad_dtype) if plain else 0
         self.needs_copy = self.is_sparse or self.conformed(grad) is not grad
         self._grad_type = type(grad)
-        self._watch = self._backend.memory.watch(tensors[:1], tensors[1:], [grad])
+        self._watch = _watch(self._backend, [self], [grad])
 
     def holds(self, grad: Gradient) -> bool:
         return type(grad) is self._grad_type and self._watch((grad,))
@@ -192,11 +192,9 @@ class Plan:
         if self._watch is not None:
             unchanged = self._watch(grads)
         elif unchanged := all(map(Member.holds, self.members, grads)):
-            pairs, slots = self.pairs, [slot for each in self.slots for slot in each.values()]
-            self._wrappers = [
-                p for p, w in zip(pairs.pick(self.params), pairs.weights) if p is not w
-            ]
-            self._watch = self.backend.memory.watch(pairs.weights, slots, grads)
+            listed = zip(self.pairs.pick(self.params), self.pairs.weights)
+            self._wrappers = [param for param, weight in listed if param is not weight]
+            self._watch = _watch(self.backend, self.members, grads)
         return (
             unchanged
             and all(map(_TRAINABLE, self._wrappers))
@@ -248,6 +246,13 @@ class Plan:
             return shared
         owners = [index for index, member in enumerate(self.members) for _ in member.extents]
         return {owners[place] for place in shared}
+
+
+def _watch(backend: Backend, members: list[Member], grads: Grads) -> Callable[[Grads], bool]:
+    """A slot that users can reach may change as a weight may. Any other can only move."""
+    slots = [(each.record.lent, slot) for each in members for slot in each.slots.values()]
+    reachable = [each.record.weight for each in members] + [slot for lent, slot in slots if lent]
+    return backend.memory.watch(reachable, [slot for lent, slot in slots if not lent], grads)
 
 
 def footprint_of(members: Sequence[Member]) -> Footprint:

@@ -106,6 +106,8 @@ class Record:
     name: str | None = None
     group: int = 0
     slots: dict[str, Tensor] = field(default_factory=dict)
+    #: Whether the slots themselves have been handed to the user.
+    lent: bool = False
     #: Loaded values that wait for the slots to be made.
     loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Store
+from tlx_optim.step.state import Record, Store
 from tlx_optim.step.update import update
 
 
@@ -24,6 +24,14 @@ class Stepper:
 
     def backend_for(self, param: Param) -> Backend:
         return self.store.backend or self.recipe.policy.checked_backend(backend_of(param))
+
+    def lend_slots(self) -> list[Record]:
+        """The records, for a caller that hands their slots on."""
+        for record in self.store.records.values():
+            if not record.lent:
+                record.lent = True
+                self.plans.clear()
+        return list(self.store.records.values())
 
     def step(
         self, grads: Grads, params: Params, then: Callable[[], None] = lambda: None, **flags: bool

@@ -1,6 +1,7 @@
 """How Paddle's tensors are stored: in a block of memory, or as selected rows."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ _HAS_DEVICES = (
     or bool(paddle.device.get_all_custom_device_type())
 )
 _Tensor = paddle.Tensor
+_SHAPE, _DTYPE, _FROZEN = map(attrgetter, ("shape", "dtype", "stop_gradient"))
 
 
 class PaddleMemory(Memory):
@@ -38,18 +40,21 @@ class PaddleMemory(Memory):
         return super().gradient_fault(grad, weight)
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+        # The rows of a sparse gradient may vary, and one that is cleared keeps its shape.
+        dense = all(map(_Tensor.is_dense, grads))
+        tensors = [*weights, *grads] if dense else weights
         return (
-            [(w.data_ptr(), w.shape, w.dtype, w.stop_gradient, w.is_contiguous()) for w in weights],
-            # A gradient that is cleared keeps its shape, and the rows of a sparse one may vary.
-            [
-                (g.shape, g.dtype, g.is_contiguous(), g._is_initialized())
-                if g.is_dense()
-                else (self.backend.shape(g), g.dtype, g.is_sparse(), g._is_initialized())
-                for g in grads
-            ],
+            [*map(_SHAPE, tensors), *map(_DTYPE, tensors), *map(_Tensor.is_contiguous, tensors)],
+            [*map(_Tensor.data_ptr, weights), *map(_FROZEN, weights)],
+            [*map(_Tensor._is_initialized, grads)],
+            dense or list(map(self._traits, grads)),
             # The slowest of these to read, and of no use in a build that has only the CPU.
             _HAS_DEVICES and [str(grad.place) for grad in grads],
         )
+
+    def _traits(self, grad: Gradient) -> Any:
+        kind = (grad.is_contiguous(),) if grad.is_dense() else grad.is_sparse()
+        return self.backend.shape(grad), grad.dtype, kind
 
     def irregularity(self, weight: Weight) -> str | None:
         if weight.is_dist():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from operator import add, attrgetter
+from operator import add
 from typing import Any
 
 import torch
@@ -15,7 +15,6 @@ from tlx_optim.backends.torch.replicas import any_sharded
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
-_NBYTES = attrgetter("nbytes")
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -86,17 +85,13 @@ class TorchMemory(Memory):
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
     ) -> Callable[[Grads], bool]:
-        same_traits = _traits_guard([*weights, *grads])
-        if same_traits is None or not all(map(_IS_CONTIGUOUS, slots)):
-            return super().watch([*weights, *slots], (), grads)
-        written, expected = [*weights, *slots], self.fingerprint(weights, grads)
-        addresses, sizes = self.addresses(written), list(map(_NBYTES, slots))
+        same_traits, written = _traits_guard([*weights, *grads]), [*weights, *slots]
+        if same_traits is None:
+            return super().watch(written, (), grads)
+        addresses, expected = self.addresses(written), self.fingerprint(weights, grads)
         return lambda later: (
             (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
             and list(map(_DATA_PTR, written)) == addresses
-            # Users reach the slots too, through `state` and through torch's ways of pickling.
-            and all(map(_IS_CONTIGUOUS, slots))
-            and list(map(_NBYTES, slots)) == sizes
         )
 
     def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:

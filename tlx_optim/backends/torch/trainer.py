@@ -48,8 +48,8 @@ class TorchOptimizer(torch.optim.Optimizer):
     @property
     def state(self) -> Mapping[Any, dict[str, Any]]:
         """A view of each weight's count and slots."""
-        store = self._driver.optimizer._store
-        counted = zip(store.records.values(), store.counts.get().tolist())
+        stepper = self._driver.optimizer._stepper
+        counted = zip(stepper.lend_slots(), stepper.store.counts.get().tolist())
         return MappingProxyType({x.param: {"step": n, **x.slots} for x, n in counted if n})
 
     @state.setter
