@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -246,6 +246,26 @@ def test_ctrl_c_at_any_line_of_the_stepping_style():
     assert point > 100
 
 
+@pytest.mark.parametrize("plateau", [False, True])
+def test_ctrl_c_at_any_line_of_a_schedules_step(plateau):
+    def made():
+        if not plateau:
+            return tlx_optim.lr.ExponentialDecay(1.0, 0.5)
+        schedule = tlx_optim.lr.ReduceOnPlateau(1.0, patience=0, cooldown=2)
+        schedule.step(1.0)
+        return schedule
+
+    metrics, stepped = [2.0] * plateau, made()
+    stepped.step(*metrics)
+    for point in itertools.count():
+        schedule = made()
+        with suppress(KeyboardInterrupt), ctrl_c_at_line(point):
+            schedule.step(*metrics)
+            break
+        assert schedule.state_dict() in (made().state_dict(), stepped.state_dict())
+    assert point > 10
+
+
 def test_ctrl_c_does_not_wait_for_a_hook(backend):
     def hook(grads):
         signal.raise_signal(signal.SIGINT)
@@ -303,6 +323,57 @@ def python(script):
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def test_a_handler_that_c_code_has_chained_outlives_a_step():
+    script = """
+import faulthandler, signal, sys, numpy as np, tlx_optim
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
+tlx_optim.SGD(backend="numpy", kernel="ops").apply_gradients([(np.ones(1), np.ones(1))])
+signal.raise_signal(signal.SIGUSR1)
+"""
+    printed = python(script)
+    assert "most recent call first" in printed and "handled" in printed
+
+
+@only("torch")
+def test_an_edit_that_is_taken_back_after_a_failed_step():
+    import torch
+
+    w = torch.nn.Parameter(torch.zeros(1))
+    front = tlx_optim.to_native(tlx_optim.SGD(1.0, params=[w], on_nonfinite="raise"))
+    w.grad, front.param_groups[0]["lr"] = torch.tensor([torch.nan]), 0.01
+    with pytest.raises(tlx_optim.NonFiniteGradientError):
+        front.step()
+    w.grad, front.param_groups[0]["lr"] = torch.ones(1), 1.0
+    front.step()
+    assert w.item() == -1
+
+
+@only("torch")
+def test_ctrl_c_at_any_line_of_a_trainers_step():
+    import torch
+
+    for point in itertools.count(0, 3):
+        w, schedule = torch.nn.Parameter(torch.zeros(1)), tlx_optim.lr.ExponentialDecay(1.0, 0.5)
+        optimizer = tlx_optim.SGD(schedule, params=[w])
+        front, w.grad = tlx_optim.to_native(optimizer), torch.ones(1)
+        with suppress(KeyboardInterrupt), ctrl_c_at_line(point):
+            front.step()
+            break
+        front.step()
+        assert w.item() == [-1, -1.5][optimizer.iterations - 1]
+    assert point > 100
+
+
+@only("tensorflow")
+def test_a_variable_whose_length_may_change():
+    import tensorflow as tf
+
+    w = tf.Variable([0.0, 0.0], shape=[None])
+    tlx_optim.SGD(1.0).apply_gradients([(tf.ones(2), w)])
+    assert w.numpy().tolist() == [-1, -1]
 
 
 def test_ctrl_c_while_numba_is_imported():

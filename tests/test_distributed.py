@@ -187,6 +187,11 @@ def test_small_updates_of_half_precision_shards_add_up(runs, name):
     np.testing.assert_allclose(runs[name], 0.9, atol=2**-9)
 
 
+@cases("name", ["fsdp new strides"])
+def test_slots_follow_the_memory_order_of_a_shard(runs, name):
+    assert list(runs[name]) == [[[0, -2.5], [0, 0]] * 2] * 2
+
+
 @cases("name", ["fsdp partial sums"])
 def test_a_global_norm_spans_all_placements_without_overflow(runs, name):
     for weights in runs[name]:

@@ -202,3 +202,30 @@ def test_a_backend_overrides_the_methods_of_its_parts(monkeypatch, tmp_path):
         w.data = w.data.copy()
     tlx_optim.save(tmp_path / "run", optimizer, [w])
     assert (w.data, calls) == (1, names) and "a Numba kernel" in optimizer.explain()
+
+
+@dataclass(frozen=True)
+class ErrorFeedback(tlx_optim.Rule):
+    def slots(self):
+        return {"residual": 0.0}
+
+    def update(self, ops, k, w, g, residual):
+        return w - k.lr * residual, g
+
+
+def test_a_slot_named_residual_serves_all_but_half_precision():
+    full, half = np.zeros(1, "float32"), np.zeros(1, "float16")
+    optimizer = tlx_optim.Optimizer(ErrorFeedback(), 1.0)
+    for _ in range(2):
+        optimizer.apply_gradients([(np.ones_like(full), full)])
+    assert full == -1
+    with pytest.raises(ValueError, match="another name"):
+        optimizer.apply_gradients([(np.ones_like(half), half)])
+
+
+def test_a_config_that_would_build_our_class_of_the_same_name():
+    class SGD(tlx_optim.Optimizer):
+        pass
+
+    with pytest.warns(UserWarning, match=r"will build tlx_optim\.SGD"):
+        SGD(ErrorFeedback()).get_config()

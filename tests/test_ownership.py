@@ -65,8 +65,24 @@ def test_a_loaded_state_that_meets_only_some_of_its_weights():
     weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
     apply(saved, NUMPY, [[1], [1]], weights)
     resumed.load_state_dict(saved.state_dict())
-    with warns_once("lists 1 of its 2 weights"):
+    with warns_once("has 2 weights where this step lists 1"):
         apply(resumed, NUMPY, [[1]], weights[1:])
+
+
+def test_a_loaded_state_that_meets_more_weights():
+    weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
+    apply(saved, NUMPY, [[1]], weights[1:])
+    resumed.load_state_dict(saved.state_dict())
+    with warns_once("has 1 weights where this step lists 2"):
+        apply(resumed, NUMPY, [[1], [1]], weights)
+
+
+def test_a_load_after_a_step_on_some_of_the_weights():
+    weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
+    apply(saved, NUMPY, [[1], [1]], weights)
+    apply(resumed, NUMPY, [[1]], weights[1:])
+    with warns_once("has met only 1 of 2"):
+        resumed.load_state_dict(saved.state_dict())
 
 
 def test_a_warning_that_is_an_error_changes_nothing():
@@ -83,8 +99,17 @@ def test_a_warning_that_is_an_error_changes_nothing():
 def test_a_copy_that_meets_the_original_weights(backend):
     w, optimizer = weight(backend, [0]), tlx_optim.Adam()
     apply(optimizer, backend, [[1]], [w])
-    with warns_once("holds state for none of these weights"):
+    with warns_once("holds no state for 1 of these weights"):
         apply(copy.deepcopy(optimizer), backend, [[1]], [w])
+
+
+def test_a_copy_made_with_only_some_of_its_weights_and_then_loaded():
+    a, b, optimizer = np.zeros(1), np.zeros(1), tlx_optim.Adam()
+    apply(optimizer, NUMPY, [[1], [1]], [a, b])
+    a, copied = copy.deepcopy((a, optimizer))
+    copied.load_state_dict(optimizer.state_dict())
+    with warns_once("holds no state for 1 of these weights"):
+        apply(copied, NUMPY, [[1], [1]], [a, b])
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])

@@ -213,3 +213,74 @@ def test_new_storage_outside_torch(name):
             new._share_buffer_to(w) if name == "paddle" else w.set_data(new)
         optimizer.apply_gradients([(tensor(backend, [1, 1]), w)])
     assert backend.to_numpy(w).tolist() == [6, 16]
+
+
+def with_momenta_of_one(**options):
+    a, b = parameter(0), parameter(0)
+    optimizer = tlx_optim.SGD(1.0, 0.5, params=[a, b], **options)
+    optimizer.apply_gradients([(torch.ones(1), a), (torch.ones(1), b)])
+    return optimizer, a, b
+
+
+@pytest.mark.parametrize("other", ["weight", "slot"])
+def test_a_slot_with_the_memory_of_what_the_step_leaves_out(other):
+    optimizer, a, b = with_momenta_of_one()
+    own, theirs = (slots(optimizer, w)["momentum"] for w in (a, b))
+    own.data = b.data if other == "weight" else theirs.data
+    optimizer.apply_gradients([(torch.ones(1), a)])
+    assert (b.item(), slots(optimizer, b)["momentum"].item()) == (-1, 1)
+    assert a.item() == (-1.5 if other == "weight" else -2.5)
+
+
+def test_a_load_into_slots_that_share_memory():
+    optimizer, a, b = with_momenta_of_one()
+    state = optimizer.state_dict()
+    state["weights"][1]["slots"]["momentum"] *= -1
+    slots(optimizer, a)["momentum"].data = slots(optimizer, b)["momentum"].data
+    optimizer.load_state_dict(state)
+    assert_equal(optimizer.state_dict(), state)
+
+
+def test_a_hook_that_reads_the_slots():
+    w, seen = torch.nn.Parameter(torch.zeros(2, 2)), []
+    hook = tlx_optim.GradClip(lambda grads: seen.append(slots_now()) or grads)
+    optimizer = tlx_optim.SGD(1.0, 0.5, grad_clip=hook, params=[w])
+    front = tlx_optim.to_native(optimizer)
+
+    def slots_now():
+        return front.state.get(w)
+
+    grad = torch.tensor([[0.0, 1], [0, 0]])
+    for _ in range(2):
+        optimizer.apply_gradients([(grad, w)])
+    seen[-1]["momentum"].t_()
+    optimizer.apply_gradients([(grad * 0, w)])
+    assert w.tolist() == [[0, -2.5], [-0.75, 0]]
+
+
+def test_a_hook_that_loads_a_state_is_refused():
+    optimizer, a, _ = with_momenta_of_one()
+    state = optimizer.state_dict()
+    optimizer.apply_gradients([(torch.ones(1), a)])
+    optimizer.grad_clip = tlx_optim.GradClip(lambda g: optimizer.load_state_dict(state) or g)
+    with pytest.raises(RuntimeError, match="hook loaded a state"):
+        optimizer.apply_gradients([(torch.ones(1), a)])
+    assert_equal(optimizer.state_dict(), state)
+
+
+def test_gradients_that_are_each_others_wrapped_weights():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    a, b = (TwoTensor(torch.tensor([x]), torch.tensor([x])).requires_grad_() for x in (1.0, 2.0))
+    tlx_optim.SGD(1.0).apply_gradients([(b.detach(), a), (a.detach(), b)])
+    assert (a.a.item(), b.a.item()) == (-1, 1)
+
+
+def test_a_state_made_to_fit_a_resized_weight():
+    optimizer, a, _ = with_momenta_of_one()
+    state = optimizer.state_dict()
+    a.data = torch.zeros(2)
+    state["weights"][0].update(shape=[2], slots={"momentum": np.float32([1, 0])})
+    optimizer.load_state_dict(state)
+    optimizer.apply_gradients([(torch.ones(2), a)])
+    assert a.tolist() == [-1.5, -1]

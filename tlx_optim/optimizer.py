@@ -26,6 +26,7 @@ from tlx_optim.rule import (
 )
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.clipping import checked_hooks
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.explain import explain
 from tlx_optim.step.export import config_of, state_of
 from tlx_optim.step.gradients import Gradients
@@ -305,6 +306,9 @@ class Optimizer:
             raise ValueError(
                 f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
             )
+        named = CLASSES.get(self._name.lower(), type(self))
+        if named is not type(self) and named.__module__.startswith("tlx_optim."):
+            warn(f"this config will build tlx_optim.{named.__name__}: give your class another name")
         return config_of(self._name, self._recipe, self._store)
 
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 # The module `signal` wraps this one in enums, which would cost more than a small step does.
 import _signal
+import ctypes
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import compress
@@ -9,6 +11,8 @@ from threading import current_thread, main_thread
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
+_sigaction: Any = ctypes.CDLL(None).sigaction if os.name == "posix" else None
+_SIGACTION_BYTES = 512  # More than any system's `struct sigaction`.
 #: Whether signals wait now. Python runs handlers on the main thread alone, so only that sets it.
 _waiting = False
 
@@ -24,6 +28,12 @@ def uninterrupted() -> Iterator[None]:
     handlers: dict[int, Callable[..., Any]] = {each: _signal.getsignal(each) for each in handled}
     arrived: dict[int, Any] = {}
     restoring = False
+    # Setting a handler drops what C code, such as faulthandler, has put over it. For Ctrl-C that
+    # is as well: MindSpore's would end the process before a run could be saved.
+    kept = handlers.keys() - {_signal.SIGINT} if _sigaction else ()
+    actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in kept}
+    for number, action in actions.items():
+        _sigaction(number, None, action)
 
     def defer(number: int, frame: Any) -> None:
         if _waiting or restoring:
@@ -43,6 +53,8 @@ def uninterrupted() -> Iterator[None]:
             for number, handler in handlers.items():
                 if _signal.getsignal(number) is defer:
                     _signal.signal(number, handler)
+                    if number in actions:
+                        _sigaction(number, actions[number], None)
         finally:
             restoring = False
             if arrived:

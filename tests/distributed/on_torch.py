@@ -149,6 +149,16 @@ def half_precision(mesh):
     return tlx_optim.get_backend("torch").to_numpy(weight)
 
 
+def new_strides(mesh):
+    """A shard gets another memory order between two steps."""
+    grad = distribute_tensor(torch.tensor([[0.0, 1], [0, 0]] * 2), mesh, [Shard(0)])
+    weight, opt = nn.Parameter(torch.zeros_like(grad)), tlx_optim.SGD(1.0, momentum=0.5)
+    opt.apply_gradients([(grad, weight)])
+    weight._local_tensor.data = weight._local_tensor.T.contiguous().T
+    opt.apply_gradients([(grad, weight)])
+    return tlx_optim.get_backend("torch").to_numpy(weight).tolist()
+
+
 def main():
     report = Report()
     report.add_example("ddp")
@@ -176,6 +186,7 @@ def main():
     report.add("fsdp after evaluation", lambda: after_evaluation(fsdp()))
     report.add("fsdp one shard", lambda: nan_in_one_shard(fsdp(), "skip"))
     report.add("fsdp partial sums", lambda: partial_sums(mesh))
+    report.add("fsdp new strides", lambda: new_strides(mesh))
     report.add("fsdp bfloat16", lambda: half_precision(mesh))
     report.add_refusal("fsdp raise", lambda: nan_in_one_shard(fsdp(), "raise"))
     report.add_refusal("fsdp generated", lambda: trained(fsdp(), kernel="generated"))

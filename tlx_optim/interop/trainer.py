@@ -12,6 +12,7 @@ from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.backends.registry import trainer_for
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.signals import uninterrupted
 
 #: The key of our state in the state dict of a front.
 OWN_STATE = "tlx_optim"
@@ -48,7 +49,8 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
 @outside_compilers
 def to_native_step(front: Any, *args: Any) -> None:
     """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
-    front._update(*args)
+    with uninterrupted():
+        front._update(*args)
 
 
 class Driver:

@@ -55,6 +55,11 @@ def _update_trace(rule: Rule, clip: Transform | None, dtype: str) -> Trace:
     tracer = Tracer()
     k, w, g, slots = _symbols(tracer, rule, clip)
     half = dtype in HALF_DTYPES
+    if half and RESIDUAL in rule.slots():
+        raise ValueError(
+            f"{rule_name(rule)} has a slot {RESIDUAL!r}, which a {dtype} weight needs for its own "
+            "rounding error. Give that slot another name."
+        )
     if half:
         # A residual that does not round back to the weight is from before someone overwrote it.
         exact = w + Value(tracer, ("input", 2 + len(slots)))

@@ -59,7 +59,7 @@ class Operand(NamedTuple):
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
         memory = backend.memory
         addresses = memory.addresses(tensors) if regular and memory.has_addresses else []
-        return cls(tensors, math.prod(backend.shape(tensors[0])), addresses)
+        return cls(tensors, size_of(backend, tensors[0]), addresses)
 
 
 class Kernel(ABC):
@@ -122,6 +122,11 @@ class ProgramKernel(Kernel):
     def formula(self, rule: Rule) -> Formula:
         program = update_program(rule, self.case.clip, self.case.dtype, simplify=self.simplify)
         return lambda t, lr: program.scalars(step_scalars(rule, t, lr))
+
+
+def size_of(backend: Backend, weight: Tensor) -> int:
+    """An axis whose length may change, as a TensorFlow variable's can, counts as 1."""
+    return math.prod(1 if size is None else size for size in backend.shape(weight))
 
 
 def keeping_alive(grads: Grads, write: Write) -> Write:

@@ -52,11 +52,12 @@ class LRScheduler:
     @outside_compilers
     def step(self, epoch: int | None = None) -> None:
         """Go to the next step, or to step `epoch`."""
-        before, self.last_epoch = self.last_epoch, self._next_step(epoch)
+        before, step = (self.last_epoch, self.last_lr), self._next_step(epoch)
         try:
+            self.last_epoch = step
             self.last_lr = self._evaluate()
         except BaseException:
-            self.last_epoch = before
+            self.last_epoch, self.last_lr = before
             raise
         self._stepped()
 

@@ -8,6 +8,7 @@ from tlx_optim.arguments import choice, flag, integer, real
 from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.lr.checks import require_floor, scalar
 from tlx_optim.lr.declaring import Declared, argument, declared
+from tlx_optim.signals import uninterrupted
 
 
 @declared
@@ -43,7 +44,12 @@ class ReduceOnPlateau(Declared):
         """Take the latest metric: a number, or any framework's tensor of one element."""
         step = self._next_step(epoch)
         metric = scalar("metrics", metrics)
-        self.last_epoch = step
+        with uninterrupted():
+            self.last_epoch = step
+            self._take(metric)
+        self._stepped()
+
+    def _take(self, metric: float) -> None:
         if self.cooldown_counter:
             self.cooldown_counter -= 1
         elif self._is_progress(metric):
@@ -55,7 +61,6 @@ class ReduceOnPlateau(Declared):
             lower = max(self.last_lr * self.factor, self.min_lr)
             if self.last_lr - lower > self.epsilon:
                 self.last_lr = lower
-        self._stepped()
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {

@@ -56,21 +56,23 @@ class Doubts:
             )
         if store.closed or not (new := [x for x in pairs.listed if x.index >= len(store.records)]):
             return
-        if len(new) < len(store.waiting) and share_a_shape(store.waiting):
-            reason = f"this step lists {len(new)} of its {len(store.waiting)} weights"
+        longer = max(new, store.waiting, key=len)
+        if len(store.waiting) not in (0, len(new)) and share_a_shape(longer):
+            reason = f"it has {len(store.waiting)} weights where this step lists {len(new)}"
             self.warn_once("order", BY_ORDER.format(reason))
-        if store.copied and store.records and len(new) == len(pairs.listed):
+        listed = set(pairs.listed)
+        absent = [x for x in store.records.values() if x.slots and x not in listed]
+        if store.copied and {x.shape for x in absent} & {x.shape for x in new}:
             self.warn_once(
                 "copied",
-                "this copy of an optimizer holds state for none of these weights, so they start "
-                "afresh. Copy or pickle the model in the same call, or use load_state_dict().",
+                f"this copy of an optimizer holds no state for {len(new)} of these weights, so "
+                "they start afresh. Copy or pickle the whole model in the same call, or load the "
+                "state_dict() into a new optimizer.",
             )
-        if store.records and backend.memory.has_addresses:
-            listed, extent = set(pairs.listed), backend.memory.extent
-            absent = {
-                extent(x.weight) for x in store.records.values() if x.slots and x not in listed
-            }
-            if any(extent(x.weight) in absent - {None} for x in new if 0 not in x.shape):
+        if absent and backend.memory.has_addresses:
+            extent = backend.memory.extent
+            taken = {extent(x.weight) for x in absent} - {None}
+            if any(extent(x.weight) in taken for x in new if 0 not in x.shape):
                 self.warn_once(
                     "view",
                     "a new weight has the memory of one that this optimizer has state for, and "

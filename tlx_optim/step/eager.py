@@ -43,7 +43,7 @@ class EagerStep(Executor):
     ) -> None:
         self.backend, self._recipe, self._store, self._plans = backend, recipe, store, plans
         self._find_plan = partial(plans.plan_for, backend, grads, params)
-        self._plan = self._find_plan()
+        self._plan, self._token = self._find_plan(), plans.token
         self.pairs, self.is_new = self._plan.pairs, not self._plan.uses
         self.grads = self.pairs.pick(grads)
         self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
@@ -55,10 +55,8 @@ class EagerStep(Executor):
         return self._plan.sparse if grads is self.grads else super().sparse_among(grads)
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
-        if after_hooks and not self._plan.holds(self.grads):
-            self._plan = self._find_plan()
-            if self._plan.pairs.places != self.pairs.places:
-                raise RuntimeError("a grad_clip hook froze or thawed a weight; nothing was updated")
+        if after_hooks:
+            self._confirm_again()
         plan, given, grads = self._plan, grads, list(grads)
         for index in plan.to_copy if given is self.grads else range(len(grads)):
             grads[index] = plan.members[index].conformed(grads[index])
@@ -67,6 +65,15 @@ class EagerStep(Executor):
                 raise ValueError(f"the gradient of {self.pairs.label(index)} {fault}")
             grads[index] = plan.members[index].conformed(self.backend.copy(grads[index]))
         return grads
+
+    def _confirm_again(self) -> None:
+        """A user's hook may have done anything to the weights and to the optimizer."""
+        if self._token is not self._plans.token or not self._plan.holds(self.grads):
+            self._plan, self._token = self._find_plan(), self._plans.token
+        if self._plan.pairs.places != self.pairs.places:
+            raise RuntimeError("a grad_clip hook froze or thawed a weight; nothing was updated")
+        if (self._store.counts.get(len(self._counts))[: len(self._counts)] != self._counts).any():
+            raise RuntimeError("a grad_clip hook loaded a state or took a step: do that outside it")
 
     def global_norm(self, grads: list[Tensor], order: float) -> Any:
         norms = []

@@ -89,7 +89,8 @@ def _export_lr(source: LearningRate) -> dict[str, Any]:
 
 def _export_weight(recipe: Recipe, store: Store, record: Record, count: int) -> dict[str, Any]:
     """The slots are those of the rule as it is now, which may have changed since the last step."""
-    backend, rule = store.backend, recipe.settings.groups[record.group].rule
+    backend: Any = store.backend
+    rule = recipe.settings.groups[record.group].rule
     dtype = "float64" if backend is None or record.weight is None else backend.dtype(record.weight)
     kept, declared = record.slots or record.loaded, slots_of(rule, dtype, record.shape)
     slots = {}
@@ -101,5 +102,6 @@ def _export_weight(recipe: Recipe, store: Store, record: Record, count: int) -> 
             slots[name] = backend.to_numpy(kept[name])
         else:
             slots[name] = np.array(kept[name])
-    entry = {"name": record.name, "group": record.group, "shape": list(record.shape)}
+    shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
+    entry = {"name": record.name, "group": record.group, "shape": list(shape)}
     return entry | {"count": count, "slots": slots}

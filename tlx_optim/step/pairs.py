@@ -105,7 +105,8 @@ def _check_order(backend: Backend, grad: Any, weight: Any, what: str) -> None:
 
 def _new_record(backend: Backend, store: Store, param: Param, number: int, what: str) -> Record:
     if store.closed:
-        raise ValueError(f"{what} is not among this optimizer's params: use add_param_group()")
+        advice = "copy the model in the same call, or " * store.copied + "use add_param_group()"
+        raise ValueError(f"{what} is not among this optimizer's params: {advice}")
     weight = backend.unwrap(param)
     if number >= len(store.waiting):
         return Record(param, weight, backend.shape(weight), len(store.records) + number)

@@ -5,7 +5,6 @@ confirms that they are as they were: all at once for a plan that is reused, and 
 for a new one.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +18,15 @@ from tlx_optim.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
 from tlx_optim.ir.programs import RESIDUAL, form_of
-from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, cohort_numbers
+from tlx_optim.kernels.base import (
+    Case,
+    Formula,
+    Kernel,
+    Operand,
+    Unavailable,
+    cohort_numbers,
+    size_of,
+)
 from tlx_optim.kernels.choice import choose
 from tlx_optim.model.weights import is_trainable
 from tlx_optim.rule import Rule
@@ -41,7 +48,7 @@ class Member:
         self.record, self._backend = record, backend
         self.is_sparse = backend.sparse.is_sparse(grad)
         self.by_rows = self.is_sparse and recipe.policy.sparse == "rows"
-        self.size = math.prod(backend.shape(weight))
+        self.size = size_of(backend, weight)
         dtype = backend.dtype(weight)
         widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
         self.grad_dtype = compute_dtype(dtype) if widens else dtype
@@ -170,11 +177,13 @@ class Plan:
     def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
         """The conformed gradients that would change while they are read, or have no memory."""
         memory, footprint, blocks = self.backend.memory, self._footprint, self._blocks
+        hides = memory.has_addresses
         unsafe = [
             index
             for index in self._others
             if id(grads[index]) in self._ids
-            or ((extent := memory.extent(grads[index])) and footprint.touches(*extent))
+            # One that wraps other tensors does not tell where it lies.
+            or (footprint.touches(*at) if (at := memory.extent(grads[index])) else hides)
         ]
         plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
         if plain and (addresses := memory.addresses(plain)) != self._safe_addresses:

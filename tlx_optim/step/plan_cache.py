@@ -29,6 +29,8 @@ class PlanCache:
         #: The one used last comes first.
         self.plans: list[Plan] = []
         self._members: dict[Record, Member] = {}
+        #: Plans that were made under another token no longer hold.
+        self.token = object()
         self._clipping = self._recipe.clipping
         #: That of all the members, made when a plan first needs it.
         self._footprint: Footprint | None = None
@@ -63,6 +65,24 @@ class PlanCache:
         if self.plans[:1] != [plan]:
             self.plans = [plan, *[each for each in self.plans if each is not plan]][:_CAPACITY]
 
+    def unshare_slots(self, backend: Backend) -> bool:
+        """A slot belongs to its weight alone, so one that a user gave shared memory is copied."""
+        records = self._store.records.values()
+        if not any(record.lent for record in records):
+            return False
+        found = [
+            (record, name, extent)
+            for record in records
+            for name, tensor in [(None, record.weight), *record.slots.items()]
+            if not backend.memory.weight_fault(tensor) and (extent := backend.memory.extent(tensor))
+        ]
+        shared = [found[place] for place in Footprint([each[2] for each in found]).shared]
+        slots = [(record, name) for record, name, _ in shared if name is not None]
+        for record, name in slots:
+            self.clear()
+            record.slots[name] = backend.copy(record.slots[name])
+        return bool(slots)
+
     def _specialize(self, plan: Plan) -> None:
         if plan.uses == _LASTING or (plan.uses == _SOON and self._specialized < _FIRST_PLANS):
             self._specialized += 1
@@ -82,7 +102,8 @@ class PlanCache:
             return passed
 
         pairs = checked_pairs(backend, store, grads, params, passed_before)
-        active = pairs.pick(grads)
+        if len(confirmed) < len(active := pairs.pick(grads)) and self.unshare_slots(backend):
+            confirmed.clear()
         members = [
             confirmed.get(record) or self._new_member(backend, pairs, index, grad)
             for index, (record, grad) in enumerate(zip(pairs.active, active))
@@ -92,22 +113,12 @@ class PlanCache:
         footprint = self._footprint
         if not (all_known and footprint and not footprint.shared):
             footprint = footprint_of(members)
-        if shared := footprint.shared:
-            # A slot belongs to its weight alone, so one that was given shared memory gets its own.
-            owners = [
-                (i, name) for i, m in enumerate(members) if m.extents for name in ("", *m.slots)
-            ]
-            for index in {owners[place][0] for place in shared if owners[place][1]}:
-                members[index] = self._new_member(backend, pairs, index, active[index], copy=True)
-            footprint = footprint_of(members)
         counts = store.counts.get(len(store.records) + len(pairs.listed))
         return Plan(backend, recipe, pairs, members, counts, footprint)
 
-    def _new_member(
-        self, backend: Backend, pairs: Pairs, index: int, grad: Gradient, *, copy: bool = False
-    ) -> Member:
+    def _new_member(self, backend: Backend, pairs: Pairs, index: int, grad: Gradient) -> Member:
         record = pairs.active[index]
         rule = self._recipe.settings.groups[record.group].rule
         member = Member(backend, self._recipe, record, grad)
-        member.take(record.fitted_slots(backend, rule, pairs.label(index), copy=copy), grad)
+        member.take(record.fitted_slots(backend, rule, pairs.label(index)), grad)
         return member

@@ -57,7 +57,7 @@ def prepare_load(name: str, stepper: Stepper, data: Any, params: Params | None) 
         recipe.set_settings(settings)
         store.set_counters(counters)
         store.order_varied |= order_varied and not store.closed
-        store.damage, store.copied = None, False
+        store.damage = None
         stepper.plans.clear()
 
     return commit
@@ -180,6 +180,8 @@ def _matched(
         )
     elif (order_varied or store.order_varied) and share_a_shape(saved):
         warn(BY_ORDER.format("steps have listed them in more than one way"))
+    elif 0 < len(known) < len(saved) and share_a_shape(saved):
+        warn(BY_ORDER.format(f"this optimizer has met only {len(known)} of {len(saved)}"))
     return store.params
 
 
@@ -193,8 +195,11 @@ def _prepare_weights(
     ]
     backend: Any = stepper.backend_for(params[0]) if params else store.backend
     targets = _targets(stepper, backend, params, saved) if params else []
+    stepper.plans.unshare_slots(backend)
     slots = []
     for target, source in zip(targets, saved):
+        if target.shape != source.shape:  # The weight was resized, and the state made to fit.
+            target = dataclasses.replace(target, slots={}, loaded={})
         rule, what = settings.groups[source.group].rule, label(source.name, source.index)
         if RESIDUAL in source.loaded and RESIDUAL not in slots_of(
             rule, backend.dtype(target.weight)

@@ -111,9 +111,7 @@ class Record:
     #: Loaded values that wait for the slots to be made.
     loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
 
-    def fitted_slots(
-        self, backend: Backend, rule: Rule, what: str, *, copy: bool = False
-    ) -> dict[str, Tensor]:
+    def fitted_slots(self, backend: Backend, rule: Rule, what: str) -> dict[str, Tensor]:
         """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""
         memory, weight, fitted = backend.memory, self.weight, {}
         for name, slot in slots_of(rule, backend.dtype(weight), backend.shape(weight)).items():
@@ -123,7 +121,7 @@ class Record:
                 if fault := resized or memory.weight_fault(old):
                     raise ValueError(f"the slot {name!r} of {what} {fault}")
             suits = old is not None and backend.dtype(old) == slot.dtype
-            if copy or not suits or memory.align(old, weight) is not old:
+            if not suits or memory.align(old, weight) is not old:
                 new = backend.full_like(weight, slot.first_value, slot.dtype)
                 if old is not None:
                     backend.assign(new, memory.align(backend.cast(old, slot.dtype), weight))

@@ -1,7 +1,7 @@
 """The pipeline, written once: reduce, unscale, check, clip, apply the rule, count.
 
-`update` does not branch on a tensor and changes no state. An `Executor` gives it the few operations
-that differ between a step that runs now and one that is added to a graph.
+`update` does not branch on a tensor, and assigns nothing itself. An `Executor` gives it the few
+operations that differ between a step that runs now and one that is added to a graph.
 """
 
 import math

@@ -15,6 +15,8 @@ from tlx_optim.interop.trainer import Driver, to_native_step
 class MindSporeOptimizer(nn.Optimizer):
     """Callbacks read and assign the `learning_rate` parameter. Each call passes an edit on."""
 
+    _shown: Any
+
     def __init__(self, driver: Driver) -> None:
         if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
             raise RuntimeError(
@@ -36,6 +38,7 @@ class MindSporeOptimizer(nn.Optimizer):
             )
         if (rate := self.learning_rate.asnumpy()) != self._shown:
             self._driver.set_lr(as_written(rate))
+            self._shown = np.float32(rate)
         by_weight = dict(zip(map(id, self.parameters), gradients))
         self._driver.update([by_weight.get(id(weight)) for weight in self._driver.weights()])
         self._show()

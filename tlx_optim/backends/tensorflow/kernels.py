@@ -63,7 +63,7 @@ class GraphKernel(Kernel):
 
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.backend, kernel.case)
-        self.description = f"{kernel.description}, in one graph"
+        self.description = f"{kernel.description}, in one graph while the weights stay the same"
         self._kernel, self._lasts = kernel, False
         self.graph: Any = None
 

@@ -107,6 +107,9 @@ class TorchMemory(Memory):
         return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:
+        if shards.is_sharded(tensor) and tensor.placements == getattr(weight, "placements", None):
+            aligned = self.align(own := shards.local(tensor), shards.local(weight))
+            return tensor if aligned is own else shards.as_shard_of(weight, aligned)
         if self.irregularity(weight):
             return tensor.to(weight.device)
         if (

@@ -105,7 +105,7 @@ def execute(
             results = foreach.execute(backend, code, shards, scalars, global_norm, wholes, combine)
             if GRADIENT not in dict(code.outputs):
                 continue
-            results = list(map(_as_shard_of, wholes, results))
+            results = list(map(as_shard_of, wholes, results))
         else:
             results = backend.kernels.execute(code, chosen, scalars, global_norm)
         for place, result in zip(places, results):
@@ -175,7 +175,7 @@ def _summed(tensor: Any) -> Any:
     return tensor.redistribute(placements=placements)
 
 
-def _as_shard_of(whole: Any, shard: Any) -> Any:
+def as_shard_of(whole: Any, shard: Any) -> Any:
     return sys.modules["torch.distributed.tensor"].DTensor.from_local(
         shard, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
     )

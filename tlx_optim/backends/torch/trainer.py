@@ -101,6 +101,9 @@ class TorchOptimizer(torch.optim.Optimizer):
         if any(edits):
             optimizer = self._driver.optimizer
             optimizer._set_settings(_edited(optimizer._recipe.settings, edits))
+            # Now, since what comes next may raise.
+            for group, shown in zip(self.param_groups, self._shown):
+                shown.update({key: group[key] for key in shown})
 
     def _our_style(self, entries: Mapping[str, Any]) -> dict[str, Any]:
         ours = dict(entries)
