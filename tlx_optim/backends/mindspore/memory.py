@@ -32,7 +32,7 @@ class MindSporeMemory(Memory):
         return (
             attributes(weights, "shape", "dtype", "requires_grad"),
             attributes(grads, "shape", "dtype", "device"),
-            [tensor.is_contiguous() for tensor in (*weights, *grads)],
+            list(map(private.is_contiguous, (*weights, *grads))),
             self.addresses(weights),
         )
 
@@ -44,7 +44,7 @@ class MindSporeMemory(Memory):
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         private.wait()
-        return [tensor.data_ptr() for tensor in tensors]
+        return list(map(private.address_of, tensors))
 
     def extent(self, tensor: Tensor) -> tuple[int, int] | None:
         steps = [step * tensor.itemsize for step in tensor.stride()]

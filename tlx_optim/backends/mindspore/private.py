@@ -12,7 +12,7 @@ import mindspore
 from tlx_optim.aliases import Weights
 
 try:
-    from mindspore._c_expression import run_backward
+    from mindspore._c_expression import TensorPy, run_backward
     from mindspore.graph import jit_trace
     from mindspore.graph._utils import pijit_context
     from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
@@ -24,6 +24,8 @@ except ImportError as error:
         "Install mindspore>=2.10."
     ) from error
 
+# The public methods only pass on to these, and take several times as long.
+address_of, is_contiguous = TensorPy._data_ptr, TensorPy.is_contiguous
 
 _COMPILE = (_JitExecutor.compile.__code__, _CellGraphExecutor.compile.__code__)
 
