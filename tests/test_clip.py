@@ -130,3 +130,13 @@ def test_a_faulty_hook_changes_nothing(backend, hook, message):
 def test_a_bad_threshold_is_refused_at_construction(build):
     with pytest.raises(ValueError, match="clip_|norm_type"):
         build()
+
+
+@pytest.mark.parametrize(("order", "norm"), [(1, 7e20), (2, 5e20), (math.inf, 4e20)])
+def test_the_global_norm_of_a_large_and_a_small_gradient(backend, order, norm):
+    optimizer = tlx_optim.SGD(grad_clip=ClipByGlobalNorm(1, order), on_nonfinite="skip")
+    large, weights = np.zeros(70_000), [weight(backend, np.zeros(size)) for size in (70_000, 1)]
+    for large[-1] in (3e20, math.nan):
+        apply(optimizer, backend, [large, [-4e20]], weights)
+    assert_allclose(optimizer.grad_norm, norm, rtol=1e-6)
+    assert (optimizer.iterations, optimizer.skipped_steps) == (1, 1)

@@ -5,7 +5,7 @@ What is traced for a single weight depends on its shape alone, so new sets of we
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ from tlx_optim.kernels.interpreter import execute
 from tlx_optim.kernels.native import is_one_call
 from tlx_optim.rule import Rule
 
-_NORMS_AT_ONCE = 64
+_NORMS_AT_ONCE, _SMALL_VALUES = 64, 1 << 16
 
 _functions: dict[Any, Any] = {}
 
@@ -158,26 +158,28 @@ class FunctionKernel(ProgramKernel):
 
 class TensorFlowNorms(Norms):
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
-        """Eagerly, one function for each dtype takes a fixed number of tensors of any shapes."""
+        """Eagerly, small tensors of any shapes share a call, and XLA spares large ones a copy."""
         if not tf.executing_eagerly():
             return super().global_norm(tensors, order)
-        by_dtype = defaultdict(list)
+        small, norms = defaultdict(list), []
         for tensor in map(tf.convert_to_tensor, tensors):
-            by_dtype[tensor.dtype].append(tensor)
-        norms = []
-        for dtype, alike in by_dtype.items():
-            if (dtype, order) not in _functions:
-                specs = [tf.TensorSpec(None, dtype)] * _NORMS_AT_ONCE
-                measure = partial(self._joint_norm, order)
-                _functions[dtype, order] = _traced(measure, specs), tf.zeros([1], dtype)
-            function, zero = _functions[dtype, order]
-            alike += [zero] * (-len(alike) % _NORMS_AT_ONCE)
+            if tensor._num_elements() > _SMALL_VALUES:
+                norms.append(_call(_measure(self, order, tensor.dtype, tensor.shape), [tensor]))
+            else:
+                small[tensor.dtype].append(tensor)
+        for dtype, alike in small.items():
+            alike += [tf.zeros([1], dtype)] * (-len(alike) % _NORMS_AT_ONCE)
             for start in range(0, len(alike), _NORMS_AT_ONCE):
-                norms.append(_call(function, alike[start : start + _NORMS_AT_ONCE]))
+                batch = alike[start : start + _NORMS_AT_ONCE]
+                norms.append(_call(_measure(self, order, dtype, None), batch))
         return norms[0] if len(norms) == 1 else self.global_norm(norms, order)
 
-    def _joint_norm(self, order: float, *tensors: Tensor) -> Tensor:
-        return super().global_norm(tensors, order)
+
+@cache
+def _measure(norms: Norms, order: float, dtype: Any, shape: Any) -> Any:
+    """The joint norm of one tensor of `shape`, or of a batch of any shapes."""
+    specs = [tf.TensorSpec(shape, dtype)] * (_NORMS_AT_ONCE if shape is None else 1)
+    return _traced(lambda *each: norms.global_norm(each, order), specs, jit_compile=len(specs) == 1)
 
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Any:

@@ -34,6 +34,9 @@ class TorchSparse(Sparse):
     def densify(self, grad: Gradient, weight: Weight) -> Any:
         return grad.to_dense()
 
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+        return tensor.index_select(0, indices)  # Far faster than indexing.
+
 
 class TorchBackend(Backend):
     name = "torch"
