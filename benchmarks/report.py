@@ -43,7 +43,7 @@ def chart(results, path):
         axes.tick_params(labelsize=9)
         axes.set_yticks([1, 2, 5, 10, 20], ["1×", "2×", "5×", "10×", "20×"])
     figure.axes[0].set_ylabel("speed against the framework's own")
-    figure.axes[1].legend(frameon=False, ncols=2)
+    figure.axes[1].legend(loc="upper left", frameon=False)
     figure.savefig(path, dpi=100)
 
 
