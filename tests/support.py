@@ -67,3 +67,9 @@ def freeze(backend, trainable):
     else:
         trainable.requires_grad = False
     return trainable
+
+
+def python(script, **options):
+    return subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True, **options
+    )

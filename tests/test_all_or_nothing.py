@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -15,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, apply, snapshot, tensor, values, weight
+from tests.support import FRAMEWORKS, apply, python, snapshot, tensor, values, weight
 from tlx_optim.step import eager
 
 PACKAGE = str(Path(tlx_optim.__file__).parent)
@@ -319,12 +318,6 @@ def test_signals_at_random_times(backend, number):
         signal.signal(number, before)
 
 
-def python(script):
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
 def test_a_handler_that_c_code_has_chained_outlives_a_step():
     script = """
 import faulthandler, signal, sys, numpy as np, tlx_optim
@@ -333,7 +326,7 @@ faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)
 tlx_optim.SGD(backend="numpy", kernel="ops").apply_gradients([(np.ones(1), np.ones(1))])
 signal.raise_signal(signal.SIGUSR1)
 """
-    printed = python(script)
+    printed = python(script).stdout
     assert "most recent call first" in printed and "handled" in printed
 
 
@@ -393,7 +386,7 @@ while not opt.iterations:
         interrupts += 1
 print(interrupts > 0, w, "Numba kernel" in opt.explain())
 """
-    assert python(script) == "True [-1.] True\n"
+    assert python(script).stdout == "True [-1.] True\n"
 
 
 def test_frameworks_that_are_old_or_stand_ins_do_not_stop_another():
@@ -408,7 +401,7 @@ with opt.record():
 opt.lr.step()
 print(w)
 """
-    assert python(script) == "[-1.]\n"
+    assert python(script).stdout == "[-1.]\n"
 
 
 @only("tensorflow")
@@ -427,7 +420,7 @@ for name in ("lamb", "adam"):
         opt.apply_gradients([(tf.ones(1), w) for w in weights])
     print(*(w.numpy().item() for w in weights))
 """
-    assert_allclose(list(map(float, python(script).split())), [0.125] * 2 + [-0.5] * 2, 1e-4)
+    assert_allclose(list(map(float, python(script).stdout.split())), [0.125] * 2 + [-0.5] * 2, 1e-4)
 
 
 @only("paddle")

@@ -1,20 +1,12 @@
 """Importing the package, and choosing a backend."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tlx_optim
-from tests.support import FRAMEWORK_MODULES, apply, weight
-
-
-def python(script, **options):
-    return subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True, **options
-    )
+from tests.support import FRAMEWORK_MODULES, apply, python, weight
 
 
 def test_importing_loads_no_framework_prints_nothing_and_writes_nothing(tmp_path):

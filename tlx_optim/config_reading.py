@@ -12,11 +12,15 @@ T = TypeVar("T")
 #: Converts a value, given its place in the config.
 Reader = Callable[[Any, str], Any]
 
-_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
 #: Sets of keys that give another library's schema away.
 _FOREIGN = {
     "Keras": ["class_name config", "name clipnorm", "initial_learning_rate"],
-    "DeepSpeed": ["type params", "zero_optimization", *_BATCH_SIZES],
+    "DeepSpeed": [
+        "type params",
+        "zero_optimization",
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+    ],
     "Hydra": ["_target_"],
 }
 

@@ -25,7 +25,8 @@ def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
 
 def unwrap_keras(tensor: Param) -> Weight:
     """A Keras 3 variable stands for a variable of the framework that Keras runs on."""
-    return getattr(tensor, "value", tensor) if type(tensor).__module__[:6] == "keras." else tensor
+    is_keras = type(tensor).__module__.startswith("keras.")
+    return getattr(tensor, "value", tensor) if is_keras else tensor
 
 
 class Tensors(ABC):

@@ -40,16 +40,22 @@ class Entry:
 
     def to_native(self, stored: np.ndarray) -> np.ndarray:
         if self.channels and self.channels_last:
-            # The same swap, with the two sizes exchanged.
-            stored = channels_to_front(stored, max(1, stored.shape[1] // self.channels))
+            stored = channels_to_back(stored, self.channels)
         permuted = stored.reshape([self.native_shape[axis] for axis in self.axes])
         return permuted.transpose(sorted(range(len(self.axes)), key=self.axes.__getitem__))
 
 
 def channels_to_front(weight: np.ndarray, channels: int) -> np.ndarray:
     """Reorder a dense (out, in) weight's inputs from (position, channel) to (channel, position)."""
-    positions = weight.shape[1] // channels
-    return weight.reshape(len(weight), positions, channels).swapaxes(1, 2).reshape(weight.shape)
+    return _swap_inputs(weight, weight.shape[1] // channels, channels)
+
+
+def channels_to_back(weight: np.ndarray, channels: int) -> np.ndarray:
+    return _swap_inputs(weight, channels, weight.shape[1] // channels)
+
+
+def _swap_inputs(weight: np.ndarray, outer: int, inner: int) -> np.ndarray:
+    return weight.reshape(len(weight), outer, inner).swapaxes(1, 2).reshape(weight.shape)
 
 
 def contiguous(array: np.ndarray) -> np.ndarray:

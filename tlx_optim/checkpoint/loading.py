@@ -1,7 +1,6 @@
 """`load`."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from tlx_optim.checkpoint.report import LoadedTensor, LoadReport
 from tlx_optim.checkpoint.text import listed, printable
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.doubts import warn
 
 
 class _Staged(NamedTuple):
@@ -62,7 +62,7 @@ def load(
             raise ValueError(f"cannot load {os.fspath(path)!r}: {printable(str(error))}") from None
     doubts = list(conversion.undeclared_flattens(matches))
     for doubt in doubts:
-        warnings.warn(doubt, stacklevel=2)  # Before any write, since a filter may make it an error.
+        warn(doubt)
 
     with uninterrupted():
         for item in staged:

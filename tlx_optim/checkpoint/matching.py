@@ -50,10 +50,7 @@ def pair_up(
     saved: Entries, wanted: Entries, containers: tuple[str, str], names: Mapping[str, str] | None
 ) -> list[Match]:
     """The pairs that can be made: by `names`, else by name, else by order."""
-    names = {} if names is None else names
-    given = (*names, *names.values()) if isinstance(names, Mapping) else [None]
-    if not all(isinstance(name, str) for name in given):
-        raise TypeError(f"names must map names in the file to names in the model, got {names!r}")
+    names = _checked(names)
     matches = _pinned_tensors(saved, wanted, names)
     pinned = {item.saved.name for item in matches}
     prefixes = {old: new for old, new in names.items() if old not in pinned}
@@ -64,6 +61,16 @@ def pair_up(
         matches += _match_bare(*rest, prefixes, by_position="list" in containers)
     position = {entry.name: index for index, entry in enumerate(wanted)}
     return sorted(matches, key=lambda item: position[item.wanted.name])
+
+
+def _checked(names: Mapping[str, str] | None) -> Mapping[str, str]:
+    if names is None:
+        return {}
+    if not isinstance(names, Mapping) or not all(
+        isinstance(name, str) for pair in names.items() for name in pair
+    ):
+        raise TypeError(f"names must map names in the file to names in the model, got {names!r}")
+    return names
 
 
 def unmatched(

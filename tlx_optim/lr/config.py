@@ -11,7 +11,7 @@ _SCHEDULES: dict[str, type[LRScheduler]] = {
     name: item
     for module in (combine, cyclic, decay, plateau, warmup)
     for name, item in vars(module).items()
-    if isinstance(item, type) and item.__module__ == module.__name__
+    if isinstance(item, type) and item.__module__ == module.__name__ and name[0] != "_"
 }
 
 

@@ -48,7 +48,8 @@ def argument(
 @dataclass_transform(eq_default=False, field_specifiers=(argument,))
 def declared(cls: type[S]) -> type[S]:
     """The constructor takes the inherited arguments and the class's own, then Resumable's."""
-    cls._declarations = declarations = dict(cls._declarations)
+    inherited = [getattr(base, "_declarations", {}) for base in reversed(cls.__bases__)]
+    cls._declarations = declarations = {k: v for each in inherited for k, v in each.items()}
     for attribute, annotation in cls.__annotations__.items():
         check, default, alias = vars(cls)[attribute]
         delattr(cls, attribute)

@@ -53,8 +53,8 @@ class NoamDecay(Resumable):
 
 
 @declared
-class MultiStepLRWarmup(MultiStepDecay):
-    """`MultiStepDecay` with its first `warmup_epochs` values replaced by a ramp."""
+class _Ramped(Resumable):
+    """Put before another schedule among the bases, it replaces that one's first values."""
 
     warmup_epochs: int = argument(integer, at_least=0, default=5)
     warmup_ratio: float = argument(real, at_least=0, at_most=1, default=0.01)
@@ -65,15 +65,13 @@ class MultiStepLRWarmup(MultiStepDecay):
 
 
 @declared
-class CosineAnnealingLRWarmup(CosineAnnealingDecay):
+class MultiStepLRWarmup(_Ramped, MultiStepDecay):
+    """`MultiStepDecay` with its first `warmup_epochs` values replaced by a ramp."""
+
+
+@declared
+class CosineAnnealingLRWarmup(_Ramped, CosineAnnealingDecay):
     """`CosineAnnealingDecay` with its first `warmup_epochs` values replaced by a ramp."""
-
-    warmup_epochs: int = argument(integer, at_least=0, default=5)
-    warmup_ratio: float = argument(real, at_least=0, at_most=1, default=0.01)
-
-    def _formula(self, step: Scalar) -> Scalar:
-        ramp = self.base_lr * _ramp(step, self.warmup_epochs, self.warmup_ratio)
-        return where(step < self.warmup_epochs, ramp, super()._formula(step))
 
 
 @declared

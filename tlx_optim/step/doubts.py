@@ -3,7 +3,6 @@
 import os
 import sys
 import warnings
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +32,7 @@ def warn(message: str) -> None:
 
 
 def share_a_shape(records: Sequence[Record]) -> bool:
-    return any(count > 1 for count in Counter(record.shape for record in records).values())
+    return len({record.shape for record in records}) < len(records)
 
 
 class Doubts:

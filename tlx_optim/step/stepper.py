@@ -60,7 +60,8 @@ class Stepper:
         recipe = self.recipe
         # First, since a function of the user's may move a tensor.
         rates = recipe.settings.rates()
-        # A signal could also leave the framework's context half entered, with gradients off.
+        # Not only over the commit: a signal could leave a compiler's import broken, or the
+        # framework's context half entered, with gradients off.
         with uninterrupted(), backend.updating():
             step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
             if step.is_new:

@@ -106,8 +106,12 @@ def _refusal(name: str) -> Callable[..., Any]:
 
 
 _STAND_INS = {
-    f"Optimizer.{stand_in.__name__[1:]}": stand_in
-    for stand_in in (_value_and_gradient, _gradient, _apply_gradients, _step, _backward, _record)
+    "Optimizer.value_and_gradient": _value_and_gradient,
+    "Optimizer.gradient": _gradient,
+    "Optimizer.apply_gradients": _apply_gradients,
+    "Optimizer.step": _step,
+    "Optimizer.backward": _backward,
+    "Optimizer.record": _record,
 }
 _NEEDS_FUNCTION = (
     "mindspore.jit differentiates functions, not tensors: pass one that computes the loss, as in "

@@ -1,6 +1,5 @@
 """Read an optimizer of mindspore.nn."""
 
-import warnings
 from typing import Any
 
 import mindspore
@@ -18,6 +17,7 @@ from tlx_optim.interop.takeover import (
     counterpart_of,
     refuse,
 )
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.settings import LearningRate
 
 _BETAS, _MOMENTS = "beta_1=beta1 beta_2=beta2 eps", "mean=moments1 mean_square=moments2"
@@ -108,8 +108,7 @@ def _warn_of_kernel_faults(optimizer: Any) -> None:
         fault = "adds epsilon outside the root for most elements"
     else:
         return
-    warnings.warn(
+    warn(
         f"MindSpore's CPU kernel for {type(optimizer).__name__} {fault}. tlx_optim follows "
-        "MindSpore's documentation, so the run may part from the framework's.",
-        stacklevel=4,
+        "MindSpore's documentation, so the run may part from the framework's."
     )

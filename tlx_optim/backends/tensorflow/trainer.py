@@ -15,7 +15,10 @@ from tlx_optim.interop.trainer import Driver
 from tlx_optim.optimizer import Optimizer
 
 #: Attributes of every Keras optimizer that this one would not act on.
-_UNUSED = "weight_decay clipnorm clipvalue global_clipnorm use_ema gradient_accumulation_steps"
+_UNUSED = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"),
+    *("use_ema", "gradient_accumulation_steps"),
+)
 
 
 class _StepSchedules(keras.callbacks.Callback):
@@ -70,7 +73,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
         self._driver.set_lr(lr if callable(lr) else float(lr))
 
     def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-        if used := [name for name in _UNUSED.split() if getattr(self, name)]:
+        if used := [name for name in _UNUSED if getattr(self, name)]:
             raise ValueError(
                 f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
             )

@@ -14,7 +14,6 @@ from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid
-from tlx_optim.signals import uninterrupted
 
 
 class TritonKernel(ProgramKernel):
@@ -52,8 +51,7 @@ class TritonKernel(ProgramKernel):
             uploaded = self._upload(rows) if len(rows) else None
             self._passes.append((compiled(grid.source()), uploaded))
         # An empty grid only compiles, so that a failure comes before any weight is written.
-        with uninterrupted():
-            self._launch(self._bounds, self._no_global_norm, 0, 0)
+        self._launch(self._bounds, self._no_global_norm, 0, 0)
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         memory = self.backend.memory

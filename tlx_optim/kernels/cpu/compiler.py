@@ -15,7 +15,6 @@ import numba
 
 from tlx_optim.ir.operations import NEAREST_BFLOAT16
 from tlx_optim.kernels.cpu import intrinsics
-from tlx_optim.signals import uninterrupted
 
 _INTEGERS, _FLOATS = numba.int64[:, ::1], numba.float64[:, ::1]
 _SIGNATURE = numba.void(_INTEGERS, _INTEGERS, _FLOATS, _FLOATS, _FLOATS, numba.int64[::1])
@@ -69,6 +68,4 @@ def _build(name: str, source: str, path: Path | None) -> Callable[..., None]:
     exec(compile(source, str(path or f"<{name}>"), "exec"), module.__dict__)
     # With Python's error model a division checks for zero, and the loop is not vectorised.
     options = {"nogil": True, "error_model": "numpy", "boundscheck": False}
-    # Numba imports much of itself on first use, and an import that is cut short stays broken.
-    with uninterrupted():
-        return numba.njit(_SIGNATURE, cache=path is not None, **options)(module.kernel)
+    return numba.njit(_SIGNATURE, cache=path is not None, **options)(module.kernel)
