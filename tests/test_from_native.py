@@ -107,11 +107,7 @@ def test_bad_arguments(loop):
 
 
 _REFUSED = [
-    ("torch", "Adam", {"maximize": True}, "maximize"),
     ("torch", "SGD", {"differentiable": True}, "differentiable"),
-    ("torch", "Adagrad", {"lr_decay": 0.1}, "lr_decay"),
-    ("torch", "NAdam", {"momentum_decay": 0.1}, "momentum_decay"),
-    ("torch", "NAdam", {"decoupled_weight_decay": True}, "decoupled_weight_decay"),
     ("torch", "RAdam", {}, "RAdam"),
     ("keras", "Adam", {"use_ema": True}, "use_ema"),
     ("keras", "Adam", {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
@@ -157,6 +153,20 @@ def test_torch_groups_late_weights_and_decoupled_adam(loop):
         ("decayed", 21),
         ("tiny", 20),
     ]
+
+
+@on("torch")
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("Adam", {"maximize": True}),
+        ("Adagrad", {"lr_decay": 0.1}),
+        ("NAdam", {"momentum_decay": 0.1, "decoupled_weight_decay": True}),
+    ],
+)
+def test_torch_options(loop, kind, arguments):
+    loop.native.build(kind, **arguments)
+    take_over(loop)
 
 
 @on("torch")

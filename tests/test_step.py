@@ -114,7 +114,7 @@ def test_weights_as_the_first_argument(kind, options, form):
     assert TakesWeightsFirst(form([np.zeros(1)]), lr=0.5).lr == 0.5
 
 
-#: As released. What follows the * is by keyword only.
+#: As released. What follows the * is by keyword only, and more of that may be added.
 SIGNATURES = {
     "SGD": "momentum=0.0 weight_decay=0.0 grad_clip=None * dampening=0.0 nesterov=False",
     "Momentum": "momentum=0.0 weight_decay=0.0 nesterov=False grad_clip=None * dampening=0.0",
@@ -139,6 +139,7 @@ SIGNATURES = {
 def test_the_released_signatures(names):
     for name in names.split():
         *named, options = inspect.signature(getattr(tlx_optim, name)).parameters.values()
+        named = [x for x in named if x.kind != x.KEYWORD_ONLY or x.name in SIGNATURES[names]]
         words = [f"{each.name}={each.default}" for each in named]
         keywords = [each.kind == each.KEYWORD_ONLY for each in named]
         if True in keywords:

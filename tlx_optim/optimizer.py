@@ -29,11 +29,12 @@ from tlx_optim.step.clipping import checked_hooks
 from tlx_optim.step.doubts import warn
 from tlx_optim.step.explain import explain
 from tlx_optim.step.export import config_of, state_of
+from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.gradients import Gradients
 from tlx_optim.step.pairs import unzip
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.restore import prepare_load
-from tlx_optim.step.settings import LearningRate, Settings, checked_lr, lr_value
+from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import NO_NORM, Counters, Store
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import NonFiniteGradientError
@@ -97,6 +98,7 @@ class Optimizer:
         self._stepper = Stepper(self._recipe, self._store)
         self._gradients = Gradients(self._stepper)
         self._views: list[ParamGroup] = []
+        self._fronts = Fronts(self._store)
         meet_frameworks()
         if params is not None:
             add_params(self._stepper, params)
@@ -145,6 +147,7 @@ class Optimizer:
         """
         loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
+        self._fronts.take_edits()
         if pairs is not None:
             self._stepper.step(*pairs, then=self._gradients.forget_last)
         elif self._gradients.has_accumulated():
@@ -154,6 +157,7 @@ class Optimizer:
                 "there are no gradients to apply: pass (gradient, weight) pairs, or call "
                 "gradient() first"
             )
+        self._fronts.show()
         return loss
 
     # The stepping style
@@ -176,11 +180,13 @@ class Optimizer:
         before = self._gradients.mark()
         try:
             value = None if loss is None else self.backward(loss)
+            self._fronts.take_edits()
             self._gradients.apply_accumulated()
         except BaseException as error:
             if self._gradients.mark() is not before or isinstance(error, NonFiniteGradientError):
                 self._gradients.clear()
             raise
+        self._fronts.show()
         return value
 
     @outside_compilers
@@ -205,13 +211,15 @@ class Optimizer:
     @property
     def param_groups(self) -> list[ParamGroup]:
         """Each group as a live mapping of "params", "lr", "lr_scale" and the hyperparameters."""
+        self._fronts.take_edits()
         count = len(self._recipe.settings.groups)
         self._views += [ParamGroup(self._stepper, i) for i in range(len(self._views), count)]
         return self._views[:count]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Add a dict of "params" and the settings to override. Its weights start at step 1."""
-        add_group(self._stepper, group)
+        with self._fronts.changing():
+            add_group(self._stepper, group)
 
     # Settings and counters
 
@@ -223,21 +231,16 @@ class Optimizer:
     @lr.setter
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
-        settings = self._recipe.settings
-        if not settings.shares_lr:
-            raise ValueError(
-                'every group has its own lr, so opt.lr would have no effect: set group["lr"], or '
-                "delete that key to follow opt.lr again"
-            )
-        self._set_settings(settings._replace(lr=checked_lr(lr)))
+        with self._fronts.changing():
+            self._set_settings(self._recipe.settings.with_shared_lr(lr))
 
     @property
     @outside_compilers
     def current_lr(self) -> float:
         """The value of `lr` now, or the first group's if every group has its own."""
         self._store.require_eager("reading current_lr")
-        settings = self._recipe.settings
-        return lr_value(settings.lr if settings.shares_lr else settings.lr_sources()[0])
+        self._fronts.take_edits()
+        return self._recipe.settings.current_lr()
 
     @property
     def grad_clip(self) -> Clips:
@@ -282,8 +285,8 @@ class Optimizer:
         if "_recipe" in vars(self):
             settings = self._recipe.settings
             if name in hyperparameters(settings.rule):
-                rule = dataclasses.replace(settings.rule, **{name: value})
-                self._set_settings(Settings.checked(rule, settings.lr, settings.overrides))
+                with self._fronts.changing():
+                    self._set_settings(self._recipe.settings.with_shared(**{name: value}))
                 return
             if name in OPTIONS:
                 raise ValueError(f"{name} is fixed when the optimizer is built")
@@ -302,6 +305,10 @@ class Optimizer:
 
     def get_config(self) -> dict[str, Any]:
         """How to build this optimizer, as JSON data that `tlx_optim.from_config` reads."""
+        self._fronts.take_edits()
+        return self._config(self._recipe.settings)
+
+    def _config(self, settings: Settings) -> dict[str, Any]:
         if type(self) is Optimizer:
             raise ValueError(
                 f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
@@ -309,7 +316,7 @@ class Optimizer:
         named = CLASSES.get(self._name.lower(), type(self))
         if named is not type(self) and named.__module__.startswith("tlx_optim."):
             warn(f"this config will build tlx_optim.{named.__name__}: give your class another name")
-        return config_of(self._name, self._recipe, self._store)
+        return config_of(self._name, settings, self._recipe, self._store)
 
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
         """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.
@@ -317,6 +324,7 @@ class Optimizer:
         With `as_tensors` the slots are the framework's tensors instead, which its own loader takes:
         `torch.load` refuses NumPy arrays.
         """
+        self._fronts.take_edits()
         state, backend = state_of(self._name, self._recipe, self._store), self._store.backend
         self._gradients.warn_if_left_out("the state")
         if arguments.flag("as_tensors", as_tensors):
@@ -334,12 +342,15 @@ class Optimizer:
         self._prepare_load(state, None)()
 
     def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
-        load = prepare_load(self._name, self._stepper, state, params)
+        self._fronts.take_edits()
+        fixed = any(front._fixes_groups for front in self._fronts.all())
+        load = prepare_load(self._name, self._stepper, state, params, may_regroup=not fixed)
 
         def commit() -> None:
             with uninterrupted():
                 load()
                 self._gradients.clear()
+                self._fronts.show(loaded=True)
 
         return commit
 

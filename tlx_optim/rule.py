@@ -81,6 +81,10 @@ class Rule:
         """The threshold of a global-norm clip that is part of the algorithm; 0 for none."""
         return 0.0
 
+    def _descended(self, g: Value) -> Value:
+        """The gradient that `update` gets, from the clipped one."""
+        return g
+
 
 def check_fields(frozen: Any) -> None:
     """Check a dataclass's bool and float fields, and give them exactly those types."""
@@ -115,6 +119,7 @@ class DecayRule(Rule):
     """A rule with weight decay: added to the gradient, or decoupled and taken before the step."""
 
     weight_decay: float = field(default=0.0, metadata={"bounds": {"at_least": 0}})
+    maximize: bool = False
 
     conventions: ClassVar[tuple[str, ...]] = CONVENTIONS
 
@@ -126,6 +131,18 @@ class DecayRule(Rule):
         if self.decoupled:
             return w * (1 - k.lr * self.weight_decay), g
         return w, g + self.weight_decay * w
+
+    def _descended(self, g: Value) -> Value:
+        return -g if self.maximize else g
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptionalDecoupling(DecayRule):
+    decoupled_weight_decay: bool = False
+
+    @property
+    def decoupled(self) -> bool:
+        return self.decoupled_weight_decay or super().decoupled
 
 
 def bounded(default: float, **bounds: Any) -> Any:
@@ -173,6 +190,12 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 
 def hyperparameters(rule: Rule) -> dict[str, Any]:
     return {name: getattr(rule, name) for name in _field_names(type(rule))}  # type: ignore[arg-type]
+
+
+def without_idle_options(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Frameworks accept these with no momentum, where they do nothing. We call that an error."""
+    idle = () if values.get("momentum") else ("nesterov", "dampening")
+    return {name: type(value)(0) if name in idle else value for name, value in values.items()}
 
 
 def our_spelling(name: str, known: Iterable[str]) -> list[str]:

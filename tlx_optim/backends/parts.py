@@ -321,3 +321,10 @@ class Models(Part, Walker):
         if not self.model_type:
             raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
         return self.walk(model)
+
+    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
+        """What `param` carries for the framework's own optimizers, each with what to do instead.
+
+        `clips` says whether the optimizer clips gradients.
+        """
+        return {}

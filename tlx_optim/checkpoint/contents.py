@@ -12,6 +12,9 @@ from tlx_optim.checkpoint.metadata import STORED_AS
 from tlx_optim.model.description import ModelTensor, Role
 from tlx_optim.optimizer import Optimizer
 
+#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
+_WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
+
 
 @dataclass(frozen=True)
 class Contents:
@@ -63,12 +66,19 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
     return Contents(backend, container, declare(entries, layouts), params)
 
 
-def check_optimizer(optimizer: Any) -> None:
-    if optimizer is not None and not isinstance(optimizer, Optimizer):
+def our_optimizer(given: Any) -> Optimizer | None:
+    """`given` may be a front, and a trainer may have put wrappers of its own around that."""
+    optimizer = given
+    for attribute in _WRAPPED:
+        if not isinstance(optimizer, Optimizer):
+            optimizer = getattr(optimizer, attribute, optimizer)
+    if given is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(
-            "the arguments are (path, optimizer, model), and the optimizer must be a tlx_optim "
-            f"optimizer or None; got {type(optimizer).__module__}.{type(optimizer).__name__}"
+            "the arguments are (path, optimizer, model), and the optimizer must be one of "
+            "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
+            f"{type(given).__module__}.{type(given).__name__}"
         )
+    return optimizer
 
 
 def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tlx_optim.checkpoint import conversion, file
-from tlx_optim.checkpoint.contents import Contents, check_optimizer, contents_of
+from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.matching import Match, match, unmatched
@@ -31,7 +31,7 @@ class _Staged(NamedTuple):
 
 def load(
     path: str | os.PathLike[str],
-    optimizer: Optimizer | None,
+    optimizer: Any,
     model: Any,
     names: Mapping[str, str] | None = None,
     *,
@@ -46,7 +46,7 @@ def load(
     Everything is checked first: after an error, model and optimizer are as they were. In a
     distributed run every process calls this. Returns a report of what went where.
     """
-    check_optimizer(optimizer)
+    optimizer = our_optimizer(optimizer)
     contents = contents_of(model, layouts)
     _check_writable(contents)
     with file.read(path) as reader:

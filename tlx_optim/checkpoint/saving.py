@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.checkpoint import file
-from tlx_optim.checkpoint.contents import Contents, check_optimizer, contents_of
+from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
 from tlx_optim.checkpoint.entry import contiguous
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
@@ -17,21 +17,22 @@ from tlx_optim.optimizer import Optimizer
 
 def save(
     path: str | os.PathLike[str],
-    optimizer: Optimizer | None,
+    optimizer: Any,
     model: Any,
     *,
     layouts: Mapping[str, Layout] | None = None,
 ) -> None:
     """Write a model and its optimizer to one file that `load` reads on any framework.
 
-    `model` is a framework's model, a dict of name -> weight, or a list of weights. With
-    `optimizer=None` the file holds only the model. `layouts` maps name patterns to `Layout`s.
+    `optimizer` is one of ours, of `tlx_optim.torch` or from `to_native`; with None the file holds
+    only the model. `model` is a framework's model, a dict of name -> weight, or a list of weights.
+    `layouts` maps name patterns to `Layout`s.
 
     A file already at `path` stays whole until the new one is complete. In a distributed run every
     process calls this, and the first one writes.
     """
     path = Path(path)
-    check_optimizer(optimizer)
+    optimizer = our_optimizer(optimizer)
     contents = contents_of(model, layouts)
     backend = contents.backend
     arrays: dict[str, np.ndarray] = {}

@@ -5,18 +5,19 @@ Each backend's `takeover.read` describes that optimizer, weight by weight. The r
 
 import importlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import OPTIMIZER_PACKAGES, backend_of
-from tlx_optim.clip import GradClip
+from tlx_optim.interop.origin import Origin, TakenWeight
 from tlx_optim.ir.programs import slots_of
 from tlx_optim.model.weights import is_trainable, named_weights
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.step.rates import PerUpdate
+
+T = TypeVar("T")
 
 _OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale")
 
@@ -34,46 +35,13 @@ class Counterpart:
         )
 
 
-@dataclass(frozen=True)
-class TakenWeight:
-    """What the framework's optimizer holds for one weight, under our names."""
-
-    param: Any
-    hyperparameters: Mapping[str, Any]
-    lr: LearningRate
-    count: int
-    #: Tensors or arrays. Those that the rule does not keep are passed over.
-    slots: Mapping[str, Any]
-    lr_scale: float = 1.0
-    #: The framework's groups stay apart, even where their settings are the same.
-    group: int = 0
-
-
-@dataclass(frozen=True)
-class Takeover:
-    kind: Callable[..., Optimizer]
-    weights: Sequence[TakenWeight]
-    grad_clip: GradClip | None = None
-
-
-class PerUpdate:
-    """A framework's schedule: a function of the number of updates, which needs no `step()`."""
-
-    def __init__(self, value_at: Callable[[int], Any]) -> None:
-        self._value_at = value_at
-        self.follows: Optimizer | None = None
-
-    def __call__(self) -> float:
-        assert self.follows is not None
-        return float(self._value_at(self.follows.iterations))
-
-
 def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
     """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
     learning rate, slots and counts. An option that cannot be carried over is a ValueError that
-    names it. The framework's optimizer is only read.
+    names it. What a scheduler or a callback later sets on the framework's optimizer is followed,
+    until that takes a step of its own.
 
     Args:
         optimizer: The framework's optimizer.
@@ -91,7 +59,8 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         )
     named = named_weights(model, "model")
     reader = importlib.import_module(f"tlx_optim.backends.{OPTIMIZER_PACKAGES[package]}.takeover")
-    takeover = reader.read(optimizer, [weight for _, weight in named])
+    origin = Origin(reader, optimizer, [weight for _, weight in named])
+    takeover = origin.read()
     backend = backend_of(takeover.weights[0].param)
     groups = _grouped(backend, takeover.weights, named)
     first = groups[0][0][1]
@@ -104,10 +73,11 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         **options,
     )
     _load(ours, backend, [weight for members in groups for _, weight in members])
+    origin.lead(ours, takeover)
     return ours
 
 
-def counterpart_of(optimizer: Any, counterparts: Mapping[type, Counterpart]) -> Counterpart:
+def counterpart_of(optimizer: Any, counterparts: Mapping[type, T]) -> T:
     """By the exact class: a subclass may have arithmetic of its own."""
     kind = type(optimizer)
     if kind not in counterparts:
@@ -132,13 +102,6 @@ def as_written(array: Any) -> float:
     return float(str(np.asarray(array).reshape(-1)[0]))
 
 
-def _without_idle_options(weight: TakenWeight) -> TakenWeight:
-    """Frameworks accept these with no momentum, where they do nothing. We call that an error."""
-    idle = () if weight.hyperparameters.get("momentum") else ("nesterov", "dampening")
-    kept = {k: type(v)(0) if k in idle else v for k, v in weight.hyperparameters.items()}
-    return replace(weight, hyperparameters=kept)
-
-
 _Members = list[tuple[str | None, TakenWeight]]
 
 
@@ -147,7 +110,7 @@ def _grouped(
 ) -> list[_Members]:
     names = {id(backend.unwrap(weight)): name for name, weight in named}
     groups: dict[Any, _Members] = {}
-    for place, weight in enumerate(map(_without_idle_options, weights)):
+    for place, weight in enumerate(weights):
         key = id(backend.unwrap(weight.param))
         if key in names:
             settings = weight.group, weight.lr, weight.lr_scale, *weight.hyperparameters.items()
@@ -189,4 +152,4 @@ def _load(ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight]) -> 
     ours.load_state_dict(state)
     for source in settings.lr_sources():
         if isinstance(source, PerUpdate):
-            source.follows = ours
+            source.follows = ours._store

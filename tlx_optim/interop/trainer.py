@@ -8,11 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tlx_optim import arguments
+from tlx_optim.aliases import Params
 from tlx_optim.backends.compilers import outside_compilers
 from tlx_optim.backends.registry import trainer_for
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.fronts import Front
 
 #: The key of our state in the state dict of a front.
 OWN_STATE = "tlx_optim"
@@ -31,11 +34,6 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"to_native takes a tlx_optim optimizer, got {type(optimizer).__name__}")
     driver = Driver(optimizer, arguments.flag("step_schedules", step_schedules))
-    if optimizer._recipe.policy.loss_scale:
-        raise ValueError(
-            "a trainer takes the gradients itself, so loss_scale would never see the loss. Build "
-            "the optimizer without it, and use the trainer's own loss scaling."
-        )
     store = optimizer._store
     name, needs_params = trainer_for(store.backend, store.params)
     if needs_params and not store.closed:
@@ -49,17 +47,29 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
 @outside_compilers
 def to_native_step(front: Any, *args: Any) -> None:
     """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
+    fronts = front.wrapped._fronts
     with uninterrupted():
+        fronts.take_edits()
         front._update(*args)
+        fronts.show()
 
 
 class Driver:
     """Does for a trainer what the user's own loop would do."""
 
     def __init__(self, optimizer: Optimizer, step_schedules: bool) -> None:
+        if optimizer._recipe.policy.loss_scale:
+            raise ValueError(
+                "a trainer takes the gradients itself, so loss_scale would never see the loss. "
+                "Build the optimizer without it, and use the trainer's own loss scaling."
+            )
         self.optimizer, self.step_schedules = optimizer, step_schedules
         #: The count of updates, and each schedule's position, as `advance` left them.
         self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
+
+    def attach(self, front: Front) -> None:
+        self.optimizer._fronts.add(front)
+        self.optimizer._stepper.doubts.weight_settings_are_handled = True
 
     def weights(self) -> list[Any]:
         return self.optimizer._store.params
@@ -73,31 +83,42 @@ class Driver:
             if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
         ]
 
-    def update(self, grads: Sequence[Any]) -> None:
+    def update(self, grads: Sequence[Any], params: Params) -> None:
         """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
         self.check_schedules()
-        self.optimizer._stepper.step(grads, self.weights(), then=self.advance, reduced=True)
+        self.optimizer._stepper.step(grads, params, then=self.advance, reduced=True)
 
-    def check_schedules(self) -> None:
-        # A load moves a schedule too, but along with the count.
+    def check_schedules(self, updates: int = 0) -> None:
+        """`updates` is how many the trainer has made since the last `advance`."""
+        # A load, or the user's own loop, moves a schedule too, but along with the count.
         iterations, positions = self._left
         moved = any(schedule.last_epoch != position for schedule, position in positions)
-        if moved and iterations == self.optimizer.iterations:
+        if moved and iterations + updates == self.optimizer.iterations:
             self._left = -1, []
             raise RuntimeError(
                 "to_native steps the schedule after each update, and something else has stepped "
                 "it too. To step it yourself, pass step_schedules=False."
             )
 
-    def advance(self) -> None:
+    def advance(self, steps: int = 1, coming: int = 0) -> None:
+        """`coming` is how many of these updates the optimizer has not counted yet."""
         if schedules := self.schedules():
-            for schedule in schedules:
+            for schedule in schedules * steps:
                 schedule.step()
-            self._left = self.optimizer.iterations, [(each, each.last_epoch) for each in schedules]
+            positions = [(each, each.last_epoch) for each in schedules]
+            self._left = self.optimizer.iterations + coming, positions
 
     def set_lr(self, lr: Any) -> None:
-        refuse_second_schedule(self.optimizer.lr)
-        self.optimizer.lr = lr
+        """A schedule may take the place of another. A number would be a second scheduler's."""
+        if not callable(lr):
+            refuse_second_schedule(self.optimizer.lr)
+        self.optimizer._set_settings(self.optimizer._recipe.settings.with_shared_lr(lr))
+
+    def refuse_hyperparameter(self, name: str) -> None:
+        """For an attribute that is set on a front, as it would be on the framework's optimizer."""
+        known, bare = hyperparameters(self.optimizer._recipe.settings.rule), name.lstrip("_")
+        if ours := [bare] if bare in known else our_spelling(bare, known):
+            raise ValueError(f"{name} has no effect here: set optimizer.wrapped.{ours[0]} instead")
 
 
 def own_state(state_dict: Mapping[str, Any], framework: str) -> dict[str, Any]:

@@ -104,4 +104,4 @@ def _symbols(
     w, g, *slots = [Value(tracer, ("input", place)) for place in range(2 + len(rule.slots()))]
     if clip is not None:
         g = clip(Ops(tracer), g, Value(tracer, ("global_norm",)))
-    return k, w, g, slots
+    return k, w, rule._descended(g), slots

@@ -1,6 +1,6 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
@@ -12,6 +12,8 @@ from tlx_optim.rules.base import RuleOptimizer
 class AdagradRule(DecayRule):
     initial_accumulator_value: float = bounded(0.1, at_least=0)
     eps: float = bounded(1e-10, at_least=0)
+    _: KW_ONLY
+    lr_decay: float = bounded(0.0, at_least=0)
 
     @property
     def _eps_in_root(self) -> bool:
@@ -20,16 +22,19 @@ class AdagradRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}
 
+    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+        return {"step": lr / (1 + (t - 1) * self.lr_decay) if self.lr_decay else lr}
+
     def update(self, ops: Ops, k: Any, w: Value, g: Value, total: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         total = total + g * g
         root = ops.sqrt(total + self.eps) if self._eps_in_root else ops.sqrt(total) + self.eps
-        return w - k.lr * (g / root), total
+        return w - k.step * (g / root), total
 
     def _native(self) -> NativeCall | None:
         if self._eps_in_root:
             return None
-        return NativeCall("adagrad", lambda k: {"lr": k.lr, "eps": self.eps})
+        return NativeCall("adagrad", lambda k: {"lr": k.step, "eps": self.eps})
 
 
 class Adagrad(RuleOptimizer, rule=AdagradRule):

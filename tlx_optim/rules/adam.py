@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import DecayRule, NativeCall, average, bounded
+from tlx_optim.rule import DecayRule, NativeCall, OptionalDecoupling, average, bounded
 from tlx_optim.rules.base import RuleOptimizer
 
 
@@ -28,7 +28,7 @@ class MomentsRule(DecayRule):
 
 
 @dataclass(frozen=True)
-class AdamRule(MomentsRule):
+class _AdamRule(MomentsRule):
     _: KW_ONLY
     amsgrad: bool = False
 
@@ -56,7 +56,12 @@ class AdamRule(MomentsRule):
 
 
 @dataclass(frozen=True)
-class AdamWRule(AdamRule):
+class AdamRule(OptionalDecoupling, _AdamRule):
+    pass
+
+
+@dataclass(frozen=True)
+class AdamWRule(_AdamRule):
     @property
     def decoupled(self) -> bool:
         return True

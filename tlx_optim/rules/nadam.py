@@ -1,10 +1,11 @@
 """Nadam (Dozat, 2016)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
 
@@ -13,19 +14,37 @@ _SERIES_TERMS = 48
 
 
 @dataclass(frozen=True)
-class NadamRule(MomentsRule):
+class NadamRule(OptionalDecoupling, MomentsRule):
+    _: KW_ONLY
+    momentum_decay: float = bounded(0.004, at_least=0)
+
     conventions = ("torch", "keras", "paddle")
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
-        q = 0.96 if self.convention == "keras" else 0.96**0.004
-        mu, next_mu = self.beta_1 * (1 - 0.5 * q**t), self.beta_1 * (1 - 0.5 * q ** (t + 1))
-        # The product of every mu so far, from the power series of log(1 - x). A closed form needs
-        # no state beside the step count.
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.convention == "keras" and self.momentum_decay != NadamRule.momentum_decay:
+            raise ValueError("Keras's Nadam has no momentum_decay: leave it or the convention out")
+
+    @property
+    def _ratio(self) -> float:
+        return 0.96 if self.convention == "keras" else 0.96**self.momentum_decay
+
+    def mu_product(self, t: Any) -> Any:
+        """The product of every mu so far, from the power series of log(1 - x).
+
+        A closed form needs no state beside the step count.
+        """
+        if (q := self._ratio) == 1:
+            return (0.5 * self.beta_1) ** t
         log_product = -sum(
             (0.5 * q) ** n / n / (1 - q**n) * (1 - (q**n) ** t) for n in range(1, _SERIES_TERMS)
         )
-        product = self.beta_1**t * math.e**log_product
-        c2 = self.corrections(t)[1]
+        return self.beta_1**t * math.e**log_product
+
+    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+        q = self._ratio
+        mu, next_mu = self.beta_1 * (1 - 0.5 * q**t), self.beta_1 * (1 - 0.5 * q ** (t + 1))
+        product, c2 = self.mu_product(t), self.corrections(t)[1]
         return {
             "gradient_step": lr * c2 * (1 - mu) / (1 - product),
             "mean_step": lr * c2 * next_mu / (1 - product * next_mu),

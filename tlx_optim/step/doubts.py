@@ -9,6 +9,7 @@ from typing import Any
 from tlx_optim.backends.base import Backend
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Record, Store
 
@@ -39,6 +40,8 @@ class Doubts:
     def __init__(self) -> None:
         self.raised: set[str] = set()
         self._idle_steps = 0
+        #: Whether `to_native` or `from_native` applies or refuses the settings on weights.
+        self.weight_settings_are_handled = False
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self.raised:
@@ -76,6 +79,17 @@ class Doubts:
                     "view",
                     "a new weight has the memory of one that this optimizer has state for, and "
                     "starts afresh. Pass the same objects on every step, not new views of them.",
+                )
+
+    def check_weight_settings(self, backend: Backend, recipe: Recipe, pairs: Pairs) -> None:
+        if self.weight_settings_are_handled:
+            return
+        clips = bool(recipe.clipping.early or recipe.clipping.folded)
+        for index, record in enumerate(pairs.active):
+            for name, advice in backend.models.weight_settings(record.param, clips).items():
+                self.warn_once(
+                    f"setting {name}",
+                    f"the {name} of {pairs.label(index)} is not applied here: {advice}",
                 )
 
     def check_progress(self, settings: Settings, rates: Sequence[float], pairs: Pairs) -> None:

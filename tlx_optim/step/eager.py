@@ -95,9 +95,13 @@ class EagerStep(Executor):
         gate: Any,
     ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
         counts, rates, self._launches = state.counts.tolist(), self._rates, []
+        records = self.pairs.active
         for bucket in self._plan.filled:
             kernel, own, formulas = bucket.kernel, bucket.pick(grads), bucket.formulas
-            scalars = [formulas[group](counts[i] + 1, rates[group]) for group, i in bucket.leaders]
+            scalars = [
+                formulas[group](counts[i] + 1, rates[group] * records[i].lr_scale)
+                for group, i in bucket.leaders
+            ]
             self._launches.append(_Launch(bucket, own, kernel.prepare(own, scalars, global_norm)))
         return weights, self._plan.slots
 

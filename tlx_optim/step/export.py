@@ -11,14 +11,13 @@ from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
 from tlx_optim.ir.programs import RESIDUAL, slots_of
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Record, Store
 
 FORMAT_VERSION = 1
 
 
-def config_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
-    settings = recipe.settings
+def config_of(name: str, settings: Settings, recipe: Recipe, store: Store) -> dict[str, Any]:
     config = {"optimizer": name, "lr": _lr_config("lr", settings.lr)}
     config |= without_infinities(hyperparameters(settings.rule))
     if clips := list(map(_clip_config, recipe.clipping.hooks)):

@@ -18,7 +18,8 @@ from tlx_optim.step.update import unscaled
 _NOT_IN_GRAD = (
     "This optimizer keeps its own sums and does not read .grad, so clip them with "
     "opt.clip_grad_norm(max_norm) or grad_clip=, not with the framework's clip_grad_norm_. For a "
-    "loop that calls loss.backward(), use tlx_optim.to_native(opt)."
+    "loop that calls loss.backward(), use tlx_optim.torch in place of torch.optim, or on Paddle "
+    "tlx_optim.to_native(opt)."
 )
 
 

@@ -11,7 +11,8 @@ from tlx_optim.ir.programs import step_scalars, update_program
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
 from tlx_optim.scalars import Traced, bare
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.recipe import Recipe, check_graph_rate
+from tlx_optim.step.rates import GraphRate, RateReader, check_graph_rate
+from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Counters, State, Store
 from tlx_optim.step.update import Executor
 
@@ -45,14 +46,15 @@ class OpsExecutor(Executor):
         backend, recipe, t = self.backend, self._recipe, state.counts + 1
         condition = gate.tensor if isinstance(gate, Traced) else None
         new_weights, new_slots = list(weights), list(state.slots)
-        programs: dict[tuple[int, str], Any] = {}
+        programs: dict[tuple[int, str, float], Any] = {}
         for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
             if 0 in backend.shape(weight):
                 continue
-            if (key := (record.group, backend.dtype(weight))) not in programs:
+            if (key := (record.group, backend.dtype(weight), record.lr_scale)) not in programs:
                 rule = recipe.settings.groups[record.group].rule
                 program = update_program(rule, recipe.clipping.transform, key[1], simplify=True)
-                step = step_scalars(rule, t, self._rates[record.group])
+                rate, scale = self._rates[record.group], record.lr_scale
+                step = step_scalars(rule, t, rate if scale == 1 else rate * scale)
                 scalars = list(map(bare, program.scalars(step)))
                 shared = shared_values(backend, program.code, scalars, global_norm, weight)
                 programs[key] = program.code, shared
@@ -81,11 +83,10 @@ class GraphStep(OpsExecutor):
         self.grads = pairs.pick(grads)
         self._indices = [record.index for record in pairs.active]
 
-    def enter(self) -> State:
+    def enter(self, read_rates: RateReader) -> State:
         """Make the slots and the variables, outside the graph, and read them inside it."""
         read = self.backend.read
         rates = self._host.tracer.eagerly(self._make_variables)
-        self._rates = {group: self.traced(read(cell.variable)) for group, cell in rates.items()}
         wanted = set(self._indices)
         self._blocks = [
             (indices, cell.variable, read(cell.variable))
@@ -97,6 +98,7 @@ class GraphStep(OpsExecutor):
             found = {i: old[place] for each, _, old in self._blocks for place, i in enumerate(each)}
             counts = self.backend.math.stack([found[index] for index in self._indices])
         self._counters = Counters._make(self.traced(read(x.variable)) for x in self._store.cells)
+        self._rates = read_rates(rates, self._counters.iterations)
         return State(
             [each.slots for each in self.pairs.active], self.traced(counts), self._counters
         )
@@ -115,7 +117,7 @@ class GraphStep(OpsExecutor):
                 backend.assign(cell.variable, before.operand(after))
         self._recipe.traced_rules |= {group: groups[group].rule for group in self._rates}
 
-    def _make_variables(self) -> dict[int, Any]:
+    def _make_variables(self) -> dict[int, GraphRate]:
         host, store, pairs, recipe = self._host, self._store, self.pairs, self._recipe
         like = pairs.weights[0]
         with host.updating():

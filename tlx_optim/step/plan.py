@@ -37,7 +37,7 @@ from tlx_optim.step.state import Record
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
 _SHARED = "the weight shares memory with another"
-_TRAINABLE = attrgetter("trainable")
+_TRAINABLE, _LR_SCALE = attrgetter("trainable"), attrgetter("lr_scale")
 
 
 class Member:
@@ -106,7 +106,7 @@ class Bucket:
     kernel: Kernel
     #: Why each faster path could not serve.
     passed_over: dict[str, str]
-    #: A group, and the places among the active weights of those in it that have one count.
+    #: A group, and the places among the active weights of those in it with one count and rate.
     cohorts: list[tuple[int, list[int]]] = field(default_factory=list)
     #: Those that are not empty, in the kernel's order; and the group and a place of each cohort.
     indices: list[int] = field(default_factory=list)
@@ -236,6 +236,7 @@ class Plan:
             alike[kind].append(index)
         buckets: dict[Any, Bucket] = {}
         wanted = recipe.policy.kernel
+        cohort_of = list(zip(counts, map(_LR_SCALE, self.pairs.active))).__getitem__
         for (group, *traits), indices in alike.items():
             rule = self._rules[group] = recipe.settings.groups[group].rule
             case = Case(rule, self._clip, *traits)
@@ -246,8 +247,8 @@ class Plan:
                 except Unavailable as reason:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
-            indices.sort(key=counts.__getitem__)
-            bucket.cohorts += [(group, list(x)) for _, x in groupby(indices, counts.__getitem__)]
+            indices.sort(key=cohort_of)
+            bucket.cohorts += [(group, list(x)) for _, x in groupby(indices, cohort_of)]
         return list(buckets.values())
 
     def _sharing_memory(self) -> set[int]:

@@ -80,7 +80,7 @@ class PlanCache:
         slots = [(record, name) for record, name, _ in shared if name is not None]
         for record, name in slots:
             self.clear()
-            record.slots[name] = backend.copy(record.slots[name])
+            record.slots = record.slots | {name: backend.copy(record.slots[name])}
         return bool(slots)
 
     def _specialize(self, plan: Plan) -> None:

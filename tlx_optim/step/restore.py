@@ -25,18 +25,21 @@ from tlx_optim.step.stepper import Stepper
 Commit = Callable[[], None]
 
 
-def prepare_load(name: str, stepper: Stepper, data: Any, params: Params | None) -> Commit:
+def prepare_load(
+    name: str, stepper: Stepper, data: Any, params: Params | None, *, may_regroup: bool
+) -> Commit:
     """Check everything, and return the function that then loads it.
 
     `data["weights"][i]` goes to `params[i]`. With None, they go to the weights that the optimizer
-    knows, and any more wait for the weights of its next steps.
+    knows, and any more wait for the weights of its next steps. With `may_regroup`, an optimizer of
+    one group takes on the groups of the state.
     """
     recipe, store = stepper.recipe, stepper.store
     store.require_eager("loading a state")
     state = Fields(data, "this state of a tlx_optim optimizer")
     _check_header(name, state)
     commits: list[Commit] = []
-    settings = _settings(recipe.settings, state, commits)
+    settings = _settings(recipe.settings, state, commits, may_regroup)
     recipe.check(settings)
     entries = state.each("weights")
     saved = [_saved_weight(settings, entry, place) for place, entry in enumerate(entries)]
@@ -73,7 +76,9 @@ def _check_header(name: str, state: Fields) -> None:
         raise ValueError(f"cannot load the state of {state.get('optimizer')!r} into {name}")
 
 
-def _settings(current: Settings, state: Fields, commits: list[Commit]) -> Settings:
+def _settings(
+    current: Settings, state: Fields, commits: list[Commit], may_regroup: bool
+) -> Settings:
     values, ours = state.get("hyperparameters", Mapping), hyperparameters(current.rule)
     if unknown := values.keys() - ours.keys():
         raise ValueError(
@@ -81,7 +86,7 @@ def _settings(current: Settings, state: Fields, commits: list[Commit]) -> Settin
         )
     if not (groups := [group.value for group in state.each("groups")]):
         raise state.fault("groups", "a list that is not empty")
-    if len(current.groups) not in (1, len(groups)):
+    if len(current.groups) != len(groups) and not (may_regroup and len(current.groups) == 1):
         raise ValueError(
             f"the state has {len(groups)} groups, and this optimizer {len(current.groups)}"
         )

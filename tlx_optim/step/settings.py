@@ -20,7 +20,8 @@ def refuse_weights_as_lr(lr: Any) -> None:
     if hasattr(lr, "parameters") or isinstance(lr, Iterator | list | tuple | dict):
         raise TypeError(
             "the first argument is lr. Pass weights as params=, or not at all. For a loop that "
-            "calls loss.backward() and step(), wrap that optimizer in tlx_optim.to_native."
+            "calls loss.backward() and step(), use the classes of tlx_optim.torch, which take "
+            "torch.optim's arguments, or on other frameworks tlx_optim.to_native."
         )
 
 
@@ -28,7 +29,9 @@ def checked_lr(lr: Any) -> LearningRate:
     if type(lr) is not float:
         refuse_weights_as_lr(lr)
         if hasattr(lr, "optimizer") and hasattr(lr, "step"):
-            raise TypeError("a torch scheduler needs a torch optimizer: see tlx_optim.to_native")
+            raise TypeError(
+                "a torch scheduler needs a torch optimizer: use those of tlx_optim.torch"
+            )
     return lr if callable(lr) else arguments.real("lr", lr, at_least=0)
 
 
@@ -79,6 +82,20 @@ class Settings(NamedTuple):
     @property
     def shares_lr(self) -> bool:
         return any("lr" not in group.overrides for group in self.groups)
+
+    def with_shared_lr(self, lr: Any) -> Settings:
+        if not self.shares_lr:
+            raise ValueError(
+                'every group has its own lr, so opt.lr would have no effect: set group["lr"], or '
+                "delete that key to follow opt.lr again"
+            )
+        return self._replace(lr=checked_lr(lr))
+
+    def with_shared(self, **values: Any) -> Settings:
+        return Settings.checked(dataclasses.replace(self.rule, **values), self.lr, self.overrides)
+
+    def current_lr(self) -> float:
+        return lr_value(self.lr if self.shares_lr else self.lr_sources()[0])
 
     def lr_sources(self) -> list[LearningRate]:
         return [group.overrides.get("lr", self.lr) for group in self.groups]

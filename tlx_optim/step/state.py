@@ -106,6 +106,8 @@ class Record:
     name: str | None = None
     group: int = 0
     slots: dict[str, Tensor] = field(default_factory=dict)
+    #: A factor on its group's rate, where a framework's weights carry one. Plans hold it.
+    lr_scale: float = 1.0
     #: Whether the slots themselves have been handed to the user.
     lent: bool = False
     #: Loaded values that wait for the slots to be made.
@@ -174,6 +176,14 @@ class Store:
         new = [record for record in records if id(record.weight) not in self.records]
         self.records.update((id(record.weight), record) for record in new)
         del self.waiting[: len(new)]
+
+    def replace(self, records: Sequence[Record]) -> None:
+        """Hold these weights and no others, in this order. Known ones keep their counts."""
+        old, known = self.counts.get(len(self.records)), set(self.records.values())
+        self.counts = Counts([old[record.index] if record in known else 0 for record in records])
+        for index, record in enumerate(records):
+            record.index = index
+        self.records = {id(record.weight): record for record in records}
 
     def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
         """Take in the weights of a step that lists them in a new way."""

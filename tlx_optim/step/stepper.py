@@ -12,6 +12,7 @@ from tlx_optim.step.eager import EagerStep
 from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan_cache import PlanCache
+from tlx_optim.step.rates import RateReader, read_rates
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store
 from tlx_optim.step.update import update
@@ -34,17 +35,25 @@ class Stepper:
         return list(self.store.records.values())
 
     def step(
-        self, grads: Grads, params: Params, then: Callable[[], None] = lambda: None, **flags: bool
+        self,
+        grads: Grads,
+        params: Params,
+        then: Callable[[], None] = lambda: None,
+        rates: RateReader = read_rates,
+        **flags: bool,
     ) -> None:
-        """`then` is called as a part of the step, if that is taken. `flags` are `update`'s."""
+        """`then` is called as a part of the step, if that is taken. `flags` are `update`'s.
+
+        `rates` is for a step in a graph.
+        """
         if self.store.damage:
             raise RuntimeError(self.store.damage)
         backend = self.backend_for(params[0] if params[0] is not None else grads[0])
         if backend.replicas.replica() is not None:
-            self._for_replicas(backend, list(grads), params, flags)
+            self._for_replicas(backend, list(grads), params, rates, flags)
             then()
         elif backend.tracer.trace() is not None:
-            self._in_graph(backend, grads, params, flags)
+            self._in_graph(backend, grads, params, rates, flags)
             then()
         else:
             self._eagerly(backend, grads, params, then, flags)
@@ -66,6 +75,7 @@ class Stepper:
             step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
             if step.is_new:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
+                self.doubts.check_weight_settings(backend, recipe, step.pairs)
             self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
             if step.grads:
@@ -73,19 +83,25 @@ class Stepper:
             step.commit(state, then)
 
     def _in_graph(
-        self, host: Backend, grads: Grads, params: Params, flags: dict[str, bool]
+        self, host: Backend, grads: Grads, params: Params, rates: RateReader, flags: dict[str, bool]
     ) -> None:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
+        self.doubts.check_weight_settings(host, self.recipe, step.pairs)
         if step.grads:
             self.plans.clear()  # The slots may be replaced.
             with step.backend.updating():
-                weights = step.pairs.weights
-                _, state = update(step, self.recipe, step.enter(), weights, step.grads, **flags)
+                weights, state = step.pairs.weights, step.enter(rates)
+                _, state = update(step, self.recipe, state, weights, step.grads, **flags)
                 step.commit(state)
 
     def _for_replicas(
-        self, backend: Backend, grads: list[Gradient], params: Params, flags: dict[str, bool]
+        self,
+        backend: Backend,
+        grads: list[Gradient],
+        params: Params,
+        rates: RateReader,
+        flags: dict[str, bool],
     ) -> None:
         """Replicas that share this optimizer sum their gradients, and one takes the step."""
         if not flags.get("reduced"):
@@ -93,5 +109,5 @@ class Stepper:
             summed = backend.replicas.reduce(pairs.pick(grads), pairs.weights)
             for place, grad in zip(pairs.places, summed):
                 grads[place] = grad
-        once = partial(self.step, grads, params, lambda: None, **flags | {"reduced": True})
+        once = partial(self.step, grads, params, lambda: None, rates, **flags | {"reduced": True})
         backend.replicas.once_for_replicas(once)

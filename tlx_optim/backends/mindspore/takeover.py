@@ -8,16 +8,10 @@ from mindspore.nn.optim.optimizer import _ConvertToCell
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.interop.takeover import (
-    Counterpart,
-    PerUpdate,
-    TakenWeight,
-    Takeover,
-    as_written,
-    counterpart_of,
-    refuse,
-)
+from tlx_optim.interop.origin import TakenWeight, Takeover
+from tlx_optim.interop.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.step.doubts import warn
+from tlx_optim.step.rates import PerUpdate
 from tlx_optim.step.settings import LearningRate
 
 _BETAS, _MOMENTS = "beta_1=beta1 beta_2=beta2 eps", "mean=moments1 mean_square=moments2"
@@ -61,7 +55,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         shared["initial_accumulator_value"] = arguments["initial_accum"]
     shared["convention"] = "mindspore"
     _warn_of_kernel_faults(optimizer)
-    count = int(optimizer.global_step.asnumpy()[0])
+    count = progress_of(optimizer)
     kept = {name: key for name, key in counterpart.slots.items() if hasattr(optimizer, key)}
     weights = []
     for place, (weight, lr) in enumerate(zip(optimizer.parameters, _rates(optimizer))):
@@ -69,6 +63,18 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         slots = {name: getattr(optimizer, key)[place] for name, key in kept.items()}
         weights.append(TakenWeight(weight, values, lr, count, slots))
     return Takeover(counterpart.kind, weights)
+
+
+def settings_of(optimizer: Any) -> Any:
+    """The hyperparameters that are `Parameter`s, which callbacks assign."""
+    rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate]
+    rates = [x.learning_rate if isinstance(x, _ConvertToCell) else x for x in rates]
+    values = {id(x): x for x in (*rates, getattr(optimizer, "momentum", None))}
+    return [_plain(x) if isinstance(x, Tensor) else key for key, x in values.items()]
+
+
+def progress_of(optimizer: Any) -> int:
+    return int(optimizer.global_step.asnumpy()[0])
 
 
 def _plain(value: Any) -> Any:
@@ -94,7 +100,7 @@ def _rate(source: Any) -> LearningRate:
         source = source.learning_rate
     if isinstance(source, Tensor):
         return _plain(source)
-    return PerUpdate(lambda step: source(Tensor([step], mindspore.int32)).asnumpy().item())
+    return PerUpdate(source, lambda step: Tensor([step], mindspore.int32))
 
 
 def _warn_of_kernel_faults(optimizer: Any) -> None:

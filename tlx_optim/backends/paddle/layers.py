@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 from paddle import nn
 
+from tlx_optim.aliases import Param, Weight
 from tlx_optim.backends.parts import Models
 from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, Role
 
@@ -44,3 +45,18 @@ class PaddleModels(Models):
             shape = tuple(map(int, layer._normalized_shape))  # Paddle keeps both tensors flat.
             return KnownLayer("layer_norm", {n: Role(n, shape=shape) for n in ("weight", "bias")})
         return super().identify(layer)
+
+    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
+        found = {}
+        if (scale := lr_scale(param)) != 1:
+            found["learning_rate"] = f"put it in a group with lr_scale={scale:g}"
+        if getattr(param, "regularizer", None) is not None:
+            found["regularizer"] = "put it in a group with its own weight_decay"
+        if clips and not getattr(param, "need_clip", True):
+            found["need_clip=False"] = "clip the other gradients with a tlx_optim.GradClip"
+        return found
+
+
+def lr_scale(weight: Weight) -> float:
+    """The `learning_rate` of its `ParamAttr`."""
+    return float((getattr(weight, "optimize_attr", None) or {}).get("learning_rate", 1.0))

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from paddle import nn, regularizer
+from paddle import Tensor, nn, regularizer
 from paddle import optimizer as optim
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.interop.takeover import Counterpart, TakenWeight, Takeover, counterpart_of, refuse
+from tlx_optim.backends.paddle.layers import lr_scale
+from tlx_optim.interop.origin import TakenWeight, Takeover
+from tlx_optim.interop.takeover import Counterpart, counterpart_of, refuse
 from tlx_optim.ir.programs import RESIDUAL
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
@@ -35,6 +37,8 @@ _COUNTERPARTS = {
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
 _POWERS = ("beta2_pow_acc", "beta_2", 1), ("beta1_pow_acc", "beta_1", 1), ("beta2_pow", "beta_2", 0)
+
+_PLAIN = float, int, Tensor
 
 
 class _Group:
@@ -69,9 +73,28 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
                 slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
             values = shared | {"weight_decay": _weight_decay(optimizer, group, weight)}
             lr, count = optimizer._learning_rate, _count(own, shared)
-            scale = float(getattr(weight, "optimize_attr", {}).get("learning_rate", 1.0))
-            weights.append(TakenWeight(weight, values, lr, count, slots, scale, index))
+            weights.append(TakenWeight(weight, values, lr, count, slots, lr_scale(weight), index))
     return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
+
+
+def settings_of(optimizer: Any) -> Any:
+    groups = [each for each in optimizer._param_groups if isinstance(each, dict)]
+    weights = [x for group in groups for x in group["params"]] or optimizer._param_groups
+    values = [x for each in (vars(optimizer), *groups) for x in each.values()]
+    return (
+        # A beta may be a tensor, which its owner sets between steps.
+        [x.tolist() if isinstance(x, Tensor) else x for x in values if isinstance(x, _PLAIN)],
+        [id(optimizer._learning_rate), id(optimizer._grad_clip), id(optimizer.regularization)],
+        [
+            (lr_scale(x), id(getattr(x, "regularizer", 0)), getattr(x, "need_clip", 1))
+            for x in weights
+        ],
+    )
+
+
+def progress_of(optimizer: Any) -> Any:
+    """Not every optimizer keeps a count, but each makes a new helper in each step."""
+    return optimizer.helper
 
 
 def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:

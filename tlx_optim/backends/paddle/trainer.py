@@ -1,22 +1,51 @@
 """Our optimizer as a `paddle.optimizer.Optimizer`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
+from paddle.regularizer import L2Decay
 
+from tlx_optim import arguments
+from tlx_optim.aliases import Gradient, Weight
+from tlx_optim.backends.paddle.layers import lr_scale
 from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
+from tlx_optim.model.weights import label
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.state import Record
 
 _SCHEDULER = "LR_Scheduler"
+#: Attributes of every Paddle optimizer that this one would not act on, and ours for the same.
+_UNUSED = {"_grad_clip": "grad_clip", "regularization": "weight_decay"}
 
 
-class PaddleOptimizer(paddle.optimizer.Optimizer):
+class PaddleOptimizer(paddle.optimizer.Optimizer, Front):
     def __init__(self, driver: Driver) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
         super().__init__(0.0, driver.weights())
         self._driver = driver
+        driver.attach(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_driver" in vars(self):
+            if name in _UNUSED and value is not None:
+                raise ValueError(
+                    f"{name} has no effect here: set optimizer.wrapped.{_UNUSED[name]}"
+                )
+            self._driver.refuse_hyperparameter(name)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._driver.attach(self)
+
+    @property
+    def wrapped(self) -> Optimizer:
+        """The tlx_optim optimizer that does the updates."""
+        return self._driver.optimizer
 
     @property
     def _learning_rate(self) -> Any:
@@ -30,12 +59,65 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
             self._driver.set_lr(lr)
 
     def step(self) -> None:
-        to_native_step(self)
+        weights = self._driver.weights()
+        to_native_step(self, list(map(_gradient, weights)), weights)
 
-    def _update(self) -> None:
+    def apply_gradients(self, params_grads: Sequence[tuple[Weight, Gradient]]) -> None:
+        if params_grads:
+            weights, grads = zip(*params_grads)
+            to_native_step(self, grads, weights)
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> None:
+        """Paddle's wrappers of an optimizer call this with the pairs that they have collected."""
+        self.apply_gradients(params_grads)
+
+    def _add_param_group(self, param_group: Any) -> None:
+        raise ValueError(
+            "_add_param_group has no effect here: use optimizer.wrapped.add_param_group"
+        )
+
+    def _update(self, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
         # A GradScaler leaves it to the optimizer to skip a step that overflowed.
         if not self._get_auxiliary_var("found_inf"):
-            self._driver.update([weight._grad_ivar() for weight in self._driver.weights()])
+            self._take_weight_settings()
+            self._driver.update(grads, weights)
+
+    def _take_weight_settings(self) -> None:
+        """What a `ParamAttr` has left on each weight. Paddle reads it on every step."""
+        stepper = self.wrapped._stepper
+        clips = stepper.recipe.clipping.early or stepper.recipe.clipping.folded
+        for record in stepper.store.records.values():
+            if (weight := record.weight).stop_gradient:
+                continue
+            if getattr(weight, "regularizer", None) is not None:
+                self._check_regularizer(record)
+            if clips and not getattr(weight, "need_clip", True):
+                raise ValueError(
+                    f"{label(record.name, record.index)} has need_clip=False, but grad_clip spans "
+                    "all weights. Clip the other gradients with a tlx_optim.GradClip of your own."
+                )
+            if (scale := lr_scale(weight)) != record.lr_scale:
+                what = f"the learning_rate of {label(record.name, record.index)}"
+                record.lr_scale = arguments.real(what, scale, at_least=0)
+                stepper.plans.clear()
+
+    def _check_regularizer(self, record: Record) -> None:
+        """One that says what the weight's group does already needs nothing more."""
+        rule: Any = self.wrapped._recipe.settings.groups[record.group].rule
+        added = 0.0 if getattr(rule, "decoupled", True) else rule.weight_decay
+        penalty = record.weight.regularizer
+        if type(penalty) is not L2Decay or penalty._coeff != added:
+            raise ValueError(
+                f"{label(record.name, record.index)} has a regularizer, {type(penalty).__name__}, "
+                "which is not applied here. Put it in a group with its own weight_decay instead."
+            )
+
+    def _show(self, loaded: bool = False) -> None:
+        # A GradScaler unscales the gradients of these.
+        if len(self._parameter_list) != len(self.wrapped._store.records):
+            self._parameter_list[:] = self._driver.weights()
 
     def minimize(
         self,
@@ -48,7 +130,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
         if any(each is not None for each in (startup_program, parameters, no_grad_set)):
             raise ValueError("minimize() takes only the loss: params= gives the weights")
         self.step()
-        pairs = [(weight, weight._grad_ivar()) for weight in self._driver.weights()]
+        pairs = [(weight, _gradient(weight)) for weight in self._driver.weights()]
         return None, [pair for pair in pairs if pair[1] is not None]
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
@@ -69,6 +151,14 @@ class PaddleOptimizer(paddle.optimizer.Optimizer):
                 raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")
             self._learning_rate.set_state_dict(state_dict[_SCHEDULER])
         commit()
+
+    load_state_dict = set_state_dict
+
+
+def _gradient(weight: Weight) -> Gradient:
+    """Paddle's mixed precision may sum a weight's gradients in float32, beside its `.grad`."""
+    main = getattr(weight, "main_grad", None)
+    return weight._grad_ivar() if main is None else main
 
 
 wrap = PaddleOptimizer

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from tlx_optim.aliases import Param
 from tlx_optim.backends.parts import Models
 from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role
 
@@ -68,6 +69,11 @@ class TensorFlowModels(Models):
                 channels_last=layer.data_format == "channels_last",
             )
         return super().identify(layer)
+
+    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
+        advice = "apply it yourself, or step with tlx_optim.to_native(opt).apply_gradients"
+        names = ("constraint", "overwrite_with_gradient")
+        return {name: advice for name in names if getattr(param, name, None)}
 
 
 def _attribute_names(layer: Any) -> dict[int, str]:

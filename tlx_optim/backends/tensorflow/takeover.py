@@ -7,15 +7,9 @@ from keras import optimizers
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.interop.takeover import (
-    Counterpart,
-    PerUpdate,
-    TakenWeight,
-    Takeover,
-    as_written,
-    counterpart_of,
-    refuse,
-)
+from tlx_optim.backends.tensorflow.schedules import KerasSchedule
+from tlx_optim.interop.origin import TakenWeight, Takeover
+from tlx_optim.interop.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.step.settings import LearningRate
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
@@ -56,13 +50,23 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     refuse(optimizer, used)
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared["convention"] = "keras"
-    lr, count = _learning_rate(optimizer), int(keras.ops.convert_to_numpy(optimizer.iterations))
+    lr, count = _learning_rate(optimizer), progress_of(optimizer)
     weights = []
     for place, variable in enumerate(variables):
         values = shared | {"weight_decay": _weight_decay(optimizer, variable)}
         slots = _slots(optimizer, counterpart, place)
         weights.append(TakenWeight(variable, values, lr, count, slots))
     return Takeover(counterpart.kind, weights, _clip(optimizer))
+
+
+def settings_of(optimizer: Any) -> Any:
+    plain = [x for x in vars(optimizer).values() if isinstance(x, float | int | None)]
+    source = optimizer._learning_rate
+    return plain, id(source) if callable(source) else _learning_rate(optimizer)
+
+
+def progress_of(optimizer: Any) -> int:
+    return int(keras.ops.convert_to_numpy(optimizer.iterations))
 
 
 def _counterparts_with(kind: type) -> dict[type, Counterpart]:
@@ -77,7 +81,7 @@ def _counterparts_with(kind: type) -> dict[type, Counterpart]:
 def _learning_rate(optimizer: Any) -> LearningRate:
     source = optimizer._learning_rate
     if isinstance(source, optimizers.schedules.LearningRateSchedule):
-        return PerUpdate(lambda step: source(keras.ops.convert_to_tensor(step)))
+        return KerasSchedule(source)
     return source if callable(source) else as_written(keras.ops.convert_to_numpy(source))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -9,10 +10,15 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from tlx_optim.backends.registry import get_backend
+from tlx_optim.backends.tensorflow.schedules import GraphSchedules, KerasSchedule
 from tlx_optim.config import from_config
-from tlx_optim.interop.trainer import Driver
+from tlx_optim.interop.trainer import OWN_STATE, Driver
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.doubts import warn
+from tlx_optim.step.fronts import Front
 
 #: Attributes of every Keras optimizer that this one would not act on.
 _UNUSED = (
@@ -21,96 +27,186 @@ _UNUSED = (
 )
 
 
-class _StepSchedules(keras.callbacks.Callback):
-    def __init__(self, driver: Driver) -> None:
+class _CatchUp(keras.callbacks.Callback):
+    def __init__(self, schedules: GraphSchedules) -> None:
         super().__init__()
-        self._driver, self.training = driver, False
+        self._schedules = schedules
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if self.model.steps_per_execution != 1 and self._driver.schedules():
-            raise ValueError(
-                "with steps_per_execution above 1 no Python runs between updates, so the "
-                "schedule cannot be stepped after each"
-            )
-        self.training = True
+        self._schedules.has_callback = self.model.steps_per_execution == 1
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._driver.check_schedules()
+        self._schedules.before_update()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._driver.advance()
+        self._schedules.catch_up()
 
     def on_train_end(self, logs: Any = None) -> None:
-        self.training = False
+        self._schedules.has_callback = False
+
+
+class _Rate(keras.Variable):
+    """The rate when it was asked for. Assigning to it sets the optimizer's."""
+
+    def __init__(self, front: KerasOptimizer) -> None:
+        super().__init__(front.wrapped.current_lr, dtype="float32", trainable=False)
+        self._front = front
+
+    def assign(self, value: Any) -> Any:
+        self._front.learning_rate = value
+        return super().assign(value)
+
+
+class _CheckpointState(tf.train.experimental.PythonState):
+    """The state for `tf.train.Checkpoint`, which would find only Keras's own variables."""
+
+    def __init__(self, front: KerasOptimizer) -> None:
+        self._save, self._load = front.save_own_variables, front.load_own_variables
+
+    def serialize(self) -> bytes:
+        arrays: dict[str, Any] = {}
+        self._save(arrays)
+        np.savez(file := io.BytesIO(), **arrays)
+        return file.getvalue()
+
+    def deserialize(self, string_value: bytes) -> None:
+        self._load(np.load(io.BytesIO(string_value)))
 
 
 @keras.saving.register_keras_serializable("tlx_optim")
-class KerasOptimizer(keras.optimizers.Optimizer):
+class KerasOptimizer(keras.optimizers.Optimizer, Front):
     """Keras still applies constraints and counts calls. Clips, decay and the update are ours."""
+
+    _iterations_before: int | None
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(learning_rate=lambda: driver.optimizer.current_lr, name="tlx_optim")
-        self._driver = driver
-        self._callback = _StepSchedules(driver)
-        self._iterations.assign(driver.optimizer.iterations)
+        self._driver, self._schedules = driver, GraphSchedules(driver)
+        self._callback = _CatchUp(self._schedules)
+        self.__dict__["_checkpoint_state"] = _CheckpointState(self)  # Past Keras's tracking.
+        self._schedules.adopt_all()
+        self._show(loaded=True)
+        driver.attach(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_driver" in vars(self) and name not in _UNUSED:
+            self._driver.refuse_hyperparameter(name)
+        super().__setattr__(name, value)
 
     @property
     def wrapped(self) -> Optimizer:
-        """The tlx_optim optimizer, for a model that Keras has loaded from a file."""
+        """The tlx_optim optimizer that does the updates."""
         return self._driver.optimizer
 
     @property
     def schedule_callback(self) -> Any:
-        """For `fit(callbacks=...)`: it steps the schedules, as no Python runs inside a graph."""
+        """For `fit(callbacks=...)`: it lets XLA follow a schedule that is computed in Python."""
         return self._callback
 
     @property
     def learning_rate(self) -> Any:
-        return keras.ops.convert_to_tensor(self.wrapped.current_lr)
+        return _Rate(self)
 
     @learning_rate.setter
     def learning_rate(self, lr: Any) -> None:
-        self._driver.set_lr(lr if callable(lr) else float(lr))
+        self.wrapped._fronts.take_edits()
+        self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        if tf.executing_eagerly() and get_backend("tensorflow").replicas.replica() is None:
+            self.wrapped._fronts.take_edits()
+            super().apply(grads, trainable_variables)
+            self._note_iterations()
+            self.wrapped._fronts.show()
+        else:
+            super().apply(grads, trainable_variables)
 
     def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
         if used := [name for name in _UNUSED if getattr(self, name)]:
             raise ValueError(
                 f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
             )
-        self._require_callback()
-        self.wrapped.apply_gradients(zip(grads, variables))
+        driver, replicas = self._driver, get_backend("tensorflow").replicas
+        stepper, pairs = self.wrapped._stepper, (list(grads), list(variables))
+        if not tf.executing_eagerly():
+            with tf.init_scope():
+                self.wrapped._fronts.take_edits()
+            stepper.step(*pairs, rates=self._schedules.rates)
+        elif replicas.replica() is None:
+            driver.check_schedules()
+            stepper.step(*pairs, then=driver.advance)
+        else:
+            replicas.once_for_replicas(driver.check_schedules)
+            stepper.step(*pairs)
+            replicas.once_for_replicas(driver.advance)
+            self._iterations_before = None
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        # The end of each fit(). One that reuses a traced step has not been checked yet.
-        self._require_callback()
+        """`fit` calls this at its end."""
+        self.wrapped._fronts.take_edits()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ValueError(
             'build the optimizer with groups: tlx_optim.groups(model, {"*.bias": ...})'
         )
 
-    def _require_callback(self) -> None:
-        if self._driver.schedules() and not self._callback.training:
-            raise RuntimeError(
-                "nothing steps this optimizer's schedule: pass "
-                "callbacks=[optimizer.schedule_callback] to fit(), or step it yourself after "
-                "to_native(opt, step_schedules=False)"
+    def set_weights(self, weights: Any) -> None:
+        raise ValueError(
+            "set_weights would leave out the slots, which are not among this optimizer's "
+            "variables: use optimizer.wrapped.load_state_dict"
+        )
+
+    def _take_edits(self) -> None:
+        self._schedules.adopt_all()
+        self._schedules.catch_up()
+        before = self._iterations_before
+        if self._note_iterations() != before and before is not None:
+            warn(
+                f"optimizer.iterations was set to {int(self._iterations)} from outside, which "
+                "moves neither the schedule nor the slots: load a whole state to go on with a run"
             )
 
+    def _show(self, loaded: bool = False) -> None:
+        if loaded:
+            self._set_iterations(self.wrapped.iterations)
+
+    def _set_iterations(self, calls: int) -> None:
+        self._iterations.assign(calls)
+        self._note_iterations()
+
+    def _note_iterations(self) -> int:
+        """Keras's count of calls, less those of graphs."""
+        self._iterations_before = int(self._iterations) - self._schedules.updates()
+        return self._iterations_before
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        children = super()._trackable_children(save_type, **kwargs)
+        # A SavedModel would trace the saving, which is Python.
+        return children | ({OWN_STATE: self._checkpoint_state} if save_type == "checkpoint" else {})
+
     def get_config(self) -> dict[str, Any]:
-        config = self.wrapped.get_config()
+        self.wrapped._fronts.take_edits()
+        settings, more = self.wrapped._recipe.settings, {}
+        if isinstance(settings.lr, KerasSchedule):
+            more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
+        config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
         # The groups come back with the state, which knows weights by their place in the model.
         if config.pop("groups", None) and not self.built:
             raise ValueError("before saving groups, call build(model.trainable_variables) on this")
-        return {"optimizer": config, "step_schedules": self._driver.step_schedules}
+        return {"optimizer": config, "step_schedules": self._driver.step_schedules, **more}
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> KerasOptimizer:
         optimizer = from_config(config["optimizer"], backend=keras.backend.backend())
+        if "schedule" in config:
+            optimizer.lr = keras.optimizers.schedules.deserialize(
+                config["schedule"], custom_objects
+            )
         return cls(Driver(optimizer, config["step_schedules"]))
 
     def save_own_variables(self, store: Any) -> None:
         state = self.wrapped.state_dict()
+        state["calls"] = int(self._iterations)
         places = {id(variable): place for place, variable in enumerate(self._trainable_variables)}
         for entry, weight in zip_longest(state["weights"], self._driver.weights()):
             entry["place"] = places.get(id(weight))
@@ -134,7 +230,7 @@ class KerasOptimizer(keras.optimizers.Optimizer):
             if self.built and None not in places:
                 weights = [self._trainable_variables[place] for place in places]
         self.wrapped._prepare_load(state, weights)()
-        self._iterations.assign(self.wrapped.iterations)
+        self._set_iterations(state.get("calls", self.wrapped.iterations))
 
 
 wrap = KerasOptimizer

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlx_optim.aliases import Gradient, Tensor, Weight
+from tlx_optim.aliases import Gradient, Param, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows, Sparse
 from tlx_optim.backends.tensors import math_of, unwrap_keras
@@ -38,10 +38,23 @@ class TorchSparse(Sparse):
         return tensor.index_select(0, indices)  # Far faster than indexing.
 
 
+class AlwaysTrained:
+    """Stands for a weight that is updated whenever it has a gradient, as torch.optim has it."""
+
+    trainable = True
+
+    def __init__(self, value: Weight) -> None:
+        self.value = value
+
+
+def _unwrap(tensor: Param) -> Weight:
+    return tensor.value if type(tensor) is AlwaysTrained else unwrap_keras(tensor)
+
+
 class TorchBackend(Backend):
     name = "torch"
     math = math_of(torch)
-    unwrap = staticmethod(unwrap_keras)
+    unwrap = staticmethod(_unwrap)
     _parts = (
         TorchAutodiff, TorchKernels, TorchMemory, TorchModels, TorchNorms, TorchReplicas,
         TorchSparse,

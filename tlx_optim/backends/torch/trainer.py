@@ -1,145 +1,257 @@
-"""Our optimizer as a `torch.optim.Optimizer`."""
+"""Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
 
-from tlx_optim.interop.trainer import (
-    OWN_STATE,
-    Driver,
-    own_state,
-    refuse_second_schedule,
-    to_native_step,
-)
-from tlx_optim.rule import hyperparameters
-from tlx_optim.step.settings import Group, Settings, checked_lr
+from tlx_optim.backends.torch.backend import AlwaysTrained
+from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
+from tlx_optim.backends.torch.naming import Naming, values_of
+from tlx_optim.backends.torch.state import State, StateLink
+from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
+from tlx_optim.lr import LRScheduler
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.state import Record
 
-_BETAS = ("beta_1", "beta_2", "beta_3")
+_GRAD = attrgetter("grad")
 
 
-class TorchOptimizer(torch.optim.Optimizer):
-    """`param_groups` are plain dicts, as schedulers expect. Each step passes their edits on."""
+class _Weights:
+    """What a step reads its gradients from, and what it updates."""
 
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        #: Each group's settings as they were last shown. What differs from these is an edit.
-        self._shown: list[dict[str, Any]] = []
-        settings = driver.optimizer._recipe.settings
-        defaults = _torch_style(driver.optimizer.current_lr, settings.rule)
-        super().__init__([{"params": g["params"]} for g in driver.optimizer.param_groups], defaults)
-        self._show()
+    def __init__(self, records: list[Record], like_torch: bool) -> None:
+        self.records = records
+        self._params = [record.param for record in records]
+        self._complex = [x for x in records if x.weight is not x.param and x.param.is_complex()]
+        self.trained = [
+            AlwaysTrained(x.weight) if like_torch or x in self._complex else x.param
+            for x in records
+        ]
+
+    def grads(self) -> list[Any]:
+        grads = list(map(_GRAD, self._params))
+        for record in self._complex:
+            record.weight.data = as_real(record.param.detach())  # It may have been moved.
+            if (grad := grads[record.index]) is not None:
+                grads[record.index] = as_real(grad.detach())
+        return grads
+
+
+class TorchFront(Front, torch.optim.Optimizer):
+    """`param_groups` and `state` are torch's plain containers. Each step passes their edits on."""
+
+    _fixes_groups = True
+    param_groups: Groups
+
+    @property
+    def wrapped(self) -> Optimizer:
+        """The tlx_optim optimizer that does the updates."""
+        return self._driver.optimizer
+
+    @property
+    def state(self) -> State:
+        if "state" not in vars(self):
+            # Lightning's wrapper has this class too, and then asks the optimizer that it wraps.
+            raise AttributeError("state")
+        self._lend_state()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._lend_state()
+        self.__dict__["state"] = state
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         to_native_step(self)
         return loss
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if not self._shown:
-            super().add_param_group(param_group)
-            return
-        self._take_edits()
-        self._driver.optimizer.add_param_group(self._our_style(param_group))
-        self._show()
-
-    @property
-    def state(self) -> Mapping[Any, dict[str, Any]]:
-        """A view of each weight's count and slots."""
-        stepper = self._driver.optimizer._stepper
-        counted = zip(stepper.lend_slots(), stepper.store.counts.get().tolist())
-        return MappingProxyType({x.param: {"step": n, **x.slots} for x, n in counted if n})
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        if self._shown:
-            raise RuntimeError("the state is the tlx_optim optimizer's: use load_state_dict()")
-
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
-        self._take_edits()
-        self._show()
-        own = self._driver.optimizer.state_dict(as_tensors=True)
-        state = {place: entry.pop("slots") for place, entry in enumerate(own["weights"])}
-        return super().state_dict() | {"state": state, OWN_STATE: own}
+        self.wrapped._store.require_whole("reading an optimizer's state")
+        if not self._needs_own_state():
+            return super().state_dict()
+        self.wrapped._fronts.take_edits()
+        self.wrapped._fronts.show()
+        with self.register_state_dict_post_hook(self._add_own_state, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        own, state = own_state(state_dict, "torch.optim"), state_dict["state"]
-        weights = [{**entry, "slots": state.get(i, {})} for i, entry in enumerate(own["weights"])]
-        commit = self._driver.optimizer._prepare_load({**own, "weights": weights}, None)
-        super().load_state_dict({"state": {}, "param_groups": state_dict["param_groups"]})
-        commit()
-        self._show()
+        """A state that is refused changes nothing."""
+        before = self.state, self.param_groups
+        finish: Callable[[], None]
+        is_loaded = False
+
+        def prepare(_: Any, given: dict[str, Any]) -> None:
+            nonlocal finish
+            finish = (self._load_own if OWN_STATE in given else self._load_plain)(given)
+
+        def commit(_: Any) -> None:
+            nonlocal is_loaded
+            finish()
+            is_loaded = True
+
+        # Hooks, so that the user's own come before and after, as they do in torch.
+        with (
+            uninterrupted(),
+            self.register_load_state_dict_pre_hook(prepare),
+            self.register_load_state_dict_post_hook(commit, prepend=True),
+        ):
+            try:
+                super().load_state_dict(state_dict)
+            finally:
+                if not is_loaded:
+                    self.state, self.param_groups = before
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = ("defaults", "param_groups", "_driver", "_shown")
-        return {name: getattr(self, name) for name in kept}
+        own = ("_driver", "_naming", "_groups_link", "_state_link")
+        return super().__getstate__() | {name: vars(self)[name] for name in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_driver" in state:
+            self._weights = _Weights([], False)
+            self._driver.attach(self)
+
+    def _link(self, driver: Driver, naming: Naming) -> None:
+        self._driver, self._naming, self._weights = driver, naming, _Weights([], False)
+        self._groups_link = GroupsLink(driver.optimizer, naming)
+        self._state_link = StateLink(driver.optimizer._stepper, naming)
+        self._state_link.is_lent |= bool(vars(self)["state"])
+        driver.attach(self)
+
+    def _lend_state(self) -> None:
+        if "_state_link" in vars(self):
+            self._state_link.lend(vars(self)["state"])
 
     def _update(self) -> None:
-        self._take_edits()
-        self._driver.update([weight.grad for weight in self._driver.weights()])
-        self._show()
-
-    def _show(self) -> None:
-        optimizer = self._driver.optimizer
-        settings = optimizer._recipe.settings
-        for group in optimizer.param_groups[len(self.param_groups) :]:
-            super().add_param_group({"params": group["params"]})
-        self._shown = [
-            _torch_style(rate, group.rule) for rate, group in zip(settings.rates(), settings.groups)
-        ]
-        for group, shown in zip(self.param_groups, self._shown):
-            group.update(shown)
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "step() cannot be captured in a CUDA graph, which would keep this step's learning "
+                "rate and count for ever. Call it outside the capture."
+            )
+        if (records := self._groups_link.records) is not self._weights.records:
+            self._weights = _Weights(records, self._naming.like_torch)
+        if records:
+            self._driver.update(self._weights.grads(), self._weights.trained)
 
     def _take_edits(self) -> None:
-        edits = [
-            self._our_style({key: group[key] for key in shown if group[key] != shown[key]})
-            for group, shown in zip(self.param_groups, self._shown)
-        ]
-        if any(edits):
-            optimizer = self._driver.optimizer
-            optimizer._set_settings(_edited(optimizer._recipe.settings, edits))
-            # Now, since what comes next may raise.
-            for group, shown in zip(self.param_groups, self._shown):
-                shown.update({key: group[key] for key in shown})
+        self._take_groups()
+        self._state_link.take_edits(vars(self)["state"])
 
-    def _our_style(self, entries: Mapping[str, Any]) -> dict[str, Any]:
-        ours = dict(entries)
-        if "betas" in ours and "betas" in self.defaults:
-            if len(betas := ours.pop("betas")) != len(self.defaults["betas"]):
-                raise ValueError(f"betas must be {len(self.defaults['betas'])} numbers: {betas}")
-            ours.update(zip(_BETAS, map(float, betas)))
+    def _take_groups(self) -> None:
+        if self._groups_link.has_other_weights(self.param_groups):
+            if self._groups_link.records:
+                self._lend_state()  # It keeps the state of a weight that is taken out.
+            self._groups_link.take_weights(self.param_groups)
+            self._state_link.look_again()
+        self._groups_link.take_settings()
+
+    def _show(self, loaded: bool = False) -> None:
+        self._groups_link.show(self.param_groups, loaded)
+        self._state_link.show(vars(self)["state"], loaded)
+
+    def _needs_own_state(self) -> bool:
+        """torch's form has no place for a schedule of ours, which `tlx_optim.load` may bring."""
+        return any(map(callable, self.wrapped._recipe.settings.lr_sources()))
+
+    def _add_own_state(self, _: Any, packed: dict[str, Any]) -> None:
+        own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
+        for place, weight in enumerate(own["weights"]):
+            slots = {self._naming.slot(name): slot for name, slot in weight["slots"].items()}
+            weight["slots"] = dict(zip(weight["slots"], slots))
+            if entry := packed["state"].get(place, {}) | slots:
+                numbers = entry.keys() & {"step", "mu_product"}
+                packed["state"][place] = entry | {key: entry[key].clone() for key in numbers}
+
+    def _load_own(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        own, weights = given[OWN_STATE], []
+        for place, weight in enumerate(own["weights"]):
+            entry = given["state"].get(place, {})
+            # The key of each slot. A state that does not list them holds nothing else.
+            keys = weight.get("slots", {key: key for key in entry})
+            slots = {name: entry[key] for name, key in keys.items() if key in entry}
+            count = int(entry.get("step", weight["count"]))
+            weights.append({**weight, "count": count, "slots": slots})
+        commit = self.wrapped._prepare_load({**own, "weights": weights}, None)
+
+        def finish() -> None:
+            saved = list(map(dict, self.param_groups))
+            self._groups_link.take_weights(self.param_groups)
+            commit()
+            # Whoever has edited the dict's groups means that to count.
+            sources = self.wrapped._recipe.settings.lr_sources()
+            for group, entries, source in zip(self.param_groups, saved, sources):
+                group.update(entries, **{"lr": group["lr"]} if callable(source) else {})
+
+        return finish
+
+    def _load_plain(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        for source in self.wrapped._recipe.settings.lr_sources():
+            if isinstance(source, LRScheduler):
+                raise ValueError(
+                    f"this state has no position for lr={source!r}, as when it has been through "
+                    "torch.distributed.checkpoint. Make lr a number, and use a torch scheduler."
+                )
+
+        def finish() -> None:
+            self._take_groups()
+            # torch has cast each tensor to its weight's dtype, and ours may be wider.
+            places = chain.from_iterable(group["params"] for group in given["param_groups"])
+            for record, place in zip(self._groups_link.records, places):
+                entry = given["state"].get(place, {})
+                for key in entry.keys() & self._state_link.keys(record):
+                    self.state[record.param][key] = entry[key]
+            self._state_link.take_edits(self.state, loaded=True)
+            self.wrapped._store.damage = None
+
+        return finish
+
+
+class TorchOptimizer(TorchFront):
+    """What `to_native` gives. Groups and state have our names."""
+
+    def __init__(self, driver: Driver) -> None:
+        optimizer, rule = driver.optimizer, driver.optimizer._recipe.settings.rule
+        naming, defaults = Naming(type(optimizer), rule, like_torch=False), dict[str, Any]()
+        naming.write(defaults, values_of(optimizer.current_lr, rule))
+        super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)
+        self._link(driver, naming)
+        self._show()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """It takes what our groups take, such as `lr_scale`, and keeps the user's own keys."""
+        if "_driver" not in vars(self):
+            super().add_param_group(param_group)
+            return
+        known = ["params", "lr", "lr_scale", "grad_clip"]
+        known += hyperparameters(self.wrapped._recipe.settings.rule)
+        # Another library's name for a setting of ours is passed on too, to be refused.
+        ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
+        others = {key: value for key, value in param_group.items() if key not in ours}
+        if "betas" in ours:
+            ours |= self._naming.read_betas(ours.pop("betas"))
         if isinstance(ours.get("lr"), torch.Tensor):
-            ours["lr"] = float(ours["lr"])
-        return ours
+            others["lr"], ours["lr"] = ours["lr"], float(ours["lr"])
+        self.wrapped.add_param_group(ours)
+        self.param_groups[-1].update(others)
 
+    def _needs_own_state(self) -> bool:
+        return True
 
-def _torch_style(lr: float, rule: Any) -> dict[str, Any]:
-    entries = {"lr": lr, **hyperparameters(rule)}
-    if betas := tuple(entries.pop(name) for name in _BETAS if name in entries):
-        entries["betas"] = betas
-    return entries
-
-
-def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
-    """The first group that follows the shared rate as it is sets that rate for those like it."""
-    sources, overrides = settings.lr_sources(), settings.overrides
-    plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
-    shared = next(plain, {}).get("lr", settings.lr)
-    groups = []
-    for (own, rule), edit, source in zip(settings.groups, edits, sources):
-        if "lr" in edit:
-            refuse_second_schedule(source)
-        changes = {key: value for key, value in edit.items() if key != "lr"}
-        if not callable(source):
-            scale = own.get("lr_scale", 1.0)
-            if (wanted := edit.get("lr", source * scale)) != own.get("lr", shared) * scale:
-                own = {key: value for key, value in own.items() if key != "lr_scale"}
-                changes["lr"] = wanted
-        groups.append(Group(own, rule).edited(changes))
-    return Settings(settings.rule, checked_lr(shared), groups)
+    def _load_plain(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        if not all("convention" in group for group in given.get("param_groups", [{}])):
+            own_state(given, "torch.optim")
+        return super()._load_plain(given)
 
 
 wrap = TorchOptimizer

@@ -1,0 +1,83 @@
+"""Our state as parameters of a cell: those are what MindSpore's checkpoints save and load."""
+
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.backends.registry import get_backend
+from tlx_optim.interop.trainer import OWN_STATE, Driver
+from tlx_optim.model.weights import label
+from tlx_optim.step.doubts import warn
+
+
+class SavedState:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._stepper = driver, driver.optimizer._stepper
+        #: The parameters that hold numbers, and the values that they were last given.
+        self._numbers: dict[str, Any] = {}
+        self._shown: dict[str, np.ndarray] = {}
+        self._slots: list[dict[str, Any]] = []
+        self._slot_names: list[str] = []
+
+    def show(self, cell: Any) -> None:
+        backend, store = get_backend("mindspore"), self._stepper.store
+        slots = [record.slots for record in store.records.values()]
+        if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
+            self._show_slots(cell)
+        self._shown = {"counts": store.counts.get(len(store.records))}
+        for place, schedule in enumerate(self._driver.schedules()):
+            self._shown[f"schedule_{place}"] = np.array([schedule.last_epoch, schedule.last_lr])
+        for name, value in self._shown.items():
+            if name in self._numbers and self._numbers[name].shape == value.shape:
+                backend.write(self._numbers[name], value)
+            else:
+                self._numbers[name] = backend.tracer.variable(value, None)
+                _register(cell, f"{OWN_STATE}.{name}", self._numbers[name])
+        self._iterations = self._driver.optimizer.iterations
+        backend.write(cell.global_step, np.array([self._iterations], np.int32))
+
+    def take_edits(self, global_step: Any) -> bool:
+        """Whether a checkpoint has been loaded. Its slots are in place already."""
+        store, iterations = self._stepper.store, int(global_step.asnumpy()[0])
+        found = {name: np.array(self._numbers[name].asnumpy()) for name in self._shown}
+        has_counts = not np.array_equal(found["counts"], self._shown["counts"])
+        if not has_counts and iterations == self._iterations:
+            return False
+        if has_counts:
+            store.counts.set(found["counts"])
+            self._stepper.plans.clear()
+            for place, schedule in enumerate(self._driver.schedules()):
+                if (saved := found.get(f"schedule_{place}")) is not None:
+                    position = {"last_epoch": int(saved[0]), "last_lr": float(saved[1])}
+                    schedule.load_state_dict(schedule.state_dict() | position)
+        else:
+            warn(
+                f"global_step was set to {iterations}, but the slots, their counts and the "
+                "schedule were not loaded with it, and go on from where they were"
+            )
+        store.cells.iterations.set(iterations)
+        return True
+
+    def _show_slots(self, cell: Any) -> None:
+        """They are made now, so that a checkpoint can be loaded before the first step."""
+        backend, groups = get_backend("mindspore"), self._stepper.recipe.settings.groups
+        records = self._stepper.lend_slots()
+        for name in self._slot_names:
+            del cell._params[name]
+        self._slot_names = []
+        for record in records:
+            if not record.slots and backend.is_trainable(record.weight):
+                what = label(record.name, record.index)
+                with backend.updating():
+                    slots = record.fitted_slots(backend, groups[record.group].rule, what)
+                record.set_slots(backend, slots)
+            for name, slot in record.slots.items():
+                self._slot_names.append(f"{OWN_STATE}.{name}.{record.weight.name}")
+                _register(cell, self._slot_names[-1], slot)
+        self._slots = [record.slots for record in records]
+
+
+def _register(cell: Any, name: str, parameter: Any) -> None:
+    parameter.name = name
+    cell.insert_param_to_cell(name, parameter, check_name_contain_dot=False)

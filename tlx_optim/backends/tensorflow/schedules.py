@@ -1,0 +1,121 @@
+"""Schedules under Keras, whose `fit` runs no Python between the updates of a graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
+
+from tlx_optim.backends.tensorflow import replicas
+from tlx_optim.interop.trainer import Driver
+from tlx_optim.scalars import Traced
+from tlx_optim.step.rates import GraphRate, PerUpdate, read_rates
+from tlx_optim.step.settings import Group, LearningRate
+
+
+class KerasSchedule(PerUpdate):
+    def __init__(self, schedule: Any) -> None:
+        super().__init__(schedule, keras.ops.convert_to_tensor)
+
+    def in_graph(self, iterations: Traced) -> Traced:
+        rate = self.schedule(tf.cast(iterations.tensor, tf.int64))
+        return iterations.wrap(tf.cast(rate, iterations.tensor.dtype))
+
+
+class GraphSchedules:
+    """Steps the driver's schedules once for each update that a graph makes.
+
+    An ordinary graph calls out to Python for that, which serves any schedule. XLA cannot, so its
+    graph computes the schedule's formula, and the schedule itself catches up later.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        #: Whether a callback lets the schedules catch up after every update.
+        self.has_callback = False
+        #: The updates that graphs have made, and those of them that the schedules have not had.
+        self._updates: Any = None
+        self._lag: Any = None
+        #: The schedules whose formulas the last graph holds, with their arguments at the time.
+        self._computed: dict[LearningRate, str] = {}
+
+    def adopt(self, source: Any) -> LearningRate:
+        if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
+            source = KerasSchedule(source)
+            source.follows = self._driver.optimizer._store
+        return source
+
+    def adopt_all(self) -> None:
+        """A schedule of Keras's, given as `lr`, takes the count of updates as its argument."""
+        recipe = self._driver.optimizer._recipe
+        sources = [recipe.settings.lr, *recipe.settings.lr_sources()]
+        if any(self.adopt(source) is not source for source in sources):
+            groups = [
+                Group({k: self.adopt(v) for k, v in overrides.items()}, rule)
+                for overrides, rule in recipe.settings.groups
+            ]
+            recipe.set_settings(recipe.settings._replace(lr=self.adopt(sources[0]), groups=groups))
+
+    def updates(self) -> int:
+        return 0 if self._updates is None else int(self._updates)
+
+    def catch_up(self) -> None:
+        if self._lag is None or not (lag := int(self._lag)):
+            return
+        self._lag.assign(0)
+        self._driver.check_schedules(lag)
+        self._driver.advance(lag)
+        missed = [x for x in self._driver.schedules() if self._computed.get(x) != repr(x)]
+        if missed and lag > 1:
+            raise RuntimeError(
+                f"the last {lag} updates did not follow lr={missed[0]!r}: Keras's step was traced "
+                "before that. Call model.compile() again after setting or changing a schedule."
+            )
+
+    def before_update(self) -> None:
+        self.catch_up()
+        self._driver.check_schedules()
+
+    def rates(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
+        """Called once while a step is traced."""
+        if self._lag is None:
+            with tf.init_scope():
+                self._lag = replicas.single_variable(np.int64, iterations.like)
+                self._updates = replicas.single_variable(np.int64, iterations.like)
+        schedules, found = self._driver.schedules(), read_rates(rates, iterations)
+        if schedules and not GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+            return found | self._from_python(rates, iterations)
+        lag, self._computed = iterations.wrap(tf.cast(self._lag, iterations.tensor.dtype)), {}
+        for group, rate in rates.items():
+            if rate.source in schedules:
+                try:
+                    found[group] = rate.ahead(lag)
+                    self._computed[rate.source] = repr(rate.source)
+                except TypeError as error:
+                    if not self.has_callback:
+                        raise TypeError(
+                            f"XLA cannot compute lr={rate.source!r}: {error} Compile with "
+                            "jit_compile=False, or with steps_per_execution=1 pass "
+                            "callbacks=[optimizer.schedule_callback] to fit()."
+                        ) from error
+        self._lag.assign_add(1)
+        self._updates.assign_add(1)
+        return found
+
+    def _from_python(self, rates: Mapping[int, GraphRate], like: Traced) -> dict[int, Traced]:
+        own = {k: rate for k, rate in rates.items() if not isinstance(rate.source, PerUpdate)}
+
+        def read_and_advance(updates: Any) -> Any:
+            self.before_update()
+            values = np.array([rate.now() for rate in own.values()], np.float64)
+            self._driver.advance(coming=1)
+            return values
+
+        # The count ties each call to the one before.
+        values = tf.py_function(read_and_advance, [self._updates], tf.float64)
+        with tf.control_dependencies([values]):
+            self._updates.assign_add(1)
+        values = tf.cast(tf.ensure_shape(values, [len(own)]), like.tensor.dtype)
+        return {group: like.wrap(values[place]) for place, group in enumerate(own)}

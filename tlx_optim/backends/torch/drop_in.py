@@ -1,0 +1,152 @@
+"""The classes of `tlx_optim.torch`."""
+
+from collections.abc import Iterable
+from inspect import Parameter, Signature, signature
+from typing import Any, ClassVar
+
+import torch
+from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tlx_optim.torch)
+
+import tlx_optim as ours
+from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming
+from tlx_optim.backends.torch.trainer import TorchFront
+from tlx_optim.interop.trainer import Driver
+from tlx_optim.rule import unknown_argument
+
+#: The keywords that every class takes beyond torch's, as our own classes do.
+_OPTIONS = ("grad_clip", "kernel", "on_nonfinite", "sparse", "convention")
+_HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+class _DropIn(TorchFront):
+    """A subclass of a class of torch's has its constructor. Any other names ours, as `kind=`."""
+
+    _kind: ClassVar[type[ours.Optimizer]]
+    _signature: ClassVar[Signature]
+
+    def __init_subclass__(cls, kind: type[ours.Optimizer] | None = None, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        theirs = next((base for base in cls.__bases__ if base in SHARED), None)
+        if theirs is None and kind is None:
+            return
+        cls._kind = kind or SHARED[theirs]  # type: ignore[index]
+        parameters = signature(theirs).parameters.values() if theirs else _torch_style(cls._kind)
+        options = signature(ours.Optimizer).parameters
+        extra = [options[name].replace(kind=Parameter.KEYWORD_ONLY) for name in _OPTIONS]
+        cls._signature = Signature([*parameters, *extra])
+
+        def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
+            self._build(theirs, args, kwargs)
+
+        own = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+        __init__.__signature__ = Signature([own, *cls._signature.parameters.values()])  # type: ignore[attr-defined]
+        cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+
+    def _build(self, theirs: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        values = self._arguments(args, kwargs)
+        params, options = values.pop("params"), {name: values.pop(name) for name in _OPTIONS}
+        if theirs is None:
+            Optimizer.__init__(self, params, values)
+        else:
+            theirs.__init__(self, params, **values)
+        # `fused` sets this, and a GradScaler would then leave the unscaling to step().
+        self.__dict__.pop("_step_supports_amp_scaling", None)
+        if (convention := options.pop("convention")) is not None:
+            for group in (self.defaults, *self.param_groups):
+                group.setdefault("convention", convention)
+        naming = torch_naming(self._kind)
+        for group in self.param_groups:
+            naming.read(group)
+        optimizer = self._kind(backend="torch", **naming.read(self.defaults), **options)
+        optimizer._store.closed = True
+        self._link(Driver(optimizer, step_schedules=True), naming)
+
+    def _arguments(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        name, known = type(self).__name__, self._signature.parameters
+        if "loss_scale" in kwargs:
+            raise TypeError(f"{name} never sees the loss, so has no loss_scale: use a GradScaler")
+        for key in kwargs.keys() - known.keys():
+            raise TypeError(unknown_argument(name, key, known))
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        if callable(bound.arguments["lr"]):
+            raise TypeError(
+                "lr is a number or a tensor here, for the schedulers of lr_scheduler. For a "
+                "schedule of tlx_optim.lr, pass an optimizer of tlx_optim to tlx_optim.to_native."
+            )
+        return bound.arguments
+
+
+def _torch_style(kind: type[ours.Optimizer]) -> Iterable[Parameter]:
+    """The signature of one of our classes, with `params` first and the betas as one tuple."""
+    own = signature(kind).parameters
+    yield Parameter("params", Parameter.POSITIONAL_OR_KEYWORD)
+    for name, parameter in own.items():
+        if name == BETAS[0]:
+            yield Parameter(
+                "betas", parameter.kind, default=tuple(own[x].default for x in BETAS if x in own)
+            )
+        elif name not in (*BETAS, *_OPTIONS) and parameter.kind != Parameter.VAR_KEYWORD:
+            yield parameter.replace(annotation=Parameter.empty)
+    yield from (Parameter(name, Parameter.KEYWORD_ONLY, default=x) for name, x in _HINTS.items())
+
+
+def missing(name: str) -> AttributeError:
+    advice = f": use torch.optim.{name}" if name in torch.optim.__all__ else ""
+    return AttributeError(f"tlx_optim.torch has no {name!r}{advice}")
+
+
+class SGD(_DropIn, torch.optim.SGD):
+    """`torch.optim.SGD`, on tlx_optim's kernels."""
+
+
+class Adagrad(_DropIn, torch.optim.Adagrad):
+    """`torch.optim.Adagrad`, on tlx_optim's kernels."""
+
+
+class Adadelta(_DropIn, torch.optim.Adadelta):
+    """`torch.optim.Adadelta`, on tlx_optim's kernels."""
+
+
+class RMSprop(_DropIn, torch.optim.RMSprop):
+    """`torch.optim.RMSprop`, on tlx_optim's kernels."""
+
+
+class Adam(_DropIn, torch.optim.Adam):
+    """`torch.optim.Adam`, on tlx_optim's kernels."""
+
+
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, on tlx_optim's kernels."""
+
+
+class Adamax(_DropIn, torch.optim.Adamax):
+    """`torch.optim.Adamax`, on tlx_optim's kernels."""
+
+
+class NAdam(_DropIn, torch.optim.NAdam):
+    """`torch.optim.NAdam`, on tlx_optim's kernels."""
+
+
+class Momentum(_DropIn, kind=ours.Momentum):
+    """`tlx_optim.Momentum` as a `torch.optim.Optimizer`."""
+
+
+class Ftrl(_DropIn, kind=ours.Ftrl):
+    """`tlx_optim.Ftrl` as a `torch.optim.Optimizer`."""
+
+
+class Adan(_DropIn, kind=ours.Adan):
+    """`tlx_optim.Adan` as a `torch.optim.Optimizer`."""
+
+
+class AdanBelief(_DropIn, kind=ours.AdanBelief):
+    """`tlx_optim.AdanBelief` as a `torch.optim.Optimizer`."""
+
+
+class Lamb(_DropIn, kind=ours.Lamb):
+    """`tlx_optim.Lamb` as a `torch.optim.Optimizer`."""
+
+
+class LARS(_DropIn, kind=ours.LARS):
+    """`tlx_optim.LARS` as a `torch.optim.Optimizer`."""

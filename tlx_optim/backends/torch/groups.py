@@ -1,0 +1,152 @@
+"""Keep a torch optimizer's `param_groups` and our optimizer's groups the same."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from operator import is_
+from typing import Any
+
+import torch
+
+from tlx_optim.backends.torch.naming import Naming, values_of
+from tlx_optim.interop.trainer import refuse_second_schedule
+from tlx_optim.model.weights import check_tensor, label
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import Rule
+from tlx_optim.step.settings import Group, Settings, checked_lr, lr_value
+from tlx_optim.step.state import Record
+
+Groups = list[dict[str, Any]]
+
+
+def same(items: Iterable[Any], others: Sequence[Any]) -> bool:
+    """Whether both hold the very same objects."""
+    items = items if type(items) is list else list(items)
+    return len(items) == len(others) and all(map(is_, items, others))
+
+
+@dataclass
+class _Seen:
+    """A group when both sides last agreed. What differs from this, on either side, is an edit."""
+
+    entries: dict[str, Any]
+    params: list[Any]
+    values: dict[str, Any]
+    rule: Rule | None
+
+
+class GroupsLink:
+    def __init__(self, optimizer: Optimizer, naming: Naming) -> None:
+        self._optimizer, self._naming = optimizer, naming
+        self._seen: list[_Seen] = []
+        #: The records whose weights the groups list.
+        self.records: list[Record] = []
+
+    def has_other_weights(self, groups: Groups) -> bool:
+        return len(groups) != len(self._seen) or not all(
+            each is seen.entries and same(each["params"], seen.params)
+            for each, seen in zip(groups, self._seen)
+        )
+
+    def take_weights(self, groups: Groups) -> None:
+        """Give the optimizer these groups and weights. Those that it has keep their state."""
+        optimizer, settings = self._optimizer, self._optimizer._recipe.settings
+        if not groups:
+            raise ValueError("param_groups is empty")
+        members = self._members(groups)
+        places = {id(seen.entries): place for place, seen in enumerate(self._seen)}
+        gone = set(places.values()) - {places.get(id(each)) for each in groups}
+        kept, seen = [], []
+        for place, entries in enumerate(groups):
+            # A load replaces each dict with a new one.
+            before = places.get(id(entries), place if place in gone else None)
+            if before is None:
+                kept.append(Group({}, settings.rule))
+                values = values_of(lr_value(settings.lr), settings.rule)
+            else:
+                kept.append(settings.groups[before])
+                values = self._seen[before].values
+            seen.append(_Seen(entries, list(entries["params"]), values, None))
+        optimizer._set_settings(settings._replace(groups=kept))
+        self._seen, self.records = seen, [record for record, _, _ in members]
+        for record, group, name in members:
+            record.group, record.name = group, name or record.name
+        optimizer._store.replace(self.records)
+        optimizer._stepper.plans.clear()
+
+    def take_settings(self) -> None:
+        found = [self._naming.read(seen.entries) for seen in self._seen]
+        if found == [seen.values for seen in self._seen]:
+            return
+        edits = [
+            {name: value for name, value in values.items() if value != seen.values[name]}
+            for values, seen in zip(found, self._seen)
+        ]
+        self._optimizer._set_settings(_edited(self._optimizer._recipe.settings, edits))
+        for seen, values in zip(self._seen, found):
+            seen.values = values
+
+    def show(self, groups: Groups, everything: bool) -> None:
+        settings, records = self._optimizer._recipe.settings, self._optimizer._store.records
+        if len(settings.groups) != len(self._seen) or not same(records.values(), self.records):
+            self._show_weights(groups)
+        for seen, rate, (_, rule) in zip(self._seen, settings.rates(), settings.groups):
+            if everything or rule is not seen.rule or rate != seen.values["lr"]:
+                values, old = values_of(rate, rule), seen.values
+                changed = [name for name in values if name not in old or values[name] != old[name]]
+                self._naming.write(seen.entries, values, None if everything else changed)
+                seen.values, seen.rule = values, rule
+
+    def _show_weights(self, groups: Groups) -> None:
+        count = len(self._optimizer._recipe.settings.groups)
+        self.records = list(self._optimizer._store.records.values())
+        groups[:] = groups[:count] + [{} for _ in range(len(groups), count)]
+        old = [seen.values for seen in self._seen] + [{}] * count
+        self._seen = [_Seen(entries, [], values, None) for entries, values in zip(groups, old)]
+        for record in self.records:
+            self._seen[record.group].params.append(record.param)
+        for seen in self._seen:
+            seen.entries["params"] = list(seen.params)
+
+    def _members(self, groups: Groups) -> list[tuple[Record, int, str | None]]:
+        """Each weight's record, group and name. The rest is checked once it has a gradient."""
+        backend: Any = self._optimizer._store.backend
+        known = {id(record.param): record for record in self._optimizer._store.records.values()}
+        members: dict[int, tuple[Record, int, str | None]] = {}
+        for group, entries in enumerate(groups):
+            params, names = list(entries["params"]), entries.get("param_names", ())
+            if len(names) != len(params):
+                names = [None] * len(params)
+            for param, name in zip(params, names):
+                what = f"{label(name, len(members))} of param_groups"
+                check_tensor(backend, param, what)
+                if id(param) in members:
+                    raise ValueError(f"{what} is listed twice, and would be updated twice")
+                if (record := known.get(id(param))) is None:
+                    weight = as_real(param.detach()) if param.is_complex() else param
+                    record = Record(param, weight, backend.shape(weight), len(members))
+                members[id(param)] = record, group, name
+        return list(members.values())
+
+
+def as_real(tensor: Any) -> Any:
+    """A complex weight is trained as its real and imaginary parts, as torch.optim trains it."""
+    return torch.view_as_real(tensor.to_dense().resolve_conj())
+
+
+def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
+    """The first group that follows the shared rate as it is sets that rate for those like it."""
+    sources, overrides = settings.lr_sources(), settings.overrides
+    plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
+    shared = next(plain, {}).get("lr", settings.lr)
+    groups = []
+    for (own, rule), edit, source in zip(settings.groups, edits, sources):
+        if "lr" in edit:
+            refuse_second_schedule(source)
+        changes = {key: value for key, value in edit.items() if key != "lr"}
+        if not callable(source):
+            scale = own.get("lr_scale", 1.0)
+            if (wanted := edit.get("lr", source * scale)) != own.get("lr", shared) * scale:
+                own = {key: value for key, value in own.items() if key != "lr_scale"}
+                changes["lr"] = wanted
+        groups.append(Group(own, rule).edited(changes))
+    return Settings(settings.rule, checked_lr(shared), groups)

@@ -1,0 +1,121 @@
+"""The framework's optimizer that `from_native` has taken over.
+
+Its schedulers and callbacks still point at it, so what they set there goes on counting. If it takes
+a step of its own, it is another run, and is left alone.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+from typing import Any
+
+from tlx_optim.aliases import Weights
+from tlx_optim.clip import GradClip
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import without_idle_options
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.rates import PerUpdate
+from tlx_optim.step.settings import Group, LearningRate, Settings
+
+
+@dataclass(frozen=True)
+class TakenWeight:
+    """What the framework's optimizer holds for one weight, under our names."""
+
+    param: Any
+    hyperparameters: Mapping[str, Any]
+    lr: LearningRate
+    count: int
+    #: Tensors or arrays. Those that the rule does not keep are passed over.
+    slots: Mapping[str, Any]
+    lr_scale: float = 1.0
+    #: The framework's groups stay apart, even where their settings are the same.
+    group: int = 0
+
+
+@dataclass(frozen=True)
+class Takeover:
+    kind: Callable[..., Optimizer]
+    weights: Sequence[TakenWeight]
+    grad_clip: GradClip | None = None
+
+
+class Origin(Front):
+    """`reader` is a backend's `takeover`.
+
+    Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step.
+    """
+
+    def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
+        # Weakly, so that whoever drops it gets the memory of its slots back.
+        self._reader, self._native = reader, weakref.ref(native)
+        self._model_weights = model_weights
+
+    def read(self) -> Takeover:
+        takeover = self._reader.read(self._native(), self._model_weights)
+        weights = [
+            replace(each, hyperparameters=without_idle_options(each.hyperparameters))
+            for each in takeover.weights
+        ]
+        return replace(takeover, weights=weights)
+
+    def lead(self, ours: Optimizer, takeover: Takeover) -> None:
+        self._recipe, self._store = ours._recipe, ours._store
+        self._progress = self._reader.progress_of(self._native())
+        self._note(takeover)
+        ours._fronts.kept.append(self)
+        ours._fronts.add(self)
+        ours._stepper.doubts.weight_settings_are_handled = True
+
+    def _note(self, takeover: Takeover) -> None:
+        self._fixed, self._values = _fixed(takeover), list(map(_values, takeover.weights))
+        self._seen = self._reader.settings_of(self._native())
+
+    def _take_edits(self) -> None:
+        if (native := self._native()) is None or self._reader.settings_of(native) == self._seen:
+            return
+        if self._reader.progress_of(native) != self._progress:
+            return
+        takeover, backend = self.read(), self._store.backend
+        assert backend is not None
+        if _fixed(takeover) != self._fixed:
+            raise _cannot_follow(native, "its weights, its clip or the kind of its decay")
+        edits: dict[int, dict[str, Any]] = {}
+        for weight, old in zip(takeover.weights, self._values):
+            if record := self._store.records.get(id(backend.unwrap(weight.param))):
+                edit = {k: v for k, v in _values(weight).items() if not _is_same(v, old[k])}
+                if edits.setdefault(record.group, edit) != edit:
+                    raise _cannot_follow(native, "a setting for only some weights of one group")
+        self._recipe.set_settings(self._edited(self._recipe.settings, edits))
+        self._note(takeover)
+
+    def _edited(self, settings: Settings, edits: Mapping[int, dict[str, Any]]) -> Settings:
+        shared, groups = edits[0].get("lr", settings.lr), []
+        for index, (overrides, rule) in enumerate(settings.groups):
+            edit = dict(edits.get(index, {}))
+            if isinstance(lr := edit.pop("lr", overrides.get("lr", settings.lr)), PerUpdate):
+                lr.follows = self._store
+            own = {key: value for key, value in overrides.items() if key != "lr"}
+            groups.append(Group(own, rule).edited(edit if lr == shared else edit | {"lr": lr}))
+        return Settings(settings.rule, shared, groups)
+
+
+def _fixed(takeover: Takeover) -> Any:
+    return takeover.kind, takeover.grad_clip, [(id(x.param), x.group) for x in takeover.weights]
+
+
+def _values(weight: TakenWeight) -> dict[str, Any]:
+    return {"lr": weight.lr, "lr_scale": weight.lr_scale, **weight.hyperparameters}
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """Each reading wraps a framework's schedule anew."""
+    return bool(getattr(new, "schedule", new) == getattr(old, "schedule", old))
+
+
+def _cannot_follow(native: Any, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"the {type(native).__name__} that from_native took over has since changed {what}, which "
+        "cannot be followed. Undo that, and make the change on the tlx_optim optimizer."
+    )

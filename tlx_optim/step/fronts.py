@@ -1,0 +1,62 @@
+"""Objects outside an optimizer through which its settings or its state can be edited."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.state import Store
+
+
+class Front:
+    """It shows some of an optimizer in a framework's own form, where others may change it."""
+
+    #: Whether a trainer's scheduler relies on the number of groups.
+    _fixes_groups = False
+
+    def _take_edits(self) -> None:
+        """Pass on what has been changed here since it was last shown."""
+
+    def _show(self, loaded: bool = False) -> None:
+        """Bring what is shown up to date. `loaded`: the whole state has been replaced."""
+
+
+class Fronts:
+    """An optimizer's fronts. A front keeps its optimizer alive, and not the other way round."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._references: list[weakref.ref[Front]] = []
+        #: Those that nobody else holds.
+        self.kept: list[Front] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fronts, (self._store,)
+
+    def add(self, front: Front) -> None:
+        alive = [each for each in self._references if each() is not None]
+        self._references = [*alive, weakref.ref(front)]
+
+    def all(self) -> list[Front]:
+        """None while a graph is traced: what they did then would happen only once."""
+        if not self._references or self._store.trace() is not None:
+            return []
+        return [front for each in self._references if (front := each()) is not None]
+
+    def take_edits(self) -> None:
+        for front in self.all():
+            with uninterrupted():
+                front._take_edits()
+
+    def show(self, loaded: bool = False) -> None:
+        for front in self.all():
+            with uninterrupted():
+                front._show(loaded)
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """A block that changes the optimizer."""
+        self.take_edits()
+        yield
+        self.show()
