@@ -115,6 +115,8 @@ def find_backend(value: Any) -> Backend | None:
         return None
     if "keras" in packages:
         packages.add(sys.modules["keras"].backend.backend())
+    if "tensorlayerx" in packages:
+        packages.add(sys.modules["tensorlayerx"].BACKEND)
     if "jittor_core" in packages:
         packages.add("jittor")
     own = [name for name, entry in _entries.items() if entry.module in packages]

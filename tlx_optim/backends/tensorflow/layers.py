@@ -13,6 +13,7 @@ from keras import layers
 
 from tlx_optim.aliases import Param
 from tlx_optim.backends.parts import Models
+from tlx_optim.backends.tensorflow import tensorlayerx
 from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, ModelTensor, Role
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
@@ -32,7 +33,12 @@ class TensorFlowModels(Models):
         (layers.GroupNormalization, KnownLayer("group_norm", _AFFINE)),
     ]
 
+    def is_model(self, value: Any) -> bool:
+        return super().is_model(value) or tensorlayerx.is_module(value)
+
     def describe(self, model: Any) -> list[ModelTensor]:
+        if tensorlayerx.is_module(model):
+            return tensorlayerx.Modules().walk(model)
         if not model.built and not model.weights:
             raise ValueError(
                 f"{type(model).__name__} has no weights yet: call the model on a batch first"

@@ -194,7 +194,9 @@ class StateLink:
 
     def _show_entries(self, state: State, counts: np.ndarray) -> None:
         records = self._stepper.lend_slots()
-        if self._table.shape != (shape := (len(self._numbers), len(records))):
+        shape = len(self._numbers), len(records)
+        # A weight that was taken out keeps its numbers, in the former table.
+        if self._table.shape != shape or not same(self._shown, records):
             wide = torch.get_default_dtype() == torch.float64
             self._table = np.zeros(shape, np.float64 if wide else np.float32)
         before, self._shown = self._shown, {}

@@ -157,7 +157,12 @@ class TorchFront(Front, torch.optim.Optimizer):
         self._groups_link.take_settings()
 
     def _show(self, loaded: bool = False) -> None:
+        records = self._groups_link.records
         self._groups_link.show(self.param_groups, loaded)
+        if records and records is not self._groups_link.records and not loaded:
+            # A weight that has joined may have state here from before.
+            self._state_link.look_again()
+            self._state_link.take_edits(vars(self)["state"])
         self._state_link.show(vars(self)["state"], loaded)
 
     def _needs_own_state(self) -> bool:

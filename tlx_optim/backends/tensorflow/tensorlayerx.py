@@ -1,0 +1,54 @@
+"""What TensorLayerX's modules hold. On TensorFlow they are plain objects, with Keras's layouts."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, Role, Walker
+
+_AFFINE = {"gamma": WEIGHT, "beta": BIAS}
+_BY_NAME = {
+    "Linear": KnownLayer("dense", {"weights": Role("weight", (1, 0)), "biases": BIAS}, True),
+    "Embedding": KnownLayer("embedding", {"embeddings": WEIGHT}),
+    "LayerNorm": KnownLayer("layer_norm", _AFFINE),
+    "BatchNorm": KnownLayer("batch_norm", _AFFINE | {"moving_mean": MEAN, "moving_var": VARIANCE}),
+}
+_CONV = ("Conv1d", "Conv2d", "Conv3d", "GroupConv2d")
+_CONV_TRANSPOSE = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d")
+
+
+def is_module(value: Any) -> bool:
+    core = sys.modules.get("tensorlayerx.nn.core.core_tensorflow")
+    return core is not None and isinstance(value, core.Module)
+
+
+class Modules(Walker):
+    def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
+        yield from layer.name_layers().items()
+
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
+        makes_weights = "_get_weights" in layer.build.__code__.co_names
+        if makes_weights and not (layer._built or layer._params):
+            raise ValueError(
+                f"{type(layer).__name__} has no weights yet: call the model on a batch first"
+            )
+        for name, variable in layer._params.items():
+            if variable is not None:
+                is_trained = variable.trainable and layer._params_status.get(name, True)
+                yield name, variable, not is_trained
+
+    def identify(self, layer: Any) -> KnownLayer | None:
+        for kind in type(layer).__mro__:
+            name = kind.__name__ if kind.__module__.startswith("tensorlayerx.") else None
+            if name in _BY_NAME:
+                return _BY_NAME[name]
+            if name in _CONV + _CONV_TRANSPOSE and layer._params:
+                rank = len(layer.filter_shape) - 2
+                # (*kernel, in / groups, out), or (*kernel, out, in) for a transposed convolution.
+                filters = Role("weight", (rank + 1, rank, *range(rank)))
+                return KnownLayer(
+                    "conv" if name in _CONV else "conv_transpose",
+                    {"filters": filters, "biases": BIAS},
+                    channels_last=layer.data_format.endswith(("C", "last")),
+                )
+        return None
