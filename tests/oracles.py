@@ -13,14 +13,14 @@ SCENARIO = Scenario.of()
 
 DECAY = {"weight_decay": 0.01}
 BETAS = {"beta_1": 0.8, "beta_2": 0.95}
-#: Between them these set every argument of every optimizer.
+#: Between them these set every argument of every optimizer, but for `maximize` and `convention`.
 CASES = {
     "SGD": ("SGD", {"lr": 0.01, **DECAY}),
     "SGD-dampening": ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, **DECAY}),
     "Momentum": ("Momentum", {"lr": 0.01, "momentum": 0.9}),
     "Momentum-nesterov": ("Momentum", {"lr": 0.01, "momentum": 0.9, "nesterov": True, **DECAY}),
     "Adagrad": ("Adagrad", {"lr": 0.1, "initial_accumulator_value": 0.0, "eps": 1e-7}),
-    "Adagrad-decay": ("Adagrad", {"lr": 0.1, **DECAY}),
+    "Adagrad-decay": ("Adagrad", {"lr": 0.1, "lr_decay": 0.01, **DECAY}),
     "Adadelta": ("Adadelta", {"lr": 1.0, "rho": 0.9, "eps": 1e-6, **DECAY}),
     "RMSprop": ("RMSprop", {"lr": 0.005}),
     "RMSprop-centered": (
@@ -29,12 +29,17 @@ CASES = {
     ),
     "Adam": ("Adam", {"lr": 0.01}),
     "Adam-amsgrad": ("Adam", {"lr": 0.005, "eps": 1e-7, "amsgrad": True, **BETAS, **DECAY}),
+    "Adam-decoupled": ("Adam", {"lr": 0.01, "decoupled_weight_decay": True, "weight_decay": 0.1}),
     "AdamW": ("AdamW", {"lr": 0.01, "weight_decay": 0.1}),
     "Adamax": ("Adamax", {"lr": 0.01, "eps": 1e-7}),
     # With more decay it would cancel the tiny gradients, and leave only rounding in their mean.
     "Adamax-decay": ("Adamax", {"lr": 0.005, "weight_decay": 1e-7, **BETAS}),
     "Nadam": ("Nadam", {"lr": 0.01}),
     "Nadam-decay": ("Nadam", {"lr": 0.005, "eps": 1e-7, **BETAS, **DECAY}),
+    "Nadam-decoupled": (
+        "Nadam",
+        {"lr": 0.01, "momentum_decay": 0.02, "decoupled_weight_decay": True, "weight_decay": 0.1},
+    ),
     "Ftrl": ("Ftrl", {"lr": 0.1}),
     "Ftrl-regularised": (
         "Ftrl",

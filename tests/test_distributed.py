@@ -170,6 +170,27 @@ def test_the_chief_writes_a_checkpoint_that_one_process_resumes(runs, engine):
     assert_near(resumed.weights.values(), OneProcess().train().weights.values())
 
 
+@cases(
+    "name, resumed_by",
+    [
+        ("fsdp drop-in", "drop-in"),
+        ("fsdp to_native", "to_native"),
+        ("fsdp torch.optim", "drop-in"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_sharded_checkpoint_resumes_on_two_processes_and_on_one(runs, name, resumed_by):
+    from tests.distributed.on_torch import TorchLoop
+
+    for result in runs[name]:
+        np.testing.assert_equal(result["resumed"], result["unbroken"])
+    alone = TorchLoop(resumed_by).load(runs.folder(name) / name.removeprefix("fsdp "))
+    np.testing.assert_equal(alone.arrays(), result["saved"])
+    wanted = TorchLoop("torch.optim").train(range(STEPS)).arrays()
+    assert_near(alone.train(range(SAVED_AT, STEPS)).arrays(), wanted)
+    assert_near(result["unbroken"], wanted)
+
+
 @cases("name, count", [("ddp kept", 4), ("ddp first layer", 2)])
 def test_gradient_returns_the_average(runs, name, count):
     for grads in runs[name]:

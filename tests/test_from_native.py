@@ -190,6 +190,50 @@ def test_a_torch_scheduler_goes_on_driving(loop):
     refuses(loop, "cycle_momentum")
 
 
+@pytest.mark.parametrize("loop", CONVENTIONS, indirect=True)
+def test_a_rate_that_is_set_on_the_native_optimizer_later_counts(loop):
+    """As by ReduceLROnPlateau or a callback, which leave no mark on it beforehand."""
+    other = Loop(loop.backend.name.replace("tensorflow", "keras"))
+    for each in (loop, other):
+        each.native.build("Adam")
+        start = each.run_native(0, 5)
+    ours = from_native(loop.native.optimizer, loop.model, kernel=runs.quick_kernel(loop.backend))
+
+    def halving(native):
+        return lambda step: native.set_lr(LR / 2 ** (step // 4))
+
+    got = runs.run_ours(ours, loop.backend, loop.weights, 5, 20, halving(loop.native))
+    runs.assert_follows(got, other.run_native(5, 20, halving(other.native)), start)
+
+
+@on("torch")
+def test_later_edits_of_a_torch_optimizer_count_or_are_refused(loop):
+    loop.native.build("Adam")
+    native = loop.native.optimizer
+    ours = from_native(native, loop.model)
+    native.param_groups[1].update(betas=(0.5, 0.6), weight_decay=0.3)
+    assert [(x["beta_1"], x["weight_decay"]) for x in ours.param_groups][:2] == [
+        (0.9, 0),
+        (0.5, 0.3),
+    ]
+    native.add_param_group({"params": [weight(loop.backend, [1])]})
+    with pytest.raises(RuntimeError, match="has since changed its weights"):
+        runs.run_ours(ours, loop.backend, loop.weights, 0, 1)
+    native.param_groups.pop()
+    loop.run_native(0, 1)
+    loop.native.set_lr(9.0)
+    assert ours.current_lr == LR, "one that steps by itself is another run"
+
+
+@on("paddle")
+def test_a_paddle_weights_own_rate_stays_live(loop):
+    loop.native.build("SGD")
+    ours = from_native(loop.native.optimizer, loop.model)
+    loop.weights[1].optimize_attr["learning_rate"] = 0.0
+    before, after = loop.values(), runs.run_ours(ours, loop.backend, loop.weights, 0, 1)
+    assert [(old == new).all() for old, new in zip(before, after)][:2] == [False, True]
+
+
 @on("torch")
 def test_torch_hooks_are_not_dropped(loop):
     loop.native.build("SGD")

@@ -1,6 +1,7 @@
 """Every optimizer, on every backend and kernel path, against an independent float64 oracle."""
 
 import inspect
+from dataclasses import replace
 
 import pytest
 
@@ -64,6 +65,16 @@ def test_float64(backend, case, kernel):
     check(backend, case, kernel, "float64", 2e-5 if rounds else 1e-9)
 
 
+@pytest.mark.exhaustive(when=lambda backend, case, kernel: backend != "numpy" and case != "Adam")
+@pytest.mark.parametrize("kernel", ["auto", "ops"])
+@pytest.mark.parametrize("case", CASES)
+def test_maximize_descends_the_negated_gradients(backend, case, kernel):
+    name, options = CASES[case]
+    negated = replace(SCENARIO, grads=[[-grad for grad in grads] for grads in SCENARIO.grads])
+    optimizer = tlx_optim.create(name, kernel=kernel, maximize=True, **options)
+    assert_same(SCENARIO, run(optimizer, negated, backend.name, "float32"), oracle(case), 2e-5)
+
+
 def test_the_cases_cover_every_argument():
     covered = {}
     for name, options in CASES.values():
@@ -72,5 +83,8 @@ def test_the_cases_cover_every_argument():
         ).update(options)
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
-        assert set(inspect.signature(rule_type).parameters) - inherited == {"convention"}, arguments
+        assert set(inspect.signature(rule_type).parameters) - inherited == {
+            "convention",
+            "maximize",
+        }, arguments
     assert len({name for name, _ in CASES.values()}) == 14

@@ -1,8 +1,14 @@
 """to_native under Keras's fit, against our own loop and the native optimizers."""
 
+import math
+
+import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 
 import tlx_optim
+from tests.support import python, values
 from tests.trainer_kit import (
     START,
     X,
@@ -16,8 +22,6 @@ from tlx_optim import to_native
 
 
 def keras_model(**layer):
-    import keras
-
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, **layer)])
     model.set_weights(START)
     return model
@@ -28,23 +32,198 @@ def fit(model, *callbacks, epochs=1):
     model.fit(*data, 4, epochs, verbose=0, shuffle=False, callbacks=list(callbacks))
 
 
+MODES = [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}]
+each_mode = pytest.mark.parametrize("mode", MODES, ids=str)
+
+
+class InPython(tlx_optim.lr.LRScheduler):
+    """The schedule of `adan`, with no formula that a graph could hold."""
+
+    def get_lr(self):
+        return self.base_lr * math.pow(0.8, self.last_epoch)
+
+
 @on("tensorflow")
+@each_mode
 @pytest.mark.parametrize(
-    "mode", [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}], ids=str
+    ("steps_per_execution", "callback"), [(1, False), (4, False), (1, True), (4, True)]
 )
-def test_keras_fit(backend, mode):
+def test_fit_steps_our_schedule(backend, mode, steps_per_execution, callback):
     model = keras_model()
     native = to_native(optimizer := adan(model.weights))
-    model.compile(native, "mse", **mode)
-    fit(model, native.schedule_callback, epochs=2)
+    model.compile(native, "mse", steps_per_execution=steps_per_execution, **mode)
+    fit(model, *[native.schedule_callback] * callback, epochs=2)
     assert_same(backend, model.weights, own_loop(epochs=2))
-    assert optimizer.iterations == int(native.iterations) == 12
+    assert optimizer.iterations == int(native.iterations) == optimizer.lr.last_epoch == 12
+    assert float(native.learning_rate) == pytest.approx(0.1 * 0.8**12)
 
 
 @on("tensorflow")
-def test_keras_callbacks_set_the_rate_and_constraints_hold(backend):
-    import keras
+@each_mode
+def test_fit_follows_a_schedule_of_keras_as_its_own_optimizer_does(backend, mode, tmp_path):
+    schedule = keras.optimizers.schedules.CosineDecay(0.0, 9, warmup_target=0.1, warmup_steps=2)
+    wanted, model = keras_model(), keras_model()
+    wanted.compile(keras.optimizers.SGD(schedule, 0.5), "mse")
+    fit(wanted, epochs=2)
+    ours = tlx_optim.SGD(schedule, momentum=0.5, convention="keras", backend="tensorflow")
+    model.compile(to_native(ours), "mse", steps_per_execution=4, **mode)
+    fit(model)
+    model.save(tmp_path / "run.keras")
+    for each in (model, keras.saving.load_model(tmp_path / "run.keras")):
+        fit(each)
+        assert_same(backend, each.weights, wanted.get_weights())
 
+
+@on("tensorflow")
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_a_step_that_is_traced_again_in_the_middle_of_an_epoch(backend, jit_compile):
+    def run(**mode):
+        model = keras_model()
+        model.compile(to_native(adan(model.weights)), "mse", **mode)
+        for x, y, size in zip(X, Y, [4, 4, 3, 4, 2, 2]):
+            model.train_on_batch(x[:size], y[:size])
+        return model
+
+    assert_same(backend, run(jit_compile=jit_compile).weights, run(run_eagerly=True).get_weights())
+
+
+@on("tensorflow")
+def test_a_schedule_in_python_needs_the_callback_only_under_xla(backend):
+    def run(jit_compile, steps_per_execution, callback=False):
+        model = keras_model()
+        native = to_native(adan(model.weights, InPython(0.1)))
+        model.compile(
+            native, "mse", jit_compile=jit_compile, steps_per_execution=steps_per_execution
+        )
+        fit(model, *[native.schedule_callback] * callback)
+        assert_same(backend, model.weights, own_loop())
+
+    run(False, 4)
+    run(True, 1, callback=True)
+    for steps_per_execution, callback in [(1, False), (2, True)]:
+        with pytest.raises(TypeError, match="XLA cannot compute this InPython"):
+            run(True, steps_per_execution, callback)
+
+
+@on("tensorflow")
+@each_mode
+def test_train_on_batch_and_a_schedule_stepped_by_hand(backend, mode):
+    for step_schedules in (True, False):
+        model = keras_model()
+        optimizer = adan(model.weights)
+        model.compile(to_native(optimizer, step_schedules=step_schedules), "mse", **mode)
+        for x, y in zip(X, Y):
+            model.train_on_batch(x, y)
+            if not step_schedules:
+                optimizer.lr.step()
+        assert_same(backend, model.weights, own_loop())
+        assert optimizer.current_lr == pytest.approx(0.1 * 0.8**6)
+
+
+@on("tensorflow")
+@each_mode
+def test_a_schedule_is_never_stepped_twice(backend, mode):
+    model = keras_model()
+    model.compile(to_native(optimizer := adan(model.weights)), "mse", **mode)
+    again = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: optimizer.lr.step())
+    with pytest.raises(Exception, match="step_schedules=False"):
+        fit(model, again, epochs=3)
+
+
+@on("tensorflow")
+@each_mode
+def test_tf_train_checkpoint_resumes_to_the_bit(backend, mode, tmp_path):
+    def new():
+        model = keras_model()
+        model.compile(to_native(adan(model.weights)), "mse", **mode)
+        return model, tf.train.Checkpoint(model=model, optimizer=model.optimizer)
+
+    (model, checkpoint), (other, restored) = new(), new()
+    fit(model)
+    restored.restore(checkpoint.save(tmp_path / "run")).assert_existing_objects_matched()
+    for each in (model, other):
+        fit(each)
+    np.testing.assert_equal(other.get_weights(), model.get_weights())
+    assert int(other.optimizer.iterations) == 12
+
+
+@on("tensorflow")
+def test_tf_train_checkpoint_in_a_custom_loop_with_no_params(backend, tmp_path):
+    def run(steps, restore=None):
+        variables = [tf.Variable(start) for start in START]
+        native = to_native(tlx_optim.Adam(0.1, backend="tensorflow"))
+        checkpoint = tf.train.Checkpoint(variables=variables, optimizer=native)
+        checkpoint.restore(restore)
+        step = tf.function(lambda: native.apply_gradients((tf.sin(x), x) for x in variables))
+        for _ in range(steps):
+            step()
+        return values(backend, variables), checkpoint.save(tmp_path / str(steps))
+
+    np.testing.assert_equal(run(2, restore=run(3)[1])[0], run(5)[0])
+
+
+@on("tensorflow")
+def test_backup_and_restore_goes_on_after_a_crash(backend, tmp_path):
+    def run(*callbacks):
+        model = keras_model()
+        model.compile(to_native(adan(model.weights)), "mse")
+        fit(model, keras.callbacks.BackupAndRestore(tmp_path / "backup"), *callbacks, epochs=2)
+        return model
+
+    with pytest.raises(ZeroDivisionError):
+        run(keras.callbacks.LambdaCallback(on_epoch_begin=lambda epoch, _: 1 / (1 - epoch)))
+    assert_same(backend, run().weights, own_loop(epochs=2))
+
+
+@on("tensorflow")
+def test_importing_tlx_optim_keras_is_enough_for_load_model(backend, tmp_path):
+    model = keras_model()
+    model.compile(to_native(adan(model.weights)), "mse", run_eagerly=True)
+    fit(model)
+    model.save(tmp_path / "run.keras")
+    script = """
+import keras, tlx_optim.keras
+print(keras.saving.load_model("run.keras").optimizer.wrapped.lr.last_epoch)
+"""
+    assert python(script, cwd=tmp_path).stdout == "6\n"
+
+
+@on("tensorflow")
+def test_a_trained_model_exports(backend, tmp_path):
+    model = keras_model()
+    model.compile(to_native(adan(model.weights)), "mse")
+    fit(model)
+    model.export(tmp_path, verbose=False)
+    served = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(served.serve(X[0]), model(X[0]), rtol=1e-6)
+
+
+@on("tensorflow")
+def test_reduce_lr_on_plateau_and_assign_set_the_rate(backend):
+    def run(optimizer):
+        model = keras_model()
+        model.compile(optimizer, "mse")
+        optimizer.learning_rate.assign(0.2)
+        fit(model, keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9), epochs=3)
+        assert float(optimizer.learning_rate) == pytest.approx(0.002)
+        return model
+
+    ours = run(to_native(tlx_optim.SGD(backend="tensorflow")))
+    assert_same(backend, ours.weights, run(keras.optimizers.SGD()).get_weights())
+
+
+@on("tensorflow")
+def test_loss_scale_factor_is_divided_out(backend):
+    model = keras_model()
+    native = to_native(adan(model.weights))
+    native.loss_scale_factor = 128.0
+    model.compile(native, "mse")
+    fit(model)
+    assert_same(backend, model.weights, own_loop())
+
+
+@on("tensorflow")
+def test_callbacks_set_the_rate_and_constraints_hold(backend):
     model = keras_model()
     model.compile(to_native(tlx_optim.LARS(1.0, backend="tensorflow")), "mse")
     fit(model, keras.callbacks.LearningRateScheduler(lambda epoch, lr: lr * 2), epochs=2)
@@ -58,46 +237,59 @@ def test_keras_callbacks_set_the_rate_and_constraints_hold(backend):
 
 
 @on("tensorflow")
-def test_keras_loss_scale_optimizer(backend):
-    import keras
-
+def test_loss_scale_optimizer(backend):
     model = keras_model()
     native = to_native(adan(model.weights))
     model.compile(keras.optimizers.LossScaleOptimizer(native), "mse")
-    fit(model, native.schedule_callback)
+    fit(model)
     assert_same(backend, model.weights, own_loop())
 
 
 @on("tensorflow")
-def test_keras_files_hold_the_state(backend, tmp_path):
-    import keras
-
+def test_files_hold_the_state(backend, tmp_path):
     model, fresh = keras_model(), keras_model()
     for each in (model, fresh):
         each.compile(to_native(adan(each.weights)), "mse")
-    fit(model, model.optimizer.schedule_callback)
+    fit(model)
     model.save(tmp_path / "run.keras")
     model.save_weights(tmp_path / "run.weights.h5")
     fresh.load_weights(tmp_path / "run.weights.h5")
     for each in (fresh, keras.saving.load_model(tmp_path / "run.keras")):
-        fit(each, each.optimizer.schedule_callback)
+        fit(each)
         assert_same(backend, each.weights, own_loop(epochs=2))
         assert each.optimizer.wrapped.iterations == 12
 
 
 @on("tensorflow")
-def test_keras_never_leaves_a_schedule_or_an_option_idle(backend):
+def test_what_would_have_no_effect_is_refused_by_name(backend):
     model = keras_model()
     native = to_native(adan(model.weights))
-    model.compile(native, "mse")
-    with pytest.raises(RuntimeError, match="schedule_callback"):
-        fit(model)
-    assert_same(backend, model.weights, START)
     with pytest.raises(RuntimeError, match="already follows"):
         native.learning_rate = 0.1
-    model.compile(native, "mse", steps_per_execution=2)
-    with pytest.raises(ValueError, match="steps_per_execution"):
-        fit(model, native.schedule_callback)
-    native.clipnorm = 1.0
-    with pytest.raises(ValueError, match="clipnorm has no effect"):
-        native.apply([backend.from_numpy(each) for each in START], model.weights)
+    for name in ("beta_1", "epsilon"):
+        with pytest.raises(ValueError, match=f"{name} has no effect here: set optimizer.wrapped"):
+            setattr(native, name, 0.5)
+    with pytest.raises(ValueError, match="slots"):
+        native.set_weights([0])
+    with pytest.raises(ValueError, match="groups"):
+        native.exclude_from_weight_decay(var_names=["bias"])
+    grads = [backend.from_numpy(each) for each in START]
+    for name in ["weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema"]:
+        setattr(native, name, 1)
+        with pytest.raises(ValueError, match=f"{name} has no effect"):
+            native.apply(grads, model.weights)
+        setattr(native, name, None)
+    assert_same(backend, model.weights, START)
+    native.iterations.assign(100)
+    with pytest.warns(UserWarning, match="iterations was set to 100"):
+        native.apply(grads, model.weights)
+
+
+@on("tensorflow")
+def test_our_own_loop_warns_once_of_a_constraint(backend):
+    model = keras_model(kernel_constraint="non_neg", bias_constraint="non_neg")
+    optimizer = tlx_optim.SGD(params=model)
+    with pytest.warns(UserWarning, match="the constraint of weight '0.kernel'") as caught:
+        for x in X:
+            optimizer.step(lambda x=x: tf.reduce_sum(model(x)))
+    assert len(caught) == 1

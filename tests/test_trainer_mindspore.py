@@ -1,7 +1,10 @@
 """to_native under mindspore.train.Model, against our own loop and the native optimizers."""
 
+import numpy as np
 import pytest
 
+import tlx_optim
+from tests.support import values
 from tests.trainer_kit import START, X, Y, adan, assert_same, on, own_loop
 from tlx_optim import to_native
 
@@ -22,16 +25,16 @@ def mindspore_net(compiled=False):
     return Net()
 
 
-def mindspore_train(net, native, *callbacks):
+def mindspore_train(net, native, *callbacks, **options):
     from mindspore import dataset, nn, train
 
     data = dataset.NumpySlicesDataset((X, Y), ["x", "y"], shuffle=False)
-    train.Model(net, nn.MSELoss(), native).train(1, data, list(callbacks))
+    train.Model(net, nn.MSELoss(), native, **options).train(1, data, list(callbacks))
 
 
 @on("mindspore")
 @pytest.mark.parametrize("compiled", [False, True])
-def test_mindspore_model(backend, compiled):
+def test_model(backend, compiled):
     net = mindspore_net(compiled)
     native = to_native(adan([net.w, net.b]))
     mindspore_train(net, native)
@@ -41,7 +44,7 @@ def test_mindspore_model(backend, compiled):
 
 
 @on("mindspore")
-def test_mindspore_callback_sets_the_rate(backend):
+def test_callback_sets_the_rate(backend):
     from mindspore import train
 
     net = mindspore_net()
@@ -51,7 +54,7 @@ def test_mindspore_callback_sets_the_rate(backend):
 
 
 @on("mindspore")
-def test_mindspore_never_bakes_the_update_into_a_graph(backend, tmp_path, monkeypatch):
+def test_never_bakes_the_update_into_a_graph(backend, tmp_path, monkeypatch):
     import mindspore
 
     monkeypatch.chdir(tmp_path)  # A failed compilation leaves a dump.
@@ -71,3 +74,67 @@ def test_mindspore_never_bakes_the_update_into_a_graph(backend, tmp_path, monkey
             to_native(optimizer)
     finally:
         mindspore.set_context(mode=mindspore.PYNATIVE_MODE)
+
+
+@on("mindspore")
+def test_a_fixed_loss_scale_is_divided_out_once(backend):
+    from mindspore import amp, nn
+
+    def run(build):
+        net, manager = mindspore_net(), amp.FixedLossScaleManager(128, drop_overflow_update=False)
+        mindspore_train(net, build([net.w, net.b]), loss_scale_manager=manager)
+        return [net.w, net.b]
+
+    wanted = values(backend, run(lambda weights: nn.SGD(weights, 0.1, loss_scale=128.0)))
+    assert_same(backend, run(lambda weights: to_native(tlx_optim.SGD(0.1, params=weights))), wanted)
+    assert_same(backend, run(lambda weights: to_native(adan(weights))), own_loop())
+
+
+@on("mindspore")
+def test_loss_scale_on_the_optimizer_serves_a_loop_by_hand(backend):
+    net = mindspore_net()
+    native = to_native(tlx_optim.SGD(1.0, params=net))
+    native.loss_scale = 128.0
+    native(tuple(backend.from_numpy(128 * start) for start in START))
+    assert_same(backend, [net.w, net.b], [0, 0])
+
+
+@on("mindspore")
+def test_model_checkpoint_resumes_to_the_bit(backend, tmp_path):
+    import mindspore
+    from mindspore import train
+
+    def new():
+        net = mindspore_net()
+        return net, to_native(adan([net.w, net.b]))
+
+    net, native = new()
+    config = train.CheckpointConfig(save_checkpoint_steps=6)
+    mindspore_train(net, native, train.ModelCheckpoint("run", str(tmp_path), config))
+    mindspore_train(net, native)
+
+    other, resumed = new()
+    saved = mindspore.load_checkpoint(str(tmp_path / "run-1_6.ckpt"))
+    for each in (other, resumed):
+        assert mindspore.load_param_into_net(each, saved)[0] == []
+    mindspore_train(other, resumed)
+    np.testing.assert_equal(values(backend, [other.w, other.b]), values(backend, [net.w, net.b]))
+    np.testing.assert_equal(resumed.wrapped.state_dict(), native.wrapped.state_dict())
+
+
+@on("mindspore")
+def test_what_would_have_no_effect_is_named(backend):
+    import mindspore
+
+    net = mindspore_net()
+    net.b.requires_grad = False
+    native = to_native(adan([net.w, net.b]))
+    grads = (backend.from_numpy(START[0]),)
+    with pytest.raises(ValueError, match="weight_decay has no effect here"):
+        native.weight_decay = 0.5
+    native.global_step.set_data(mindspore.Tensor([7], mindspore.int32))
+    with pytest.warns(UserWarning, match="global_step was set to 7, but the slots"):
+        native(grads)
+    net.b.requires_grad = True
+    with pytest.warns(UserWarning, match="b was added or thawed after to_native"):
+        native(grads)

@@ -1,7 +1,9 @@
 """to_native under paddle.Model, against our own loop and the native optimizers."""
 
+import numpy as np
 import pytest
 
+import tlx_optim
 from tests.trainer_kit import START, X, Y, adan, assert_same, on, own_loop
 from tlx_optim import to_native
 
@@ -26,7 +28,7 @@ def paddle_fit(model):
 
 @on("paddle")
 @pytest.mark.parametrize("paddle_schedule", [False, True])
-def test_paddle_model_with_a_resume(backend, paddle_schedule, tmp_path):
+def test_model_with_a_resume(backend, paddle_schedule, tmp_path):
     import paddle
 
     def build():
@@ -42,7 +44,7 @@ def test_paddle_model_with_a_resume(backend, paddle_schedule, tmp_path):
 
 
 @on("paddle")
-def test_paddle_loop_with_set_lr_and_an_overflow(backend, tmp_path):
+def test_loop_with_set_lr_and_an_overflow(backend, tmp_path):
     import paddle
 
     model, native = paddle_model(lr=1.0)
@@ -61,3 +63,108 @@ def test_paddle_loop_with_set_lr_and_an_overflow(backend, tmp_path):
     assert_same(backend, model.parameters(), own_loop(rates=rates))
     with pytest.raises(ValueError, match="from_native"):
         native.set_state_dict({})
+
+
+def one_weight(**attributes):
+    """A weight of 1, with a gradient of 2."""
+    import paddle
+
+    attr = paddle.ParamAttr(initializer=paddle.nn.initializer.Constant(1.0), **attributes)
+    weight = paddle.create_parameter([1], "float32", attr=attr)
+    (2 * weight).sum().backward()
+    return weight
+
+
+@on("paddle")
+def test_a_weights_own_rate_is_read_on_every_step(backend):
+    import paddle
+
+    def run(build):
+        weights = [one_weight(learning_rate=0), one_weight(learning_rate=0.5), one_weight()]
+        native, seen = build(weights), []
+        for rate in (0.0, 0.0, 2.0, 1.0):
+            weights[0].optimize_attr["learning_rate"] = rate
+            native.step()
+            seen.append([each.item() for each in weights])
+        return seen
+
+    got = run(lambda weights: to_native(tlx_optim.Adam(0.1, params=weights)))
+    assert got[1][0] == 1
+    np.testing.assert_allclose(got, run(lambda x: paddle.optimizer.Adam(0.1, parameters=x)), 1e-5)
+
+
+def weight_settings():
+    import paddle
+
+    return {
+        "learning_rate": 0.0,
+        "regularizer": paddle.regularizer.L2Decay(0.5),
+        "need_clip": False,
+    }
+
+
+@on("paddle")
+@pytest.mark.parametrize("name", ["learning_rate", "regularizer", "need_clip"])
+def test_our_own_loop_warns_once_of_a_weights_setting(backend, name):
+    weights = [one_weight(**{name: weight_settings()[name]}) for _ in range(2)]
+    optimizer = tlx_optim.SGD(0.1, grad_clip=tlx_optim.ClipByGlobalNorm(9))
+    with pytest.warns(UserWarning, match=f"the {name}.* of weight 0 is not") as caught:
+        for count in (1, 2, 2):
+            optimizer.apply_gradients((each.grad, each) for each in weights[:count])
+    assert len(caught) == 1
+
+
+@on("paddle")
+@pytest.mark.parametrize("name", ["regularizer", "need_clip"])
+def test_a_setting_that_comes_later_is_refused_by_name(backend, name):
+    weight = one_weight()
+    native = to_native(
+        tlx_optim.SGD(0.25, grad_clip=tlx_optim.ClipByGlobalNorm(9), params=[weight])
+    )
+    native.step()
+    setattr(weight, name, weight_settings()[name])
+    with pytest.raises(ValueError, match=name):
+        native.step()
+    assert weight.item() == 0.5
+
+
+@on("paddle")
+def test_a_regularizer_that_its_group_applies_is_accepted(backend):
+    weight = one_weight(regularizer=weight_settings()["regularizer"], need_clip=False)
+    to_native(tlx_optim.SGD(0.25, weight_decay=0.5, params=[weight])).step()
+    assert weight.item() == 1 - 0.25 * (2 + 0.5)
+
+
+@on("paddle")
+def test_the_base_classs_other_ways_in(backend):
+    import paddle
+
+    weight = one_weight()
+    native = to_native(tlx_optim.SGD(0.125, params=[weight]))
+    native.apply_gradients([(weight, weight.grad)])
+    assert weight.item() == 0.75
+    native.set_lr_scheduler(scheduler := paddle.optimizer.lr.ExponentialDecay(0.5, 0.5))
+    scheduler.step()
+    weight.main_grad = paddle.ones([1])
+    native.minimize(None)
+    assert weight.item() == 0.5
+    for name in ("_grad_clip", "regularization", "_momentum"):
+        with pytest.raises(ValueError, match=f"{name} has no effect here"):
+            setattr(native, name, 0.5)
+    with pytest.raises(ValueError, match="add_param_group"):
+        native._add_param_group({"params": [one_weight()]})
+
+
+@on("paddle")
+def test_reduce_lr_on_plateau_and_save(backend, tmp_path):
+    import paddle
+
+    model, native = paddle_model(lr=0.1)
+    plateau = paddle.callbacks.ReduceLROnPlateau(patience=1, min_delta=9, verbose=0)
+    plateau.set_model(model)
+    for _ in range(2):
+        plateau.on_eval_end({"loss": 1.0})
+    tlx_optim.save(tmp_path / "run", native, model.network)
+    other, resumed = paddle_model(lr=1.0)
+    tlx_optim.load(tmp_path / "run", resumed, other.network)
+    assert resumed.get_lr() == pytest.approx(0.01)

@@ -5,11 +5,14 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import tlx_optim
+import tlx_optim.torch
 from tests.distributed import problem, scenarios
 from tests.distributed.scenarios import Replicas, Report, trained
 
@@ -57,6 +60,64 @@ class FSDP(Wrapped):
         self.loss.set_requires_gradient_sync(False)
         yield
         self.loss.set_requires_gradient_sync(True)
+
+
+class TorchLoop:
+    """A loop written for torch.optim, on the shards of `mesh` or on the whole network."""
+
+    FRONTS = {
+        "torch.optim": lambda params: torch.optim.AdamW(params, 0.1, weight_decay=0.1),
+        "drop-in": lambda params: tlx_optim.torch.AdamW(params, 0.1, weight_decay=0.1),
+        "to_native": lambda params: tlx_optim.to_native(
+            tlx_optim.AdamW(0.1, weight_decay=0.1, params=list(params))
+        ),
+    }
+
+    def __init__(self, front, mesh=None):
+        self.model = Network() if mesh is None else FSDP(mesh).loss
+        self.optimizer, self._is_sharded = self.FRONTS[front](self.model.parameters()), bool(mesh)
+
+    def train(self, steps):
+        for batch in map(torch.tensor, problem.BATCHES[list(steps)]):
+            self.optimizer.zero_grad()
+            self.model(batch.chunk(2)[dist.get_rank()] if self._is_sharded else batch).backward()
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+            self.optimizer.step()
+            self.optimizer.param_groups[0]["lr"] *= 0.8
+        return self
+
+    def save(self, folder):
+        dcp.save(self._state(), checkpoint_id=folder)
+        return self
+
+    def load(self, folder):
+        dcp.load(state := self._state(), checkpoint_id=folder)
+        model, optimizer = state.values()
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=model, optim_state_dict=optimizer
+        )
+        return self
+
+    def arrays(self):
+        """The whole weights, each followed by its step and its slots."""
+        return [
+            tlx_optim.get_backend("torch").to_numpy(tensor)
+            for weight in self.model.parameters()
+            for tensor in (weight, *self.optimizer.state[weight].values())
+        ]
+
+    def _state(self):
+        return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer)))
+
+
+def sharded_checkpoint(front, mesh):
+    first, rest = range(problem.SAVED_AT), range(problem.SAVED_AT, problem.STEPS)
+    loop = TorchLoop(front, mesh).train(first).save(front)
+    return {
+        "saved": loop.arrays(),
+        "unbroken": loop.train(rest).arrays(),
+        "resumed": TorchLoop(front, mesh).load(front).train(rest).arrays(),
+    }
 
 
 def slot_shards(replicas):
@@ -181,6 +242,8 @@ def main():
         report.add(f"fsdp {name} native", lambda n=name: trained(fsdp(), n, kernel="native"))
     unsharded = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     report.add("fsdp other mesh", lambda: scenarios.resumed(FSDP(unsharded), "fsdp.0.safetensors"))
+    for front in TorchLoop.FRONTS:
+        report.add(f"fsdp {front}", partial(sharded_checkpoint, front, mesh))
     report.add("fsdp slots", lambda: slot_shards(fsdp()))
     report.add("fsdp bare clip", lambda: bare_clip(fsdp()))
     report.add("fsdp after evaluation", lambda: after_evaluation(fsdp()))

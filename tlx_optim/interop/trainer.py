@@ -93,7 +93,7 @@ class Driver:
         # A load, or the user's own loop, moves a schedule too, but along with the count.
         iterations, positions = self._left
         moved = any(schedule.last_epoch != position for schedule, position in positions)
-        if moved and iterations + updates == self.optimizer.iterations:
+        if moved and iterations + updates == self._iterations():
             self._left = -1, []
             raise RuntimeError(
                 "to_native steps the schedule after each update, and something else has stepped "
@@ -106,7 +106,11 @@ class Driver:
             for schedule in schedules * steps:
                 schedule.step()
             positions = [(each, each.last_epoch) for each in schedules]
-            self._left = self.optimizer.iterations + coming, positions
+            self._left = self._iterations() + coming, positions
+
+    def _iterations(self) -> int:
+        """Unlike `optimizer.iterations`, this may be read while a trainer traces its step anew."""
+        return int(self.optimizer._store.cells.iterations.get())
 
     def set_lr(self, lr: Any) -> None:
         """A schedule may take the place of another. A number would be a second scheduler's."""

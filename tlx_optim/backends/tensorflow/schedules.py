@@ -96,10 +96,13 @@ class GraphSchedules:
                 except TypeError as error:
                     if not self.has_callback:
                         raise TypeError(
-                            f"XLA cannot compute lr={rate.source!r}: {error} Compile with "
-                            "jit_compile=False, or with steps_per_execution=1 pass "
+                            f"XLA cannot compute this {type(rate.source).__name__}, which needs "
+                            "Python. Compile with jit_compile=False, or with "
+                            "steps_per_execution=1 pass "
                             "callbacks=[optimizer.schedule_callback] to fit()."
                         ) from error
+        with tf.init_scope():
+            self._driver.advance(0)  # From here on, any other step of a schedule is noticed.
         self._lag.assign_add(1)
         self._updates.assign_add(1)
         return found

@@ -27,8 +27,9 @@ class Modules(Walker):
         yield from layer.name_layers().items()
 
     def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
-        makes_weights = "_get_weights" in layer.build.__code__.co_names
-        if makes_weights and not (layer._built or layer._params):
+        # `_built` alone is false for ever in a module that builds nothing, or does so by itself.
+        is_due = not layer._built and "_get_weights" in layer.build.__code__.co_names
+        if is_due and not any(each._params for _, each in layer.layers_and_names()):
             raise ValueError(
                 f"{type(layer).__name__} has no weights yet: call the model on a batch first"
             )
