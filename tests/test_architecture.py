@@ -36,6 +36,11 @@ PUBLIC = {
         CosineAnnealingLRWarmup SchedulerWrapper ReduceOnPlateau Composed Sequential Repeat
         from_config plot
     """,
+    "tlx_optim.torch": """
+        SGD Momentum Adagrad Adadelta RMSprop Adam AdamW Adamax NAdam Ftrl Adan AdanBelief Lamb LARS
+        Optimizer lr_scheduler swa_utils
+    """,
+    "tlx_optim.keras": "KerasOptimizer",
     "tlx_optim.backends": "Backend math_of available_backends get_backend register_backend",
     "tlx_optim.testing": "backend_checks check_backend check_optimizer",
     "tlx_optim.cli": "main",
@@ -104,7 +109,7 @@ def test_only_backends_import_a_framework(edges):
 
 
 def test_the_public_names():
-    listing = [source for source, path in SOURCES.items() if "__all__" in path.read_text()]
+    listing = [source for source, path in SOURCES.items() if "__all__ =" in path.read_text()]
     assert sorted(listing) == sorted(source_of(name.split(".")[1:]) for name in PUBLIC)
     for name, names in PUBLIC.items():
         module = importlib.import_module(name)
