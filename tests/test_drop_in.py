@@ -107,6 +107,17 @@ def a_tensor_as_lr(optimizer, weights):
     lr.mul_(2)
 
 
+def hyperparameters_edited_in_place(optimizer, weights):
+    group = optimizer.param_groups[0]
+    group["betas"] = betas = [0.5, 0.6]
+    torch_loop(optimizer, weights, [0])
+    betas[0] = 0.2
+    torch_loop(optimizer, weights, [1])
+    group["betas"] = betas = torch.tensor(0.75), torch.tensor(0.875)
+    torch_loop(optimizer, weights, [2])
+    betas[0].fill_(0.25)
+
+
 def a_slot_replaced(optimizer, weights):
     optimizer.state[weights[0]][key(optimizer, "exp_avg")] = torch.ones(2, 3).T
     torch_loop(optimizer, weights, [0])
@@ -324,6 +335,24 @@ def test_a_state_that_is_refused_changes_nothing(build):
         assert optimizer.state_dict()["param_groups"] == before["param_groups"]
 
 
+def test_a_file_with_other_groups_is_refused(tmp_path):
+    weights = new_weights()
+    tlx_optim.save(tmp_path / "run", drop_in([{"params": x} for x in weights]), weights)
+    with pytest.raises(ValueError, match="groups"):
+        tlx_optim.load(tmp_path / "run", drop_in(weights), weights)
+
+
+def test_a_schedule_whose_position_was_dropped_is_refused():
+    weights, schedule = new_weights(), tlx_optim.lr.ExponentialDecay(0.1, 0.5)
+    optimizer = tlx_optim.to_native(tlx_optim.Adam(schedule, params=weights))
+    torch_loop(optimizer, weights, [0])
+    model = torch.nn.ParameterList(weights)
+    state = dcp_state.get_optimizer_state_dict(model, optimizer)
+    state = {name: state[name] for name in ("state", "param_groups")}
+    with pytest.raises(ValueError, match="no position for lr=ExponentialDecay"):
+        dcp_state.set_optimizer_state_dict(model, optimizer, state)
+
+
 def test_a_state_dict_of_the_first_release_loads():
     """It has no "step", and keeps the counts under "tlx_optim"."""
     optimizer = through_to_native(weights := new_weights())
@@ -404,6 +433,47 @@ def test_a_compiled_step_follows_its_scheduler():
     torch.testing.assert_close(compiled, run(torchs, lambda step: step))
 
 
+@each_front
+@pytest.mark.parametrize("when", ["pre", "post"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_lone_hook_is_called(build, when, is_global):
+    optimizer, calls = build(weights := new_weights()), []
+    if is_global:
+        hooks = inspect.getmodule(torch.optim.Optimizer)
+        register = getattr(hooks, f"register_optimizer_step_{when}_hook")
+    else:
+        register = getattr(optimizer, f"register_step_{when}_hook")
+    torch_loop(optimizer, weights, [0])
+    with register(lambda *args: calls.append(args[0])):
+        torch_loop(optimizer, weights, [1])
+    torch_loop(optimizer, weights, [2])
+    assert calls == [optimizer]
+
+
+def test_the_profiler_sees_the_step():
+    optimizer = drop_in(weights := new_weights())
+    with torch.profiler.profile() as profile:
+        torch_loop(optimizer, weights, [0])
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.events()]
+
+
+def test_a_whole_graph_is_refused():
+    optimizer = drop_in(weights := new_weights())
+    torch_loss(weights, 0).backward()
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda: optimizer.step(), backend="eager", fullgraph=True)()
+    assert_equal(weights, new_weights())
+
+
+def test_nadam_warns_when_its_momentum_is_cycled():
+    optimizer = optim.NAdam(weights := new_weights())
+    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    torch_loop(optimizer, weights, [0])
+    scheduler.step()
+    with pytest.warns(UserWarning, match="mu_product"):
+        torch_loop(optimizer, weights, [1])
+
+
 def test_weights_that_are_cast_or_frozen_after_it_is_built():
     def run(build):
         model = torch.nn.ParameterList(new_weights())
@@ -469,6 +539,12 @@ def test_our_own_classes_equal_our_own_loop(name):
     assert_equal(weights, wanted)
 
 
+def step_with(weight):
+    weight.requires_grad_().retain_grad()
+    weight.grad = weight.detach().clone()
+    optim.SGD([weight]).step()
+
+
 def test_our_keywords():
     weight = torch.zeros(1, dtype=torch.float64, requires_grad=True)
     optimizer = optim.Adam([weight], 1, eps=1e-6, convention="keras", on_nonfinite="skip")
@@ -492,10 +568,19 @@ def test_our_keywords():
             ValueError,
             "lr must be at least 0",
         ),
+        (lambda w: optim.Adam(w + w[:1]), ValueError, "weight 2 of param_groups is listed twice"),
+        (lambda w: step_with(torch.eye(2).to_sparse()), ValueError, "not a dense tensor"),
+        (lambda w: step_with(w[0] * 2), ValueError, "not a leaf"),
+        (
+            lambda w: optim.AdamW([{"params": w, "decoupled_weight_decay": False}]),
+            ValueError,
+            "no decoupled_weight_decay=False",
+        ),
         (lambda w: tlx_optim.Adam(iter(w)), TypeError, "tlx_optim.torch"),
         (lambda w: tlx_optim.Adam(params=w).step(), RuntimeError, "tlx_optim.torch"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
 def test_errors_lead_somewhere(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt(new_weights())

@@ -5,7 +5,7 @@ import _signal
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import compress
 from threading import current_thread, main_thread
 from typing import Any
@@ -17,13 +17,14 @@ _SIGACTION_BYTES = 512  # More than any system's `struct sigaction`.
 _waiting = False
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> AbstractContextManager[None]:
     """Handlers run after the block, so one that raises or saves never meets half of it."""
+    return nullcontext() if _waiting or current_thread() is not main_thread() else _deferring()
+
+
+@contextmanager
+def _deferring() -> Iterator[None]:
     global _waiting
-    if _waiting or current_thread() is not main_thread():
-        yield
-        return
     handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
     handlers: dict[int, Callable[..., Any]] = {each: _signal.getsignal(each) for each in handled}
     arrived: dict[int, Any] = {}

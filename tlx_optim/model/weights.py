@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Param, Tensor, Weights
+from tlx_optim.aliases import Param, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.ir.code import FLOAT_DTYPES
@@ -86,6 +86,15 @@ def check_shape(backend: Backend, tensor: Tensor, wanted: Sequence[Any], what: s
         a != b and a not in unknown and b not in unknown for a, b in zip(shape, wanted)
     ):
         raise ValueError(f"{what} has the shape {shape}, where {tuple(wanted)} is needed")
+
+
+class AlwaysTrained:
+    """Stands for a weight that is updated whenever it has a gradient, as torch.optim has it."""
+
+    trainable = True
+
+    def __init__(self, value: Weight) -> None:
+        self.value = value
 
 
 def is_trainable(backend: Backend, param: Param) -> bool:

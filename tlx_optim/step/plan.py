@@ -28,7 +28,7 @@ from tlx_optim.kernels.base import (
     size_of,
 )
 from tlx_optim.kernels.choice import choose
-from tlx_optim.model.weights import is_trainable
+from tlx_optim.model.weights import AlwaysTrained, is_trainable
 from tlx_optim.rule import Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
@@ -165,7 +165,7 @@ class Plan:
         self.slots = [member.slots for member in members]
         self.sparse = [index for index, member in enumerate(members) if member.is_sparse]
         self.to_copy = [index for index, member in enumerate(members) if member.needs_copy]
-        self.params, self.grad_types = params, list(map(type, grads))
+        self.params, self.grad_types = tuple(params), list(map(type, grads))
         self.new_members = [member for member in members if member.is_new]
         self._watch: Callable[[Grads], bool] | None = None
         self._blocks = [index for index, member in enumerate(members) if member.grad_bytes]
@@ -202,7 +202,8 @@ class Plan:
             unchanged = self._watch(grads)
         elif unchanged := all(map(Member.holds, self.members, grads)):
             listed = zip(self.pairs.pick(self.params), self.pairs.weights)
-            self._wrappers = [param for param, weight in listed if param is not weight]
+            wrappers = [param for param, weight in listed if param is not weight]
+            self._wrappers = [each for each in wrappers if type(each) is not AlwaysTrained]
             self._watch = _watch(self.backend, self.members, grads)
         return (
             unchanged
@@ -213,7 +214,7 @@ class Plan:
     def follow(self, recipe: Recipe, counts: np.ndarray) -> bool:
         """Take up new hyperparameters. False if they, or the counts, need other buckets."""
         own = counts[self.indices]
-        if (own != own.take(self._same_count)).any():
+        if own.tobytes() != own[self._same_count].tobytes():
             return False
         groups = recipe.settings.groups
         for group, old in self._rules.items():

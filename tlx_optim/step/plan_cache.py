@@ -40,7 +40,9 @@ class PlanCache:
             self.clear()
         types = list(map(type, grads))
         for plan in self.plans:
-            if types == plan.grad_types and all(map(is_, params, plan.params)):
+            if types == plan.grad_types and (
+                params is plan.params or all(map(is_, params, plan.params))
+            ):
                 counts = self._store.counts.get()
                 if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, counts):
                     self._specialize(plan)

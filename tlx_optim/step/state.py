@@ -75,8 +75,9 @@ class Counts:
         return Counts, (self.get(),)
 
     def get(self, size: int = 0) -> np.ndarray:
-        values = np.zeros(max(size, len(self._on_host)), np.int64)
-        values[: len(self._on_host)] = self._on_host
+        values = self._on_host.copy()
+        if size > len(values):
+            values = np.pad(values, (0, size - len(values)))
         for indices, cell in self.blocks:
             values[indices] = cell.get()
         return values

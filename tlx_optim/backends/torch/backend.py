@@ -16,6 +16,7 @@ from tlx_optim.backends.torch.kernels import TorchKernels, TorchNorms
 from tlx_optim.backends.torch.layers import TorchModels
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
+from tlx_optim.model.weights import AlwaysTrained
 
 
 class TorchSparse(Sparse):
@@ -36,15 +37,6 @@ class TorchSparse(Sparse):
 
     def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
         return tensor.index_select(0, indices)  # Far faster than indexing.
-
-
-class AlwaysTrained:
-    """Stands for a weight that is updated whenever it has a gradient, as torch.optim has it."""
-
-    trainable = True
-
-    def __init__(self, value: Weight) -> None:
-        self.value = value
 
 
 def _unwrap(tensor: Param) -> Weight:

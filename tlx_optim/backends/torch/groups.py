@@ -1,13 +1,13 @@
 """Keep a torch optimizer's `param_groups` and our optimizer's groups the same."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch.naming import Naming, values_of
+from tlx_optim.backends.torch.naming import Naming, plain, values_of
 from tlx_optim.interop.trainer import refuse_second_schedule
 from tlx_optim.model.weights import check_tensor, label
 from tlx_optim.optimizer import Optimizer
@@ -32,6 +32,22 @@ class _Seen:
     params: list[Any]
     values: dict[str, Any]
     rule: Rule | None
+    #: The hyperparameters as `entries` last had them, and as they were read. A rate is always read.
+    _given: Sequence[Any] = ()
+    _read: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, naming: Naming) -> dict[str, Any]:
+        given = list(map(self.entries.get, naming.hyperparameter_keys))
+        if "lr" not in self.entries or not same(given, self._given):
+            self._read = naming.read(self.entries)
+            self._given = given if all(map(_is_immutable, given)) else ()
+        return self._read | {"lr": plain(self.entries["lr"])}
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return isinstance(value, int | float | str | None)
 
 
 class GroupsLink:
@@ -74,7 +90,7 @@ class GroupsLink:
         optimizer._stepper.plans.clear()
 
     def take_settings(self) -> None:
-        found = [self._naming.read(seen.entries) for seen in self._seen]
+        found = [seen.read(self._naming) for seen in self._seen]
         if found == [seen.values for seen in self._seen]:
             return
         edits = [
@@ -87,7 +103,8 @@ class GroupsLink:
 
     def show(self, groups: Groups, everything: bool) -> None:
         settings, records = self._optimizer._recipe.settings, self._optimizer._store.records
-        if len(settings.groups) != len(self._seen) or not same(records.values(), self.records):
+        has_same_weights = list(records.values()) == self.records  # Records compare by identity.
+        if len(settings.groups) != len(self._seen) or not has_same_weights:
             self._show_weights(groups)
         for seen, rate, (_, rule) in zip(self._seen, settings.rates(), settings.groups):
             if everything or rule is not seen.rule or rate != seen.values["lr"]:

@@ -85,13 +85,19 @@ class TorchMemory(Memory):
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
     ) -> Callable[[Grads], bool]:
-        same_traits, written = _traits_guard([*weights, *grads]), [*weights, *slots]
+        same_traits = _traits_guard([*weights, *grads])
         if same_traits is None:
-            return super().watch(written, (), grads)
-        addresses, expected = self.addresses(written), self.fingerprint(weights, grads)
+            return super().watch([*weights, *slots], (), grads)
+        # A slot that no user holds moves only with its storage, which is quicker to ask.
+        storages = list(map(torch.Tensor.untyped_storage, slots))
+
+        def addresses() -> list[int]:
+            return [*map(_DATA_PTR, weights), *map(torch.UntypedStorage.data_ptr, storages)]
+
+        were_at, expected = addresses(), self.fingerprint(weights, grads)
         return lambda later: (
             (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
-            and list(map(_DATA_PTR, written)) == addresses
+            and addresses() == were_at
         )
 
     def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:

@@ -57,6 +57,8 @@ class Naming:
         self._fixed = {"differentiable": False}
         if kind is ours.AdamW:
             self._fixed["decoupled_weight_decay"] = True
+        #: Every key that `read` looks at, but for "lr".
+        self.hyperparameter_keys = list({*self._keys.values(), "betas", *self._fixed} - {"lr"})
 
     def slot(self, name: str) -> str:
         return self._slots.get(name, name)
@@ -72,7 +74,7 @@ class Naming:
                 raise ValueError(f"tlx_optim has no {key}={not value}: use torch.optim for that")
         entries = self._implied | dict(group)
         try:
-            values = {name: _plain(entries[key]) for name, key in self._keys.items()}
+            values = {name: plain(entries[key]) for name, key in self._keys.items()}
             betas = self.read_betas(entries["betas"]) if self._betas else {}
         except KeyError as error:
             raise ValueError(f"a group has no {error}: is it another optimizer's?") from None
@@ -81,7 +83,7 @@ class Naming:
     def read_betas(self, betas: Any) -> dict[str, Any]:
         if len(betas) != len(self._betas):
             raise ValueError(f"betas must be {len(self._betas)} numbers: {betas}")
-        return dict(zip(self._betas, map(_plain, betas)))
+        return dict(zip(self._betas, map(plain, betas)))
 
     def write(self, group: dict[str, Any], values: Mapping[str, Any], names: Any = None) -> None:
         """Put those of `values` that `names` lists into `group`, or else all."""
@@ -103,5 +105,5 @@ def values_of(lr: float, rule: Rule) -> dict[str, Any]:
     return {"lr": lr, **hyperparameters(rule)}
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     return value.item() if isinstance(value, torch.Tensor) else value

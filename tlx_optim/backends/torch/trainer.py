@@ -1,18 +1,20 @@
 """Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
 from collections.abc import Callable, Mapping
+from functools import wraps
 from itertools import chain
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from tlx_optim.backends.torch.backend import AlwaysTrained
 from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
 from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
+from tlx_optim.model.weights import AlwaysTrained
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
@@ -29,10 +31,10 @@ class _Weights:
         self.records = records
         self._params = [record.param for record in records]
         self._complex = [x for x in records if x.weight is not x.param and x.param.is_complex()]
-        self.trained = [
+        self.trained = tuple(
             AlwaysTrained(x.weight) if like_torch or x in self._complex else x.param
             for x in records
-        ]
+        )
 
     def grads(self) -> list[Any]:
         grads = list(map(_GRAD, self._params))
@@ -66,6 +68,24 @@ class TorchFront(Front, torch.optim.Optimizer):
     def state(self, state: State) -> None:
         self._lend_state()
         self.__dict__["state"] = state
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper takes an eighth of a small step, so it runs only if someone listens."""
+        announced = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: TorchFront, *args: Any, **kwargs: Any) -> Any:
+            has_listener = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+            return (announced if has_listener else func)(self, *args, **kwargs)
+
+        return step
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
