@@ -228,6 +228,8 @@ def test_a_global_norm_spans_all_placements_without_overflow(runs, name):
         ),
         ("mirrored traces", [1]),
         ("mirrored fit", [[2, 2]]),
+        ("mirrored fit, schedule of ours", [[3, 3]]),
+        ("mirrored fit, schedule of keras", [[3, 3]]),
         ("mirrored constant", [[-2, -2]]),
         ("mirrored one device", [[-1]]),
         *(

@@ -338,8 +338,9 @@ def test_a_state_that_is_refused_changes_nothing(build):
 def test_a_file_with_other_groups_is_refused(tmp_path):
     weights = new_weights()
     tlx_optim.save(tmp_path / "run", drop_in([{"params": x} for x in weights]), weights)
-    with pytest.raises(ValueError, match="groups"):
-        tlx_optim.load(tmp_path / "run", drop_in(weights), weights)
+    optimizer = drop_in(weights)
+    with pytest.raises(ValueError, match="the state has 2 groups, and this optimizer 1"):
+        tlx_optim.load(tmp_path / "run", optimizer, weights)
 
 
 def test_a_schedule_whose_position_was_dropped_is_refused():
@@ -568,7 +569,11 @@ def test_our_keywords():
             ValueError,
             "lr must be at least 0",
         ),
-        (lambda w: optim.Adam(w + w[:1]), ValueError, "weight 2 of param_groups is listed twice"),
+        (
+            lambda w: optim.Adam(w + w[:1]).step(),
+            ValueError,
+            "weight 2 of param_groups is listed twice",
+        ),
         (lambda w: step_with(torch.eye(2).to_sparse()), ValueError, "not a dense tensor"),
         (lambda w: step_with(w[0] * 2), ValueError, "not a leaf"),
         (

@@ -274,8 +274,9 @@ def test_what_would_have_no_effect_is_refused_by_name(backend):
     with pytest.raises(ValueError, match="groups"):
         native.exclude_from_weight_decay(var_names=["bias"])
     grads = [backend.from_numpy(each) for each in START]
-    for name in ["weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema"]:
-        setattr(native, name, 1)
+    clips = ["clipnorm", "clipvalue", "global_clipnorm"]
+    for name in ["weight_decay", *clips, "use_ema", "gradient_accumulation_steps"]:
+        setattr(native, name, 2)
         with pytest.raises(ValueError, match=f"{name} has no effect"):
             native.apply(grads, model.weights)
         setattr(native, name, None)

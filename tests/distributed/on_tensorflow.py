@@ -118,11 +118,11 @@ def different_weights(strategy):
     strategy.run(step)
 
 
-def keras_fit(strategy):
+def keras_fit(strategy, lr=1.0, epochs=1):
     with strategy.scope():
         model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, False, "zeros")])
-        model.compile(tlx_optim.to_native(tlx_optim.SGD(1.0, params=model)), "mae")
-    model.fit(np.float32([[1], [3]]), np.float32([[9], [9]]), batch_size=2, verbose=0)
+        model.compile(tlx_optim.to_native(tlx_optim.SGD(lr, params=model)), "mae")
+    model.fit(np.float32([[1], [3]]), np.float32([[9], [9]]), 2, epochs, verbose=0)
     return [copy.numpy().item() for copy in model.weights[0].value.values]
 
 
@@ -141,6 +141,11 @@ def main():
         for sparse in ("dense", "rows"):
             report.add(f"{name} embedding {sparse}", partial(embedding, mirrored, compiled, sparse))
     report.add("mirrored fit", lambda: keras_fit(mirrored))
+    for name, halving in [
+        ("ours", tlx_optim.lr.ExponentialDecay(1.0, 0.5)),
+        ("keras", keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)),
+    ]:
+        report.add(f"mirrored fit, schedule of {name}", partial(keras_fit, mirrored, halving, 2))
     report.add("mirrored traces", traces)
     report.add("mirrored across runs", across_runs)
     report.add("mirrored outside run", outside_run)

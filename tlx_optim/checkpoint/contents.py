@@ -78,6 +78,8 @@ def our_optimizer(given: Any) -> Optimizer | None:
             "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
             f"{type(given).__module__}.{type(given).__name__}"
         )
+    if optimizer is not None:
+        optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.
     return optimizer
 
 

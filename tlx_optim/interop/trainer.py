@@ -88,29 +88,28 @@ class Driver:
         self.check_schedules()
         self.optimizer._stepper.step(grads, params, then=self.advance, reduced=True)
 
-    def check_schedules(self, updates: int = 0) -> None:
-        """`updates` is how many the trainer has made since the last `advance`."""
+    def check_schedules(self, iterations: int | None = None) -> None:
+        """`iterations` is the count that the schedules stand at, if not the optimizer's own."""
         # A load, or the user's own loop, moves a schedule too, but along with the count.
-        iterations, positions = self._left
+        left_at, positions = self._left
         moved = any(schedule.last_epoch != position for schedule, position in positions)
-        if moved and iterations + updates == self._iterations():
+        if moved and left_at == self._iterations(iterations):
             self._left = -1, []
             raise RuntimeError(
                 "to_native steps the schedule after each update, and something else has stepped "
                 "it too. To step it yourself, pass step_schedules=False."
             )
 
-    def advance(self, steps: int = 1, coming: int = 0) -> None:
-        """`coming` is how many of these updates the optimizer has not counted yet."""
+    def advance(self, steps: int = 1, iterations: int | None = None) -> None:
+        """`iterations` is the count that they then stand at, if not the optimizer's own."""
         if schedules := self.schedules():
             for schedule in schedules * steps:
                 schedule.step()
             positions = [(each, each.last_epoch) for each in schedules]
-            self._left = self._iterations() + coming, positions
+            self._left = self._iterations(iterations), positions
 
-    def _iterations(self) -> int:
-        """Unlike `optimizer.iterations`, this may be read while a trainer traces its step anew."""
-        return int(self.optimizer._store.cells.iterations.get())
+    def _iterations(self, given: int | None) -> int:
+        return int(self.optimizer._store.cells.iterations.get()) if given is None else given
 
     def set_lr(self, lr: Any) -> None:
         """A schedule may take the place of another. A number would be a second scheduler's."""

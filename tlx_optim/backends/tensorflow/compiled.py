@@ -4,7 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-is_tracing = tf.inside_function
+
+def is_tracing() -> bool:
+    """Not in `tf.init_scope`, which is for what is meant to happen only once."""
+    return tf.inside_function() and not tf.executing_eagerly()
 
 
 def shield(function: Any) -> None:

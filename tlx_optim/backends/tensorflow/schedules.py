@@ -65,7 +65,7 @@ class GraphSchedules:
         if self._lag is None or not (lag := int(self._lag)):
             return
         self._lag.assign(0)
-        self._driver.check_schedules(lag)
+        self._driver.check_schedules(int(self._driver.optimizer._store.counters().iterations) - lag)
         self._driver.advance(lag)
         missed = [x for x in self._driver.schedules() if self._computed.get(x) != repr(x)]
         if missed and lag > 1:
@@ -74,9 +74,9 @@ class GraphSchedules:
                 "before that. Call model.compile() again after setting or changing a schedule."
             )
 
-    def before_update(self) -> None:
+    def before_update(self, iterations: int | None = None) -> None:
         self.catch_up()
-        self._driver.check_schedules()
+        self._driver.check_schedules(iterations)
 
     def rates(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
         """Called once while a step is traced."""
@@ -107,18 +107,19 @@ class GraphSchedules:
         self._updates.assign_add(1)
         return found
 
-    def _from_python(self, rates: Mapping[int, GraphRate], like: Traced) -> dict[int, Traced]:
+    def _from_python(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
         own = {k: rate for k, rate in rates.items() if not isinstance(rate.source, PerUpdate)}
 
-        def read_and_advance(updates: Any) -> Any:
-            self.before_update()
+        def read_and_advance(updates: Any, before: Any) -> Any:
+            # The graph's count, as the variable may be assigned at any moment of this call.
+            self.before_update(int(before))
             values = np.array([rate.now() for rate in own.values()], np.float64)
-            self._driver.advance(coming=1)
+            self._driver.advance(iterations=int(before) + 1)
             return values
 
-        # The count ties each call to the one before.
-        values = tf.py_function(read_and_advance, [self._updates], tf.float64)
+        # `_updates` ties each call to the one before.
+        values = tf.py_function(read_and_advance, [self._updates, iterations.tensor], tf.float64)
         with tf.control_dependencies([values]):
             self._updates.assign_add(1)
-        values = tf.cast(tf.ensure_shape(values, [len(own)]), like.tensor.dtype)
-        return {group: like.wrap(values[place]) for place, group in enumerate(own)}
+        values = tf.cast(tf.ensure_shape(values, [len(own)]), iterations.tensor.dtype)
+        return {group: iterations.wrap(values[place]) for place, group in enumerate(own)}
