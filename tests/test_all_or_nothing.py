@@ -219,6 +219,8 @@ def test_an_interrupted_step_does_not_count_its_loss_twice(framework):
     w, rates = weight(framework, [0]), iter([None, 1.0])
 
     def rate():
+        # MindSpore's first backward pass sets its handler again.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         return next(rates) or signal.raise_signal(signal.SIGINT)
 
     optimizer = tlx_optim.SGD(rate, params=[w])

@@ -76,7 +76,7 @@ README_EDITS = {
 
 
 def test_the_readmes_example_trains_each_frameworks_model(framework, tmp_path, monkeypatch):
-    (code,) = blocks(ROOT / "README.md")
+    _, code = blocks(ROOT / "README.md")
     for old, new in README_EDITS[framework.name].items():
         assert old in code
         code = code.replace(old, new)

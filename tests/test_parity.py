@@ -7,6 +7,7 @@ import pytest
 
 import tlx_optim
 from tests.oracles import CASES, SCENARIO, oracle
+from tlx_optim.rules.adam import AdamRule, AdamWRule
 from tlx_optim.testing.parity import assert_same, run
 
 ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Adamax"}
@@ -81,6 +82,7 @@ def test_the_cases_cover_every_argument():
         covered.setdefault(
             getattr(tlx_optim, name)()._recipe.settings.rule.__class__, set()
         ).update(options)
+    covered[AdamWRule] |= covered[AdamRule]  # They differ only in their decay.
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
         assert set(inspect.signature(rule_type).parameters) - inherited == {

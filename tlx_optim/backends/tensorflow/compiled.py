@@ -2,12 +2,12 @@
 
 from typing import Any
 
-import tensorflow as tf
+from tensorflow import executing_eagerly, inside_function
 
 
 def is_tracing() -> bool:
     """Not in `tf.init_scope`, which is for what is meant to happen only once."""
-    return tf.inside_function() and not tf.executing_eagerly()
+    return inside_function() and not executing_eagerly()
 
 
 def shield(function: Any) -> None:

@@ -162,7 +162,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         before = self._iterations_before
         if self._note_iterations() != before and before is not None:
             warn(
-                f"optimizer.iterations was set to {int(self._iterations)} from outside, which "
+                f"optimizer.iterations was set to {self._calls()} from outside, which "
                 "moves neither the schedule nor the slots: load a whole state to go on with a run"
             )
 
@@ -170,13 +170,16 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         if loaded:
             self._set_iterations(self.wrapped.iterations)
 
+    def _calls(self) -> int:
+        return int(self._iterations.numpy())
+
     def _set_iterations(self, calls: int) -> None:
         self._iterations.assign(calls)
         self._note_iterations()
 
     def _note_iterations(self) -> int:
         """Keras's count of calls, less those of graphs."""
-        self._iterations_before = int(self._iterations) - self._schedules.updates()
+        self._iterations_before = self._calls() - self._schedules.updates()
         return self._iterations_before
 
     def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
@@ -206,7 +209,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
 
     def save_own_variables(self, store: Any) -> None:
         state = self.wrapped.state_dict()
-        state["calls"] = int(self._iterations)
+        state["calls"] = self._calls()
         places = {id(variable): place for place, variable in enumerate(self._trainable_variables)}
         for entry, weight in zip_longest(state["weights"], self._driver.weights()):
             entry["place"] = places.get(id(weight))
