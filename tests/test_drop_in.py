@@ -118,6 +118,16 @@ def hyperparameters_edited_in_place(optimizer, weights):
     betas[0].fill_(0.25)
 
 
+def an_array_as_lr(optimizer, weights):
+    optimizer.param_groups[0]["lr"] = np.array(0.25)
+
+
+def a_decay_that_ends_just_below_zero(optimizer, weights):
+    scheduler = optim.lr_scheduler.LinearLR(optimizer, end_factor=0, total_iters=10)
+    torch_loop(optimizer, weights, [0] * 10, scheduler.step)
+    assert -1e-15 < optimizer.param_groups[0]["lr"] < 0
+
+
 def a_slot_replaced(optimizer, weights):
     optimizer.state[weights[0]][key(optimizer, "exp_avg")] = torch.ones(2, 3).T
     torch_loop(optimizer, weights, [0])
@@ -333,6 +343,29 @@ def test_a_state_that_is_refused_changes_nothing(build):
             optimizer.load_state_dict(state)
         assert_equal(optimizer.state_dict()["state"], before["state"])
         assert optimizer.state_dict()["param_groups"] == before["param_groups"]
+
+
+def test_a_file_whose_rate_was_a_function_leaves_the_rate_to_the_scheduler(tmp_path):
+    saved = tlx_optim.AdamW(lambda: 0.5, params=(weights := new_weights()))
+    saved.step(torch_loss(weights, 0))
+    tlx_optim.save(tmp_path / "run", saved, weights)
+    with pytest.warns(UserWarning, match="lr was a function.* It is 0.1 until"):
+        tlx_optim.load(tmp_path / "run", optimizer := drop_in(weights), weights)
+    assert (optimizer.param_groups[0]["lr"], optimizer.state[weights[0]]["step"]) == (0.1, 1)
+
+
+def test_the_report_names_the_groups_that_a_schedule_will_not_move(tmp_path):
+    weights = dict(zip("wb", new_weights()))
+    groups = [{"params": weights["w"]}, {"params": weights["b"], "lr": 0.01}]
+    tlx_optim.save(tmp_path / "run", drop_in(groups), weights)
+    (note,) = tlx_optim.load(tmp_path / "run", tlx_optim.AdamW(params=weights), weights).notes
+    assert "the groups [1] have rates of their own" in note
+
+
+def test_an_edit_of_the_wrapped_optimizer_is_in_the_state_dict():
+    optimizer = drop_in(new_weights())
+    optimizer.wrapped.param_groups[0]["lr"] = 0.5
+    assert optimizer.state_dict()["param_groups"][0]["lr"] == 0.5
 
 
 def test_a_file_with_other_groups_is_refused(tmp_path):
@@ -581,6 +614,8 @@ def test_our_keywords():
             ValueError,
             "no decoupled_weight_decay=False",
         ),
+        (lambda w: tlx_optim.from_native(optim.Adam(w), w), TypeError, "optimizer.wrapped"),
+        (lambda w: tlx_optim.save("run", torchs(w), w), TypeError, "from_native first"),
         (lambda w: tlx_optim.Adam(iter(w)), TypeError, "tlx_optim.torch"),
         (lambda w: tlx_optim.Adam(params=w).step(), RuntimeError, "tlx_optim.torch"),
     ],

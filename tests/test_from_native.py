@@ -222,7 +222,19 @@ def test_later_edits_of_a_torch_optimizer_count_or_are_refused(loop):
     native.param_groups.pop()
     loop.run_native(0, 1)
     loop.native.set_lr(9.0)
-    assert ours.current_lr == LR, "one that steps by itself is another run"
+    with pytest.warns(UserWarning, match="has since loaded a state or taken a step"):
+        assert ours.current_lr == LR, "one that steps by itself is another run"
+
+
+@pytest.mark.parametrize("loop", ["torch", "paddle"], indirect=True)
+def test_a_later_load_into_the_native_optimizer_gets_a_warning(loop):
+    loop.native.build("Adam")
+    loop.run_native(0, 1)
+    native = loop.native.optimizer
+    ours = from_native(native, loop.model)
+    (getattr(native, "set_state_dict", None) or native.load_state_dict)(native.state_dict())
+    with pytest.warns(UserWarning, match="call from_native again"):
+        ours.state_dict()
 
 
 @on("paddle")

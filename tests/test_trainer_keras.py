@@ -294,3 +294,51 @@ def test_our_own_loop_warns_once_of_a_constraint(backend):
         for x in X:
             optimizer.step(lambda x=x: tf.reduce_sum(model(x)))
     assert len(caught) == 1
+
+
+@on("tensorflow")
+def test_a_rate_that_is_held_stays_live(backend):
+    native = to_native(tlx_optim.SGD(0.5, backend="tensorflow"))
+    held = native.learning_rate
+    native.learning_rate = 0.25
+    held.assign(held * 0.5)
+    held.assign_add(1.0)
+    assert native.wrapped.lr == float(held) == held.numpy() == 1.125
+    with pytest.raises(RuntimeError, match="inside a compiled step"):
+        tf.function(lambda: held.assign(1.0))()
+
+
+@on("tensorflow")
+def test_fit_follows_the_optimizer_that_was_taken_over(backend):
+    model, theirs = keras_model(), keras.optimizers.SGD(0.1)
+    model.compile(to_native(tlx_optim.from_native(theirs, model)), "mse", jit_compile=False)
+    fit(model)
+    theirs.learning_rate = 0.0
+    fit(model)
+    assert_same(backend, model.weights, own_loop(lambda _: tlx_optim.SGD(0.1)))
+
+
+@on("tensorflow")
+def test_from_native_warns_that_keras_does_not_sum_repeated_ids(backend):
+    model = keras.Sequential([keras.Input([2], dtype="int32"), keras.layers.Embedding(3, 1)])
+    with pytest.warns(UserWarning, match="where an id repeats in a batch"):
+        tlx_optim.from_native(keras.optimizers.Adam(), model)
+
+
+@on("torch")
+def test_keras_on_torch_needs_no_tensorflow(backend):
+    script = """
+import os, sys
+os.environ["KERAS_BACKEND"], sys.modules["tensorflow"] = "torch", None
+import keras, numpy as np, tlx_optim
+theirs = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
+for build in [
+    lambda model: tlx_optim.SGD(tlx_optim.lr.ExponentialDecay(1.0, 0.5), params=model.weights),
+    lambda model: tlx_optim.from_native(keras.optimizers.SGD(theirs), model.weights),
+]:
+    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(tlx_optim.to_native(build(model)), "mae")
+    model.fit(np.ones((2, 1)), np.full((2, 1), 9), batch_size=1, verbose=0)
+    print(model.get_weights()[0].item(), float(model.optimizer.learning_rate))
+"""
+    assert python(script).stdout == "1.5 0.25\n" * 2

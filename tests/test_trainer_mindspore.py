@@ -138,3 +138,53 @@ def test_what_would_have_no_effect_is_named(backend):
     net.b.requires_grad = True
     with pytest.warns(UserWarning, match="b was added or thawed after to_native"):
         native(grads)
+
+
+@on("mindspore")
+@pytest.mark.parametrize(
+    ("sens", "told", "factor"), [(0.25, None, 0.25), (4, 1, 4), (4, 4, 1), (4, None, 1)]
+)
+def test_the_sens_of_a_cell_that_is_built_by_hand(backend, sens, told, factor, recwarn):
+    from mindspore import nn
+
+    net = mindspore_net()
+    native = to_native(tlx_optim.SGD(0.01, params=net))
+    if told:
+        native.loss_scale = told
+    cell = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), native, sens)
+    for batch in zip(X, Y):
+        cell(*map(backend.from_numpy, batch))
+    assert_same(backend, [net.w, net.b], own_loop(lambda _: tlx_optim.SGD(0.01 * factor)))
+    doubts = [each for each in recwarn if "taken for a loss scale" in str(each.message)]
+    assert len(doubts) == ((sens, told) == (4, None))
+
+
+@on("mindspore")
+@pytest.mark.parametrize("plateau", [False, True])
+def test_a_checkpoint_holds_a_schedule_that_is_stepped_by_hand(backend, plateau, tmp_path):
+    import mindspore
+
+    def new():
+        lr = tlx_optim.lr
+        schedule = lr.ReduceOnPlateau(0.1, patience=2) if plateau else lr.ExponentialDecay(0.1, 0.5)
+        ours = tlx_optim.Adam(schedule, params=mindspore_net())
+        return to_native(ours, step_schedules=False), schedule
+
+    (native, schedule), (resumed, other) = new(), new()
+    for _ in range(5):
+        native(tuple(map(backend.from_numpy, START)))
+        schedule.step(*[1.0] * plateau)
+    mindspore.save_checkpoint(native, str(tmp_path / "run.ckpt"))
+    mindspore.load_param_into_net(resumed, mindspore.load_checkpoint(str(tmp_path / "run.ckpt")))
+    assert resumed.wrapped.current_lr == pytest.approx(0.01 if plateau else 0.1 / 32)
+    assert other.state_dict() == schedule.state_dict()
+
+
+@on("mindspore")
+def test_from_native_follows_a_hyperparameter(backend):
+    from mindspore import Tensor, nn
+
+    theirs = nn.Adam((net := mindspore_net()).trainable_params())
+    ours = tlx_optim.from_native(theirs, net)
+    theirs.beta1 = Tensor(np.float32(0.5))
+    assert ours.param_groups[0]["beta_1"] == 0.5

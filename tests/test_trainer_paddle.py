@@ -168,3 +168,30 @@ def test_reduce_lr_on_plateau_and_save(backend, tmp_path):
     other, resumed = paddle_model(lr=1.0)
     tlx_optim.load(tmp_path / "run", resumed, other.network)
     assert resumed.get_lr() == pytest.approx(0.01)
+
+
+@on("paddle")
+def test_a_weights_rate_that_its_group_stands_for_counts_once(backend):
+    import paddle
+
+    weights = [one_weight(learning_rate=0.25) for _ in range(3)]
+    theirs = paddle.optimizer.SGD(1.0, weights[:1])
+    to_native(tlx_optim.from_native(theirs, weights[:1])).step()
+    to_native(tlx_optim.SGD(1.0, params=[{"params": weights[1:2], "lr_scale": 0.25}])).step()
+    with pytest.warns(UserWarning, match="0.25, is multiplied by its group's lr_scale, 0.5"):
+        to_native(tlx_optim.SGD(1.0, params=[{"params": weights[2:], "lr_scale": 0.5}])).step()
+    assert [each.item() for each in weights] == [0.5, 0.5, 0.75]
+
+
+@on("paddle")
+def test_from_native_follows_or_refuses_an_edit_inside_a_setting(backend):
+    import paddle
+
+    weight, clip = one_weight(), paddle.nn.ClipGradByValue(9.0)
+    theirs = paddle.optimizer.SGD(1.0, [weight], paddle.regularizer.L2Decay(0.5), clip)
+    ours = tlx_optim.from_native(theirs, [weight])
+    theirs.regularization._coeff = 0.25
+    assert ours.param_groups[0]["weight_decay"] == 0.25
+    clip.max = 0.5
+    with pytest.raises(RuntimeError, match="its clip"):
+        ours.apply_gradients([(weight.grad, weight)])

@@ -343,8 +343,8 @@ class Optimizer:
 
     def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
         self._fronts.take_edits()
-        fixed = any(front._fixes_groups for front in self._fronts.all())
-        load = prepare_load(self._name, self._stepper, state, params, may_regroup=not fixed)
+        scheduled = any(front._has_scheduler for front in self._fronts.all())
+        load = prepare_load(self._name, self._stepper, state, params, scheduled=scheduled)
 
         def commit() -> None:
             with uninterrupted():

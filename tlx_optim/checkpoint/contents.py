@@ -76,7 +76,8 @@ def our_optimizer(given: Any) -> Optimizer | None:
         raise TypeError(
             "the arguments are (path, optimizer, model), and the optimizer must be one of "
             "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
-            f"{type(given).__module__}.{type(given).__name__}"
+            f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
+            "through tlx_optim.from_native first."
         )
     if optimizer is not None:
         optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.

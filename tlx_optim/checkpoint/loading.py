@@ -64,11 +64,17 @@ def load(
     for doubt in doubts:
         warn(doubt)
 
+    pinned_before = _pinned_groups(optimizer)
     with uninterrupted():
         for item in staged:
             contents.backend.write(contents.tensor(item.entry), item.value)
         if commit is not None:
             commit()
+    if pinned := sorted(_pinned_groups(optimizer) - pinned_before):
+        doubts.append(
+            f"the groups {pinned} have rates of their own, which opt.lr, a schedule or a callback "
+            'does not move. To make one follow, replace its "lr" with "lr_scale" in param_groups'
+        )
     state = {} if optimizer is None else metadata.optimizer or {}
     return LoadReport(
         source=metadata.framework,
@@ -78,6 +84,14 @@ def load(
         tensors=tuple(item.row for item in staged),
         notes=(*doubts, *_notes(metadata, contents, matches)),
     )
+
+
+def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
+    """Those with a number as their own rate, where no scheduler sets each group's."""
+    if optimizer is None or any(front._has_scheduler for front in optimizer._fronts.all()):
+        return set()
+    overrides = optimizer._recipe.settings.overrides
+    return {i for i, own in enumerate(overrides) if isinstance(own.get("lr"), float)}
 
 
 def _check_writable(contents: Contents) -> None:

@@ -44,7 +44,8 @@ class Takeover:
 class Origin(Front):
     """`reader` is a backend's `takeover`.
 
-    Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step.
+    Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step. A
+    load changes that or its `loaded_state_of`.
     """
 
     def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
@@ -62,7 +63,9 @@ class Origin(Front):
 
     def lead(self, ours: Optimizer, takeover: Takeover) -> None:
         self._recipe, self._store = ours._recipe, ours._store
+        self._doubts = ours._stepper.doubts
         self._progress = self._reader.progress_of(self._native())
+        self._loaded_state = self._reader.loaded_state_of(self._native())
         self._note(takeover)
         ours._fronts.kept.append(self)
         ours._fronts.add(self)
@@ -73,9 +76,16 @@ class Origin(Front):
         self._seen = self._reader.settings_of(self._native())
 
     def _take_edits(self) -> None:
-        if (native := self._native()) is None or self._reader.settings_of(native) == self._seen:
+        if (native := self._native()) is None:
             return
-        if self._reader.progress_of(native) != self._progress:
+        has_moved = self._reader.progress_of(native) != self._progress
+        if has_moved or self._reader.loaded_state_of(native) != self._loaded_state:
+            self._doubts.warn_once(
+                "origin",
+                f"the {type(native).__name__} that from_native took over has since loaded a state "
+                "or taken a step, which is not followed. To go on from it, call from_native again.",
+            )
+        if has_moved or self._reader.settings_of(native) == self._seen:
             return
         takeover, backend = self.read(), self._store.backend
         assert backend is not None

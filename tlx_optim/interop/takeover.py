@@ -15,6 +15,7 @@ from tlx_optim.interop.origin import Origin, TakenWeight
 from tlx_optim.ir.programs import slots_of
 from tlx_optim.model.weights import is_trainable, named_weights
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.fronts import Front
 from tlx_optim.step.rates import PerUpdate
 
 T = TypeVar("T")
@@ -50,6 +51,10 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
     """
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
+    if isinstance(optimizer, Front):
+        raise TypeError(
+            "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
+        )
     packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
     package = next((package for package in OPTIMIZER_PACKAGES if package in packages), None)
     if package is None:

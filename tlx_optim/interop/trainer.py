@@ -137,5 +137,6 @@ def refuse_second_schedule(source: Any) -> None:
     if callable(source):
         raise RuntimeError(
             "the trainer or its scheduler set the learning rate, which already follows "
-            f"{source!r}. Use one of the two: make lr a number, or drop that scheduler."
+            f"{source!r}. Use one of the two: drop that scheduler, or make lr a number. If a file "
+            "brought the schedule, set optimizer.wrapped.lr after the load."
         )

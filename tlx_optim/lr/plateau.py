@@ -46,10 +46,11 @@ class ReduceOnPlateau(Declared):
         metric = scalar("metrics", metrics)
         with uninterrupted():
             self.last_epoch = step
-            self._take(metric)
+            self.last_lr = self._take(metric)
         self._stepped()
 
-    def _take(self, metric: float) -> None:
+    def _take(self, metric: float) -> float:
+        """Returns the rate that follows."""
         if self.cooldown_counter:
             self.cooldown_counter -= 1
         elif self._is_progress(metric):
@@ -60,7 +61,8 @@ class ReduceOnPlateau(Declared):
             self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
             lower = max(self.last_lr * self.factor, self.min_lr)
             if self.last_lr - lower > self.epsilon:
-                self.last_lr = lower
+                return lower
+        return self.last_lr
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {

@@ -12,8 +12,8 @@ from tlx_optim.step.state import Store
 class Front:
     """It shows some of an optimizer in a framework's own form, where others may change it."""
 
-    #: Whether a trainer's scheduler relies on the number of groups.
-    _fixes_groups = False
+    #: Whether the framework's scheduler sets each group's rate, and relies on their number.
+    _has_scheduler = False
 
     def _take_edits(self) -> None:
         """Pass on what has been changed here since it was last shown."""

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,20 +27,20 @@ Commit = Callable[[], None]
 
 
 def prepare_load(
-    name: str, stepper: Stepper, data: Any, params: Params | None, *, may_regroup: bool
+    name: str, stepper: Stepper, data: Any, params: Params | None, *, scheduled: bool
 ) -> Commit:
     """Check everything, and return the function that then loads it.
 
     `data["weights"][i]` goes to `params[i]`. With None, they go to the weights that the optimizer
-    knows, and any more wait for the weights of its next steps. With `may_regroup`, an optimizer of
-    one group takes on the groups of the state.
+    knows, and any more wait for the weights of its next steps. An optimizer of one group takes on
+    the groups of the state, unless it is `scheduled` by a framework's scheduler.
     """
     recipe, store = stepper.recipe, stepper.store
     store.require_eager("loading a state")
     state = Fields(data, "this state of a tlx_optim optimizer")
     _check_header(name, state)
     commits: list[Commit] = []
-    settings = _settings(recipe.settings, state, commits, may_regroup)
+    settings = _settings(recipe.settings, state, commits, scheduled)
     recipe.check(settings)
     entries = state.each("weights")
     saved = [_saved_weight(settings, entry, place) for place, entry in enumerate(entries)]
@@ -76,9 +77,7 @@ def _check_header(name: str, state: Fields) -> None:
         raise ValueError(f"cannot load the state of {state.get('optimizer')!r} into {name}")
 
 
-def _settings(
-    current: Settings, state: Fields, commits: list[Commit], may_regroup: bool
-) -> Settings:
+def _settings(current: Settings, state: Fields, commits: list[Commit], scheduled: bool) -> Settings:
     values, ours = state.get("hyperparameters", Mapping), hyperparameters(current.rule)
     if unknown := values.keys() - ours.keys():
         raise ValueError(
@@ -86,20 +85,24 @@ def _settings(
         )
     if not (groups := [group.value for group in state.each("groups")]):
         raise state.fault("groups", "a list that is not empty")
-    if len(current.groups) != len(groups) and not (may_regroup and len(current.groups) == 1):
+    if len(current.groups) != len(groups) and (scheduled or len(current.groups) > 1):
         raise ValueError(
             f"the state has {len(groups)} groups, and this optimizer {len(current.groups)}"
         )
     own = current.overrides if len(current.groups) == len(groups) else [{}] * len(groups)
     overrides = [dict(group) for group in groups]
+    read = partial(_lr, commits=commits, scheduled=scheduled)
     for index, (group, mine) in enumerate(zip(overrides, own)):
         if "lr" in group:
-            group["lr"] = _lr(f"the lr of group {index}", mine.get("lr", 0.0), group["lr"], commits)
-    shared = _lr("lr", current.lr, state.get("lr"), commits)
+            now = mine.get("lr", 0.0 if callable(current.lr) else current.lr)
+            group["lr"] = read(f"the lr of group {index}", now, group["lr"])
+    shared = read("lr", current.lr, state.get("lr"))
     return Settings.checked(dataclasses.replace(current.rule, **values), shared, overrides)
 
 
-def _lr(what: str, current: LearningRate, saved: Any, commits: list[Commit]) -> LearningRate:
+def _lr(
+    what: str, current: LearningRate, saved: Any, commits: list[Commit], scheduled: bool
+) -> LearningRate:
     """The user's own schedule or function stays, so that the loop that steps it goes on working."""
     if not isinstance(saved, Mapping):
         raise ValueError(f"{what} of the state must be a dict")
@@ -107,6 +110,9 @@ def _lr(what: str, current: LearningRate, saved: Any, commits: list[Commit]) -> 
     if "value" in saved and not callable(current):
         return arguments.real(what, saved["value"], at_least=0)
     if "function" in saved and callable(current) and not is_schedule:
+        return current
+    if "function" in saved and scheduled and not callable(current):
+        warn(f"{what} was a function, which is not saved. It is {current:g} until you set it.")
         return current
     if "state" in saved and isinstance(current, lr.LRScheduler):
         copy.copy(current).load_state_dict(saved["state"])
@@ -120,7 +126,8 @@ def _lr(what: str, current: LearningRate, saved: Any, commits: list[Commit]) -> 
     now = "a schedule" if is_schedule else "a function" if callable(current) else "a number"
     raise ValueError(
         f"{what} was {was} in the saved run, and is {now} here. Build the optimizer as it was, "
-        "load, and then set opt.lr if you want another."
+        "load, and then set opt.lr if you want another. A schedule of tlx_optim.lr goes on from "
+        "the saved step if it is given last_epoch=opt.iterations - 1."
     )
 
 

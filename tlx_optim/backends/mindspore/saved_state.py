@@ -1,5 +1,6 @@
 """Our state as parameters of a cell: those are what MindSpore's checkpoints save and load."""
 
+import json
 from operator import is_
 from typing import Any
 
@@ -7,8 +8,12 @@ import numpy as np
 
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import OWN_STATE, Driver
+from tlx_optim.lr import LRScheduler
 from tlx_optim.model.weights import label
 from tlx_optim.step.doubts import warn
+
+#: For a schedule's state as JSON. A parameter loads only into one of the same shape.
+_SCHEDULE_BYTES = 4096
 
 
 class SavedState:
@@ -26,8 +31,9 @@ class SavedState:
         if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
             self._show_slots(cell)
         self._shown = {"counts": store.counts.get(len(store.records))}
-        for place, schedule in enumerate(self._driver.schedules()):
-            self._shown[f"schedule_{place}"] = np.array([schedule.last_epoch, schedule.last_lr])
+        for name, schedule in self._schedules().items():
+            self._shown[name] = _as_bytes(schedule)
+            schedule._watch(self._show_schedules)
         for name, value in self._shown.items():
             if name in self._numbers and self._numbers[name].shape == value.shape:
                 backend.write(self._numbers[name], value)
@@ -40,17 +46,14 @@ class SavedState:
     def take_edits(self, global_step: Any) -> bool:
         """Whether a checkpoint has been loaded. Its slots are in place already."""
         store, iterations = self._stepper.store, int(global_step.asnumpy()[0])
-        found = {name: np.array(self._numbers[name].asnumpy()) for name in self._shown}
-        has_counts = not np.array_equal(found["counts"], self._shown["counts"])
-        if not has_counts and iterations == self._iterations:
+        if not (found := self._loaded()) and iterations == self._iterations:
             return False
-        if has_counts:
+        if found:
+            for name, schedule in self._schedules().items():
+                if name in found:
+                    schedule.load_state_dict(json.loads(found[name].tobytes()))
             store.counts.set(found["counts"])
             self._stepper.plans.clear()
-            for place, schedule in enumerate(self._driver.schedules()):
-                if (saved := found.get(f"schedule_{place}")) is not None:
-                    position = {"last_epoch": int(saved[0]), "last_lr": float(saved[1])}
-                    schedule.load_state_dict(schedule.state_dict() | position)
         else:
             warn(
                 f"global_step was set to {iterations}, but the slots, their counts and the "
@@ -58,6 +61,24 @@ class SavedState:
             )
         store.cells.iterations.set(iterations)
         return True
+
+    def _loaded(self) -> dict[str, np.ndarray]:
+        """The numbers, if any is not as it was shown."""
+        found = {name: np.array(self._numbers[name].asnumpy()) for name in self._shown}
+        return {} if all(map(np.array_equal, found.values(), self._shown.values())) else found
+
+    def _schedules(self) -> dict[str, LRScheduler]:
+        sources = {id(x): x for x in self._stepper.recipe.settings.lr_sources()}.values()
+        schedules = [source for source in sources if isinstance(source, LRScheduler)]
+        return {f"schedule_{place}": schedule for place, schedule in enumerate(schedules)}
+
+    def _show_schedules(self) -> None:
+        """One that the user steps may be saved before the next update."""
+        driven, schedules = self._driver.schedules(), self._schedules()
+        names = [x for x in schedules.keys() & self._shown.keys() if schedules[x] not in driven]
+        for name in names if names and not self._loaded() else ():
+            self._shown[name] = _as_bytes(schedules[name])
+            get_backend("mindspore").write(self._numbers[name], self._shown[name])
 
     def _show_slots(self, cell: Any) -> None:
         """They are made now, so that a checkpoint can be loaded before the first step."""
@@ -76,6 +97,16 @@ class SavedState:
                 self._slot_names.append(f"{OWN_STATE}.{name}.{record.weight.name}")
                 _register(cell, self._slot_names[-1], slot)
         self._slots = [record.slots for record in records]
+
+
+def _as_bytes(schedule: LRScheduler) -> np.ndarray:
+    text = json.dumps(schedule.state_dict()).encode()
+    if len(text) > _SCHEDULE_BYTES:
+        raise ValueError(
+            f"the state of {schedule!r} takes {len(text)} bytes, and MindSpore's checkpoints get "
+            f"{_SCHEDULE_BYTES} for it"
+        )
+    return np.frombuffer(text.ljust(_SCHEDULE_BYTES), np.uint8).copy()
 
 
 def _register(cell: Any, name: str, parameter: Any) -> None:

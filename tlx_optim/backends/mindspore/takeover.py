@@ -66,15 +66,19 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
 
 
 def settings_of(optimizer: Any) -> Any:
-    """The hyperparameters that are `Parameter`s, which callbacks assign."""
     rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate]
     rates = [x.learning_rate if isinstance(x, _ConvertToCell) else x for x in rates]
-    values = {id(x): x for x in (*rates, getattr(optimizer, "momentum", None))}
-    return [_plain(x) if isinstance(x, Tensor) else key for key, x in values.items()]
+    names = [*_COUNTERPARTS[type(optimizer)].hyperparameters.values(), "weight_decay", "loss_scale"]
+    values = {id(x): x for x in (*rates, *(getattr(optimizer, name) for name in names))}
+    return [_plain(x) if isinstance(x, Tensor | float) else key for key, x in values.items()]
 
 
 def progress_of(optimizer: Any) -> int:
     return int(optimizer.global_step.asnumpy()[0])
+
+
+def loaded_state_of(optimizer: Any) -> None:
+    """A load shows in the count."""
 
 
 def _plain(value: Any) -> Any:

@@ -22,6 +22,7 @@ class MindSporeOptimizer(nn.Optimizer, Front):
     """Callbacks read and assign the `learning_rate` parameter. Each call passes an edit on."""
 
     _shown: Any
+    _was_told_loss_scale = False
 
     def __init__(self, driver: Driver) -> None:
         if mindspore.get_context("mode") == mindspore.GRAPH_MODE:
@@ -37,6 +38,8 @@ class MindSporeOptimizer(nn.Optimizer, Front):
     def __setattr__(self, name: str, value: Any) -> None:
         if "_driver" in vars(self):
             self._driver.refuse_hyperparameter(name)
+            if name == "loss_scale":
+                self._was_told_loss_scale = True
         super().__setattr__(name, value)
 
     @property
@@ -71,15 +74,19 @@ class MindSporeOptimizer(nn.Optimizer, Front):
         A fixed loss scale is the `sens` of the cell that calls this one. That cell leaves the
         division to the optimizer, and does not tell it the number.
         """
-        if self.loss_scale != 1:
+        if self._was_told_loss_scale:
             return arguments.real("loss_scale", self.loss_scale, above=0)
-        frame = inspect.currentframe()
-        while frame := frame and frame.f_back:
-            # Only a method can be the cell's, and reading a frame's locals is slow.
-            caller = frame.f_code.co_name == "construct" and frame.f_locals.get("self")
-            if isinstance(caller, nn.TrainOneStepCell):
-                return float(caller.sens)
-        return 1.0
+        cell = _caller("construct", nn.TrainOneStepCell)
+        if cell is None or (sens := float(cell.sens)) <= 1:  # No loss scale is below 1.
+            return 1.0
+        model = _caller("train", mindspore.train.Model) or _caller("fit", mindspore.train.Model)
+        if model is None or model._loss_scale_manager is None:
+            self.wrapped._stepper.doubts.warn_once(
+                "sens",
+                f"the training cell's sens={sens:g} is taken for a loss scale, and divided out. "
+                f"Set optimizer.loss_scale to {sens:g} if it is one, and to 1 if it is not.",
+            )
+        return sens
 
     def _take_edits(self) -> None:
         restored = self._saved.take_edits(self.global_step)
@@ -95,6 +102,16 @@ class MindSporeOptimizer(nn.Optimizer, Front):
         self._shown = np.float32(self.wrapped._recipe.settings.current_lr())
         get_backend("mindspore").write(self.learning_rate, np.array(self._shown))
         self._saved.show(self)
+
+
+def _caller(method: str, kind: type) -> Any:
+    """The innermost object of `kind` whose `method` is running, or None."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        # The name first, as reading a frame's locals is slow.
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
+            return frame.f_locals["self"]
+    return None
 
 
 wrap = MindSporeOptimizer

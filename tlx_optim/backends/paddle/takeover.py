@@ -81,6 +81,9 @@ def settings_of(optimizer: Any) -> Any:
     groups = [each for each in optimizer._param_groups if isinstance(each, dict)]
     weights = [x for group in groups for x in group["params"]] or optimizer._param_groups
     values = [x for each in (vars(optimizer), *groups) for x in each.values()]
+    parts = nn.clip.ClipGradBase, regularizer.WeightDecayRegularizer
+    values += [getattr(x, "regularizer", None) for x in weights]
+    values += [x for part in values if isinstance(part, parts) for x in vars(part).values()]
     return (
         # A beta may be a tensor, which its owner sets between steps.
         [x.tolist() if isinstance(x, Tensor) else x for x in values if isinstance(x, _PLAIN)],
@@ -95,6 +98,10 @@ def settings_of(optimizer: Any) -> Any:
 def progress_of(optimizer: Any) -> Any:
     """Not every optimizer keeps a count, but each makes a new helper in each step."""
     return optimizer.helper
+
+
+def loaded_state_of(optimizer: Any) -> int:
+    return id(optimizer._accumulators_holder)
 
 
 def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:

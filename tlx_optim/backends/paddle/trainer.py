@@ -81,11 +81,28 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, Front):
     def _update(self, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
         # A GradScaler leaves it to the optimizer to skip a step that overflowed.
         if not self._get_auxiliary_var("found_inf"):
-            self._take_weight_settings()
+            self._check_weight_settings()
             self._driver.update(grads, weights)
 
-    def _take_weight_settings(self) -> None:
-        """What a `ParamAttr` has left on each weight. Paddle reads it on every step."""
+    def _take_edits(self) -> None:
+        """The rate that a `ParamAttr` has left on each weight. Paddle reads it on every step."""
+        stepper = self.wrapped._stepper
+        of_groups = [own.get("lr_scale", 1.0) for own in stepper.recipe.settings.overrides]
+        for record in stepper.store.records.values():
+            scale, of_group = lr_scale(record.weight), of_groups[record.group]
+            if scale == of_group:
+                scale = 1.0  # The group stands for it, as those of from_native do.
+            if scale != record.lr_scale:
+                what = f"the learning_rate of {label(record.name, record.index)}"
+                if 1 not in (scale, of_group):
+                    stepper.doubts.warn_once(
+                        "two scales",
+                        f"{what}, {scale:g}, is multiplied by its group's lr_scale, {of_group:g}",
+                    )
+                record.lr_scale = arguments.real(what, scale, at_least=0)
+                stepper.plans.clear()
+
+    def _check_weight_settings(self) -> None:
         stepper = self.wrapped._stepper
         clips = stepper.recipe.clipping.early or stepper.recipe.clipping.folded
         for record in stepper.store.records.values():
@@ -98,10 +115,6 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, Front):
                     f"{label(record.name, record.index)} has need_clip=False, but grad_clip spans "
                     "all weights. Clip the other gradients with a tlx_optim.GradClip of your own."
                 )
-            if (scale := lr_scale(weight)) != record.lr_scale:
-                what = f"the learning_rate of {label(record.name, record.index)}"
-                record.lr_scale = arguments.real(what, scale, at_least=0)
-                stepper.plans.clear()
 
     def _check_regularizer(self, record: Record) -> None:
         """One that says what the weight's group does already needs nothing more."""

@@ -10,6 +10,7 @@ from tlx_optim.aliases import Weights
 from tlx_optim.backends.tensorflow.schedules import KerasSchedule
 from tlx_optim.interop.origin import TakenWeight, Takeover
 from tlx_optim.interop.takeover import Counterpart, as_written, counterpart_of, refuse
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.settings import LearningRate
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
@@ -48,6 +49,11 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     for name in ("constraint", "overwrite_with_gradient"):
         used[f"a weight's {name}"] = any(getattr(each, name, None) for each in variables)
     refuse(optimizer, used)
+    if counterpart.kind is not ours.SGD and any(x.name == "embeddings" for x in variables):
+        warn(
+            f"where an id repeats in a batch, Keras's {type(optimizer).__name__} on TensorFlow "
+            "squares each of its gradients, and tlx_optim their sum. The embeddings may part."
+        )
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared["convention"] = "keras"
     lr, count = _learning_rate(optimizer), progress_of(optimizer)
@@ -67,6 +73,10 @@ def settings_of(optimizer: Any) -> Any:
 
 def progress_of(optimizer: Any) -> int:
     return int(keras.ops.convert_to_numpy(optimizer.iterations))
+
+
+def loaded_state_of(optimizer: Any) -> None:
+    """A load shows in the count."""
 
 
 def _counterparts_with(kind: type) -> dict[type, Counterpart]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -10,10 +9,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tlx_optim.backends.registry import get_backend
-from tlx_optim.backends.tensorflow.schedules import GraphSchedules, KerasSchedule
+from tlx_optim.backends.tensorflow.schedules import KerasSchedule, Schedules
 from tlx_optim.config import from_config
 from tlx_optim.interop.trainer import OWN_STATE, Driver
 from tlx_optim.optimizer import Optimizer
@@ -28,7 +26,7 @@ _UNUSED = (
 
 
 class _CatchUp(keras.callbacks.Callback):
-    def __init__(self, schedules: GraphSchedules) -> None:
+    def __init__(self, schedules: Schedules) -> None:
         super().__init__()
         self._schedules = schedules
 
@@ -46,31 +44,19 @@ class _CatchUp(keras.callbacks.Callback):
 
 
 class _Rate(keras.Variable):
-    """The rate when it was asked for. Assigning to it sets the optimizer's."""
+    """A view of the optimizer's rate, to read and to assign."""
 
     def __init__(self, front: KerasOptimizer) -> None:
-        super().__init__(front.wrapped.current_lr, dtype="float32", trainable=False)
         self._front = front
+        super().__init__(front.wrapped.current_lr, dtype="float32", trainable=False)
+
+    @property
+    def value(self) -> Any:
+        return keras.ops.convert_to_tensor(self._front.wrapped.current_lr, "float32")
 
     def assign(self, value: Any) -> Any:
         self._front.learning_rate = value
-        return super().assign(value)
-
-
-class _CheckpointState(tf.train.experimental.PythonState):
-    """The state for `tf.train.Checkpoint`, which would find only Keras's own variables."""
-
-    def __init__(self, front: KerasOptimizer) -> None:
-        self._save, self._load = front.save_own_variables, front.load_own_variables
-
-    def serialize(self) -> bytes:
-        arrays: dict[str, Any] = {}
-        self._save(arrays)
-        np.savez(file := io.BytesIO(), **arrays)
-        return file.getvalue()
-
-    def deserialize(self, string_value: bytes) -> None:
-        self._load(np.load(io.BytesIO(string_value)))
+        return self.value
 
 
 @keras.saving.register_keras_serializable("tlx_optim")
@@ -81,9 +67,14 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(learning_rate=lambda: driver.optimizer.current_lr, name="tlx_optim")
-        self._driver, self._schedules = driver, GraphSchedules(driver)
+        self._driver, self._schedules = driver, Schedules(driver)
+        if keras.backend.backend() == "tensorflow":  # On torch, it may not be installed.
+            from tlx_optim.backends.tensorflow.checkpoint_state import CheckpointState
+            from tlx_optim.backends.tensorflow.graph_schedules import GraphSchedules
+
+            self._schedules = GraphSchedules(driver)
+            self.__dict__["_checkpoint_state"] = CheckpointState(self)  # Past Keras's tracking.
         self._callback = _CatchUp(self._schedules)
-        self.__dict__["_checkpoint_state"] = _CheckpointState(self)  # Past Keras's tracking.
         self._schedules.adopt_all()
         self._show(loaded=True)
         driver.attach(self)
@@ -109,11 +100,13 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
 
     @learning_rate.setter
     def learning_rate(self, lr: Any) -> None:
+        self.wrapped._store.require_eager("setting the learning rate")
         self.wrapped._fronts.take_edits()
         self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        if tf.executing_eagerly() and get_backend("tensorflow").replicas.replica() is None:
+        backend = get_backend(keras.backend.backend())
+        if backend.tracer.trace() is None and backend.replicas.replica() is None:
             self.wrapped._fronts.take_edits()
             super().apply(grads, trainable_variables)
             self._note_iterations()
@@ -126,11 +119,11 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
             raise ValueError(
                 f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
             )
-        driver, replicas = self._driver, get_backend("tensorflow").replicas
+        backend = get_backend(keras.backend.backend())
+        driver, replicas = self._driver, backend.replicas
         stepper, pairs = self.wrapped._stepper, (list(grads), list(variables))
-        if not tf.executing_eagerly():
-            with tf.init_scope():
-                self.wrapped._fronts.take_edits()
+        if backend.tracer.trace() is not None:
+            backend.tracer.eagerly(self.wrapped._fronts.take_edits)
             stepper.step(*pairs, rates=self._schedules.rates)
         elif replicas.replica() is None:
             driver.check_schedules()

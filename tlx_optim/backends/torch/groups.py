@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch.naming import Naming, plain, values_of
+from tlx_optim.backends.torch.naming import Naming, plain_rate, values_of
 from tlx_optim.interop.trainer import refuse_second_schedule
 from tlx_optim.model.weights import check_tensor, label
 from tlx_optim.optimizer import Optimizer
@@ -41,7 +41,7 @@ class _Seen:
         if "lr" not in self.entries or not same(given, self._given):
             self._read = naming.read(self.entries)
             self._given = given if all(map(_is_immutable, given)) else ()
-        return self._read | {"lr": plain(self.entries["lr"])}
+        return self._read | {"lr": plain_rate(self.entries["lr"])}
 
 
 def _is_immutable(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 import tlx_optim as ours
@@ -20,6 +21,7 @@ SHARED: dict[type, type[ours.Optimizer]] = {
     torch.optim.NAdam: ours.Nadam,
 }
 BETAS = ("beta_1", "beta_2", "beta_3")
+_ROUNDING = 1e-12
 
 _SLOTS = {
     "mean": "exp_avg",
@@ -74,16 +76,17 @@ class Naming:
                 raise ValueError(f"tlx_optim has no {key}={not value}: use torch.optim for that")
         entries = self._implied | dict(group)
         try:
-            values = {name: plain(entries[key]) for name, key in self._keys.items()}
+            values = {name: _plain(entries[key]) for name, key in self._keys.items()}
             betas = self.read_betas(entries["betas"]) if self._betas else {}
         except KeyError as error:
             raise ValueError(f"a group has no {error}: is it another optimizer's?") from None
+        values["lr"] = plain_rate(values["lr"])
         return without_idle_options(values | betas | {x: bool(values[x]) for x in self._flags})
 
     def read_betas(self, betas: Any) -> dict[str, Any]:
         if len(betas) != len(self._betas):
             raise ValueError(f"betas must be {len(self._betas)} numbers: {betas}")
-        return dict(zip(self._betas, map(plain, betas)))
+        return dict(zip(self._betas, map(_plain, betas)))
 
     def write(self, group: dict[str, Any], values: Mapping[str, Any], names: Any = None) -> None:
         """Put those of `values` that `names` lists into `group`, or else all."""
@@ -105,5 +108,11 @@ def values_of(lr: float, rule: Rule) -> dict[str, Any]:
     return {"lr": lr, **hyperparameters(rule)}
 
 
-def plain(value: Any) -> Any:
-    return value.item() if isinstance(value, torch.Tensor) else value
+def plain_rate(value: Any) -> Any:
+    """A decay to 0, such as `LinearLR`'s, may end just below it by rounding."""
+    rate = _plain(value)
+    return 0.0 if isinstance(rate, float) and -_ROUNDING < rate < 0 else rate
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor | np.ndarray) else value

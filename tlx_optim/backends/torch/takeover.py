@@ -6,7 +6,7 @@ from torch import Tensor
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.backends.torch.naming import SHARED, torch_naming
+from tlx_optim.backends.torch.naming import SHARED, plain_rate, torch_naming
 from tlx_optim.interop.origin import TakenWeight, Takeover
 from tlx_optim.interop.takeover import counterpart_of, refuse
 from tlx_optim.step.settings import LearningRate
@@ -21,7 +21,7 @@ class ScheduledRate:
         self.groups: list[int] = []
 
     def __call__(self) -> float:
-        rate, *others = {float(self.schedule.param_groups[i]["lr"]) for i in self.groups}
+        rate, *others = {plain_rate(self.schedule.param_groups[i]["lr"]) for i in self.groups}
         if others:
             raise RuntimeError(
                 f"the torch groups {self.groups} shared one learning rate at the takeover, and "
@@ -84,6 +84,10 @@ def progress_of(optimizer: Any) -> int:
     return 0
 
 
+def loaded_state_of(optimizer: Any) -> int:
+    return id(optimizer.state)
+
+
 class _StepCounter:
     steps = 0
 
@@ -102,7 +106,7 @@ def _rates(optimizer: Any) -> list[LearningRate]:
     rates: list[LearningRate] = []
     for index, group in enumerate(optimizer.param_groups):
         if "initial_lr" not in group:
-            rates.append(float(group["lr"]))
+            rates.append(plain_rate(group["lr"]))
             continue
         key = float(group["initial_lr"]), float(group["lr"])
         rates.append(scheduled.setdefault(key, ScheduledRate(optimizer)))

@@ -48,7 +48,7 @@ class _Weights:
 class TorchFront(Front, torch.optim.Optimizer):
     """`param_groups` and `state` are torch's plain containers. Each step passes their edits on."""
 
-    _fixes_groups = True
+    _has_scheduler = True
     param_groups: Groups
 
     @property
@@ -98,10 +98,10 @@ class TorchFront(Front, torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
         self.wrapped._store.require_whole("reading an optimizer's state")
-        if not self._needs_own_state():
-            return super().state_dict()
         self.wrapped._fronts.take_edits()
         self.wrapped._fronts.show()
+        if not self._needs_own_state():
+            return super().state_dict()
         with self.register_state_dict_post_hook(self._add_own_state, prepend=True):
             return super().state_dict()
 
