@@ -1,5 +1,6 @@
 """Which backends the tests run on. A framework that is missing is a failure, not a skip."""
 
+import gc
 import os
 import tempfile
 
@@ -8,6 +9,8 @@ import pytest
 import tlx_optim
 from tests.support import BACKENDS, FRAMEWORKS
 
+# With four frameworks imported, the default would spend minutes going through their objects.
+gc.set_threshold(50_000, 20)
 os.environ.pop("TL_BACKEND", None)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # MindSpore writes a report of each failed compilation to rank_0/, by default in the current folder.

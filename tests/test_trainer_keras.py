@@ -34,6 +34,9 @@ def fit(model, *callbacks, epochs=1):
 
 MODES = [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}]
 each_mode = pytest.mark.parametrize("mode", MODES, ids=str)
+only_in_a_graph_unless_all = pytest.mark.parametrize(
+    "mode", [MODES[0], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in MODES[1:])], ids=str
+)
 
 
 class InPython(tlx_optim.lr.LRScheduler):
@@ -45,6 +48,9 @@ class InPython(tlx_optim.lr.LRScheduler):
 
 @on("tensorflow")
 @each_mode
+@pytest.mark.exhaustive(
+    when=lambda steps_per_execution, callback, **_: (steps_per_execution == 1) != callback
+)
 @pytest.mark.parametrize(
     ("steps_per_execution", "callback"), [(1, False), (4, False), (1, True), (4, True)]
 )
@@ -59,7 +65,7 @@ def test_fit_steps_our_schedule(backend, mode, steps_per_execution, callback):
 
 
 @on("tensorflow")
-@each_mode
+@only_in_a_graph_unless_all
 def test_fit_follows_a_schedule_of_keras_as_its_own_optimizer_does(backend, mode, tmp_path):
     schedule = keras.optimizers.schedules.CosineDecay(0.0, 9, warmup_target=0.1, warmup_steps=2)
     wanted, model = keras_model(), keras_model()
@@ -131,7 +137,7 @@ def test_a_schedule_is_never_stepped_twice(backend, mode):
 
 
 @on("tensorflow")
-@each_mode
+@only_in_a_graph_unless_all
 def test_tf_train_checkpoint_resumes_to_the_bit(backend, mode, tmp_path):
     def new():
         model = keras_model()
