@@ -49,10 +49,17 @@ def slow_in_float32(backend, case, kernel):
 def slow_in_float64(backend, case, kernel):
     """TensorFlow and Jittor compile each case anew for each dtype."""
     if backend == "mindspore":
-        return kernel == "ops" and case != "Adam"
+        return kernel == "ops" and case != "SGD"
     if backend == "jittor":
         return kernel == "ops" or case not in ("Adam", "Lamb")
     return backend == "tensorflow" and kernel == "generated" and case not in ("Adam", "Lamb")
+
+
+def slow_in_maximize(backend, case, kernel):
+    """The pipeline negates, not the rule, so one rule stands for all."""
+    if (backend, kernel) == ("numpy", "ops"):
+        return False
+    return case != ("SGD" if (backend, kernel) == ("mindspore", "ops") else "Adam")
 
 
 @pytest.mark.exhaustive(when=slow_in_float32)
@@ -71,9 +78,7 @@ def test_float64(backend, case, kernel):
     check(backend, case, kernel, "float64", 2e-5 if rounds else 1e-9)
 
 
-@pytest.mark.exhaustive(
-    when=lambda backend, case, kernel: case != "Adam" and (backend, kernel) != ("numpy", "ops")
-)
+@pytest.mark.exhaustive(when=slow_in_maximize)
 @pytest.mark.parametrize("kernel", ["auto", "ops"])
 @pytest.mark.parametrize("case", CASES)
 def test_maximize_descends_the_negated_gradients(backend, case, kernel):
