@@ -25,6 +25,7 @@ setup(
         "paddle": ["paddlepaddle>=3.3", NUMBA],
         "mindspore": ["mindspore>=2.10", NUMBA],
         "jittor": ["jittor>=1.3.11", "numpy<2"],
+        "h5py": ["h5py>=3.10"],
         "numba": [NUMBA],
         "plot": ["matplotlib>=3.8"],
         "yaml": ["pyyaml>=6"],

@@ -65,7 +65,7 @@ def main():
             start = time.perf_counter()
             extra = peak_extra_bytes(lambda call=call: call(path, opt, model))
             seconds = time.perf_counter() - start
-            copies = f"{extra / state:.2f} copies"
+            copies = f"{extra / (4 * width**2):.1f} tensors, {extra / state:.2f} of the state"
             print(f"{call.__name__}: {extra / 1e6:.0f} MB extra, {copies}, {seconds:.1f} s")
 
 

@@ -2,28 +2,44 @@
 
 import gc
 import os
+import sys
 import tempfile
 
 import pytest
 
 import tlx_optim
-from tests.support import BACKENDS, FRAMEWORKS
+from tests.support import BACKENDS, FRAMEWORKS, limit_mindspore_threads
 
-# With four frameworks imported, the default would spend minutes going through their objects.
-gc.set_threshold(50_000, 20)
 os.environ.pop("TL_BACKEND", None)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # MindSpore writes a report of each failed compilation to rank_0/, by default in the current folder.
 _mindspore_reports = tempfile.TemporaryDirectory()
 os.environ["MS_OM_PATH"] = _mindspore_reports.name
+if "--all" in sys.argv:  # pytest has not yet parsed its options.
+    os.environ["TEST_ALL"] = "1"
 
 # MindSpore cannot be imported after Paddle.
 if "mindspore" in BACKENDS:
+    limit_mindspore_threads()
     tlx_optim.get_backend("mindspore")
+
+_modules_when_frozen = 0
 
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="also run the cases marked exhaustive")
+
+
+def pytest_runtest_setup():
+    """Hide what imports have made from the collector, which Paddle and accelerate call often."""
+    global _modules_when_frozen
+    if len(sys.modules) > _modules_when_frozen + 200:
+        gc.freeze()
+        _modules_when_frozen = len(sys.modules)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or else Triton reports its objects as leaked.
 
 
 def _is_exhaustive(item):

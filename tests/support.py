@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -17,7 +18,22 @@ def run_in_main_environment(module, *arguments):
     """Run a module in a new process, in the environment that has all frameworks but Jittor."""
     python = os.environ.get("TEST_OTHER_PYTHON") if "jittor" in BACKENDS else sys.executable
     assert python, "set TEST_OTHER_PYTHON to an interpreter that has the other four frameworks"
+    if lock := os.environ.get("TEST_OTHER_PYTHON_LOCK"):  # Held while scripts/test installs it.
+        subprocess.run(["flock", "--shared", lock, "true"], check=True)
     subprocess.run([python, "-m", module, *arguments], cwd=Path(__file__).parents[1], check=True)
+
+
+def is_quick_run():
+    """conftest.py says so in the environment, for the processes that a test starts."""
+    return not os.environ.get("TEST_ALL")
+
+
+def limit_mindspore_threads():
+    """Its idle threads spin, and it ignores OMP_NUM_THREADS. `--all` keeps them."""
+    import mindspore
+
+    if is_quick_run():
+        mindspore.device_context.cpu.op_tuning.threads_num(1)
 
 
 def stop_mindspore_queueing():
@@ -28,6 +44,7 @@ def stop_mindspore_queueing():
     """
     import mindspore
 
+    limit_mindspore_threads()
     mindspore.runtime.launch_blocking()
 
 
@@ -70,6 +87,8 @@ def freeze(backend, trainable):
 
 
 def python(script, **options):
+    """Run a script in a new process, with the collector set as in tests/__init__.py."""
+    script = f"import gc; gc.set_threshold(*{gc.get_threshold()})\n{script}"
     return subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, **options
     )

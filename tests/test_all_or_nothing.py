@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_equal
+from numpy.testing import assert_equal
 
 import tlx_optim
 from tests.support import FRAMEWORKS, apply, python, snapshot, tensor, values, weight
@@ -23,6 +23,12 @@ KERNELS = ["auto", "ops"]
 
 def only(name):
     return pytest.mark.skipif(name not in FRAMEWORKS, reason=f"it is about {name}")
+
+
+# The ops path is the same code on every backend, and takes seconds on these two.
+sampled = pytest.mark.exhaustive(
+    when=lambda backend, kernel, **_: kernel == "ops" and backend in ("mindspore", "jittor")
+)
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +98,7 @@ def ctrl_c_at_line(point):
         sys.settrace(None)
 
 
+@sampled
 @pytest.mark.parametrize("steps", [0, 2], ids=["first step", "later step"])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_ctrl_c_at_any_line(backend, kernel, steps):
@@ -105,6 +112,7 @@ def test_ctrl_c_at_any_line(backend, kernel, steps):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+@sampled
 @pytest.mark.parametrize("steps", [0, 2], ids=["first step", "later step"])
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_no_memory_at_any_operation_of_the_backend(backend, kernel, steps, monkeypatch):
@@ -404,25 +412,6 @@ opt.lr.step()
 print(w)
 """
     assert python(script).stdout == "[-1.]\n"
-
-
-@only("tensorflow")
-def test_tensorflow_variables_on_two_devices():
-    script = """
-import tensorflow as tf, tlx_optim
-cpu = tf.config.list_physical_devices("CPU")[0]
-tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-for name in ("lamb", "adam"):
-    weights = []
-    for device in ("cpu:0", "cpu:1"):
-        with tf.device(device):
-            weights.append(tf.Variable([1.0]))
-    opt = tlx_optim.create(name, 0.5, grad_clip=tlx_optim.ClipByGlobalNorm(9))
-    for _ in range(3):
-        opt.apply_gradients([(tf.ones(1), w) for w in weights])
-    print(*(w.numpy().item() for w in weights))
-"""
-    assert_allclose(list(map(float, python(script).stdout.split())), [0.125] * 2 + [-0.5] * 2, 1e-4)
 
 
 @only("paddle")

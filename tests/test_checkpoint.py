@@ -175,18 +175,17 @@ def test_a_mindspore_buffer_and_parameter_list_come_back(tmp_path):
     np.testing.assert_equal(kit("mindspore").values(target), {"scales.0": [3, 3], "total": [3, 3]})
 
 
-def test_saving_and_loading_hold_one_extra_copy_of_the_state(tmp_path):
+def test_saving_and_loading_hold_a_few_tensors_at_a_time(tmp_path):
     weights = [np.ones((256, 256), "float32") for _ in range(20)]
     opt = tlx_optim.Adam()
     opt.apply_gradients((np.ones_like(weight), weight) for weight in weights)
-    state = 3 * sum(weight.nbytes for weight in weights)
     tlx_optim.save(tmp_path / "f", opt, weights)
     for call in (tlx_optim.save, tlx_optim.load):
         tracemalloc.start()
         call(tmp_path / "f", opt, weights)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        assert peak < 1.1 * state, call
+        assert peak < 4 * weights[0].nbytes, call
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)

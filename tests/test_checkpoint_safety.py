@@ -1,5 +1,6 @@
 """Nothing is lost: a failed save keeps the old file, and a failed load changes nothing."""
 
+import copy
 import json
 import pickle
 import random
@@ -7,6 +8,7 @@ import signal
 import stat
 import subprocess
 import sys
+import zlib
 from functools import reduce
 from operator import getitem
 
@@ -16,6 +18,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import tlx_optim
+from tests.support import freeze, values
 from tlx_optim.checkpoint import file, metadata
 from tlx_optim.cli import main
 
@@ -48,8 +51,28 @@ def document_of(path):
 
 
 def rewrite(path, document, arrays=None):
+    """Write a file whose checksums are right, so that only the later checks can refuse it."""
     text = document if isinstance(document, str) else json.dumps(document)
-    save_file(load_file(path) if arrays is None else arrays, path, {"tlx_optim": text})
+    arrays = load_file(path) if arrays is None else arrays
+    pieces = [text.encode(), *(arrays[key].tobytes() for key in sorted(arrays))]
+    checksums = "".join(f"{zlib.crc32(piece):08x}" for piece in pieces)
+    save_file(arrays, path, {"tlx_optim": text, "tlx_optim_crc32": checksums})
+
+
+def header_end(data):
+    return 8 + int.from_bytes(data[:8], "little")
+
+
+def array_ranges(data):
+    """The positions of each array's bytes in a file."""
+    start = header_end(data)
+    header = json.loads(data[8:start])
+    del header["__metadata__"]
+    return {key: range(start, len(data))[slice(*x["data_offsets"])] for key, x in header.items()}
+
+
+def flipped(data, position, bit):
+    return data[:position] + bytes([data[position] ^ 1 << bit]) + data[position + 1 :]
 
 
 @pytest.fixture
@@ -65,20 +88,65 @@ def test_a_file_cut_anywhere_is_refused(path):
         assert_refused(path, "truncated", run)
 
 
+def test_a_flipped_bit_in_any_array_is_refused(path):
+    rng, data, run = random.Random(2), path.read_bytes(), make_run(1)
+    assert {key.split("/")[0] for key in array_ranges(data)} == {"model", "slot"}
+    for key, positions in array_ranges(data).items():
+        for position in positions:
+            path.write_bytes(flipped(data, position, rng.randrange(8)))
+            assert_refused(path, f"damaged: the array '{key}' does not have its checksum", run)
+
+
+@pytest.mark.parametrize("sample", [200, pytest.param(None, marks=pytest.mark.exhaustive)])
+def test_a_flipped_bit_in_the_header_is_refused(path, sample):
+    data, run = path.read_bytes(), make_run(1)
+    bits = range(8 * header_end(data))
+    if sample:  # With all of the header's length and its first brace, which tell the format.
+        bits = [*bits[:72], *random.Random(3).sample(bits, sample)]
+    for bit in bits:
+        path.write_bytes(flipped(data, *divmod(bit, 8)))
+        assert_refused(path, path.name, run)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b'iterations\\":3', b'iterations\\":2', "its metadata does not have its checksum"),
+        (b'{\\"format_version\\":2', b'{\\"format_version\\":1', "does not have its checksum"),
+        (b'"tlx_optim_crc32"', b'"tlx_optim_crc33"', "does not have its checksum"),
+        (b'"tlx_optim"', b'"tlx_optil"', "its metadata is missing"),
+    ],
+)
+def test_damage_does_not_pass_for_another_run_or_an_older_or_foreign_file(path, old, new, message):
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    assert_refused(path, f"it is damaged: .*{message}")
+
+
+def test_a_file_that_safetensors_writes_with_our_checksums_loads(path):
+    rewrite(path, document_of(path))
+    run = make_run(1)
+    tlx_optim.load(path, *run)
+    np.testing.assert_equal(run[1], make_run(3)[1])
+
+
 def test_foreign_files_are_refused(path):
     save_file({"w": np.zeros(3)}, path)
-    assert_refused(path, "a safetensors file, but tlx_optim.save did not write it")
-    for data in (pickle.dumps(make_run(0)[1]), b"PK\x03\x04" + bytes(60), b"plain text, not more"):
+    assert_refused(path, "tlx_optim.save did not write it, so it holds no optimizer")
+    for data, message in [
+        (pickle.dumps(make_run(0)[1]), "tlx_optim.save did not write it"),
+        (b"PK\x03\x04" + bytes(60), "truncated or damaged"),
+        (b"plain text, not more", "not a safetensors file, nor one of PyTorch"),
+    ]:
         path.write_bytes(data)
-        assert_refused(path, "not a safetensors file")
+        assert_refused(path, message)
     assert_refused(path.parent, "not a regular file")
     with pytest.raises(FileNotFoundError):
         tlx_optim.load(path.parent / "nothing", *make_run(0))
 
 
 def test_a_newer_file_is_refused_whatever_else_it_holds(path):
-    rewrite(path, {"format_version": 2, "tensors": "in a new way"})
-    assert_refused(path, "format version 2, and this tlx_optim reads up to 1")
+    rewrite(path, {"format_version": 3, "tensors": "in a new way"})
+    assert_refused(path, "format version 3, and this tlx_optim reads up to 2")
 
 
 def test_oversized_metadata_is_refused(path):
@@ -155,6 +223,24 @@ def places(node, trail=()):
             yield from places(node[key], (*trail, key))
 
 
+def spoil(document, rng, targets=places):
+    """Remove one of the values, or put an odd one in its place."""
+    *trail, key = rng.choice(list(targets(document)))
+    parent = reduce(getitem, trail, document)
+    if rng.random() < 0.15:
+        del parent[key]
+    else:
+        parent[key] = json.loads(json.dumps(rng.choice(ODD_VALUES)))
+
+
+def misplace(document, rng, targets):
+    """Put one value in the place of another of its type, which passes more of the checks."""
+    found = {trail: reduce(getitem, trail, document) for trail in targets(document)}
+    trail = rng.choice(list(found))
+    alike = [value for value in found.values() if type(value) is type(found[trail])]
+    reduce(getitem, trail[:-1], document)[trail[-1]] = copy.deepcopy(rng.choice(alike))
+
+
 def assert_loads_or_changes_nothing(path, capsys):
     """Returns whether the file loaded."""
     opt, weights = make_run(1)
@@ -177,12 +263,7 @@ def test_fuzzed_metadata_loads_or_is_refused_cleanly(path, capsys):
     for _ in range(800):
         document = json.loads(text)
         for _ in range(rng.choice([1, 1, 2])):
-            *trail, key = rng.choice(list(places(document)))
-            parent = reduce(getitem, trail, document)
-            if rng.random() < 0.15:
-                del parent[key]
-            else:
-                parent[key] = json.loads(json.dumps(rng.choice(ODD_VALUES)))
+            spoil(document, rng)
         rewrite(path, document, arrays)
         outcomes.append(assert_loads_or_changes_nothing(path, capsys))
     assert 0 < sum(outcomes) < len(outcomes) / 2
@@ -194,11 +275,92 @@ def test_fuzzed_bytes_load_or_are_refused_cleanly(path, capsys):
     for _ in range(500):
         damaged = bytearray(data)
         for _ in range(rng.randint(1, 3)):
-            position = rng.randrange(8 + int.from_bytes(data[:8], "little"))
+            position = rng.randrange(header_end(data))
             damaged[position] = rng.choice([rng.randrange(256), *b'019"\\[{,\x1b'])
         path.write_bytes(damaged)
         outcomes.append(assert_loads_or_changes_nothing(path, capsys))
     assert sum(outcomes) < len(outcomes) / 2
+
+
+class Described:
+    """A run whose file has every field and kind of array that version 2 added."""
+
+    def __init__(self, name, seed=0):
+        self.backend = tlx_optim.get_backend(name)
+        nn = __import__(name).nn
+        if name == "torch":
+            rnn, base = nn.GRU(2, 2, batch_first=True), nn.Module
+        else:
+            rnn, base = nn.GRU(2, 2), nn.Layer
+        self.model = model = base()
+        model.words, model.rnn, model.norm = nn.Embedding(3, 2), rnn, nn.LayerNorm(2)
+        self.tokens = self.backend.from_numpy(np.array([[0, 2, 1], [1, 1, 0]]))
+        for stream, weight in enumerate(model.parameters()):
+            rng = np.random.default_rng([seed if stream else 0, stream])  # Frozen ones agree.
+            self.backend.write(weight, rng.normal(size=tuple(weight.shape)).astype("float32"))
+        freeze(self.backend, model.words.weight)
+        self.opt = tlx_optim.Adam(params=model, kernel="ops")
+        self.opt.step(self.probe)
+
+    def probe(self):
+        model = self.model
+        return (model.norm(model.rnn(model.words(self.tokens))[0]) ** 3).sum()
+
+    def state(self):
+        return self.opt.state_dict(), values(self.backend, self.model.parameters())
+
+
+@pytest.fixture
+def described(tmp_path):
+    run, path = Described("torch"), tmp_path / "described.safetensors"
+    tlx_optim.save(path, run.opt, run.model, probe=run.probe, trainable_only=True)
+    return path
+
+
+@pytest.mark.parametrize("with_probe", [False, True])
+def test_a_flipped_bit_in_a_model_or_its_record_is_refused(described, with_probe):
+    rng, data, run = random.Random(4), described.read_bytes(), Described("torch", seed=1)
+    before, ranges = run.state(), array_ranges(data)
+    assert {key.split("/")[0] for key in ranges} == {"model", "slot", "activation", "gradient"}
+    for key, positions in ranges.items():
+        described.write_bytes(flipped(data, rng.choice(positions), rng.randrange(8)))
+        with pytest.raises(ValueError, match=f"the array '{key}' does not have its checksum"):
+            tlx_optim.load(described, run.opt, run.model, probe=run.probe if with_probe else None)
+    np.testing.assert_equal(run.state(), before)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("rounds", [10, pytest.param(150, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("field", ["parts", "settings", "probe", "left_out", "keys", "made"])
+def test_fuzzed_descriptions_load_or_are_refused_cleanly(described, field, rounds, capsys):
+    start, arrays = document_of(described), load_file(described)
+    for place, entry in enumerate(reversed(start["tensors"])):
+        # Only tied weights and Keras's layers would have these.
+        entry.update(made=place, keys=[entry["name"], f"tied.{place}"])
+    rng, runs = random.Random(field), [Described("torch", seed=1), Described("paddle", seed=1)]
+    rewrite(described, start, arrays)
+    for run in runs:
+        assert tlx_optim.load(described, run.opt, run.model, probe=run.probe).iterations == 1
+
+    def in_the_field(document):
+        return (trail for trail in places(document) if field in trail)
+
+    path = str(described)
+    for index in range(rounds):
+        document, run = copy.deepcopy(start), runs[index % 2]
+        rng.choice([spoil, misplace])(document, rng, in_the_field)
+        rewrite(described, document, arrays)
+        for probe in (None, run.probe):
+            run.opt.step(run.probe)  # So that it has something to lose.
+            before = run.state()
+            try:
+                print(tlx_optim.load(path, run.opt, run.model, probe=probe))
+            except ValueError as error:
+                print(error)
+                np.testing.assert_equal(run.state(), before)
+        for command in (["inspect", path], ["diff", path, path], ["convert", path, f"{path}.pt"]):
+            assert main(command) in (0, 1, 2)
+        assert "\x1b" not in "".join(capsys.readouterr())
 
 
 # A limit on file size stands in for a full disk. By default the kernel also kills the writer.
@@ -209,12 +371,12 @@ import safetensors.numpy, tlx_optim
 signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, 1_000_000))
-tlx_optim.save(sys.argv[1], None, [np.ones(1_000_000)])
+tlx_optim.save(sys.argv[1], None, {model})
 """
 
 
-def interrupted_save(path, handler):
-    command = [sys.executable, "-c", INTERRUPTED_SAVE, str(path), handler]
+def interrupted_save(path, handler, model="[np.ones(1_000_000)]"):
+    command = [sys.executable, "-c", INTERRUPTED_SAVE.format(model=model), str(path), handler]
     return subprocess.run(command, capture_output=True, text=True)
 
 
@@ -236,6 +398,17 @@ def test_a_save_that_could_not_be_loaded_is_refused(path):
     with pytest.raises(ValueError, match="over the limit"):
         tlx_optim.save(path, None, {"w" * (file.MAX_HEADER_BYTES // 2): np.zeros(1)})
     assert path.read_bytes() == old
+
+
+def test_a_model_past_the_headers_limit_is_refused_before_an_array_is_written(path):
+    old = path.read_bytes()
+    # Writing the header or any one array would pass the limit on size, and kill the process.
+    model = "{f'{i:200000}': np.zeros(200_000) for i in range(100)}"
+    result = interrupted_save(path, "SIG_DFL", model)
+    assert "ValueError: cannot save to" in result.stderr
+    assert "for 100 tensors, over the limit of 33554432 (32 MiB)" in result.stderr
+    assert path.read_bytes() == old
+    assert list(path.parent.iterdir()) == [path]
 
 
 def test_saving_keeps_links_and_permissions(path):

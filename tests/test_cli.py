@@ -49,6 +49,24 @@ def test_inspect_shows_settings_and_tensors(cli, tmp_path):
     assert '"momentum": 0.5' in text
 
 
+def test_inspect_shows_the_files_own_version(cli):
+    path = os.path.join(os.path.dirname(__file__), "data", "version1.safetensors")
+    assert cli("inspect", path, "--json")[1]["format_version"] == 1
+    assert ": format 1, " in cli("inspect", path)[1]
+
+
+def test_inspect_and_convert_where_frozen_weights_are_left_out(cli, tmp_path):
+    model = kit("torch").build([("a", Dense(3, 4)), ("b", Dense(4, 2))], seed=0)
+    model.a.requires_grad_(False)
+    tlx_optim.save(tmp_path / "f", None, model, trainable_only=True)
+    tensors = cli("inspect", tmp_path / "f", "--json")[1]["tensors"]
+    assert [x["max_abs"] is None for x in tensors] == [True, True, False, False]
+    assert "left out" in cli("inspect", tmp_path / "f")[1]
+    found = cli("convert", tmp_path / "f", tmp_path / "f.pdparams", "--json")[1]
+    assert found["keys"] == ["b.weight", "b.bias"]
+    assert "leaves out 'a.weight', 'a.bias'" in found["warnings"][0]
+
+
 def test_inspect_finds_nans(cli, tmp_path):
     tlx_optim.save(tmp_path / "f", None, {"good": np.ones(2), "bad": np.array([1, np.nan])})
     status, text = cli("inspect", tmp_path / "f")

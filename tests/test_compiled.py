@@ -16,6 +16,10 @@ def each_of(compilers):
 every_compiler = each_of(COMPILERS)
 whole_graphs = each_of([each for each in COMPILERS if each.whole_graph])
 broken_graphs = each_of([each for each in COMPILERS if not each.whole_graph])
+# XLA gets the graph that plain tf.function runs.
+in_tensorflow_only_xla = pytest.mark.exhaustive(
+    when=lambda compiler: compiler.name == "tf.function"
+)
 
 
 class Run:
@@ -112,6 +116,7 @@ def test_three_learning_rates_in_one_trace(compiler):
     assert opt.iterations == 3
 
 
+@in_tensorflow_only_xla
 @every_compiler
 def test_100_scheduled_steps(compiler):
     def build(weights):
@@ -127,6 +132,7 @@ def test_100_scheduled_steps(compiler):
     assert assert_follows_eager(compiler, build, script).opt.iterations == 100
 
 
+@in_tensorflow_only_xla
 @every_compiler
 def test_groups_loads_and_eager_steps_need_no_new_trace(compiler):
     def build(weights):
@@ -177,6 +183,7 @@ def halve(grads):
     return [grad * 0.5 for grad in grads]
 
 
+@in_tensorflow_only_xla
 @every_compiler
 def test_a_chain_of_clips(compiler):
     clips = [
@@ -207,8 +214,13 @@ RULES = {
 }
 
 
-# XLA gets the graph that plain tf.function runs.
-@pytest.mark.exhaustive(when=lambda name, **_: name not in ("nadam", "ftrl", "adan", "lamb"))
+def beyond_the_sample(compiler, name):
+    """XLA also compiles Adan in test_trainer_keras.py, and Lamb in test_parity.py."""
+    others = () if compiler.name == "tf.xla" else ("adan", "lamb")
+    return name not in ("nadam", "ftrl", *others)
+
+
+@pytest.mark.exhaustive(when=beyond_the_sample)
 @each_of([each for each in COMPILERS if each.whole_graph and each.name != "tf.function"])
 @pytest.mark.parametrize("name", RULES)
 def test_each_rule_in_float64(compiler, name):

@@ -197,6 +197,11 @@ def test_gradient_returns_the_average(runs, name, count):
         assert_near(grads, problem.gradients(START.values(), BATCHES[0])[:count])
 
 
+@cases("name", ["tensorflow two devices"])
+def test_tensorflow_variables_on_two_devices(runs, name):
+    np.testing.assert_allclose(runs[name], [[0.125] * 2 + [-0.5] * 2], 1e-4)
+
+
 @cases("name", ["fsdp sgd"])
 def test_shards_get_the_fast_kernel(runs, name):
     for result in runs[name]:

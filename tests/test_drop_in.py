@@ -358,7 +358,8 @@ def test_the_report_names_the_groups_that_a_schedule_will_not_move(tmp_path):
     weights = dict(zip("wb", new_weights()))
     groups = [{"params": weights["w"]}, {"params": weights["b"], "lr": 0.01}]
     tlx_optim.save(tmp_path / "run", drop_in(groups), weights)
-    (note,) = tlx_optim.load(tmp_path / "run", tlx_optim.AdamW(params=weights), weights).notes
+    opt = tlx_optim.AdamW(0.1, weight_decay=0.1, params=weights)
+    (note,) = tlx_optim.load(tmp_path / "run", opt, weights).notes
     assert "the groups [1] have rates of their own" in note
 
 

@@ -42,6 +42,9 @@ def assert_fast_path(framework, explanation):
     assert paths and paths <= fast, explanation
 
 
+@pytest.mark.exhaustive(
+    when=lambda framework, example: example == "finetune" and framework in ("tensorflow", "jittor")
+)
 @pytest.mark.parametrize("example", example_runs.EXAMPLES)
 def test_the_example_learns_and_the_curves_agree(framework, example, run):
     result = run(example, framework.name)
@@ -97,6 +100,7 @@ def test_the_readmes_example_trains_each_frameworks_model(framework, tmp_path, m
     assert resumed.iterations == 100
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(FRAMEWORKS == ["jittor"], reason="it compares the other four")
 def test_the_comparison_is_drawn(tmp_path, capsys):
     importlib.import_module("compare").compare(10, tmp_path / "curves.png")

@@ -31,6 +31,7 @@ def guide():
     return names
 
 
+@pytest.mark.exhaustive(when=lambda backend, kernel: (backend, kernel) == ("jittor", "ops"))
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 def test_the_guides_lion_with_clips_groups_and_a_checkpoint(backend, kernel, tmp_path):
     rng = np.random.default_rng(0)
@@ -71,6 +72,7 @@ class Odd(tlx_optim.Rule):
         return ops.where(ops.norm(w) > 1, 0.5 * old, w) - k.lr * step, b, a, w
 
 
+@pytest.mark.exhaustive(when=lambda backend, kernel: (backend, kernel) == ("jittor", "ops"))
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 def test_an_unusual_rule_means_what_it_says(backend, kernel):
     g = np.array([1.0, -2, 3])

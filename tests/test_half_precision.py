@@ -14,8 +14,14 @@ def _bfloat16_for_numpy(backend):
         import ml_dtypes  # noqa: F401
 
 
+# Jittor would compile each operation anew for each dtype, and MindSpore's are slow.
+slow_on_ops = pytest.mark.exhaustive(
+    when=lambda backend, kernel: kernel == "ops" and backend in ("mindspore", "jittor")
+)
+
+
 # test_mixed_dtypes_follow_float32 checks the residuals on that path in far fewer steps.
-@pytest.mark.exhaustive(when=lambda backend, kernel, **_: (backend, kernel) == ("mindspore", "ops"))
+@pytest.mark.exhaustive(when=lambda backend, kernel, **_: backend != "numpy" and kernel == "ops")
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_small_updates_are_not_rounded_away(backend, dtype, kernel):
@@ -30,6 +36,7 @@ def test_small_updates_are_not_rounded_away(backend, dtype, kernel):
     assert_allclose(backend.to_numpy(w), [0.9], rtol=3e-3)
 
 
+@slow_on_ops
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 def test_mixed_dtypes_follow_float32(backend, kernel):
     dtypes = ["float32", *HALVES, "float64"]
@@ -103,6 +110,7 @@ def test_native_kernels_are_refused(backend):
         )
 
 
+@slow_on_ops
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 def test_an_overwritten_weight_forgets_its_residual(backend, kernel):
     optimizer, w = tlx_optim.SGD(1.0, kernel=kernel), weight(backend, [1000, 1], "float16")

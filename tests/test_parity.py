@@ -37,29 +37,34 @@ def check(backend, case, kernel, dtype, tolerance):
 
 def slow_in_float32(backend, case, kernel):
     """These take seconds for a case, so a sample stands for all. NumPy and torch run them all."""
+    if kernel == "ops" and backend in ("mindspore", "jittor"):
+        return case != "Momentum-nesterov"
+    if (backend, kernel) == ("mindspore", "native"):
+        return case != "Adam"
     if case in ("Momentum-nesterov", "Adam", "Ftrl-regularised"):
-        return (backend, kernel) == ("mindspore", "ops") and case != "Momentum-nesterov"
-    if kernel == "generated":
-        return backend in ("tensorflow", "jittor") and "-" in case
+        return False
+    if kernel == "generated":  # Momentum and Ftrl have had their fuller cases.
+        repeats = "-" in case or case in ("Momentum", "Ftrl")
+        return backend in ("tensorflow", "jittor") and repeats
     if kernel == "ops" and backend in ("tensorflow", "paddle"):
-        return "-" in case
+        return case != "Lamb"
     return backend in ("mindspore", "jittor")
 
 
 def slow_in_float64(backend, case, kernel):
     """TensorFlow and Jittor compile each case anew for each dtype."""
-    if backend == "mindspore":
-        return kernel == "ops" and case != "SGD"
-    if backend == "jittor":
-        return kernel == "ops" or case not in ("Adam", "Lamb")
-    return backend == "tensorflow" and kernel == "generated" and case not in ("Adam", "Lamb")
+    if kernel == "ops" and backend not in ("numpy", "torch"):
+        return backend in ("mindspore", "jittor") or case != "Lamb"
+    if backend == "jittor" or (backend, kernel) == ("tensorflow", "generated"):
+        return case != "Lamb"
+    return False
 
 
 def slow_in_maximize(backend, case, kernel):
     """The pipeline negates, not the rule, so one rule stands for all."""
     if (backend, kernel) == ("numpy", "ops"):
         return False
-    return case != ("SGD" if (backend, kernel) == ("mindspore", "ops") else "Adam")
+    return case != "Adam" or (kernel == "ops" and backend in ("mindspore", "jittor"))
 
 
 @pytest.mark.exhaustive(when=slow_in_float32)

@@ -26,6 +26,7 @@ from tests.support import FRAMEWORKS
 from tlx_optim import Layout
 
 PAIRS = list(permutations(FRAMEWORKS, 2))
+RING = list(zip(FRAMEWORKS, [*FRAMEWORKS[1:], FRAMEWORKS[0]]))
 RNG = np.random.default_rng(0)
 
 
@@ -123,6 +124,7 @@ def check_port(saved, source, target, case, on_save=no_layouts, on_load=no_layou
     return report
 
 
+@pytest.mark.exhaustive(when=lambda source, target, **_: (source, target) not in RING)
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 @pytest.mark.parametrize("case", LAYERS)
 def test_each_kind_of_layer_crosses_each_pair(saved, case, source, target):

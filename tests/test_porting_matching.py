@@ -119,6 +119,7 @@ def test_bad_names_are_refused(port, names, error, message):
         (nn.Linear(3, 3, bias=False), square(), "the file has no value for 'a.bias'"),
         (nn.Linear(2, 3), nn.Linear(3, 2), "(3, 2) in the file, but the model's 'a.weight' needs"),
         (nn.Conv1d(3, 3, 1), nn.ConvTranspose1d(3, 3, 1), "'a' is a conv layer in the file"),
+        (nn.PReLU(3), nn.RMSNorm(3), "'a' is a prelu layer in the file"),
     ],
 )
 def test_another_architecture_is_refused(port, source, target, message):

@@ -142,6 +142,9 @@ class Machine(RuleBasedStateMachine):
             assert_allclose(self.backend.to_numpy(old), wanted, atol=1e-9)
 
 
+@pytest.mark.exhaustive(
+    when=lambda backend, kernel: kernel == "ops" and backend in ("torch", "tensorflow", "jittor")
+)
 @pytest.mark.parametrize("kernel", ["auto", "ops"])
 def test_any_mix_follows_the_plain_model(backend, kernel, tmp_path):
     quick = backend.name in ("numpy", "torch")

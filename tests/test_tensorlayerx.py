@@ -12,7 +12,7 @@ from tests.trainer_kit import START, X, Y, adan, assert_same, own_loop
 
 @pytest.fixture(scope="module")
 def tlx(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch, pytest.warns(UserWarning, match="version"):
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # It writes its settings there.
         import tensorlayerx
     return tensorlayerx

@@ -81,7 +81,7 @@ def test_fit_follows_a_schedule_of_keras_as_its_own_optimizer_does(backend, mode
 
 
 @on("tensorflow")
-@pytest.mark.parametrize("jit_compile", [False, True])
+@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_step_that_is_traced_again_in_the_middle_of_an_epoch(backend, jit_compile):
     def run(**mode):
         model = keras_model()
@@ -112,7 +112,7 @@ def test_a_schedule_in_python_needs_the_callback_only_under_xla(backend):
 
 
 @on("tensorflow")
-@each_mode
+@only_in_a_graph_unless_all
 def test_train_on_batch_and_a_schedule_stepped_by_hand(backend, mode):
     for step_schedules in (True, False):
         model = keras_model()
@@ -127,7 +127,7 @@ def test_train_on_batch_and_a_schedule_stepped_by_hand(backend, mode):
 
 
 @on("tensorflow")
-@each_mode
+@only_in_a_graph_unless_all
 def test_a_schedule_is_never_stepped_twice(backend, mode):
     model = keras_model()
     model.compile(to_native(optimizer := adan(model.weights)), "mse", **mode)
@@ -181,6 +181,8 @@ def test_backup_and_restore_goes_on_after_a_crash(backend, tmp_path):
     assert_same(backend, run().weights, own_loop(epochs=2))
 
 
+# The quick run loads such a file in test_files_hold_the_state, and checks the import on torch.
+@pytest.mark.exhaustive
 @on("tensorflow")
 def test_importing_tlx_optim_keras_is_enough_for_load_model(backend, tmp_path):
     model = keras_model()
@@ -336,7 +338,8 @@ def test_keras_on_torch_needs_no_tensorflow(backend):
     script = """
 import os, sys
 os.environ["KERAS_BACKEND"], sys.modules["tensorflow"] = "torch", None
-import keras, numpy as np, tlx_optim
+import keras, numpy as np, tlx_optim.keras
+assert keras.saving.get_registered_object("tlx_optim>KerasOptimizer")
 theirs = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
 for build in [
     lambda model: tlx_optim.SGD(tlx_optim.lr.ExponentialDecay(1.0, 0.5), params=model.weights),

@@ -4,16 +4,19 @@ from tlx_optim import lr
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
 from tlx_optim.catalog import create, list_optimizers
 from tlx_optim.checkpoint.layout import Layout
-from tlx_optim.checkpoint.loading import load
+from tlx_optim.checkpoint.loading import compare, load
 from tlx_optim.checkpoint.report import LoadReport
 from tlx_optim.checkpoint.saving import save
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config import from_config
+from tlx_optim.interop.files.writing import export
 from tlx_optim.interop.takeover import from_native
 from tlx_optim.interop.trainer import to_native
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.model.patterns import groups
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.port.comparison import Comparison, PortError
+from tlx_optim.port.users_layers import register_layer
 from tlx_optim.rule import Rule
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adagrad import Adagrad
@@ -44,6 +47,7 @@ __all__ = [
     "ClipByGlobalNorm",
     "ClipGradByNorm",
     "ClipGradByValue",
+    "Comparison",
     "Ftrl",
     "GradClip",
     "Lamb",
@@ -54,10 +58,13 @@ __all__ = [
     "Nadam",
     "NonFiniteGradientError",
     "Optimizer",
+    "PortError",
     "RMSprop",
     "Rule",
     "available_backends",
+    "compare",
     "create",
+    "export",
     "from_config",
     "from_native",
     "get_backend",
@@ -66,6 +73,7 @@ __all__ = [
     "load",
     "lr",
     "register_backend",
+    "register_layer",
     "save",
     "to_native",
 ]

@@ -42,6 +42,11 @@ class Fields:
             raise self.fault(key, f"at most {most} sizes")
         return tuple(map(int, sizes))
 
+    def items(self, key: str, kind: type) -> tuple[Any, ...]:
+        if not all(isinstance(item, kind) for item in self.get(key, list | tuple)):
+            raise self.fault(key, f"a list of {kind.__name__}")
+        return tuple(self.value[key])
+
     def each(self, key: str) -> list[Fields]:
         return [Fields(item, f"{key}[{i}]") for i, item in enumerate(self.get(key, list))]
 

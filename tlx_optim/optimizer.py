@@ -324,9 +324,10 @@ class Optimizer:
         With `as_tensors` the slots are the framework's tensors instead, which its own loader takes:
         `torch.load` refuses NumPy arrays.
         """
-        self._fronts.take_edits()
-        state, backend = state_of(self._name, self._recipe, self._store), self._store.backend
+        state, backend = self._deferred_state(), self._store.backend
         self._gradients.warn_if_left_out("the state")
+        for entry in state["weights"]:
+            entry["slots"] = {name: slot.read() for name, slot in entry["slots"].items()}
         if arguments.flag("as_tensors", as_tensors):
             for entry in filter(lambda entry: entry["slots"], state["weights"]):
                 if backend is None:
@@ -340,6 +341,10 @@ class Optimizer:
         Weights are matched by name if both sides have the same names, and else by their order.
         """
         self._prepare_load(state, None)()
+
+    def _deferred_state(self) -> dict[str, Any]:
+        self._fronts.take_edits()
+        return state_of(self._name, self._recipe, self._store)
 
     def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
         self._fronts.take_edits()

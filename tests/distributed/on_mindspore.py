@@ -8,7 +8,7 @@ from mindspore import communication, ops
 import tlx_optim
 from tests.distributed import problem
 from tests.distributed.scenarios import Replicas, Report, train, trained
-from tests.support import apply, weight
+from tests.support import apply, is_quick_run, stop_mindspore_queueing, weight
 
 
 def count_all_reduces():
@@ -80,6 +80,8 @@ def different_weights():
 
 
 def main():
+    if is_quick_run():
+        stop_mindspore_queueing()
     report = Report()
     report.add_example("mindspore")
     report.add("mindspore jit", lambda: Compiled().trained())

@@ -126,6 +126,21 @@ def keras_fit(strategy, lr=1.0, epochs=1):
     return [copy.numpy().item() for copy in model.weights[0].value.values]
 
 
+def two_devices():
+    """No strategy: one optimizer has a variable on each device."""
+    results = []
+    for name in ("lamb", "adam"):
+        weights = []
+        for device in DEVICES:
+            with tf.device(device):
+                weights.append(tf.Variable([1.0]))
+        opt = tlx_optim.create(name, 0.5, grad_clip=tlx_optim.ClipByGlobalNorm(9))
+        for _ in range(3):
+            opt.apply_gradients([(tf.ones(1), w) for w in weights])
+        results += [w.numpy().item() for w in weights]
+    return results
+
+
 def raising():
     batches = np.full_like(problem.BATCHES, np.nan)
     trained(Mirrored(compiled=False), batches=batches, on_nonfinite="raise")
@@ -146,6 +161,7 @@ def main():
         ("keras", keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)),
     ]:
         report.add(f"mirrored fit, schedule of {name}", partial(keras_fit, mirrored, halving, 2))
+    report.add("tensorflow two devices", two_devices)
     report.add("mirrored traces", traces)
     report.add("mirrored across runs", across_runs)
     report.add("mirrored outside run", outside_run)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import tlx_optim
+from tests import layer_kits
 from tests.porting_kits import kit
 from tests.support import stop_mindspore_queueing
 from tests.test_porting import MODELS, flatten, optimizer, run, training_output
@@ -21,10 +22,13 @@ LAYERS = (
     *("embedding", "layer_norm", "group_norm"),
 )
 CROSSINGS = [*((name, "cnn") for name in OTHERS), *(("torch", case) for case in LAYERS)]
+#: The cases of `layer_kits`, which take Jittor minutes to compile.
+BLOCKS = [case for case in layer_kits.CASES if layer_kits.has("jittor", case)]
+SLOW_CROSSINGS = [(name, case) for name in OTHERS for case in BLOCKS if layer_kits.has(name, case)]
 
 
 def _outputs(framework, case, model, opt):
-    x = MODELS[case][1]
+    x = MODELS[case][1] if case in MODELS else layer_kits.SEQUENCES
     outputs = {"now": framework.output(model, x)}
     if opt is not None:
         run(framework, model, opt, x, 2)
@@ -33,6 +37,8 @@ def _outputs(framework, case, model, opt):
 
 
 def _build(name, case, seed):
+    if case not in MODELS:
+        return layer_kits.kit(name).model(case, seed), None, None
     model = kit(name).build(MODELS[case][0], seed)
     return (model, optimizer(), flatten(name)) if case == "cnn" else (model, None, None)
 
@@ -55,6 +61,6 @@ def resume(folder, source, target, case):
 
 if __name__ == "__main__":
     stop_mindspore_queueing()
-    for name, case in CROSSINGS:
+    for name, case in SLOW_CROSSINGS if "--slow" in sys.argv else CROSSINGS:
         resume(Path(sys.argv[1]), "jittor", name, case)
         leave(Path(sys.argv[1]), name, case)

@@ -62,6 +62,7 @@ def test_a_gradient_of_zero_is_not_taken_for_an_unused_weight(capfd):
     assert "doesn't have gradient" not in "".join(capfd.readouterr())
 
 
+@pytest.mark.exhaustive(when=lambda kernel: kernel == "ops")
 @KERNELS
 def test_a_users_rule(kernel):
     check_optimizer(OPTIMIZERS["a user's rule"], "jittor", kernel=kernel)

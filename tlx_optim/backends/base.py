@@ -2,7 +2,8 @@
 
 from typing import Any, ClassVar
 
-from tlx_optim.backends.parts import Autodiff, Memory, Models, Norms, Part, Replicas, Sparse, Tracer
+from tlx_optim.backends.models import Models
+from tlx_optim.backends.parts import Autodiff, Memory, Norms, Part, Replicas, Sparse, Tracer
 from tlx_optim.backends.tensors import Tensors
 
 #: The members of each part that a backend may also call or override as its own. Plug-ins do.

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from tlx_optim.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
-from tlx_optim.model.description import ModelTensor, Walker
 
 T = TypeVar("T")
 
@@ -307,24 +306,3 @@ class Tracer(Part):
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         """A tensor that compiled graphs read afresh on every call, and may `assign`."""
         return self.backend.from_numpy(array, like)
-
-
-class Models(Part, Walker):
-    role = "models"
-    #: The base of the framework's layers.
-    model_type: ClassVar[Any] = ()
-
-    def is_model(self, value: Any) -> bool:
-        return isinstance(value, self.model_type)
-
-    def describe(self, model: Any) -> list[ModelTensor]:
-        if not self.model_type:
-            raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
-        return self.walk(model)
-
-    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
-        """What `param` carries for the framework's own optimizers, each with what to do instead.
-
-        `clips` says whether the optimizer clips gradients.
-        """
-        return {}

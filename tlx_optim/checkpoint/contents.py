@@ -1,16 +1,20 @@
 """The tensors of a model, dict or list, described as a checkpoint describes them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tlx_optim.backends import Backend
 from tlx_optim.backends.registry import find_backend
-from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.layout import Layout, arranged, declare
+from tlx_optim.checkpoint.entry import Entry, contiguous
+from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
 from tlx_optim.checkpoint.metadata import STORED_AS
-from tlx_optim.model.description import ModelTensor, Role
+from tlx_optim.model.description import ModelTensor
+from tlx_optim.model.roles import Role
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.port.users_layers import check_described
 
 #: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
 _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
@@ -19,12 +23,22 @@ _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
 @dataclass(frozen=True)
 class Contents:
     backend: Backend
+    model: Any
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
     params: dict[str, Any]  # the objects that the user holds, by name
+    owners: dict[str, Any]  # the layers that compute with them, by name
 
     def tensor(self, entry: Entry) -> Any:
         return self.backend.unwrap(self.params[entry.name])
+
+    def read(self, entry: Entry) -> np.ndarray:
+        return self.backend.to_numpy(self.tensor(entry))
+
+    def write(self, entry: Entry, native: np.ndarray) -> None:
+        self.backend.write(self.tensor(entry), contiguous(native))
+        if entry.owner_name in self.owners:
+            self.backend.models.refresh(self.owners[entry.owner_name])
 
 
 def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
@@ -63,7 +77,38 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
         entries.append(arranged(entry, item.role.axes, item.role.shape))
-    return Contents(backend, container, declare(entries, layouts), params)
+    owners = {}
+    if container == "model":
+        check_described(described)
+        owners = {item.owner.name: item.owner.layer for item in described}
+        settings = {name: backend.models.settings(layer) for name, layer in owners.items()}
+        entries = [
+            _in_its_layer(entry, item, settings[item.owner.name], backend.models.keys(item), made)
+            for entry, item, made in zip(entries, described, _order_made(described))
+        ]
+    return Contents(backend, model, container, declare(entries, layouts), params, owners)
+
+
+def _in_its_layer(
+    entry: Entry, item: ModelTensor, settings: Any, keys: Sequence[str], made: int | None
+) -> Entry:
+    _, owner, label, anatomy = item.owner
+    return replace(
+        entry,
+        parts=tuple(part_of(entry, owner, anatomy.kind, role) for role in item.parts if anatomy),
+        owner=None if owner == entry.layer else owner,
+        label=None if label == owner else label,
+        settings=settings,
+        keys=() if list(keys) == [entry.name] else tuple(keys),
+        made=made,
+    )
+
+
+def _order_made(described: Sequence[ModelTensor]) -> list[int | None]:
+    """The tensors whose layers are listed out of order change places among themselves."""
+    moved = [index for index, item in enumerate(described) if item.made is not None]
+    places = dict(zip(sorted(moved, key=lambda index: described[index].made or ()), moved))
+    return list(map(places.get, range(len(described))))
 
 
 def our_optimizer(given: Any) -> Optimizer | None:

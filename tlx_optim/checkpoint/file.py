@@ -1,34 +1,59 @@
-"""The safetensors file: an atomic write, and a read that checks before it trusts."""
+"""The safetensors file: written an array at a time, and read only once it has been checked."""
 
-import errno
+import json
+import math
 import os
-import shutil
 import stat
-import tempfile
-from collections.abc import Iterator, Mapping
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from tlx_optim.checkpoint.metadata import Metadata, decode, encode
+from tlx_optim.checkpoint.atomic import replacing
+from tlx_optim.checkpoint.entry import contiguous
+from tlx_optim.checkpoint.metadata import STORED_AS, Metadata, decode, encode
 from tlx_optim.checkpoint.text import printable
+from tlx_optim.deferred import Deferred
 
 METADATA_KEY = "tlx_optim"
+CHECKSUMS_KEY = "tlx_optim_crc32"
 MAX_HEADER_BYTES = 32 * 2**20
-#: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
-_REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTSUPP"}
+_DIGITS = 8
+
+
+class ForeignFileError(ValueError):
+    """`tlx_optim.save` did not write the file. It may be another tool's."""
+
+
+class Source(Protocol):
+    """An open file of weights, ours or another tool's."""
+
+    metadata: Metadata
+    #: What had to be guessed to read it. Each becomes a warning.
+    doubts: Sequence[str]
+
+    def array(self, key: str) -> np.ndarray:
+        """The array under one of the keys of `metadata.arrays()`."""
+
+    def verify(self) -> None:
+        """Raise a ValueError if some array cannot be read, or is not as it was written."""
 
 
 class Reader:
     """An open checkpoint whose metadata is sound and agrees with its arrays."""
 
+    doubts: Sequence[str] = ()
+
     def __init__(self, handle: Any) -> None:
-        text = (handle.metadata() or {}).get(METADATA_KEY)
-        if text is None:
-            raise ValueError("it is a safetensors file, but tlx_optim.save did not write it")
-        self.metadata = decode(text)
+        header = handle.metadata() or {}
+        if METADATA_KEY not in header:
+            if CHECKSUMS_KEY in header:
+                raise ValueError("it is damaged: its metadata is missing")
+            raise ForeignFileError("it is a safetensors file, but tlx_optim.save did not write it")
+        self.metadata = decode(header[METADATA_KEY])
         self._handle = handle
         expected = self.metadata.arrays()
         for key in sorted(expected.keys() ^ set(handle.keys())):
@@ -40,14 +65,28 @@ class Reader:
                 raise ValueError(f"the array {key!r:.200} does not have its stated shape {shape}")
             if array.get_dtype() not in dtypes:
                 raise ValueError(f"the array {key!r:.200} is {array.get_dtype()}, not {dtypes[0]}")
+        self._checksums: dict[str, str] = {}
+        if self.metadata.version > 1 or CHECKSUMS_KEY in header:
+            text = header.get(CHECKSUMS_KEY, "")
+            first, *rest = (text[i : i + _DIGITS] for i in range(0, max(len(text), 1), _DIGITS))
+            if first != _checksum(header[METADATA_KEY].encode()) or len(rest) != len(expected):
+                raise ValueError("it is damaged: its metadata does not have its checksum")
+            self._checksums = dict(zip(sorted(expected), rest))
 
     def array(self, key: str) -> np.ndarray:
         from safetensors import SafetensorError
 
         try:
-            return self._handle.get_tensor(key)
+            array = self._handle.get_tensor(key)
         except SafetensorError as error:
             raise OSError(f"cannot read the array {key!r}: {printable(str(error))}") from None
+        if self._checksums and _checksum(_bytes(array)) != self._checksums[key]:
+            raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
+        return array
+
+    def verify(self) -> None:
+        for key in self.metadata.arrays():
+            self.array(key)
 
 
 @contextmanager
@@ -64,59 +103,63 @@ def read(path: str | os.PathLike[str]) -> Iterator[Reader]:
             cause = f"it is truncated or damaged ({printable(str(error)):.200})"
             raise ValueError(f"cannot read {str(path)!r}: {cause}") from None
         except ValueError as error:
-            raise ValueError(f"cannot read {str(path)!r}: {error}") from None
+            kind = ForeignFileError if isinstance(error, ForeignFileError) else ValueError
+            raise kind(f"cannot read {str(path)!r}: {error}") from None
         yield reader
 
 
-def write(path: Path, metadata: Metadata, arrays: Mapping[str, np.ndarray]) -> None:
-    """Replace `path` in one step, and only by a complete file that `read` accepts."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    path = path.resolve()  # Keep a symbolic link, and replace the file that it points to.
-    if path.exists() and not path.is_file():
-        raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
-    # A network disk may refuse to remove the folder, which is no reason to fail a finished save.
-    with tempfile.TemporaryDirectory(
-        prefix=".tlx_optim-partial-", dir=path.parent, ignore_cleanup_errors=True
-    ) as folder:
-        draft = Path(folder, "draft")
-        try:
-            save_file(dict(arrays), draft, {METADATA_KEY: encode(metadata)})
-            with read(draft):
-                pass
-        except (SafetensorError, ValueError) as error:
-            kind = OSError if isinstance(error, SafetensorError) else ValueError
-            raise kind(f"cannot save to {str(path)!r}: {error}") from None
-        _sync(draft, os.O_RDWR)
-        # safetensors makes its file private. Give it the old file's mode, or a new file's.
-        ordinary = Path(folder, "ordinary")
-        ordinary.touch()
-        with _where_supported():
-            shutil.copymode(path if path.exists() else ordinary, draft)
-        os.replace(draft, path)
-    if os.name == "posix":
-        _sync(path.parent, os.O_RDONLY)
+def in_order(arrays: Mapping[str, Deferred]) -> list[str]:
+    """The order in which `write` reads them. Wide dtypes come first, so that all are aligned."""
+    return sorted(arrays, key=lambda key: -arrays[key].dtype.itemsize)
 
 
-@contextmanager
-def _where_supported() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if errno.errorcode.get(error.errno or 0) not in _REFUSALS:
-            raise
+def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> None:
+    """Replace `path` in one step, and only by a complete file that `read` accepts.
+
+    The safetensors package would need every array in memory at once.
+    """
+    with replacing(path) as draft:
+        text = encode(metadata)
+        checksums = dict.fromkeys(sorted(arrays), "0" * _DIGITS)
+        size = len(_header(text, arrays, checksums))
+        if size - 8 > MAX_HEADER_BYTES:
+            raise ValueError(
+                f"its header would have {size - 8} bytes for {len(metadata.entries)} tensors, over "
+                f"the limit of {MAX_HEADER_BYTES} (32 MiB). Save the model in several files"
+            )
+        with draft.open("wb") as stream:
+            stream.seek(size)
+            for key in in_order(arrays):
+                data = _bytes(arrays[key].read())
+                checksums[key] = _checksum(data)
+                stream.write(data)
+                del data
+            stream.seek(0)
+            stream.write(_header(text, arrays, checksums))
+        with read(draft):
+            pass
 
 
-@_where_supported()
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _header(text: str, arrays: Mapping[str, Deferred], checksums: Mapping[str, str]) -> bytes:
+    sums = "".join([_checksum(text.encode()), *checksums.values()])
+    header: dict[str, Any] = {"__metadata__": {METADATA_KEY: text, CHECKSUMS_KEY: sums}}
+    start = 0
+    for key in in_order(arrays):
+        shape, dtype = arrays[key].shape, arrays[key].dtype
+        offsets = start, (start := start + math.prod(shape) * dtype.itemsize)
+        header[key] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": offsets}
+    data = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    data += b" " * (-len(data) % 8)
+    return len(data).to_bytes(8, "little") + data
+
+
+def _bytes(array: np.ndarray) -> Any:
+    little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return contiguous(little).reshape(-1).view(np.uint8)
+
+
+def _checksum(data: Any) -> str:
+    return f"{zlib.crc32(data):0{_DIGITS}x}"
 
 
 def _check_header(path: Path) -> None:
@@ -127,9 +170,10 @@ def _check_header(path: Path) -> None:
         start = stream.read(9)
     if len(start) < 9:
         raise ValueError(f"it is truncated: it has only {len(start)} bytes")
-    if start[8:] != b"{":
-        raise ValueError("it is not a safetensors file, so tlx_optim.save did not write it")
     size = int.from_bytes(start[:8], "little")
+    # No header is as long as 4 GiB, so other formats that have a brace here are told apart.
+    if start[8:] != b"{" or size >= 2**32:
+        raise ForeignFileError("it is not a safetensors file, so tlx_optim.save did not write it")
     if size > MAX_HEADER_BYTES:
         raise ValueError(f"its header has {size} bytes, over the limit of {MAX_HEADER_BYTES}")
     if 8 + size > status.st_size:

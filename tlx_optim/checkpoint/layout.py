@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tlx_optim import arguments
-from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.entry import Entry, Part
+from tlx_optim.model.description import dotted
 from tlx_optim.model.patterns import matches
+from tlx_optim.model.roles import Role
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Layout:
         )
 
     def _selects(self, entry: Entry, pattern: str) -> bool:
-        return matches(entry.name, pattern)
+        return matches(entry.name, pattern) or matches(entry.labelled(entry.name), pattern)
 
     def _applied_to(self, entry: Entry) -> Entry:
         return replace(arranged(entry, self.axes, self.shape), declared=True)
@@ -59,7 +61,8 @@ class _AfterFlatten(Layout):
         return f"Layout.after_flatten({self.channels}, channels_last={self.channels_last})"
 
     def _selects(self, entry: Entry, pattern: str) -> bool:
-        named = super()._selects(entry, pattern) or matches(entry.layer, pattern)
+        layers = entry.layer, entry.labelled(entry.layer)
+        named = super()._selects(entry, pattern) or any(matches(x, pattern) for x in layers)
         return named and entry.is_dense_weight
 
     def _applied_to(self, entry: Entry) -> Entry:
@@ -104,6 +107,16 @@ def arranged(entry: Entry, axes: Sequence[int] | None, shape: Sequence[int] | No
     if math.prod(stored) != math.prod(native):
         raise ValueError(f"shape {tuple(shape)} does not fit {entry.name!r}, of shape {native}")
     return replace(entry, axes=axes, shape=stored)
+
+
+def part_of(entry: Entry, layer: str, kind: str, role: Role) -> Part:
+    """What `role` makes of a tensor, in the layer of that dotted name."""
+    whole = arranged(entry, role.axes, role.shape)
+    rows: tuple[int, ...] = ()
+    if role.of > 1:
+        size = whole.shape[0] // role.of
+        rows = tuple(size * edge for block in role.blocks for edge in (block, block + 1))
+    return Part(dotted(layer, role.part), kind, role.name, whole.axes, whole.shape, rows)
 
 
 def _integers(name: str, values: Sequence[int] | None, at_least: int) -> tuple[int, ...] | None:

@@ -1,32 +1,29 @@
-"""`load`."""
+"""`load` and `compare`."""
 
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
-import numpy as np
-
-from tlx_optim.checkpoint import conversion, file
+from tlx_optim import arguments
+from tlx_optim.checkpoint import optimizer_state
 from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
-from tlx_optim.checkpoint.entry import Entry, contiguous
+from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.layout import Layout
-from tlx_optim.checkpoint.matching import Match, match, unmatched
-from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
-from tlx_optim.checkpoint.precision import retyped
-from tlx_optim.checkpoint.report import LoadedTensor, LoadReport
-from tlx_optim.checkpoint.text import listed, printable
+from tlx_optim.checkpoint.report import LoadReport, notes_of, report_of
+from tlx_optim.checkpoint.text import printable
+from tlx_optim.interop.files.reading import open_weights
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.port import frozen
+from tlx_optim.port.comparison import Comparison, PortError
+from tlx_optim.port.names import checked_names, checked_skip, skipped
+from tlx_optim.port.pairing import Pairing, by_names_and_order
+from tlx_optim.port.probe import Probe
+from tlx_optim.port.probed import by_probe
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
 
-
-class _Staged(NamedTuple):
-    """One tensor, read and converted, but not yet written."""
-
-    entry: Entry
-    value: np.ndarray
-    slots: dict[str, np.ndarray]
-    row: LoadedTensor
+_FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
 
 
 def load(
@@ -36,54 +33,140 @@ def load(
     names: Mapping[str, str] | None = None,
     *,
     layouts: Mapping[str, Layout] | None = None,
+    probe: Callable[[], Any] | None = None,
+    source: str | None = None,
+    skip: Sequence[str] | None = None,
+    tolerance: float | None = None,
 ) -> LoadReport:
-    """Restore a model and its optimizer from a file that `save` wrote, on any framework.
+    """Restore a model and its optimizer from a file of `save`, or a model from another tool's.
 
-    Layers are matched by name, else by order and kind. `names` overrides that: it maps the name of
-    a tensor, layer or container in the file to its name in the model. `layouts` maps name patterns
-    to `Layout`s. With `optimizer=None` only the model is restored.
+    Layers are matched by name, else by order and kind. With a `probe`, which runs the model on the
+    batch that `save`'s probe had, they are matched by what they compute, and an output that differs
+    by more than `tolerance` times its largest value is a `PortError`. `names` overrides both: it
+    maps the name of a tensor, layer or container in the file to its name in the model.
+
+    `layouts` maps name patterns to `Layout`s. `source` names the framework of a file that does not
+    say. `skip` lists patterns of names to leave alone, in the file and in the model. With
+    `optimizer=None` only the model is restored.
 
     Everything is checked first: after an error, model and optimizer are as they were. In a
     distributed run every process calls this. Returns a report of what went where.
     """
-    optimizer = our_optimizer(optimizer)
-    contents = contents_of(model, layouts)
-    _check_writable(contents)
-    with file.read(path) as reader:
-        metadata = reader.metadata
-        try:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
+    optimizer, names, patterns = our_optimizer(optimizer), checked_names(names), checked_skip(skip)
+    contents = _writable(contents_of(model, layouts))
+    prober, tolerance = None if probe is None else Probe(probe, contents), _checked(tolerance)
+    if tolerance is not None and prober is None:
+        raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
+    notes: list[str] = []
+    with open_weights(path, source, contents, model) as file:
+        metadata, commit = file.metadata, None
+        with _naming(path, "load"):
             if optimizer is not None and metadata.optimizer is None:
-                raise ValueError("it holds no optimizer. Pass optimizer=None to load the model")
-            containers = (metadata.container, contents.container)
-            matches = match(metadata.entries, contents.entries, containers, names)
-            staged = _stage(reader, contents, matches, with_slots=optimizer is not None)
-            commit = None if optimizer is None else _prepare(optimizer, metadata, contents, staged)
-        except ValueError as error:
-            raise ValueError(f"cannot load {os.fspath(path)!r}: {printable(str(error))}") from None
-    doubts = list(conversion.undeclared_flattens(matches))
-    for doubt in doubts:
-        warn(doubt)
-
-    pinned_before = _pinned_groups(optimizer)
-    with uninterrupted():
-        for item in staged:
-            contents.backend.write(contents.tensor(item.entry), item.value)
-        if commit is not None:
-            commit()
+                cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"
+                raise ValueError(f"{cause}. Pass optimizer=None to load the model")
+            left_alone = skipped(patterns, metadata.entries, contents.entries)
+            pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
+            pairing.check()
+            if optimizer is not None:
+                commit = optimizer_state.prepare(
+                    optimizer, metadata, contents, pairing.transfers, left_alone
+                )
+                notes += optimizer_state.overrides(optimizer, metadata)
+            for move in pairing.transfers:
+                if move.is_retyped and move.has_value:
+                    move.value(with_state=commit is not None)  # It may overflow.
+        doubts = [*file.doubts, *pairing.doubts, *frozen.doubts(contents, pairing.transfers)]
+        for doubt in doubts:
+            warn(printable(doubt))
+        pinned_before = _pinned_groups(optimizer)
+        _write(contents, pairing, commit)
     if pinned := sorted(_pinned_groups(optimizer) - pinned_before):
-        doubts.append(
+        notes.append(
             f"the groups {pinned} have rates of their own, which opt.lr, a schedule or a callback "
             'does not move. To make one follow, replace its "lr" with "lr_scale" in param_groups'
         )
-    state = {} if optimizer is None else metadata.optimizer or {}
-    return LoadReport(
-        source=metadata.framework,
-        target=contents.backend.name,
-        optimizer=state.get("optimizer"),
-        iterations=state.get("iterations"),
-        tensors=tuple(item.row for item in staged),
-        notes=(*doubts, *_notes(metadata, contents, matches)),
+    notes = [*doubts, *notes, *notes_of(metadata, contents, pairing, left_alone)]
+    return report_of(metadata, contents, pairing, notes, with_state=optimizer is not None)
+
+
+def compare(
+    path: str | os.PathLike[str],
+    model: Any,
+    probe: Callable[[], Any],
+    *,
+    names: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Layout] | None = None,
+    skip: Sequence[str] | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """How `model` would agree with the saved one if it had the file's weights. It loads nothing.
+
+    `save` must have had a probe of the same batch. The other arguments are those of `load`.
+    """
+    names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
+    contents = _writable(contents_of(model, layouts))
+    prober = Probe(probe, contents)
+    with open_weights(path, None, contents, model) as file, _naming(path, "compare with"):
+        left_alone = skipped(patterns, file.metadata.entries, contents.entries)
+        pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
+    assert pairing.comparison is not None
+    return pairing.comparison
+
+
+def _pairing(
+    file: Source,
+    contents: Contents,
+    left_alone: Sequence[set[str]],
+    names: Mapping[str, str],
+    probe: Probe | None,
+    tolerance: float | None,
+) -> Pairing:
+    saved, wanted = (
+        [entry for entry in side if entry.name not in alone]
+        for side, alone in zip((file.metadata.entries, contents.entries), left_alone)
     )
+    if not wanted:
+        raise ValueError("skip= leaves out every tensor of the model")
+    if probe is None:
+        pairing = by_names_and_order(file, contents, saved, wanted, names)
+        file.verify()
+        return pairing
+    file.verify()
+    return by_probe(file, contents, saved, wanted, names, probe, tolerance)
+
+
+def _write(contents: Contents, pairing: Pairing, commit: Callable[[], None] | None) -> None:
+    """Each array is read again as it is needed, so that the state is never held twice."""
+    with uninterrupted():
+        try:
+            for move in pairing.transfers:
+                if move.has_value:
+                    contents.write(move.wanted, move.value(with_state=commit is not None))
+            if commit is not None:
+                commit()
+        except (OSError, ValueError) as error:
+            raise OSError(
+                f"the file passed every check, but then changed or could not be read ({error}). "
+                "The model and the optimizer are partly loaded: load again"
+            ) from error
+
+
+@contextmanager
+def _naming(path: str | os.PathLike[str], verb: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        message = f"cannot {verb} {os.fspath(path)!r}: {printable(str(error))}"
+        if isinstance(error, PortError):
+            raise PortError(message, error.comparison) from None
+        # The traceback stays, since it may lead into the user's probe.
+        raise ValueError(message).with_traceback(error.__traceback__) from None
+
+
+def _checked(tolerance: float | None) -> float | None:
+    return None if tolerance is None else arguments.real("tolerance", tolerance, above=0, below=1)
 
 
 def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
@@ -94,75 +177,10 @@ def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
     return {i for i, own in enumerate(overrides) if isinstance(own.get("lr"), float)}
 
 
-def _check_writable(contents: Contents) -> None:
+def _writable(contents: Contents) -> Contents:
     for entry in contents.entries:
         # A model's buffers can be written, though they need not be fit to be weights.
         fault = not entry.buffer and contents.backend.memory.weight_fault(contents.tensor(entry))
         if fault:
             raise ValueError(f"cannot load into {entry.name!r}: it {fault}")
-
-
-def _stage(
-    reader: file.Reader, contents: Contents, matches: list[Match], *, with_slots: bool
-) -> list[_Staged]:
-    metadata = reader.metadata
-    same_framework = metadata.framework == contents.backend.name
-    bare = not metadata.container == contents.container == "model"
-    # Planned first, so that a wrong shape is found before any array is read.
-    plans = [
-        conversion.plan(saved, wanted, same_framework=same_framework, bare=bare)
-        for saved, wanted, _ in matches
-    ]
-    tracked = metadata.tracked if with_slots else {}
-    staged = []
-    for (saved, wanted, by), (convert, description) in zip(matches, plans):
-        slots = {
-            slot: contiguous(convert(reader.array(slot_key(saved.name, slot))))
-            for slot in tracked.get(saved.name, {}).get("slots", ())
-        }
-        value = retyped(convert(reader.array(tensor_key(saved.name))), slots, saved, wanted)
-        if saved.dtype != wanted.dtype:
-            description += f", {saved.dtype} -> {wanted.dtype}"
-        row = LoadedTensor(saved.name, wanted.name, by, description, tuple(slots))
-        staged.append(_Staged(wanted, contiguous(value), slots, row))
-    return staged
-
-
-def _prepare(
-    optimizer: Optimizer, metadata: Metadata, contents: Contents, staged: list[_Staged]
-) -> Callable[[], None]:
-    by_saved_name = {item.row.saved_name: item for item in staged}
-    known = set(map(id, optimizer._store.weights))
-    records, weights = [], []
-    for name, record in metadata.tracked.items():
-        item = by_saved_name.get(name)
-        is_weight = item and (not item.entry.buffer or id(contents.tensor(item.entry)) in known)
-        if not is_weight and not record["count"]:
-            continue  # Paddle and MindSpore list their running statistics among the parameters.
-        if item is None:
-            raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
-        fields = {key: value for key, value in record.items() if key != "tensor"}
-        if fields.get("name") == name:
-            fields["name"] = item.entry.name
-        records.append(fields | {"shape": list(item.value.shape), "slots": item.slots})
-        weights.append(contents.params[item.entry.name])
-    try:
-        return optimizer._prepare_load({**(metadata.optimizer or {}), "weights": records}, weights)
-    except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
-        raise ValueError(str(error)) from None
-
-
-def _notes(metadata: Metadata, contents: Contents, matches: list[Match]) -> list[str]:
-    skipped, kept = (
-        listed([entry.name for entry in side])
-        for side in unmatched(metadata.entries, contents.entries, matches)
-    )
-    notes = []
-    if skipped:
-        notes.append(f"the model keeps no batch counts, so these were skipped: {skipped}")
-    if kept:
-        notes.append(f"the file has no batch counts, so these were left alone: {kept}")
-    bare = not metadata.container == contents.container == "model"
-    if bare and metadata.framework != contents.backend.name:
-        notes.append("bare weights have no known layout, so only declared layouts were converted")
-    return notes
+    return contents

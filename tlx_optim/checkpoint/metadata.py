@@ -3,17 +3,17 @@
 import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.entry import Entry, Part
 from tlx_optim.fields import Fields
-from tlx_optim.model.description import Kind
+from tlx_optim.model.roles import Kind
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_NESTING = 64
 MAX_AXES = 32
 # Each dtype that a model may hold, and the safetensors dtype that stores it.
@@ -25,6 +25,28 @@ STORED_AS = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
 }
+#: A file leaves out the fields of an entry that have these values.
+_DEFAULTS: dict[str, Any] = {"settings": {}} | {
+    x.name: x.default for x in fields(Entry) if x.default is not MISSING
+}
+
+
+class Call(NamedTuple):
+    """A layer's first call. Its numbers are places in `Record.shapes`."""
+
+    layer: str
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a probe saw."""
+
+    shapes: list[tuple[int, ...]]  # of each activation
+    calls: list[Call]
+    result: tuple[int, ...]
+    gradients: list[str]  # the tensors that have one
 
 
 @dataclass(frozen=True)
@@ -33,7 +55,12 @@ class Metadata:
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
     # The optimizer's state_dict, in which each weight names its "tensor" and lists its "slots".
-    optimizer: dict[str, Any] | None
+    optimizer: dict[str, Any] | None = None
+    probe: Record | None = None
+    version: int = FORMAT_VERSION
+    #: False for another tool's file that does not list its tensors as the model did.
+    is_ordered: bool = True
+    is_foreign: bool = False
 
     @cached_property
     def tracked(self) -> dict[str, dict[str, Any]]:
@@ -43,11 +70,16 @@ class Metadata:
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The key of every array that the file must hold, with its shape and possible dtypes."""
         arrays: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
+        floats, probe = ("F32", "F64"), self.probe or Record([], [], (), [])
+        with_gradients = set(probe.gradients)
         for entry in self.entries:
-            arrays[tensor_key(entry.name)] = entry.shape, (STORED_AS[entry.dtype],)
+            if not entry.left_out:
+                arrays[tensor_key(entry.name)] = entry.shape, (STORED_AS[entry.dtype],)
             for slot in self.tracked.get(entry.name, {}).get("slots", ()):
-                arrays[slot_key(entry.name, slot)] = entry.shape, ("F32", "F64")
-        return arrays
+                arrays[slot_key(entry.name, slot)] = entry.shape, floats
+            if entry.name in with_gradients:
+                arrays[gradient_key(entry.name)] = entry.shape, floats
+        return arrays | {activation_key(i): (x, floats) for i, x in enumerate(probe.shapes)}
 
 
 def tensor_key(name: str) -> str:
@@ -58,14 +90,32 @@ def slot_key(name: str, slot: str) -> str:
     return f"slot/{slot}/{name}"
 
 
+def gradient_key(name: str) -> str:
+    return f"gradient/{name}"
+
+
+def activation_key(index: int) -> str:
+    return f"activation/{index}"
+
+
 def encode(metadata: Metadata) -> str:
-    document = {
+    document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "framework": metadata.framework,
         "container": metadata.container,
-        "tensors": [asdict(entry) for entry in metadata.entries],
+        "tensors": [
+            {key: x for key, x in asdict(entry).items() if _DEFAULTS.get(key, MISSING) != x}
+            for entry in metadata.entries
+        ],
         "optimizer": metadata.optimizer,
     }
+    if probe := metadata.probe:
+        document["probe"] = {
+            "activations": [{"shape": shape} for shape in probe.shapes],
+            "calls": [call._asdict() for call in probe.calls],
+            "result": probe.result,
+            "gradients": probe.gradients,
+        }
     return json.dumps(document, separators=(",", ":"))
 
 
@@ -88,11 +138,14 @@ def decode(text: str) -> Metadata:
     optimizer = document.get("optimizer", dict | None)
     if optimizer is not None:
         _check_optimizer(Fields(optimizer, "optimizer"), {entry.name for entry in entries})
+    probe = document.value.get("probe")
     return Metadata(
         framework=document.get("framework", str),
         container=document.choice("container", ("model", "dict", "list")),
         entries=entries,
         optimizer=optimizer,
+        probe=None if probe is None else _record(Fields(probe, "probe")),
+        version=version,
     )
 
 
@@ -107,25 +160,66 @@ def _nesting(text: str) -> int:
     return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
-def _entry(item: Fields) -> Entry:
-    fields = {key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")}
-    fields |= {key: item.get(key, bool) for key in ("buffer", "declared", "channels_last")}
-    fields |= {key: item.sizes(key, most=MAX_AXES) for key in ("shape", "native_shape", "axes")}
+def _entry(given: Fields) -> Entry:
+    item = Fields({**_DEFAULTS, "parts": [], **given.value}, given.where)
+    plain = {key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")}
+    plain |= {key: item.get(key, bool) for key in ("buffer", "declared", "channels_last")}
+    plain |= {key: item.sizes(key, most=MAX_AXES) for key in ("shape", "native_shape", "axes")}
+    plain |= {key: item.get(key, str | None) for key in ("owner", "label")}
+    plain |= {key: item.get(key, int | None) for key in ("channels", "made")}
     entry = Entry(
         kind=item.choice("kind", (*get_args(Kind), None)),
         dtype=item.choice("dtype", tuple(STORED_AS)),
-        channels=item.get("channels", int | None),
-        **fields,
+        parts=tuple(map(_part, item.each("parts"))),
+        settings=item.get("settings", dict),
+        keys=item.items("keys", str),
+        left_out=item.items("left_out", float),
+        **plain,
     )
-    if sorted(entry.axes) != list(range(len(entry.native_shape))):
-        raise item.fault("axes", "an order of the axes of native_shape")
-    if math.prod(entry.shape) != math.prod(entry.native_shape):
-        raise item.fault("shape", "of the same size as native_shape")
+    layouts: list[Entry | Part] = [entry, *entry.parts]
+    for layout in layouts:
+        if sorted(layout.axes) != list(range(len(entry.native_shape))):
+            raise item.fault("axes", "an order of the axes of native_shape")
+        if math.prod(layout.shape) != math.prod(entry.native_shape):
+            raise item.fault("shape", "of the same size as native_shape")
+    if entry.parts and not _cover(entry.parts):
+        raise item.fault("parts", "of one layout, and hold each of its rows once")
     if entry.channels is not None and not (
         entry.is_dense_weight and entry.channels > 0 and entry.shape[1] % entry.channels == 0
     ):
         raise item.fault("channels", "a divisor of a dense weight's inputs")
     return entry
+
+
+def _part(item: Fields) -> Part:
+    layer, kind, role = (item.get(key, str) for key in ("layer", "kind", "role"))
+    axes, shape = (item.sizes(key, most=MAX_AXES) for key in ("axes", "shape"))
+    return Part(layer, kind, role, axes, shape, item.sizes("rows"))
+
+
+def _cover(parts: tuple[Part, ...]) -> bool:
+    if not all(part.rows for part in parts):
+        return len(parts) == 1
+    if len({(x.axes, x.shape) for x in parts}) > 1 or any(len(x.rows) % 2 for x in parts):
+        return False
+    starts, stops = zip(*sorted((x.start, x.stop) for part in parts for x in part.ranges))
+    return (*starts, *parts[0].shape[:1]) == (0, *stops) and list(stops) == sorted(stops)
+
+
+def _record(probe: Fields) -> Record:
+    shapes = [item.sizes("shape", most=MAX_AXES) for item in probe.each("activations")]
+
+    def places(item: Fields, key: str) -> tuple[int, ...]:
+        found = item.sizes(key, most=len(item.get(key, list)))
+        if max(found, default=-1) >= len(shapes):
+            raise item.fault(key, "places in activations")
+        return found
+
+    calls = [
+        Call(item.get("layer", str), places(item, "inputs"), places(item, "outputs"))
+        for item in probe.each("calls")
+    ]
+    return Record(shapes, calls, places(probe, "result"), list(probe.items("gradients", str)))
 
 
 def _check_optimizer(state: Fields, tensors: set[str]) -> None:

@@ -1,18 +1,28 @@
 """`save`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tlx_optim.checkpoint import file
+from tlx_optim import arguments
+from tlx_optim.checkpoint import file, optimizer_state
 from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
-from tlx_optim.checkpoint.entry import contiguous
+from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout
-from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
-from tlx_optim.optimizer import Optimizer
+from tlx_optim.checkpoint.metadata import Metadata, tensor_key
+from tlx_optim.deferred import Deferred
+from tlx_optim.model.weights import is_trainable
+from tlx_optim.port import frozen
+from tlx_optim.port.probe import Probe, record
+from tlx_optim.step.doubts import warn
+
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")
 
 
 def save(
@@ -21,57 +31,70 @@ def save(
     model: Any,
     *,
     layouts: Mapping[str, Layout] | None = None,
+    probe: Callable[[], Any] | None = None,
+    trainable_only: bool = False,
 ) -> None:
     """Write a model and its optimizer to one file that `load` reads on any framework.
 
     `optimizer` is one of ours, of `tlx_optim.torch` or from `to_native`; with None the file holds
     only the model. `model` is a framework's model, a dict of name -> weight, or a list of weights.
-    `layouts` maps name patterns to `Layout`s.
+    `layouts` maps name patterns to `Layout`s. `probe` runs the model on one batch, as
+    `lambda: model(x)` does: the file then records each layer's input and output, by which `load`
+    matches and checks another model. `trainable_only` leaves frozen weights out.
 
     A file already at `path` stays whole until the new one is complete. In a distributed run every
     process calls this, and the first one writes.
     """
-    path = Path(path)
+    path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
     optimizer = our_optimizer(optimizer)
     contents = contents_of(model, layouts)
-    backend = contents.backend
-    arrays: dict[str, np.ndarray] = {}
-    state = None if optimizer is None else _take_state(optimizer, contents, arrays)
-    for entry in contents.entries:
-        value = backend.to_numpy(contents.tensor(entry))
-        arrays[tensor_key(entry.name)] = contiguous(entry.to_stored(value))
-    try:
-        if backend.replicas.is_chief():
-            metadata = Metadata(backend.name, contents.container, contents.entries, state)
-            file.write(path, metadata, arrays)
-    finally:
-        backend.replicas.barrier()
-
-
-def _take_state(
-    optimizer: Optimizer, contents: Contents, arrays: dict[str, np.ndarray]
-) -> dict[str, Any]:
-    """Move the optimizer's slots into `arrays`, and return the rest of its state."""
-    # Reversed, so that a tensor which a dict lists twice goes by its first name.
-    entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
-    state, weights = optimizer.state_dict(), optimizer._store.weights
-    state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
-    if len(weights) != len(state["weights"]):
-        raise ValueError(
-            "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "
-            "with params=, or take a step before saving"
+    if path.suffix.lower() in _OTHER_FORMATS:
+        warn(
+            f"{path.name!r} will be a safetensors file that only tlx_optim.load reads, whatever "
+            "its name. For a file that a framework's own loader takes, use tlx_optim.export"
         )
-    for index, (weight, record) in enumerate(zip(weights, state["weights"])):
-        if id(weight) not in entries:
-            raise ValueError(
-                f"the optimizer's weight {record['name'] or index!r}, of shape "
-                f"{tuple(record['shape'])}, is not in the {contents.container}, so its state "
-                "would be lost. Save a model that holds every weight which the optimizer trains"
-            )
-        entry, slots = entries[id(weight)], record["slots"]
-        record.update(tensor=entry.name, slots=list(slots))
-        del record["shape"]  # The entry has it, in both layouts.
-        for slot in record["slots"]:
-            # Popped, so that a transposed copy replaces its original instead of joining it.
-            arrays[slot_key(entry.name, slot)] = contiguous(entry.to_stored(slots.pop(slot)))
-    return state
+    state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
+    metadata = Metadata(contents.backend.name, contents.container, contents.entries, state)
+    if trainable_only:
+        stateful = {name for name, x in metadata.tracked.items() if x["count"] or x["slots"]}
+        metadata = replace(metadata, entries=_less_frozen(contents, stateful))
+    for entry in metadata.entries:
+        if not entry.left_out:
+            dtype = np.dtype(entry.dtype.replace("bfloat16", "float32"))
+            native = Deferred(entry.native_shape, dtype, partial(contents.read, entry))
+            arrays[tensor_key(entry.name)] = optimizer_state.as_stored(entry, native)
+    if probe is not None:
+        seen, recorded = record(Probe(probe, contents), contents)
+        metadata = replace(metadata, probe=seen)
+        arrays |= {key: Deferred(x.shape, x.dtype, x.view) for key, x in recorded.items()}
+    _write(path, metadata, arrays, contents)
+
+
+def _less_frozen(contents: Contents, stateful: Collection[str]) -> list[Entry]:
+    def is_frozen(entry: Entry) -> bool:
+        trains = is_trainable(contents.backend, contents.params[entry.name])
+        return not (entry.buffer or trains or entry.name in stateful)
+
+    if all(entry.buffer or is_frozen(entry) for entry in contents.entries):
+        raise ValueError("every weight is frozen, so trainable_only=True would leave nothing")
+    return [frozen.left_out(x, contents.read(x)) if is_frozen(x) else x for x in contents.entries]
+
+
+def _write(path: Path, metadata: Metadata, arrays: dict[str, Deferred], contents: Contents) -> None:
+    """Reading a sharded tensor takes every process, so each reads them all, in the same order."""
+    replicas, unread = contents.backend.replicas, dict.fromkeys(file.in_order(arrays))
+
+    def read(key: str) -> np.ndarray:
+        del unread[key]
+        return arrays[key].read()
+
+    def read_the_rest() -> None:
+        for key in list(unread):
+            read(key)
+
+    with ExitStack() as at_the_end:
+        at_the_end.callback(replicas.barrier)
+        at_the_end.callback(read_the_rest)
+        if replicas.is_chief():
+            counted = {key: replace(x, read=partial(read, key)) for key, x in arrays.items()}
+            file.write(path, metadata, counted)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tlx_optim.checkpoint.text import printable
+from tlx_optim.cli.convert import convert
 from tlx_optim.cli.diff import diff
 from tlx_optim.cli.doctor import doctor
 from tlx_optim.cli.inspect import inspect
@@ -36,7 +37,7 @@ def _print(text: str) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tlx-optim", description="Check an installation, and look into checkpoints."
+        prog="tlx-optim", description="Check an installation, and work with files of weights."
     )
     commands = parser.add_subparsers(required=True, dest="command")
 
@@ -52,9 +53,20 @@ def _parser() -> argparse.ArgumentParser:
     )
     sub.set_defaults(run=lambda options: doctor(options.backends, options.timeout))
 
-    sub = command("inspect", "show a checkpoint's settings and tensors")
+    source = "the framework whose layouts the file has, if it does not say"
+    sub = command(
+        "inspect", "show the settings and tensors of a checkpoint, or another tool's file"
+    )
     sub.add_argument("file", type=Path, metavar="FILE")
-    sub.set_defaults(run=lambda options: inspect(options.file))
+    sub.add_argument("--source", metavar="FRAMEWORK", help=source)
+    sub.set_defaults(run=lambda options: inspect(options.file, options.source))
+
+    sub = command("convert", "write a file's weights for a framework's own loader")
+    sub.add_argument("file", type=Path, metavar="CHECKPOINT")
+    sub.add_argument("out", type=Path, metavar="OUT", help=".pt, .pdparams, .ckpt or .safetensors")
+    sub.add_argument("--to", metavar="FRAMEWORK", help="default: as OUT implies, else the file's")
+    sub.add_argument("--source", metavar="FRAMEWORK", help=source)
+    sub.set_defaults(run=lambda o: convert(o.file, o.out, o.to, o.source))
 
     sub = command("diff", "compare two checkpoints, or two folders of them")
     sub.add_argument("a", type=Path, metavar="A")

@@ -2,16 +2,22 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint import conversion, file
-from tlx_optim.checkpoint.matching import Match, pair_up, unmatched
+from tlx_optim.checkpoint import file
 from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
+from tlx_optim.port import conversion, frozen
+from tlx_optim.port.matches import Match, unmatched
+from tlx_optim.port.matching import Rules, pair_up
+from tlx_optim.port.pairing import rules_of, views
+from tlx_optim.port.pieces import Piece, whole
 
 _CHUNK = 2**20
 
@@ -36,50 +42,71 @@ def differences(
 ) -> list[Difference]:
     """The differences beyond `tolerance`, worst first."""
     with file.read(path_a) as a, file.read(path_b) as b:
-        matches = _pairs(a.metadata, b.metadata, names)
+        matches, alone, rules = _pairs(a.metadata, b.metadata, names)
         found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
-        for side, entries in zip("AB", unmatched(a.metadata.entries, b.metadata.entries, matches)):
+        for side, pieces in zip("AB", alone):
             found += [
-                Difference("buffer" if entry.buffer else "weight", entry.name, f"only in {side}")
-                for entry in entries
-                if not entry.is_optional
+                Difference("buffer" if piece.buffer else "weight", piece.name, f"only in {side}")
+                for piece in pieces
+                if not piece.is_optional
             ]
         for item in matches:
-            found += _tensor(a, b, item, tolerance)
+            found += _tensor(a, b, item, rules, tolerance)
     return sorted(found, key=lambda difference: -difference.relative)
 
 
-def _pairs(a: Metadata, b: Metadata, names: Mapping[str, str]) -> list[Match]:
-    try:
-        return pair_up(a.entries, b.entries, (a.container, b.container), names)
-    except ValueError:  # The layers cannot be paired, so report whatever the names do not pair.
-        return pair_up(a.entries, b.entries, ("dict", "dict"), names)
+def _pairs(
+    a: Metadata, b: Metadata, names: Mapping[str, str]
+) -> tuple[list[Match], Sequence[list[Piece]], Rules]:
+    """The way of seeing them that leaves the fewest tensors alone."""
+    rules, found = rules_of(a, b.container, b.framework), []
+    ways = views(a.entries, b.entries, rules, min(a.version, b.version))
+    for ours, theirs, each in ways:
+        with suppress(ValueError):
+            matches = pair_up(ours, theirs, names, each)
+            matches = [match for match in matches if match.summed is None]
+            found.append((matches, unmatched(ours, theirs, matches), rules))
+    if found:
+        return min(found, key=lambda way: sum(map(len, way[1])))
+    # The layers cannot be paired, so report whatever the names do not pair.
+    ours, theirs = (list(map(whole, x.entries)) for x in (a, b))
+    matches = pair_up(ours, theirs, names, replace(rules, containers=("dict", "dict")))
+    return matches, unmatched(ours, theirs, matches), rules
 
 
 def _tensor(
-    a: file.Reader, b: file.Reader, item: Match, tolerance: Tolerance
+    a: file.Reader, b: file.Reader, item: Match, rules: Rules, tolerance: Tolerance
 ) -> Iterator[Difference]:
-    ours, theirs, _ = item
+    ours, theirs = item.saved, item.wanted
     what = "buffer" if ours.buffer else "weight"
     name = ours.name if ours.name == theirs.name else f"{ours.name} = {theirs.name}"
-    convert = _conversion(a.metadata, b.metadata, item)
+    convert = _conversion(item, rules)
     if convert is None:
         yield Difference(what, name, f"shape {ours.shape} -> {theirs.shape}")
         return
     if ours.dtype != theirs.dtype:
         yield Difference(what, name, f"dtype {ours.dtype} -> {theirs.dtype}")
 
-    def compare(what: str, name: str, key_a: str, key_b: str) -> Iterator[Difference]:
-        gap, scale = _gap(convert(a.array(key_a)), theirs.to_native(b.array(key_b)))
+    def compare(what: str, name: str, key: Callable[[str], str]) -> Iterator[Difference]:
+        x, y = (
+            ours.take(a.array(key(ours.entry.name))),
+            theirs.take(b.array(key(theirs.entry.name))),
+        )
+        gap, scale = _gap(convert(x), theirs.to_native(y))
         if math.isinf(gap):
             yield Difference(what, name, "NaN or infinity in different places")
         elif gap > tolerance.absolute + tolerance.relative * scale:
             yield Difference(what, name, f"by up to {gap:.3g}", gap, gap / scale)
 
-    yield from compare(what, name, tensor_key(ours.name), tensor_key(theirs.name))
+    if not (ours.left_out or theirs.left_out):
+        yield from compare(what, name, tensor_key)
+    elif not (ours.left_out and theirs.left_out):
+        yield Difference(what, name, f"left out of {'A' if ours.left_out else 'B'}")
+    elif not frozen.agree(frozen.sums_of(ours), frozen.sums_of(theirs), item):
+        yield Difference(what, name, "left out of both, with other values")
     if a.metadata.optimizer is None or b.metadata.optimizer is None:
         return
-    records = a.metadata.tracked.get(ours.name, {}), b.metadata.tracked.get(theirs.name, {})
+    records = [x.metadata.tracked.get(y.entry.name, {}) for x, y in ((a, ours), (b, theirs))]
     counters = [
         {f"{name} {key}": record[key] for key in ("group", "count") if record.get("count")}
         for record in records
@@ -89,20 +116,17 @@ def _tensor(
     for slot in dict.fromkeys(slots_a + slots_b):
         label = f"{name} [{slot}]"
         if slot in slots_a and slot in slots_b:
-            keys = slot_key(ours.name, slot), slot_key(theirs.name, slot)
-            yield from compare("slot", label, *keys)
+            yield from compare("slot", label, partial(slot_key, slot=slot))
         else:
             yield Difference("slot", label, f"only in {'A' if slot in slots_a else 'B'}")
 
 
-def _conversion(a: Metadata, b: Metadata, item: Match) -> Callable[[np.ndarray], np.ndarray] | None:
+def _conversion(item: Match, rules: Rules) -> Callable[[np.ndarray], np.ndarray] | None:
     """From A's stored layout to that of B's model, or None if the shapes differ."""
-    ours, theirs, _ = item
-    same_framework, bare = a.framework == b.framework, not a.container == b.container == "model"
     try:
-        return conversion.plan(ours, theirs, same_framework=same_framework, bare=bare).apply
+        return conversion.plan(item, rules).apply
     except ValueError:  # An unknown layout is compared as it is stored.
-        return theirs.to_native if ours.shape == theirs.shape else None
+        return item.wanted.to_native if item.saved.shape == item.wanted.shape else None
 
 
 def _gap(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tlx_optim.arguments import flag, integer
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
+from tlx_optim.plotting import new_axes
 
 # More than a picture has pixels across, and few enough to draw 10⁹ steps at once.
 _MOST_POINTS = 4000
@@ -35,7 +36,7 @@ def plot(
     curves = {label: [value_at(part, x) for x in xs] for label, part in parts.items()}
 
     if ax is None:
-        ax = _new_axes(for_screen=path is None)
+        ax = new_axes("tlx_optim.lr.plot", for_screen=path is None)
     for label, values in curves.items():
         ax.plot(xs, values, label=label)
     ax.set(xlabel="step", ylabel="learning rate", yscale="log" if log else "linear")
@@ -44,15 +45,3 @@ def plot(
     if path is not None:
         ax.figure.savefig(path)
     return ax
-
-
-def _new_axes(for_screen: bool) -> Any:
-    try:
-        from matplotlib import figure, pyplot
-    except ImportError as error:
-        raise ImportError(
-            'tlx_optim.lr.plot needs matplotlib: pip install "tlx_optim[plot]"'
-        ) from error
-    # pyplot keeps each of its figures open until it is shown, which a file does not need.
-    new_figure = pyplot.figure if for_screen else figure.Figure
-    return new_figure(layout="constrained").subplots()

@@ -3,44 +3,24 @@
 Each backend's `layers.py` says how to step through its models and what its layer types mean.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
 
-Kind = Literal[
-    "dense", "conv", "conv_transpose", "embedding", "batch_norm", "layer_norm", "group_norm"
-]
-STATISTICS = ("mean", "variance", "batches")
+from tlx_optim.model.roles import STATISTICS, Anatomy, Kind, KnownLayer, Role
 
-
-@dataclass(frozen=True)
-class Role:
-    """What a tensor is to its layer, and how it becomes the checkpoint's layout.
-
-    The checkpoint holds `tensor.transpose(axes).reshape(shape)`; None leaves a step out. That is
-    (out, in) for dense, (out, in / groups, *kernel) for conv, (in, out / groups, *kernel) for
-    conv_transpose, (words, width) for embedding, and the normalised axes for layer_norm.
-    """
-
-    name: str  # "weight", "bias", or one of STATISTICS
-    axes: tuple[int, ...] | None = None
-    shape: tuple[int, ...] | None = None
-    part: str = ""  # for a layer that does the work of several, such as a separable convolution
+#: What `register_layer` has been told.
+users_layers: dict[type, Anatomy] = {}
 
 
-WEIGHT, BIAS, MEAN, VARIANCE, BATCHES = map(Role, ("weight", "bias", *STATISTICS))
-#: Attributes that several frameworks name alike.
-AFFINE = {"weight": WEIGHT, "bias": BIAS}
-RUNNING = {"running_mean": MEAN, "running_var": VARIANCE, "num_batches_tracked": BATCHES}
+class Owner(NamedTuple):
+    """The layer that computes with a tensor: the outermost one whose type tells how."""
 
-
-@dataclass(frozen=True)
-class KnownLayer:
-    """A layer whose type fixes the meaning of its tensors, which `roles` lists by attribute."""
-
-    kind: Kind
-    roles: Mapping[str, Role] = field(default_factory=AFFINE.copy)
-    channels_last: bool = False
+    layer: Any = None
+    name: str = ""
+    #: Its name with the framework's own in place of positions, such as Keras's "dense_7".
+    label: str = ""
+    anatomy: Anatomy | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,9 +32,23 @@ class ModelTensor:
     is_buffer: bool
     layer: str  # the dotted name of its layer; "" for the model itself
     layer_type: str  # that layer's class, for messages
-    kind: Kind | None  # None where the layout is unknown
-    role: Role  # named after the attribute where the layout is unknown
+    kind: Kind | None  # None where it is stored as the model holds it
+    role: Role  # named after the attribute where the kind is None
     channels_last: bool = False
+    owner: Owner = Owner()
+    #: Its roles in the owner's anatomy.
+    parts: Sequence[Role] = ()
+    #: Every name that it has. A tied tensor has several.
+    paths: list[str] = field(default_factory=list)
+    #: Sorts the tensors as their layers were made, where the model lists them in another way.
+    made: tuple[int, ...] | None = None
+
+
+class _Visit(NamedTuple):
+    owner: Owner
+    above: tuple[Owner, ...]
+    place: tuple[int, ...]
+    is_reordered: bool
 
 
 class Walker:
@@ -72,43 +66,92 @@ class Walker:
         raise NotImplementedError
 
     def identify(self, layer: Any) -> KnownLayer | None:
+        """This fixes the layout of stored arrays, so a type that is new belongs in `dissect`."""
         return next((known for types, known in self.known_layers if isinstance(layer, types)), None)
+
+    def dissect(self, layer: Any) -> Anatomy | None:
+        return None
+
+    def label(self, name: str, child: Any) -> str:
+        """What the framework calls a sublayer that `children` calls `name`."""
+        return name
+
+    def order_made(self, layer: Any, children: Sequence[tuple[str, Any]]) -> Sequence[int] | None:
+        """Each child's place among those made, if `children` lists them in some other order."""
+        return None
 
     def walk(self, model: Any) -> list[ModelTensor]:
         """Describe every tensor of `model`, depth first.
 
         A tied tensor appears once: under the first layer that knows its layout, or else the first.
         """
-        visited: set[int] = set()
-
-        def layers(path: str, layer: Any) -> Iterator[tuple[str, Any]]:
-            if id(layer) not in visited:
-                visited.add(id(layer))
-                yield path, layer
-                for name, child in self.children(layer):
-                    yield from layers(dotted(path, name), child)
-
         found: dict[int, ModelTensor] = {}
-        for path, layer in layers("", model):
-            known = self.identify(layer)
-            for name, tensor, is_buffer in self.tensors(layer):
-                role = known.roles.get(name) if known else None
-                earlier = found.get(id(tensor))
-                if earlier and (earlier.kind or not role):
-                    continue
-                found.pop(id(tensor), None)
-                found[id(tensor)] = ModelTensor(
-                    name=dotted(path, name),
-                    tensor=tensor,
-                    # Paddle and MindSpore keep running statistics as frozen parameters.
-                    is_buffer=is_buffer or (role is not None and role.name in STATISTICS),
-                    layer=dotted(path, role.part if role else ""),
-                    layer_type=type(layer).__name__,
-                    kind=known.kind if known and role else None,
-                    role=role or Role(name),
-                    channels_last=known.channels_last if known else False,
-                )
+        for visit in self._visits(_Visit(self._owner(model, "", ""), (), (), False)):
+            known = self.identify(visit.owner.layer)
+            for name, tensor, is_buffer in self.tensors(visit.owner.layer):
+                item = _described(visit, known, name, tensor, is_buffer)
+                if earlier := found.get(id(tensor)):
+                    item = _tied(earlier, item)
+                    if item.name != earlier.name:
+                        del found[id(tensor)]
+                found[id(tensor)] = item
         return list(found.values())
+
+    def _owner(self, layer: Any, name: str, label: str) -> Owner:
+        declared = (users_layers[kind] for kind in type(layer).__mro__ if kind in users_layers)
+        return Owner(layer, name, label, next(declared, None) or self.dissect(layer))
+
+    def _visits(self, visit: _Visit) -> Iterator[_Visit]:
+        yield visit
+        here, above = visit.owner, (*visit.above, visit.owner)
+        children = list(self.children(here.layer))
+        made = self.order_made(here.layer, children)
+        for place, (name, child) in zip(made or range(len(children)), children):
+            if not any(child is each.layer for each in above):
+                label = dotted(here.label, self.label(name, child))
+                owner = self._owner(child, dotted(here.name, name), label)
+                is_reordered = visit.is_reordered or made is not None
+                yield from self._visits(_Visit(owner, above, (*visit.place, place), is_reordered))
+
+
+def _described(
+    visit: _Visit, known: KnownLayer | None, attribute: str, tensor: Any, is_buffer: bool
+) -> ModelTensor:
+    here = visit.owner
+    name, role = dotted(here.name, attribute), known.roles.get(attribute) if known else None
+    claims = (
+        (owner, owner.anatomy.roles.get(name.removeprefix(owner.name).removeprefix("."), ()))
+        for owner in (*visit.above, here)
+        if owner.anatomy
+    )
+    owner, parts = next((claim for claim in claims if claim[1]), (here, ()))
+    return ModelTensor(
+        name=name,
+        tensor=tensor,
+        # Paddle and MindSpore keep running statistics as frozen parameters.
+        is_buffer=is_buffer or (role is not None and role.name in STATISTICS),
+        layer=dotted(here.name, role.part if role else ""),
+        layer_type=type(here.layer).__name__,
+        kind=known.kind if known and role else None,
+        role=role or Role(attribute),
+        channels_last=known.channels_last if known else False,
+        owner=owner,
+        parts=parts,
+        paths=[name],
+        made=visit.place if visit.is_reordered else None,
+    )
+
+
+def _tied(earlier: ModelTensor, later: ModelTensor) -> ModelTensor:
+    first, other = (later, earlier) if later.kind and not earlier.kind else (earlier, later)
+    tied = replace(first, paths=earlier.paths + later.paths)
+    # An output layer may share an embedding's table. Whichever is listed first, the table is that.
+    if first.kind == "dense" and other.kind == "embedding":
+        owner = other.owner._replace(anatomy=Anatomy("embedding", {}))
+        return replace(tied, owner=owner, parts=[other.role])
+    if other.parts and not (first.kind or first.parts):
+        return replace(tied, owner=other.owner, parts=other.parts)
+    return tied
 
 
 def dotted(*parts: str) -> str:

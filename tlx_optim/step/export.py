@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tlx_optim import lr
 from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
+from tlx_optim.deferred import Deferred
 from tlx_optim.ir.programs import RESIDUAL, slots_of
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
@@ -51,25 +53,32 @@ def _clip_config(hook: Callable[..., Any]) -> dict[str, Any]:
 
 
 def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
+    """Its slots are `Deferred`, and must be read before the next step."""
     store.require_whole("reading an optimizer's state")
-    counters, settings = store.counters(), recipe.settings
+    counters = store.counters()
     records = [*store.records.values(), *store.waiting]
     counts = store.counts.get(len(records)).tolist()
     scaling = {"scale": float(counters.loss_scale), "good_steps": int(counters.good_steps)}
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": name,
+        **settings_of(recipe.settings),
+        "iterations": int(counters.iterations),
+        "skipped_steps": int(counters.skipped_steps),
+        "loss_scale": scaling if recipe.policy.loss_scale else None,
+        "weights": [_export_weight(recipe, store, *each) for each in zip(records, counts)],
+        **({"order_varied": True} if store.order_varied else {}),
+    }
+
+
+def settings_of(settings: Settings) -> dict[str, Any]:
+    return {
         "hyperparameters": hyperparameters(settings.rule),
         "lr": _export_lr(settings.lr),
         "groups": [
             {key: _export_lr(value) if key == "lr" else value for key, value in overrides.items()}
             for overrides in settings.overrides
         ],
-        "iterations": int(counters.iterations),
-        "skipped_steps": int(counters.skipped_steps),
-        "loss_scale": scaling if recipe.policy.loss_scale else None,
-        "weights": [_export_weight(recipe, store, *each) for each in zip(records, counts)],
-        **({"order_varied": True} if store.order_varied else {}),
     }
 
 
@@ -96,11 +105,14 @@ def _export_weight(recipe: Recipe, store: Store, record: Record, count: int) -> 
     for name in [*(rule.slots() if kept or count else ()), *kept.keys() & {RESIDUAL}]:
         if name not in kept:
             slot = declared[name]
-            slots[name] = np.full(slot.shape, slot.first_value, slot.dtype)
+            read: Any = partial(np.full, slot.shape, slot.first_value, slot.dtype)
+            slots[name] = Deferred(slot.shape, np.dtype(slot.dtype), read)
         elif record.slots and backend is not None:
-            slots[name] = backend.to_numpy(kept[name])
+            held = backend.dtype(kept[name]).replace("bfloat16", "float32")
+            read = partial(backend.to_numpy, kept[name])
+            slots[name] = Deferred(backend.shape(kept[name]), np.dtype(held), read)
         else:
-            slots[name] = np.array(kept[name])
+            slots[name] = Deferred(kept[name].shape, kept[name].dtype, kept[name].copy)
     shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
     entry = {"name": record.name, "group": record.group, "shape": list(shape)}
     return entry | {"count": count, "slots": slots}

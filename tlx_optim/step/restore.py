@@ -12,6 +12,7 @@ from tlx_optim import arguments, lr
 from tlx_optim.aliases import Param, Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
+from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
 from tlx_optim.ir.programs import RESIDUAL, slots_of
 from tlx_optim.model.weights import check_weights, label
@@ -156,12 +157,11 @@ def _saved_weight(settings: Settings, entry: Fields, place: int) -> Record:
     if unknown := slots.keys() - declared.keys():
         raise ValueError(f"{what} has slots that this optimizer lacks: {sorted(map(str, unknown))}")
     for slot, value in slots.items():
-        owner = None if isinstance(value, np.ndarray) else find_backend(value)
+        owner = None if isinstance(value, np.ndarray | Deferred) else find_backend(value)
         array = slots[slot] = owner.to_numpy(value) if owner and owner.is_tensor(value) else value
         wanted = declared[slot].shape
-        if not (
-            isinstance(array, np.ndarray) and array.dtype.kind == "f" and array.shape == wanted
-        ):
+        is_array = isinstance(array, np.ndarray | Deferred)
+        if not (is_array and array.dtype.kind == "f" and array.shape == wanted):
             raise ValueError(
                 f"the slot {slot!r} of {what} must be a float array of the shape {wanted}"
             )
@@ -236,7 +236,7 @@ def _prepare_weights(
             for name, slot in slots_of(rule, backend.dtype(target.weight), target.shape).items():
                 if fitted:
                     first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
-                    backend.write(fitted[name], source.loaded.get(name, first))
+                    backend.write(fitted[name], np.asarray(source.loaded.get(name, first)))
         store.add(targets)
         store.backend, store.waiting = backend, waiting
         store.counts.set(all_counts[: len(store.records) + len(waiting)])

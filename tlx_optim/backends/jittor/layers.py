@@ -5,17 +5,33 @@ from typing import Any
 
 import jittor as jt
 from jittor import nn
+from jittor.attention import MultiheadAttention
 
-from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import AFFINE, RUNNING, KnownLayer
+from tlx_optim.backends.models import Models
+from tlx_optim.model import anatomies
+from tlx_optim.model import layer_settings as common
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
+
+_CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d)
+_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.RNNCell}
+_ANATOMIES = [
+    (MultiheadAttention, anatomies.ATTENTION),
+    *((base, simple(kind, anatomies.CELL)) for kind, base in _CELLS.items()),
+    (nn.PReLU, simple("prelu")),
+    (nn.InstanceNorm, simple("group_norm")),
+]
 
 
 class JittorModels(Models):
     model_type = jt.Module
+    forward = "execute"
+    attention_types = MultiheadAttention
     known_layers = [
         (nn.Linear, KnownLayer("dense")),
-        ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
-        ((nn.ConvTranspose2d, nn.ConvTranspose3d), KnownLayer("conv_transpose")),
+        (_CONV, KnownLayer("conv")),
+        (_TRANSPOSED, KnownLayer("conv_transpose")),
         (nn.Embedding, KnownLayer("embedding")),
         (nn.BatchNorm, KnownLayer("batch_norm", AFFINE | RUNNING)),
         (nn.LayerNorm, KnownLayer("layer_norm")),
@@ -35,3 +51,44 @@ class JittorModels(Models):
             saved = isinstance(member, jt.Var) and getattr(member, "persistent", True)
             if saved and not str(name).startswith("_"):
                 yield str(name), member, hasattr(member, "persistent")
+
+    def dissect(self, layer: Any) -> Anatomy | None:
+        if isinstance(layer, nn.RNNBase):
+            return anatomies.stacked(layer.mode.lower(), layer.num_layers, layer.bidirectional)
+        return next((anatomy for types, anatomy in _ANATOMIES if isinstance(layer, types)), None)
+
+    def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
+        held = ((x, name, value) for x in model.modules() for name, value in vars(x).items())
+        return [
+            each for each in held if isinstance(each[2], jt.Var) and hasattr(each[2], "persistent")
+        ]
+
+    def settings(self, layer: Any) -> common.Settings:
+        return _settings(layer)
+
+
+@common.forgiving
+def _settings(layer: Any) -> common.Settings:
+    if isinstance(layer, nn.Conv1d):  # It runs as a 2-D convolution of width 1.
+        window = layer.kernel_size[:1], layer.stride[0], layer.dilation[0]
+        return common.conv(*window, layer.groups, layer.padding[0])
+    if isinstance(layer, nn.ConvTranspose3d):  # It has no groups.
+        given = layer.kernel_size, layer.stride, layer.dilation, 1, layer.padding
+        return common.conv_transpose(*given, layer.output_padding)
+    if isinstance(layer, _CONV + _TRANSPOSED):
+        return common.torch_style_conv(layer, isinstance(layer, _TRANSPOSED))
+    if isinstance(layer, nn.BatchNorm):
+        return common.batch_norm(layer.eps, taken=layer.momentum)
+    if isinstance(layer, nn.LayerNorm):
+        return common.layer_norm(layer.eps)
+    if isinstance(layer, nn.GroupNorm):
+        return common.group_norm(layer.eps, layer.num_groups)
+    if isinstance(layer, nn.InstanceNorm):
+        return common.group_norm(layer.eps, layer.num_features)
+    if isinstance(layer, MultiheadAttention):
+        return common.attention(layer.num_heads, layer.add_zero_attn)
+    activation = getattr(layer, "nonlinearity", None) or "tanh"
+    if isinstance(layer, nn.RNNBase):
+        return common.cell(layer.mode.lower(), activation) | common.direction(layer.bidirectional)
+    kind = next((kind for kind, base in _CELLS.items() if isinstance(layer, base)), None)
+    return common.cell(kind, activation) if kind else {}

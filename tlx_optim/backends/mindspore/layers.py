@@ -1,29 +1,36 @@
 """What MindSpore's cells hold, and in which axis order, for both `nn` and `mint.nn`."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mindspore import Parameter, mint, nn
 
-from tlx_optim.backends.parts import Models
-from tlx_optim.model.description import (
+from tlx_optim.backends.models import Models
+from tlx_optim.model import anatomies
+from tlx_optim.model import layer_settings as common
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import ModelTensor
+from tlx_optim.model.roles import (
     AFFINE,
     BIAS,
     MEAN,
     RUNNING,
     VARIANCE,
     WEIGHT,
+    Anatomy,
     KnownLayer,
     Role,
 )
 
 
-def _types(module: Any, names: str) -> tuple[type, ...]:
+def _types(module: Any, names: str) -> tuple[Any, ...]:
     """The classes of `module` that this version has: `mint.nn` grows with each release."""
     return tuple(getattr(module, name) for name in names.split() if hasattr(module, name))
 
 
-def _either(classic: str, newer: str = "") -> tuple[type, ...]:
+def _either(classic: str, newer: str = "") -> tuple[Any, ...]:
     return _types(nn, classic) + _types(mint.nn, newer or classic)
 
 
@@ -31,18 +38,31 @@ _NORM = AFFINE | {"gamma": WEIGHT, "beta": BIAS}
 _STATISTICS = {"moving_mean": MEAN, "moving_variance": VARIANCE} | RUNNING
 _BATCH_NORMS = _either("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm")
 _TRANSPOSED = _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTranspose2d")
+_CONV = _either("Conv1d Conv2d Conv3d")
+_LAYER_NORMS, _GROUP_NORMS = _either("LayerNorm"), _either("GroupNorm")
+_INSTANCE_NORMS = _types(nn, "InstanceNorm1d InstanceNorm2d InstanceNorm3d")
+_RECURRENT = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
+_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.RNNCell}
+_ANATOMIES = [
+    (nn.MultiheadAttention, anatomies.ATTENTION),
+    *((base, simple(kind, anatomies.CELL)) for kind, base in _CELLS.items()),
+    (_either("PReLU"), simple("prelu", {"w": WEIGHT, "weight": WEIGHT})),
+    (_INSTANCE_NORMS, simple("group_norm", _NORM | _STATISTICS)),
+]
 
 
 class MindSporeModels(Models):
     model_type = nn.Cell
+    forward = "construct"
+    attention_types = nn.MultiheadAttention
     known_layers = [
         (_either("Dense", "Linear"), KnownLayer("dense")),
-        (_either("Conv1d Conv2d Conv3d"), KnownLayer("conv")),
+        (_CONV, KnownLayer("conv")),
         (_TRANSPOSED, KnownLayer("conv_transpose")),
         (_either("Embedding"), KnownLayer("embedding", AFFINE | {"embedding_table": WEIGHT})),
         (_BATCH_NORMS, KnownLayer("batch_norm", _NORM | _STATISTICS)),
-        (_either("LayerNorm"), KnownLayer("layer_norm", _NORM)),
-        (_either("GroupNorm"), KnownLayer("group_norm", _NORM)),
+        (_LAYER_NORMS, KnownLayer("layer_norm", _NORM)),
+        (_GROUP_NORMS, KnownLayer("group_norm", _NORM)),
     ]
 
     def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
@@ -78,3 +98,71 @@ class MindSporeModels(Models):
             weight = Role("weight", axes=(0, 3, 1, 2))
             return KnownLayer("conv", {"weight": weight, "bias": BIAS}, channels_last=True)
         return known
+
+    def dissect(self, layer: Any) -> Anatomy | None:
+        if kind := _kind(layer, _RECURRENT):
+            lists = "w_ih_list", "w_hh_list", "b_ih_list", "b_hh_list"
+            return anatomies.listed(kind, layer.num_layers, layer.bidirectional, lists)
+        return next((anatomy for types, anatomy in _ANATOMIES if isinstance(layer, types)), None)
+
+    def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
+        cells = (cell for _, cell in model.cells_and_names())
+        return [(x, *each) for x in cells for each in x.named_buffers(recurse=False)]
+
+    def settings(self, layer: Any) -> common.Settings:
+        return _settings(layer)
+
+    def keys(self, item: ModelTensor) -> Sequence[str]:
+        return [item.tensor.name] if isinstance(item.tensor, Parameter) else item.paths
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        # With this, cells in graph mode and functions under `jit` run as Python.
+        earlier = os.environ.get("MS_JIT")
+        os.environ["MS_JIT"] = "0"
+        try:
+            yield
+        finally:
+            del os.environ["MS_JIT"]
+            os.environ.update({} if earlier is None else {"MS_JIT": earlier})
+
+
+def _kind(layer: Any, bases: dict[str, Any]) -> str:
+    return next((kind for kind, base in bases.items() if isinstance(layer, base)), "")
+
+
+@common.forgiving
+def _settings(layer: Any) -> common.Settings:
+    if isinstance(layer, _CONV + _TRANSPOSED):
+        return _conv_settings(layer)
+    if isinstance(layer, _BATCH_NORMS):
+        # `nn` takes the share kept as its argument, but holds the share taken, as `mint.nn` does.
+        return common.batch_norm(layer.eps, taken=layer.momentum)
+    if isinstance(layer, _LAYER_NORMS):
+        return common.layer_norm(layer.epsilon if isinstance(layer, nn.LayerNorm) else layer.eps)
+    if isinstance(layer, _GROUP_NORMS):
+        return common.group_norm(layer.eps, layer.num_groups)
+    if isinstance(layer, _INSTANCE_NORMS):
+        return common.group_norm(layer.eps, layer.num_features)
+    if isinstance(layer, nn.MultiheadAttention):
+        return common.attention(layer.num_heads, layer.add_zero_attn)
+    if kind := _kind(layer, _RECURRENT):
+        activation = "relu" if type(layer.rnn).__name__.endswith("Relu") else "tanh"
+        return common.cell(kind, activation) | common.direction(layer.bidirectional)
+    kind = _kind(layer, _CELLS)
+    return common.cell(kind, getattr(layer, "nonlinearity", "tanh")) if kind else {}
+
+
+def _conv_settings(layer: Any) -> common.Settings:
+    if not hasattr(layer, "pad_mode"):  # It is of `mint.nn`.
+        return common.torch_style_conv(layer, isinstance(layer, _TRANSPOSED))
+    window, padding = [layer.kernel_size, layer.stride, layer.dilation], layer.padding
+    if isinstance(layer, nn.Conv1d | nn.Conv1dTranspose):
+        window, padding = [sizes[1:] for sizes in window], padding[2:]
+    is_explicit = layer.pad_mode == "pad"
+    kernel, stride, dilation = window
+    given = kernel, stride, dilation, layer.group, padding if is_explicit else layer.pad_mode
+    if isinstance(layer, _CONV):
+        return common.conv(*given)
+    extra = getattr(layer, "output_padding", 0) if is_explicit else None
+    return common.conv_transpose(*given, extra)

@@ -1,5 +1,7 @@
 """TensorFlow variables as weights."""
 
+import ctypes
+import sys
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -21,6 +23,9 @@ from tlx_optim.lr.base import step_guards
 T = TypeVar("T")
 
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+_LARGE = 2**16
 
 
 class TensorFlowMemory(Memory):
@@ -131,6 +136,13 @@ class TensorFlowBackend(Backend):
 
     def assign(self, target: Tensor, value: Any) -> None:
         target.assign(value, read_value=False)
+
+    def write(self, target: Tensor, array: np.ndarray) -> None:
+        super().write(target, array)
+        # The variable has swapped its buffer. glibc would keep the old one for the thread that made
+        # it, so that a load would leave the whole state resident twice.
+        if np.size(array) >= _LARGE and _malloc_trim:
+            _malloc_trim(0)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
         number = tf.constant(value, dtype)

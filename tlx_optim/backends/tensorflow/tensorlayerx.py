@@ -4,7 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tlx_optim.model.description import BIAS, MEAN, VARIANCE, WEIGHT, KnownLayer, Role, Walker
+from tlx_optim.model import anatomies
+from tlx_optim.model import layer_settings as common
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import Walker
+from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
 
 _AFFINE = {"gamma": WEIGHT, "beta": BIAS}
 _BY_NAME = {
@@ -15,6 +19,7 @@ _BY_NAME = {
 }
 _CONV = ("Conv1d", "Conv2d", "Conv3d", "GroupConv2d")
 _CONV_TRANSPOSE = ("ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d")
+_RECURRENT = {"LSTM": "lstm", "GRU": "gru", "RNN": "rnn"}
 
 
 def is_module(value: Any) -> bool:
@@ -39,8 +44,7 @@ class Modules(Walker):
                 yield name, variable, not is_trained
 
     def identify(self, layer: Any) -> KnownLayer | None:
-        for kind in type(layer).__mro__:
-            name = kind.__name__ if kind.__module__.startswith("tensorlayerx.") else None
+        for name in _type_names(layer):
             if name in _BY_NAME:
                 return _BY_NAME[name]
             if name in _CONV + _CONV_TRANSPOSE and layer._params:
@@ -53,3 +57,41 @@ class Modules(Walker):
                     channels_last=layer.data_format.endswith(("C", "last")),
                 )
         return None
+
+    def dissect(self, layer: Any) -> Anatomy | None:
+        # Two layers compute other functions than their namesakes. Attention scales by the whole
+        # width, and a bidirectional layer reverses the batch, not time.
+        for name in _type_names(layer):
+            if name in _RECURRENT and not layer.bidirectional:
+                return anatomies.listed(_RECURRENT[name], layer.num_layers, False)
+            if kind := _RECURRENT.get(name.removesuffix("Cell")):
+                return simple(kind, anatomies.CELL)
+            if name == "PRelu":
+                return simple("prelu", {"alpha": WEIGHT})
+        return None
+
+
+@common.forgiving
+def settings(layer: Any) -> common.Settings:
+    names = set(_type_names(layer))
+    if "BatchNorm" in names:
+        return common.batch_norm(layer.epsilon, kept=layer.momentum)
+    if "LayerNorm" in names:
+        return common.layer_norm(layer.epsilon)
+    for name, kind in _RECURRENT.items():
+        if name in names:
+            activation = "relu" if layer.mode == "RNN_RELU" else "tanh"
+            return common.cell(kind, activation) | common.direction(layer.bidirectional)
+        if f"{name}Cell" in names:
+            return common.cell(kind, layer.act if kind == "rnn" else "tanh")
+    if names.isdisjoint(_CONV + _CONV_TRANSPOSE):
+        return {}
+    window = layer.filter_shape[:-2], layer.stride, layer.dilation
+    if not names.isdisjoint(_CONV):
+        return common.conv(*window, getattr(layer, "n_group", 1), layer.padding)
+    extra = None if isinstance(layer.padding, str) else getattr(layer, "output_padding", 0)
+    return common.conv_transpose(*window, getattr(layer, "groups", 1), layer.padding, extra)
+
+
+def _type_names(layer: Any) -> list[str]:
+    return [x.__name__ for x in type(layer).__mro__ if x.__module__.startswith("tensorlayerx.")]

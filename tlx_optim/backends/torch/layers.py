@@ -1,14 +1,20 @@
 """What PyTorch's modules hold. Their axis orders are the checkpoint's."""
 
+import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
-from tlx_optim.backends.parts import Models
-from tlx_optim.backends.torch import shards
-from tlx_optim.model.description import AFFINE, RUNNING, KnownLayer, ModelTensor
+from tlx_optim.backends.models import After, Before, Models
+from tlx_optim.backends.torch import anatomies, shards
+from tlx_optim.model import layer_settings as common
+from tlx_optim.model.description import ModelTensor
+from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
 
+_CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
@@ -17,9 +23,10 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 class TorchModels(Models):
     model_type = nn.Module
+    attention_types = nn.MultiheadAttention
     known_layers = [
         (nn.Linear, KnownLayer("dense")),
-        ((nn.Conv1d, nn.Conv2d, nn.Conv3d), KnownLayer("conv")),
+        (_CONV, KnownLayer("conv")),
         (_TRANSPOSED, KnownLayer("conv_transpose")),
         ((nn.Embedding, nn.EmbeddingBag), KnownLayer("embedding")),
         (_BATCH_NORMS, KnownLayer("batch_norm", AFFINE | RUNNING)),
@@ -46,3 +53,69 @@ class TorchModels(Models):
         for name, buffer in layer.named_buffers(recurse=False):
             if name not in layer._non_persistent_buffers_set:
                 yield name, buffer, True
+
+    def dissect(self, layer: Any) -> Anatomy | None:
+        return anatomies.dissect(layer)
+
+    def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
+        return [(x, *each) for x in model.modules() for each in x.named_buffers(recurse=False)]
+
+    def settings(self, layer: Any) -> common.Settings:
+        return _settings(layer)
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            # The fast path of a transformer layer calls none of its sublayers.
+            mha = torch.backends.mha
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+            if "torch._dynamo" in sys.modules:  # Or nothing is compiled, and its import is slow.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            yield
+
+    @contextmanager
+    def watching(self, layer: Any, before: Before, after: After) -> Iterator[None]:
+        if isinstance(layer, torch.jit.ScriptModule):
+            raise ValueError("a probe cannot see into TorchScript: use the model it was made from")
+
+        def enter(_: Any, args: Any, kwargs: Any) -> None:
+            before(self.inputs(layer, args, kwargs))
+            torch.clear_autocast_cache()  # It holds casts of the weights as they were.
+
+        def leave(_: Any, args: Any, output: Any) -> None:
+            after(output)
+
+        # First, since a hook such as `weight_norm`'s derives the weight from what `before` writes.
+        with (
+            layer.register_forward_pre_hook(enter, prepend=True, with_kwargs=True),
+            layer.register_forward_hook(leave),
+        ):
+            yield
+
+
+@common.forgiving
+def _settings(layer: Any) -> common.Settings:
+    if isinstance(layer, _CONV + _TRANSPOSED):
+        return common.torch_style_conv(layer, isinstance(layer, _TRANSPOSED))
+    if isinstance(layer, _BATCH_NORMS):
+        return common.batch_norm(layer.eps, taken=layer.momentum)
+    if isinstance(layer, nn.LayerNorm):
+        return common.layer_norm(layer.eps)
+    if isinstance(layer, nn.GroupNorm):
+        return common.group_norm(layer.eps, layer.num_groups)
+    if isinstance(layer, anatomies.INSTANCE_NORMS):
+        running = common.batch_norm(layer.eps, taken=layer.momentum)
+        found = common.group_norm(layer.eps, layer.num_features)
+        return found | running if layer.track_running_stats else found
+    if isinstance(layer, nn.RMSNorm):
+        computed_in = torch.promote_types(layer.weight.dtype, torch.float32)
+        return common.norm(torch.finfo(computed_in).eps if layer.eps is None else layer.eps)
+    if isinstance(layer, nn.MultiheadAttention):
+        return common.attention(layer.num_heads, layer.add_zero_attn)
+    if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+        found = common.cell(anatomies.recurrent_kind(layer), getattr(layer, "nonlinearity", "tanh"))
+        is_cell = isinstance(layer, nn.RNNCellBase)
+        return found if is_cell else found | common.direction(layer.bidirectional)
+    eps = anatomies.borrowed_rms_eps(layer)
+    return {} if eps is None else common.norm(eps)

@@ -1,19 +1,13 @@
-"""Moving a weight between dtypes without losing the float32 value that the optimizer tracks."""
+"""Moving a weight between dtypes."""
 
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.operations import nearest_bfloat16
-from tlx_optim.ir.programs import RESIDUAL
 
 
-def retyped(
-    value: np.ndarray, slots: dict[str, np.ndarray], saved: Entry, wanted: Entry
-) -> np.ndarray:
-    """`value`, fit for the model's dtype. Adds, changes or removes the residual in `slots`."""
-    if saved.dtype == wanted.dtype:
-        return value
+def retyped(value: np.ndarray, saved: Entry, wanted: Entry) -> np.ndarray:
+    """`value`, rounded to the model's dtype."""
     if "float" not in wanted.dtype and value.dtype.kind in "biu":
         cast = value.astype(wanted.dtype)
         if not np.array_equal(cast, value):
@@ -24,14 +18,9 @@ def retyped(
             f"{saved.name!r} is {saved.dtype!r} in the file, but the model's {wanted.name!r} is "
             f"{wanted.dtype!r}"
         )
-    has_state = bool(slots)
-    if RESIDUAL in slots:
-        value = value + slots.pop(RESIDUAL)
     rounded = _rounded(value, wanted.dtype)
     if np.any(np.isinf(rounded) & np.isfinite(value)):
         raise _overflow(saved, wanted)
-    if wanted.dtype in HALF_DTYPES and has_state:
-        slots[RESIDUAL] = np.asarray(value - rounded, np.float32)
     return rounded
 
 

@@ -1,0 +1,116 @@
+"""The part of a backend that knows its framework's models."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
+from typing import Any, ClassVar
+
+from tlx_optim.aliases import Param
+from tlx_optim.backends.parts import Part
+from tlx_optim.model.anatomies import QKV
+from tlx_optim.model.description import ModelTensor, Walker
+
+Before = Callable[[Sequence[Any]], None]
+After = Callable[[Any], None]
+
+
+class Models(Part, Walker):
+    role = "models"
+    #: The base of the framework's layers.
+    model_type: ClassVar[Any] = ()
+    #: The method in which a layer computes.
+    forward: ClassVar[str] = "forward"
+    #: The layers that take a query, a key and a value.
+    attention_types: ClassVar[Any] = ()
+    #: Which of those stands in for one that a call leaves out, in turn.
+    attention_defaults: ClassVar[Mapping[str, str]] = {"key": "query", "value": "query"}
+
+    def is_model(self, value: Any) -> bool:
+        return isinstance(value, self.model_type)
+
+    def describe(self, model: Any) -> list[ModelTensor]:
+        if not self.model_type:
+            raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
+        return self.walk(model)
+
+    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
+        """What `param` carries for the framework's own optimizers, each with what to do instead.
+
+        `clips` says whether the optimizer clips gradients.
+        """
+        return {}
+
+    def settings(self, layer: Any) -> dict[str, Any]:
+        """What decides a layer's function besides its tensors. docs/layers.md lists them."""
+        return {}
+
+    def keys(self, item: ModelTensor) -> Sequence[str]:
+        """The names under which the framework's own files hold a tensor."""
+        return item.paths
+
+    def buffers(self, model: Any) -> Iterable[tuple[Any, str, Any]]:
+        """The (layer, attribute, tensor) of each buffer that a forward pass could replace."""
+        return ()
+
+    def refresh(self, layer: Any) -> None:
+        """Bring up to date what a layer derives from its tensors, after one was written."""
+
+    def inputs(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        """What a call gives a layer to work on: one tensor, or attention's query, key and value."""
+        attends = isinstance(layer, self.attention_types)
+        if args and not attends:
+            return args[:1]
+        names = _argument_names(type(layer), self.forward)
+        given = dict(zip(names, args)) | dict(kwargs)
+        first = [*args, *(given[name] for name in names if name in given), *kwargs.values()][:1]
+        if not (attends and first):
+            return first
+        given.setdefault("query", first[0])
+        for name, default in self.attention_defaults.items():
+            if given.get(name) is None:
+                given[name] = given[default]
+        return [given[name] for name in QKV]
+
+    def probing(self) -> AbstractContextManager[Any]:
+        """The context in which a model calls each of its layers, with tensors that have values."""
+        return nullcontext()
+
+    def watching(self, layer: Any, before: Before, after: After) -> AbstractContextManager[None]:
+        """Show `before` the `inputs` of each call, and `after` the output.
+
+        `before` may write the layer's tensors, and either may raise. Where an activation is an
+        argument of the layer, the output is what goes into that.
+        """
+        forward = getattr(layer, self.forward)
+
+        @wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            before(self.inputs(layer, args, kwargs))
+            after(output := forward(*args, **kwargs))
+            return output
+
+        return replaced(layer, self.forward, watched)
+
+
+def _argument_names(layer_type: type, method: str) -> list[str]:
+    """A subclass that takes only `*args` and `**kwargs` is assumed to hand them to its base."""
+    for base in layer_type.__mro__:
+        if inspect.isfunction(function := vars(base).get(method)):
+            _, *parameters = inspect.signature(function).parameters.values()
+            if names := [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]:
+                return names
+    return []
+
+
+@contextmanager
+def replaced(layer: Any, attribute: str, value: Any) -> Iterator[None]:
+    """Behind the back of `__setattr__`, with which frameworks track what a layer holds."""
+    own = vars(layer)
+    earlier = {attribute: own[attribute]} if attribute in own else {}
+    own[attribute] = value
+    try:
+        yield
+    finally:
+        del own[attribute]
+        own.update(earlier)

@@ -1,0 +1,70 @@
+"""The parts of Paddle's attention, recurrent and lesser layers."""
+
+from dataclasses import replace
+from typing import Any
+
+import paddle
+from paddle import nn
+from paddle.nn.layer.rnn import RNNBase
+
+from tlx_optim.model import anatomies, layer_settings
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import dotted
+from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy
+
+# Since Paddle 3.3 these are there too, with PyTorch's layouts.
+_COMPAT = getattr(getattr(paddle, "compat", None), "nn", None)
+ATTENTION = (nn.MultiHeadAttention, getattr(_COMPAT, "MultiheadAttention", ()))
+INSTANCE_NORMS = (nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+_BY_TYPE = [
+    (ATTENTION[0], anatomies.joined([(x, x, anatomies.TRANSPOSED_DENSE) for x in _PROJECTIONS])),
+    (ATTENTION[1], anatomies.ATTENTION),
+    (getattr(_COMPAT, "Linear", ()), simple("dense")),
+    (nn.PReLU, simple("prelu", {"_weight": WEIGHT})),
+    (INSTANCE_NORMS, simple("group_norm", {"scale": WEIGHT, "bias": BIAS})),
+]
+_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.SimpleRNNCell}
+_CELL = anatomies.CELL | {"weight_ho": replace(anatomies.PROJECTION, axes=(1, 0))}
+
+
+def dissect(layer: Any) -> Anatomy | None:
+    found = cells(layer)
+    if not found:
+        return next((anatomy for types, anatomy in _BY_TYPE if isinstance(layer, types)), None)
+    whole = anatomies.joined([(path, part, simple(_kind(x), _CELL)) for path, part, x in found])
+    # An `LSTM` also holds its cells' tensors itself, under names that are wrong if it has a
+    # projection or lacks a bias. So those go by what they are, not by what they are called.
+    by_id = {
+        id(tensor): whole.roles.get(dotted(path, name), ())
+        for path, _, cell in found
+        for name, tensor in cell._parameters.items()
+    }
+    own = {name: by_id.get(id(tensor), ()) for name, tensor in layer._parameters.items()}
+    return Anatomy(whole.kind, {**whole.roles, **own})
+
+
+def cells(layer: Any) -> list[tuple[str, str, Any]]:
+    """The (path, part, cell) of a recurrent layer whose cells are all known and alike."""
+    levels = layer.named_children() if isinstance(layer, RNNBase) else [("", layer)]
+    found = [
+        (dotted(path, name), anatomies.recurrent_part(depth, bool(side)), cell)
+        for depth, (path, level) in enumerate(levels)
+        for side, (name, cell) in enumerate(_sides(level))
+    ]
+    described = [(_kind(cell), cell_settings(cell)) if _kind(cell) else None for *_, cell in found]
+    return found if all(each and each == described[0] for each in described) else []
+
+
+def cell_settings(cell: Any) -> layer_settings.Settings:
+    return layer_settings.cell(_kind(cell), getattr(cell, "activation", "tanh"))
+
+
+def _sides(layer: Any) -> list[tuple[str, Any]]:
+    if isinstance(layer, nn.BiRNN):
+        return [("cell_fw", layer.cell_fw), ("cell_bw", layer.cell_bw)]
+    return [("cell", layer.cell)] if isinstance(layer, nn.RNN) else [("", layer)]
+
+
+def _kind(cell: Any) -> str:
+    return next((kind for kind, base in _CELLS.items() if isinstance(cell, base)), "")

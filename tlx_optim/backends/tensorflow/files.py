@@ -1,0 +1,37 @@
+"""Where the files of Keras and of TensorLayerX hold a model's variables."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from keras.src.saving import saving_lib
+
+from tlx_optim.backends.tensorflow import tensorlayerx
+
+Place = tuple[str, ...]
+
+
+class _Recorder(saving_lib.H5IOStore):
+    """Lets Keras's own saver lay out a file, and writes none."""
+
+    def __init__(self) -> None:
+        self.names: dict[Place, str] = {}
+        self.variables: dict[Place, dict[str, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+        place = tuple(filter(None, path.split("/")))
+        self.names[place] = (metadata or {}).get("name", "")
+        return self.variables.setdefault(place, {})
+
+
+def places(model: Any) -> tuple[dict[Place, str], dict[Place, dict[str, Any]]]:
+    """By the place of each layer's group: its name, and its variables by their keys."""
+    recorder = _Recorder()
+    saving_lib._save_state(model, recorder, None, "", set())
+    return recorder.names, recorder.variables
+
+
+def tensorlayerx_weights(model: Any) -> list[Any] | None:
+    return list(model.all_weights) if tensorlayerx.is_module(model) else None

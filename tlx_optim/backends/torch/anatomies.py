@@ -1,0 +1,69 @@
+"""The parts of PyTorch's attention, recurrent and lesser layers, and of those of transformers."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from tlx_optim.model import anatomies
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy
+
+INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_BY_TYPE = [
+    (nn.MultiheadAttention, anatomies.ATTENTION),
+    (nn.LSTMCell, simple("lstm", anatomies.CELL)),
+    (nn.GRUCell, simple("gru", anatomies.CELL)),
+    (nn.RNNCell, simple("rnn", anatomies.CELL)),
+    (nn.RMSNorm, simple("rms_norm")),
+    (nn.PReLU, simple("prelu")),
+    (INSTANCE_NORMS, simple("group_norm", AFFINE | RUNNING)),
+]
+
+
+def dissect(layer: Any) -> Anatomy | None:
+    if isinstance(layer, nn.RNNBase):
+        return anatomies.stacked(recurrent_kind(layer), layer.num_layers, layer.bidirectional)
+    if _is_from_transformers(layer, "Conv1D", module="transformers.pytorch_utils"):
+        return anatomies.TRANSPOSED_DENSE
+    if borrowed_rms_eps(layer) is not None:
+        return simple("rms_norm")
+    return next((anatomy for types, anatomy in _BY_TYPE if isinstance(layer, types)), None)
+
+
+def recurrent_kind(layer: Any) -> str:
+    if isinstance(layer, nn.LSTM | nn.LSTMCell):
+        return "lstm"
+    return "gru" if isinstance(layer, nn.GRU | nn.GRUCell) else "rnn"
+
+
+def borrowed_rms_eps(layer: Any) -> float | None:
+    """The eps of one of transformers' RMS norms, if it computes what `nn.RMSNorm` does.
+
+    Each model there has a class of its own, and some, such as Gemma's, scale by `1 + weight`.
+    Nothing but the result tells them apart, so a copy of the layer is run on two rows.
+    """
+    if not _is_from_transformers(layer, "RMSNorm", "T5LayerNorm"):
+        return None
+    eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+    if not isinstance(eps, float) or list(layer._parameters) != ["weight"] or layer._modules:
+        return None
+    try:
+        (size,) = layer.weight.shape
+        weight = torch.linspace(0.5, 1.5, size, dtype=torch.float32, device="cpu")
+        rows = torch.stack([weight, weight * eps**0.5])  # The second shows where eps is added.
+        twin = copy.copy(layer)
+        vars(twin)["_parameters"] = {"weight": weight}
+        expected = weight * rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
+        agrees = torch.allclose(type(layer).forward(twin, rows), expected, rtol=1e-4)
+    except Exception:  # It needs more arguments, or a GPU: then it is not known.
+        return None
+    return eps if agrees else None
+
+
+def _is_from_transformers(layer: Any, *endings: str, module: str = "transformers") -> bool:
+    return any(
+        base.__name__.endswith(endings) and base.__module__.startswith(module)
+        for base in type(layer).__mro__
+    )

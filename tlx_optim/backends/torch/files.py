@@ -1,0 +1,77 @@
+"""PyTorch's own files, through its loader that runs no code."""
+
+import pickle
+import re
+from collections import OrderedDict
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from tlx_optim.interop.files.formats.pickles import needs_code
+from tlx_optim.interop.files.stored import Array, Refusal
+from tlx_optim.interop.files.wrappers import converted
+
+#: Training scripts leave their arguments and their scores beside the weights.
+_UNREAD = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
+
+
+class _Unread:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _stand_ins() -> list[tuple[type, str]]:
+    return [(type(name, (_Unread,), {}), name) for name in _UNREAD]
+
+
+def load(path: Path, *, is_zipped: bool) -> Any:
+    """What the file holds, with an `Array` for each tensor."""
+    # Only a path can be mapped, and PyTorch takes a path's extension at its word.
+    mapped = is_zipped and path.suffix != ".safetensors"
+    try:
+        with path.open("rb") as stream, torch.serialization.safe_globals(_stand_ins()):
+            saved = torch.load(path if mapped else stream, "cpu", weights_only=True, mmap=mapped)
+    except pickle.UnpicklingError as error:
+        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+            raise needs_code(needed[1]) from None
+        cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
+        raise Refusal(f"PyTorch's safe loader refuses it ({cause:.200})") from None
+    return converted(saved, _array)
+
+
+def _array(value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.is_meta or value.layout != torch.strided:
+        raise Refusal("it holds a sparse tensor, or one with no values")
+    dtype, shape = str(value.dtype).removeprefix("torch."), tuple(value.shape)
+    identity = (value.data_ptr(), dtype, shape, value.stride()) if value.numel() else None
+    return Array(shape, dtype, partial(_value, value), identity=identity)
+
+
+def _value(tensor: Any) -> np.ndarray:
+    # A copy, since the file may be written over while the array lives.
+    wide = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
+    return tensor.detach().to(wide, copy=True).numpy()
+
+
+def save(path: Path, arrays: Mapping[str, Array]) -> None:
+    distinct = {id(array): array for array in arrays.values()}  # A tied weight stays one tensor.
+    tensors = {
+        key: torch.from_numpy(np.array(x.read(), order="C")).to(getattr(torch, x.dtype))
+        for key, x in distinct.items()
+    }
+    with path.open("wb") as stream:
+        torch.save(OrderedDict((key, tensors[id(x)]) for key, x in arrays.items()), stream)

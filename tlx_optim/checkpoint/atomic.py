@@ -1,0 +1,62 @@
+"""Replace a file in one step, and only by a complete one."""
+
+import errno
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+#: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
+_REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTSUPP"}
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write the new file. It takes the place of `path` if the block raises nothing."""
+    path = path.resolve()  # Keep a symbolic link, and replace the file that it points to.
+    if path.exists() and not path.is_file():
+        raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
+    # A network disk may refuse to remove the folder, which is no reason to fail a finished save.
+    with tempfile.TemporaryDirectory(
+        prefix=".tlx_optim-partial-", dir=path.parent, ignore_cleanup_errors=True
+    ) as folder:
+        draft = Path(folder, f"draft{path.suffix}")
+        try:
+            yield draft
+        except (OSError, ValueError) as error:
+            kind = OSError if isinstance(error, OSError) else ValueError
+            raise kind(f"cannot save to {str(path)!r}: {error}") from error
+        # Some writers make their file private or read-only. It gets the old mode, or a new file's.
+        ordinary = Path(folder, "ordinary")
+        ordinary.touch()
+        with _where_supported():
+            shutil.copymode(ordinary, draft)
+        _sync(draft, os.O_RDWR)
+        if path.exists():
+            with _where_supported():
+                shutil.copymode(path, draft)
+        os.replace(draft, path)
+    if os.name == "posix":
+        _sync(path.parent, os.O_RDONLY)
+
+
+@contextmanager
+def _where_supported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if errno.errorcode.get(error.errno or 0) not in _REFUSALS:
+            raise
+
+
+@_where_supported()
+def _sync(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

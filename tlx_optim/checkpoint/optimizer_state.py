@@ -1,0 +1,133 @@
+"""An optimizer's state on its way between a file, where it goes by tensors, and the optimizer."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import Metadata, slot_key
+from tlx_optim.checkpoint.text import listed
+from tlx_optim.deferred import Deferred
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.port.transfer import Transfer
+from tlx_optim.step.export import settings_of
+
+Record = dict[str, Any]
+
+
+def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, Deferred]]:
+    """The state less its slots, and those by their keys."""
+    # Reversed, so that a tensor which a dict lists twice goes by its first name.
+    entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
+    state, weights = optimizer._deferred_state(), optimizer._store.weights
+    optimizer._gradients.warn_if_left_out("the state")
+    state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
+    if len(weights) != len(state["weights"]):
+        raise ValueError(
+            "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "
+            "with params=, or take a step before saving"
+        )
+    arrays: dict[str, Deferred] = {}
+    for index, (weight, record) in enumerate(zip(weights, state["weights"])):
+        if id(weight) not in entries:
+            raise ValueError(
+                f"the optimizer's weight {record['name'] or index!r}, of shape "
+                f"{tuple(record['shape'])}, is not in the {contents.container}, so its state "
+                "would be lost. Save a model that holds every weight which the optimizer trains"
+            )
+        entry, slots = entries[id(weight)], record["slots"]
+        record.update(tensor=entry.name, slots=list(slots))
+        del record["shape"]  # The entry has it, in both layouts.
+        arrays |= {slot_key(entry.name, name): as_stored(entry, x) for name, x in slots.items()}
+    return state, arrays
+
+
+def as_stored(entry: Entry, native: Deferred) -> Deferred:
+    return replace(native, shape=entry.shape, read=lambda: entry.to_stored(native.read()))
+
+
+def prepare(
+    optimizer: Optimizer,
+    metadata: Metadata,
+    contents: Contents,
+    transfers: Sequence[Transfer],
+    skipped: Sequence[Collection[str]],
+) -> Callable[[], None]:
+    """Check the state, and return the function that loads it. `skipped` is the file's and ours."""
+    tracked = metadata.tracked
+    used = {x.entry.name for move in transfers for m in move.matches for x in (m.saved, *m.terms)}
+    for name, record in tracked.items():
+        if record["count"] and name not in used and name not in skipped[0]:
+            raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
+    known = set(map(id, optimizer._store.weights))
+    place = {name: index for index, name in enumerate(tracked)}
+    loaded = []
+    for move in transfers:
+        sources = list(dict.fromkeys(match.saved.entry.name for match in move.matches))
+        records = [tracked.get(name) for name in sources]
+        is_weight = not move.wanted.buffer or id(contents.tensor(move.wanted)) in known
+        # Paddle and MindSpore list their running statistics among the parameters.
+        if any(record and (is_weight or record["count"]) for record in records):
+            record = _joined(move, sources, records)
+            loaded.append((place[record.pop("tensor")], move.wanted, record))
+    loaded.sort(key=lambda item: item[0])
+    pairs = [(entry, record) for _, entry, record in loaded]
+    state = dict(metadata.optimizer or {})
+    left_alone = {id(contents.tensor(x)): x for x in contents.entries if x.name in skipped[1]}
+    own = optimizer._deferred_state() if left_alone else {"weights": []}
+    held = list(zip(map(id, optimizer._store.weights), own["weights"]))
+    pairs += [(left_alone[weight], record) for weight, record in held if weight in left_alone]
+    state["weights"] = [record for _, record in pairs]
+    # What is left alone keeps its state, and a last group that has nothing else keeps its settings.
+    groups = state.get("groups")
+    needed = 1 + max((x["group"] for weight, x in held if weight not in left_alone), default=0)
+    if left_alone and isinstance(groups, list) and needed <= len(groups):
+        state["groups"] = groups + own["groups"][len(groups) :]
+    try:
+        return optimizer._prepare_load(state, [contents.params[x.name] for x, _ in pairs])
+    except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
+        raise ValueError(str(error)) from None
+
+
+def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
+    """A note of the settings that the file's will replace."""
+    states = settings_of(optimizer._recipe.settings), metadata.optimizer or {}
+    shared = min(len(state["groups"]) for state in states)
+    ours, theirs = (_settings(state, shared) for state in states)
+    shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
+    if changed := [f"{key} {a} -> {b}" for key, (a, b) in shown.items() if a != b]:
+        yield f"the file's settings replace the optimizer's: {', '.join(changed):.2000}"
+
+
+def _settings(state: Record, count: int) -> Record:
+    def rate(value: Any) -> Any:
+        return value.get("value", "a function" if "function" in value else "a schedule")
+
+    groups = {
+        f"{key} of group {index}": rate(value) if key == "lr" else value
+        for index, group in enumerate(state["groups"][:count])
+        for key, value in group.items()
+    }
+    return {"lr": rate(state["lr"]), **state["hyperparameters"], **groups}
+
+
+def _joined(move: Transfer, sources: list[str], records: list[Record | None]) -> Record:
+    def history(record: Record | None) -> object:
+        if record is None or not (record["count"] or record["slots"]):
+            return None
+        return record["count"], record["group"], sorted(record["slots"])
+
+    groups = {record["group"] for record in records if record}
+    if len(groups) > 1 or any(history(x) != history(records[0]) for x in records):
+        raise ValueError(
+            f"{listed(sources)} become the one tensor {move.wanted.name!r}, but they differ in "
+            "their groups or their counts of updates. Pass optimizer=None to load the model alone"
+        )
+    record = dict(next(filter(None, records)))
+    if record.get("name") == record["tensor"]:
+        record["name"] = move.wanted.name
+    elif any(len(x.parts) > 1 for match in move.matches for x in (match.saved, match.wanted)):
+        record["name"] = None
+    return record | {"shape": list(move.wanted.native_shape), "slots": move.slots()}

@@ -1,0 +1,18 @@
+"""An array that is made only when it is needed, so that a whole state is never held twice."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Deferred:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: Makes the array afresh on every call.
+    read: Callable[[], np.ndarray]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)

@@ -1,0 +1,160 @@
+"""Another tool's file, presented as a checkpoint."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import Metadata, tensor_key
+from tlx_optim.checkpoint.text import listed, printable
+from tlx_optim.interop.files import keys
+from tlx_optim.interop.files.inference import Inference, bare
+from tlx_optim.interop.files.keras_names import PROJECTIONS
+from tlx_optim.interop.files.mirror import made_in_another_order, mirrored
+from tlx_optim.interop.files.origin import NEEDS_SOURCE, UNKNOWN, framework_of
+from tlx_optim.interop.files.stored import Array, Refusal, Stored, encoding
+from tlx_optim.model.roles import RECURRENT
+from tlx_optim.port.names import spelling
+
+_TWINS = (
+    "these unnamed layers were paired by their places in the graph, as Keras pairs them, but the "
+    "file's were made in another order. Name them in both models"
+)
+_BY_POSITION = (
+    "it has positions in place of names, so it fits only a list, or the TensorLayerX model that "
+    'saved it. Save that with format="npz_dict"'
+)
+
+
+class Foreign:
+    """A `Source`. With no `contents`, a file whose framework is not known has bare entries."""
+
+    def __init__(
+        self, stored: Stored, source: str | None, contents: Contents | None, model: Any
+    ) -> None:
+        if not stored.arrays:
+            raise ValueError("it holds no weights")
+        for array in stored.arrays.values():
+            encoding(array.dtype)
+        self.stored = stored
+        self.doubts: Sequence[str] = stored.doubts
+        wanted = contents.entries if contents else []
+        arrays = stored.arrays
+        if stored.format != "Keras":
+            arrays = keys.tidied(arrays, wanted)
+            arrays = keys.untied(keys.aligned(arrays, wanted), wanted) if wanted else arrays
+        framework = framework_of(replace(stored, arrays=arrays), source, contents)
+        is_list = list(arrays) == list(map(str, range(len(arrays))))
+        container = "list" if is_list else "dict" if framework == UNKNOWN else "model"
+        own: Mapping[str, Entry | None] = {}
+        if contents and contents.container == "model":
+            if is_list and framework == UNKNOWN:
+                framework = contents.backend.name
+            if framework == UNKNOWN:
+                raise ValueError(NEEDS_SOURCE)
+            if framework == contents.backend.name:
+                own = mirrored(arrays, contents, model)
+                if twins := made_in_another_order(arrays, own, contents):
+                    self.doubts = [*self.doubts, f"{_TWINS}: {listed(twins)}"]
+            if is_list and len(own) < len(arrays):
+                raise ValueError(_BY_POSITION)
+            container = "model"
+        elif contents and not is_list:
+            container = "dict"
+        if container == "model":
+            entries = self._described(arrays, framework, wanted, own, stored.is_ordered)
+        else:
+            entries = {key: _loose(key, array) for key, array in arrays.items()}
+        #: Each entry's array, as the file holds it.
+        self.arrays = {entry.name: arrays[key] for key, entry in entries.items()}
+        self._entries = {tensor_key(entry.name): entry for entry in entries.values()}
+        listing = list(entries.values())
+        self.metadata = Metadata(
+            framework, container, listing, is_ordered=stored.is_ordered, is_foreign=True
+        )
+
+    def _described(
+        self,
+        arrays: Mapping[str, Array],
+        framework: str,
+        wanted: list[Entry],
+        own: Mapping[str, Entry | None],
+        is_ordered: bool,
+    ) -> dict[str, Entry]:
+        inference = Inference(arrays, framework, wanted, is_ordered)
+        guessed = defaultdict(list)
+        for key, array in arrays.items():
+            for guess in (inference.guesses.get(key), array.doubt):
+                if guess and key not in own:
+                    guessed[guess].append(key)
+        self.doubts = [*self.doubts, *(f"{x}: {listed(names)}" for x, names in guessed.items())]
+        entries = {key: own.get(key, entry) for key, entry in inference.entries.items()}
+        first = {array.read: key for key, array in self.stored.arrays.items()}
+        found = {
+            key: _labelled(replace(x, dtype=arrays[key].dtype), first[arrays[key].read])
+            for key, x in entries.items()
+            if x
+        }
+        return _in_layer_order(found)
+
+    def array(self, key: str) -> np.ndarray:
+        entry = self._entries[key]
+        with faults():
+            return entry.to_stored(self.arrays[entry.name].read())
+
+    def verify(self) -> None:
+        with faults():
+            self.stored.check()
+            for array in self.arrays.values():
+                array.read()
+
+
+@contextmanager
+def faults() -> Iterator[None]:
+    """Parsers of damaged files raise errors of every kind."""
+    try:
+        yield
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:
+        if isinstance(error, Refusal):
+            raise
+        cause = printable(f"{type(error).__name__}: {error}")
+        raise ValueError(f"it is truncated or damaged ({cause:.200})") from error
+
+
+def _labelled(entry: Entry, key: str) -> Entry:
+    """Where a prefix was dropped or added, `names=` and `skip=` still take the file's own names."""
+    inner = f".{entry.name.removeprefix(entry.owner_name).lstrip('.')}"
+    if key == entry.name or not (f".{key}".endswith(f".{entry.name}") or entry.name.endswith(key)):
+        return entry
+    return replace(entry, label=f".{key}".removesuffix(inner)[1:])
+
+
+def _loose(key: str, array: Array) -> Entry:
+    return replace(bare(key, array), layer="", role=key)
+
+
+def _in_layer_order(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Sorted keys scatter the parts of attention and recurrent layers, whose order is fixed."""
+    first: dict[str, int] = {}
+    for index, entry in enumerate(entries.values()):
+        first.setdefault(entry.owner_name, index)
+
+    def place(item: tuple[int, tuple[str, Entry]]) -> tuple[Any, ...]:
+        index, (_, entry) = item
+        part = entry.parts[0] if entry.parts else None
+        inner = part.layer.removeprefix(entry.owner_name).lstrip(".") if part else ""
+        if part and part.kind in RECURRENT:
+            return first[entry.owner_name], int(re.sub(r"\D", "", inner) or 0), len(inner)
+        if spelling(inner) in PROJECTIONS:
+            return first[entry.owner_name], PROJECTIONS.index(spelling(inner))
+        return (index,)
+
+    return dict(item for _, item in sorted(enumerate(entries.items()), key=place))

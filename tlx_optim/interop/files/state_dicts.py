@@ -1,0 +1,69 @@
+"""One of our checkpoints that holds a framework's `state_dict()`, read by that one's names."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.file import Source
+from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
+from tlx_optim.interop.files.foreign import Foreign
+from tlx_optim.interop.files.stored import Array, Stored
+
+
+class StateDict:
+    """A `Source` that keeps the slots and the optimizer of `ours`."""
+
+    def __init__(self, ours: Source, source: str, contents: Contents | None, model: Any) -> None:
+        self._ours, old = ours, ours.metadata
+        arrays = {
+            x.name: Array(x.native_shape, x.dtype, partial(self._native, x, tensor_key(x.name)))
+            for x in old.entries
+        }
+        foreign = Foreign(Stored("checkpoint", arrays), source, contents, model)
+        before = {arrays[x.name].read: x for x in old.entries}
+        self.doubts = foreign.doubts
+        self._keys: dict[str, tuple[str, Entry, Entry]] = {}
+        entries, names = [], {}
+        for new in foreign.metadata.entries:
+            entry = before[foreign.arrays[new.name].read]
+            if entry.declared:
+                layout = {"axes": entry.axes, "shape": entry.shape, "declared": True}
+                new = replace(new, **layout)  # type: ignore[arg-type]
+            entries.append(new := replace(new, left_out=entry.left_out))
+            names[entry.name] = new.name
+            slots = old.tracked.get(entry.name, {}).get("slots", ())
+            keys: list[Callable[[str], str]] = [partial(slot_key, slot=x) for x in slots]
+            for key in (tensor_key, gradient_key, *keys):
+                self._keys[key(new.name)] = key(entry.name), entry, new
+        optimizer, probe = old.optimizer, old.probe
+        if optimizer is not None:
+            weights = [_renamed(x, names) for x in optimizer["weights"]]
+            optimizer = optimizer | {"weights": weights}
+        if probe is not None:
+            probe = replace(probe, gradients=[names[x] for x in probe.gradients if x in names])
+        self.metadata = replace(
+            foreign.metadata, entries=entries, optimizer=optimizer, probe=probe, version=old.version
+        )
+
+    def array(self, key: str) -> np.ndarray:
+        if key not in self._keys:
+            return self._ours.array(key)
+        old_key, old, new = self._keys[key]
+        return new.to_stored(self._native(old, old_key))
+
+    def verify(self) -> None:
+        self._ours.verify()
+
+    def _native(self, entry: Entry, key: str) -> np.ndarray:
+        return entry.to_native(self._ours.array(key))
+
+
+def _renamed(record: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    old = record["tensor"]
+    new = names.get(old, old)
+    return record | {"tensor": new} | ({"name": new} if record.get("name") == old else {})

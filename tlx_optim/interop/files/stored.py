@@ -1,0 +1,67 @@
+"""What another tool's file holds, before anything is known of what its arrays mean."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.checkpoint.metadata import STORED_AS
+
+
+class Refusal(ValueError):
+    """It says why a file cannot be read. Any other error in reading one is a parser's."""
+
+
+@dataclass(frozen=True)
+class Array:
+    shape: tuple[int, ...]
+    dtype: str
+    #: Makes the array, with bfloat16 widened to float32.
+    read: Callable[[], np.ndarray]
+    #: The kind of its layer, where the file tells; or Keras's "attention", or Paddle's "stacked".
+    kind: str | None = None
+    #: What a model of the file's framework knows it by, where that is not its key.
+    address: str | None = None
+    #: Equal for arrays that were one tensor.
+    identity: Hashable = None
+    #: What was guessed to give it its key.
+    doubt: str | None = None
+    #: Its place among the arrays as their layers were made, where the file has another order.
+    made: int | None = None
+
+
+@dataclass
+class Stored:
+    format: str
+    arrays: dict[str, Array]
+    #: Only where the file says so.
+    framework: str | None = None
+    is_ordered: bool = True
+    doubts: list[str] = field(default_factory=list)
+    #: Tests the checksums that reading an array does not.
+    check: Callable[[], None] = lambda: None
+
+
+def in_memory(value: np.ndarray, dtype: str | None = None, **more: Any) -> Array:
+    dtype = dtype or value.dtype.name
+    return Array(value.shape, dtype, lambda: decoded(value, dtype), **more)
+
+
+def encoding(dtype: str) -> np.dtype:
+    """NumPy has no bfloat16, so files hold its bits."""
+    if dtype not in STORED_AS:
+        raise Refusal(f"it holds an array of {dtype:.40}, which tlx_optim cannot read")
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
+
+
+def decoded(value: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":
+        return np.asarray(value.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return value.astype(dtype, copy=False)
+
+
+def encoded(value: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "bfloat16":  # It was widened, so the low bits are zero.
+        value = np.asarray(value, np.float32).view(np.uint32) >> np.uint32(16)
+    return np.asarray(value, encoding(dtype), order="C")

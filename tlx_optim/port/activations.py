@@ -1,0 +1,110 @@
+"""How far apart two activations are, whichever way each model lays its axes out."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import islice, permutations
+from typing import NamedTuple
+
+import numpy as np
+
+from tlx_optim.checkpoint.entry import Entry, swap_inputs
+
+#: The least and the most that the default allows. docs/probe.md has the errors that they part.
+_HALF_TOLERANCES = {"bfloat16": (5e-2, 1e-1), "float16": (1e-2, 2e-2)}
+_TOLERANCES = (2e-5, 1e-4)
+_GROWTH = 10
+_EXTREMES = 16
+_MOST_ORDERS = 24
+
+
+class Gap(NamedTuple):
+    """Differences, as shares of the largest value."""
+
+    largest: float
+    mean: float
+    #: False where the shapes differ so much that the two need not be meant to agree.
+    is_firm: bool = True
+    #: True where they have one shape, and agree only in another order of its axes.
+    is_turned: bool = False
+
+
+class Tolerance(NamedTuple):
+    """Rounding errors grow little by little along a model, while a mistake shows as a jump."""
+
+    least: float
+    most: float
+
+    def after(self, error: float) -> float:
+        """For a layer, given the largest error of those before it."""
+        return min(max(self.least, _GROWTH * error), self.most)
+
+
+def default_tolerance(entries: Iterable[Entry]) -> Tolerance:
+    return Tolerance(*max(_HALF_TOLERANCES.get(entry.dtype, _TOLERANCES) for entry in entries))
+
+
+def gap(expected: np.ndarray, found: np.ndarray, tolerance: float) -> Gap:
+    """The least gap over the orders of axes that fit."""
+    best = Gap(math.inf, math.inf, is_firm=False)
+    for place, (a, b, is_firm) in enumerate(_alignments(expected, found)):
+        each = Gap(*_distance(a, b), is_firm)
+        if each.largest <= tolerance:
+            return each._replace(
+                is_firm=True, is_turned=place > 0 and expected.shape == found.shape
+            )
+        best = min(best, each, key=lambda x: (not x.is_firm, x.largest))
+    return best
+
+
+def profile(array: np.ndarray) -> np.ndarray:
+    """A few numbers that neither the order of the values nor a padding with zeros changes."""
+    values = np.sort(np.concatenate([array[np.isfinite(array)], np.zeros(_EXTREMES, array.dtype)]))
+    norm = math.sqrt(np.square(values, dtype="float64").sum())
+    return np.array([norm, *values[:_EXTREMES], *values[-_EXTREMES:]])
+
+
+def profile_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """From one profile to another, or to each of a stack of them."""
+    errors, sizes = np.abs(expected - found), np.maximum(np.abs(expected), np.abs(found)) + 1e-300
+    return np.maximum(
+        errors[..., 0] / sizes[..., 0], errors[..., 1:].max(-1) / sizes[..., 1:].max(-1)
+    )
+
+
+def flatten_order(expected: np.ndarray, found: np.ndarray, tolerance: float) -> int | None:
+    """The `outer` with which `swap_inputs` turns one into the other, if they differ just so."""
+    if not expected.ndim or expected.shape != found.shape:
+        return None
+    size = expected.shape[-1]
+    if (plain := _distance(expected, found)[0]) <= tolerance:
+        return None
+    outers = [outer for outer in range(2, size // 2 + 1) if size % outer == 0]
+    gaps = {outer: _distance(swap_inputs(expected, outer), found)[0] for outer in outers}
+    best = min(gaps, key=gaps.__getitem__, default=None)
+    return best if best and gaps[best] < plain / 4 else None
+
+
+def _alignments(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
+    x, y = a.squeeze(), b.squeeze()
+    if sorted(x.shape) == sorted(y.shape) and x.ndim <= 6:
+        turned = (y.transpose(axes) for axes in permutations(range(y.ndim)))
+        fitting = (each for each in turned if each.shape == x.shape)
+        yield from ((x, each, True) for each in islice(fitting, _MOST_ORDERS))
+    if x.shape != y.shape and x.size == y.size:
+        yield x, y.reshape(x.shape), False
+    elif x.size != y.size and all(
+        m == n or 1 in (m, n) for m, n in zip(a.shape[::-1], b.shape[::-1])
+    ):
+        yield a, b, False  # Such as positions that one model repeats for each of the batch.
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = np.where(a == b, 0, np.abs(a - b))  # Equal infinities, as of masks, agree.
+    largest = float(errors.max(initial=0))
+    if not largest:
+        return 0.0, 0.0
+    scale = float(np.abs(a).max(initial=0, where=np.isfinite(a))) or largest
+    if not math.isfinite(largest):
+        return math.inf, math.inf
+    return largest / scale, float(errors.mean()) / scale

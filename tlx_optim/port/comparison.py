@@ -1,0 +1,190 @@
+"""What a probe shows of a model against the one that a file recorded."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from tlx_optim.checkpoint.text import listed, printable, table
+from tlx_optim.plotting import new_axes
+from tlx_optim.port.settings import Difference
+
+OUTPUT = "output"
+#: An input this near to the output's error explains it, even within the tolerance.
+_AMPLIFICATION = 10
+_LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
+
+
+class Row(NamedTuple):
+    """One layer's first call. Errors are shares of the largest value; None where there is none."""
+
+    layer: str
+    saved: tuple[str, ...]
+    kind: str | None
+    input_error: float | None
+    error: float | None
+    limit: float  # the tolerance here
+    #: False where the outputs need not be meant to agree, such as a sequence and its last step.
+    is_firm: bool
+    settings: Sequence[Difference]
+    fault: str
+
+    @property
+    def differs(self) -> bool:
+        return self.error is not None and self.error > self.limit
+
+    @property
+    def remarks(self) -> list[str]:
+        """A padding that differs is no fault where the model pads before the layer instead."""
+        is_inside = self.differs and (self.input_error or 0) <= self.limit
+        return [str(each) for each in self.settings if is_inside or each.is_beyond_a_probe]
+
+
+class Comparison:
+    """How far a model agrees with a file's record, layer by layer. Print it, or call `plot`.
+
+    `first` is this model's name for the first layer whose output differs, "output" if only the
+    probe's result does, and None if the model `agrees`.
+    """
+
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        gradients: Sequence[tuple[str, float]] = (),
+        causes: Sequence[str] = (),
+        notes: Sequence[str] = (),
+    ) -> None:
+        self._rows, self._gradients, self._notes = rows, gradients, notes
+        self._causes = causes
+        self._place = self._first_place()
+        # Rounding moves a few values across the kink of a ReLU, which a gradient feels far more.
+        self._wrong_gradients = [x for x in gradients if not x[1] <= math.sqrt(rows[-1].limit)]
+        self.first: str | None = None
+        if self._place is not None:
+            self.first = rows[self._place].layer
+        elif self._wrong_gradients:
+            self.first = self._wrong_gradients[-1][0]  # The backward pass gets there first.
+        self.agrees = self.first is None
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                row.layer,
+                _shortened(row.saved),
+                *("-" if x is None else f"{x:.1e}" for x in (row.input_error, self._shown(row))),
+                "; ".join(["first to differ"] * (place == self._place) + row.remarks),
+            )
+            for place, row in enumerate(self._rows)
+        ]
+        lines = table(("model", "file", "input error", "output error", ""), rows)
+        return "\n".join([*lines, printable(self._verdict())])
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+        """Draw the error along the model, to `path` if given. Returns the matplotlib Axes."""
+        if ax is None:
+            ax = new_axes("Comparison.plot", for_screen=path is None)
+        errors = {i: x for i, row in enumerate(self._rows) if (x := self._shown(row)) is not None}
+        drawn = {i: min(max(error, _LEAST_DRAWN), _MOST_DRAWN) for i, error in errors.items()}
+        ax.plot(list(drawn), list(drawn.values()), marker=".", label="error of the output")
+        ax.plot([row.limit for row in self._rows], color="gray", linestyle="--", label="tolerance")
+        if self._place is not None:
+            label = f"first to differ: {printable(self.first or '')}".replace("$", r"\$")
+            ax.plot(self._place, drawn[self._place], "o", color="tab:red", label=label)
+        ax.set(xlabel="layer, in the order of calls", ylabel="share of the largest value")
+        ax.set_yscale("log")
+        ax.legend()
+        if path is not None:
+            ax.figure.savefig(path)
+        return ax
+
+    def _shown(self, row: Row) -> float | None:
+        is_first = self._place is not None and row is self._rows[self._place]
+        return row.error if row.is_firm or is_first or not row.differs else None
+
+    def _first_place(self) -> int | None:
+        """A doubtful difference counts if no agreement lies between it and a firm one."""
+        doubtful = None
+        for place, row in enumerate(self._rows):
+            if not row.differs:
+                doubtful = None if row.is_firm else doubtful
+            elif row.is_firm:
+                has_same_input = row.input_error is not None and row.input_error <= row.limit
+                return place if doubtful is None or has_same_input else doubtful
+            elif doubtful is None:
+                doubtful = place
+        return None
+
+    def _verdict(self) -> str:
+        causes, notes = (
+            [f"{x[0].upper()}{x[1:]}." for x in y] for y in (self._causes, self._notes)
+        )
+        return " ".join([*causes, self._finding(), *notes])
+
+    def _finding(self) -> str:
+        if self._place is not None:
+            return self._difference(self._place)
+        if self._wrong_gradients:
+            layer, error = self._wrong_gradients[-1]
+            return (
+                f"The outputs agree, but the gradient of {layer!r} differs by {error:.1e} of its "
+                "norm. The cause is in that layer or after it, such as a stopped gradient."
+            )
+        worst = max((x for row in self._rows if (x := self._shown(row)) is not None), default=0)
+        also = ", and so do their gradients" if self._gradients else ""
+        return f"The models agree{also}: the largest error of an output is {worst:.1e}."
+
+    def _difference(self, place: int) -> str:
+        row = self._rows[place]
+        is_result = row.saved == (OUTPUT,) and row.kind is None
+        where = "in the probe's output" if is_result else f"at {row.layer!r}"
+        if row.saved and not is_result:
+            where += f" (the file's {listed(row.saved)})"
+        if row.fault:
+            return f"The models first differ {where}: {row.fault}."
+        assert row.error is not None
+        size = f"by {row.error:.1e} of the largest value, over a tolerance of {row.limit:.2g}"
+        if math.isinf(row.error):
+            size = "in the shape of the output, or by a NaN"
+        return f"The models first differ {where}, {size}." + (
+            "" if self._causes else f" {self._cause(place, is_result)}"
+        )
+
+    def _cause(self, place: int, is_result: bool) -> str:
+        row = self._rows[place]
+        after = f"after {self._rows[place - 1].layer!r}" if place else "or in the probe's batch"
+        steps = (
+            f"in a step without weights {after}, such as an activation, a pooling, a scaling or a "
+            "residual connection."
+        )
+        if is_result:
+            return f"The cause is {steps}"
+        settings = ", and ".join(map(str, row.settings))
+        if row.input_error is None:
+            return f"Its input was not seen. The cause is inside it, or {steps} {settings}".strip()
+        explains = not settings and row.input_error * _AMPLIFICATION > (row.error or 0)
+        if row.input_error > row.limit or explains:
+            return f"Its input differs already, so the cause is before this layer: {steps}"
+        if settings or not row.kind:
+            which = f": {settings}" if settings else ""
+            return f"Its input agrees, so the cause is inside this layer{which}."
+        return (
+            "Its input has the same values, so the cause is inside this layer or in its call: the "
+            "training mode, a mask, or a reshape that puts those values in another order."
+        )
+
+
+def _shortened(names: Sequence[str]) -> str:
+    """Several layers of the file may make up one of the model."""
+    start = os.path.commonprefix([name.rpartition(".")[0] + "." for name in names]).lstrip(".")
+    start = start[: start.rfind(".") + 1]
+    if len(names) < 2:
+        return "".join(names) or "-"
+    return f"{start}{{{', '.join(name.removeprefix(start) for name in names)}}}"
+
+
+class PortError(ValueError):
+    """A model does not compute what the saved one did. `comparison` says where."""
+
+    def __init__(self, message: str, comparison: Comparison | None = None) -> None:
+        super().__init__(message)
+        self.comparison = comparison

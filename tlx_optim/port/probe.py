@@ -1,0 +1,170 @@
+"""Running a user's probe, and recording what goes into and comes out of each layer."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import islice, takewhile
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import contiguous
+from tlx_optim.checkpoint.metadata import Call, Record, activation_key, gradient_key
+from tlx_optim.model.weights import is_trainable
+from tlx_optim.port.activations import default_tolerance, gap
+from tlx_optim.step.doubts import warn
+
+Arrays = list[np.ndarray]
+#: Gets a layer's name, and its inputs or its first output.
+Watcher = Callable[[str, Arrays], None]
+
+
+class Probe:
+    def __init__(self, function: Any, contents: Contents) -> None:
+        if not callable(function) or contents.backend.models.is_model(function):
+            raise TypeError(
+                "probe must be a function of no arguments that runs the model on one batch, such "
+                f"as lambda: model(x); got {type(function).__name__}"
+            )
+        if contents.container != "model":
+            raise TypeError(f"a probe needs a model with layers, not a {contents.container}")
+        self._function, self._contents = function, contents
+        self._is_differentiable = False
+
+    def run(self, before: Watcher, after: Watcher) -> Arrays:
+        """The result. The watchers see the first call of each layer that has tensors."""
+        backend, owners = self._contents.backend, self._contents.owners
+        started: set[str] = set()
+        ended: set[str] = set()
+
+        def start(name: str, inputs: Sequence[Any]) -> None:
+            if name not in started:
+                started.add(name)
+                before(name, [first for (first,) in takewhile(bool, map(self._first, inputs))])
+
+        def end(name: str, output: Any) -> None:
+            if name not in ended:
+                ended.add(name)
+                after(name, self._first(output))
+
+        with ExitStack() as stack:
+            stack.enter_context(self._running())
+            for name, layer in owners.items():
+                stack.enter_context(
+                    backend.models.watching(layer, partial(start, name), partial(end, name))
+                )
+            value = self._function()
+        if not started and any(entry.kind or entry.parts for entry in self._contents.entries):
+            raise ValueError(
+                "the probe calls no layer of this model. It runs another one, or uses only the "
+                "layers' tensors"
+            )
+        if not (result := list(self._arrays(value))):
+            raise ValueError(f"the probe must return the model's output, got {value!r:.200}")
+        is_tensor = backend.is_tensor(value) and "float" in backend.dtype(value)
+        self._is_differentiable = is_tensor and result[0].size == 1
+        return result
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        """By the names of trainable weights, if the last result was one number."""
+        contents, backend = self._contents, self._contents.backend
+        trained = (x for x in contents.entries if is_trainable(backend, contents.params[x.name]))
+        weights = {entry.name: contents.tensor(entry) for entry in trained if not entry.buffer}
+        if not (self._is_differentiable and weights):
+            return {}
+        with self._running():
+            _, grads = backend.autodiff.gradients(self._function, list(weights.values()))
+        dense = {
+            name: backend.sparse.densify(grad, weight) if backend.sparse.is_sparse(grad) else grad
+            for (name, weight), grad in zip(weights.items(), grads)
+            if grad is not None
+        }
+        return {name: _floats(backend.to_numpy(grad)) for name, grad in dense.items()}
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        """Afterwards the model holds the same buffers, with the same values."""
+        contents, backend = self._contents, self._contents.backend
+        held = list(backend.models.buffers(contents.model))
+        tensors = [tensor for *_, tensor in held]
+        tensors += [contents.tensor(entry) for entry in contents.entries if entry.buffer]
+        values = [(x, backend.to_numpy(x)) for x in {id(x): x for x in tensors}.values()]
+        try:
+            with backend.models.probing():
+                yield
+        finally:
+            for layer, name, tensor in held:
+                now = getattr(layer, name)
+                # One that has grown is a cache, whose size the layer has noted elsewhere.
+                if now is not tensor and getattr(now, "shape", None) == tensor.shape:
+                    setattr(layer, name, tensor)
+            for tensor, value in values:
+                if not np.array_equal(backend.to_numpy(tensor), value):
+                    backend.write(tensor, value)
+
+    def _first(self, value: Any) -> Arrays:
+        return list(islice(self._arrays(value), 1))
+
+    def _arrays(self, value: Any) -> Iterator[np.ndarray]:
+        backend = self._contents.backend
+        if backend.is_tensor(tensor := backend.unwrap(value)):
+            value = np.asarray(backend.to_numpy(tensor))
+        if isinstance(value, np.ndarray | np.number | float | int):
+            if np.asarray(value).dtype.kind in "biufc":
+                yield _floats(np.asarray(value))
+        elif isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from self._arrays(item)
+
+
+def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarray]]:
+    """What the probe sees, and the arrays of that by their keys in a file."""
+    places: dict[tuple[tuple[int, ...], bytes], int] = {}
+    activations: Arrays = []
+    inputs: dict[str, tuple[int, ...]] = {}
+    outputs: dict[str, tuple[int, ...]] = {}
+
+    def keep(seen: dict[str, tuple[int, ...]], name: str, arrays: Arrays) -> None:
+        keys = [(x.shape, hashlib.blake2b(x.reshape(-1).data).digest()) for x in arrays]
+        for key, array in zip(keys, arrays):
+            if key not in places:
+                places[key] = len(activations)
+                activations.append(array)
+        seen[name] = tuple(places[key] for key in keys)
+
+    result = probe.run(partial(keep, inputs), partial(keep, outputs))
+    if any(np.isnan(array).any() for array in result):
+        raise ValueError("the probe's result holds a NaN, so it can prove nothing")
+    again = probe.run(lambda *_: None, lambda *_: None)
+    tolerance = default_tolerance(contents.entries).most
+    if any(gap(a, b, tolerance).largest > tolerance for a, b in zip(result, again)):
+        raise ValueError(
+            "the probe gives another result each time, so no other model could agree with it. "
+            "Turn dropout off, as with model.eval(), and give it one fixed batch"
+        )
+    gradients = probe.gradients()
+    first = next(iter(inputs), None)
+    is_embedding = any(x.kind == "embedding" and x.owner_name == first for x in contents.entries)
+    batch = [] if first is None or is_embedding else [activations[i] for i in inputs[first]]
+    if any(x.size > 1 and x.min() == x.max() for x in batch):
+        warn(
+            "the probe's batch has the same value everywhere, which hides mistakes such as the "
+            "order of a flatten. Give it real or random data"
+        )
+
+    final: dict[str, tuple[int, ...]] = {}
+    keep(final, "result", result)
+    calls = [Call(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
+    arrays = {activation_key(index): array for index, array in enumerate(activations)}
+    for entry in contents.entries:
+        if entry.name in gradients:
+            arrays[gradient_key(entry.name)] = entry.to_stored(gradients[entry.name])
+    return Record([x.shape for x in activations], calls, final["result"], list(gradients)), arrays
+
+
+def _floats(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
+    return contiguous(array.astype("float64" if array.dtype == "float64" else "float32"))

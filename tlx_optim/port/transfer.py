@@ -1,0 +1,132 @@
+"""How one tensor of a model, with its slots, is made from the arrays of a file."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import Entry, contiguous
+from tlx_optim.checkpoint.file import Source
+from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
+from tlx_optim.checkpoint.text import listed
+from tlx_optim.deferred import Deferred
+from tlx_optim.ir.code import HALF_DTYPES
+from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.port import conversion
+from tlx_optim.port.matches import Match
+from tlx_optim.port.matching import Rules
+from tlx_optim.port.pieces import Piece, is_whole, joined
+from tlx_optim.port.precision import retyped
+
+Read = Callable[[Entry], np.ndarray]
+
+
+class Transfer:
+    """Making one checks the shapes. Arrays are read only when they are asked for."""
+
+    def __init__(
+        self, file: Source, contents: Contents, matches: Sequence[Match], rules: Rules
+    ) -> None:
+        self.wanted, self.matches = matches[0].wanted.entry, matches
+        self.conversions = [conversion.plan(match, rules) for match in matches]
+        self._file, self._contents = file, contents
+        for match in matches:
+            if len({bool(piece.left_out) for piece in match.terms}) > 1:
+                raise ValueError(
+                    f"{self.wanted.name!r} is the sum of {listed([x.name for x in match.terms])}, "
+                    "and the file leaves one of them out. Save without trainable_only=True"
+                )
+        self._stored = [
+            (match, convert.apply)
+            for match, convert in zip(matches, self.conversions)
+            if not match.saved.left_out
+        ]
+        #: Whether the values must be rounded to the model's dtype, which they may not fit.
+        self.is_retyped = any(x.summed or x.saved.dtype != self.wanted.dtype for x in matches)
+
+    @property
+    def has_value(self) -> bool:
+        return bool(self._stored)
+
+    def value(self, with_state: bool = False) -> np.ndarray:
+        if not self.is_retyped:
+            return self._summed(lambda entry: self._file.array(tensor_key(entry.name)))
+        return retyped(self._exact_value(with_state), self.matches[0].saved, self.wanted)
+
+    def slots(self) -> dict[str, Deferred]:
+        """A half-precision weight's residual follows the dtype, so no float32 value is lost."""
+        names = self._slot_names(self.matches[0].saved.entry)
+        reads: dict[str, Callable[[], np.ndarray]] = {
+            name: partial(self._state, partial(slot_key, slot=name)) for name in names
+        }
+        if self.is_retyped or RESIDUAL in reads:
+            reads.pop(RESIDUAL, None)
+            if names and (self.wanted.dtype in HALF_DTYPES or not self.is_retyped):
+                reads[RESIDUAL] = self._residual
+        dtype = np.dtype("float64" if self.wanted.dtype == "float64" else "float32")
+        return {name: Deferred(self.wanted.native_shape, dtype, x) for name, x in reads.items()}
+
+    def gradient(self) -> np.ndarray:
+        return self._state(gradient_key)
+
+    def _residual(self) -> np.ndarray:
+        if not self.is_retyped:
+            return self._summed(lambda entry: self._file.array(slot_key(entry.name, RESIDUAL)))
+        exact = self._exact_value(with_state=True)
+        return np.asarray(exact - retyped(exact, self.matches[0].saved, self.wanted), np.float32)
+
+    def _exact_value(self, with_state: bool) -> np.ndarray:
+        def read(entry: Entry) -> np.ndarray:
+            value = self._file.array(tensor_key(entry.name))
+            if with_state and RESIDUAL in self._slot_names(entry):
+                return value + self._file.array(slot_key(entry.name, RESIDUAL))
+            return value
+
+        return self._summed(read)
+
+    def _summed(self, read: Read) -> np.ndarray:
+        read = _remembering(read)
+
+        def piece(match: Match) -> np.ndarray:
+            terms = [x.take(read(x.entry)) for x in match.terms]
+            if not terms:
+                return np.zeros_like(match.saved.take(read(match.saved.entry)))
+            return sum(terms[1:], terms[0])
+
+        filled = [(match.wanted, convert(piece(match))) for match, convert in self._stored]
+        is_all = is_whole([piece for piece, _ in filled])
+        return contiguous(joined(filled, None if is_all else self._contents.read(self.wanted)))
+
+    def _state(self, key: Callable[[str], str]) -> np.ndarray:
+        read = _remembering(lambda entry: self._file.array(key(entry.name)))
+        filled: list[tuple[Piece, np.ndarray]] = [
+            (match.wanted, convert(match.saved.take(read(match.saved.entry))))
+            for match, convert in self._stored
+        ]
+        return contiguous(joined(filled, None))
+
+    def _slot_names(self, entry: Entry) -> Sequence[str]:
+        return self._file.metadata.tracked.get(entry.name, {}).get("slots", ())
+
+
+def transfers(
+    file: Source, contents: Contents, matches: Iterable[Match], rules: Rules
+) -> list[Transfer]:
+    by_tensor: dict[str, list[Match]] = {}
+    for match in matches:
+        by_tensor.setdefault(match.wanted.entry.name, []).append(match)
+    return [Transfer(file, contents, each, rules) for each in by_tensor.values()]
+
+
+def _remembering(read: Read) -> Read:
+    """A fused tensor is read once for all of its pieces."""
+    last: dict[str, np.ndarray] = {}
+
+    def remembered(entry: Entry) -> np.ndarray:
+        if entry.name not in last:
+            last.clear()
+            last[entry.name] = read(entry)
+        return last[entry.name]
+
+    return remembered
