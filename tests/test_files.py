@@ -273,6 +273,22 @@ def test_a_square_conv1d_goes_by_the_layers_beside_it(names, tmp_path):
     assert_close(twin[1].weight, state[second].T)
 
 
+def test_a_square_weight_that_goes_by_its_neighbours_is_named(paddle, tmp_path, capsys):
+    def build(**more):
+        sizes = {"up": (4, 5), "mix": (5, 5)} | more
+        return paddle.nn.Sequential(*((x, paddle.nn.Linear(*y)) for x, y in sizes.items()))
+
+    state, path = named(up=nn.Linear(4, 5), mix=nn.Linear(5, 5)).state_dict(), tmp_path / "a.pt"
+    torch.save(state, path)
+    (note,) = tlx_optim.load(path, None, load(path, build())).notes
+    assert note.endswith("taken for (out, in), as a Linear has it: 'mix.weight'")
+    for command in (["inspect", str(path)], ["convert", str(path), str(tmp_path / "a.pdparams")]):
+        assert main(command) == 0 and note in capsys.readouterr().out
+    torch.save(state | {"c_fc.weight": torch.randn(5, 6), "c_fc.bias": torch.randn(6)}, path)
+    twin = load(path, build(c_fc=(5, 6)), "as a Linear has it: 'mix.weight'")
+    assert_close(twin.mix.weight.numpy(), state["mix.weight"].T)
+
+
 def test_a_square_weight_on_its_own(paddle, tmp_path):
     model, plain = nn.Linear(4, 4), tmp_path / "a.safetensors"
     save_file(model.state_dict(), plain)

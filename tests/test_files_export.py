@@ -93,7 +93,8 @@ def test_a_state_dict_goes_by_its_frameworks_names(tmp_path):
     import paddle
 
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 3))
-    tlx_optim.export(tmp_path / "a.pdparams", model.state_dict())
+    with pytest.warns(UserWarning, match="as a Linear has it: '1.weight'"):
+        tlx_optim.export(tmp_path / "a.pdparams", model.state_dict())
     saved = paddle.load(str(tmp_path / "a.pdparams"))
     np.testing.assert_equal(saved["1.weight"].numpy(), model[1].weight.detach().numpy().T)
 

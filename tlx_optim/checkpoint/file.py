@@ -34,6 +34,8 @@ class Source(Protocol):
     metadata: Metadata
     #: What had to be guessed to read it. Each becomes a warning.
     doubts: Sequence[str]
+    #: What was assumed with good reason. Each becomes a note in the report.
+    notes: Sequence[str]
 
     def array(self, key: str) -> np.ndarray:
         """The array under one of the keys of `metadata.arrays()`."""
@@ -46,6 +48,7 @@ class Reader:
     """An open checkpoint whose metadata is sound and agrees with its arrays."""
 
     doubts: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
     def __init__(self, handle: Any) -> None:
         header = handle.metadata() or {}

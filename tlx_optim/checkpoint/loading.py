@@ -87,7 +87,7 @@ def load(
             f"the groups {pinned} have rates of their own, which opt.lr, a schedule or a callback "
             'does not move. To make one follow, replace its "lr" with "lr_scale" in param_groups'
         )
-    notes = [*doubts, *notes, *notes_of(metadata, contents, pairing, left_alone)]
+    notes = [*doubts, *file.notes, *notes, *notes_of(metadata, contents, pairing, left_alone)]
     return report_of(metadata, contents, pairing, notes, with_state=optimizer is not None)
 
 

@@ -26,7 +26,7 @@ def convert(path: Path, out: Path, to: str | None, source: str | None) -> Outcom
                 arrays, doubts = reader.stored.arrays, reader.stored.doubts
             else:
                 arrays, more = planned(metadata, lambda x: reader.array(tensor_key(x.name)), target)
-                doubts = [*reader.doubts, *more]
+                doubts = [*reader.doubts, *reader.notes, *more]
             reader.verify()
         except ValueError as error:
             raise ValueError(f"cannot convert {str(path)!r} to {str(out)!r}: {error}") from None

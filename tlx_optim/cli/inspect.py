@@ -30,6 +30,7 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
     foreign = reader.stored.format if isinstance(reader, Foreign) else None
     settings = {key: value for key, value in (metadata.optimizer or {}).items() if key != "weights"}
     nonfinite = [key for tensor in tensors for key in tensor["nonfinite"]]
+    notes = [*reader.doubts, *reader.notes]
     values = sum(math.prod(entry.shape) for entry in metadata.entries)
     origin = f"a {metadata.framework} {metadata.container}"
     if metadata.framework == UNKNOWN:
@@ -40,7 +41,7 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
         *(f"{key}: {json.dumps(v)}" for key, v in settings.items() if key != "format_version"),
         "",
         *table(("tensor", *(key.replace("_", " ") for key in _COLUMNS)), map(_row, tensors)),
-        *(f"note: {doubt}" for doubt in reader.doubts),
+        *(f"note: {note}" for note in notes),
         *(f"NaN or infinity in {key}" for key in nonfinite),
     ]
     data = {
@@ -50,7 +51,7 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
         "container": metadata.container,
         "optimizer": settings or None,
         "tensors": tensors,
-        "notes": list(reader.doubts),
+        "notes": notes,
     }
     return Outcome(not nonfinite, data, lines)
 

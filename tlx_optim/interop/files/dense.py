@@ -36,8 +36,13 @@ class Orientations:
 
     def of_square(self, layer: str) -> tuple[bool, bool]:
         """Whether it is (in, out), and whether the file gives a reason to think so."""
-        seen = self._seen[_has_conv1d_name(layer)] - {None}
-        return (bool(*seen), True) if len(seen) == 1 else (_has_conv1d_name(layer), False)
+        is_named_conv1d = _has_conv1d_name(layer)
+        seen = self._seen[is_named_conv1d] - {None}
+        if len(seen) != 1:
+            return is_named_conv1d, False
+        is_transposed = bool(*seen)
+        # A model that has a Conv1D may have another under any name.
+        return is_transposed, is_transposed or True not in self._seen[True]
 
 
 def _has_conv1d_name(layer: str) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -44,6 +44,7 @@ class Foreign:
             encoding(array.dtype)
         self.stored = stored
         self.doubts: Sequence[str] = stored.doubts
+        self.notes: Sequence[str] = ()
         wanted = contents.entries if contents else []
         arrays = stored.arrays
         if stored.format != "Keras":
@@ -88,12 +89,10 @@ class Foreign:
         is_ordered: bool,
     ) -> dict[str, Entry]:
         inference = Inference(arrays, framework, wanted, is_ordered)
-        guessed = defaultdict(list)
-        for key, array in arrays.items():
-            for guess in (inference.guesses.get(key), array.doubt):
-                if guess and key not in own:
-                    guessed[guess].append(key)
-        self.doubts = [*self.doubts, *(f"{x}: {listed(names)}" for x, names in guessed.items())]
+        inferred = [key for key in arrays if key not in own]
+        guesses = [(x, y) for x in inferred for y in (inference.guesses.get(x), arrays[x].doubt)]
+        self.doubts = [*self.doubts, *_sentences(guesses)]
+        self.notes = _sentences((key, inference.assumptions.get(key)) for key in inferred)
         entries = {key: own.get(key, entry) for key, entry in inference.entries.items()}
         first = {array.read: key for key, array in self.stored.arrays.items()}
         found = {
@@ -127,6 +126,15 @@ def faults() -> Iterator[None]:
             raise
         cause = printable(f"{type(error).__name__}: {error}")
         raise ValueError(f"it is truncated or damaged ({cause:.200})") from error
+
+
+def _sentences(remarks: Iterable[tuple[str, str | None]]) -> list[str]:
+    """One for each remark, with all the keys that it was made of."""
+    grouped = defaultdict(list)
+    for key, remark in remarks:
+        if remark:
+            grouped[remark].append(key)
+    return [f"{remark}: {listed(names)}" for remark, names in grouped.items()]
 
 
 def _labelled(entry: Entry, key: str) -> Entry:

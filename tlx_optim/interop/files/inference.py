@@ -25,6 +25,7 @@ _SQUARE = (
     "a square weight may be held as (out, in), or as (in, out) like that of transformers' Conv1D, "
     "and the file does not show which, as one of tlx_optim.save would. These were taken for "
 )
+_LIKE_THE_REST = "these square weights go by the other dense layers, and were taken for "
 _COMPAT = (
     "some of the file's dense weights are (out, in), as in paddle.compat, and a square one may be "
     "too. These were taken for (in, out)"
@@ -69,6 +70,8 @@ class Inference:
         }
         #: For each key whose meaning is a guess, the sentence that its name completes.
         self.guesses: dict[str, str] = {}
+        #: The same for those that the rest of the file supports, but cannot prove.
+        self.assumptions: dict[str, str] = {}
         self._layers = self._plain_layers()
         for layer in self._layers:
             self._describe(layer, self._choice(layer))
@@ -117,12 +120,12 @@ class Inference:
         if fused.attention_of(layer.name, self._arrays, self._framework) is not None:
             return Reading("dense")
         is_transposed, is_shown = self._orientations.of_square(layer.name)
-        if not is_shown and self._framework == "torch":
-            taken = (
-                "(in, out), as a Conv1D has it"
-                if is_transposed
-                else "(out, in), as a Linear has it"
-            )
+        taken = "(out, in), as a Linear has it"
+        if is_transposed:
+            taken = "(in, out), as a Conv1D has it"
+        if self._framework == "torch" and is_shown:
+            self.assumptions[layer.weight.name] = _LIKE_THE_REST + taken
+        elif self._framework == "torch":
             self.guesses[layer.weight.name] = _SQUARE + taken
         return Reading("dense", Role("weight", (1, 0) if is_transposed else None))
 

@@ -26,7 +26,7 @@ class StateDict:
         }
         foreign = Foreign(Stored("checkpoint", arrays), source, contents, model)
         before = {arrays[x.name].read: x for x in old.entries}
-        self.doubts = foreign.doubts
+        self.doubts, self.notes = foreign.doubts, foreign.notes
         self._keys: dict[str, tuple[str, Entry, Entry]] = {}
         entries, names = [], {}
         for new in foreign.metadata.entries:

@@ -91,7 +91,7 @@ def planned(metadata: Metadata, read: Read, target: str) -> tuple[dict[str, Arra
     elif metadata.container == "dict" and metadata.framework in FRAMEWORKS:
         source = Foreign(Stored("dict", native, metadata.framework), None, None, None)
         arrays, more = planned(source.metadata, lambda x: source.array(tensor_key(x.name)), target)
-        return arrays, [*doubts, *source.doubts, *more]
+        return arrays, [*doubts, *source.doubts, *source.notes, *more]
     else:
         pieces = pieces_of(entries)
         pairs = list(named(pieces, read, target))
