@@ -60,7 +60,7 @@ def load(
     if tolerance is not None and prober is None:
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
     notes: list[str] = []
-    with open_weights(path, source, contents, model) as file:
+    with open_weights(path, source, contents) as file:
         metadata, commit = file.metadata, None
         with _naming(path, "load"):
             if optimizer is not None and metadata.optimizer is None:
@@ -108,7 +108,7 @@ def compare(
     names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
     contents = _writable(contents_of(model, layouts))
     prober = Probe(probe, contents)
-    with open_weights(path, None, contents, model) as file, _naming(path, "compare with"):
+    with open_weights(path, None, contents) as file, _naming(path, "compare with"):
         left_alone = skipped(patterns, file.metadata.entries, contents.entries)
         pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
     assert pairing.comparison is not None

@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
@@ -67,6 +68,9 @@ class Metadata:
         """The optimizer's record of each weight that it knows, by the tensor's name."""
         return {item["tensor"]: item for item in (self.optimizer or {}).get("weights", [])}
 
+    def slots(self, entry: Entry) -> Sequence[str]:
+        return self.tracked.get(entry.name, {}).get("slots", ())
+
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The key of every array that the file must hold, with its shape and possible dtypes."""
         arrays: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
@@ -75,7 +79,7 @@ class Metadata:
         for entry in self.entries:
             if not entry.left_out:
                 arrays[tensor_key(entry.name)] = entry.shape, (STORED_AS[entry.dtype],)
-            for slot in self.tracked.get(entry.name, {}).get("slots", ()):
+            for slot in self.slots(entry):
                 arrays[slot_key(entry.name, slot)] = entry.shape, floats
             if entry.name in with_gradients:
                 arrays[gradient_key(entry.name)] = entry.shape, floats

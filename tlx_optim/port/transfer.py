@@ -56,7 +56,7 @@ class Transfer:
 
     def slots(self) -> dict[str, Deferred]:
         """A half-precision weight's residual follows the dtype, so no float32 value is lost."""
-        names = self._slot_names(self.matches[0].saved.entry)
+        names = self._file.metadata.slots(self.matches[0].saved.entry)
         reads: dict[str, Callable[[], np.ndarray]] = {
             name: partial(self._state, partial(slot_key, slot=name)) for name in names
         }
@@ -79,7 +79,7 @@ class Transfer:
     def _exact_value(self, with_state: bool) -> np.ndarray:
         def read(entry: Entry) -> np.ndarray:
             value = self._file.array(tensor_key(entry.name))
-            if with_state and RESIDUAL in self._slot_names(entry):
+            if with_state and RESIDUAL in self._file.metadata.slots(entry):
                 return value + self._file.array(slot_key(entry.name, RESIDUAL))
             return value
 
@@ -105,9 +105,6 @@ class Transfer:
             for match, convert in self._stored
         ]
         return contiguous(joined(filled, None))
-
-    def _slot_names(self, entry: Entry) -> Sequence[str]:
-        return self._file.metadata.tracked.get(entry.name, {}).get("slots", ())
 
 
 def transfers(

@@ -35,9 +35,7 @@ _BY_POSITION = (
 class Foreign:
     """A `Source`. With no `contents`, a file whose framework is not known has bare entries."""
 
-    def __init__(
-        self, stored: Stored, source: str | None, contents: Contents | None, model: Any
-    ) -> None:
+    def __init__(self, stored: Stored, source: str | None, contents: Contents | None) -> None:
         if not stored.arrays:
             raise ValueError("it holds no weights")
         for array in stored.arrays.values():
@@ -60,7 +58,7 @@ class Foreign:
             if framework == UNKNOWN:
                 raise ValueError(NEEDS_SOURCE)
             if framework == contents.backend.name:
-                own = mirrored(arrays, contents, model)
+                own = mirrored(arrays, contents)
                 if twins := made_in_another_order(arrays, own, contents):
                     self.doubts = [*self.doubts, f"{_TWINS}: {listed(twins)}"]
             if is_list and len(own) < len(arrays):

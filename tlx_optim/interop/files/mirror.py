@@ -15,10 +15,10 @@ from tlx_optim.interop.files.stored import Array
 Arrays = Mapping[str, Array]
 
 
-def mirrored(arrays: Arrays, contents: Contents, model: Any) -> dict[str, Entry | None]:
+def mirrored(arrays: Arrays, contents: Contents) -> dict[str, Entry | None]:
     """The model's entry for each key that has one. None is for what is no weight, as a metric's."""
     if contents.backend.name == "tensorflow":
-        found = _of_tensorflow(arrays, contents, model)
+        found = _of_tensorflow(arrays, contents)
     else:
         known = {key: x for x in contents.entries for key in x.keys}
         known = {x.name: x for x in contents.entries} | known
@@ -48,13 +48,13 @@ def made_in_another_order(
     return sorted({a[2] for each in pairs for a, b in each if a != b})
 
 
-def _of_tensorflow(arrays: Arrays, contents: Contents, model: Any) -> dict[str, Entry | None]:
+def _of_tensorflow(arrays: Arrays, contents: Contents) -> dict[str, Entry | None]:
     files = importlib.import_module("tlx_optim.backends.tensorflow.files")
     entries = {id(contents.params[x.name]): x for x in contents.entries}
-    if (weights := files.tensorlayerx_weights(model)) is not None:
+    if (weights := files.tensorlayerx_weights(contents.model)) is not None:
         keys = _tensorlayerx_keys(arrays, weights)
         return {key: entries[id(x)] for key, x in zip(keys, weights) if id(x) in entries}
-    names, variables = files.places(model)
+    names, variables = files.places(contents.model)
     known = {
         f"{layer_name(place, names)}/{index}": entries.get(id(variable))
         for place, own in variables.items()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 from tlx_optim.backends.registry import canonical_name
 from tlx_optim.checkpoint import file
@@ -19,12 +18,9 @@ from tlx_optim.interop.files.state_dicts import StateDict
 
 @contextmanager
 def open_weights(
-    path: str | os.PathLike[str],
-    source: str | None = None,
-    contents: Contents | None = None,
-    model: Any = None,
+    path: str | os.PathLike[str], source: str | None = None, contents: Contents | None = None
 ) -> Iterator[file.Source]:
-    """`contents` are those of `model`, which settles what a file's names and shapes leave open."""
+    """The `contents` of the model settle what a file's names and shapes leave open."""
     path, source = Path(path), framework_name("source", source)
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
         hint = "No such file. For a model on the hub, pass the path that hf_hub_download gives"
@@ -47,9 +43,9 @@ def open_weights(
             if ours is None:
                 with faults():
                     stored = detection.read(path, stack)
-                opened: file.Source = Foreign(stored, source, contents, model)
+                opened: file.Source = Foreign(stored, source, contents)
             else:
-                opened = _as_of(source, ours, contents, model)
+                opened = _as_of(source, ours, contents)
         except ValueError as error:
             raise ValueError(f"cannot read {str(path)!r}: {printable(str(error))}") from None
         yield opened
@@ -66,13 +62,11 @@ def framework_name(argument: str, name: str | None) -> str | None:
         raise ValueError(f"{argument}= names no framework: {error}") from None
 
 
-def _as_of(
-    source: str | None, ours: file.Source, contents: Contents | None, model: Any
-) -> file.Source:
+def _as_of(source: str | None, ours: file.Source, contents: Contents | None) -> file.Source:
     metadata = ours.metadata
     is_dict = metadata.container == "dict"
     if not (is_dict and metadata.framework == "numpy"):
         check_source(source, metadata.framework)
     if source is None or not is_dict or (contents and contents.container != "model"):
         return ours
-    return StateDict(ours, source, contents, model)
+    return StateDict(ours, source, contents)

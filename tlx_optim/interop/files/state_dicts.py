@@ -18,13 +18,13 @@ from tlx_optim.interop.files.stored import Array, Stored
 class StateDict:
     """A `Source` that keeps the slots and the optimizer of `ours`."""
 
-    def __init__(self, ours: Source, source: str, contents: Contents | None, model: Any) -> None:
+    def __init__(self, ours: Source, source: str, contents: Contents | None) -> None:
         self._ours, old = ours, ours.metadata
         arrays = {
             x.name: Array(x.native_shape, x.dtype, partial(self._native, x, tensor_key(x.name)))
             for x in old.entries
         }
-        foreign = Foreign(Stored("checkpoint", arrays), source, contents, model)
+        foreign = Foreign(Stored("checkpoint", arrays), source, contents)
         before = {arrays[x.name].read: x for x in old.entries}
         self.doubts, self.notes = foreign.doubts, foreign.notes
         self._keys: dict[str, tuple[str, Entry, Entry]] = {}
@@ -36,8 +36,7 @@ class StateDict:
                 new = replace(new, **layout)  # type: ignore[arg-type]
             entries.append(new := replace(new, left_out=entry.left_out))
             names[entry.name] = new.name
-            slots = old.tracked.get(entry.name, {}).get("slots", ())
-            keys: list[Callable[[str], str]] = [partial(slot_key, slot=x) for x in slots]
+            keys: list[Callable[[str], str]] = [partial(slot_key, slot=x) for x in old.slots(entry)]
             for key in (tensor_key, gradient_key, *keys):
                 self._keys[key(new.name)] = key(entry.name), entry, new
         optimizer, probe = old.optimizer, old.probe

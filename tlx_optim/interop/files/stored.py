@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -43,9 +42,9 @@ class Stored:
     check: Callable[[], None] = lambda: None
 
 
-def in_memory(value: np.ndarray, dtype: str | None = None, **more: Any) -> Array:
+def in_memory(value: np.ndarray, dtype: str | None = None) -> Array:
     dtype = dtype or value.dtype.name
-    return Array(value.shape, dtype, lambda: decoded(value, dtype), **more)
+    return Array(value.shape, dtype, lambda: decoded(value, dtype))
 
 
 def encoding(dtype: str) -> np.dtype:

@@ -89,7 +89,7 @@ def planned(metadata: Metadata, read: Read, target: str) -> tuple[dict[str, Arra
     if target == metadata.framework:
         pairs = [(key, native[x.name]) for x in entries for key in x.keys or [x.name]]
     elif metadata.container == "dict" and metadata.framework in FRAMEWORKS:
-        source = Foreign(Stored("dict", native, metadata.framework), None, None, None)
+        source = Foreign(Stored("dict", native, metadata.framework), None, None)
         arrays, more = planned(source.metadata, lambda x: source.array(tensor_key(x.name)), target)
         return arrays, [*doubts, *source.doubts, *source.notes, *more]
     else:
