@@ -86,6 +86,24 @@ def as_images(x):
     return x.reshape((BATCH, STEPS, 2, WIDTH // 2))
 
 
+def parts_as_in_torch(nn, spec):
+    """Those that MindSpore builds and calls as PyTorch does; None for the rest."""
+    match spec:
+        case Attention(kdim, vdim):
+            layer = nn.MultiheadAttention(WIDTH, 2, kdim=kdim, vdim=vdim, batch_first=True)
+            return layer, lambda layer, x: layer(*spec.inputs(x))[0]
+        case Recurrent(kind, depth, both, relu):
+            options = {"nonlinearity": "relu"} if relu else {}
+            options |= {"bidirectional": both, "batch_first": True}
+            return getattr(nn, kind)(WIDTH, WIDTH, depth, **options), lambda f, x: f(x)[0]
+        case Cell(kind):
+            cell = getattr(nn, f"{kind}Cell")(WIDTH, WIDTH)
+            return cell, lambda cell, x: spec.run(cell, x, x[:, 0] * 0)
+    if spec == ENCODER:
+        return nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True), apply_one
+    return None
+
+
 class LayerKit:
     def model(self, case, seed):
         # Paddle crashes on the gradient of these two unless their input needs one too.
@@ -132,19 +150,8 @@ class Torch(LayerKit, porting_kits.TorchKit):
     def parts(self, spec):
         from torch import nn
 
-        match spec:
-            case Attention(kdim, vdim):
-                layer = nn.MultiheadAttention(WIDTH, 2, kdim=kdim, vdim=vdim, batch_first=True)
-                return layer, lambda layer, x: layer(*spec.inputs(x))[0]
-            case Recurrent(kind, depth, both, relu):
-                options = {"nonlinearity": "relu"} if relu else {}
-                options |= {"bidirectional": both, "batch_first": True}
-                return getattr(nn, kind)(WIDTH, WIDTH, depth, **options), lambda f, x: f(x)[0]
-            case Cell(kind):
-                cell = getattr(nn, f"{kind}Cell")(WIDTH, WIDTH)
-                return cell, lambda cell, x: spec.run(cell, x, x[:, 0] * 0)
-        if spec == ENCODER:
-            return nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True), apply_one
+        if shared := parts_as_in_torch(nn, spec):
+            return shared
         if spec == ODD_DENSE:
             from transformers.pytorch_utils import Conv1D
 
@@ -193,19 +200,8 @@ class MindSpore(LayerKit, porting_kits.MindSporeKit):
     def parts(self, spec):
         from mindspore import nn
 
-        match spec:
-            case Attention(kdim, vdim):
-                layer = nn.MultiheadAttention(WIDTH, 2, kdim=kdim, vdim=vdim, batch_first=True)
-                return layer, lambda layer, x: layer(*spec.inputs(x))[0]
-            case Recurrent(kind, depth, both, relu):
-                options = {"nonlinearity": "relu"} if relu else {}
-                options |= {"bidirectional": both, "batch_first": True}
-                return getattr(nn, kind)(WIDTH, WIDTH, depth, **options), lambda f, x: f(x)[0]
-            case Cell(kind):
-                cell = getattr(nn, f"{kind}Cell")(WIDTH, WIDTH)
-                return cell, lambda cell, x: spec.run(cell, x, x[:, 0] * 0)
-        if spec == ENCODER:
-            return nn.TransformerEncoderLayer(WIDTH, 2, 8, 0.0, batch_first=True), apply_one
+        if shared := parts_as_in_torch(nn, spec):
+            return shared
         if spec == ODD_DENSE:
             return nn.Dense(WIDTH, WIDTH), apply_one
         return nn.PReLU(STEPS), lambda layer, x: layer(as_images(x))

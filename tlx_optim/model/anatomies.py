@@ -1,4 +1,7 @@
-"""The anatomies that several frameworks share. docs/layers.md gives each kind's roles."""
+"""The anatomies that several frameworks share, or a framework and the readers of its files.
+
+docs/layers.md gives each kind's roles.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -16,6 +19,11 @@ CELL = {
     "bias_ih": INPUT_BIAS,
     "bias_hh": HIDDEN_BIAS,
 }
+PADDLE_CELL = CELL | {"weight_ho": replace(PROJECTION, axes=(1, 0))}
+#: The sublayers of Paddle's attention.
+PADDLE_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+#: Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
+TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 QKV = ("query", "key", "value")
 
 
@@ -62,6 +70,33 @@ def listed(kind: str, depth: int, bidirectional: bool, lists: Iterable[str] = CE
         for index in range(depth * sides)
     }
     return simple(kind, roles)
+
+
+def keras_cell(kind: str, reset_after: bool = True) -> Anatomy:
+    # A GRU's gates are (update, reset, new) here, and (reset, update, new) everywhere else.
+    blocks = (1, 0, 2) if kind == "gru" else (0,)
+    kernels = {"kernel": INPUT_WEIGHT, "recurrent_kernel": HIDDEN_WEIGHT}
+    roles = {
+        name: [replace(role, axes=(1, 0), blocks=blocks, of=len(blocks))]
+        for name, role in kernels.items()
+    }
+    if kind == "gru" and reset_after:  # Then the bias has two rows.
+        roles["bias"] = [
+            replace(INPUT_BIAS, shape=(-1,), blocks=blocks, of=6),
+            replace(HIDDEN_BIAS, shape=(-1,), blocks=(4, 3, 5), of=6),
+        ]
+    else:
+        roles["bias"] = [replace(BIAS, blocks=blocks, of=len(blocks))]
+    return Anatomy(kind, roles)
+
+
+def keras_kernels(size: Sequence[int]) -> tuple[Role, Role]:
+    """The weight of a Keras convolution with that size of kernel, and of a depthwise one."""
+    rank = len(size)
+    # (*kernel, in / groups, out), or (*kernel, out, in) for a transposed convolution.
+    full = Role("weight", (rank + 1, rank, *range(rank)))
+    # (*kernel, in, multiplier), where output channel i * multiplier + j reads input channel i.
+    return full, Role("weight", (rank, rank + 1, *range(rank)), (-1, 1, *size))
 
 
 def _attention() -> Anatomy:

@@ -5,9 +5,11 @@ Each backend's `layers.py` says how to step through its models and what its laye
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tlx_optim.model.roles import STATISTICS, Anatomy, Kind, KnownLayer, Role
+
+T = TypeVar("T")
 
 #: What `register_layer` has been told.
 users_layers: dict[type, Anatomy] = {}
@@ -67,7 +69,7 @@ class Walker:
 
     def identify(self, layer: Any) -> KnownLayer | None:
         """This fixes the layout of stored arrays, so a type that is new belongs in `dissect`."""
-        return next((known for types, known in self.known_layers if isinstance(layer, types)), None)
+        return by_type(layer, self.known_layers)
 
     def dissect(self, layer: Any) -> Anatomy | None:
         return None
@@ -152,6 +154,11 @@ def _tied(earlier: ModelTensor, later: ModelTensor) -> ModelTensor:
     if other.parts and not (first.kind or first.parts):
         return replace(tied, owner=other.owner, parts=other.parts)
     return tied
+
+
+def by_type(layer: Any, table: Iterable[tuple[Any, T]]) -> T | None:
+    """The value of the first row whose class, or tuple of classes, `layer` belongs to."""
+    return next((value for types, value in table if isinstance(layer, types)), None)
 
 
 def dotted(*parts: str) -> str:

@@ -5,8 +5,9 @@ from typing import get_args
 
 from tlx_optim import arguments
 from tlx_optim.checkpoint.layout import Layout
+from tlx_optim.model.anatomies import simple
 from tlx_optim.model.description import ModelTensor, users_layers
-from tlx_optim.model.roles import Anatomy, Kind, Role
+from tlx_optim.model.roles import Kind, Role
 
 _BUILT_IN = (*get_args(Kind), "rms_norm", "prelu")
 _ROLES = ("weight", "bias", "mean", "variance")
@@ -31,7 +32,7 @@ def register_layer(
     roles = {attribute: _role(kind, attribute, given) for attribute, given in tensors.items()}
     if len({role.name for role in roles.values()}) < len(roles):
         raise ValueError(f"each role can be only one tensor's, got {tensors!r}")
-    users_layers[layer_type] = Anatomy(kind, {name: [role] for name, role in roles.items()})
+    users_layers[layer_type] = simple(kind, roles)
 
 
 def check_described(items: Iterable[ModelTensor]) -> None:

@@ -11,14 +11,15 @@ from tlx_optim.backends.models import Models
 from tlx_optim.model import anatomies
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import by_type
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d)
-_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.RNNCell}
+_CELLS = [(nn.LSTMCell, "lstm"), (nn.GRUCell, "gru"), (nn.RNNCell, "rnn")]
 _ANATOMIES = [
     (MultiheadAttention, anatomies.ATTENTION),
-    *((base, simple(kind, anatomies.CELL)) for kind, base in _CELLS.items()),
+    *((base, simple(kind, anatomies.CELL)) for base, kind in _CELLS),
     (nn.PReLU, simple("prelu")),
     (nn.InstanceNorm, simple("group_norm")),
 ]
@@ -55,7 +56,7 @@ class JittorModels(Models):
     def dissect(self, layer: Any) -> Anatomy | None:
         if isinstance(layer, nn.RNNBase):
             return anatomies.stacked(layer.mode.lower(), layer.num_layers, layer.bidirectional)
-        return next((anatomy for types, anatomy in _ANATOMIES if isinstance(layer, types)), None)
+        return by_type(layer, _ANATOMIES)
 
     def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
         held = ((x, name, value) for x in model.modules() for name, value in vars(x).items())
@@ -90,5 +91,5 @@ def _settings(layer: Any) -> common.Settings:
     activation = getattr(layer, "nonlinearity", None) or "tanh"
     if isinstance(layer, nn.RNNBase):
         return common.cell(layer.mode.lower(), activation) | common.direction(layer.bidirectional)
-    kind = next((kind for kind, base in _CELLS.items() if isinstance(layer, base)), None)
+    kind = by_type(layer, _CELLS)
     return common.cell(kind, activation) if kind else {}

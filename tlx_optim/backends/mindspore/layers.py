@@ -11,7 +11,7 @@ from tlx_optim.backends.models import Models
 from tlx_optim.model import anatomies
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import ModelTensor
+from tlx_optim.model.description import ModelTensor, by_type
 from tlx_optim.model.roles import (
     AFFINE,
     BIAS,
@@ -41,11 +41,11 @@ _TRANSPOSED = _either("Conv1dTranspose Conv2dTranspose Conv3dTranspose", "ConvTr
 _CONV = _either("Conv1d Conv2d Conv3d")
 _LAYER_NORMS, _GROUP_NORMS = _either("LayerNorm"), _either("GroupNorm")
 _INSTANCE_NORMS = _types(nn, "InstanceNorm1d InstanceNorm2d InstanceNorm3d")
-_RECURRENT = {"lstm": nn.LSTM, "gru": nn.GRU, "rnn": nn.RNN}
-_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.RNNCell}
+_RECURRENT = [(nn.LSTM, "lstm"), (nn.GRU, "gru"), (nn.RNN, "rnn")]
+_CELLS = [(nn.LSTMCell, "lstm"), (nn.GRUCell, "gru"), (nn.RNNCell, "rnn")]
 _ANATOMIES = [
     (nn.MultiheadAttention, anatomies.ATTENTION),
-    *((base, simple(kind, anatomies.CELL)) for kind, base in _CELLS.items()),
+    *((base, simple(kind, anatomies.CELL)) for base, kind in _CELLS),
     (_either("PReLU"), simple("prelu", {"w": WEIGHT, "weight": WEIGHT})),
     (_INSTANCE_NORMS, simple("group_norm", _NORM | _STATISTICS)),
 ]
@@ -100,10 +100,10 @@ class MindSporeModels(Models):
         return known
 
     def dissect(self, layer: Any) -> Anatomy | None:
-        if kind := _kind(layer, _RECURRENT):
+        if kind := by_type(layer, _RECURRENT):
             lists = "w_ih_list", "w_hh_list", "b_ih_list", "b_hh_list"
             return anatomies.listed(kind, layer.num_layers, layer.bidirectional, lists)
-        return next((anatomy for types, anatomy in _ANATOMIES if isinstance(layer, types)), None)
+        return by_type(layer, _ANATOMIES)
 
     def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
         cells = (cell for _, cell in model.cells_and_names())
@@ -127,10 +127,6 @@ class MindSporeModels(Models):
             os.environ.update({} if earlier is None else {"MS_JIT": earlier})
 
 
-def _kind(layer: Any, bases: dict[str, Any]) -> str:
-    return next((kind for kind, base in bases.items() if isinstance(layer, base)), "")
-
-
 @common.forgiving
 def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, _CONV + _TRANSPOSED):
@@ -146,10 +142,10 @@ def _settings(layer: Any) -> common.Settings:
         return common.group_norm(layer.eps, layer.num_features)
     if isinstance(layer, nn.MultiheadAttention):
         return common.attention(layer.num_heads, layer.add_zero_attn)
-    if kind := _kind(layer, _RECURRENT):
+    if kind := by_type(layer, _RECURRENT):
         activation = "relu" if type(layer.rnn).__name__.endswith("Relu") else "tanh"
         return common.cell(kind, activation) | common.direction(layer.bidirectional)
-    kind = _kind(layer, _CELLS)
+    kind = by_type(layer, _CELLS)
     return common.cell(kind, getattr(layer, "nonlinearity", "tanh")) if kind else {}
 
 

@@ -1,6 +1,5 @@
 """The parts of Paddle's attention, recurrent and lesser layers."""
 
-from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -8,31 +7,32 @@ from paddle import nn
 from paddle.nn.layer.rnn import RNNBase
 
 from tlx_optim.model import anatomies, layer_settings
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import dotted
+from tlx_optim.model.anatomies import PADDLE_CELL, simple
+from tlx_optim.model.description import by_type, dotted
 from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy
 
 # Since Paddle 3.3 these are there too, with PyTorch's layouts.
 _COMPAT = getattr(getattr(paddle, "compat", None), "nn", None)
 ATTENTION = (nn.MultiHeadAttention, getattr(_COMPAT, "MultiheadAttention", ()))
 INSTANCE_NORMS = (nn.InstanceNorm1D, nn.InstanceNorm2D, nn.InstanceNorm3D)
-_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
+_PROJECTIONS = [(x, x, anatomies.TRANSPOSED_DENSE) for x in anatomies.PADDLE_PROJECTIONS]
 _BY_TYPE = [
-    (ATTENTION[0], anatomies.joined([(x, x, anatomies.TRANSPOSED_DENSE) for x in _PROJECTIONS])),
+    (ATTENTION[0], anatomies.joined(_PROJECTIONS)),
     (ATTENTION[1], anatomies.ATTENTION),
     (getattr(_COMPAT, "Linear", ()), simple("dense")),
     (nn.PReLU, simple("prelu", {"_weight": WEIGHT})),
     (INSTANCE_NORMS, simple("group_norm", {"scale": WEIGHT, "bias": BIAS})),
 ]
-_CELLS = {"lstm": nn.LSTMCell, "gru": nn.GRUCell, "rnn": nn.SimpleRNNCell}
-_CELL = anatomies.CELL | {"weight_ho": replace(anatomies.PROJECTION, axes=(1, 0))}
+_CELLS = [(nn.LSTMCell, "lstm"), (nn.GRUCell, "gru"), (nn.SimpleRNNCell, "rnn")]
 
 
 def dissect(layer: Any) -> Anatomy | None:
     found = cells(layer)
     if not found:
-        return next((anatomy for types, anatomy in _BY_TYPE if isinstance(layer, types)), None)
-    whole = anatomies.joined([(path, part, simple(_kind(x), _CELL)) for path, part, x in found])
+        return by_type(layer, _BY_TYPE)
+    whole = anatomies.joined(
+        [(path, part, simple(_kind(x), PADDLE_CELL)) for path, part, x in found]
+    )
     # An `LSTM` also holds its cells' tensors itself, under names that are wrong if it has a
     # projection or lacks a bias. So those go by what they are, not by what they are called.
     by_id = {
@@ -67,4 +67,4 @@ def _sides(layer: Any) -> list[tuple[str, Any]]:
 
 
 def _kind(cell: Any) -> str:
-    return next((kind for kind, base in _CELLS.items() if isinstance(cell, base)), "")
+    return by_type(cell, _CELLS) or ""

@@ -2,20 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import keras
 from keras import layers
 
 from tlx_optim.model import anatomies, layer_settings
-from tlx_optim.model.anatomies import HIDDEN_BIAS, HIDDEN_WEIGHT, INPUT_BIAS, INPUT_WEIGHT, simple
-from tlx_optim.model.description import dotted
-from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy, Role
+from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import by_type, dotted
+from tlx_optim.model.roles import WEIGHT, Anatomy, Role
 
 ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 _RMS_NORM = getattr(layers, "RMSNormalization", ())  # Since Keras 3.9.
-_CELLS = {"lstm": layers.LSTMCell, "gru": layers.GRUCell, "rnn": layers.SimpleRNNCell}
+_CELLS = [(layers.LSTMCell, "lstm"), (layers.GRUCell, "gru"), (layers.SimpleRNNCell, "rnn")]
 _PROJECTIONS = ("_query_dense", "_key_dense", "_value_dense", "_output_dense")
 
 
@@ -80,25 +79,11 @@ def _stack(layer: Any, path: str) -> list[tuple[str, Any]]:
 
 
 def _kind(cell: Any) -> str:
-    return next((kind for kind, base in _CELLS.items() if isinstance(cell, base)), "")
+    return by_type(cell, _CELLS) or ""
 
 
 def _cell(cell: Any) -> Anatomy:
-    # A GRU's gates are (update, reset, new) here, and (reset, update, new) everywhere else.
-    blocks = (1, 0, 2) if _kind(cell) == "gru" else (0,)
-    kernels = {"kernel": INPUT_WEIGHT, "recurrent_kernel": HIDDEN_WEIGHT}
-    roles = {
-        name: [replace(role, axes=(1, 0), blocks=blocks, of=len(blocks))]
-        for name, role in kernels.items()
-    }
-    if _kind(cell) == "gru" and cell.reset_after:  # Then the bias has two rows.
-        roles["bias"] = [
-            replace(INPUT_BIAS, shape=(-1,), blocks=blocks, of=6),
-            replace(HIDDEN_BIAS, shape=(-1,), blocks=(4, 3, 5), of=6),
-        ]
-    else:
-        roles["bias"] = [replace(BIAS, blocks=blocks, of=len(blocks))]
-    return Anatomy(_kind(cell), roles)
+    return anatomies.keras_cell(_kind(cell), getattr(cell, "reset_after", True))
 
 
 def _prelu(layer: Any) -> Anatomy | None:

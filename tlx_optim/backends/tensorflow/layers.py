@@ -7,6 +7,7 @@ anything. A layer is named by its attribute, else by the name it was given, else
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import keras
@@ -16,6 +17,7 @@ from tlx_optim.aliases import Param
 from tlx_optim.backends.models import After, Before, Models
 from tlx_optim.backends.tensorflow import anatomies, calls, tensorlayerx
 from tlx_optim.model import layer_settings as common
+from tlx_optim.model.anatomies import keras_kernels
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
 
@@ -172,21 +174,16 @@ def _attribute_names(layer: Any) -> dict[int, str]:
 
 
 def _conv_roles(layer: Any) -> dict[str, Role]:
-    rank = len(layer.kernel_size)
-    spatial = tuple(range(rank))
-    # (*kernel, in / groups, out), or (*kernel, out, in) for a transposed convolution.
-    full = (rank + 1, rank, *spatial)
-    # (*kernel, in, multiplier), where output channel i * multiplier + j reads input channel i.
-    depthwise, merged = (rank, rank + 1, *spatial), (-1, 1, *layer.kernel_size)
+    full, depthwise = keras_kernels(layer.kernel_size)
     if isinstance(layer, _SEPARABLE):
         return {
-            "depthwise_kernel": Role("weight", depthwise, merged, part="depthwise"),
-            "pointwise_kernel": Role("weight", full, part="pointwise"),
+            "depthwise_kernel": replace(depthwise, part="depthwise"),
+            "pointwise_kernel": replace(full, part="pointwise"),
             "bias": Role("bias", part="pointwise"),
         }
     if isinstance(layer, _DEPTHWISE):
-        return {"kernel": Role("weight", depthwise, merged), "bias": BIAS}
-    return {"kernel": Role("weight", full), "bias": BIAS}
+        return {"kernel": depthwise, "bias": BIAS}
+    return {"kernel": full, "bias": BIAS}
 
 
 @common.forgiving

@@ -8,6 +8,7 @@ from torch import nn
 
 from tlx_optim.model import anatomies
 from tlx_optim.model.anatomies import simple
+from tlx_optim.model.description import by_type
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -29,7 +30,7 @@ def dissect(layer: Any) -> Anatomy | None:
         return anatomies.TRANSPOSED_DENSE
     if borrowed_rms_eps(layer) is not None:
         return simple("rms_norm")
-    return next((anatomy for types, anatomy in _BY_TYPE if isinstance(layer, types)), None)
+    return by_type(layer, _BY_TYPE)
 
 
 def recurrent_kind(layer: Any) -> str:

@@ -11,14 +11,13 @@ from torch import nn
 from tlx_optim.backends.models import After, Before, Models
 from tlx_optim.backends.torch import anatomies, shards
 from tlx_optim.model import layer_settings as common
+from tlx_optim.model.anatomies import TORCH_WRAPPED
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-# Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class TorchModels(Models):
@@ -41,7 +40,7 @@ class TorchModels(Models):
     def children(self, layer: Any) -> Iterator[tuple[str, Any]]:
         parallel = isinstance(layer, nn.DataParallel | nn.parallel.DistributedDataParallel)
         for name, child in layer.named_children():
-            yield ("" if parallel or name in _WRAPPED else name), child
+            yield ("" if parallel or name in TORCH_WRAPPED else name), child
 
     def tensors(self, layer: Any) -> Iterator[tuple[str, Any, bool]]:
         for name, parameter in layer.named_parameters(recurse=False):

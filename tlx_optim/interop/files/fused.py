@@ -7,11 +7,18 @@ from typing import NamedTuple
 
 from tlx_optim.interop.files.keys import split
 from tlx_optim.interop.files.stored import Array
-from tlx_optim.model.anatomies import ATTENTION, CELL, PROJECTION, recurrent_part
+from tlx_optim.model.anatomies import (
+    ATTENTION,
+    PADDLE_CELL,
+    PADDLE_PROJECTIONS,
+    PROJECTION,
+    keras_cell,
+    recurrent_part,
+)
 from tlx_optim.model.description import dotted
 from tlx_optim.model.roles import Role
 
-_STEMS = CELL | {"weight_hr": PROJECTION, "weight_ho": replace(PROJECTION, axes=(1, 0))}
+_STEMS = PADDLE_CELL | {"weight_hr": PROJECTION}
 _BY_GATES = {1: "rnn", 3: "gru", 4: "lstm"}
 _RECURRENT = re.compile(r"(weight_ih|weight_h[hro]|bias_ih|bias_hh)(?:_l(\d+))?(_reverse)?")
 _OF_KERAS = re.compile(r"(kernel|recurrent_kernel|bias)(_reverse)?")
@@ -38,20 +45,22 @@ def _attention(key: str, arrays: Mapping[str, Array]) -> Meaning | None:
         axes = (2, 0, 1) if part == "output" else (1, 2, 0)
         common = (shape[2], -1) if part == "output" else (-1, shape[0])
         return Meaning(owner, "dense", [Role("weight", axes, common, part)])
-    is_attention = any(dotted(layer, f"{x}_proj_weight") in arrays for x in ("in", "q"))
-    roles = ATTENTION.roles.get(attribute, ()) if is_attention and shape else ()
+    roles = ATTENTION.roles.get(attribute, ()) if _is_attention(layer, arrays) and shape else ()
     return Meaning(layer, "dense", list(roles)) if roles and shape[0] % roles[0].of == 0 else None
 
 
 def attention_of(layer: str, arrays: Mapping[str, Array], framework: str) -> str | None:
     """The framework's own attention layer, if this dense layer is one of its projections."""
     owner, name = split(layer)
-    names = ["q_proj", "k_proj", "v_proj", "out_proj"]
     if framework == "paddle":
-        is_whole = all(dotted(owner, x, "weight") in arrays for x in names)
-        return owner if name in names and is_whole else None
-    is_fused = any(dotted(owner, f"{x}_proj_weight") in arrays for x in ("in", "q"))
-    return owner if name == "out_proj" and is_fused else None
+        is_whole = all(dotted(owner, x, "weight") in arrays for x in PADDLE_PROJECTIONS)
+        return owner if name in PADDLE_PROJECTIONS and is_whole else None
+    return owner if name == "out_proj" and _is_attention(owner, arrays) else None
+
+
+def _is_attention(layer: str, arrays: Mapping[str, Array]) -> bool:
+    """Whether it holds its own projections, as PyTorch's does."""
+    return any(dotted(layer, f"{x}_proj_weight") in arrays for x in ("in", "q"))
 
 
 def _recurrent(key: str, arrays: Mapping[str, Array]) -> Meaning | None:
@@ -84,14 +93,7 @@ def _keras_recurrent(key: str, arrays: Mapping[str, Array]) -> Meaning | None:
     # A GRU with a single bias has reset_after=False, and computes something else.
     if kind is None or (kind == "gru" and bias and len(bias.shape) == 1):
         return None
-    blocks, of = ((1, 0, 2), 3) if kind == "gru" else ((0,), 1)
-    if found[1] != "bias":
-        name = "input_weight" if found[1] == "kernel" else "hidden_weight"
-        return Meaning(layer, kind, [Role(name, (1, 0), None, part, blocks, of)])
-    if kind != "gru":
-        return Meaning(layer, kind, [Role("bias", part=part)])
-    halves = {"input_bias": (1, 0, 2), "hidden_bias": (4, 3, 5)}
-    return Meaning(layer, kind, [Role(x, None, (-1,), part, y, 6) for x, y in halves.items()])
+    return Meaning(layer, kind, [replace(x, part=part) for x in keras_cell(kind).roles[found[1]]])
 
 
 def _kind(hidden: Array | None, axis: int = 0) -> str | None:

@@ -9,12 +9,12 @@ import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.interop.files.stored import Array
+from tlx_optim.model.anatomies import TORCH_WRAPPED
 from tlx_optim.model.roles import RECURRENT
 from tlx_optim.port.names import spelling
 
 Arrays = dict[str, Array]
-#: What torch.compile, activation checkpointing and FSDP put into a key.
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_WRAPPERS = re.compile(rf"(?<![^.])({'|'.join(TORCH_WRAPPED)})\.")
 _OF_A_CELL = re.compile(r"((?:.+\.)?)\d+\.cell(_fw|_bw)?\.\w+")
 _OF_A_STACK = re.compile(r"((?:.+\.)?)(weight|bias)_[ih]h_l\d+(_reverse)?")
 

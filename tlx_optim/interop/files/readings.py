@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from tlx_optim.interop.files.dense import orientation
 from tlx_optim.interop.files.stored import Array
+from tlx_optim.model.anatomies import keras_kernels
 from tlx_optim.model.roles import Role
 
 #: Each role, and what the frameworks call it.
@@ -94,9 +95,8 @@ def _convolutions(framework: str, shape: tuple[int, ...]) -> list[tuple[Reading,
 
 
 def _keras_convolutions(attribute: str, weight: Array) -> list[tuple[Reading, range]]:
-    shape, rank = weight.shape, len(weight.shape) - 2
-    full = Role("weight", (rank + 1, rank, *range(rank)))
-    depthwise = Role("weight", (rank, rank + 1, *range(rank)), (-1, 1, *shape[:rank]))
+    shape = weight.shape
+    full, depthwise = keras_kernels(shape[:-2])
     found = [
         (Reading("conv", full), _only(shape[-1])),
         (Reading("conv_transpose", full), _only(shape[-2])),

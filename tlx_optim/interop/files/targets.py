@@ -10,7 +10,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.interop.files.keras_names import PROJECTIONS
 from tlx_optim.interop.files.stored import Array
-from tlx_optim.model.anatomies import CELL
+from tlx_optim.model.anatomies import CELL, PADDLE_PROJECTIONS
 from tlx_optim.model.description import dotted
 from tlx_optim.model.roles import RECURRENT
 from tlx_optim.port.names import spelling
@@ -88,9 +88,8 @@ def _plain(layer: str, pieces: Sequence[Piece], read: Read, target: str) -> Name
 
 
 def _attention(owner: str, layers: Sequence[Layer], read: Read, target: str) -> Named:
-    names = ("q_proj", "k_proj", "v_proj", "out_proj")
     if target == "paddle":
-        for name, layer in zip(names, layers):
+        for name, layer in zip(PADDLE_PROJECTIONS, layers):
             yield from _plain(dotted(owner, name), layer.pieces, read, target)
         return
     inputs = [{piece.role: _array(piece, read) for piece in x.pieces} for x in layers[:3]]
@@ -102,7 +101,7 @@ def _attention(owner: str, layers: Sequence[Layer], read: Read, target: str) -> 
     if len({x.shape for x in weights}) == 1:
         yield dotted(owner, "in_proj_weight"), _joined(weights)
     else:
-        yield from ((dotted(owner, f"{name}_weight"), x) for name, x in zip(names, weights))
+        yield from ((dotted(owner, f"{name}_proj_weight"), x) for name, x in zip("qkv", weights))
     if any("bias" in x for x in inputs):
         biases = [x.get("bias") or _zeros(x["weight"]) for x in inputs]
         yield dotted(owner, "in_proj_bias"), _joined(biases)
