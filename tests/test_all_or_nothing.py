@@ -313,12 +313,14 @@ def test_signals_at_random_times(backend, number):
     for _ in range(2):
         optimizer.apply_gradients(zip(grads, weights))
     before = signal.signal(number, signal.default_int_handler)
+    # Python drops an interrupt that arrives in a finalizer, so no timer may be freed meanwhile.
+    delays = np.random.default_rng(0).uniform(0, 0.01, 10)
+    timers = [threading.Timer(delay, os.kill, (os.getpid(), number)) for delay in delays]
     try:
-        for delay in np.random.default_rng(0).uniform(0, 0.01, 10):
-            timer = threading.Timer(delay, os.kill, (os.getpid(), number))
+        for timer in timers:
             with pytest.raises(KeyboardInterrupt):
                 timer.start()
-                while True:
+                for _ in range(20_000):
                     optimizer.apply_gradients(zip(grads, weights))
             timer.join()
             counts = [each["count"] for each in optimizer.state_dict()["weights"]]
