@@ -17,8 +17,9 @@ from tlx_optim.model.patterns import groups
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.comparison import Comparison, PortError
 from tlx_optim.port.users_layers import register_layer
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule, Slot
 from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adafactor import Adafactor
 from tlx_optim.rules.adagrad import Adagrad
 from tlx_optim.rules.adam import Adam, AdamW
 from tlx_optim.rules.adamax import Adamax
@@ -26,8 +27,12 @@ from tlx_optim.rules.adan import Adan, AdanBelief
 from tlx_optim.rules.ftrl import Ftrl
 from tlx_optim.rules.lamb import Lamb
 from tlx_optim.rules.lars import LARS
+from tlx_optim.rules.lion import Lion
+from tlx_optim.rules.muon import Muon
 from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.radam import RAdam
 from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
 from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.step.update import NonFiniteGradientError
 
@@ -37,6 +42,7 @@ __all__ = [
     "LARS",
     "SGD",
     "Adadelta",
+    "Adafactor",
     "Adagrad",
     "Adam",
     "AdamW",
@@ -52,15 +58,21 @@ __all__ = [
     "GradClip",
     "Lamb",
     "Layout",
+    "Lion",
     "LoadReport",
     "LossScale",
+    "MatrixRule",
     "Momentum",
+    "Muon",
     "Nadam",
     "NonFiniteGradientError",
     "Optimizer",
     "PortError",
+    "RAdam",
     "RMSprop",
     "Rule",
+    "ScheduleFreeAdamW",
+    "Slot",
     "available_backends",
     "compare",
     "create",

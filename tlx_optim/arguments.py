@@ -41,12 +41,20 @@ def real(
     return number
 
 
-def integer(name: str, value: Any, *, at_least: int | None = None) -> int:
+def integer(
+    name: str, value: Any, *, at_least: int | None = None, at_most: int | None = None
+) -> int:
     """Return `value` as an int. A whole float such as 1e4 counts."""
-    number = real(name, value, at_least=at_least)
+    number = real(name, value, at_least=at_least, at_most=at_most)
     if not number.is_integer():
         raise ValueError(f"{name} must be a whole number, got {value}")
     return int(value)
+
+
+def several(name: str, value: Any, count: int) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or len(value) != count:
+        raise TypeError(f"{name} must be a tuple of {count} numbers, got {value!r}")
+    return tuple(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -2,12 +2,8 @@
 
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.optimizer import CLASSES, Optimizer
-
-
-def optimizer_class(name: str) -> type[Optimizer]:
-    return CLASSES[arguments.choice("optimizer", name, CLASSES)]
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.algorithms import CLASSES, optimizer_class
 
 
 def list_optimizers() -> list[str]:

@@ -15,6 +15,7 @@ from tlx_optim.lr.config import read_value as read_lr
 from tlx_optim.model.patterns import Selection, matching, partition
 from tlx_optim.model.weights import named_weights
 from tlx_optim.optimizer import OPTIONS, Optimizer
+from tlx_optim.step.algorithms import optimizer_class
 
 _CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
 _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
@@ -36,15 +37,14 @@ def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides:
 
 def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:
     name, others = split_off(config, "optimizer", catalog.list_optimizers())
-    cls = catalog.optimizer_class(name)
+    cls = optimizer_class(name)
     keys = _setting_names(cls)
     entries = with_known_keys(others, [*keys, "groups"])
     groups = entries.pop("groups", None)
     settings = {key: _setting(key, value) for key, value in entries.items() if key not in overrides}
     settings |= overrides
     if groups is not None:
-        group_keys = ["params", "lr_scale", *(key for key in keys if key not in _NOT_FOR_GROUPS)]
-        settings["params"] = _groups(groups, group_keys, overrides.get("params"))
+        settings["params"] = _groups(groups, cls, overrides.get("params"))
     return cls(**settings)
 
 
@@ -71,14 +71,14 @@ def _setting(key: str, value: Any) -> Any:
         return _clip(value, key)
     if key == "loss_scale" and isinstance(value, Mapping):
         return construct(LossScale, value, key)
-    return plain(value)
+    return list(map(plain, value)) if isinstance(value, list) else plain(value)
 
 
 def _clip(clip: Any, where: str) -> Any:
     return clip if callable(clip) else build(clip, where, _CLIPS)
 
 
-def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
+def _groups(configs: Any, cls: type[Optimizer], params: Any) -> list[dict[str, Any]]:
     if not isinstance(configs, list | tuple):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
     if params is None:
@@ -88,7 +88,7 @@ def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
     selections: list[Selection] = []
     for index, config in enumerate(configs):
         with located(f"groups[{index}]"):
-            entries = with_known_keys(config, keys) if isinstance(config, Mapping) else {}
+            entries = _group_entries(config, cls) if isinstance(config, Mapping) else {}
             selectors = entries.pop("params", None)
             if selectors is None:
                 raise ValueError(
@@ -99,6 +99,13 @@ def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
             places = [place for each in selectors for place in _select(each, names)]
             selections.append((places, {key: _setting(key, v) for key, v in entries.items()}))
     return partition([w if name is None else (name, w) for name, w in weights], selections)
+
+
+def _group_entries(config: Mapping[str, Any], cls: type[Optimizer]) -> dict[str, Any]:
+    if any(str(key).strip().lower() == "optimizer" for key in config):
+        cls = optimizer_class(split_off(config, "optimizer", catalog.list_optimizers())[0])
+    own = [key for key in _setting_names(cls) if key not in _NOT_FOR_GROUPS]
+    return with_known_keys(config, ["params", "lr_scale", "optimizer", *own])
 
 
 def _select(selector: Any, names: list[str | None]) -> list[int]:

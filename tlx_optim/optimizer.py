@@ -25,6 +25,8 @@ from tlx_optim.rule import (
     unknown_argument,
 )
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.algorithms import CLASSES, is_ours, register
+from tlx_optim.step.averaging import averaged
 from tlx_optim.step.clipping import checked_hooks
 from tlx_optim.step.doubts import warn
 from tlx_optim.step.explain import explain
@@ -36,13 +38,14 @@ from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.restore import prepare_load
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import NO_NORM, Counters, Store
+from tlx_optim.step.stats import stats_of
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import NonFiniteGradientError
 
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
 OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
-#: The subclasses of `Optimizer`, by their names in lower case.
-CLASSES: dict[str, type[Optimizer]] = {}
+#: Those that users' subclasses may have had as attributes of their own before we did.
+_LATER_OPTIONS = ("ema", "stats")
 
 
 class Optimizer:
@@ -63,6 +66,8 @@ class Optimizer:
         sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
         loss_scale: "dynamic" or a `LossScale`, for float16 training.
         param_sync_iter: On Jittor under MPI, the updates between broadcasts of the weights (10000).
+        ema: The decay of a moving average of the weights, such as 0.999, for `averaged()`.
+        stats: Whether to measure each update, for `stats()`.
     """
 
     def __init__(
@@ -79,6 +84,8 @@ class Optimizer:
         sparse: str = "dense",
         loss_scale: LossScale | str | None = None,
         param_sync_iter: int | None = None,
+        ema: float | None = None,
+        stats: bool = False,
         **unknown: Any,
     ) -> None:
         check_rule(rule)
@@ -88,7 +95,7 @@ class Optimizer:
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
-        policy = Policy(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter)  # type: ignore[arg-type]
+        policy = Policy(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats)  # type: ignore[arg-type]
         name = environment_choice() if backend is None else backend
         self._store = Store(
             None if name is None else policy.checked_backend(get_backend(name)),
@@ -105,10 +112,7 @@ class Optimizer:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # It never takes the name of one of ours.
-        taken = CLASSES.get(name := cls.__name__.lower())
-        if not name.startswith("_") and not (taken and taken.__module__.startswith("tlx_optim.")):
-            CLASSES[name] = cls
+        register(cls)
 
     # Gradients, then an update
 
@@ -221,6 +225,29 @@ class Optimizer:
         with self._fronts.changing():
             add_group(self._stepper, group)
 
+    # Averages and statistics
+
+    @outside_compilers
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: `ema=`'s, or else the rule's.
+
+        It gets its own back bit for bit, after an exception too. A step inside is an error.
+        Buffers are neither averaged nor put back: a batch norm keeps the statistics that it took
+        with the trained weights, unless you run the model in training mode inside the block.
+        """
+        self._fronts.take_edits()
+        return averaged(self._recipe, self._store)
+
+    @outside_compilers
+    def stats(self) -> dict[str, dict[str, float]]:
+        """For each weight of the last update, by its name or else its position: "weight_norm"
+        before the update, "grad_norm" before any clip, and "update_norm". Needs `stats=True`.
+        """
+        if not self._recipe.policy.stats:
+            raise RuntimeError("nothing is measured unless the optimizer is built with stats=True")
+        self._store.require_eager("reading stats()")
+        return stats_of(self._store)
+
     # Settings and counters
 
     @property
@@ -279,6 +306,8 @@ class Optimizer:
     def __getattr__(self, name: str) -> Any:
         if "_recipe" in vars(self) and name in hyperparameters(self._recipe.settings.rule):
             return getattr(self._recipe.settings.rule, name)
+        if "_recipe" in vars(self) and name == "ema":
+            return self._recipe.policy.ema
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -288,10 +317,10 @@ class Optimizer:
                 with self._fronts.changing():
                     self._set_settings(self._recipe.settings.with_shared(**{name: value}))
                 return
-            if name in OPTIONS:
+            ours = is_ours(type(self))
+            if name in OPTIONS and (ours or name not in _LATER_OPTIONS):
                 raise ValueError(f"{name} is fixed when the optimizer is built")
             # A subclass may have attributes of its own. On ours, a new one is a slip.
-            ours = type(self).__module__.startswith("tlx_optim.")
             is_new = ours and not name.startswith("_") and not hasattr(type(self), name)
             if is_new or our_spelling(name, _argument_names(settings.rule)):
                 raise ValueError(unknown_argument(self._name, name, _argument_names(settings.rule)))
@@ -314,8 +343,9 @@ class Optimizer:
                 f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
             )
         named = CLASSES.get(self._name.lower(), type(self))
-        if named is not type(self) and named.__module__.startswith("tlx_optim."):
-            warn(f"this config will build tlx_optim.{named.__name__}: give your class another name")
+        if named is not type(self) and (is_ours(named) or is_ours(type(self))):
+            owner = "tlx_optim" if is_ours(named) else named.__module__
+            warn(f"this config will build {owner}.{named.__name__}: give your class another name")
         return config_of(self._name, settings, self._recipe, self._store)
 
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:

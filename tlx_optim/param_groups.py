@@ -7,7 +7,7 @@ from tlx_optim.model.weights import check_weights, label, named_weights
 from tlx_optim.rule import hyperparameters
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
-from tlx_optim.step.settings import Group
+from tlx_optim.step.settings import FIXED_ALGORITHM, Group
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
 
@@ -41,9 +41,7 @@ def add_group(stepper: Stepper, group: Mapping[str, Any]) -> None:
     first = not store.closed and not store.records
     settings = recipe.settings
     groups = [] if first else list(settings.groups)
-    groups.append(
-        Group({}, settings.rule).edited({k: v for k, v in group.items() if k != "params"})
-    )
+    groups.append(Group.of(settings.rule, {k: v for k, v in group.items() if k != "params"}))
     backend = stepper.backend_for(named[0][1]) if named else store.backend
     records: list[Record] = []
     if named and backend:
@@ -55,8 +53,9 @@ def add_group(stepper: Stepper, group: Mapping[str, Any]) -> None:
                 raise ValueError(f"{what} of this group is already in another group")
             index = len(store.records) + len(records)
             records.append(
-                Record(param, weight, backend.shape(weight), index, name, len(groups) - 1)
+                Record(param, weight, backend.shape(weight), index, group=len(groups) - 1)
             )
+            records[-1].take_name(name)
     with uninterrupted():
         recipe.set_settings(settings._replace(groups=groups))
         store.backend, store.closed = backend, store.closed or first
@@ -85,7 +84,7 @@ class ParamGroup(MutableMapping[str, Any]):
             ]
         if key in ("lr", "lr_scale"):
             return self._group.overrides.get(key, self._recipe.settings.lr if key == "lr" else 1.0)
-        return hyperparameters(self._group.rule)[key]
+        return {**self._group.overrides, **hyperparameters(self._group.rule)}[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
@@ -95,10 +94,13 @@ class ParamGroup(MutableMapping[str, Any]):
     def __delitem__(self, key: str) -> None:
         overrides = dict(self._group.overrides)
         del overrides[key]
-        self._set(Group({}, self._recipe.settings.rule).edited(overrides))
+        if key == "optimizer":
+            raise ValueError(FIXED_ALGORITHM)
+        self._set(Group.of(self._recipe.settings.rule, overrides))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["params", "lr", "lr_scale", *hyperparameters(self._group.rule)])
+        algorithm = self._group.overrides.keys() & {"optimizer"}
+        return iter(["params", "lr", "lr_scale", *algorithm, *hyperparameters(self._group.rule)])
 
     def __len__(self) -> int:
         return len(list(self.__iter__()))

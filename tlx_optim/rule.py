@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tlx_optim import arguments
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.model.view import View
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore")
 
@@ -18,6 +20,11 @@ _OTHER_SPELLINGS = {
     "lr": "learning_rate",
     **{f"beta_{i}": f"betas beta{i}" for i in (1, 2, 3)},
     "eps": "epsilon",
+    "beta_2_decay": "beta2_decay",
+    "d": "clip_threshold",
+    "scale": "adjust_lr_fn",
+    "bias_correction": "correct_bias",
+    "ema": "use_ema ema_momentum ema_decay",
     "rho": "alpha decay",
     "nesterov": "use_nesterov",
     "amsgrad": "use_amsgrad",
@@ -33,6 +40,13 @@ _OTHER_SPELLINGS = {
 }
 
 
+class Slot(NamedTuple):
+    """A slot of a `MatrixRule` that has a shape of its own."""
+
+    first_value: float
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Rule:
     """An optimizer's arithmetic. Subclass it as a frozen dataclass of hyperparameters.
@@ -45,9 +59,16 @@ class Rule:
     #: The frameworks whose own arithmetic this rule can follow.
     conventions: ClassVar[tuple[str, ...]] = ("torch",)
 
-    def slots(self) -> Mapping[str, float]:
+    def slots(self) -> Mapping[str, float | Slot]:
         """The name and first value of each tensor kept per weight, in `update`'s order."""
         return {}
+
+    def tallies(self) -> tuple[str, ...]:
+        """The names of numbers that are kept per weight, in float64, and start at 0.
+
+        `scalars` gets them after `lr`, and returns their new values under these names.
+        """
+        return ()
 
     def scalars(self, t: Any, lr: Any) -> Mapping[str, Any]:
         """Numbers for step `t` (from 1), in float64. `update` reads them as `k.name`.
@@ -59,10 +80,19 @@ class Rule:
     #: `update(ops, k, w, g, *slots)` returns the new weight, then the new slots.
     update: ClassVar[Callable[..., Any]]
 
+    def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
+        """The weight that `Optimizer.averaged()` shows, if the rule has one."""
+        return None
+
     def __post_init__(self) -> None:
         check_fields(self)
         if self.convention not in self.conventions:
-            object.__setattr__(self, "convention", self._checked_convention())
+            self._set(convention=self._checked_convention())
+
+    def _set(self, **values: Any) -> None:
+        """For `__post_init__`, as the dataclass is frozen."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
 
     def _checked_convention(self) -> str:
         convention = arguments.choice("convention", self.convention, CONVENTIONS)
@@ -72,6 +102,18 @@ class Rule:
                 f"has no such optimizer. It has: {', '.join(self.conventions)}."
             )
         return convention
+
+    def _scalars(self, t: Any, lr: Any, past: Mapping[str, Any]) -> dict[str, Any]:
+        """`past` has the tallies and the optimizer's "iterations". What it lacks is 0."""
+        return {"lr": lr, **self.scalars(t, lr, *[past.get(name, 0.0) for name in self.tallies()])}
+
+    def _seen(self) -> View | None:
+        """How the rule sees its weight. None if that is element by element, as it is stored."""
+        return None
+
+    def _inner(self) -> Rule:
+        """The algorithm itself, where this rule only adds to it."""
+        return self
 
     def _native(self) -> NativeCall | None:
         """How a standard optimizer kernel computes this rule exactly, if one does."""
@@ -86,6 +128,38 @@ class Rule:
         return g
 
 
+@dataclass(frozen=True)
+class MatrixRule(Rule):
+    """A rule that takes matrix products or means along axes, or keeps slots of other shapes.
+
+    It sees each weight in the checkpoint's layout, with `self.shape`, on every framework. A fused
+    query, key and value is three weights to it, and so is any tensor whose group has `split=3`.
+    """
+
+    split: int = field(default=1, kw_only=True, metadata={"bounds": {"at_least": 1}})
+    #: Set on the copy of the rule that serves one shape of weight.
+    _view: View = field(default=View.bare((2, 2)), init=False, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The weight's, with out first. One with no axes has the shape (1,)."""
+        return self._view.shape
+
+    def rule_for_others(self) -> Rule | None:
+        """The rule of embeddings, norms, biases and other vectors, if it is not this one."""
+        return None
+
+    def _seen(self) -> View:
+        return self._view
+
+    def _for_weight(self, view: View) -> Rule:
+        rule = (None if view.is_matrix else self.rule_for_others()) or self
+        if isinstance(rule, MatrixRule):
+            rule = copy.copy(rule)
+            rule._set(_view=view.split(self.split))
+        return rule
+
+
 def check_fields(frozen: Any) -> None:
     """Check a dataclass's bool and float fields, and give them exactly those types."""
     for name, check in _checks(type(frozen)):  # type: ignore[arg-type]
@@ -95,10 +169,13 @@ def check_fields(frozen: Any) -> None:
 @cache
 def _checks(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
     checks: dict[str, Any] = {"bool": arguments.flag, "float": arguments.real}
+    # An int with no bounds is a user's, and may hold whatever it likes.
+    with_bounds = checks | {"int": arguments.integer}
     return [
         (spec.name, partial(check, spec.name, **spec.metadata.get("bounds", {})))
         for spec in dataclasses.fields(kind)
-        if (check := checks.get(getattr(spec.type, "__name__", str(spec.type))))
+        for known in [with_bounds if "bounds" in spec.metadata else checks]
+        if (check := known.get(getattr(spec.type, "__name__", str(spec.type))))
     ]
 
 
@@ -137,6 +214,13 @@ class DecayRule(Rule):
 
 
 @dataclass(frozen=True, kw_only=True)
+class DecoupledRule(DecayRule):
+    @property
+    def decoupled(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True, kw_only=True)
 class OptionalDecoupling(DecayRule):
     decoupled_weight_decay: bool = False
 
@@ -153,6 +237,11 @@ def bounded(default: float, **bounds: Any) -> Any:
 def average(beta: float, mean: Value, sample: Value) -> Value:
     """One step of an exponential moving average."""
     return beta * mean + (1 - beta) * sample
+
+
+def lerp(start: Value, end: Value, share: Any) -> Value:
+    """Unlike `average`, it has no bias where 1 - share cannot be told exactly in float32."""
+    return start + share * (end - start)
 
 
 def is_positive(x: Any) -> Any:
@@ -179,13 +268,27 @@ def check_rule(rule: Any) -> None:
         )
 
 
+def results_of(
+    rule: Rule, ops: Ops, k: Any, w: Value, g: Value, slots: Sequence[Value]
+) -> Sequence[Value]:
+    """The new weight and slots."""
+    results = rule.update(ops, k, w, g, *slots)
+    results = results if isinstance(results, tuple | list) else (results,)
+    if len(results) != 1 + len(slots):
+        raise ValueError(
+            f"{rule_name(rule)}'s update() must return the weight and its {len(slots)} slots, "
+            f"but returned {len(results)} values"
+        )
+    return results
+
+
 def rule_name(rule: Rule) -> str:
-    return type(rule).__name__.removesuffix("Rule")
+    return type(rule._inner()).__name__.removesuffix("Rule")
 
 
 @cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(spec.name for spec in dataclasses.fields(kind))
+    return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name != "_view")
 
 
 def hyperparameters(rule: Rule) -> dict[str, Any]:

@@ -3,7 +3,16 @@
 from typing import Any, ClassVar
 
 from tlx_optim.backends.models import Models
-from tlx_optim.backends.parts import Autodiff, Memory, Norms, Part, Replicas, Sparse, Tracer
+from tlx_optim.backends.parts import (
+    Autodiff,
+    Matrices,
+    Memory,
+    Norms,
+    Part,
+    Replicas,
+    Sparse,
+    Tracer,
+)
 from tlx_optim.backends.tensors import Tensors
 
 #: The members of each part that a backend may also call or override as its own. Plug-ins do.
@@ -36,6 +45,7 @@ class Backend(Tensors):
     tracer: Tracer
     #: A `tlx_optim.kernels.choice.Kernels`, where the framework has kernels of its own.
     kernels: Any = None
+    matrices: Matrices | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         backend = super().__new__(cls)

@@ -10,6 +10,7 @@ from tlx_optim.aliases import Param
 from tlx_optim.backends.parts import Part
 from tlx_optim.model.anatomies import QKV
 from tlx_optim.model.description import ModelTensor, Walker
+from tlx_optim.model.view import View
 
 Before = Callable[[Sequence[Any]], None]
 After = Callable[[Any], None]
@@ -33,6 +34,13 @@ class Models(Part, Walker):
         if not self.model_type:
             raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
         return self.walk(model)
+
+    def view(self, item: ModelTensor) -> View:
+        return View.of(item, self.backend.shape(self.backend.unwrap(item.tensor)))
+
+    def needs_view(self, param: Param) -> bool:
+        """Whether `param` shows that it is a layer's, and that it is no matrix with out first."""
+        return False
 
     def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
         """What `param` carries for the framework's own optimizers, each with what to do instead.

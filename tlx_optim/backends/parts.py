@@ -148,6 +148,10 @@ class Memory(Part):
         """Why `weight` is not one plain block of memory, as in "the weight has gaps"."""
         return None
 
+    def is_row_major(self, weight: Weight) -> bool:
+        """Whether a regular weight is known to lie in memory in the order of its axes."""
+        return False
+
     def align(self, tensor: Tensor, weight: Weight) -> Tensor:
         """`tensor` itself if it has the device and memory order of `weight`, else such a copy."""
         return tensor
@@ -166,6 +170,9 @@ class Memory(Part):
 
     def mark_written(self, weights: Weights) -> None:
         """Tell autograd that the weights' memory is written behind its back."""
+
+    def drop_caches(self, weights: Weights) -> None:
+        """Forget the copies of weights that the framework keeps until the next backward pass."""
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return list(map(self.backend.copy, tensors))
@@ -205,9 +212,36 @@ class Norms(Part):
         x = x / unit
         return unit * ops.sqrt(ops.sum(x * x))
 
+    def each(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+        """A vector of each tensor's norm, on the device of the first."""
+        return self.backend.math.stack([self.norm(x, order) for x in tensors])
+
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
         """The norm of all the tensors together, on the device of the first."""
-        return self.norm(self.backend.math.stack([self.norm(x, order) for x in tensors]), order)
+        return self.norm(self.each(tensors, order), order)
+
+
+class Matrices(Part):
+    """What matrix rules need. A backend with no such part has them computed in NumPy."""
+
+    role = "matrices"
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        """In the dtype of both, whatever automatic mixed precision is on."""
+        return a @ b
+
+    def transpose(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return tensor.transpose(tuple(axes))
+
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        return tensor.reshape(tuple(shape))
+
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        """The axes stay, with the length 1."""
+        return tensor.mean(tuple(axes), keepdims=True)
+
+    def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
+        return list(tensor)
 
 
 class Rows(NamedTuple):

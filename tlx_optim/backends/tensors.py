@@ -37,6 +37,7 @@ class Tensors(ABC):
 
     name: ClassVar[str]
     math: ClassVar[SimpleNamespace]
+    tracer: Any
 
     @abstractmethod
     def is_tensor(self, value: Any) -> bool: ...
@@ -101,6 +102,10 @@ class Tensors(ABC):
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         """A new slot, with the shape, device and memory order of `weight`."""
         return self.from_numpy(np.full(self.shape(weight), value, dtype), weight)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
+        """A new slot of another shape, whole on every rank, on the device of `like`."""
+        return self.tracer.variable(np.full(shape, value, dtype), like)
 
     def scalar(self, value: Any, dtype: str, like: Tensor) -> Tensor:
         """A number or a tensor, as a tensor of `dtype` that combines with `like`."""

@@ -13,6 +13,7 @@ from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
 from tlx_optim.checkpoint.metadata import STORED_AS
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import Role
+from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.users_layers import check_described
 
@@ -28,6 +29,7 @@ class Contents:
     entries: list[Entry]
     params: dict[str, Any]  # the objects that the user holds, by name
     owners: dict[str, Any]  # the layers that compute with them, by name
+    views: dict[str, View]  # how a matrix rule sees them, if they are a model's
 
     def tensor(self, entry: Entry) -> Any:
         return self.backend.unwrap(self.params[entry.name])
@@ -77,16 +79,17 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
         entries.append(arranged(entry, item.role.axes, item.role.shape))
-    owners = {}
+    owners, views = {}, {}
     if container == "model":
         check_described(described)
         owners = {item.owner.name: item.owner.layer for item in described}
+        views = {item.name: backend.models.view(item) for item in described}
         settings = {name: backend.models.settings(layer) for name, layer in owners.items()}
         entries = [
             _in_its_layer(entry, item, settings[item.owner.name], backend.models.keys(item), made)
             for entry, item, made in zip(entries, described, _order_made(described))
         ]
-    return Contents(backend, model, container, declare(entries, layouts), params, owners)
+    return Contents(backend, model, container, declare(entries, layouts), params, owners, views)
 
 
 def _in_its_layer(

@@ -13,6 +13,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry, Part
 from tlx_optim.fields import Fields
 from tlx_optim.model.roles import Kind
+from tlx_optim.model.view import View
 
 FORMAT_VERSION = 2
 MAX_NESTING = 64
@@ -71,6 +72,16 @@ class Metadata:
     def slots(self, entry: Entry) -> Sequence[str]:
         return self.tracked.get(entry.name, {}).get("slots", ())
 
+    def slot_shapes(self, entry: Entry) -> dict[str, tuple[int, ...]]:
+        """Those of the slots that are not laid out as the tensor is."""
+        shapes = self.tracked.get(entry.name, {}).get("slot_shapes", {})
+        return {slot: tuple(map(int, shape)) for slot, shape in shapes.items()}
+
+    def view(self, entry: Entry) -> View | None:
+        """How a matrix rule saw the tensor."""
+        saved = self.tracked.get(entry.name, {}).get("view")
+        return None if saved is None else View.read(Fields(saved, f"the view of {entry.name!r}"))
+
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The key of every array that the file must hold, with its shape and possible dtypes."""
         arrays: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
@@ -79,8 +90,9 @@ class Metadata:
         for entry in self.entries:
             if not entry.left_out:
                 arrays[tensor_key(entry.name)] = entry.shape, (STORED_AS[entry.dtype],)
+            own_shapes = self.slot_shapes(entry)
             for slot in self.slots(entry):
-                arrays[slot_key(entry.name, slot)] = entry.shape, floats
+                arrays[slot_key(entry.name, slot)] = own_shapes.get(slot, entry.shape), floats
             if entry.name in with_gradients:
                 arrays[gradient_key(entry.name)] = entry.shape, floats
         return arrays | {activation_key(i): (x, floats) for i, x in enumerate(probe.shapes)}
@@ -141,7 +153,7 @@ def decode(text: str) -> Metadata:
     _no_repeats("tensor", [entry.name for entry in entries])
     optimizer = document.get("optimizer", dict | None)
     if optimizer is not None:
-        _check_optimizer(Fields(optimizer, "optimizer"), {entry.name for entry in entries})
+        _check_optimizer(Fields(optimizer, "optimizer"), {entry.name: entry for entry in entries})
     probe = document.value.get("probe")
     return Metadata(
         framework=document.get("framework", str),
@@ -226,7 +238,7 @@ def _record(probe: Fields) -> Record:
     return Record(shapes, calls, places(probe, "result"), list(probe.items("gradients", str)))
 
 
-def _check_optimizer(state: Fields, tensors: set[str]) -> None:
+def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
     """Check what ties the state to the file. The optimizer checks the rest as it loads."""
     state.get("optimizer", str)
     state.get("hyperparameters", dict)
@@ -241,6 +253,16 @@ def _check_optimizer(state: Fields, tensors: set[str]) -> None:
         if not all(isinstance(slot, str) and "/" not in slot for slot in slots):
             raise weight.fault("slots", "a list of names")
         _no_repeats("slot", slots)
+        if weight.value.keys() & {"view", "slot_shapes"}:
+            view = View.read(Fields(weight.get("view"), f"the view of {weight.where}"))
+            if view.native_shape != tensors[weight.get("tensor")].native_shape:
+                raise weight.fault("view", "of the tensor's native_shape")
+            shapes = Fields(weight.value.get("slot_shapes", {}), f"slot_shapes of {weight.where}")
+            for slot in shapes.value:
+                shapes.sizes(slot, most=MAX_AXES)
+            if not shapes.value.keys() <= set(slots):
+                raise weight.fault("slot_shapes", "of slots that it has")
+        Fields(weight.value.get("tallies", {}), f"the tallies of {weight.where}")
     _no_repeats("optimizer weight", [weight.get("tensor", str) for weight in weights])
 
 

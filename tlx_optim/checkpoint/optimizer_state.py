@@ -10,8 +10,10 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, slot_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
+from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.transfer import Transfer
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.export import settings_of
 
 Record = dict[str, Any]
@@ -40,7 +42,9 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
         entry, slots = entries[id(weight)], record["slots"]
         record.update(tensor=entry.name, slots=list(slots))
         del record["shape"]  # The entry has it, in both layouts.
-        arrays |= {slot_key(entry.name, name): as_stored(entry, x) for name, x in slots.items()}
+        for name, slot in slots.items():
+            has_own_shape = name in record.get("slot_shapes", ())
+            arrays[slot_key(entry.name, name)] = slot if has_own_shape else as_stored(entry, slot)
     return state, arrays
 
 
@@ -71,6 +75,8 @@ def prepare(
         # Paddle and MindSpore list their running statistics among the parameters.
         if any(record and (is_weight or record["count"]) for record in records):
             record = _joined(move, sources, records)
+            if "view" in record:
+                _take_view(record, move, metadata, _view_here(optimizer, contents, move.wanted))
             loaded.append((place[record.pop("tensor")], move.wanted, record))
     loaded.sort(key=lambda item: item[0])
     pairs = [(entry, record) for _, entry, record in loaded]
@@ -93,7 +99,8 @@ def prepare(
 
 def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
     """A note of the settings that the file's will replace."""
-    states = settings_of(optimizer._recipe.settings), metadata.optimizer or {}
+    ema: Record = {"ema": optimizer._recipe.policy.ema}
+    states = ema | settings_of(optimizer._recipe.settings), ema | (metadata.optimizer or {})
     shared = min(len(state["groups"]) for state in states)
     ours, theirs = (_settings(state, shared) for state in states)
     shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
@@ -110,14 +117,14 @@ def _settings(state: Record, count: int) -> Record:
         for index, group in enumerate(state["groups"][:count])
         for key, value in group.items()
     }
-    return {"lr": rate(state["lr"]), **state["hyperparameters"], **groups}
+    return {"lr": rate(state["lr"]), "ema": state["ema"], **state["hyperparameters"], **groups}
 
 
 def _joined(move: Transfer, sources: list[str], records: list[Record | None]) -> Record:
     def history(record: Record | None) -> object:
         if record is None or not (record["count"] or record["slots"]):
             return None
-        return record["count"], record["group"], sorted(record["slots"])
+        return record["count"], record["group"], sorted(record["slots"]), record.get("tallies")
 
     groups = {record["group"] for record in records if record}
     if len(groups) > 1 or any(history(x) != history(records[0]) for x in records):
@@ -131,3 +138,27 @@ def _joined(move: Transfer, sources: list[str], records: list[Record | None]) ->
     elif any(len(x.parts) > 1 for match in move.matches for x in (match.saved, match.wanted)):
         record["name"] = None
     return record | {"shape": list(move.wanted.native_shape), "slots": move.slots()}
+
+
+def _view_here(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
+    record = optimizer._store.records.get(id(contents.tensor(entry)))
+    own = contents.views.get(entry.name) or (record and record.view)
+    return own or View.bare(entry.native_shape)
+
+
+def _take_view(record: Record, move: Transfer, metadata: Metadata, here: View) -> None:
+    """Give the record of a matrix rule's weight its view here, and the slots that go with that."""
+    state: Any = metadata.optimizer
+    group: Record = next(iter(state["groups"][record["group"] :]), {})
+    view: Any = move.view(here, group.get("split", state["hyperparameters"].get("split", 1)))
+    saved = {metadata.view(match.saved.entry) for match in move.matches}
+    record["view"] = view.as_data()
+    record["slots"] |= move.shaped_slots(view)
+    seen = {(x.shape, x.is_matrix) for x in (view, *saved) if x}
+    if record["count"] and len(seen) > 1 and any(is_matrix for _, is_matrix in seen):
+        warn(
+            f"{state['optimizer']} saw {move.matches[0].saved.entry.name!r} with the shape "
+            f"{next(filter(None, saved)).shape}, and sees {move.wanted.name!r} with {view.shape}, "
+            "so training will differ. Build both optimizers with params=model, and give a dense "
+            "layer that holds a query, a key and a value a group with split=3."
+        )

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from tlx_optim.port.matches import Match, unmatched
 from tlx_optim.port.matching import Rules, pair_up
 from tlx_optim.port.pairing import rules_of, views
 from tlx_optim.port.pieces import Piece, whole
+from tlx_optim.port.shaped_slots import spread
 
 _CHUNK = 2**20
 
@@ -87,19 +87,22 @@ def _tensor(
     if ours.dtype != theirs.dtype:
         yield Difference(what, name, f"dtype {ours.dtype} -> {theirs.dtype}")
 
-    def compare(what: str, name: str, key: Callable[[str], str]) -> Iterator[Difference]:
-        x, y = (
-            ours.take(a.array(key(ours.entry.name))),
-            theirs.take(b.array(key(theirs.entry.name))),
-        )
-        gap, scale = _gap(convert(x), theirs.to_native(y))
-        if math.isinf(gap):
+    def judge(what: str, name: str, x: np.ndarray, y: np.ndarray) -> Iterator[Difference]:
+        gap, scale = _gap(x, y) if x.shape == y.shape else (None, 0.0)
+        if gap is None:
+            yield Difference(what, name, f"shape {x.shape} -> {y.shape}")
+        elif math.isinf(gap):
             yield Difference(what, name, "NaN or infinity in different places")
         elif gap > tolerance.absolute + tolerance.relative * scale:
             yield Difference(what, name, f"by up to {gap:.3g}", gap, gap / scale)
 
+    def compare(what: str, name: str, x: np.ndarray, y: np.ndarray) -> Iterator[Difference]:
+        return judge(what, name, convert(ours.take(x)), theirs.to_native(theirs.take(y)))
+
+    sides = (a, ours.entry), (b, theirs.entry)
+
     if not (ours.left_out or theirs.left_out):
-        yield from compare(what, name, tensor_key)
+        yield from compare(what, name, *(side.array(tensor_key(x.name)) for side, x in sides))
     elif not (ours.left_out and theirs.left_out):
         yield Difference(what, name, f"left out of {'A' if ours.left_out else 'B'}")
     elif not frozen.agree(frozen.sums_of(ours), frozen.sums_of(theirs), item):
@@ -109,16 +112,21 @@ def _tensor(
     records = [x.metadata.tracked.get(y.entry.name, {}) for x, y in ((a, ours), (b, theirs))]
     counters = [
         {f"{name} {key}": record[key] for key in ("group", "count") if record.get("count")}
+        | {f"{name} {key}": x for key, x in record.get("tallies", {}).items() if record["count"]}
         for record in records
     ]
     yield from _settings(counters[0], counters[1], tolerance)
     slots_a, slots_b = (record.get("slots", []) for record in records)
     for slot in dict.fromkeys(slots_a + slots_b):
         label = f"{name} [{slot}]"
-        if slot in slots_a and slot in slots_b:
-            yield from compare("slot", label, partial(slot_key, slot=slot))
-        else:
+        if slot not in slots_a or slot not in slots_b:
             yield Difference("slot", label, f"only in {'A' if slot in slots_a else 'B'}")
+            continue
+        x, y = (spread(side, entry, slot) for side, entry in sides)
+        if x is None or y is None:
+            yield from judge("slot", label, *(s.array(slot_key(e.name, slot)) for s, e in sides))
+        else:
+            yield from compare("slot", label, x, y)
 
 
 def _conversion(item: Match, rules: Rules) -> Callable[[np.ndarray], np.ndarray] | None:

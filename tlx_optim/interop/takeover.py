@@ -13,6 +13,7 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import OPTIMIZER_PACKAGES, backend_of
 from tlx_optim.interop.origin import Origin, TakenWeight
 from tlx_optim.ir.programs import slots_of
+from tlx_optim.model.view import View, WeightName
 from tlx_optim.model.weights import is_trainable, named_weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.step.fronts import Front
@@ -20,7 +21,7 @@ from tlx_optim.step.rates import PerUpdate
 
 T = TypeVar("T")
 
-_OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale")
+_OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale", "ema", "stats")
 
 
 class Counterpart:
@@ -47,7 +48,7 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
     Args:
         optimizer: The framework's optimizer.
         model: Its model, or a dict of name to weight, or a list of weights.
-        options: `kernel`, `on_nonfinite`, `sparse` and `loss_scale`, as any optimizer takes them.
+        options: `kernel`, `on_nonfinite`, `sparse`, `loss_scale`, `ema` and `stats`.
     """
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
@@ -113,7 +114,12 @@ _Members = list[tuple[str | None, TakenWeight]]
 def _grouped(
     backend: Backend, weights: Sequence[TakenWeight], named: Sequence[tuple[str | None, Any]]
 ) -> list[_Members]:
-    names = {id(backend.unwrap(weight)): name for name, weight in named}
+    # The framework's optimizer does not know the layers, and the run goes on as it began.
+    names = {
+        id(backend.unwrap(x)): name
+        and WeightName.of(name, View.bare(backend.shape(backend.unwrap(x))))
+        for name, x in named
+    }
     groups: dict[Any, _Members] = {}
     for place, weight in enumerate(weights):
         key = id(backend.unwrap(weight.param))
@@ -144,9 +150,8 @@ def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
 
 def _load(ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight]) -> None:
     state, settings = ours.state_dict(), ours._recipe.settings
-    for entry, weight in zip(state["weights"], weights):
-        rule = settings.groups[entry["group"]].rule
-        kept = slots_of(rule, backend.dtype(backend.unwrap(weight.param)))
+    for entry, weight, record in zip(state["weights"], weights, ours._store.records.values()):
+        kept = slots_of(ours._recipe.rule_of(record), backend.dtype(backend.unwrap(weight.param)))
         slots = {
             name: slot if isinstance(slot, np.ndarray) else backend.to_numpy(backend.unwrap(slot))
             for name, slot in weight.slots.items()

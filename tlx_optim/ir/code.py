@@ -37,6 +37,9 @@ class Node(NamedTuple):
     args: tuple[int, ...] = ()
     elementwise: bool = False
     position: int = -1
+    #: What a reduction of a matrix rule runs over, or the sizes that "reshape" gives. Its code
+    #: marks every tensor as `elementwise`, whatever the shape.
+    axes: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
-from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, expressions
+from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
 from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
 _EXPRESSIONS = expressions(where="")
@@ -47,13 +47,16 @@ _ZERO, _ONE = _Term(-1, "0.0", ZERO), _Term(-1, "1.0", ONE)
 
 @lru_cache(maxsize=256)
 def _lowered(form: Form, simplify: bool) -> tuple[Code, Any]:
-    builder, constants = _Builder(simplify), map("constants[{}]".format, itertools.count())
+    builder = _Builder(simplify, keeps_shapes=form.has_shapes)
+    constants = map("constants[{}]".format, itertools.count())
     terms: list[_Term] = []
     for op, *args in form.entries:
         if op == "scalar":
             terms.append(_Term(-1, f"step[{args[0]!r}]"))
         elif op in ("input", "global_norm"):
             terms.append(builder.add(Node(op, (), op == "input", *args)))
+        elif op in ON_AXES:
+            terms.append(builder.on_axes(op, args[0], [terms[entry] for entry in args[1:]]))
         else:
             operands = [terms[a] if type(a) is int else _Term(-1, next(constants), a) for a in args]
             terms.append(builder.apply(op, *operands))
@@ -63,8 +66,8 @@ def _lowered(form: Form, simplify: bool) -> tuple[Code, Any]:
 
 
 class _Builder:
-    def __init__(self, simplify: bool) -> None:
-        self._simplify = simplify
+    def __init__(self, simplify: bool, *, keeps_shapes: bool) -> None:
+        self._simplify, self._keeps_shapes = simplify, keeps_shapes
         self._nodes: list[Node] = []
         self._formulas: list[str] = []
 
@@ -72,18 +75,23 @@ class _Builder:
         self._nodes.append(node)
         return _Term(len(self._nodes) - 1)
 
+    def on_axes(self, op: str, axes: tuple[int, ...], terms: Sequence[_Term]) -> _Term:
+        return self.add(Node(op, tuple(self._operand(x, True) for x in terms), True, axes=axes))
+
     def apply(self, op: str, *terms: _Term) -> _Term:
-        if self._simplify and (simpler := _simplified(op, terms)):
+        simpler = _simplified(op, terms) if self._simplify else None
+        # A product with 0 would lose its shape by becoming a number.
+        if simpler and not (self._keeps_shapes and simpler is _ZERO and self._any_tensor(terms)):
             return simpler
         formulas = [term.formula for term in terms if term.formula]
         if op in ARITHMETIC and len(formulas) == len(terms):
             return _Term(-1, f"({_EXPRESSIONS[op].format(*formulas)})")
-        elementwise = any(map(self._is_elementwise, terms))
+        elementwise = self._any_tensor(terms)
         if op == "norm" and not elementwise:
             raise TypeError("ops.norm takes a tensor, not a number")
         if op == "mul" and elementwise:
             terms = tuple(sorted(terms, key=self._is_elementwise))
-            if terms[0].constant and not self._simplify:
+            if terms[0].constant and (simpler or not self._simplify):
                 op = "scale"
         args = [
             (self._condition if op == "where" and place == 0 else self._operand)(term, elementwise)
@@ -118,6 +126,9 @@ class _Builder:
 
     def _is_elementwise(self, term: _Term) -> bool:
         return term.formula is None and self._nodes[term.node].elementwise
+
+    def _any_tensor(self, terms: Sequence[_Term]) -> bool:
+        return any(map(self._is_elementwise, terms))
 
     def _is_condition(self, term: _Term) -> bool:
         return term.formula is None and self._nodes[term.node].op in COMPARISONS

@@ -9,6 +9,9 @@ _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": 
 
 ARITHMETIC = (*_ARITHMETIC, "neg")
 COMPARISONS = tuple(_COMPARISONS)
+#: Those of matrix rules alone. A reduction keeps its axes, with the length 1.
+REDUCTIONS = ("mean", "norm_over")
+ON_AXES = (*REDUCTIONS, "matmul", "transpose", "reshape")
 
 
 def function_of(op: str, math: Any = None) -> Callable[..., Any]:

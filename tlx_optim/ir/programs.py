@@ -1,14 +1,27 @@
 """Put a clip, a rule and the care of half precision together into one program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from tlx_optim import arguments
+from tlx_optim.ema import WithEMA
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, compute_dtype
 from tlx_optim.ir.lowering import Program, lower
+from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
-from tlx_optim.rule import DecayRule, NativeCall, Rule, hyperparameters, rule_name
+from tlx_optim.model.view import View
+from tlx_optim.rule import (
+    DecayRule,
+    MatrixRule,
+    NativeCall,
+    Rule,
+    Slot,
+    hyperparameters,
+    results_of,
+    rule_name,
+)
 
 #: A clip's arithmetic: `transform(ops, gradient, global_norm)` returns the new gradient.
 Transform = Callable[[Ops, Value, Value], Value]
@@ -16,34 +29,93 @@ Transform = Callable[[Ops, Value, Value], Value]
 #: The slot of a half-precision weight that holds what rounding took from its float32 value.
 RESIDUAL = "residual"
 
+NO_PAST: Mapping[str, Any] = MappingProxyType({})
 
-class Slot(NamedTuple):
+
+class StoredSlot(NamedTuple):
     """A tensor that is kept for a weight. Whatever makes, checks or reads one asks `slots_of`."""
 
     first_value: float
     shape: tuple[int, ...]
     dtype: str
+    #: The shape that the rule sees, if it declared one. Else the slot is laid out as its weight is.
+    own_shape: tuple[int, ...] | None = None
 
 
-def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, Slot]:
+def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
     """The slots of a weight, in the order that programs take them."""
-    first_values = dict(rule.slots()) | ({RESIDUAL: 0.0} if dtype in HALF_DTYPES else {})
-    return {name: Slot(value, shape, compute_dtype(dtype)) for name, value in first_values.items()}
+    declared = dict(rule.slots()) | ({RESIDUAL: 0.0} if dtype in HALF_DTYPES else {})
+    wide, view, slots = compute_dtype(dtype), rule._seen(), {}
+    for name, slot in declared.items():
+        if not isinstance(slot, Slot):
+            slots[name] = StoredSlot(slot, shape, wide)
+        elif view is None:
+            raise TypeError(
+                f"the slot {name!r} of {rule_name(rule)} has a shape of its own: make the rule a "
+                "subclass of tlx_optim.MatrixRule"
+            )
+        else:
+            own = tuple(arguments.integer(f"a size of {name!r}", x, at_least=0) for x in slot.shape)
+            slots[name] = StoredSlot(slot.first_value, view.slot_shape(own), wide, own)
+    return slots
 
 
-def step_scalars(rule: Rule, t: Any, lr: Any) -> dict[str, Any]:
-    return {"lr": lr, **rule.scalars(t, lr)}
+class Framing(NamedTuple):
+    """How a weight, its gradient and its slots are laid out for the code of a matrix rule."""
+
+    view: View
+    #: For each input: the shape that the rule sees, or None if that is the view of the weight.
+    own_shapes: tuple[tuple[int, ...] | None, ...]
+
+    @property
+    def form(self) -> tuple[Any, ...]:
+        """Equal where only the sizes differ."""
+        view = self.view
+        return view.is_transposed, view.is_transposed_matrix, len(view.shape), self.spans
+
+    @property
+    def spans(self) -> tuple[Any, ...]:
+        """For each input, whether it runs along each axis; else the shape that it has instead."""
+        return tuple(own and _spans(own, self.view.shape) for own in self.own_shapes)
 
 
-def update_program(rule: Rule, clip: Transform | None, dtype: str, *, simplify: bool) -> Program:
-    """The whole update of one weight."""
-    return lower(_update_trace(rule, clip, dtype), simplify=simplify)
+def _spans(own: tuple[int, ...], whole: tuple[int, ...]) -> tuple[Any, ...]:
+    fits = len(own) == len(whole) and all(a in (1, b) for a, b in zip(own, whole))
+    return tuple(a == b for a, b in zip(own, whole)) if fits else ("shape", *own)
+
+
+@lru_cache(maxsize=1024)
+def framing_of(rule: Rule, dtype: str) -> Framing | None:
+    if (view := rule._seen()) is None:
+        return None
+    return Framing(view, (None, None, *(x.own_shape for x in slots_of(rule, dtype).values())))
+
+
+@lru_cache(maxsize=4096)
+def rule_for(rule: Rule, view: View | None, ema: float | None) -> Rule:
+    """What updates one weight of a group that has `rule`. Only a matrix rule needs the view."""
+    if isinstance(rule, MatrixRule) and view is not None:
+        rule = rule._for_weight(view)
+    return rule if ema is None else WithEMA(rule, ema)
+
+
+def step_scalars(rule: Rule, t: Any, lr: Any, past: Mapping[str, Any] = NO_PAST) -> dict[str, Any]:
+    return rule._scalars(t, lr, past)
+
+
+def update_program(
+    rule: Rule, clip: Transform | None, dtype: str, *, simplify: bool, with_change: bool = False
+) -> Program:
+    """The whole update of one weight. `with_change` puts what it adds in the gradient's place."""
+    return lower(_update_trace(rule, clip, dtype, with_change), simplify=simplify)
 
 
 def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
     """Equal for rules that differ in their numbers alone, so that one kernel serves them all."""
-    switches = [not x if type(x) is float else x for x in hyperparameters(rule).values()]
-    return type(rule), *switches, *rule.slots(), _update_trace(rule, clip, dtype).form
+    inner, framing = rule._inner(), framing_of(rule, dtype) if rule._seen() else None
+    switches = [not x if type(x) is float else x for x in hyperparameters(inner).values()]
+    layout = framing and framing.form
+    return type(inner), *switches, *rule.slots(), layout, _update_trace(rule, clip, dtype).form
 
 
 def takes_norms(rule: Rule) -> bool:
@@ -51,38 +123,46 @@ def takes_norms(rule: Rule) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _update_trace(rule: Rule, clip: Transform | None, dtype: str) -> Trace:
-    tracer = Tracer()
-    k, w, g, slots = _symbols(tracer, rule, clip)
-    half = dtype in HALF_DTYPES
-    if half and RESIDUAL in rule.slots():
+def average_program(rule: Rule, dtype: str) -> Program | None:
+    """What replaces the weight in `Optimizer.averaged()`, if anything does."""
+    tracer, k, w, _, slots = _symbols(rule, None, dtype)
+    average = rule.averaged_weight(Ops(tracer), k, _exact(tracer, rule, w, dtype), *slots)
+    return None if average is None else lower(tracer.finish({WEIGHT: average}), simplify=True)
+
+
+@lru_cache(maxsize=1024)
+def _update_trace(
+    rule: Rule, clip: Transform | None, dtype: str, with_change: bool = False
+) -> Trace:
+    tracer, k, w, g, slots = _symbols(rule, clip, dtype)
+    old = _exact(tracer, rule, w, dtype)
+    w, *new_slots = results_of(rule, Ops(tracer), k, old, g, slots)
+    change = {GRADIENT: w - old} if with_change else {}
+    if dtype in HALF_DTYPES:
+        rounded = tracer.apply("round", w)
+        w, new_slots = rounded, [*new_slots, w - rounded]
+    return tracer.finish({WEIGHT: w, **change, **dict(enumerate(new_slots, 2))})
+
+
+def _exact(tracer: Tracer, rule: Rule, w: Value, dtype: str) -> Value:
+    """The float32 value that a half-precision weight stands for."""
+    if dtype not in HALF_DTYPES:
+        return w
+    if RESIDUAL in rule.slots():
         raise ValueError(
             f"{rule_name(rule)} has a slot {RESIDUAL!r}, which a {dtype} weight needs for its own "
             "rounding error. Give that slot another name."
         )
-    if half:
-        # A residual that does not round back to the weight is from before someone overwrote it.
-        exact = w + Value(tracer, ("input", 2 + len(slots)))
-        w = Ops(tracer).where(tracer.apply("round", exact) == w, exact, w)
-    results = rule.update(Ops(tracer), k, w, g, *slots)
-    w, *new_slots = results if isinstance(results, tuple | list) else (results,)
-    if len(new_slots) != len(slots):
-        raise ValueError(
-            f"{rule_name(rule)}'s update() must return the weight and its {len(slots)} slots, "
-            f"but returned {1 + len(new_slots)} values"
-        )
-    if half:
-        rounded = tracer.apply("round", w)
-        w, new_slots = rounded, [*new_slots, w - rounded]
-    return tracer.finish({WEIGHT: w, **dict(enumerate(new_slots, 2))})
+    # A residual that does not round back to the weight is from before someone overwrote it.
+    exact = w + tracer.input(2 + len(rule.slots()))
+    return Ops(tracer).where(tracer.apply("round", exact) == w, exact, w)
 
 
 def preparation_program(
     rule: Rule, call: NativeCall, clip: Transform | None, *, decay: bool
 ) -> Program:
     """What must happen before a native kernel is called."""
-    tracer = Tracer()
-    k, w, g, slots = _symbols(tracer, rule, clip)
+    tracer, k, w, g, slots = _symbols(rule, clip, "float32")
     if decay and isinstance(rule, DecayRule):
         w, g = rule.decay(k, w, g)
     if call.prepare is not None:
@@ -98,10 +178,15 @@ def clip_program(clip: Transform) -> Program:
 
 
 def _symbols(
-    tracer: Tracer, rule: Rule, clip: Transform | None
-) -> tuple[SimpleNamespace, Value, Value, list[Value]]:
-    k = SimpleNamespace(**{x: Value(tracer, ("scalar", x)) for x in step_scalars(rule, 1, 1.0)})
-    w, g, *slots = [Value(tracer, ("input", place)) for place in range(2 + len(rule.slots()))]
+    rule: Rule, clip: Transform | None, dtype: str
+) -> tuple[Tracer, SimpleNamespace, Value, Value, list[Value]]:
+    view, step = rule._seen(), step_scalars(rule, 1, 1.0)
+    if missing := [name for name in rule.tallies() if name not in step]:
+        raise ValueError(f"{rule_name(rule)}'s scalars() must return the new value of {missing}")
+    tracer = Tracer(dtype) if view is None else ShapedTracer(dtype, view.shape)
+    k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
+    shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]
+    w, g, *slots = [tracer.input(*each) for each in enumerate(shapes)]
     if clip is not None:
-        g = clip(Ops(tracer), g, Value(tracer, ("global_norm",)))
-    return k, w, rule._descended(g), slots
+        g = clip(Ops(tracer, sees_parts=False), g, Value(tracer, ("global_norm",)))
+    return tracer, k, w, rule._descended(g), slots

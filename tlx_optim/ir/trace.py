@@ -13,7 +13,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
-#: these three. The leaves are ("input", position), ("scalar", name) and ("global_norm",).
+#: these three. The leaves are ("input", position), ("scalar", name) and ("global_norm",). An
+#: operation on axes has a tuple of axes or sizes before its operands.
 Entry = tuple[Any, ...]
 ZERO, ONE, NUMBER = "0", "1", "number"
 
@@ -27,6 +28,8 @@ class Form:
     entries: tuple[Entry, ...]
     #: (input position, the entry that replaces it)
     outputs: tuple[tuple[int, int], ...]
+    #: Whether its tensors may differ in shape, as those of a matrix rule do.
+    has_shapes: bool
 
 
 class Trace(NamedTuple):
@@ -39,9 +42,8 @@ _form = cache(Form)
 
 def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Any], Any]:
     def method(self: Value, other: Any) -> Value:
-        tracer = self._tracer
-        operand = other._entry if type(other) is Value else tracer.constant(other)
-        return Value(tracer, (op, operand, self._entry) if swapped else (op, self._entry, operand))
+        apply = self._tracer.apply
+        return apply(op, other, self) if swapped else apply(op, self, other)
 
     return method
 
@@ -71,6 +73,23 @@ class Value:
     def __abs__(self) -> Value:
         return self._tracer.apply("abs", self)
 
+    def __matmul__(self, other: Value) -> Value:
+        return self._tracer.shaped("@").matmul(self, other)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._tracer.shaped("shape").shape(self)
+
+    @property
+    def T(self) -> Value:
+        """With the last two axes swapped."""
+        return self._tracer.shaped(".T").transpose(self)
+
+    def reshape(self, *shape: Any) -> Value:
+        """One size may be -1."""
+        sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
+        return self._tracer.shaped("reshape").reshape(self, tuple(sizes))
+
     def __bool__(self) -> bool:
         raise TypeError(
             "a rule cannot branch on a tensor or on a scalar of the step, because update() is "
@@ -79,10 +98,12 @@ class Value:
 
 
 class Ops:
-    """The functions that a rule may call. All but `norm` work element by element."""
+    """The functions that a rule may call. All but `norm` and `mean` work element by element."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._apply = tracer.apply
+    def __init__(self, tracer: Tracer, *, sees_parts: bool = True) -> None:
+        self._tracer, self._apply, self._sees_parts = tracer, tracer.apply, sees_parts
+        #: The gap between 1 and the next number, in the dtype of the arithmetic.
+        self.epsilon = tracer.epsilon
 
     def sqrt(self, x: Value | float) -> Value:
         return self._apply("sqrt", x)
@@ -105,13 +126,34 @@ class Ops:
 
     def norm(self, x: Value) -> Value:
         """The 2-norm of the whole tensor."""
-        return self._apply("norm", x)
+        return self._tracer.norm(x, self._sees_parts)
+
+    def mean(self, x: Value, axis: int | tuple[int, ...] | None = None) -> Value:
+        """Along one axis, several or all. They stay, with the length 1."""
+        return self._tracer.shaped("ops.mean").mean(x, axis)
 
 
 class Tracer:
-    def __init__(self) -> None:
+    has_shapes = False
+
+    def __init__(self, dtype: str = "float32") -> None:
         self.entries: list[Entry] = []
         self._constants: list[float] = []
+        self.epsilon = 2.0**-52 if dtype == "float64" else 2.0**-23
+
+    def input(self, position: int, shape: tuple[int, ...] | None = None) -> Value:
+        """`shape` is that of a slot which has its own."""
+        return Value(self, ("input", position))
+
+    def norm(self, x: Value, of_each_part: bool) -> Value:
+        return self.apply("norm", x)
+
+    def shaped(self, feature: str) -> Any:
+        """The tracer, if it knows shapes."""
+        raise TypeError(
+            f"{feature} depends on how a framework lays its weights out: make the rule a subclass "
+            "of tlx_optim.MatrixRule"
+        )
 
     def apply(self, op: str, *operands: Any) -> Value:
         entries = [x._entry if type(x) is Value else self.constant(x) for x in operands]
@@ -128,4 +170,4 @@ class Tracer:
         if set(map(type, results.values())) != {Value}:
             raise TypeError(NOT_A_TENSOR)
         outputs = tuple([(position, result._entry) for position, result in results.items()])
-        return Trace(_form(tuple(self.entries), outputs), tuple(self._constants))
+        return Trace(_form(tuple(self.entries), outputs, self.has_shapes), tuple(self._constants))

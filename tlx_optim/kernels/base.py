@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -12,13 +12,13 @@ import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.programs import Transform, slots_of, step_scalars, update_program
+from tlx_optim.ir.programs import Framing, Transform, slots_of, step_scalars, update_program
 from tlx_optim.rule import Rule
 
 PATHS = ("generated", "native", "ops")
 
-#: The numbers that a kernel reads, from the step count and the learning rate.
-Formula = Callable[[int, float], list[float]]
+#: The numbers that a kernel reads, from the step count, the learning rate and the rule's past.
+Formula = Callable[[int, float, Mapping[str, float]], list[float]]
 #: Changes weights and slots in place.
 Write = Callable[[], None]
 
@@ -39,6 +39,8 @@ class Case(NamedTuple):
     irregularity: str | None
     #: Whether each weight is cut across ranks, so that this one has only a shard of it.
     sharded: bool = False
+    #: For a matrix rule: whether each weight lies in memory in the order of its axes.
+    row_major: bool = False
 
     @property
     def input_dtypes(self) -> tuple[str, ...]:
@@ -54,6 +56,7 @@ class Operand(NamedTuple):
     size: int
     #: Where each of them starts, if the backend tells. The plan confirms these on every step.
     addresses: list[int]
+    framing: Framing | None = None
 
     @classmethod
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
@@ -76,7 +79,8 @@ class Kernel(ABC):
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         """Take the tensors, and compile.
 
-        The weights of a cohort share a group and a step count, and so their scalars.
+        The weights of a cohort share a group and a step count, and so their scalars. Under a
+        matrix rule they share their framing too.
         """
         self.operands, self.cohorts = operands, cohorts
         self.weights, *self.slots = map(list, zip(*[each.tensors for each in operands]))
@@ -121,7 +125,7 @@ class ProgramKernel(Kernel):
 
     def formula(self, rule: Rule) -> Formula:
         program = update_program(rule, self.case.clip, self.case.dtype, simplify=self.simplify)
-        return lambda t, lr: program.scalars(step_scalars(rule, t, lr))
+        return lambda t, lr, past: program.scalars(step_scalars(rule, t, lr, past))
 
 
 def size_of(backend: Backend, weight: Tensor) -> int:

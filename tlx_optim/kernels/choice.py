@@ -1,5 +1,6 @@
 """Which kernel serves a case."""
 
+import importlib
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -10,6 +11,8 @@ from tlx_optim.ir.code import Code
 from tlx_optim.kernels import interpreter
 from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
 from tlx_optim.kernels.native import NativeKernel, NativeOps
+from tlx_optim.kernels.stacked import HostStack, Stack, StackedKernel
+from tlx_optim.rule import rule_name
 from tlx_optim.signals import uninterrupted
 
 
@@ -28,16 +31,7 @@ class Kernels(Part):
         return {}
 
     def generated(self, case: Case) -> Kernel:
-        if not self.backend.memory.has_addresses:
-            raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
-        if case.device != "cpu":
-            raise Unavailable(f"there is no generator for {self.backend.name} on {case.device}")
-        require_regular(case)
-        try:
-            from tlx_optim.kernels.cpu.kernel import NumbaKernel
-        except ImportError as error:
-            raise Unavailable(f"Numba cannot be imported ({error}): pip install numba") from error
-        return NumbaKernel(self.backend, case)
+        return self._numba(case, "kernel").NumbaKernel(self.backend, case)
 
     def native(self, case: Case) -> Kernel:
         if self.native_ops is None:
@@ -47,11 +41,33 @@ class Kernels(Part):
     def ops(self, case: Case) -> Kernel:
         return interpreter.OpsKernel(self.backend, case)
 
+    def for_matrix_rule(self, path: str, case: Case) -> Kernel:
+        if path == "native":
+            raise Unavailable(f"no standard kernel equals {rule_name(case.rule)}")
+        if path == "ops":
+            return StackedKernel(self.backend, case, self.stack(case.device, case.sharded))
+        return self._numba(case, "axes_kernel").AxesKernel(self.backend, case)
+
+    def stack(self, device: str, sharded: bool) -> Stack:
+        """How a matrix rule runs in ordinary operations."""
+        return (Stack if self.backend.matrices else HostStack)(self.backend)
+
     def execute(
         self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
         """Run `code` in ordinary operations, as `interpreter.execute` does."""
         return interpreter.execute(self.backend, code, columns, scalars, global_norm)
+
+    def _numba(self, case: Case, module: str) -> Any:
+        if not self.backend.memory.has_addresses:
+            raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
+        if case.device != "cpu":
+            raise Unavailable(f"there is no generator for {self.backend.name} on {case.device}")
+        require_regular(case)
+        try:
+            return importlib.import_module(f"tlx_optim.kernels.cpu.{module}")
+        except ImportError as error:
+            raise Unavailable(f"Numba cannot be imported ({error}): pip install numba") from error
 
 
 def kernels_of(backend: Backend) -> Kernels:
@@ -66,6 +82,8 @@ def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict
     with uninterrupted():
         for path in kernels.preference(case) if wanted == "auto" else [wanted]:
             try:
+                if case.rule._seen() is not None:
+                    return path, kernels.for_matrix_rule(path, case), passed_over
                 return path, getattr(kernels, path)(case), passed_over
             except Unavailable as reason:
                 passed_over[path] = str(reason)

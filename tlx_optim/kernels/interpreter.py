@@ -8,8 +8,10 @@ from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
-from tlx_optim.ir.operations import function_of
+from tlx_optim.ir.operations import ON_AXES, function_of
+from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
+from tlx_optim.kernels.matrices import framed, on_axes, unframed
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
 Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
@@ -36,6 +38,8 @@ def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) ->
     """The value of a node that is no leaf, for a weight of `dtype`."""
     if node.op == "norm":
         return backend.norms.norm(args[0])
+    if node.op in ON_AXES:
+        return on_axes(backend, node, args)
     if node.op == "narrow":
         return backend.cast(args[0], compute_dtype(dtype))
     if node.op == "round":
@@ -49,14 +53,54 @@ def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) ->
 
 
 def evaluate(
-    backend: Backend, code: Code, shared: Mapping[int, Tensor], inputs: Sequence[Tensor]
+    backend: Backend,
+    code: Code,
+    shared: Mapping[int, Tensor],
+    inputs: Sequence[Tensor],
+    framing: Framing | None = None,
 ) -> dict[int, Tensor]:
     """The new value of each input that `code` replaces, in the compute dtype. Writes nothing."""
     dtype = backend.dtype(inputs[WEIGHT])
+    if framing is not None:
+        results = evaluate_batch(backend, code, shared, [[x] for x in inputs], framing, dtype)
+        return {position: column[0] for position, column in results.items()}
+    return _run(backend, code, shared, lambda place: _widened(backend, inputs[place], dtype), dtype)
+
+
+def evaluate_batch(
+    backend: Backend,
+    code: Code,
+    shared: Mapping[int, Tensor],
+    columns: Columns,
+    framing: Framing,
+    dtype: str,
+) -> dict[int, Sequence[Tensor]]:
+    """`evaluate` a matrix rule for several weights of `dtype` at once, stacked."""
+
+    def read(place: int) -> Tensor:
+        return framed(
+            backend, framing, place, [_widened(backend, x, dtype) for x in columns[place]]
+        )
+
+    results = _run(backend, code, shared, read, dtype)
+    return {place: unframed(backend, framing, place, x) for place, x in results.items()}
+
+
+def _widened(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
+    return backend.cast(backend.read(tensor), compute_dtype(dtype))
+
+
+def _run(
+    backend: Backend,
+    code: Code,
+    shared: Mapping[int, Tensor],
+    read: Callable[[int], Tensor],
+    dtype: str,
+) -> dict[int, Tensor]:
     values = dict(shared)
     for index, node in enumerate(code.nodes):
         if node.op == "input":
-            values[index] = backend.cast(backend.read(inputs[node.position]), compute_dtype(dtype))
+            values[index] = read(node.position)
         elif index not in shared:
             values[index] = compute(backend, node, [values[arg] for arg in node.args], dtype)
             for arg in node.args:
@@ -80,6 +124,7 @@ def update_one(
     targets: Sequence[Any],
     gate: Tensor = None,
     keep: Keep = in_place,
+    framing: Framing | None = None,
 ) -> list[Any]:
     """Run `code` on one weight, its gradient and its slots, and return what they have become.
 
@@ -90,7 +135,7 @@ def update_one(
     rows = grad.indices if isinstance(grad, Rows) else None
     if rows is not None:
         inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
-    for position, value in evaluate(backend, code, shared, inputs).items():
+    for position, value in evaluate(backend, code, shared, inputs, framing).items():
         if position != GRADIENT:
             value = backend.cast(value, backend.dtype(targets[position]))
             if gate is not None:

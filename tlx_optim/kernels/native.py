@@ -160,8 +160,8 @@ class _Mapping:
         self.preparation = preparation_program(rule, call, case.clip, decay=not self._decays)
         self.argument_names = list(self._arguments(step_scalars(rule, 1, 1.0)))
 
-    def scalars(self, t: int, lr: float) -> list[float]:
-        step = step_scalars(self._rule, t, lr)
+    def scalars(self, t: int, lr: float, past: Mapping[str, float]) -> list[float]:
+        step = step_scalars(self._rule, t, lr, past)
         return [*self.preparation.scalars(step), *self._arguments(step).values()]
 
     def _arguments(self, step: Mapping[str, float]) -> dict[str, float]:

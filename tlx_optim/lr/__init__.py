@@ -24,6 +24,7 @@ from tlx_optim.lr.warmup import (
     MultiStepLRWarmup,
     NoamDecay,
     SchedulerWrapper,
+    WarmupStableDecay,
 )
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "SchedulerWrapper",
     "Sequential",
     "StepDecay",
+    "WarmupStableDecay",
     "from_config",
     "plot",
 ]

@@ -1,5 +1,6 @@
 """Schedules that begin with a warm-up."""
 
+import math
 from collections.abc import Sequence
 
 from tlx_optim.arguments import choice, integer, real
@@ -8,7 +9,9 @@ from tlx_optim.lr.checks import decay_factor, optional, rising_steps
 from tlx_optim.lr.cyclic import CosineAnnealingDecay, cosine
 from tlx_optim.lr.decay import MultiStepDecay, line
 from tlx_optim.lr.declaring import Declared, Resumable, argument, declared
-from tlx_optim.scalars import Scalar, maximum, piecewise, where
+from tlx_optim.scalars import Scalar, cos, maximum, piecewise, where
+
+_CURVES = ("linear", "cosine", "1-sqrt")
 
 
 @declared
@@ -50,6 +53,50 @@ class NoamDecay(Resumable):
     def _formula(self, step: Scalar) -> Scalar:
         rise, fall = step * self.warmup_steps**-1.5, maximum(step, 1) ** -0.5
         return self.base_lr * self.d_model**-0.5 * where(step < self.warmup_steps, rise, fall)
+
+
+@declared
+class WarmupStableDecay(Resumable):
+    """A rise to `learning_rate`, a plateau, and a fall: transformers' `get_wsd_schedule`.
+
+    It starts from `min_lr_ratio` times the rate, and ends there. `num_cycles` is for a cosine fall.
+    """
+
+    base_lr: float = argument(real, at_least=0, alias="learning_rate")
+    warmup_steps: int = argument(integer, at_least=0)
+    stable_steps: int = argument(integer, at_least=0)
+    decay_steps: int = argument(integer, at_least=0)
+    warmup_type: str = argument(choice, options=_CURVES, default="linear")
+    decay_type: str = argument(choice, options=_CURVES, default="cosine")
+    min_lr_ratio: float = argument(real, at_least=0, at_most=1, default=0.0)
+    num_cycles: float = argument(real, above=0, default=0.5)
+
+    def _check_arguments(self) -> None:
+        if self.num_cycles != 0.5 and self.decay_type != "cosine":
+            raise ValueError('num_cycles has an effect only with decay_type="cosine"')
+
+    def _formula(self, step: Scalar) -> Scalar:
+        falls_at = self.warmup_steps + self.stable_steps
+
+        def share(phase: int) -> Scalar:
+            if phase == 0:
+                left = (self.warmup_steps - step) / max(self.warmup_steps, 1)
+                return _fall(self.warmup_type, left, 0.5)
+            if phase == 2:
+                done = (step - falls_at) / max(self.decay_steps, 1)
+                return _fall(self.decay_type, done, self.num_cycles)
+            return 1.0 if phase == 1 else 0.0
+
+        ends = [self.warmup_steps, falls_at, falls_at + self.decay_steps]
+        floor = self.min_lr_ratio
+        return self.base_lr * (floor + (1 - floor) * piecewise(step, ends, share))
+
+
+def _fall(curve: str, done: Scalar, cycles: float) -> Scalar:
+    """From 1 to 0, as `done` goes from 0 to 1."""
+    if curve == "cosine":
+        return (1 + cos(2 * math.pi * cycles * done)) / 2
+    return 1 - (done if curve == "linear" else maximum(done, 0) ** 0.5)
 
 
 @declared

@@ -1,22 +1,27 @@
 """Shell-style patterns over the names of weights, and the groups that they make."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from tlx_optim.aliases import Weights
-from tlx_optim.arguments import suggestion
+from tlx_optim import arguments
+from tlx_optim.aliases import Param, Weights
 from tlx_optim.model.weights import named_weights
 
+Pattern = str | Callable[[str, Param], bool]
 #: The places of a group's weights, and its settings.
 Selection = tuple[Sequence[int], Mapping[str, Any]]
 
 
-def groups(model: Any, patterns: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Groups for `params=`, from shell-style patterns over the names of the model's weights.
+def groups(
+    model: Any, patterns: Mapping[Pattern, Mapping[str, Any]], merge: bool = False
+) -> list[dict[str, Any]]:
+    """Groups for `params=`, from patterns: shell-style ones, or functions of (name, weight).
 
-    A weight takes the settings of the last pattern that matches it. Those that none matches come
-    first, in a group with no overrides. `model` may also be a dict of name to weight.
+    A weight takes the settings of the last pattern that matches it. With `merge` it takes those of
+    every match, in order. Those that none matches come first, in a group with no overrides.
+    `model` may also be a dict of name to weight.
     """
     if not isinstance(patterns, Mapping):
         raise TypeError(f"patterns must be a dict of pattern to settings, got {patterns!r}")
@@ -27,9 +32,36 @@ def groups(model: Any, patterns: Mapping[str, Mapping[str, Any]]) -> list[dict[s
     for pattern, settings in patterns.items():
         if not isinstance(settings, Mapping) or "params" in settings:
             raise TypeError(f"the pattern {pattern!r} needs a dict of settings, got {settings!r}")
-        selections.append((matching(pattern, list(weights)), settings))
+        selections.append((_selected(pattern, weights), settings))
+    if arguments.flag("merge", merge):
+        selections = _merged(selections)
     built = partition(list(weights.items()), selections)
     return [group | {"params": dict(group["params"])} for group in built]
+
+
+def _selected(pattern: Pattern, weights: Mapping[str, Param]) -> list[int]:
+    if isinstance(pattern, str):
+        return matching(pattern, list(weights))
+    if not callable(pattern):
+        raise TypeError(f"a pattern is text, or a function of (name, weight); got {pattern!r}")
+    if places := [place for place, named in enumerate(weights.items()) if pattern(*named)]:
+        return places
+    raise ValueError(f"the pattern {getattr(pattern, '__name__', pattern)!r} matches no weight")
+
+
+def _merged(selections: Sequence[Selection]) -> list[Selection]:
+    """One selection for each set of patterns that some weight matches."""
+    matched: dict[int, tuple[int, ...]] = defaultdict(tuple)
+    for index, (places, _) in enumerate(selections):
+        for place in places:
+            matched[place] += (index,)
+    alike = defaultdict(list)
+    for place in sorted(matched):
+        alike[matched[place]].append(place)
+    return [
+        (alike[indices], {key: x for i in indices for key, x in selections[i][1].items()})
+        for indices in sorted(alike)
+    ]
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -42,7 +74,7 @@ def matching(pattern: str, names: Sequence[str | None]) -> list[int]:
     known = {place: name for place, name in enumerate(names) if name is not None}
     if places := [place for place, name in known.items() if matches(name, pattern)]:
         return places
-    advice = suggestion(pattern, known.values())
+    advice = arguments.suggestion(pattern, known.values())
     raise ValueError(f"the pattern {pattern!r} matches no weight. {advice}")
 
 

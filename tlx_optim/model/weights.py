@@ -7,6 +7,7 @@ from tlx_optim.aliases import Param, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.ir.code import FLOAT_DTYPES
+from tlx_optim.model.view import WeightName
 
 
 def named_weights(
@@ -16,12 +17,12 @@ def named_weights(
     if isinstance(source, list | tuple):
         items = source
     elif isinstance(source, Mapping):
-        items = [(str(name), weight) for name, weight in source.items()]
+        items = [(name if isinstance(name, str) else str(name), x) for name, x in source.items()]
     elif (backend := find_backend(source)) is not None:
         if not backend.models.is_model(source):
             return [(None, source)]
         items = [
-            (each.name, each.tensor)
+            (WeightName.of(each.name, backend.models.view(each)), each.tensor)
             for each in backend.models.describe(source)
             if not each.is_buffer
         ]

@@ -11,6 +11,8 @@ from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import Rules
 from tlx_optim.port.pieces import Piece
 
+UNCHANGED = "unchanged"
+
 
 class Conversion(NamedTuple):
     apply: Callable[[np.ndarray], np.ndarray]
@@ -28,7 +30,7 @@ def plan(match: Match, rules: Rules) -> Conversion:
     bare = rules.containers != ("model", "model")
     if _keeps_native_layout(saved, wanted, rules.same_framework, bare) and not saved.part:
         _check_shape(saved, wanted, saved.native_shape, wanted.native_shape)
-        return Conversion(saved.to_native, "unchanged")
+        return Conversion(saved.to_native, UNCHANGED)
     if not wanted.declared and not (saved.is_known and (wanted.kind or bare)):
         return _by_shape(saved, wanted)
     _check_shape(saved, wanted, saved.shape, wanted.shape)
@@ -61,7 +63,7 @@ def _as_found(saved: Piece, wanted: Piece, axes: tuple[int, ...]) -> Conversion:
 
 
 def _and(description: str, more: str) -> str:
-    return more if description == "unchanged" else f"{description}, {more}"
+    return more if description is UNCHANGED else f"{description}, {more}"
 
 
 def _keeps_native_layout(saved: Entry, wanted: Entry, same_framework: bool, bare: bool) -> bool:
@@ -104,7 +106,7 @@ def _described(saved: Piece, wanted: Piece) -> str:
     layouts = [(x.entry.native_shape, (x.part or x).axes) for x in (saved, wanted)]
     rows = [x.part.rows if x.part else () for x in (saved, wanted)]
     if layouts[0] == layouts[1] and rows[0] == rows[1]:
-        return "unchanged"
+        return UNCHANGED
     verb = "reshaped" if all(list(axes) == sorted(axes) for _, axes in layouts) else "transposed"
     if any(rows):
         counts = [len(x.parts) for x in (saved, wanted)]

@@ -13,7 +13,8 @@ from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.programs import RESIDUAL
-from tlx_optim.port import conversion
+from tlx_optim.model.view import View
+from tlx_optim.port import conversion, shaped_slots
 from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import Rules
 from tlx_optim.port.pieces import Piece, is_whole, joined
@@ -44,6 +45,9 @@ class Transfer:
         ]
         #: Whether the values must be rounded to the model's dtype, which they may not fit.
         self.is_retyped = any(x.summed or x.saved.dtype != self.wanted.dtype for x in matches)
+        self._is_unchanged = len({x.saved.entry.name for x in matches}) == 1 and all(
+            each.description is conversion.UNCHANGED for each in self.conversions
+        )
 
     @property
     def has_value(self) -> bool:
@@ -66,6 +70,28 @@ class Transfer:
                 reads[RESIDUAL] = self._residual
         dtype = np.dtype("float64" if self.wanted.dtype == "float64" else "float32")
         return {name: Deferred(self.wanted.native_shape, dtype, x) for name, x in reads.items()}
+
+    def view(self, in_model: View, split: int) -> View | None:
+        """How a matrix rule is to see the tensor: as it did, unless the layout has changed."""
+        saved = self._file.metadata.view(self.matches[0].saved.entry)
+        return saved if saved is None or self._is_unchanged else in_model.split(split)
+
+    def shaped_slots(self, view: View) -> dict[str, np.ndarray]:
+        """They are small, and may not fit, so they are read at once."""
+        file, first, slots = self._file, self.matches[0].saved.entry, {}
+        for name in file.metadata.slot_shapes(first):
+            if self._is_unchanged:
+                slots[name] = file.array(slot_key(first.name, name))
+            elif (slot := shaped_slots.moved(file, first, name, self._joined, view)) is not None:
+                slots[name] = slot
+            else:
+                raise ValueError(
+                    f"the slot {name!r} of {first.name!r} cannot become that of "
+                    f"{self.wanted.name!r}: the saved optimizer saw that weight in another layout "
+                    "than this model gives it. Train with params=model to port a run, or pass "
+                    "optimizer=None to load the model alone"
+                )
+        return slots
 
     def gradient(self) -> np.ndarray:
         return self._state(gradient_key)
@@ -99,7 +125,10 @@ class Transfer:
         return contiguous(joined(filled, None if is_all else self._contents.read(self.wanted)))
 
     def _state(self, key: Callable[[str], str]) -> np.ndarray:
-        read = _remembering(lambda entry: self._file.array(key(entry.name)))
+        return self._joined(lambda entry: self._file.array(key(entry.name)))
+
+    def _joined(self, read: Read) -> np.ndarray:
+        read = _remembering(read)
         filled: list[tuple[Piece, np.ndarray]] = [
             (match.wanted, convert(match.saved.take(read(match.saved.entry))))
             for match, convert in self._stored

@@ -4,7 +4,14 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import DecayRule, NativeCall, OptionalDecoupling, average, bounded
+from tlx_optim.rule import (
+    DecayRule,
+    DecoupledRule,
+    NativeCall,
+    OptionalDecoupling,
+    average,
+    bounded,
+)
 from tlx_optim.rules.base import RuleOptimizer
 
 
@@ -31,6 +38,10 @@ class MomentsRule(DecayRule):
 class _AdamRule(MomentsRule):
     _: KW_ONLY
     amsgrad: bool = False
+    bias_correction: bool = True
+
+    def corrections(self, t: Any) -> tuple[Any, Any]:
+        return super().corrections(t) if self.bias_correction else (1.0, 1.0)
 
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"max_mean_square": 0.0} if self.amsgrad else {})
@@ -61,11 +72,7 @@ class AdamRule(OptionalDecoupling, _AdamRule):
 
 
 @dataclass(frozen=True)
-class AdamWRule(_AdamRule):
-    @property
-    def decoupled(self) -> bool:
-        return True
-
+class AdamWRule(DecoupledRule, _AdamRule):
     def corrections(self, t: Any) -> tuple[Any, Any]:
         return (1.0, 1.0) if self.convention == "mindspore" else super().corrections(t)
 

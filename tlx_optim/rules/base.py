@@ -18,13 +18,17 @@ class _RuleOptimizer(Optimizer):
         raise TypeError(f"{type(self).__name__} has no rule")
 
     def __init_subclass__(
-        cls, rule: type[Rule] | None = None, before_grad_clip: str = "", **kwargs: Any
+        cls,
+        rule: type[Rule] | None = None,
+        lr: float = 0.001,
+        before_grad_clip: str = "",
+        **kwargs: Any,
     ) -> None:
         super().__init_subclass__(**kwargs)
         if rule is None:
             return
-        fields = {spec.name: spec for spec in dataclasses.fields(rule) if spec.name != "convention"}
-        signature = _signature(fields, ["weight_decay", *before_grad_clip.split()])
+        fields = {x.name: x for x in dataclasses.fields(rule) if x.init and x.name != "convention"}
+        signature = _signature(fields, lr, ["weight_decay", *before_grad_clip.split()])
 
         def __init__(self: Optimizer, *args: Any, **kwargs: Any) -> None:
             if args:
@@ -35,6 +39,7 @@ class _RuleOptimizer(Optimizer):
                 raise TypeError(f"{cls.__name__}(): {error}") from None
             own = {name: given.pop(name) for name in fields if name in given}
             options = given.pop("options", {})
+            given.setdefault("lr", lr)
             Optimizer.__init__(given.pop("self"), rule(**own), **given, **options)
 
         __init__.__signature__ = signature  # type: ignore[attr-defined]
@@ -45,7 +50,7 @@ class _RuleOptimizer(Optimizer):
 RuleOptimizer = _RuleOptimizer
 
 
-def _signature(fields: dict[str, dataclasses.Field[Any]], last: list[str]) -> Signature:
+def _signature(fields: dict[str, dataclasses.Field[Any]], lr: float, last: list[str]) -> Signature:
     def parameter(name: str, kind: Any) -> Parameter:
         return Parameter(name, kind, default=fields[name].default, annotation=fields[name].type)
 
@@ -54,7 +59,7 @@ def _signature(fields: dict[str, dataclasses.Field[Any]], last: list[str]) -> Si
     return Signature(
         [
             Parameter("self", anywhere),
-            Parameter("lr", anywhere, default=0.001, annotation="LearningRate"),
+            Parameter("lr", anywhere, default=lr, annotation="LearningRate"),
             *(parameter(name, anywhere) for name in positional),
             Parameter("grad_clip", anywhere, default=None, annotation="Clips"),
             *(parameter(name, Parameter.KEYWORD_ONLY) for name in fields if name not in positional),

@@ -8,6 +8,7 @@ from typing import Any
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.lr.base import LRScheduler
+from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
@@ -90,6 +91,22 @@ class Doubts:
                 self.warn_once(
                     f"setting {name}",
                     f"the {name} of {pairs.label(index)} is not applied here: {advice}",
+                )
+
+    def check_views(self, backend: Backend, recipe: Recipe, pairs: Pairs) -> None:
+        rules = {i: x.rule for i, x in enumerate(recipe.settings.groups) if x.rule._seen()}
+        for index, record in enumerate(pairs.active if rules else ()):
+            if (
+                record.group in rules
+                and not record.view
+                and backend.models.needs_view(record.param)
+            ):
+                self.warn_once(
+                    "layout",
+                    f"{rule_name(rules[record.group])} has not been shown the layer of "
+                    f"{pairs.label(index)}, and takes it for a matrix with its outputs on the "
+                    "first axis, which it is not. Pass params=model, or groups that "
+                    "tlx_optim.groups has made of the model.",
                 )
 
     def check_progress(self, settings: Settings, rates: Sequence[float], pairs: Pairs) -> None:

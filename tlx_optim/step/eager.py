@@ -1,21 +1,25 @@
 """A step that runs now. Its kernels are prepared first, and then all write, or none does."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tlx_optim.aliases import Gradient, Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
+from tlx_optim.ir.programs import step_scalars
 from tlx_optim.kernels.base import Write, combine_norms
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import State, Store
-from tlx_optim.step.update import Executor
+from tlx_optim.step.stats import Changes
+from tlx_optim.step.update import Applied, Executor
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
 #: that it guards against, so a larger step reserves its temporaries instead.
@@ -47,7 +51,10 @@ class EagerStep(Executor):
         self.pairs, self.is_new = self._plan.pairs, not self._plan.uses
         self.grads = self.pairs.pick(grads)
         self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
-        self.state = State(self._plan.slots, self._counts[self._plan.indices], store.counters())
+        indices, size = self._plan.indices, len(self._counts)
+        tallies = {name: store.tallies[name].get(size)[indices] for name in self._plan.tallies}
+        self.state = State(self._plan.slots, self._counts[indices], store.counters(), tallies, {})
+        self._changes: Changes | None = None
         self._launches: list[_Launch] | None = None
         self._rates = rates
 
@@ -86,6 +93,9 @@ class EagerStep(Executor):
     def is_finite(self, grads: list[Tensor]) -> bool:
         return math.isfinite(float(self.global_norm(grads, 2)))
 
+    def norms(self, tensors: Sequence[Tensor]) -> np.ndarray:
+        return self.backend.to_numpy(self.backend.norms.each(tensors)).reshape(-1)
+
     def apply_rule(
         self,
         weights: Weights,
@@ -93,17 +103,26 @@ class EagerStep(Executor):
         state: State,
         global_norm: Any,
         gate: Any,
-    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
+    ) -> Applied:
         counts, rates, self._launches = state.counts.tolist(), self._rates, []
-        records = self.pairs.active
-        for bucket in self._plan.filled:
-            kernel, own, formulas = bucket.kernel, bucket.pick(grads), bucket.formulas
-            scalars = [
-                formulas[group](counts[i] + 1, rates[group] * records[i].lr_scale)
-                for group, i in bucket.leaders
-            ]
+        plan, records = self._plan, self.pairs.active
+        tallies = {name: old.copy() for name, old in state.tallies.items()}
+        past = {"iterations": float(state.counters.iterations)}
+        for bucket in plan.filled:
+            kernel, own, scalars = bucket.kernel, bucket.pick(grads), []
+            for use, i in bucket.leaders:
+                t, rate = counts[i] + 1, rates[records[i].group] * records[i].lr_scale
+                if tallies:
+                    past.update({name: float(old[i]) for name, old in state.tallies.items()})
+                    step = step_scalars(use.rule, t, rate, past)
+                    for name in use.rule.tallies():
+                        tallies[name][i] = step[name]
+                scalars.append(use.formula(t, rate, past))
             self._launches.append(_Launch(bucket, own, kernel.prepare(own, scalars, global_norm)))
-        return weights, self._plan.slots
+        if self._recipe.policy.stats:
+            self._changes = Changes(self.backend, weights, plan.slots)
+        tallies = {name: new[plan.leader_of] for name, new in tallies.items()}
+        return Applied(weights, plan.slots, tallies)
 
     def commit(self, state: State, then: Callable[[], None]) -> None:
         """Write the weights, slots and counts together, and call `then`. Signals must wait."""
@@ -137,9 +156,15 @@ class EagerStep(Executor):
             raise
         if not skipped:
             self._plans.keep(plan)
-            store.counts.set(self._counts[: len(store.records) + len(store.waiting)])
+            store.counts.set(self._counts[: (size := len(store.records) + len(store.waiting))])
+            for name, values in state.tallies.items():
+                store.tallies[name].put(plan.indices, values, size)
         store.set_counters(state.counters)
         then()
+        if self._changes is not None:
+            stats = {**state.stats, "update_norm": self._changes.norms()}
+            for name, values in stats.items():
+                store.stats[name].put(plan.indices, values, len(store.records))
         if self._launches is not None:
             count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
             self.backend.replicas.after_update(self.pairs.weights, count, every)

@@ -4,9 +4,11 @@ from collections import defaultdict
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.model.weights import is_trainable
+from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
 from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Store
 
 _NAMED = 4
@@ -23,7 +25,7 @@ def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
     else:
         plan = last or _likely_plan(backend, recipe, store)
         for bucket in plan.buckets:
-            lines += _describe(plan, bucket, len(recipe.settings.groups) > 1)
+            lines += _describe(plan, bucket, recipe.settings)
     return "\n".join(lines)
 
 
@@ -32,20 +34,22 @@ def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
     grads = [w if is_trainable(backend, p) else None for p, w in zip(store.params, store.weights)]
     pairs = checked_pairs(backend, store, grads, store.params)
     members = [Member(backend, recipe, record, record.weight) for record in pairs.active]
-    counts = store.counts.get(len(store.records))
-    return Plan(backend, recipe, pairs, members, counts, footprint_of(members))
+    history = store.history(len(store.records))
+    return Plan(backend, recipe, pairs, members, history, footprint_of(members))
 
 
-def _describe(plan: Plan, bucket: Bucket, show_group: bool) -> list[str]:
+def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
     case, lines = bucket.kernel.case, [f"{bucket.path}: {bucket.kernel.description}"]
     by_group: dict[int, list[int]] = defaultdict(list)
-    for group, indices in bucket.cohorts:
-        by_group[group] += indices
+    for use, indices in bucket.cohorts:
+        by_group[use.record.group] += indices
+    if type(case.rule._inner()) is not type(settings.rule):
+        lines[0] += f", as {rule_name(case.rule)}"
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)
         names = [plan.pairs.label(index) for index in sorted(indices)[:_NAMED]]
         names += [f"{len(indices) - _NAMED} more"] * (len(indices) > _NAMED)
-        owner = f" of group {group}" if show_group else ""
+        owner = f" of group {group}" if len(settings.groups) > 1 else ""
         lines.append(
             f"  for {values:,} {case.dtype} values{owner} on {case.device}: {', '.join(names)}"
         )

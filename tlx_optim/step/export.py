@@ -1,7 +1,7 @@
 """An optimizer as plain data: its config says how to build it, and its state where it is."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from tlx_optim import lr
 from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.model.view import View
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate, Settings
@@ -58,6 +59,7 @@ def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
     counters = store.counters()
     records = [*store.records.values(), *store.waiting]
     counts = store.counts.get(len(records)).tolist()
+    tallies = {name: each.get(len(records)).tolist() for name, each in store.tallies.items()}
     scaling = {"scale": float(counters.loss_scale), "good_steps": int(counters.good_steps)}
     return {
         "format_version": FORMAT_VERSION,
@@ -66,7 +68,8 @@ def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
         "iterations": int(counters.iterations),
         "skipped_steps": int(counters.skipped_steps),
         "loss_scale": scaling if recipe.policy.loss_scale else None,
-        "weights": [_export_weight(recipe, store, *each) for each in zip(records, counts)],
+        **({} if recipe.policy.ema is None else {"ema": recipe.policy.ema}),
+        "weights": [_export_weight(recipe, store, *each, tallies) for each in zip(records, counts)],
         **({"order_varied": True} if store.order_varied else {}),
     }
 
@@ -95,10 +98,12 @@ def _export_lr(source: LearningRate) -> dict[str, Any]:
     return {"schedule": config, "state": source.state_dict()}
 
 
-def _export_weight(recipe: Recipe, store: Store, record: Record, count: int) -> dict[str, Any]:
+def _export_weight(
+    recipe: Recipe, store: Store, record: Record, count: int, tallies: Mapping[str, list[float]]
+) -> dict[str, Any]:
     """The slots are those of the rule as it is now, which may have changed since the last step."""
     backend: Any = store.backend
-    rule = recipe.settings.groups[record.group].rule
+    rule = recipe.rule_of(record)
     dtype = "float64" if backend is None or record.weight is None else backend.dtype(record.weight)
     kept, declared = record.slots or record.loaded, slots_of(rule, dtype, record.shape)
     slots = {}
@@ -114,5 +119,11 @@ def _export_weight(recipe: Recipe, store: Store, record: Record, count: int) -> 
         else:
             slots[name] = Deferred(kept[name].shape, kept[name].dtype, kept[name].copy)
     shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
-    entry = {"name": record.name, "group": record.group, "shape": list(shape)}
+    entry: dict[str, Any] = {"name": record.name, "group": record.group, "shape": list(shape)}
+    if names := rule.tallies():
+        entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
+    if recipe.settings.groups[record.group].rule._seen():
+        entry["view"] = (rule._seen() or record.view or View.bare(shape)).as_data()
+        if shaped := [name for name in slots if declared[name].own_shape is not None]:
+            entry["slot_shapes"] = {name: list(declared[name].shape) for name in shaped}
     return entry | {"count": count, "slots": slots}

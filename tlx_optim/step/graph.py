@@ -2,19 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tlx_optim.aliases import Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
-from tlx_optim.ir.programs import step_scalars, update_program
+from tlx_optim.ir.code import Code
+from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_program
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
-from tlx_optim.scalars import Traced, bare
+from tlx_optim.rule import Rule
+from tlx_optim.scalars import Traced, bare, where
+from tlx_optim.step.averaging import has_average
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.rates import GraphRate, RateReader, check_graph_rate
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Counters, State, Store
-from tlx_optim.step.update import Executor
+from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, PerWeight, Record, State, Store
+from tlx_optim.step.update import Applied, Executor
+
+
+class _Use(NamedTuple):
+    """A rule as it serves weights of one group and dtype."""
+
+    code: Code
+    shared: Mapping[int, Tensor]
+    framing: Framing | None
+    tallies: Mapping[str, Traced]
 
 
 class OpsExecutor(Executor):
@@ -35,6 +47,9 @@ class OpsExecutor(Executor):
     def is_finite(self, grads: list[Tensor]) -> Traced:
         return self.traced(self.global_norm(grads, 2)) < math.inf
 
+    def norms(self, tensors: Sequence[Tensor]) -> Traced:
+        return self.traced(self.backend.norms.each(list(map(self.backend.read, tensors))))
+
     def apply_rule(
         self,
         weights: Weights,
@@ -42,30 +57,71 @@ class OpsExecutor(Executor):
         state: State,
         global_norm: Any,
         gate: bool | Traced,
-    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
-        backend, recipe, t = self.backend, self._recipe, state.counts + 1
-        condition = gate.tensor if isinstance(gate, Traced) else None
-        new_weights, new_slots = list(weights), list(state.slots)
-        programs: dict[tuple[int, str, float], Any] = {}
+    ) -> Applied:
+        backend, condition = self.backend, gate.tensor if isinstance(gate, Traced) else None
+        new_weights, new_slots, changes = list(weights), list(state.slots), list(weights)
+        uses: dict[Any, _Use] = {}
+        use_of: list[_Use] = []
         for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
+            rule, dtype = self._recipe.rule_of(record), backend.dtype(weight)
+            if (key := (record.group, rule, dtype, record.lr_scale)) not in uses:
+                uses[key] = self._use(record, rule, state, global_norm)
+            use_of.append(use := uses[key])
             if 0 in backend.shape(weight):
                 continue
-            if (key := (record.group, backend.dtype(weight), record.lr_scale)) not in programs:
-                rule = recipe.settings.groups[record.group].rule
-                program = update_program(rule, recipe.clipping.transform, key[1], simplify=True)
-                rate, scale = self._rates[record.group], record.lr_scale
-                step = step_scalars(rule, t, rate if scale == 1 else rate * scale)
-                scalars = list(map(bare, program.scalars(step)))
-                shared = shared_values(backend, program.code, scalars, global_norm, weight)
-                programs[key] = program.code, shared
-            code, shared = programs[key]
             # What depends on the step count is a vector over the weights.
-            own = {node: x[index] if backend.shape(x) else x for node, x in shared.items()}
+            own = {node: x[index] if backend.shape(x) else x for node, x in use.shared.items()}
             inputs = [weight, grads[index], *state.slots[index].values()]
-            results = update_one(backend, code, own, inputs, condition, self._keep)
-            new_weights[index] = results[0]
-            new_slots[index] = dict(zip(state.slots[index], results[2:]))
-        return new_weights, new_slots
+            results = update_one(backend, use.code, own, inputs, condition, self._keep, use.framing)
+            new_weights[index], changes[index], *slots = results
+            new_slots[index] = dict(zip(state.slots[index], slots))
+        tallies = {name: self._tally(name, old, use_of) for name, old in state.tallies.items()}
+        norms = self.norms(changes) if self._recipe.policy.stats else None
+        return Applied(new_weights, new_slots, tallies, norms)
+
+    def _use(self, record: Record, rule: Rule, state: State, global_norm: Any) -> _Use:
+        recipe, dtype = self._recipe, self.backend.dtype(record.weight)
+        clip, with_change = recipe.clipping.transform, recipe.policy.stats
+        program = update_program(rule, clip, dtype, simplify=True, with_change=with_change)
+        rate, scale = self._rates[record.group], record.lr_scale
+        past = {**state.tallies, "iterations": state.counters.iterations}
+        step = step_scalars(rule, state.counts + 1, rate if scale == 1 else rate * scale, past)
+        scalars = list(map(bare, program.scalars(step)))
+        shared = shared_values(self.backend, program.code, scalars, global_norm, record.weight)
+        # A new tally may be one number for all the weights.
+        tallies = {name: 0 * state.counts + step[name] for name in rule.tallies()}
+        return _Use(program.code, shared, framing_of(rule, dtype), tallies)
+
+    def _tally(self, name: str, old: Traced, use_of: Sequence[_Use]) -> Traced:
+        vectors = [use.tallies.get(name, old) for use in use_of]
+        if all(each is vectors[0] for each in vectors):
+            return vectors[0]
+        return self.traced(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))
+
+
+class _Vector:
+    """Some weights' numbers of a `PerWeight`, read from its variables inside a graph."""
+
+    def __init__(self, backend: Backend, numbers: PerWeight, indices: list[int]) -> None:
+        self._backend, self._indices, wanted = backend, indices, set(indices)
+        self._blocks = [
+            (block, cell.variable, backend.read(cell.variable))
+            for block, cell in numbers.blocks
+            if not wanted.isdisjoint(block)
+        ]
+        block, _, self.value = self._blocks[0]
+        if block != indices:
+            found = {i: old[place] for each, _, old in self._blocks for place, i in enumerate(each)}
+            self.value = backend.math.stack([found[index] for index in indices])
+
+    def assign(self, values: Tensor) -> None:
+        places = {index: place for place, index in enumerate(self._indices)}
+        for block, variable, old in self._blocks:
+            new = values
+            if block != self._indices:
+                each = [new[places[i]] if i in places else old[k] for k, i in enumerate(block)]
+                new = self._backend.math.stack(each)
+            self._backend.assign(variable, new)
 
 
 class GraphStep(OpsExecutor):
@@ -82,36 +138,41 @@ class GraphStep(OpsExecutor):
         self._host, self._store = host, store
         self.grads = pairs.pick(grads)
         self._indices = [record.index for record in pairs.active]
+        self._rules = list(map(recipe.rule_of, pairs.active))
+        self._averages = any(map(has_average, self._rules))
+        self._tallies = {name: store.tallies[name] for x in self._rules for name in x.tallies()}
+        self._stats = {x: store.stats[x] for x in (*NORMS, MEASURED_AT) if recipe.policy.stats}
+
+    def gate(self, finite: bool | Traced) -> bool | Traced:
+        if not self._averages:
+            return finite
+        paused = self.traced(self.backend.read(self._store.paused.variable))
+        return where(finite, 1 - paused, 0) > 0
 
     def enter(self, read_rates: RateReader) -> State:
         """Make the slots and the variables, outside the graph, and read them inside it."""
         read = self.backend.read
         rates = self._host.tracer.eagerly(self._make_variables)
-        wanted = set(self._indices)
-        self._blocks = [
-            (indices, cell.variable, read(cell.variable))
-            for indices, cell in self._store.counts.blocks
-            if not wanted.isdisjoint(indices)
+        self._vectors = [
+            {name: _Vector(self.backend, numbers, self._indices) for name, numbers in each.items()}
+            for each in ({"counts": self._store.counts}, self._tallies, self._stats)
         ]
-        indices, _, counts = self._blocks[0]
-        if indices != self._indices:
-            found = {i: old[place] for each, _, old in self._blocks for place, i in enumerate(each)}
-            counts = self.backend.math.stack([found[index] for index in self._indices])
+        counts, tallies, stats = (
+            {name: self.traced(vector.value) for name, vector in each.items()}
+            for each in self._vectors
+        )
         self._counters = Counters._make(self.traced(read(x.variable)) for x in self._store.cells)
         self._rates = read_rates(rates, self._counters.iterations)
-        return State(
-            [each.slots for each in self.pairs.active], self.traced(counts), self._counters
-        )
+        slots = [each.slots for each in self.pairs.active]
+        return State(slots, counts["counts"], self._counters, tallies, stats)
 
     def commit(self, state: State) -> None:
         backend, groups = self.backend, self._recipe.settings.groups
-        places = {index: place for place, index in enumerate(self._indices)}
-        for indices, variable, old in self._blocks:
-            new = state.counts.tensor
-            if indices != self._indices:
-                each = [new[places[i]] if i in places else old[k] for k, i in enumerate(indices)]
-                new = backend.math.stack(each)
-            backend.assign(variable, new)
+        for vectors, new in zip(
+            self._vectors, ({"counts": state.counts}, state.tallies, state.stats)
+        ):
+            for name, vector in vectors.items():
+                vector.assign(new[name].tensor)
         for cell, before, after in zip(self._store.cells, self._counters, state.counters):
             if after is not before:
                 backend.assign(cell.variable, before.operand(after))
@@ -122,14 +183,15 @@ class GraphStep(OpsExecutor):
         like = pairs.weights[0]
         with host.updating():
             slots = [
-                record.fitted_slots(host, recipe.settings.groups[record.group].rule, pairs.label(i))
-                for i, record in enumerate(pairs.active)
+                record.fitted_slots(host, rule, pairs.label(i))
+                for i, (record, rule) in enumerate(zip(pairs.active, self._rules))
             ]
         for record, fitted in zip(pairs.active, slots):
             record.set_slots(host, fitted)
         store.note_step(host, pairs.listed)
-        store.counts.move_to(host, like, self._indices)
-        for cell in store.cells:
+        for numbers in (store.counts, *self._tallies.values(), *self._stats.values()):
+            numbers.move_to(host, like, self._indices)
+        for cell in (*store.cells, *[store.paused] * self._averages):
             cell.move_to(host, like)
         return {each.group: recipe.graph_rate(each.group, host, like) for each in pairs.active}
 

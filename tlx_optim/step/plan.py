@@ -17,7 +17,7 @@ import numpy as np
 from tlx_optim.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
-from tlx_optim.ir.programs import RESIDUAL, form_of
+from tlx_optim.ir.programs import form_of, framing_of, slots_of
 from tlx_optim.kernels.base import (
     Case,
     Formula,
@@ -29,7 +29,7 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.choice import choose
 from tlx_optim.model.weights import AlwaysTrained, is_trainable
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
@@ -37,6 +37,8 @@ from tlx_optim.step.state import Record
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
 _SHARED = "the weight shares memory with another"
+#: The fields of a `Case` after its rule and its clip.
+_TRAITS = len(Case._fields) - 2
 _TRAINABLE, _LR_SCALE = attrgetter("trainable"), attrgetter("lr_scale")
 
 
@@ -57,18 +59,19 @@ class Member:
         #: The group and the rest of a `Case`. The kernel for a sharded weight sees its plain shard.
         self.kind: tuple[Any, ...] = (record.group, dtype, self.grad_dtype, backend.device(weight))
         self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
+        self._row_major = not self.irregularity and memory.is_row_major(weight)
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
-        self.is_new, self._rule = True, recipe.settings.groups[record.group].rule
+        self.is_new, self.rule = True, recipe.rule_of(record)
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
         self.extents = self._extents()
         tensors = self.record.weight, *slots.values()
         self.operand = Operand.of(self._backend, *tensors, regular=not self.irregularity)
-        stored = map(self._backend.dtype, tensors)
-        self.written_bytes = 0 if self.by_rows else self.size * sum(map(item_size, stored))
+        sizes = (size_of(self._backend, x) * item_size(self._backend.dtype(x)) for x in tensors)
+        self.written_bytes = 0 if self.by_rows else sum(sizes)
         #: The bytes of a conformed gradient, where that is one block at a known address.
         plain = self.operand.addresses and self.extents
         self.grad_bytes = self.size * item_size(self.grad_dtype) if plain else 0
@@ -81,9 +84,14 @@ class Member:
 
     def suits(self, rule: Rule) -> bool:
         """Whether its slots are those that `rule` keeps."""
-        if rule is not self._rule and [*rule.slots()] == [x for x in self.slots if x != RESIDUAL]:
-            self._rule = rule
-        return rule is self._rule
+        if rule is not self.rule and _slot_shapes(rule) == _slot_shapes(self.rule):
+            self.rule = rule
+        return rule is self.rule
+
+    def matrix_traits(self) -> tuple[Any, ...]:
+        """The last field of a `Case`, and then what a matrix rule's `Use` goes by."""
+        view = self.rule._seen()
+        return view is not None and self._row_major, view, self.record.view
 
     def conformed(self, grad: Tensor) -> Tensor:
         """`grad` in the dtype and the memory order that the kernel reads."""
@@ -97,6 +105,21 @@ class Member:
         return [] if None in extents else extents
 
 
+def _slot_shapes(rule: Rule) -> list[tuple[str, tuple[int, ...]]]:
+    return [(name, slot.shape) for name, slot in slots_of(rule, "float32").items()]
+
+
+@dataclass(eq=False)
+class Use:
+    """A group's rule, for weights of one kind. Under a matrix rule, they have one shape too."""
+
+    #: One of those weights.
+    record: Record
+    rule: Rule
+    bucket: "Bucket"
+    formula: Formula
+
+
 @dataclass(eq=False)
 class Bucket:
     """Weights that one call of one kernel updates. They may differ in group and step count."""
@@ -106,12 +129,11 @@ class Bucket:
     kernel: Kernel
     #: Why each faster path could not serve.
     passed_over: dict[str, str]
-    #: A group, and the places among the active weights of those in it with one count and rate.
-    cohorts: list[tuple[int, list[int]]] = field(default_factory=list)
-    #: Those that are not empty, in the kernel's order; and the group and a place of each cohort.
+    #: A use, and the places among the active weights of those in it with one history and rate.
+    cohorts: list[tuple[Use, list[int]]] = field(default_factory=list)
+    #: Those that are not empty, in the kernel's order; and the use and a place of each cohort.
     indices: list[int] = field(default_factory=list)
-    leaders: list[tuple[int, int]] = field(default_factory=list)
-    formulas: dict[int, Formula] = field(default_factory=dict)
+    leaders: list[tuple[Use, int]] = field(default_factory=list)
     #: The size of the weights and slots, unless only some of their rows are written.
     written_bytes: int = 0
     #: Whether `indices` are all the active weights, in their order.
@@ -128,37 +150,39 @@ class Plan:
         recipe: Recipe,
         pairs: Pairs,
         members: list[Member],
-        counts: np.ndarray,
+        history: np.ndarray,
         footprint: Footprint,
     ) -> None:
         self.backend, self.pairs, self.members = backend, pairs, members
         self._footprint = footprint
         self._clip = recipe.clipping.transform
         self._rules: dict[int, Rule] = {}
+        self._uses: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
-        self.buckets = self._buckets(recipe, counts[self.indices].tolist())
+        self.buckets = self._buckets(recipe, history[self.indices].tolist())
+        rules = [use.rule for uses in self._uses.values() for use in uses]
+        self.tallies = list(dict.fromkeys(name for rule in rules for name in rule.tallies()))
         self.uses = 0
 
     def bind(self, grads: Grads, params: Params) -> None:
         """Give each kernel its tensors. `grads` and `params` are all that were listed."""
         members, pairs = self.members, self.pairs
-        self._same_count = np.arange(len(members))
+        self.leader_of = np.arange(len(members))
         sizes = [member.size for member in members]
-        self._buckets_of: dict[int, list[Bucket]] = defaultdict(list)
         for bucket in self.buckets:
-            kernel, spans = bucket.kernel, []
-            for group, indices in bucket.cohorts:
-                if group not in bucket.formulas:
-                    bucket.formulas[group] = kernel.formula(self._rules[group])
-                    self._buckets_of[group].append(bucket)
+            kernel, spans, operands = bucket.kernel, [], []
+            for use, indices in bucket.cohorts:
                 if filled := list(filter(sizes.__getitem__, indices)):
                     spans.append(slice(len(bucket.indices), len(bucket.indices) + len(filled)))
                     bucket.indices += filled
-                    bucket.leaders.append((group, filled[0]))
+                    bucket.leaders.append((use, filled[0]))
+                    own = [members[index].operand for index in filled]
+                    framing = use.rule._seen() and framing_of(use.rule, kernel.case.dtype)
+                    operands += [x._replace(framing=framing) for x in own] if framing else own
             if bucket.indices:
-                kernel.bind([members[index].operand for index in bucket.indices], spans)
+                kernel.bind(operands, spans)
                 leaders = np.array([index for _, index in bucket.leaders])
-                self._same_count[bucket.indices] = leaders[cohort_numbers(spans)]
+                self.leader_of[bucket.indices] = leaders[cohort_numbers(spans)]
                 bucket.is_whole = bucket.indices == list(range(len(members)))
                 bucket.written_bytes = sum([members[i].written_bytes for i in bucket.indices])
         self.filled = [bucket for bucket in self.buckets if bucket.indices]
@@ -211,45 +235,51 @@ class Plan:
             and not any(is_trainable(self.backend, self.params[i]) for i in self.pairs.frozen)
         )
 
-    def follow(self, recipe: Recipe, counts: np.ndarray) -> bool:
-        """Take up new hyperparameters. False if they, or the counts, need other buckets."""
-        own = counts[self.indices]
-        if own.tobytes() != own[self._same_count].tobytes():
+    def follow(self, recipe: Recipe, history: np.ndarray) -> bool:
+        """Take up new hyperparameters. False if they, or the histories, need other buckets."""
+        own = history[self.indices]
+        if own.tobytes() != own[self.leader_of].tobytes():
             return False
         groups = recipe.settings.groups
         for group, old in self._rules.items():
-            if (rule := groups[group].rule) is not old:
-                for bucket in self._buckets_of[group]:
-                    kernel = bucket.kernel
-                    if form_of(rule, self._clip, kernel.case.dtype) != bucket.form:
+            if groups[group].rule is not old:
+                for use in self._uses[group]:
+                    rule, kernel = recipe.rule_of(use.record), use.bucket.kernel
+                    if form_of(rule, self._clip, kernel.case.dtype) != use.bucket.form:
                         return False
-                    bucket.formulas[group] = kernel.formula(rule)
-                self._rules[group] = rule
+                    if rule._seen() != use.rule._seen() or rule.tallies() != use.rule.tallies():
+                        return False
+                    use.rule, use.formula = rule, kernel.formula(rule)
+                self._rules[group] = groups[group].rule
         return True
 
-    def _buckets(self, recipe: Recipe, counts: list[int]) -> list[Bucket]:
-        kinds = [member.kind for member in self.members]
+    def _buckets(self, recipe: Recipe, history: list[Any]) -> list[Bucket]:
+        kinds, groups = [member.kind for member in self.members], recipe.settings.groups
         for index in self._sharing_memory():
             *start, irregularity, sharded = kinds[index]
             kinds[index] = *start, irregularity or _SHARED, sharded
+        if any(isinstance(group.rule, MatrixRule) for group in groups):
+            kinds = [(*kind, *each.matrix_traits()) for kind, each in zip(kinds, self.members)]
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):
             alike[kind].append(index)
         buckets: dict[Any, Bucket] = {}
         wanted = recipe.policy.kernel
-        cohort_of = list(zip(counts, map(_LR_SCALE, self.pairs.active))).__getitem__
+        cohort_of = list(zip(history, map(_LR_SCALE, self.pairs.active))).__getitem__
         for (group, *traits), indices in alike.items():
-            rule = self._rules[group] = recipe.settings.groups[group].rule
-            case = Case(rule, self._clip, *traits)
-            form = form_of(rule, case.clip, case.dtype)
-            if (bucket := buckets.get(key := (form, *traits))) is None:
+            self._rules[group], record = groups[group].rule, self.pairs.active[indices[0]]
+            case = Case(recipe.rule_of(record), self._clip, *traits[:_TRAITS])
+            form = form_of(case.rule, case.clip, case.dtype)
+            if (bucket := buckets.get(key := (form, *traits[:_TRAITS]))) is None:
                 try:
                     bucket = buckets[key] = Bucket(form, *choose(self.backend, wanted, case))
                 except Unavailable as reason:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
+            use = Use(record, case.rule, bucket, bucket.kernel.formula(case.rule))
+            self._uses[group].append(use)
             indices.sort(key=cohort_of)
-            bucket.cohorts += [(group, list(x)) for _, x in groupby(indices, cohort_of)]
+            bucket.cohorts += [(use, list(x)) for _, x in groupby(indices, cohort_of)]
         return list(buckets.values())
 
     def _sharing_memory(self) -> set[int]:

@@ -43,8 +43,8 @@ class PlanCache:
             if types == plan.grad_types and (
                 params is plan.params or all(map(is_, params, plan.params))
             ):
-                counts = self._store.counts.get()
-                if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, counts):
+                history = self._store.history()
+                if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, history):
                     self._specialize(plan)
                     return plan
                 self.plans.remove(plan)
@@ -92,14 +92,14 @@ class PlanCache:
                 bucket.kernel.specialize()
 
     def _new_plan(self, backend: Backend, grads: Grads, params: Params) -> Plan:
-        recipe, store, groups = self._recipe, self._store, self._recipe.settings.groups
+        recipe, store = self._recipe, self._store
         confirmed: dict[Record, Member] = {}
 
         def passed_before(record: Record, param: Param, grad: Gradient) -> bool:
             member = self._members.get(record)
             if member is None or not (param is record.weight or param.trainable):
                 return False
-            if passed := member.holds(grad) and member.suits(groups[record.group].rule):
+            if passed := member.holds(grad) and member.suits(recipe.rule_of(record)):
                 confirmed[record] = member
             return passed
 
@@ -115,12 +115,11 @@ class PlanCache:
         footprint = self._footprint
         if not (all_known and footprint and not footprint.shared):
             footprint = footprint_of(members)
-        counts = store.counts.get(len(store.records) + len(pairs.listed))
-        return Plan(backend, recipe, pairs, members, counts, footprint)
+        history = store.history(len(store.records) + len(pairs.listed))
+        return Plan(backend, recipe, pairs, members, history, footprint)
 
     def _new_member(self, backend: Backend, pairs: Pairs, index: int, grad: Gradient) -> Member:
         record = pairs.active[index]
-        rule = self._recipe.settings.groups[record.group].rule
         member = Member(backend, self._recipe, record, grad)
-        member.take(record.fitted_slots(backend, rule, pairs.label(index)), grad)
+        member.take(record.fitted_slots(backend, member.rule, pairs.label(index)), grad)
         return member

@@ -14,6 +14,7 @@ from tlx_optim.rule import Rule
 from tlx_optim.step.clipping import Clipping
 from tlx_optim.step.rates import GraphRate, check_graph_rate
 from tlx_optim.step.settings import Group, LearningRate, Settings
+from tlx_optim.step.state import Record
 
 
 @dataclass
@@ -26,8 +27,13 @@ class Policy:
     loss_scale: LossScale | None = None
     #: None leaves it to the backend.
     param_sync_iter: int | None = None
+    ema: float | None = None
+    stats: bool = False
 
     def __post_init__(self) -> None:
+        self.stats = arguments.flag("stats", self.stats)
+        if self.ema is not None:
+            self.ema = arguments.real("ema", self.ema, at_least=0, below=1)
         if (every := self.param_sync_iter) is not None:
             self.param_sync_iter = arguments.integer("param_sync_iter", every, at_least=1)
         for name, options in [
@@ -70,6 +76,9 @@ class Recipe:
     def __reduce__(self) -> tuple[Any, ...]:
         # No graph holds a copy.
         return Recipe, (self.settings, self.clipping.hooks, self.policy)
+
+    def rule_of(self, record: Record) -> Rule:
+        return record.rule(self.settings.groups[record.group].rule, self.policy.ema)
 
     def check(self, settings: Settings) -> None:
         for index in self.traced_rules:

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ from tlx_optim.backends.registry import find_backend
 from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
 from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_weights, label
 from tlx_optim.rule import hyperparameters
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
 from tlx_optim.step.export import FORMAT_VERSION
+from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
@@ -37,29 +40,32 @@ def prepare_load(
     the groups of the state, unless it is `scheduled` by a framework's scheduler.
     """
     recipe, store = stepper.recipe, stepper.store
-    store.require_eager("loading a state")
+    store.require_own_weights("loading a state")
     state = Fields(data, "this state of a tlx_optim optimizer")
     _check_header(name, state)
     commits: list[Commit] = []
     settings = _settings(recipe.settings, state, commits, scheduled)
     recipe.check(settings)
     entries = state.each("weights")
-    saved = [_saved_weight(settings, entry, place) for place, entry in enumerate(entries)]
+    saved_ema, policy = state.value.get("ema"), _policy(recipe, state)
+    saved = [_saved_weight(settings, saved_ema, x, place) for place, x in enumerate(entries)]
+    tallies = [_tallies(settings, saved_ema, *each) for each in zip(saved, entries)]
     counts = [entry.integer("count") for entry in entries]
     counters = _counters(stepper, state)
     order_varied = state.value.get("order_varied") is True and params is None
     if not saved:
         # The saved run had not started, so every weight goes back to its start.
-        params, counts = store.params, [0] * len(store.records)
+        params, counts, tallies = store.params, [0] * len(store.records), [{}] * len(store.records)
         saved = [dataclasses.replace(x, slots={}, loaded={}) for x in store.records.values()]
     if params is None:
         params = _matched(store, saved, len(recipe.settings.groups), settings, order_varied)
-    commits.append(_prepare_weights(stepper, settings, saved, counts, params))
+    commits.append(_prepare_weights(stepper, settings, policy.ema, saved, counts, tallies, params))
 
     def commit() -> None:
         for each in commits:
             each()
         recipe.set_settings(settings)
+        recipe.policy = policy
         store.set_counters(counters)
         store.order_varied |= order_varied and not store.closed
         store.damage = None
@@ -76,6 +82,18 @@ def _check_header(name: str, state: Fields) -> None:
         )
     if state.get("optimizer") != name:
         raise ValueError(f"cannot load the state of {state.get('optimizer')!r} into {name}")
+
+
+def _policy(recipe: Recipe, state: Fields) -> Policy:
+    """A saved average goes on, as any setting does. One that the saved run lacked starts now."""
+    if state.value.get("ema") in (None, recipe.policy.ema):
+        return recipe.policy
+    if recipe.traced_rules:
+        raise RuntimeError(
+            f"the state has ema={state.get('ema')!r}, but a compiled step holds this optimizer "
+            f"with ema={recipe.policy.ema}"
+        )
+    return dataclasses.replace(recipe.policy, ema=state.get("ema"))
 
 
 def _settings(current: Settings, state: Fields, commits: list[Commit], scheduled: bool) -> Settings:
@@ -145,12 +163,15 @@ def _counters(stepper: Stepper, state: Fields) -> Counters:
     return Counters(state.integer("iterations"), state.integer("skipped_steps"), scale, good_steps)
 
 
-def _saved_weight(settings: Settings, entry: Fields, place: int) -> Record:
+def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: int) -> Record:
     name, group, shape = entry.get("name", str | None), entry.integer("group"), entry.sizes("shape")
     what = f"{label(name, place)} of the state"
     if group >= len(settings.groups):
         raise ValueError(f"{what} is in group {group}, of {len(settings.groups)}")
-    rule, slots = settings.groups[group].rule, dict(entry.get("slots", Mapping))
+    view = View.read(Fields(x, f"the view of {what}")) if (x := entry.value.get("view")) else None
+    slots = dict(entry.get("slots", Mapping))
+    record = Record(None, None, shape, place, name, group, loaded=slots, view=view)
+    rule = record.rule(settings.groups[group].rule, ema)
     if (entry.integer("count") or slots) and not rule.slots().keys() <= slots.keys():
         raise ValueError(f"{what} has the slots {list(slots)}, but needs {list(rule.slots())}")
     declared = slots_of(rule, "float16", shape)  # The most that a weight can have.
@@ -165,7 +186,17 @@ def _saved_weight(settings: Settings, entry: Fields, place: int) -> Record:
             raise ValueError(
                 f"the slot {slot!r} of {what} must be a float array of the shape {wanted}"
             )
-    return Record(None, None, shape, place, name, group, loaded=slots)
+    return record
+
+
+def _tallies(
+    settings: Settings, ema: float | None, record: Record, entry: Fields
+) -> dict[str, float]:
+    names = record.rule(settings.groups[record.group].rule, ema).tallies()
+    if not names or not (entry.integer("count") or "tallies" in entry.value):
+        return {}
+    saved = Fields(entry.get("tallies"), f"the tallies of {label(record.name, record.index)}")
+    return {name: arguments.real(name, saved.get(name)) for name in names}
 
 
 def _matched(
@@ -198,7 +229,13 @@ def _matched(
 
 
 def _prepare_weights(
-    stepper: Stepper, settings: Settings, saved: list[Record], counts: list[int], params: Params
+    stepper: Stepper,
+    settings: Settings,
+    ema: float | None,
+    saved: list[Record],
+    counts: list[int],
+    tallies: list[dict[str, float]],
+    params: Params,
 ) -> Commit:
     store = stepper.store
     waiting = [
@@ -208,14 +245,28 @@ def _prepare_weights(
     backend: Any = stepper.backend_for(params[0]) if params else store.backend
     targets = _targets(stepper, backend, params, saved) if params else []
     stepper.plans.unshare_slots(backend)
-    slots = []
-    for target, source in zip(targets, saved):
-        if target.shape != source.shape:  # The weight was resized, and the state made to fit.
-            target = dataclasses.replace(target, slots={}, loaded={})
-        rule, what = settings.groups[source.group].rule, label(source.name, source.index)
-        if RESIDUAL in source.loaded and RESIDUAL not in slots_of(
-            rule, backend.dtype(target.weight)
-        ):
+    slots, rules, views = [], [], []
+    for target, source, count in zip(targets, saved, counts):
+        # A run goes on as it saw its weights. One that has not begun takes the model's word.
+        views.append(source.view if source.view and (count or not target.view) else target.view)
+        shared, what = settings.groups[source.group].rule, label(source.name, source.index)
+        rules.append(rule := dataclasses.replace(target, view=views[-1]).rule(shared, ema))
+        if stepper.recipe.traced_rules and rule._seen() != target.rule(shared, ema)._seen():
+            raise RuntimeError(
+                f"the saved run saw {what} in another layout than this compiled step does: load "
+                "before the first step"
+            )
+        wanted = slots_of(rule, backend.dtype(target.weight), source.shape)
+        # The weight may have been resized, and the state made to fit.
+        kept = {
+            k: x
+            for k, x in target.slots.items()
+            if k in wanted and backend.shape(x) == wanted[k].shape
+        }
+        target = dataclasses.replace(target, slots=kept, loaded={})
+        if source.view not in (None, views[-1]):
+            source.loaded = {k: x for k, x in source.loaded.items() if k == RESIDUAL}
+        if RESIDUAL in source.loaded and RESIDUAL not in wanted:
             stepper.doubts.warn_once(
                 "residual",
                 f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
@@ -226,20 +277,24 @@ def _prepare_weights(
             needed = source.loaded or target.slots
             slots.append(target.fitted_slots(backend, rule, what) if needed else {})
     all_counts = store.counts.get(len(store.records) + len(saved))
-    all_counts[[record.index for record in (*targets, *waiting)]] = counts
+    indices = [record.index for record in (*targets, *waiting)]
+    all_counts[indices] = counts
 
     def commit() -> None:
-        for target, source, fitted in zip(targets, saved, slots):
-            target.group, target.name = source.group, target.name or source.name
+        for target, source, fitted, rule, view in zip(targets, saved, slots, rules, views):
+            target.group, target.name, target.view = source.group, target.name or source.name, view
             target.set_slots(backend, fitted)
-            rule = settings.groups[target.group].rule
             for name, slot in slots_of(rule, backend.dtype(target.weight), target.shape).items():
                 if fitted:
                     first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
                     backend.write(fitted[name], np.asarray(source.loaded.get(name, first)))
         store.add(targets)
         store.backend, store.waiting = backend, waiting
-        store.counts.set(all_counts[: len(store.records) + len(waiting)])
+        store.counts.set(all_counts[: (size := len(store.records) + len(waiting))])
+        for name in {*store.tallies, *chain.from_iterable(tallies)}:
+            store.tallies[name].put(indices, [each.get(name, 0.0) for each in tallies], size)
+        for numbers in store.stats.values():
+            numbers.set(np.zeros_like(numbers.get()))
 
     return commit
 

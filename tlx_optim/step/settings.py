@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 from tlx_optim import arguments
 from tlx_optim.lr.checks import scalar
 from tlx_optim.rule import Rule, hyperparameters, rule_name, unknown_argument
+from tlx_optim.step.algorithms import default_rule, optimizer_class
 
 #: A number, an `LRScheduler`, or any function with no arguments.
 LearningRate = float | Callable[[], float]
 
-_SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm")
+_SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm", "ema", "stats")
+#: What a group with another algorithm takes from its optimizer, besides the learning rate.
+_COMMON = ("weight_decay", "maximize", "convention")
+FIXED_ALGORITHM = "a group's optimizer is fixed when the group is added, since its slots go with it"
 
 
 def refuse_weights_as_lr(lr: Any) -> None:
@@ -44,6 +48,23 @@ class Group(NamedTuple):
     #: The optimizer's rule, with the overrides.
     rule: Rule
 
+    @classmethod
+    def of(cls, shared: Rule, overrides: Mapping[str, Any]) -> Group:
+        edits = dict(overrides)
+        if "optimizer" not in edits or "optimizer" in hyperparameters(shared):
+            return cls({}, shared).edited(edits)
+        kind = optimizer_class(edits.pop("optimizer"))
+        rule = default_rule(kind)
+        if type(rule) is type(shared):
+            return cls({"optimizer": kind.__name__}, shared).edited(edits)
+        both = hyperparameters(shared).keys() & hyperparameters(rule).keys()
+        common = {key: edits.get(key, getattr(shared, key)) for key in _COMMON if key in both}
+        if getattr(shared, "maximize", False) and "maximize" not in both:
+            raise ValueError(
+                f"{kind.__name__} has no maximize, so its group would go the other way"
+            )
+        return cls({"optimizer": kind.__name__}, dataclasses.replace(rule, **common)).edited(edits)
+
     def edited(self, edits: Mapping[str, Any]) -> Group:
         rule, overrides, changed = self.rule, dict(self.overrides), {}
         for key, value in edits.items():
@@ -51,12 +72,14 @@ class Group(NamedTuple):
                 overrides[key] = checked_lr(value)
             elif key == "lr_scale":
                 overrides[key] = arguments.real(key, value, at_least=0)
+            elif key in hyperparameters(rule) and key != "max_grad_norm":
+                changed[key] = value
             elif key in _SPANS_ALL_GROUPS:
                 raise ValueError(f"{key} spans all groups: set it on the optimizer")
-            elif key in hyperparameters(rule):
-                changed[key] = value
+            elif key == "optimizer":
+                raise ValueError(FIXED_ALGORITHM)
             else:
-                known = ["params", "lr", "lr_scale", *hyperparameters(rule)]
+                known = ["params", "lr", "lr_scale", "optimizer", *hyperparameters(rule)]
                 raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
         if "lr" in overrides and "lr_scale" in overrides:
             raise ValueError("a group takes lr, which is absolute, or lr_scale, but not both")
@@ -73,7 +96,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def checked(cls, rule: Rule, lr: Any, overrides: Sequence[Mapping[str, Any]]) -> Settings:
-        return cls(rule, checked_lr(lr), [Group({}, rule).edited(each) for each in overrides])
+        return cls(rule, checked_lr(lr), [Group.of(rule, each) for each in overrides])
 
     @property
     def overrides(self) -> list[Mapping[str, Any]]:

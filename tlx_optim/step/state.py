@@ -1,5 +1,6 @@
 """What an optimizer remembers, and the one place where it is held."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,10 +11,15 @@ from tlx_optim.aliases import Param, Tensor, Weight
 from tlx_optim.backends import compilers
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import get_backend
-from tlx_optim.ir.programs import slots_of
-from tlx_optim.rule import Rule
+from tlx_optim.ir.programs import StoredSlot, rule_for, slots_of
+from tlx_optim.model.view import View, WeightName
+from tlx_optim.model.weights import label
+from tlx_optim.rule import MatrixRule, Rule
 
 NO_NORM = -1.0
+#: What `stats=True` keeps for each weight: three norms, and the update that they are of.
+NORMS = ("weight_norm", "grad_norm", "update_norm")
+MEASURED_AT = "update"
 
 
 class Counters(NamedTuple):
@@ -32,6 +38,9 @@ class State(NamedTuple):
     #: A vector of the updates that each weight has had.
     counts: Any
     counters: Counters
+    #: A vector over the weights for each tally of their rules, and for each of the statistics.
+    tallies: Mapping[str, Any]
+    stats: Mapping[str, Any]
 
 
 class Cell:
@@ -63,16 +72,16 @@ class Cell:
         return np.array(value if isinstance(value, np.ndarray) else float(value), self._dtype)
 
 
-class Counts:
-    """The updates that each weight has had, by its index. One that was never set is 0."""
+class PerWeight:
+    """A number for each weight, such as its count of updates. One that was never set is 0."""
 
-    def __init__(self, values: Any = ()) -> None:
-        self._on_host = np.array(values, np.int64)
-        #: The indices whose counts have moved into a variable together, and that variable.
+    def __init__(self, values: Any = (), dtype: Any = np.float64) -> None:
+        self._on_host = np.array(values, dtype)
+        #: The indices whose numbers have moved into a variable together, and that variable.
         self.blocks: list[tuple[list[int], Cell]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Counts, (self.get(),)
+        return PerWeight, (self.get(), self._on_host.dtype)
 
     def get(self, size: int = 0) -> np.ndarray:
         values = self._on_host.copy()
@@ -86,6 +95,16 @@ class Counts:
         self._on_host = values
         for indices, cell in self.blocks:
             cell.set(values[indices])
+
+    def put(self, indices: Any, values: Any, size: int) -> None:
+        """Set some of `size` numbers."""
+        every = self.get(size)
+        every[indices] = values
+        self.set(every)
+
+    def reordered(self, indices: Sequence[int | None], size: int) -> "PerWeight":
+        old = self.get(size)
+        return PerWeight([0 if i is None else old[i] for i in indices], old.dtype)
 
     def move_to(self, backend: Backend, like: Tensor, indices: Sequence[int]) -> None:
         moved = {index for block, _ in self.blocks for index in block}
@@ -113,6 +132,30 @@ class Record:
     lent: bool = False
     #: Loaded values that wait for the slots to be made.
     loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
+    #: How a matrix rule sees the weight, if its layer is known.
+    view: View | None = None
+
+    def take_name(self, name: str | None) -> None:
+        if name is not None:
+            self.name, self.view = (
+                str(name),
+                name.view if isinstance(name, WeightName) else self.view,
+            )
+
+    def rule(self, shared: Rule, ema: float | None) -> Rule:
+        """What updates this weight, in a group that has the rule `shared`."""
+        if not isinstance(shared, MatrixRule):
+            return shared if ema is None else rule_for(shared, None, ema)
+        shape = self.shape if self.weight is None else tuple(self.weight.shape)
+        view, what = self.view or View.bare(shape), label(self.name, self.index)
+        if view.native_shape != shape:
+            raise ValueError(
+                f"{what} was resized from {view.native_shape} to {shape}. Build a new optimizer."
+            )
+        try:
+            return rule_for(shared, view, ema)
+        except ValueError as error:
+            raise ValueError(f"{what}: {error}") from None
 
     def fitted_slots(self, backend: Backend, rule: Rule, what: str) -> dict[str, Tensor]:
         """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""
@@ -123,11 +166,13 @@ class Record:
                 resized = backend.shape(old) != slot.shape and "was resized"
                 if fault := resized or memory.weight_fault(old):
                     raise ValueError(f"the slot {name!r} of {what} {fault}")
-            suits = old is not None and backend.dtype(old) == slot.dtype
-            if not suits or memory.align(old, weight) is not old:
-                new = backend.full_like(weight, slot.first_value, slot.dtype)
+            if old is None or not _suits(backend, old, slot, weight):
+                if slot.own_shape is None:
+                    new = backend.full_like(weight, slot.first_value, slot.dtype)
+                else:
+                    new = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
                 if old is not None:
-                    backend.assign(new, memory.align(backend.cast(old, slot.dtype), weight))
+                    backend.assign(new, memory.align(backend.cast(old, slot.dtype), new))
                 elif name in self.loaded:
                     backend.write(new, self.loaded[name])
             fitted[name] = new
@@ -135,6 +180,16 @@ class Record:
 
     def set_slots(self, backend: Backend, slots: dict[str, Tensor]) -> None:
         self.slots, self.loaded, self.shape = slots, {}, backend.shape(self.weight)
+
+
+def _suits(backend: Backend, tensor: Tensor, slot: StoredSlot, weight: Weight) -> bool:
+    memory = backend.memory
+    if backend.dtype(tensor) != slot.dtype:
+        return False
+    if slot.own_shape is None:
+        return memory.align(tensor, weight) is tensor
+    is_plain = not memory.has_addresses or memory.is_row_major(tensor)
+    return is_plain and backend.device(tensor) == backend.device(weight)
 
 
 class Store:
@@ -154,7 +209,12 @@ class Store:
         self.copied = False
         #: Why the weights and the state no longer belong together, if that is so.
         self.damage: str | None = None
-        self.counts = Counts()
+        self.counts = PerWeight(dtype=np.int64)
+        self.tallies: dict[str, PerWeight] = defaultdict(PerWeight)
+        self.stats: dict[str, PerWeight] = defaultdict(PerWeight)
+        #: 1 while the weights are replaced by their averages. Graphs read it, and then skip.
+        self.paused = Cell(0.0)
+        self.is_paused = False
         self.cells = Counters._make(map(Cell, Counters(loss_scale=loss_scale)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -180,8 +240,11 @@ class Store:
 
     def replace(self, records: Sequence[Record]) -> None:
         """Hold these weights and no others, in this order. Known ones keep their counts."""
-        old, known = self.counts.get(len(self.records)), set(self.records.values())
-        self.counts = Counts([old[record.index] if record in known else 0 for record in records])
+        known, size = set(self.records.values()), len(self.records)
+        old = [record.index if record in known else None for record in records]
+        self.counts = self.counts.reordered(old, size)
+        for vectors in (self.tallies, self.stats):
+            vectors.update({name: each.reordered(old, size) for name, each in vectors.items()})
         for index, record in enumerate(records):
             record.index = index
         self.records = {id(record.weight): record for record in records}
@@ -193,6 +256,14 @@ class Store:
             self.add(listed)
         self.backend, self.copied = backend, False
         self.order_varied |= not self.closed and indices != list(range(len(indices)))
+
+    def history(self, size: int = 0) -> np.ndarray:
+        """Weights whose rows are equal have the same scalars."""
+        counts = self.counts.get(size)
+        if not self.tallies:
+            return counts
+        size = len(counts)
+        return np.array([counts, *(each.get(size)[:size] for each in self.tallies.values())]).T
 
     def counters(self) -> Counters:
         return Counters._make(map(Cell.get, self.cells))
@@ -209,7 +280,19 @@ class Store:
         if self.trace() is not None:
             raise RuntimeError(compilers.only_once(action))
 
-    def require_whole(self, action: str) -> None:
+    def require_own_weights(self, action: str) -> None:
         self.require_eager(action)
+        if self.is_paused:
+            raise RuntimeError(while_averaged(action))
+
+    def require_whole(self, action: str) -> None:
+        self.require_own_weights(action)
         if self.damage:
             raise RuntimeError(self.damage)
+
+
+def while_averaged(action: str) -> str:
+    return (
+        f"{action} inside `with opt.averaged():` would mix the averaged weights up with the "
+        "trained ones. Do it outside. To save the averaged model, use save(path, None, model)."
+    )

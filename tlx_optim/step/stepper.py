@@ -14,7 +14,7 @@ from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.rates import RateReader, read_rates
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store
+from tlx_optim.step.state import Record, Store, while_averaged
 from tlx_optim.step.update import update
 
 
@@ -48,6 +48,8 @@ class Stepper:
         """
         if self.store.damage:
             raise RuntimeError(self.store.damage)
+        if self.store.is_paused:
+            raise RuntimeError(while_averaged("a step"))
         backend = self.backend_for(params[0] if params[0] is not None else grads[0])
         if backend.replicas.replica() is not None:
             self._for_replicas(backend, list(grads), params, rates, flags)
@@ -76,6 +78,7 @@ class Stepper:
             if step.is_new:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
                 self.doubts.check_weight_settings(backend, recipe, step.pairs)
+                self.doubts.check_views(backend, recipe, step.pairs)
             self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
             if step.grads:
@@ -88,6 +91,7 @@ class Stepper:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
         self.doubts.check_weight_settings(host, self.recipe, step.pairs)
+        self.doubts.check_views(host, self.recipe, step.pairs)
         if step.grads:
             self.plans.clear()  # The slots may be replaced.
             with step.backend.updating():

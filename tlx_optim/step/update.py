@@ -1,4 +1,4 @@
-"""The pipeline, written once: reduce, unscale, check, clip, apply the rule, count.
+"""The pipeline, written once: reduce, unscale, check, clip, apply the rule, average, count.
 
 `update` does not branch on a tensor, and assigns nothing itself. An `Executor` gives it the few
 operations that differ between a step that runs now and one that is added to a graph.
@@ -7,7 +7,7 @@ operations that differ between a step that runs now and one that is added to a g
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.base import Backend
@@ -18,11 +18,19 @@ from tlx_optim.rule import rule_name
 from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Counters, State
+from tlx_optim.step.state import MEASURED_AT, Counters, State
 
 
 class NonFiniteGradientError(RuntimeError):
     """A gradient holds a NaN or an infinity, and `on_nonfinite="raise"`."""
+
+
+class Applied(NamedTuple):
+    weights: Weights
+    slots: Sequence[Mapping[str, Tensor]]
+    tallies: Mapping[str, Any]
+    #: With `stats=True`: the norm of each weight's change, unless only the commit will tell.
+    update_norms: Any = None
 
 
 class Executor(ABC):
@@ -40,8 +48,16 @@ class Executor(ABC):
         state: State,
         global_norm: Any,
         gate: bool | Traced,
-    ) -> tuple[Weights, Sequence[Mapping[str, Tensor]]]:
-        """The weights and slots after the last clip, the rule and the rounding, if `gate`."""
+    ) -> Applied:
+        """What the last clip, the rule, the average and the rounding give, if `gate`."""
+
+    @abstractmethod
+    def norms(self, tensors: Sequence[Tensor]) -> Any:
+        """A vector of each tensor's norm, in the form that the state's vectors have."""
+
+    def gate(self, finite: bool | Traced) -> bool | Traced:
+        """Whether the step is taken."""
+        return finite
 
     def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
         return [index for index, grad in enumerate(grads) if self.backend.sparse.is_sparse(grad)]
@@ -78,8 +94,12 @@ def update(
     if finite is False and policy.on_nonfinite == "raise":
         raise _nonfinite_error(executor, grads)
 
-    slots, norm = state.slots, None
+    finite, old = executor.gate(finite), state.counters
+    slots, tallies, norm = state.slots, state.tallies, None
+    stats: dict[str, Any] = {}
     if finite is not False:
+        if policy.stats:
+            stats = {"weight_norm": executor.norms(weights), "grad_norm": executor.norms(grads)}
         if clipping.early:
             grads, norm = clipping.run_early(backend, executor.pairs, grads, has_rows=bool(rows))
             grads = executor.readable(grads, after_hooks=True)
@@ -87,9 +107,11 @@ def update(
         norm = norm if last is None else last
         if rows:
             grads = [Rows(rows[i], grad) if i in rows else grad for i, grad in enumerate(grads)]
-        weights, slots = executor.apply_rule(weights, grads, state, last, finite)
+        weights, slots, tallies, changes = executor.apply_rule(weights, grads, state, last, finite)
+        if policy.stats:
+            stats |= {"update_norm": changes, MEASURED_AT: 0 * state.counts + old.iterations + 1}
 
-    taken, old = where(finite, 1, 0), state.counters
+    taken = where(finite, 1, 0)
     scale, good_steps = old.loss_scale, old.good_steps
     if policy.loss_scale:
         scale, good_steps = policy.loss_scale._next(scale, good_steps, finite)
@@ -100,7 +122,16 @@ def update(
         good_steps=good_steps,
         grad_norm=old.grad_norm if norm is None else where(finite, norm, old.grad_norm),
     )
-    return weights, State(slots, state.counts + taken, counters)
+    vectors = _gated(finite, tallies, state.tallies), _gated(finite, stats, state.stats)
+    return weights, State(slots, state.counts + taken, counters, *vectors)
+
+
+def _gated(
+    gate: bool | Traced, new: Mapping[str, Any], old: Mapping[str, Any]
+) -> Mapping[str, Any]:
+    if not isinstance(gate, Traced):
+        return new
+    return {name: where(gate, value, old[name]) for name, value in new.items()}
 
 
 def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Any) -> list[Gradient]:
@@ -121,7 +152,14 @@ def _without_sparse(
         if recipe.policy.sparse != "rows":
             dense[index] = sparse.densify(grads[index], weights[index])
             continue
-        if takes_norms(rule := recipe.settings.groups[pairs.active[index].group].rule):
+        rule = recipe.rule_of(pairs.active[index])
+        if rule._seen() or rule.tallies():
+            whose = rule_name(rule) if rule._seen() or rule._inner().tallies() else "ema="
+            raise ValueError(
+                f'sparse="rows" cannot update {pairs.label(index)}: {whose} changes the whole '
+                "table on every step. Leave sparse= out."
+            )
+        if takes_norms(rule):
             raise ValueError(
                 f'sparse="rows" cannot update {pairs.label(index)}: {rule_name(rule)} takes '
                 "norms of the whole table. Put it in a group with trust_ratio=False, or leave "

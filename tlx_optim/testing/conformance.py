@@ -31,6 +31,12 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
     "AdanBelief": {},
     "Lamb": {},
     "LARS": {"lr": 0.5},
+    "Lion": {},
+    "RAdam": {},
+    "ScheduleFreeAdamW": {},
+    "Muon": {},
+    # Its default follows the dtype.
+    "Adafactor": {"lr": 0.05, "eps": (1e-9, 1e-3)},
 }
 
 

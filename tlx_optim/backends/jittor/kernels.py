@@ -29,8 +29,12 @@ class JittorKernels(Kernels):
     def execute(
         self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
-        """Only clips get here, and they write nothing."""
-        results = _evaluated(self.backend, code, columns, scalars, global_norm)
+        """For clips, and for the averaged weights."""
+        backend = self.backend
+        results = _evaluated(backend, code, columns, scalars, global_norm)
+        for new, weight in zip(results, columns[WEIGHT]):
+            if WEIGHT in new:
+                backend.assign(weight, backend.cast(new[WEIGHT], backend.dtype(weight)))
         return [new.get(GRADIENT, g).reshape(g.shape) for new, g in zip(results, columns[GRADIENT])]
 
 

@@ -1,7 +1,7 @@
 """MindSpore parameters as weights."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,7 +17,7 @@ from tlx_optim.backends.mindspore.layers import MindSporeModels
 from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.native import MindSporeKernels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.backends.parts import Tracer
+from tlx_optim.backends.parts import Matrices, Tracer
 from tlx_optim.backends.tensors import math_of
 
 
@@ -35,6 +35,14 @@ class MindSporeTracer(Tracer):
         return Parameter(self.backend.from_numpy(array), requires_grad=False)
 
 
+class MindSporeMatrices(Matrices):
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Any:
+        return ops.mean(tensor, tuple(axes), True)
+
+    def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
+        return ops.unstack(tensor)
+
+
 class MindSporeBackend(Backend):
     name = "mindspore"
     # MindSpore's maximum and minimum drop a NaN that comes first.
@@ -45,8 +53,8 @@ class MindSporeBackend(Backend):
         max=ops.amax,
     )
     _parts = (
-        MindSporeAutodiff, MindSporeKernels, MindSporeMemory, MindSporeModels, MindSporeReplicas,
-        MindSporeTracer,
+        MindSporeAutodiff, MindSporeKernels, MindSporeMatrices, MindSporeMemory, MindSporeModels,
+        MindSporeReplicas, MindSporeTracer,
     )  # fmt: skip
 
     def __init__(self) -> None:

@@ -22,7 +22,7 @@ from mindspore import ops
 from tlx_optim.aliases import Grads, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.backends.parts import Autodiff, Memory, Tracer
+from tlx_optim.backends.parts import Autodiff, Matrices, Memory, Tracer
 
 _serial_numbers = itertools.count()
 _VALUE = re.compile(r"\bv\d+\b")
@@ -97,6 +97,27 @@ class _Autodiff(Autodiff):
         return writer.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
 
 
+class _Matrices(Matrices):
+    def matmul(self, a: Symbol, b: Symbol) -> Symbol:
+        shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+        return self._emit("BatchMatMul", a, b.name, shape)
+
+    def transpose(self, tensor: Symbol, axes: Sequence[int]) -> Symbol:
+        return self._emit("Transpose", tensor, tuple(axes), [tensor.shape[axis] for axis in axes])
+
+    def reshape(self, tensor: Symbol, shape: Sequence[int]) -> Symbol:
+        return self._emit("Reshape", tensor, tuple(shape), shape)
+
+    def mean(self, tensor: Symbol, axes: Sequence[int]) -> Symbol:
+        sizes = [size for axis, size in enumerate(tensor.shape) if axis not in axes]
+        kept = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
+        return self.reshape(self._emit("ReduceMean", tensor, tuple(axes), sizes), kept)
+
+    def _emit(self, primitive: str, x: Symbol, argument: Any, shape: Sequence[int]) -> Symbol:
+        writer = self.backend
+        return writer.emit(writer.call(primitive, x.name, str(argument)), x.dtype, shape)
+
+
 class _Memory(Memory):
     def weight_fault(self, tensor: Any) -> str | None:
         return self.backend.eager.memory.weight_fault(tensor)
@@ -126,7 +147,7 @@ class Writer(GraphBackend):
     """Weights and slots are real parameters here too. All else is a `Symbol`."""
 
     name = "mindspore"
-    _parts = (_Autodiff, _Memory, _Replicas, _Tracer)
+    _parts = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
 
     def __init__(self, eager: Backend) -> None:
         super().__init__(eager)
@@ -154,8 +175,9 @@ class Writer(GraphBackend):
         return Symbol(self, self.statement(expression), dtype, tuple(shape))
 
     def elementwise(self, primitive: str, *operands: Symbol, dtype: str | None = None) -> Symbol:
-        # Operands have one shape, or are scalars.
-        shape = max((each.shape for each in operands), key=len)
+        # Operands are scalars, or have one number of axes. A size of 1 is broadcast.
+        shapes = [each.shape for each in operands if each.shape]
+        shape = [next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes)]
         call = self.call(primitive, *(each.name for each in operands))
         return self.emit(call, dtype or operands[-1].dtype, shape)
 

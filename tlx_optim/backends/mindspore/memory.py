@@ -39,6 +39,9 @@ class MindSporeMemory(Memory):
     def irregularity(self, weight: Weight) -> str | None:
         return None if weight.is_contiguous() else "the weight is not contiguous"
 
+    def is_row_major(self, weight: Weight) -> bool:
+        return weight.is_contiguous()
+
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         return tensor if tensor.is_contiguous() else tensor.contiguous()
 

@@ -10,6 +10,7 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
+from tlx_optim.kernels.stacked import HostStack, Stack
 
 
 @cache
@@ -82,3 +83,7 @@ class ApplyOps(NativeOps):
 
 class MindSporeKernels(Kernels):
     native_ops = ApplyOps
+
+    def stack(self, device: str, sharded: bool) -> Stack:
+        # On the CPU each of its operations costs more than copying the tensors out does.
+        return HostStack(self.backend) if device == "cpu" else super().stack(device, sharded)

@@ -9,8 +9,9 @@ import numpy as np
 from tlx_optim.aliases import Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Memory
+from tlx_optim.backends.parts import Matrices, Memory
 from tlx_optim.backends.tensors import math_of
+from tlx_optim.ir.operations import nearest_bfloat16
 
 
 class NumPyMemory(Memory):
@@ -30,6 +31,9 @@ class NumPyMemory(Memory):
             return "the weight is not a plain array in this machine's byte order"
         gapless = strides.is_gapless(weight.shape, weight.strides, weight.itemsize)
         return None if gapless else strides.GAPS
+
+    def is_row_major(self, weight: Weight) -> bool:
+        return weight.flags.c_contiguous
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if self.irregularity(weight):
@@ -56,7 +60,7 @@ class NumPyMemory(Memory):
 class NumPyBackend(Backend):
     name = "numpy"
     math = math_of(np)
-    _parts = (NumPyMemory,)
+    _parts = (Matrices, NumPyMemory)
 
     def version(self) -> str:
         return np.__version__
@@ -85,6 +89,13 @@ class NumPyBackend(Backend):
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
         return np.full_like(weight, value, dtype, subok=False)
+
+    def round_to(self, tensor: Tensor, dtype: str) -> Any:
+        if dtype != "bfloat16":
+            return super().round_to(tensor, dtype)
+        # By its bits, since NumPy itself has no such dtype.
+        bits = np.asarray(nearest_bfloat16(np.asarray(tensor).view(np.uint32)) << 16, np.uint32)
+        return np.where(tensor != tensor, tensor, bits.view(np.float32))
 
     def updating(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

@@ -13,6 +13,7 @@ from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
 from tlx_optim.backends.paddle.layers import PaddleModels
+from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
@@ -30,8 +31,8 @@ class PaddleBackend(Backend):
     name = "paddle"
     math = math_of(paddle)
     _parts = (
-        PaddleAutodiff, PaddleKernels, PaddleMemory, PaddleModels, PaddleReplicas, PaddleSparse,
-        PaddleTracer,
+        PaddleAutodiff, PaddleKernels, PaddleMatrices, PaddleMemory, PaddleModels, PaddleReplicas,
+        PaddleSparse, PaddleTracer,
     )  # fmt: skip
 
     def version(self) -> str:

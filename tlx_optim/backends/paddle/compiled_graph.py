@@ -15,6 +15,7 @@ from paddle.pir.core import _convert_into_value
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.paddle import compiled
+from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
 from tlx_optim.backends.parts import Autodiff, Memory, Tracer
 from tlx_optim.backends.tensors import math_of
@@ -100,7 +101,7 @@ class ProgramOps(GraphBackend):
 
     name = "paddle"
     math = math_of(paddle)
-    _parts = (_ProgramAutodiff, _ProgramMemory, PaddleReplicas)
+    _parts = (_ProgramAutodiff, _ProgramMemory, PaddleMatrices, PaddleReplicas)
     _has_written = False
 
     def is_trainable(self, tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What Paddle's layers hold, and in which axis order."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -69,6 +70,9 @@ class PaddleModels(Models):
             yield
         finally:
             paddle.jit.enable_to_static(was_enabled)
+
+    def needs_view(self, param: Param) -> bool:
+        return bool(re.fullmatch(r"(linear|embedding)_\d+\.w_\d+", param.name))
 
     def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
         found = {}

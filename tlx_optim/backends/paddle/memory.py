@@ -61,6 +61,9 @@ class PaddleMemory(Memory):
             return "the weight is a distributed tensor"
         return None if weight.is_contiguous() else "the weight is not contiguous"
 
+    def is_row_major(self, weight: Weight) -> bool:
+        return weight.is_contiguous()
+
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if self.backend.device(tensor) != self.backend.device(weight):
             tensor = tensor._copy_to(weight.place, True)

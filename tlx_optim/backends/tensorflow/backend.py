@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from tensorflow.python.framework.ops import add_exit_callback_to_default_func_gr
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Memory, Rows, Sparse, Tracer
+from tlx_optim.backends.parts import Matrices, Memory, Rows, Sparse, Tracer
 from tlx_optim.backends.tensorflow import replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
 from tlx_optim.backends.tensorflow.layers import TensorFlowModels
@@ -67,6 +67,13 @@ class TensorFlowSparse(Sparse):
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
 
 
+class TensorFlowMatrices(Matrices):
+    transpose, reshape, unstack = map(staticmethod, (tf.transpose, tf.reshape, tf.unstack))
+
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return tf.reduce_mean(tensor, axes, keepdims=True)
+
+
 class TensorFlowTracer(Tracer):
     def trace(self) -> Hashable | None:
         return None if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
@@ -88,8 +95,9 @@ class TensorFlowBackend(Backend):
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
     unwrap = staticmethod(unwrap_keras)
     _parts = (
-        TensorFlowAutodiff, TensorFlowKernels, TensorFlowMemory, TensorFlowModels, TensorFlowNorms,
-        replicas.TensorFlowReplicas, TensorFlowSparse, TensorFlowTracer,
+        TensorFlowAutodiff, TensorFlowKernels, TensorFlowMatrices, TensorFlowMemory,
+        TensorFlowModels, TensorFlowNorms, replicas.TensorFlowReplicas, TensorFlowSparse,
+        TensorFlowTracer,
     )  # fmt: skip
 
     def __init__(self) -> None:

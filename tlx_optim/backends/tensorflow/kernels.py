@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tlx_optim.aliases import Grads, Scalars, Tensor, Weight
+from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.tensorflow.native import ResourceOps
@@ -28,7 +28,7 @@ from tlx_optim.kernels.base import (
     require_regular,
 )
 from tlx_optim.kernels.choice import Kernels
-from tlx_optim.kernels.interpreter import execute
+from tlx_optim.kernels.interpreter import shared_values, update_one
 from tlx_optim.kernels.native import is_one_call
 from tlx_optim.rule import Rule
 
@@ -56,6 +56,11 @@ class TensorFlowKernels(Kernels):
             return super().ops(case)
         # Never eagerly: a graph may round differently, and a resumed run must give the same bits.
         return GraphKernel(FunctionKernel(self.backend, case, xla=False))
+
+    def for_matrix_rule(self, path: str, case: Case) -> Kernel:
+        if path == "native" or (path == "ops" and case.irregularity):
+            return super().for_matrix_rule(path, case)
+        return getattr(self, path)(case)
 
 
 class GraphKernel(Kernel):
@@ -121,11 +126,11 @@ class FunctionKernel(ProgramKernel):
         super().bind(operands, cohorts)
         case, weights = self.case, self.weights
         by_shape = _functions.setdefault((self.code, case.input_dtypes, case.device, self._xla), {})
-        shapes = [tuple(weight.shape) for weight in weights]
-        for shape, weight in zip(shapes, weights):
+        shapes = [each.framing or tuple(weight.shape) for each, weight in zip(operands, weights)]
+        for shape, operand, weight in zip(shapes, operands, weights):
             if shape not in by_shape:
                 with tf.device(weight.device):
-                    by_shape[shape] = self._compiled(weight)
+                    by_shape[shape] = self._compiled(operand)
         self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts).tolist()))
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
@@ -140,14 +145,16 @@ class FunctionKernel(ProgramKernel):
 
         return write
 
-    def _compiled(self, like: Weight) -> Any:
-        backend, code = self.backend, self.code
+    def _compiled(self, operand: Operand) -> Any:
+        backend, code, like = self.backend, self.code, operand.tensors[0]
 
         def update(numbers: Tensor, *inputs: Tensor) -> None:
             *scalars, global_norm = tf.unstack(numbers)
-            execute(backend, code, [[each] for each in inputs], scalars, global_norm)
+            shared = shared_values(backend, code, scalars, global_norm, inputs[0])
+            update_one(backend, code, shared, inputs, framing=operand.framing)
 
-        zeros = [partial(tf.zeros, like.shape, dtype) for dtype in self.case.input_dtypes]
+        shapes = [each.shape for each in (like, *operand.tensors)]
+        zeros = [partial(tf.zeros, *each) for each in zip(shapes, self.case.input_dtypes)]
         weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
         numbers, grad = tf.ones([code.scalar_count + 1], tf.float64), zeros[1]()
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)

@@ -129,6 +129,10 @@ class TensorFlowModels(Models):
 
         return calls.watching(layer, method, activation, enter, after)
 
+    def needs_view(self, param: Param) -> bool:
+        layer, _, name = getattr(param, "path", "").rpartition("/")
+        return bool(layer) and name.endswith(("kernel", "embeddings"))
+
     def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
         advice = "apply it yourself, or step with tlx_optim.to_native(opt).apply_gradients"
         names = ("constraint", "overwrite_with_gradient")

@@ -8,7 +8,7 @@ from torch import nn
 
 from tlx_optim.model import anatomies
 from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import by_type
+from tlx_optim.model.description import ModelTensor, by_type
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -31,6 +31,13 @@ def dissect(layer: Any) -> Anatomy | None:
     if borrowed_rms_eps(layer) is not None:
         return simple("rms_norm")
     return by_type(layer, _BY_TYPE)
+
+
+def is_fused_attention(item: ModelTensor) -> bool:
+    """GPT-2's query, key and value. A checkpoint has them as one dense layer."""
+    layer = item.owner.layer
+    is_conv1d = item.owner.anatomy is anatomies.TRANSPOSED_DENSE
+    return is_conv1d and item.layer.rpartition(".")[2] == "c_attn" and layer.nf == 3 * layer.nx
 
 
 def recurrent_kind(layer: Any) -> str:

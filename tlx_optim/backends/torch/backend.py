@@ -14,6 +14,7 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.autograd import TorchAutodiff
 from tlx_optim.backends.torch.kernels import TorchKernels, TorchNorms
 from tlx_optim.backends.torch.layers import TorchModels
+from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
 from tlx_optim.model.weights import AlwaysTrained
@@ -48,8 +49,8 @@ class TorchBackend(Backend):
     math = math_of(torch)
     unwrap = staticmethod(_unwrap)
     _parts = (
-        TorchAutodiff, TorchKernels, TorchMemory, TorchModels, TorchNorms, TorchReplicas,
-        TorchSparse,
+        TorchAutodiff, TorchKernels, TorchMatrices, TorchMemory, TorchModels, TorchNorms,
+        TorchReplicas, TorchSparse,
     )  # fmt: skip
 
     def version(self) -> str:
@@ -102,6 +103,10 @@ class TorchBackend(Backend):
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
         with torch.inference_mode(False):
             return torch.full_like(weight.detach(), value, dtype=getattr(torch, dtype))
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Any:
+        with torch.inference_mode(False):
+            return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
 
     def scalar(self, value: Any, dtype: str, like: Tensor) -> Any:
         if isinstance(value, torch.Tensor):

@@ -1,6 +1,7 @@
 """The classes of `tlx_optim.torch`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from typing import Any, ClassVar
 
@@ -8,13 +9,16 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tlx_optim.torch)
 
 import tlx_optim as ours
-from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming
+from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
 from tlx_optim.backends.torch.trainer import TorchFront
 from tlx_optim.interop.trainer import Driver
+from tlx_optim.model.view import WeightName
+from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
+from tlx_optim.step.settings import Group
 
 #: The keywords that every class takes beyond torch's, as our own classes do.
-_OPTIONS = ("grad_clip", "kernel", "on_nonfinite", "sparse", "convention")
+_OPTIONS = ("grad_clip", "kernel", "on_nonfinite", "sparse", "convention", "ema", "stats")
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
@@ -23,6 +27,9 @@ class _DropIn(TorchFront):
 
     _kind: ClassVar[type[ours.Optimizer]]
     _signature: ClassVar[Signature]
+    #: Our hyperparameters that torch's class lacks, and their defaults.
+    _extras: ClassVar[dict[str, Any]]
+    defaults: dict[str, Any]
 
     def __init_subclass__(cls, kind: type[ours.Optimizer] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -30,9 +37,14 @@ class _DropIn(TorchFront):
         if theirs is None and kind is None:
             return
         cls._kind = kind or SHARED[theirs]  # type: ignore[index]
-        parameters = signature(theirs).parameters.values() if theirs else _torch_style(cls._kind)
+        parameters = [
+            *(signature(theirs).parameters.values() if theirs else _torch_style(cls._kind))
+        ]
         options = signature(ours.Optimizer).parameters
         extra = [options[name].replace(kind=Parameter.KEYWORD_ONLY) for name in _OPTIONS]
+        taken = {each.name for each in parameters} | set(_OPTIONS)
+        cls._extras = {k: v for k, v in torch_naming(cls._kind).implied.items() if k not in taken}
+        extra += [Parameter(k, Parameter.KEYWORD_ONLY, default=v) for k, v in cls._extras.items()]
         cls._signature = Signature([*parameters, *extra])
 
         def __init__(self: _DropIn, *args: Any, **kwargs: Any) -> None:
@@ -45,21 +57,57 @@ class _DropIn(TorchFront):
     def _build(self, theirs: Any, args: Any, kwargs: dict[str, Any]) -> None:
         values = self._arguments(args, kwargs)
         params, options = values.pop("params"), {name: values.pop(name) for name in _OPTIONS}
+        extras = {
+            key: x for key, default in self._extras.items() if (x := values.pop(key)) != default
+        }
+        if (convention := options.pop("convention")) is not None:
+            extras["convention"] = convention
+        self._naming, self._views, self._given_extras = torch_naming(self._kind), {}, extras
+        if isinstance(params, torch.nn.Module):
+            params = [{"params": params}]
+        self._set_up(theirs, params, values)
+        # `fused` sets this, and a GradScaler would then leave the unscaling to step().
+        self.__dict__.pop("_step_supports_amp_scaling", None)
+        naming = self._naming
+        for group in self.param_groups:
+            naming.of(group).read(group)
+        optimizer = self._kind(backend="torch", **naming.read(self.defaults), **options)
+        optimizer._store.closed = True
+        self._link(Driver(optimizer, step_schedules=True), naming)
+
+    def _set_up(self, theirs: Any, params: Any, values: dict[str, Any]) -> None:
         if theirs is None:
             Optimizer.__init__(self, params, values)
         else:
             theirs.__init__(self, params, **values)
-        # `fused` sets this, and a GradScaler would then leave the unscaling to step().
-        self.__dict__.pop("_step_supports_amp_scaling", None)
-        if (convention := options.pop("convention")) is not None:
-            for group in (self.defaults, *self.param_groups):
-                group.setdefault("convention", convention)
-        naming = torch_naming(self._kind)
-        for group in self.param_groups:
-            naming.read(group)
-        optimizer = self._kind(backend="torch", **naming.read(self.defaults), **options)
-        optimizer._store.closed = True
-        self._link(Driver(optimizer, step_schedules=True), naming)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Its "params" may also be a model, or a dict of name to weight."""
+        # torch's constructor has made the defaults by the time that it first gets here.
+        shared = self.defaults = self.defaults | self.__dict__.pop("_given_extras", {})
+        if isinstance(param_group, dict):
+            param_group = self._with_named_params(param_group)
+            self.defaults = self._defaults_of(param_group)
+        try:
+            super().add_param_group(param_group)
+        finally:
+            self.defaults = shared
+
+    def _with_named_params(self, group: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(group.get("params"), torch.nn.Module | Mapping):
+            return group
+        named = named_weights(group["params"], "a group's params", may_be_empty=True)
+        self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
+        return group | {"params": [(str(name), weight) for name, weight in named]}
+
+    def _defaults_of(self, group: dict[str, Any]) -> dict[str, Any]:
+        if (naming := self._naming.of(group)) is self._naming:
+            return self.defaults
+        values, defaults = self._naming.read(self.defaults), dict[str, Any]()
+        lr = values.pop("lr")
+        own = Group.of(replace(self._naming.rule, **values), {"optimizer": group["optimizer"]})
+        naming.write(defaults, values_of(lr, own.rule))
+        return defaults
 
     def _arguments(self, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         name, known = type(self).__name__, self._signature.parameters
@@ -126,6 +174,33 @@ class Adamax(_DropIn, torch.optim.Adamax):
 
 class NAdam(_DropIn, torch.optim.NAdam):
     """`torch.optim.NAdam`, on tlx_optim's kernels."""
+
+
+class RAdam(_DropIn, torch.optim.RAdam):
+    """`torch.optim.RAdam`, on tlx_optim's kernels."""
+
+
+class Adafactor(_DropIn, torch.optim.Adafactor):
+    """`torch.optim.Adafactor`, on tlx_optim's kernels."""
+
+
+class Muon(_DropIn, torch.optim.Muon):
+    """`torch.optim.Muon` in float32, which also takes weights that have other than two axes.
+
+    Vectors get AdamW, with `betas` and `adamw_eps`. So do embeddings, if `params` is the model.
+    """
+
+    def _set_up(self, theirs: Any, params: Any, values: dict[str, Any]) -> None:
+        # torch's constructor checks the arguments, but would refuse those weights.
+        Optimizer.__init__(self, params, theirs([torch.empty(0, 0)], **values).defaults)
+
+
+class Lion(_DropIn, kind=ours.Lion):
+    """`tlx_optim.Lion` as a `torch.optim.Optimizer`."""
+
+
+class ScheduleFreeAdamW(_DropIn, kind=ours.ScheduleFreeAdamW):
+    """`tlx_optim.ScheduleFreeAdamW` as a `torch.optim.Optimizer`. Evaluate inside `averaged()`."""
 
 
 class Momentum(_DropIn, kind=ours.Momentum):

@@ -1,6 +1,6 @@
 """Keep a torch optimizer's `param_groups` and our optimizer's groups the same."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import is_
 from typing import Any
@@ -9,10 +9,11 @@ import torch
 
 from tlx_optim.backends.torch.naming import Naming, plain_rate, values_of
 from tlx_optim.interop.trainer import refuse_second_schedule
+from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_tensor, label
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import Rule
-from tlx_optim.step.settings import Group, Settings, checked_lr, lr_value
+from tlx_optim.step.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
 from tlx_optim.step.state import Record
 
 Groups = list[dict[str, Any]]
@@ -32,11 +33,14 @@ class _Seen:
     params: list[Any]
     values: dict[str, Any]
     rule: Rule | None
+    naming: Naming
     #: The hyperparameters as `entries` last had them, and as they were read. A rate is always read.
     _given: Sequence[Any] = ()
     _read: dict[str, Any] = field(default_factory=dict)
 
-    def read(self, naming: Naming) -> dict[str, Any]:
+    def read(self, shared: Naming) -> dict[str, Any]:
+        if (naming := self.naming) is not shared.of(self.entries):
+            raise ValueError(FIXED_ALGORITHM)
         given = list(map(self.entries.get, naming.hyperparameter_keys))
         if "lr" not in self.entries or not same(given, self._given):
             self._read = naming.read(self.entries)
@@ -51,8 +55,9 @@ def _is_immutable(value: Any) -> bool:
 
 
 class GroupsLink:
-    def __init__(self, optimizer: Optimizer, naming: Naming) -> None:
-        self._optimizer, self._naming = optimizer, naming
+    def __init__(self, optimizer: Optimizer, naming: Naming, views: Mapping[Any, View]) -> None:
+        """`views` has those of the weights that came with their model."""
+        self._optimizer, self._naming, self._views = optimizer, naming, views
         self._seen: list[_Seen] = []
         #: The records whose weights the groups list.
         self.records: list[Record] = []
@@ -75,19 +80,25 @@ class GroupsLink:
         for place, entries in enumerate(groups):
             # A load replaces each dict with a new one.
             before = places.get(id(entries), place if place in gone else None)
-            if before is None:
-                kept.append(Group({}, settings.rule))
-                values = values_of(lr_value(settings.lr), settings.rule)
+            naming = self._naming.of(entries)
+            if before is None or naming is not self._seen[before].naming:
+                algorithm = {} if naming is self._naming else {"optimizer": entries["optimizer"]}
+                kept.append(Group.of(settings.rule, algorithm))
+                values = values_of(lr_value(settings.lr), kept[-1].rule)
             else:
                 kept.append(settings.groups[before])
                 values = self._seen[before].values
-            seen.append(_Seen(entries, list(entries["params"]), values, None))
+            seen.append(_Seen(entries, list(entries["params"]), values, None, naming))
         optimizer._set_settings(settings._replace(groups=kept))
         self._seen, self.records = seen, [record for record, _, _ in members]
         for record, group, name in members:
-            record.group, record.name = group, name or record.name
+            record.group = group
+            record.take_name(name or None)
         optimizer._store.replace(self.records)
         optimizer._stepper.plans.clear()
+
+    def naming_of(self, record: Record) -> Naming:
+        return self._naming.of(self._optimizer._recipe.settings.groups[record.group].overrides)
 
     def take_settings(self) -> None:
         found = [seen.read(self._naming) for seen in self._seen]
@@ -106,19 +117,31 @@ class GroupsLink:
         has_same_weights = list(records.values()) == self.records  # Records compare by identity.
         if len(settings.groups) != len(self._seen) or not has_same_weights:
             self._show_weights(groups)
-        for seen, rate, (_, rule) in zip(self._seen, settings.rates(), settings.groups):
+        for seen, rate, (own, rule) in zip(self._seen, settings.rates(), settings.groups):
             if everything or rule is not seen.rule or rate != seen.values["lr"]:
+                if "optimizer" in own or seen.naming is not self._naming:
+                    self._show_algorithm(seen, own)
                 values, old = values_of(rate, rule), seen.values
                 changed = [name for name in values if name not in old or values[name] != old[name]]
-                self._naming.write(seen.entries, values, None if everything else changed)
+                seen.naming.write(seen.entries, values, None if everything else changed)
                 seen.values, seen.rule = values, rule
+
+    def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
+        if (naming := self._naming.of(overrides)) is not seen.naming:
+            for key in ("optimizer", *seen.naming.hyperparameter_keys):
+                seen.entries.pop(key, None)
+            seen.naming, seen.values = naming, {}
+        if "optimizer" in overrides:
+            seen.entries.setdefault("optimizer", overrides["optimizer"])
 
     def _show_weights(self, groups: Groups) -> None:
         count = len(self._optimizer._recipe.settings.groups)
         self.records = list(self._optimizer._store.records.values())
         groups[:] = groups[:count] + [{} for _ in range(len(groups), count)]
         old = [seen.values for seen in self._seen] + [{}] * count
-        self._seen = [_Seen(entries, [], values, None) for entries, values in zip(groups, old)]
+        self._seen = [
+            _Seen(x, [], values, None, self._naming.of(x)) for x, values in zip(groups, old)
+        ]
         for record in self.records:
             self._seen[record.group].params.append(record.param)
         for seen in self._seen:
@@ -130,6 +153,7 @@ class GroupsLink:
         known = {id(record.param): record for record in self._optimizer._store.records.values()}
         members: dict[int, tuple[Record, int, str | None]] = {}
         for group, entries in enumerate(groups):
+            sees_shapes = self._naming.of(entries).rule._seen() is not None
             params, names = list(entries["params"]), entries.get("param_names", ())
             if len(names) != len(params):
                 names = [None] * len(params)
@@ -138,9 +162,12 @@ class GroupsLink:
                 check_tensor(backend, param, what)
                 if id(param) in members:
                     raise ValueError(f"{what} is listed twice, and would be updated twice")
+                if sees_shapes and param.is_complex():
+                    raise TypeError(f"{what} is complex, which a matrix rule cannot update")
                 if (record := known.get(id(param))) is None:
                     weight = as_real(param.detach()) if param.is_complex() else param
                     record = Record(param, weight, backend.shape(weight), len(members))
+                    record.view = self._views.get(param)
                 members[id(param)] = record, group, name
         return list(members.values())
 

@@ -9,12 +9,14 @@ import torch
 from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.torch import foreach, shards
+from tlx_optim.backends.torch.matrices import GatheredStack, TorchStack
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import require_plain_floats
+from tlx_optim.kernels.stacked import Stack
 
 _UNPROVEN = (
     "the Triton kernel has not been checked or timed on a real card, so it runs only with "
@@ -29,7 +31,7 @@ class TorchKernels(Kernels):
         return PATHS if case.device == "cpu" and not _is_for_triton(case) else ("native", "ops")
 
     def held_back(self, case: Case) -> dict[str, str]:
-        return {"generated": _UNPROVEN} if _is_for_triton(case) else {}
+        return {"generated": _UNPROVEN} if _is_for_triton(case) and not case.rule._seen() else {}
 
     def generated(self, case: Case) -> Kernel:
         if case.sharded:
@@ -64,6 +66,14 @@ class TorchKernels(Kernels):
         kernel.description += ", on this rank's shards" * case.sharded
         return kernel
 
+    def stack(self, device: str, sharded: bool) -> Stack:
+        return (GatheredStack if sharded else TorchStack)(self.backend)
+
+    def for_matrix_rule(self, path: str, case: Case) -> Kernel:
+        if path == "generated" and case.sharded:
+            raise Unavailable("the rule needs whole tensors, and this rank has shards")
+        return super().for_matrix_rule(path, case)
+
     def execute(
         self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
     ) -> list[Tensor]:
@@ -80,10 +90,10 @@ class TorchNorms(Norms):
             return shards.norms(self.backend, [tensor], order)[0]
         return super().norm(tensor, order)
 
-    def global_norm(self, tensors: Sequence[Tensor], order: float) -> Any:
+    def each(self, tensors: Sequence[Tensor], order: float = 2) -> Any:
         measure = shards.norms if any_sharded(tensors) else foreach.norms
         norms = measure(self.backend, tensors, order)
-        return self.norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+        return torch.stack([norm.to(norms[0].device) for norm in norms])
 
 
 def _is_for_triton(case: Case) -> bool:

@@ -14,6 +14,7 @@ from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import TORCH_WRAPPED
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
+from tlx_optim.model.view import View
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -55,6 +56,10 @@ class TorchModels(Models):
 
     def dissect(self, layer: Any) -> Anatomy | None:
         return anatomies.dissect(layer)
+
+    def view(self, item: ModelTensor) -> View:
+        view = super().view(item)
+        return view.split(3) if anatomies.is_fused_attention(item) else view
 
     def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
         return [(x, *each) for x in model.modules() for each in x.named_buffers(recurse=False)]

@@ -112,6 +112,9 @@ class TorchMemory(Memory):
             return "the weight's memory does not hold its values"
         return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
 
+    def is_row_major(self, weight: Weight) -> bool:
+        return type(weight) in _PLAIN_TYPES and weight.is_contiguous()
+
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if shards.is_sharded(tensor) and tensor.placements == getattr(weight, "placements", None):
             aligned = self.align(own := shards.local(tensor), shards.local(weight))
@@ -146,6 +149,11 @@ class TorchMemory(Memory):
 
     def mark_written(self, weights: Weights) -> None:
         torch.autograd.graph.increment_version(weights)
+
+    def drop_caches(self, weights: Weights) -> None:
+        torch.clear_autocast_cache()
+        if any_sharded(weights):
+            shards.reshard_all()
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if all(type(each) in _PLAIN_TYPES for each in tensors):

@@ -1,13 +1,19 @@
 """What our settings and slots are called in a torch optimizer's `param_groups` and `state`."""
 
 from collections.abc import Mapping
+from dataclasses import fields
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 
 import tlx_optim as ours
+from tlx_optim.kernels.native import is_built_in
 from tlx_optim.rule import Rule, hyperparameters, without_idle_options
+from tlx_optim.rules.muon import MuonRule
+from tlx_optim.rules.sgd import SGDRule
+from tlx_optim.step.algorithms import default_rule, optimizer_class
 
 #: The classes that both libraries have.
 SHARED: dict[type, type[ours.Optimizer]] = {
@@ -19,6 +25,9 @@ SHARED: dict[type, type[ours.Optimizer]] = {
     torch.optim.AdamW: ours.AdamW,
     torch.optim.Adamax: ours.Adamax,
     torch.optim.NAdam: ours.Nadam,
+    torch.optim.RAdam: ours.RAdam,
+    torch.optim.Adafactor: ours.Adafactor,
+    torch.optim.Muon: ours.Muon,
 }
 BETAS = ("beta_1", "beta_2", "beta_3")
 _ROUNDING = 1e-12
@@ -36,31 +45,66 @@ _SLOTS = {
 _OWN_SLOTS = {
     ours.RMSprop: {"mean_square": "square_avg", "mean": "grad_avg"},
     ours.Adadelta: {"mean_square": "square_avg"},
+    ours.Adafactor: {
+        "mean_square": "variance",
+        "row_mean_square": "row_var",
+        "column_mean_square": "col_var",
+    },
 }
-_OWN_KEYS = {ours.RMSprop: {"rho": "alpha"}}
+_OWN_KEYS = {
+    ours.RMSprop: {"rho": "alpha"},
+    ours.Adafactor: {"beta_2_decay": "beta2_decay"},
+    ours.Muon: {"ns_eps": "eps", "eps": "adamw_eps", "scale": "adjust_lr_fn"},
+}
+#: Values that torch spells in another way, as (ours, torch's). Ours is written as the first.
+_SPELLINGS = {
+    "adjust_lr_fn": [("adamw", "match_rms_adamw"), ("original", "original"), ("original", None)]
+}
+#: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
+_EXTRAS = ("bias_correction", "split")
+_OWN_EXTRAS = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
 
 
 class Naming:
     """The names of torch.optim if `like_torch`, and else ours. The betas are always one tuple."""
 
     def __init__(self, kind: Any, rule: Rule, *, like_torch: bool) -> None:
-        self.like_torch = like_torch
-        names = ["lr", *hyperparameters(rule)]
+        self.like_torch, self.rule = like_torch, rule
+        self._is_torchs = like_torch and kind in SHARED.values()
+        values = hyperparameters(rule)
         renamed = _OWN_KEYS.get(kind, {}) if like_torch else {}
-        self._betas = [name for name in BETAS if name in names]
-        self._keys = {name: renamed.get(name, name) for name in names if name not in BETAS}
-        self._flags = [name for name, x in hyperparameters(rule).items() if type(x) is bool]
+        self._betas = [name for name in BETAS if name in values]
+        self._keys = {x: renamed.get(x, x) for x in ["lr", *values] if x not in BETAS}
+        self._flags = [name for name, x in values.items() if type(x) is bool]
         self._slots = _SLOTS | _OWN_SLOTS.get(kind, {}) if like_torch else {}
-        #: Whether each weight's state has a "step". That of torch's SGD has none.
-        self.has_step = not (like_torch and kind is ours.SGD)
+        extras = [*_EXTRAS, *_OWN_EXTRAS.get(kind, ()) * like_torch]
+        defaults = {
+            x.name: x.default for x in fields(rule) if x.name in extras and is_built_in(rule)
+        }
         #: Keys that a group may leave out, and what they then are.
-        self._implied = {"convention": "torch"} if like_torch else {}
+        self.implied = {self._keys[x]: value for x, value in defaults.items() if x not in BETAS}
+        if BETAS[0] in defaults:
+            self.implied["betas"] = tuple(defaults[name] for name in self._betas)
+        if like_torch:
+            self.implied["convention"] = "torch"
         #: Keys of torch's that may have only one value here.
         self._fixed = {"differentiable": False}
         if kind is ours.AdamW:
             self._fixed["decoupled_weight_decay"] = True
         #: Every key that `read` looks at, but for "lr".
         self.hyperparameter_keys = list({*self._keys.values(), "betas", *self._fixed} - {"lr"})
+
+    def of(self, group: Mapping[str, Any]) -> "Naming":
+        """That of a group, which may have another algorithm."""
+        if "optimizer" not in group or "optimizer" in self._keys:
+            return self
+        kind = optimizer_class(group["optimizer"])
+        is_same = type(default_rule(kind)) is type(self.rule)
+        return self if is_same else _naming(kind, self.like_torch)
+
+    def has_step(self, rule: Rule) -> bool:
+        """Whether the state of a weight with this rule has a "step". Two of torch's have none."""
+        return not (self._is_torchs and type(rule._inner()) in (SGDRule, MuonRule))
 
     def slot(self, name: str) -> str:
         return self._slots.get(name, name)
@@ -74,9 +118,9 @@ class Naming:
         for key, value in self._fixed.items():
             if bool(group.get(key, value)) is not value:
                 raise ValueError(f"tlx_optim has no {key}={not value}: use torch.optim for that")
-        entries = self._implied | dict(group)
+        entries = self.implied | dict(group)
         try:
-            values = {name: _plain(entries[key]) for name, key in self._keys.items()}
+            values = {name: _as_ours(key, entries[key]) for name, key in self._keys.items()}
             betas = self.read_betas(entries["betas"]) if self._betas else {}
         except KeyError as error:
             raise ValueError(f"a group has no {error}: is it another optimizer's?") from None
@@ -91,17 +135,33 @@ class Naming:
     def write(self, group: dict[str, Any], values: Mapping[str, Any], names: Any = None) -> None:
         """Put those of `values` that `names` lists into `group`, or else all."""
         for name in values if names is None else names:
-            key, value = self._keys.get(name), values[name]
-            if key is None:
-                group["betas"] = tuple(values[beta] for beta in self._betas)
-            elif isinstance(group.get(key), torch.Tensor):
+            key, value = self._keys.get(name, "betas"), values[name]
+            if name in self._betas:
+                value = tuple(values[beta] for beta in self._betas)
+            if isinstance(group.get(key), torch.Tensor) and key != "betas":
                 group[key].fill_(value)  # As torch's schedulers do: the user may hold the tensor.
-            elif key in group or self._implied.get(key, self) != value:
+            elif key in _SPELLINGS:
+                if key not in group or _as_ours(key, group[key]) != value:
+                    group[key] = next(theirs for x, theirs in _SPELLINGS[key] if x == value)
+            elif key in group or self.implied.get(key, self) != value:
                 group[key] = value
 
 
+@cache
+def _naming(kind: Any, like_torch: bool) -> Naming:
+    return Naming(kind, default_rule(kind), like_torch=like_torch)
+
+
 def torch_naming(kind: Any) -> Naming:
-    return Naming(kind, kind(backend="torch")._recipe.settings.rule, like_torch=True)
+    return _naming(kind, True)
+
+
+def _as_ours(key: str, value: Any) -> Any:
+    if key not in _SPELLINGS:
+        return tuple(value) if type(value) is list else _plain(value)
+    if known := [own for own, theirs in _SPELLINGS[key] if theirs == value]:
+        return known[0]
+    raise ValueError(f"{key} must be one of {[x for _, x in _SPELLINGS[key]]}, got {value!r}")
 
 
 def values_of(lr: float, rule: Rule) -> dict[str, Any]:

@@ -61,6 +61,13 @@ def reshard(model: Any) -> None:
                 module.reshard()
 
 
+def reshard_all() -> None:
+    """For a caller that has the weights, and not their model. torch lists the sharded modules."""
+    if states := sys.modules.get("torch.distributed._composable_state"):
+        for module in list(states._module_state_mapping):
+            reshard(module)
+
+
 def weight_fault(backend: Backend, weight: Any) -> str | None:
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"

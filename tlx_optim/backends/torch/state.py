@@ -5,6 +5,7 @@ once someone asks for them.
 """
 
 import dataclasses
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import chain
@@ -19,7 +20,8 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.groups import as_real, same
 from tlx_optim.backends.torch.naming import Naming
-from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.ir.programs import RESIDUAL, StoredSlot, slots_of
 from tlx_optim.model.weights import label
 from tlx_optim.rule import Rule
 from tlx_optim.rules.nadam import NadamRule
@@ -57,11 +59,10 @@ class _Snapshot:
 class StateLink:
     def __init__(self, stepper: Stepper, naming: Naming) -> None:
         self._stepper, self._store, self._naming = stepper, stepper.store, naming
-        is_nadam = isinstance(stepper.recipe.settings.rule, NadamRule)
-        #: The keys of each weight's numbers, which lie in the rows of `_table`.
-        self._numbers = ["step"] * naming.has_step + ["mu_product"] * is_nadam
-        self._table = self._table_shown = np.zeros((0, 0))
-        self.is_lent = is_nadam
+        #: For the key of each number that a weight may have: those of all the weights.
+        self._table: dict[str, np.ndarray] = {}
+        self._table_shown = b""
+        self.is_lent = isinstance(stepper.recipe.settings.rule, NadamRule)
         #: The tensors that each weight's entry was given, and the slots and counts behind them.
         self._shown: dict[Record, dict[str, Tensor]] = {}
         self._slots: list[dict[str, Tensor]] = []
@@ -71,8 +72,19 @@ class StateLink:
 
     def keys(self, record: Record) -> list[str]:
         """The keys of an entry that are ours, and not the user's."""
-        rule = self._stepper.recipe.settings.groups[record.group].rule
-        return [*self._numbers, *map(self._naming.slot, [*rule.slots(), RESIDUAL])]
+        naming, rule = self._naming_of(record), self._stepper.recipe.rule_of(record)
+        return [*self._numbers(record), *map(naming.slot, [*rule.slots(), RESIDUAL])]
+
+    def _naming_of(self, record: Record) -> Naming:
+        return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
+
+    def _numbers(self, record: Record) -> list[str]:
+        rule = self._stepper.recipe.rule_of(record)
+        has_step, is_nadam = (
+            self._naming_of(record).has_step(rule),
+            isinstance(rule._inner(), NadamRule),
+        )
+        return [*["step"] * has_step, *["mu_product"] * is_nadam, *rule.tallies()]
 
     def lend(self, state: State) -> None:
         if not self.is_lent:
@@ -93,16 +105,21 @@ class StateLink:
         backend: Any = store.backend
         counts = store.counts.get(len(store.records))
         old_counts, taken = counts.copy(), []
+        tallies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
         for record in store.records.values():
-            rule, entry = rules[record.group], state.get(record.param) or {}
+            rule, entry = self._stepper.recipe.rule_of(record), state.get(record.param) or {}
+            for name in rule.tallies():
+                tallies[name][record.index] = float(entry.get(name, 0))
             counts[record.index] = self._count(record, rule, entry, counts[record.index], loaded)
             if (slots := self._edited_slots(record, rule, entry, loaded)) is not None:
                 taken.append((record, slots))
         for record, slots in taken:
             record.set_slots(backend, slots)
+        for name, values in tallies.items():
+            store.tallies[name].set(values)
         if (counts != old_counts).any():
             store.counts.set(counts)
-            store.cells.iterations.set(int(counts.max()))
+            store.cells.iterations.set(int(max(counts.max(), np.max(tallies.get(EMA_UPDATE, 0)))))
         if taken:
             self._stepper.plans.clear()
         self.show(state, everything=True)
@@ -118,20 +135,33 @@ class StateLink:
             or np.count_nonzero(counts) != np.count_nonzero(self._counts)
         ):
             self._show_entries(state, counts)
-        if self._naming.has_step:
-            self._table[0] = counts
-        if "mu_product" in self._numbers:
-            groups = self._stepper.recipe.settings.groups
-            pairs = [(record.group, count) for record, count in zip(records, counts.tolist())]
-            products = {pair: _mu_product(groups[pair[0]].rule, pair[1]) for pair in set(pairs)}
-            self._table[-1] = list(map(products.get, pairs))
-        self._counts, self._table_shown = counts, self._table.copy()
+        for key, row in self._table.items():
+            if key == "mu_product":
+                row[:] = self._mu_products(counts)
+            else:
+                row[:] = counts if key == "step" else self._store.tallies[key].get(len(records))
+        self._counts, self._table_shown = counts, self._table_bytes()
+
+    def _mu_products(self, counts: np.ndarray) -> list[float]:
+        rules = [rule for _, rule in self._stepper.recipe.settings.groups]
+        pairs = [
+            (x.group, count) for x, count in zip(self._store.records.values(), counts.tolist())
+        ]
+        products = {
+            (group, count): _mu_product(rules[group], count)
+            for group, count in set(pairs)
+            if isinstance(rules[group], NadamRule)
+        }
+        return [products.get(pair, 0.0) for pair in pairs]
+
+    def _table_bytes(self) -> bytes:
+        return b"".join(map(np.ndarray.tobytes, self._table.values()))
 
     def _is_unchanged(self, state: State) -> bool:
         return (
             self._snapshot is not None
             and self._snapshot.holds(state)
-            and self._table.tobytes() == self._table_shown.tobytes()
+            and self._table_bytes() == self._table_shown
         )
 
     def _follow(self, rules: list[Rule], state: State) -> None:
@@ -142,16 +172,21 @@ class StateLink:
         )
         if other_slots and self._naming.like_torch:
             self.lend(state)
-        if other_slots or "mu_product" in self._numbers:
+        if other_slots or "mu_product" in self._table:
             self.look_again()
         self._rules = rules
 
     def _count(
         self, record: Record, rule: Any, entry: Mapping[str, Any], old: int, loaded: bool
     ) -> int:
-        what, needed = f"the state of {label(record.name, record.index)}", rule.slots()
-        found = [name for name in needed if entry.get(self._naming.slot(name)) is not None]
-        if not self._naming.has_step:
+        what, naming = f"the state of {label(record.name, record.index)}", self._naming_of(record)
+        # An average that a state lacks starts now.
+        rule, numbers = rule._inner(), self._numbers(record)
+        needed = [*map(naming.slot, rule.slots()), *rule.tallies()]
+        found = [key for key in needed if entry.get(key) is not None]
+        if "step" not in numbers:
+            if not needed and entry.get(EMA) is not None:
+                return max(old, 1)
             # All that SGD needs to know is whether its buffer has had a gradient.
             return max(old, 1) if found else 0 if needed else old
         if "step" not in entry:
@@ -159,12 +194,11 @@ class StateLink:
                 raise ValueError(f'{what} has no "step"')
             return 0
         step = float(entry["step"])
-        is_shown = step == self._table.dtype.type(old)
+        is_shown = step == _step_dtype()(old)
         count = old if is_shown else arguments.integer(f"the step in {what}", step, at_least=0)
         if loaded and count and len(found) < len(needed):
-            keys = list(map(self._naming.slot, needed))
-            raise ValueError(f"{what} has {list(entry)}, but needs {keys}")
-        product = entry.get("mu_product") if "mu_product" in self._numbers else None
+            raise ValueError(f"{what} has {list(entry)}, but needs {needed}")
+        product = entry.get("mu_product") if "mu_product" in numbers else None
         if product is not None and abs(float(product) - _mu_product(rule, count)) > _SAME_PRODUCT:
             self._stepper.doubts.warn_once(
                 "mu_product",
@@ -179,36 +213,36 @@ class StateLink:
         """The slots that `entry` stands for, if they are not those that were shown."""
         backend: Any = self._store.backend
         shown, what = self._shown.get(record, {}), label(record.name, record.index)
-        keys = {name: self._naming.slot(name) for name in [*rule.slots(), RESIDUAL]}
+        keys = {name: self._naming_of(record).slot(name) for name in [*rule.slots(), RESIDUAL]}
         if all(entry.get(key) is shown.get(key) for key in keys.values()):
             return None
-        slots = {}
+        slots, declared = {}, slots_of(rule, "float16")
         with backend.updating(), torch.inference_mode(False):
             for name, key in keys.items():
                 if (given := entry.get(key)) is not None:
                     copy = loaded and given is not shown.get(key)
-                    slots[name] = _as_slot(given, record, copy, f"{key!r} in the state of {what}")
+                    where = f"{key!r} in the state of {what}"
+                    slots[name] = _as_slot(given, record, declared[name], copy, where)
             if not slots:
                 return {}
             return dataclasses.replace(record, slots=slots).fitted_slots(backend, rule, what)
 
     def _show_entries(self, state: State, counts: np.ndarray) -> None:
         records = self._stepper.lend_slots()
-        shape = len(self._numbers), len(records)
         # A weight that was taken out keeps its numbers, in the former table.
-        if self._table.shape != shape or not same(self._shown, records):
-            wide = torch.get_default_dtype() == torch.float64
-            self._table = np.zeros(shape, np.float64 if wide else np.float32)
+        if not same(self._shown, records):
+            self._table = {}
         before, self._shown = self._shown, {}
         numbers: list[Tensor] = []
         for record, count in zip(records, counts):
             shown = self._shown[record] = {}
-            if count or (record.slots and self._naming.has_step):
-                for row, key in enumerate(self._numbers):
-                    shown[key] = self._number(row, record, before.get(record, {}).get(key))
+            keys, naming = self._numbers(record), self._naming_of(record)
+            if count or (record.slots and "step" in keys):
+                for key in keys:
+                    shown[key] = self._number(key, record, before.get(record, {}).get(key))
                 numbers += shown.values()
                 view = torch.view_as_complex if record.param.is_complex() else lambda slot: slot
-                shown |= {self._naming.slot(name): view(x) for name, x in record.slots.items()}
+                shown |= {naming.slot(name): view(x) for name, x in record.slots.items()}
             if entry := state.get(record.param):
                 for key in set(self.keys(record)) - shown.keys():
                     entry.pop(key, None)
@@ -216,19 +250,35 @@ class StateLink:
                 state.setdefault(record.param, {}).update(shown)
         self._slots, self._snapshot = list(map(_SLOTS, records)), _Snapshot(state, numbers)
 
-    def _number(self, row: int, record: Record, before: Tensor | None) -> Tensor:
+    def _number(self, key: str, record: Record, before: Tensor | None) -> Tensor:
         """A tensor of one value in the table, so that one assignment updates them all."""
-        cell = self._table[row, record.index, ...]
+        if key not in self._table:
+            dtype = _step_dtype() if key in ("step", "mu_product") else np.float64
+            self._table[key] = np.zeros(len(self._store.records), dtype)
+        cell = self._table[key][record.index, ...]
         if before is not None and before.data_ptr() == cell.ctypes.data:
             return before
         with torch.inference_mode(False):
             return torch.from_numpy(cell)
 
 
-def _as_slot(given: Any, record: Record, copy: bool, what: str) -> Tensor:
+def _step_dtype() -> Any:
+    return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
+
+
+def _as_slot(given: Any, record: Record, slot: StoredSlot, copy: bool, what: str) -> Tensor:
     """`given` in the weight's form. Its dtype, device and strides may still differ."""
     if not isinstance(given, torch.Tensor):
         raise TypeError(f"{what} must be a tensor, got {type(given).__name__}")
+    if slot.own_shape is not None:
+        if given.shape != slot.shape:
+            raise ValueError(
+                f"{what} has the shape {tuple(given.shape)}, where {slot.shape} is needed. Pass "
+                "params in the form that the saved run did: as the model, or as its parameters."
+            )
+        if shards.is_sharded(given):
+            return shards.gathered(given)
+        return given.detach().clone() if copy or given.is_inference() else given
     if given.shape != record.param.shape:
         shapes = f"{tuple(given.shape)}, and the weight {tuple(record.param.shape)}"
         raise ValueError(f"{what} has the shape {shapes}")
@@ -237,9 +287,9 @@ def _as_slot(given: Any, record: Record, copy: bool, what: str) -> Tensor:
         raise ValueError(f"{what} is a DTensor, but the weight is not")
     if shards.is_sharded(weight):
         if not shards.is_sharded(given):
-            slot = torch.empty_like(weight, dtype=given.dtype)
-            shards.write(slot, given)
-            return slot
+            sharded = torch.empty_like(weight, dtype=given.dtype)
+            shards.write(sharded, given)
+            return sharded
         given = shards.placed_like(given, weight)
     if given.requires_grad or given.layout != torch.strided:
         given = given.detach().to_dense()

@@ -34,7 +34,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     kind, groups = counterpart_of(optimizer, SHARED), optimizer.param_groups
     unsupported = {
         "a step hook": _has_hooks(optimizer),
-        "differentiable": any(group["differentiable"] for group in groups),
+        "differentiable": any(group.get("differentiable") for group in groups),
         "the scheduler's cycle_momentum": any("max_momentum" in group for group in groups),
     }
     refuse(optimizer, unsupported)

@@ -1,6 +1,7 @@
 """Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import wraps
 from itertools import chain
 from operator import attrgetter
@@ -12,13 +13,17 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
+from tlx_optim.ema import EMA
 from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
+from tlx_optim.model.view import View
 from tlx_optim.model.weights import AlwaysTrained
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.fronts import Front
+from tlx_optim.step.settings import Group
 from tlx_optim.step.state import Record
 
 _GRAD = attrgetter("grad")
@@ -50,6 +55,7 @@ class TorchFront(Front, torch.optim.Optimizer):
 
     _has_scheduler = True
     param_groups: Groups
+    _views: dict[Any, View]
 
     @property
     def wrapped(self) -> Optimizer:
@@ -95,6 +101,14 @@ class TorchFront(Front, torch.optim.Optimizer):
         to_native_step(self)
         return loss
 
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
+        return self.wrapped.averaged()
+
+    def stats(self) -> dict[str, dict[str, float]]:
+        """Each weight's norms in the last update: see `Optimizer.stats`."""
+        return self.wrapped.stats()
+
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
         self.wrapped._store.require_whole("reading an optimizer's state")
@@ -107,6 +121,7 @@ class TorchFront(Front, torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing."""
+        self.wrapped._store.require_own_weights("loading a state")
         before = self.state, self.param_groups
         finish: Callable[[], None]
         is_loaded = False
@@ -133,7 +148,7 @@ class TorchFront(Front, torch.optim.Optimizer):
                     self.state, self.param_groups = before
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_driver", "_naming", "_groups_link", "_state_link")
+        own = ("_driver", "_naming", "_views", "_groups_link", "_state_link")
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -144,7 +159,7 @@ class TorchFront(Front, torch.optim.Optimizer):
 
     def _link(self, driver: Driver, naming: Naming) -> None:
         self._driver, self._naming, self._weights = driver, naming, _Weights([], False)
-        self._groups_link = GroupsLink(driver.optimizer, naming)
+        self._groups_link = GroupsLink(driver.optimizer, naming, self._views)
         self._state_link = StateLink(driver.optimizer._stepper, naming)
         self._state_link.is_lent |= bool(vars(self)["state"])
         driver.attach(self)
@@ -191,11 +206,12 @@ class TorchFront(Front, torch.optim.Optimizer):
 
     def _add_own_state(self, _: Any, packed: dict[str, Any]) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
-        for place, weight in enumerate(own["weights"]):
-            slots = {self._naming.slot(name): slot for name, slot in weight["slots"].items()}
+        for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
+            naming = self._groups_link.naming_of(record)
+            slots = {naming.slot(name): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
             if entry := packed["state"].get(place, {}) | slots:
-                numbers = entry.keys() & {"step", "mu_product"}
+                numbers = entry.keys() & {"step", "mu_product", *weight.get("tallies", ())}
                 packed["state"][place] = entry | {key: entry[key].clone() for key in numbers}
 
     def _load_own(self, given: Mapping[str, Any]) -> Callable[[], None]:
@@ -230,6 +246,10 @@ class TorchFront(Front, torch.optim.Optimizer):
 
         def finish() -> None:
             self._take_groups()
+            if self.wrapped.ema is None and any(EMA in entry for entry in given["state"].values()):
+                warn(
+                    "the saved run's average of the weights is dropped: pass ema= to go on with it"
+                )
             # torch has cast each tensor to its weight's dtype, and ours may be wider.
             places = chain.from_iterable(group["params"] for group in given["param_groups"])
             for record, place in zip(self._groups_link.records, places):
@@ -250,6 +270,7 @@ class TorchOptimizer(TorchFront):
         naming, defaults = Naming(type(optimizer), rule, like_torch=False), dict[str, Any]()
         naming.write(defaults, values_of(optimizer.current_lr, rule))
         super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)
+        self._views = {}
         self._link(driver, naming)
         self._show()
 
@@ -258,13 +279,14 @@ class TorchOptimizer(TorchFront):
         if "_driver" not in vars(self):
             super().add_param_group(param_group)
             return
-        known = ["params", "lr", "lr_scale", "grad_clip"]
-        known += hyperparameters(self.wrapped._recipe.settings.rule)
+        algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
+        known = ["params", "lr", "lr_scale", "optimizer", "grad_clip", "ema"]
+        known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
         # Another library's name for a setting of ours is passed on too, to be refused.
         ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
         others = {key: value for key, value in param_group.items() if key not in ours}
         if "betas" in ours:
-            ours |= self._naming.read_betas(ours.pop("betas"))
+            ours |= self._naming.of(param_group).read_betas(ours.pop("betas"))
         if isinstance(ours.get("lr"), torch.Tensor):
             others["lr"], ours["lr"] = ours["lr"], float(ours["lr"])
         self.wrapped.add_param_group(ours)

@@ -28,6 +28,7 @@ class StateDict:
         before = {arrays[x.name].read: x for x in old.entries}
         self.doubts, self.notes = foreign.doubts, foreign.notes
         self._keys: dict[str, tuple[str, Entry, Entry]] = {}
+        self._shaped: dict[str, str] = {}
         entries, names = [], {}
         for new in foreign.metadata.entries:
             entry = before[foreign.arrays[new.name].read]
@@ -36,6 +37,9 @@ class StateDict:
                 new = replace(new, **layout)  # type: ignore[arg-type]
             entries.append(new := replace(new, left_out=entry.left_out))
             names[entry.name] = new.name
+            self._shaped |= {
+                slot_key(new.name, x): slot_key(entry.name, x) for x in old.slot_shapes(entry)
+            }
             keys: list[Callable[[str], str]] = [partial(slot_key, slot=x) for x in old.slots(entry)]
             for key in (tensor_key, gradient_key, *keys):
                 self._keys[key(new.name)] = key(entry.name), entry, new
@@ -50,8 +54,8 @@ class StateDict:
         )
 
     def array(self, key: str) -> np.ndarray:
-        if key not in self._keys:
-            return self._ours.array(key)
+        if key in self._shaped or key not in self._keys:
+            return self._ours.array(self._shaped.get(key, key))
         old_key, old, new = self._keys[key]
         return new.to_stored(self._native(old, old_key))
 

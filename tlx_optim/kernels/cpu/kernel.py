@@ -27,7 +27,7 @@ _CHUNK_VALUES = 1 << 17
 # A thread that gets fewer values than this costs more to wake than it saves.
 _VALUES_PER_THREAD = 1 << 18
 
-_NO_TABLE = np.empty((0, 0))
+NO_TABLE = np.empty((0, 0))
 _GRADIENT_NORM = Code((Node("input", (), True, GRADIENT), Node("norm", (0,))), ())
 
 
@@ -38,15 +38,13 @@ def _passes(code: Code, dtypes: tuple[str, ...], order: float = 2) -> list[tuple
     return [(loop, compiled(loop.source())) for loop in loops]
 
 
-class NumbaKernel(ProgramKernel):
+class HostKernel(ProgramKernel):
     """Holds the addresses of the weights and slots, which the plan confirms on every step."""
 
-    description = "a Numba kernel"
     simplify = False
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        self._passes = _passes(self.code, self.case.input_dtypes)
         sizes = np.array([each.size for each in operands], np.int64)
         self._cohort_numbers = cohort_numbers(cohorts)
         counts = -(-sizes // _CHUNK_VALUES)
@@ -59,10 +57,21 @@ class NumbaKernel(ProgramKernel):
         addresses = np.array([each.addresses for each in operands], np.int64).T
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def norm(self, grads: Sequence[Tensor], order: float) -> float:
+        dtype = self.case.grad_dtype
+        ((loop, function),) = _passes(_GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
         self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
-        numbers = np.array(scalars, np.float64)
-        known: dict[int, Any] = {}
+        return combine_norms(self._norms(loop, function, NO_TABLE, NO_TABLE)[0].tolist(), order)
+
+    def _take(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
+        """Note where this step's gradients are, and return its table of scalars."""
+        self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
+        return np.array(scalars, np.float64)
+
+    def _table(
+        self, nodes: Sequence[int], numbers: np.ndarray, global_norm: Any, known: dict[int, Any]
+    ) -> np.ndarray:
+        """A row for each of `nodes`, which hold a number for each tensor."""
 
         def leaf(index: int) -> Any:
             node = self.code.nodes[index]
@@ -70,26 +79,16 @@ class NumbaKernel(ProgramKernel):
                 return np.float64(float(global_norm))
             return numbers[self._cohort_numbers, node.position]
 
-        for loop, function in self._passes:
-            table = np.empty((len(loop.part.per_tensor), len(grads)))
-            if loop.part.per_tensor:
-                with np.errstate(all="ignore"):
-                    rows = per_tensor_values(np, self.code, loop.part.per_tensor, known, leaf)
-                for row, values in zip(table, rows):
-                    row[:] = values
-            if loop.part.norms:
-                known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
-        self.backend.memory.mark_written(self.weights)
-        return keeping_alive(grads, self._launch(function, numbers, table, _NO_TABLE))
+        table = np.empty((len(nodes), len(self.weights)))
+        if nodes:
+            with np.errstate(all="ignore"):
+                rows = per_tensor_values(np, self.code, nodes, known, leaf)
+            for row, values in zip(table, rows):
+                row[:] = values
+        return table
 
-    def norm(self, grads: Sequence[Tensor], order: float) -> float:
-        dtype = self.case.grad_dtype
-        ((loop, function),) = _passes(_GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
-        self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
-        return combine_norms(self._norms(loop, function, _NO_TABLE, _NO_TABLE)[0].tolist(), order)
-
-    def _launch(self, function: Any, scalars: Any, per_tensor: Any, sums: Any) -> Write:
-        arguments = self._addresses, self._chunks, scalars, per_tensor, sums, np.zeros(1, np.int64)
+    def _launch(self, function: Any, work: Any, scalars: Any, per_tensor: Any, sums: Any) -> Write:
+        arguments = self._addresses, work, scalars, per_tensor, sums, np.zeros(1, np.int64)
         if self._useful_threads < 2:
             return partial(function, *arguments)
         threads = min(self._useful_threads, self.backend.memory.thread_count())
@@ -98,7 +97,7 @@ class NumbaKernel(ProgramKernel):
     def _norms(self, loop: Loop, function: Any, scalars: Any, per_tensor: Any) -> Any:
         """Run a measuring pass. The result has a row for each norm and a column for each tensor."""
         sums = np.empty((len(self._chunks), len(loop.part.norms) * loop.sums_per_norm))
-        self._launch(function, scalars, per_tensor, sums)()
+        self._launch(function, self._chunks, scalars, per_tensor, sums)()
         combine = np.maximum if loop.order == math.inf else np.add
         with np.errstate(all="ignore"):
             totals = combine.reduceat(sums, self._first_chunks).T
@@ -108,3 +107,20 @@ class NumbaKernel(ProgramKernel):
             if loop.sums_per_norm == 1:
                 return roots
             return np.where(np.isinf(roots[::2]), roots[1::2] / SMALL_SCALE, roots[::2])
+
+
+class NumbaKernel(HostKernel):
+    description = "a Numba kernel"
+
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        self._passes = _passes(self.code, self.case.input_dtypes)
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        numbers, known = self._take(grads, scalars), dict[int, Any]()
+        for loop, function in self._passes:
+            table = self._table(loop.part.per_tensor, numbers, global_norm, known)
+            if loop.part.norms:
+                known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
+        self.backend.memory.mark_written(self.weights)
+        return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, NO_TABLE))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tlx_optim.ir.code import HALF_DTYPES, Node, compute_dtype
+from tlx_optim.ir.code import HALF_DTYPES, WEIGHT, Node, compute_dtype
 from tlx_optim.ir.operations import expressions
 from tlx_optim.ir.passes import TypedPass, indented
 
@@ -11,7 +11,7 @@ SMALL_SCALE = 2.0**-600
 
 _EXPRESSIONS = expressions(where="select({0}, {1}, {2})", abs="abs({0})", sqrt="math.sqrt({0})")
 
-_TEMPLATE = """\
+HEADER = """\
 import math
 
 from numpy import float32, float64
@@ -19,6 +19,8 @@ from numpy import float32, float64
 from tlx_optim.kernels.cpu.intrinsics import *
 
 
+"""
+_TEMPLATE = """\
 def kernel(addresses, chunks, scalars, per_tensor, sums, cursor):
     while True:
         chunk = take_next(cursor)
@@ -52,32 +54,17 @@ class Loop(TypedPass):
             before.append(f"sum{column} = 0.0")
             each.append(f"sum{column} = {update.format(total=f'sum{column}')}")
             after.append(f"sums[chunk, {column}] = sum{column}")
-        each += [self._store(position, f"x{index}") for position, index in self.outputs]
+        each += [store(self.dtypes, position, "i", f"x{index}") for position, index in self.outputs]
         before += [f"at{position} = addresses[{position}, tensor]" for position in self.positions]
-        return _TEMPLATE.format(
+        return HEADER + _TEMPLATE.format(
             before=indented(before, 8), each=indented(each, 12), after=indented(after, 8)
         )
 
     def _value(self, index: int, node: Node) -> str:
-        wide = compute_dtype(self.dtype)
-        if node.op == "scalar":
-            return f"{wide}(scalars[cohort, {node.position}])"
         if node.op == "narrow":
-            return f"{wide}(per_tensor[{self.part.per_tensor.index(index)}, tensor])"
-        if node.op == "round":
-            return f"from_{self.dtype}(to_{self.dtype}(x{node.args[0]}))"
-        if node.op == "input":
-            stored = self.dtypes[node.position]
-            if stored in HALF_DTYPES:
-                return f"from_{stored}(load_bits(at{node.position}, i))"
-            return f"load_{stored}(at{node.position}, i)"
-        return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
-
-    def _store(self, position: int, value: str) -> str:
-        stored = self.dtypes[position]
-        if stored in HALF_DTYPES:
-            return f"store_bits(at{position}, i, to_{stored}({value}))"
-        return f"store_{stored}(at{position}, i, {value})"
+            row = self.part.per_tensor.index(index)
+            return f"{compute_dtype(self.dtype)}(per_tensor[{row}, tensor])"
+        return element(node, self.dtypes, "i")
 
     def _sum_updates(self) -> list[str]:
         updates = []
@@ -91,3 +78,25 @@ class Loop(TypedPass):
             else:
                 updates.append(_EXPRESSIONS["maximum"].format("{total}", f"abs({x})"))
         return updates
+
+
+def element(node: Node, dtypes: tuple[str, ...], place: str) -> str:
+    """The value of a node for one element. An input is read at the index `place`."""
+    dtype = dtypes[WEIGHT]
+    if node.op == "scalar":
+        return f"{compute_dtype(dtype)}(scalars[cohort, {node.position}])"
+    if node.op == "round":
+        return f"from_{dtype}(to_{dtype}(x{node.args[0]}))"
+    if node.op == "input":
+        stored = dtypes[node.position]
+        if stored in HALF_DTYPES:
+            return f"from_{stored}(load_bits(at{node.position}, {place}))"
+        return f"load_{stored}(at{node.position}, {place})"
+    return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
+
+
+def store(dtypes: tuple[str, ...], position: int, place: str, value: str) -> str:
+    stored = dtypes[position]
+    if stored in HALF_DTYPES:
+        return f"store_bits(at{position}, {place}, to_{stored}({value}))"
+    return f"store_{stored}(at{position}, {place}, {value})"

@@ -1,0 +1,119 @@
+"""Trace a matrix rule, and check the shape of each value that it computes.
+
+The rule sees one part of one weight. When its code runs, every tensor has two more axes in front,
+for the weights of a batch and for their parts. So axes are recorded from the end.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.ir.trace import Trace, Tracer, Value
+
+Shape = tuple[int, ...]
+
+
+class ShapedTracer(Tracer):
+    has_shapes = True
+
+    def __init__(self, dtype: str, weight_shape: Shape) -> None:
+        super().__init__(dtype)
+        self._weight_shape = weight_shape
+        #: By entry. A number has none.
+        self._shapes: dict[int, Shape] = {}
+        self._inputs: dict[int, Shape] = {}
+
+    def shaped(self, feature: str) -> "ShapedTracer":
+        return self
+
+    def shape(self, x: Any) -> Shape:
+        if not self._is_tensor(x):
+            raise TypeError("a number has no axes: this operation takes a tensor")
+        return self._shapes[x._entry]
+
+    def input(self, position: int, shape: Shape | None = None) -> Value:
+        self._inputs[position] = self._weight_shape if shape is None else shape
+        return self._with_shape(super().input(position), self._inputs[position])
+
+    def apply(self, op: str, *operands: Any) -> Value:
+        shapes = [self.shape(x) for x in operands if self._is_tensor(x)]
+        if not shapes:
+            return super().apply(op, *operands)
+        shape = _broadcast(*shapes)
+        aligned = [self._with_rank(x, len(shape)) if self._is_tensor(x) else x for x in operands]
+        return self._with_shape(super().apply(op, *aligned), shape)
+
+    def norm(self, x: Value, of_each_part: bool) -> Value:
+        rank = len(self.shape(x))
+        axes = tuple(range(-rank - (not of_each_part), 0))
+        return self._on_axes("norm_over", axes, (1,) * rank, x) if axes else abs(x)
+
+    def mean(self, x: Value, axis: int | tuple[int, ...] | None) -> Value:
+        shape = self.shape(x)
+        rank = len(shape)
+        given = range(rank) if axis is None else axis if isinstance(axis, tuple) else (axis,)
+        if not all(isinstance(each, int) and -rank <= each < rank for each in given):
+            raise ValueError(f"ops.mean got the axis {axis!r} for a tensor of the shape {shape}")
+        axes = tuple(sorted({each % rank - rank for each in given}))
+        kept = tuple(1 if place - rank in axes else size for place, size in enumerate(shape))
+        return self._on_axes("mean", axes, kept, x) if axes else x
+
+    def transpose(self, x: Value) -> Value:
+        *batch, rows, columns = self._matrix_shape(x, ".T")
+        return self._on_axes("transpose", (), (*batch, columns, rows), x)
+
+    def matmul(self, a: Value, b: Value) -> Value:
+        left, right = self._matrix_shape(a, "@"), self._matrix_shape(b, "@")
+        if left[-1] != right[-2]:
+            raise ValueError(f"a rule cannot multiply matrices of the shapes {left} and {right}")
+        shape = (*_broadcast(left[:-2], right[:-2]), left[-2], right[-1])
+        return self._on_axes("matmul", (), shape, *(self._with_rank(x, len(shape)) for x in (a, b)))
+
+    def reshape(self, x: Value, sizes: Shape) -> Value:
+        old = self.shape(x)
+        rest = math.prod(old) // max(math.prod(size for size in sizes if size != -1), 1)
+        shape = tuple(rest if size == -1 else int(size) for size in sizes)
+        if math.prod(shape) != math.prod(old) or min(shape, default=0) < 0:
+            raise ValueError(f"a rule cannot reshape a tensor of the shape {old} to {sizes}")
+        return x if shape == old else self._on_axes("reshape", shape, shape, x)
+
+    def finish(self, results: Mapping[int, Any]) -> Trace:
+        for position, result in results.items():
+            if self._is_tensor(result) and self.shape(result) != self._inputs[position]:
+                what = f"slot {position - 2}" if position else "the weight"
+                raise ValueError(
+                    f"a rule's update() gave {what} the shape {self.shape(result)}, where it has "
+                    f"{self._inputs[position]}"
+                )
+        return super().finish(results)
+
+    def _is_tensor(self, x: Any) -> bool:
+        return type(x) is Value and x._entry in self._shapes
+
+    def _matrix_shape(self, x: Value, feature: str) -> Shape:
+        if len(shape := self.shape(x)) < 2:
+            raise ValueError(
+                f"{feature} needs two axes or more, and got the shape {shape}. Look at self.shape, "
+                "or give vectors another rule in rule_for_others()."
+            )
+        return shape
+
+    def _with_rank(self, x: Value, rank: int) -> Value:
+        return self.reshape(x, (1,) * (rank - len(self.shape(x))) + self.shape(x))
+
+    def _on_axes(self, op: str, axes: Shape, shape: Shape, *operands: Value) -> Value:
+        return self._with_shape(Value(self, (op, axes, *(x._entry for x in operands))), shape)
+
+    def _with_shape(self, x: Value, shape: Shape) -> Value:
+        self._shapes[x._entry] = shape
+        return x
+
+
+def _broadcast(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, shapes))
+        raise ValueError(f"a rule cannot combine tensors of the shapes {listed}") from None

@@ -1,0 +1,49 @@
+"""A matrix rule's operations on axes, in a framework's own, and the layout that they work in."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.ir.code import Node
+from tlx_optim.ir.programs import Framing
+
+
+def framed(backend: Any, framing: Framing, position: int, tensors: Sequence[Tensor]) -> Tensor:
+    """One input of several weights, as (weights, parts, *shape)."""
+    matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
+    x = backend.math.stack(tensors) if len(tensors) > 1 else tensors[0]
+    if own is None and view.is_transposed:
+        x = matrices.reshape(x, (len(tensors), *view.native_shape))
+        x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes)))
+    return matrices.reshape(x, (len(tensors), view.parts, *(view.shape if own is None else own)))
+
+
+def unframed(backend: Any, framing: Framing, position: int, x: Tensor) -> Sequence[Tensor]:
+    """The inverse of `framed`."""
+    matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
+    count, shape = backend.shape(x)[0], view.native_shape if own is None else view.slot_shape(own)
+    if own is None and view.is_transposed:
+        x = matrices.reshape(x, (count, *view.transposed_shape))
+        x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes_back)))
+    if count == 1:
+        return [matrices.reshape(x, shape)]
+    return matrices.unstack(matrices.reshape(x, (count, *shape)))
+
+
+def on_axes(backend: Any, node: Node, args: Sequence[Tensor]) -> Tensor:
+    matrices, x = backend.matrices, args[0]
+    shape = backend.shape(x)
+    if node.op == "matmul":
+        return matrices.matmul(*args)
+    if node.op == "reshape":
+        return matrices.reshape(x, (*shape[:2], *node.axes))
+    if node.op == "transpose":
+        return matrices.transpose(x, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+    # Some frameworks add float32 values one by one, and a square may overflow.
+    dtype, wide = backend.dtype(x), backend.widest_dtype(x)
+    x, axes = backend.cast(x, wide), [len(shape) + axis for axis in node.axes]
+    if node.op == "mean":
+        return backend.cast(matrices.mean(x, axes), dtype)
+    count = backend.scalar(math.prod(shape[axis] for axis in axes), wide, x)
+    return backend.cast(backend.math.sqrt(matrices.mean(x * x, axes) * count), dtype)

@@ -1,0 +1,103 @@
+"""The "ops" path of a matrix rule: weights of one shape are stacked, and updated together."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import get_backend
+from tlx_optim.ir.code import WEIGHT, Code, compute_dtype, item_size
+from tlx_optim.ir.programs import Framing
+from tlx_optim.kernels.base import Case, ProgramKernel, Write
+from tlx_optim.kernels.interpreter import evaluate_batch, shared_values
+
+#: Temporaries live for one batch. On a CPU a small batch also stays in the cache.
+_CPU_BATCH_VALUES, _BATCH_VALUES = 1 << 19, 1 << 25
+
+
+class Stack:
+    """Runs a matrix rule's code. A subclass may compute on other tensors than the weights."""
+
+    note = ""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = self.computing = backend
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def store(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        backend = self.backend
+        for target, value in zip(targets, values):
+            backend.assign(target, backend.cast(value, backend.dtype(target)))
+
+    def execute(
+        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any, framing: Framing
+    ) -> None:
+        backend, dtype = self.computing, self.backend.dtype(columns[WEIGHT][0])
+        inputs = [list(map(self.fetch, column)) for column in columns]
+        with backend.updating():
+            shared = shared_values(backend, code, scalars, global_norm, inputs[WEIGHT][0])
+            results = evaluate_batch(backend, code, shared, inputs, framing, dtype)
+        for position, values in results.items():
+            self.store(columns[position], values)
+
+
+class HostStack(Stack):
+    """For a backend with no matrix operations."""
+
+    note = ", on copies in host memory"
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.computing = backend, get_backend("numpy")
+
+    def fetch(self, tensor: Tensor) -> Tensor:
+        return self.backend.to_numpy(tensor)
+
+    def store(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for target, value in zip(targets, values):
+            self.backend.write(target, value)
+
+    def execute(
+        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any, framing: Framing
+    ) -> None:
+        super().execute(
+            code, columns, scalars, None if global_norm is None else float(global_norm), framing
+        )
+
+
+class StackedKernel(ProgramKernel):
+    simplify = True
+
+    def __init__(self, backend: Backend, case: Case, stack: Stack) -> None:
+        super().__init__(backend, case)
+        self._stack = stack
+        self.description = f"{stack.computing.name} operations, stacked by shape{stack.note}"
+        self._limit = _CPU_BATCH_VALUES if case.device == "cpu" else _BATCH_VALUES
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        def write() -> None:
+            for cohort, numbers in zip(self.cohorts, scalars):
+                framing: Any = self.operands[cohort.start].framing
+                for batch in self._batches(cohort):
+                    columns = self.columns(grads, batch)
+                    self._stack.execute(self.code, columns, numbers, global_norm, framing)
+
+        return write
+
+    def may_fail(self, first_run: bool) -> bool:
+        return True
+
+    @cached_property
+    def scratch_bytes(self) -> int:
+        sizes = [each.size for each in self.operands]
+        values = max(*sizes, min(sum(sizes), self._limit))
+        tensors = self.code.most_alive + len(self.case.input_dtypes)
+        return values * tensors * item_size(compute_dtype(self.case.dtype))
+
+    def _batches(self, cohort: slice) -> Iterator[slice]:
+        size = self.operands[cohort.start].size
+        count = 1 if self.case.irregularity else max(1, self._limit // size)
+        for start in range(cohort.start, cohort.stop, count):
+            yield slice(start, min(start + count, cohort.stop))

@@ -1,0 +1,70 @@
+"""Muon (Jordan et al., 2024), with the scale of Liu et al. (2025)."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tlx_optim import arguments
+from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, average, bounded
+from tlx_optim.rules.adam import AdamWRule
+from tlx_optim.rules.base import RuleOptimizer
+
+
+@dataclass(frozen=True)
+class MuonRule(DecoupledRule, MatrixRule):
+    momentum: float = bounded(0.95, at_least=0, below=1)
+    _: KW_ONLY
+    nesterov: bool = True
+    ns_steps: int = bounded(5, at_least=0, at_most=99)
+    scale: str = "adamw"
+    beta_1: float = bounded(0.9, at_least=0, below=1)
+    beta_2: float = bounded(0.999, at_least=0, below=1)
+    eps: float = bounded(1e-8, at_least=0)
+    ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
+    ns_eps: float = bounded(1e-7, at_least=0)
+
+    conventions = ("torch",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = arguments.several("ns_coefficients", self.ns_coefficients, 3)
+        self._set(
+            scale=arguments.choice("scale", self.scale, ("adamw", "original")),
+            ns_coefficients=tuple(arguments.real("ns_coefficients", x) for x in given),
+        )
+
+    def rule_for_others(self) -> Rule:
+        shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize"
+        return AdamWRule(**{name: getattr(self, name) for name in shared})
+
+    def slots(self) -> dict[str, float]:
+        return {"momentum": 0.0}
+
+    def update(self, ops: Ops, k: Any, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
+        w, g = self.decay(k, w, g)
+        b = average(self.momentum, b, g)
+        u = (average(self.momentum, b, g) if self.nesterov else b).reshape(self.shape[0], -1)
+        outputs, inputs = u.shape
+        # The iteration multiplies by the smaller of the two Gram matrices.
+        x = self.orthogonalized(ops, u.T).T if outputs > inputs else self.orthogonalized(ops, u)
+        if self.scale == "adamw":
+            scale = 0.2 * max(outputs, inputs) ** 0.5
+        else:
+            scale = max(1, outputs / max(inputs, 1)) ** 0.5
+        return w - k.lr * scale * x.reshape(self.shape), b
+
+    def orthogonalized(self, ops: Ops, x: Value) -> Value:
+        """Newton-Schulz iterations, which take each singular value to about 1."""
+        a, b, c = self.ns_coefficients
+        x = x / ops.maximum(ops.norm(x), self.ns_eps)
+        for _ in range(self.ns_steps):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        return x
+
+
+class Muon(RuleOptimizer, rule=MuonRule):
+    """Muon for matrices, as `torch.optim.Muon` but in float32, and AdamW for all other weights.
+
+    Pass `params=model`, so that it knows embeddings from matrices, and each matrix's layout.
+    """

@@ -1,0 +1,57 @@
+"""Schedule-free AdamW (Defazio et al., 2024).
+
+z takes the steps, x is its running average, and the model holds y = (1 - beta_1) z + beta_1 x, at
+which the gradients are taken. x follows from the other two, and is not stored.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.rule import DecayRule, average, bounded, lerp
+from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.scalars import maximum, minimum, where
+
+
+@dataclass(frozen=True)
+class ScheduleFreeAdamWRule(DecayRule):
+    beta_1: float = bounded(0.9, above=0, at_most=1)
+    beta_2: float = bounded(0.999, at_least=0, below=1)
+    eps: float = bounded(1e-8, at_least=0)
+    _: KW_ONLY
+    warmup_steps: int = bounded(0, at_least=0)
+
+    conventions = ("torch",)
+
+    def slots(self) -> dict[str, float]:
+        return {"z": 0.0, "mean_square": 0.0}
+
+    def tallies(self) -> tuple[str, ...]:
+        return "lr_max", "weight_sum"
+
+    def scalars(self, t: Any, lr: Any, *tallies: Any) -> dict[str, Any]:
+        lr = lr * minimum(t / max(self.warmup_steps, 1), 1)
+        lr_max = maximum(tallies[0], lr)
+        weight_sum = tallies[1] + lr_max * lr_max
+        share = lr_max * lr_max / where(weight_sum > 0, weight_sum, 1)
+        return {
+            "lr_max": lr_max,
+            "weight_sum": weight_sum,
+            "is_first": where(t > 1, 0, 1),
+            "share": share,
+            "correction": (1 - self.beta_2**t) ** 0.5,
+            "z_step": lr,
+            "y_step": lr * (1 - self.beta_1 * (1 - share)),
+        }
+
+    def update(self, ops: Ops, k: Any, y: Value, g: Value, z: Value, v: Value) -> tuple[Value, ...]:
+        z, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)
+        u = k.correction * (g / (ops.sqrt(v) + self.eps * k.correction)) + self.weight_decay * y
+        return lerp(y, z, k.share) - k.y_step * u, z - k.z_step * u, v
+
+    def averaged_weight(self, ops: Ops, k: Any, y: Value, *slots: Value) -> Value:
+        return lerp(y, slots[0], 1 - 1 / self.beta_1)
+
+
+class ScheduleFreeAdamW(RuleOptimizer, rule=ScheduleFreeAdamWRule, lr=0.0025):
+    """Equal to the `schedulefree` package's `AdamWScheduleFree`. Evaluate inside `averaged()`."""

@@ -1,0 +1,90 @@
+"""Put the averaged weights into the model for a while."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.code import WEIGHT
+from tlx_optim.ir.programs import average_program, framing_of, step_scalars
+from tlx_optim.kernels.choice import kernels_of
+from tlx_optim.model.weights import label
+from tlx_optim.rule import Rule
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import Record, Store, while_averaged
+
+
+def has_average(rule: Rule) -> bool:
+    return average_program(rule, "float32") is not None
+
+
+@contextmanager
+def averaged(recipe: Recipe, store: Store) -> Iterator[None]:
+    store.require_whole("calling averaged()")
+    if recipe.policy.ema is None and not any(has_average(x.rule) for x in recipe.settings.groups):
+        raise RuntimeError(
+            "this optimizer keeps no average of the weights: build it with ema=, such as 0.999"
+        )
+    if store.waiting:
+        raise RuntimeError(
+            "the optimizer has not yet met the weights of the state that it loaded: build it with "
+            "params="
+        )
+    backend: Any = store.backend
+    counters, own = store.counters(), list[tuple[Tensor, Tensor]]()
+    try:
+        with uninterrupted():
+            store.is_paused = True
+            store.paused.set(1.0)
+            if store.records:
+                _replace(backend, recipe, store, own)
+        yield
+    finally:
+        with uninterrupted():
+            if own:
+                with backend.updating():
+                    for weight, value in own:
+                        backend.assign(weight, value)
+                    backend.memory.drop_caches(store.weights)
+            store.paused.set(0.0)
+            store.is_paused = False
+            # No Python runs in a compiled step, so all that it can do is to skip.
+            has_stepped = store.counters().skipped_steps != counters.skipped_steps
+            store.set_counters(counters)
+    if has_stepped:
+        raise RuntimeError(f"{while_averaged('a step')} The compiled step changed nothing.")
+
+
+def _replace(
+    backend: Backend, recipe: Recipe, store: Store, own: list[tuple[Tensor, Tensor]]
+) -> None:
+    """Each weight joins `own`, with a copy of its value, before it is overwritten."""
+    size = len(store.records)
+    counts, rates = store.counts.get(size).tolist(), recipe.settings.rates()
+    tallies = {name: each.get(size).tolist() for name, each in store.tallies.items()}
+    iterations = float(store.counters().iterations)
+    with backend.updating():
+        for record in store.records.values():
+            rule, weight, index = recipe.rule_of(record), record.weight, record.index
+            if counts[index] and 0 not in record.shape and has_average(rule):
+                past = {name: each[index] for name, each in tallies.items()}
+                rate, past["iterations"] = rates[record.group] * record.lr_scale, iterations
+                own.append((weight, backend.copy(backend.read(weight))))
+                _write_average(
+                    backend, record, rule, step_scalars(rule, counts[index] + 1, rate, past)
+                )
+        backend.memory.drop_caches(store.weights)
+
+
+def _write_average(backend: Backend, record: Record, rule: Rule, step: dict[str, Any]) -> None:
+    weight, dtype, kernels = record.weight, backend.dtype(record.weight), kernels_of(backend)
+    program: Any = average_program(rule, dtype)
+    slots = record.fitted_slots(backend, rule, label(record.name, record.index))
+    columns = [[each] for each in (weight, weight, *slots.values())]
+    if framing := framing_of(rule, dtype):
+        stack = kernels.stack(backend.device(weight), backend.replicas.is_sharded(weight))
+        stack.execute(program.code, columns, program.scalars(step), None, framing)
+    elif WEIGHT in dict(program.code.outputs):
+        kernels.execute(program.code, columns, program.scalars(step), None)
