@@ -13,7 +13,8 @@ SCENARIO = Scenario.of()
 
 DECAY = {"weight_decay": 0.01}
 BETAS = {"beta_1": 0.8, "beta_2": 0.95}
-#: Between them these set every argument of every optimizer, but for `maximize` and `convention`.
+#: Between them these set every argument of every optimizer, but for `maximize`, `convention` and
+#: `split`.
 CASES = {
     "SGD": ("SGD", {"lr": 0.01, **DECAY}),
     "SGD-dampening": ("SGD", {"lr": 0.01, "momentum": 0.8, "dampening": 0.3, **DECAY}),
@@ -76,13 +77,48 @@ CASES = {
         {"lr": 0.2, "momentum": 0.5, "trust_coefficient": 0.02, "eps": 1e-7, "nesterov": True},
     ),
     "LARS-untrusting": ("LARS", {"lr": 0.01, "trust_ratio": False, **DECAY}),
+    "AdamW-uncorrected": ("AdamW", {"lr": 0.005, "bias_correction": False, "weight_decay": 0.1}),
+    "Adam-uncorrected": ("Adam", {"lr": 0.005, "bias_correction": False}),
+    "Lion": ("Lion", {"lr": 0.01}),
+    "Lion-decay": ("Lion", {"lr": 0.005, "weight_decay": 0.1, **BETAS}),
+    "RAdam": ("RAdam", {"lr": 0.01}),
+    # As for Adamax.
+    "RAdam-decay": ("RAdam", {"lr": 0.01, "eps": 1e-7, "weight_decay": 1e-4, **BETAS}),
+    "RAdam-decoupled": ("RAdam", {"lr": 0.01, "decoupled_weight_decay": True, "weight_decay": 0.1}),
+    "ScheduleFreeAdamW": ("ScheduleFreeAdamW", {"lr": 0.01}),
+    "ScheduleFreeAdamW-warmup": (
+        "ScheduleFreeAdamW",
+        {"lr": 0.02, "warmup_steps": 20, "eps": 1e-7, "weight_decay": 0.1, **BETAS},
+    ),
+    "Muon": ("Muon", {"lr": 0.01, "weight_decay": 0.1}),
+    "Muon-original": (
+        "Muon",
+        {
+            "lr": 0.02,
+            "momentum": 0.8,
+            "nesterov": False,
+            "ns_steps": 3,
+            "scale": "original",
+            "ns_coefficients": (1.875, -1.25, 0.375),
+            "ns_eps": 1e-6,
+            "eps": 1e-7,
+            **BETAS,
+        },
+    ),
+    # The default of eps[0] follows the dtype, and these runs are in two.
+    "Adafactor": ("Adafactor", {"lr": 0.05, "eps": (2**-23, 1e-3)}),
+    "Adafactor-decay": (
+        "Adafactor",
+        {"lr": 0.2, "beta_2_decay": -0.5, "eps": (1e-9, 0.1), "d": 1.2, "weight_decay": 0.1},
+    ),
 }
 
 _TORCH_SLOTS = {
     "momentum_buffer": "momentum", "sum": "accumulator", "square_avg": "mean_square",
     "acc_delta": "mean_square_delta", "grad_avg": "mean", "exp_avg": "mean",
     "exp_avg_sq": "mean_square", "max_exp_avg_sq": "max_mean_square", "exp_inf": "peak",
-    "exp_avg_diff": "mean_difference",
+    "exp_avg_diff": "mean_difference", "z": "z", "variance": "mean_square",
+    "row_var": "row_mean_square", "col_var": "column_mean_square",
 }  # fmt: skip
 
 
@@ -96,6 +132,8 @@ def oracle(case):
         return _keras_ftrl(**options)
     if name == "AdanBelief":
         return _adan_belief(**options)
+    if not options.get("bias_correction", True):
+        return _uncorrected_adam(**options)
     return _torch(name, dict(options))
 
 
@@ -106,26 +144,38 @@ def _torch(name, options):
     torch.set_default_dtype(torch.float64)
     try:
         params = [torch.nn.Parameter(torch.tensor(w).double()) for w in SCENARIO.weights]
+        if name == "Muon":
+            params = [torch.nn.Parameter(x.flatten(1)) if x.ndim > 2 else x for x in params]
         max_grad_norm, lr = options.pop("max_grad_norm", None), options["lr"]
         optimizer = _torch_optimizer(name, options, params)
         for step, grads in enumerate(SCENARIO.grads):
-            optimizer.param_groups[0]["lr"] = lr * SCENARIO.lr_factor(step)
+            for group in optimizer.param_groups:
+                group["lr"] = lr * SCENARIO.lr_factor(step)
             for param, grad in zip(params, grads):
-                param.grad = torch.tensor(grad).double()
+                if param.numel() or name not in ("Adafactor", "Muon"):  # They divide by its size.
+                    param.grad = torch.tensor(grad).double().reshape(param.shape)
             if max_grad_norm:
                 torch.nn.utils.clip_grad_norm_(params, max_grad_norm)
             optimizer.step()
     finally:
         torch.set_default_dtype(torch.float32)
+
+    def array(tensor, param, like):
+        return (
+            tensor.detach()
+            .numpy()
+            .reshape(like.shape if tensor.shape == param.shape else tensor.shape)
+        )
+
     slots = [
         {
-            ours: state[theirs].numpy()
+            ours: array(slot, param, like)
             for theirs, ours in _TORCH_SLOTS.items()
-            if state.get(theirs) is not None
+            if (slot := optimizer.state.get(param, {}).get(theirs)) is not None
         }
-        for state in map(optimizer.state.__getitem__, params)
+        for param, like in zip(params, SCENARIO.weights)
     ]
-    return Outcome([param.detach().numpy() for param in params], slots)
+    return Outcome([array(x, x, like) for x, like in zip(params, SCENARIO.weights)], slots)
 
 
 def _torch_optimizer(name, options, params):
@@ -136,6 +186,23 @@ def _torch_optimizer(name, options, params):
         options["betas"] = tuple(
             options.pop(k) for k in ("beta_1", "beta_2", "beta_3") if k in options
         )
+    if name == "Muon":
+        from benchmarks.peers.muon import MuonWithAdamW
+
+        adamw = {key: options.pop(key) for key in ("betas", "eps") if key in options}
+        options["eps"] = options.pop("ns_eps", 1e-7)
+        options["adjust_lr_fn"] = options.pop("scale", "match_rms_adamw")
+        return MuonWithAdamW(params, exact=True, adamw=adamw, **options)
+    if name == "ScheduleFreeAdamW":
+        from schedulefree import AdamWScheduleFree
+
+        optimizer = AdamWScheduleFree(params, **options)
+        optimizer.train()
+        return optimizer
+    if name == "Adafactor":
+        options["beta2_decay"] = options.pop("beta_2_decay", -0.8)
+    if name == "Lion":
+        return timm_optimizer("Lion")(params, foreach=False, **options)
     if name == "Adan":
         return timm_optimizer("Adan")(params, foreach=False, **options)
     if name in ("Lamb", "LARS"):
@@ -179,6 +246,24 @@ def _keras_ftrl(lr, lr_power=-0.5, weight_decay=0.0, **options):
         for total, linear in zip(optimizer._accumulators, optimizer._linears)
     ]
     return Outcome([np.array(variable) for variable in variables], slots)
+
+
+def _uncorrected_adam(lr, bias_correction, weight_decay=0.0):
+    """torch's AdamW, told that it has taken so many steps that its corrections are 1."""
+    import torch
+
+    params = [torch.nn.Parameter(torch.tensor(w).double()) for w in SCENARIO.weights]
+    optimizer = torch.optim.AdamW(params, weight_decay=weight_decay)
+    for param in params:
+        zeros = {key: torch.zeros_like(param) for key in ("exp_avg", "exp_avg_sq")}
+        optimizer.state[param] = {"step": torch.tensor(1e6), **zeros}
+    for step, grads in enumerate(SCENARIO.grads):
+        optimizer.param_groups[0]["lr"] = lr * SCENARIO.lr_factor(step)
+        for param, grad in zip(params, grads):
+            param.grad = torch.tensor(grad).double()
+        optimizer.step()
+    slots = [{"mean": optimizer.state[param]["exp_avg"].numpy()} for param in params]
+    return Outcome([param.detach().numpy() for param in params], slots)
 
 
 def _adan_belief(lr, weight_decay, b1=0.98, b2=0.92, b3=0.99, eps=1e-8):

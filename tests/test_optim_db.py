@@ -3,6 +3,7 @@
 import copy
 import inspect
 import io
+import re
 import warnings
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch.testing._internal import common_optimizers as cases
 
 import tlx_optim.torch as optim
+from benchmarks.peers.muon import in_the_weights_dtype
 
 SHARED = [info for info in cases.optim_db if info.name in optim.__all__]
 HINTS = ("foreach", "fused", "capturable")
@@ -29,7 +31,8 @@ def error_inputs():
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(cases, "_get_device_type", lambda _, kind=device: kind)
                 found = info.optim_error_inputs_func(device="cpu", dtype=torch.float32)
-            for each in found:
+            # Our Muon gives such weights to AdamW.
+            for each in (x for x in found if "2D" not in x.optimizer_error_input.desc):
                 yield pytest.param(info, each, id=f"{info.name}: {each.optimizer_error_input.desc}")
 
 
@@ -37,10 +40,22 @@ each_class = pytest.mark.parametrize("info", SHARED, ids=lambda info: info.name)
 each_input = pytest.mark.parametrize(("info", "kwargs"), list(valid_inputs()))
 
 
+_shapes = []
+
+
+@pytest.fixture(autouse=True)
+def _as_torch_needs_them(request):
+    """Its Muon takes only matrices, and is compared without its bfloat16."""
+    given = getattr(request.node, "callspec", None)
+    is_muon = given is not None and given.params["info"].name == "Muon"
+    _shapes[:] = [(3, 4), (5, 2), (1, 1)] if is_muon else [(3, 4), (5,), ()]
+    with in_the_weights_dtype():
+        yield
+
+
 def new_params(dtype=torch.float32):
     random = torch.Generator().manual_seed(0)
-    shapes = [(3, 4), (5,), ()]
-    return [torch.randn(shape, dtype=dtype, generator=random).requires_grad_() for shape in shapes]
+    return [torch.randn(shape, dtype=dtype, generator=random).requires_grad_() for shape in _shapes]
 
 
 def ours(info, params, kwargs):
@@ -80,8 +95,8 @@ def assert_same_run(got, wanted, **tolerance):
 
 
 def test_these_classes_are_shared():
-    names = ["Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RMSprop", "SGD"]
-    assert sorted(info.name for info in SHARED) == names
+    names = "Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop SGD"
+    assert sorted(info.name for info in SHARED) == names.split()
 
 
 @each_class
@@ -96,6 +111,10 @@ def test_the_signature_starts_as_torchs(info):
 @each_input
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
 def test_weights_and_state(info, kwargs, dtype):
+    if dtype.is_complex and not info.supports_complex:
+        with pytest.raises(RuntimeError, match="complex parameters, such as weight 0"):
+            train(ours(info, new_params(dtype), kwargs))
+        return
     got, wanted = (train(build(info, new_params(dtype), kwargs)) for build in (ours, theirs))
     assert_same_run(got, wanted)
 
@@ -115,7 +134,7 @@ def test_the_other_kernels(info, kwargs, kernel):
     try:
         train(got)
     except ValueError as error:
-        assert kernel == "native" and "has no kernel" in str(error)
+        assert kernel == "native" and re.search("no (standard )?kernel", str(error))
     else:
         assert_same_run(got, train(theirs(info, new_params(), kwargs)))
 
@@ -160,8 +179,9 @@ def test_hints_change_nothing(info):
     plain = train(ours(info, new_params(), {}))
     for hint in set(HINTS) & inspect.signature(info.optim_cls).parameters.keys():
         assert_same_run(train(ours(info, new_params(), {hint: True})), plain, rtol=0, atol=0)
-    with pytest.raises(ValueError, match="no differentiable=True: use torch.optim"):
-        ours(info, new_params(), {"differentiable": True})
+    if "differentiable" in inspect.signature(info.optim_cls).parameters:
+        with pytest.raises(ValueError, match="no differentiable=True: use torch.optim"):
+            ours(info, new_params(), {"differentiable": True})
 
 
 @pytest.mark.parametrize("info", [x for x in SHARED if x.supports_sparse], ids=lambda x: x.name)

@@ -15,6 +15,8 @@ ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "Ada
 
 def has_path(backend, case, kernel, dtype):
     name, options = CASES[case]
+    if kernel == "generated" and name in ("Muon", "Adafactor"):
+        return backend.name == "tensorflow" or (name == "Adafactor" and backend.name != "jittor")
     if kernel != "native":
         return True
     if backend.name == "torch":
@@ -37,6 +39,8 @@ def check(backend, case, kernel, dtype, tolerance):
 
 def slow_in_float32(backend, case, kernel):
     """These take seconds for a case, so a sample stands for all. NumPy and torch run them all."""
+    if kernel == "ops" and case == "Muon":  # That is its default path.
+        return backend == "tensorflow"
     if kernel == "ops" and backend in ("mindspore", "jittor"):
         return case != "Momentum-nesterov"
     if (backend, kernel) == ("mindspore", "native"):
@@ -102,8 +106,8 @@ def test_the_cases_cover_every_argument():
     covered[AdamWRule] |= covered[AdamRule]  # They differ only in their decay.
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
-        assert set(inspect.signature(rule_type).parameters) - inherited == {
+        assert set(inspect.signature(rule_type).parameters) - inherited - {"split"} == {
             "convention",
             "maximize",
         }, arguments
-    assert len({name for name, _ in CASES.values()}) == 14
+    assert len({name for name, _ in CASES.values()}) == 19

@@ -2,6 +2,7 @@ from functools import partial
 
 import torch
 
+from benchmarks.peers.muon import MuonWithAdamW
 from benchmarks.peers.timm_optim import timm_optimizer
 
 UNFUSED = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
@@ -20,12 +21,27 @@ def _builders(name):
             f"timm {mode}": partial(timm_optimizer("Adan"), **options)
             for mode, options in UNFUSED.items()
         }
+    if name == "Lion":
+        return {f"timm {x}": partial(timm_optimizer("Lion"), **y) for x, y in UNFUSED.items()}
+    if name == "ScheduleFreeAdamW":
+        return {mode: partial(_schedule_free, **options) for mode, options in UNFUSED.items()}
+    if name == "Muon":
+        build = partial(MuonWithAdamW, adamw={"fused": True})
+        return {"bfloat16": build, "float32": partial(build, exact=True)}
     build = (
         partial(torch.optim.SGD, momentum=0.9) if name == "Momentum" else getattr(torch.optim, name)
     )
     modes = ALL_MODES if name in ("SGD", "Momentum", "Adagrad", "Adam", "AdamW") else UNFUSED
     decay = 0.01 if name == "AdamW" else 0.0
     return {mode: partial(build, weight_decay=decay, **options) for mode, options in modes.items()}
+
+
+def _schedule_free(params, **options):
+    from schedulefree import AdamWScheduleFree
+
+    optimizer = AdamWScheduleFree(params, **options)
+    optimizer.train()
+    return optimizer
 
 
 def parameters(weights, grads):

@@ -29,7 +29,8 @@ def _built_in(name, **settings):
 #: Each takes the keywords of an optimizer.
 OPTIMIZERS = {
     **{name: _built_in(name) for name in ("SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam")},
-    **{name: _built_in(name) for name in ("Adan", "AdanBelief", "Lamb")},
+    **{name: _built_in(name) for name in ("Adan", "AdanBelief", "Lamb", "RAdam", "Lion")},
+    "ScheduleFreeAdamW with an EMA": _built_in("ScheduleFreeAdamW", ema=0.9),
     "Momentum": _built_in("Momentum", momentum=0.9, nesterov=True),
     "Adadelta": _built_in("Adadelta", eps=0.1),
     "RMSprop": _built_in("RMSprop", momentum=0.5, centered=True),
@@ -39,6 +40,9 @@ OPTIMIZERS = {
     "AMSGrad": _built_in("Adam", amsgrad=True, beta_2=0.9999),
     "a user's rule": partial(tlx_optim.Optimizer, OwnRule(), lr=0.1),
 }
+
+#: Triton has no kernel for these.
+MATRIX_RULES = {"Muon": _built_in("Muon"), "Adafactor": _built_in("Adafactor", eps=(1e-9, 1e-3))}
 
 CLIPS = {
     "value": tlx_optim.ClipGradByValue(-0.5, 0.7),

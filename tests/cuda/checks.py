@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import tlx_optim
-from tests.cuda.cases import CLIPS, OPTIMIZERS
+from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES
 
 # A whole chunk with a part of another, and less than one.
@@ -179,6 +179,16 @@ def stays_opt_in(setting):
     assert "passed over generated: the Triton kernel has not been" in optimizer.explain()
 
 
+def averages_and_stats(setting):
+    weight = setting.weight([0.0, 0.0])
+    optimizer = tlx_optim.SGD(1.0, ema=0.75, stats=True, kernel=setting.kernel)
+    optimizer.apply_gradients([(setting.tensor([3, 4]), weight)])
+    with optimizer.averaged():
+        np.testing.assert_equal(host(weight), [-0.75, -1])
+    np.testing.assert_equal(host(weight), [-3, -4])
+    assert optimizer.stats() == {"0": {"weight_norm": 0, "grad_norm": 5, "update_norm": 5}}
+
+
 def checks(kernel):
     """Each check of a path by name, as a function of a `Setting`."""
     native = kernel == "native"
@@ -198,6 +208,9 @@ def checks(kernel):
     found["a huge float64 norm"] = partial(huge_norm, dtype="float64", size=1e200)
     found["never waits"] = partial(never_waits, build=with_norms)
     others = [odd_memory, new_storage, version_counters]
+    if kernel == "ops":
+        found |= {name: partial(parity, build=build) for name, build in MATRIX_RULES.items()}
+        others += [averages_and_stats]
     if kernel == "generated":
         others += [long_sum, one_kernel_for_all_numbers, stays_opt_in]
     return found | {check.__name__.replace("_", " "): check for check in others}

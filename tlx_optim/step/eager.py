@@ -106,6 +106,9 @@ class EagerStep(Executor):
     ) -> Applied:
         counts, rates, self._launches = state.counts.tolist(), self._rates, []
         plan, records = self._plan, self.pairs.active
+        if self._recipe.policy.stats:
+            # Before any address is taken, since only that waits for queued copies.
+            self._changes = Changes(self.backend, weights, plan.slots)
         tallies = {name: old.copy() for name, old in state.tallies.items()}
         past = {"iterations": float(state.counters.iterations)}
         for bucket in plan.filled:
@@ -119,8 +122,6 @@ class EagerStep(Executor):
                         tallies[name][i] = step[name]
                 scalars.append(use.formula(t, rate, past))
             self._launches.append(_Launch(bucket, own, kernel.prepare(own, scalars, global_norm)))
-        if self._recipe.policy.stats:
-            self._changes = Changes(self.backend, weights, plan.slots)
         tallies = {name: new[plan.leader_of] for name, new in tallies.items()}
         return Applied(weights, plan.slots, tallies)
 

@@ -104,8 +104,9 @@ class _Vector:
 
     def __init__(self, backend: Backend, numbers: PerWeight, indices: list[int]) -> None:
         self._backend, self._indices, wanted = backend, indices, set(indices)
+        # Copies, since a graph may refuse to assign to a variable that it has indexed.
         self._blocks = [
-            (block, cell.variable, backend.read(cell.variable))
+            (block, cell.variable, backend.copy(backend.read(cell.variable)))
             for block, cell in numbers.blocks
             if not wanted.isdisjoint(block)
         ]

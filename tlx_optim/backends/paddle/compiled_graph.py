@@ -1,7 +1,7 @@
 """The operations of a program that `to_static(full_graph=True)` is building."""
 
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -81,6 +81,12 @@ class _ProgramAutodiff(Autodiff):
         return value, self.added_to(totals, grads)
 
 
+class _ProgramMatrices(PaddleMatrices):
+    def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
+        # A program refuses to assign to a tensor that has had a view taken.
+        return super().reshape(self.backend.copy(tensor) if tensor.persistable else tensor, shape)
+
+
 class _ProgramMemory(Memory):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if isinstance(tensor, Value):
@@ -101,7 +107,7 @@ class ProgramOps(GraphBackend):
 
     name = "paddle"
     math = math_of(paddle)
-    _parts = (_ProgramAutodiff, _ProgramMemory, PaddleMatrices, PaddleReplicas)
+    _parts = (_ProgramAutodiff, _ProgramMatrices, _ProgramMemory, PaddleReplicas)
     _has_written = False
 
     def is_trainable(self, tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from tlx_optim.interop.trainer import refuse_second_schedule
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_tensor, label
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import Rule
+from tlx_optim.rule import Rule, rule_name
 from tlx_optim.step.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
 from tlx_optim.step.state import Record
 
@@ -39,7 +39,7 @@ class _Seen:
     _read: dict[str, Any] = field(default_factory=dict)
 
     def read(self, shared: Naming) -> dict[str, Any]:
-        if (naming := self.naming) is not shared.of(self.entries):
+        if (naming := self.naming) != shared.of(self.entries):
             raise ValueError(FIXED_ALGORITHM)
         given = list(map(self.entries.get, naming.hyperparameter_keys))
         if "lr" not in self.entries or not same(given, self._given):
@@ -81,8 +81,8 @@ class GroupsLink:
             # A load replaces each dict with a new one.
             before = places.get(id(entries), place if place in gone else None)
             naming = self._naming.of(entries)
-            if before is None or naming is not self._seen[before].naming:
-                algorithm = {} if naming is self._naming else {"optimizer": entries["optimizer"]}
+            if before is None or naming != self._seen[before].naming:
+                algorithm = {} if naming == self._naming else {"optimizer": entries["optimizer"]}
                 kept.append(Group.of(settings.rule, algorithm))
                 values = values_of(lr_value(settings.lr), kept[-1].rule)
             else:
@@ -119,7 +119,7 @@ class GroupsLink:
             self._show_weights(groups)
         for seen, rate, (own, rule) in zip(self._seen, settings.rates(), settings.groups):
             if everything or rule is not seen.rule or rate != seen.values["lr"]:
-                if "optimizer" in own or seen.naming is not self._naming:
+                if "optimizer" in own or seen.naming != self._naming:
                     self._show_algorithm(seen, own)
                 values, old = values_of(rate, rule), seen.values
                 changed = [name for name in values if name not in old or values[name] != old[name]]
@@ -127,7 +127,7 @@ class GroupsLink:
                 seen.values, seen.rule = values, rule
 
     def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
-        if (naming := self._naming.of(overrides)) is not seen.naming:
+        if (naming := self._naming.of(overrides)) != seen.naming:
             for key in ("optimizer", *seen.naming.hyperparameter_keys):
                 seen.entries.pop(key, None)
             seen.naming, seen.values = naming, {}
@@ -153,7 +153,7 @@ class GroupsLink:
         known = {id(record.param): record for record in self._optimizer._store.records.values()}
         members: dict[int, tuple[Record, int, str | None]] = {}
         for group, entries in enumerate(groups):
-            sees_shapes = self._naming.of(entries).rule._seen() is not None
+            rule = self._naming.of(entries).rule
             params, names = list(entries["params"]), entries.get("param_names", ())
             if len(names) != len(params):
                 names = [None] * len(params)
@@ -162,8 +162,10 @@ class GroupsLink:
                 check_tensor(backend, param, what)
                 if id(param) in members:
                     raise ValueError(f"{what} is listed twice, and would be updated twice")
-                if sees_shapes and param.is_complex():
-                    raise TypeError(f"{what} is complex, which a matrix rule cannot update")
+                if param.is_complex() and rule._seen():
+                    raise RuntimeError(
+                        f"{rule_name(rule)} does not support complex parameters, such as {what}"
+                    )
                 if (record := known.get(id(param))) is None:
                     weight = as_real(param.detach()) if param.is_complex() else param
                     record = Record(param, weight, backend.shape(weight), len(members))

@@ -94,13 +94,15 @@ class Naming:
         #: Every key that `read` looks at, but for "lr".
         self.hyperparameter_keys = list({*self._keys.values(), "betas", *self._fixed} - {"lr"})
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Naming) and type(other.rule) is type(self.rule)
+
     def of(self, group: Mapping[str, Any]) -> "Naming":
         """That of a group, which may have another algorithm."""
         if "optimizer" not in group or "optimizer" in self._keys:
             return self
-        kind = optimizer_class(group["optimizer"])
-        is_same = type(default_rule(kind)) is type(self.rule)
-        return self if is_same else _naming(kind, self.like_torch)
+        own = _naming(optimizer_class(group["optimizer"]), self.like_torch)
+        return self if own == self else own
 
     def has_step(self, rule: Rule) -> bool:
         """Whether the state of a weight with this rule has a "step". Two of torch's have none."""

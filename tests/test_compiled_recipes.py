@@ -1,0 +1,69 @@
+"""Matrix rules, tallies, averages and statistics inside each framework's compiler."""
+
+import numpy as np
+import pytest
+
+import tlx_optim
+from tests.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
+from tests.support import values
+from tests.test_compiled import Run, assert_follows_eager, each_of, whole_graphs
+
+CLIP = tlx_optim.ClipGradByNorm(1.0)
+BUILDS = {
+    "Muon": lambda x: tlx_optim.Muon(0.1, weight_decay=0.1, ema=0.8, stats=True, params=x),
+    "Adafactor": lambda x: tlx_optim.Adafactor(
+        0.1, grad_clip=CLIP, params=[{"params": x[:1], "split": 3}, {"params": x[1:]}]
+    ),
+    "Lion": lambda x: tlx_optim.Lion(0.1, params=x),
+    "RAdam": lambda x: tlx_optim.RAdam(0.1, params=x),
+    "ScheduleFreeAdamW": lambda x: tlx_optim.ScheduleFreeAdamW(
+        0.1,
+        warmup_steps=3,
+        on_nonfinite="skip",
+        params=[{"params": x[:1]}, {"params": x[1:], "optimizer": "SGD"}],
+    ),
+}
+
+
+def is_slow(compiler, name):
+    return name in ("Lion", "RAdam") or compiler.name in ("tf.function", "paddle.sot")
+
+
+@pytest.mark.exhaustive(when=is_slow)
+@pytest.mark.parametrize("name", BUILDS)
+@each_of(COMPILERS)
+def test_it_follows_the_eager_run(compiler, name):
+    extras = []
+
+    def script(run):
+        for step in range(7):
+            run.opt.lr = [0.1, 0.2, 0.05][step % 3]
+            skips = step == 4 and name == "ScheduleFreeAdamW"
+            run.step(eager=step == 2, factor=np.nan if skips else 1.0)
+        found = [[*each.values()] for each in run.opt.stats().values()] if name == "Muon" else []
+        if name in ("Muon", "ScheduleFreeAdamW"):
+            with run.opt.averaged():
+                found += values(run.backend, run.weights)
+        extras.append(np.concatenate([[], *found], None))
+
+    assert_follows_eager(compiler, BUILDS[name], script)
+    np.testing.assert_allclose(*extras, rtol=2e-5, atol=2e-6)
+
+
+@whole_graphs
+def test_a_compiled_step_inside_averaged_changes_nothing_and_is_an_error(compiler):
+    run = Run(compiler, lambda x: tlx_optim.Adam(0.1, ema=0.5, params=x))
+    run.step()
+    before = run.outcome()
+    with pytest.raises(RuntimeError, match="a step inside"), run.opt.averaged():
+        run.step()
+    np.testing.assert_equal(run.outcome(), before)
+    run.step()
+    assert run.opt.iterations == 2
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+@each_of([each for each in COMPILERS if each.whole_graph and each.framework != "paddle"])
+def test_half_precision(compiler, name):
+    assert_follows_eager(compiler, BUILDS[name], Run.step, dtype="float16", tolerance=5e-3)

@@ -1,0 +1,147 @@
+"""What `tlx_optim.torch` and `to_native` add to torch.optim: models, averages, mixed groups."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+import tlx_optim
+import tlx_optim.torch as optim
+
+
+def new_model():
+    torch.manual_seed(0)
+    return nn.Sequential(
+        nn.Embedding(5, 4), nn.TransformerEncoderLayer(4, 2, 8, 0), nn.Linear(4, 3)
+    )
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        loss = model(torch.tensor([[step % 5, 1], [2, step % 3]])).sin().sum()
+        model.zero_grad()
+        loss.backward()
+        if isinstance(optimizer, torch.optim.Optimizer):
+            optimizer.step()
+        else:
+            optimizer.apply_gradients((x.grad, x) for x in model.parameters())
+    return model
+
+
+def through_a_file(state):
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
+
+
+def mixed(model, name, **settings):
+    return tlx_optim.groups(model, {"2.*": {"optimizer": name, **settings}})
+
+
+#: Each as the class of tlx_optim.torch, and as ours.
+PAIRS = {
+    "Muon": (
+        lambda m: optim.Muon(m, 0.1, adamw_eps=1e-3, betas=(0.8, 0.9), ema=0.9),
+        lambda m: tlx_optim.Muon(
+            0.1, 0.95, 0.1, scale="original", eps=1e-3, beta_1=0.8, beta_2=0.9, ema=0.9, params=m
+        ),
+    ),
+    "Adafactor": (
+        lambda m: optim.Adafactor(m, ema=0.9),
+        lambda m: tlx_optim.Adafactor(params=m, ema=0.9),
+    ),
+    "Lion": (lambda m: optim.Lion(m.parameters()), lambda m: tlx_optim.Lion(params=m)),
+    "ScheduleFreeAdamW": (
+        lambda m: optim.ScheduleFreeAdamW(m.parameters(), warmup_steps=4),
+        lambda m: tlx_optim.ScheduleFreeAdamW(params=m, warmup_steps=4),
+    ),
+    "uncorrected": (
+        lambda m: optim.AdamW(m.parameters(), bias_correction=False),
+        lambda m: tlx_optim.AdamW(weight_decay=0.01, bias_correction=False, params=m),
+    ),
+    "SGD with an average": (
+        lambda m: optim.SGD(m.parameters(), 0.1, ema=0.9),
+        lambda m: tlx_optim.SGD(0.1, ema=0.9, params=m),
+    ),
+    "Muon and AdamW": (
+        lambda m: optim.Muon(mixed(m, "AdamW", betas=(0.8, 0.9)), adjust_lr_fn="match_rms_adamw"),
+        lambda m: tlx_optim.Muon(
+            weight_decay=0.1, params=mixed(m, "AdamW", beta_1=0.8, beta_2=0.9)
+        ),
+    ),
+    "SGD and NAdam": (
+        lambda m: optim.SGD(mixed(m, "NAdam"), momentum=0.9),
+        lambda m: tlx_optim.SGD(momentum=0.9, params=mixed(m, "Nadam")),
+    ),
+    "RMSprop and Adafactor": (
+        lambda m: optim.RMSprop(mixed(m, "Adafactor", beta2_decay=-0.5), 0.001),
+        lambda m: tlx_optim.RMSprop(params=mixed(m, "Adafactor", beta_2_decay=-0.5)),
+    ),
+}
+
+
+@pytest.mark.parametrize("front", ["drop-in", "to_native"])
+@pytest.mark.parametrize("by", ["state_dict", "save", "deepcopy"])
+@pytest.mark.parametrize("case", PAIRS)
+def test_a_resumed_run_equals_our_own_loop(case, by, front, tmp_path):
+    drop_in, ours = PAIRS[case]
+    build = drop_in if front == "drop-in" else lambda model: tlx_optim.to_native(ours(model))
+    wanted, first, second = new_model(), new_model(), new_model()
+    train(wanted, reference := ours(wanted), range(6))
+    train(first, optimizer := build(first), range(3))
+    resumed = build(second)
+    if by == "state_dict":
+        second.load_state_dict(first.state_dict())
+        resumed.load_state_dict(through_a_file(optimizer.state_dict()))
+    elif by == "save":
+        tlx_optim.save(tmp_path / "run.safetensors", optimizer, first)
+        tlx_optim.load(tmp_path / "run.safetensors", resumed, second)
+    else:
+        second, resumed = copy.deepcopy((first, optimizer))
+    assert_same(train(second, resumed, range(3, 6)), wanted)
+    if reference.ema or case == "ScheduleFreeAdamW":
+        with reference.averaged(), resumed.averaged():
+            assert_same(second, wanted)
+
+
+def test_muon_knows_an_embedding_only_from_the_model():
+    for params, keys in [(lambda m: m, "exp_avg"), (nn.Module.parameters, "momentum_buffer")]:
+        model = new_model()
+        train(model, optimizer := optim.Muon(params(model), stats=True), [0])
+        assert keys in optimizer.state[model[0].weight]
+        assert list(optimizer.state[model[2].weight]) == ["momentum_buffer"]
+        assert list(optimizer.state[model[2].bias]) == ["step", "exp_avg", "exp_avg_sq"]
+        assert len(optimizer.stats()) == len([*model.parameters()])
+
+
+def test_a_scheduler_drives_every_algorithm():
+    model = new_model()
+    optimizer = optim.Muon(mixed(model, "AdamW", lr=0.5), 0.1)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    train(model, optimizer, [0])
+    scheduler.step()
+    assert [group["lr"] for group in optimizer.wrapped.param_groups] == [0.05, 0.25]
+    assert optimizer.param_groups[1]["eps"] == 1e-8 and "momentum" not in optimizer.param_groups[1]
+    optimizer.param_groups[1]["optimizer"] = "Lion"
+    with pytest.raises(ValueError, match="optimizer is fixed"):
+        optimizer.step()
+
+
+def test_an_average_is_not_dropped_or_made_up_in_silence():
+    model = new_model()
+    train(model, averaging := optim.Adam(model.parameters(), ema=0.5), range(2))
+    train(model, plain := optim.Adam(model.parameters()), range(2))
+    state = plain.state_dict()
+    with pytest.warns(UserWarning, match="average of the weights is dropped"):
+        plain.load_state_dict(averaging.state_dict())
+    averaging.load_state_dict(state)
+    before = copy.deepcopy(model)
+    with averaging.averaged():
+        assert_same(model, before)
+        with pytest.raises(RuntimeError, match="a step inside"):
+            averaging.step()
