@@ -61,7 +61,7 @@ def load(
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
     notes: list[str] = []
     with open_weights(path, source, contents) as file:
-        metadata, commit = file.metadata, None
+        metadata, commit, doubts = file.metadata, None, list[str]()
         with _naming(path, "load"):
             if optimizer is not None and metadata.optimizer is None:
                 cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"
@@ -70,14 +70,14 @@ def load(
             pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
             pairing.check()
             if optimizer is not None:
-                commit = optimizer_state.prepare(
+                commit, doubts = optimizer_state.prepare(
                     optimizer, metadata, contents, pairing.transfers, left_alone
                 )
                 notes += optimizer_state.overrides(optimizer, metadata)
             for move in pairing.transfers:
                 if move.is_retyped and move.has_value:
                     move.value(with_state=commit is not None)  # It may overflow.
-        doubts = [*file.doubts, *pairing.doubts, *frozen.doubts(contents, pairing.transfers)]
+        doubts[:0] = [*file.doubts, *pairing.doubts, *frozen.doubts(contents, pairing.transfers)]
         for doubt in doubts:
             warn(printable(doubt))
         pinned_before = _pinned_groups(optimizer)

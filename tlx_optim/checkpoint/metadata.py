@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
@@ -81,6 +81,13 @@ class Metadata:
         """How a matrix rule saw the tensor."""
         saved = self.tracked.get(entry.name, {}).get("view")
         return None if saved is None else View.read(Fields(saved, f"the view of {entry.name!r}"))
+
+    def split(self, group: int) -> int:
+        """Into how many parts a group's matrix rule cuts each weight."""
+        state = Fields(self.optimizer, "optimizer")
+        own = [each.value for each in state.each("groups")[group : group + 1]]
+        settings = ChainMap(*own, state.get("hyperparameters"), {"split": 1})
+        return Fields(settings, f"group {group}").integer("split", at_least=1)
 
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The key of every array that the file must hold, with its shape and possible dtypes."""
@@ -254,16 +261,22 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
             raise weight.fault("slots", "a list of names")
         _no_repeats("slot", slots)
         if weight.value.keys() & {"view", "slot_shapes"}:
-            view = View.read(Fields(weight.get("view"), f"the view of {weight.where}"))
-            if view.native_shape != tensors[weight.get("tensor")].native_shape:
-                raise weight.fault("view", "of the tensor's native_shape")
-            shapes = Fields(weight.value.get("slot_shapes", {}), f"slot_shapes of {weight.where}")
-            for slot in shapes.value:
-                shapes.sizes(slot, most=MAX_AXES)
-            if not shapes.value.keys() <= set(slots):
-                raise weight.fault("slot_shapes", "of slots that it has")
+            _check_view(weight, tensors[weight.get("tensor")])
         Fields(weight.value.get("tallies", {}), f"the tallies of {weight.where}")
     _no_repeats("optimizer weight", [weight.get("tensor", str) for weight in weights])
+
+
+def _check_view(weight: Fields, entry: Entry) -> None:
+    view = View.read(Fields(weight.get("view"), f"the view of {weight.where}"))
+    if view.native_shape != entry.native_shape:
+        raise weight.fault("view", "of the tensor's native_shape")
+    shapes = Fields(weight.value.get("slot_shapes", {}), f"slot_shapes of {weight.where}")
+    if not shapes.value.keys() <= set(weight.get("slots")):
+        raise weight.fault("slot_shapes", "of slots that it has")
+    for slot in shapes.value:
+        shape = shapes.sizes(slot, most=MAX_AXES)
+        if view.parts > 1 and shape[:1] != (view.parts,):
+            raise shapes.fault(slot, f"a shape that starts with the view's {view.parts} parts")
 
 
 def _no_repeats(what: str, names: list[str]) -> None:

@@ -13,10 +13,14 @@ from tlx_optim.deferred import Deferred
 from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.transfer import Transfer
-from tlx_optim.step.doubts import warn
 from tlx_optim.step.export import settings_of
 
 Record = dict[str, Any]
+_SEEN_OTHERWISE = (
+    "the saved optimizer saw {} as other matrices than this one does, so training may differ. "
+    "Build both optimizers with params=model, and give a dense layer that holds a query, a key "
+    "and a value a group with split=3"
+)
 
 
 def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, Deferred]]:
@@ -58,8 +62,8 @@ def prepare(
     contents: Contents,
     transfers: Sequence[Transfer],
     skipped: Sequence[Collection[str]],
-) -> Callable[[], None]:
-    """Check the state, and return the function that loads it. `skipped` is the file's and ours."""
+) -> tuple[Callable[[], None], list[str]]:
+    """Check the state. Returns what loads it, and doubts. `skipped` is the file's and ours."""
     tracked = metadata.tracked
     used = {x.entry.name for move in transfers for m in move.matches for x in (m.saved, *m.terms)}
     for name, record in tracked.items():
@@ -67,7 +71,7 @@ def prepare(
             raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
     known = set(map(id, optimizer._store.weights))
     place = {name: index for index, name in enumerate(tracked)}
-    loaded = []
+    loaded, seen_otherwise = [], []
     for move in transfers:
         sources = list(dict.fromkeys(match.saved.entry.name for match in move.matches))
         records = [tracked.get(name) for name in sources]
@@ -76,7 +80,11 @@ def prepare(
         if any(record and (is_weight or record["count"]) for record in records):
             record = _joined(move, sources, records)
             if "view" in record:
-                _take_view(record, move, metadata, _view_here(optimizer, contents, move.wanted))
+                here = _view_here(optimizer, contents, move.wanted)
+                view = move.view(here, metadata.split(record["group"]))
+                record.update(view=view.as_data(), slots=record["slots"] | move.shaped_slots(view))
+                if record["count"] and not move.is_seen_alike(view):
+                    seen_otherwise.append(move.wanted.name)
             loaded.append((place[record.pop("tensor")], move.wanted, record))
     loaded.sort(key=lambda item: item[0])
     pairs = [(entry, record) for _, entry, record in loaded]
@@ -92,9 +100,10 @@ def prepare(
     if left_alone and isinstance(groups, list) and needed <= len(groups):
         state["groups"] = groups + own["groups"][len(groups) :]
     try:
-        return optimizer._prepare_load(state, [contents.params[x.name] for x, _ in pairs])
+        commit = optimizer._prepare_load(state, [contents.params[x.name] for x, _ in pairs])
     except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
         raise ValueError(str(error)) from None
+    return commit, [_SEEN_OTHERWISE.format(listed(seen_otherwise))] if seen_otherwise else []
 
 
 def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
@@ -133,6 +142,10 @@ def _joined(move: Transfer, sources: list[str], records: list[Record | None]) ->
             "their groups or their counts of updates. Pass optimizer=None to load the model alone"
         )
     record = dict(next(filter(None, records)))
+    if not record["slots"] and None in records:
+        record.pop("view", None)  # It has not begun, and takes the model's word.
+    elif len({("view" in x, *sorted(x.get("slot_shapes", ()))) for x in records if x}) > 1:
+        raise ValueError(f"the views or slot_shapes of {listed(sources)} do not go together")
     if record.get("name") == record["tensor"]:
         record["name"] = move.wanted.name
     elif any(len(x.parts) > 1 for match in move.matches for x in (match.saved, match.wanted)):
@@ -144,21 +157,3 @@ def _view_here(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
     record = optimizer._store.records.get(id(contents.tensor(entry)))
     own = contents.views.get(entry.name) or (record and record.view)
     return own or View.bare(entry.native_shape)
-
-
-def _take_view(record: Record, move: Transfer, metadata: Metadata, here: View) -> None:
-    """Give the record of a matrix rule's weight its view here, and the slots that go with that."""
-    state: Any = metadata.optimizer
-    group: Record = next(iter(state["groups"][record["group"] :]), {})
-    view: Any = move.view(here, group.get("split", state["hyperparameters"].get("split", 1)))
-    saved = {metadata.view(match.saved.entry) for match in move.matches}
-    record["view"] = view.as_data()
-    record["slots"] |= move.shaped_slots(view)
-    seen = {(x.shape, x.is_matrix) for x in (view, *saved) if x}
-    if record["count"] and len(seen) > 1 and any(is_matrix for _, is_matrix in seen):
-        warn(
-            f"{state['optimizer']} saw {move.matches[0].saved.entry.name!r} with the shape "
-            f"{next(filter(None, saved)).shape}, and sees {move.wanted.name!r} with {view.shape}, "
-            "so training will differ. Build both optimizers with params=model, and give a dense "
-            "layer that holds a query, a key and a value a group with split=3."
-        )

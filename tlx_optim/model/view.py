@@ -63,6 +63,11 @@ class View(NamedTuple):
         return self._replace(shape=(self.shape[0] // parts, *self.shape[1:]), parts=parts)
 
     @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """That of all the parts, along the first axis."""
+        return self.parts * self.shape[0], *self.shape[1:]
+
+    @property
     def transposed_shape(self) -> tuple[int, ...]:
         return tuple(self.native_shape[axis] for axis in self.axes)
 
@@ -76,8 +81,7 @@ class View(NamedTuple):
 
     @property
     def is_transposed_matrix(self) -> bool:
-        rows, *rest = self.shape
-        return self.axes == (1, 0) and self.transposed_shape == (self.parts * rows, *rest)
+        return self.axes == (1, 0) and self.transposed_shape == self.whole_shape
 
     def slot_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """How a slot is stored that has `shape` for each part."""

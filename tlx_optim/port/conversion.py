@@ -58,7 +58,11 @@ def _as_found(saved: Piece, wanted: Piece, axes: tuple[int, ...]) -> Conversion:
         return wanted.to_native(stored.squeeze().transpose(axes).reshape(wanted.shape))
 
     if list(axes) == sorted(axes):
-        return Conversion(apply, _described(saved, wanted))
+        description = _described(saved, wanted)
+        orders = {x.channels if x.channels_last else None for x in (saved, wanted)}
+        if len(orders) > 1:  # One side's declared flatten reorders the inputs.
+            description = _and(description, "another flatten order")
+        return Conversion(apply, description)
     return Conversion(apply, f"axes {axes} of {saved.shape}")
 
 

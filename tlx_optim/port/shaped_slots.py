@@ -4,11 +4,12 @@ Such a slot is spread over its whole weight, moves as the weight does, and is fo
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import Entry, contiguous, unarranged
+from tlx_optim.checkpoint.entry import Entry, unarranged
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import slot_key
 from tlx_optim.model.view import View
@@ -27,24 +28,19 @@ def spread(file: Source, entry: Entry, slot: str) -> np.ndarray | None:
     return _stored(entry, view, np.broadcast_to(array, view.slot_shape(view.shape)))
 
 
-def moved(file: Source, first: Entry, slot: str, move: Move, wanted: View) -> np.ndarray | None:
+def moved(
+    file: Source, sources: Sequence[Entry], slot: str, move: Move, wanted: View
+) -> np.ndarray | None:
     """The slot as `wanted` sees it. None if what the file has does not tell that."""
-    metadata = file.metadata
-    saved = metadata.view(first)
-    assert saved is not None
-    axes = _shrunk_axes(metadata.slot_shapes(first)[slot], saved)
-    if axes is None:
-        is_alike = (saved.parts, saved.shape) == (wanted.parts, wanted.shape)
-        if not is_alike or not _keeps_order(first, saved, move, wanted):
-            return None
-        return file.array(slot_key(first.name, slot))
-    if len(wanted.shape) != len(saved.shape):
-        return None
+    views: dict[str, Any] = {entry.name: file.metadata.view(entry) for entry in sources}
+    kinds = [_shrunk_axes(file.metadata.slot_shapes(x)[slot], views[x.name]) for x in sources]
+    axes = kinds[0]
+    if axes is None or len(axes) != len(wanted.shape) or any(x != axes for x in kinds):
+        return _by_parts(file, sources, slot, move, wanted)
     whole = _seen(wanted, move(lambda entry: np.asarray(spread(file, entry, slot))))
     folded = whole[(..., *(slice(1 if shrunk else None) for shrunk in axes))]
-    if not np.array_equal(whole, np.broadcast_to(folded, whole.shape), equal_nan=True):
-        return None
-    return np.array(folded, order="C")
+    is_even = (whole == folded) | (np.isnan(whole) & np.isnan(folded))
+    return np.array(folded, order="C") if is_even.all() else None
 
 
 def _shrunk_axes(stored: tuple[int, ...], view: View) -> list[bool] | None:
@@ -56,11 +52,32 @@ def _shrunk_axes(stored: tuple[int, ...], view: View) -> list[bool] | None:
     return [size == 1 for size in own]
 
 
-def _keeps_order(entry: Entry, saved: View, move: Move, wanted: View) -> bool:
-    places = np.arange(math.prod(saved.native_shape))
-    stored = _stored(entry, saved, places)
-    found = move(lambda each: stored if each.name == entry.name else np.full(each.shape, -1))
-    return np.array_equal(_seen(wanted, found).ravel(), places)
+def _by_parts(
+    file: Source, sources: Sequence[Entry], slot: str, move: Move, wanted: View
+) -> np.ndarray | None:
+    """A slot whose axes mean nothing to us can only go with a part that arrives as it was."""
+    size, first_part, parts = math.prod(wanted.shape), {}, list[np.ndarray]()
+    for entry in sources:
+        view: Any = file.metadata.view(entry)
+        if view.shape != wanted.shape:
+            return None
+        array, first_part[entry.name] = file.array(slot_key(entry.name, slot)), len(parts)
+        parts += list(array) if view.parts > 1 else [array]
+    dtype = np.min_scalar_type(size * len(parts))
+
+    def places(entry: Entry) -> np.ndarray:
+        view: Any = file.metadata.view(entry)
+        start = first_part[entry.name] * size
+        return _stored(entry, view, np.arange(start, start + view.parts * size, dtype=dtype))
+
+    found = _seen(wanted, move(places)).reshape(wanted.parts, size)
+    starts = found[:, :1]
+    if (starts % size).any() or (found - starts != np.arange(size, dtype=dtype)).any():
+        return None
+    chosen = [parts[start // size] for start in starts.ravel().tolist()]
+    if len({part.shape for part in chosen}) > 1:
+        return None
+    return np.stack(chosen).reshape(wanted.slot_shape(chosen[0].shape))
 
 
 def _stored(entry: Entry, view: View, seen: np.ndarray) -> np.ndarray:
@@ -68,4 +85,4 @@ def _stored(entry: Entry, view: View, seen: np.ndarray) -> np.ndarray:
 
 
 def _seen(view: View, native: np.ndarray) -> np.ndarray:
-    return contiguous(native.transpose(view.axes)).reshape(view.slot_shape(view.shape))
+    return native.transpose(view.axes).reshape(view.slot_shape(view.shape))

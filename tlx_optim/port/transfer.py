@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
+from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.programs import RESIDUAL
 from tlx_optim.model.view import View
@@ -21,6 +23,8 @@ from tlx_optim.port.pieces import Piece, is_whole, joined
 from tlx_optim.port.precision import retyped
 
 Read = Callable[[Entry], np.ndarray]
+#: The slots that hold weights, and so add up where weights do, each with a tally of its rule.
+_WEIGHT_LIKE = {EMA: EMA_UPDATE, "z": "weight_sum"}
 
 
 class Transfer:
@@ -45,7 +49,10 @@ class Transfer:
         ]
         #: Whether the values must be rounded to the model's dtype, which they may not fit.
         self.is_retyped = any(x.summed or x.saved.dtype != self.wanted.dtype for x in matches)
-        self._is_unchanged = len({x.saved.entry.name for x in matches}) == 1 and all(
+        self._slot_dtype = np.dtype("float64" if self.wanted.dtype == "float64" else "float32")
+        self._sources = list({x.saved.entry.name: x.saved.entry for x in matches}.values())
+        #: Whether every value has the place in the model's tensor that it had in the saved one.
+        self._is_unchanged = len(self._sources) == 1 and all(
             each.description is conversion.UNCHANGED for each in self.conversions
         )
 
@@ -62,39 +69,78 @@ class Transfer:
         """A half-precision weight's residual follows the dtype, so no float32 value is lost."""
         names = self._file.metadata.slots(self.matches[0].saved.entry)
         reads: dict[str, Callable[[], np.ndarray]] = {
-            name: partial(self._state, partial(slot_key, slot=name)) for name in names
+            name: partial(self._slot, name) for name in names
         }
         if self.is_retyped or RESIDUAL in reads:
             reads.pop(RESIDUAL, None)
             if names and (self.wanted.dtype in HALF_DTYPES or not self.is_retyped):
                 reads[RESIDUAL] = self._residual
-        dtype = np.dtype("float64" if self.wanted.dtype == "float64" else "float32")
-        return {name: Deferred(self.wanted.native_shape, dtype, x) for name, x in reads.items()}
+        shape = self.wanted.native_shape
+        return {name: Deferred(shape, self._slot_dtype, x) for name, x in reads.items()}
 
-    def view(self, in_model: View, split: int) -> View | None:
-        """How a matrix rule is to see the tensor: as it did, unless the layout has changed."""
-        saved = self._file.metadata.view(self.matches[0].saved.entry)
-        return saved if saved is None or self._is_unchanged else in_model.split(split)
+    def view(self, in_model: View, split: int) -> View:
+        """How a matrix rule is to see the tensor: as it did, as far as this layout allows."""
+        saved: Any = self._file.metadata.view(self._sources[0])
+        if self._is_unchanged:
+            return saved
+        # Only some layers know that they hold a query, a key and a value.
+        if len(self._sources) == 1 and saved.whole_shape == in_model.whole_shape:
+            return in_model._replace(shape=saved.shape, parts=saved.parts)
+        return in_model.split(split)
 
-    def shaped_slots(self, view: View) -> dict[str, np.ndarray]:
-        """They are small, and may not fit, so they are read at once."""
-        file, first, slots = self._file, self.matches[0].saved.entry, {}
-        for name in file.metadata.slot_shapes(first):
-            if self._is_unchanged:
-                slots[name] = file.array(slot_key(first.name, name))
-            elif (slot := shaped_slots.moved(file, first, name, self._joined, view)) is not None:
-                slots[name] = slot
-            else:
-                raise ValueError(
-                    f"the slot {name!r} of {first.name!r} cannot become that of "
-                    f"{self.wanted.name!r}: the saved optimizer saw that weight in another layout "
-                    "than this model gives it. Train with params=model to port a run, or pass "
-                    "optimizer=None to load the model alone"
-                )
+    def is_seen_alike(self, view: View) -> bool:
+        """Whether `view` shows the saved run's matrices, if in another order of rows or columns."""
+        if self._is_unchanged:
+            return True
+        for match in self.matches:
+            saved: Any = self._file.metadata.view(match.saved.entry)
+            sides = (saved, match.saved), (view, match.wanted)
+            if (saved.is_matrix or view.is_matrix) and (
+                (saved.shape, saved.is_matrix) != (view.shape, view.is_matrix)
+                or any(seen.axes != (x.part or x.entry).axes for seen, x in sides)
+                or list(match.axes or ()) != sorted(match.axes or ())
+            ):
+                return False
+        return True
+
+    def shaped_slots(self, view: View) -> dict[str, Deferred]:
+        """One that moves may not fit, so it is made now as a check, and again when it is needed."""
+        first, slots = self._sources[0], {}
+        for name, shape in self._file.metadata.slot_shapes(first).items():
+            read: Any = partial(self._file.array, slot_key(first.name, name))
+            if not self._is_unchanged:
+                read = partial(self._shaped_slot, name, view)
+                shape = read().shape
+            slots[name] = Deferred(shape, self._slot_dtype, read)
         return slots
 
     def gradient(self) -> np.ndarray:
         return self._state(gradient_key)
+
+    def _shaped_slot(self, name: str, view: View) -> np.ndarray:
+        slot = shaped_slots.moved(self._file, self._sources, name, self._joined, view)
+        if slot is None:
+            raise ValueError(
+                f"the slot {name!r} of {self._sources[0].name!r} cannot become that of "
+                f"{self.wanted.name!r}: the saved optimizer saw that weight in another layout or "
+                "order than this model gives it. Train with params=model to port a run, or pass "
+                "optimizer=None to load the model alone"
+            )
+        return slot
+
+    def _slot(self, name: str) -> np.ndarray:
+        metadata = self._file.metadata
+        tallies = metadata.tracked[self._sources[0].name].get("tallies", {})
+        if _WEIGHT_LIKE.get(name) not in tallies or all(x.summed is None for x in self.matches):
+            return self._state(partial(slot_key, slot=name))
+
+        def read(entry: Entry) -> np.ndarray:
+            # A weight that was never trained is its own average.
+            is_kept = name in metadata.slots(entry) and metadata.tracked[entry.name]["count"]
+            key = slot_key(entry.name, name) if is_kept else tensor_key(entry.name)
+            return self._file.array(key)
+
+        return self._summed(read)
 
     def _residual(self) -> np.ndarray:
         if not self.is_retyped:

@@ -2,32 +2,28 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tlx_optim import arguments, lr
 from tlx_optim.aliases import Param, Params
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
-from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.ir.programs import slots_of
 from tlx_optim.model.view import View
-from tlx_optim.model.weights import check_weights, label
+from tlx_optim.model.weights import label
 from tlx_optim.rule import hyperparameters
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
 from tlx_optim.step.export import FORMAT_VERSION
 from tlx_optim.step.recipe import Policy, Recipe
+from tlx_optim.step.restore_weights import Commit, prepare_weights
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
-
-Commit = Callable[[], None]
 
 
 def prepare_load(
@@ -59,7 +55,7 @@ def prepare_load(
         saved = [dataclasses.replace(x, slots={}, loaded={}) for x in store.records.values()]
     if params is None:
         params = _matched(store, saved, len(recipe.settings.groups), settings, order_varied)
-    commits.append(_prepare_weights(stepper, settings, policy.ema, saved, counts, tallies, params))
+    commits.append(prepare_weights(stepper, settings, policy.ema, saved, counts, tallies, params))
 
     def commit() -> None:
         for each in commits:
@@ -168,8 +164,10 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
     what = f"{label(name, place)} of the state"
     if group >= len(settings.groups):
         raise ValueError(f"{what} is in group {group}, of {len(settings.groups)}")
-    view = View.read(Fields(x, f"the view of {what}")) if (x := entry.value.get("view")) else None
-    slots = dict(entry.get("slots", Mapping))
+    slots, view = dict(entry.get("slots", Mapping)), None
+    # Without its view, there is no telling what the slots of a matrix rule mean.
+    if "view" in entry.value or (slots and settings.groups[group].rule._seen()):
+        view = View.read(Fields(entry.get("view"), f"the view of {what}"))
     record = Record(None, None, shape, place, name, group, loaded=slots, view=view)
     rule = record.rule(settings.groups[group].rule, ema)
     if (entry.integer("count") or slots) and not rule.slots().keys() <= slots.keys():
@@ -226,104 +224,3 @@ def _matched(
     elif 0 < len(known) < len(saved) and share_a_shape(saved):
         warn(BY_ORDER.format(f"this optimizer has met only {len(known)} of {len(saved)}"))
     return store.params
-
-
-def _prepare_weights(
-    stepper: Stepper,
-    settings: Settings,
-    ema: float | None,
-    saved: list[Record],
-    counts: list[int],
-    tallies: list[dict[str, float]],
-    params: Params,
-) -> Commit:
-    store = stepper.store
-    waiting = [
-        dataclasses.replace(each, loaded={name: np.array(a) for name, a in each.loaded.items()})
-        for each in saved[len(params) :]
-    ]
-    backend: Any = stepper.backend_for(params[0]) if params else store.backend
-    targets = _targets(stepper, backend, params, saved) if params else []
-    stepper.plans.unshare_slots(backend)
-    slots, rules, views = [], [], []
-    for target, source, count in zip(targets, saved, counts):
-        # A run goes on as it saw its weights. One that has not begun takes the model's word.
-        views.append(source.view if source.view and (count or not target.view) else target.view)
-        shared, what = settings.groups[source.group].rule, label(source.name, source.index)
-        rules.append(rule := dataclasses.replace(target, view=views[-1]).rule(shared, ema))
-        if stepper.recipe.traced_rules and rule._seen() != target.rule(shared, ema)._seen():
-            raise RuntimeError(
-                f"the saved run saw {what} in another layout than this compiled step does: load "
-                "before the first step"
-            )
-        wanted = slots_of(rule, backend.dtype(target.weight), source.shape)
-        # The weight may have been resized, and the state made to fit.
-        kept = {
-            k: x
-            for k, x in target.slots.items()
-            if k in wanted and backend.shape(x) == wanted[k].shape
-        }
-        target = dataclasses.replace(target, slots=kept, loaded={})
-        if source.view not in (None, views[-1]):
-            source.loaded = {k: x for k, x in source.loaded.items() if k == RESIDUAL}
-        if RESIDUAL in source.loaded and RESIDUAL not in wanted:
-            stepper.doubts.warn_once(
-                "residual",
-                f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
-                "load add it to the weight",
-            )
-        with uninterrupted(), backend.updating():
-            # Slots that exist are written in place: a compiled step holds on to them.
-            needed = source.loaded or target.slots
-            slots.append(target.fitted_slots(backend, rule, what) if needed else {})
-    all_counts = store.counts.get(len(store.records) + len(saved))
-    indices = [record.index for record in (*targets, *waiting)]
-    all_counts[indices] = counts
-
-    def commit() -> None:
-        for target, source, fitted, rule, view in zip(targets, saved, slots, rules, views):
-            target.group, target.name, target.view = source.group, target.name or source.name, view
-            target.set_slots(backend, fitted)
-            for name, slot in slots_of(rule, backend.dtype(target.weight), target.shape).items():
-                if fitted:
-                    first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
-                    backend.write(fitted[name], np.asarray(source.loaded.get(name, first)))
-        store.add(targets)
-        store.backend, store.waiting = backend, waiting
-        store.counts.set(all_counts[: (size := len(store.records) + len(waiting))])
-        for name in {*store.tallies, *chain.from_iterable(tallies)}:
-            store.tallies[name].put(indices, [each.get(name, 0.0) for each in tallies], size)
-        for numbers in store.stats.values():
-            numbers.set(np.zeros_like(numbers.get()))
-
-    return commit
-
-
-def _targets(
-    stepper: Stepper, backend: Backend, params: Params, saved: list[Record]
-) -> list[Record]:
-    store, grouped = stepper.store, len(stepper.recipe.settings.groups) > 1
-    weights = list(map(backend.unwrap, params))
-    labels = [label(each.name, place) for place, each in enumerate(saved)]
-    check_weights(backend, weights, labels)
-    targets, index = [], len(store.records)
-    for param, weight, source, what in zip(params, weights, saved, labels):
-        shape, record = backend.shape(weight), store.records.get(id(weight))
-        if shape != source.shape:
-            raise ValueError(f"{what} has the shape {source.shape} in the state, and {shape} here")
-        if record is None:
-            if store.closed:
-                raise ValueError(f"{what} of the state is not among this optimizer's params")
-            record, index = Record(param, weight, shape, index), index + 1
-        elif grouped and record.group != source.group:
-            raise ValueError(
-                f"{what} is in group {source.group} in the state, and in {record.group} here"
-            )
-        targets.append(record)
-    loaded = set(targets)
-    for record, count in zip(store.records.values(), store.counts.get(len(store.records))):
-        if record not in loaded and (count or grouped):
-            raise ValueError(
-                f"the state has nothing for {label(record.name, record.index)} of this optimizer"
-            )
-    return targets

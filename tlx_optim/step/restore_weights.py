@@ -1,0 +1,148 @@
+"""Give each weight of a checked state its place, its view and its slots."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.aliases import Params
+from tlx_optim.backends.base import Backend
+from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.model.view import View
+from tlx_optim.model.weights import check_weights, label
+from tlx_optim.rule import Rule
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.settings import Settings
+from tlx_optim.step.state import Record
+from tlx_optim.step.stepper import Stepper
+
+Commit = Callable[[], None]
+
+
+def prepare_weights(
+    stepper: Stepper,
+    settings: Settings,
+    ema: float | None,
+    saved: list[Record],
+    counts: list[int],
+    tallies: Sequence[Mapping[str, float]],
+    params: Params,
+) -> Commit:
+    store = stepper.store
+    waiting = [
+        replace(each, loaded={name: np.array(a) for name, a in each.loaded.items()})
+        for each in saved[len(params) :]
+    ]
+    backend: Any = stepper.backend_for(params[0]) if params else store.backend
+    targets = _targets(stepper, backend, params, saved) if params else []
+    stepper.plans.unshare_slots(backend)
+    commits = [
+        _prepare_one(stepper, backend, settings.groups[source.group].rule, ema, target, source, n)
+        for target, source, n in zip(targets, saved, counts)
+    ]
+    indices = [record.index for record in (*targets, *waiting)]
+
+    def commit() -> None:
+        for each in commits:
+            each()
+        store.add(targets)
+        store.backend, store.waiting = backend, waiting
+        size = len(store.records) + len(waiting)
+        all_counts = store.counts.get(size + len(saved))
+        all_counts[indices] = counts
+        store.counts.set(all_counts[:size])
+        for name in {*store.tallies, *chain.from_iterable(tallies)}:
+            store.tallies[name].put(indices, [each.get(name, 0.0) for each in tallies], size)
+        for numbers in store.stats.values():
+            numbers.set(np.zeros_like(numbers.get()))
+
+    return commit
+
+
+def _prepare_one(
+    stepper: Stepper,
+    backend: Backend,
+    shared: Rule,
+    ema: float | None,
+    target: Record,
+    source: Record,
+    count: int,
+) -> Commit:
+    what, view = label(source.name, source.index), _view(shared, target, source, count)
+    rule = replace(target, view=view).rule(shared, ema)
+    if stepper.recipe.traced_rules and rule._seen() != target.rule(shared, ema)._seen():
+        raise RuntimeError(
+            f"the saved run saw {what} in another layout than this compiled step does: load "
+            "before the first step"
+        )
+    wanted, loaded = slots_of(rule, backend.dtype(target.weight), source.shape), source.loaded
+    if rule._seen() != source.rule(shared, ema)._seen():
+        loaded = {name: x for name, x in loaded.items() if name == RESIDUAL}
+    if RESIDUAL in loaded and RESIDUAL not in wanted:
+        stepper.doubts.warn_once(
+            "residual",
+            f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
+            "load add it to the weight",
+        )
+    # Slots that exist are written in place, as a compiled step holds on to them. But the weight
+    # may have been resized, and the state made to fit.
+    kept = {
+        name: slot
+        for name, slot in target.slots.items()
+        if name in wanted and backend.shape(slot) == wanted[name].shape
+    }
+    with uninterrupted(), backend.updating():
+        emptied = replace(target, slots=kept, loaded={})
+        slots = emptied.fitted_slots(backend, rule, what) if loaded or kept else {}
+
+    def commit() -> None:
+        target.group, target.name, target.view = source.group, target.name or source.name, view
+        target.set_slots(backend, slots)
+        for name, tensor in slots.items():
+            slot = wanted[name]
+            first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
+            backend.write(tensor, np.asarray(loaded.get(name, first)))
+
+    return commit
+
+
+def _view(shared: Rule, target: Record, source: Record, count: int) -> View | None:
+    """A run goes on as it saw its weights. One that has not begun takes the model's word."""
+    if source.view is None or target.view is None:
+        return source.view or target.view
+    # A saved view has its group's `split` in it, which the model's leaves free to change.
+    uncut = source.view._replace(shape=source.view.whole_shape, parts=1)
+    is_same = (uncut, source.view.parts) == (target.view, getattr(shared, "split", 1))
+    return source.view if count and not is_same else target.view
+
+
+def _targets(
+    stepper: Stepper, backend: Backend, params: Params, saved: list[Record]
+) -> list[Record]:
+    store, grouped = stepper.store, len(stepper.recipe.settings.groups) > 1
+    weights = list(map(backend.unwrap, params))
+    labels = [label(each.name, place) for place, each in enumerate(saved)]
+    check_weights(backend, weights, labels)
+    targets, index = [], len(store.records)
+    for param, weight, source, what in zip(params, weights, saved, labels):
+        shape, record = backend.shape(weight), store.records.get(id(weight))
+        if shape != source.shape:
+            raise ValueError(f"{what} has the shape {source.shape} in the state, and {shape} here")
+        if record is None:
+            if store.closed:
+                raise ValueError(f"{what} of the state is not among this optimizer's params")
+            record, index = Record(param, weight, shape, index), index + 1
+        elif grouped and record.group != source.group:
+            raise ValueError(
+                f"{what} is in group {source.group} in the state, and in {record.group} here"
+            )
+        targets.append(record)
+    loaded = set(targets)
+    for record, count in zip(store.records.values(), store.counts.get(len(store.records))):
+        if record not in loaded and (count or grouped):
+            raise ValueError(
+                f"the state has nothing for {label(record.name, record.index)} of this optimizer"
+            )
+    return targets
