@@ -9,6 +9,9 @@ from tlx_optim.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
 from tlx_optim.rules.base import RuleOptimizer
 from tlx_optim.scalars import minimum
 
+#: Where a whole row and a whole column have no gradient, their product underflows in float32.
+_TINY = 1e-37
+
 
 @dataclass(frozen=True)
 class AdafactorRule(DecoupledRule, MatrixRule):
@@ -17,7 +20,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
     eps: tuple[float | None, float] = (None, 1e-3)
     d: float = bounded(1.0, at_least=1)
 
-    conventions = ("torch",)
+    conventions = ("torch", "keras", "mindspore")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,17 +42,24 @@ class AdafactorRule(DecoupledRule, MatrixRule):
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
         least = ops.epsilon if self.eps[0] is None else self.eps[0]
+        square, floor = g * g, least * least
+        if self.convention != "torch":  # The others add eps[0] to each square, and have no floors.
+            square = square + (floor if self.eps[0] is None else least)
+            least, floor = 0, _TINY
         if len(self.shape) < 2:
-            v = lerp(slots[0], g * g, k.share)
+            v = lerp(slots[0], square, k.share)
             slots = (v,)
         else:
-            square = g * g
             rows = lerp(slots[0], ops.mean(square, -1), k.share)
             columns = lerp(slots[1], ops.mean(square, -2), k.share)
             v, slots = rows / ops.maximum(ops.mean(rows, -2), least) * columns, (rows, columns)
-        u = g / ops.sqrt(ops.maximum(v, least * least))
-        step = k.rho * ops.maximum(_rms(ops, w), self.eps[1])
-        return self.decay(k, w, g)[0] - step / ops.maximum(_rms(ops, u) / self.d, 1) * u, *slots
+        u = g / ops.sqrt(ops.maximum(v, floor))
+        decayed = self.decay(k, w, g)[0]
+        size = _rms(ops, decayed if self.convention == "keras" else w)
+        step = k.rho * ops.maximum(size, self.eps[1])
+        if self.convention == "mindspore":
+            decayed = w * (1 - step * self.weight_decay)
+        return decayed - step / ops.maximum(_rms(ops, u) / self.d, 1) * u, *slots
 
 
 def _rms(ops: Ops, x: Value) -> Value:

@@ -5,7 +5,7 @@ from typing import Any
 
 from tlx_optim import arguments
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, average, bounded
+from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
 from tlx_optim.rules.base import RuleOptimizer
 
@@ -23,7 +23,7 @@ class MuonRule(DecoupledRule, MatrixRule):
     ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     ns_eps: float = bounded(1e-7, at_least=0)
 
-    conventions = ("torch",)
+    conventions = ("torch", "keras")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,7 +34,7 @@ class MuonRule(DecoupledRule, MatrixRule):
         )
 
     def rule_for_others(self) -> Rule:
-        shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize"
+        shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize", "convention"
         return AdamWRule(**{name: getattr(self, name) for name in shared})
 
     def slots(self) -> dict[str, float]:
@@ -42,8 +42,9 @@ class MuonRule(DecoupledRule, MatrixRule):
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
-        b = average(self.momentum, b, g)
-        u = (average(self.momentum, b, g) if self.nesterov else b).reshape(self.shape[0], -1)
+        g = g if self.convention == "keras" else (1 - self.momentum) * g
+        b = self.momentum * b + g
+        u = (self.momentum * b + g if self.nesterov else b).reshape(self.shape[0], -1)
         outputs, inputs = u.shape
         # The iteration multiplies by the smaller of the two Gram matrices.
         x = self.orthogonalized(ops, u.T).T if outputs > inputs else self.orthogonalized(ops, u)
@@ -56,7 +57,8 @@ class MuonRule(DecoupledRule, MatrixRule):
     def orthogonalized(self, ops: Ops, x: Value) -> Value:
         """Newton-Schulz iterations, which take each singular value to about 1."""
         a, b, c = self.ns_coefficients
-        x = x / ops.maximum(ops.norm(x), self.ns_eps)
+        norm, eps = ops.norm(x), self.ns_eps
+        x = x / (norm + eps if self.convention == "keras" else ops.maximum(norm, eps))
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = a * x + (b * gram + c * (gram @ gram)) @ x

@@ -15,7 +15,7 @@ _TOO_SHORT = 5
 
 @dataclass(frozen=True)
 class RAdamRule(OptionalDecoupling, MomentsRule):
-    conventions = ("torch",)
+    conventions = ("torch", "paddle")
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)

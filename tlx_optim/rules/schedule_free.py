@@ -21,7 +21,7 @@ class ScheduleFreeAdamWRule(DecayRule):
     _: KW_ONLY
     warmup_steps: int = bounded(0, at_least=0)
 
-    conventions = ("torch",)
+    conventions = ("torch", "keras")
 
     def slots(self) -> dict[str, float]:
         return {"z": 0.0, "mean_square": 0.0}
@@ -32,8 +32,9 @@ class ScheduleFreeAdamWRule(DecayRule):
     def scalars(self, t: Any, lr: Any, *tallies: Any) -> dict[str, Any]:
         lr = lr * minimum(t / max(self.warmup_steps, 1), 1)
         lr_max = maximum(tallies[0], lr)
-        weight_sum = tallies[1] + lr_max * lr_max
-        share = lr_max * lr_max / where(weight_sum > 0, weight_sum, 1)
+        weight = 1.0 if self.convention == "keras" else lr_max * lr_max
+        weight_sum = tallies[1] + weight
+        share = weight / where(weight_sum > 0, weight_sum, 1)
         return {
             "lr_max": lr_max,
             "weight_sum": weight_sum,
@@ -46,7 +47,8 @@ class ScheduleFreeAdamWRule(DecayRule):
 
     def update(self, ops: Ops, k: Any, y: Value, g: Value, z: Value, v: Value) -> tuple[Value, ...]:
         z, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)
-        u = k.correction * (g / (ops.sqrt(v) + self.eps * k.correction)) + self.weight_decay * y
+        u = k.correction * (g / (ops.sqrt(v) + self.eps * k.correction))
+        y, u = self.decay(k, y, u)
         return lerp(y, z, k.share) - k.y_step * u, z - k.z_step * u, v
 
     def averaged_weight(self, ops: Ops, k: Any, y: Value, *slots: Value) -> Value:
