@@ -27,6 +27,9 @@ GRADS[::3, 0, 0] = 0
 _ADAM = {"beta_1": 0.85, "beta_2": 0.995, "eps": EPS}
 # Uncentered, eps is small enough that a fault of MindSpore's kernel, tested apart, does not show.
 _RMS = {"rho": 0.9, "eps": 1e-12}
+_ADAFACTOR, _LION = {"eps": (1e-14, 1e-3), "d": 1.1}, {"beta_1": 0.85, "beta_2": 0.95}
+# Keras computes as with this beta_1, whichever it is given.
+_WARMUP = {"warmup_steps": 30, "beta_1": 1.0}
 _CENTERED = {"momentum": 0.8, "centered": True}
 #: Each case in our words.
 OURS = {
@@ -45,6 +48,11 @@ OURS = {
     "Nadam": (tlx_optim.Nadam, _ADAM),
     "Lamb": (tlx_optim.Lamb, _ADAM),
     "Ftrl": (tlx_optim.Ftrl, {"l2_regularization_strength": 0.5}),
+    "RAdam": (tlx_optim.RAdam, _ADAM),
+    "Lion": (tlx_optim.Lion, _LION),
+    "Adafactor": (tlx_optim.Adafactor, _ADAFACTOR),
+    "Muon": (tlx_optim.Muon, {"momentum": 0.9}),
+    "ScheduleFreeAdamW": (tlx_optim.ScheduleFreeAdamW, _ADAM | _WARMUP),
 }
 
 _T, _P = {"betas": (0.85, 0.995), "eps": EPS}, {"beta1": 0.85, "beta2": 0.995, "epsilon": EPS}
@@ -67,6 +75,8 @@ NATIVE = {
         "AdamW": ("AdamW", _T),
         "Adamax": ("Adamax", _T),
         "Nadam": ("NAdam", _T),
+        "RAdam": ("RAdam", _T),
+        "Adafactor": ("Adafactor", _ADAFACTOR),
     },
     "keras": {
         "SGD": ("SGD", {}),
@@ -83,6 +93,10 @@ NATIVE = {
         "Nadam": ("Nadam", _K),
         "Lamb": ("Lamb", _K),
         "Ftrl": ("Ftrl", {"l2_regularization_strength": 0.5}),
+        "Lion": ("Lion", _LION),
+        "Adafactor": ("Adafactor", {"epsilon_1": 1e-14, "clip_threshold": 1.1}),
+        "Muon": ("Muon", {"momentum": 0.9}),
+        "ScheduleFreeAdamW": ("ScheduleFreeAdamW", _K | _WARMUP),
     },
     "paddle": {
         "SGD": ("SGD", {}),
@@ -98,6 +112,7 @@ NATIVE = {
         "Adamax": ("Adamax", _P),
         "Nadam": ("NAdam", _P),
         "Lamb": ("Lamb", _P),
+        "RAdam": ("RAdam", _P),
     },
     "mindspore": {
         "SGD": ("SGD", {}),
@@ -174,6 +189,8 @@ class Keras:
         arguments = {"learning_rate": LR, "weight_decay": DECAY} | arguments
         self.optimizer = optimizer = getattr(keras.optimizers, kind)(**arguments)
         optimizer.exclude_from_weight_decay(self.weights[:1], ["tiny"])
+        if kind == "ScheduleFreeAdamW":  # Built in a tf.function, it starts z at 0.
+            optimizer.build(self.weights)
         self.step = tf.function(lambda grads: optimizer.apply(grads, self.weights), autograph=False)
 
     def set_lr(self, lr):

@@ -126,6 +126,12 @@ def test_small_keras_cases(backend, kind, arguments, grad, rates, wanted):
 @pytest.mark.parametrize(
     ("kind", "convention"),
     [(tlx_optim.Nadam, "mindspore"), (tlx_optim.Ftrl, "paddle")]
+    + [(tlx_optim.RAdam, "keras"), (tlx_optim.RAdam, "mindspore"), (tlx_optim.Adafactor, "paddle")]
+    + [
+        (kind, convention)
+        for kind in (tlx_optim.Lion, tlx_optim.Muon, tlx_optim.ScheduleFreeAdamW)
+        for convention in ("paddle", "mindspore")
+    ]
     + [
         (kind, convention)
         for kind in (tlx_optim.Adan, tlx_optim.AdanBelief, tlx_optim.LARS)

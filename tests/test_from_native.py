@@ -70,7 +70,8 @@ def test_goes_on_on_another_backend(convention, case, name):
 
 
 @pytest.mark.parametrize(
-    ("convention", "case"), [c for c in CASES if c[1] in ("Adam", "Adamax", "Nadam", "Lamb")]
+    ("convention", "case"),
+    [c for c in CASES if c[1] in ("Adam", "Adamax", "Nadam", "Lamb", "RAdam")],
 )
 def test_counts_are_carried_over(convention, case):
     state = runs.reference(convention, case).state
@@ -108,15 +109,14 @@ def test_bad_arguments(loop):
 
 _REFUSED = [
     ("torch", "SGD", {"differentiable": True}, "differentiable"),
-    ("torch", "RAdam", {}, "RAdam"),
+    ("torch", "Rprop", {}, "Rprop"),
     ("keras", "Adam", {"use_ema": True}, "use_ema"),
     ("keras", "Adam", {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps"),
     ("keras", "SGD", {"loss_scale_factor": 8.0}, "loss_scale_factor"),
-    ("keras", "Lion", {}, "Lion"),
     ("paddle", "Adam", {"lazy_mode": True}, "lazy_mode"),
     ("paddle", "Momentum", {"rescale_grad": 0.5}, "rescale_grad"),
     ("paddle", "NAdam", {"momentum_decay": 0.1}, "momentum_decay"),
-    ("paddle", "RAdam", {}, "RAdam"),
+    ("paddle", "Rprop", {}, "Rprop"),
     ("mindspore", "Adam", {"use_nesterov": True}, "use_nesterov"),
     ("mindspore", "Adam", {"use_lazy": True}, "use_lazy"),
     ("mindspore", "SGD", {"loss_scale": 8.0}, "loss_scale"),

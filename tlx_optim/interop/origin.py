@@ -6,7 +6,7 @@ a step of its own, it is another run, and is left alone.
 
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -32,6 +32,10 @@ class TakenWeight:
     lr_scale: float = 1.0
     #: The framework's groups stay apart, even where their settings are the same.
     group: int = 0
+    #: The class that `hyperparameters` are for, if this weight's group has another algorithm.
+    optimizer: str | None = None
+    #: Those that are left out are 0.
+    tallies: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Takeover:
     kind: Callable[..., Optimizer]
     weights: Sequence[TakenWeight]
     grad_clip: GradClip | None = None
+    #: The decay of an average of the weights, which is then among each weight's slots.
+    ema: float | None = None
 
 
 class Origin(Front):
@@ -90,7 +96,7 @@ class Origin(Front):
         takeover, backend = self.read(), self._store.backend
         assert backend is not None
         if _fixed(takeover) != self._fixed:
-            raise _cannot_follow(native, "its weights, its clip or the kind of its decay")
+            raise _cannot_follow(native, "its weights, its clip, its EMA or the kind of its decay")
         edits: dict[int, dict[str, Any]] = {}
         for weight, old in zip(takeover.weights, self._values):
             if record := self._store.records.get(id(backend.unwrap(weight.param))):
@@ -112,7 +118,8 @@ class Origin(Front):
 
 
 def _fixed(takeover: Takeover) -> Any:
-    return takeover.kind, takeover.grad_clip, [(id(x.param), x.group) for x in takeover.weights]
+    weights = [(id(x.param), x.group, x.optimizer) for x in takeover.weights]
+    return takeover.kind, takeover.grad_clip, takeover.ema, weights
 
 
 def _values(weight: TakenWeight) -> dict[str, Any]:

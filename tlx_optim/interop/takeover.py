@@ -69,16 +69,17 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
     takeover = origin.read()
     backend = backend_of(takeover.weights[0].param)
     groups = _grouped(backend, takeover.weights, named)
-    first = groups[0][0][1]
+    weights = [weight for members in groups for _, weight in members]
+    first = next((weight for weight in weights if weight.optimizer is None), weights[0])
     ours = takeover.kind(
         lr=first.lr,
         grad_clip=takeover.grad_clip,
         params=[_as_group(members, first) for members in groups],
         backend=backend.name,
         **first.hyperparameters,
-        **options,
+        **{"ema": takeover.ema} | options,
     )
-    _load(ours, backend, [weight for members in groups for _, weight in members])
+    _load(ours, backend, weights, has_ema=takeover.ema is not None)
     origin.lead(ours, takeover)
     return ours
 
@@ -124,7 +125,8 @@ def _grouped(
     for place, weight in enumerate(weights):
         key = id(backend.unwrap(weight.param))
         if key in names:
-            settings = weight.group, weight.lr, weight.lr_scale, *weight.hyperparameters.items()
+            rate = weight.lr, weight.lr_scale
+            settings = weight.group, weight.optimizer, *rate, *weight.hyperparameters.items()
             groups.setdefault(settings, []).append((names[key], weight))
         # Paddle and MindSpore list a batch norm's statistics among the parameters, as frozen ones.
         elif is_trainable(backend, weight.param):
@@ -139,7 +141,10 @@ def _grouped(
 
 def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
     own = members[0][1]
-    group = {k: v for k, v in own.hyperparameters.items() if v != first.hyperparameters[k]}
+    if own.optimizer is None:
+        group = {k: v for k, v in own.hyperparameters.items() if v != first.hyperparameters[k]}
+    else:
+        group = {"optimizer": own.optimizer, **own.hyperparameters}
     if own.lr != first.lr:
         group["lr"] = own.lr
     if own.lr_scale != 1:
@@ -148,8 +153,12 @@ def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
     return {"params": params, **group}
 
 
-def _load(ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight]) -> None:
+def _load(
+    ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight], *, has_ema: bool
+) -> None:
     state, settings = ours.state_dict(), ours._recipe.settings
+    if not has_ema:
+        state.pop("ema", None)  # An average that the run lacked starts now.
     for entry, weight, record in zip(state["weights"], weights, ours._store.records.values()):
         kept = slots_of(ours._recipe.rule_of(record), backend.dtype(backend.unwrap(weight.param)))
         slots = {
@@ -157,7 +166,12 @@ def _load(ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight]) -> 
             for name, slot in weight.slots.items()
             if name in kept
         }
-        entry.update(count=weight.count, slots=slots)
+        for name in slots:
+            # Some frameworks drop the axis that a mean was taken along.
+            if kept[name].own_shape is not None:
+                slots[name] = slots[name].reshape(kept[name].shape)
+        tallies = {name: weight.tallies.get(name, 0.0) for name in entry.get("tallies", ())}
+        entry.update(count=weight.count, slots=slots, tallies=tallies)
     state["iterations"] = max(weight.count for weight in weights)
     ours.load_state_dict(state)
     for source in settings.lr_sources():

@@ -19,6 +19,7 @@ _ADADELTA = "rho eps=epsilon", "mean_square=accum mean_square_delta=accum_update
 _RMSPROP = "rho=decay momentum eps=epsilon centered", "mean_square=ms mean=mg momentum=moment"
 _ADAM = f"{_BETAS} amsgrad=use_amsgrad", "mean=moment1 mean_square=moment2 max_mean_square=vhat"
 _FTRL = "lr_power l1_regularization_strength=l1 l2_regularization_strength=l2"
+_FACTORS = "mean_square=exp_avg_sq row_mean_square=exp_avg_sq_row column_mean_square=exp_avg_sq_col"
 _COUNTERPARTS = {
     nn.SGD: Counterpart(ours.SGD, "momentum dampening nesterov", "momentum=accum"),
     nn.Momentum: Counterpart(ours.Momentum, "momentum nesterov=use_nesterov", "momentum=moments"),
@@ -30,9 +31,14 @@ _COUNTERPARTS = {
     nn.AdaMax: Counterpart(ours.Adamax, _BETAS, "mean=moment1 peak=moment2"),
     nn.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
     nn.FTRL: Counterpart(ours.Ftrl, _FTRL, "accumulator=moments linear"),
+    nn.AdaFactor: Counterpart(
+        ours.Adafactor, "beta_2_decay=decay_rate eps d=clip_threshold", _FACTORS
+    ),
 }
 #: It is not an argument: the kernel has it built in.
 _ADAGRAD_EPS = 1e-8
+#: Nor are the limit of AdaFactor's relative step, and what that gains in each step of a warmup.
+_RELATIVE_STEP, _WARMUP_SLOPE = 1e-2, 1e-6
 
 
 def read(optimizer: Any, model_weights: Weights) -> Takeover:
@@ -47,6 +53,14 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         "use_lazy": arguments.get("kwargs", {}).get("use_lazy"),
         "update_slots=False": not arguments.get("update_slots", True),
     }
+    if isinstance(optimizer, nn.AdaFactor):
+        unsupported |= {
+            "beta1 > 0": optimizer.use_first_moment,
+            "relative_step=False": not optimizer.relative_step,
+            "scale_parameter=False": not optimizer.scale_parameter,
+            "compression": optimizer.compression,
+            "clip_threshold < 1": _plain(optimizer.clip_threshold) < 1,
+        }
     refuse(optimizer, unsupported)
     shared = {k: _plain(getattr(optimizer, v)) for k, v in counterpart.hyperparameters.items()}
     if counterpart.kind is ours.Adagrad:
@@ -82,10 +96,15 @@ def loaded_state_of(optimizer: Any) -> None:
 
 
 def _plain(value: Any) -> Any:
-    return as_written(value.asnumpy()) if isinstance(value, Tensor) else value
+    if not isinstance(value, Tensor):
+        return value
+    array = value.asnumpy()
+    return as_written(array) if array.size == 1 else tuple(map(as_written, array))
 
 
 def _weight_decay(optimizer: Any, place: int) -> float:
+    if isinstance(optimizer, nn.AdaFactor):  # It spares no weight, and ignores its groups.
+        return _plain(optimizer.weight_decay) if optimizer.weight_decay_flag else 0.0
     # With no groups, the flags spare every weight that has "gamma" or "beta" in its name.
     if not optimizer.decay_flags[place]:
         return 0.0
@@ -93,10 +112,17 @@ def _weight_decay(optimizer: Any, place: int) -> float:
 
 
 def _rates(optimizer: Any) -> list[LearningRate]:
+    if isinstance(optimizer, nn.AdaFactor):
+        rate = PerUpdate(_warmup, int) if optimizer.warmup_init else _RELATIVE_STEP
+        return [rate] * len(optimizer.parameters)
     shared = [optimizer.learning_rate] * len(optimizer.parameters)
     sources = list(optimizer.learning_rate) if optimizer.is_group_lr else shared
     rates = {key: _rate(source) for key, source in {id(each): each for each in sources}.items()}
     return [rates[id(source)] for source in sources]
+
+
+def _warmup(updates: int) -> float:
+    return _WARMUP_SLOPE * (updates + 1)
 
 
 def _rate(source: Any) -> LearningRate:

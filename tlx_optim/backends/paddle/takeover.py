@@ -33,6 +33,7 @@ _COUNTERPARTS = {
     optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
     optim.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=moment peak=inf_norm"),
     optim.NAdam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
+    optim.RAdam: Counterpart(ours.RAdam, _BETAS, _MOMENTS),
     optim.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.

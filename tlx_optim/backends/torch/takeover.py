@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, finfo
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
@@ -45,6 +45,8 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     for index, (group, lr) in enumerate(zip(groups, _rates(optimizer))):
         hyperparameters = naming.read(group)
         del hyperparameters["lr"]
+        if kind is ours.Adafactor:
+            hyperparameters["eps"] = _adafactor_eps(optimizer, group)
         for weight in group["params"]:
             state = optimizer.state.get(weight, {})
             slots = naming.slots_in(state)
@@ -93,6 +95,18 @@ class _StepCounter:
 
     def __call__(self, *_: Any) -> None:
         self.steps += 1
+
+
+def _adafactor_eps(optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
+    """None is the epsilon of a weight's dtype in torch, and of float32 or float64 here."""
+    least, *rest = group["eps"]
+    dtypes = {weight.dtype for weight in group["params"]}
+    if least is None and dtypes:
+        # torch takes the dtype of whichever weight is the first with a gradient.
+        refuse(optimizer, {"eps[0]=None in a group of several dtypes": len(dtypes) > 1})
+        limits = finfo(dtypes.pop())
+        least = limits.eps if limits.bits < 32 else None
+    return least, *rest
 
 
 def _has_hooks(optimizer: Any) -> bool:
