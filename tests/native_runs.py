@@ -140,9 +140,10 @@ def backend_of(convention):
     return tlx_optim.get_backend(backend_name(convention))
 
 
-def quick_kernel(backend):
+def quick_kernel(backend, case=None):
     """The path that makes 100 small steps soonest, its set-up included."""
-    return "generated" if backend.name in ("paddle", "mindspore") else "ops"
+    has_matmul = case == "Muon"
+    return "generated" if backend.name in ("paddle", "mindspore") and not has_matmul else "ops"
 
 
 def cases(*conventions):

@@ -18,7 +18,7 @@ on_mindspore = pytest.mark.parametrize("convention", [c for c in ["mindspore"] i
 @pytest.mark.exhaustive(when=lambda backend, case, **_: backend != "numpy" and case != "Adam")
 @pytest.mark.parametrize(("convention", "case"), CASES)
 def test_follows_the_native_optimizer(backend, convention, case):
-    got = runs.run_case(case, convention, backend, runs.quick_kernel(backend))
+    got = runs.run_case(case, convention, backend, runs.quick_kernel(backend, case))
     runs.assert_follows(got, runs.reference(convention, case).after_steps)
 
 

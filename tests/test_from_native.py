@@ -63,7 +63,7 @@ def test_goes_on_as_the_native_optimizer_does(convention, case):
 def test_goes_on_on_another_backend(convention, case, name):
     run, backend = runs.reference(convention, case), tlx_optim.get_backend(name)
     model = {name: weight(backend, start) for name, start in zip(runs.NAMES, run.at_takeover)}
-    optimizer = type(run.taken)(params=model, kernel=runs.quick_kernel(backend))
+    optimizer = type(run.taken)(params=model, kernel=runs.quick_kernel(backend, case))
     optimizer.load_state_dict(run.state)
     got = finish(optimizer, backend, list(model.values()))
     runs.assert_follows(got, run.at_end, run.at_takeover)
