@@ -29,17 +29,18 @@ PUBLIC = {
         GradClip ClipGradByValue ClipGradByNorm ClipByGlobalNorm LossScale NonFiniteGradientError
         save load Layout LoadReport Backend available_backends get_backend register_backend
         export compare Comparison PortError register_layer
+        Muon Adafactor Lion RAdam ScheduleFreeAdamW MatrixRule Slot
     """,
     "tlx_optim.lr": """
         LRScheduler Constant Linear StepDecay MultiStepDecay PiecewiseDecay ExponentialDecay
         NaturalExpDecay InverseTimeDecay PolynomialDecay LambdaDecay CosineAnnealingDecay
         CosineAnnealingWarmRestarts OneCycle LinearWarmup NoamDecay MultiStepLRWarmup
         CosineAnnealingLRWarmup SchedulerWrapper ReduceOnPlateau Composed Sequential Repeat
-        from_config plot
+        WarmupStableDecay from_config plot
     """,
     "tlx_optim.torch": """
         SGD Momentum Adagrad Adadelta RMSprop Adam AdamW Adamax NAdam Ftrl Adan AdanBelief Lamb LARS
-        Optimizer lr_scheduler swa_utils
+        Muon Adafactor Lion RAdam ScheduleFreeAdamW Optimizer lr_scheduler swa_utils
     """,
     "tlx_optim.keras": "KerasOptimizer",
     "tlx_optim.backends": "Backend math_of available_backends get_backend register_backend",
@@ -50,9 +51,12 @@ MEMBERS = {
     tlx_optim.Optimizer: """
         record gradient value_and_gradient apply_gradients backward step zero_grad clip_grad_norm
         find_grad param_groups add_param_group lr current_lr grad_clip iterations skipped_steps
-        grad_norm current_loss_scale explain get_config state_dict load_state_dict
+        grad_norm current_loss_scale explain get_config state_dict load_state_dict averaged stats
     """,
-    tlx_optim.Rule: "convention conventions slots scalars",
+    tlx_optim.Rule: "convention conventions slots scalars tallies averaged_weight",
+    tlx_optim.MatrixRule: """
+        convention conventions slots scalars tallies averaged_weight shape split rule_for_others
+    """,
     tlx_optim.lr.LRScheduler: "get_lr step at get_config state_dict load_state_dict",
 }
 

@@ -33,7 +33,7 @@ def guide():
 
 @pytest.mark.exhaustive(when=lambda backend, kernel: (backend, kernel) == ("jittor", "ops"))
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
-def test_the_guides_lion_with_clips_groups_and_a_checkpoint(backend, kernel, tmp_path):
+def test_the_guides_rule_with_clips_groups_and_a_checkpoint(backend, kernel, tmp_path):
     rng = np.random.default_rng(0)
     start, grads = rng.normal(size=(2, 5)), rng.normal(size=(6, 2, 5))
 
@@ -41,7 +41,7 @@ def test_the_guides_lion_with_clips_groups_and_a_checkpoint(backend, kernel, tmp
         weights = [weight(backend, each) for each in arrays]
         groups = [{"params": weights[:1]}, {"params": weights[1:], "weight_decay": 0}]
         clip = tlx_optim.ClipGradByValue(-1, 1)
-        return guide()["Lion"](
+        return guide()["Signum"](
             0.1, weight_decay=0.5, params=groups, grad_clip=clip, kernel=kernel
         ), weights
 
@@ -49,13 +49,13 @@ def test_the_guides_lion_with_clips_groups_and_a_checkpoint(backend, kernel, tmp
     expected, momentum = start, 0
     for step, grad in enumerate(grads):
         if step == 3:
-            tlx_optim.save(tmp_path / "lion", optimizer, weights)
+            tlx_optim.save(tmp_path / "run", optimizer, weights)
             optimizer, weights = build(0 * start)
-            tlx_optim.load(tmp_path / "lion", optimizer, weights)
+            tlx_optim.load(tmp_path / "run", optimizer, weights)
         apply(optimizer, backend, grad, weights)
         grad = grad.clip(-1, 1)
-        expected = expected - 0.1 * (np.sign(0.9 * momentum + 0.1 * grad) + [[0.5], [0]] * expected)
-        momentum = 0.99 * momentum + 0.01 * grad
+        momentum = 0.9 * momentum + 0.1 * grad
+        expected = expected - 0.1 * (np.sign(momentum) + [[0.5], [0]] * expected)
     assert_allclose(values(backend, weights), expected, atol=1e-6)
 
 

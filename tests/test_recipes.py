@@ -267,23 +267,33 @@ def test_merged_patterns_combine():
 
 
 def test_a_users_own_lion_takes_the_name():
+    """It is the example in the manual of the first release."""
     script = """
 import dataclasses, warnings, numpy as np, tlx_optim
 
 @dataclasses.dataclass(frozen=True)
 class LionRule(tlx_optim.Rule):
-    def update(self, ops, k, w, g):
-        return w - 7 * g
+    beta_1: float
+    beta_2: float
+    weight_decay: float
+
+    def slots(self):
+        return {"mean": 0.0}
+
+    def update(self, ops, k, w, g, m):
+        direction = ops.sign(self.beta_1 * m + (1 - self.beta_1) * g)
+        w = w - k.lr * (direction + self.weight_decay * w)
+        return w, self.beta_2 * m + (1 - self.beta_2) * g
 
 class Lion(tlx_optim.Optimizer):
-    def __init__(self, lr=1e-4, **options):
-        super().__init__(LionRule(), lr, **options)
+    def __init__(self, lr=1e-4, beta_1=0.9, beta_2=0.99, weight_decay=0.0, **options):
+        super().__init__(LionRule(beta_1, beta_2, weight_decay), lr, **options)
         self.ema, self.stats = "mine", {}
 
 class Adam(Lion): ...
 
 warnings.simplefilter("error")
-w, opt = np.zeros(1), tlx_optim.from_config(tlx_optim.create("lion").get_config())
+w, opt = np.zeros(1), tlx_optim.from_config(tlx_optim.create("lion", 7).get_config())
 opt.apply_gradients([(np.ones(1), w)])
 assert type(opt) is Lion and w == -7 and opt.ema == "mine"
 assert type(tlx_optim.create("adam")) is tlx_optim.Adam

@@ -53,6 +53,7 @@ def draw_arguments(rng, depth=0):
         lr.CosineAnnealingWarmRestarts: (b, n, rng.randint(1, 3), b * share),
         lr.OneCycle: (b, n, share, rng.choice(["cos", "linear"]), 9, 99, rng.random() < 0.5),
         lr.NoamDecay: (64, n, b),
+        lr.WarmupStableDecay: (b, warm, n // 2, n, "cosine", "1-sqrt", share),
         lr.MultiStepLRWarmup: (b, marks, share, warm, share),
         lr.CosineAnnealingLRWarmup: (b, n, b * share, warm, share),
         lr.SchedulerWrapper: (kind, b, n, 0, warm, share, rng.choice([None, 20]), 1.5, marks),

@@ -218,3 +218,25 @@ def test_listed_sequences(schedule, expected):
 )
 def test_very_late_steps(schedule, step, expected):
     assert schedule.at(step) == close(expected)
+
+
+CURVES = ("linear", "cosine", "1-sqrt")
+
+
+@pytest.mark.parametrize("lengths", [(10, 15, 20), (0, 0, 30), (7, 5, 0)])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_cycles": 1.5}]
+    + [{"warmup_type": a, "decay_type": b, "min_lr_ratio": 0.1} for a in CURVES for b in CURVES],
+    ids=str,
+)
+def test_warmup_stable_decay_equals_transformers(lengths, options):
+    import torch
+    from transformers.optimization import get_wsd_schedule
+
+    warmup, stable, decay = lengths
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.3)
+    theirs = get_wsd_schedule(optimizer, warmup, decay, num_stable_steps=stable, **options)
+    wanted = [0.3 * theirs.lr_lambdas[0](step) for step in range(STEPS)]
+    found = stepped(lr.WarmupStableDecay(0.3, *lengths, **options), STEPS)
+    np.testing.assert_allclose(found, wanted, rtol=0, atol=1e-15)

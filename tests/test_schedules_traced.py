@@ -33,6 +33,8 @@ SCHEDULES = [
     lr.OneCycle(0.1, 50, 0.19, three_phase=True),
     lr.OneCycle(0.1, 10, 0.1, "linear"),
     lr.NoamDecay(512, 4),
+    lr.WarmupStableDecay(0.1, 4, 5, 40, "1-sqrt", min_lr_ratio=0.1),
+    lr.WarmupStableDecay(0.1, 0, 9, 40, decay_type="1-sqrt"),
     lr.MultiStepLRWarmup(0.1, [9], warmup_epochs=4),
     lr.CosineAnnealingLRWarmup(0.1, 9, warmup_epochs=0),
     lr.SchedulerWrapper("step", 0.1, 50, 0, 3, 0.1, milestones=[9]),

@@ -44,7 +44,7 @@ def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:
     settings = {key: _setting(key, value) for key, value in entries.items() if key not in overrides}
     settings |= overrides
     if groups is not None:
-        settings["params"] = _groups(groups, cls, overrides.get("params"))
+        settings["params"] = _groups(groups, keys, overrides.get("params"))
     return cls(**settings)
 
 
@@ -78,7 +78,7 @@ def _clip(clip: Any, where: str) -> Any:
     return clip if callable(clip) else build(clip, where, _CLIPS)
 
 
-def _groups(configs: Any, cls: type[Optimizer], params: Any) -> list[dict[str, Any]]:
+def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
     if not isinstance(configs, list | tuple):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
     if params is None:
@@ -88,7 +88,7 @@ def _groups(configs: Any, cls: type[Optimizer], params: Any) -> list[dict[str, A
     selections: list[Selection] = []
     for index, config in enumerate(configs):
         with located(f"groups[{index}]"):
-            entries = _group_entries(config, cls) if isinstance(config, Mapping) else {}
+            entries = _group_entries(config, keys) if isinstance(config, Mapping) else {}
             selectors = entries.pop("params", None)
             if selectors is None:
                 raise ValueError(
@@ -101,10 +101,12 @@ def _groups(configs: Any, cls: type[Optimizer], params: Any) -> list[dict[str, A
     return partition([w if name is None else (name, w) for name, w in weights], selections)
 
 
-def _group_entries(config: Mapping[str, Any], cls: type[Optimizer]) -> dict[str, Any]:
+def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
+    """`keys` are the optimizer's. A group with another algorithm has that one's."""
     if any(str(key).strip().lower() == "optimizer" for key in config):
-        cls = optimizer_class(split_off(config, "optimizer", catalog.list_optimizers())[0])
-    own = [key for key in _setting_names(cls) if key not in _NOT_FOR_GROUPS]
+        name, _ = split_off(config, "optimizer", catalog.list_optimizers())
+        keys = _setting_names(optimizer_class(name))
+    own = [key for key in keys if key not in _NOT_FOR_GROUPS]
     return with_known_keys(config, ["params", "lr_scale", "optimizer", *own])
 
 

@@ -346,7 +346,11 @@ class Optimizer:
         if named is not type(self) and (is_ours(named) or is_ours(type(self))):
             owner = "tlx_optim" if is_ours(named) else named.__module__
             warn(f"this config will build {owner}.{named.__name__}: give your class another name")
-        return config_of(self._name, settings, self._recipe, self._store)
+        config = config_of(self._name, settings, self._recipe, self._store)
+        # JSON has no tuples. A user's class may need its own as they are.
+        for entries in [config, *config.get("groups", ())] if is_ours(type(self)) else ():
+            entries.update({key: list(x) for key, x in entries.items() if type(x) is tuple})
+        return config
 
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
         """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.

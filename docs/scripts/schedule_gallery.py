@@ -25,6 +25,7 @@ SCHEDULES = [
     lr.OneCycle(1, 100),
     lr.NoamDecay(1, 16, 4),
     lr.LinearWarmup(lr.CosineAnnealingDecay(1, 80), 20, 0, 1),
+    lr.WarmupStableDecay(1, 10, 55, 30),
     lr.MultiStepLRWarmup(1, [50, 80], 0.3, 20),
     lr.CosineAnnealingLRWarmup(1, 100, 0, 20),
     lr.SchedulerWrapper("poly", 1, 100, warmup_epochs=20),
