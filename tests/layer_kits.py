@@ -45,6 +45,14 @@ class Cell:
         return state[0] if self.kind == "LSTM" else state
 
 
+@dataclass(frozen=True)
+class OnImages:
+    """Layers that take the sequences as feature maps, and give back the same shape."""
+
+    specs: tuple
+
+
+_PLAIN = porting_kits.Dense | porting_kits.Conv | porting_kits.Embedding
 ENCODER, RMS_NORM, INSTANCE_NORM, PRELU = "encoder", "rms_norm", "instance_norm", "prelu"
 #: transformers' `Conv1D` in PyTorch, `EinsumDense` in Keras, and the plain layer elsewhere.
 ODD_DENSE = "odd_dense"
@@ -128,9 +136,9 @@ class LayerKit:
         super().train(model, rest, x, steps)
 
     def layer(self, spec):
-        if isinstance(spec, porting_kits.Dense):
+        if isinstance(spec, _PLAIN):
             return super().layer(spec)
-        inner, function = self.parts(spec)
+        inner, function = self.on_images(spec) if type(spec) is OnImages else self.parts(spec)
 
         class Block(self.base()):
             def __init__(self):
@@ -139,6 +147,16 @@ class LayerKit:
 
         setattr(Block, self.backend.models.forward, lambda _, x: function(inner, x))
         return Block()
+
+    def on_images(self, spec):
+        def apply(inner, x):
+            images = self.reshape(x, (BATCH, STEPS, 2, WIDTH // 2))
+            return self.reshape(self.call(inner, images, True), (BATCH, STEPS, WIDTH))
+
+        return self.chain([(name, self.layer(x)) for name, x in spec.specs], spec.specs), apply
+
+    def reshape(self, x, shape):
+        return x.reshape(shape)
 
 
 class Torch(LayerKit, porting_kits.TorchKit):
@@ -215,9 +233,15 @@ class Keras(LayerKit, porting_kits.KerasKit):
 
     def layer(self, spec):
         block = super().layer(spec)
-        block.built = True  # Its sublayers are built by this call, which is quicker than a trace.
-        block(SEQUENCES)
+        if not isinstance(spec, _PLAIN):
+            block.built = True  # Its sublayers are built by this call, quicker than by a trace.
+            block(SEQUENCES)
         return block
+
+    def reshape(self, x, shape):
+        from keras import ops
+
+        return ops.reshape(x, shape)
 
     def parts(self, spec):
         from keras import layers, ops

@@ -191,6 +191,69 @@ def test_a_sharded_checkpoint_resumes_on_two_processes_and_on_one(runs, name, re
     assert_near(result["unbroken"], wanted)
 
 
+@cases(
+    "name",
+    [f"fsdp {each}" for each in problem.RECIPES]
+    + [
+        f"{engine} {each}"
+        for engine in ("mirrored", "mirrored_function")
+        for each in ("Muon global", "Adafactor tensor")
+    ],
+)
+@pytest.mark.exhaustive(when=problem.is_exhaustive)
+def test_matrix_rules_averages_and_statistics_equal_one_process(runs, name):
+    def loss():
+        return problem.loss(alone.weights.values(), BATCHES[0]).mean()
+
+    optimizer = name.partition(" ")[2]
+    alone = OneProcess(optimizer).train(range(SAVED_AT))
+    with alone.opt.averaged():
+        inside, averages = loss(), [weight.copy() for weight in alone.weights.values()]
+    outside = loss()
+    assert abs(inside / outside - 1) > 1e-3
+    alone.train(range(SAVED_AT, STEPS))
+    assert_follows(runs[name], alone)
+    for result in runs[name]:
+        assert_near(result["losses"], [outside, inside, outside])
+        assert result["losses"][0] == result["losses"][2]
+        for copy in result["averages"]:
+            assert_near(copy, averages)
+        for weight, norms in alone.opt.stats().items():
+            assert result["stats"][weight] == pytest.approx(norms, rel=1e-5, abs=2e-6)
+        for key in ("copies", "state"):
+            np.testing.assert_equal(result["resumed"][key], result[key])
+    resumed = OneProcess(optimizer)
+    tlx_optim.load(runs.folder(name) / f"{name}.safetensors", resumed.opt, resumed.weights)
+    assert_near(resumed.train(range(SAVED_AT, STEPS)).weights.values(), alone.weights.values())
+
+
+@cases(
+    "name", [f"fsdp {front} {kind}" for front in ("drop-in", "to_native") for kind in problem.KINDS]
+)
+@pytest.mark.exhaustive(when=problem.is_exhaustive)
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_sharded_checkpoint_holds_factors_tallies_and_averages(runs, name):
+    from tests.distributed.on_torch import TorchLoop
+
+    front = name.removeprefix("fsdp ")
+    for result in runs[name]:
+        np.testing.assert_equal(result["resumed"], result["unbroken"])
+    alone = TorchLoop(front).load(runs.folder(name) / front)
+    np.testing.assert_equal(alone.arrays(), result["saved"])
+    wanted = TorchLoop(front).train(range(STEPS)).arrays()
+    assert_near(alone.train(range(SAVED_AT, STEPS)).arrays(), wanted)
+    assert_near(result["unbroken"], wanted)
+
+
+@cases("name", [f"fsdp attention {x} {axis}" for x in ("Muon", "Adafactor") for axis in (0, 1)])
+@pytest.mark.exhaustive(when=problem.is_exhaustive)
+def test_the_parts_of_a_fused_weight_need_not_be_its_shards(runs, name):
+    from tests.distributed.on_torch import attention
+
+    for weights in runs[name]:
+        assert_near(weights, attention(name.split()[2]))
+
+
 @cases("name, count", [("ddp kept", 4), ("ddp first layer", 2)])
 def test_gradient_returns_the_average(runs, name, count):
     for grads in runs[name]:
@@ -257,6 +320,11 @@ def test_exact_results(runs, name, expected):
         ("ddp second pass", "would not average a second backward pass"),
         ("fsdp raise", "the gradient of weight 'w1' is not finite"),
         ("fsdp generated", "norms of whole tensors"),
+        *(
+            (f"fsdp {kind} {kernel}", f"kernel={kernel!r}")
+            for kind in ("Muon", "Adafactor")
+            for kernel in ("generated", "native")
+        ),
         ("fsdp gathered", "a copy that FSDP2 gathered"),
         ("fsdp plain gradient", "is a plain tensor, but the weight is a DTensor"),
         ("fsdp first version", "use fully_shard"),

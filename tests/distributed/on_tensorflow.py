@@ -36,6 +36,9 @@ class Mirrored(Replicas):
     def loss(self, batch):
         return tf.reduce_mean(problem.loss(self.weights.values(), batch, tf.transpose)) / 2
 
+    def evaluate(self, batch):
+        return 2 * float(self.loss(tf.constant(batch)))
+
     def reductions(self):
         return int(self._sums.count)
 
@@ -153,6 +156,8 @@ def main():
     mirrored = tf.distribute.MirroredStrategy(DEVICES, tf.distribute.ReductionToOneDevice())
     for name, compiled in (("mirrored", False), ("mirrored_function", True)):
         report.add_common(name, partial(Mirrored, compiled))
+        for optimizer in ("Muon global", "Adafactor tensor"):
+            report.add_recipe(name, partial(Mirrored, compiled), optimizer)
         for sparse in ("dense", "rows"):
             report.add(f"{name} embedding {sparse}", partial(embedding, mirrored, compiled, sparse))
     report.add("mirrored fit", lambda: keras_fit(mirrored))

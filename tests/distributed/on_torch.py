@@ -33,6 +33,10 @@ class Wrapped(Replicas):
         self.rank, self.loss = dist.get_rank(), model
         self.weights = dict(zip(problem.START, model.parameters()))
 
+    def evaluate(self, batch):
+        with torch.no_grad():
+            return self.loss(torch.tensor(batch)).item()
+
 
 class DDP(Wrapped):
     def __init__(self, **options):
@@ -72,10 +76,20 @@ class TorchLoop:
             tlx_optim.AdamW(0.1, weight_decay=0.1, params=list(params))
         ),
     }
+    RECIPES = {
+        f"drop-in {kind}": partial(getattr(tlx_optim.torch, kind), lr=0.1, ema=0.5)
+        for kind in problem.KINDS
+    } | {
+        f"to_native {kind}": lambda params, kind=kind: tlx_optim.to_native(
+            tlx_optim.create(kind, 0.1, ema=0.5, params=list(params))
+        )
+        for kind in problem.KINDS
+    }
 
     def __init__(self, front, mesh=None):
         self.model = Network() if mesh is None else FSDP(mesh).loss
-        self.optimizer, self._is_sharded = self.FRONTS[front](self.model.parameters()), bool(mesh)
+        self.optimizer = (self.FRONTS | self.RECIPES)[front](self.model.parameters())
+        self._is_sharded = bool(mesh)
 
     def train(self, steps):
         for batch in map(torch.tensor, problem.BATCHES[list(steps)]):
@@ -99,11 +113,11 @@ class TorchLoop:
         return self
 
     def arrays(self):
-        """The whole weights, each followed by its step and its slots."""
+        """The whole weights, each followed by its state."""
         return [
             tlx_optim.get_backend("torch").to_numpy(tensor)
             for weight in self.model.parameters()
-            for tensor in (weight, *self.optimizer.state[weight].values())
+            for tensor in (weight, *dict(sorted(self.optimizer.state[weight].items())).values())
         ]
 
     def _state(self):
@@ -118,6 +132,21 @@ def sharded_checkpoint(front, mesh):
         "unbroken": loop.train(rest).arrays(),
         "resumed": TorchLoop(front, mesh).load(front).train(rest).arrays(),
     }
+
+
+def attention(kind, mesh=None, axis=0):
+    """Two shards cut across the three parts of a fused weight. The embedding is no matrix."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(5, 4), nn.TransformerEncoderLayer(4, 2, 6, 0.0, bias=False))
+    if mesh is not None:
+        fully_shard(model, mesh=mesh, shard_placement_fn=lambda x: Shard(min(axis, x.ndim - 1)))
+    opt = tlx_optim.create(kind, 0.02, params=model, ema=0.5)
+    tokens, target = torch.randint(5, (6, 3)), torch.randn(6, 3, 4)
+    for _ in range(problem.STEPS):
+        opt.step((model(tokens) - target).square().mean())
+    weights = tlx_optim.get_backend("torch").to_numpy
+    with opt.averaged():
+        return [weights(weight) for weight in model.parameters()]
 
 
 def slot_shards(replicas):
@@ -244,6 +273,19 @@ def main():
     report.add("fsdp other mesh", lambda: scenarios.resumed(FSDP(unsharded), "fsdp.0.safetensors"))
     for front in TorchLoop.FRONTS:
         report.add(f"fsdp {front}", partial(sharded_checkpoint, front, mesh))
+    for name in problem.RECIPES:
+        report.add_recipe("fsdp", fsdp, name)
+    for front in TorchLoop.RECIPES:
+        report.add_if_wanted(f"fsdp {front}", partial(sharded_checkpoint, front, mesh))
+    for kind in ("Muon", "Adafactor"):
+        for axis in (0, 1):
+            name = f"fsdp attention {kind} {axis}"
+            report.add_if_wanted(name, partial(attention, kind, mesh, axis))
+        for kernel in ("generated", "native"):
+            report.add_refusal(
+                f"fsdp {kind} {kernel}",
+                lambda n=f"{kind} global", k=kernel: trained(fsdp(), n, kernel=k),
+            )
     report.add("fsdp slots", lambda: slot_shards(fsdp()))
     report.add("fsdp bare clip", lambda: bare_clip(fsdp()))
     report.add("fsdp after evaluation", lambda: after_evaluation(fsdp()))

@@ -1,5 +1,7 @@
 """A small network, and how one process with the whole batch trains it, in float64."""
 
+from functools import partial
+
 import numpy as np
 
 import tlx_optim
@@ -32,9 +34,35 @@ OPTIMIZERS = {
     ),
 }
 
+#: Each also keeps an average and statistics. The five have every kind of slot and of tally.
+KINDS = ("Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW")
+CLIPS = {"global": ClipByGlobalNorm(0.5), "tensor": ClipGradByNorm(0.2)}
+RECIPES = {
+    f"{kind} {name}": partial(
+        getattr(tlx_optim, kind),
+        weight_decay=0.1,
+        grad_clip=clip,
+        ema=None if (kind, name) == ("ScheduleFreeAdamW", "global") else 0.5,
+        stats=True,
+    )
+    for kind in KINDS
+    for name, clip in CLIPS.items()
+}
+_QUICK = {
+    *("fsdp Muon global", "fsdp Adafactor tensor", "fsdp Lion tensor", "fsdp RAdam global"),
+    *("fsdp ScheduleFreeAdamW global", "fsdp drop-in Muon", "fsdp drop-in Adafactor"),
+    *("fsdp attention Muon 0", "mirrored Muon global", "mirrored Adafactor tensor"),
+}
+
+
+def is_exhaustive(name):
+    """For the results of `KINDS`: whether the quick run leaves this one out."""
+    return name not in _QUICK
+
 
 def build(optimizer, weights, **options):
-    return OPTIMIZERS[optimizer](tlx_optim.lr.ExponentialDecay(0.1, 0.8), params=weights, **options)
+    schedule = tlx_optim.lr.ExponentialDecay(0.1, 0.8)
+    return (OPTIMIZERS | RECIPES)[optimizer](schedule, params=weights, **options)
 
 
 def squash(z):

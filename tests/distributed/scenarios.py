@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 import tlx_optim
 from tests.distributed import problem
 from tests.distributed.problem import BATCHES, POISONED, SAVED_AT, STEPS
+from tests.support import is_quick_run
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
 
@@ -108,6 +109,25 @@ def resumed(replicas, path):
     return train(replicas, opt, steps=range(SAVED_AT, STEPS))
 
 
+def recipe(make, optimizer, path):
+    """Evaluate the averages and save halfway. Then go on, and also resume in new replicas."""
+    replicas, rest = make(), range(SAVED_AT, STEPS)
+    opt = problem.build(optimizer, replicas.weights)
+    train(replicas, opt, steps=range(SAVED_AT))
+    losses = [replicas.evaluate(BATCHES[0])]
+    with opt.averaged():
+        losses.append(replicas.evaluate(BATCHES[0]))
+        averages = replicas.copies()
+    losses.append(replicas.evaluate(BATCHES[0]))
+    tlx_optim.save(path, opt, replicas.weights)
+    result = train(replicas, opt, steps=rest) | {"stats": opt.stats()}
+    replicas = make()
+    opt = problem.build(optimizer, replicas.weights)
+    tlx_optim.load(path, opt, replicas.weights)
+    resumed = train(replicas, opt, steps=rest)
+    return result | {"losses": losses, "averages": averages, "resumed": resumed}
+
+
 class Report:
     """Results by name, written to the current folder. An exception is a result too."""
 
@@ -134,6 +154,14 @@ class Report:
         self.add(f"{name} loss_scale", lambda: _poisoned(make(), accumulated, loss_scale="dynamic"))
         self.add(f"{name} saved", lambda: _saved(make(), name))
         self.add(f"{name} resumed", lambda: resumed(make(), "one_process.safetensors"))
+
+    def add_if_wanted(self, name, action):
+        if not (is_quick_run() and problem.is_exhaustive(name)):
+            self.add(name, action)
+
+    def add_recipe(self, name, make, optimizer):
+        name = f"{name} {optimizer}"
+        self.add_if_wanted(name, lambda: recipe(make, optimizer, f"{name}.safetensors"))
 
     def add_example(self, name):
         def run():

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tlx_optim.checkpoint import file
-from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
+from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.port import conversion, frozen
 from tlx_optim.port.matches import Match, unmatched
 from tlx_optim.port.matching import Rules, pair_up
 from tlx_optim.port.pairing import rules_of, views
 from tlx_optim.port.pieces import Piece, whole
-from tlx_optim.port.shaped_slots import spread
+from tlx_optim.port.shaped_slots import of_piece, spread
 
 _CHUNK = 2**20
 
@@ -124,7 +124,7 @@ def _tensor(
             continue
         x, y = (spread(side, entry, slot) for side, entry in sides)
         if x is None or y is None:
-            yield from judge("slot", label, *(s.array(slot_key(e.name, slot)) for s, e in sides))
+            yield from judge("slot", label, of_piece(a, ours, slot), of_piece(b, theirs, slot))
         else:
             yield from compare("slot", label, x, y)
 

@@ -13,6 +13,7 @@ from tlx_optim.checkpoint.entry import Entry, unarranged
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import slot_key
 from tlx_optim.model.view import View
+from tlx_optim.port.pieces import Piece
 
 #: Makes the model's tensor from a function that reads stored arrays.
 Move = Callable[[Callable[[Entry], np.ndarray]], np.ndarray]
@@ -26,6 +27,16 @@ def spread(file: Source, entry: Entry, slot: str) -> np.ndarray | None:
     if _shrunk_axes(array.shape, view) is None:
         return None
     return _stored(entry, view, np.broadcast_to(array, view.slot_shape(view.shape)))
+
+
+def of_piece(file: Source, piece: Piece, slot: str) -> np.ndarray:
+    """A slot as it is stored, but of a fused tensor only the part that is `piece`."""
+    entry = piece.entry
+    array, view = file.array(slot_key(entry.name, slot)), file.metadata.view(entry)
+    is_shaped = slot in file.metadata.slot_shapes(entry)
+    if is_shaped and view and piece.part and len(entry.parts) == view.parts > 1:
+        return array[entry.parts.index(piece.part)]
+    return array
 
 
 def moved(

@@ -186,9 +186,15 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         if isinstance(settings.lr, KerasSchedule):
             more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
         config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
-        # The groups come back with the state, which knows weights by their place in the model.
-        if config.pop("groups", None) and not self.built:
-            raise ValueError("before saving groups, call build(model.trainable_variables) on this")
+        # Groups and views come back with the state, which knows weights by their places.
+        has_views = settings.rule._seen() and any(
+            record.view for record in self.wrapped._store.records.values()
+        )
+        if (config.pop("groups", None) or has_views) and not self.built:
+            raise ValueError(
+                "before saving groups, or a rule that knows the model's layers, call "
+                "build(model.trainable_variables) on this"
+            )
         return {"optimizer": config, "step_schedules": self._driver.step_schedules, **more}
 
     @classmethod
