@@ -54,7 +54,10 @@ class Whitening(MatrixRule):
 def whitening(ops, lr, w, g, left, number):
     flat = g.reshape(w.shape[0], -1)
     left = 0.5 * left + flat @ flat.T
-    step = (left @ flat / ops.norm(left)).reshape(w.shape)
+    # Sums of a product and a tensor that is as large, smaller and larger.
+    step = 0.1 * ops.mean(flat, 0) + 0.7 * (left @ flat)
+    step = 0.3 * step + ops.mean(left, 0) @ flat
+    step = (step / ops.norm(left)).reshape(w.shape)
     return w - lr * number * step, left, 0.5 * number + ops.mean(step * g).reshape(())
 
 

@@ -28,13 +28,16 @@ def test_the_norms_of_the_last_update(backend):
     assert optimizer.stats() == {}
 
 
-@pytest.mark.exhaustive(when=lambda backend, name: backend != "numpy" and name != "Adafactor")
+@pytest.mark.exhaustive(
+    when=lambda backend, name, kernel: backend != "numpy" and (name, kernel) != ("Muon", "auto")
+)
+@pytest.mark.parametrize("kernel", ["auto", "ops"])
 @pytest.mark.parametrize("name", ["AdamW", "Lamb", "Muon", "Adafactor"])
-def test_measuring_changes_nothing(backend, name):
+def test_measuring_changes_nothing(backend, name, kernel):
     rng = np.random.default_rng(0)
     starts = [rng.normal(size=shape) for shape in [(4, 3), (5,), (0, 2)]]
     measured, plain = ([weight(backend, start) for start in starts] for _ in range(2))
-    optimizers = [tlx_optim.create(name, 0.1, stats=x) for x in (True, False)]
+    optimizers = [tlx_optim.create(name, 0.1, kernel=kernel, stats=x) for x in (True, False)]
     for _ in range(3):
         grads, before = [rng.normal(size=x.shape) for x in starts], values(backend, measured)
         for optimizer, weights in zip(optimizers, (measured, plain)):

@@ -99,7 +99,7 @@ class Rule:
         if convention not in self.conventions:
             raise ValueError(
                 f"{rule_name(self)} has no {convention!r} convention, because that framework "
-                f"has no such optimizer. It has: {', '.join(self.conventions)}."
+                f"has no such optimizer among its standard ones. It has: {', '.join(self.conventions)}."
             )
         return convention
 

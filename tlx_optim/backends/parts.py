@@ -230,6 +230,10 @@ class Matrices(Part):
         """In the dtype of both, whatever automatic mixed precision is on."""
         return a @ b
 
+    def product_sum(self, a: Tensor, b: Tensor, c: Tensor, beta: float, alpha: float = 1) -> Tensor:
+        product = self.matmul(a, b)
+        return beta * c + (product if alpha == 1 else alpha * product)
+
     def transpose(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return tensor.transpose(tuple(axes))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tlx_optim.ir.code import WEIGHT, Code, ancestors
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors
 from tlx_optim.ir.operations import function_of
 
 
@@ -62,6 +62,14 @@ def split(code: Code) -> tuple[Pass, ...]:
         norms = [index for index in code.norms if depths[index] == depth]
         passes.append(_pass(code, [code.nodes[index].args[0] for index in norms], norms))
     return (*passes, _pass(code, [index for _, index in code.outputs], []))
+
+
+@lru_cache(maxsize=256)
+def measuring_change(code: Code) -> Code:
+    """For code that hands on the weight's change: its last node is the norm of that instead."""
+    outputs = dict(code.outputs)
+    norm = Node("norm", (outputs.pop(GRADIENT),))
+    return Code((*code.nodes, norm), tuple(outputs.items()))
 
 
 def per_tensor_values(

@@ -115,7 +115,13 @@ def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
     inner, framing = rule._inner(), framing_of(rule, dtype) if rule._seen() else None
     switches = [not x if type(x) is float else x for x in hyperparameters(inner).values()]
     layout = framing and framing.form
-    return type(inner), *switches, *rule.slots(), layout, _update_trace(rule, clip, dtype).form
+    return (
+        type(inner),
+        *switches,
+        *rule.slots(),
+        layout,
+        _update_trace(rule, clip, dtype, False).form,
+    )
 
 
 def takes_norms(rule: Rule) -> bool:
@@ -131,9 +137,7 @@ def average_program(rule: Rule, dtype: str) -> Program | None:
 
 
 @lru_cache(maxsize=1024)
-def _update_trace(
-    rule: Rule, clip: Transform | None, dtype: str, with_change: bool = False
-) -> Trace:
+def _update_trace(rule: Rule, clip: Transform | None, dtype: str, with_change: bool) -> Trace:
     tracer, k, w, g, slots = _symbols(rule, clip, dtype)
     old = _exact(tracer, rule, w, dtype)
     w, *new_slots = results_of(rule, Ops(tracer), k, old, g, slots)

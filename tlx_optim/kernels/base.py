@@ -72,6 +72,7 @@ class Kernel(ABC):
     """
 
     description: str
+    change_norms: np.ndarray
 
     def __init__(self, backend: Backend, case: Case) -> None:
         self.backend, self.case = backend, case
@@ -101,9 +102,13 @@ class Kernel(ABC):
         """The most that a write allocates at once."""
         return 0
 
-    def norm(self, grads: Sequence[Tensor], order: float) -> float | None:
-        """The norm of all the gradients, where the kernel has a faster way than the backend."""
+    def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray | None:
+        """Of its weights or their gradients, where the kernel has a faster way than the backend."""
         return None
+
+    def measure_changes(self) -> bool:
+        """Before `bind`: ask that each `prepare` set `change_norms`. False if it cannot."""
+        return False
 
     def specialize(self) -> None:
         """The plan has proved to last, so work that speeds up later runs now pays."""

@@ -26,6 +26,8 @@ def shared_values(
     for index, node in enumerate(code.nodes):
         if node.op == "scalar":
             values[index] = backend.scalar(scalars[node.position], compute_dtype(dtype), like)
+        elif node.op == "host_scalar":
+            values[index] = scalars[node.position]
         elif node.op in ("wide_scalar", "global_norm"):
             number = global_norm if node.op == "global_norm" else scalars[node.position]
             values[index] = backend.scalar(number, backend.widest_dtype(like), like)

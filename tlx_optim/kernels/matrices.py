@@ -36,6 +36,8 @@ def on_axes(backend: Any, node: Node, args: Sequence[Tensor]) -> Tensor:
     shape = backend.shape(x)
     if node.op == "matmul":
         return matrices.matmul(*args)
+    if node.op == "product_sum":
+        return matrices.product_sum(*args)
     if node.op == "reshape":
         return matrices.reshape(x, (*shape[:2], *node.axes))
     if node.op == "transpose":

@@ -8,6 +8,7 @@ from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.ir.code import WEIGHT, Code, compute_dtype, item_size
+from tlx_optim.ir.products import with_fused_products
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.interpreter import evaluate_batch, shared_values
@@ -36,6 +37,7 @@ class Stack:
         self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any, framing: Framing
     ) -> None:
         backend, dtype = self.computing, self.backend.dtype(columns[WEIGHT][0])
+        code = with_fused_products(code)
         inputs = [list(map(self.fetch, column)) for column in columns]
         with backend.updating():
             shared = shared_values(backend, code, scalars, global_norm, inputs[WEIGHT][0])

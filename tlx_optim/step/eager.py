@@ -18,7 +18,7 @@ from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import State, Store
-from tlx_optim.step.stats import Changes
+from tlx_optim.step.stats import Changes, norms_of
 from tlx_optim.step.update import Applied, Executor
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
@@ -85,16 +85,16 @@ class EagerStep(Executor):
     def global_norm(self, grads: list[Tensor], order: float) -> Any:
         norms = []
         for bucket in self._plan.filled:
-            if (norm := bucket.kernel.norm(bucket.pick(grads), order)) is None:
+            if (own := bucket.kernel.norms(bucket.pick(grads), order)) is None:
                 return super().global_norm(grads, order)
-            norms.append(norm)
+            norms.append(combine_norms(own.tolist(), order))
         return combine_norms(norms, order)
 
     def is_finite(self, grads: list[Tensor]) -> bool:
         return math.isfinite(float(self.global_norm(grads, 2)))
 
     def norms(self, tensors: Sequence[Tensor]) -> np.ndarray:
-        return self.backend.to_numpy(self.backend.norms.each(tensors)).reshape(-1)
+        return norms_of(self._plan, list(tensors))
 
     def apply_rule(
         self,
@@ -108,7 +108,7 @@ class EagerStep(Executor):
         plan, records = self._plan, self.pairs.active
         if self._recipe.policy.stats:
             # Before any address is taken, since only that waits for queued copies.
-            self._changes = Changes(self.backend, weights, plan.slots)
+            self._changes = Changes(plan)
         tallies = {name: old.copy() for name, old in state.tallies.items()}
         past = {"iterations": float(state.counters.iterations)}
         for bucket in plan.filled:

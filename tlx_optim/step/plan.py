@@ -138,6 +138,8 @@ class Bucket:
     written_bytes: int = 0
     #: Whether `indices` are all the active weights, in their order.
     is_whole: bool = False
+    #: With `stats=True`: whether the kernel measures how far each weight will move.
+    measures: bool = False
 
     def pick(self, values: list[Any]) -> list[Any]:
         return values if self.is_whole else [values[index] for index in self.indices]
@@ -276,6 +278,7 @@ class Plan:
                 except Unavailable as reason:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
+                bucket.measures = recipe.policy.stats and bucket.kernel.measure_changes()
             use = Use(record, case.rule, bucket, bucket.kernel.formula(case.rule))
             self._uses[group].append(use)
             indices.sort(key=cohort_of)

@@ -1,41 +1,58 @@
 """The norms that `stats=True` keeps of each weight's last update."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from operator import attrgetter
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor, Weight, Weights
+from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.step.plan import Plan
 from tlx_optim.step.state import MEASURED_AT, NORMS, Store
 
 
-class Changes:
-    """Kernels write in place, so an eager step copies the weights to see how far they move."""
+def norms_of(plan: Plan, tensors: list[Tensor]) -> np.ndarray:
+    """Of a plan's weights, or of their conformed gradients."""
+    norms = np.zeros(len(tensors))
+    for bucket in plan.filled:
+        own = bucket.pick(tensors)
+        found = bucket.kernel.norms(own, 2)
+        norms[bucket.indices] = _on_host(plan.backend, own) if found is None else found
+    return norms
 
-    def __init__(
-        self, backend: Backend, weights: Weights, slots: Sequence[Mapping[str, Tensor]]
-    ) -> None:
-        self._backend, self._pairs = backend, list(zip(weights, slots))
-        self._before = [
-            weight if 0 in backend.shape(weight) else backend.copy(self._exact(weight, own))
-            for weight, own in self._pairs
-        ]
+
+class Changes:
+    """How far an eager step moves the weights. Those whose kernel cannot tell are copied first."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        copied = [index for each in plan.filled if not each.measures for index in each.indices]
+        self._before = {index: plan.backend.copy(self._exact(index)) for index in copied}
 
     def norms(self) -> np.ndarray:
-        backend, changes = self._backend, self._before
-        for place, pair in enumerate(self._pairs):
-            if 0 not in backend.shape(pair[0]):
-                changes[place] = self._exact(*pair) - changes[place]
-        return backend.to_numpy(backend.norms.each(changes)).reshape(-1)
+        """Call it after the writes."""
+        plan, changes = self._plan, self._before
+        norms = np.zeros(len(plan.members))
+        for bucket in filter(attrgetter("measures"), plan.filled):
+            norms[bucket.indices] = bucket.kernel.change_norms
+        for index in changes:
+            changes[index] = self._exact(index) - changes[index]
+        if changes:
+            norms[list(changes)] = _on_host(plan.backend, list(changes.values()))
+        return norms
 
-    def _exact(self, weight: Weight, slots: Mapping[str, Tensor]) -> Tensor:
-        backend, value = self._backend, self._backend.read(weight)
+    def _exact(self, index: int) -> Tensor:
+        backend, weight = self._plan.backend, self._plan.pairs.weights[index]
         if backend.dtype(weight) not in HALF_DTYPES:
-            return value
-        return backend.cast(value, "float32") + backend.read(slots[RESIDUAL])
+            return backend.read(weight)
+        residual = backend.read(self._plan.slots[index][RESIDUAL])
+        return backend.cast(backend.read(weight), "float32") + residual
+
+
+def _on_host(backend: Backend, tensors: list[Tensor]) -> np.ndarray:
+    return backend.to_numpy(backend.norms.each(list(map(backend.read, tensors)))).reshape(-1)
 
 
 def stats_of(store: Store) -> dict[str, dict[str, float]]:

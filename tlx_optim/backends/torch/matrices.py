@@ -1,6 +1,8 @@
 """Matrix rules on torch's tensors, and on DTensors."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 
@@ -10,12 +12,23 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.kernels.stacked import Stack
 
 
+def _without_autocast(like: Tensor) -> AbstractContextManager[Any]:
+    device = like.device.type
+    is_on = torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else nullcontext()
+
+
 class TorchMatrices(Matrices):
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        if not torch.is_autocast_enabled(a.device.type):
+        with _without_autocast(a):
             return a @ b
-        with torch.autocast(a.device.type, enabled=False):
-            return a @ b
+
+    def product_sum(self, a: Tensor, b: Tensor, c: Tensor, beta: float, alpha: float = 1) -> Tensor:
+        if a.shape[:-2] != b.shape[:-2] or c.shape != (*a.shape[:-1], b.shape[-1]):
+            return super().product_sum(a, b, c, beta, alpha)
+        with _without_autocast(a):
+            stacks = (x.flatten(0, -3) for x in (c, a, b))
+            return torch.baddbmm(*stacks, beta=beta, alpha=alpha).view(c.shape)
 
     def transpose(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return tensor.permute(tuple(axes))

@@ -9,13 +9,13 @@ import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.ir.code import GRADIENT, Code, Node, compute_dtype
-from tlx_optim.ir.passes import per_tensor_values, split
+from tlx_optim.ir.passes import measuring_change, per_tensor_values, split
+from tlx_optim.ir.programs import update_program
 from tlx_optim.kernels.base import (
     Operand,
     ProgramKernel,
     Write,
     cohort_numbers,
-    combine_norms,
     keeping_alive,
 )
 from tlx_optim.kernels.cpu.compiler import compiled
@@ -57,11 +57,11 @@ class HostKernel(ProgramKernel):
         addresses = np.array([each.addresses for each in operands], np.int64).T
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
 
-    def norm(self, grads: Sequence[Tensor], order: float) -> float:
-        dtype = self.case.grad_dtype
+    def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
+        dtype = self.backend.dtype(tensors[0])
         ((loop, function),) = _passes(_GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
-        self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
-        return combine_norms(self._norms(loop, function, NO_TABLE, NO_TABLE)[0].tolist(), order)
+        self._addresses[GRADIENT] = self.backend.memory.addresses(tensors)
+        return self._norms(loop, function, NO_TABLE, NO_TABLE)[0]
 
     def _take(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
         """Note where this step's gradients are, and return its table of scalars."""
@@ -111,6 +111,13 @@ class HostKernel(ProgramKernel):
 
 class NumbaKernel(HostKernel):
     description = "a Numba kernel"
+    _measures = False
+
+    def measure_changes(self) -> bool:
+        rule, clip, dtype, *_ = self.case
+        program = update_program(rule, clip, dtype, simplify=False, with_change=True)
+        self.code, self._measures = measuring_change(program.code), True
+        return True
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -122,5 +129,7 @@ class NumbaKernel(HostKernel):
             table = self._table(loop.part.per_tensor, numbers, global_norm, known)
             if loop.part.norms:
                 known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
+        if self._measures:
+            self.change_norms = known[len(self.code.nodes) - 1]
         self.backend.memory.mark_written(self.weights)
         return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, NO_TABLE))
