@@ -211,3 +211,12 @@ def test_autocast_does_not_keep_the_other_weights():
         with optimizer.averaged():
             assert layer(torch.ones(1)) == 7
         assert layer(torch.ones(1)) == 6
+
+
+def test_weights_that_share_memory_come_back_too():
+    memory = np.full(3, 8.0)
+    weights, optimizer = [memory[:2], memory[1:]], tlx_optim.SGD(1.0, ema=0.5)
+    optimizer.apply_gradients([(np.ones(2), w) for w in weights])
+    with optimizer.averaged():
+        assert memory[0] == 7.5
+    assert memory.tolist() == [7, 6, 7]

@@ -5,7 +5,7 @@ import pytest
 
 import tlx_optim
 from tests.support import values
-from tests.trainer_kit import START, X, Y, adan, assert_same, on, own_loop
+from tests.trainer_kit import START, X, Y, adafactor, adan, assert_same, on, own_loop
 from tlx_optim import to_native
 
 
@@ -100,13 +100,14 @@ def test_loss_scale_on_the_optimizer_serves_a_loop_by_hand(backend):
 
 
 @on("mindspore")
-def test_model_checkpoint_resumes_to_the_bit(backend, tmp_path):
+@pytest.mark.parametrize("build", [adan, adafactor])
+def test_model_checkpoint_resumes_to_the_bit(backend, build, tmp_path):
     import mindspore
     from mindspore import train
 
     def new():
         net = mindspore_net()
-        return net, to_native(adan([net.w, net.b]))
+        return net, to_native(build([net.w, net.b]))
 
     net, native = new()
     config = train.CheckpointConfig(save_checkpoint_steps=6)

@@ -4,17 +4,20 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.trainer_kit import START, X, Y, adan, assert_same, on, own_loop
+from tests.trainer_kit import START, X, Y, adafactor, adan, assert_same, on, own_loop
 from tlx_optim import to_native
 
 
-def paddle_model(lr=None):
+def paddle_model(lr=None, build=None):
     import paddle
 
     net = paddle.nn.Linear(3, 2)
     for each, start in zip(net.parameters(), START):
         each.set_value(start)
-    model, native = paddle.Model(net), to_native(adan(net.parameters(), lr))
+    model, native = (
+        paddle.Model(net),
+        to_native(build(net.parameters()) if build else adan(net.parameters(), lr)),
+    )
     model.prepare(native, paddle.nn.MSELoss())
     return model, native
 
@@ -41,6 +44,15 @@ def test_model_with_a_resume(backend, paddle_schedule, tmp_path):
     (model := build()).load(str(tmp_path / "run"))
     paddle_fit(model)
     assert_same(backend, model.parameters(), own_loop(epochs=2))
+
+
+@on("paddle")
+def test_a_resume_with_factors_and_averages(backend, tmp_path):
+    paddle_fit(model := paddle_model(build=adafactor)[0])
+    model.save(str(tmp_path / "run"))
+    (model := paddle_model(build=adafactor)[0]).load(str(tmp_path / "run"))
+    paddle_fit(model)
+    assert_same(backend, model.parameters(), own_loop(adafactor, epochs=2))
 
 
 @on("paddle")

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.support import BACKENDS, values, weight
-from tlx_optim import Adan, ClipByGlobalNorm
+from tlx_optim import Adafactor, Adan, ClipByGlobalNorm
 from tlx_optim.lr import ExponentialDecay
 
 _random = np.random.default_rng(0)
@@ -22,6 +22,12 @@ def adan(weights, lr=None, **options):
     lr = ExponentialDecay(0.1, 0.8) if lr is None else lr
     clip = ClipByGlobalNorm(1.0)
     return Adan(lr, weight_decay=0.1, grad_clip=clip, params=groups, **options)
+
+
+def adafactor(weights):
+    """Slots of other shapes, a second algorithm with tallies, and an average."""
+    groups = [{"params": weights[:1]}, {"params": weights[1:], "optimizer": "ScheduleFreeAdamW"}]
+    return Adafactor(ExponentialDecay(0.1, 0.8), params=groups, ema=0.8)
 
 
 def own_loop(build=adan, rates=None, epochs=1):

@@ -45,7 +45,7 @@ def averaged(recipe: Recipe, store: Store) -> Iterator[None]:
         with uninterrupted():
             if own:
                 with backend.updating():
-                    for weight, value in own:
+                    for weight, value in reversed(own):  # Weights may share memory.
                         backend.assign(weight, value)
                     backend.memory.drop_caches(store.weights)
             store.paused.set(0.0)

@@ -14,6 +14,7 @@ from tlx_optim.step.doubts import warn
 
 #: For a schedule's state as JSON. A parameter loads only into one of the same shape.
 _SCHEDULE_BYTES = 4096
+_TALLY = "tally_"
 
 
 class SavedState:
@@ -24,13 +25,16 @@ class SavedState:
         self._shown: dict[str, np.ndarray] = {}
         self._slots: list[dict[str, Any]] = []
         self._slot_names: list[str] = []
+        self._tallies: list[str] = []
 
     def show(self, cell: Any) -> None:
         backend, store = get_backend("mindspore"), self._stepper.store
         slots = [record.slots for record in store.records.values()]
         if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
             self._show_slots(cell)
-        self._shown = {"counts": store.counts.get(len(store.records))}
+        size = len(store.records)
+        self._shown = {"counts": store.counts.get(size)}
+        self._shown |= {_TALLY + name: store.tallies[name].get(size) for name in self._tallies}
         for name, schedule in self._schedules().items():
             self._shown[name] = _as_bytes(schedule)
             schedule._watch(self._show_schedules)
@@ -53,6 +57,8 @@ class SavedState:
                 if name in found:
                     schedule.load_state_dict(json.loads(found[name].tobytes()))
             store.counts.set(found["counts"])
+            for name in self._tallies:
+                store.tallies[name].set(found[_TALLY + name])
             self._stepper.plans.clear()
         else:
             warn(
@@ -82,7 +88,7 @@ class SavedState:
 
     def _show_slots(self, cell: Any) -> None:
         """They are made now, so that a checkpoint can be loaded before the first step."""
-        backend, groups = get_backend("mindspore"), self._stepper.recipe.settings.groups
+        backend, rule_of = get_backend("mindspore"), self._stepper.recipe.rule_of
         records = self._stepper.lend_slots()
         for name in self._slot_names:
             del cell._params[name]
@@ -91,12 +97,13 @@ class SavedState:
             if not record.slots and backend.is_trainable(record.weight):
                 what = label(record.name, record.index)
                 with backend.updating():
-                    slots = record.fitted_slots(backend, groups[record.group].rule, what)
+                    slots = record.fitted_slots(backend, rule_of(record), what)
                 record.set_slots(backend, slots)
             for name, slot in record.slots.items():
                 self._slot_names.append(f"{OWN_STATE}.{name}.{record.weight.name}")
                 _register(cell, self._slot_names[-1], slot)
         self._slots = [record.slots for record in records]
+        self._tallies = sorted({name for record in records for name in rule_of(record).tallies()})
 
 
 def _as_bytes(schedule: LRScheduler) -> np.ndarray:

@@ -35,9 +35,11 @@ def dissect(layer: Any) -> Anatomy | None:
 
 def is_fused_attention(item: ModelTensor) -> bool:
     """GPT-2's query, key and value. A checkpoint has them as one dense layer."""
-    layer = item.owner.layer
     is_conv1d = item.owner.anatomy is anatomies.TRANSPOSED_DENSE
-    return is_conv1d and item.layer.rpartition(".")[2] == "c_attn" and layer.nf == 3 * layer.nx
+    if not is_conv1d or item.layer.rpartition(".")[2] != "c_attn":
+        return False
+    inputs, outputs = item.owner.layer.weight.shape
+    return outputs == 3 * inputs  # In cross-attention it has only the key and the value.
 
 
 def recurrent_kind(layer: Any) -> str:
