@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cached_property
@@ -85,8 +85,9 @@ class Metadata:
     def split(self, group: int) -> int:
         """Into how many parts a group's matrix rule cuts each weight."""
         state = Fields(self.optimizer, "optimizer")
-        own = [each.value for each in state.each("groups")[group : group + 1]]
-        settings = ChainMap(*own, state.get("hyperparameters"), {"split": 1})
+        settings = {"split": 1, **state.get("hyperparameters")}
+        for own in state.each("groups")[group : group + 1]:
+            settings.update(own.value)
         return Fields(settings, f"group {group}").integer("split", at_least=1)
 
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
