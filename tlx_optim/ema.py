@@ -30,6 +30,9 @@ class WithEMA(Rule):
     def slots(self) -> Mapping[str, float | Slot]:
         return {**self.rule.slots(), EMA: 0.0}
 
+    def slots_of_weights(self) -> tuple[str, ...]:
+        return *self.rule.slots_of_weights(), EMA
+
     def tallies(self) -> tuple[str, ...]:
         return *self.rule.tallies(), EMA_UPDATE
 

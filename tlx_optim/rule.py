@@ -63,6 +63,10 @@ class Rule:
         """The name and first value of each tensor kept per weight, in `update`'s order."""
         return {}
 
+    def slots_of_weights(self) -> tuple[str, ...]:
+        """The slots that hold a version of the weight. Where a port adds two weights, they add."""
+        return ()
+
     def tallies(self) -> tuple[str, ...]:
         """The names of numbers that are kept per weight, in float64, and start at 0.
 

@@ -263,6 +263,8 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
         _no_repeats("slot", slots)
         if weight.value.keys() & {"view", "slot_shapes"}:
             _check_view(weight, tensors[weight.get("tensor")])
+        if "slots_of_weights" in weight.value:
+            weight.items("slots_of_weights", str)
         Fields(weight.value.get("tallies", {}), f"the tallies of {weight.where}")
     _no_repeats("optimizer weight", [weight.get("tensor", str) for weight in weights])
 

@@ -12,7 +12,6 @@ from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
-from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.programs import RESIDUAL
 from tlx_optim.model.view import View
@@ -23,8 +22,6 @@ from tlx_optim.port.pieces import Piece, is_whole, joined
 from tlx_optim.port.precision import retyped
 
 Read = Callable[[Entry], np.ndarray]
-#: The slots that hold weights, and so add up where weights do, each with a tally of its rule.
-_WEIGHT_LIKE = {EMA: EMA_UPDATE, "z": "weight_sum"}
 
 
 class Transfer:
@@ -130,8 +127,8 @@ class Transfer:
 
     def _slot(self, name: str) -> np.ndarray:
         metadata = self._file.metadata
-        tallies = metadata.tracked[self._sources[0].name].get("tallies", {})
-        if _WEIGHT_LIKE.get(name) not in tallies or all(x.summed is None for x in self.matches):
+        adds_up = name in metadata.tracked[self._sources[0].name].get("slots_of_weights", ())
+        if not adds_up or all(x.summed is None for x in self.matches):
             return self._state(partial(slot_key, slot=name))
 
         def read(entry: Entry) -> np.ndarray:

@@ -26,6 +26,9 @@ class ScheduleFreeAdamWRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"z": 0.0, "mean_square": 0.0}
 
+    def slots_of_weights(self) -> tuple[str, ...]:
+        return ("z",)
+
     def tallies(self) -> tuple[str, ...]:
         return "lr_max", "weight_sum"
 

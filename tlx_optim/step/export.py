@@ -122,6 +122,8 @@ def _export_weight(
     entry: dict[str, Any] = {"name": record.name, "group": record.group, "shape": list(shape)}
     if names := rule.tallies():
         entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
+    if names := rule.slots_of_weights():
+        entry["slots_of_weights"] = list(names)
     if recipe.settings.groups[record.group].rule._seen():
         entry["view"] = (rule._seen() or record.view or View.bare(shape)).as_data()
         if shaped := [name for name in slots if declared[name].own_shape is not None]:
