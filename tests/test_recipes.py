@@ -238,6 +238,11 @@ def test_what_such_a_group_takes_from_its_optimizer():
         tlx_optim.Muon(params=[{"params": [np.ones(1)], "optimizer": "AdamV"}])
 
 
+def test_adamw_under_muon_is_muons_own():
+    optimizer = tlx_optim.Muon(beta_2=0.9, params=[{"params": [np.ones(1)], "optimizer": "AdamW"}])
+    assert optimizer.param_groups[0]["beta_2"] == 0.9
+
+
 def test_merged_patterns_combine():
     names = ["embed", "0.weight", "0.bias", "1.weight", "1.bias", "head"]
     model = {name: np.ones((2,) if "bias" in name else (2, 2)) for name in names}

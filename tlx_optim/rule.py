@@ -103,7 +103,8 @@ class Rule:
         if convention not in self.conventions:
             raise ValueError(
                 f"{rule_name(self)} has no {convention!r} convention, because that framework "
-                f"has no such optimizer among its standard ones. It has: {', '.join(self.conventions)}."
+                f"has no such optimizer among its standard ones. "
+                f"It has: {', '.join(self.conventions)}."
             )
         return convention
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim import arguments
 from tlx_optim.lr.checks import scalar
-from tlx_optim.rule import Rule, hyperparameters, rule_name, unknown_argument
+from tlx_optim.rule import MatrixRule, Rule, hyperparameters, rule_name, unknown_argument
 from tlx_optim.step.algorithms import default_rule, optimizer_class
 
 #: A number, an `LRScheduler`, or any function with no arguments.
@@ -55,8 +55,9 @@ class Group(NamedTuple):
             return cls({}, shared).edited(edits)
         kind = optimizer_class(edits.pop("optimizer"))
         rule = default_rule(kind)
-        if type(rule) is type(shared):
-            return cls({"optimizer": kind.__name__}, shared).edited(edits)
+        for own in (shared, shared.rule_for_others() if isinstance(shared, MatrixRule) else None):
+            if own is not None and type(own) is type(rule):
+                return cls({"optimizer": kind.__name__}, own).edited(edits)
         both = hyperparameters(shared).keys() & hyperparameters(rule).keys()
         common = {key: edits.get(key, getattr(shared, key)) for key in _COMMON if key in both}
         if getattr(shared, "maximize", False) and "maximize" not in both:
