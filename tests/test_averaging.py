@@ -220,3 +220,16 @@ def test_weights_that_share_memory_come_back_too():
     with optimizer.averaged():
         assert memory[0] == 7.5
     assert memory.tolist() == [7, 6, 7]
+
+
+def test_keras_saves_the_averaged_model_inside_the_block(tmp_path):
+    import keras
+
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, None, False, "zeros")])
+    model.compile(tlx_optim.to_native(tlx_optim.SGD(1.0, ema=0.5, params=model)), "mse")
+    model.train_on_batch(np.ones((1, 1)), np.ones((1, 1)))
+    with model.optimizer.averaged():
+        model.save(tmp_path / "averaged.keras")
+    with pytest.warns(UserWarning, match="saved inside averaged"):
+        loaded = keras.models.load_model(tmp_path / "averaged.keras")
+    assert (model.get_weights(), loaded.get_weights()) == ([2], [1])

@@ -67,3 +67,16 @@ def test_a_compiled_step_inside_averaged_changes_nothing_and_is_an_error(compile
 @each_of([each for each in COMPILERS if each.whole_graph and each.framework != "paddle"])
 def test_half_precision(compiler, name):
     assert_follows_eager(compiler, BUILDS[name], Run.step, dtype="float16", tolerance=5e-3)
+
+
+def test_so_is_one_of_weights_that_have_no_average():
+    import tensorflow as tf
+
+    plain, other = tf.Variable([1.0]), tf.Variable([1.0])
+    groups = [{"params": [plain]}, {"params": [other], "optimizer": "ScheduleFreeAdamW"}]
+    optimizer = tlx_optim.SGD(1.0, params=groups)
+    step = tf.function(lambda: optimizer.apply_gradients([(tf.ones(1), plain)]))
+    step()
+    with pytest.raises(RuntimeError, match="a step inside"), optimizer.averaged():
+        step()
+    assert (plain.numpy(), optimizer.iterations) == (0, 1)

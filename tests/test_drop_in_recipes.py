@@ -145,3 +145,82 @@ def test_an_average_is_not_dropped_or_made_up_in_silence():
         assert_same(model, before)
         with pytest.raises(RuntimeError, match="a step inside"):
             averaging.step()
+
+
+CLASSES = [
+    "SGD",
+    "Adagrad",
+    "Adadelta",
+    "RMSprop",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "Adafactor",
+    "Muon",
+    "Lion",
+]
+
+
+@pytest.mark.parametrize("shared", CLASSES)
+def test_any_two_algorithms_resume_as_they_were(shared):
+    def build(other):
+        model = nn.Sequential(*new_model()[::2])
+        own = {"optimizer": other, "weight_decay": 0.3} | (
+            {"momentum": 0.5} if other == "SGD" else {}
+        )
+        groups = [{"params": model[0].parameters(), **own}, {"params": model[1].parameters()}]
+        return model, getattr(optim, shared)(groups, lr=0.05, kernel="ops")
+
+    for other in CLASSES:
+        (wanted, first), (model, second) = build(other), build(other)
+        train(wanted, first, range(2))
+        model.load_state_dict(wanted.state_dict())
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert second.param_groups[0]["optimizer"] == other
+        assert_same(train(model, second, range(2, 4)), train(wanted, first, range(2, 4)))
+
+
+@pytest.mark.parametrize("name", ["Muon", "SGD", "AdamW"])
+def test_going_back_to_an_earlier_state_brings_its_average_back(name):
+    model = nn.Linear(2, 2, bias=False)
+    optimizer = getattr(optim, name)(model.parameters(), lr=0.1, ema=0.9, stats=True)
+    model.weight.grad = torch.eye(2)
+    for step in range(20):
+        optimizer.step()
+        if step == 4:
+            saved = through_a_file((model.state_dict(), optimizer.state_dict()))
+            with optimizer.averaged():
+                wanted = copy.deepcopy(model)
+    model.load_state_dict(saved[0])
+    optimizer.load_state_dict(saved[1])
+    with optimizer.averaged():
+        assert_same(model, wanted)
+    assert (optimizer.wrapped.iterations, optimizer.stats()) == (5, {})
+
+
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+def test_a_state_that_saw_the_weights_otherwise_is_refused(name):
+    model, kind = new_model(), getattr(optim, name)
+    pair = kind(model), kind(model.parameters())
+    for optimizer in pair:
+        train(model, optimizer, [0])
+    for saved, loading in (pair, pair[::-1]):
+        with pytest.raises(ValueError, match="Pass params in the form that the saved run did"):
+            loading.load_state_dict(saved.state_dict())
+
+
+def test_no_setting_in_a_group_of_ours_is_ignored():
+    model = new_model()
+    optimizer = optim.Muon(mixed(model, "AdamW", lr_scale=0.25), 0.1)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.1, 0.025]
+    for key in ("scale", "beta_1", "ema", "weight_decy"):
+        with pytest.raises(ValueError, match=f"a group of tlx_optim.torch.Muon has no '{key}'"):
+            optim.Muon(tlx_optim.groups(model, {"2.*": {key: 0.5}}))
+
+
+def test_a_scheduler_cycles_muons_momentum_and_not_the_betas():
+    optimizer = optim.Muon(new_model(), betas=(0.8, 0.9))
+    optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, max_momentum=0.99)
+    assert [optimizer.param_groups[0][key] for key in ("momentum", "betas")] == [0.99, (0.8, 0.9)]

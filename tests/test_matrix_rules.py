@@ -209,3 +209,42 @@ def test_each_weight_has_its_own_tallies_and_they_resume(backend):
     del state["weights"][0]["tallies"]
     with pytest.raises(ValueError, match="'tallies' is missing"):
         optimizer.load_state_dict(state)
+
+
+@dataclass(frozen=True)
+class Delay(MatrixRule):
+    def slots(self):
+        return {"a": 0.0, "b": Slot(0.0, self.shape[::-1]), "before": Slot(0.0, (6,))}
+
+    def update(self, ops, k, w, g, a, b, before):
+        return w - k.lr * b.T, a + g, a.T, w.reshape(-1)
+
+
+def test_a_slot_that_is_a_view_of_another_input_has_its_old_value(backend):
+    w, optimizer = weight(backend, np.ones((2, 3))), Optimizer(Delay(), 0.5)
+    for _ in range(3):
+        apply(optimizer, backend, [np.ones((2, 3))], [w])
+    slots = optimizer.state_dict()["weights"][0]["slots"]
+    found = backend.to_numpy(w), slots["b"], slots["before"]
+    assert [set(each.flat) for each in found] == [{0.5}, {2}, {1}]
+
+
+def test_names_that_we_took_later_stay_a_rules_own():
+    @dataclass(frozen=True)
+    class Old(Distance):
+        averaged: bool = False
+        stats: bool = False
+
+    optimizer = Optimizer(Old())
+    optimizer.stats = True
+    assert (optimizer.averaged, optimizer.stats) == (False, True)
+
+
+def test_a_tally_cannot_take_a_name_of_the_step():
+    @dataclass(frozen=True)
+    class Clash(Distance):
+        def tallies(self):
+            return ("lr",)
+
+    with pytest.raises(ValueError, match="cannot have a tally 'lr'"):
+        Optimizer(Clash()).apply_gradients([(np.ones(1), np.ones(1))])

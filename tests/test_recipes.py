@@ -265,6 +265,10 @@ def test_merged_patterns_combine():
     }
     assert settings(merge=True) == plain | {"0.bias": (0.25, 0), "1.bias": (2, 0)}
     assert settings() == plain | {"0.bias": (None, 0), "1.bias": (2, None)}
+    listed = [{"params": "0.*", "lr_scale": 0.25}, {"params": "*.bias", "weight_decay": 0}]
+    config = {"optimizer": "AdamW", "weight_decay": 0.1, "groups": listed, "merge_groups": True}
+    merged = {"params": ["0.bias"], "lr_scale": 0.25, "weight_decay": 0}
+    assert merged in tlx_optim.from_config(config, params=model).get_config()["groups"]
     with pytest.raises(ValueError, match="'<lambda>' matches no weight"):
         tlx_optim.groups(model, {lambda *_: False: {}})
     with pytest.raises(TypeError, match="a pattern is text, or a function"):

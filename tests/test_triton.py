@@ -13,7 +13,7 @@ import pytest
 
 import tlx_optim
 from tests.cuda.ahead_of_time import kernels, ptx
-from tests.cuda.cases import CLIPS, OPTIMIZERS
+from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
 
@@ -50,8 +50,8 @@ def test_the_card_command_fails_without_a_card():
 
 
 def test_the_checks_cover_every_optimizer():
-    ours = {type(build()).__name__ for build in OPTIMIZERS.values()}
-    assert len(ours - {"Optimizer"}) == 14
+    ours = {type(build()).__name__ for build in (OPTIMIZERS | MATRIX_RULES).values()}
+    assert len(ours - {"Optimizer"}) == 19
 
 
 @pytest.mark.exhaustive(when=lambda capability, name, **_: capability == 80 and name != "AMSGrad")

@@ -12,7 +12,7 @@ from tlx_optim.config_file import read_file
 from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
-from tlx_optim.model.patterns import Selection, matching, partition
+from tlx_optim.model.patterns import Selection, matching, merged, partition
 from tlx_optim.model.weights import named_weights
 from tlx_optim.optimizer import OPTIONS, Optimizer
 from tlx_optim.step.algorithms import optimizer_class
@@ -39,12 +39,13 @@ def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:
     name, others = split_off(config, "optimizer", catalog.list_optimizers())
     cls = optimizer_class(name)
     keys = _setting_names(cls)
-    entries = with_known_keys(others, [*keys, "groups"])
+    entries = with_known_keys(others, [*keys, "groups", "merge_groups"])
     groups = entries.pop("groups", None)
+    merge = arguments.flag("merge_groups", plain(entries.pop("merge_groups", False)))
     settings = {key: _setting(key, value) for key, value in entries.items() if key not in overrides}
     settings |= overrides
     if groups is not None:
-        settings["params"] = _groups(groups, keys, overrides.get("params"))
+        settings["params"] = _groups(groups, keys, overrides.get("params"), merge)
     return cls(**settings)
 
 
@@ -78,7 +79,9 @@ def _clip(clip: Any, where: str) -> Any:
     return clip if callable(clip) else build(clip, where, _CLIPS)
 
 
-def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
+def _groups(
+    configs: Any, keys: list[str], params: Any, merge: bool = False
+) -> list[dict[str, Any]]:
     if not isinstance(configs, list | tuple):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
     if params is None:
@@ -98,6 +101,7 @@ def _groups(configs: Any, keys: list[str], params: Any) -> list[dict[str, Any]]:
                 selectors = [selectors]
             places = [place for each in selectors for place in _select(each, names)]
             selections.append((places, {key: _setting(key, v) for key, v in entries.items()}))
+    selections = merged(selections) if merge else selections
     return partition([w if name is None else (name, w) for name, w in weights], selections)
 
 

@@ -49,8 +49,8 @@ class WithEMA(Rule):
         catch_up = where(last > 0, 1 - self.decay ** maximum(now - last, 0), 1.0)
         return self.rule._scalars(t, lr, past) | {"ema_catch_up": catch_up, EMA_UPDATE: now + 1}
 
-    def _seen(self) -> View | None:
-        return self.rule._seen()
+    def _weight_view(self) -> View | None:
+        return self.rule._weight_view()
 
     def _descended(self, g: Value) -> Value:
         return self.rule._descended(g)

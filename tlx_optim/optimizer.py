@@ -48,6 +48,19 @@ OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fiel
 _LATER_OPTIONS = ("ema", "stats")
 
 
+class _UnlessHyperparameter:
+    """A method whose name a user's rule may have given to a hyperparameter before we had it."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+
+    def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
+        name = self._method.__name__
+        if optimizer is not None and name in hyperparameters(optimizer._recipe.settings.rule):
+            return getattr(optimizer._recipe.settings.rule, name)
+        return self._method.__get__(optimizer, owner)
+
+
 class Optimizer:
     """Applies a `Rule` to the weights of any framework.
 
@@ -227,6 +240,7 @@ class Optimizer:
 
     # Averages and statistics
 
+    @_UnlessHyperparameter
     @outside_compilers
     def averaged(self) -> AbstractContextManager[None]:
         """A block in which the model holds its averaged weights: `ema=`'s, or else the rule's.
@@ -238,6 +252,7 @@ class Optimizer:
         self._fronts.take_edits()
         return averaged(self._recipe, self._store)
 
+    @_UnlessHyperparameter
     @outside_compilers
     def stats(self) -> dict[str, dict[str, float]]:
         """For each weight of the last update, by its name or else its position: "weight_norm"

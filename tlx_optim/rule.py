@@ -112,7 +112,7 @@ class Rule:
         """`past` has the tallies and the optimizer's "iterations". What it lacks is 0."""
         return {"lr": lr, **self.scalars(t, lr, *[past.get(name, 0.0) for name in self.tallies()])}
 
-    def _seen(self) -> View | None:
+    def _weight_view(self) -> View | None:
         """How the rule sees its weight. None if that is element by element, as it is stored."""
         return None
 
@@ -154,11 +154,13 @@ class MatrixRule(Rule):
         """The rule of embeddings, norms, biases and other vectors, if it is not this one."""
         return None
 
-    def _seen(self) -> View:
+    def _weight_view(self) -> View:
         return self._view
 
     def _for_weight(self, view: View) -> Rule:
         rule = (None if view.is_matrix else self.rule_for_others()) or self
+        if not isinstance(rule, Rule):
+            raise TypeError(f"rule_for_others() must return a Rule or None, got {rule!r}")
         if isinstance(rule, MatrixRule):
             rule = copy.copy(rule)
             rule._set(_view=view.split(self.split))

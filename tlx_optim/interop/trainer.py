@@ -5,6 +5,7 @@ Each backend's `trainer.wrap` makes that shape. What they all need of the optimi
 
 import importlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tlx_optim import arguments
@@ -122,6 +123,25 @@ class Driver:
         known, bare = hyperparameters(self.optimizer._recipe.settings.rule), name.lstrip("_")
         if ours := [bare] if bare in known else our_spelling(bare, known):
             raise ValueError(f"{name} has no effect here: set optimizer.wrapped.{ours[0]} instead")
+
+
+class NativeFront(Front):
+    """What every result of `to_native` has, whichever framework's optimizer it also is."""
+
+    _driver: Driver
+
+    @property
+    def wrapped(self) -> Optimizer:
+        """The tlx_optim optimizer that does the updates."""
+        return self._driver.optimizer
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
+        return self.wrapped.averaged()
+
+    def stats(self) -> dict[str, dict[str, float]]:
+        """Each weight's norms in the last update: see `Optimizer.stats`."""
+        return self.wrapped.stats()
 
 
 def own_state(state_dict: Mapping[str, Any], framework: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tlx_optim import arguments
-from tlx_optim.ema import WithEMA
+from tlx_optim.ema import EMA_UPDATE, WithEMA
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, compute_dtype
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.shapes import ShapedTracer
@@ -29,6 +29,7 @@ Transform = Callable[[Ops, Value, Value], Value]
 #: The slot of a half-precision weight that holds what rounding took from its float32 value.
 RESIDUAL = "residual"
 
+_NO_TALLIES = frozenset(["lr", "step", "iterations", EMA_UPDATE])
 NO_PAST: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -45,7 +46,7 @@ class StoredSlot(NamedTuple):
 def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
     """The slots of a weight, in the order that programs take them."""
     declared = dict(rule.slots()) | ({RESIDUAL: 0.0} if dtype in HALF_DTYPES else {})
-    wide, view, slots = compute_dtype(dtype), rule._seen(), {}
+    wide, view, slots = compute_dtype(dtype), rule._weight_view(), {}
     for name, slot in declared.items():
         if not isinstance(slot, Slot):
             slots[name] = StoredSlot(slot, shape, wide)
@@ -58,6 +59,11 @@ def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, S
             own = tuple(arguments.integer(f"a size of {name!r}", x, at_least=0) for x in slot.shape)
             slots[name] = StoredSlot(slot.first_value, view.slot_shape(own), wide, own)
     return slots
+
+
+def every_slot_of(rule: Rule, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
+    """All that a weight of any dtype can have."""
+    return slots_of(rule, HALF_DTYPES[0], shape)
 
 
 class Framing(NamedTuple):
@@ -86,7 +92,7 @@ def _spans(own: tuple[int, ...], whole: tuple[int, ...]) -> tuple[Any, ...]:
 
 @lru_cache(maxsize=1024)
 def framing_of(rule: Rule, dtype: str) -> Framing | None:
-    if (view := rule._seen()) is None:
+    if (view := rule._weight_view()) is None:
         return None
     return Framing(view, (None, None, *(x.own_shape for x in slots_of(rule, dtype).values())))
 
@@ -112,7 +118,7 @@ def update_program(
 
 def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
     """Equal for rules that differ in their numbers alone, so that one kernel serves them all."""
-    inner, framing = rule._inner(), framing_of(rule, dtype) if rule._seen() else None
+    inner, framing = rule._inner(), framing_of(rule, dtype) if rule._weight_view() else None
     switches = [not x if type(x) is float else x for x in hyperparameters(inner).values()]
     layout = framing and framing.form
     return (
@@ -184,9 +190,11 @@ def clip_program(clip: Transform) -> Program:
 def _symbols(
     rule: Rule, clip: Transform | None, dtype: str
 ) -> tuple[Tracer, SimpleNamespace, Value, Value, list[Value]]:
-    view, step = rule._seen(), step_scalars(rule, 1, 1.0)
+    view, step = rule._weight_view(), step_scalars(rule, 1, 1.0)
     if missing := [name for name in rule.tallies() if name not in step]:
         raise ValueError(f"{rule_name(rule)}'s scalars() must return the new value of {missing}")
+    if taken := _NO_TALLIES.intersection(rule._inner().tallies()):
+        raise ValueError(f"{rule_name(rule)} cannot have a tally {min(taken)!r}: the name is taken")
     tracer = Tracer(dtype) if view is None else ShapedTracer(dtype, view.shape)
     k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
     shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]

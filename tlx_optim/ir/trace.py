@@ -105,6 +105,10 @@ class Ops:
         #: The gap between 1 and the next number, in the dtype of the arithmetic.
         self.epsilon = tracer.epsilon
 
+    def __getattr__(self, name: str) -> Any:
+        known = ", ".join(each for each in dir(self) if not each.startswith("_"))
+        raise AttributeError(f"ops has no {name!r}. It has: {known}.")
+
     def sqrt(self, x: Value | float) -> Value:
         return self._apply("sqrt", x)
 

@@ -82,7 +82,7 @@ def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict
     with uninterrupted():
         for path in kernels.preference(case) if wanted == "auto" else [wanted]:
             try:
-                if case.rule._seen() is not None:
+                if case.rule._weight_view() is not None:
                     return path, kernels.for_matrix_rule(path, case), passed_over
                 return path, getattr(kernels, path)(case), passed_over
             except Unavailable as reason:

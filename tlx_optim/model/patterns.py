@@ -34,7 +34,7 @@ def groups(
             raise TypeError(f"the pattern {pattern!r} needs a dict of settings, got {settings!r}")
         selections.append((_selected(pattern, weights), settings))
     if arguments.flag("merge", merge):
-        selections = _merged(selections)
+        selections = merged(selections)
     built = partition(list(weights.items()), selections)
     return [group | {"params": dict(group["params"])} for group in built]
 
@@ -49,7 +49,7 @@ def _selected(pattern: Pattern, weights: Mapping[str, Param]) -> list[int]:
     raise ValueError(f"the pattern {getattr(pattern, '__name__', pattern)!r} matches no weight")
 
 
-def _merged(selections: Sequence[Selection]) -> list[Selection]:
+def merged(selections: Sequence[Selection]) -> list[Selection]:
     """One selection for each set of patterns that some weight matches."""
     matched: dict[int, tuple[int, ...]] = defaultdict(tuple)
     for index, (places, _) in enumerate(selections):

@@ -16,14 +16,19 @@ from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store, while_averaged
 
 
-def has_average(rule: Rule) -> bool:
+def keeps_average(recipe: Recipe) -> bool:
+    groups = recipe.settings.groups
+    return recipe.policy.ema is not None or any(_has_average(group.rule) for group in groups)
+
+
+def _has_average(rule: Rule) -> bool:
     return average_program(rule, "float32") is not None
 
 
 @contextmanager
 def averaged(recipe: Recipe, store: Store) -> Iterator[None]:
     store.require_whole("calling averaged()")
-    if recipe.policy.ema is None and not any(has_average(x.rule) for x in recipe.settings.groups):
+    if not keeps_average(recipe):
         raise RuntimeError(
             "this optimizer keeps no average of the weights: build it with ema=, such as 0.999"
         )
@@ -54,7 +59,7 @@ def averaged(recipe: Recipe, store: Store) -> Iterator[None]:
             has_stepped = store.counters().skipped_steps != counters.skipped_steps
             store.set_counters(counters)
     if has_stepped:
-        raise RuntimeError(f"{while_averaged('a step')} The compiled step changed nothing.")
+        raise RuntimeError(f"{while_averaged('a step')} The compiled update was skipped.")
 
 
 def _replace(
@@ -68,7 +73,7 @@ def _replace(
     with backend.updating():
         for record in store.records.values():
             rule, weight, index = recipe.rule_of(record), record.weight, record.index
-            if counts[index] and 0 not in record.shape and has_average(rule):
+            if counts[index] and 0 not in record.shape and _has_average(rule):
                 past = {name: each[index] for name, each in tallies.items()}
                 rate, past["iterations"] = rates[record.group] * record.lr_scale, iterations
                 own.append((weight, backend.copy(backend.read(weight))))

@@ -94,7 +94,7 @@ class Doubts:
                 )
 
     def check_views(self, backend: Backend, recipe: Recipe, pairs: Pairs) -> None:
-        rules = {i: x.rule for i, x in enumerate(recipe.settings.groups) if x.rule._seen()}
+        rules = {i: x.rule for i, x in enumerate(recipe.settings.groups) if x.rule._weight_view()}
         for index, record in enumerate(pairs.active if rules else ()):
             if (
                 record.group in rules

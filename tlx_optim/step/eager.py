@@ -53,7 +53,7 @@ class EagerStep(Executor):
         self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
         indices, size = self._plan.indices, len(self._counts)
         tallies = {name: store.tallies[name].get(size)[indices] for name in self._plan.tallies}
-        self.state = State(self._plan.slots, self._counts[indices], store.counters(), tallies, {})
+        self.state = State(self._plan.slots, self._counts[indices], store.counters(), tallies)
         self._changes: Changes | None = None
         self._launches: list[_Launch] | None = None
         self._rates = rates

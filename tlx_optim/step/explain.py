@@ -47,10 +47,16 @@ def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
         lines[0] += f", as {rule_name(case.rule)}"
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)
-        names = [plan.pairs.label(index) for index in sorted(indices)[:_NAMED]]
+        names = [_label(plan, index) for index in sorted(indices)[:_NAMED]]
         names += [f"{len(indices) - _NAMED} more"] * (len(indices) > _NAMED)
         owner = f" of group {group}" if len(settings.groups) > 1 else ""
         lines.append(
             f"  for {values:,} {case.dtype} values{owner} on {case.device}: {', '.join(names)}"
         )
     return lines + [f"  passed over {path}: {why}" for path, why in bucket.passed_over.items()]
+
+
+def _label(plan: Plan, index: int) -> str:
+    view = plan.members[index].rule._weight_view()
+    cut = f" as {view.parts} of {view.shape}" if view and view.parts > 1 else ""
+    return plan.pairs.label(index) + cut

@@ -124,8 +124,8 @@ def _export_weight(
         entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
     if names := rule.slots_of_weights():
         entry["slots_of_weights"] = list(names)
-    if recipe.settings.groups[record.group].rule._seen():
-        entry["view"] = (rule._seen() or record.view or View.bare(shape)).as_data()
+    if recipe.settings.groups[record.group].rule._weight_view():
+        entry["view"] = (rule._weight_view() or record.view or View.bare(shape)).as_data()
         if shaped := [name for name in slots if declared[name].own_shape is not None]:
             entry["slot_shapes"] = {name: list(declared[name].shape) for name in shaped}
     return entry | {"count": count, "slots": slots}

@@ -12,7 +12,7 @@ from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_prog
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
 from tlx_optim.rule import Rule
 from tlx_optim.scalars import Traced, bare, where
-from tlx_optim.step.averaging import has_average
+from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.rates import GraphRate, RateReader, check_graph_rate
 from tlx_optim.step.recipe import Recipe
@@ -20,7 +20,7 @@ from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, PerWeight, Record
 from tlx_optim.step.update import Applied, Executor
 
 
-class _Use(NamedTuple):
+class _Prepared(NamedTuple):
     """A rule as it serves weights of one group and dtype."""
 
     code: Code
@@ -60,26 +60,30 @@ class OpsExecutor(Executor):
     ) -> Applied:
         backend, condition = self.backend, gate.tensor if isinstance(gate, Traced) else None
         new_weights, new_slots, changes = list(weights), list(state.slots), list(weights)
-        uses: dict[Any, _Use] = {}
-        use_of: list[_Use] = []
+        prepared: dict[Any, _Prepared] = {}
+        prepared_for: list[_Prepared] = []
         for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
             rule, dtype = self._recipe.rule_of(record), backend.dtype(weight)
-            if (key := (record.group, rule, dtype, record.lr_scale)) not in uses:
-                uses[key] = self._use(record, rule, state, global_norm)
-            use_of.append(use := uses[key])
+            if (key := (record.group, rule, dtype, record.lr_scale)) not in prepared:
+                prepared[key] = self._prepare(record, rule, state, global_norm)
+            prepared_for.append(each := prepared[key])
             if 0 in backend.shape(weight):
                 continue
             # What depends on the step count is a vector over the weights.
-            own = {node: x[index] if backend.shape(x) else x for node, x in use.shared.items()}
+            own = {node: x[index] if backend.shape(x) else x for node, x in each.shared.items()}
             inputs = [weight, grads[index], *state.slots[index].values()]
-            results = update_one(backend, use.code, own, inputs, condition, self._keep, use.framing)
+            results = update_one(
+                backend, each.code, own, inputs, condition, self._keep, each.framing
+            )
             new_weights[index], changes[index], *slots = results
             new_slots[index] = dict(zip(state.slots[index], slots))
-        tallies = {name: self._tally(name, old, use_of) for name, old in state.tallies.items()}
+        tallies = {
+            name: self._tally(name, old, prepared_for) for name, old in state.tallies.items()
+        }
         norms = self.norms(changes) if self._recipe.policy.stats else None
         return Applied(new_weights, new_slots, tallies, norms)
 
-    def _use(self, record: Record, rule: Rule, state: State, global_norm: Any) -> _Use:
+    def _prepare(self, record: Record, rule: Rule, state: State, global_norm: Any) -> _Prepared:
         recipe, dtype = self._recipe, self.backend.dtype(record.weight)
         clip, with_change = recipe.clipping.transform, recipe.policy.stats
         program = update_program(rule, clip, dtype, simplify=True, with_change=with_change)
@@ -90,10 +94,10 @@ class OpsExecutor(Executor):
         shared = shared_values(self.backend, program.code, scalars, global_norm, record.weight)
         # A new tally may be one number for all the weights.
         tallies = {name: 0 * state.counts + step[name] for name in rule.tallies()}
-        return _Use(program.code, shared, framing_of(rule, dtype), tallies)
+        return _Prepared(program.code, shared, framing_of(rule, dtype), tallies)
 
-    def _tally(self, name: str, old: Traced, use_of: Sequence[_Use]) -> Traced:
-        vectors = [use.tallies.get(name, old) for use in use_of]
+    def _tally(self, name: str, old: Traced, prepared_for: Sequence[_Prepared]) -> Traced:
+        vectors = [each.tallies.get(name, old) for each in prepared_for]
         if all(each is vectors[0] for each in vectors):
             return vectors[0]
         return self.traced(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))
@@ -140,7 +144,7 @@ class GraphStep(OpsExecutor):
         self.grads = pairs.pick(grads)
         self._indices = [record.index for record in pairs.active]
         self._rules = list(map(recipe.rule_of, pairs.active))
-        self._averages = any(map(has_average, self._rules))
+        self._averages = keeps_average(recipe)
         self._tallies = {name: store.tallies[name] for x in self._rules for name in x.tallies()}
         self._stats = {x: store.stats[x] for x in (*NORMS, MEASURED_AT) if recipe.policy.stats}
 

@@ -90,7 +90,7 @@ class Member:
 
     def matrix_traits(self) -> tuple[Any, ...]:
         """The last field of a `Case`, and then what a matrix rule's `Use` goes by."""
-        view = self.rule._seen()
+        view = self.rule._weight_view()
         return view is not None and self._row_major, view, self.record.view
 
     def conformed(self, grad: Tensor) -> Tensor:
@@ -159,10 +159,10 @@ class Plan:
         self._footprint = footprint
         self._clip = recipe.clipping.transform
         self._rules: dict[int, Rule] = {}
-        self._uses: dict[int, list[Use]] = defaultdict(list)
+        self._of_group: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
         self.buckets = self._buckets(recipe, history[self.indices].tolist())
-        rules = [use.rule for uses in self._uses.values() for use in uses]
+        rules = [use.rule for uses in self._of_group.values() for use in uses]
         self.tallies = list(dict.fromkeys(name for rule in rules for name in rule.tallies()))
         self.uses = 0
 
@@ -179,7 +179,7 @@ class Plan:
                     bucket.indices += filled
                     bucket.leaders.append((use, filled[0]))
                     own = [members[index].operand for index in filled]
-                    framing = use.rule._seen() and framing_of(use.rule, kernel.case.dtype)
+                    framing = use.rule._weight_view() and framing_of(use.rule, kernel.case.dtype)
                     operands += [x._replace(framing=framing) for x in own] if framing else own
             if bucket.indices:
                 kernel.bind(operands, spans)
@@ -245,11 +245,14 @@ class Plan:
         groups = recipe.settings.groups
         for group, old in self._rules.items():
             if groups[group].rule is not old:
-                for use in self._uses[group]:
+                for use in self._of_group[group]:
                     rule, kernel = recipe.rule_of(use.record), use.bucket.kernel
                     if form_of(rule, self._clip, kernel.case.dtype) != use.bucket.form:
                         return False
-                    if rule._seen() != use.rule._seen() or rule.tallies() != use.rule.tallies():
+                    if (
+                        rule._weight_view() != use.rule._weight_view()
+                        or rule.tallies() != use.rule.tallies()
+                    ):
                         return False
                     use.rule, use.formula = rule, kernel.formula(rule)
                 self._rules[group] = groups[group].rule
@@ -280,7 +283,7 @@ class Plan:
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
                 bucket.measures = recipe.policy.stats and bucket.kernel.measure_changes()
             use = Use(record, case.rule, bucket, bucket.kernel.formula(case.rule))
-            self._uses[group].append(use)
+            self._of_group[group].append(use)
             indices.sort(key=cohort_of)
             bucket.cohorts += [(use, list(x)) for _, x in groupby(indices, cohort_of)]
         return list(buckets.values())

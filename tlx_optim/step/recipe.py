@@ -32,6 +32,8 @@ class Policy:
 
     def __post_init__(self) -> None:
         self.stats = arguments.flag("stats", self.stats)
+        if isinstance(self.ema, bool):
+            raise TypeError(f"ema must be a decay, such as 0.999, or None; got {self.ema}")
         if self.ema is not None:
             self.ema = arguments.real("ema", self.ema, at_least=0, below=1)
         if (every := self.param_sync_iter) is not None:

@@ -13,7 +13,7 @@ from tlx_optim.aliases import Param, Params
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
-from tlx_optim.ir.programs import slots_of
+from tlx_optim.ir.programs import every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
 from tlx_optim.rule import hyperparameters
@@ -166,13 +166,13 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
         raise ValueError(f"{what} is in group {group}, of {len(settings.groups)}")
     slots, view = dict(entry.get("slots", Mapping)), None
     # Without its view, there is no telling what the slots of a matrix rule mean.
-    if "view" in entry.value or (slots and settings.groups[group].rule._seen()):
+    if "view" in entry.value or (slots and settings.groups[group].rule._weight_view()):
         view = View.read(Fields(entry.get("view"), f"the view of {what}"))
     record = Record(None, None, shape, place, name, group, loaded=slots, view=view)
     rule = record.rule(settings.groups[group].rule, ema)
     if (entry.integer("count") or slots) and not rule.slots().keys() <= slots.keys():
         raise ValueError(f"{what} has the slots {list(slots)}, but needs {list(rule.slots())}")
-    declared = slots_of(rule, "float16", shape)  # The most that a weight can have.
+    declared = every_slot_of(rule, shape)
     if unknown := slots.keys() - declared.keys():
         raise ValueError(f"{what} has slots that this optimizer lacks: {sorted(map(str, unknown))}")
     for slot, value in slots.items():

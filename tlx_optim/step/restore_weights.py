@@ -55,8 +55,7 @@ def prepare_weights(
         store.counts.set(all_counts[:size])
         for name in {*store.tallies, *chain.from_iterable(tallies)}:
             store.tallies[name].put(indices, [each.get(name, 0.0) for each in tallies], size)
-        for numbers in store.stats.values():
-            numbers.set(np.zeros_like(numbers.get()))
+        store.clear_stats()
 
     return commit
 
@@ -72,13 +71,16 @@ def _prepare_one(
 ) -> Commit:
     what, view = label(source.name, source.index), _view(shared, target, source, count)
     rule = replace(target, view=view).rule(shared, ema)
-    if stepper.recipe.traced_rules and rule._seen() != target.rule(shared, ema)._seen():
+    if (
+        stepper.recipe.traced_rules
+        and rule._weight_view() != target.rule(shared, ema)._weight_view()
+    ):
         raise RuntimeError(
             f"the saved run saw {what} in another layout than this compiled step does: load "
             "before the first step"
         )
     wanted, loaded = slots_of(rule, backend.dtype(target.weight), source.shape), source.loaded
-    if rule._seen() != source.rule(shared, ema)._seen():
+    if rule._weight_view() != source.rule(shared, ema)._weight_view():
         loaded = {name: x for name, x in loaded.items() if name == RESIDUAL}
     if RESIDUAL in loaded and RESIDUAL not in wanted:
         stepper.doubts.warn_once(

@@ -17,6 +17,7 @@ LearningRate = float | Callable[[], float]
 _SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm", "ema", "stats")
 #: What a group with another algorithm takes from its optimizer, besides the learning rate.
 _COMMON = ("weight_decay", "maximize", "convention")
+LR_OR_SCALE = "a group takes lr, which is absolute, or lr_scale, but not both"
 FIXED_ALGORITHM = "a group's optimizer is fixed when the group is added, since its slots go with it"
 
 
@@ -83,7 +84,7 @@ class Group(NamedTuple):
                 known = ["params", "lr", "lr_scale", "optimizer", *hyperparameters(rule)]
                 raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
         if "lr" in overrides and "lr_scale" in overrides:
-            raise ValueError("a group takes lr, which is absolute, or lr_scale, but not both")
+            raise ValueError(LR_OR_SCALE)
         if changed:
             rule = dataclasses.replace(rule, **changed)
             overrides.update({key: getattr(rule, key) for key in changed})

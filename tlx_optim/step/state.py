@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,8 +40,8 @@ class State(NamedTuple):
     counts: Any
     counters: Counters
     #: A vector over the weights for each tally of their rules, and for each of the statistics.
-    tallies: Mapping[str, Any]
-    stats: Mapping[str, Any]
+    tallies: Mapping[str, Any] = MappingProxyType({})
+    stats: Mapping[str, Any] = MappingProxyType({})
 
 
 class Cell:
@@ -212,9 +213,8 @@ class Store:
         self.counts = PerWeight(dtype=np.int64)
         self.tallies: dict[str, PerWeight] = defaultdict(PerWeight)
         self.stats: dict[str, PerWeight] = defaultdict(PerWeight)
-        #: 1 while the weights are replaced by their averages. Graphs read it, and then skip.
-        self.paused = Cell(0.0)
-        self.is_paused = False
+        #: Whether the weights are replaced by their averages; and the same as 0 or 1, for graphs.
+        self.is_paused, self.paused = False, Cell(0.0)
         self.cells = Counters._make(map(Cell, Counters(loss_scale=loss_scale)))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -264,6 +264,10 @@ class Store:
             return counts
         size = len(counts)
         return np.array([counts, *(each.get(size)[:size] for each in self.tallies.values())]).T
+
+    def clear_stats(self) -> None:
+        for numbers in self.stats.values():
+            numbers.set(np.zeros_like(numbers.get()))
 
     def counters(self) -> Counters:
         return Counters._make(map(Cell.get, self.cells))

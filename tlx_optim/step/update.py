@@ -153,8 +153,8 @@ def _without_sparse(
             dense[index] = sparse.densify(grads[index], weights[index])
             continue
         rule = recipe.rule_of(pairs.active[index])
-        if rule._seen() or rule.tallies():
-            whose = rule_name(rule) if rule._seen() or rule._inner().tallies() else "ema="
+        if rule._weight_view() or rule.tallies():
+            whose = rule_name(rule) if rule._weight_view() or rule._inner().tallies() else "ema="
             raise ValueError(
                 f'sparse="rows" cannot update {pairs.label(index)}: {whose} changes the whole '
                 "table on every step. Leave sparse= out."

@@ -123,6 +123,8 @@ def _peak(array: np.ndarray) -> float:
 def _assert_close(what: str, actual: np.ndarray, wanted: np.ndarray, limit: float) -> None:
     if actual.shape != wanted.shape:
         raise AssertionError(f"{what} has the shape {actual.shape}, not {wanted.shape}")
+    if not np.isfinite(wanted).all():
+        raise AssertionError(f"{what} is not finite in the reference run")
     error = _peak(actual - wanted)
     if not error <= limit:
         raise AssertionError(f"{what} is off by {error:.3g}, where {limit:.3g} is allowed")

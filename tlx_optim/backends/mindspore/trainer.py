@@ -12,13 +12,11 @@ from tlx_optim import arguments
 from tlx_optim.backends.mindspore.saved_state import SavedState
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.takeover import as_written
-from tlx_optim.interop.trainer import Driver, to_native_step
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.fronts import Front
+from tlx_optim.interop.trainer import Driver, NativeFront, to_native_step
 from tlx_optim.step.update import unscaled
 
 
-class MindSporeOptimizer(nn.Optimizer, Front):
+class MindSporeOptimizer(nn.Optimizer, NativeFront):
     """Callbacks read and assign the `learning_rate` parameter. Each call passes an edit on."""
 
     _shown: Any
@@ -41,11 +39,6 @@ class MindSporeOptimizer(nn.Optimizer, Front):
             if name == "loss_scale":
                 self._was_told_loss_scale = True
         super().__setattr__(name, value)
-
-    @property
-    def wrapped(self) -> Optimizer:
-        """The tlx_optim optimizer that does the updates."""
-        return self._driver.optimizer
 
     def construct(self, gradients: Sequence[Any]) -> bool:
         to_native_step(self, gradients)

@@ -10,10 +10,8 @@ from paddle.regularizer import L2Decay
 from tlx_optim import arguments
 from tlx_optim.aliases import Gradient, Weight
 from tlx_optim.backends.paddle.layers import lr_scale
-from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
+from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.model.weights import label
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.fronts import Front
 from tlx_optim.step.state import Record
 
 _SCHEDULER = "LR_Scheduler"
@@ -21,7 +19,7 @@ _SCHEDULER = "LR_Scheduler"
 _UNUSED = {"_grad_clip": "grad_clip", "regularization": "weight_decay"}
 
 
-class PaddleOptimizer(paddle.optimizer.Optimizer, Front):
+class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
     def __init__(self, driver: Driver) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
@@ -41,11 +39,6 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, Front):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._driver.attach(self)
-
-    @property
-    def wrapped(self) -> Optimizer:
-        """The tlx_optim optimizer that does the updates."""
-        return self._driver.optimizer
 
     @property
     def _learning_rate(self) -> Any:

@@ -13,16 +13,16 @@ import numpy as np
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.backends.tensorflow.schedules import KerasSchedule, Schedules
 from tlx_optim.config import from_config
-from tlx_optim.interop.trainer import OWN_STATE, Driver
-from tlx_optim.optimizer import Optimizer
+from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront
 from tlx_optim.step.doubts import warn
-from tlx_optim.step.fronts import Front
 
 #: Attributes of every Keras optimizer that this one would not act on.
 _UNUSED = (
     *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"),
     *("use_ema", "gradient_accumulation_steps"),
 )
+
+_AVERAGED = "averaged"
 
 
 class _CatchUp(keras.callbacks.Callback):
@@ -60,7 +60,7 @@ class _Rate(keras.Variable):
 
 
 @keras.saving.register_keras_serializable("tlx_optim")
-class KerasOptimizer(keras.optimizers.Optimizer, Front):
+class KerasOptimizer(keras.optimizers.Optimizer, NativeFront):
     """Keras still applies constraints and counts calls. Clips, decay and the update are ours."""
 
     _iterations_before: int | None
@@ -83,11 +83,6 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         if "_driver" in vars(self) and name not in _UNUSED:
             self._driver.refuse_hyperparameter(name)
         super().__setattr__(name, value)
-
-    @property
-    def wrapped(self) -> Optimizer:
-        """The tlx_optim optimizer that does the updates."""
-        return self._driver.optimizer
 
     @property
     def schedule_callback(self) -> Any:
@@ -187,7 +182,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
             more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
         config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
         # Groups and views come back with the state, which knows weights by their places.
-        has_views = settings.rule._seen() and any(
+        has_views = settings.rule._weight_view() and any(
             record.view for record in self.wrapped._store.records.values()
         )
         if (config.pop("groups", None) or has_views) and not self.built:
@@ -207,6 +202,11 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         return cls(Driver(optimizer, config["step_schedules"]))
 
     def save_own_variables(self, store: Any) -> None:
+        if (
+            self.wrapped._store.is_paused
+        ):  # Keras has begun to write, so an error would cost the file.
+            store[_AVERAGED] = np.ones(1, np.uint8)
+            return
         state = self.wrapped.state_dict()
         state["calls"] = self._calls()
         places = {id(variable): place for place, variable in enumerate(self._trainable_variables)}
@@ -219,6 +219,12 @@ class KerasOptimizer(keras.optimizers.Optimizer, Front):
         store["state"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
+        if _AVERAGED in store.keys():  # noqa: SIM118
+            warn(
+                "this file was saved inside averaged(): it has the averaged weights, and no state "
+                "of the optimizer. To go on training, load one that was saved outside."
+            )
+            return
         if "state" not in store.keys():  # noqa: SIM118 (the store is no mapping)
             raise ValueError("the file holds the state of another optimizer than to_native's")
         state = json.loads(np.asarray(store["state"]).tobytes())

@@ -9,16 +9,18 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tlx_optim.torch)
 
 import tlx_optim as ours
+from tlx_optim import arguments
 from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
 from tlx_optim.backends.torch.trainer import TorchFront
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
-from tlx_optim.step.settings import Group
+from tlx_optim.step.settings import LR_OR_SCALE, Group
 
 #: The keywords that every class takes beyond torch's, as our own classes do.
 _OPTIONS = ("grad_clip", "kernel", "on_nonfinite", "sparse", "convention", "ema", "stats")
+_NAMED = (torch.nn.Module, Mapping)
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
@@ -30,6 +32,7 @@ class _DropIn(TorchFront):
     #: Our hyperparameters that torch's class lacks, and their defaults.
     _extras: ClassVar[dict[str, Any]]
     defaults: dict[str, Any]
+    _all_groups: list[dict[str, Any]]
 
     def __init_subclass__(cls, kind: type[ours.Optimizer] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -57,21 +60,20 @@ class _DropIn(TorchFront):
     def _build(self, theirs: Any, args: Any, kwargs: dict[str, Any]) -> None:
         values = self._arguments(args, kwargs)
         params, options = values.pop("params"), {name: values.pop(name) for name in _OPTIONS}
-        extras = {
-            key: x for key, default in self._extras.items() if (x := values.pop(key)) != default
-        }
+        extras = {key: values.pop(key) for key in self._extras}
+        self._own_defaults = {key: x for key, x in extras.items() if x != self._extras[key]}
         if (convention := options.pop("convention")) is not None:
-            extras["convention"] = convention
-        self._naming, self._views, self._given_extras = torch_naming(self._kind), {}, extras
-        if isinstance(params, torch.nn.Module):
-            params = [{"params": params}]
-        self._set_up(theirs, params, values)
+            self._own_defaults["convention"] = convention
+        naming = self._naming = torch_naming(self._kind)
+        self._views, self._all_groups = {}, []
+        is_model = isinstance(params, torch.nn.Module)
+        self._set_up(theirs, [{"params": params}] if is_model else params, values)
+        self.param_groups = self.__dict__.pop("_all_groups")
         # `fused` sets this, and a GradScaler would then leave the unscaling to step().
         self.__dict__.pop("_step_supports_amp_scaling", None)
-        naming = self._naming
         for group in self.param_groups:
             naming.of(group).read(group)
-        optimizer = self._kind(backend="torch", **naming.read(self.defaults), **options)
+        optimizer = self._kind(backend="torch", **naming.read(self._defaults_of({})), **options)
         optimizer._store.closed = True
         self._link(Driver(optimizer, step_schedules=True), naming)
 
@@ -81,29 +83,55 @@ class _DropIn(TorchFront):
         else:
             theirs.__init__(self, params, **values)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_own_defaults": self._own_defaults}
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its "params" may also be a model, or a dict of name to weight."""
-        # torch's constructor has made the defaults by the time that it first gets here.
-        shared = self.defaults = self.defaults | self.__dict__.pop("_given_extras", {})
+        shared = self.defaults
+        is_foreign = isinstance(param_group, dict) and self._naming.of(param_group) != self._naming
         if isinstance(param_group, dict):
-            param_group = self._with_named_params(param_group)
-            self.defaults = self._defaults_of(param_group)
+            defaults = self._defaults_of(param_group)
+            if isinstance(param_group.get("params"), _NAMED):
+                param_group = self._in_torchs_form(param_group, defaults)
+            self.defaults = defaults
         try:
-            super().add_param_group(param_group)
+            # torch's classes would take a group with another algorithm for one of their own.
+            if is_foreign:
+                Optimizer.add_param_group(self, param_group)
+            else:
+                super().add_param_group(param_group)
         finally:
             self.defaults = shared
+        if "_all_groups" in vars(self):  # So would their constructors.
+            self._all_groups.append(
+                self.param_groups.pop() if is_foreign else self.param_groups[-1]
+            )
 
-    def _with_named_params(self, group: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(group.get("params"), torch.nn.Module | Mapping):
-            return group
+    def _in_torchs_form(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        """One such as `tlx_optim.groups` makes. It has no keys of a user's, so none is ignored."""
         named = named_weights(group["params"], "a group's params", may_be_empty=True)
+        known = [*defaults, *self._naming.of(group).implied, "optimizer", "lr_scale", "name"]
+        for key in group.keys() - {"params", "initial_lr", *known}:
+            raise ValueError(
+                unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
+            )
         self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
-        return group | {"params": [(str(name), weight) for name, weight in named]}
+        group = group | {"params": [(str(name), weight) for name, weight in named]}
+        if "lr_scale" in group:
+            if "lr" in group:
+                raise ValueError(LR_OR_SCALE)
+            group["lr"] = defaults["lr"] * arguments.real(
+                "lr_scale", group.pop("lr_scale"), at_least=0
+            )
+        return group
 
     def _defaults_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        if (naming := self._naming.of(group)) is self._naming:
-            return self.defaults
-        values, defaults = self._naming.read(self.defaults), dict[str, Any]()
+        """Ours stay out of `defaults`, where a scheduler would take "betas" for the momentum."""
+        shared = self.defaults | self._own_defaults
+        if (naming := self._naming.of(group)) == self._naming:
+            return shared
+        values, defaults = self._naming.read(shared), dict[str, Any]()
         lr = values.pop("lr")
         own = Group.of(replace(self._naming.rule, **values), {"optimizer": group["optimizer"]})
         naming.write(defaults, values_of(lr, own.rule))

@@ -162,7 +162,7 @@ class GroupsLink:
                 check_tensor(backend, param, what)
                 if id(param) in members:
                     raise ValueError(f"{what} is listed twice, and would be updated twice")
-                if param.is_complex() and rule._seen():
+                if param.is_complex() and rule._weight_view():
                     raise RuntimeError(
                         f"{rule_name(rule)} does not support complex parameters, such as {what}"
                     )

@@ -31,7 +31,11 @@ class TorchKernels(Kernels):
         return PATHS if case.device == "cpu" and not _is_for_triton(case) else ("native", "ops")
 
     def held_back(self, case: Case) -> dict[str, str]:
-        return {"generated": _UNPROVEN} if _is_for_triton(case) and not case.rule._seen() else {}
+        return (
+            {"generated": _UNPROVEN}
+            if _is_for_triton(case) and not case.rule._weight_view()
+            else {}
+        )
 
     def generated(self, case: Case) -> Kernel:
         if case.sharded:

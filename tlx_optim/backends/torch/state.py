@@ -21,9 +21,9 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.groups import as_real, same
 from tlx_optim.backends.torch.naming import Naming
 from tlx_optim.ema import EMA, EMA_UPDATE
-from tlx_optim.ir.programs import RESIDUAL, StoredSlot, slots_of
+from tlx_optim.ir.programs import RESIDUAL, StoredSlot, every_slot_of
 from tlx_optim.model.weights import label
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.rules.nadam import NadamRule
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
@@ -34,6 +34,7 @@ _SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
 _mu_product = lru_cache(maxsize=256)(NadamRule.mu_product)
 #: A difference in Nadam's product that changes a step by no more than rounding does.
 _SAME_PRODUCT = 1e-5
+_SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
 
 
 class _Snapshot:
@@ -119,7 +120,12 @@ class StateLink:
             store.tallies[name].set(values)
         if (counts != old_counts).any():
             store.counts.set(counts)
-            store.cells.iterations.set(int(max(counts.max(), np.max(tallies.get(EMA_UPDATE, 0)))))
+            store.cells.iterations.set(int(counts.max()))
+        # The counts may not tell the number of updates, by which an average catches up.
+        if (last := int(np.max(tallies.get(EMA_UPDATE, 0)))) and (
+            loaded or (counts != old_counts).any()
+        ):
+            store.cells.iterations.set(last)
         if taken:
             self._stepper.plans.clear()
         self.show(state, everything=True)
@@ -184,6 +190,8 @@ class StateLink:
         rule, numbers = rule._inner(), self._numbers(record)
         needed = [*map(naming.slot, rule.slots()), *rule.tallies()]
         found = [key for key in needed if entry.get(key) is not None]
+        if loaded and needed and not found and self._has_other_slots(record, entry):
+            raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
         if "step" not in numbers:
             if not needed and entry.get(EMA) is not None:
                 return max(old, 1)
@@ -207,6 +215,11 @@ class StateLink:
             )
         return count
 
+    def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:
+        """Which slots a matrix rule keeps depends on how it saw the weight."""
+        shared = self._stepper.recipe.settings.groups[record.group].rule
+        return isinstance(shared, MatrixRule) and bool(self._naming_of(record).slots_in(entry))
+
     def _edited_slots(
         self, record: Record, rule: Rule, entry: Mapping[str, Any], loaded: bool
     ) -> dict[str, Tensor] | None:
@@ -216,7 +229,7 @@ class StateLink:
         keys = {name: self._naming_of(record).slot(name) for name in [*rule.slots(), RESIDUAL]}
         if all(entry.get(key) is shown.get(key) for key in keys.values()):
             return None
-        slots, declared = {}, slots_of(rule, "float16")
+        slots, declared = {}, every_slot_of(rule)
         with backend.updating(), torch.inference_mode(False):
             for name, key in keys.items():
                 if (given := entry.get(key)) is not None:
@@ -273,8 +286,8 @@ def _as_slot(given: Any, record: Record, slot: StoredSlot, copy: bool, what: str
     if slot.own_shape is not None:
         if given.shape != slot.shape:
             raise ValueError(
-                f"{what} has the shape {tuple(given.shape)}, where {slot.shape} is needed. Pass "
-                "params in the form that the saved run did: as the model, or as its parameters."
+                f"{what} has the shape {tuple(given.shape)}, where {slot.shape} is needed. "
+                f"{_SAME_FORM}"
             )
         if shards.is_sharded(given):
             return shards.gathered(given)

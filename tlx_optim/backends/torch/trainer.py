@@ -1,7 +1,6 @@
 """Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from functools import wraps
 from itertools import chain
 from operator import attrgetter
@@ -14,15 +13,13 @@ from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
 from tlx_optim.ema import EMA
-from tlx_optim.interop.trainer import OWN_STATE, Driver, own_state, to_native_step
+from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import AlwaysTrained
-from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
-from tlx_optim.step.fronts import Front
 from tlx_optim.step.settings import Group
 from tlx_optim.step.state import Record
 
@@ -50,17 +47,12 @@ class _Weights:
         return grads
 
 
-class TorchFront(Front, torch.optim.Optimizer):
+class TorchFront(NativeFront, torch.optim.Optimizer):
     """`param_groups` and `state` are torch's plain containers. Each step passes their edits on."""
 
     _has_scheduler = True
     param_groups: Groups
     _views: dict[Any, View]
-
-    @property
-    def wrapped(self) -> Optimizer:
-        """The tlx_optim optimizer that does the updates."""
-        return self._driver.optimizer
 
     @property
     def state(self) -> State:
@@ -100,14 +92,6 @@ class TorchFront(Front, torch.optim.Optimizer):
                 loss = closure()
         to_native_step(self)
         return loss
-
-    def averaged(self) -> AbstractContextManager[None]:
-        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
-        return self.wrapped.averaged()
-
-    def stats(self) -> dict[str, dict[str, float]]:
-        """Each weight's norms in the last update: see `Optimizer.stats`."""
-        return self.wrapped.stats()
 
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
@@ -152,7 +136,12 @@ class TorchFront(Front, torch.optim.Optimizer):
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        # torch's classes would fill in every group, and its weights' state, as one of their own.
+        groups, naming = state["param_groups"], state.get("_naming") or self._naming
+        super().__setstate__(
+            state | {"param_groups": [x for x in groups if naming.of(x) == naming]}
+        )
+        self.param_groups = groups
         if "_driver" in state:
             self._weights = _Weights([], False)
             self._driver.attach(self)
@@ -258,6 +247,7 @@ class TorchFront(Front, torch.optim.Optimizer):
                     self.state[record.param][key] = entry[key]
             self._state_link.take_edits(self.state, loaded=True)
             self.wrapped._store.damage = None
+            self.wrapped._store.clear_stats()
 
         return finish
 
