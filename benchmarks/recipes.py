@@ -6,6 +6,7 @@ All on torch weights.
 """
 
 import argparse
+from timeit import timeit
 
 import torch
 
@@ -15,11 +16,16 @@ from benchmarks.peers import torch_peers
 
 BACKEND = tlx_optim.get_backend("torch")
 OPTIMIZERS = ("Lion", "RAdam", "ScheduleFreeAdamW", "Adafactor", "Muon")
+#: A CPU with no bfloat16 instructions takes longer than this for a step of torch's Muon on "large".
+TIMED_ONCE_MS = 20_000
 
 
 def against_peers(name, size, arrays):
     steps = torch_peers.modes(name, *arrays)
-    times = median_ms(steps | {"ours": our_step(BACKEND, tlx_optim.create(name, 1e-3), *arrays)})
+    first = {mode: 1e3 * timeit(step, number=1) for mode, step in steps.items()}
+    quick = {mode: step for mode, step in steps.items() if first[mode] < TIMED_ONCE_MS}
+    ours = our_step(BACKEND, tlx_optim.create(name, 1e-3), *arrays)
+    times = first | median_ms(quick | {"ours": ours})
     peers = "  ".join(f"{x} {times[x]:.2f} ms {times[x] / times['ours']:.2f}x" for x in steps)
     print(f"{size:6}{name:18}ours {times['ours']:8.2f} ms  {peers}", flush=True)
 

@@ -191,14 +191,23 @@ def _symbols(
     rule: Rule, clip: Transform | None, dtype: str
 ) -> tuple[Tracer, SimpleNamespace, Value, Value, list[Value]]:
     view, step = rule._weight_view(), step_scalars(rule, 1, 1.0)
+    if rule.tallies():
+        _check_tallies(rule, step)
+    if view is None:
+        tracer = Tracer(dtype)
+        w, g, *slots = [Value(tracer, ("input", place)) for place in range(2 + len(rule.slots()))]
+    else:
+        tracer = ShapedTracer(dtype, view.shape)
+        shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]
+        w, g, *slots = [tracer.input(*each) for each in enumerate(shapes)]
+    k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
+    if clip is not None:
+        g = clip(Ops(tracer, sees_parts=False), g, Value(tracer, ("global_norm",)))
+    return tracer, k, w, rule._descended(g), slots
+
+
+def _check_tallies(rule: Rule, step: Mapping[str, Any]) -> None:
     if missing := [name for name in rule.tallies() if name not in step]:
         raise ValueError(f"{rule_name(rule)}'s scalars() must return the new value of {missing}")
     if taken := _NO_TALLIES.intersection(rule._inner().tallies()):
         raise ValueError(f"{rule_name(rule)} cannot have a tally {min(taken)!r}: the name is taken")
-    tracer = Tracer(dtype) if view is None else ShapedTracer(dtype, view.shape)
-    k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
-    shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]
-    w, g, *slots = [tracer.input(*each) for each in enumerate(shapes)]
-    if clip is not None:
-        g = clip(Ops(tracer, sees_parts=False), g, Value(tracer, ("global_norm",)))
-    return tracer, k, w, rule._descended(g), slots

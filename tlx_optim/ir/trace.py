@@ -42,8 +42,12 @@ _form = cache(Form)
 
 def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Any], Any]:
     def method(self: Value, other: Any) -> Value:
-        apply = self._tracer.apply
-        return apply(op, other, self) if swapped else apply(op, self, other)
+        tracer = self._tracer
+        if tracer.has_shapes:
+            return tracer.apply(op, other, self) if swapped else tracer.apply(op, self, other)
+        # The same as `apply`, without its loop: this runs for each new hyperparameter.
+        operand = other._entry if type(other) is Value else tracer.constant(other)
+        return Value(tracer, (op, operand, self._entry) if swapped else (op, self._entry, operand))
 
     return method
 
