@@ -13,10 +13,11 @@ from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_
 from tlx_optim.rule import Rule
 from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.averaging import keeps_average
+from tlx_optim.step.cells import PerWeight
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.rates import GraphRate, RateReader, check_graph_rate
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, PerWeight, Record, State, Store
+from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
 from tlx_optim.step.update import Applied, Executor
 
 

@@ -9,8 +9,9 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.scalars import Traced, where
+from tlx_optim.step.cells import Cell
 from tlx_optim.step.settings import Group, LearningRate, lr_value
-from tlx_optim.step.state import Cell, Store
+from tlx_optim.step.state import Store
 
 
 class PerUpdate:

@@ -1,0 +1,81 @@
+"""Numbers of the state. They are on the host until a graph needs them, and then in variables."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
+
+
+class Cell:
+    """A number or a vector. It moves into a variable of the framework when a graph needs it."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+        self.variable: Tensor = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cell, (float(self.get()),)
+
+    def move_to(self, backend: Backend, like: Tensor) -> None:
+        if self.variable is None:
+            self._backend, self._dtype = backend, backend.widest_dtype(like)
+            self.variable = backend.tracer.variable(self._array(self._value), like)
+            self._value = None
+
+    def get(self) -> Any:
+        return self._value if self.variable is None else self._backend.to_numpy(self.variable)[()]
+
+    def set(self, value: Any) -> None:
+        if self.variable is None:
+            self._value = value
+        else:
+            self._backend.write(self.variable, self._array(value))
+
+    def _array(self, value: Any) -> np.ndarray:
+        return np.array(value if isinstance(value, np.ndarray) else float(value), self._dtype)
+
+
+class PerWeight:
+    """A number for each weight, such as its count of updates. One that was never set is 0."""
+
+    def __init__(self, values: Any = (), dtype: Any = np.float64) -> None:
+        self._on_host = np.array(values, dtype)
+        #: The indices whose numbers have moved into a variable together, and that variable.
+        self.blocks: list[tuple[list[int], Cell]] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PerWeight, (self.get(), self._on_host.dtype)
+
+    def get(self, size: int = 0) -> np.ndarray:
+        values = self._on_host.copy()
+        if size > len(values):
+            values = np.pad(values, (0, size - len(values)))
+        for indices, cell in self.blocks:
+            values[indices] = cell.get()
+        return values
+
+    def set(self, values: np.ndarray) -> None:
+        self._on_host = values
+        for indices, cell in self.blocks:
+            cell.set(values[indices])
+
+    def put(self, indices: Any, values: Any, size: int) -> None:
+        """Set some of `size` numbers."""
+        every = self.get(size)
+        every[indices] = values
+        self.set(every)
+
+    def reordered(self, indices: Sequence[int | None], size: int) -> "PerWeight":
+        old = self.get(size)
+        return PerWeight([0 if i is None else old[i] for i in indices], old.dtype)
+
+    def move_to(self, backend: Backend, like: Tensor, indices: Sequence[int]) -> None:
+        moved = {index for block, _ in self.blocks for index in block}
+        if new := [index for index in indices if index not in moved]:
+            self._on_host = self.get(max(new) + 1)
+            cell = Cell(self._on_host[new])
+            cell.move_to(backend, like)
+            self.blocks.append((new, cell))
