@@ -5,7 +5,7 @@ import pytest
 
 import tlx_optim
 from tests.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
-from tests.support import values
+from tests.support import tensor, values, weight
 from tests.test_compiled import Run, assert_follows_eager, each_of, whole_graphs
 
 CLIP = tlx_optim.ClipGradByNorm(1.0)
@@ -64,9 +64,28 @@ def test_a_compiled_step_inside_averaged_changes_nothing_and_is_an_error(compile
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["Muon", "Adafactor"])
-@each_of([each for each in COMPILERS if each.whole_graph and each.framework != "paddle"])
+@whole_graphs
 def test_half_precision(compiler, name):
-    assert_follows_eager(compiler, BUILDS[name], Run.step, dtype="float16", tolerance=5e-3)
+    """The gradients are given, since a compiler would round those of a float16 model otherwise."""
+    backend, rng = tlx_optim.get_backend(compiler.framework), np.random.default_rng(0)
+    starts, *steps = [[rng.normal(size=shape) for shape in [(3, 2), (2,)]] for _ in range(4)]
+
+    def exact_weights(compile):
+        weights = [weight(backend, start, "float16") for start in starts]
+        optimizer = BUILDS[name](weights)
+
+        def step(first, second):
+            optimizer.apply_gradients(zip([first, second], weights))
+            return first
+
+        step = compile(step)
+        for grads in steps:
+            step(*(tensor(backend, grad, "float16") for grad in grads))
+        residuals = [each["slots"]["residual"] for each in optimizer.state_dict()["weights"]]
+        return np.concatenate(list(map(np.add, values(backend, weights), residuals)), None)
+
+    compiled = exact_weights(lambda step: compiler.compile(step)[0])
+    np.testing.assert_allclose(compiled, exact_weights(lambda step: step), rtol=0, atol=1e-6)
 
 
 def test_so_is_one_of_weights_that_have_no_average():

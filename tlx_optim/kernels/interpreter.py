@@ -139,10 +139,10 @@ def update_one(
         inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
     for position, value in evaluate(backend, code, shared, inputs, framing).items():
         if position != GRADIENT:
-            value = backend.cast(value, backend.dtype(targets[position]))
-            if gate is not None:
-                value = backend.math.where(gate, value, backend.read(inputs[position]))
-            value = keep(backend, targets[position], rows, value)
+            dtype = backend.dtype(targets[position])
+            if gate is not None:  # Before the cast: not every framework selects in half precision.
+                value = backend.math.where(gate, value, _widened(backend, inputs[position], dtype))
+            value = keep(backend, targets[position], rows, backend.cast(value, dtype))
         results[position] = value
     return results
 
