@@ -110,8 +110,9 @@ class Rule:
 
     def _scalars(self, t: Any, lr: Any, past: Mapping[str, Any]) -> dict[str, Any]:
         """`past` has the tallies and the optimizer's "iterations". What it lacks is 0."""
-        names = self.tallies()
-        return {"lr": lr, **self.scalars(t, lr, *names and [past.get(name, 0.0) for name in names])}
+        if not (names := self.tallies()):  # The usual case, for each cohort of each step.
+            return {"lr": lr, **self.scalars(t, lr)}
+        return {"lr": lr, **self.scalars(t, lr, *[past.get(name, 0.0) for name in names])}
 
     def _weight_view(self) -> View | None:
         """How the rule sees its weight. None if that is element by element, as it is stored."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tlx_optim import arguments
 from tlx_optim.checkpoint.entry import Entry, Part
+from tlx_optim.model.arrangement import arrangement
 from tlx_optim.model.description import dotted
 from tlx_optim.model.patterns import matches
 from tlx_optim.model.roles import Role
@@ -96,16 +96,7 @@ def declare(entries: Sequence[Entry], layouts: Mapping[str, Layout] | None) -> l
 
 def arranged(entry: Entry, axes: Sequence[int] | None, shape: Sequence[int] | None) -> Entry:
     """`entry`, stored as `native.transpose(axes).reshape(shape)`."""
-    native = entry.native_shape
-    axes = tuple(range(len(native)) if axes is None else axes)
-    if len(axes) != len(native):
-        raise ValueError(f"axes {axes} do not fit {entry.name!r}, of shape {native}")
-    if shape is None:
-        shape = [native[axis] for axis in axes]
-    rest = math.prod(native) // max(math.prod(size for size in shape if size != -1), 1)
-    stored = tuple(rest if size == -1 else size for size in shape)
-    if math.prod(stored) != math.prod(native):
-        raise ValueError(f"shape {tuple(shape)} does not fit {entry.name!r}, of shape {native}")
+    axes, stored = arrangement(entry.name, entry.native_shape, axes, shape)
     return replace(entry, axes=axes, shape=stored)
 
 

@@ -90,10 +90,13 @@ def _spans(own: tuple[int, ...], whole: tuple[int, ...]) -> tuple[Any, ...]:
     return tuple(a == b for a, b in zip(own, whole)) if fits else ("shape", *own)
 
 
-@lru_cache(maxsize=1024)
 def framing_of(rule: Rule, dtype: str) -> Framing | None:
-    if (view := rule._weight_view()) is None:
-        return None
+    view = rule._weight_view()
+    return None if view is None else _framing(rule, view, dtype)
+
+
+@lru_cache(maxsize=1024)
+def _framing(rule: Rule, view: View, dtype: str) -> Framing:
     return Framing(view, (None, None, *(x.own_shape for x in slots_of(rule, dtype).values())))
 
 
@@ -118,7 +121,7 @@ def update_program(
 
 def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
     """Equal for rules that differ in their numbers alone, so that one kernel serves them all."""
-    inner, framing = rule._inner(), framing_of(rule, dtype) if rule._weight_view() else None
+    inner, framing = rule._inner(), framing_of(rule, dtype)
     switches = [not x if type(x) is float else x for x in hyperparameters(inner).values()]
     layout = framing and framing.form
     return (

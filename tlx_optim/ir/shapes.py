@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.ir.trace import Trace, Tracer, Value
+from tlx_optim.model.arrangement import filled_in
 
 Shape = tuple[int, ...]
 
@@ -73,8 +74,7 @@ class ShapedTracer(Tracer):
 
     def reshape(self, x: Value, sizes: Shape) -> Value:
         old = self.shape(x)
-        rest = math.prod(old) // max(math.prod(size for size in sizes if size != -1), 1)
-        shape = tuple(rest if size == -1 else int(size) for size in sizes)
+        shape = filled_in(sizes, math.prod(old))
         if math.prod(shape) != math.prod(old) or min(shape, default=0) < 0:
             raise ValueError(f"a rule cannot reshape a tensor of the shape {old} to {sizes}")
         return x if shape == old else self._on_axes("reshape", shape, shape, x)

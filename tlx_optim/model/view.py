@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tlx_optim.fields import Fields
+from tlx_optim.model.arrangement import arrangement
 from tlx_optim.model.description import ModelTensor
 
 _WITHOUT_MATRICES = ("embedding", "batch_norm", "layer_norm", "group_norm", "rms_norm", "prelu")
@@ -34,16 +35,11 @@ class View(NamedTuple):
         anatomy = item.owner.anatomy if item.parts else None
         kind, roles = (anatomy.kind, item.parts) if anatomy else (item.kind, [item.role])
         role, native = roles[0], tuple(native_shape)
-        axes = role.axes or tuple(range(len(native)))
-        if len(axes) != len(native):
-            raise ValueError(f"axes {axes} do not fit {item.name!r}, of shape {native}")
-        shape = role.shape or tuple(native[axis] for axis in axes) or (1,)
-        rest = math.prod(native) // max(math.prod(size for size in shape if size != -1), 1)
-        shape = tuple(rest if size == -1 else size for size in shape)
-        if math.prod(shape) != math.prod(native):
-            raise ValueError(f"shape {role.shape} does not fit {item.name!r}, of shape {native}")
+        axes, shape = arrangement(item.name, native, role.axes, role.shape)
         excluded = kind in _WITHOUT_MATRICES or (kind and role.name in _NOT_MATRICES)
-        return cls(native, axes, shape, 1, len(shape) > 1 and not excluded).split(len(roles))
+        return cls(native, axes, shape or (1,), 1, len(shape) > 1 and not excluded).split(
+            len(roles)
+        )
 
     @classmethod
     def read(cls, saved: Fields) -> View:

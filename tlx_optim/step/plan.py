@@ -179,7 +179,7 @@ class Plan:
                     bucket.indices += filled
                     bucket.leaders.append((use, filled[0]))
                     own = [members[index].operand for index in filled]
-                    framing = use.rule._weight_view() and framing_of(use.rule, kernel.case.dtype)
+                    framing = framing_of(use.rule, kernel.case.dtype)
                     operands += [x._replace(framing=framing) for x in own] if framing else own
             if bucket.indices:
                 kernel.bind(operands, spans)

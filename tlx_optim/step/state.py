@@ -67,10 +67,9 @@ class Record:
 
     def take_name(self, name: str | None) -> None:
         if name is not None:
-            self.name, self.view = (
-                str(name),
-                name.view if isinstance(name, WeightName) else self.view,
-            )
+            self.name = str(name)
+        if isinstance(name, WeightName):
+            self.view = name.view
 
     def rule(self, shared: Rule, ema: float | None) -> Rule:
         """What updates this weight, in a group that has the rule `shared`."""

@@ -97,9 +97,6 @@ class GroupsLink:
         optimizer._store.replace(self.records)
         optimizer._stepper.plans.clear()
 
-    def naming_of(self, record: Record) -> Naming:
-        return self._naming.of(self._optimizer._recipe.settings.groups[record.group].overrides)
-
     def take_settings(self) -> None:
         found = [seen.read(self._naming) for seen in self._seen]
         if found == [seen.values for seen in self._seen]:

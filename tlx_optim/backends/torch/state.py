@@ -73,16 +73,16 @@ class StateLink:
 
     def keys(self, record: Record) -> list[str]:
         """The keys of an entry that are ours, and not the user's."""
-        naming, rule = self._naming_of(record), self._stepper.recipe.rule_of(record)
+        naming, rule = self.naming_of(record), self._stepper.recipe.rule_of(record)
         return [*self._numbers(record), *map(naming.slot, [*rule.slots(), RESIDUAL])]
 
-    def _naming_of(self, record: Record) -> Naming:
+    def naming_of(self, record: Record) -> Naming:
         return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
 
     def _numbers(self, record: Record) -> list[str]:
         rule = self._stepper.recipe.rule_of(record)
         has_step, is_nadam = (
-            self._naming_of(record).has_step(rule),
+            self.naming_of(record).has_step(rule),
             isinstance(rule._inner(), NadamRule),
         )
         return [*["step"] * has_step, *["mu_product"] * is_nadam, *rule.tallies()]
@@ -118,13 +118,11 @@ class StateLink:
             record.set_slots(backend, slots)
         for name, values in tallies.items():
             store.tallies[name].set(values)
-        if (counts != old_counts).any():
+        if recounted := (counts != old_counts).any():
             store.counts.set(counts)
             store.cells.iterations.set(int(counts.max()))
         # The counts may not tell the number of updates, by which an average catches up.
-        if (last := int(np.max(tallies.get(EMA_UPDATE, 0)))) and (
-            loaded or (counts != old_counts).any()
-        ):
+        if (loaded or recounted) and (last := int(np.max(tallies.get(EMA_UPDATE, 0)))):
             store.cells.iterations.set(last)
         if taken:
             self._stepper.plans.clear()
@@ -185,7 +183,7 @@ class StateLink:
     def _count(
         self, record: Record, rule: Any, entry: Mapping[str, Any], old: int, loaded: bool
     ) -> int:
-        what, naming = f"the state of {label(record.name, record.index)}", self._naming_of(record)
+        what, naming = f"the state of {label(record.name, record.index)}", self.naming_of(record)
         # An average that a state lacks starts now.
         rule, numbers = rule._inner(), self._numbers(record)
         needed = [*map(naming.slot, rule.slots()), *rule.tallies()]
@@ -218,7 +216,7 @@ class StateLink:
     def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:
         """Which slots a matrix rule keeps depends on how it saw the weight."""
         shared = self._stepper.recipe.settings.groups[record.group].rule
-        return isinstance(shared, MatrixRule) and bool(self._naming_of(record).slots_in(entry))
+        return isinstance(shared, MatrixRule) and bool(self.naming_of(record).slots_in(entry))
 
     def _edited_slots(
         self, record: Record, rule: Rule, entry: Mapping[str, Any], loaded: bool
@@ -226,7 +224,7 @@ class StateLink:
         """The slots that `entry` stands for, if they are not those that were shown."""
         backend: Any = self._store.backend
         shown, what = self._shown.get(record, {}), label(record.name, record.index)
-        keys = {name: self._naming_of(record).slot(name) for name in [*rule.slots(), RESIDUAL]}
+        keys = {name: self.naming_of(record).slot(name) for name in [*rule.slots(), RESIDUAL]}
         if all(entry.get(key) is shown.get(key) for key in keys.values()):
             return None
         slots, declared = {}, every_slot_of(rule)
@@ -249,7 +247,7 @@ class StateLink:
         numbers: list[Tensor] = []
         for record, count in zip(records, counts):
             shown = self._shown[record] = {}
-            keys, naming = self._numbers(record), self._naming_of(record)
+            keys, naming = self._numbers(record), self.naming_of(record)
             if count or (record.slots and "step" in keys):
                 for key in keys:
                     shown[key] = self._number(key, record, before.get(record, {}).get(key))

@@ -196,7 +196,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     def _add_own_state(self, _: Any, packed: dict[str, Any]) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
         for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
-            naming = self._groups_link.naming_of(record)
+            naming = self._state_link.naming_of(record)
             slots = {naming.slot(name): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
             if entry := packed["state"].get(place, {}) | slots:

@@ -19,19 +19,14 @@ from tlx_optim.kernels.cpu.source import HEADER, element, store
 AXES = "pbrc"
 
 _TEMPLATE = """\
-def kernel(addresses, tasks, scalars, per_tensor, sums, cursor):
-    while True:
-        task = take_next(cursor)
-        if task >= tasks.shape[0]:
-            return
-        tensor, cohort = tasks[task, 0], tasks[task, 1]
-        P, B, R, C = tasks[task, 2], tasks[task, 3], tasks[task, 4], tasks[task, 5]
+        tensor, cohort = chunks[chunk, 0], chunks[chunk, 1]
+        P, B, R, C = chunks[chunk, 2], chunks[chunk, 3], chunks[chunk, 4], chunks[chunk, 5]
 {body}
 """
 
 
 class Nest:
-    """A row of `tasks` has the tensor, its cohort, its four sizes, and the address of each sum.
+    """A row of `chunks` is a whole tensor: its place, cohort, four sizes, and each sum's address.
 
     `per_tensor` has a row for each of `numbers`.
     """
@@ -64,7 +59,7 @@ class Nest:
         nodes = self._code.nodes
         lines = [f"at{place} = addresses[{place}, tensor]" for place in range(len(self._dtypes))]
         for column, index in enumerate(self.reductions, 6):
-            lines += [f"sum{index} = tasks[task, {column}]"]
+            lines += [f"sum{index} = chunks[chunk, {column}]"]
             lines += [f"for i in range({_size(self.spans[index])}):"]
             lines += [f"    store_float64(sum{index}, i, 0.0)"]
 

@@ -11,6 +11,7 @@ SMALL_SCALE = 2.0**-600
 
 _EXPRESSIONS = expressions(where="select({0}, {1}, {2})", abs="abs({0})", sqrt="math.sqrt({0})")
 
+#: Each thread takes rows of `chunks` until none is left. The body of that loop follows.
 HEADER = """\
 import math
 
@@ -19,13 +20,13 @@ from numpy import float32, float64
 from tlx_optim.kernels.cpu.intrinsics import *
 
 
-"""
-_TEMPLATE = """\
 def kernel(addresses, chunks, scalars, per_tensor, sums, cursor):
     while True:
         chunk = take_next(cursor)
         if chunk >= chunks.shape[0]:
             return
+"""
+_TEMPLATE = """\
         tensor, cohort = chunks[chunk, 0], chunks[chunk, 3]
 {before}
         for i in range(chunks[chunk, 1], chunks[chunk, 2]):
