@@ -11,7 +11,7 @@ NUMBA = "numba>=0.60"
 setup(
     name="tlx_optim",
     version=VERSION,
-    description="One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore and Jittor",
+    description="One optimizer API for PyTorch, TensorFlow, JAX, Paddle, MindSpore and Jittor",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -24,6 +24,7 @@ setup(
         "tensorflow": ["tensorflow>=2.22"],
         "paddle": ["paddlepaddle>=3.3", NUMBA],
         "mindspore": ["mindspore>=2.10", NUMBA],
+        "jax": ["jax>=0.10", "flax>=0.12.8", "optax>=0.2.9"],
         "jittor": ["jittor>=1.3.11", "numpy<2"],
         "h5py": ["h5py>=3.10"],
         "numba": [NUMBA],

@@ -11,6 +11,7 @@ import tlx_optim
 from tests.support import BACKENDS, FRAMEWORKS, limit_mindspore_threads
 
 os.environ.pop("TL_BACKEND", None)
+os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 # MindSpore writes a report of each failed compilation to rank_0/, by default in the current folder.
 _mindspore_reports = tempfile.TemporaryDirectory()

@@ -292,13 +292,13 @@ def dropping(set_lr):
     return lambda step: set_lr(LR / 10) if step + 1 == DROP else None
 
 
-def run_case(case, convention, backend, kernel):
+def run_case(case, convention, backend, kernel, table=OURS, drops=True):
     """The weights after our optimizer has made the steps of `reference(...).after_steps`."""
-    kind, arguments = OURS[case]
+    kind, arguments = table[case]
     weights = [weight(backend, start) for start in START]
     groups = [{"params": weights[::2]}, {"params": weights[1:2], "weight_decay": DECAY}]
     optimizer = kind(LR, **arguments, params=groups, convention=convention, kernel=kernel)
-    drop = dropping(lambda lr: setattr(optimizer, "lr", lr))
+    drop = dropping(lambda lr: setattr(optimizer, "lr", lr if drops else LR))
     return run_ours(optimizer, backend, weights, 0, STEPS, drop)
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 # Jittor needs an environment of its own, where TEST_BACKENDS=jittor.
-BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore").split(",")
+BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore,jax").split(",")
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
 FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor"}
+FRAMEWORK_MODULES |= {"jax", "flax", "optax"}
 
 
 def run_in_main_environment(module, *arguments):
@@ -79,6 +80,8 @@ def freeze(backend, trainable):
     """The weight, frozen in the way of its framework."""
     if backend.name == "tensorflow":
         return type(trainable)(trainable, trainable=False)
+    if backend.name == "jax":
+        return sys.modules["flax.nnx"].BatchStat(trainable[...])
     if backend.name == "paddle":
         trainable.stop_gradient = True
     else:

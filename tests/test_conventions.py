@@ -144,7 +144,8 @@ def test_a_convention_that_does_not_exist_is_an_error(kind, convention):
 
 
 @pytest.mark.parametrize(
-    "page", ["conventions.md"] if {"tensorflow", "paddle", "mindspore"} <= {*BACKENDS} else []
+    "page",
+    ["conventions.md"] if {"tensorflow", "paddle", "mindspore", "jax"} <= {*BACKENDS} else [],
 )
 def test_the_documented_table_is_current(page):
     text = (Path(__file__).parents[1] / "docs" / page).read_text(encoding="utf-8")

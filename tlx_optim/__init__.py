@@ -1,4 +1,4 @@
-"""One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore, Jittor and NumPy."""
+"""One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore, JAX, Jittor and NumPy."""
 
 from tlx_optim import lr
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend

@@ -10,7 +10,7 @@ from typing import Any
 from tlx_optim import arguments
 from tlx_optim.aliases import Gradient, Param, Params, Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import inside_compilers, meet_frameworks, outside_compilers
+from tlx_optim.backends.compilers import admit, inside_compilers, outside_compilers
 from tlx_optim.backends.registry import backends_in_use, environment_choice, get_backend
 from tlx_optim.clip import ClipByGlobalNorm, Clips
 from tlx_optim.loss_scale import LossScale
@@ -74,7 +74,8 @@ class Optimizer:
             groups, and for `backward` and `step`.
         backend: The framework. Without it `TL_BACKEND` decides, or else the weights' type.
         kernel: "auto", or the path to insist on: "generated", "native" or "ops".
-        convention: Whose arithmetic to follow: "torch", "keras", "paddle" or "mindspore".
+        convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore" or
+            "optax".
         on_nonfinite: What a NaN or an infinity in a gradient does: "propagate", "skip" or "raise".
         sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
         loss_scale: "dynamic" or a `LossScale`, for float16 training.
@@ -110,18 +111,21 @@ class Optimizer:
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
         policy = Policy(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats)  # type: ignore[arg-type]
         name = environment_choice() if backend is None else backend
-        self._store = Store(
-            None if name is None else policy.checked_backend(get_backend(name)),
-            policy.loss_scale.initial_scale if policy.loss_scale else 1.0,
-        )
+        chosen = None if name is None else policy.checked_backend(get_backend(name))
         self._recipe = Recipe(settings, hooks, policy)
+        self._start(chosen)
+        admit(type(self))
+        if params is not None:
+            add_params(self._stepper, params)
+
+    def _start(self, backend: Backend | None) -> None:
+        """Take a new state, with no weights."""
+        loss_scale = self._recipe.policy.loss_scale
+        self._store = Store(backend, loss_scale.initial_scale if loss_scale else 1.0)
         self._stepper = Stepper(self._recipe, self._store)
         self._gradients = Gradients(self._stepper)
         self._views: list[ParamGroup] = []
         self._fronts = Fronts(self._store)
-        meet_frameworks()
-        if params is not None:
-            add_params(self._stepper, params)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -133,7 +137,7 @@ class Optimizer:
     def record(self) -> AbstractContextManager[None]:
         """A block in which to compute a loss that is then passed as a tensor.
 
-        TensorFlow and MindSpore need it. Elsewhere it does nothing.
+        TensorFlow and MindSpore need it, and JAX takes only a function. Elsewhere it does nothing.
         """
         return self._on_each_backend(lambda backend: backend.autodiff.recording())
 
@@ -291,6 +295,7 @@ class Optimizer:
 
     @grad_clip.setter
     def grad_clip(self, grad_clip: Clips) -> None:
+        self._store.require_eager("changing grad_clip")
         self._recipe.set_hooks(checked_hooks(grad_clip))
 
     @property

@@ -13,7 +13,7 @@ from tlx_optim import arguments
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.model.view import View
 
-CONVENTIONS = ("torch", "keras", "paddle", "mindspore")
+CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
 
 #: What other libraries call our arguments.
 _OTHER_SPELLINGS = {

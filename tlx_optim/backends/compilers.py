@@ -8,6 +8,7 @@ Each framework's backend has a module `compiled` with some of these:
 
 - `shield(function)` tells the compiler of one shielded function.
 - `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.
+- `admit(kind)` lets compiled functions take optimizers of that class as arguments.
 - `is_tracing()` says whether Python is running only to build a graph.
 """
 
@@ -57,6 +58,13 @@ def meet_frameworks() -> None:
         _frameworks.append(compiled)
         if hasattr(compiled, "swap_frame_hook"):
             _hook_swappers.append(compiled.swap_frame_hook)
+
+
+def admit(kind: type) -> None:
+    meet_frameworks()
+    for each in _frameworks:
+        if hasattr(each, "admit"):
+            each.admit(kind)
 
 
 def require_met(name: str) -> None:

@@ -18,6 +18,10 @@ After = Callable[[Any], None]
 
 class Models(Part, Walker):
     role = "models"
+    #: The framework whose names and layouts these models have, if it is not the backend.
+    library: ClassVar[str | None] = None
+    #: Whether a weight says that it is frozen. Else it is, unless an optimizer has it.
+    marks_frozen: ClassVar[bool] = True
     #: The base of the framework's layers.
     model_type: ClassVar[Any] = ()
     #: The method in which a layer computes.
@@ -35,11 +39,15 @@ class Models(Part, Walker):
             raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
         return self.walk(model)
 
+    def leaves(self, tree: Any, *, with_values: bool) -> list[tuple[str, Param]] | None:
+        """The weights of a nested container by their paths, where the framework has such trees."""
+        return None
+
     def view(self, item: ModelTensor) -> View:
         return View.of(item, self.backend.shape(self.backend.unwrap(item.tensor)))
 
-    def needs_view(self, param: Param) -> bool:
-        """Whether `param` shows that it is a layer's, and that it is no matrix with out first."""
+    def needs_view(self, param: Param, name: str | None) -> bool:
+        """Whether a weight shows that it is a layer's, and that it is no matrix with out first."""
         return False
 
     def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:

@@ -31,6 +31,8 @@ class Part:
 
 class Autodiff(Part):
     role = "autodiff"
+    #: Whether a loss that has been computed can be differentiated, and not only a function.
+    takes_tensors = True
 
     def recording(self) -> AbstractContextManager[Any]:
         """The context in which a loss must be computed to be differentiated later."""

@@ -5,14 +5,15 @@ import importlib.util
 import os
 import pkgutil
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from tlx_optim import arguments
 from tlx_optim.backends.base import Backend
+from tlx_optim.backends.models import Models
 from tlx_optim.signals import uninterrupted
 
 ENTRY_POINT_GROUP = "tlx_optim.backends"
@@ -26,8 +27,6 @@ class _Entry:
     package: str | None = None
     #: Whether its package has the module `compiled`, for a compiler that must be shielded from.
     has_compiler: bool = False
-    #: The package of the optimizers that its modules `takeover` and `trainer` work with.
-    optimizers: str | None = None
 
 
 def _own(name: str, kind: str, package: str, *more: Any) -> tuple[str, _Entry]:
@@ -36,18 +35,28 @@ def _own(name: str, kind: str, package: str, *more: Any) -> tuple[str, _Entry]:
 
 _entries = dict(
     [
-        _own("torch", "TorchBackend", "torch", True, "torch"),
-        _own("tensorflow", "TensorFlowBackend", "tensorflow", True, "keras"),
-        _own("paddle", "PaddleBackend", "paddlepaddle", True, "paddle"),
-        _own("mindspore", "MindSporeBackend", "mindspore", True, "mindspore"),
+        _own("torch", "TorchBackend", "torch", True),
+        _own("tensorflow", "TensorFlowBackend", "tensorflow", True),
+        _own("paddle", "PaddleBackend", "paddlepaddle", True),
+        _own("mindspore", "MindSporeBackend", "mindspore", True),
+        _own("jax", "JaxBackend", "jax", True),
         _own("jittor", "JittorBackend", "jittor 'numpy<2'"),
         _own("numpy", "NumPyBackend", "numpy"),
     ]
 )
-#: The frameworks that have a backend here, those with a compiler, and each package's optimizers.
+#: The frameworks that have a backend here, and those with a compiler.
 FRAMEWORKS = [name for name in _entries if name != "numpy"]
 WITH_COMPILERS = [name for name, entry in _entries.items() if entry.has_compiler]
-OPTIMIZER_PACKAGES = {x.optimizers: name for name, x in _entries.items() if x.optimizers}
+#: The packages that have a namesake here with the module `takeover`, and those with `trainer`.
+TAKEOVERS = ("torch", "keras", "paddle", "mindspore")
+_TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax")
+#: The libraries of layers that a backend may be used without.
+_MODEL_LIBRARIES = {
+    "keras": "tlx_optim.backends.keras.layers:KerasModels",
+    "flax": "tlx_optim.backends.jax.flax_layers:FlaxModels",
+}
+#: Other packages whose tensors or models are a backend's.
+_COMPANIONS = {"jittor_core": "jittor", "jaxlib": "jax", "flax": "jax"}
 
 _aliases = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
 _loaded: dict[str, Backend] = {}
@@ -110,17 +119,48 @@ def backend_of(value: Any) -> Backend:
 
 
 def find_backend(value: Any) -> Backend | None:
-    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    packages = set(packages_of(type(value)))
     if packages == {"builtins"}:
         return None
     if "keras" in packages:
         packages.add(sys.modules["keras"].backend.backend())
     if "tensorlayerx" in packages:
         packages.add(sys.modules["tensorlayerx"].BACKEND)
-    if "jittor_core" in packages:
-        packages.add("jittor")
+    packages |= {name for package, name in _COMPANIONS.items() if package in packages}
     own = [name for name, entry in _entries.items() if entry.module in packages]
     return _first_owner(value, own) or _first_owner(value, _plug_ins())
+
+
+@lru_cache(maxsize=256)
+def packages_of(kind: type) -> frozenset[str]:
+    """Those that define a class and its bases. A backend's own classes count as its framework's."""
+    modules = (base.__module__.removeprefix("tlx_optim.backends.") for base in kind.__mro__)
+    return frozenset(module.partition(".")[0] for module in modules)
+
+
+def models_of(backend: Backend, value: Any) -> Models:
+    """What knows a model or a weight. Keras's have Keras's layouts, whatever runs them."""
+    for package, path in _MODEL_LIBRARIES.items():
+        if package in packages_of(type(value)):
+            return _library_models(backend, path)
+    return backend.models
+
+
+@cache
+def _library_models(backend: Backend, path: str) -> Models:
+    kind = pkgutil.resolve_name(path)
+    return backend.models if isinstance(backend.models, kind) else kind(backend)
+
+
+def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None:
+    """`Models.leaves`, of the backend whose tensors a container holds."""
+    leaf = tree
+    while isinstance(leaf, Mapping | list | tuple) and leaf:
+        leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
+    backend = find_backend(leaf)
+    if backend is None and leaf is tree and "jax" in sys.modules:  # Any class may be JAX's tree.
+        backend = get_backend("jax")
+    return backend and backend.models.leaves(tree, with_values=with_values)
 
 
 def backends_in_use() -> list[Backend]:
@@ -136,20 +176,19 @@ def backends_in_use() -> list[Backend]:
 
 
 def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
-    """The backend whose `trainer` suits these weights, and whether it must be told of them."""
-    keras = OPTIMIZER_PACKAGES["keras"]
-    of_keras = any(type(param).__module__.startswith("keras.") for param in params)
-    name = keras if of_keras else None if backend is None else backend.name
-    if name is not None and name not in OPTIMIZER_PACKAGES.values():
-        known = ", ".join(OPTIMIZER_PACKAGES.values())
-        raise ValueError(f"to_native has no trainer for {name}. It has: {known}.")
-    return name, name != keras
+    """The package whose `trainer` suits these weights, and whether it must be told of them."""
+    if any("keras" in packages_of(type(param)) for param in params):
+        return "keras", False
+    name = None if backend is None else backend.name
+    if name not in (None, *_TRAINERS):
+        raise ValueError(f"to_native has no trainer for {name}. It has: {', '.join(_TRAINERS)}.")
+    return name, name not in ("tensorflow", "jax")
 
 
 def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:
     for name in names:
         backend = get_backend(name)
-        if backend.is_tensor(backend.unwrap(value)) or backend.models.is_model(value):
+        if backend.is_tensor(backend.unwrap(value)) or models_of(backend, value).is_model(value):
             return backend
     return None
 

@@ -113,6 +113,10 @@ class Tensors(ABC):
             return self.cast(value, dtype)
         return self.from_numpy(np.array(value, dtype), like)
 
+    def for_users(self, tensor: Tensor) -> Tensor:
+        """`tensor` in a dtype that code outside `updating` can compute with."""
+        return tensor
+
     def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
         """A float32 tensor, with its values rounded to those that `dtype` has."""
         return self.cast(self.cast(tensor, dtype), "float32")

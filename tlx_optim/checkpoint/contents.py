@@ -7,18 +7,15 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.backends import Backend
-from tlx_optim.backends.registry import find_backend
+from tlx_optim.backends.models import Models
+from tlx_optim.backends.registry import find_backend, models_of, tree_leaves
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
-from tlx_optim.checkpoint.metadata import STORED_AS
+from tlx_optim.checkpoint.metadata import STORED_AS, Metadata
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import Role
 from tlx_optim.model.view import View
-from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.users_layers import check_described
-
-#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
-_WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
 
 
 @dataclass(frozen=True)
@@ -31,6 +28,22 @@ class Contents:
     owners: dict[str, Any]  # the layers that compute with them, by name
     views: dict[str, View]  # how a matrix rule sees them, if they are a model's
 
+    @property
+    def models(self) -> Models:
+        is_model = self.container == "model"
+        return models_of(
+            self.backend, self.model if is_model else self.params[self.entries[0].name]
+        )
+
+    @property
+    def framework(self) -> str:
+        """Whose names and layouts the tensors have."""
+        return self.models.library or self.backend.name
+
+    def metadata(self, optimizer: dict[str, Any] | None = None) -> Metadata:
+        backend = None if self.backend.name == self.framework else self.backend.name
+        return Metadata(self.framework, self.container, self.entries, optimizer, backend=backend)
+
     def tensor(self, entry: Entry) -> Any:
         return self.backend.unwrap(self.params[entry.name])
 
@@ -40,7 +53,7 @@ class Contents:
     def write(self, entry: Entry, native: np.ndarray) -> None:
         self.backend.write(self.tensor(entry), contiguous(native))
         if entry.owner_name in self.owners:
-            self.backend.models.refresh(self.owners[entry.owner_name])
+            self.models.refresh(self.owners[entry.owner_name])
 
 
 def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
@@ -76,17 +89,19 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
             shape=shape,
             native_shape=shape,
             axes=(),
+            flipped=item.role.flipped,
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
         entries.append(arranged(entry, item.role.axes, item.role.shape))
     owners, views = {}, {}
     if container == "model":
         check_described(described)
+        models = models_of(backend, model)
         owners = {item.owner.name: item.owner.layer for item in described}
-        views = {item.name: backend.models.view(item) for item in described}
-        settings = {name: backend.models.settings(layer) for name, layer in owners.items()}
+        views = {item.name: models.view(item) for item in described}
+        settings = {name: models.settings(layer) for name, layer in owners.items()}
         entries = [
-            _in_its_layer(entry, item, settings[item.owner.name], backend.models.keys(item), made)
+            _in_its_layer(entry, item, settings[item.owner.name], models.keys(item), made)
             for entry, item, made in zip(entries, described, _order_made(described))
         ]
     return Contents(backend, model, container, declare(entries, layouts), params, owners, views)
@@ -114,25 +129,10 @@ def _order_made(described: Sequence[ModelTensor]) -> list[int | None]:
     return list(map(places.get, range(len(described))))
 
 
-def our_optimizer(given: Any) -> Optimizer | None:
-    """`given` may be a front, and a trainer may have put wrappers of its own around that."""
-    optimizer = given
-    for attribute in _WRAPPED:
-        if not isinstance(optimizer, Optimizer):
-            optimizer = getattr(optimizer, attribute, optimizer)
-    if given is not None and not isinstance(optimizer, Optimizer):
-        raise TypeError(
-            "the arguments are (path, optimizer, model), and the optimizer must be one of "
-            "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
-            f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
-            "through tlx_optim.from_native first."
-        )
-    if optimizer is not None:
-        optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.
-    return optimizer
-
-
 def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
+    if (leaves := tree_leaves(model, with_values=True)) is not None:
+        is_list = [name for name, _ in leaves] == list(map(str, range(len(leaves))))
+        return "list" if is_list else "dict", [_bare(*leaf) for leaf in leaves]
     if isinstance(model, Mapping):
         for name in model:
             if not isinstance(name, str):
@@ -141,12 +141,12 @@ def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
     if isinstance(model, list | tuple):
         return "list", [_bare(str(index), tensor) for index, tensor in enumerate(model)]
     backend = find_backend(model)
-    if backend is None or not backend.models.is_model(model):
+    if backend is None or not models_of(backend, model).is_model(model):
         raise TypeError(
             "model must be a framework's model, a dict of name -> weight, or a list of weights; "
             f"got {type(model).__name__}"
         )
-    return "model", backend.models.describe(model)
+    return "model", models_of(backend, model).describe(model)
 
 
 def _bare(name: str, tensor: Any) -> ModelTensor:

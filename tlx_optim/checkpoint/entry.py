@@ -56,6 +56,7 @@ class Entry:
     made: int | None = None
     #: For a frozen weight that the file leaves out: the sums by which it is known again.
     left_out: tuple[float, ...] = ()
+    flipped: bool = False
 
     @property
     def is_dense_weight(self) -> bool:
@@ -77,7 +78,7 @@ class Entry:
         return dotted(self.label, name[len(self.owner_name) + 1 :])
 
     def to_stored(self, native: np.ndarray) -> np.ndarray:
-        stored = native.transpose(self.axes).reshape(self.shape)
+        stored = self._unflipped(native.transpose(self.axes).reshape(self.shape))
         if self.channels and self.channels_last:
             return channels_to_front(stored, self.channels)
         return stored
@@ -85,7 +86,10 @@ class Entry:
     def to_native(self, stored: np.ndarray) -> np.ndarray:
         if self.channels and self.channels_last:
             stored = channels_to_back(stored, self.channels)
-        return unarranged(stored, self.axes, self.native_shape)
+        return unarranged(self._unflipped(stored), self.axes, self.native_shape)
+
+    def _unflipped(self, kernel: np.ndarray) -> np.ndarray:
+        return np.flip(kernel, tuple(range(2, kernel.ndim))) if self.flipped else kernel
 
 
 def unarranged(array: np.ndarray, axes: Sequence[int], native_shape: Sequence[int]) -> np.ndarray:

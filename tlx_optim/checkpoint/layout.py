@@ -49,7 +49,7 @@ class Layout:
         return matches(entry.name, pattern) or matches(entry.labelled(entry.name), pattern)
 
     def _applied_to(self, entry: Entry) -> Entry:
-        return replace(arranged(entry, self.axes, self.shape), declared=True)
+        return replace(arranged(entry, self.axes, self.shape), declared=True, flipped=False)
 
 
 @dataclass(frozen=True, repr=False)

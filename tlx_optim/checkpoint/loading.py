@@ -7,14 +7,15 @@ from typing import Any
 
 from tlx_optim import arguments
 from tlx_optim.checkpoint import optimizer_state
-from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
+from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.report import LoadReport, notes_of, report_of
 from tlx_optim.checkpoint.text import printable
+from tlx_optim.checkpoint.wrappers import our_optimizer
 from tlx_optim.interop.files.reading import open_weights
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.port import frozen
+from tlx_optim.port import frozen, gates
 from tlx_optim.port.comparison import Comparison, PortError
 from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.pairing import Pairing, by_names_and_order
@@ -54,8 +55,9 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
-    optimizer, names, patterns = our_optimizer(optimizer), checked_names(names), checked_skip(skip)
-    contents = _writable(contents_of(model, layouts))
+    optimizer_of = our_optimizer(optimizer)
+    names, patterns = checked_names(names), checked_skip(skip)
+    optimizer = optimizer_of(contents := _writable(contents_of(model, layouts)))
     prober, tolerance = None if probe is None else Probe(probe, contents), _checked(tolerance)
     if tolerance is not None and prober is None:
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
@@ -127,6 +129,7 @@ def _pairing(
         [entry for entry in side if entry.name not in alone]
         for side, alone in zip((file.metadata.entries, contents.entries), left_alone)
     )
+    saved, wanted = gates.cut_alike(saved, wanted)
     if not wanted:
         raise ValueError("skip= leaves out every tensor of the model")
     if probe is None:

@@ -63,6 +63,8 @@ class Metadata:
     #: False for another tool's file that does not list its tensors as the model did.
     is_ordered: bool = True
     is_foreign: bool = False
+    #: What ran the model, if that is not the framework whose layouts it has.
+    backend: str | None = None
 
     @cached_property
     def tracked(self) -> dict[str, dict[str, Any]]:
@@ -126,6 +128,7 @@ def encode(metadata: Metadata) -> str:
     document: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         "framework": metadata.framework,
+        **({"backend": metadata.backend} if metadata.backend else {}),
         "container": metadata.container,
         "tensors": [
             {key: x for key, x in asdict(entry).items() if _DEFAULTS.get(key, MISSING) != x}
@@ -170,6 +173,7 @@ def decode(text: str) -> Metadata:
         optimizer=optimizer,
         probe=None if probe is None else _record(Fields(probe, "probe")),
         version=version,
+        backend=document.get("backend", str) if "backend" in document.value else None,
     )
 
 
@@ -187,7 +191,9 @@ def _nesting(text: str) -> int:
 def _entry(given: Fields) -> Entry:
     item = Fields({**_DEFAULTS, "parts": [], **given.value}, given.where)
     plain = {key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")}
-    plain |= {key: item.get(key, bool) for key in ("buffer", "declared", "channels_last")}
+    plain |= {
+        key: item.get(key, bool) for key in ("buffer", "declared", "channels_last", "flipped")
+    }
     plain |= {key: item.sizes(key, most=MAX_AXES) for key in ("shape", "native_shape", "axes")}
     plain |= {key: item.get(key, str | None) for key in ("owner", "label")}
     plain |= {key: item.get(key, int | None) for key in ("channels", "made")}

@@ -72,7 +72,7 @@ def report_of(
         for side in (metadata.entries, contents.entries)
     )
     return LoadReport(
-        source=metadata.framework,
+        source=metadata.backend or metadata.framework,
         target=contents.backend.name,
         optimizer=state.get("optimizer"),
         iterations=state.get("iterations"),
@@ -114,7 +114,7 @@ def notes_of(
     }
     yield from (text.format(listed(names)) for text, names in notes.items() if names)
     bare = not metadata.container == contents.container == "model"
-    if bare and metadata.framework != contents.backend.name:
+    if bare and metadata.framework != contents.framework:
         yield "bare weights have no known layout, so only declared layouts were converted"
     if pairing.comparison is not None:
         yield pairing.comparison._verdict()

@@ -1,7 +1,7 @@
 """`save`."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,10 +12,11 @@ import numpy as np
 
 from tlx_optim import arguments
 from tlx_optim.checkpoint import file, optimizer_state
-from tlx_optim.checkpoint.contents import Contents, contents_of, our_optimizer
+from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
+from tlx_optim.checkpoint.wrappers import our_optimizer
 from tlx_optim.deferred import Deferred
 from tlx_optim.model.weights import is_trainable
 from tlx_optim.port import frozen
@@ -37,7 +38,8 @@ def save(
     """Write a model and its optimizer to one file that `load` reads on any framework.
 
     `optimizer` is one of ours, of `tlx_optim.torch` or from `to_native`; with None the file holds
-    only the model. `model` is a framework's model, a dict of name -> weight, or a list of weights.
+    only the model. An optax transformation goes with its state, as `(tx, state)`. `model` is a
+    framework's model, a dict of name -> weight, a list of weights, or a tree of JAX arrays.
     `layouts` maps name patterns to `Layout`s. `probe` runs the model on one batch, as
     `lambda: model(x)` does: the file then records each layer's input and output, by which `load`
     matches and checks another model. `trainable_only` leaves frozen weights out.
@@ -46,18 +48,17 @@ def save(
     process calls this, and the first one writes.
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
-    optimizer = our_optimizer(optimizer)
-    contents = contents_of(model, layouts)
+    optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
+    optimizer = optimizer_of(contents)
     if path.suffix.lower() in _OTHER_FORMATS:
         warn(
             f"{path.name!r} will be a safetensors file that only tlx_optim.load reads, whatever "
             "its name. For a file that a framework's own loader takes, use tlx_optim.export"
         )
     state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
-    metadata = Metadata(contents.backend.name, contents.container, contents.entries, state)
+    metadata = contents.metadata(state)
     if trainable_only:
-        stateful = {name for name, x in metadata.tracked.items() if x["count"] or x["slots"]}
-        metadata = replace(metadata, entries=_less_frozen(contents, stateful))
+        metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
     for entry in metadata.entries:
         if not entry.left_out:
             dtype = np.dtype(entry.dtype.replace("bfloat16", "float32"))
@@ -70,9 +71,17 @@ def save(
     _write(path, metadata, arrays, contents)
 
 
-def _less_frozen(contents: Contents, stateful: Collection[str]) -> list[Entry]:
+def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
+    stateful = {name for name, x in tracked.items() if x["count"] or x["slots"]}
+    if not (contents.models.marks_frozen or tracked):
+        raise ValueError(
+            f"a {contents.framework} weight is frozen by being left out of the optimizer, so "
+            "trainable_only=True needs an optimizer that knows its weights"
+        )
+
     def is_frozen(entry: Entry) -> bool:
         trains = is_trainable(contents.backend, contents.params[entry.name])
+        trains &= contents.models.marks_frozen or entry.name in tracked
         return not (entry.buffer or trains or entry.name in stateful)
 
     if all(entry.buffer or is_frozen(entry) for entry in contents.entries):

@@ -33,6 +33,8 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
     notes = [*reader.doubts, *reader.notes]
     values = sum(math.prod(entry.shape) for entry in metadata.entries)
     origin = f"a {metadata.framework} {metadata.container}"
+    if metadata.backend:
+        origin = f"a {metadata.backend} {metadata.container} with {metadata.framework}'s layouts"
     if metadata.framework == UNKNOWN:
         origin = f"a {metadata.container} of no known framework"
     lines = [

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import OPTIMIZER_PACKAGES, backend_of
+from tlx_optim.backends.registry import TAKEOVERS, backend_of, packages_of
 from tlx_optim.interop.origin import Origin, TakenWeight
 from tlx_optim.ir.programs import slots_of
 from tlx_optim.model.view import View, WeightName
@@ -56,15 +56,14 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         raise TypeError(
             "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
         )
-    packages = {kind.__module__.partition(".")[0] for kind in type(optimizer).__mro__}
-    package = next((package for package in OPTIMIZER_PACKAGES if package in packages), None)
+    package = next((x for x in TAKEOVERS if x in packages_of(type(optimizer))), None)
     if package is None:
         raise TypeError(
             "from_native takes an optimizer of torch.optim, Keras, Paddle or MindSpore, and then "
             f"its model; got {type(optimizer).__name__} first"
         )
     named = named_weights(model, "model")
-    reader = importlib.import_module(f"tlx_optim.backends.{OPTIMIZER_PACKAGES[package]}.takeover")
+    reader = importlib.import_module(f"tlx_optim.backends.{package}.takeover")
     origin = Origin(reader, optimizer, [weight for _, weight in named])
     takeover = origin.read()
     backend = backend_of(takeover.weights[0].param)

@@ -23,12 +23,15 @@ OWN_STATE = "tlx_optim"
 
 
 def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
-    """`optimizer` as a `torch.optim.Optimizer`, or as an optimizer of Keras, Paddle or MindSpore.
+    """`optimizer` as a `torch.optim.Optimizer`, an optimizer of Keras, Paddle or MindSpore, or an
+    `optax.GradientTransformation`.
 
-    The result is a front for `optimizer`, which keeps all the state and does the updates.
+    The result is a front for `optimizer`, which keeps all the state and does the updates. Only
+    optax's differs: its state is a tree that you hold, and `optimizer` is not used again.
 
     Args:
-        optimizer: Built with `params=`. For Keras, `backend="tensorflow"` is enough.
+        optimizer: Built with `params=`. For optax `backend="jax"` is enough, and for Keras on
+            TensorFlow `backend="tensorflow"`.
         step_schedules: Whether to step its schedules of `tlx_optim.lr` once after each update.
             With False, that is left to you.
     """
@@ -39,8 +42,8 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
     name, needs_params = trainer_for(store.backend, store.params)
     if needs_params and not store.closed:
         raise ValueError(
-            "to_native needs to know the weights: build the optimizer with params=, or for Keras "
-            'with backend="tensorflow"'
+            "to_native needs to know the weights: build the optimizer with params=. For optax "
+            'backend="jax" is enough, and for Keras on TensorFlow backend="tensorflow".'
         )
     return importlib.import_module(f"tlx_optim.backends.{name}.trainer").wrap(driver)
 

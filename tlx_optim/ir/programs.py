@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim import arguments
 from tlx_optim.ema import EMA_UPDATE, WithEMA
-from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, compute_dtype
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors, compute_dtype
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
@@ -131,6 +131,18 @@ def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
         layout,
         _update_trace(rule, clip, dtype, False).form,
     )
+
+
+@lru_cache(maxsize=256)
+def only_adds_to_weight(rule: Rule, dtype: str) -> bool:
+    """Whether the change of a weight, and its slots, are the same whatever its value."""
+    code = update_program(rule, None, dtype, simplify=True).code
+    outputs = dict(code.outputs)
+    index, others = outputs.pop(WEIGHT), list(outputs.values())
+    while (node := code.nodes[index]).op in ("add", "sub"):
+        index, others = node.args[0], [*others, node.args[1]]
+    is_weight = node.op == "input" and node.position == WEIGHT
+    return is_weight and index not in ancestors(code.nodes, others)
 
 
 def takes_norms(rule: Rule) -> bool:

@@ -160,7 +160,7 @@ class LRScheduler:
             )
         with traced.backend.updating():
             value = traced.operand(self._formula(traced))
-        return traced.wrap(value) if traced is step else value
+        return traced.wrap(value) if traced is step else traced.backend.for_users(value)
 
     def _evaluate(self) -> float:
         name = f"the value of {type(self).__name__} at step {self.last_epoch}"

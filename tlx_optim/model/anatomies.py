@@ -3,6 +3,7 @@
 docs/layers.md gives each kind's roles.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -34,6 +35,26 @@ def simple(kind: str, roles: Mapping[str, Role] = AFFINE) -> Anatomy:
 
 #: A dense layer whose weight is (in, out).
 TRANSPOSED_DENSE = simple("dense", {"weight": Role("weight", axes=(1, 0)), "bias": BIAS})
+
+
+def general_dense(axes: tuple[int, ...], outputs: int) -> Anatomy:
+    """One whose kernel has several axes on a side. `axes` lists those of the outputs first."""
+    weight = Role("weight", axes, (outputs, -1))
+    return simple("dense", {"kernel": weight, "bias": Role("bias", shape=(-1,))})
+
+
+def einsum(equation: str, shape: Sequence[int], bias_axes: str | None = None) -> Anatomy | None:
+    """It is dense if the kernel maps some axes to new ones, alike at every place on the rest."""
+    given, kernel, result = (
+        equation.replace("...", "").replace(" ", "").replace("->", ",").split(",")
+    )
+    summed = [axis for axis in given if axis not in result]
+    made = [axis for axis in result if axis not in given]
+    is_dense = sorted(kernel) == sorted(summed + made) and set(bias_axes or made) == set(made)
+    if not is_dense or len(kernel) != len(shape):
+        return None
+    axes = tuple(map(kernel.index, made + summed))
+    return general_dense(axes, math.prod(shape[axis] for axis in axes[: len(made)]))
 
 
 def joined(members: Sequence[tuple[str, str, Anatomy]]) -> Anatomy:

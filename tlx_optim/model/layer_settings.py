@@ -118,8 +118,13 @@ def _window(
 ) -> tuple[Settings, list[int]]:
     """The settings but for padding, and how much of the input the kernel spans on each axis."""
     stride, dilation = _each(stride, len(kernel)), _each(dilation, len(kernel))
-    spans = [(int(size) - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
-    return {"stride": stride, "dilation": dilation, "groups": int(groups)}, spans
+    found = {"stride": stride, "dilation": dilation, "groups": int(groups)}
+    return found, spans_of(kernel, dilation)
+
+
+def spans_of(kernel: Sequence[int], dilation: Any) -> list[int]:
+    gaps = _each(dilation, len(kernel))
+    return [(int(size) - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
 
 
 def _is_same(padding: Any) -> bool:

@@ -9,6 +9,8 @@ Kind = Literal[
     "dense", "conv", "conv_transpose", "embedding", "batch_norm", "layer_norm", "group_norm"
 ]
 RECURRENT = ("lstm", "gru", "rnn")
+#: An LSTM's, in the order in which a fused tensor holds them.
+GATES = ("input", "forget", "cell", "output")
 STATISTICS = ("mean", "variance", "batches")
 
 
@@ -28,6 +30,13 @@ class Role:
     #: Of so many equal blocks along the first axis, the role is these, in this order.
     blocks: tuple[int, ...] = (0,)
     of: int = 1
+    #: For a kernel that runs backwards along each of its spatial axes.
+    flipped: bool = False
+
+
+def of_gate(gate: str, role: str) -> str:
+    """The role of a tensor that is only one gate's."""
+    return f"{gate}_gate_{role}"
 
 
 WEIGHT, BIAS, MEAN, VARIANCE, BATCHES = map(Role, ("weight", "bias", *STATISTICS))

@@ -5,7 +5,7 @@ from typing import Any
 
 from tlx_optim.aliases import Param, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import find_backend
+from tlx_optim.backends.registry import find_backend, models_of, tree_leaves
 from tlx_optim.ir.code import FLOAT_DTYPES
 from tlx_optim.model.view import WeightName
 
@@ -13,17 +13,21 @@ from tlx_optim.model.view import WeightName
 def named_weights(
     source: Any, argument: str, *, may_be_empty: bool = False
 ) -> list[tuple[str | None, Param]]:
-    """The weights of a model, a dict of name to weight, an iterable, or one weight."""
-    if isinstance(source, list | tuple):
+    """The weights of a model, a dict of name to weight, a tree, an iterable, or one weight."""
+    items: Any = tree_leaves(source, with_values=False)
+    if items is not None:
+        pass
+    elif isinstance(source, list | tuple):
         items = source
     elif isinstance(source, Mapping):
         items = [(name if isinstance(name, str) else str(name), x) for name, x in source.items()]
     elif (backend := find_backend(source)) is not None:
-        if not backend.models.is_model(source):
+        models = models_of(backend, source)
+        if not models.is_model(source):
             return [(None, source)]
         items = [
-            (WeightName.of(each.name, backend.models.view(each)), each.tensor)
-            for each in backend.models.describe(source)
+            (WeightName.of(each.name, models.view(each)), each.tensor)
+            for each in models.describe(source)
             if not each.is_buffer
         ]
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes | set | frozenset):

@@ -110,13 +110,14 @@ def _described(saved: Piece, wanted: Piece) -> str:
     layouts = [(x.entry.native_shape, (x.part or x).axes) for x in (saved, wanted)]
     rows = [x.part.rows if x.part else () for x in (saved, wanted)]
     if layouts[0] == layouts[1] and rows[0] == rows[1]:
-        return UNCHANGED
+        return UNCHANGED if saved.flipped == wanted.flipped else "flipped"
     verb = "reshaped" if all(list(axes) == sorted(axes) for _, axes in layouts) else "transposed"
     if any(rows):
         counts = [len(x.parts) for x in (saved, wanted)]
         verb = (
             "split" if counts[0] > counts[1] else "joined" if counts[0] < counts[1] else "reordered"
         )
+    verb = verb if saved.flipped == wanted.flipped else f"flipped and {verb}"
     return f"{verb} {layouts[0][0]} -> {layouts[1][0]}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from tlx_optim.model.roles import GATES, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece
 
@@ -40,7 +41,8 @@ def match_roles(saved: Layer, wanted: Layer, by: str) -> list[Match]:
     matches = [Match(*pair, by) for pair in unique(saved.pieces, wanted.pieces, lambda x: x.role)]
     rest = unmatched(saved.pieces, wanted.pieces, matches)
     if saved.kind and wanted.kind:
-        return matches + (_biases(*rest, by) if saved.kind in ("lstm", "rnn") else [])
+        gates = ["", *(of_gate(gate, "") for gate in GATES)] if saved.kind in RECURRENT else []
+        return matches + [match for gate in gates for match in _biases(*rest, by, gate)]
     # An unknown layer's roles are only its attribute names, which frameworks spell differently.
     matches += [Match(*pair, by) for pair in unique(*rest, lambda x: spelling(x.role))]
     ours, theirs = unmatched(*rest, matches)
@@ -49,9 +51,12 @@ def match_roles(saved: Layer, wanted: Layer, by: str) -> list[Match]:
     return matches
 
 
-def _biases(saved: Sequence[Piece], wanted: Sequence[Piece], by: str) -> list[Match]:
+def _biases(saved: Sequence[Piece], wanted: Sequence[Piece], by: str, gate: str) -> list[Match]:
     """Two biases that are only ever added have one gradient, and so the same slots."""
-    ours, theirs = ({piece.role: piece for piece in side} for side in (saved, wanted))
+    ours, theirs = (
+        {x.role.removeprefix(gate): x for x in side if x.role.startswith(gate)}
+        for side in (saved, wanted)
+    )
     both = {"input_bias", "hidden_bias"}
     if both <= ours.keys() and "bias" in theirs:
         first, second = ours["input_bias"], ours["hidden_bias"]

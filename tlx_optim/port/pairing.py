@@ -117,7 +117,7 @@ def views(
 def by_names_and_order(
     file: Source, contents: Contents, saved: Entries, wanted: Entries, names: Mapping[str, str]
 ) -> Pairing:
-    metadata, framework = file.metadata, contents.backend.name
+    metadata, framework = file.metadata, contents.framework
     errors = {}
     for ours, theirs, rules in views(
         saved, wanted, rules_of(metadata, contents.container, framework), metadata.version

@@ -23,7 +23,7 @@ Watcher = Callable[[str, Arrays], None]
 
 class Probe:
     def __init__(self, function: Any, contents: Contents) -> None:
-        if not callable(function) or contents.backend.models.is_model(function):
+        if not callable(function) or contents.models.is_model(function):
             raise TypeError(
                 "probe must be a function of no arguments that runs the model on one batch, such "
                 f"as lambda: model(x); got {type(function).__name__}"
@@ -53,7 +53,7 @@ class Probe:
             stack.enter_context(self._running())
             for name, layer in owners.items():
                 stack.enter_context(
-                    backend.models.watching(layer, partial(start, name), partial(end, name))
+                    self._contents.models.watching(layer, partial(start, name), partial(end, name))
                 )
             value = self._function()
         if not started and any(entry.kind or entry.parts for entry in self._contents.entries):
@@ -87,12 +87,12 @@ class Probe:
     def _running(self) -> Iterator[None]:
         """Afterwards the model holds the same buffers, with the same values."""
         contents, backend = self._contents, self._contents.backend
-        held = list(backend.models.buffers(contents.model))
+        held = list(contents.models.buffers(contents.model))
         tensors = [tensor for *_, tensor in held]
         tensors += [contents.tensor(entry) for entry in contents.entries if entry.buffer]
         values = [(x, backend.to_numpy(x)) for x in {id(x): x for x in tensors}.values()]
         try:
-            with backend.models.probing():
+            with contents.models.probing():
                 yield
         finally:
             for layer, name, tensor in held:

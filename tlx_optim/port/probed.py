@@ -37,7 +37,7 @@ def by_probe(
             "it holds no record of a probe. Load it into the model that it is from, and save that "
             "with tlx_optim.save(..., probe=)"
         )
-    rules = rules_of(file.metadata, contents.container, contents.backend.name)
+    rules = rules_of(file.metadata, contents.container, contents.framework)
     pins = Pins(
         layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, cut_declared=False)), names
     )

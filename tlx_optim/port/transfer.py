@@ -15,7 +15,7 @@ from tlx_optim.deferred import Deferred
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.programs import RESIDUAL
 from tlx_optim.model.view import View
-from tlx_optim.port import conversion, shaped_slots
+from tlx_optim.port import conversion, gates, shaped_slots
 from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import Rules
 from tlx_optim.port.pieces import Piece, is_whole, joined
@@ -34,6 +34,7 @@ class Transfer:
         self.conversions = [conversion.plan(match, rules) for match in matches]
         self._file, self._contents = file, contents
         for match in matches:
+            gates.check_bias(match, lambda entry: file.array(tensor_key(entry.name)))
             if len({bool(piece.left_out) for piece in match.terms}) > 1:
                 raise ValueError(
                     f"{self.wanted.name!r} is the sum of {listed([x.name for x in match.terms])}, "

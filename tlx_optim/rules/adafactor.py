@@ -11,6 +11,8 @@ from tlx_optim.scalars import minimum
 
 #: Where a whole row and a whole column have no gradient, their product underflows in float32.
 _TINY = 1e-37
+#: optax's `eps`, and its `min_dim_size_to_factor`.
+_OPTAX_EPS, _OPTAX_LEAST_SIZE = 1e-30, 128
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
     eps: tuple[float | None, float] = (None, 1e-3)
     d: float = bounded(1.0, at_least=1)
 
-    conventions = ("torch", "keras", "mindspore")
+    conventions = ("torch", "keras", "mindspore", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -28,37 +30,52 @@ class AdafactorRule(DecoupledRule, MatrixRule):
         first = None if first is None else arguments.real("eps[0]", first, at_least=0)
         self._set(eps=(first, arguments.real("eps[1]", second, at_least=0)))
 
+    @property
+    def _factored_axes(self) -> list[int]:
+        """Those of the rows and of the columns, from the end; or none."""
+        axes = list(range(-len(self.shape), 0))
+        if self.convention == "optax":
+            large = (axis for axis in axes if self.shape[axis] >= _OPTAX_LEAST_SIZE)
+            axes = sorted(large, key=self.shape.__getitem__)
+        return sorted(axes[-2:]) if len(axes) > 1 else []
+
     def slots(self) -> dict[str, float | Slot]:
-        if len(self.shape) < 2:
+        if not self._factored_axes:
             return {"mean_square": 0.0}
-        *batch, rows, columns = self.shape
+        rows, columns = list(self.shape), list(self.shape)
+        columns[self._factored_axes[0]] = rows[self._factored_axes[1]] = 1
         return {
-            "row_mean_square": Slot(0.0, (*batch, rows, 1)),
-            "column_mean_square": Slot(0.0, (*batch, 1, columns)),
+            "row_mean_square": Slot(0.0, tuple(rows)),
+            "column_mean_square": Slot(0.0, tuple(columns)),
         }
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
-        return {"share": t**self.beta_2_decay, "rho": minimum(lr, t**-0.5)}
+        rho = lr if self.convention == "optax" else minimum(lr, t**-0.5)
+        return {"share": t**self.beta_2_decay, "rho": rho}
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
         least = ops.epsilon if self.eps[0] is None else self.eps[0]
         square, floor = g * g, least * least
         if self.convention != "torch":  # The others add eps[0] to each square, and have no floors.
-            square = square + (floor if self.eps[0] is None else least)
+            default = _OPTAX_EPS if self.convention == "optax" else floor
+            square = square + (default if self.eps[0] is None else least)
             least, floor = 0, _TINY
-        if len(self.shape) < 2:
+        if not self._factored_axes:
             v = lerp(slots[0], square, k.share)
             slots = (v,)
         else:
-            rows = lerp(slots[0], ops.mean(square, -1), k.share)
-            columns = lerp(slots[1], ops.mean(square, -2), k.share)
-            v, slots = rows / ops.maximum(ops.mean(rows, -2), least) * columns, (rows, columns)
+            down, across = self._factored_axes
+            rows = lerp(slots[0], ops.mean(square, across), k.share)
+            columns = lerp(slots[1], ops.mean(square, down), k.share)
+            v, slots = rows / ops.maximum(ops.mean(rows, down), least) * columns, (rows, columns)
         u = g / ops.sqrt(ops.maximum(v, floor))
         decayed = self.decay(k, w, g)[0]
         size = _rms(ops, decayed if self.convention == "keras" else w)
         step = k.rho * ops.maximum(size, self.eps[1])
         if self.convention == "mindspore":
             decayed = w * (1 - step * self.weight_decay)
+        elif self.convention == "optax":
+            decayed = w * (1 - self.weight_decay)
         return decayed - step / ops.maximum(_rms(ops, u) / self.d, 1) * u, *slots
 
 

@@ -17,7 +17,7 @@ class AdagradRule(DecayRule):
 
     @property
     def _eps_in_root(self) -> bool:
-        return self.convention in ("keras", "mindspore")
+        return self.convention in ("keras", "mindspore", "optax")
 
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}

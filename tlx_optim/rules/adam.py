@@ -46,8 +46,14 @@ class _AdamRule(MomentsRule):
     def slots(self) -> dict[str, float]:
         return super().slots() | ({"max_mean_square": 0.0} if self.amsgrad else {})
 
+    @property
+    def _corrects_the_peak(self) -> bool:
+        return self.amsgrad and self.convention == "optax"
+
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)
+        if self._corrects_the_peak:
+            return {"step": lr / c1, "eps": self.eps, "correction": 1 / (c2 * c2)}
         eps_before_correction = self.convention in ("keras", "mindspore")
         return {"step": lr * c2 / c1, "eps": self.eps if eps_before_correction else self.eps * c2}
 
@@ -56,10 +62,13 @@ class _AdamRule(MomentsRule):
     ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, v = self.moments(g, m, v)
-        squares = (v, ops.maximum(peak[0], v)) if self.amsgrad else (v,)
+        latest = k.correction * v if self._corrects_the_peak else v
+        squares = (v, ops.maximum(peak[0], latest)) if self.amsgrad else (v,)
         return w - k.step * (m / (ops.sqrt(squares[-1]) + k.eps)), m, *squares
 
-    def _native(self) -> NativeCall:
+    def _native(self) -> NativeCall | None:
+        if self._corrects_the_peak:
+            return None
         return NativeCall(
             "amsgrad" if self.amsgrad else "adam",
             lambda k: {"lr": k.step, "beta_1": self.beta_1, "beta_2": self.beta_2, "eps": k.eps},

@@ -14,6 +14,10 @@ class AdamaxRule(MomentsRule):
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "peak": 0.0}
 
+    @property
+    def decoupled(self) -> bool:
+        return self.convention == "optax" or super().decoupled
+
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         return {"step": lr / self.corrections(t)[0]}
 
@@ -28,7 +32,7 @@ class AdamaxRule(MomentsRule):
 
     def _peak(self, ops: Ops, g: Value, u: Value) -> Value:
         old, new = self.beta_2 * u, ops.abs(g)
-        if self.convention == "torch":
+        if self.convention in ("torch", "optax"):
             new = new + self.eps
         elif self.convention == "paddle":
             old = old + self.eps

@@ -1,7 +1,7 @@
 """Adan (Xie et al., 2022), and its variant with AdaBelief's second moment."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
@@ -18,7 +18,12 @@ class AdanRule(DecayRule):
     max_grad_norm: float = bounded(0.0, at_least=0, finite=False)
     no_prox: bool = False
 
-    conventions = ("torch",)
+    conventions: ClassVar[tuple[str, ...]] = ("torch", "optax")
+
+    @property
+    def _lookahead(self) -> float:
+        """The weight of the difference of two gradients."""
+        return 1 - self.beta_2 if self.convention == "optax" else self.beta_2
 
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "mean_difference": 0.0, "mean_square": 0.0, "previous_gradient": 0.0}
@@ -28,8 +33,9 @@ class AdanRule(DecayRule):
         return {
             "after_first": is_positive(t - 1),
             "mean_step": lr * c3 / (1 - self.beta_1**t),
-            "difference_step": lr * c3 * self.beta_2 / (1 - self.beta_2**t),
+            "difference_step": lr * c3 * self._lookahead / (1 - self.beta_2**t),
             "eps": self.eps * c3,
+            "eps_in_root": self.eps * c3 * c3,
         }
 
     def update(
@@ -37,11 +43,12 @@ class AdanRule(DecayRule):
     ) -> tuple[Value, ...]:
         difference = k.after_first * (g - previous)
         m, d = average(self.beta_1, m, g), average(self.beta_2, d, difference)
-        u = self._deviation(g + self.beta_2 * difference, m)
+        u = self._deviation(g + self._lookahead * difference, m)
         n = average(self.beta_3, n, u * u)
-        step = (k.mean_step * m + k.difference_step * d) / (ops.sqrt(n) + k.eps)
-        decay = k.lr * self.weight_decay
-        w = (1 - decay) * w - step if self.no_prox else 1 / (1 + decay) * (w - step)
+        like_optax, decay = self.convention == "optax", k.lr * self.weight_decay
+        root = ops.sqrt(n + k.eps_in_root if like_optax else n)
+        step = (k.mean_step * m + k.difference_step * d) / (root + k.eps)
+        w = (1 - decay) * w - step if self.no_prox or like_optax else 1 / (1 + decay) * (w - step)
         return w, m, d, n, g
 
     def _deviation(self, lookahead: Value, mean: Value) -> Value:
@@ -53,6 +60,8 @@ class AdanRule(DecayRule):
 
 @dataclass(frozen=True)
 class AdanBeliefRule(AdanRule):
+    conventions = ("torch",)
+
     def _deviation(self, lookahead: Value, mean: Value) -> Value:
         return lookahead - mean
 

@@ -17,7 +17,7 @@ class LARSRule(DecayRule):
     nesterov: bool = False
     trust_ratio: bool = True
 
-    conventions = ("torch",)
+    conventions = ("torch", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,14 +29,17 @@ class LARSRule(DecayRule):
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, buffer: Value) -> tuple[Value, ...]:
         _, step = self.decay(k, w, g)
+        # optax takes the norm after the decay, and puts the learning rate inside the buffer.
+        like_optax = self.convention == "optax"
         if self.trust_ratio:
-            w_norm, g_norm = ops.norm(w), ops.norm(g)
-            ratio = (
-                self.trust_coefficient * w_norm / (g_norm + self.weight_decay * w_norm + self.eps)
-            )
+            w_norm, g_norm = ops.norm(w), ops.norm(step if like_optax else g)
+            size = g_norm if like_optax else g_norm + self.weight_decay * w_norm
+            ratio = self.trust_coefficient * w_norm / (size + self.eps)
             step = ratio_or_one(ops, ratio, w_norm, g_norm) * step
+        step = k.lr * step if like_optax else step
         buffer = self.momentum * buffer + step
-        return w - k.lr * (step + self.momentum * buffer if self.nesterov else buffer), buffer
+        direction = step + self.momentum * buffer if self.nesterov else buffer
+        return w - (direction if like_optax else k.lr * direction), buffer
 
 
 class LARS(RuleOptimizer, rule=LARSRule):

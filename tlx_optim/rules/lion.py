@@ -13,7 +13,7 @@ class LionRule(DecoupledRule):
     beta_1: float = bounded(0.9, at_least=0, at_most=1)
     beta_2: float = bounded(0.99, at_least=0, at_most=1)
 
-    conventions = ("torch", "keras")
+    conventions = ("torch", "keras", "optax")
 
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0}

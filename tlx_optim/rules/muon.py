@@ -8,6 +8,7 @@ from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
 from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.nadam import NadamRule
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class MuonRule(DecoupledRule, MatrixRule):
     ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     ns_eps: float = bounded(1e-7, at_least=0)
 
-    conventions = ("torch", "keras")
+    conventions = ("torch", "keras", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -35,16 +36,29 @@ class MuonRule(DecoupledRule, MatrixRule):
 
     def rule_for_others(self) -> Rule:
         shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize", "convention"
-        return AdamWRule(**{name: getattr(self, name) for name in shared})
+        settings = {name: getattr(self, name) for name in shared}
+        if self.convention == "optax" and self.nesterov:
+            return NadamRule(**settings, decoupled_weight_decay=True)
+        return AdamWRule(**settings)
 
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0}
+
+    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+        """optax's bias corrections, of the gradient and of the buffer."""
+        if self.convention != "optax":
+            return {}
+        return {"now": 1 / (1 - self.momentum**t), "next": 1 / (1 - self.momentum ** (t + 1))}
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         g = g if self.convention == "keras" else (1 - self.momentum) * g
         b = self.momentum * b + g
-        u = (self.momentum * b + g if self.nesterov else b).reshape(self.shape[0], -1)
+        if self.convention == "optax":
+            u = self.momentum * k.next * b + k.now * g if self.nesterov else k.now * b
+        else:
+            u = self.momentum * b + g if self.nesterov else b
+        u = u.reshape(self.shape[0], -1)
         outputs, inputs = u.shape
         # The iteration multiplies by the smaller of the two Gram matrices.
         x = self.orthogonalized(ops, u.T).T if outputs > inputs else self.orthogonalized(ops, u)
@@ -58,7 +72,7 @@ class MuonRule(DecoupledRule, MatrixRule):
         """Newton-Schulz iterations, which take each singular value to about 1."""
         a, b, c = self.ns_coefficients
         norm, eps = ops.norm(x), self.ns_eps
-        x = x / (norm + eps if self.convention == "keras" else ops.maximum(norm, eps))
+        x = x / (ops.maximum(norm, eps) if self.convention == "torch" else norm + eps)
         for _ in range(self.ns_steps):
             gram = x @ x.T
             x = a * x + (b * gram + c * (gram @ gram)) @ x

@@ -18,32 +18,38 @@ class NadamRule(OptionalDecoupling, MomentsRule):
     _: KW_ONLY
     momentum_decay: float = bounded(0.004, at_least=0)
 
-    conventions = ("torch", "keras", "paddle")
+    conventions = ("torch", "keras", "paddle", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.convention == "keras" and self.momentum_decay != NadamRule.momentum_decay:
-            raise ValueError("Keras's Nadam has no momentum_decay: leave it or the convention out")
+        owner = {"keras": "Keras", "optax": "optax"}.get(self.convention)
+        if owner and self.momentum_decay != NadamRule.momentum_decay:
+            raise ValueError(
+                f"{owner}'s Nadam has no momentum_decay: leave it or the convention out"
+            )
 
     @property
     def _ratio(self) -> float:
         return 0.96 if self.convention == "keras" else 0.96**self.momentum_decay
+
+    def _mu(self, t: Any) -> Any:
+        """The momentum, which in optax does not warm up."""
+        return self.beta_1 * (1 if self.convention == "optax" else 1 - 0.5 * self._ratio**t)
 
     def mu_product(self, t: Any) -> Any:
         """The product of every mu so far, from the power series of log(1 - x).
 
         A closed form needs no state beside the step count.
         """
-        if (q := self._ratio) == 1:
-            return (0.5 * self.beta_1) ** t
+        if (q := self._ratio) == 1 or self.convention == "optax":
+            return self._mu(0) ** t
         log_product = -sum(
             (0.5 * q) ** n / n / (1 - q**n) * (1 - (q**n) ** t) for n in range(1, _SERIES_TERMS)
         )
         return self.beta_1**t * math.e**log_product
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
-        q = self._ratio
-        mu, next_mu = self.beta_1 * (1 - 0.5 * q**t), self.beta_1 * (1 - 0.5 * q ** (t + 1))
+        mu, next_mu = self._mu(t), self._mu(t + 1)
         product, c2 = self.mu_product(t), self.corrections(t)[1]
         return {
             "gradient_step": lr * c2 * (1 - mu) / (1 - product),

@@ -15,7 +15,7 @@ _TOO_SHORT = 5
 
 @dataclass(frozen=True)
 class RAdamRule(OptionalDecoupling, MomentsRule):
-    conventions = ("torch", "paddle")
+    conventions = ("torch", "paddle", "optax")
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)
@@ -25,12 +25,14 @@ class RAdamRule(OptionalDecoupling, MomentsRule):
         return {
             "plain_step": where(length > _TOO_SHORT, 0, lr / c1),
             "adaptive_step": where(length > _TOO_SHORT, lr / c1 * c2 * rectifier, 0),
+            "eps": self.eps * c2,
         }
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, v = self.moments(g, m, v)
-        return w - k.plain_step * m - k.adaptive_step * (m / (ops.sqrt(v) + self.eps)), m, v
+        eps = k.eps if self.convention == "optax" else self.eps
+        return w - k.plain_step * m - k.adaptive_step * (m / (ops.sqrt(v) + eps)), m, v
 
 
 def _precision(length: Any) -> Any:

@@ -21,7 +21,7 @@ class ScheduleFreeAdamWRule(DecayRule):
     _: KW_ONLY
     warmup_steps: int = bounded(0, at_least=0)
 
-    conventions = ("torch", "keras")
+    conventions = ("torch", "keras", "optax")
 
     def slots(self) -> dict[str, float]:
         return {"z": 0.0, "mean_square": 0.0}
@@ -33,8 +33,9 @@ class ScheduleFreeAdamWRule(DecayRule):
         return "lr_max", "weight_sum"
 
     def scalars(self, t: Any, lr: Any, *tallies: Any) -> dict[str, Any]:
-        lr = lr * minimum(t / max(self.warmup_steps, 1), 1)
-        lr_max = maximum(tallies[0], lr)
+        lr_max = maximum(tallies[0], lr * self._warmth(t))
+        # optax's warmup starts at 0, but its average goes by the rate of the next step.
+        lr = lr * self._warmth(t - 1 if self.convention == "optax" else t)
         weight = 1.0 if self.convention == "keras" else lr_max * lr_max
         weight_sum = tallies[1] + weight
         share = weight / where(weight_sum > 0, weight_sum, 1)
@@ -47,6 +48,9 @@ class ScheduleFreeAdamWRule(DecayRule):
             "z_step": lr,
             "y_step": lr * (1 - self.beta_1 * (1 - share)),
         }
+
+    def _warmth(self, t: Any) -> Any:
+        return minimum(t / self.warmup_steps, 1) if self.warmup_steps else 1
 
     def update(self, ops: Ops, k: Any, y: Value, g: Value, z: Value, v: Value) -> tuple[Value, ...]:
         z, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)

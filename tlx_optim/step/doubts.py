@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tlx_optim.backends.base import Backend
+from tlx_optim.backends.registry import models_of
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import Pairs
@@ -87,7 +88,8 @@ class Doubts:
             return
         clips = bool(recipe.clipping.early or recipe.clipping.folded)
         for index, record in enumerate(pairs.active):
-            for name, advice in backend.models.weight_settings(record.param, clips).items():
+            models = models_of(backend, record.param)
+            for name, advice in models.weight_settings(record.param, clips).items():
                 self.warn_once(
                     f"setting {name}",
                     f"the {name} of {pairs.label(index)} is not applied here: {advice}",
@@ -99,7 +101,7 @@ class Doubts:
             if (
                 record.group in rules
                 and not record.view
-                and backend.models.needs_view(record.param)
+                and models_of(backend, record.param).needs_view(record.param, record.name)
             ):
                 self.warn_once(
                     "layout",

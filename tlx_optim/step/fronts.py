@@ -1,7 +1,7 @@
 """Objects outside an optimizer through which its settings or its state can be edited."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,14 @@ class Front:
 
     def _show(self, loaded: bool = False) -> None:
         """Bring what is shown up to date. `loaded`: the whole state has been replaced."""
+
+
+class PureFront:
+    """One whose caller holds the state, and passes it in and out of each update."""
+
+    def _lend(self, state: Any, weights: Mapping[str, Any]) -> Any:
+        """An optimizer of these weights with that state, into which a load is then written."""
+        raise NotImplementedError
 
 
 class Fronts:

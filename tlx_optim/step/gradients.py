@@ -55,7 +55,7 @@ class Gradients:
         params = [param for _, param in named]
         host = self._stepper.backend_for(params[0])
         backend = host.tracer.graph_ops()
-        if backend is not host:
+        if host.tracer.trace() is not None:
             params = list(map(host.tracer.outside_graph, params))
         weights = list(map(backend.unwrap, params))
         # On many small weights the check costs more than an update, which checks again anyway.

@@ -15,10 +15,12 @@ from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.cells import PerWeight
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.rates import GraphRate, RateReader, check_graph_rate
+from tlx_optim.step.rates import RateReader, check_graph_rate
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
+from tlx_optim.step.settings import Settings
+from tlx_optim.step.state import Counters, Record, State, Store
 from tlx_optim.step.update import Applied, Executor
+from tlx_optim.step.variables import make_variables, vectors_of
 
 
 class _Prepared(NamedTuple):
@@ -136,32 +138,28 @@ class GraphStep(OpsExecutor):
     def __init__(
         self, host: Backend, recipe: Recipe, store: Store, grads: Grads, params: Params
     ) -> None:
-        _check_recipe(recipe)
+        check_recipe(recipe, recipe.settings)
         backend = host.tracer.graph_ops()
         pairs = checked_pairs(backend, store, grads, list(map(host.tracer.outside_graph, params)))
         # Each value is assigned as soon as it is known, so that the graph need not hold them all.
         super().__init__(backend, recipe, pairs, {}, in_place)
         self._host, self._store = host, store
         self.grads = pairs.pick(grads)
-        self._indices = [record.index for record in pairs.active]
-        self._rules = list(map(recipe.rule_of, pairs.active))
-        self._averages = keeps_average(recipe)
-        self._tallies = {name: store.tallies[name] for x in self._rules for name in x.tallies()}
-        self._stats = {x: store.stats[x] for x in (*NORMS, MEASURED_AT) if recipe.policy.stats}
 
     def gate(self, finite: bool | Traced) -> bool | Traced:
-        if not self._averages:
+        if not keeps_average(self._recipe):
             return finite
         paused = self.traced(self.backend.read(self._store.paused.variable))
         return where(finite, 1 - paused, 0) > 0
 
     def enter(self, read_rates: RateReader) -> State:
         """Make the slots and the variables, outside the graph, and read them inside it."""
-        read = self.backend.read
-        rates = self._host.tracer.eagerly(self._make_variables)
+        read, parts = self.backend.read, (self._recipe, self._store, self.pairs)
+        rates = self._host.tracer.eagerly(lambda: make_variables(self._host, *parts))
+        indices = [record.index for record in self.pairs.active]
         self._vectors = [
-            {name: _Vector(self.backend, numbers, self._indices) for name, numbers in each.items()}
-            for each in ({"counts": self._store.counts}, self._tallies, self._stats)
+            {name: _Vector(self.backend, numbers, indices) for name, numbers in each.items()}
+            for each in vectors_of(*parts)
         ]
         counts, tallies, stats = (
             {name: self.traced(vector.value) for name, vector in each.items()}
@@ -184,25 +182,8 @@ class GraphStep(OpsExecutor):
                 backend.assign(cell.variable, before.operand(after))
         self._recipe.traced_rules |= {group: groups[group].rule for group in self._rates}
 
-    def _make_variables(self) -> dict[int, GraphRate]:
-        host, store, pairs, recipe = self._host, self._store, self.pairs, self._recipe
-        like = pairs.weights[0]
-        with host.updating():
-            slots = [
-                record.fitted_slots(host, rule, pairs.label(i))
-                for i, (record, rule) in enumerate(zip(pairs.active, self._rules))
-            ]
-        for record, fitted in zip(pairs.active, slots):
-            record.set_slots(host, fitted)
-        store.note_step(host, pairs.listed)
-        for numbers in (store.counts, *self._tallies.values(), *self._stats.values()):
-            numbers.move_to(host, like, self._indices)
-        for cell in (*store.cells, *[store.paused] * self._averages):
-            cell.move_to(host, like)
-        return {each.group: recipe.graph_rate(each.group, host, like) for each in pairs.active}
 
-
-def _check_recipe(recipe: Recipe) -> None:
+def check_recipe(recipe: Recipe, settings: Settings) -> None:
     if recipe.policy.on_nonfinite == "raise":
         raise ValueError(
             'a compiled step cannot raise from inside its graph: use on_nonfinite="skip" and read '
@@ -213,5 +194,5 @@ def _check_recipe(recipe: Recipe) -> None:
             f"kernel={recipe.policy.kernel!r} does not exist inside a compiled step, where the "
             'rule becomes part of your graph: use kernel="auto"'
         )
-    for source in recipe.settings.lr_sources():
+    for source in settings.lr_sources():
         check_graph_rate(source)

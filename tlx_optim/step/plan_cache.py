@@ -88,7 +88,7 @@ class PlanCache:
     def _specialize(self, plan: Plan) -> None:
         if plan.uses == _LASTING or (plan.uses == _SOON and self._specialized < _FIRST_PLANS):
             self._specialized += 1
-            for bucket in plan.buckets:
+            for bucket in plan.filled:
                 bucket.kernel.specialize()
 
     def _new_plan(self, backend: Backend, grads: Grads, params: Params) -> Plan:

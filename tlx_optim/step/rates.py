@@ -43,6 +43,7 @@ class GraphRate:
         self.traced: list[LearningRate] = []
         #: For those graphs: the place of the source among `traced`, its position, and the scale.
         self._facts = Cell(np.zeros(3))
+        self.cells = self._value, self._facts
 
     def follow(self, group: Group, shared: LearningRate) -> None:
         self.source = group.overrides.get("lr", shared)
@@ -50,6 +51,9 @@ class GraphRate:
         if isinstance(self.source, LRScheduler):
             self.source._watch(self._refresh)
         self._refresh()
+
+    def expect_formula(self) -> None:
+        self._facts.move_to(self._backend, self._like)
 
     def now(self) -> float:
         return lr_value(self.source) * self._scale
@@ -70,21 +74,20 @@ class GraphRate:
 
     def _computed(self, like: Traced, formula: Callable[[Traced], Traced]) -> Traced:
         """Once the source has been replaced, the graph goes back to the variable."""
-        self._backend.tracer.eagerly(lambda: self._facts.move_to(self._backend, self._like))
+        self._backend.tracer.eagerly(self.expect_formula)
         facts = like.backend.read(self._facts.variable)
         place, position, scale = (like.wrap(facts[index]) for index in range(3))
         value = formula(position) * scale
         if self.source not in self.traced:
             self.traced.append(self.source)
-        self._backend.tracer.eagerly(self._refresh)
         return where(abs(place - self.traced.index(self.source)) < 1, value, self._current(like))
 
     def _refresh(self) -> None:
         if _tells_of_changes(self.source):
             self._value.set(self.now())
-        if self.traced:
-            place = self.traced.index(self.source) if self.source in self.traced else -1
-            self._facts.set(np.array([place, getattr(self.source, "last_epoch", 0), self._scale]))
+        # One that no graph holds yet has the place that it will get.
+        place = [*self.traced, self.source].index(self.source)
+        self._facts.set(np.array([place, getattr(self.source, "last_epoch", 0), self._scale]))
 
 
 #: Gives each group's rate inside a graph, from its `GraphRate` and the count of updates.

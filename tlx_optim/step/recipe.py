@@ -74,6 +74,8 @@ class Recipe:
         #: The rule of each group that a compiled step holds.
         self.traced_rules: dict[int, Rule] = {}
         self.graph_rates: dict[int, GraphRate] = {}
+        #: Whether a compiled step holds the rates themselves, or their formulas.
+        self.has_fixed_rates = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         # No graph holds a copy.
@@ -83,6 +85,13 @@ class Recipe:
         return record.rule(self.settings.groups[record.group].rule, self.policy.ema)
 
     def check(self, settings: Settings) -> None:
+        if self.has_fixed_rates and _fixed(settings) != _fixed(self.settings):
+            raise RuntimeError(
+                "these settings are not those that this optimizer's update was traced with. Load "
+                "before the first update, or build the optimizer as the saved run had it."
+            )
+        if self.has_fixed_rates:
+            return
         for index in self.traced_rules:
             self._check_group(index, next(iter(settings.groups[index:][:1]), None), settings.lr)
 
@@ -120,3 +129,7 @@ class Recipe:
                 "they were when it was traced. Only learning rates can change now."
             )
         check_graph_rate(group.overrides.get("lr", shared), self.graph_rates[index])
+
+
+def _fixed(settings: Settings) -> Any:
+    return settings.scaled_sources(), [group.rule for group in settings.groups]

@@ -116,6 +116,13 @@ class Settings(NamedTuple):
             )
         return self._replace(lr=checked_lr(lr))
 
+    def with_each_lr(self, change: Callable[[LearningRate], LearningRate]) -> Settings:
+        groups = [
+            Group({key: change(x) if key == "lr" else x for key, x in overrides.items()}, rule)
+            for overrides, rule in self.groups
+        ]
+        return self._replace(lr=change(self.lr), groups=groups)
+
     def with_shared(self, **values: Any) -> Settings:
         return Settings.checked(dataclasses.replace(self.rule, **values), self.lr, self.overrides)
 
@@ -124,6 +131,9 @@ class Settings(NamedTuple):
 
     def lr_sources(self) -> list[LearningRate]:
         return [group.overrides.get("lr", self.lr) for group in self.groups]
+
+    def scaled_sources(self) -> list[tuple[LearningRate, float]]:
+        return [(x.get("lr", self.lr), x.get("lr_scale", 1.0)) for x in self.overrides]
 
     def rates(self) -> list[float]:
         """Each group's learning rate now. A function that groups share is called once."""

@@ -138,6 +138,8 @@ class Store:
         self.copied = False
         #: Why the weights and the state no longer belong together, if that is so.
         self.damage: str | None = None
+        #: If the run goes on in a state that the user holds: what to do instead of using this one.
+        self.handed_over: str | None = None
         self.counts = PerWeight(dtype=np.int64)
         self.tallies: dict[str, PerWeight] = defaultdict(PerWeight)
         self.stats: dict[str, PerWeight] = defaultdict(PerWeight)
@@ -208,6 +210,8 @@ class Store:
         return None if self.backend is None else self.backend.tracer.trace()
 
     def require_eager(self, action: str) -> None:
+        if self.handed_over:
+            raise RuntimeError(f"{action} is not possible: {self.handed_over}")
         compilers.require_eager(action)
         if self.trace() is not None:
             raise RuntimeError(compilers.only_once(action))

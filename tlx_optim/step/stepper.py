@@ -48,6 +48,8 @@ class Stepper:
         """
         if self.store.damage:
             raise RuntimeError(self.store.damage)
+        if self.store.handed_over:
+            self.store.require_eager("a step")
         if self.store.is_paused:
             raise RuntimeError(while_averaged("a step"))
         backend = self.backend_for(params[0] if params[0] is not None else grads[0])

@@ -124,13 +124,13 @@ def _gradients(backend: Backend) -> None:
     optimizer = create("sgd", 0.5, params=weights, backend=backend.name)
 
     def loss() -> Any:
-        return backend.math.sum(used * used)
+        return backend.math.sum(backend.read(used) * backend.read(used))
 
     value, grads = optimizer.value_and_gradient(loss, weights)
     assert_allclose(backend.to_numpy(value), 5)
     assert_equal(grads[1] is None, True, "an unused weight's gradient must be None")
     with optimizer.record():
-        recorded = loss()
+        recorded = loss() if backend.autodiff.takes_tensors else loss
     optimizer.backward(recorded)
     optimizer.step(loss)
     assert_allclose(backend.to_numpy(grads[0]), [2, 4], err_msg="an earlier gradient changed")

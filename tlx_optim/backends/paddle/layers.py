@@ -71,7 +71,7 @@ class PaddleModels(Models):
         finally:
             paddle.jit.enable_to_static(was_enabled)
 
-    def needs_view(self, param: Param) -> bool:
+    def needs_view(self, param: Param, name: str | None) -> bool:
         return bool(re.fullmatch(r"(linear|embedding)_\d+\.w_\d+", param.name))
 
     def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:

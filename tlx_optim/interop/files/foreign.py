@@ -54,10 +54,10 @@ class Foreign:
         own: Mapping[str, Entry | None] = {}
         if contents and contents.container == "model":
             if is_list and framework == UNKNOWN:
-                framework = contents.backend.name
+                framework = contents.framework
             if framework == UNKNOWN:
                 raise ValueError(NEEDS_SOURCE)
-            if framework == contents.backend.name:
+            if framework == contents.framework:
                 own = mirrored(arrays, contents)
                 if twins := made_in_another_order(arrays, own, contents):
                     self.doubts = [*self.doubts, f"{_TWINS}: {listed(twins)}"]

@@ -17,7 +17,7 @@ Arrays = Mapping[str, Array]
 
 def mirrored(arrays: Arrays, contents: Contents) -> dict[str, Entry | None]:
     """The model's entry for each key that has one. None is for what is no weight, as a metric's."""
-    if contents.backend.name == "tensorflow":
+    if contents.framework == "tensorflow":
         found = _of_tensorflow(arrays, contents)
     else:
         known = {key: x for x in contents.entries for key in x.keys}
@@ -49,7 +49,7 @@ def made_in_another_order(
 
 
 def _of_tensorflow(arrays: Arrays, contents: Contents) -> dict[str, Entry | None]:
-    files = importlib.import_module("tlx_optim.backends.tensorflow.files")
+    files = importlib.import_module("tlx_optim.backends.keras.files")
     entries = {id(contents.params[x.name]): x for x in contents.entries}
     if (weights := files.tensorlayerx_weights(contents.model)) is not None:
         keys = _tensorlayerx_keys(arrays, weights)

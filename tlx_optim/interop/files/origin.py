@@ -40,9 +40,9 @@ def framework_of(stored: Stored, source: str | None, contents: Contents | None) 
         possible = [name for name in possible if name in frameworks]
     if source is not None:
         return source
-    own = contents.backend.name if contents else None
+    own = contents.framework if contents else None
     if contents and own in possible and _can_only_be_its_own(stored.arrays, contents):
-        return contents.backend.name
+        return contents.framework
     if len(possible) == 1 or (possible and set(possible) <= set(LIKE_TORCH)):
         return possible[0]
     return UNKNOWN

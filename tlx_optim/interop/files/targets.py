@@ -12,7 +12,7 @@ from tlx_optim.interop.files.keras_names import PROJECTIONS
 from tlx_optim.interop.files.stored import Array
 from tlx_optim.model.anatomies import CELL, PADDLE_PROJECTIONS
 from tlx_optim.model.description import dotted
-from tlx_optim.model.roles import RECURRENT
+from tlx_optim.model.roles import GATES, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, layers_of
 
@@ -114,8 +114,11 @@ def _attention(owner: str, layers: Sequence[Layer], read: Read, target: str) -> 
 
 def _recurrent(layer: Layer, is_bidirectional: bool, read: Read, target: str) -> Named:
     arrays = {piece.role: _array(piece, read) for piece in layer.pieces}
+    for role in ("input_weight", "hidden_weight", "bias"):
+        if all(of_gate(gate, role) in arrays for gate in GATES):
+            arrays[role] = _joined([arrays.pop(of_gate(gate, role)) for gate in GATES])
     if single := arrays.pop("bias", None):
-        if layer.kind == "gru":
+        if layer.kind == "gru" and not layer.pieces[0].settings.get("reset_after"):
             raise ValueError(f"{layer.owner!r} has reset_after=False, unlike any GRU of {target}")
         arrays |= {"input_bias": single, "hidden_bias": _zeros(single)}
     # Paddle's LSTM lists its weights twice, and under the wrong names if it has other ones.

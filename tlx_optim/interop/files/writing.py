@@ -48,8 +48,8 @@ def export(path: str | os.PathLike[str], model: Any, *, to: str | None = None) -
     try:
         if contents.container == "list":
             raise ValueError("the weights are in a list, and have no names")
-        metadata = Metadata(backend.name, contents.container, contents.entries)
-        target = target_of(path, to, backend.name)
+        metadata = contents.metadata()
+        target = target_of(path, to, contents.framework)
         # Every process reads, since a sharded weight is gathered from all of them.
         values = {entry.name: entry.to_stored(contents.read(entry)) for entry in contents.entries}
         arrays, doubts = planned(metadata, lambda entry: values[entry.name], target)

@@ -97,16 +97,6 @@ def _prelu(layer: Any) -> Anatomy | None:
 
 
 def _einsum_dense(layer: Any) -> Anatomy | None:
-    """It is dense if the kernel maps some axes to new ones, alike at every place on the rest."""
     if not isinstance(layer, layers.EinsumDense) or not layer.built or layer.quantization_mode:
         return None
-    equation = layer.equation.replace("...", "").replace(" ", "")
-    given, kernel, result = equation.replace("->", ",").split(",")
-    summed = [axis for axis in given if axis not in result]
-    made = [axis for axis in result if axis not in given]
-    if sorted(kernel) != sorted(summed + made) or set(layer.bias_axes or made) != set(made):
-        return None
-    axes = tuple(map(kernel.index, made + summed))
-    outputs = math.prod(layer._kernel.shape[axis] for axis in axes[: len(made)])
-    weight = Role("weight", axes, (outputs, -1))
-    return simple("dense", {"kernel": weight, "bias": Role("bias", shape=(-1,))})
+    return anatomies.einsum(layer.equation, layer._kernel.shape, layer.bias_axes)

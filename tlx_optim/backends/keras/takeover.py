@@ -9,7 +9,7 @@ from keras import optimizers
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.backends.tensorflow.schedules import KerasSchedule
+from tlx_optim.backends.keras.schedules import KerasSchedule
 from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.interop.origin import TakenWeight, Takeover
 from tlx_optim.interop.takeover import Counterpart, as_written, counterpart_of, refuse
@@ -71,7 +71,8 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         used["the arithmetic from before Keras had rms_rate"] = not hasattr(optimizer, "rms_rate")
     refuse(optimizer, used)
     takes_squares = counterpart.kind not in (ours.SGD, ours.Lion)
-    if takes_squares and any(x.name == "embeddings" for x in variables):
+    is_sparse = keras.backend.backend() == "tensorflow"
+    if takes_squares and is_sparse and any(x.name == "embeddings" for x in variables):
         warn(
             f"where an id repeats in a batch, Keras's {type(optimizer).__name__} on TensorFlow "
             "squares each of its gradients, and tlx_optim their sum. The embeddings may part."

@@ -1,0 +1,72 @@
+"""An optimizer as a node of Flax's graphs, so that `nnx.jit` takes it as an argument.
+
+Its children are its weights and its state. Inside the function it is the same object, and reads
+and assigns the copies that Flax has made of those.
+"""
+
+import weakref
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from flax import nnx
+from flax.nnx import graphlib
+
+from tlx_optim.backends.jax import traces
+from tlx_optim.backends.jax.carried import Carried
+from tlx_optim.backends.jax.variables import is_of_flax
+
+_carried: "weakref.WeakKeyDictionary[Any, Carried]" = weakref.WeakKeyDictionary()
+
+
+@cache
+def register(kind: type) -> None:
+    graphlib.register_graph_node_type(
+        kind, _flatten, _refuse, _refuse, lambda reference: reference(), lambda _: None, _init
+    )
+
+
+def _children(optimizer: Any) -> dict[str, list[Any]]:
+    store = optimizer._store
+    if not (store.closed and all(map(is_of_flax, store.weights))) or store.handed_over:
+        raise ValueError(traces.PASS_THE_OPTIMIZER)
+    if optimizer not in _carried:
+        _carried[optimizer] = Carried(optimizer._stepper, nnx.OptState)
+    if traces.is_outermost():
+        _carried[optimizer].make(store.params)
+    return {"state": _carried[optimizer].homes(), "weights": store.weights}
+
+
+def _here(optimizer: Any) -> dict[str, list[Any]]:
+    inner = frame.inner if (frame := traces.frames.now()) else {}
+    return {key: [inner.get(id(x), x) for x in each] for key, each in _children(optimizer).items()}
+
+
+def _flatten(optimizer: Any) -> tuple[list[tuple[str, Any]], Any]:
+    if traces.is_outermost():
+        traces.frames.by_trace.clear()
+    elif frame := traces.frames.now():
+        while frame.checks:
+            frame.checks.pop()()
+    return list(_here(optimizer).items()), weakref.ref(optimizer)
+
+
+def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
+    given = [variable for _, each in children for variable in each]
+    if traces.is_outermost():
+        traces.frames.by_trace.clear()
+    if list(map(id, given)) == [id(x) for each in _here(optimizer).values() for x in each]:
+        return  # Flax has written the results of a call into these.
+    if traces.is_outermost():
+        raise RuntimeError(
+            "Flax can copy an optimizer only into a compiled function, and not with nnx.clone or "
+            "nnx.merge outside one, or under jax.disable_jit. Use nnx.update, or save and load."
+        )
+    frame = traces.frames.by_trace.setdefault(traces.current(), traces.Frame())
+    own = [variable for each in _children(optimizer).values() for variable in each]
+    for outer, inner in zip(own, given, strict=True):
+        frame.inner[id(outer)], frame.outer[id(inner)] = inner, outer
+
+
+def _refuse(optimizer: Any, key: str, *value: Any) -> None:
+    raise TypeError(f"{key!r} of a tlx_optim optimizer cannot be replaced or removed")

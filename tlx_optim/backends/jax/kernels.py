@@ -1,0 +1,107 @@
+"""The eager update: a compiled call for each weight at first, and one for all once the plan lasts.
+
+The slots are donated, and so updated in place. The weights are not, as users may hold their arrays.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from tlx_optim.aliases import Grads, Scalars, Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.jax.sharding import sharded_as
+from tlx_optim.backends.jax.variables import set_value, value_of
+from tlx_optim.backends.parts import Norms
+from tlx_optim.ir.code import Code
+from tlx_optim.ir.programs import Framing
+from tlx_optim.kernels.base import Case, Kernel, Operand, ProgramKernel, Write, cohort_numbers
+from tlx_optim.kernels.choice import Kernels
+from tlx_optim.kernels.interpreter import shared_values, update_one
+
+#: For fewer weights, one call for all saves less than its compilation costs.
+_MANY = 8
+
+
+class JaxKernels(Kernels):
+    def generated(self, case: Case) -> Kernel:
+        return XlaKernel(self.backend, case)
+
+    def for_matrix_rule(self, path: str, case: Case) -> Kernel:
+        return self.generated(case) if path == "generated" else super().for_matrix_rule(path, case)
+
+
+def returned(backend: Backend, target: Tensor, rows: None, value: Tensor) -> Tensor:
+    """The `keep` of a pure step."""
+    return sharded_as(value, target)
+
+
+class XlaKernel(ProgramKernel):
+    simplify, description = True, "XLA kernels"
+
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        self._members = [*zip(cohort_numbers(cohorts).tolist(), (x.framing for x in operands))]
+        self._cut(1)
+
+    def specialize(self) -> None:
+        if len(self.operands) >= _MANY:
+            self._cut(len(self.operands))
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        norm = np.float64(0) if global_norm is None else global_norm
+        numbers = np.array(scalars, np.float64)
+        weights = list(map(value_of, self.weights))
+        slots = [list(map(value_of, each.tensors[1:])) for each in self.operands]
+        inputs = [(numbers, norm, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
+        if not self._is_compiled:
+            for (function, _), arguments in zip(self._calls, inputs):
+                function.lower(*arguments).compile()
+            self._is_compiled = True
+
+        def write() -> None:
+            for (function, span), arguments in zip(self._calls, inputs):
+                for operand, values in zip(self.operands[span], function(*arguments)):
+                    for target, value in zip(operand.tensors, values):
+                        set_value(target, value)
+
+        return write
+
+    def _cut(self, size: int) -> None:
+        spans = [slice(start, start + size) for start in range(0, len(self.operands), size)]
+        self._calls = [(_update(self.backend, self.code, (*self._members[x],)), x) for x in spans]
+        self._is_compiled = False
+
+
+@lru_cache(maxsize=512)
+def _update(backend: Backend, code: Code, members: tuple[tuple[int, Framing | None], ...]) -> Any:
+    """`members` has the cohort and the framing of each weight."""
+
+    def update(numbers: Tensor, norm: Tensor, weights: Any, grads: Any, slots: Any) -> Any:
+        shared, results = {}, []
+        for (cohort, framing), weight, grad, own in zip(members, weights, grads, slots):
+            if cohort not in shared:
+                shared[cohort] = shared_values(backend, code, [*numbers[cohort]], norm, weight)
+            inputs = [weight, grad, *own]
+            new = update_one(backend, code, shared[cohort], inputs, None, returned, framing)
+            results.append([new[0], *new[2:]])
+        return results
+
+    return jax.jit(update, donate_argnames="slots")
+
+
+class JaxNorms(Norms):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(backend)
+        self._norm = jax.jit(partial(Norms.norm, self), static_argnums=1)
+        self._each = jax.jit(partial(Norms.each, self), static_argnums=1)
+
+    def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
+        with self.backend.updating():
+            return self._norm(value_of(tensor), order)
+
+    def each(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+        with self.backend.updating():
+            return self._each(list(map(value_of, tensors)), order)

@@ -1,0 +1,190 @@
+"""The state of an optax transformation: a tree of arrays, and its moves to and from a `Store`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.jax.sharding import sharded_as
+from tlx_optim.backends.jax.trees import Leaves
+from tlx_optim.backends.jax.variables import (
+    Variable,
+    bits_of,
+    from_bits,
+    host_from_bits,
+    is_variable,
+    set_value,
+    sharding_of,
+    value_of,
+)
+from tlx_optim.ir.programs import StoredSlot, slots_of
+from tlx_optim.scalars import Traced, bare
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
+
+_COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
+#: Besides those: each weight's count of updates, and the position of each group's schedule.
+COUNTS, POSITIONS = "counts", "schedule_positions"
+
+
+class OptimizerState(NamedTuple):
+    """Each vector runs over the weights, in the order of their tree."""
+
+    #: For each slot, a tree like the weights', with None for a weight that has no such slot.
+    slots: dict[str, Any]
+    counters: dict[str, Tensor]
+    #: Vectors of float64 as pairs of uint32, which a program without x64 leaves as they are.
+    tallies: dict[str, Tensor]
+    stats: dict[str, Tensor]
+
+
+def from_store(
+    backend: Backend,
+    recipe: Recipe,
+    store: Store,
+    weights: Leaves,
+    records: Sequence[Record],
+    positions: Sequence[int],
+) -> OptimizerState:
+    """A record whose index is past the store's weights has not begun."""
+    size = 1 + max((record.index for record in records), default=0)
+    indices, like = [record.index for record in records], next(iter(weights.values), None)
+    rules = list(map(recipe.rule_of, records))
+    slots: dict[str, list[Any]] = {}
+    for place, (record, rule, leaf) in enumerate(zip(records, rules, weights.values)):
+        for name, slot in slots_of(rule, backend.dtype(leaf), record.shape).items():
+            column = slots.setdefault(name, [None] * len(records))
+            column[place] = _first_slot(backend, record, name, slot, leaf)
+    if not records:  # `optax.tree_map_params` finds the slots by a tree with no leaves.
+        slots = {name: [] for group in recipe.settings.groups for name in group.rule.slots()}
+
+    def whole(values: Any, dtype: Any) -> Tensor:
+        return backend.from_numpy(np.array(values, dtype), like)
+
+    counters = {key: whole(getattr(store.counters(), key), x) for key, x in _COUNTERS.items()}
+    counters[COUNTS] = whole(store.counts.get(size)[indices], np.int32)
+    counters[POSITIONS] = whole(positions, np.int32)
+    wide = backend.widest_dtype(like)
+    tallies = {
+        name: whole(bits_of(store.tallies[name].get(size)[indices].astype(wide)), np.uint32)
+        for name in sorted({name for rule in rules for name in rule.tallies()})
+    }
+    stats = {name: whole([0] * len(records), np.float32) for name in NORMS if recipe.policy.stats}
+    trees = {name: weights.structure.unflatten(column) for name, column in slots.items()}
+    return OptimizerState(trees, counters, tallies, stats)
+
+
+def _first_slot(backend: Backend, record: Record, name: str, slot: StoredSlot, leaf: Any) -> Any:
+    weight, is_like_weight = value_of(leaf), slot.own_shape is None
+    if name in record.slots or name in record.loaded:
+        saved = backend.to_numpy(record.slots[name]) if record.slots else record.loaded[name]
+        array = backend.from_numpy(saved.astype(slot.dtype), None if is_like_weight else leaf)
+    elif is_like_weight:
+        is_traced = isinstance(weight, jax.core.Tracer)
+        place = None if is_traced else sharding_of(weight)
+        array = jnp.full(slot.shape, slot.first_value, slot.dtype, device=place)
+    else:
+        array = backend.from_numpy(np.full(slot.shape, slot.first_value, slot.dtype), leaf)
+    if not is_like_weight:
+        return array
+    array = sharded_as(array, weight)
+    # In a variable of Flax's, it keeps the weight's metadata, such as the names of its shards.
+    return jax.tree.map(lambda _: array, leaf) if jax.tree.leaves(leaf)[0] is not leaf else array
+
+
+def into_store(state: OptimizerState, store: Store, records: Sequence[Record]) -> None:
+    """`store` is new, and its slots are the arrays of `state` themselves."""
+    for name, tree in state.slots.items():
+        arrays = Leaves.of(tree).by_name()
+        for record in records:
+            if record.name in arrays:
+                record.slots[name] = Variable(value_of(arrays[record.name]))
+    store.add(records)
+    store.closed = True
+    counters = {key: np.array(value_of(x)) for key, x in state.counters.items()}
+    store.counts.set(counters[COUNTS].astype(np.int64))
+    store.set_counters(Counters(**{key: counters[key].item() for key in _COUNTERS}))
+    wide = store.backend and store.backend.widest_dtype(None)
+    for name, bits in state.tallies.items():
+        store.tallies[name].set(host_from_bits(value_of(bits), wide).astype(float))
+    for name, norms in state.stats.items():
+        store.stats[name].set(np.array(value_of(norms), float))
+        is_measured = bool(np.any(store.stats[name].get())) or store.stats[MEASURED_AT].get().any()
+        store.stats[MEASURED_AT].set(np.full(len(records), counters["iterations"] * is_measured))
+
+
+def overwrite(state: OptimizerState, new: OptimizerState) -> None:
+    """Through its dicts, so that whatever holds `state` has the new values."""
+    boxed = state.counters["iterations"]  # `nnx.Optimizer` keeps each array in a variable.
+    for own, other in zip(state, new):
+        old, leaves = Leaves.of(own).by_name(), Leaves.of(other)
+        values = list(map(value_of, leaves.values))
+        for place, name in enumerate(leaves.names):
+            if is_variable(old.get(name)):
+                set_value(old[name], values[place])
+                values[place] = old[name]
+            elif is_variable(boxed):
+                values[place] = type(boxed)(values[place])
+        own.clear()
+        own.update(leaves.structure.unflatten(values))
+
+
+class InGraph:
+    """An `OptimizerState` as the `State` that a step reads, and back."""
+
+    def __init__(
+        self, backend: Backend, state: OptimizerState, names: Sequence[str], like: Tensor
+    ) -> None:
+        self._backend, self._given, self._names, self._like = backend, state, names, like
+        self._slots = {name: Leaves.of(tree) for name, tree in state.slots.items()}
+
+    def traced(self, tensor: Tensor) -> Traced:
+        backend, like = self._backend, self._like
+        return Traced(backend.cast(tensor, backend.widest_dtype(like)), backend, like)
+
+    def read(self, wanted: Sequence[Mapping[str, StoredSlot]], tallies: set[str]) -> State:
+        given, wide = self._given, self._backend.widest_dtype(self._like)
+        arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
+        found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
+        shapes = {
+            (key, name): x.shape for key, own in zip(self._names, wanted) for name, x in own.items()
+        }
+        is_its_own = shapes == {key: x.shape for key, x in found.items()}
+        if (
+            not is_its_own
+            or tallies != given.tallies.keys()
+            or given.counters[COUNTS].shape != (len(wanted),)
+        ):
+            raise ValueError(
+                "this state is of other weights, or of another optimizer. Pass a gradient for "
+                "each weight that init() got, and zeros for one that is not used."
+            )
+        counters = {key: self.traced(given.counters[key]) for key in _COUNTERS}
+        counts = self.traced(given.counters[COUNTS])
+        return State(
+            [{x: value_of(found[key, x]) for x in own} for key, own in zip(self._names, wanted)],
+            counts,
+            Counters(**counters),
+            {name: self.traced(from_bits(value_of(x), wide)) for name, x in given.tallies.items()},
+            {MEASURED_AT: counts} | {name: self.traced(x) for name, x in given.stats.items()},
+        )
+
+    def written(self, new: State) -> OptimizerState:
+        """It has the structure, the dtypes and the shardings of the one that was read."""
+        given = self._given
+        counters = {key: bare(getattr(new.counters, key)) for key in _COUNTERS}
+        counters |= {COUNTS: bare(new.counts), POSITIONS: value_of(given.counters[POSITIONS]) + 1}
+        slots = dict(zip(self._names, new.slots))
+        arrays = OptimizerState(
+            {name: [slots[key][name] for key in x.names] for name, x in self._slots.items()},
+            counters,
+            {name: bits_of(bare(x)) for name, x in new.tallies.items()},
+            {name: bare(new.stats[name]) for name in given.stats},
+        )
+        old, structure = jax.tree.flatten(given)
+        values = [self._backend.cast(x, str(y.dtype)) for x, y in zip(jax.tree.leaves(arrays), old)]
+        return structure.unflatten(values)

@@ -1,0 +1,88 @@
+"""The leaves of a tree of weights, by their dotted paths."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import GetAttrKey, keystr
+
+from tlx_optim.aliases import Param
+from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
+from tlx_optim.backends.models import Models
+from tlx_optim.backends.registry import models_of
+
+
+class Leaves(NamedTuple):
+    """A variable counts as one leaf."""
+
+    paths: list[Any]
+    names: tuple[str, ...]
+    values: list[Any]
+    structure: Any
+
+    @classmethod
+    def of(cls, tree: Any) -> "Leaves":
+        found, structure = jax.tree.flatten_with_path(tree, is_variable)
+        paths = [path for path, _ in found]
+        names = tuple(keystr(path, simple=True, separator=".") for path in paths)
+        if len(set(names)) < len(names):
+            raise ValueError(f"two leaves have the path {Counter(names).most_common()[0][0]!r}")
+        return cls(paths, names, [leaf for _, leaf in found], structure)
+
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.values))
+
+
+class JaxModels(Models):
+    """Trees. Flax's models and Keras's each have a class of their own."""
+
+    marks_frozen = False
+
+    def leaves(self, tree: Any, *, with_values: bool) -> list[tuple[str, Param]] | None:
+        if _is_plain(tree) or models_of(self.backend, tree).is_model(tree):
+            return None
+        found = Leaves.of(tree)
+        if found.paths == [()] or not all(map(self.backend.is_tensor, found.values)):
+            return None
+
+        def weight(path: Any, leaf: Any) -> Param:
+            if is_variable(leaf):
+                return leaf
+            if with_values:
+                return Place(leaf, *_holder(tree, path))
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype)
+
+        return [
+            (name, weight(path, leaf))
+            for path, name, leaf in zip(found.paths, found.names, found.values)
+            if not is_transient(leaf)
+        ]
+
+    def needs_view(self, param: Param, name: str | None) -> bool:
+        """Flax's names for what it holds with the outputs last, and for a table."""
+        return (name or "").endswith(("kernel", "embedding"))
+
+    def probing(self) -> AbstractContextManager[Any]:
+        return jax.disable_jit()
+
+
+def _is_plain(tree: Any) -> bool:
+    """Whether it is a list or a dict of variables, as on any backend, and so keeps its order."""
+    if type(tree) not in (list, tuple, dict):
+        return False
+    return all(map(is_variable, tree.values() if isinstance(tree, Mapping) else tree))
+
+
+def _holder(tree: Any, path: Any) -> tuple[Any, Any]:
+    """The container of the leaf at `path`, and its key there."""
+    container, key = None, None
+    for step in path:
+        container = tree
+        if isinstance(step, GetAttrKey):
+            key, tree = step.name, getattr(tree, step.name)
+        else:
+            key = step.idx if hasattr(step, "idx") else step.key
+            tree = tree[key]
+    return container, key

@@ -1,0 +1,193 @@
+"""JAX's arrays never change, so a weight or a slot is a variable that holds one.
+
+It is Flax's, Keras's, or one of those here.
+"""
+
+import sys
+from collections.abc import MutableMapping, MutableSequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.jax import traces
+from tlx_optim.backends.registry import packages_of
+
+_WITH_KERAS = (
+    "during an epoch on JAX, Keras holds the weights and the optimizer's state outside their "
+    "variables. In a callback, use self.model first: that brings them back."
+)
+
+
+class Variable:
+    """Ours. It keeps its array in a `home` of Flax's or Keras's once their graphs carry it."""
+
+    def __init__(self, array: Tensor) -> None:
+        self.shape, self.dtype = array.shape, array.dtype
+        self._array, self.home = array, None
+
+    def __jax_array__(self) -> Tensor:
+        return self.get()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_array": self.stored(), "home": None}
+
+    def get(self) -> Tensor:
+        return self.stored()
+
+    def set(self, array: Tensor) -> None:
+        if self.home is None:
+            self._array = array
+        else:
+            set_value(self.home, array)
+
+    def stored(self) -> Tensor:
+        return self._array if self.home is None else value_of(self.home)
+
+    def move_to(self, home: Any) -> None:
+        self._array, self.home = None, home
+
+
+class WideVariable(Variable):
+    """float64, kept as bits: a function that is compiled without x64 would round its arguments."""
+
+    def __init__(self, array: np.ndarray, sharding: Any) -> None:
+        super().__init__(jax.device_put(bits_of(array), sharding))
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def get(self) -> Tensor:
+        return from_bits(self.stored(), self.dtype)
+
+    def set(self, array: Tensor) -> None:
+        bits = bits_of(array)
+        is_traced = isinstance(bits, jax.core.Tracer)
+        super().set(bits if is_traced else jax.device_put(bits, sharding_of(self)))
+
+
+class Place(Variable):
+    """A leaf of a user's tree."""
+
+    def __init__(self, array: Tensor, container: Any, key: Any) -> None:
+        super().__init__(array)
+        self.container, self._key = container, key
+
+    @property
+    def is_writable(self) -> bool:
+        return isinstance(self.container, MutableMapping | MutableSequence)
+
+    def set(self, array: Tensor) -> None:
+        self.container[self._key] = self._array = array
+
+
+def bits_of(array: Tensor) -> Tensor:
+    if isinstance(array, np.ndarray):
+        pairs = np.array(array)[..., None].view(np.uint32)
+        return pairs if array.itemsize == 8 else pairs[..., 0]
+    with jax.enable_x64(True):
+        return jax.lax.bitcast_convert_type(array, np.uint32)
+
+
+def from_bits(bits: Tensor, dtype: Any) -> Tensor:
+    with jax.enable_x64(True):
+        return jax.lax.bitcast_convert_type(bits, dtype)
+
+
+def host_from_bits(bits: Tensor, dtype: Any) -> np.ndarray:
+    values = np.array(bits).view(dtype)
+    return values[..., 0] if values.itemsize == 8 else values
+
+
+def is_of_keras(value: Any) -> bool:
+    return "keras" in packages_of(type(value)) and hasattr(value, "assign")
+
+
+def is_of_flax(value: Any) -> bool:
+    return "flax" in packages_of(type(value)) and hasattr(type(value), "get_raw_value")
+
+
+def is_variable(value: Any) -> bool:
+    return isinstance(value, Variable) or is_of_flax(value) or is_of_keras(value)
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    if is_of_flax(tensor):
+        return not (isinstance(tensor, sys.modules["flax.nnx"].BatchStat) or is_transient(tensor))
+    return tensor.trainable if is_of_keras(tensor) else not isinstance(tensor, jax.Array)
+
+
+def is_transient(variable: Any) -> bool:
+    """Whether it is one of Flax's that is no part of what a model has learnt."""
+    if not is_of_flax(variable):
+        return False
+    nnx = sys.modules["flax.nnx"]
+    kinds = nnx.RngState, nnx.Cache, nnx.Intermediate, nnx.Perturbation, nnx.OptState
+    return isinstance(variable, kinds)
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Variable):
+        return tensor.get()
+    if is_of_keras(tensor):
+        if _is_with_keras(tensor):
+            raise RuntimeError(_WITH_KERAS)
+        return tensor.value
+    return _here(tensor).get_value() if is_of_flax(tensor) else tensor
+
+
+def set_value(variable: Tensor, array: Tensor) -> None:
+    if isinstance(variable, Variable):
+        variable.set(array)
+    elif is_of_keras(variable):
+        if _is_with_keras(variable):
+            raise RuntimeError(_WITH_KERAS)
+        variable.assign(array)
+    else:
+        _here(variable).set_value(array)
+
+
+def is_carried(variable: Tensor) -> bool:
+    """Whether the graph being traced returns what is assigned to `variable`."""
+    home = variable.home if isinstance(variable, Variable) else variable
+    if is_of_keras(home):
+        return bool(scope := traces.keras_scope()) and scope.get_current_value(home) is not None
+    return bool(frame := traces.frames.now()) and id(home) in frame.inner
+
+
+def has_value(tensor: Tensor) -> bool:
+    home = tensor.home if isinstance(tensor, Variable) else tensor
+    return not (is_of_keras(home) and _is_with_keras(home))
+
+
+def sharding_of(tensor: Tensor) -> Any:
+    """None for one that JAX may place as it likes, or whose place is not known while tracing."""
+    if not has_value(tensor):
+        return None
+    array = tensor.stored() if isinstance(tensor, Variable) else value_of(tensor)
+    if isinstance(array, jax.ShapeDtypeStruct):
+        sharding = array.sharding
+        return None if isinstance(getattr(sharding, "mesh", None), _ABSTRACT) else sharding
+    is_placed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
+    return array.sharding if is_placed else None
+
+
+def whole_beside(tensor: Tensor) -> Any:
+    """The sharding of an array that is whole on each device of `tensor`."""
+    sharding = None if tensor is None else sharding_of(tensor)
+    if isinstance(sharding, jax.NamedSharding):
+        return sharding.update(spec=jax.P())
+    return sharding
+
+
+_ABSTRACT = jax.sharding.AbstractMesh
+
+
+def _here(variable: Any) -> Any:
+    frame = traces.frames.now()
+    return frame.inner.get(id(variable), variable) if frame else variable
+
+
+def _is_with_keras(variable: Any) -> bool:
+    if (scope := traces.keras_scope()) and scope.get_current_value(variable) is not None:
+        return False
+    return variable._value is None and variable._initializer is None

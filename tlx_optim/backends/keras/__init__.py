@@ -1,0 +1,1 @@
+"""Keras 3's models and optimizers, whichever of TensorFlow, torch and JAX runs them."""

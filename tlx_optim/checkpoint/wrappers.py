@@ -1,0 +1,38 @@
+"""Find our optimizer in what users pass as one to `save` and `load`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.fronts import PureFront
+
+#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
+_WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
+
+
+def our_optimizer(given: Any) -> Callable[[Contents], Optimizer | None]:
+    """Checks `given` now. A pure front's state becomes an optimizer only with its weights."""
+    # Flax's optimizers and train states hold both.
+    pair = given if type(given) is tuple else (getattr(given, "tx", None), given)
+    if len(pair) == 2 and isinstance(front := pair[0], PureFront):
+        return lambda contents: front._lend(pair[1], _by_every_name(contents))
+    optimizer = given
+    for attribute in _WRAPPED:
+        if not isinstance(optimizer, Optimizer):
+            optimizer = getattr(optimizer, attribute, optimizer)
+    if given is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "the arguments are (path, optimizer, model), and the optimizer must be one of "
+            "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
+            f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
+            "through tlx_optim.from_native first. On JAX, pass (tx, state), where tx is what "
+            "to_native returned."
+        )
+    if optimizer is not None:
+        optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.
+    return lambda contents: optimizer
+
+
+def _by_every_name(contents: Contents) -> dict[str, Any]:
+    return {key: contents.params[x.name] for x in contents.entries for key in (x.name, *x.keys)}
