@@ -19,6 +19,9 @@ os.environ["MS_OM_PATH"] = _mindspore_reports.name
 if "--all" in sys.argv:  # pytest has not yet parsed its options.
     os.environ["TEST_ALL"] = "1"
 
+if os.environ.get("KERAS_BACKEND") in ("torch", "jax"):
+    sys.modules["tensorflow"] = None  # Keras must not need it there.
+
 # MindSpore cannot be imported after Paddle.
 if "mindspore" in BACKENDS:
     limit_mindspore_threads()

@@ -80,8 +80,10 @@ SEQUENCES = np.random.default_rng(0).normal(size=(BATCH, STEPS, WIDTH)).astype("
 def has(framework, case):
     if framework == "jittor" and case in ("encoder", "odd_dense"):
         return False
+    if framework == "jax" and ("gru" in case or case in ("cross_attention", "prelu")):
+        return False  # Flax's lack a bias, a width for the values, and a slope for each channel.
     if case == "rms_norm":
-        return framework in ("torch", "tensorflow")
+        return framework in ("torch", "tensorflow", "jax")
     return (framework, case) != ("mindspore", "instance_norm")  # That one needs a GPU.
 
 
@@ -113,6 +115,10 @@ def parts_as_in_torch(nn, spec):
 
 
 class LayerKit:
+    @property
+    def forward(self):
+        return self.backend.models.forward
+
     def model(self, case, seed):
         # Paddle crashes on the gradient of these two unless their input needs one too.
         first = [("fc", porting_kits.Dense(WIDTH, WIDTH))] * (case in ("prelu", "instance_norm"))
@@ -122,7 +128,7 @@ class LayerKit:
         """Leave an LSTM's or a simple RNN's biases: Keras has one for two, which move otherwise."""
         fixed = {
             id(item.tensor)
-            for item in self.backend.describe(model)
+            for item in self.describe(model)
             if item.parts and "bias" in item.parts[0].name
             if item.owner.anatomy.kind in ("lstm", "rnn")
         }
@@ -145,7 +151,7 @@ class LayerKit:
                 super().__init__()
                 self.inner = inner
 
-        setattr(Block, self.backend.models.forward, lambda _, x: function(inner, x))
+        setattr(Block, self.forward, lambda _, x: function(inner, x))
         return Block()
 
     def on_images(self, spec):
@@ -226,6 +232,8 @@ class MindSpore(LayerKit, porting_kits.MindSporeKit):
 
 
 class Keras(LayerKit, porting_kits.KerasKit):
+    forward = "call"
+
     def base(self):
         from keras import layers
 
@@ -293,6 +301,68 @@ class Keras(LayerKit, porting_kits.KerasKit):
         return layers.GroupNormalization(-1, epsilon=1e-5), on_images
 
 
+class Flax(LayerKit, porting_kits.FlaxKit):
+    forward = "__call__"
+
+    def base(self):
+        from flax import nnx
+
+        return nnx.Module
+
+    def parts(self, spec):
+        import jax.numpy as jnp
+        from flax import nnx
+
+        rngs = porting_kits.flax_rngs()
+        quick = {"rngs": rngs, "kernel_init": nnx.initializers.zeros}
+
+        def cell(kind, inputs, **options):
+            options |= {"recurrent_kernel_init": nnx.initializers.zeros, **quick}
+            return getattr(nnx, f"{kind}Cell".replace("RNN", "Simple"))(inputs, WIDTH, **options)
+
+        def encode(stack, x):
+            attention, up, down, first, second = stack
+            x = first(x + attention(x))
+            return second(x + down(nnx.relu(up(x))))
+
+        def on_images(layer, x):
+            return jnp.moveaxis(layer(jnp.moveaxis(as_images(x), 1, -1)), -1, 1)
+
+        match spec:
+            case Attention():
+                layer = nnx.MultiHeadAttention(2, WIDTH, decode=False, **quick)
+                return layer, lambda layer, x: layer(*spec.inputs(x))
+            case Recurrent(kind, _, _, relu) if relu:
+                return nnx.RNN(cell(kind, WIDTH, activation_fn=nnx.relu)), apply_one
+            case Recurrent(kind):
+                # One with a tensor for each gate, and one with fused ones.
+                kinds = [kind, kind.replace("LSTM", "OptimizedLSTM")]
+                stack = [
+                    nnx.Bidirectional(*(nnx.RNN(cell(each, inputs)) for _ in range(2)))
+                    for each, inputs in zip(kinds, (WIDTH, 2 * WIDTH))
+                ]
+                return nnx.Sequential(*stack), apply_one
+            case Cell(kind):
+
+                def run(cell, x):
+                    carry = cell.initialize_carry(x[:, 0].shape, nnx.Rngs(0))
+                    return cell(cell(carry, x[:, 0])[0], x[:, 1])[1]
+
+                return cell(kind, WIDTH), run
+        if spec == ENCODER:
+            attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, **quick)
+            dense = [nnx.Linear(*sizes, **quick) for sizes in [(WIDTH, 8), (8, WIDTH)]]
+            norms = [nnx.LayerNorm(WIDTH, epsilon=1e-5, rngs=rngs) for _ in range(2)]
+            return nnx.List([attention, *dense, *norms]), encode
+        if spec == ODD_DENSE:
+            shapes = (WIDTH // 2, WIDTH, 2), (2, WIDTH // 2)
+            layer = nnx.Einsum("abc,ecd->abde", *shapes, **quick)
+            return layer, lambda layer, x: layer(x).reshape(x.shape)
+        if spec == RMS_NORM:
+            return nnx.RMSNorm(WIDTH, rngs=rngs), apply_one
+        return nnx.InstanceNorm(STEPS, epsilon=1e-5, rngs=rngs), on_images
+
+
 class Jittor(LayerKit, porting_kits.JittorKit):
     def base(self):
         from jittor import nn
@@ -325,6 +395,7 @@ _KITS = {
     "tensorflow": Keras,
     "paddle": Paddle,
     "mindspore": MindSpore,
+    "jax": Flax,
     "jittor": Jittor,
 }
 

@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 
 from tlx_optim.backends import get_backend
+from tlx_optim.backends.registry import models_of
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,14 @@ class Kit:
         self.name = name
         self.backend = get_backend(name)
 
+    def describe(self, model):
+        return models_of(self.backend, model).describe(model)
+
     def build(self, specs, seed):
         """A model whose every float tensor, statistics included, is random."""
         model = self.chain([(name, self.layer(spec)) for name, spec in specs], specs)
         rng = np.random.default_rng(seed)
-        for item in self.backend.describe(model):
+        for item in self.describe(model):
             tensor = self.backend.unwrap(item.tensor)
             if item.role.name != "batches":
                 low, high = (0.5, 1.5) if item.role.name == "variance" else (-0.5, 0.5)
@@ -81,12 +85,12 @@ class Kit:
         return model
 
     def weights(self, model):
-        return [item.tensor for item in self.backend.describe(model) if not item.is_buffer]
+        return [item.tensor for item in self.describe(model) if not item.is_buffer]
 
     def values(self, model):
         return {
             item.name: self.backend.to_numpy(self.backend.unwrap(item.tensor))
-            for item in self.backend.describe(model)
+            for item in self.describe(model)
         }
 
     def output(self, model, x):
@@ -251,14 +255,14 @@ class KerasKit(Kit):
     channels_last = True
 
     def tensor(self, array):
-        import tensorflow as tf
+        from keras import ops
 
-        return tf.constant(array)
+        return ops.convert_to_tensor(array)
 
     def mean(self, tensor):
-        import tensorflow as tf
+        from keras import ops
 
-        return tf.reduce_mean(tensor)
+        return ops.mean(tensor)
 
     def call(self, model, x, training):
         from keras import ops
@@ -329,6 +333,83 @@ class KerasKit(Kit):
         return layers.Flatten() if spec == FLATTEN else layers.Activation(spec)
 
 
+class FlaxKit(Kit):
+    channels_last = True
+
+    def tensor(self, array):
+        import jax.numpy as jnp
+
+        return jnp.array(array)
+
+    def call(self, model, x, training):
+        import jax.numpy as jnp
+
+        model.train() if training else model.eval()
+        if not model.has_feature_maps:
+            return model(x)
+        return jnp.moveaxis(model(jnp.moveaxis(x, 1, -1)), -1, 1)
+
+    def chain(self, layers, specs):
+        from flax import nnx
+
+        names = [name for name, _ in layers]
+
+        class Chain(nnx.Module):
+            def __call__(self, x):
+                for name in names:
+                    x = getattr(self, name)(x)
+                return x
+
+        model = Chain()
+        for name, layer in layers:
+            setattr(model, name, layer)
+        model.has_feature_maps = isinstance(specs[0][1], Conv | BatchNorm | GroupNorm)
+        return model
+
+    def layer(self, spec):
+        import jax.numpy as jnp
+        from flax import nnx
+
+        class Product(nnx.Module):
+            def __init__(self, size):
+                self.kernel = nnx.Param(jnp.zeros((size, size)))
+
+            def __call__(self, x):
+                return x @ self.kernel[...]
+
+        quick = {"rngs": flax_rngs(), "kernel_init": nnx.initializers.zeros}
+        norm = {"rngs": flax_rngs(), "epsilon": 1e-5}
+        match spec:
+            case Dense(inputs, outputs):
+                return nnx.Linear(inputs, outputs, **quick)
+            case Conv(inputs, outputs, kernel, groups, transposed, bias):
+                options = {"padding": "VALID", "use_bias": bias, **quick}
+                if transposed:
+                    return nnx.ConvTranspose(inputs, outputs, kernel, **options)
+                return nnx.Conv(inputs, outputs, kernel, feature_group_count=groups, **options)
+            case Embedding(words, width):
+                return nnx.Embed(words, width, rngs=flax_rngs())
+            case BatchNorm(channels, _):
+                return nnx.BatchNorm(channels, momentum=0.9, **norm)
+            case LayerNorm(shape):
+                axes = tuple(range(-len(shape), 0))
+                layer = nnx.LayerNorm(1, reduction_axes=axes, feature_axes=axes, **norm)
+                layer.scale, layer.bias = (nnx.Param(jnp.zeros(shape)) for _ in range(2))
+                return layer
+            case GroupNorm(groups, channels):
+                return nnx.GroupNorm(channels, groups, **norm)
+            case Custom(size):
+                return Product(size)
+        return jnp.tanh if spec == TANH else lambda x: x.reshape(len(x), -1)
+
+
+@cache
+def flax_rngs():
+    from flax import nnx
+
+    return nnx.Rngs(0)
+
+
 class JittorKit(Kit):
     def tensor(self, array):
         import jittor
@@ -376,6 +457,7 @@ KITS = {
     "tensorflow": KerasKit,
     "paddle": PaddleKit,
     "mindspore": MindSporeKit,
+    "jax": FlaxKit,
     "jittor": JittorKit,
 }
 

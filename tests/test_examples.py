@@ -74,6 +74,13 @@ README_EDITS = {
         "torch.randn": "mindspore.ops.randn",
         "import torch": "import mindspore",
     },
+    "jax": {
+        "import torch": "import jax\nfrom flax import nnx",
+        "torch.nn.Linear(4, 1)": "nnx.Linear(4, 1, rngs=nnx.Rngs(0))",
+        "list(model.parameters())": "[model.kernel, model.bias]",
+        "torch.randn(64, 4)": "jax.random.normal(jax.random.key(0), (64, 4))",
+        "torch.randn(64, 1)": "jax.random.normal(jax.random.key(1), (64, 1))",
+    },
     "jittor": {"torch": "jittor"},
 }
 

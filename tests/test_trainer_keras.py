@@ -1,11 +1,14 @@
-"""to_native under Keras's fit, against our own loop and the native optimizers."""
+"""to_native under Keras's fit, against our own loop and the native optimizers.
+
+test_keras_backends.py runs these on torch and on JAX too.
+"""
 
 import math
+import sys
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import tlx_optim
 from tests.support import python, values
@@ -13,6 +16,7 @@ from tests.trainer_kit import (
     START,
     X,
     Y,
+    adafactor,
     adan,
     assert_same,
     on,
@@ -21,10 +25,19 @@ from tests.trainer_kit import (
 from tlx_optim import to_native
 
 
+def on_keras_with(name):
+    return on(name if name == keras.backend.backend() else None)
+
+
 def keras_model(**layer):
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, **layer)])
     model.set_weights(START)
     return model
+
+
+def for_keras(model):
+    """The least that tells `to_native` to make an optimizer of Keras's."""
+    return {"backend": ENGINE} if ENGINE == "tensorflow" else {"params": model}
 
 
 def fit(model, *callbacks, epochs=1):
@@ -32,7 +45,14 @@ def fit(model, *callbacks, epochs=1):
     model.fit(*data, 4, epochs, verbose=0, shuffle=False, callbacks=list(callbacks))
 
 
-MODES = [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}]
+ENGINE = keras.backend.backend()
+on_keras = on(ENGINE)
+#: Each backend's usual one comes first.
+MODES = {
+    "tensorflow": [{"jit_compile": False}, {"jit_compile": True}, {"run_eagerly": True}],
+    "jax": [{"jit_compile": True}, {"jit_compile": False}],
+    "torch": [{"jit_compile": False}],
+}[ENGINE]
 each_mode = pytest.mark.parametrize("mode", MODES, ids=str)
 only_in_a_graph_unless_all = pytest.mark.parametrize(
     "mode", [MODES[0], *(pytest.param(x, marks=pytest.mark.exhaustive) for x in MODES[1:])], ids=str
@@ -46,7 +66,7 @@ class InPython(tlx_optim.lr.LRScheduler):
         return self.base_lr * math.pow(0.8, self.last_epoch)
 
 
-@on("tensorflow")
+@on_keras
 @each_mode
 @pytest.mark.exhaustive(
     when=lambda steps_per_execution, callback, **_: (steps_per_execution == 1) != callback
@@ -64,14 +84,14 @@ def test_fit_steps_our_schedule(backend, mode, steps_per_execution, callback):
     assert float(native.learning_rate) == pytest.approx(0.1 * 0.8**12)
 
 
-@on("tensorflow")
+@on_keras
 @only_in_a_graph_unless_all
 def test_fit_follows_a_schedule_of_keras_as_its_own_optimizer_does(backend, mode, tmp_path):
     schedule = keras.optimizers.schedules.CosineDecay(0.0, 9, warmup_target=0.1, warmup_steps=2)
     wanted, model = keras_model(), keras_model()
     wanted.compile(keras.optimizers.SGD(schedule, 0.5), "mse")
     fit(wanted, epochs=2)
-    ours = tlx_optim.SGD(schedule, momentum=0.5, convention="keras", backend="tensorflow")
+    ours = tlx_optim.SGD(schedule, momentum=0.5, convention="keras", **for_keras(model))
     model.compile(to_native(ours), "mse", steps_per_execution=4, **mode)
     fit(model)
     model.save(tmp_path / "run.keras")
@@ -80,9 +100,9 @@ def test_fit_follows_a_schedule_of_keras_as_its_own_optimizer_does(backend, mode
         assert_same(backend, each.weights, wanted.get_weights())
 
 
-@on("tensorflow")
-@pytest.mark.parametrize("jit_compile", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_a_step_that_is_traced_again_in_the_middle_of_an_epoch(backend, jit_compile):
+@on_keras
+@only_in_a_graph_unless_all
+def test_a_step_that_is_traced_again_in_the_middle_of_an_epoch(backend, mode):
     def run(**mode):
         model = keras_model()
         model.compile(to_native(adan(model.weights)), "mse", **mode)
@@ -90,7 +110,7 @@ def test_a_step_that_is_traced_again_in_the_middle_of_an_epoch(backend, jit_comp
             model.train_on_batch(x[:size], y[:size])
         return model
 
-    assert_same(backend, run(jit_compile=jit_compile).weights, run(run_eagerly=True).get_weights())
+    assert_same(backend, run(**mode).weights, run(run_eagerly=True).get_weights())
 
 
 @on("tensorflow")
@@ -111,7 +131,7 @@ def test_a_schedule_in_python_needs_the_callback_only_under_xla(backend):
             run(True, steps_per_execution, callback)
 
 
-@on("tensorflow")
+@on_keras
 @only_in_a_graph_unless_all
 def test_train_on_batch_and_a_schedule_stepped_by_hand(backend, mode):
     for step_schedules in (True, False):
@@ -126,7 +146,7 @@ def test_train_on_batch_and_a_schedule_stepped_by_hand(backend, mode):
         assert optimizer.current_lr == pytest.approx(0.1 * 0.8**6)
 
 
-@on("tensorflow")
+@on_keras
 @only_in_a_graph_unless_all
 def test_a_schedule_is_never_stepped_twice(backend, mode):
     model = keras_model()
@@ -139,6 +159,8 @@ def test_a_schedule_is_never_stepped_twice(backend, mode):
 @on("tensorflow")
 @only_in_a_graph_unless_all
 def test_tf_train_checkpoint_resumes_to_the_bit(backend, mode, tmp_path):
+    import tensorflow as tf
+
     def new():
         model = keras_model()
         model.compile(to_native(adan(model.weights)), "mse", **mode)
@@ -155,6 +177,8 @@ def test_tf_train_checkpoint_resumes_to_the_bit(backend, mode, tmp_path):
 
 @on("tensorflow")
 def test_tf_train_checkpoint_in_a_custom_loop_with_no_params(backend, tmp_path):
+    import tensorflow as tf
+
     def run(steps, restore=None):
         variables = [tf.Variable(start) for start in START]
         native = to_native(tlx_optim.Adam(0.1, backend="tensorflow"))
@@ -168,7 +192,7 @@ def test_tf_train_checkpoint_in_a_custom_loop_with_no_params(backend, tmp_path):
     np.testing.assert_equal(run(2, restore=run(3)[1])[0], run(5)[0])
 
 
-@on("tensorflow")
+@on_keras
 def test_backup_and_restore_goes_on_after_a_crash(backend, tmp_path):
     def run(*callbacks):
         model = keras_model()
@@ -181,9 +205,9 @@ def test_backup_and_restore_goes_on_after_a_crash(backend, tmp_path):
     assert_same(backend, run().weights, own_loop(epochs=2))
 
 
-# The quick run loads such a file in test_files_hold_the_state, and checks the import on torch.
+# The quick run loads such a file in test_files_hold_the_state.
 @pytest.mark.exhaustive
-@on("tensorflow")
+@on_keras
 def test_importing_tlx_optim_keras_is_enough_for_load_model(backend, tmp_path):
     model = keras_model()
     model.compile(to_native(adan(model.weights)), "mse", run_eagerly=True)
@@ -198,6 +222,8 @@ print(keras.saving.load_model("run.keras").optimizer.wrapped.lr.last_epoch)
 
 @on("tensorflow")
 def test_a_trained_model_exports(backend, tmp_path):
+    import tensorflow as tf
+
     model = keras_model()
     model.compile(to_native(adan(model.weights)), "mse")
     fit(model)
@@ -206,21 +232,21 @@ def test_a_trained_model_exports(backend, tmp_path):
     np.testing.assert_allclose(served.serve(X[0]), model(X[0]), rtol=1e-6)
 
 
-@on("tensorflow")
+@on_keras
 def test_reduce_lr_on_plateau_and_assign_set_the_rate(backend):
-    def run(optimizer):
+    def run(build):
         model = keras_model()
-        model.compile(optimizer, "mse")
+        model.compile(optimizer := build(model), "mse")
         optimizer.learning_rate.assign(0.2)
         fit(model, keras.callbacks.ReduceLROnPlateau("loss", patience=1, min_delta=9), epochs=3)
         assert float(optimizer.learning_rate) == pytest.approx(0.002)
         return model
 
-    ours = run(to_native(tlx_optim.SGD(backend="tensorflow")))
-    assert_same(backend, ours.weights, run(keras.optimizers.SGD()).get_weights())
+    ours = run(lambda model: to_native(tlx_optim.SGD(**for_keras(model))))
+    assert_same(backend, ours.weights, run(lambda _: keras.optimizers.SGD()).get_weights())
 
 
-@on("tensorflow")
+@on_keras
 def test_loss_scale_factor_is_divided_out(backend):
     model = keras_model()
     native = to_native(adan(model.weights))
@@ -230,10 +256,10 @@ def test_loss_scale_factor_is_divided_out(backend):
     assert_same(backend, model.weights, own_loop())
 
 
-@on("tensorflow")
+@on_keras
 def test_callbacks_set_the_rate_and_constraints_hold(backend):
     model = keras_model()
-    model.compile(to_native(tlx_optim.LARS(1.0, backend="tensorflow")), "mse")
+    model.compile(to_native(tlx_optim.LARS(1.0, **for_keras(model))), "mse")
     fit(model, keras.callbacks.LearningRateScheduler(lambda epoch, lr: lr * 2), epochs=2)
     wanted = own_loop(lambda weights: tlx_optim.LARS(), [2] * 6 + [4] * 6, epochs=2)
     assert_same(backend, model.weights, wanted)
@@ -244,7 +270,7 @@ def test_callbacks_set_the_rate_and_constraints_hold(backend):
     assert START[0].min() < 0 <= model.get_weights()[0].min()
 
 
-@on("tensorflow")
+@on_keras
 def test_loss_scale_optimizer(backend):
     model = keras_model()
     native = to_native(adan(model.weights))
@@ -253,7 +279,7 @@ def test_loss_scale_optimizer(backend):
     assert_same(backend, model.weights, own_loop())
 
 
-@on("tensorflow")
+@on_keras
 def test_files_hold_the_state(backend, tmp_path):
     model, fresh = keras_model(), keras_model()
     for each in (model, fresh):
@@ -268,7 +294,7 @@ def test_files_hold_the_state(backend, tmp_path):
         assert each.optimizer.wrapped.iterations == 12
 
 
-@on("tensorflow")
+@on_keras
 def test_what_would_have_no_effect_is_refused_by_name(backend):
     model = keras_model()
     native = to_native(adan(model.weights))
@@ -294,29 +320,31 @@ def test_what_would_have_no_effect_is_refused_by_name(backend):
         native.apply(grads, model.weights)
 
 
-@on("tensorflow")
+@on_keras
 def test_our_own_loop_warns_once_of_a_constraint(backend):
     model = keras_model(kernel_constraint="non_neg", bias_constraint="non_neg")
     optimizer = tlx_optim.SGD(params=model)
     with pytest.warns(UserWarning, match="the constraint of weight '0.kernel'") as caught:
         for x in X:
-            optimizer.step(lambda x=x: tf.reduce_sum(model(x)))
+            optimizer.step(lambda x=x: keras.ops.sum(model(x)))
     assert len(caught) == 1
 
 
-@on("tensorflow")
+@on_keras
 def test_a_rate_that_is_held_stays_live(backend):
-    native = to_native(tlx_optim.SGD(0.5, backend="tensorflow"))
+    native = to_native(tlx_optim.SGD(0.5, **for_keras(keras_model())))
     held = native.learning_rate
     native.learning_rate = 0.25
     held.assign(held * 0.5)
     held.assign_add(1.0)
     assert native.wrapped.lr == float(held) == held.numpy() == 1.125
-    with pytest.raises(RuntimeError, match="inside a compiled step"):
-        tf.function(lambda: held.assign(1.0))()
+    if ENGINE != "torch":
+        compiled = getattr(sys.modules[ENGINE], "jit" if ENGINE == "jax" else "function")
+        with pytest.raises(RuntimeError, match="inside a compiled step"):
+            compiled(lambda: held.assign(1.0))()
 
 
-@on("tensorflow")
+@on_keras
 def test_fit_follows_the_optimizer_that_was_taken_over(backend):
     model, theirs = keras_model(), keras.optimizers.SGD(0.1)
     model.compile(to_native(tlx_optim.from_native(theirs, model)), "mse", jit_compile=False)
@@ -333,21 +361,87 @@ def test_from_native_warns_that_keras_does_not_sum_repeated_ids(backend):
         tlx_optim.from_native(keras.optimizers.Adam(), model)
 
 
-@on("torch")
-def test_keras_on_torch_needs_no_tensorflow(backend):
-    script = """
-import os, sys
-os.environ["KERAS_BACKEND"], sys.modules["tensorflow"] = "torch", None
-import keras, numpy as np, tlx_optim.keras
-assert keras.saving.get_registered_object("tlx_optim>KerasOptimizer")
-theirs = keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5)
-for build in [
-    lambda model: tlx_optim.SGD(tlx_optim.lr.ExponentialDecay(1.0, 0.5), params=model.weights),
-    lambda model: tlx_optim.from_native(keras.optimizers.SGD(theirs), model.weights),
-]:
-    model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1, None, False, "zeros")])
-    model.compile(tlx_optim.to_native(build(model)), "mae")
-    model.fit(np.ones((2, 1)), np.full((2, 1), 9), batch_size=1, verbose=0)
-    print(model.get_weights()[0].item(), float(model.optimizer.learning_rate))
-"""
-    assert python(script).stdout == "1.5 0.25\n" * 2
+@on_keras
+@only_in_a_graph_unless_all
+def test_a_checkpoint_of_ours_moves_between_fit_and_our_own_loop(backend, mode, tmp_path):
+    def new():
+        model = keras_model()
+        return model, adafactor(model.weights)
+
+    def loop(model, optimizer):
+        for x, y in zip(X, Y):
+            optimizer.step(
+                lambda x=x, y=y: keras.ops.mean(keras.ops.square(model(x) - keras.ops.array(y)))
+            )
+            optimizer.lr.step()
+
+    (model, optimizer), (other, own) = new(), new()
+    model.compile(to_native(optimizer), "mse", **mode)
+    fit(model)
+    tlx_optim.save(tmp_path / "run", model.optimizer, model)
+    tlx_optim.load(tmp_path / "run", own, other)
+    loop(other, own)
+    tlx_optim.save(tmp_path / "run", own, other)
+    tlx_optim.load(tmp_path / "run", model.optimizer, model)
+    fit(model)
+    assert_same(backend, model.weights, own_loop(adafactor, epochs=3))
+    with model.optimizer.averaged():
+        averaged = model.get_weights()
+    loop(other, own)
+    with own.averaged():
+        assert_same(backend, other.weights, averaged)
+
+
+@on_keras
+def test_groups_and_the_view_of_a_matrix_rule_survive_load_model(backend, tmp_path):
+    model = keras_model()
+    groups = tlx_optim.groups(model, {"*.kernel": {"lr_scale": 0.5}})
+    model.compile(to_native(tlx_optim.Muon(0.1, scale="original", params=groups)), "mse")
+    fit(model)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    for each in (model, loaded):
+        fit(each)
+    assert_same(backend, loaded.weights, model.get_weights())
+    assert loaded.optimizer.wrapped.state_dict()["weights"][1]["view"]["shape"] == [2, 3]
+
+
+@on_keras
+def test_a_schedule_in_python_follows_with_the_callback(backend):
+    model = keras_model()
+    model.compile(native := to_native(adan(model.weights, InPython(0.1))), "mse")
+    fit(model, native.schedule_callback)
+    assert_same(backend, model.weights, own_loop())
+
+
+@on_keras_with("jax")
+def test_on_jax_the_state_is_among_the_variables(backend):
+    model = keras_model()
+    model.compile(native := to_native(optimizer := adan(model.weights)), "mse")
+    native.build(model.weights)
+    state, weights = [x.value for x in native.variables], [x.value for x in model.weights]
+    first, again = (native.stateless_apply(state, weights, weights) for _ in range(2))
+    np.testing.assert_equal(*keras.tree.map_structure(np.array, (first, again)))
+    assert optimizer.iterations == 0
+    assert_same(backend, model.weights, START)
+    early = keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, **__: optimizer.lr.step())
+    with pytest.raises(RuntimeError, match="use self.model first"):
+        fit(model, early)
+
+
+@on_keras_with("jax")
+def test_on_jax_slots_are_sharded_as_a_distribution_has_their_weights(backend):
+    mesh = keras.distribution.DeviceMesh(
+        (2, 2), ["batch", "model"], keras.distribution.list_devices()
+    )
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts[".*kernel"] = (None, "model")
+    with keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch").scope():
+        model = keras_model()
+        model.compile(native := to_native(adan(model.weights)), "mse")
+        fit(model)
+    assert_same(backend, model.weights, own_loop())
+    shards = {
+        x.value.addressable_shards[0].data.shape for x in native.variables if x.shape == (3, 2)
+    }
+    assert (3, 1) in shards

@@ -20,5 +20,6 @@ def written_in(framework):
 
 
 def layouts(framework):
-    """Keras flattens (height, width, channels), and the others (channels, height, width)."""
-    return {"fc1": tlx_optim.Layout.after_flatten(8, channels_last=framework == "tensorflow")}
+    """Keras and Flax flatten (height, width, channels), the others (channels, height, width)."""
+    channels_last = framework in ("tensorflow", "jax")
+    return {"fc1": tlx_optim.Layout.after_flatten(8, channels_last=channels_last)}

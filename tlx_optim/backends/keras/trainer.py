@@ -35,13 +35,17 @@ class _CatchUp(keras.callbacks.Callback):
         self._schedules.has_callback = self.model.steps_per_execution == 1
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._schedules.before_update()
+        self._with_state().before_update()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._schedules.catch_up()
+        self._with_state().catch_up()
 
     def on_train_end(self, logs: Any = None) -> None:
         self._schedules.has_callback = False
+
+    def _with_state(self) -> Schedules:
+        _ = self.model  # On JAX, this puts the state back into its variables.
+        return self._schedules
 
 
 class _Rate(keras.Variable):

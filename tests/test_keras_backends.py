@@ -1,0 +1,24 @@
+"""Keras chooses its backend once in a process, so torch and JAX each get one of their own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import BACKENDS, is_quick_run
+
+
+@pytest.mark.parametrize("name", [name for name in ("torch", "jax") if name in BACKENDS])
+def test_keras_runs_on(name):
+    tests = ["tests/test_trainer_keras.py", "tests/keras_elsewhere"]
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", *["--all"] * (not is_quick_run())]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *tests],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"KERAS_BACKEND": name, "TEST_BACKENDS": name},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
