@@ -36,12 +36,20 @@ class OpsExecutor(Executor):
     """Runs the rule in ordinary operations, with the counts and rates as tensors.
 
     `keep` says what becomes of each new value. If it only returns it, the whole step is pure.
+    `places` says where each weight's count and tallies are in the state's vectors, if some share.
     """
 
     def __init__(
-        self, backend: Backend, recipe: Recipe, pairs: Pairs, rates: Mapping[int, Any], keep: Keep
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        pairs: Pairs,
+        rates: Mapping[int, Any],
+        keep: Keep,
+        places: Sequence[int] = (),
     ) -> None:
         self.backend, self.pairs = backend, pairs
+        self._places = places or range(len(pairs.active))
         self._recipe, self._rates, self._keep = recipe, rates, keep
 
     def traced(self, tensor: Tensor) -> Traced:
@@ -64,25 +72,23 @@ class OpsExecutor(Executor):
         backend, condition = self.backend, gate.tensor if isinstance(gate, Traced) else None
         new_weights, new_slots, changes = list(weights), list(state.slots), list(weights)
         prepared: dict[Any, _Prepared] = {}
-        prepared_for: list[_Prepared] = []
+        by_place: dict[int, _Prepared] = {}
         for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
             rule, dtype = self._recipe.rule_of(record), backend.dtype(weight)
             if (key := (record.group, rule, dtype, record.lr_scale)) not in prepared:
                 prepared[key] = self._prepare(record, rule, state, global_norm)
-            prepared_for.append(each := prepared[key])
+            by_place[place := self._places[index]] = each = prepared[key]
             if 0 in backend.shape(weight):
                 continue
-            # What depends on the step count is a vector over the weights.
-            own = {node: x[index] if backend.shape(x) else x for node, x in each.shared.items()}
+            # What depends on the step count is a vector, as the counts are.
+            own = {node: x[place] if backend.shape(x) else x for node, x in each.shared.items()}
             inputs = [weight, grads[index], *state.slots[index].values()]
             results = update_one(
                 backend, each.code, own, inputs, condition, self._keep, each.framing
             )
             new_weights[index], changes[index], *slots = results
             new_slots[index] = dict(zip(state.slots[index], slots))
-        tallies = {
-            name: self._tally(name, old, prepared_for) for name, old in state.tallies.items()
-        }
+        tallies = {name: self._tally(name, old, by_place) for name, old in state.tallies.items()}
         norms = self.norms(changes) if self._recipe.policy.stats else None
         return Applied(new_weights, new_slots, tallies, norms)
 
@@ -99,8 +105,8 @@ class OpsExecutor(Executor):
         tallies = {name: 0 * state.counts + step[name] for name in rule.tallies()}
         return _Prepared(program.code, shared, framing_of(rule, dtype), tallies)
 
-    def _tally(self, name: str, old: Traced, prepared_for: Sequence[_Prepared]) -> Traced:
-        vectors = [each.tallies.get(name, old) for each in prepared_for]
+    def _tally(self, name: str, old: Traced, by_place: Mapping[int, _Prepared]) -> Traced:
+        vectors = [by_place[place].tallies.get(name, old) for place in sorted(by_place)]
         if all(each is vectors[0] for each in vectors):
             return vectors[0]
         return self.traced(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))

@@ -20,7 +20,7 @@ from tlx_optim.backends.jax.variables import Variable, value_of
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.ir.code import compute_dtype
-from tlx_optim.ir.programs import only_adds_to_weight, slots_of
+from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.model.weights import check_float, check_shape, label
 from tlx_optim.optimizer import Optimizer
@@ -69,8 +69,8 @@ class PureOptimizer:
         self._positions = [getattr(source, "last_epoch", 0) for source in settings.lr_sources()]
         #: Each weight's group and view, and its place in the optimizer's own state, by its name.
         self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
-        #: The trees that it has met, with no values, by the names of their leaves.
-        self._trees: dict[tuple[str, ...], Leaves] = {}
+        #: The trees that it has met, with no values, and their cohorts, by their leaves' names.
+        self._trees: dict[tuple[str, ...], tuple[Leaves, list[int]]] = {}
         self._update = jax.jit(self._traced_update)
 
     def init(self, params: Any) -> OptimizerState:
@@ -102,7 +102,7 @@ class PureOptimizer:
             replace(record, index=place, slots={}, loaded={})
             for place, record in enumerate(self._records(tree, tree.values))
         ]
-        tree_state.into_store(state, lent._store, records)
+        tree_state.into_store(state, self._recipe, lent._store, records)
         positions = value_of(state.counters[POSITIONS]).tolist()
         for source, position in zip(self._recipe.settings.lr_sources(), positions, strict=True):
             if isinstance(source, LRScheduler):
@@ -129,6 +129,7 @@ class PureOptimizer:
             self._known[new.name] = replace(old, **kept)  # type: ignore[arg-type]
         positions = [getattr(source, "last_epoch", 0) for source in sources]
         plain = tree._replace(values=list(map(value_of, tree.values)))
+        self._records(tree, tree.values)  # The cohorts may be others now.
         new_state = tree_state.from_store(
             self._backend, self._recipe, lent._store, plain, records, positions
         )
@@ -161,15 +162,19 @@ class PureOptimizer:
                 replace(known, param=weight, weight=weight, name=name, shape=weight.shape)
             )
         self._trees.pop(tree.names, None)
-        self._trees[tree.names] = tree._replace(values=[])
+        self._trees[tree.names] = (
+            tree._replace(values=[]),
+            tree_state.cohorts_of(self._recipe, records),
+        )
         return records
 
     def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
         """The latest that the state can be of."""
         with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
-        count = len(value_of(state.counters[tree_state.COUNTS]))
         trees = [
-            x for x in self._trees.values() if len(x.names) == count and with_slots <= {*x.names}
+            tree
+            for tree, cohorts in self._trees.values()
+            if with_slots <= {*tree.names} and tree_state.places_in(state, cohorts) is not None
         ]
         if not trees:
             raise ValueError("the state is not one that this transformation's init has made")
@@ -206,15 +211,14 @@ class PureOptimizer:
         self.optimizer._stepper.doubts.check_views(backend, recipe, pairs)
         with backend.updating():
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])
-            slots = [slots_of(rule, str(x.dtype), x.shape) for rule, x in zip(rules, weights)]
-            old = graph.read(slots, {name for rule in rules for name in rule.tallies()})
+            old, places = graph.read(recipe, pairs.active)
             positions = value_of(state.counters[POSITIONS])
             rates = {
                 group: scale
                 * _rate(source, graph.traced(positions[group]), old.counters.iterations)
                 for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
             }
-            executor = OpsExecutor(backend, recipe, pairs, rates, returned)
+            executor = OpsExecutor(backend, recipe, pairs, rates, returned, places)
             moved, new = update(executor, recipe, old, weights, gradients)
             # In float32, the difference of two half-precision numbers is exact.
             wide = [compute_dtype(str(weight.dtype)) for weight in weights]

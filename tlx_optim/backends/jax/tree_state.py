@@ -1,6 +1,6 @@
 """The state of an optax transformation: a tree of arrays, and its moves to and from a `Store`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +27,12 @@ from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
 
 _COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
-#: Besides those: each weight's count of updates, and the position of each group's schedule.
+#: Besides those: the weights' counts of updates, and the position of each group's schedule.
 COUNTS, POSITIONS = "counts", "schedule_positions"
 
 
 class OptimizerState(NamedTuple):
-    """Each vector runs over the weights, in the order of their tree."""
+    """`stats` run over the weights, in the order of their tree. For the others see `places_in`."""
 
     #: For each slot, a tree like the weights', with None for a weight that has no such slot.
     slots: dict[str, Any]
@@ -40,6 +40,25 @@ class OptimizerState(NamedTuple):
     #: Vectors of float64 as pairs of uint32, which a program without x64 leaves as they are.
     tallies: dict[str, Tensor]
     stats: dict[str, Tensor]
+
+
+def cohorts_of(recipe: Recipe, records: Sequence[Record]) -> list[int]:
+    """Each weight's cohort: those that a step treats alike, numbered as they first appear."""
+    numbers: dict[Any, int] = {}
+    keys = [(record.group, recipe.rule_of(record), record.lr_scale) for record in records]
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
+    """Where each weight's count and tallies are. None if the state cannot be of these weights.
+
+    A cohort shares them, so that XLA compiles one kernel for all its weights of one shape. Only a
+    run in which some weights have missed steps has them for each weight.
+    """
+    size = len(value_of(state.counters[COUNTS]))
+    if size == len(cohorts):
+        return list(range(size))
+    return cohorts if size == len(set(cohorts)) else None
 
 
 def from_store(
@@ -66,13 +85,17 @@ def from_store(
         return backend.from_numpy(np.array(values, dtype), like)
 
     counters = {key: whole(getattr(store.counters(), key), x) for key, x in _COUNTERS.items()}
-    counters[COUNTS] = whole(store.counts.get(size)[indices], np.int32)
+    names = sorted({name for rule in rules for name in rule.tallies()})
+    vectors = np.array(
+        [x.get(size)[indices] for x in (store.counts, *map(store.tallies.__getitem__, names))]
+    )
+    cohorts = cohorts_of(recipe, records)
+    shared = vectors[:, np.unique(cohorts, return_index=True)[1]]
+    counts, *sums = shared if np.array_equal(shared[:, cohorts], vectors) else vectors
+    counters[COUNTS] = whole(counts, np.int32)
     counters[POSITIONS] = whole(positions, np.int32)
     wide = backend.widest_dtype(like)
-    tallies = {
-        name: whole(bits_of(store.tallies[name].get(size)[indices].astype(wide)), np.uint32)
-        for name in sorted({name for rule in rules for name in rule.tallies()})
-    }
+    tallies = {name: whole(bits_of(x.astype(wide)), np.uint32) for name, x in zip(names, sums)}
     stats = {name: whole([0] * len(records), np.float32) for name in NORMS if recipe.policy.stats}
     trees = {name: weights.structure.unflatten(column) for name, column in slots.items()}
     return OptimizerState(trees, counters, tallies, stats)
@@ -96,7 +119,9 @@ def _first_slot(backend: Backend, record: Record, name: str, slot: StoredSlot, l
     return jax.tree.map(lambda _: array, leaf) if jax.tree.leaves(leaf)[0] is not leaf else array
 
 
-def into_store(state: OptimizerState, store: Store, records: Sequence[Record]) -> None:
+def into_store(
+    state: OptimizerState, recipe: Recipe, store: Store, records: Sequence[Record]
+) -> None:
     """`store` is new, and its slots are the arrays of `state` themselves."""
     for name, tree in state.slots.items():
         arrays = Leaves.of(tree).by_name()
@@ -106,11 +131,12 @@ def into_store(state: OptimizerState, store: Store, records: Sequence[Record]) -
     store.add(records)
     store.closed = True
     counters = {key: np.array(value_of(x)) for key, x in state.counters.items()}
-    store.counts.set(counters[COUNTS].astype(np.int64))
+    places = places_in(state, cohorts_of(recipe, records))
+    store.counts.set(counters[COUNTS][places].astype(np.int64))
     store.set_counters(Counters(**{key: counters[key].item() for key in _COUNTERS}))
     wide = store.backend and store.backend.widest_dtype(None)
     for name, bits in state.tallies.items():
-        store.tallies[name].set(host_from_bits(value_of(bits), wide).astype(float))
+        store.tallies[name].set(host_from_bits(value_of(bits), wide)[places].astype(float))
     for name, norms in state.stats.items():
         store.stats[name].set(np.array(value_of(norms), float))
         is_measured = bool(np.any(store.stats[name].get())) or store.stats[MEASURED_AT].get().any()
@@ -146,7 +172,11 @@ class InGraph:
         backend, like = self._backend, self._like
         return Traced(backend.cast(tensor, backend.widest_dtype(like)), backend, like)
 
-    def read(self, wanted: Sequence[Mapping[str, StoredSlot]], tallies: set[str]) -> State:
+    def read(self, recipe: Recipe, records: Sequence[Record]) -> tuple[State, list[int]]:
+        """With each weight's place in the vectors."""
+        rules = list(map(recipe.rule_of, records))
+        wanted = [slots_of(rule, str(x.weight.dtype), x.shape) for rule, x in zip(rules, records)]
+        tallies = {name for rule in rules for name in rule.tallies()}
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
@@ -154,24 +184,22 @@ class InGraph:
             (key, name): x.shape for key, own in zip(self._names, wanted) for name, x in own.items()
         }
         is_its_own = shapes == {key: x.shape for key, x in found.items()}
-        if (
-            not is_its_own
-            or tallies != given.tallies.keys()
-            or given.counters[COUNTS].shape != (len(wanted),)
-        ):
+        places = places_in(given, cohorts_of(recipe, records))
+        if not is_its_own or tallies != given.tallies.keys() or places is None:
             raise ValueError(
                 "this state is of other weights, or of another optimizer. Pass a gradient for "
                 "each weight that init() got, and zeros for one that is not used."
             )
         counters = {key: self.traced(given.counters[key]) for key in _COUNTERS}
         counts = self.traced(given.counters[COUNTS])
-        return State(
+        state = State(
             [{x: value_of(found[key, x]) for x in own} for key, own in zip(self._names, wanted)],
             counts,
             Counters(**counters),
             {name: self.traced(from_bits(value_of(x), wide)) for name, x in given.tallies.items()},
             {MEASURED_AT: counts} | {name: self.traced(x) for name, x in given.stats.items()},
         )
+        return state, places
 
     def written(self, new: State) -> OptimizerState:
         """It has the structure, the dtypes and the shardings of the one that was read."""
