@@ -6,6 +6,7 @@ Both sides are `tx.update` and then `optax.apply_updates`. Above 1, ours is the 
 """
 
 import argparse
+import statistics
 import time
 
 import jax
@@ -72,16 +73,19 @@ def main():
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--optimizers", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--compilations", type=int, default=3, help="to take the median of")
     options = parser.parse_args()
     for size in options.workloads:
         arrays = workload(size)
         for case in options.optimizers:
             name, settings, theirs = CASES[case]
             ours = tlx_optim.to_native(tlx_optim.create(name, LR, backend="jax", **settings))
-            (a, their_seconds), (b, our_seconds) = (
-                compiled_step(x, *arrays) for x in (theirs, ours)
-            )
-            ms = median_ms({"optax": a, "ours": b}, rounds=15)
+            steps, seconds = {}, {"optax": [], "ours": []}
+            for side, tx in [("optax", theirs), ("ours", ours)] * options.compilations:
+                steps[side], taken = compiled_step(tx, *arrays)
+                seconds[side].append(taken)
+            their_seconds, our_seconds = map(statistics.median, seconds.values())
+            ms = median_ms(steps, rounds=3 if (size, case) == ("large", "Muon") else 15)
             print(
                 f"{size:6}{case:18} step {ms['optax']:7.2f} ms, ours {ms['ours']:7.2f} ms, "
                 f"{ms['optax'] / ms['ours']:5.2f}x   compile {their_seconds:5.2f} s, "

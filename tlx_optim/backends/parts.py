@@ -227,6 +227,11 @@ class Matrices(Part):
     """What matrix rules need. A backend with no such part has them computed in NumPy."""
 
     role = "matrices"
+    #: Whether `mean` needs no wider dtype: it adds in a tree, so that errors stay small.
+    has_accurate_mean = False
+    #: Whether one weight is to come with no batch axes, which would hide from a compiler that its
+    #: products are plain ones, and that it can be updated in place.
+    drops_batch_of_one = False
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         """In the dtype of both, whatever automatic mixed precision is on."""

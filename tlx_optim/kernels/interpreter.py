@@ -11,7 +11,7 @@ from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_
 from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
-from tlx_optim.kernels.matrices import framed, on_axes, unframed
+from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
 Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
@@ -37,11 +37,9 @@ def shared_values(
 
 
 def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) -> Tensor:
-    """The value of a node that is no leaf, for a weight of `dtype`."""
+    """The value of a node that is no leaf and has no axes, for a weight of `dtype`."""
     if node.op == "norm":
         return backend.norms.norm(args[0])
-    if node.op in ON_AXES:
-        return on_axes(backend, node, args)
     if node.op == "narrow":
         return backend.cast(args[0], compute_dtype(dtype))
     if node.op == "round":
@@ -84,8 +82,9 @@ def evaluate_batch(
             backend, framing, place, [_widened(backend, x, dtype) for x in columns[place]]
         )
 
-    results = _run(backend, code, shared, read, dtype)
-    return {place: unframed(backend, framing, place, x) for place, x in results.items()}
+    count = len(columns[WEIGHT])
+    results = _run(backend, code, shared, read, dtype, batch_shape(backend, framing, count))
+    return {place: unframed(backend, framing, place, x, count) for place, x in results.items()}
 
 
 def _widened(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
@@ -98,13 +97,19 @@ def _run(
     shared: Mapping[int, Tensor],
     read: Callable[[int], Tensor],
     dtype: str,
+    batch: tuple[int, ...] = (),
 ) -> dict[int, Tensor]:
     values = dict(shared)
     for index, node in enumerate(code.nodes):
         if node.op == "input":
             values[index] = read(node.position)
         elif index not in shared:
-            values[index] = compute(backend, node, [values[arg] for arg in node.args], dtype)
+            args = [values[arg] for arg in node.args]
+            if node.op in ON_AXES:
+                values[index] = on_axes(backend, node, args, batch)
+            else:
+                values[index] = compute(backend, node, args, dtype)
+            del args
             for arg in node.args:
                 if code.last_use[arg] == index:
                     values.pop(arg, None)

@@ -9,20 +9,29 @@ from tlx_optim.ir.code import Node
 from tlx_optim.ir.programs import Framing
 
 
+def batch_shape(backend: Any, framing: Framing, count: int) -> tuple[int, ...]:
+    """The axes that come before those that the rule sees, for `count` weights."""
+    shape = (count, framing.view.parts)
+    return () if shape == (1, 1) and backend.matrices.drops_batch_of_one else shape
+
+
 def framed(backend: Any, framing: Framing, position: int, tensors: Sequence[Tensor]) -> Tensor:
-    """One input of several weights, as (weights, parts, *shape)."""
+    """One input of several weights, as (*batch, *shape)."""
     matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
     x = backend.math.stack(tensors) if len(tensors) > 1 else tensors[0]
     if own is None and view.is_transposed:
         x = matrices.reshape(x, (len(tensors), *view.native_shape))
         x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes)))
-    return matrices.reshape(x, (len(tensors), view.parts, *(view.shape if own is None else own)))
+    batch = batch_shape(backend, framing, len(tensors))
+    return matrices.reshape(x, (*batch, *(view.shape if own is None else own)))
 
 
-def unframed(backend: Any, framing: Framing, position: int, x: Tensor) -> Sequence[Tensor]:
+def unframed(
+    backend: Any, framing: Framing, position: int, x: Tensor, count: int
+) -> Sequence[Tensor]:
     """The inverse of `framed`."""
     matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
-    count, shape = backend.shape(x)[0], view.native_shape if own is None else view.slot_shape(own)
+    shape = view.native_shape if own is None else view.slot_shape(own)
     if own is None and view.is_transposed:
         x = matrices.reshape(x, (count, *view.transposed_shape))
         x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes_back)))
@@ -31,7 +40,7 @@ def unframed(backend: Any, framing: Framing, position: int, x: Tensor) -> Sequen
     return matrices.unstack(matrices.reshape(x, (count, *shape)))
 
 
-def on_axes(backend: Any, node: Node, args: Sequence[Tensor]) -> Tensor:
+def on_axes(backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, ...]) -> Tensor:
     matrices, x = backend.matrices, args[0]
     shape = backend.shape(x)
     if node.op == "matmul":
@@ -39,12 +48,15 @@ def on_axes(backend: Any, node: Node, args: Sequence[Tensor]) -> Tensor:
     if node.op == "product_sum":
         return matrices.product_sum(*args)
     if node.op == "reshape":
-        return matrices.reshape(x, (*shape[:2], *node.axes))
+        return matrices.reshape(x, (*batch, *node.axes))
     if node.op == "transpose":
         return matrices.transpose(x, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+    axes = [len(shape) + axis for axis in node.axes]
+    if node.op == "mean" and matrices.has_accurate_mean:
+        return matrices.mean(x, axes)
     # Some frameworks add float32 values one by one, and a square may overflow.
     dtype, wide = backend.dtype(x), backend.widest_dtype(x)
-    x, axes = backend.cast(x, wide), [len(shape) + axis for axis in node.axes]
+    x = backend.cast(x, wide)
     if node.op == "mean":
         return backend.cast(matrices.mean(x, axes), dtype)
     count = backend.scalar(math.prod(shape[axis] for axis in axes), wide, x)

@@ -46,17 +46,19 @@ class ScheduleFreeAdamWRule(DecayRule):
             "share": share,
             "correction": (1 - self.beta_2**t) ** 0.5,
             "z_step": lr,
-            "y_step": lr * (1 - self.beta_1 * (1 - share)),
+            "lead": where(t > 1, (1 - self.beta_1) * (1 - share), 0),
         }
 
     def _warmth(self, t: Any) -> Any:
         return minimum(t / self.warmup_steps, 1) if self.warmup_steps else 1
 
     def update(self, ops: Ops, k: Any, y: Value, g: Value, z: Value, v: Value) -> tuple[Value, ...]:
-        z, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)
+        start, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)
         u = k.correction * (g / (ops.sqrt(v) + self.eps * k.correction))
         y, u = self.decay(k, y, u)
-        return lerp(y, z, k.share) - k.y_step * u, z - k.z_step * u, v
+        new_z = start - k.z_step * u
+        # Without `u`, which XLA would store if it had two uses.
+        return lerp(y, new_z, k.share) + k.lead * (new_z - z), new_z, v
 
     def averaged_weight(self, ops: Ops, k: Any, y: Value, *slots: Value) -> Value:
         return lerp(y, slots[0], 1 - 1 / self.beta_1)

@@ -73,24 +73,38 @@ class OpsExecutor(Executor):
         new_weights, new_slots, changes = list(weights), list(state.slots), list(weights)
         prepared: dict[Any, _Prepared] = {}
         by_place: dict[int, _Prepared] = {}
+        alike: dict[Any, list[int]] = {}
         for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
             rule, dtype = self._recipe.rule_of(record), backend.dtype(weight)
             if (key := (record.group, rule, dtype, record.lr_scale)) not in prepared:
                 prepared[key] = self._prepare(record, rule, state, global_norm)
-            by_place[place := self._places[index]] = each = prepared[key]
-            if 0 in backend.shape(weight):
-                continue
+            by_place[self._places[index]] = prepared[key]
+            if 0 not in backend.shape(weight):
+                alike.setdefault((key, self._places[index]), []).append(index)
+        for (key, place), indices in alike.items():
+            code, shared, framing, _ = prepared[key]
             # What depends on the step count is a vector, as the counts are.
-            own = {node: x[place] if backend.shape(x) else x for node, x in each.shared.items()}
-            inputs = [weight, grads[index], *state.slots[index].values()]
-            results = update_one(
-                backend, each.code, own, inputs, condition, self._keep, each.framing
-            )
-            new_weights[index], changes[index], *slots = results
-            new_slots[index] = dict(zip(state.slots[index], slots))
+            own = {node: x[place] if backend.shape(x) else x for node, x in shared.items()}
+            members = [[weights[i], grads[i], *state.slots[i].values()] for i in indices]
+            results = self.update_alike(code, framing, own, members, condition)
+            for index, values in zip(indices, results):
+                new_weights[index], changes[index], *slots = values
+                new_slots[index] = dict(zip(state.slots[index], slots))
         tallies = {name: self._tally(name, old, by_place) for name, old in state.tallies.items()}
         norms = self.norms(changes) if self._recipe.policy.stats else None
         return Applied(new_weights, new_slots, tallies, norms)
+
+    def update_alike(
+        self,
+        code: Code,
+        framing: Framing | None,
+        shared: Mapping[int, Tensor],
+        members: list[list[Any]],
+        gate: Tensor,
+    ) -> list[list[Tensor]]:
+        """`update_one` for each of some weights that differ in their tensors alone."""
+        backend, keep = self.backend, self._keep
+        return [update_one(backend, code, shared, x, gate, keep, framing) for x in members]
 
     def _prepare(self, record: Record, rule: Rule, state: State, global_norm: Any) -> _Prepared:
         recipe, dtype = self._recipe, self.backend.dtype(record.weight)

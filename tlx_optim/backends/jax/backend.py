@@ -53,6 +53,8 @@ class JaxMemory(Memory):
 
 
 class JaxMatrices(Matrices):
+    has_accurate_mean = drops_batch_of_one = True
+
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
         return jnp.matmul(a, b, precision="highest")
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from tlx_optim import arguments
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.jax import tree_state
+from tlx_optim.backends.jax.executor import PureExecutor
 from tlx_optim.backends.jax.kernels import returned
 from tlx_optim.backends.jax.tree_state import POSITIONS, OptimizerState
 from tlx_optim.backends.jax.trees import Leaves
@@ -27,7 +28,7 @@ from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import rule_name
 from tlx_optim.scalars import Traced
 from tlx_optim.step.fronts import Front
-from tlx_optim.step.graph import OpsExecutor, check_recipe
+from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.rates import PerUpdate
 from tlx_optim.step.settings import LearningRate
@@ -218,7 +219,7 @@ class PureOptimizer:
                 * _rate(source, graph.traced(positions[group]), old.counters.iterations)
                 for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
             }
-            executor = OpsExecutor(backend, recipe, pairs, rates, returned, places)
+            executor = PureExecutor(backend, recipe, pairs, rates, returned, places)
             moved, new = update(executor, recipe, old, weights, gradients)
             # In float32, the difference of two half-precision numbers is exact.
             wide = [compute_dtype(str(weight.dtype)) for weight in weights]
