@@ -66,7 +66,9 @@ def check_resume(backend, make, path, dtype="float32", stop=3):
 
 
 @pytest.mark.exhaustive(
-    when=lambda backend, name: backend in ("tensorflow", "jittor") and name not in ("adam", "nadam")
+    when=lambda backend, name: (
+        backend in ("tensorflow", "jittor", "jax") and name not in ("adam", "nadam")
+    )
 )
 @pytest.mark.parametrize("name", tlx_optim.list_optimizers())
 def test_resuming_gives_the_bits_of_an_unbroken_run(backend, name, tmp_path):

@@ -74,7 +74,9 @@ def test_a_transformation_equals_the_unsharded_run(place, recipe, init, tmp_path
 
 
 @each_recipe
-@pytest.mark.exhaustive(when=lambda recipe, **_: recipe in ("Muon", "Adafactor"))
+@pytest.mark.exhaustive(
+    when=lambda recipe, compiled, **_: recipe != "Lamb" and (recipe, compiled) != ("clip", True)
+)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_usual_loop_equals_the_unsharded_run(place, recipe, compiled):
     nnx.update(model := Net(), place(new_params()))

@@ -86,6 +86,8 @@ def by_hand(kind, formula, start, grads, split):
 
 
 def is_slow(backend, case, kernel, split):
+    if backend == "jax":
+        return (kernel, split) != ("auto", 3)
     return backend in ("tensorflow", "jittor") and (kernel, split) != ("ops", 3)
 
 

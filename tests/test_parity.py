@@ -16,7 +16,8 @@ ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "Ada
 def has_path(backend, case, kernel, dtype):
     name, options = CASES[case]
     if kernel == "generated" and name in ("Muon", "Adafactor"):
-        return backend.name == "tensorflow" or (name == "Adafactor" and backend.name != "jittor")
+        is_xla = backend.name in ("tensorflow", "jax")
+        return is_xla or (name == "Adafactor" and backend.name != "jittor")
     if kernel != "native":
         return True
     if backend.name == "torch":
@@ -40,8 +41,8 @@ def check(backend, case, kernel, dtype, tolerance):
 def slow_in_float32(backend, case, kernel):
     """These take seconds for a case, so a sample stands for all. NumPy and torch run them all."""
     if kernel == "ops" and case == "Muon":  # That is its default path.
-        return backend == "tensorflow"
-    if kernel == "ops" and backend in ("mindspore", "jittor"):
+        return backend in ("tensorflow", "jax")
+    if kernel == "ops" and backend in ("mindspore", "jittor", "jax"):
         return case != "Momentum-nesterov"
     if (backend, kernel) == ("mindspore", "native"):
         return case != "Adam"
@@ -49,17 +50,17 @@ def slow_in_float32(backend, case, kernel):
         return False
     if kernel == "generated":  # Momentum and Ftrl have had their fuller cases.
         repeats = "-" in case or case in ("Momentum", "Ftrl")
-        return backend in ("tensorflow", "jittor") and repeats
+        return backend in ("tensorflow", "jittor", "jax") and repeats
     if kernel == "ops" and backend in ("tensorflow", "paddle"):
         return case != "Lamb"
     return backend in ("mindspore", "jittor")
 
 
 def slow_in_float64(backend, case, kernel):
-    """TensorFlow and Jittor compile each case anew for each dtype."""
+    """TensorFlow, JAX and Jittor compile each case anew for each dtype."""
     if kernel == "ops" and backend not in ("numpy", "torch"):
-        return backend in ("mindspore", "jittor") or case != "Lamb"
-    if backend == "jittor" or (backend, kernel) == ("tensorflow", "generated"):
+        return backend in ("mindspore", "jittor", "jax") or case != "Lamb"
+    if backend in ("jittor", "jax") or (backend, kernel) == ("tensorflow", "generated"):
         return case != "Lamb"
     return False
 
@@ -68,7 +69,7 @@ def slow_in_maximize(backend, case, kernel):
     """The pipeline negates, not the rule, so one rule stands for all."""
     if (backend, kernel) == ("numpy", "ops"):
         return False
-    return case != "Adam" or (kernel == "ops" and backend in ("mindspore", "jittor"))
+    return case != "Adam" or (kernel == "ops" and backend in ("mindspore", "jittor", "jax"))
 
 
 @pytest.mark.exhaustive(when=slow_in_float32)

@@ -83,7 +83,7 @@ def flatten(framework):
 
 
 def product(framework):
-    return {"mix.*": Layout(axes=(1, 0)) if framework == "tensorflow" else Layout()}
+    return {"mix.*": Layout(axes=(1, 0)) if framework in ("tensorflow", "jax") else Layout()}
 
 
 def no_layouts(framework):
@@ -131,6 +131,9 @@ def test_each_kind_of_layer_crosses_each_pair(saved, case, source, target):
     check_port(saved, source, target, case)
 
 
+@pytest.mark.exhaustive(
+    when=lambda source, target: "jax" in (source, target) and (source, target) not in RING
+)
 @pytest.mark.parametrize(("source", "target"), PAIRS)
 def test_a_cnn_with_a_flatten_crosses_each_pair(saved, source, target):
     report = check_port(saved, source, target, "cnn", flatten, flatten)

@@ -24,7 +24,7 @@ each_optimizer = pytest.mark.parametrize("name", NAMES)
 # These two compile for each shape and dtype.
 sampled = pytest.mark.exhaustive(
     when=lambda backend, name, **_: (
-        backend == "tensorflow" or (backend == "jittor" and name != "Muon")
+        backend == "tensorflow" or (backend in ("jittor", "jax") and name != "Muon")
     )
 )
 

@@ -119,7 +119,7 @@ def backend_of(value: Any) -> Backend:
 
 
 def find_backend(value: Any) -> Backend | None:
-    packages = set(packages_of(type(value)))
+    packages = set(packages_of(value))
     if packages == {"builtins"}:
         return None
     if "keras" in packages:
@@ -131,9 +131,14 @@ def find_backend(value: Any) -> Backend | None:
     return _first_owner(value, own) or _first_owner(value, _plug_ins())
 
 
+def packages_of(value: Any) -> frozenset[str]:
+    """Those that define its class and the bases. A backend's classes count as its framework's."""
+    kind: type = type(value)
+    return _packages_of_class(kind)
+
+
 @lru_cache(maxsize=256)
-def packages_of(kind: type) -> frozenset[str]:
-    """Those that define a class and its bases. A backend's own classes count as its framework's."""
+def _packages_of_class(kind: type) -> frozenset[str]:
     modules = (base.__module__.removeprefix("tlx_optim.backends.") for base in kind.__mro__)
     return frozenset(module.partition(".")[0] for module in modules)
 
@@ -141,9 +146,14 @@ def packages_of(kind: type) -> frozenset[str]:
 def models_of(backend: Backend, value: Any) -> Models:
     """What knows a model or a weight. Keras's have Keras's layouts, whatever runs them."""
     for package, path in _MODEL_LIBRARIES.items():
-        if package in packages_of(type(value)):
+        if package in packages_of(value):
             return _library_models(backend, path)
     return backend.models
+
+
+def is_model(value: Any) -> bool:
+    backend = find_backend(value)
+    return backend is not None and models_of(backend, value).is_model(value)
 
 
 @cache
@@ -160,7 +170,7 @@ def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None
     backend = find_backend(leaf)
     if backend is None and leaf is tree and "jax" in sys.modules:  # Any class may be JAX's tree.
         backend = get_backend("jax")
-    return backend and backend.models.leaves(tree, with_values=with_values)
+    return None if backend is None else backend.models.leaves(tree, with_values=with_values)
 
 
 def backends_in_use() -> list[Backend]:
@@ -177,7 +187,7 @@ def backends_in_use() -> list[Backend]:
 
 def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
     """The package whose `trainer` suits these weights, and whether it must be told of them."""
-    if any("keras" in packages_of(type(param)) for param in params):
+    if any("keras" in packages_of(param) for param in params):
         return "keras", False
     name = None if backend is None else backend.name
     if name not in (None, *_TRAINERS):

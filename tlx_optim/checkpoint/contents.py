@@ -8,7 +8,7 @@ import numpy as np
 
 from tlx_optim.backends import Backend
 from tlx_optim.backends.models import Models
-from tlx_optim.backends.registry import find_backend, models_of, tree_leaves
+from tlx_optim.backends.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
 from tlx_optim.checkpoint.metadata import STORED_AS, Metadata
@@ -133,7 +133,7 @@ def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
     if (leaves := tree_leaves(model, with_values=True)) is not None:
         is_list = [name for name, _ in leaves] == list(map(str, range(len(leaves))))
         return "list" if is_list else "dict", [_bare(*leaf) for leaf in leaves]
-    if isinstance(model, Mapping):
+    if isinstance(model, Mapping) and not is_model(model):
         for name in model:
             if not isinstance(name, str):
                 raise TypeError(f"a dict of weights must have str keys, got {name!r}")
@@ -141,7 +141,7 @@ def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
     if isinstance(model, list | tuple):
         return "list", [_bare(str(index), tensor) for index, tensor in enumerate(model)]
     backend = find_backend(model)
-    if backend is None or not models_of(backend, model).is_model(model):
+    if backend is None or not is_model(model):
         raise TypeError(
             "model must be a framework's model, a dict of name -> weight, or a list of weights; "
             f"got {type(model).__name__}"

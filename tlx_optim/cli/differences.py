@@ -12,7 +12,7 @@ import numpy as np
 
 from tlx_optim.checkpoint import file
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
-from tlx_optim.port import conversion, frozen
+from tlx_optim.port import conversion, frozen, gates
 from tlx_optim.port.matches import Match, unmatched
 from tlx_optim.port.matching import Rules, pair_up
 from tlx_optim.port.pairing import rules_of, views
@@ -60,7 +60,7 @@ def _pairs(
 ) -> tuple[list[Match], Sequence[list[Piece]], Rules]:
     """The way of seeing them that leaves the fewest tensors alone."""
     rules, found = rules_of(a, b.container, b.framework), []
-    ways = views(a.entries, b.entries, rules, min(a.version, b.version))
+    ways = views(*gates.cut_alike(a.entries, b.entries), rules, min(a.version, b.version))
     for ours, theirs, each in ways:
         with suppress(ValueError):
             matches = pair_up(ours, theirs, names, each)

@@ -56,7 +56,7 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         raise TypeError(
             "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
         )
-    package = next((x for x in TAKEOVERS if x in packages_of(type(optimizer))), None)
+    package = next((x for x in TAKEOVERS if x in packages_of(optimizer)), None)
     if package is None:
         raise TypeError(
             "from_native takes an optimizer of torch.optim, Keras, Paddle or MindSpore, and then "

@@ -51,7 +51,8 @@ def on_axes(backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, 
         return matrices.reshape(x, (*batch, *node.axes))
     if node.op == "transpose":
         return matrices.transpose(x, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
-    axes = [len(shape) + axis for axis in node.axes]
+    # A clip's norm also runs over the axis of the parts, which a batch of one may lack.
+    axes = [len(shape) + axis for axis in node.axes if -axis <= len(shape)]
     if node.op == "mean" and matrices.has_accurate_mean:
         return matrices.mean(x, axes)
     # Some frameworks add float32 values one by one, and a square may overflow.

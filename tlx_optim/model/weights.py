@@ -5,7 +5,7 @@ from typing import Any
 
 from tlx_optim.aliases import Param, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import find_backend, models_of, tree_leaves
+from tlx_optim.backends.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.ir.code import FLOAT_DTYPES
 from tlx_optim.model.view import WeightName
 
@@ -19,7 +19,7 @@ def named_weights(
         pass
     elif isinstance(source, list | tuple):
         items = source
-    elif isinstance(source, Mapping):
+    elif isinstance(source, Mapping) and not is_model(source):
         items = [(name if isinstance(name, str) else str(name), x) for name, x in source.items()]
     elif (backend := find_backend(source)) is not None:
         models = models_of(backend, source)

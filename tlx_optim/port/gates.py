@@ -10,14 +10,17 @@ from tlx_optim.model.roles import GATES, of_gate
 from tlx_optim.port.matches import Match
 
 
-def cut_alike(*sides: Sequence[Entry]) -> list[list[Entry]]:
+def cut_alike(
+    saved: Sequence[Entry], wanted: Sequence[Entry]
+) -> tuple[Sequence[Entry], Sequence[Entry]]:
     """If some LSTM has a tensor for each gate, every LSTM's tensors are cut into their gates."""
-    if not any(map(_is_one_gate, (x for side in sides for entry in side for x in entry.parts))):
-        return list(map(list, sides))
-    return [
+    if not any(map(_is_one_gate, (x for entry in (*saved, *wanted) for x in entry.parts))):
+        return saved, wanted
+    saved, wanted = (
         [replace(x, parts=tuple(gate for part in x.parts for gate in _gates(part))) for x in side]
-        for side in sides
-    ]
+        for side in (saved, wanted)
+    )
+    return saved, wanted
 
 
 def check_bias(match: Match, read: Callable[[Entry], np.ndarray]) -> None:

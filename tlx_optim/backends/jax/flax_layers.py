@@ -135,10 +135,8 @@ def _conv_settings(layer: Any) -> common.Settings:
     if padding == "CAUSAL":
         padding = [(common.spans_of(window[0], window[2])[0] - 1, 0)]
     elif isinstance(padding, str) and padding in _PADDING_MODES:
-        padding, mode = (
-            [((x - 1) // 2, x // 2) for x in common.spans_of(window[0], window[2])],
-            _PADDING_MODES[padding],
-        )
+        mode = _PADDING_MODES[padding]
+        padding = [((x - 1) // 2, x // 2) for x in common.spans_of(window[0], window[2])]
     return common.conv(*window, layer.feature_group_count, _in_a_row(padding), mode)
 
 

@@ -40,6 +40,7 @@ def returned(backend: Backend, target: Tensor, rows: None, value: Tensor) -> Ten
 
 class XlaKernel(ProgramKernel):
     simplify, description = True, "XLA kernels"
+    _is_compiled: bool
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)

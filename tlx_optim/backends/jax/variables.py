@@ -99,11 +99,11 @@ def host_from_bits(bits: Tensor, dtype: Any) -> np.ndarray:
 
 
 def is_of_keras(value: Any) -> bool:
-    return "keras" in packages_of(type(value)) and hasattr(value, "assign")
+    return "keras" in packages_of(value) and hasattr(value, "assign")
 
 
 def is_of_flax(value: Any) -> bool:
-    return "flax" in packages_of(type(value)) and hasattr(type(value), "get_raw_value")
+    return "flax" in packages_of(value) and hasattr(type(value), "get_raw_value")
 
 
 def is_variable(value: Any) -> bool:
@@ -151,7 +151,7 @@ def is_carried(variable: Tensor) -> bool:
     home = variable.home if isinstance(variable, Variable) else variable
     if is_of_keras(home):
         return bool(scope := traces.keras_scope()) and scope.get_current_value(home) is not None
-    return bool(frame := traces.frames.now()) and id(home) in frame.inner
+    return (frame := traces.frames.now()) is not None and id(home) in frame.inner
 
 
 def has_value(tensor: Tensor) -> bool:

@@ -25,7 +25,9 @@ class TensorFlowModels(KerasModels):
         return super().describe(model)
 
     def settings(self, layer: Any) -> Settings:
-        return (tensorlayerx if tensorlayerx.is_module(layer) else super()).settings(layer)
+        if tensorlayerx.is_module(layer):
+            return tensorlayerx.settings(layer)
+        return super().settings(layer)
 
     @contextmanager
     def probing(self) -> Iterator[None]:

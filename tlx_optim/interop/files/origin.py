@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.interop.files.dense import orientation
 from tlx_optim.interop.files.keys import split
-from tlx_optim.interop.files.stored import Array, Stored
+from tlx_optim.interop.files.stored import Array, Refusal, Stored
 
 UNKNOWN = "unknown"
 #: These hold every tensor alike, and differ only in some names.
@@ -33,6 +33,13 @@ def framework_of(stored: Stored, source: str | None, contents: Contents | None) 
         return stored.framework
     if source is not None and source not in FRAMEWORKS:
         raise ValueError(f"source= must be one of {', '.join(FRAMEWORKS)}, got {source!r}")
+    if source is None and _is_of_flax(stored.arrays):
+        if contents is None or contents.container != "model":
+            return UNKNOWN
+        raise Refusal(
+            "it has Flax's names, which do not tell its layouts. Load it into its Flax model, and "
+            "write that with tlx_optim.save"
+        )
     possible = list(FRAMEWORKS)
     for sign, frameworks in _signs(stored.arrays).items():
         if source is not None and source not in frameworks:
@@ -51,6 +58,13 @@ def framework_of(stored: Stored, source: str | None, contents: Contents | None) 
 def check_source(source: str | None, stated: str) -> None:
     if source not in (None, stated):
         raise ValueError(f"source={source!r}, but the file says that it is of {stated}")
+
+
+def _is_of_flax(arrays: Mapping[str, Array]) -> bool:
+    """Its kernels would pass for Keras's, though a transposed convolution's is another."""
+    attributes = {split(key)[1] for key in arrays}
+    is_of_keras = bool(attributes & {"gamma", "embeddings"})
+    return "kernel" in attributes and not is_of_keras and bool(attributes & {"scale", "embedding"})
 
 
 def _signs(arrays: Mapping[str, Array]) -> dict[str, tuple[str, ...]]:
