@@ -17,6 +17,14 @@ def loss(framework, w):
     return lambda: framework.math.sum(w * w)
 
 
+@pytest.fixture
+def recorder(framework):
+    """A framework that can differentiate a computed loss. test_flax.py has JAX's refusal."""
+    if framework.name == "jax":
+        pytest.skip("JAX differentiates only functions")
+
+
+@pytest.mark.usefixtures("recorder")
 def test_a_function_or_a_recorded_tensor(framework, w, loss):
     optimizer = tlx_optim.SGD()
     with optimizer.record():
@@ -73,7 +81,7 @@ def test_a_closure_runs_first_with_gradients_enabled(framework, w, loss):
 
     def closure():
         value = loss()
-        optimizer.gradient(value, [w])
+        optimizer.gradient(loss if framework.name == "jax" else value, [w])
         return value
 
     with framework.updating():
@@ -81,6 +89,7 @@ def test_a_closure_runs_first_with_gradients_enabled(framework, w, loss):
     assert_equal(values(framework, [value, w]), [5, [0.5, 1]])
 
 
+@pytest.mark.usefixtures("recorder")
 def test_an_unrecorded_tensor_says_how_to_record_it(framework, w, loss):
     with framework.updating():
         unrecorded = loss()
@@ -114,6 +123,7 @@ def test_numpy_cannot_differentiate():
         tlx_optim.SGD().gradient(lambda: w.sum(), [w])
 
 
+@pytest.mark.usefixtures("recorder")
 def test_two_optimizers_share_one_graph_without_leaks(framework):
     generator, critic = weight(framework, [2]), weight(framework, [3])
     first, second = tlx_optim.SGD(1.0, params=[generator]), tlx_optim.SGD(1.0, params=[critic])

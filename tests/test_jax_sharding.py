@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import jax
+import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -96,3 +97,26 @@ def test_the_usual_loop_equals_the_unsharded_run(place, recipe, compiled):
         for slot in record.slots.values():
             assert_sharded_as({name: slot.get()}, placed)
     assert_same(model, in_numpy(RECIPES[recipe])[1], atol=1e-5)
+
+
+@pytest.mark.parametrize("how", ["pmap", "shard_map"])
+def test_replicas_that_average_their_gradients_follow_the_whole_batch(how):
+    tx = to_native(RECIPES["Lamb"](params := new_params()))
+
+    def step(params, state, x, y):
+        grads = jax.lax.pmean(gradient_of(params, x, y), "data")
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    if how == "pmap":
+        mapped = jax.pmap(step, "data", in_axes=(None, None, 0, 0), out_axes=None)
+        xs, ys = (each.reshape(6, 4, 2, -1) for each in (X, Y))
+    else:
+        whole, rows, xs, ys = jax.P(), jax.P("data"), X, Y
+        mesh = jax.make_mesh((4,), ("data",), (AxisType.Auto,))
+        specs = {"in_specs": (whole, whole, rows, rows), "out_specs": whole, "check_vma": False}
+        mapped = jax.jit(jax.shard_map(step, mesh=mesh, **specs))
+    state = tx.init(params)
+    for x, y in zip(xs, ys):
+        params, state = mapped(params, state, x, y)
+    assert_same(params, in_numpy(RECIPES["Lamb"])[1], atol=1e-5)

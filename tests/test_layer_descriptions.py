@@ -104,6 +104,18 @@ def _convolutions(name):
             pd.Conv2DTranspose(2, 2, 3, 2, 1, (1, 0)),
             pd.Conv2DTranspose(2, 2, (3, 4), padding="SAME"),
         ]
+    if name == "jax":
+        from flax import nnx
+
+        options = {"rngs": nnx.Rngs(0)}
+        return [
+            nnx.Conv(2, 2, (3, 4), kernel_dilation=(2, 1), **options),
+            nnx.Conv(2, 4, (3, 3), (2, 1), padding=[(0, 1), 2], feature_group_count=2, **options),
+            nnx.Conv(2, 2, 3, padding="CAUSAL", kernel_dilation=2, **options),
+            nnx.ConvTranspose(2, 2, (3, 4), (2, 2), **options),
+            nnx.ConvTranspose(2, 2, (1, 3), (2, 2), padding="VALID", **options),
+            nnx.ConvTranspose(2, 2, 3, 2, padding=[(1, 2)], transpose_kernel=True, **options),
+        ]
     from mindspore import nn as ms
 
     return [
@@ -120,7 +132,7 @@ def _convolutions(name):
 def test_a_convolution_computes_what_its_settings_say(name):
     framework = kit(name)
     for index, layer in enumerate(_convolutions(name)):
-        rank = 1 if "1d" in type(layer).__name__.lower() else 2
+        rank = len(settings(layer)["stride"])
         x = np.random.default_rng(0).normal(size=(1, 2, 7, 8)[: 2 + rank]).astype("float32")
         given = np.moveaxis(x, 1, -1) if framework.channels_last else x
         output = framework.backend.to_numpy(layer(framework.tensor(given)))
@@ -231,7 +243,7 @@ def test_an_odd_subclass_has_no_settings_but_is_still_described():
     assert settings(layer) == {}
 
 
-@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if name != "tensorflow"])
+@pytest.mark.parametrize("name", [x for x in FRAMEWORKS if x not in ("tensorflow", "jax")])
 @pytest.mark.parametrize("case", ["lstm", "encoder", "prelu"])
 def test_keys_are_those_of_the_frameworks_own_files(name, case):
     model = kit(name).model(case, seed=0)

@@ -87,7 +87,7 @@ def by_hand(kind, formula, start, grads, split):
 
 def is_slow(backend, case, kernel, split):
     if backend == "jax":
-        return (kernel, split) != ("auto", 3)
+        return (kernel, split) != ("auto", 1 if case == "means" else 3)
     return backend in ("tensorflow", "jittor") and (kernel, split) != ("ops", 3)
 
 

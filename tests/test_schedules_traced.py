@@ -1,6 +1,7 @@
 """`at()` of a tensor against `at()` of a number, eagerly and in each compiler."""
 
 import random
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,9 +52,15 @@ def close(expected):
     return pytest.approx(expected, rel=1e-12, abs=1e-16)
 
 
+def in_float64(backend):
+    """JAX's users get float32 unless they have asked for more."""
+    return backend.updating() if backend.name == "jax" else nullcontext()
+
+
 def assert_follows_the_host(backend, function, steps=STEPS):
     for step in steps:
-        results = function(tensor(backend, step, "int64"))
+        with in_float64(backend):
+            results = function(tensor(backend, step, "int64"))
         assert {backend.dtype(each) for each in results} == {"float64"}
         actual = [backend.to_numpy(each).item() for each in results]
         assert actual == close([schedule.at(step) for schedule in SCHEDULES]), step
@@ -86,7 +93,8 @@ def test_random_schedules_at_every_step():
 
 @pytest.mark.parametrize(("step", "dtype"), [(3, "int32"), (3, "float32"), ([3], "float64")])
 def test_any_scalar_is_a_step(backend, step, dtype):
-    value = lr.LinearWarmup(COSINE, 1, 0, 1).at(tensor(backend, step, dtype))
+    with in_float64(backend):
+        value = lr.LinearWarmup(COSINE, 1, 0, 1).at(tensor(backend, step, dtype))
     assert backend.to_numpy(value).item() == close(COSINE.at(2))
 
 

@@ -143,7 +143,9 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.exhaustive(
-    when=lambda backend, kernel: kernel == "ops" and backend in ("torch", "tensorflow", "jittor")
+    when=lambda backend, kernel: (
+        kernel == "ops" and backend in ("torch", "tensorflow", "jittor", "jax")
+    )
 )
 @pytest.mark.parametrize("kernel", ["auto", "ops"])
 def test_any_mix_follows_the_plain_model(backend, kernel, tmp_path):

@@ -2,14 +2,18 @@
 
 import os
 from contextlib import ExitStack, contextmanager
+from itertools import product
 
 import numpy as np
 import pytest
 
 import tlx_optim
-from tests.layer_kits import CASES, SEQUENCES, kit
+from tests.layer_kits import CASES, SEQUENCES, has, kit
 from tests.support import FRAMEWORKS
 from tests.test_tensorlayerx import tlx  # noqa: F401
+from tlx_optim.backends.registry import models_of
+
+KINDS = ["encoder", "lstm", "stacked_gru", "gru_cell", "prelu"]
 
 
 class Abort(BaseException):
@@ -27,20 +31,22 @@ def needs(name):
 @contextmanager
 def watched(name, layer):
     """The (inputs, output) of each call."""
-    models, calls = tlx_optim.get_backend(name).models, []
+    models, calls = models_of(tlx_optim.get_backend(name), layer), []
     after = lambda output: calls.append((calls.pop(), output))  # noqa: E731
     with models.probing(), models.watching(layer, calls.append, after):
         yield calls
 
 
 @pytest.mark.exhaustive(when=lambda case, **_: case != "lstm")
-@pytest.mark.parametrize("name", FRAMEWORKS)
-@pytest.mark.parametrize("case", ["encoder", "lstm", "stacked_gru", "gru_cell", "prelu"])
+@pytest.mark.parametrize(
+    ("case", "name"),
+    [(x, name) for x, name in product(KINDS, FRAMEWORKS) if name != "jax" or has(name, x)],
+)
 def test_what_is_written_before_a_call_counts_in_it(name, case):
     framework = kit(name)
-    backend, models = framework.backend, framework.backend.models
     donor, model = framework.model(case, seed=1), framework.model(case, seed=2)
-    values, items = framework.values(donor), backend.describe(model)
+    backend, models = framework.backend, models_of(framework.backend, model)
+    values, items = framework.values(donor), framework.describe(model)
     framework.output(model, SEQUENCES)  # Whatever a first call caches is now stale.
 
     def write(owner):
@@ -55,11 +61,11 @@ def test_what_is_written_before_a_call_counts_in_it(name, case):
     np.testing.assert_allclose(output, framework.output(donor, SEQUENCES), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", FRAMEWORKS)
+@pytest.mark.parametrize("name", [name for name in FRAMEWORKS if has(name, "cross_attention")])
 def test_attention_shows_its_query_key_and_value_in_that_order(name):
     framework = kit(name)
     model = framework.model("cross_attention", seed=0)
-    with watched(name, framework.backend.describe(model)[0].owner.layer) as calls:
+    with watched(name, framework.describe(model)[0].owner.layer) as calls:
         framework.output(model, SEQUENCES)
     ((inputs, _),) = calls
     for given, expected in zip(inputs, CASES["cross_attention"].inputs(SEQUENCES), strict=True):
@@ -70,8 +76,8 @@ def test_attention_shows_its_query_key_and_value_in_that_order(name):
 @pytest.mark.parametrize("is_differentiated", [False, True])
 def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
     framework = kit(name)
-    models, model = framework.backend.models, framework.model("encoder", seed=0)
-    layer, weights = framework.backend.describe(model)[-1].owner.layer, framework.weights(model)
+    models = models_of(framework.backend, model := framework.model("encoder", seed=0))
+    layer, weights = framework.describe(model)[-1].owner.layer, framework.weights(model)
     x, opt = framework.tensor(SEQUENCES), tlx_optim.SGD(0.1)
 
     def loss():

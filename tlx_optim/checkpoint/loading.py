@@ -125,11 +125,11 @@ def _pairing(
     probe: Probe | None,
     tolerance: float | None,
 ) -> Pairing:
-    saved, wanted = (
+    sides = (
         [entry for entry in side if entry.name not in alone]
         for side, alone in zip((file.metadata.entries, contents.entries), left_alone)
     )
-    saved, wanted = gates.cut_alike(saved, wanted)
+    saved, wanted = gates.cut_alike(*sides)
     if not wanted:
         raise ValueError("skip= leaves out every tensor of the model")
     if probe is None:
