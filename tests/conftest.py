@@ -18,6 +18,8 @@ _mindspore_reports = tempfile.TemporaryDirectory()
 os.environ["MS_OM_PATH"] = _mindspore_reports.name
 if "--all" in sys.argv:  # pytest has not yet parsed its options.
     os.environ["TEST_ALL"] = "1"
+else:
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 if os.environ.get("KERAS_BACKEND") in ("torch", "jax"):
     sys.modules["tensorflow"] = None  # Keras must not need it there.

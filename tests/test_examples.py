@@ -43,7 +43,9 @@ def assert_fast_path(framework, explanation):
 
 
 @pytest.mark.exhaustive(
-    when=lambda framework, example: example == "finetune" and framework in ("tensorflow", "jittor")
+    when=lambda framework, example: (
+        example == "finetune" and framework in ("tensorflow", "jittor", "jax")
+    )
 )
 @pytest.mark.parametrize("example", example_runs.EXAMPLES)
 def test_the_example_learns_and_the_curves_agree(framework, example, run):

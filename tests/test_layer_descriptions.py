@@ -132,14 +132,17 @@ def _convolutions(name):
 def test_a_convolution_computes_what_its_settings_say(name):
     framework = kit(name)
     for index, layer in enumerate(_convolutions(name)):
-        rank = len(settings(layer)["stride"])
+        rank = 1 if "1d" in type(layer).__name__.lower() else 2
+        rank = layer.kernel.ndim - 2 if name == "jax" else rank
         x = np.random.default_rng(0).normal(size=(1, 2, 7, 8)[: 2 + rank]).astype("float32")
         given = np.moveaxis(x, 1, -1) if framework.channels_last else x
         output = framework.backend.to_numpy(layer(framework.tensor(given)))
         output = np.moveaxis(output, -1, 1) if framework.channels_last else output
 
         contents = contents_of(layer, None)
-        tensors = {e.role: torch.tensor(e.to_stored(contents.read(e))) for e in contents.entries}
+        tensors = {
+            e.role: torch.tensor(e.to_stored(contents.read(e)).copy()) for e in contents.entries
+        }
         options = {key: settings(layer)[key] for key in ("stride", "dilation", "groups")}
         pads = [size for pair in reversed(settings(layer)["padding"]) for size in pair]
         kind, x = contents.entries[0].kind, torch.tensor(x)

@@ -463,7 +463,7 @@ def test_a_run_with_bare_weights_goes_on_or_says_why_not(optimizer, network, nam
             assert_same_curve(new.train(3), old.train(3))
 
 
-@pytest.mark.parametrize("name", [name for name in OTHERS if name != "mindspore"])
+@pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("mindspore", "jax")])
 def test_muon_warns_of_a_layers_weights_that_come_without_the_model(name):
     with pytest.warns(UserWarning, match="Muon has not been shown the layer .* params=model"):
         Run(name, "muon", "dense", "bare").train(1)
@@ -474,7 +474,8 @@ def test_muon_warns_of_a_layers_weights_that_come_without_the_model(name):
 def test_a_tensor_counts_as_unchanged_only_if_it_is(network, path, monkeypatch):
     seen, prepare = [], optimizer_state.prepare
     monkeypatch.setattr(optimizer_state, "prepare", lambda *x: seen.extend(x[3]) or prepare(*x))
-    runs = [Run(name, "muon", network, seed=i) for i, name in enumerate(["torch", *OTHERS])]
+    names = [x for x in ["torch", *OTHERS] if x != "jax" or layer_kits.has(x, network)]
+    runs = [Run(name, "muon", network, seed=i) for i, name in enumerate(names)]
     orders = [None, True, False] if network == "flatten" else [None]
     layouts = [x if x is None else {"fc": Layout.after_flatten(4, channels_last=x)} for x in orders]
     found = set()

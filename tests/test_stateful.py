@@ -8,7 +8,13 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 from numpy.testing import assert_allclose
 
 import tlx_optim
@@ -98,6 +104,8 @@ class Machine(RuleBasedStateMachine):
         else:
             self.backend.write(w, self.model.w[place])
 
+    # Copies of Flax's variables are bare arrays, and pickles of float64 come back in float32.
+    @precondition(lambda self: self.backend.name != "jax")
     @rule(pickled=st.booleans())
     def go_on_with_a_copy(self, pickled):
         self.abandoned += zip(self.weights, self.model.w)

@@ -75,6 +75,8 @@ def test_attention_shows_its_query_key_and_value_in_that_order(name):
 @pytest.mark.parametrize("name", FRAMEWORKS)
 @pytest.mark.parametrize("is_differentiated", [False, True])
 def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
+    # Under JAX's grad there are no values to watch.
+    ending = ValueError if is_differentiated and name == "jax" else Abort
     framework = kit(name)
     models = models_of(framework.backend, model := framework.model("encoder", seed=0))
     layer, weights = framework.describe(model)[-1].owner.layer, framework.weights(model)
@@ -89,7 +91,7 @@ def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
 
     expected, attributes, environment = run(), set(vars(layer)), dict(os.environ)
     for hooks in (abort, lambda _: None), (lambda _: None, abort):
-        with pytest.raises(Abort), models.probing(), models.watching(layer, *hooks):
+        with pytest.raises(ending), models.probing(), models.watching(layer, *hooks):
             run()
         assert (set(vars(layer)), dict(os.environ)) == (attributes, environment)
         np.testing.assert_array_equal(run(), expected)

@@ -166,7 +166,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront):
             self._set_iterations(self.wrapped.iterations)
 
     def _calls(self) -> int:
-        return int(keras.ops.convert_to_numpy(self._iterations.value))
+        return int(self._iterations.numpy())
 
     def _set_iterations(self, calls: int) -> None:
         self._iterations.assign(calls)
