@@ -98,6 +98,21 @@ def test_one_trace_with_donation_follows_the_schedule_and_the_groups(build):
         assert_same(tx.averaged(state, params), wanted)
 
 
+def test_small_matrices_of_one_shape_share_a_loop_and_a_count():
+    rng, options = np.random.default_rng(0), {"on_nonfinite": "skip", "stats": True, "ema": 0.5}
+    weights, *steps = (list(rng.normal(size=(3, 5, 4)).astype("float32")) for _ in range(4))
+    steps[1][2][0, 0] = np.nan
+    params, optimizer = list(map(jnp.array, weights)), tlx_optim.Muon(0.1, **options)
+    state = (tx := to_native(tlx_optim.Muon(0.1, backend="jax", **options))).init(params)
+    for grads in steps:
+        updates, state = tx.update(grads, state, params)
+        params = optax.apply_updates(params, updates)
+        optimizer.apply_gradients(zip(grads, weights))
+    assert_same(params, weights, atol=1e-5)
+    assert state.counters["counts"].tolist() == [2]
+    assert "scan" in str(jax.make_jaxpr(tx.update)(steps[0], state, params))
+
+
 def test_eval_shape_gives_the_state_that_init_and_update_do():
     tx = to_native(mixed(shapes := jax.eval_shape(new_params)))
     state = jax.eval_shape(tx.init, shapes)
