@@ -133,6 +133,27 @@ def test_the_loss_may_read_the_optimizer_and_arrays_that_are_held_stay_alive():
     assert not any(x.is_deleted() for x in (held, *grads))
 
 
+def test_a_snapshot_survives_eager_steps_and_does_not_bring_its_rate_back():
+    opt = tlx_optim.Momentum(0.1, 0.5, params=(model := nnx.Linear(1, 1, rngs=nnx.Rngs(0))))
+    compiled = nnx.jit(lambda model, opt: opt.step(lambda: model.bias[0]))
+    compiled(model, opt)
+    snapshot, opt.lr = jax.tree.map(lambda x: x, nnx.state((model, opt))), 0.01
+    opt.step(lambda: model.bias[0])
+    nnx.update((model, opt), snapshot)
+    compiled(model, opt)
+    assert model.bias[0] == pytest.approx(-0.1 - 0.01 * 1.5)
+
+
+def test_what_a_compiled_function_would_miss_is_named():
+    opt = tlx_optim.SGD(0.1, params=(model := Net()))
+    graph, state = nnx.split((model, opt))
+    with pytest.raises(RuntimeError, match="never see a new learning rate"):
+        jax.jit(lambda state: step(*nnx.merge(graph, state), X[0], Y[0]))(state)
+    opt.backward(lambda: model.loss(X[0], Y[0]))
+    with pytest.warns(UserWarning, match="leaves out the gradients that backward"):
+        nnx.jit(step)(model, opt, X[0], Y[0])
+
+
 def test_a_pickled_copy_of_a_compiled_run_goes_its_own_way():
     opt, compiled = tlx_optim.Adam(0.1, params=(model := Net())), nnx.jit(step)
     compiled(model, opt, X[0], Y[0])

@@ -113,6 +113,16 @@ def test_small_matrices_of_one_shape_share_a_loop_and_a_count():
     assert "scan" in str(jax.make_jaxpr(tx.update)(steps[0], state, params))
 
 
+def test_a_save_moves_no_schedule_and_a_mask_stays_infinite(tmp_path):
+    schedule, params = lr.StepDecay(1.0, 1, 0.5), {"mask": jnp.array([0, -jnp.inf])}
+    optimizer, grads = tlx_optim.SGD(schedule, backend="jax"), {"mask": jnp.array([1.0, 0])}
+    for _ in range(2):
+        tx = to_native(optimizer)
+        updates, state = tx.update(grads, tx.init(params), params)
+        tlx_optim.save(tmp_path / "run", (tx, state), grads)
+        assert (updates["mask"].tolist(), schedule.last_epoch) == ([-1, 0], 0)
+
+
 def test_eval_shape_gives_the_state_that_init_and_update_do():
     tx = to_native(mixed(shapes := jax.eval_shape(new_params)))
     state = jax.eval_shape(tx.init, shapes)

@@ -43,6 +43,14 @@ class Models(Part, Walker):
         """The weights of a nested container by their paths, where the framework has such trees."""
         return None
 
+    def for_file(self, names: Sequence[str]) -> "Models":
+        """What described such a model when a checkpoint with these tensors was written."""
+        return self
+
+    def by_earlier_names(self, names: Sequence[str], params: list[Param]) -> list[Param] | None:
+        """`params` in the order of `names`, if those are as an earlier release gave them."""
+        return None
+
     def view(self, item: ModelTensor) -> View:
         return View.of(item, self.backend.shape(self.backend.unwrap(item.tensor)))
 

@@ -27,13 +27,7 @@ class Contents:
     params: dict[str, Any]  # the objects that the user holds, by name
     owners: dict[str, Any]  # the layers that compute with them, by name
     views: dict[str, View]  # how a matrix rule sees them, if they are a model's
-
-    @property
-    def models(self) -> Models:
-        is_model = self.container == "model"
-        return models_of(
-            self.backend, self.model if is_model else self.params[self.entries[0].name]
-        )
+    models: Models  # what knows the model, or else the tensors
 
     @property
     def framework(self) -> str:
@@ -56,13 +50,17 @@ class Contents:
             self.models.refresh(self.owners[entry.owner_name])
 
 
-def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
-    container, described = _describe(model)
+def contents_of(
+    model: Any, layouts: Mapping[str, Layout] | None, models: Models | None = None
+) -> Contents:
+    """`models` describes the model in place of what usually does."""
+    container, described = ("model", models.describe(model)) if models else _describe(model)
     if not described:
         raise ValueError(f"the {container} has no weights")
     backend = find_backend(described[0].tensor)
     if backend is None:
         raise _not_a_tensor(described[0], "a tensor")
+    models = models or models_of(backend, model if container == "model" else described[0].tensor)
     entries, params = [], {}
     channels_last = None
     for item in described:
@@ -96,7 +94,6 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
     owners, views = {}, {}
     if container == "model":
         check_described(described)
-        models = models_of(backend, model)
         owners = {item.owner.name: item.owner.layer for item in described}
         views = {item.name: models.view(item) for item in described}
         settings = {name: models.settings(layer) for name, layer in owners.items()}
@@ -104,7 +101,9 @@ def contents_of(model: Any, layouts: Mapping[str, Layout] | None) -> Contents:
             _in_its_layer(entry, item, settings[item.owner.name], models.keys(item), made)
             for entry, item, made in zip(entries, described, _order_made(described))
         ]
-    return Contents(backend, model, container, declare(entries, layouts), params, owners, views)
+    return Contents(
+        backend, model, container, declare(entries, layouts), params, owners, views, models
+    )
 
 
 def _in_its_layer(

@@ -64,6 +64,10 @@ def load(
     notes: list[str] = []
     with open_weights(path, source, contents) as file:
         metadata, commit, doubts = file.metadata, None, list[str]()
+        models = contents.models.for_file([entry.name for entry in metadata.entries])
+        if models is not contents.models and contents.container == "model":
+            contents = contents_of(model, layouts, models)
+            prober = None if probe is None else Probe(probe, contents)
         with _naming(path, "load"):
             if optimizer is not None and metadata.optimizer is None:
                 cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"

@@ -49,8 +49,8 @@ class GraphRate:
         self.source = group.overrides.get("lr", shared)
         self._scale = group.overrides.get("lr_scale", 1.0)
         if isinstance(self.source, LRScheduler):
-            self.source._watch(self._refresh)
-        self._refresh()
+            self.source._watch(self.refresh)
+        self.refresh()
 
     def expect_formula(self) -> None:
         self._facts.move_to(self._backend, self._like)
@@ -82,7 +82,7 @@ class GraphRate:
             self.traced.append(self.source)
         return where(abs(place - self.traced.index(self.source)) < 1, value, self._current(like))
 
-    def _refresh(self) -> None:
+    def refresh(self) -> None:
         if _tells_of_changes(self.source):
             self._value.set(self.now())
         # One that no graph holds yet has the place that it will get.

@@ -10,7 +10,7 @@ import numpy as np
 
 from tlx_optim import arguments, lr
 from tlx_optim.aliases import Param, Params
-from tlx_optim.backends.registry import find_backend
+from tlx_optim.backends.registry import find_backend, models_of
 from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
 from tlx_optim.ir.programs import every_slot_of
@@ -207,6 +207,10 @@ def _matched(
     by_name, names = {x.name: x.param for x in known}, [x.name for x in saved]
     if None not in by_name and len(by_name) == len(names) and by_name.keys() == set(names):
         return [by_name[name] for name in names]
+    if store.backend and len(known) == len(saved) > 0 and None not in names:
+        models = models_of(store.backend, known[0].param)
+        if params := models.by_earlier_names(list(map(str, names)), store.params):
+            return params
     if len(settings.groups) != groups:
         raise ValueError(
             f"the state lists its weights in {len(settings.groups)} groups, which may not be "

@@ -17,6 +17,8 @@ from tlx_optim.backends.jax.carried import Carried
 from tlx_optim.backends.jax.variables import is_of_flax
 
 _carried: "weakref.WeakKeyDictionary[Any, Carried]" = weakref.WeakKeyDictionary()
+#: Those into which `nnx.update` may have written an old learning rate.
+_exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 @cache
@@ -45,10 +47,22 @@ def _here(optimizer: Any) -> dict[str, list[Any]]:
 def _flatten(optimizer: Any) -> tuple[list[tuple[str, Any]], Any]:
     if traces.is_outermost():
         traces.frames.by_trace.clear()
+        _before_leaving(optimizer)
     elif frame := traces.frames.now():
         while frame.checks:
             frame.checks.pop()()
     return list(_here(optimizer).items()), weakref.ref(optimizer)
+
+
+def _before_leaving(optimizer: Any) -> None:
+    if not _is_in_transformation():
+        _exposed.add(optimizer)
+        return
+    optimizer._gradients.warn_if_left_out("a compiled function")
+    if optimizer in _exposed:
+        _exposed.remove(optimizer)
+        for rate in optimizer._recipe.graph_rates.values():
+            rate.refresh()
 
 
 def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
@@ -62,10 +76,20 @@ def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
             "Flax can copy an optimizer only into a compiled function, and not with nnx.clone or "
             "nnx.merge outside one, or under jax.disable_jit. Use nnx.update, or save and load."
         )
+    if not _is_in_transformation():
+        raise RuntimeError(
+            "an optimizer that nnx.merge makes inside jax.jit would never see a new learning "
+            "rate. Use nnx.jit, or tlx_optim.to_native(opt) with nnx.Optimizer."
+        )
     frame = traces.frames.by_trace.setdefault(traces.current(), traces.Frame())
     own = [variable for each in _children(optimizer).values() for variable in each]
     for outer, inner in zip(own, given, strict=True):
         frame.inner[id(outer)], frame.outer[id(inner)] = inner, outer
+
+
+def _is_in_transformation() -> bool:
+    """One of Flax's own, which reads the variables afresh on each call and writes them back."""
+    return bool(graphlib.GRAPH_CONTEXT.update_context_stacks)
 
 
 def _refuse(optimizer: Any, key: str, *value: Any) -> None:

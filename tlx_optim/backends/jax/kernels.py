@@ -72,12 +72,18 @@ class XlaKernel(ProgramKernel):
 
     def _cut(self, size: int) -> None:
         spans = [slice(start, start + size) for start in range(0, len(self.operands), size)]
-        self._calls = [(_update(self.backend, self.code, (*self._members[x],)), x) for x in spans]
+        # Whoever has taken Flax's or Keras's state of the optimizer holds the slots' arrays too.
+        is_shared = any(slot.home is not None for x in self.operands for slot in x.tensors[1:])
+        self._calls = [
+            (_update(self.backend, self.code, (*self._members[x],), is_shared), x) for x in spans
+        ]
         self._is_compiled = False
 
 
 @lru_cache(maxsize=512)
-def _update(backend: Backend, code: Code, members: tuple[tuple[int, Framing | None], ...]) -> Any:
+def _update(
+    backend: Backend, code: Code, members: tuple[tuple[int, Framing | None], ...], is_shared: bool
+) -> Any:
     """`members` has the cohort and the framing of each weight."""
 
     def update(numbers: Tensor, norm: Tensor, weights: Any, grads: Any, slots: Any) -> Any:
@@ -90,7 +96,7 @@ def _update(backend: Backend, code: Code, members: tuple[tuple[int, Framing | No
             results.append([new[0], *new[2:]])
         return results
 
-    return jax.jit(update, donate_argnames="slots")
+    return jax.jit(update, donate_argnames=() if is_shared else "slots")
 
 
 class JaxNorms(Norms):

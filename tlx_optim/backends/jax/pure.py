@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -40,6 +41,8 @@ _HANDED_OVER = (
     "and the run is in the state that tx.init and tx.update return. Read state.counters, and give "
     "save and load the pair (tx, state)."
 )
+#: Where each optimizer's schedules stood when it was first handed over.
+_first_positions: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
 
 
 class OptaxSchedule(PerUpdate):
@@ -67,7 +70,8 @@ class PureOptimizer:
         check_recipe(self._recipe, settings)
         self._recipe.set_settings(settings)
         store.handed_over = _HANDED_OVER
-        self._positions = [getattr(source, "last_epoch", 0) for source in settings.lr_sources()]
+        positions = [getattr(source, "last_epoch", 0) for source in settings.lr_sources()]
+        self._positions = _first_positions.setdefault(optimizer, positions)
         #: Each weight's group and view, and its place in the optimizer's own state, by its name.
         self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
         #: The trees that it has met, with no values, and their cohorts, by their leaves' names.
@@ -221,9 +225,7 @@ class PureOptimizer:
             }
             executor = PureExecutor(backend, recipe, pairs, rates, returned, places)
             moved, new = update(executor, recipe, old, weights, gradients)
-            # In float32, the difference of two half-precision numbers is exact.
-            wide = [compute_dtype(str(weight.dtype)) for weight in weights]
-            updates = [a.astype(x) - b.astype(x) for a, b, x in zip(moved, weights, wide)]
+            updates = list(map(_difference, moved, weights))
             result = jax.tree.structure(grads).unflatten(updates), graph.written(new)
         recipe.traced_rules = dict(enumerate(group.rule for group in recipe.settings.groups))
         recipe.has_fixed_rates = True
@@ -239,9 +241,18 @@ class _WriteBack(Front):
             self._pure.take_load(*self._load)
 
 
+@jax.jit
+def _difference(new: Tensor, old: Tensor) -> Tensor:
+    """In float32 it is exact for half precision. A mask's infinity stays as it is."""
+    wide = compute_dtype(str(old.dtype))
+    return jnp.where(new == old, 0, new.astype(wide) - old.astype(wide))
+
+
 def _adopted(source: LearningRate) -> LearningRate:
     """A function of one argument is a schedule of optax's."""
-    if not callable(source) or isinstance(source, LRScheduler | PerUpdate):
+    if isinstance(source, LRScheduler):
+        return copy.deepcopy(source)  # A save or a load moves it, and others may use the user's.
+    if not callable(source) or isinstance(source, PerUpdate):
         return source
     try:
         inspect.signature(source).bind(0)

@@ -7,6 +7,7 @@ import keras
 
 from tlx_optim.backends.keras.schedules import Schedules
 from tlx_optim.interop.trainer import Driver
+from tlx_optim.step.fronts import Front
 
 
 class Engine:
@@ -34,6 +35,13 @@ def engine_for(front: Any, driver: Driver) -> Engine:
     name, backend = keras.backend.backend(), driver.optimizer._store.backend
     if backend is not None and backend.name != name:
         raise ValueError(f"this optimizer works on {backend.name}, but Keras runs on {name}")
-    if name == "torch":
-        return Engine(front, driver)
-    return importlib.import_module(f"tlx_optim.backends.{name}.keras_engine").create(front, driver)
+    return _engine_module().create(front, driver)
+
+
+def front_base() -> Any:
+    """What else the Keras optimizer is, on this backend."""
+    return getattr(_engine_module(), "FrontBase", Front)
+
+
+def _engine_module() -> Any:
+    return importlib.import_module(f"tlx_optim.backends.{keras.backend.backend()}.keras_engine")

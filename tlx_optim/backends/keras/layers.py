@@ -29,6 +29,8 @@ _SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _ANY_CONV = _CONV + _CONV_TRANSPOSE + _DEPTHWISE + _SEPARABLE
 _AFFINE = {"gamma": WEIGHT, "beta": BIAS}
 _STATISTICS = {"moving_mean": MEAN, "moving_variance": VARIANCE}
+#: In the torch module that a layer also is, this comes before each variable's path.
+_IN_MODULE = "_torch_params."
 
 
 class KerasModels(Models):
@@ -43,6 +45,18 @@ class KerasModels(Models):
         (layers.LayerNormalization, KnownLayer("layer_norm", _AFFINE)),
         (layers.GroupNormalization, KnownLayer("group_norm", _AFFINE)),
     ]
+
+    def for_file(self, names: Sequence[str]) -> Models:
+        """Format version 1 has a Keras model on torch as the torch module that it also is."""
+        is_of_module = self.backend.name == "torch" and all(_IN_MODULE in x for x in names)
+        return self.backend.models if is_of_module else self
+
+    def by_earlier_names(self, names: Sequence[str], params: list[Any]) -> list[Any] | None:
+        if self.for_file(names) is self or not all(isinstance(x, keras.Variable) for x in params):
+            return None
+        paths = sorted(names, key=lambda name: name.partition(_IN_MODULE)[2])
+        by_name = dict(zip(paths, sorted(params, key=lambda variable: variable.path)))
+        return [by_name[name] for name in names]
 
     def describe(self, model: Any) -> list[ModelTensor]:
         if not model.built and not model.weights:

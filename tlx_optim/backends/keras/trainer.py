@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tlx_optim.backends.keras.engine import engine_for
+from tlx_optim.backends.keras.engine import engine_for, front_base
 from tlx_optim.backends.keras.schedules import KerasSchedule, Schedules
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.config import from_config
@@ -65,7 +65,7 @@ class _Rate(keras.Variable):
 
 
 @keras.saving.register_keras_serializable("tlx_optim")
-class KerasOptimizer(keras.optimizers.Optimizer, NativeFront):
+class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # type: ignore[misc]
     """Keras still applies constraints and counts calls. Clips, decay and the update are ours."""
 
     _engine: Any
@@ -135,6 +135,11 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront):
             stepper.step(*pairs)
             replicas.once_for_replicas(driver.advance)
             self._iterations_before = None
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        if keras.backend.backend() != "jax":
+            raise ValueError("stateless_apply needs JAX: here an update is in place. Call apply")
+        return super().stateless_apply(*args, **kwargs)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """`fit` calls this at its end."""

@@ -1,0 +1,41 @@
+"""Keras on torch. Each update runs in Python, and a torch loop may drive the optimizer too."""
+
+from typing import Any
+
+import torch
+
+from tlx_optim.backends.keras.engine import Engine
+from tlx_optim.backends.torch.trainer import TorchOptimizer
+
+create = Engine
+
+
+def _forwarded(name: str) -> Any:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self._for_torch(), name)(*args, **kwargs)
+
+    return method
+
+
+class FrontBase(torch.optim.Optimizer):
+    """A Keras model on torch is a torch module, so its optimizer is one of torch's as well."""
+
+    step, zero_grad, add_param_group, state_dict, load_state_dict = map(
+        _forwarded, ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict")
+    )
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
+            return getattr(self._for_torch(), name)
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return object.__repr__(self)
+
+    def _for_torch(self) -> TorchOptimizer:
+        engine = self._engine
+        if not hasattr(engine, "torch_front"):
+            for record in engine.driver.optimizer._store.records.values():
+                record.param = record.weight  # It has the `.grad`, which Keras's variable lacks.
+            engine.torch_front = TorchOptimizer(engine.driver)
+        return engine.torch_front
