@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx, serialization
+from flax.training.train_state import TrainState
 
 import tlx_optim
 from tests.jax_kit import (
@@ -121,6 +122,35 @@ def test_a_save_moves_no_schedule_and_a_mask_stays_infinite(tmp_path):
         updates, state = tx.update(grads, tx.init(params), params)
         tlx_optim.save(tmp_path / "run", (tx, state), grads)
         assert (updates["mask"].tolist(), schedule.last_epoch) == ([-1, 0], 0)
+
+
+def test_a_train_state_is_made_inside_jit_and_saved_from_the_host(tmp_path):
+    optimizer = adan(jax.eval_shape(new_params))
+
+    def create():
+        return TrainState.create(apply_fn=None, params=new_params(), tx=to_native(optimizer))
+
+    state = jax.jit(create)()
+    assert jax.eval_shape(create).opt_state.slots.keys() == state.opt_state.slots.keys()
+    for x, y in zip(X, Y):
+        state = state.apply_gradients(grads=gradient_of(state.params, x, y))
+    assert_same(state.params, in_numpy(adan)[1])
+    on_host = jax.device_get(state)
+    tlx_optim.save(tmp_path / "run", on_host, on_host.params)
+    tlx_optim.load(tmp_path / "run", None, params := new_params())
+    assert_same(params, state.params, atol=0)
+
+
+def test_a_load_sets_flaxs_count_and_other_links_state_is_named(tmp_path):
+    model, tx = Net(), adam()
+    optimizer = nnx.Optimizer(model, optax.chain(optax.clip(1), tx), wrt=nnx.Param)
+    optimizer.update(model, nnx.state(model))
+    tlx_optim.save(tmp_path / "run", (tx, optimizer), model)
+    tlx_optim.load(tmp_path / "run", fresh := nnx.Optimizer(model, tx, wrt=nnx.Param), model)
+    assert fresh.step[...] == 1
+    state = optax.MultiSteps(tx, 2).init(params := new_params())
+    with pytest.warns(UserWarning, match="not .mini_step beside it"):
+        tlx_optim.save(tmp_path / "run", (tx, state), params)
 
 
 def test_eval_shape_gives_the_state_that_init_and_update_do():

@@ -415,6 +415,14 @@ def test_a_schedule_in_python_follows_with_the_callback(backend):
 
 
 @on_keras_with("jax")
+def test_on_jax_an_error_in_the_step_is_the_one_that_fit_raises(backend):
+    model = keras_model()
+    model.compile(to_native(tlx_optim.SGD(InPython(0.1), params=model)), "mse")
+    with pytest.raises(TypeError, match="schedule_callback"):
+        fit(model)
+
+
+@on_keras_with("jax")
 def test_on_jax_the_state_is_among_the_variables(backend):
     model = keras_model()
     model.compile(native := to_native(optimizer := adan(model.weights)), "mse")

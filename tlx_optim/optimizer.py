@@ -328,7 +328,8 @@ class Optimizer:
             return getattr(self._recipe.settings.rule, name)
         if "_recipe" in vars(self) and name == "ema":
             return self._recipe.policy.ema
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        hint = ". For optax's form, call tlx_optim.to_native(opt)" * (name in ("init", "update"))
+        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_recipe" in vars(self):

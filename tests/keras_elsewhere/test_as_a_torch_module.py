@@ -9,7 +9,7 @@ import torch
 
 import tlx_optim
 from tests.test_trainer_keras import ENGINE, fit, keras_model
-from tests.trainer_kit import START
+from tests.trainer_kit import START, adan, assert_same, own_loop
 
 pytestmark = pytest.mark.skipif(ENGINE != "torch", reason="Keras runs on another backend")
 SAVED = Path(__file__).parents[1] / "data" / "version1_keras_on_torch"
@@ -53,3 +53,11 @@ def test_what_format_version_1_wrote_opens(how):
     second = 0.1 * (0.09 / 0.19) / (0.000999 / 0.001999) ** 0.5
     for found, start in zip(model.get_weights(), START):
         np.testing.assert_allclose(found, start - 0.1 - second, atol=1e-6)
+
+
+@pytest.mark.exhaustive
+def test_fit_under_torch_compile():
+    model = keras_model()
+    model.compile(tlx_optim.to_native(adan(model.weights)), "mse", jit_compile=True)
+    fit(model)
+    assert_same(tlx_optim.get_backend("torch"), model.weights, own_loop(epochs=1))

@@ -27,7 +27,8 @@ def our_optimizer(given: Any) -> Callable[[Contents], Optimizer | None]:
             "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
             f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
             "through tlx_optim.from_native first. On JAX, pass (tx, state), where tx is what "
-            "to_native returned."
+            "to_native returned, and not a chain or a wrapper of it. The state may be theirs, or "
+            "an nnx.Optimizer."
         )
     if optimizer is not None:
         optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.

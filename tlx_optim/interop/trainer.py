@@ -4,7 +4,7 @@ Each backend's `trainer.wrap` makes that shape. What they all need of the optimi
 """
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -46,6 +46,12 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
             'backend="jax" is enough, and for Keras on TensorFlow backend="tensorflow".'
         )
     return importlib.import_module(f"tlx_optim.backends.{name}.trainer").wrap(driver)
+
+
+@outside_compilers
+def uncompiled(action: Callable[..., None], *args: Any) -> None:
+    """For a front whose module is imported too late to be shielded itself."""
+    action(*args)
 
 
 @outside_compilers

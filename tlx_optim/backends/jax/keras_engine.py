@@ -20,7 +20,7 @@ class JaxEngine(Engine):
 
     def variables(self) -> list[Any]:
         """Keras asks before each run of updates, which is the last chance to get ready for them."""
-        if self.front.built and self._is_at_rest():
+        if self.front.built and self.is_at_rest():
             optimizer, weights = self.driver.optimizer, self.front._trainable_variables
             optimizer._fronts.take_edits()
             self._carried.make(weights)
@@ -30,7 +30,7 @@ class JaxEngine(Engine):
             self._variables = self._carried.homes([x.variable for x in self.schedules.cells])
         return self._variables
 
-    def _is_at_rest(self) -> bool:
+    def is_at_rest(self) -> bool:
         count = self.front._iterations
         is_inside = traces.keras_scope() or not traces.is_outermost()
         return not is_inside and has_value(count) and not count.value.is_deleted()

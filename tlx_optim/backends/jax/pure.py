@@ -18,7 +18,7 @@ from tlx_optim.backends.jax.executor import PureExecutor
 from tlx_optim.backends.jax.kernels import returned
 from tlx_optim.backends.jax.tree_state import POSITIONS, OptimizerState
 from tlx_optim.backends.jax.trees import Leaves
-from tlx_optim.backends.jax.variables import Variable, value_of
+from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.ir.code import compute_dtype
@@ -62,7 +62,9 @@ class PureOptimizer:
         if not store.handed_over:
             optimizer._fronts.take_edits()
             store.require_whole("to_native")
-        settings = self._recipe.settings.with_each_lr(cache(_adopted))
+        settings = self._recipe.settings
+        if not store.handed_over:
+            settings = settings.with_each_lr(cache(_adopted))
         if not driver.step_schedules and any(map(callable, settings.lr_sources())):
             raise ValueError("step_schedules=False is not possible: the state counts the steps")
         for source in settings.lr_sources():
@@ -114,7 +116,8 @@ class PureOptimizer:
                 source.load_state_dict(source.state_dict() | {"last_epoch": position})
             elif isinstance(source, PerUpdate):
                 source.follows = lent._store
-        lent._fronts.kept.append(front := _WriteBack(self, lent, state, tree))
+        step = getattr(holder, "step", None)
+        lent._fronts.kept.append(front := _WriteBack(self, lent, state, tree, step))
         lent._fronts.add(front)
         return lent
 
@@ -127,7 +130,8 @@ class PureOptimizer:
         with lent.averaged():
             return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
 
-    def take_load(self, lent: Optimizer, state: OptimizerState, tree: Leaves) -> None:
+    def take_load(self, lent: Optimizer, state: OptimizerState, tree: Leaves, step: Any) -> None:
+        """`step` is the count that an `nnx.Optimizer` keeps beside the state."""
         records, sources = list(lent._store.records.values()), self._recipe.settings.lr_sources()
         for new, old in zip(records, self._records(tree, tree.values)):
             kept = {"param": None, "weight": None, "group": new.group, "view": new.view}
@@ -139,6 +143,9 @@ class PureOptimizer:
             self._backend, self._recipe, lent._store, plain, records, positions
         )
         tree_state.overwrite(state, new_state)
+        if is_variable(step):
+            calls = new_state.counters["iterations"] + new_state.counters["skipped_steps"]
+            set_value(step, calls.astype(step.dtype))
 
     def _start_positions(self) -> list[int]:
         """A load may have brought more groups."""
@@ -291,11 +298,18 @@ def _weights(grads: Leaves, params: Any) -> list[Tensor]:
     return [value_of(given[name]) for name in grads.names]
 
 
-def _state_in(holder: Any) -> OptimizerState:
-    def is_ours(node: Any) -> bool:
-        return isinstance(node, OptimizerState)
+def others_in(holder: Any) -> list[str]:
+    """The paths of the arrays that other transformations keep beside our state."""
+    leaves = jax.tree.leaves_with_path(getattr(holder, "opt_state", holder), _is_ours)
+    return [jax.tree_util.keystr(path) for path, leaf in leaves if not _is_ours(leaf)]
 
-    found = list(filter(is_ours, jax.tree.leaves(holder, is_ours)))
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, OptimizerState)
+
+
+def _state_in(holder: Any) -> OptimizerState:
+    found = list(filter(_is_ours, jax.tree.leaves(holder, _is_ours)))
     if len(found) != 1:
         raise TypeError(
             f"expected the state of one transformation from to_native, but this "

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 
-from tlx_optim.backends.jax.pure import PureOptimizer
+from tlx_optim.backends.jax.pure import PureOptimizer, others_in
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.fronts import PureFront
 
 
@@ -38,9 +40,15 @@ class Transformation(optax.GradientTransformation, PureFront):
         return self.init.__self__
 
     def _lend(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
+        if left_out := others_in(state):
+            warn(
+                "a checkpoint has only the state of tlx_optim's transformation, and not "
+                f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax."
+            )
         return self._pure.lend(state, weights)
 
 
 def wrap(driver: Driver) -> Transformation:
-    pure = PureOptimizer(driver)
+    with jax.core.eval_context():  # A train state is often made inside `jit` or `eval_shape`.
+        pure = PureOptimizer(driver)
     return Transformation(pure.init, pure.update)

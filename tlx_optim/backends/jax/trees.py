@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
 from tlx_optim.aliases import Param
@@ -44,7 +45,8 @@ class JaxModels(Models):
         if _is_plain(tree) or models_of(self.backend, tree).is_model(tree):
             return None
         found = Leaves.of(tree)
-        if found.paths == [()] or not all(map(self.backend.is_tensor, found.values)):
+        arrays = (self.backend.is_tensor(x) or isinstance(x, np.ndarray) for x in found.values)
+        if found.paths == [()] or not all(arrays):
             return None
 
         def weight(path: Any, leaf: Any) -> Param:

@@ -1,6 +1,7 @@
 """What the Keras optimizer needs of the framework that runs it."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -11,13 +12,20 @@ from tlx_optim.step.fronts import Front
 
 
 class Engine:
-    """As it is, for a framework in which each update runs in Python."""
+    """Each backend's package has a subclass, in `keras_engine.py`."""
 
     schedules_type = Schedules
 
     def __init__(self, front: Any, driver: Driver) -> None:
         self.front, self.driver = front, driver
         self.schedules = self.schedules_type(driver)
+
+    def run(self, update: Callable[..., None], *args: Any) -> None:
+        update(*args)
+
+    def is_at_rest(self) -> bool:
+        """Whether the state is in its variables."""
+        return True
 
     def variables(self) -> list[Any]:
         """Those that Keras passes in and out of each update."""

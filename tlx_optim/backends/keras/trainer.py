@@ -107,6 +107,9 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        self._engine.run(self._apply, grads, trainable_variables)
+
+    def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
         backend = get_backend(keras.backend.backend())
         if backend.tracer.trace() is None and backend.replicas.replica() is None:
             self.wrapped._fronts.take_edits()
@@ -142,8 +145,9 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         return super().stateless_apply(*args, **kwargs)
 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
-        """`fit` calls this at its end."""
-        self.wrapped._fronts.take_edits()
+        """`fit` calls this at its end, also when an error is on its way out."""
+        if self._engine.is_at_rest():
+            self.wrapped._fronts.take_edits()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ValueError(

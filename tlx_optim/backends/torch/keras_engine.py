@@ -1,18 +1,32 @@
 """Keras on torch. Each update runs in Python, and a torch loop may drive the optimizer too."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from tlx_optim.backends.keras.engine import Engine
 from tlx_optim.backends.torch.trainer import TorchOptimizer
+from tlx_optim.interop.trainer import uncompiled
 
-create = Engine
+
+class TorchEngine(Engine):
+    #: With `jit_compile=True`, Dynamo would trace the update, and Numba inside it.
+    run = staticmethod(uncompiled)
+
+    @cached_property
+    def torch_front(self) -> TorchOptimizer:
+        for record in self.driver.optimizer._store.records.values():
+            record.param = record.weight  # It has the `.grad`, which Keras's variable lacks.
+        return TorchOptimizer(self.driver)
+
+
+create = TorchEngine
 
 
 def _forwarded(name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._for_torch(), name)(*args, **kwargs)
+        return getattr(self._engine.torch_front, name)(*args, **kwargs)
 
     return method
 
@@ -26,16 +40,8 @@ class FrontBase(torch.optim.Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
-            return getattr(self._for_torch(), name)
+            return getattr(self._engine.torch_front, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __repr__(self) -> str:
         return object.__repr__(self)
-
-    def _for_torch(self) -> TorchOptimizer:
-        engine = self._engine
-        if not hasattr(engine, "torch_front"):
-            for record in engine.driver.optimizer._store.records.values():
-                record.param = record.weight  # It has the `.grad`, which Keras's variable lacks.
-            engine.torch_front = TorchOptimizer(engine.driver)
-        return engine.torch_front
