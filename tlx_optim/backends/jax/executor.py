@@ -1,6 +1,7 @@
 """The rule inside an optax transformation, in the form that is quick to compile and to run."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from tlx_optim.aliases import Tensor
-from tlx_optim.ir.code import WEIGHT, Code
+from tlx_optim.ir.code import WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.interpreter import update_one
 from tlx_optim.step.graph import OpsExecutor
@@ -17,6 +18,8 @@ _SMALL = 128 * 128
 
 
 class PureExecutor(OpsExecutor):
+    """In place of each new weight it gives the update: the new one less the old."""
+
     def update_alike(
         self,
         code: Code,
@@ -38,9 +41,32 @@ class PureExecutor(OpsExecutor):
         """Traced once for all weights of one shape. The compiler inlines it."""
 
         def update(code: Code, framing: Framing | None, shared: Any, inputs: Any, gate: Any) -> Any:
-            return update_one(self.backend, code, shared, inputs, gate, self._keep, framing)
+            descent = None if framing else _with_descent(code)
+            new, *others = update_one(
+                self.backend, descent or code, shared, inputs, gate, self._keep, framing
+            )
+            if descent is None:
+                return [_difference(new, inputs[WEIGHT]), *others]
+            return [-new if gate is None else jnp.where(gate, -new, 0), *others]
 
         return jax.jit(update, static_argnums=(0, 1))
+
+
+def _with_descent(code: Code) -> Code | None:
+    """If the new weight is the old less some tensor, the code that gives that tensor instead."""
+    outputs = dict(code.outputs)
+    if (node := code.nodes[outputs[WEIGHT]]).op != "sub":
+        return None
+    old, descent = (code.nodes[index] for index in node.args)
+    if (old.op, old.position) != ("input", WEIGHT) or not descent.elementwise:
+        return None
+    return replace(code, outputs=tuple((outputs | {WEIGHT: node.args[1]}).items()))
+
+
+def _difference(new: Tensor, old: Tensor) -> Tensor:
+    """In float32 it is exact for half precision. A mask's infinity stays as it is."""
+    wide = compute_dtype(str(old.dtype))
+    return jnp.where(new == old, 0, new.astype(wide) - old.astype(wide))
 
 
 def _is_worth_a_loop(code: Code, weights: list[Tensor]) -> bool:

@@ -21,7 +21,6 @@ from tlx_optim.backends.jax.trees import Leaves
 from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import Driver
-from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.model.weights import check_float, check_shape, label
@@ -231,8 +230,7 @@ class PureOptimizer:
                 for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
             }
             executor = PureExecutor(backend, recipe, pairs, rates, returned, places)
-            moved, new = update(executor, recipe, old, weights, gradients)
-            updates = list(map(_difference, moved, weights))
+            updates, new = update(executor, recipe, old, weights, gradients)
             result = jax.tree.structure(grads).unflatten(updates), graph.written(new)
         recipe.traced_rules = dict(enumerate(group.rule for group in recipe.settings.groups))
         recipe.has_fixed_rates = True
@@ -246,13 +244,6 @@ class _WriteBack(Front):
     def _show(self, loaded: bool = False) -> None:
         if loaded:
             self._pure.take_load(*self._load)
-
-
-@jax.jit
-def _difference(new: Tensor, old: Tensor) -> Tensor:
-    """In float32 it is exact for half precision. A mask's infinity stays as it is."""
-    wide = compute_dtype(str(old.dtype))
-    return jnp.where(new == old, 0, new.astype(wide) - old.astype(wide))
 
 
 def _adopted(source: LearningRate) -> LearningRate:

@@ -20,8 +20,8 @@ class Engine:
         self.front, self.driver = front, driver
         self.schedules = self.schedules_type(driver)
 
-    def run(self, update: Callable[..., None], *args: Any) -> None:
-        update(*args)
+    def run(self, action: Callable[..., None], *args: Any) -> None:
+        action(*args)
 
     def is_at_rest(self) -> bool:
         """Whether the state is in its variables."""
