@@ -44,6 +44,8 @@ class JaxModels(Models):
     def leaves(self, tree: Any, *, with_values: bool) -> list[tuple[str, Param]] | None:
         if _is_plain(tree) or models_of(self.backend, tree).is_model(tree):
             return None
+        if not jax.tree_util.is_tree_node(type(tree)):  # Such as a generator of torch's weights.
+            return None
         found = Leaves.of(tree)
         arrays = (self.backend.is_tensor(x) or isinstance(x, np.ndarray) for x in found.values)
         if found.paths == [()] or not all(arrays):
