@@ -169,8 +169,8 @@ def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None
         leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
     backend = find_backend(leaf)
     # Any class may be JAX's tree, and `jax.device_get` leaves nested dicts of NumPy's arrays.
-    is_nested = isinstance(tree, Mapping) and any(isinstance(x, Mapping) for x in tree.values())
-    is_on_host = is_nested and backend is not None and backend.name == "numpy"
+    is_of_numpy = backend is not None and backend.name == "numpy" and isinstance(tree, Mapping)
+    is_on_host = is_of_numpy and any(isinstance(x, Mapping) for x in tree.values())
     if (is_on_host or backend is None and leaf is tree) and "jax" in sys.modules:
         backend = get_backend("jax")
     return None if backend is None else backend.models.leaves(tree, with_values=with_values)

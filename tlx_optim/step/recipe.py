@@ -85,12 +85,12 @@ class Recipe:
         return record.rule(self.settings.groups[record.group].rule, self.policy.ema)
 
     def check(self, settings: Settings) -> None:
-        if self.has_fixed_rates and _fixed(settings) != _fixed(self.settings):
-            raise RuntimeError(
-                "these settings are not those that this optimizer's update was traced with. Load "
-                "before the first update, or build the optimizer as the saved run had it."
-            )
         if self.has_fixed_rates:
+            if _fixed(settings) != _fixed(self.settings):
+                raise RuntimeError(
+                    "these settings are not those that this optimizer's update was traced with. "
+                    "Load before the first update, or build the optimizer as the saved run had it."
+                )
             return
         for index in self.traced_rules:
             self._check_group(index, next(iter(settings.groups[index:][:1]), None), settings.lr)

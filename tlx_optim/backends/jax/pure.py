@@ -61,9 +61,9 @@ class PureOptimizer:
         if not store.handed_over:
             optimizer._fronts.take_edits()
             store.require_whole("to_native")
-        settings = self._recipe.settings
-        if not store.handed_over:
-            settings = settings.with_each_lr(cache(_adopted))
+            settings = self._recipe.settings.with_each_lr(cache(_adopted))
+        else:
+            settings = self._recipe.settings
         if not driver.step_schedules and any(map(callable, settings.lr_sources())):
             raise ValueError("step_schedules=False is not possible: the state counts the steps")
         for source in settings.lr_sources():
