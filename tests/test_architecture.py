@@ -53,9 +53,12 @@ MEMBERS = {
         find_grad param_groups add_param_group lr current_lr grad_clip iterations skipped_steps
         grad_norm current_loss_scale explain get_config state_dict load_state_dict averaged stats
     """,
-    tlx_optim.Rule: "convention conventions slots scalars slots_of_weights tallies averaged_weight",
+    tlx_optim.Rule: """
+        convention conventions slots scalars slots_of_weights exact_slots tallies averaged_weight
+    """,
     tlx_optim.MatrixRule: """
         convention conventions slots scalars tallies averaged_weight shape split rule_for_others
+        exact_slots
         slots_of_weights
     """,
     tlx_optim.lr.LRScheduler: "get_lr step at get_config state_dict load_state_dict",

@@ -33,6 +33,9 @@ class WithEMA(Rule):
     def slots_of_weights(self) -> tuple[str, ...]:
         return *self.rule.slots_of_weights(), EMA
 
+    def exact_slots(self) -> tuple[str, ...]:
+        return self.rule.exact_slots()
+
     def tallies(self) -> tuple[str, ...]:
         return *self.rule.tallies(), EMA_UPDATE
 

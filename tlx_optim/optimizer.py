@@ -30,7 +30,7 @@ from tlx_optim.step.averaging import averaged
 from tlx_optim.step.clipping import checked_hooks
 from tlx_optim.step.doubts import warn
 from tlx_optim.step.explain import explain
-from tlx_optim.step.export import config_of, state_of
+from tlx_optim.step.export import as_tensor, config_of, state_of
 from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.gradients import Gradients
 from tlx_optim.step.pairs import unzip
@@ -45,7 +45,7 @@ from tlx_optim.step.update import NonFiniteGradientError
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
 OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
 #: Those that users' subclasses may have had as attributes of their own before we did.
-_LATER_OPTIONS = ("ema", "stats")
+_LATER_OPTIONS = ("ema", "stats", "slot_dtype", "residual")
 
 
 class _UnlessHyperparameter:
@@ -82,6 +82,9 @@ class Optimizer:
         param_sync_iter: On Jittor under MPI, the updates between broadcasts of the weights (10000).
         ema: The decay of a moving average of the weights, such as 0.999, for `averaged()`.
         stats: Whether to measure each update, for `stats()`.
+        slot_dtype: How slots are stored: "float32", or in less memory "bfloat16" or "int8".
+        residual: With False, half-precision weights are rounded stochastically, and keep no
+            float32 residual.
     """
 
     def __init__(
@@ -100,6 +103,8 @@ class Optimizer:
         param_sync_iter: int | None = None,
         ema: float | None = None,
         stats: bool = False,
+        slot_dtype: str = "float32",
+        residual: bool = True,
         **unknown: Any,
     ) -> None:
         check_rule(rule)
@@ -109,7 +114,10 @@ class Optimizer:
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
-        policy = Policy(kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats)  # type: ignore[arg-type]
+        scaling: Any = loss_scale
+        policy = Policy(
+            kernel, on_nonfinite, sparse, scaling, param_sync_iter, ema, stats, slot_dtype, residual
+        )
         name = environment_choice() if backend is None else backend
         chosen = None if name is None else policy.checked_backend(get_backend(name))
         self._recipe = Recipe(settings, hooks, policy)
@@ -387,7 +395,7 @@ class Optimizer:
             for entry in filter(lambda entry: entry["slots"], state["weights"]):
                 if backend is None:
                     raise ValueError("as_tensors needs a framework: pass backend= or params=")
-                entry["slots"] = {k: backend.from_numpy(v) for k, v in entry["slots"].items()}
+                entry["slots"] = {k: as_tensor(backend, v) for k, v in entry["slots"].items()}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

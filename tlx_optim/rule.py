@@ -25,6 +25,7 @@ _OTHER_SPELLINGS = {
     "scale": "adjust_lr_fn",
     "bias_correction": "correct_bias",
     "ema": "use_ema ema_momentum ema_decay",
+    "slot_dtype": "mu_dtype optim_bits state_dtype",
     "rho": "alpha decay",
     "nesterov": "use_nesterov",
     "amsgrad": "use_amsgrad",
@@ -65,6 +66,13 @@ class Rule:
 
     def slots_of_weights(self) -> tuple[str, ...]:
         """The slots that hold a version of the weight. Where a port adds two weights, they add."""
+        return ()
+
+    def exact_slots(self) -> tuple[str, ...]:
+        """The slots that rounding would spoil, and that `slot_dtype` leaves as they are.
+
+        It leaves `slots_of_weights` too.
+        """
         return ()
 
     def tallies(self) -> tuple[str, ...]:

@@ -224,7 +224,9 @@ class Norms(Part):
 
 
 class Matrices(Part):
-    """What matrix rules need. A backend with no such part has them computed in NumPy."""
+    """Operations along axes. With no such part, matrix rules are computed in NumPy, and there are
+    no small slots.
+    """
 
     role = "matrices"
     #: Whether `mean` needs no wider dtype: it adds in a tree, so that errors stay small.
@@ -253,6 +255,17 @@ class Matrices(Part):
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return list(tensor)
+
+    def row_maxima(self, matrix: Tensor) -> Tensor:
+        return matrix.max(1)
+
+    def resize(self, vector: Tensor, length: int) -> Tensor:
+        """Cut short, or followed by zeros."""
+        missing = length - self.backend.shape(vector)[0]
+        return self.with_zeros(vector, missing) if missing > 0 else vector[:length]
+
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return np.pad(vector, (0, count))
 
 
 class Rows(NamedTuple):

@@ -17,7 +17,7 @@ def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     """A backend's `math`: the functions of `module` that have NumPy's names and meanings.
 
     `maximum` and `minimum` must pass a NaN on from either side. `floor` and `cos` are optional:
-    only a schedule that is given a tensor needs them.
+    only a schedule that is given a tensor needs them, and small slots need `floor`.
     """
     names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
     return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
@@ -112,6 +112,10 @@ class Tensors(ABC):
         if self.is_tensor(value):
             return self.cast(value, dtype)
         return self.from_numpy(np.array(value, dtype), like)
+
+    def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Tensor:
+        """The vector of i * factor % modulus for each i below `count`, in the dtype of `like`."""
+        return self.from_numpy((np.arange(count) * factor % modulus).astype(self.dtype(like)), like)
 
     def for_users(self, tensor: Tensor) -> Tensor:
         """`tensor` in a dtype that code outside `updating` can compute with."""

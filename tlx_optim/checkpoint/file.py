@@ -7,6 +7,7 @@ import stat
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,9 +15,11 @@ import numpy as np
 
 from tlx_optim.checkpoint.atomic import replacing
 from tlx_optim.checkpoint.entry import contiguous
-from tlx_optim.checkpoint.metadata import STORED_AS, Metadata, decode, encode
+from tlx_optim.checkpoint.metadata import STORED_AS, Metadata, decode, encode, slot_key
 from tlx_optim.checkpoint.text import printable
 from tlx_optim.deferred import Deferred
+from tlx_optim.ir.packing import unpacked
+from tlx_optim.ir.slots import SCALES
 
 METADATA_KEY = "tlx_optim"
 CHECKSUMS_KEY = "tlx_optim_crc32"
@@ -68,6 +71,12 @@ class Reader:
                 raise ValueError(f"the array {key!r:.200} does not have its stated shape {shape}")
             if array.get_dtype() not in dtypes:
                 raise ValueError(f"the array {key!r:.200} is {array.get_dtype()}, not {dtypes[0]}")
+        #: The tensor of each small slot, and the key of any scales.
+        self._small = {
+            slot_key(entry.name, slot): (entry, slot_key(entry.name, slot + SCALES))
+            for entry in self.metadata.entries
+            for slot in self.metadata.slot_dtypes(entry)
+        }
         self._checksums: dict[str, str] = {}
         if self.metadata.version > 1 or CHECKSUMS_KEY in header:
             text = header.get(CHECKSUMS_KEY, "")
@@ -77,6 +86,14 @@ class Reader:
             self._checksums = dict(zip(sorted(expected), rest))
 
     def array(self, key: str) -> np.ndarray:
+        """A small slot comes unpacked. Its blocks run in the order that the saved model had."""
+        if key not in self._small:
+            return self._stored(key)
+        entry, scales = self._small[key]
+        native = entry.to_native(self._stored(key))
+        return entry.to_stored(unpacked(native, partial(self._stored, scales)))
+
+    def _stored(self, key: str) -> np.ndarray:
         from safetensors import SafetensorError
 
         try:
@@ -89,7 +106,7 @@ class Reader:
 
     def verify(self) -> None:
         for key in self.metadata.arrays():
-            self.array(key)
+            self._stored(key)
 
 
 @contextmanager

@@ -12,6 +12,9 @@ import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry, Part
 from tlx_optim.fields import Fields
+from tlx_optim.ir.blocks import TOP_CODES, block_count
+from tlx_optim.ir.packing import HELD_AS
+from tlx_optim.ir.slots import SCALES
 from tlx_optim.model.roles import Kind
 from tlx_optim.model.view import View
 
@@ -79,6 +82,10 @@ class Metadata:
         shapes = self.tracked.get(entry.name, {}).get("slot_shapes", {})
         return {slot: tuple(map(int, shape)) for slot, shape in shapes.items()}
 
+    def slot_dtypes(self, entry: Entry) -> dict[str, str]:
+        """Those of the small slots."""
+        return self.tracked.get(entry.name, {}).get("slot_dtypes", {})
+
     def view(self, entry: Entry) -> View | None:
         """How a matrix rule saw the tensor."""
         saved = self.tracked.get(entry.name, {}).get("view")
@@ -103,6 +110,11 @@ class Metadata:
             own_shapes = self.slot_shapes(entry)
             for slot in self.slots(entry):
                 arrays[slot_key(entry.name, slot)] = own_shapes.get(slot, entry.shape), floats
+            for slot, dtype in self.slot_dtypes(entry).items():
+                arrays[slot_key(entry.name, slot)] = entry.shape, (STORED_AS[HELD_AS[dtype]],)
+                if dtype in TOP_CODES:
+                    blocks = (block_count(math.prod(entry.shape)),)
+                    arrays[slot_key(entry.name, slot + SCALES)] = blocks, floats
             if entry.name in with_gradients:
                 arrays[gradient_key(entry.name)] = entry.shape, floats
         return arrays | {activation_key(i): (x, floats) for i, x in enumerate(probe.shapes)}
@@ -269,6 +281,11 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
         _no_repeats("slot", slots)
         if weight.value.keys() & {"view", "slot_shapes"}:
             _check_view(weight, tensors[weight.get("tensor")])
+        small = Fields(weight.value.get("slot_dtypes", {}), f"slot_dtypes of {weight.where}")
+        for slot in small.value:
+            small.choice(slot, tuple(HELD_AS))
+            if slot not in slots or slot in weight.value.get("slot_shapes", ()):
+                raise weight.fault("slot_dtypes", "of slots that have the shape of the tensor")
         if "slots_of_weights" in weight.value:
             weight.items("slots_of_weights", str)
         Fields(weight.value.get("tallies", {}), f"the tallies of {weight.where}")

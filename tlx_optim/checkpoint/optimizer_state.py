@@ -10,12 +10,15 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, slot_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
+from tlx_optim.ir.packing import HELD_AS
+from tlx_optim.ir.slots import SCALES
 from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.transfer import Transfer
 from tlx_optim.step.export import settings_of
 
 Record = dict[str, Any]
+_SMALL = {held: dtype for dtype, held in HELD_AS.items()}
 _SEEN_OTHERWISE = (
     "the saved optimizer saw {} as other matrices than this one does, so training may differ. "
     "Build both optimizers with params=model, and give a dense layer that holds a query, a key "
@@ -44,10 +47,14 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
                 "would be lost. Save a model that holds every weight which the optimizer trains"
             )
         entry, slots = entries[id(weight)], record["slots"]
-        record.update(tensor=entry.name, slots=list(slots))
+        record.update(tensor=entry.name, slots=[x for x in slots if not x.endswith(SCALES)])
+        if small := {
+            x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"
+        }:
+            record["slot_dtypes"] = small
         del record["shape"]  # The entry has it, in both layouts.
         for name, slot in slots.items():
-            has_own_shape = name in record.get("slot_shapes", ())
+            has_own_shape = name in record.get("slot_shapes", ()) or name.endswith(SCALES)
             arrays[slot_key(entry.name, name)] = slot if has_own_shape else as_stored(entry, slot)
     return state, arrays
 

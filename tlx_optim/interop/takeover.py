@@ -12,7 +12,7 @@ import numpy as np
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import TAKEOVERS, backend_of, packages_of
 from tlx_optim.interop.origin import Origin, TakenWeight
-from tlx_optim.ir.programs import slots_of
+from tlx_optim.ir.slots import slots_of
 from tlx_optim.model.view import View, WeightName
 from tlx_optim.model.weights import is_trainable, named_weights
 from tlx_optim.optimizer import Optimizer
@@ -21,7 +21,16 @@ from tlx_optim.step.rates import PerUpdate
 
 T = TypeVar("T")
 
-_OPTIONS = ("kernel", "on_nonfinite", "sparse", "loss_scale", "ema", "stats")
+_OPTIONS = (
+    "kernel",
+    "on_nonfinite",
+    "sparse",
+    "loss_scale",
+    "ema",
+    "stats",
+    "slot_dtype",
+    "residual",
+)
 
 
 class Counterpart:
@@ -159,7 +168,8 @@ def _load(
     if not has_ema:
         state.pop("ema", None)  # An average that the run lacked starts now.
     for entry, weight, record in zip(state["weights"], weights, ours._store.records.values()):
-        kept = slots_of(ours._recipe.rule_of(record), backend.dtype(backend.unwrap(weight.param)))
+        rule = record.rule(settings.groups[record.group].rule, ours.ema)
+        kept = slots_of(rule, backend.dtype(backend.unwrap(weight.param)))
         slots = {
             name: slot if isinstance(slot, np.ndarray) else backend.to_numpy(backend.unwrap(slot))
             for name, slot in weight.slots.items()

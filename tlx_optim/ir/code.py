@@ -1,5 +1,6 @@
 """The form that a traced rule takes: a list of operations with no numbers in it."""
 
+import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ def compute_dtype(dtype: str) -> str:
 
 
 def item_size(dtype: str) -> int:
-    return int(dtype[-2:]) // 8
+    return int(dtype.lstrip(string.ascii_lowercase)) // 8
 
 
 class Node(NamedTuple):
@@ -30,7 +31,8 @@ class Node(NamedTuple):
     Leaves: "input" (a tensor, in the compute dtype), "scalar" and "wide_scalar" (a number from
     the host), each found at `position`, and "global_norm" (that of all gradients). "scale" is a
     product that is 0 when its first argument is 0, whatever the second. "round" rounds to the
-    weight's dtype. "copy" keeps an input's value from being overwritten.
+    weight's dtype. "copy" keeps an input's value from being overwritten. `rounding.py` and
+    `blocks.py` have the operations of small slots.
     """
 
     op: str
@@ -40,6 +42,8 @@ class Node(NamedTuple):
     #: What a reduction of a matrix rule runs over, or the sizes that "reshape" gives. Its code
     #: marks every tensor as `elementwise`, whatever the shape.
     axes: tuple[int, ...] = ()
+    #: The source of a scalar's value, if that is always the same.
+    literal: str | None = None
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code
-from tlx_optim.ir.operations import COMPARISONS
+from tlx_optim.ir.operations import ARITHMETIC
 
 _COMMUTATIVE = ("add", "mul", "maximum", "minimum")
+_OVERWRITING = (
+    *(*ARITHMETIC, "sqrt", "abs", "maximum", "minimum"),
+    *("add_scaled", "addcmul", "addcdiv", "blend"),
+)
 
 
 class Instruction(NamedTuple):
@@ -40,7 +44,7 @@ def schedule(code: Code) -> tuple[Instruction, ...]:
     last_read |= {index: len(code.nodes) for _, index in code.outputs}
 
     def overwritable(each: Instruction) -> bool:
-        if not each.args or each.op in (*COMPARISONS, "where", "round", "copy", "norm"):
+        if not each.args or each.op not in _OVERWRITING:
             return False
         return code.nodes[each.args[0]].elementwise and last_read[each.args[0]] == each.result
 

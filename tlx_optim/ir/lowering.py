@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
-from tlx_optim.ir.trace import NOT_A_TENSOR, ONE, ZERO, Form, Trace
+from tlx_optim.ir.trace import FIXED, NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
 _EXPRESSIONS = expressions(where="")
 
@@ -40,6 +40,10 @@ class _Term(NamedTuple):
     formula: str | None = None
     #: What kind of constant the number is, if it is one.
     constant: str | None = None
+
+    @property
+    def literal(self) -> str | None:
+        return self.constant[1:] if self.constant and self.constant.startswith(FIXED) else None
 
 
 _ZERO, _ONE = _Term(-1, "0.0", ZERO), _Term(-1, "1.0", ONE)
@@ -91,7 +95,7 @@ class _Builder:
             raise TypeError("ops.norm takes a tensor, not a number")
         if op == "mul" and elementwise:
             terms = tuple(sorted(terms, key=self._is_elementwise))
-            if terms[0].constant and (simpler or not self._simplify):
+            if terms[0].constant and terms[0].literal is None and (simpler or not self._simplify):
                 op = "scale"
         args = [
             (self._condition if op == "where" and place == 0 else self._operand)(term, elementwise)
@@ -142,7 +146,7 @@ class _Builder:
         if term.formula is not None:
             self._formulas.append(term.formula)
             op = "scalar" if elementwise else "wide_scalar"
-            return self.add(Node(op, position=len(self._formulas) - 1)).node
+            return self.add(Node(op, position=len(self._formulas) - 1, literal=term.literal)).node
         if elementwise and not self._nodes[term.node].elementwise:
             return self.add(Node("narrow", (term.node,))).node
         return term.node

@@ -1,15 +1,17 @@
-"""Put a clip, a rule and the care of half precision together into one program."""
+"""Put a clip, a rule and the care of small dtypes together into one program."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from tlx_optim import arguments
 from tlx_optim.ema import EMA_UPDATE, WithEMA
-from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors, compute_dtype
+from tlx_optim.ir import blocks
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors
 from tlx_optim.ir.lowering import Program, lower
+from tlx_optim.ir.rounding import Rounding
 from tlx_optim.ir.shapes import ShapedTracer
+from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
 from tlx_optim.model.view import View
 from tlx_optim.rule import (
@@ -17,53 +19,17 @@ from tlx_optim.rule import (
     MatrixRule,
     NativeCall,
     Rule,
-    Slot,
     hyperparameters,
     results_of,
     rule_name,
 )
+from tlx_optim.storage import FULL, Storage, WithStorage, offset_name
 
 #: A clip's arithmetic: `transform(ops, gradient, global_norm)` returns the new gradient.
 Transform = Callable[[Ops, Value, Value], Value]
 
-#: The slot of a half-precision weight that holds what rounding took from its float32 value.
-RESIDUAL = "residual"
-
 _NO_TALLIES = frozenset(["lr", "step", "iterations", EMA_UPDATE])
 NO_PAST: Mapping[str, Any] = MappingProxyType({})
-
-
-class StoredSlot(NamedTuple):
-    """A tensor that is kept for a weight. Whatever makes, checks or reads one asks `slots_of`."""
-
-    first_value: float
-    shape: tuple[int, ...]
-    dtype: str
-    #: The shape that the rule sees, if it declared one. Else the slot is laid out as its weight is.
-    own_shape: tuple[int, ...] | None = None
-
-
-def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
-    """The slots of a weight, in the order that programs take them."""
-    declared = dict(rule.slots()) | ({RESIDUAL: 0.0} if dtype in HALF_DTYPES else {})
-    wide, view, slots = compute_dtype(dtype), rule._weight_view(), {}
-    for name, slot in declared.items():
-        if not isinstance(slot, Slot):
-            slots[name] = StoredSlot(slot, shape, wide)
-        elif view is None:
-            raise TypeError(
-                f"the slot {name!r} of {rule_name(rule)} has a shape of its own: make the rule a "
-                "subclass of tlx_optim.MatrixRule"
-            )
-        else:
-            own = tuple(arguments.integer(f"a size of {name!r}", x, at_least=0) for x in slot.shape)
-            slots[name] = StoredSlot(slot.first_value, view.slot_shape(own), wide, own)
-    return slots
-
-
-def every_slot_of(rule: Rule, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
-    """All that a weight of any dtype can have."""
-    return slots_of(rule, HALF_DTYPES[0], shape)
 
 
 class Framing(NamedTuple):
@@ -101,11 +67,12 @@ def _framing(rule: Rule, view: View, dtype: str) -> Framing:
 
 
 @lru_cache(maxsize=4096)
-def rule_for(rule: Rule, view: View | None, ema: float | None) -> Rule:
+def rule_for(rule: Rule, view: View | None, ema: float | None, storage: Storage) -> Rule:
     """What updates one weight of a group that has `rule`. Only a matrix rule needs the view."""
     if isinstance(rule, MatrixRule) and view is not None:
         rule = rule._for_weight(view)
-    return rule if ema is None else WithEMA(rule, ema)
+    rule = rule if ema is None else WithEMA(rule, ema)
+    return rule if storage == FULL else WithStorage(rule, storage)
 
 
 def step_scalars(rule: Rule, t: Any, lr: Any, past: Mapping[str, Any] = NO_PAST) -> dict[str, Any]:
@@ -115,8 +82,14 @@ def step_scalars(rule: Rule, t: Any, lr: Any, past: Mapping[str, Any] = NO_PAST)
 def update_program(
     rule: Rule, clip: Transform | None, dtype: str, *, simplify: bool, with_change: bool = False
 ) -> Program:
-    """The whole update of one weight. `with_change` puts what it adds in the gradient's place."""
-    return lower(_update_trace(rule, clip, dtype, with_change), simplify=simplify)
+    """The whole update of one weight. `with_change` puts what it adds in the gradient's place.
+
+    A generator asks for no `simplify`, and rounds by bits. Its loops over small slots are bound by
+    their arithmetic and not by memory, so those are simplified even so.
+    """
+    by_bits = not simplify and isinstance(rule, WithStorage)
+    trace = _update_trace(rule, clip, dtype, with_change, by_bits)
+    return lower(trace, simplify=simplify or by_bits)
 
 
 def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
@@ -128,8 +101,9 @@ def form_of(rule: Rule, clip: Transform | None, dtype: str) -> tuple[Any, ...]:
         type(inner),
         *switches,
         *rule.slots(),
+        *small_dtypes(rule).values(),
         layout,
-        _update_trace(rule, clip, dtype, False).form,
+        _update_trace(rule, clip, dtype, False, False).form,
     )
 
 
@@ -158,20 +132,41 @@ def average_program(rule: Rule, dtype: str) -> Program | None:
 
 
 @lru_cache(maxsize=1024)
-def _update_trace(rule: Rule, clip: Transform | None, dtype: str, with_change: bool) -> Trace:
+def _update_trace(
+    rule: Rule, clip: Transform | None, dtype: str, with_change: bool, by_bits: bool
+) -> Trace:
     tracer, k, w, g, slots = _symbols(rule, clip, dtype)
     old = _exact(tracer, rule, w, dtype)
-    w, *new_slots = results_of(rule, Ops(tracer), k, old, g, slots)
-    change = {GRADIENT: w - old} if with_change else {}
-    if dtype in HALF_DTYPES:
-        rounded = tracer.apply("round", w)
-        w, new_slots = rounded, [*new_slots, w - rounded]
-    return tracer.finish({WEIGHT: w, **change, **dict(enumerate(new_slots, 2))})
+    new, *new_slots = results_of(rule, Ops(tracer), k, old, g, slots)
+    results = dict(enumerate(new_slots, 2))
+    if isinstance(rule, WithStorage):
+        rounding = Rounding(tracer, w, by_bits=by_bits)
+        for position, stored, scales in _small_inputs(rule, dtype):
+            x, offset = results[position], getattr(k, offset_name(position))
+            if scales is None:
+                results[position] = rounding.rounded(x, stored, offset)
+            else:
+                noise = rounding.noise(offset)
+                results[position], results[scales] = blocks.encoded(tracer, x, noise, stored)
+        if dtype in HALF_DTYPES and not has_residual(rule, dtype):
+            new = rounding.rounded(new, dtype, getattr(k, offset_name(WEIGHT)))
+    change = {GRADIENT: new - old} if with_change else {}
+    if has_residual(rule, dtype):
+        exact, new = new, tracer.apply("round", new)
+        results[2 + len(slots)] = exact - new
+    return tracer.finish({WEIGHT: new, **change, **results})
+
+
+def _small_inputs(rule: Rule, dtype: str) -> list[tuple[int, str, int | None]]:
+    """The position and the dtype of each small slot, and the position of any scales."""
+    small = small_dtypes(rule)
+    positions = {name: at for at, name in enumerate(slots_of(rule, dtype) if small else (), 2)}
+    return [(positions[name], x, positions.get(name + SCALES)) for name, x in small.items()]
 
 
 def _exact(tracer: Tracer, rule: Rule, w: Value, dtype: str) -> Value:
     """The float32 value that a half-precision weight stands for."""
-    if dtype not in HALF_DTYPES:
+    if not has_residual(rule, dtype):
         return w
     if RESIDUAL in rule.slots():
         raise ValueError(
@@ -215,6 +210,11 @@ def _symbols(
         tracer = ShapedTracer(dtype, view.shape)
         shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]
         w, g, *slots = [tracer.input(*each) for each in enumerate(shapes)]
+    for position, stored, scales in _small_inputs(rule, dtype):
+        if scales is not None:
+            slots[position - 2] = blocks.decoded(
+                tracer, slots[position - 2], tracer.input(scales), stored
+            )
     k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
     if clip is not None:
         g = clip(Ops(tracer, sees_parts=False), g, Value(tracer, ("global_norm",)))

@@ -13,12 +13,17 @@ from functools import cache
 from typing import Any, NamedTuple
 
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
-#: these three. The leaves are ("input", position), ("scalar", name) and ("global_norm",). An
+#: these three, or the value of one that is `Fixed`, after an "=".
+#: The leaves are ("input", position), ("scalar", name) and ("global_norm",). An
 #: operation on axes has a tuple of axes or sizes before its operands.
 Entry = tuple[Any, ...]
-ZERO, ONE, NUMBER = "0", "1", "number"
+ZERO, ONE, NUMBER, FIXED = "0", "1", "number", "="
 
 NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
+
+
+class Fixed(float):
+    """A constant that no setting changes. A generator may write it into its source."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +176,8 @@ class Tracer:
         if type(value) is not float and not isinstance(value, int | numbers.Real):
             raise TypeError(f"a rule computes with its inputs and with numbers, not with {value!r}")
         self._constants.append(float(value))
+        if type(value) is Fixed:
+            return f"{FIXED}{value!r}"
         return ZERO if value == 0 else ONE if value == 1 else NUMBER
 
     def finish(self, results: Mapping[int, Any]) -> Trace:

@@ -12,7 +12,9 @@ import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.programs import Framing, Transform, slots_of, step_scalars, update_program
+from tlx_optim.ir.blocks import TOP_CODES
+from tlx_optim.ir.programs import Framing, Transform, step_scalars, update_program
+from tlx_optim.ir.slots import slots_of
 from tlx_optim.rule import Rule
 
 PATHS = ("generated", "native", "ops")
@@ -39,7 +41,7 @@ class Case(NamedTuple):
     irregularity: str | None
     #: Whether each weight is cut across ranks, so that this one has only a shard of it.
     sharded: bool = False
-    #: For a matrix rule: whether each weight lies in memory in the order of its axes.
+    #: For a matrix rule or 8-bit slots: whether each weight lies in the order of its axes.
     row_major: bool = False
 
     @property
@@ -47,6 +49,10 @@ class Case(NamedTuple):
         """How the weight, the gradient and each slot are stored."""
         slots = slots_of(self.rule, self.dtype).values()
         return self.dtype, self.grad_dtype, *[slot.dtype for slot in slots]
+
+    @property
+    def has_blocks(self) -> bool:
+        return not TOP_CODES.keys().isdisjoint(self.input_dtypes)
 
 
 class Operand(NamedTuple):
@@ -146,6 +152,11 @@ def keeping_alive(grads: Grads, write: Write) -> Write:
 def require_regular(case: Case) -> None:
     if case.irregularity:
         raise Unavailable(case.irregularity)
+
+
+def require_blocks_in_memory(case: Case) -> None:
+    if case.has_blocks and not case.row_major:
+        raise Unavailable("the weight does not lie in memory in the order of its 8-bit blocks")
 
 
 def cohort_numbers(cohorts: Sequence[slice]) -> np.ndarray:

@@ -9,7 +9,14 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Part
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels import interpreter
-from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
+from tlx_optim.kernels.base import (
+    PATHS,
+    Case,
+    Kernel,
+    Unavailable,
+    require_blocks_in_memory,
+    require_regular,
+)
 from tlx_optim.kernels.native import NativeKernel, NativeOps
 from tlx_optim.kernels.stacked import HostStack, Stack, StackedKernel
 from tlx_optim.rule import rule_name
@@ -64,6 +71,7 @@ class Kernels(Part):
         if case.device != "cpu":
             raise Unavailable(f"there is no generator for {self.backend.name} on {case.device}")
         require_regular(case)
+        require_blocks_in_memory(case)
         try:
             return importlib.import_module(f"tlx_optim.kernels.cpu.{module}")
         except ImportError as error:

@@ -7,11 +7,13 @@ from typing import Any
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
+from tlx_optim.ir.blocks import ON_BLOCKS
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
 from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
+from tlx_optim.kernels.small_slots import on_blocks, places
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
 Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
@@ -24,16 +26,22 @@ def shared_values(
     values: dict[int, Tensor] = {}
     dtype = backend.dtype(like)
     for index, node in enumerate(code.nodes):
-        if node.op == "scalar":
-            values[index] = backend.scalar(scalars[node.position], compute_dtype(dtype), like)
-        elif node.op == "host_scalar":
-            values[index] = scalars[node.position]
-        elif node.op in ("wide_scalar", "global_norm"):
-            number = global_norm if node.op == "global_norm" else scalars[node.position]
-            values[index] = backend.scalar(number, backend.widest_dtype(like), like)
+        if not node.args and node.op != "input":
+            values[index] = leaf_value(backend, node, scalars, global_norm, like)
         elif node.args and all(arg in values for arg in node.args):
             values[index] = compute(backend, node, [values[arg] for arg in node.args], dtype)
     return values
+
+
+def leaf_value(
+    backend: Backend, node: Node, scalars: Scalars, global_norm: Any, like: Weight
+) -> Tensor:
+    number = global_norm if node.op == "global_norm" else scalars[node.position]
+    if node.op == "host_scalar":
+        return number
+    is_narrow = node.op == "scalar"
+    dtype = compute_dtype(backend.dtype(like)) if is_narrow else backend.widest_dtype(like)
+    return backend.scalar(number, dtype, like)
 
 
 def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) -> Tensor:
@@ -44,6 +52,13 @@ def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) ->
         return backend.cast(args[0], compute_dtype(dtype))
     if node.op == "round":
         return backend.round_to(args[0], dtype)
+    if node.op == "round_bfloat16":
+        rounded = backend.round_to(backend.cast(args[0], "float32"), "bfloat16")
+        return backend.cast(rounded, compute_dtype(dtype))
+    if node.op == "place":
+        return places(backend, args[0])
+    if node.op in ON_BLOCKS:
+        return on_blocks(backend, node.op, args)
     if node.op == "copy":
         return backend.copy(args[0])
     if node.op == "scale":
@@ -107,6 +122,8 @@ def _run(
             args = [values[arg] for arg in node.args]
             if node.op in ON_AXES:
                 values[index] = on_axes(backend, node, args, batch)
+            elif node.op == "place" and batch:
+                values[index] = places(backend, args[0], is_batch=True)
             else:
                 values[index] = compute(backend, node, args, dtype)
             del args
@@ -144,9 +161,9 @@ def update_one(
         inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
     for position, value in evaluate(backend, code, shared, inputs, framing).items():
         if position != GRADIENT:
-            dtype = backend.dtype(targets[position])
+            dtype, wide = backend.dtype(targets[position]), backend.dtype(value)
             if gate is not None:  # Before the cast: not every framework selects in half precision.
-                value = backend.math.where(gate, value, _widened(backend, inputs[position], dtype))
+                value = backend.math.where(gate, value, _widened(backend, inputs[position], wide))
             value = keep(backend, targets[position], rows, backend.cast(value, dtype))
         results[position] = value
     return results

@@ -13,7 +13,7 @@ from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.code import HALF_DTYPES
-from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.model.view import View
 from tlx_optim.port import conversion, gates, shaped_slots
 from tlx_optim.port.matches import Match

@@ -22,6 +22,10 @@ class FtrlRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value, "linear": 0.0}
 
+    def exact_slots(self) -> tuple[str, ...]:
+        # The weight is solved from it afresh, and it never forgets an error.
+        return ("linear",)
+
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         # The formula divides by lr. At 0 the slots take the gradient in and the weight stays.
         # The tiny term also keeps the quotient within float32 as a schedule nears 0.

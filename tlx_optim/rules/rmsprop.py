@@ -23,6 +23,10 @@ class RMSpropRule(DecayRule):
             slots["momentum"] = 0.0
         return slots
 
+    def exact_slots(self) -> tuple[str, ...]:
+        # The variance is their difference, which rounding could take to 0.
+        return ("mean_square", "mean") if self.centered else ()
+
     def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
         # All but torch put eps inside the root, and the learning rate inside the buffer.
         like_torch = self.convention == "torch"

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from tlx_optim import lr
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.base import Backend
 from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
 from tlx_optim.deferred import Deferred
-from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.ir.code import compute_dtype
+from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
+from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
@@ -105,17 +109,16 @@ def _export_weight(
     backend: Any = store.backend
     rule = recipe.rule_of(record)
     dtype = "float64" if backend is None or record.weight is None else backend.dtype(record.weight)
-    kept, declared = record.slots or record.loaded, slots_of(rule, dtype, record.shape)
+    kept, declared = record.slots or record.loaded, every_slot_of(rule, record.shape)
     slots = {}
     for name in [*(rule.slots() if kept or count else ()), *kept.keys() & {RESIDUAL}]:
         if name not in kept:
-            slot = declared[name]
-            read: Any = partial(np.full, slot.shape, slot.first_value, slot.dtype)
-            slots[name] = Deferred(slot.shape, np.dtype(slot.dtype), read)
+            slot, wide = declared[name], np.dtype(compute_dtype(dtype))
+            read = partial(np.full, slot.shape, slot.first_value, wide)
+            slots[name] = Deferred(slot.shape, wide, read)
         elif record.slots and backend is not None:
-            held = backend.dtype(kept[name]).replace("bfloat16", "float32")
-            read = partial(backend.to_numpy, kept[name])
-            slots[name] = Deferred(backend.shape(kept[name]), np.dtype(held), read)
+            keys = [key for key in (name, name + SCALES) if key in kept]
+            slots |= {key: _deferred(backend, kept[key]) for key in keys}
         else:
             slots[name] = Deferred(kept[name].shape, kept[name].dtype, kept[name].copy)
     shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
@@ -126,6 +129,23 @@ def _export_weight(
         entry["slots_of_weights"] = list(names)
     if recipe.settings.groups[record.group].rule._weight_view():
         entry["view"] = (rule._weight_view() or record.view or View.bare(shape)).as_data()
-        if shaped := [name for name in slots if declared[name].own_shape is not None]:
+        if shaped := [
+            x for x, slot in declared.items() if x in slots and slot.own_shape is not None
+        ]:
             entry["slot_shapes"] = {name: list(declared[name].shape) for name in shaped}
     return entry | {"count": count, "slots": slots}
+
+
+def _deferred(backend: Backend, slot: Tensor) -> Deferred:
+    shape, dtype = backend.shape(slot), backend.dtype(slot)
+    if dtype != "bfloat16":
+        return Deferred(shape, np.dtype(dtype), partial(backend.to_numpy, slot))
+    return Deferred(
+        shape, np.dtype(HELD_AS[dtype]), lambda: bits_of_bfloat16(backend.to_numpy(slot))
+    )
+
+
+def as_tensor(backend: Backend, slot: np.ndarray) -> Tensor:
+    if slot.dtype.name != HELD_AS["bfloat16"]:
+        return backend.from_numpy(slot)
+    return backend.cast(backend.from_numpy(from_bits(slot)), "bfloat16")

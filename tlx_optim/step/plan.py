@@ -17,7 +17,8 @@ import numpy as np
 from tlx_optim.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
-from tlx_optim.ir.programs import form_of, framing_of, slots_of
+from tlx_optim.ir.programs import form_of, framing_of
+from tlx_optim.ir.slots import slots_of
 from tlx_optim.kernels.base import (
     Case,
     Formula,
@@ -34,6 +35,7 @@ from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record
+from tlx_optim.storage import FULL, storage_of
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
 _SHARED = "the weight shares memory with another"
@@ -88,10 +90,11 @@ class Member:
             self.rule = rule
         return rule is self.rule
 
-    def matrix_traits(self) -> tuple[Any, ...]:
-        """The last field of a `Case`, and then what a matrix rule's `Use` goes by."""
-        view = self.rule._weight_view()
-        return view is not None and self._row_major, view, self.record.view
+    def layout_traits(self) -> tuple[Any, ...]:
+        """The last field of a `Case`, and then all else that tells its rule from its group's."""
+        view, storage = self.rule._weight_view(), storage_of(self.rule)
+        has_axes = view is not None or storage.slot_dtype == "int8"
+        return has_axes and self._row_major, view, view and self.record.view, storage
 
     def conformed(self, grad: Tensor) -> Tensor:
         """`grad` in the dtype and the memory order that the kernel reads."""
@@ -105,8 +108,8 @@ class Member:
         return [] if None in extents else extents
 
 
-def _slot_shapes(rule: Rule) -> list[tuple[str, tuple[int, ...]]]:
-    return [(name, slot.shape) for name, slot in slots_of(rule, "float32").items()]
+def _slot_shapes(rule: Rule) -> list[tuple[Any, ...]]:
+    return [(name, slot.shape, slot.dtype) for name, slot in slots_of(rule, "float32").items()]
 
 
 @dataclass(eq=False)
@@ -263,8 +266,8 @@ class Plan:
         for index in self._sharing_memory():
             *start, irregularity, sharded = kinds[index]
             kinds[index] = *start, irregularity or _SHARED, sharded
-        if any(isinstance(group.rule, MatrixRule) for group in groups):
-            kinds = [(*kind, *each.matrix_traits()) for kind, each in zip(kinds, self.members)]
+        if recipe.policy.storage != FULL or any(isinstance(x.rule, MatrixRule) for x in groups):
+            kinds = [(*kind, *each.layout_traits()) for kind, each in zip(kinds, self.members)]
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):
             alike[kind].append(index)

@@ -15,6 +15,7 @@ from tlx_optim.step.clipping import Clipping
 from tlx_optim.step.rates import GraphRate, check_graph_rate
 from tlx_optim.step.settings import Group, LearningRate, Settings
 from tlx_optim.step.state import Record
+from tlx_optim.storage import FULL, SLOT_DTYPES, Storage
 
 
 @dataclass
@@ -29,9 +30,12 @@ class Policy:
     param_sync_iter: int | None = None
     ema: float | None = None
     stats: bool = False
+    slot_dtype: str = "float32"
+    residual: bool = True
 
     def __post_init__(self) -> None:
-        self.stats = arguments.flag("stats", self.stats)
+        for name in ("stats", "residual"):
+            setattr(self, name, arguments.flag(name, getattr(self, name)))
         if isinstance(self.ema, bool):
             raise TypeError(f"ema must be a decay, such as 0.999, or None; got {self.ema}")
         if self.ema is not None:
@@ -42,6 +46,7 @@ class Policy:
             ("kernel", ("auto", *PATHS)),
             ("on_nonfinite", ("propagate", "skip", "raise")),
             ("sparse", ("dense", "rows")),
+            ("slot_dtype", SLOT_DTYPES),
         ]:
             setattr(self, name, arguments.choice(name, getattr(self, name), options))
         self.loss_scale = checked_loss_scale(self.loss_scale)
@@ -50,15 +55,29 @@ class Policy:
                 "loss_scale finds its scale by skipping steps that overflow: it cannot go with "
                 'on_nonfinite="raise"'
             )
+        if self.slot_dtype == "int8" and self.sparse == "rows":
+            raise ValueError(
+                'the blocks of slot_dtype="int8" run across rows, so it cannot go with '
+                'sparse="rows": use slot_dtype="bfloat16"'
+            )
 
     def checked_backend(self, backend: Backend) -> Backend:
         require_met(backend.name)
+        if self.storage != FULL and not backend.matrices:
+            raise ValueError(
+                f"the {backend.name} backend has no stochastic rounding: leave slot_dtype and "
+                "residual out. It does load the state of a run that had them."
+            )
         if self.param_sync_iter is not None and not backend.replicas.broadcasts_weights:
             raise ValueError(
                 f"param_sync_iter is for Jittor under MPI: on {backend.name} the optimizer never "
                 "broadcasts the weights. Leave it out."
             )
         return backend
+
+    @property
+    def storage(self) -> Storage:
+        return Storage(self.slot_dtype, self.residual)
 
     @property
     def checks_finite(self) -> bool:
@@ -82,7 +101,8 @@ class Recipe:
         return Recipe, (self.settings, self.clipping.hooks, self.policy)
 
     def rule_of(self, record: Record) -> Rule:
-        return record.rule(self.settings.groups[record.group].rule, self.policy.ema)
+        policy = self.policy
+        return record.rule(self.settings.groups[record.group].rule, policy.ema, policy.storage)
 
     def check(self, settings: Settings) -> None:
         if self.has_fixed_rates:

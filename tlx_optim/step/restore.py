@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +14,9 @@ from tlx_optim.aliases import Param, Params
 from tlx_optim.backends.registry import find_backend, models_of
 from tlx_optim.deferred import Deferred
 from tlx_optim.fields import Fields
-from tlx_optim.ir.programs import every_slot_of
+from tlx_optim.ir.blocks import TOP_CODES, block_count
+from tlx_optim.ir.packing import HELD_AS, unpacked
+from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
 from tlx_optim.rule import hyperparameters
@@ -164,7 +167,7 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
     what = f"{label(name, place)} of the state"
     if group >= len(settings.groups):
         raise ValueError(f"{what} is in group {group}, of {len(settings.groups)}")
-    slots, view = dict(entry.get("slots", Mapping)), None
+    slots, view = _unpacked_slots(entry.get("slots", Mapping), what), None
     # Without its view, there is no telling what the slots of a matrix rule mean.
     if "view" in entry.value or (slots and settings.groups[group].rule._weight_view()):
         view = View.read(Fields(entry.get("view"), f"the view of {what}"))
@@ -175,9 +178,7 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
     declared = every_slot_of(rule, shape)
     if unknown := slots.keys() - declared.keys():
         raise ValueError(f"{what} has slots that this optimizer lacks: {sorted(map(str, unknown))}")
-    for slot, value in slots.items():
-        owner = None if isinstance(value, np.ndarray | Deferred) else find_backend(value)
-        array = slots[slot] = owner.to_numpy(value) if owner and owner.is_tensor(value) else value
+    for slot, array in slots.items():
         wanted = declared[slot].shape
         is_array = isinstance(array, np.ndarray | Deferred)
         if not (is_array and array.dtype.kind == "f" and array.shape == wanted):
@@ -185,6 +186,33 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
                 f"the slot {slot!r} of {what} must be a float array of the shape {wanted}"
             )
     return record
+
+
+def _unpacked_slots(given: Mapping[Any, Any], what: str) -> dict[Any, Any]:
+    """Small ones are unpacked only when they are read."""
+    slots = {}
+    for name, value in given.items():
+        owner = None if isinstance(value, np.ndarray | Deferred) else find_backend(value)
+        slots[name] = owner.to_numpy(value) if owner and owner.is_tensor(value) else value
+    for name, array in list(slots.items()):
+        if isinstance(array, np.ndarray | Deferred) and array.dtype.name in HELD_AS.values():
+            scales, dtype = None, np.dtype("float32")
+            if array.dtype.name in TOP_CODES:
+                scales, shape = (
+                    slots.pop(f"{name}{SCALES}", None),
+                    (block_count(math.prod(array.shape)),),
+                )
+                if getattr(scales, "shape", None) != shape or (dtype := scales.dtype).kind != "f":
+                    raise ValueError(
+                        f"the slot {name!r} of {what} has 8-bit codes, so '{name}{SCALES}' must "
+                        f"be a float array of the shape {shape}"
+                    )
+            slots[name] = Deferred(array.shape, dtype, partial(_unpacked, array, scales))
+    return slots
+
+
+def _unpacked(array: Any, scales: Any) -> np.ndarray:
+    return unpacked(np.asarray(array), partial(np.asarray, scales))
 
 
 def _tallies(

@@ -9,7 +9,9 @@ import numpy as np
 
 from tlx_optim.aliases import Params
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.programs import RESIDUAL, slots_of
+from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
+from tlx_optim.ir.packing import packed
+from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_weights, label
 from tlx_optim.rule import Rule
@@ -70,7 +72,7 @@ def _prepare_one(
     count: int,
 ) -> Commit:
     what, view = label(source.name, source.index), _view(shared, target, source, count)
-    rule = replace(target, view=view).rule(shared, ema)
+    rule = replace(target, view=view).rule(shared, ema, stepper.recipe.policy.storage)
     if (
         stepper.recipe.traced_rules
         and rule._weight_view() != target.rule(shared, ema)._weight_view()
@@ -82,11 +84,11 @@ def _prepare_one(
     wanted, loaded = slots_of(rule, backend.dtype(target.weight), source.shape), source.loaded
     if rule._weight_view() != source.rule(shared, ema)._weight_view():
         loaded = {name: x for name, x in loaded.items() if name == RESIDUAL}
-    if RESIDUAL in loaded and RESIDUAL not in wanted:
+    if RESIDUAL in loaded and backend.dtype(target.weight) not in HALF_DTYPES:
         stepper.doubts.warn_once(
             "residual",
             f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
-            "load add it to the weight",
+            "load add it to a wider weight",
         )
     # Slots that exist are written in place, as a compiled step holds on to them. But the weight
     # may have been resized, and the state made to fit.
@@ -99,13 +101,16 @@ def _prepare_one(
         emptied = replace(target, slots=kept, loaded={})
         slots = emptied.fitted_slots(backend, rule, what) if loaded or kept else {}
 
+    wide = compute_dtype(backend.dtype(target.weight))
+
     def commit() -> None:
         target.group, target.name, target.view = source.group, target.name or source.name, view
         target.set_slots(backend, slots)
-        for name, tensor in slots.items():
-            slot = wanted[name]
-            first = np.broadcast_to(np.array(slot.first_value, slot.dtype), slot.shape)
-            backend.write(tensor, np.asarray(loaded.get(name, first)))
+        for name, slot in every_slot_of(rule, source.shape).items():
+            if name in slots:
+                first = np.broadcast_to(np.array(slot.first_value, wide), slot.shape)
+                for key, array in packed(name, np.asarray(loaded.get(name, first)), wanted):
+                    backend.write(slots[key], array)
 
     return commit
 

@@ -1,5 +1,6 @@
 """What an optimizer remembers, and the one place where it is held."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,11 +13,13 @@ from tlx_optim.aliases import Param, Tensor, Weight
 from tlx_optim.backends import compilers
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import get_backend
-from tlx_optim.ir.programs import StoredSlot, rule_for, slots_of
+from tlx_optim.ir.programs import rule_for
 from tlx_optim.model.view import View, WeightName
 from tlx_optim.model.weights import label
 from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.step.cells import Cell, PerWeight
+from tlx_optim.step.slots import fitted
+from tlx_optim.storage import FULL, Storage
 
 NO_NORM = -1.0
 #: What `stats=True` keeps for each weight: three norms, and the update that they are of.
@@ -71,54 +74,30 @@ class Record:
         if isinstance(name, WeightName):
             self.view = name.view
 
-    def rule(self, shared: Rule, ema: float | None) -> Rule:
+    def rule(self, shared: Rule, ema: float | None, storage: Storage = FULL) -> Rule:
         """What updates this weight, in a group that has the rule `shared`."""
-        if not isinstance(shared, MatrixRule):
-            return shared if ema is None else rule_for(shared, None, ema)
+        if ema is None and storage == FULL and not isinstance(shared, MatrixRule):
+            return shared
         shape = self.shape if self.weight is None else tuple(self.weight.shape)
+        storage = storage.for_size(math.prod(size or 0 for size in shape))
+        if not isinstance(shared, MatrixRule):
+            return rule_for(shared, None, ema, storage)
         view, what = self.view or View.bare(shape), label(self.name, self.index)
         if view.native_shape != shape:
             raise ValueError(
                 f"{what} was resized from {view.native_shape} to {shape}. Build a new optimizer."
             )
         try:
-            return rule_for(shared, view, ema)
+            return rule_for(shared, view, ema, storage)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
 
     def fitted_slots(self, backend: Backend, rule: Rule, what: str) -> dict[str, Tensor]:
         """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""
-        memory, weight, fitted = backend.memory, self.weight, {}
-        for name, slot in slots_of(rule, backend.dtype(weight), backend.shape(weight)).items():
-            old = new = self.slots.get(name)
-            if old is not None:
-                resized = backend.shape(old) != slot.shape and "was resized"
-                if fault := resized or memory.weight_fault(old):
-                    raise ValueError(f"the slot {name!r} of {what} {fault}")
-            if old is None or not _suits(backend, old, slot, weight):
-                if slot.own_shape is None:
-                    new = backend.full_like(weight, slot.first_value, slot.dtype)
-                else:
-                    new = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
-                if old is not None:
-                    backend.assign(new, memory.align(backend.cast(old, slot.dtype), new))
-                elif name in self.loaded:
-                    backend.write(new, self.loaded[name])
-            fitted[name] = new
-        return fitted
+        return fitted(backend, self.weight, rule, self.slots, self.loaded, what)
 
     def set_slots(self, backend: Backend, slots: dict[str, Tensor]) -> None:
         self.slots, self.loaded, self.shape = slots, {}, backend.shape(self.weight)
-
-
-def _suits(backend: Backend, tensor: Tensor, slot: StoredSlot, weight: Weight) -> bool:
-    memory = backend.memory
-    if backend.dtype(tensor) != slot.dtype:
-        return False
-    if slot.own_shape is None:
-        return memory.align(tensor, weight) is tensor
-    is_plain = not memory.has_addresses or memory.is_row_major(tensor)
-    return is_plain and backend.device(tensor) == backend.device(weight)
 
 
 class Store:

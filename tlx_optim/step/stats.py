@@ -8,7 +8,7 @@ import numpy as np
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import HALF_DTYPES
-from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.step.plan import Plan
 from tlx_optim.step.state import MEASURED_AT, NORMS, Store
 
@@ -47,8 +47,11 @@ class Changes:
         backend, weight = self._plan.backend, self._plan.pairs.weights[index]
         if backend.dtype(weight) not in HALF_DTYPES:
             return backend.read(weight)
-        residual = backend.read(self._plan.slots[index][RESIDUAL])
-        return backend.cast(backend.read(weight), "float32") + residual
+        wide, residual = (
+            backend.cast(backend.read(weight), "float32"),
+            self._plan.slots[index].get(RESIDUAL),
+        )
+        return wide if residual is None else wide + backend.read(residual)
 
 
 def _on_host(backend: Backend, tensors: list[Tensor]) -> np.ndarray:

@@ -61,6 +61,9 @@ class JaxMatrices(Matrices):
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return gathered(tensor).reshape(tuple(shape))
 
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return jnp.pad(vector, (0, count))
+
 
 class JaxReplicas(Replicas):
     def accelerators(self) -> list[str]:

@@ -1,6 +1,6 @@
 """The state of an optax transformation: a tree of arrays, and its moves to and from a `Store`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +21,9 @@ from tlx_optim.backends.jax.variables import (
     sharding_of,
     value_of,
 )
-from tlx_optim.ir.programs import StoredSlot, slots_of
+from tlx_optim.ir.blocks import TOP_CODES
+from tlx_optim.ir.packing import packed
+from tlx_optim.ir.slots import StoredSlot, slots_of
 from tlx_optim.scalars import Traced, bare
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
@@ -75,9 +77,11 @@ def from_store(
     rules = list(map(recipe.rule_of, records))
     slots: dict[str, list[Any]] = {}
     for place, (record, rule, leaf) in enumerate(zip(records, rules, weights.values)):
-        for name, slot in slots_of(rule, backend.dtype(leaf), record.shape).items():
+        wanted = slots_of(rule, backend.dtype(leaf), record.shape)
+        saved = _saved_slots(backend, record, wanted)
+        for name, slot in wanted.items():
             column = slots.setdefault(name, [None] * len(records))
-            column[place] = _first_slot(backend, record, name, slot, leaf)
+            column[place] = _first_slot(backend, saved.get(name), slot, leaf)
     if not records:  # `optax.tree_map_params` finds the slots by a tree with no leaves.
         slots = {name: [] for group in recipe.settings.groups for name in group.rule.slots()}
 
@@ -101,10 +105,17 @@ def from_store(
     return OptimizerState(trees, counters, tallies, stats)
 
 
-def _first_slot(backend: Backend, record: Record, name: str, slot: StoredSlot, leaf: Any) -> Any:
+def _saved_slots(
+    backend: Backend, record: Record, wanted: Mapping[str, StoredSlot]
+) -> Mapping[str, np.ndarray]:
+    if record.slots:
+        return {name: backend.to_numpy(slot) for name, slot in record.slots.items()}
+    return dict(pair for name, x in record.loaded.items() for pair in packed(name, x, wanted))
+
+
+def _first_slot(backend: Backend, saved: np.ndarray | None, slot: StoredSlot, leaf: Any) -> Any:
     weight, is_like_weight = value_of(leaf), slot.own_shape is None
-    if name in record.slots or name in record.loaded:
-        saved = backend.to_numpy(record.slots[name]) if record.slots else record.loaded[name]
+    if saved is not None:
         array = backend.from_numpy(saved.astype(slot.dtype), None if is_like_weight else leaf)
     elif is_like_weight:
         is_traced = isinstance(weight, jax.core.Tracer)
@@ -180,10 +191,14 @@ class InGraph:
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
-        shapes = {
-            (key, name): x.shape for key, own in zip(self._names, wanted) for name, x in own.items()
+        forms = {
+            (key, name): (x.shape, x.dtype in TOP_CODES and x.dtype)
+            for key, own in zip(self._names, wanted)
+            for name, x in own.items()
         }
-        is_its_own = shapes == {key: x.shape for key, x in found.items()}
+        is_its_own = forms == {
+            key: (x.shape, str(x.dtype) in TOP_CODES and str(x.dtype)) for key, x in found.items()
+        }
         places = places_in(given, cohorts_of(recipe, records))
         if not is_its_own or tallies != given.tallies.keys() or places is None:
             raise ValueError(

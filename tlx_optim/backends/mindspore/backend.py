@@ -42,6 +42,12 @@ class MindSporeMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return ops.unstack(tensor)
 
+    def row_maxima(self, matrix: Tensor) -> Any:
+        return ops.amax(matrix, 1)
+
+    def with_zeros(self, vector: Tensor, count: int) -> Any:
+        return ops.cat([vector, ops.zeros(count, vector.dtype)])
+
 
 class MindSporeBackend(Backend):
     name = "mindspore"
@@ -100,9 +106,10 @@ class MindSporeBackend(Backend):
         return tensor if same else ops.cast(tensor, getattr(mindspore, dtype))
 
     def copy(self, tensor: Tensor) -> Any:
-        # There is no product of bfloat16 tensors on the CPU.
+        # On the CPU, bfloat16 has no product, and that of 8-bit codes is wider.
         dtype = self.dtype(tensor)
-        return self.cast(self.cast(tensor, "float32" if dtype == "bfloat16" else dtype) * 1, dtype)
+        wide = dtype if dtype.startswith("float") else "float32"
+        return self.cast(self.cast(tensor, wide) * 1, dtype)
 
     def assign(self, target: Tensor, value: Any) -> None:
         # `set_data` would leave compiled functions on the old buffer. Assign has no bfloat16.
@@ -112,7 +119,10 @@ class MindSporeBackend(Backend):
             ops.assign(target, value)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        return self.tracer.variable(np.full(weight.shape, value, dtype), weight)
+        slot = self.full(weight.shape, value, dtype.replace("bfloat16", "float32"), weight)
+        if dtype == "bfloat16":  # As in `new_weight`.
+            slot.assign_value(self.cast(slot, dtype))
+        return slot
 
     def updating(self) -> AbstractContextManager[Any]:
         return private.recording(False)

@@ -113,6 +113,16 @@ class _Matrices(Matrices):
         kept = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
         return self.reshape(self._emit("ReduceMean", tensor, tuple(axes), sizes), kept)
 
+    def row_maxima(self, matrix: Symbol) -> Symbol:
+        return self._emit("ReduceMax", matrix, 1, matrix.shape[:1])
+
+    def resize(self, vector: Symbol, length: int) -> Symbol:
+        writer, missing = self.backend, length - vector.shape[0]
+        if missing <= 0:
+            return writer.emit(f"{vector.name}[:{length}]", vector.dtype, (length,))
+        both = writer.listed([vector, writer.from_numpy(np.zeros(missing, vector.dtype))])
+        return writer.emit(writer.call("Concat", both), vector.dtype, (length,))
+
     def _emit(self, primitive: str, x: Symbol, argument: Any, shape: Sequence[int]) -> Symbol:
         writer = self.backend
         return writer.emit(writer.call(primitive, x.name, str(argument)), x.dtype, shape)
@@ -274,8 +284,8 @@ class Writer(GraphBackend):
     def assign(self, target: Any, value: Any) -> None:
         if self.dtype(target) == "bfloat16" and self.device(target) == "cpu":
             raise TypeError(
-                "mindspore.jit cannot write to a bfloat16 weight on the CPU: call apply_gradients "
-                "outside the compiled function"
+                "mindspore.jit cannot write to a bfloat16 weight or slot on the CPU: call "
+                "apply_gradients outside the compiled function"
             )
         self.lines.append(self.call("Assign", self.read(target).name, value.name))
 

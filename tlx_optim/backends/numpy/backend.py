@@ -12,6 +12,10 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Matrices, Memory
 from tlx_optim.backends.tensors import math_of
 from tlx_optim.ir.operations import nearest_bfloat16
+from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
+
+#: NumPy has no such dtype, so a slot holds the bits. A weight may have the dtype of ml_dtypes.
+_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
 class NumPyMemory(Memory):
@@ -42,7 +46,7 @@ class NumPyMemory(Memory):
         plain = type(tensor) is np.ndarray and tensor.dtype.isnative
         if plain and strides.same_order(weight.shape, tensor.strides, wanted):
             return tensor
-        aligned = np.empty_like(weight, self.backend.dtype(tensor))
+        aligned = np.empty_like(weight, tensor.dtype.newbyteorder("="))
         aligned[...] = tensor
         return aligned
 
@@ -70,10 +74,11 @@ class NumPyBackend(Backend):
         return isinstance(value, np.ndarray | np.generic)
 
     def dtype(self, tensor: Tensor) -> str:
-        return tensor.dtype.name
+        return "bfloat16" if tensor.dtype == _BFLOAT16 else tensor.dtype.name
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        return np.array(tensor, "float32" if self.dtype(tensor) == "bfloat16" else None, order="C")
+        is_narrow = self.dtype(tensor) == "bfloat16"
+        return np.array(self.cast(tensor, "float32") if is_narrow else tensor, order="C")
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
         return np.array(array)
@@ -82,13 +87,26 @@ class NumPyBackend(Backend):
         return np.array(array, dtype)
 
     def cast(self, tensor: Tensor, dtype: str) -> Any:
-        return np.asarray(tensor, dtype)
+        tensor = np.asarray(tensor)
+        if self.dtype(tensor) == dtype == "bfloat16":
+            return tensor
+        if dtype == "bfloat16":
+            rounded = self.round_to(self.cast(tensor, "float32"), dtype)
+            return bits_of_bfloat16(rounded).view(_BFLOAT16)
+        return np.asarray(
+            from_bits(tensor.view(np.uint16)) if tensor.dtype == _BFLOAT16 else tensor, dtype
+        )
+
+    def copy(self, tensor: Tensor) -> Any:
+        return tensor.copy("K")
 
     def assign(self, target: Tensor, value: Any) -> None:
-        target[...] = value
+        target[...] = value.view(target.dtype) if self.dtype(target) == "bfloat16" else value
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        return np.full_like(weight, value, dtype, subok=False)
+        return np.full_like(
+            weight, first := self.cast(np.array(value), dtype), first.dtype, subok=False
+        )
 
     def round_to(self, tensor: Tensor, dtype: str) -> Any:
         if dtype != "bfloat16":

@@ -18,6 +18,7 @@ from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
 from tlx_optim.backends.tensors import math_of
+from tlx_optim.ir.operations import nearest_bfloat16
 
 _Tensor, _Value = paddle.Tensor, paddle.pir.Value
 
@@ -77,7 +78,10 @@ class PaddleBackend(Backend):
         target.stop_gradient = frozen
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        return self.tracer.variable(np.full(self.shape(weight), value, dtype), weight)
+        if dtype == "bfloat16":  # Paddle takes uint16 for its bits.
+            bits = nearest_bfloat16(int(np.float32(value).view(np.uint32)))
+            return self.full(self.shape(weight), bits, "uint16", weight)
+        return self.full(self.shape(weight), value, dtype, weight)
 
     def updating(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()

@@ -24,3 +24,6 @@ class PaddleMatrices(Matrices):
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return paddle.unstack(tensor)
+
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return paddle.nn.functional.pad(vector, [0, count])

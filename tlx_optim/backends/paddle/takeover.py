@@ -15,7 +15,7 @@ from tlx_optim.aliases import Weights
 from tlx_optim.backends.paddle.layers import lr_scale
 from tlx_optim.interop.origin import TakenWeight, Takeover
 from tlx_optim.interop.takeover import Counterpart, counterpart_of, refuse
-from tlx_optim.ir.programs import RESIDUAL
+from tlx_optim.ir.slots import RESIDUAL
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
 _ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=moment2_max"

@@ -73,6 +73,12 @@ class TensorFlowMatrices(Matrices):
     def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return tf.reduce_mean(tensor, axes, keepdims=True)
 
+    def row_maxima(self, matrix: Tensor) -> Tensor:
+        return tf.reduce_max(matrix, 1)
+
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return tf.pad(vector, [[0, count]])
+
 
 class TensorFlowTracer(Tracer):
     def trace(self) -> Hashable | None:
@@ -153,7 +159,7 @@ class TensorFlowBackend(Backend):
             _malloc_trim(0)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        number = tf.constant(value, dtype)
+        number = tf.cast(tf.constant(value, tf.float64), dtype)
         return replicas.single_variable(lambda: tf.fill(weight.shape, number), weight)
 
     def round_to(self, tensor: Tensor, dtype: str) -> Any:

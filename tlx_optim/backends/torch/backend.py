@@ -116,6 +116,9 @@ class TorchBackend(Backend):
         wide = getattr(torch, self.widest_dtype(like))
         return self.cast(torch.full((), value, dtype=wide, device=like.device), dtype)
 
+    def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Any:
+        return (torch.arange(count, device=like.device) * factor % modulus).to(like.dtype)
+
     def updating(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 

@@ -19,7 +19,17 @@ from tlx_optim.rule import unknown_argument
 from tlx_optim.step.settings import LR_OR_SCALE, Group
 
 #: The keywords that every class takes beyond torch's, as our own classes do.
-_OPTIONS = ("grad_clip", "kernel", "on_nonfinite", "sparse", "convention", "ema", "stats")
+_OPTIONS = (
+    "grad_clip",
+    "kernel",
+    "on_nonfinite",
+    "sparse",
+    "convention",
+    "ema",
+    "stats",
+    "slot_dtype",
+    "residual",
+)
 _NAMED = (torch.nn.Module, Mapping)
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 

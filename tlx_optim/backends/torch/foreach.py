@@ -1,20 +1,23 @@
 """Run a program over many tensors at once, in torch's foreach operations."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import repeat
 from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Columns, Scalars, Weights
+from tlx_optim.aliases import Columns, Scalars, Tensor, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.in_place import Instruction, schedule
 from tlx_optim.kernels.base import Case
-from tlx_optim.kernels.interpreter import OpsKernel, compute, shared_values
+from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
+#: Those that also take one tensor with no axes. A list of such takes a launch for each.
+_WITH_TENSOR = ("add", "mul", "div")
 
 
 class ForeachKernel(OpsKernel):
@@ -30,7 +33,7 @@ class ForeachKernel(OpsKernel):
 
     def values_at_once(self) -> int:
         sizes = [x.to_local().numel() if self.case.sharded else x.numel() for x in self.weights]
-        return min(sum(sizes), max(sizes) + _batch_values(self.weights[0]))
+        return min(sum(sizes), max(sizes) + batch_values(self.weights[0]))
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
@@ -52,21 +55,19 @@ def execute(
     whole_norms: Callable[[Any], Any] = lambda norms: norms,
 ) -> list[Any]:
     """If the weights are shards of `wholes`, `whole_norms` maps their norms to those of these."""
-    like = columns[WEIGHT][0]
-    shared = shared_values(backend, code, scalars, global_norm, like)
+    numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0])
     grads: list[Any] = []
-    for part in _batches(wholes or columns[WEIGHT], _batch_values(like)):
-        batch = [list(column[part]) for column in columns]
-        grads += _Batch(backend, code, batch, scalars, dict(shared), whole_norms).run()
+    for part in batches(wholes or columns[WEIGHT], batch_values(columns[WEIGHT][0])):
+        grads += Batch(numbers, [list(column[part]) for column in columns], whole_norms).run()
     return grads
 
 
-def _batch_values(like: Any) -> int:
+def batch_values(like: Any) -> int:
     """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
-    return 1 << (18 if like.device.type == "cpu" else 25)
+    return 1 << (21 if like.device.type == "cpu" else 25)
 
 
-def _batches(weights: Weights, limit: int) -> Iterator[slice]:
+def batches(weights: Weights, limit: int) -> Iterator[slice]:
     start = values = 0
     for end, weight in enumerate(weights, 1):
         values += weight.numel()
@@ -75,26 +76,78 @@ def _batches(weights: Weights, limit: int) -> Iterator[slice]:
             start, values = end, 0
 
 
-def _call(op: str, in_place: bool, first: list[Any], *others: Any, **options: float) -> list[Any]:
+def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -> list[Any]:
     if not in_place:
         return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
     getattr(torch, f"_foreach_{op}_")(first, *others, **options)
     return first
 
 
+@lru_cache(maxsize=256)
+def runs_on_lists(code: Code) -> bool:
+    """Whether each operation on tensors has a foreach form that takes one launch for all."""
+    return not code.norms and all(
+        _has_foreach(code, each, spreads=False)
+        for each in schedule(code)
+        if each.args and code.nodes[each.result].elementwise
+    )
+
+
+def _has_foreach(code: Code, instruction: Instruction, *, spreads: bool) -> bool:
+    """`spreads`: an operand has another number for each tensor."""
+    op, (first, *others) = instruction.op, (code.nodes[index] for index in instruction.args)
+    if op != code.nodes[instruction.result].op:
+        return True
+    takes_tensor = op in _WITH_TENSOR and not spreads
+    has_operands = all(x.elementwise or x.op == "scalar" or takes_tensor for x in others)
+    return op in _WITH_FOREACH and first.elementwise and has_operands
+
+
 @dataclass
-class _Batch:
-    _backend: Backend
-    _code: Code
-    _columns: list[list[Any]]
-    _scalars: Scalars
-    #: An elementwise node's value is a list of tensors; a norm's is a vector.
-    _values: dict[int, Any]
-    _whole_norms: Callable[[Any], Any]
+class Numbers:
+    """The nodes that read no tensor. Each takes a launch, so is made only if it is asked for."""
+
+    backend: Backend
+    code: Code
+    scalars: Scalars
+    global_norm: Any
+    like: Tensor
+    _made: dict[int, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, index: int) -> Tensor:
+        if index not in self._made:
+            backend, node = self.backend, self.code.nodes[index]
+            if node.args:
+                value = compute(
+                    backend, node, [self[x] for x in node.args], backend.dtype(self.like)
+                )
+            else:
+                value = leaf_value(backend, node, self.scalars, self.global_norm, self.like)
+            self._made[index] = value
+        return self._made[index]
+
+    def on_host(self, index: int | None) -> float:
+        return 1.0 if index is None else self.scalars[self.code.nodes[index].position]
+
+
+class Batch:
+    """An elementwise node's value is a list of tensors; a norm's is a vector."""
+
+    def __init__(
+        self,
+        numbers: Numbers,
+        columns: list[list[Any]],
+        whole_norms: Callable[[Any], Any] = lambda norms: norms,
+    ) -> None:
+        self._numbers, self._columns, self._whole_norms = numbers, columns, whole_norms
+        self._backend, self._code = numbers.backend, numbers.code
+        self._dtype = self._backend.dtype(numbers.like)
+        self._values: dict[int, Any] = {}
 
     def run(self) -> list[Any]:
         for instruction in schedule(self._code):
-            if instruction.result not in self._values:
+            reads_tensors = any(index in self._values for index in instruction.args)
+            if reads_tensors or instruction.op == "input":
                 self._values[instruction.result] = self._compute(instruction)
             for index in instruction.frees:
                 self._values.pop(index, None)
@@ -105,33 +158,46 @@ class _Batch:
                 torch._foreach_copy_(self._columns[position], tensors)
         return grads
 
+    def _value(self, index: int) -> Any:
+        return self._values[index] if index in self._values else self._numbers[index]
+
     def _compute(self, instruction: Instruction) -> Any:
         node = self._code.nodes[instruction.result]
-        dtype = self._backend.dtype(self._columns[WEIGHT][0])
-        args = [self._values[index] for index in instruction.args]
         if node.op == "input":
-            column, wide = self._columns[node.position], getattr(torch, compute_dtype(dtype))
+            column, wide = self._columns[node.position], getattr(torch, compute_dtype(self._dtype))
             same = all(tensor.dtype == wide for tensor in column)
             return column if same else [tensor.to(wide) for tensor in column]
         if node.op == "norm":
-            return self._whole_norms(torch.stack(norms(self._backend, args[0], 2)))
+            return self._norms(self._values[node.args[0]])
+        spreads = any(isinstance(self._values.get(x), torch.Tensor) for x in instruction.args)
+        if node.elementwise and _has_foreach(self._code, instruction, spreads=spreads):
+            return self._foreach(instruction)
+        args = list(map(self._value, node.args))
         if not node.elementwise:
-            return compute(self._backend, node, args, dtype)
-        if instruction.op != node.op or (node.op in _WITH_FOREACH and isinstance(args[0], list)):
-            return self._foreach(instruction, args)
-        return [compute(self._backend, node, row, dtype) for row in zip(*map(self._each, args))]
+            return compute(self._backend, node, args, self._dtype)
+        return [self._one(node, row) for row in zip(*map(self._each, args))]
 
-    def _foreach(self, instruction: Instruction, args: list[Any]) -> list[Any]:
-        first, *others = args
-        for place, index in enumerate(instruction.args[1:]):
-            if self._code.nodes[index].op == "scalar":
-                others[place] = self._number(index)
-            elif not isinstance(others[place], list):
-                others[place] = list(self._each(others[place]))
+    def _norms(self, tensors: list[Any]) -> Any:
+        return self._whole_norms(torch.stack(norms(self._backend, tensors, 2)))
+
+    def _one(self, node: Node, args: Sequence[Any]) -> Any:
+        return compute(self._backend, node, args, self._dtype)
+
+    def _each(self, value: Any) -> Any:
+        """A value, as one tensor for each of the lists'."""
+        if isinstance(value, list):
+            return value
+        return value.unbind() if value.dim() else repeat(value, len(self._columns[WEIGHT]))
+
+    def _foreach(self, instruction: Instruction) -> list[Any]:
+        nodes, number = self._code.nodes, self._numbers.on_host
+        first, *others = [
+            number(x) if nodes[x].op == "scalar" else self._value(x) for x in instruction.args
+        ]
         op, in_place = instruction.op, instruction.in_place
-        factor = instruction.sign * self._number(instruction.factor)
+        factor = instruction.sign * number(instruction.factor)
         if op == "blend":
-            kept = self._number(instruction.base_factor)
+            kept = number(instruction.base_factor)
             if factor == 1 - kept:
                 return _call("lerp", in_place, first, *others, factor)
             op, first, in_place = "add_scaled", _call("mul", in_place, first, kept), True
@@ -139,13 +205,6 @@ class _Batch:
             return _call("add", in_place, first, *others, alpha=factor)
         if op in ("addcmul", "addcdiv"):
             return _call(op, in_place, first, *others, value=factor)
+        if op == "add" and isinstance(others[0], torch.Tensor):  # Else it is read as a number.
+            return _call(op, in_place, first, *others, alpha=1.0)
         return _call(op, in_place, first, *others)
-
-    def _number(self, index: int | None) -> float:
-        return 1.0 if index is None else self._scalars[self._code.nodes[index].position]
-
-    def _each(self, value: Any) -> Any:
-        """A value, as one tensor for each weight."""
-        if isinstance(value, list):
-            return value
-        return value.unbind() if value.dim() else repeat(value, len(self._columns[WEIGHT]))

@@ -8,12 +8,19 @@ import torch
 
 from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.parts import Norms
-from tlx_optim.backends.torch import foreach, shards
+from tlx_optim.backends.torch import flat, foreach, shards
 from tlx_optim.backends.torch.matrices import GatheredStack, TorchStack
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.ir.code import Code
-from tlx_optim.kernels.base import PATHS, Case, Kernel, Unavailable, require_regular
+from tlx_optim.kernels.base import (
+    PATHS,
+    Case,
+    Kernel,
+    Unavailable,
+    require_blocks_in_memory,
+    require_regular,
+)
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import require_plain_floats
 from tlx_optim.kernels.stacked import Stack
@@ -43,6 +50,7 @@ class TorchKernels(Kernels):
         if not _is_for_triton(case):
             return super().generated(case)
         require_regular(case)
+        require_blocks_in_memory(case)
         if _interpreting() and case.device != "cpu":
             raise Unavailable(
                 "Triton's interpreter cannot reach a card's memory: unset TRITON_INTERPRET"
@@ -67,6 +75,8 @@ class TorchKernels(Kernels):
         if case.irregularity:
             return super().ops(case)
         kernel = foreach.ForeachKernel(self.backend, case)
+        if flat.needs_flat(case, kernel):
+            return flat.FlatKernel(self.backend, case)
         kernel.description += ", on this rank's shards" * case.sharded
         return kernel
 

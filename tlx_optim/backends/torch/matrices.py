@@ -39,6 +39,12 @@ class TorchMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.unbind()
 
+    def row_maxima(self, matrix: Tensor) -> Tensor:
+        return matrix.amax(1)
+
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return torch.nn.functional.pad(vector, (0, count))
+
 
 class TorchStack(Stack):
     def store(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:

@@ -21,7 +21,8 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.groups import as_real, same
 from tlx_optim.backends.torch.naming import Naming
 from tlx_optim.ema import EMA, EMA_UPDATE
-from tlx_optim.ir.programs import RESIDUAL, StoredSlot, every_slot_of
+from tlx_optim.ir.blocks import block_count
+from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
 from tlx_optim.model.weights import label
 from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.rules.nadam import NadamRule
@@ -34,6 +35,7 @@ _SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
 _mu_product = lru_cache(maxsize=256)(NadamRule.mu_product)
 #: A difference in Nadam's product that changes a step by no more than rounding does.
 _SAME_PRODUCT = 1e-5
+_CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
 _SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
 
 
@@ -73,8 +75,20 @@ class StateLink:
 
     def keys(self, record: Record) -> list[str]:
         """The keys of an entry that are ours, and not the user's."""
+        return [*self._numbers(record), *self._slot_keys(record)]
+
+    def key_of(self, record: Record, name: str, slot: Tensor) -> str:
+        """Codes have a key of their own, so that torch's optimizers never take them for values."""
+        whole = name.removesuffix(SCALES)
+        suffix = _CODES if slot.dtype in _CODE_DTYPES else name[len(whole) :]
+        return self.naming_of(record).slot(whole) + suffix
+
+    def _slot_keys(self, record: Record) -> dict[str, str]:
+        """Each key that a slot may have under any `slot_dtype`, and our name of its tensor."""
         naming, rule = self.naming_of(record), self._stepper.recipe.rule_of(record)
-        return [*self._numbers(record), *map(naming.slot, [*rule.slots(), RESIDUAL])]
+        forms = ("", ""), (_CODES, ""), (SCALES, SCALES)
+        keys = {naming.slot(x) + key: x + name for x in rule.slots() for key, name in forms}
+        return keys | {naming.slot(RESIDUAL): RESIDUAL}
 
     def naming_of(self, record: Record) -> Naming:
         return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
@@ -187,7 +201,7 @@ class StateLink:
         # An average that a state lacks starts now.
         rule, numbers = rule._inner(), self._numbers(record)
         needed = [*map(naming.slot, rule.slots()), *rule.tallies()]
-        found = [key for key in needed if entry.get(key) is not None]
+        found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
         if loaded and needed and not found and self._has_other_slots(record, entry):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
         if "step" not in numbers:
@@ -224,16 +238,22 @@ class StateLink:
         """The slots that `entry` stands for, if they are not those that were shown."""
         backend: Any = self._store.backend
         shown, what = self._shown.get(record, {}), label(record.name, record.index)
-        keys = {name: self.naming_of(record).slot(name) for name in [*rule.slots(), RESIDUAL]}
-        if all(entry.get(key) is shown.get(key) for key in keys.values()):
+        keys = self._slot_keys(record)
+        if all(entry.get(key) is shown.get(key) for key in keys):
             return None
-        slots, declared = {}, every_slot_of(rule)
+        slots: dict[str, Tensor] = {}
+        declared, blocks = every_slot_of(rule), (block_count(record.weight.numel()),)
+        scales = StoredSlot(0.0, blocks, "float32", blocks)
         with backend.updating(), torch.inference_mode(False):
-            for name, key in keys.items():
+            for key, name in keys.items():
                 if (given := entry.get(key)) is not None:
                     copy = loaded and given is not shown.get(key)
                     where = f"{key!r} in the state of {what}"
-                    slots[name] = _as_slot(given, record, declared[name], copy, where)
+                    if name in slots:
+                        raise ValueError(f"{where} stands beside the values that it is the code of")
+                    slots[name] = _as_slot(given, record, declared.get(name, scales), copy, where)
+                    if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
+                        raise TypeError(f"{where} cannot have the dtype {given.dtype}")
             if not slots:
                 return {}
             return dataclasses.replace(record, slots=slots).fitted_slots(backend, rule, what)
@@ -247,13 +267,13 @@ class StateLink:
         numbers: list[Tensor] = []
         for record, count in zip(records, counts):
             shown = self._shown[record] = {}
-            keys, naming = self._numbers(record), self.naming_of(record)
+            keys = self._numbers(record)
             if count or (record.slots and "step" in keys):
                 for key in keys:
                     shown[key] = self._number(key, record, before.get(record, {}).get(key))
                 numbers += shown.values()
                 view = torch.view_as_complex if record.param.is_complex() else lambda slot: slot
-                shown |= {naming.slot(name): view(x) for name, x in record.slots.items()}
+                shown |= {self.key_of(record, name, x): view(x) for name, x in record.slots.items()}
             if entry := state.get(record.param):
                 for key in set(self.keys(record)) - shown.keys():
                     entry.pop(key, None)

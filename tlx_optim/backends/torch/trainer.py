@@ -164,6 +164,10 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 "rate and count for ever. Call it outside the capture."
             )
         if (records := self._groups_link.records) is not self._weights.records:
+            if self.wrapped._recipe.policy.slot_dtype != "float32" and any(
+                record.param.is_complex() for record in records
+            ):
+                raise ValueError("torch has no small complex dtypes: leave slot_dtype out")
             self._weights = _Weights(records, self._naming.like_torch)
         if records:
             self._driver.update(self._weights.grads(), self._weights.trained)
@@ -196,8 +200,8 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     def _add_own_state(self, _: Any, packed: dict[str, Any]) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
         for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
-            naming = self._state_link.naming_of(record)
-            slots = {naming.slot(name): slot for name, slot in weight["slots"].items()}
+            key_of = self._state_link.key_of
+            slots = {key_of(record, name, slot): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
             if entry := packed["state"].get(place, {}) | slots:
                 numbers = entry.keys() & {"step", "mu_product", *weight.get("tallies", ())}

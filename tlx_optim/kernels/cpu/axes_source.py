@@ -77,7 +77,7 @@ class Nest:
         for (_, span), outputs in groupby(sorted(self._code.outputs, key=extent), extent):
             written = dict(outputs)
             ending = [
-                store(self._dtypes, at, self._place(at), f"x{i}") for at, i in written.items()
+                store(self._code, self._dtypes, at, self._place(at), i) for at, i in written.items()
             ]
             lines += self._loops(set(span), written.values(), [], ending, [])
         return HEADER + _TEMPLATE.format(body=indented(lines, 8))
@@ -137,6 +137,8 @@ class Nest:
             return f"{wide}(load_float64(sum{index}, {_index(AXES, self.spans[index])}))"
         if node.op == "narrow":
             return f"{wide}(per_tensor[{self.numbers.index(index)}, tensor])"
+        if node.op == "place":
+            return f"place({_index(AXES, self.spans[index])})"
         return element(node, self._dtypes, self._place(node.position) if node.op == "input" else "")
 
     def _place(self, position: int) -> str:

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import numba
 
-from tlx_optim.ir.operations import NEAREST_BFLOAT16
-from tlx_optim.kernels.cpu import intrinsics
+from tlx_optim.ir import blocks, operations, rounding
+from tlx_optim.kernels.cpu import intrinsics, noise, tiles
 
+#: The modules whose numbers the intrinsics hold.
+_CONSTANTS = blocks, operations, rounding
 _INTEGERS, _FLOATS = numba.int64[:, ::1], numba.float64[:, ::1]
 _SIGNATURE = numba.void(_INTEGERS, _INTEGERS, _FLOATS, _FLOATS, _FLOATS, numba.int64[::1])
 
@@ -23,8 +25,8 @@ _SIGNATURE = numba.void(_INTEGERS, _INTEGERS, _FLOATS, _FLOATS, _FLOATS, numba.i
 @cache
 def compiled(source: str) -> Callable[..., None]:
     """The function `kernel` of `source`. It releases the GIL, and uses no threads of its own."""
-    inlined = Path(intrinsics.__file__).read_bytes() + NEAREST_BFLOAT16.encode()
-    digest = hashlib.sha256(inlined + source.encode()).hexdigest()
+    inlined = [Path(str(x.__file__)).read_bytes() for x in (intrinsics, noise, tiles, *_CONSTANTS)]
+    digest = hashlib.sha256(b"".join([*inlined, source.encode()])).hexdigest()
     name = f"tlx_optim_kernel_{digest[:24]}"
     try:
         path = _saved(_cache_folder() / f"{name}.py", source)

@@ -38,6 +38,8 @@ def _accessors(kind: Any, stored: Any) -> tuple[Any, Any]:
 load_float32, store_float32 = _accessors(types.float32, ir.FloatType())
 load_float64, store_float64 = _accessors(types.float64, ir.DoubleType())
 load_bits, store_bits = _accessors(types.uint16, _I16)
+load_int8, store_int8 = _accessors(types.int8, ir.IntType(8))
+load_uint8, store_uint8 = _accessors(types.uint8, ir.IntType(8))
 
 
 @intrinsic

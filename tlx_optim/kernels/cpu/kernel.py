@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor
+from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.code import GRADIENT, Code, Node, compute_dtype
 from tlx_optim.ir.passes import measuring_change, per_tensor_values, split
 from tlx_optim.ir.programs import update_program
@@ -21,6 +22,7 @@ from tlx_optim.kernels.base import (
 from tlx_optim.kernels.cpu.compiler import compiled
 from tlx_optim.kernels.cpu.source import SMALL_SCALE, Loop
 from tlx_optim.kernels.cpu.threads import run_on_threads
+from tlx_optim.kernels.cpu.tiled_source import TiledLoop
 
 # Work is cut at fixed places, so that sums come out the same on any number of threads.
 _CHUNK_VALUES = 1 << 17
@@ -34,7 +36,8 @@ _GRADIENT_NORM = Code((Node("input", (), True, GRADIENT), Node("norm", (0,))), (
 @lru_cache(maxsize=256)
 def _passes(code: Code, dtypes: tuple[str, ...], order: float = 2) -> list[tuple[Loop, Any]]:
     parts = [part for part in split(code) if part.norms or code is not _GRADIENT_NORM]
-    loops = [Loop(code, part, dtypes, order) for part in parts]
+    kind = Loop if TOP_CODES.keys().isdisjoint(dtypes) else TiledLoop
+    loops = [kind(code, part, dtypes, order) for part in parts]
     return [(loop, compiled(loop.source())) for loop in loops]
 
 

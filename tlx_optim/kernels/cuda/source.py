@@ -11,6 +11,7 @@ kernel. It finds them through these tables, which are all on the device:
 - `partials`, float64: a row for each norm that the pass measures, with a column for each chunk.
 """
 
+from tlx_optim.ir.blocks import BLOCK
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Node, ancestors, compute_dtype
 from tlx_optim.ir.operations import NEAREST_BFLOAT16, expressions
 from tlx_optim.ir.passes import TypedPass, indented
@@ -24,6 +25,11 @@ _EXPRESSIONS = expressions(
     sqrt="tl.sqrt({0})",
     maximum="tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
     minimum="tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    place="place(start, i)",
+    noise="noise({0}, {1})",
+    round_with_noise="round_with_noise({0}, {1})",
+    times_scales="times_scales({0}, {1})",
+    over_scales="over_scales({0}, {1})",
 )
 # In float32, Triton's plain forms of these two are approximations.
 _FLOAT32_EXPRESSIONS = _EXPRESSIONS | {"div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
@@ -33,6 +39,8 @@ import triton
 import triton.language as tl
 
 from tlx_optim.kernels.cuda.intrinsics import block_norm, from_bfloat16, power
+from tlx_optim.kernels.cuda.small_slots import block_scales, over_scales, times_scales
+from tlx_optim.kernels.cuda.small_slots import noise, place, round_with_noise
 
 
 @triton.jit
@@ -49,13 +57,13 @@ def kernel(owners, tensors, step, global_norm, norms, partials, tensor_count, ch
     start = (chunk - tl.load(row)) * {chunk}
     left = tl.load(row + 1) - start
     scalars = step + tensor_count + tl.load(row + 2) * {scalar_count}
-    i = tl.arange(0, {chunk})
+    i, j = tl.arange(0, {chunk}), tl.arange(0, {chunk} // {block})
 {before}
     # Only aligned accesses with no mask are compiled to vector loads and stores.
     if (left >= {chunk}) & ((({addresses}) & 15) == 0):
 {whole}
     else:
-        mask = i < left
+        mask, block_mask = i < left, j * {block} < left
 {masked}
 """
 
@@ -73,6 +81,7 @@ class Grid(TypedPass):
         before += [f"at{position} = {self._address(position)}" for position in self.positions]
         return _TEMPLATE.format(
             chunk=CHUNK_VALUES,
+            block=BLOCK,
             row_length=2 + len(self.dtypes),
             scalar_count=self.code.scalar_count,
             nearest_bfloat16=NEAREST_BFLOAT16,
@@ -90,6 +99,8 @@ class Grid(TypedPass):
     def _number(self, index: int, node: Node) -> str:
         """A node that is the same for every element."""
         narrowed = f".to(tl.{compute_dtype(self.dtype)})"
+        if node.literal:
+            return f"tl.full([], {node.literal}, tl.{compute_dtype(self.dtype)})"
         if node.op in ("scalar", "wide_scalar"):
             wide = f"tl.load(scalars + {node.position}).to(tl.float64, bitcast=True)"
             return wide + narrowed if node.op == "scalar" else wide
@@ -101,40 +112,62 @@ class Grid(TypedPass):
             return f"tl.load(norms + {self.code.norms.index(index)} * tensor_count + tensor)"
         return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
 
+    @property
+    def _scales(self) -> set[int]:
+        """The inputs that have a value for each block."""
+        nodes = self.code.nodes
+        return {at for at, index in self.code.outputs if nodes[index].op == "block_scales"}
+
     def _body(self, *, masked: bool) -> list[str]:
-        mask = ", mask=mask" if masked else ""
         lines = []
         for position in self.positions:
             element = self.dtypes[position].replace("bfloat16", "uint16")
             base = f"at{position}.to(tl.pointer_type(tl.{element}))"
             aligned = base if masked else f"tl.multiple_of({base}, 16)"
-            lines.append(f"p{position} = {aligned} + start + i")
+            places = f"start // {BLOCK} + j" if position in self._scales else "start + i"
+            lines.append(f"p{position} = {aligned} + {places}")
         for index in self.part.nodes:
             if (node := self.code.nodes[index]).elementwise:
-                lines.append(f"x{index} = {self._element(node, mask)}")
+                lines.append(f"x{index} = {self._element(node, masked)}")
         for row, index in enumerate(self.part.norms):
-            x = f"x{self.code.nodes[index].args[0]}"
-            norm = f"block_norm(tl.where(mask, {x}, 0))" if masked else f"block_norm({x})"
+            norm = f"block_norm({_inside(self.code.nodes[index].args[0], masked)})"
             lines.append(f"tl.store(partials + {row} * chunk_count + chunk, {norm})")
+        if self.outputs and self._scales:
+            # Many threads read a scale, and one writes it.
+            lines.append("tl.debug_barrier()")
         for position, index in self.outputs:
             value = _narrowed(f"x{index}", self.dtypes[position])
-            lines.append(f"tl.store(p{position}, {value}{mask})")
+            lines.append(f"tl.store(p{position}, {value}{self._mask(position) * masked})")
         return lines
 
-    def _element(self, node: Node, mask: str) -> str:
+    def _mask(self, position: int) -> str:
+        return ", mask=block_mask" if position in self._scales else ", mask=mask"
+
+    def _element(self, node: Node, masked: bool) -> str:
+        wide = compute_dtype(self.dtype)
         if node.op == "input":
-            return _widened(f"tl.load(p{node.position}{mask})", self.dtypes[node.position])
+            load = f"tl.load(p{node.position}{self._mask(node.position) * masked})"
+            return f"{_widened(load, self.dtypes[node.position])}.to(tl.{wide})"
         if node.op == "round":
-            return _widened(_narrowed(f"x{node.args[0]}", self.dtype), self.dtype)
+            return (
+                f"{_widened(_narrowed(f'x{node.args[0]}', self.dtype), self.dtype)}.to(tl.{wide})"
+            )
+        if node.op == "block_scales":
+            return f"block_scales({_inside(node.args[0], masked)})"
         expressions = _EXPRESSIONS if self.dtype == "float64" else _FLOAT32_EXPRESSIONS
         return expressions[node.op].format(*(f"x{arg}" for arg in node.args))
 
 
+def _inside(index: int, masked: bool) -> str:
+    """A node's values, with 0 past the end of the tensor."""
+    return f"tl.where(mask, x{index}, 0)" if masked else f"x{index}"
+
+
 def _widened(value: str, stored: str) -> str:
-    forms = {"float16": "{}.to(tl.float32)", "bfloat16": "from_bfloat16({})"}
-    return forms.get(stored, "{}").format(value)
+    return f"from_bfloat16({value})" if stored == "bfloat16" else value
 
 
 def _narrowed(value: str, stored: str) -> str:
-    forms = {"float16": "{}.to(tl.float16)", "bfloat16": "to_bfloat16({})"}
-    return forms.get(stored, "{}").format(value)
+    if stored == "bfloat16":
+        return f"to_bfloat16({value}.to(tl.float32))"
+    return f"{value}.to(tl.{stored})"

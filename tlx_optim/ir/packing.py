@@ -1,0 +1,38 @@
+"""Small slots on the host, as state dicts and files hold them. NumPy has bfloat16 as its bits."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from tlx_optim.ir import blocks
+from tlx_optim.ir.slots import SCALES, StoredSlot
+
+#: For each small dtype, that of the array which holds it.
+HELD_AS = {"bfloat16": "uint16", "int8": "int8", "uint8": "uint8"}
+
+
+def bits_of_bfloat16(values: np.ndarray) -> np.ndarray:
+    """`values` are float32, and rounded already."""
+    return np.asarray(values.view(np.uint32) >> 16, np.uint16)
+
+
+def from_bits(bits: np.ndarray) -> np.ndarray:
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def unpacked(array: np.ndarray, scales: Callable[[], np.ndarray]) -> np.ndarray:
+    """The values of a slot, however it is held. Only codes need their `scales`."""
+    if array.dtype.name in blocks.TOP_CODES:
+        return blocks.unpack(array, scales())
+    return from_bits(array) if array.dtype.name == HELD_AS["bfloat16"] else array
+
+
+def packed(
+    name: str, values: np.ndarray, wanted: Mapping[str, StoredSlot]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """What to write to the tensors of one slot. Writing it rounds to bfloat16."""
+    if name + SCALES not in wanted:
+        yield name, values
+        return
+    wide = np.asarray(values, wanted[name + SCALES].dtype)
+    yield from zip((name, name + SCALES), blocks.pack(wide, wanted[name].dtype))

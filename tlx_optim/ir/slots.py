@@ -1,0 +1,103 @@
+"""The tensors that are kept for a weight: their names, shapes and dtypes."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from tlx_optim import arguments
+from tlx_optim.ir.blocks import TOP_CODES, block_count
+from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
+from tlx_optim.ir.slot_roles import divisors, never_negative
+from tlx_optim.ir.trace import Ops, Tracer, Value
+from tlx_optim.rule import Rule, Slot, results_of, rule_name
+from tlx_optim.storage import storage_of
+
+#: The slot of a half-precision weight that holds what rounding took from its float32 value.
+RESIDUAL = "residual"
+#: After the name of an 8-bit slot, it makes the name of that slot's scales.
+SCALES = ".scales"
+
+
+class StoredSlot(NamedTuple):
+    """A tensor that is kept for a weight. Whatever makes, checks or reads one asks `slots_of`."""
+
+    first_value: float
+    shape: tuple[int, ...]
+    dtype: str
+    #: The shape that the program sees, unless the slot is laid out as its weight is.
+    own_shape: tuple[int, ...] | None = None
+
+
+def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
+    """In the order that programs take them: the rule's, any residual, and any scales."""
+    wide, small = compute_dtype(dtype), small_dtypes(rule)
+    slots = {name: _declared(rule, name, x, shape, wide) for name, x in rule.slots().items()}
+    if has_residual(rule, dtype):
+        slots[RESIDUAL] = StoredSlot(0.0, shape, wide)
+    for name, stored in small.items():
+        first = slots[name].first_value
+        if stored in TOP_CODES:
+            blocks = (block_count(math.prod(shape)),)
+            slots[name + SCALES] = StoredSlot(abs(first), blocks, wide, blocks)
+            first = math.copysign(TOP_CODES[stored], first) if first else 0
+        slots[name] = StoredSlot(first, shape, stored)
+    return slots
+
+
+def every_slot_of(rule: Rule, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
+    """All that a weight of any dtype can have, unpacked."""
+    declared: dict[str, Any] = {**rule.slots(), RESIDUAL: 0.0}
+    return {name: _declared(rule, name, x, shape, "float32") for name, x in declared.items()}
+
+
+def has_residual(rule: Rule, dtype: str) -> bool:
+    return dtype in HALF_DTYPES and storage_of(rule).residual
+
+
+def small_dtypes(rule: Rule) -> Mapping[str, str]:
+    """The dtype of each slot that is not as wide as the arithmetic."""
+    return {} if storage_of(rule).slot_dtype == "float32" else _small_dtypes(rule)
+
+
+@lru_cache(maxsize=1024)
+def _small_dtypes(rule: Rule) -> dict[str, str]:
+    exact, declared = {*rule.slots_of_weights(), *rule.exact_slots()}, rule.slots()
+    if unknown := exact - declared.keys():
+        raise ValueError(f"{rule_name(rule)} names {min(unknown)!r} as exact, but has no such slot")
+    names = {
+        position: name
+        for position, (name, slot) in enumerate(declared.items(), 2)
+        if name not in exact and not isinstance(slot, Slot)
+    }
+    # A matrix rule sees its slots in another order than blocks have.
+    if storage_of(rule).slot_dtype == "bfloat16" or rule._weight_view():
+        return dict.fromkeys(names.values(), "bfloat16")
+    tracer = Tracer()
+    inputs = [tracer.input(position) for position in range(2 + len(declared))]
+    k = SimpleNamespace(**{x: Value(tracer, ("scalar", x)) for x in rule._scalars(1, 1.0, {})})
+    _, *new = results_of(rule, Ops(tracer), k, inputs[0], inputs[1], inputs[2:])
+    trace = tracer.finish(dict(enumerate([inputs[0], inputs[1], *new])))
+    firsts: Any = declared
+    unsigned = never_negative(trace, {at for at, name in names.items() if firsts[name] >= 0})
+    # A signed code may round to 0, which a divisor must not.
+    delicate = divisors(trace)
+    return {
+        name: "uint8" if at in unsigned else "bfloat16" if at in delicate else "int8"
+        for at, name in names.items()
+    }
+
+
+def _declared(
+    rule: Rule, name: str, slot: float | Slot, shape: tuple[int, ...], dtype: str
+) -> StoredSlot:
+    if not isinstance(slot, Slot):
+        return StoredSlot(slot, shape, dtype)
+    if (view := rule._weight_view()) is None:
+        raise TypeError(
+            f"the slot {name!r} of {rule_name(rule)} has a shape of its own: make the rule a "
+            "subclass of tlx_optim.MatrixRule"
+        )
+    own = tuple(arguments.integer(f"a size of {name!r}", x, at_least=0) for x in slot.shape)
+    return StoredSlot(slot.first_value, view.slot_shape(own), dtype, own)
