@@ -71,6 +71,17 @@ class Operand(NamedTuple):
         return cls(tensors, size_of(backend, tensors[0]), addresses)
 
 
+class Located(list[Tensor]):
+    """Gradients whose addresses have been read in this step."""
+
+    addresses: np.ndarray | None = None
+
+
+def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> Any:
+    known = tensors.addresses if type(tensors) is Located else None
+    return backend.memory.addresses(tensors) if known is None else known
+
+
 class Kernel(ABC):
     """Updates weights of one case, by rules that differ from the case's in their numbers alone.
 

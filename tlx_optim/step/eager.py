@@ -12,7 +12,7 @@ from tlx_optim.aliases import Gradient, Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.programs import step_scalars
-from tlx_optim.kernels.base import Write, combine_norms
+from tlx_optim.kernels.base import Located, Write, combine_norms
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
@@ -64,13 +64,15 @@ class EagerStep(Executor):
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
         if after_hooks:
             self._confirm_again()
-        plan, given, grads = self._plan, grads, list(grads)
+        plan, given, grads = self._plan, grads, Located(grads)
         for index in plan.to_copy if given is self.grads else range(len(grads)):
             grads[index] = plan.members[index].conformed(grads[index])
         for index in plan.unsafe_to_read(grads):
             if fault := self.backend.memory.gradient_fault(grads[index], self.pairs.weights[index]):
                 raise ValueError(f"the gradient of {self.pairs.label(index)} {fault}")
             grads[index] = plan.members[index].conformed(self.backend.copy(grads[index]))
+        # With stats, copies are queued after this, and only reading an address waits for them.
+        grads.addresses = None if self._recipe.policy.stats else plan.gradient_addresses
         return grads
 
     def _confirm_again(self) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from itertools import chain, islice
 from typing import Any
 
 from tlx_optim.aliases import Gradient, Grads, Param, Params, Weight
@@ -44,16 +44,20 @@ def unzip(grads_and_vars: Iterable[Any]) -> tuple[Grads, Params]:
     expected = "apply_gradients takes (gradient, weight) pairs, as from zip(grads, weights)"
     if not isinstance(grads_and_vars, Iterable):
         raise TypeError(f"{expected}; got {type(grads_and_vars).__name__}")
-    pairs = list(grads_and_vars)
-    if not pairs:
+    pairs = iter(grads_and_vars)
+    # Those of a zip are all alike, and it makes only one tuple if none is kept.
+    checked = list(islice(pairs, 1) if type(pairs) is zip else pairs)
+    if not checked:
         raise ValueError(
             "apply_gradients got no (gradient, weight) pairs. An iterator such as zip() or "
             "model.parameters() is empty once it has been used: make it a list."
         )
-    unlike = pairs[:1] if type(grads_and_vars) is zip else pairs
-    if not set(map(type, unlike)) <= {tuple, list} or set(map(len, unlike)) != {2}:
+    if not set(map(type, checked)) <= {tuple, list} or set(map(len, checked)) != {2}:
         raise TypeError(f"{expected}; got other items")
-    return list(map(itemgetter(0), pairs)), list(map(itemgetter(1), pairs))
+    items = list(chain.from_iterable(checked))
+    if type(pairs) is zip:
+        items += chain.from_iterable(pairs)
+    return items[::2], items[1::2]
 
 
 def checked_pairs(

@@ -202,6 +202,8 @@ class Plan:
         self._others = [i for i, each in enumerate(members) if each.size and not each.grad_bytes]
         self._ids = set(map(id, pairs.weights)) if self._others else set()
         self._safe_addresses: list[int] = []
+        #: Where the gradients that `unsafe_to_read` saw last are, if it passed each as a block.
+        self.gradient_addresses: np.ndarray | None = None
 
     def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
         """The conformed gradients that would change while they are read, or have no memory."""
@@ -223,6 +225,7 @@ class Plan:
                 hits |= ends > limits
             unsafe += [blocks[place] for place in hits.nonzero()[0]]
             self._safe_addresses = [] if unsafe else addresses
+            self.gradient_addresses = starts if plain is grads and not unsafe else None
         return unsafe
 
     def holds(self, grads: Grads) -> bool:

@@ -10,7 +10,14 @@ import torch
 
 from tlx_optim.aliases import Grads, Scalars
 from tlx_optim.ir.passes import split
-from tlx_optim.kernels.base import Operand, ProgramKernel, Write, cohort_numbers, keeping_alive
+from tlx_optim.kernels.base import (
+    Operand,
+    ProgramKernel,
+    Write,
+    addresses_of,
+    cohort_numbers,
+    keeping_alive,
+)
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.intrinsics import finish_norms
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid
@@ -56,7 +63,9 @@ class TritonKernel(ProgramKernel):
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         memory = self.backend.memory
         bits = np.array(scalars, np.float64).ravel().view(np.int64)
-        step = self._upload(np.concatenate([np.array(memory.addresses(grads), np.int64), bits]))
+        step = self._upload(
+            np.concatenate([np.array(addresses_of(self.backend, grads), np.int64), bits])
+        )
         norm = self._no_global_norm if global_norm is None else global_norm
         norm = self.backend.scalar(norm, "float64", self.weights[0])
         memory.mark_written(self.weights)

@@ -12,6 +12,7 @@ from tlx_optim.backends import strides
 from tlx_optim.backends.parts import Memory, attributes
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
+from tlx_optim.backends.torch.storages import watch_storages
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
@@ -89,15 +90,12 @@ class TorchMemory(Memory):
         if same_traits is None:
             return super().watch([*weights, *slots], (), grads)
         # A slot that no user holds moves only with its storage, which is quicker to ask.
-        storages = list(map(torch.Tensor.untyped_storage, slots))
-
-        def addresses() -> list[int]:
-            return [*map(_DATA_PTR, weights), *map(torch.UntypedStorage.data_ptr, storages)]
-
-        were_at, expected = addresses(), self.fingerprint(weights, grads)
+        slots_stay = watch_storages(list(map(torch.Tensor.untyped_storage, slots)))
+        were_at, expected = self.addresses(weights), self.fingerprint(weights, grads)
         return lambda later: (
             (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
-            and addresses() == were_at
+            and self.addresses(weights) == were_at
+            and slots_stay()
         )
 
     def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:

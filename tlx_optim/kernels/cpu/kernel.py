@@ -16,6 +16,7 @@ from tlx_optim.kernels.base import (
     Operand,
     ProgramKernel,
     Write,
+    addresses_of,
     cohort_numbers,
     keeping_alive,
 )
@@ -63,12 +64,12 @@ class HostKernel(ProgramKernel):
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
         dtype = self.backend.dtype(tensors[0])
         ((loop, function),) = _passes(_GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
-        self._addresses[GRADIENT] = self.backend.memory.addresses(tensors)
+        self._addresses[GRADIENT] = addresses_of(self.backend, tensors)
         return self._norms(loop, function, NO_TABLE, NO_TABLE)[0]
 
     def _take(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
         """Note where this step's gradients are, and return its table of scalars."""
-        self._addresses[GRADIENT] = self.backend.memory.addresses(grads)
+        self._addresses[GRADIENT] = addresses_of(self.backend, grads)
         return np.array(scalars, np.float64)
 
     def _table(
