@@ -33,6 +33,7 @@ from tlx_optim.step.explain import explain
 from tlx_optim.step.export import as_tensor, config_of, state_of
 from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.gradients import Gradients
+from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import unzip
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.restore import prepare_load
@@ -45,7 +46,11 @@ from tlx_optim.step.update import NonFiniteGradientError
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
 OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
 #: Those that users' subclasses may have had as attributes of their own before we did.
-_LATER_OPTIONS = ("ema", "stats", "slot_dtype", "residual")
+_LATER_OPTIONS = ("ema", "stats", "slot_dtype", "residual", "in_backward", "capturable")
+_ALL_AT_ONCE = (
+    "in_backward=True saves no memory here, since all these gradients exist already: call "
+    "opt.step(loss)"
+)
 
 
 class _UnlessHyperparameter:
@@ -85,6 +90,9 @@ class Optimizer:
         slot_dtype: How slots are stored: "float32", or in less memory "bfloat16" or "int8".
         residual: With False, half-precision weights are rounded stochastically, and keep no
             float32 residual.
+        in_backward: On torch and Paddle, `step(loss)` updates each weight once its gradient is
+            ready, and frees that. A backward pass that fails leaves a partial update.
+        capturable: On torch, keep the counts and rates on the device, for a CUDA graph.
     """
 
     def __init__(
@@ -105,6 +113,8 @@ class Optimizer:
         stats: bool = False,
         slot_dtype: str = "float32",
         residual: bool = True,
+        in_backward: bool = False,
+        capturable: bool = False,
         **unknown: Any,
     ) -> None:
         check_rule(rule)
@@ -114,13 +124,15 @@ class Optimizer:
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
-        scaling: Any = loss_scale
         policy = Policy(
-            kernel, on_nonfinite, sparse, scaling, param_sync_iter, ema, stats, slot_dtype, residual
-        )
+            kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats,  # type: ignore[arg-type]
+            slot_dtype, residual, in_backward, capturable,
+        )  # fmt: skip
         name = environment_choice() if backend is None else backend
         chosen = None if name is None else policy.checked_backend(get_backend(name))
         self._recipe = Recipe(settings, hooks, policy)
+        if policy.capturable:
+            check_recipe(self._recipe, settings)
         self._start(chosen)
         admit(type(self))
         if params is not None:
@@ -178,6 +190,8 @@ class Optimizer:
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
         self._fronts.take_edits()
         if pairs is not None:
+            if self._recipe.policy.in_backward:
+                self._stepper.doubts.warn_once("in_backward", _ALL_AT_ONCE)
             self._stepper.step(*pairs, then=self._gradients.forget_last)
         elif self._gradients.has_accumulated():
             self._gradients.apply_accumulated()
@@ -206,6 +220,9 @@ class Optimizer:
         If the update raises, the sums are dropped where a retry would count `loss` twice, or
         would meet the same non-finite gradient again.
         """
+        if self._recipe.policy.in_backward and loss is not None:
+            with self._fronts.changing():
+                return self._gradients.apply_as_they_come(inside_compilers(loss))
         before = self._gradients.mark()
         try:
             value = None if loss is None else self.backward(loss)
@@ -328,7 +345,10 @@ class Optimizer:
 
     def explain(self) -> str:
         """The backend, the device, and which kernel serves which weights and why."""
-        last = next(iter(self._stepper.plans.plans), None)
+        # In a backward pass, each weight has a plan of its own.
+        last = (
+            None if self._recipe.policy.in_backward else next(iter(self._stepper.plans.plans), None)
+        )
         return explain(self._name, self._recipe, self._store, last)
 
     def __getattr__(self, name: str) -> Any:

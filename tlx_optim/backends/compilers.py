@@ -6,7 +6,8 @@ as it does eagerly. Those that build one whole graph get the update from `step.g
 
 Each framework's backend has a module `compiled` with some of these:
 
-- `shield(function)` tells the compiler of one shielded function.
+- `shield(function)` tells the compiler of one shielded function. It may add to its `stand_ins` a
+  test that is true only for the compiler, and a function for that to read instead.
 - `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.
 - `admit(kind)` lets compiled functions take optimizers of that class as arguments.
 - `is_tracing()` says whether Python is running only to build a graph.
@@ -79,9 +80,13 @@ def require_met(name: str) -> None:
 def outside_compilers(function: Function) -> Function:
     """Shield a function of this package. It must be defined when the package is imported."""
     imported = sys.modules.keys()
+    stand_ins: list[tuple[Callable[[], bool], Callable[..., Any]]] = []
 
     @functools.wraps(function)
     def shielded(*args: Any, **kwargs: Any) -> Any:
+        for is_being_read, stand_in in stand_ins:
+            if is_being_read():
+                return stand_in(*args, **kwargs)
         if not imported.isdisjoint(_unmet):
             meet_frameworks()
         for swap in _hook_swappers:
@@ -94,6 +99,7 @@ def outside_compilers(function: Function) -> Function:
                     swap(hook)
         return function(*args, **kwargs)
 
+    shielded.stand_ins = stand_ins  # type: ignore[attr-defined]
     _shielded.append(shielded)
     return cast(Function, shielded)
 

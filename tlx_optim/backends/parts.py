@@ -19,6 +19,11 @@ SECOND_PASS = (
     "second backward pass. Take the gradients of all the weights in one call, or run the model "
     "again."
 )
+#: The same, for a gradient that is handed over during that pass.
+BEFORE_THE_AVERAGE = (
+    "in_backward=True would apply each gradient before the replicas have averaged it: leave it out "
+    "in a distributed run"
+)
 
 
 class Part:
@@ -33,6 +38,8 @@ class Autodiff(Part):
     role = "autodiff"
     #: Whether a loss that has been computed can be differentiated, and not only a function.
     takes_tensors = True
+    #: Whether `hand_over` works.
+    hands_over_gradients = False
 
     def recording(self) -> AbstractContextManager[Any]:
         """The context in which a loss must be computed to be differentiated later."""
@@ -55,6 +62,12 @@ class Autodiff(Part):
             f"the {self.backend.name} backend cannot differentiate. "
             "Compute the gradients yourself and pass them to apply_gradients()."
         )
+
+    def hand_over(
+        self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]
+    ) -> Tensor:
+        """Call `take(place, gradient)` as soon as each is whole, and keep none. Gives the loss."""
+        raise NotImplementedError
 
     def versions(self, totals: Grads) -> Any:
         """A value that changes when `gradients` overwrites one of `totals`."""
@@ -337,6 +350,8 @@ class Tracer(Part):
     """A compiler that builds one graph of a whole step."""
 
     role = "tracer"
+    #: Whether a device can record a step that runs now, and replay it with no Python.
+    has_captures = False
 
     def trace(self) -> Hashable | None:
         """What identifies the graph (and replica) being traced; None while running eagerly."""

@@ -20,6 +20,10 @@ from tlx_optim.step.fronts import Front
 
 #: The key of our state in the state dict of a front.
 OWN_STATE = "tlx_optim"
+IN_BACKWARD = (
+    "this optimizer never sees the loss, so in_backward=True cannot work. Build one of tlx_optim's "
+    "with params=, and call opt.step(loss)."
+)
 
 
 def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
@@ -73,6 +77,8 @@ class Driver:
                 "a trainer takes the gradients itself, so loss_scale would never see the loss. "
                 "Build the optimizer without it, and use the trainer's own loss scaling."
             )
+        if optimizer._recipe.policy.in_backward:
+            raise ValueError(IN_BACKWARD)
         self.optimizer, self.step_schedules = optimizer, step_schedules
         #: The count of updates, and each schedule's position, as `advance` left them.
         self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []

@@ -17,7 +17,7 @@ from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import State, Store
+from tlx_optim.step.state import State, Store, damage_by
 from tlx_optim.step.stats import Changes, norms_of
 from tlx_optim.step.update import Applied, Executor
 
@@ -148,10 +148,7 @@ class EagerStep(Executor):
             for launch in others:
                 launch.write()
         except BaseException as error:
-            store.damage = (
-                f"a kernel raised {type(error).__name__} in the middle of a step, and only "
-                "some weights may have had it. Load a checkpoint, or a state and its weights."
-            )
+            store.damage = damage_by(error)
             if undo is None:
                 raise RuntimeError(store.damage) from error
             undo()

@@ -12,6 +12,7 @@ from tlx_optim.clip import ClipByGlobalNorm
 from tlx_optim.model.weights import check_weights, is_trainable, label
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
+from tlx_optim.step.in_backward import PartialSteps
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import unscaled
 
@@ -21,6 +22,16 @@ _NOT_IN_GRAD = (
     "loop that calls loss.backward(), use tlx_optim.torch in place of torch.optim, or on Paddle "
     "tlx_optim.to_native(opt)."
 )
+_REACHES_NONE = (
+    "the loss reaches none of the weights. Compute it from them, with gradients enabled, inside "
+    "the function that you pass or inside `with opt.record():`."
+)
+
+
+def _trainable(backend: Backend, params: Params) -> list[int]:
+    if places := [place for place, param in enumerate(params) if is_trainable(backend, param)]:
+        return places
+    raise ValueError("every weight is frozen, so the loss reaches none of them")
 
 
 @dataclass
@@ -77,7 +88,7 @@ class Gradients:
         self._pending().last = None
 
     def accumulate(self, loss: Any) -> Tensor:
-        backend, pending = self._backend("backward"), self._pending()
+        backend, pending = self._summing_backend("backward"), self._pending()
         self._check_grad_attributes(backend)
         totals = list(map(pending.sums.get, range(len(self._store.records))))
         versions = pending.sums and backend.autodiff.versions(totals)
@@ -92,6 +103,18 @@ class Gradients:
             raise
         return value
 
+    def apply_as_they_come(self, loss: Any) -> Tensor:
+        backend, store = self._backend("step"), self._store
+        store.require_whole("a step with in_backward=True")
+        self._check_grad_attributes(backend)
+        params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
+        self.forget_last()
+        with PartialSteps(self._stepper, backend, params) as parts:
+            value = backend.autodiff.hand_over(loss, list(map(backend.unwrap, params)), parts.take)
+        if not parts.done:
+            raise ValueError(_REACHES_NONE)
+        return value
+
     def mark(self) -> object:
         """An object that is replaced whenever the sums change."""
         return self._pending().sums
@@ -100,7 +123,7 @@ class Gradients:
         return bool(self._pending().sums or self._pending().clipped)
 
     def accumulated(self, param: Param) -> Gradient:
-        backend, pending = self._backend("find_grad"), self._pending()
+        backend, pending = self._summing_backend("find_grad"), self._pending()
         if (record := self._store.records.get(id(backend.unwrap(param)))) is None:
             raise ValueError("find_grad got a weight that is not among this optimizer's params")
         (new,) = self._unscaled(backend, [pending.sums.get(record.index)], [record.weight])
@@ -144,8 +167,16 @@ class Gradients:
             )
         return self._store.backend.tracer.graph_ops()
 
+    def _summing_backend(self, method: str) -> Backend:
+        if self._stepper.recipe.policy.in_backward:
+            raise RuntimeError(
+                f"{method}() needs all the gradients to be kept, and in_backward=True frees each "
+                "as soon as it has been applied. Call opt.step(loss), or leave in_backward out."
+            )
+        return self._backend(method)
+
     def _require_accumulated(self, method: str) -> Backend:
-        backend = self._backend(method)
+        backend = self._summing_backend(method)
         if not self.has_accumulated():
             raise RuntimeError(
                 f"{method}() has no gradients: call opt.backward(loss) first. {_NOT_IN_GRAD}"
@@ -199,9 +230,7 @@ class Gradients:
     def _differentiate(
         self, backend: Backend, loss: Any, params: Params, totals: Grads | None
     ) -> tuple[Tensor, list[Gradient]]:
-        places = [place for place, param in enumerate(params) if is_trainable(backend, param)]
-        if not places:
-            raise ValueError("every weight is frozen, so the loss reaches none of them")
+        places = _trainable(backend, params)
         weights = [backend.unwrap(params[place]) for place in places]
         scale = self._loss_scale(backend, weights[0])
         value, grads = backend.autodiff.gradients(
@@ -210,10 +239,7 @@ class Gradients:
         if all(grad is None for grad in grads) and not (
             totals and backend.replicas.may_hold_back_gradients(weights)
         ):
-            raise ValueError(
-                "the loss reaches none of the weights. Compute it from them, with gradients "
-                "enabled, inside the function that you pass or inside `with opt.record():`."
-            )
+            raise ValueError(_REACHES_NONE)
         return value, list(map(dict(zip(places, grads)).get, range(len(params))))
 
     def _unscaled(self, backend: Backend, grads: Grads, weights: Weights) -> list[Gradient]:

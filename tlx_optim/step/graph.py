@@ -162,9 +162,13 @@ class GraphStep(OpsExecutor):
         backend = host.tracer.graph_ops()
         pairs = checked_pairs(backend, store, grads, list(map(host.tracer.outside_graph, params)))
         # Each value is assigned as soon as it is known, so that the graph need not hold them all.
-        super().__init__(backend, recipe, pairs, {}, in_place)
+        super().__init__(backend, recipe, pairs, {}, self._assign)
         self._host, self._store = host, store
-        self.grads = pairs.pick(grads)
+        self.grads, self.has_written = pairs.pick(grads), False
+
+    def _assign(self, *where_and_what: Any) -> Tensor:
+        self.has_written = True
+        return in_place(*where_and_what)
 
     def gate(self, finite: bool | Traced) -> bool | Traced:
         if not keeps_average(self._recipe):

@@ -1,5 +1,6 @@
 """Find or make the plan for a step. A plan is kept only once its step has been taken."""
 
+from itertools import chain
 from operator import is_
 
 from tlx_optim.aliases import Gradient, Grads, Param, Params
@@ -39,7 +40,8 @@ class PlanCache:
         if self._clipping is not self._recipe.clipping:
             self.clear()
         types = list(map(type, grads))
-        for plan in self.plans:
+        # Plans that take turns, as in a backward pass, are each the oldest when they are next.
+        for plan in chain(self.plans[:1], reversed(self.plans[1:])):
             if types == plan.grad_types and (
                 params is plan.params or all(map(is_, params, plan.params))
             ):
@@ -65,7 +67,8 @@ class PlanCache:
             self._store.note_step(plan.backend, plan.pairs.listed)
         plan.uses += 1
         if self.plans[:1] != [plan]:
-            self.plans = [plan, *[each for each in self.plans if each is not plan]][:_CAPACITY]
+            capacity = _CAPACITY + len(self._store.records) * self._recipe.policy.in_backward
+            self.plans = [plan, *[each for each in self.plans if each is not plan]][:capacity]
 
     def unshare_slots(self, backend: Backend) -> bool:
         """A slot belongs to its weight alone, so one that a user gave shared memory is copied."""

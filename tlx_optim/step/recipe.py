@@ -8,6 +8,7 @@ from tlx_optim import arguments
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.compilers import require_met
+from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
 from tlx_optim.rule import Rule
@@ -32,9 +33,11 @@ class Policy:
     stats: bool = False
     slot_dtype: str = "float32"
     residual: bool = True
+    in_backward: bool = False
+    capturable: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("stats", "residual"):
+        for name in ("stats", "residual", "in_backward", "capturable"):
             setattr(self, name, arguments.flag(name, getattr(self, name)))
         if isinstance(self.ema, bool):
             raise TypeError(f"ema must be a decay, such as 0.999, or None; got {self.ema}")
@@ -60,9 +63,22 @@ class Policy:
                 'the blocks of slot_dtype="int8" run across rows, so it cannot go with '
                 'sparse="rows": use slot_dtype="bfloat16"'
             )
+        if self.in_backward and self.checks_finite:
+            raise _needs_all(
+                "loss_scale" if self.loss_scale else f"on_nonfinite={self.on_nonfinite!r}"
+            )
+        if self.in_backward and self.capturable:
+            raise ValueError("in_backward=True runs Python for each weight, so is not capturable")
 
     def checked_backend(self, backend: Backend) -> Backend:
         require_met(backend.name)
+        if self.in_backward and not backend.autodiff.hands_over_gradients:
+            raise ValueError(
+                f"in_backward=True is for torch and Paddle: {backend.name} gives no gradient "
+                "before its backward pass has ended"
+            )
+        if self.capturable and not backend.tracer.has_captures:
+            raise ValueError(f"capturable=True is for torch's CUDA graphs, not for {backend.name}")
         if self.storage != FULL and not backend.matrices:
             raise ValueError(
                 f"the {backend.name} backend has no stochastic rounding: leave slot_dtype and "
@@ -84,12 +100,19 @@ class Policy:
         return self.on_nonfinite != "propagate" or self.loss_scale is not None
 
 
+def _needs_all(what: str) -> ValueError:
+    return ValueError(
+        f"{what} needs all the gradients before the first update, and in_backward=True frees each "
+        "as soon as it has been applied. Leave one of the two out."
+    )
+
+
 class Recipe:
     def __init__(
         self, settings: Settings, hooks: Sequence[Callable[..., Any]], policy: Policy
     ) -> None:
         self.settings, self.policy = settings, policy
-        self.clipping = Clipping(hooks, settings.rule._max_grad_norm())
+        self.clipping = self._clipping(hooks, settings)
         #: The rule of each group that a compiled step holds.
         self.traced_rules: dict[int, Rule] = {}
         self.graph_rates: dict[int, GraphRate] = {}
@@ -105,6 +128,8 @@ class Recipe:
         return record.rule(self.settings.groups[record.group].rule, policy.ema, policy.storage)
 
     def check(self, settings: Settings) -> None:
+        if self.policy.in_backward:
+            self._clipping(self.clipping.hooks, settings)
         if self.has_fixed_rates:
             if _fixed(settings) != _fixed(self.settings):
                 raise RuntimeError(
@@ -118,7 +143,7 @@ class Recipe:
     def set_settings(self, settings: Settings) -> None:
         self.check(settings)
         if settings.rule._max_grad_norm() != self.settings.rule._max_grad_norm():
-            self.clipping = Clipping(self.clipping.hooks, settings.rule._max_grad_norm())
+            self.clipping = self._clipping(self.clipping.hooks, settings)
         self.settings = settings
         for index, rate in self.graph_rates.items():
             rate.follow(settings.groups[index], settings.lr)
@@ -133,7 +158,7 @@ class Recipe:
     def set_hooks(self, hooks: Sequence[Callable[..., Any]]) -> None:
         if self.traced_rules:
             raise RuntimeError("grad_clip cannot change once a compiled step holds it")
-        self.clipping = Clipping(hooks, self.settings.rule._max_grad_norm())
+        self.clipping = self._clipping(hooks, self.settings)
 
     def graph_rate(self, index: int, backend: Backend, like: Tensor) -> GraphRate:
         if index not in self.graph_rates:
@@ -141,6 +166,15 @@ class Recipe:
             rate.follow(self.settings.groups[index], self.settings.lr)
             self.graph_rates[index] = rate
         return self.graph_rates[index]
+
+    def _clipping(self, hooks: Sequence[Callable[..., Any]], settings: Settings) -> Clipping:
+        if self.policy.in_backward:
+            if settings.rule._max_grad_norm():
+                raise _needs_all("max_grad_norm")
+            for hook in hooks:
+                if type(hook) not in (ClipGradByValue, ClipGradByNorm):
+                    raise _needs_all(f"grad_clip={hook!r}")
+        return Clipping(hooks, settings.rule._max_grad_norm())
 
     def _check_group(self, index: int, group: Group | None, shared: LearningRate) -> None:
         if group is None or group.rule != self.traced_rules[index]:

@@ -14,7 +14,15 @@ from tlx_optim.step.algorithms import default_rule, optimizer_class
 #: A number, an `LRScheduler`, or any function with no arguments.
 LearningRate = float | Callable[[], float]
 
-_SPANS_ALL_GROUPS = ("grad_clip", "max_grad_norm", "ema", "stats", "slot_dtype", "residual")
+_SPANS_ALL_GROUPS = (
+    "grad_clip",
+    "max_grad_norm",
+    "ema",
+    "stats",
+    "slot_dtype",
+    "residual",
+    "in_backward",
+)
 #: What a group with another algorithm takes from its optimizer, besides the learning rate.
 _COMMON = ("weight_decay", "maximize", "convention")
 LR_OR_SCALE = "a group takes lr, which is absolute, or lr_scale, but not both"

@@ -206,6 +206,13 @@ class Store:
             raise RuntimeError(self.damage)
 
 
+def damage_by(error: BaseException) -> str:
+    return (
+        f"a kernel raised {type(error).__name__} in the middle of a step, and only some weights "
+        "may have had it. Load a checkpoint, or a state and its weights."
+    )
+
+
 def while_averaged(action: str) -> str:
     return (
         f"{action} inside `with opt.averaged():` would mix the averaged weights up with the "

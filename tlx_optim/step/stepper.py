@@ -1,6 +1,6 @@
 """Take a step for an optimizer: read its state, call `update`, and commit the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from tlx_optim.aliases import Gradient, Grads, Param, Params
@@ -14,7 +14,7 @@ from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.rates import RateReader, read_rates
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store, while_averaged
+from tlx_optim.step.state import Record, Store, damage_by, while_averaged
 from tlx_optim.step.update import update
 
 
@@ -59,20 +59,26 @@ class Stepper:
         elif backend.tracer.trace() is not None:
             self._in_graph(backend, grads, params, rates, flags)
             then()
+        elif self.recipe.policy.capturable:
+            with uninterrupted():
+                self._in_graph(backend, grads, params, rates, flags, runs_now=True)
+                then()
         else:
-            self._eagerly(backend, grads, params, then, flags)
+            # The rates come first, since a function of the user's may move a tensor.
+            self.step_now(backend, grads, params, self.recipe.settings.rates(), then, flags)
 
-    def _eagerly(
+    def step_now(
         self,
         backend: Backend,
         grads: Grads,
         params: Params,
+        rates: Sequence[float],
         then: Callable[[], None],
         flags: dict[str, bool],
+        is_first: bool = True,
     ) -> None:
+        """`is_first` is false for the later parts of an update that is taken in several."""
         recipe = self.recipe
-        # First, since a function of the user's may move a tensor.
-        rates = recipe.settings.rates()
         # Not only over the commit: a signal could leave a compiler's import broken, or the
         # framework's context half entered, with gradients off.
         with uninterrupted(), backend.updating():
@@ -81,14 +87,21 @@ class Stepper:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
                 self.doubts.check_weight_settings(backend, recipe, step.pairs)
                 self.doubts.check_views(backend, recipe, step.pairs)
-            self.doubts.check_progress(recipe.settings, rates, step.pairs)
+            if is_first:
+                self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
             if step.grads:
                 _, state = update(step, recipe, state, step.pairs.weights, step.grads, **flags)
             step.commit(state, then)
 
     def _in_graph(
-        self, host: Backend, grads: Grads, params: Params, rates: RateReader, flags: dict[str, bool]
+        self,
+        host: Backend,
+        grads: Grads,
+        params: Params,
+        rates: RateReader,
+        flags: dict[str, bool],
+        runs_now: bool = False,
     ) -> None:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
@@ -98,8 +111,13 @@ class Stepper:
             self.plans.clear()  # The slots may be replaced.
             with step.backend.updating():
                 weights, state = step.pairs.weights, step.enter(rates)
-                _, state = update(step, self.recipe, state, weights, step.grads, **flags)
-                step.commit(state)
+                try:
+                    _, state = update(step, self.recipe, state, weights, step.grads, **flags)
+                    step.commit(state)
+                except BaseException as error:
+                    if runs_now and step.has_written:
+                        self.store.damage = damage_by(error)
+                    raise
 
     def _for_replicas(
         self,

@@ -25,6 +25,9 @@ def make_variables(
 ) -> dict[int, GraphRate]:
     """Make those that a step of these weights lacks. Returns the rate of each of their groups."""
     like, indices = pairs.weights[0], [record.index for record in pairs.active]
+    # First, since a capture refuses it, and would hold the making of the slots.
+    for cell in (*store.cells, *[store.paused] * keeps_average(recipe)):
+        cell.move_to(host, like)
     with host.updating():
         slots = [
             record.fitted_slots(host, recipe.rule_of(record), pairs.label(index))
@@ -36,8 +39,6 @@ def make_variables(
     for vectors in vectors_of(recipe, store, pairs):
         for numbers in vectors.values():
             numbers.move_to(host, like, indices)
-    for cell in (*store.cells, *[store.paused] * keeps_average(recipe)):
-        cell.move_to(host, like)
     return {each.group: recipe.graph_rate(each.group, host, like) for each in pairs.active}
 
 
@@ -50,8 +51,13 @@ def make_variables_ahead(host: Backend, recipe: Recipe, store: Store, params: Pa
 
 def variables_of(recipe: Recipe, store: Store) -> list[Tensor]:
     """All that there are, in an order that changes only when one is added or dropped."""
+    slots = [slot for record in store.records.values() for slot in record.slots.values()]
+    return numbers_of(recipe, store) + slots
+
+
+def numbers_of(recipe: Recipe, store: Store) -> list[Tensor]:
+    """The variables that are no slots."""
     vectors = store.counts, *store.tallies.values(), *store.stats.values()
     cells = [*store.cells, store.paused, *(cell for each in vectors for _, cell in each.blocks)]
     cells += [cell for rate in recipe.graph_rates.values() for cell in rate.cells]
-    slots = [slot for record in store.records.values() for slot in record.slots.values()]
-    return [cell.variable for cell in cells if cell.variable is not None] + slots
+    return [cell.variable for cell in cells if cell.variable is not None]

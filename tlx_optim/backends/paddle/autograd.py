@@ -1,18 +1,21 @@
 """Gradients of a Paddle loss."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import paddle
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.paddle.replicas import in_group
-from tlx_optim.backends.parts import SECOND_PASS, Autodiff
+from tlx_optim.backends.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 
 
 class PaddleAutodiff(Autodiff):
+    hands_over_gradients = True
+
     def gradients_enabled(self) -> AbstractContextManager[Any]:
         return paddle.enable_grad()
 
@@ -30,6 +33,36 @@ class PaddleAutodiff(Autodiff):
         grads = paddle.grad(scaled, list(weights), retain_graph=keep_graph, allow_unused=True)
         refuse_reentrant(grads, scaled.grad_fn, lambda node: node.next_functions, "Recompute")
         return value, self.added_to(totals, grads)
+
+    def hand_over(self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]) -> Any:
+        if in_group():
+            raise RuntimeError(BEFORE_THE_AVERAGE)
+        with paddle.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+        if value.stop_gradient:
+            return value
+        refuse_reentrant([None], value.grad_fn, lambda node: node.next_functions, "Recompute")
+        errors: list[BaseException] = []
+
+        def when_ready(place: int, grad: Gradient) -> Any:
+            # Paddle would turn an error into one of its own.
+            if not errors and grad is not None and grad._is_initialized():
+                try:
+                    take(place, grad)
+                except BaseException as error:
+                    errors.append(error)
+            return paddle.zeros([], weights[place].dtype)  # What `grad` keeps in its place.
+
+        # `paddle.grad` calls no hook of a weight.
+        with _hooked(weights, [partial(when_ready, place) for place in range(len(weights))]):
+            try:
+                value.backward()
+            finally:
+                for weight in weights:
+                    weight.clear_gradient(False)
+        if errors:
+            raise errors[0]
+        return value
 
     def has_grad_attributes(self, weights: Weights) -> bool:
         grads = [grad for each in weights if (grad := each._grad_ivar()) is not None]
@@ -83,23 +116,32 @@ def _backward_in_group(autodiff: Autodiff, loss: Any, weights: Weights, totals: 
         reached.append(True)
         return grad.contiguous() if grad.is_dense() else None
 
-    saved = _take_grads(weights)
-    hooks = [weight.register_hook(contiguous) for weight in weights]
-    try:
-        _put_grads(weights, [None if t is s else t for t, s in zip(totals, sparse)])
-        loss.backward()
-    except SystemError as error:
-        if "backward twice" not in str(error):
-            raise
-        raise RuntimeError(SECOND_PASS) from error
-    finally:
-        for hook in hooks:
-            hook.remove()
-        grads = _take_grads(weights)
-        _put_grads(weights, saved)
+    with _hooked(weights, [contiguous] * len(weights)):
+        try:
+            _put_grads(weights, [None if t is s else t for t, s in zip(totals, sparse)])
+            loss.backward()
+        except SystemError as error:
+            if "backward twice" not in str(error):
+                raise
+            raise RuntimeError(SECOND_PASS) from error
+        finally:
+            grads = _take_grads(weights)
     if not reached and any(total is not None for total in totals):
         return [None] * len(weights)
     return autodiff.added_to(sparse, grads)
+
+
+@contextmanager
+def _hooked(weights: Weights, hooks: Sequence[Callable[[Gradient], Any]]) -> Iterator[None]:
+    """A block in which each weight has its hook. What was in `.grad` comes back after it."""
+    saved = _take_grads(weights)
+    handles = [weight.register_hook(hook) for weight, hook in zip(weights, hooks)]
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
+        _put_grads(weights, saved)
 
 
 def _take_grads(weights: Weights) -> list[Any]:

@@ -5,21 +5,24 @@ average the gradients.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from itertools import repeat
 from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.backends.parts import SECOND_PASS, Autodiff
+from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.backends.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.memory import is_freed
-from tlx_optim.backends.torch.replicas import in_group
+from tlx_optim.backends.torch.replicas import any_sharded, in_group
 
 
 class TorchAutodiff(Autodiff):
+    hands_over_gradients = True
+
     def gradients_enabled(self) -> AbstractContextManager[Any]:
         return torch.enable_grad()
 
@@ -36,6 +39,26 @@ class TorchAutodiff(Autodiff):
         grads = _collect(scaled, weights, totals, inputs=list(weights), retain_graph=keep)
         refuse_reentrant(grads, scaled.grad_fn, _earlier_nodes, "CheckpointFunction")
         return value, grads
+
+    def hand_over(self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]) -> Any:
+        if in_group() and (torch.distributed.get_world_size() > 1 or any_sharded(weights)):
+            raise RuntimeError(BEFORE_THE_AVERAGE)
+        with torch.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+        refuse_reentrant([None], value.grad_fn, _earlier_nodes, "CheckpointFunction")
+
+        def when_ready(place: int, weight: Weight) -> None:
+            grad, weight.grad = weight.grad, None
+            if grad is not None:
+                take(place, grad)
+
+        with ExitStack() as hooks:
+            for place, weight in enumerate(weights):
+                hooks.enter_context(
+                    weight.register_post_accumulate_grad_hook(partial(when_ready, place))
+                )
+            _collect(value, weights, None, inputs=list(weights))
+        return value
 
     def versions(self, totals: Grads) -> Any:
         return _versions(totals)

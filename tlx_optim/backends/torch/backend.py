@@ -17,6 +17,7 @@ from tlx_optim.backends.torch.layers import TorchModels
 from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
+from tlx_optim.backends.torch.tracer import TorchTracer
 from tlx_optim.model.weights import AlwaysTrained
 
 
@@ -50,7 +51,7 @@ class TorchBackend(Backend):
     unwrap = staticmethod(_unwrap)
     _parts = (
         TorchAutodiff, TorchKernels, TorchMatrices, TorchMemory, TorchModels, TorchNorms,
-        TorchReplicas, TorchSparse,
+        TorchReplicas, TorchSparse, TorchTracer,
     )  # fmt: skip
 
     def version(self) -> str:

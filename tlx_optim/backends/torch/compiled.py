@@ -1,25 +1,76 @@
-"""`torch.compile` breaks its graph at the optimizer.
+"""`torch.compile` breaks its graph at the optimizer, unless that is forbidden: see `whole_graph`.
 
 This does what `torch.compiler.disable` does, but that would import the whole compiler, which
 takes seconds, and could not hand the loss function back to it.
 """
 
+import importlib
+import sys
 from typing import Any
 
 from torch._C._dynamo import eval_frame
+from torch.compiler import is_dynamo_compiling
 
 swap_frame_hook = eval_frame.set_eval_frame
+_WHOLE_GRAPH = "tlx_optim.backends.torch.whole_graph"
 
 
 def shield(function: Any) -> None:
-    function._torchdynamo_disable = True
-    function._torchdynamo_disable_msg = (
-        "tlx_optim runs between graphs, so that the learning rate stays live: leave out "
-        "fullgraph=True, or use it on the model alone"
-    )
+    if function.__qualname__ == "Optimizer.apply_gradients":
+        function.stand_ins.append((is_dynamo_compiling, _apply_gradients))
+    else:
+        _disable(function)
     if hasattr(eval_frame, "set_code_exec_strategy"):
         action = eval_frame._FrameAction
         strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
         eval_frame.set_code_exec_strategy(function.__code__, strategy)
     else:
         eval_frame.skip_code(function.__code__)
+
+
+def _disable(function: Any) -> Any:
+    function._torchdynamo_disable = True
+    function._torchdynamo_disable_msg = (
+        "of an optimizer of tlx_optim, only apply_gradients(pairs) can be part of a graph: leave "
+        "out fullgraph=True, or take the gradients outside it or with torch.func"
+    )
+    return function
+
+
+def _while_compiling(function: Any) -> Any:
+    """The compiler calls it with real arguments, and takes the result for a constant."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def _apply_gradients(self: Any, grads_and_vars: Any = None, closure: Any = None) -> Any:
+    """What the compiler reads in place of the method. After a break, the method itself runs."""
+    if grads_and_vars is None or not _is_one_graph():
+        return _break_the_graph(self, grads_and_vars, closure)
+    from tlx_optim.backends.torch import whole_graph
+
+    loss = None if closure is None else closure()
+    grads, weights = zip(*grads_and_vars)
+    has_grads = tuple(grad is not None for grad in grads)
+    name = _register(self, has_grads, tuple(map(id, weights)), *weights)
+    whole_graph.run(name, list(grads), [*weights, *getattr(whole_graph.steps, name).state()])
+    return loss
+
+
+@_disable
+def _break_the_graph(optimizer: Any, *args: Any) -> Any:
+    from tlx_optim.optimizer import Optimizer
+
+    return Optimizer.apply_gradients(optimizer, *args)
+
+
+@_while_compiling
+def _is_one_graph() -> bool:
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return bool(translator.one_graph or getattr(translator, "error_on_graph_break", False))
+
+
+@_while_compiling
+def _register(optimizer: Any, has_grads: Any, identities: Any, *weights: Any) -> str:
+    """Asking for the weights' identities has made the compiler check them on each call."""
+    return importlib.import_module(_WHOLE_GRAPH).register(optimizer, weights, has_grads)

@@ -12,7 +12,7 @@ import tlx_optim as ours
 from tlx_optim import arguments
 from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
 from tlx_optim.backends.torch.trainer import TorchFront
-from tlx_optim.interop.trainer import Driver
+from tlx_optim.interop.trainer import IN_BACKWARD, Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
@@ -151,6 +151,8 @@ class _DropIn(TorchFront):
         name, known = type(self).__name__, self._signature.parameters
         if "loss_scale" in kwargs:
             raise TypeError(f"{name} never sees the loss, so has no loss_scale: use a GradScaler")
+        if "in_backward" in kwargs:
+            raise TypeError(IN_BACKWARD)
         for key in kwargs.keys() - known.keys():
             raise TypeError(unknown_argument(name, key, known))
         bound = self._signature.bind(*args, **kwargs)

@@ -12,6 +12,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
+from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.ema import EMA
 from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
@@ -158,10 +159,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             self._state_link.lend(vars(self)["state"])
 
     def _update(self) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             raise RuntimeError(
                 "step() cannot be captured in a CUDA graph, which would keep this step's learning "
-                "rate and count for ever. Call it outside the capture."
+                "rate and count for ever. Call it outside the capture, or capture apply_gradients "
+                "of an optimizer of tlx_optim's that has capturable=True."
             )
         if (records := self._groups_link.records) is not self._weights.records:
             if self.wrapped._recipe.policy.slot_dtype != "float32" and any(

@@ -1,0 +1,79 @@
+"""`apply_gradients` inside `torch.compile(fullgraph=True)`.
+
+The compiler does not read the step's Python. It gets one call whose arguments are all the tensors
+that the step reads and writes, and traces through that call with stand-ins for them.
+"""
+
+import itertools
+import weakref
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from tlx_optim.aliases import Grads, Tensor, Weights
+from tlx_optim.backends.torch.backend import TorchBackend
+from tlx_optim.backends.torch.tracer import compiling
+from tlx_optim.step.graph import check_recipe
+from tlx_optim.step.pairs import checked_pairs
+from tlx_optim.step.stepper import Stepper
+from tlx_optim.step.variables import make_variables, numbers_of
+
+#: An attribute for each step. Those are read when they are needed, and a dict would be read once.
+steps = SimpleNamespace()
+_serial_numbers = itertools.count()
+
+
+class _StandIns(TorchBackend):
+    def __init__(self, by_id: dict[int, Tensor]) -> None:
+        self._by_id = by_id
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return self._by_id.get(id(tensor), tensor)
+
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        self._by_id[id(target)].copy_(value)
+
+
+class _Step:
+    def __init__(self, stepper: Stepper, weights: Weights, has_grads: tuple[bool, ...]) -> None:
+        recipe, store, host = stepper.recipe, stepper.store, stepper.backend_for(weights[0])
+        check_recipe(recipe, recipe.settings)
+        grads = [weight if has else None for weight, has in zip(weights, has_grads)]
+        pairs = checked_pairs(host, store, grads, weights)
+        if pairs.active:
+            make_variables(host, recipe, store, pairs)
+        self.stepper, self.weights, self.records = weakref.ref(stepper), weights, pairs.active
+        self.numbers = numbers_of(recipe, store)
+
+    def state(self) -> list[Tensor]:
+        """The compiler reads this, and so finds the slots afresh on each call."""
+        return self.numbers + [slot for record in self.records for slot in record.slots.values()]
+
+
+def register(optimizer: Any, weights: Weights, has_grads: tuple[bool, ...]) -> str:
+    """Make what a step needs, and return its name in `steps`."""
+    if optimizer._fronts.all():
+        raise RuntimeError(
+            "a whole graph would miss the edits of the torch optimizer that stands for this one: "
+            "leave out fullgraph=True"
+        )
+    name, step = f"step_{next(_serial_numbers)}", _Step(optimizer._stepper, weights, has_grads)
+    for tensor in step.state():
+        torch._dynamo.mark_static_address(tensor, guard=False)  # A CUDA graph may write to those.
+    setattr(steps, name, step)
+    weakref.finalize(optimizer._stepper, delattr, steps, name)
+    return name
+
+
+@torch.compiler.allow_in_graph
+def run(name: str, grads: Grads, tensors: list[Tensor]) -> None:
+    """`tensors` stand for the weights and then the state."""
+    step = getattr(steps, name)
+    written = set(map(id, tensors))
+    grads = [grad.clone() if id(grad) in written else grad for grad in grads]
+    compiling.backend = _StandIns(dict(zip(map(id, [*step.weights, *step.state()]), tensors)))
+    try:
+        step.stepper().step(grads, step.weights)
+    finally:
+        compiling.backend = None

@@ -1,0 +1,43 @@
+"""One update, taken a weight at a time while the backward pass runs."""
+
+from threading import Lock
+from typing import Any
+
+from tlx_optim.aliases import Gradient, Params
+from tlx_optim.backends.base import Backend
+from tlx_optim.signals import uninterrupted
+from tlx_optim.step.stepper import Stepper
+
+
+class PartialSteps:
+    """All have the same rates and counters. The update counts once any weight has had it."""
+
+    def __init__(self, stepper: Stepper, backend: Backend, params: Params) -> None:
+        self._stepper, self._backend, self._params = stepper, backend, params
+        self._store, self._lock = stepper.store, Lock()  # Each device has a thread of its own.
+        self.done: set[int] = set()
+
+    def __enter__(self) -> "PartialSteps":
+        return self
+
+    def take(self, place: int, grad: Gradient) -> None:
+        def then() -> None:
+            self.done.add(place)
+            self._store.set_counters(self._counters)
+
+        with self._lock:
+            if place in self.done:
+                raise RuntimeError(
+                    "a weight got a second gradient after its update, as under reentrant "
+                    "activation checkpointing. Checkpoint with use_reentrant=False."
+                )
+            if is_first := not self.done:  # Not before: the loss function may set the rate.
+                self._rates = self._stepper.recipe.settings.rates()
+                self._counters = self._store.counters()
+            pair = [grad], (self._params[place],)
+            self._stepper.step_now(self._backend, *pair, self._rates, then, {}, is_first=is_first)
+
+    def __exit__(self, *error: Any) -> None:
+        if self.done:
+            with uninterrupted():
+                self._store.cells.iterations.set(self._counters.iterations + 1)
