@@ -72,6 +72,27 @@ def measuring_change(code: Code) -> Code:
     return Code((*code.nodes, norm), tuple(outputs.items()))
 
 
+@lru_cache(maxsize=256)
+def keeping_measured(code: Code, first_position: int) -> Code:
+    """Each temporary that a norm is taken of becomes one more output.
+
+    A "barrier" follows it, so that a compiler reads it again and does not keep its operands too.
+    """
+    measured = {code.nodes[index].args[0] for index in code.norms} - set(
+        dict(code.outputs).values()
+    )
+    nodes: list[Node] = []
+    places, kept = [], []
+    for index, node in enumerate(code.nodes):
+        nodes.append(node._replace(args=tuple(places[arg] for arg in node.args)))
+        if index in measured and node.args:
+            kept.append(len(nodes))
+            nodes.append(Node("barrier", (len(nodes) - 1,), True))
+        places.append(len(nodes) - 1)
+    outputs = [(position, places[index]) for position, index in code.outputs]
+    return Code(tuple(nodes), (*outputs, *enumerate(kept, first_position)))
+
+
 def per_tensor_values(
     math: Any, code: Code, wanted: Sequence[int], known: dict[int, Any], leaf: Callable[[int], Any]
 ) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -153,6 +153,21 @@ class ProgramKernel(Kernel):
 def size_of(backend: Backend, weight: Tensor) -> int:
     """An axis whose length may change, as a TensorFlow variable's can, counts as 1."""
     return math.prod(1 if size is None else size for size in backend.shape(weight))
+
+
+def batch_values(device: str) -> int:
+    """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
+    return 1 << (21 if device == "cpu" else 25)
+
+
+def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:
+    """Each ends with the size that takes it to `limit`."""
+    start = values = 0
+    for end, size in enumerate(sizes, 1):
+        values += size
+        if values >= limit or end == len(sizes):
+            yield slice(start, end)
+            start, values = end, 0
 
 
 def keeping_alive(grads: Grads, write: Write) -> Write:

@@ -14,6 +14,7 @@ from tlx_optim.kernels.base import (
     Case,
     Kernel,
     Unavailable,
+    Write,
     require_blocks_in_memory,
     require_regular,
 )
@@ -64,6 +65,11 @@ class Kernels(Part):
     ) -> list[Tensor]:
         """Run `code` in ordinary operations, as `interpreter.execute` does."""
         return interpreter.execute(self.backend, code, columns, scalars, global_norm)
+
+    def in_turn(self, writes: Sequence[Write]) -> None:
+        """Each must have ended before the next begins, so that their temporaries never meet."""
+        for write in writes:
+            write()
 
     def _numba(self, case: Case, module: str) -> Any:
         if not self.backend.memory.has_addresses:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -19,6 +19,8 @@ from tlx_optim.kernels.base import (
     Operand,
     Unavailable,
     Write,
+    batch_values,
+    batches,
     require_regular,
 )
 from tlx_optim.rule import DecayRule, Rule, rule_name
@@ -39,8 +41,8 @@ class NativeOps:
     names: ClassVar[Mapping[str, str]]
     #: Kernels that also take `l2`, which adds `l2 * w` to the gradient.
     with_l2: ClassVar[tuple[str, ...]] = ()
-    #: Kernels that also take `shrink`, which first multiplies the weight by `1 - shrink`.
-    with_shrink: ClassVar[tuple[str, ...]] = ()
+    #: Kernels that also take `decay`, which first multiplies the weight by `1 - lr * decay`.
+    with_decay: ClassVar[tuple[str, ...]] = ()
     #: On any other device the kernels take `1 - beta` from a beta already rounded to float32.
     exact_beta_devices: ClassVar[tuple[str, ...]] = ()
 
@@ -96,41 +98,46 @@ class NativeKernel(Kernel):
         ops.check(call.kernel, case)
         self.description, self._mapping = ops.names[call.kernel], _mapping(ops, case)
         self._code = self._mapping.preparation.code
-        self._prepares_in_place = bool(dict(self._code.outputs).keys() - {GRADIENT})
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         backend, call, weights, slots = self.backend, self._mapping.call, self.weights, self.slots
         if call.scratch_slot:
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
+        # Prepared gradients are copies, so they are made for a batch at a time.
+        sizes, copies = [each.size for each in operands], GRADIENT in dict(self._code.outputs)
+        limit = batch_values(self.case.device) if copies else sum(sizes)
+        self._batches = [
+            (cohort, slice(span.start + part.start, span.start + part.stop))
+            for cohort, span in enumerate(cohorts)
+            for part in batches(sizes[span], limit)
+        ]
         self._bound = [
             self._ops(backend, call.kernel, weights[each], [slot[each] for slot in slots])
-            for each in cohorts
+            for _, each in self._batches
         ]
 
     def formula(self, rule: Rule) -> Formula:
         return _mapping(self._ops, self.case._replace(rule=rule)).scalars
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        backend, mapping = self.backend, self._mapping
+        backend, code, names = self.backend, self._code, self._mapping.argument_names
 
-        def prepared(cohort: slice, numbers: Sequence[Any]) -> list[Tensor]:
-            if not self._code.outputs:
-                return list(grads[cohort])
-            columns = self.columns(grads, cohort)
-            results = backend.kernels.execute(self._code, columns, numbers, global_norm)
-            return list(map(backend.memory.align, results, self.weights[cohort]))
+        def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
+            given = list(grads[batch])
+            if code.outputs:
+                results = backend.kernels.execute(
+                    code, self.columns(grads, batch), numbers, global_norm
+                )
+                given = list(map(backend.memory.align, results, ops.weights))
+            ops.run(given, dict(zip(names, numbers[code.scalar_count :])))
+            backend.memory.mark_written(ops.weights)
 
-        lazily = map(prepared, self.cohorts, scalars)
-        inputs = lazily if self._prepares_in_place else list(lazily)
-
-        def write() -> None:
-            for ops, given, numbers in zip(self._bound, inputs, scalars):
-                arguments = numbers[self._code.scalar_count :]
-                ops.run(given, dict(zip(mapping.argument_names, arguments)))
-                backend.memory.mark_written(ops.weights)
-
-        return write
+        updates = [
+            partial(update, ops, scalars[cohort], batch)
+            for ops, (cohort, batch) in zip(self._bound, self._batches)
+        ]
+        return partial(backend.kernels.in_turn, updates)
 
     def may_fail(self, first_run: bool) -> bool:
         # A framework finds out that it lacks a kernel only when that is called.
@@ -138,11 +145,11 @@ class NativeKernel(Kernel):
 
     @cached_property
     def scratch_bytes(self) -> int:
-        if not self._prepares_in_place:
+        if not self._code.outputs:
             return 0
         sizes = [each.size for each in self.operands]
-        gradients = sum(sizes) if GRADIENT in dict(self._code.outputs) else 0
-        return (max(sizes) * self._code.most_alive + gradients) * item_size(self.case.dtype)
+        values = min(sum(sizes), max(sizes) + batch_values(self.case.device))
+        return values * self._code.most_alive * item_size(self.case.dtype)
 
 
 class _Mapping:
@@ -155,7 +162,7 @@ class _Mapping:
         call = rule._native()
         assert call is not None and isinstance(rule, DecayRule)
         self._rule, self.call = rule, call
-        takes_decay = ops.with_shrink if rule.decoupled else ops.with_l2
+        takes_decay = ops.with_decay if rule.decoupled else ops.with_l2
         self._decays = bool(rule.weight_decay) and call.kernel in takes_decay and not call.prepare
         self.preparation = preparation_program(rule, call, case.clip, decay=not self._decays)
         self.argument_names = list(self._arguments(step_scalars(rule, 1, 1.0)))
@@ -167,7 +174,8 @@ class _Mapping:
     def _arguments(self, step: Mapping[str, float]) -> dict[str, float]:
         arguments = dict(self.call.arguments(SimpleNamespace(**step)))
         if self._decays and self._rule.decoupled:
-            arguments["shrink"] = step["lr"] * self._rule.weight_decay
+            shrink = step["lr"] * self._rule.weight_decay
+            arguments["decay"] = shrink / arguments["lr"] if shrink else 0.0
         elif self._decays:
             arguments["l2"] = self._rule.weight_decay
         return arguments

@@ -13,9 +13,9 @@ from tlx_optim.aliases import Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.mindspore import compiled, private
 from tlx_optim.backends.mindspore.autograd import MindSporeAutodiff
+from tlx_optim.backends.mindspore.kernels import MindSporeKernels
 from tlx_optim.backends.mindspore.layers import MindSporeModels
 from tlx_optim.backends.mindspore.memory import MindSporeMemory
-from tlx_optim.backends.mindspore.native import MindSporeKernels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.backends.parts import Matrices, Tracer
 from tlx_optim.backends.tensors import math_of

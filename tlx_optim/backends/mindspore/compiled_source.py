@@ -9,9 +9,12 @@ from __future__ import annotations
 import functools
 import itertools
 import linecache
+import os
 import re
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -196,8 +199,11 @@ class Writer(GraphBackend):
         name = self.constant(getattr(ops, primitive)(), primitive)
         return f"{name}({', '.join(arguments)})"
 
-    def function(self, result: Any) -> Callable[[Any], Any]:
-        """The lines so far, as a function of one argument that returns `result`."""
+    def function(self, result: Any, *, is_root: bool = False) -> Callable[..., Any]:
+        """The lines so far, as a function of one argument that returns `result`.
+
+        The root of a graph takes that argument's items one by one, and must have a file.
+        """
         for check in self.final_checks:
             check()
         # The compiler tells functions apart by name and address, and an address can come again.
@@ -205,12 +211,15 @@ class Writer(GraphBackend):
         body = _without_unused([*self.lines, f"return {self.expression(result)}"])
         names, constants = zip(*self._constants.values()) if self._constants else ((), ())
         lines = [
-            f"def bind({', '.join(names)}):\n",
-            f"    def {name}({Argument.name}):\n",
+            *("def bind(\n", *(f"    {each},\n" for each in names), "):\n"),  # Lines must be short.
+            f"    def {name}({'*' * is_root}{Argument.name}):\n",
             *(f"        {line}\n" for line in body),
             f"    return {name}\n",
         ]
         filename = f"<tlx_optim {name}>"
+        if is_root:
+            filename = os.path.join(_folder().name, f"{name}.py")
+            Path(filename).write_text("".join(lines))
         linecache.cache[filename] = (0, None, lines, filename)
         namespace: dict[str, Any] = {}
         exec(compile("".join(lines), filename, "exec"), globals(), namespace)
@@ -281,6 +290,9 @@ class Writer(GraphBackend):
             return symbol
         return self.emit(self.call("Cast", symbol.name, f"mindspore.{dtype}"), dtype, symbol.shape)
 
+    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+        return self.eager.full_like(weight, value, dtype)
+
     def assign(self, target: Any, value: Any) -> None:
         if self.dtype(target) == "bfloat16" and self.device(target) == "cpu":
             raise TypeError(
@@ -288,6 +300,11 @@ class Writer(GraphBackend):
                 "apply_gradients outside the compiled function"
             )
         self.lines.append(self.call("Assign", self.read(target).name, value.name))
+
+
+@functools.cache
+def _folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="tlx_optim_")
 
 
 def _without_unused(lines: list[str]) -> list[str]:

@@ -30,8 +30,8 @@ class MindSporeMemory(Memory):
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         return (
-            attributes(weights, "shape", "dtype", "requires_grad"),
-            attributes(grads, "shape", "dtype", "device"),
+            attributes(weights, "_shape", "_dtype", "requires_grad"),
+            attributes(grads, "_shape", "_dtype", "device"),
             list(map(private.is_contiguous, (*weights, *grads))),
             self.addresses(weights),
         )

@@ -7,10 +7,9 @@ from typing import Any
 from mindspore import Parameter, ops
 
 from tlx_optim.aliases import Tensor
+from tlx_optim.backends.mindspore.compiled_source import Writer
 from tlx_optim.kernels.base import Case, Unavailable
-from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
-from tlx_optim.kernels.stacked import HostStack, Stack
 
 
 @cache
@@ -21,15 +20,17 @@ def _primitive(name: str, **attributes: Any) -> Any:
 class ApplyOps(NativeOps):
     names = {
         "sgd": "ApplyGradientDescent",
-        # Not ApplyMomentum, whose CPU kernel ignores use_nesterov.
-        "momentum": "SGD",
+        "momentum": "ApplyMomentum",
+        # The CPU kernel of ApplyMomentum ignores use_nesterov.
         "nesterov": "SGD",
         "adagrad": "ApplyAdagradV2",
         "adadelta": "ApplyAdadelta",
-        "adam": "Adam",
+        "adam": "Adam or AdamWeightDecay",
         "amsgrad": "ApplyAdamWithAmsgradV2",
         "adamax": "ApplyAdaMax",
     }
+
+    with_decay = ("adam",)
 
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
@@ -37,6 +38,12 @@ class ApplyOps(NativeOps):
             raise Unavailable(f"MindSpore's {cls.names[kernel]} is only reliable in float32")
         if kernel == "adagrad" and case.device != "cpu":
             raise Unavailable("off the CPU, ApplyAdagradV2 adds eps inside the root")
+
+    def _call(self, op: Any, *arguments: Tensor) -> None:
+        if isinstance(writer := self.backend, Writer):
+            writer.lines.append(f"{writer.constant(op)}{writer.expression(arguments)}")
+        else:
+            op(*arguments)
 
     def _tensors(self, *numbers: float) -> list[Tensor]:
         return [self.backend.scalar(number, "float32", self.weights[0]) for number in numbers]
@@ -46,20 +53,27 @@ class ApplyOps(NativeOps):
         if self.kernel == "sgd":
             op, (rate,) = _primitive(name), self._tensors(lr)
             for weight, grad in zip(self.weights, grads):
-                op(weight, rate, grad)
-        elif self.kernel in ("momentum", "nesterov"):
-            op = _primitive(name, nesterov=self.kernel == "nesterov")
-            rate, mu = self._tensors(lr, k["momentum"])
+                self._call(op, weight, rate, grad)
+        elif self.kernel == "momentum":
+            op, (rate, mu) = _primitive(name), self._tensors(lr, k["momentum"])
+            for weight, grad, buffer in zip(self.weights, grads, *self.slots):
+                self._call(op, weight, buffer, rate, grad, mu)
+        elif self.kernel == "nesterov":
+            op, (rate, mu) = _primitive(name, nesterov=True), self._tensors(lr, k["momentum"])
             for weight, grad, buffer, flags in zip(self.weights, grads, *self.slots, self._started):
-                op(weight, grad, rate, buffer, mu, flags)
+                self._call(op, weight, grad, rate, buffer, mu, flags)
         elif self.kernel == "adagrad":
             self._each(_primitive(name, epsilon=k["eps"]), grads, lr)
         elif self.kernel == "adadelta":
             self._each(_primitive(name), grads, lr, k["rho"], k["eps"])
         elif self.kernel == "adamax":
             self._each(_primitive(name), grads, 0.0, lr, k["beta_1"], 1.0, 0.0)
+        elif "decay" in k:
+            numbers = lr, k["beta_1"], k["beta_2"], k["eps"], k["decay"]
+            self._each(_primitive("AdamWeightDecay"), grads, *numbers)
         else:
-            self._each(_primitive(name), grads, 0.0, 0.0, lr, k["beta_1"], k["beta_2"], k["eps"])
+            op = _primitive("Adam" if self.kernel == "adam" else name)
+            self._each(op, grads, 0.0, 0.0, lr, k["beta_1"], k["beta_2"], k["eps"])
 
     @cached_property
     def _started(self) -> list[Tensor]:
@@ -72,18 +86,10 @@ class ApplyOps(NativeOps):
         scalars = self._tensors(*numbers)
         for grad, *targets in zip(grads, self.weights, *self.slots):
             if grad.shape:
-                op(*targets, *scalars, grad)
+                self._call(op, *targets, *scalars, grad)
                 continue
             # Some of the kernels refuse tensors with no axes.
             vectors = [Parameter(each.reshape(1) * 1) for each in targets]
             op(*vectors, *scalars, grad.reshape(1))
             for target, vector in zip(targets, vectors):
                 self.backend.assign(target, vector.reshape(()))
-
-
-class MindSporeKernels(Kernels):
-    native_ops = ApplyOps
-
-    def stack(self, device: str, sharded: bool) -> Stack:
-        # On the CPU each of its operations costs more than copying the tensors out does.
-        return HostStack(self.backend) if device == "cpu" else super().stack(device, sharded)

@@ -2,7 +2,8 @@
 
 import dis
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any
@@ -78,6 +79,23 @@ def stop_recording_graph() -> bool:
         # Or the next call would run the part that was recorded.
         jit_trace._trace_compile_cache.discard(phase)
     return True
+
+
+def compiled(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Compile it now. Unlike `jit`, the result does not check that its inputs are like these."""
+    executor = _JitExecutor(function, time.time_ns(), jit_config=mindspore.JitConfig())
+    try:
+        phase = executor.compile(function.__name__, *inputs)
+    except Exception:
+        _executor.clear_res()
+        raise
+
+    def run(*tensors: Any) -> Any:
+        _executor.set_jit_compile_phase(phase)
+        executor._graph_executor.set_jit_config(executor.jit_config_dict)
+        return _executor.grad_jit(*tensors)
+
+    return run
 
 
 def wait() -> None:

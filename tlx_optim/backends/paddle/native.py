@@ -24,7 +24,7 @@ class PaddleOps(NativeOps):
         "adamax": "adamax_",
     }
     with_l2 = ("momentum", "nesterov")
-    with_shrink = ("adam", "amsgrad")
+    with_decay = ("adam", "amsgrad")
 
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
@@ -68,12 +68,12 @@ class PaddleOps(NativeOps):
         means, squares = self.slots[:2]
         peaks = self.slots[2] if amsgrad else None
         numbers = k["beta_1"], k["beta_2"], k["eps"]
-        if k.get("shrink"):
+        if k.get("decay"):
             rows = zip(self.weights, grads, means, squares, peaks or [None] * count)
             for weight, grad, *slots in rows:
                 _C_ops.adamw_(
                     weight, grad, rate, *slots, power, power, None, None, *numbers, 1.0,
-                    k["shrink"] / k["lr"], True, False, 1000, False, True, amsgrad,
+                    k["decay"], True, False, 1000, False, True, amsgrad,
                 )  # fmt: skip
         else:
             _C_ops.merged_adam_(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.framework.ops import add_exit_callback_to_default_func_graph
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
@@ -99,6 +100,7 @@ class TensorFlowTracer(Tracer):
 class TensorFlowBackend(Backend):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
+    math.barrier = lambda x: xla.optimization_barrier(x)[0]
     unwrap = staticmethod(unwrap_keras)
     _parts = (
         TensorFlowAutodiff, TensorFlowKernels, TensorFlowMatrices, TensorFlowMemory,

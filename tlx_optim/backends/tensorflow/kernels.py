@@ -16,6 +16,8 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.tensorflow.native import ResourceOps
 from tlx_optim.backends.tensorflow.replicas import single_variable
+from tlx_optim.ir.code import GRADIENT, compute_dtype
+from tlx_optim.ir.passes import keeping_measured
 from tlx_optim.kernels.base import (
     PATHS,
     Case,
@@ -42,7 +44,8 @@ class TensorFlowKernels(Kernels):
 
     def preference(self, case: Case) -> Sequence[str]:
         # A native kernel that needs no pass before it is as fast as XLA's, and is not compiled.
-        return ("native", "generated", "ops") if is_one_call(case.rule) else PATHS
+        is_all = case.clip is None and is_one_call(case.rule)
+        return ("native", "generated", "ops") if is_all else PATHS
 
     def generated(self, case: Case) -> Kernel:
         require_regular(case)
@@ -61,6 +64,17 @@ class TensorFlowKernels(Kernels):
         if path == "native" or (path == "ops" and case.irregularity):
             return super().for_matrix_rule(path, case)
         return getattr(self, path)(case)
+
+    def in_turn(self, writes: Sequence[Write]) -> None:
+        if tf.executing_eagerly():
+            super().in_turn(writes)
+            return
+        graph, earlier = tf.compat.v1.get_default_graph(), list[Any]()
+        for write in writes:
+            count = graph.num_operations()
+            with tf.control_dependencies(earlier):
+                write()
+            earlier = [tf.group([x for x in graph.get_operations()[count:] if not x.outputs])]
 
 
 class GraphKernel(Kernel):
@@ -121,6 +135,12 @@ class FunctionKernel(ProgramKernel):
     def __init__(self, backend: Backend, case: Case, *, xla: bool) -> None:
         super().__init__(backend, case)
         self.description, self._xla = "XLA kernels" if xla else "tensorflow operations", xla
+        # XLA keeps a tensor for each norm. glibc may hand such memory back after each call, and
+        # faulting it in again doubles a step. So they are outputs, to variables that are kept.
+        count = len(self.code.outputs)
+        if xla and case.device == "cpu":
+            self.code = keeping_measured(self.code, len(case.input_dtypes))
+        self._scratch_dtypes = [compute_dtype(case.dtype)] * (len(self.code.outputs) - count)
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -131,35 +151,54 @@ class FunctionKernel(ProgramKernel):
             if shape not in by_shape:
                 with tf.device(weight.device):
                     by_shape[shape] = self._compiled(operand)
-        self._calls = list(zip(map(by_shape.__getitem__, shapes), cohort_numbers(cohorts).tolist()))
+        scratch = {
+            shape: [self.backend.full_like(like, 0.0, dtype) for dtype in self._scratch_dtypes]
+            for shape, like in dict(zip(shapes, weights)).items()
+        }
+        self._calls = [
+            (by_shape[shape], cohort, scratch[shape])
+            for shape, cohort in zip(shapes, cohort_numbers(cohorts).tolist())
+        ]
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         norm = np.float64(0) if global_norm is None else global_norm
         numbers = [tf.convert_to_tensor([*row, norm], tf.float64) for row in scalars]
 
         def write() -> None:
-            for (function, cohort), weight, grad, *slots in zip(
+            for (function, cohort, scratch), weight, grad, *slots in zip(
                 self._calls, self.weights, grads, *self.slots
             ):
-                _call(function, [numbers[cohort], weight.handle, grad, *(s.handle for s in slots)])
+                handles = [each.handle for each in (*slots, *scratch)]
+                _call(function, [numbers[cohort], weight.handle, grad, *handles])
 
         return write
 
     def _compiled(self, operand: Operand) -> Any:
         backend, code, like = self.backend, self.code, operand.tensors[0]
+        framing = operand.framing  # The function is kept for good, and must not hold the tensors.
 
         def update(numbers: Tensor, *inputs: Tensor) -> None:
             *scalars, global_norm = tf.unstack(numbers)
             shared = shared_values(backend, code, scalars, global_norm, inputs[0])
-            update_one(backend, code, shared, inputs, framing=operand.framing)
+            update_one(backend, code, shared, inputs, framing=framing)
 
-        shapes = [each.shape for each in (like, *operand.tensors)]
-        zeros = [partial(tf.zeros, *each) for each in zip(shapes, self.case.input_dtypes)]
+        dtypes = [*self.case.input_dtypes, *self._scratch_dtypes]
+        shapes = [
+            each.shape for each in (like, *operand.tensors, *[like] * len(self._scratch_dtypes))
+        ]
+        zeros = [partial(tf.zeros, *each) for each in zip(shapes, dtypes)]
         weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
-        numbers, grad = tf.ones([code.scalar_count + 1], tf.float64), zeros[1]()
+        numbers, grad = (
+            tf.ones([code.scalar_count + 1], tf.float64),
+            backend.cast(backend.read(like), dtypes[GRADIENT]),
+        )
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
         # It is compiled when it is first called, and that must not be after a write.
         _call(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])
+        for variable in (weight, *slots):  # The function holds on to them.
+            tf.raw_ops.AssignVariableOp(
+                resource=variable.handle, value=tf.zeros([0], variable.dtype)
+            )
         return function
 
 

@@ -16,7 +16,7 @@ from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.blocks import BLOCK, ON_BLOCKS
 from tlx_optim.ir.code import Node, compute_dtype, item_size
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
-from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write
+from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write, batches
 from tlx_optim.kernels.small_slots import scaled_rows, scales_of_rows
 
 #: For a weight this large, copies cost more than launches of its own. A batch ends there too.
@@ -34,7 +34,7 @@ class FlatKernel(ProgramKernel):
             places = range(span.start, span.stop)
             self._alone += [(cohort, [i]) for i in places if operands[i].size >= _ALONE]
             if small := [i for i in places if operands[i].size < _ALONE]:
-                parts = foreach.batches([self.weights[i] for i in small], _ALONE)
+                parts = batches([operands[i].size for i in small], _ALONE)
                 together += [(cohort, small[part]) for part in parts]
         rows = max((sum(-(-operands[i].size // BLOCK) for i in x) for _, x in together), default=0)
         with torch.inference_mode(False):

@@ -1,6 +1,6 @@
 """Run a program over many tensors at once, in torch's foreach operations."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import repeat
@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Columns, Scalars, Tensor, Weights
+from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.in_place import Instruction, schedule
-from tlx_optim.kernels.base import Case
+from tlx_optim.kernels.base import Case, batch_values, batches
 from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
@@ -33,7 +33,7 @@ class ForeachKernel(OpsKernel):
 
     def values_at_once(self) -> int:
         sizes = [x.to_local().numel() if self.case.sharded else x.numel() for x in self.weights]
-        return min(sum(sizes), max(sizes) + batch_values(self.weights[0]))
+        return min(sum(sizes), max(sizes) + batch_values(self.case.device))
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
@@ -57,23 +57,10 @@ def execute(
     """If the weights are shards of `wholes`, `whole_norms` maps their norms to those of these."""
     numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0])
     grads: list[Any] = []
-    for part in batches(wholes or columns[WEIGHT], batch_values(columns[WEIGHT][0])):
+    sizes = [weight.numel() for weight in wholes or columns[WEIGHT]]
+    for part in batches(sizes, batch_values(backend.device(numbers.like))):
         grads += Batch(numbers, [list(column[part]) for column in columns], whole_norms).run()
     return grads
-
-
-def batch_values(like: Any) -> int:
-    """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
-    return 1 << (21 if like.device.type == "cpu" else 25)
-
-
-def batches(weights: Weights, limit: int) -> Iterator[slice]:
-    start = values = 0
-    for end, weight in enumerate(weights, 1):
-        values += weight.numel()
-        if values >= limit or end == len(weights):
-            yield slice(start, end)
-            start, values = end, 0
 
 
 def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -> list[Any]:

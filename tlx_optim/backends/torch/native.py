@@ -24,7 +24,7 @@ class FusedOps(NativeOps):
         **dict.fromkeys(("adam", "amsgrad"), "torch._fused_adam_ or _fused_adamw_"),
     }
     with_l2 = tuple(names)
-    with_shrink = ("adam", "amsgrad")
+    with_decay = ("adam", "amsgrad")
     exact_beta_devices = ("cpu",)
 
     @classmethod
@@ -50,8 +50,8 @@ class FusedOps(NativeOps):
             )
         elif self.kernel in ("adam", "amsgrad"):
             fused, (means, squares, *peaks) = torch._fused_adam_, slots
-            if k.get("shrink"):
-                fused, shared["weight_decay"] = torch._fused_adamw_, k["shrink"] / k["lr"]
+            if k.get("decay"):
+                fused, shared["weight_decay"] = torch._fused_adamw_, k["decay"]
             fused(
                 weights, grads, means, squares, peaks[0] if peaks else [], self._late_steps,
                 beta1=k["beta_1"], beta2=k["beta_2"], eps=k["eps"], amsgrad=bool(peaks), **shared,

@@ -1,0 +1,109 @@
+"""MindSpore's kernels: a call for each weight at first, and one compiled graph once the plan lasts.
+
+A call from Python takes 0.1 ms. The graph holds the weights and slots, as MindSpore's own does.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.aliases import Grads, Scalars
+from tlx_optim.backends.base import Backend
+from tlx_optim.backends.mindspore import private
+from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
+from tlx_optim.backends.mindspore.native import ApplyOps
+from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Write
+from tlx_optim.kernels.choice import Kernels
+from tlx_optim.kernels.interpreter import OpsKernel
+from tlx_optim.kernels.native import NativeKernel
+from tlx_optim.kernels.stacked import HostStack, Stack
+from tlx_optim.rule import Rule
+
+#: For fewer weights, a graph saves less than its compilation costs.
+_MANY = 8
+
+
+class _WrittenKernels(Kernels):
+    native_ops = ApplyOps
+
+
+class MindSporeKernels(_WrittenKernels):
+    def native(self, case: Case) -> Kernel:
+        return GraphKernel(NativeKernel, self.backend, case)
+
+    def ops(self, case: Case) -> Kernel:
+        return GraphKernel(OpsKernel, self.backend, case)
+
+    def stack(self, device: str, sharded: bool) -> Stack:
+        # On the CPU each of its operations costs more than copying the tensors out does.
+        return HostStack(self.backend) if device == "cpu" else super().stack(device, sharded)
+
+
+class _KernelWriter(Writer):
+    _parts = (*Writer._parts, _WrittenKernels)
+
+
+class GraphKernel(Kernel):
+    """Another kernel, which runs on symbols once it is specialized. Its numbers are an input."""
+
+    def __init__(
+        self, kind: Callable[[Backend, Case], Kernel], backend: Backend, case: Case
+    ) -> None:
+        super().__init__(backend, case)
+        self._kind, self._kernel = kind, kind(backend, case)
+        self.description, self._lasts = self._kernel.description, False
+        self._graph: Any = None
+
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        self._kernel.bind(operands, cohorts)
+        self.scratch_bytes = self._kernel.scratch_bytes
+
+    def formula(self, rule: Rule) -> Formula:
+        return self._kernel.formula(rule)
+
+    def may_fail(self, first_run: bool) -> bool:
+        return first_run or (self._graph is None and self._kernel.may_fail(first_run))
+
+    def specialize(self) -> None:
+        if not self._lasts and self._can_compile():
+            self._lasts = True
+            self.description += ", in one graph"
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        if not self._lasts:
+            return self._kernel.prepare(grads, scalars, global_norm)
+        backend, wide = self.backend, self.backend.widest_dtype(self.weights[0])
+        numbers = [backend.from_numpy(np.array(x, wide)) for row in scalars for x in row]
+        inputs = [*grads, *numbers, *([] if global_norm is None else [global_norm])]
+        if self._graph is None:
+            self._graph = self._compiled(inputs, len(scalars[0]))
+        backend.memory.mark_written(self.weights)
+        return partial(self._graph, *inputs)
+
+    def _can_compile(self) -> bool:
+        """A graph has no bfloat16 to assign on a CPU, and refuses two parameters of one name."""
+        case, names = self.case, [weight.name for weight in self.weights]
+        named = [name for name in names if name != "Parameter"]  # The default may repeat.
+        return (
+            len(names) >= _MANY
+            and len(set(named)) == len(named)
+            and not case.irregularity
+            and not (case.device == "cpu" and "bfloat16" in case.input_dtypes)
+        )
+
+    def _compiled(self, inputs: list[Any], row: int) -> Any:
+        writer, count = _KernelWriter(self.backend), len(self.weights)
+        symbols = [
+            writer.emit(f"{Argument.name}[{place}]", writer.dtype(x), x.shape)
+            for place, x in enumerate(inputs)
+        ]
+        grads, numbers = symbols[:count], iter(symbols[count:])
+        scalars = [list(islice(numbers, row)) for _ in self.cohorts]
+        kernel = self._kind(writer, self.case)
+        kernel.bind(self.operands, self.cohorts)
+        kernel.prepare(grads, scalars, next(numbers, None))()
+        return private.compiled(writer.function(None, is_root=True), inputs)
