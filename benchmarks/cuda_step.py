@@ -16,6 +16,13 @@ SHAPES = {name: transformer_shapes(**sizes) for name, sizes in WORKLOADS.items()
 # A card moves "large" in less time than the host takes to launch the step.
 SHAPES["huge"] = transformer_shapes(width=1024, layers=6, words=32000)
 
+
+class _ClippedAdam(torch.optim.Adam):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        super().step()
+
+
 _FOREACH = {"foreach": {"foreach": True}}
 _FUSED = {**_FOREACH, "fused": {"fused": True}}
 #: Our optimizer, and torch's with its modes where it has one.
@@ -26,6 +33,13 @@ CONTENDERS = {
         _FUSED,
     ),
     "Adam": (tlx_optim.Adam, torch.optim.Adam, _FUSED),
+    "Adam bf16": (partial(tlx_optim.Adam, slot_dtype="bfloat16"), torch.optim.Adam, _FUSED),
+    "Adam int8": (partial(tlx_optim.Adam, slot_dtype="int8"), torch.optim.Adam, _FUSED),
+    "Adam clip": (
+        partial(tlx_optim.Adam, grad_clip=tlx_optim.ClipByGlobalNorm(1.0)),
+        _ClippedAdam,
+        _FUSED,
+    ),
     "RMSprop": (tlx_optim.RMSprop, torch.optim.RMSprop, _FOREACH),
     "Adamax": (tlx_optim.Adamax, torch.optim.Adamax, _FOREACH),
     "Adadelta": (tlx_optim.Adadelta, torch.optim.Adadelta, _FOREACH),
@@ -48,7 +62,7 @@ def measure(name, weights, grads, **timing):
     for mode, options in modes.items():
         steps[mode] = theirs(weights, lr=1e-3, **options).step
     for kernel in PATHS:
-        if kernel != "native" or theirs is not None:
+        if kernel != "native" or (theirs is not None and "slot_dtype" not in ours().get_config()):
             steps[kernel] = partial(ours(kernel=kernel).apply_gradients, list(zip(grads, weights)))
     wait = torch.cuda.synchronize if weights[0].is_cuda else lambda: None
     return median_ms(steps, wait, **timing)
@@ -71,7 +85,7 @@ def report(device, workloads, **timing):
                 if kernel in times
             ]
             against = f"against {peer} {times[peer]:.3f} ms:"
-            print(f"{size:6}{name:9}{against:28}{'  '.join(cells)}", flush=True)
+            print(f"{size:6}{name:10}{against:28}{'  '.join(cells)}", flush=True)
 
 
 if __name__ == "__main__":

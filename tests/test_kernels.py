@@ -15,10 +15,10 @@ from tlx_optim.kernels.cpu.compiler import compiled
 
 NATIVE = {
     "SGD": ("_fused_sgd_", "ResourceApplyGradientDescent", "sgd_", "ApplyGradientDescent"),
-    "Momentum": ("_fused_sgd_", "ResourceApplyMomentum", "merged_momentum_", "SGD"),
+    "Momentum": ("_fused_sgd_", "ResourceApplyMomentum", "merged_momentum_", "ApplyMomentum"),
     "Adagrad": ("_fused_adagrad_", "ResourceApplyAdagradV2", "adagrad_", "ApplyAdagradV2"),
     "Adam": ("_fused_adam_", "ResourceApplyAdam", "merged_adam_", "Adam"),
-    "AdamW": ("_fused_adamw_", "ResourceApplyAdam", "adamw_", "Adam"),
+    "AdamW": ("_fused_adamw_", "ResourceApplyAdam", "adamw_", "AdamWeightDecay"),
     "Adadelta": ("_foreach_addcmul_", "ResourceApplyAdadelta", "adadelta_", "ApplyAdadelta"),
     "Adamax": ("_foreach_maximum_", "ResourceApplyAdaMax", "adamax_", "ApplyAdaMax"),
 }

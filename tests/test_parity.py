@@ -24,6 +24,8 @@ def has_path(backend, case, kernel, dtype):
         return name in {*ON_ALL_FOUR, "Nadam"}
     if backend.name == "mindspore" and dtype == "float64":
         return False
+    if (backend.name, name) == ("paddle", "Lamb"):
+        return options.get("trust_ratio", True)
     return backend.native_ops is not None and name in ON_ALL_FOUR and "centered" not in options
 
 

@@ -81,6 +81,16 @@ def test_the_other_operations_compile(capability):
         assert "sqrt.rn.f64" in ptx(kernel, capability)
 
 
+@pytest.mark.parametrize(
+    ("slot_dtype", "dtype"),
+    [("int8", "bfloat16"), pytest.param("bfloat16", "float16", marks=pytest.mark.exhaustive)],
+)
+def test_small_slots_compile_to_exact_arithmetic(slot_dtype, dtype):
+    (kernel,) = kernels(tlx_optim.Adam(slot_dtype=slot_dtype, residual=False), dtype)
+    text = ptx(kernel, 90)
+    assert "ld.global.v4" in text and not re.search(r"\.(approx|full|ftz)\b|\bfma\.", text)
+
+
 def test_compiles_with_no_writable_home(tmp_path):
     # Nothing can be made under a file, not even by root.
     (tmp_path / "file").touch()

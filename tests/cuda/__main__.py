@@ -11,12 +11,13 @@ import traceback
 import torch
 
 from benchmarks import cuda_step as benchmark
-from tests.cuda.checks import Setting, checks
+from tests.cuda.checks import checks
+from tests.cuda.setting import Setting
 from tlx_optim.kernels.base import PATHS
 
 
 def failures(setting):
-    failed, found = [], checks(setting.kernel)
+    failed, found = [], checks(setting.kernel, setting.device != "cpu")
     for name, check in found.items():
         try:
             check(setting)

@@ -5,7 +5,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tlx_optim.ir.passes import split
-from tlx_optim.ir.programs import update_program
+from tlx_optim.ir.programs import rule_for, update_program
 from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
 from tlx_optim.kernels.cuda.source import Grid
@@ -20,7 +20,9 @@ _TYPES = {
 
 def kernels(optimizer, dtype):
     """The Triton function of each pass."""
-    rule, clip = optimizer._recipe.settings.rule, optimizer._recipe.clipping.transform
+    recipe = optimizer._recipe
+    rule = rule_for(recipe.settings.rule, None, None, recipe.policy.storage)
+    clip = recipe.clipping.transform
     code = update_program(rule, clip, dtype, simplify=False).code
     dtypes = Case(rule, clip, dtype, dtype, "cuda", None).input_dtypes
     return [compiled(Grid(code, part, dtypes).source()) for part in split(code)]

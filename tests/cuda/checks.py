@@ -1,14 +1,15 @@
 """What every path must do on a device. The oracle is the NumPy backend in float64."""
 
 import warnings
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
 import tlx_optim
+from tests.cuda import lean, small
 from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
+from tests.cuda.setting import host, normal
 from tlx_optim.kernels.cuda.source import CHUNK_VALUES
 
 # A whole chunk with a part of another, and less than one.
@@ -18,28 +19,6 @@ NATIVE = (
     *("SGD", "Momentum", "Adagrad", "Adam", "AdamW", "AMSGrad"),
     *("RMSprop", "Adadelta", "Adamax", "Nadam"),
 )
-
-
-@dataclass(frozen=True)
-class Setting:
-    device: str
-    kernel: str
-    steps: int
-
-    def tensor(self, array, dtype="float32"):
-        return torch.tensor(np.asarray(array), dtype=getattr(torch, dtype), device=self.device)
-
-    def weight(self, array, dtype="float32"):
-        return torch.nn.Parameter(self.tensor(array, dtype))
-
-
-def host(tensor):
-    return tensor.detach().to("cpu", torch.float64, copy=True).numpy()
-
-
-def normal(shapes, seed, scale=1.0):
-    rng = np.random.default_rng(seed)
-    return [scale * rng.standard_normal(shape) for shape in shapes]
 
 
 def run_both(setting, build, weights, steps, between=lambda optimizer, step: None):
@@ -189,7 +168,7 @@ def averages_and_stats(setting):
     assert optimizer.stats() == {"0": {"weight_norm": 0, "grad_norm": 5, "update_norm": 5}}
 
 
-def checks(kernel):
+def checks(kernel, on_a_card):
     """Each check of a path by name, as a function of a `Setting`."""
     native = kernel == "native"
     optimizers = {name: OPTIMIZERS[name] for name in (NATIVE if native else OPTIMIZERS)}
@@ -213,6 +192,9 @@ def checks(kernel):
         others += [averages_and_stats]
     if kernel == "generated":
         others += [long_sum, one_kernel_for_all_numbers, stays_opt_in]
+    if not native:
+        found |= small.checks()
+    found |= lean.checks(kernel, on_a_card)
     return found | {check.__name__.replace("_", " "): check for check in others}
 
 

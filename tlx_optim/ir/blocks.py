@@ -4,7 +4,7 @@ A block is `BLOCK` values in the order of the weight's axes. An int8 code c stan
 ±scale·(c/127)², where the scale is the block's largest size. A uint8 slot is one of squares, and
 holds their roots in the same way: c stands for (scale·(c/255)²)².
 
-Below the first code, a signed value becomes 0 and an unsigned one takes that code. Beside an
+Below its least code, a signed value becomes 0 and an unsigned one takes that code. Beside an
 outlier, a mean can thus only shrink and a divisor only grow, and no step blows up.
 """
 
@@ -26,6 +26,8 @@ ON_BLOCKS = ("block_scales", "times_scales", "over_scales")
 
 #: Noise keeps this far from 0 and 1, so that the error of a root never moves a value off its code.
 _MARGIN = 2.0**-13
+#: Lower codes lie so far apart that rounding down would shrink a divisor severalfold.
+_LEAST_UNSIGNED = 8
 
 
 def block_count(size: int) -> int:
@@ -76,6 +78,6 @@ def codes_of(ops: Any, shares: Any, noise: Any, dtype: str, number: Any) -> Any:
     level = top * ops.sqrt(shares if dtype == "uint8" else abs(shares))
     code = ops.where(level < top, level, top) + dither
     if dtype == "uint8":
-        least = ops.where(shares > zero, number(1), zero)
+        least = ops.where(shares > zero, number(_LEAST_UNSIGNED), zero)
         return ops.where(code > least, code, least)
     return ops.where(level < number(1 - _MARGIN), zero, ops.where(shares < zero, -code, code))

@@ -140,7 +140,7 @@ def _update_trace(
     new, *new_slots = results_of(rule, Ops(tracer), k, old, g, slots)
     results = dict(enumerate(new_slots, 2))
     if isinstance(rule, WithStorage):
-        rounding = Rounding(tracer, w, by_bits=by_bits)
+        rounding = Rounding(tracer, tracer.input(GRADIENT), by_bits=by_bits)
         for position, stored, scales in _small_inputs(rule, dtype):
             x, offset = results[position], getattr(k, offset_name(position))
             if scales is None:

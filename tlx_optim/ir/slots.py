@@ -40,7 +40,8 @@ def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, S
         first = slots[name].first_value
         if stored in TOP_CODES:
             blocks = (block_count(math.prod(shape)),)
-            slots[name + SCALES] = StoredSlot(abs(first), blocks, wide, blocks)
+            scale = math.sqrt(first) if stored == "uint8" else abs(first)
+            slots[name + SCALES] = StoredSlot(scale, blocks, wide, blocks)
             first = math.copysign(TOP_CODES[stored], first) if first else 0
         slots[name] = StoredSlot(first, shape, stored)
     return slots

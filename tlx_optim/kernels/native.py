@@ -35,6 +35,7 @@ class NativeOps:
     - adagrad: `lr, eps`; adadelta: `lr, rho, eps`
     - adam and amsgrad: `lr, beta_1, beta_2, eps`
     - adamax: `lr, beta_1`. It is given the new peak and leaves it as it is
+    - lamb: Adam's, and a `correction` of the mean. It must take `l2`, which joins the update
     """
 
     #: The framework's name for each kernel that it has.

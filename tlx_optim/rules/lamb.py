@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import bounded, ratio_or_one
+from tlx_optim.rule import NativeCall, bounded, ratio_or_one
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
 
@@ -15,6 +15,10 @@ class LambRule(MomentsRule):
     _: KW_ONLY
     trust_ratio: bool = True
 
+    @property
+    def _adapts(self) -> bool:
+        return self.trust_ratio and (self.convention != "paddle" or bool(self.weight_decay))
+
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)
         return {"correction": c2 / c1, "eps": self.eps * c2}
@@ -24,10 +28,17 @@ class LambRule(MomentsRule):
         u = k.correction * (m / (ops.sqrt(v) + k.eps))
         # Lamb's decay joins the update where other rules' joins the gradient.
         w, u = self.decay(k, w, u)
-        if not self.trust_ratio or (self.convention == "paddle" and not self.weight_decay):
+        if not self._adapts:
             return w - k.lr * u, m, v
         w_norm, u_norm = ops.norm(w), ops.norm(u)
         return w - k.lr * ratio_or_one(ops, w_norm / u_norm, w_norm, u_norm) * u, m, v
+
+    def _native(self) -> NativeCall | None:
+        betas = {"beta_1": self.beta_1, "beta_2": self.beta_2}
+        call = NativeCall(
+            "lamb", lambda k: {"lr": k.lr, "eps": k.eps, "correction": k.correction, **betas}
+        )
+        return call if self._adapts else None
 
 
 class Lamb(RuleOptimizer, rule=LambRule):

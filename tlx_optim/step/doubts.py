@@ -8,12 +8,14 @@ from typing import Any
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import models_of
+from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Record, Store
+from tlx_optim.storage import WithStorage
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: The steps in a row that may change nothing, with no warning.
@@ -110,6 +112,17 @@ class Doubts:
                     "first axis, which it is not. Pass params=model, or groups that "
                     "tlx_optim.groups has made of the model.",
                 )
+
+    def check_slot_dtype(self, recipe: Recipe) -> None:
+        storage, rules = recipe.policy.storage, [group.rule for group in recipe.settings.groups]
+        if storage.slot_dtype == "float32":
+            return
+        if not any(small_dtypes(WithStorage(rule, storage)) for rule in rules):
+            self.warn_once(
+                "slot_dtype",
+                f"slot_dtype={storage.slot_dtype!r} saves nothing: with these settings, "
+                f"{rule_name(rules[0])} has no slot that could be rounded",
+            )
 
     def check_progress(self, settings: Settings, rates: Sequence[float], pairs: Pairs) -> None:
         unstepped = not all(rates) and any(

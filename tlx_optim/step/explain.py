@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from tlx_optim.backends.base import Backend
+from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.model.weights import is_trainable
 from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import checked_pairs
@@ -45,6 +46,8 @@ def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
         by_group[use.record.group] += indices
     if type(case.rule._inner()) is not type(settings.rule):
         lines[0] += f", as {rule_name(case.rule)}"
+    if small := small_dtypes(case.rule):
+        lines[0] += f", with {', '.join(f'{name} in {dtype}' for name, dtype in small.items())}"
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)
         names = [_label(plan, index) for index in sorted(indices)[:_NAMED]]

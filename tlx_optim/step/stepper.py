@@ -87,6 +87,7 @@ class Stepper:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
                 self.doubts.check_weight_settings(backend, recipe, step.pairs)
                 self.doubts.check_views(backend, recipe, step.pairs)
+                self.doubts.check_slot_dtype(recipe)
             if is_first:
                 self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
@@ -107,6 +108,7 @@ class Stepper:
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
         self.doubts.check_weight_settings(host, self.recipe, step.pairs)
         self.doubts.check_views(host, self.recipe, step.pairs)
+        self.doubts.check_slot_dtype(self.recipe)
         if step.grads:
             self.plans.clear()  # The slots may be replaced.
             with step.backend.updating():

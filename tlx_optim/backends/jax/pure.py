@@ -220,6 +220,7 @@ class PureOptimizer:
                     f"{rule_name(rule)} needs the weights here: call update(grads, state, params)"
                 )
         self.optimizer._stepper.doubts.check_views(backend, recipe, pairs)
+        self.optimizer._stepper.doubts.check_slot_dtype(recipe)
         with backend.updating():
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])
             old, places = graph.read(recipe, pairs.active)

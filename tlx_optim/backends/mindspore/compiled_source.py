@@ -290,6 +290,9 @@ class Writer(GraphBackend):
             return symbol
         return self.emit(self.call("Cast", symbol.name, f"mindspore.{dtype}"), dtype, symbol.shape)
 
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Any) -> Any:
+        return self.eager.full(shape, value, dtype, like)
+
     def full_like(self, weight: Any, value: float, dtype: str) -> Any:
         return self.eager.full_like(weight, value, dtype)
 

@@ -32,7 +32,9 @@ class _WrittenKernels(Kernels):
 
 class MindSporeKernels(_WrittenKernels):
     def native(self, case: Case) -> Kernel:
-        return GraphKernel(NativeKernel, self.backend, case)
+        kernel = GraphKernel(NativeKernel, self.backend, case)
+        # That primitive holds its eps, which may change.
+        return super().native(case) if kernel.description == "ApplyAdagradV2" else kernel
 
     def ops(self, case: Case) -> Kernel:
         return GraphKernel(OpsKernel, self.backend, case)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
-from mindspore import Parameter, ops
+from mindspore import ops
 
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.mindspore.compiled_source import Writer
@@ -82,6 +82,10 @@ class ApplyOps(NativeOps):
         flags = {key: self.backend.full_like(like, 0.0, "float32") for key, like in shapes.items()}
         return [flags[weight.shape] for weight in self.weights]
 
+    @cached_property
+    def _vectors(self) -> dict[int, list[Tensor]]:
+        return {}
+
     def _each(self, op: Any, grads: list[Tensor], *numbers: float) -> None:
         scalars = self._tensors(*numbers)
         for grad, *targets in zip(grads, self.weights, *self.slots):
@@ -89,7 +93,15 @@ class ApplyOps(NativeOps):
                 self._call(op, *targets, *scalars, grad)
                 continue
             # Some of the kernels refuse tensors with no axes.
-            vectors = [Parameter(each.reshape(1) * 1) for each in targets]
-            op(*vectors, *scalars, grad.reshape(1))
+            backend: Any = self.backend
+            vectors = self._vectors.setdefault(id(targets[0]), [])
+            vectors += [backend.full((1,), 0.0, "float32", x) for x in targets[len(vectors) :]]
             for target, vector in zip(targets, vectors):
-                self.backend.assign(target, vector.reshape(()))
+                backend.assign(
+                    vector, backend.matrices.reshape(backend.copy(backend.read(target)), (1,))
+                )
+            self._call(op, *vectors, *scalars, backend.matrices.reshape(grad, (1,)))
+            for target, vector in zip(targets, vectors):
+                backend.assign(
+                    target, backend.matrices.reshape(backend.copy(backend.read(vector)), ())
+                )

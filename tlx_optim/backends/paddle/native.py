@@ -1,15 +1,20 @@
 """Paddle's optimizer kernels. Those that take lists are one call for all the weights."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import paddle
 from paddle import _C_ops
 
 from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
+
+_COMPATIBLE = "FLAGS_use_accuracy_compatible_kernel"
+_rate_dtypes: dict[Any, str] = {}
 
 
 class PaddleOps(NativeOps):
@@ -22,8 +27,9 @@ class PaddleOps(NativeOps):
         "adam": "merged_adam_ or adamw_",
         "amsgrad": "merged_adam_ or adamw_",
         "adamax": "adamax_",
+        "lamb": "lamb_",
     }
-    with_l2 = ("momentum", "nesterov")
+    with_l2 = ("momentum", "nesterov", "lamb")
     with_decay = ("adam", "amsgrad")
 
     @classmethod
@@ -40,6 +46,9 @@ class PaddleOps(NativeOps):
         return self._tensor(0.0)
 
     def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+        if self.kernel in ("adam", "amsgrad"):
+            self._adam(grads, k, self._checked_rate_dtype(k))
+            return
         rate, rows = self._tensor(k["lr"]), zip(self.weights, grads, *self.slots)
         if self.kernel == "sgd":
             for weight, grad in rows:
@@ -54,8 +63,8 @@ class PaddleOps(NativeOps):
             numbers = self._zero_power, None, k["beta_1"], 1.0, 0.0, False
             for weight, grad, *slots in rows:
                 _C_ops.adamax_(weight, grad, rate, *slots, *numbers)
-        elif self.kernel in ("adam", "amsgrad"):
-            self._adam(grads, rate, k)
+        elif self.kernel == "lamb":
+            self._lamb(grads, rate, k)
         else:
             count, l2, nesterov = len(grads), k.get("l2", 0.0), self.kernel == "nesterov"
             _C_ops.merged_momentum_(
@@ -63,7 +72,54 @@ class PaddleOps(NativeOps):
                 ["l2_decay" if l2 else ""] * count, [l2] * count, False, 1.0,
             )  # fmt: skip
 
-    def _adam(self, grads: list[Tensor], rate: Tensor, k: Mapping[str, Any]) -> None:
+    def _lamb(self, grads: list[Tensor], rate: Tensor, k: Mapping[str, Any]) -> None:
+        """The kernel divides the mean by 1 - power, and then moves that power on."""
+        power = self._tensor(1 - 1 / k["correction"])
+        numbers = k.get("l2", 0.0), k["beta_1"], k["beta_2"], k["eps"], True, False
+        for weight, grad, *slots in zip(self.weights, grads, *self.slots):
+            powers = _C_ops.assign(power), self._zero_power
+            _C_ops.lamb_(weight, grad, rate, *slots, *powers, None, None, *numbers)
+
+    def _checked_rate_dtype(self, k: Mapping[str, Any]) -> str:
+        like, flag = (
+            self.weights[0],
+            _COMPATIBLE in paddle.base.core.globals()
+            and paddle.get_flags(_COMPATIBLE)[_COMPATIBLE],
+        )
+        key = (
+            self.backend.device(like),
+            self.backend.dtype(like),
+            self.kernel,
+            bool(k.get("decay")),
+            bool(k["beta_1"]),
+            flag,
+        )
+        if key not in _rate_dtypes:
+            _rate_dtypes[key] = self._rate_dtype(k)
+        return _rate_dtypes[key]
+
+    def _rate_dtype(self, k: Mapping[str, Any]) -> str:
+        """Releases differ in the dtype of Adam's rate, and in what they make of a power of 0.
+
+        So the kernel first takes a step whose result is known.
+        """
+        beta_1, decay = 0.5 * bool(k["beta_1"]), 0.25 * bool(k.get("decay"))
+        numbers = {"lr": 0.5, "beta_1": beta_1, "beta_2": 0.75, "eps": 1.0, "decay": decay}
+        for dtype in (self.backend.dtype(self.weights[0]), "float64"):
+            weight, slots = self._tensor(1.0), [[self._tensor(0.0)] for _ in self.slots]
+            with suppress(ValueError, TypeError, RuntimeError):
+                PaddleOps(self.backend, self.kernel, [weight], slots)._adam(
+                    [self._tensor(2.0)], numbers, dtype
+                )
+                if abs(weight.item() - (1 - 0.5 * decay - 0.5 * (1 - beta_1))) < 1e-6:
+                    return dtype
+        raise RuntimeError(
+            f"the Adam kernel of Paddle {paddle.__version__} does not compute what it used to, "
+            f'as may be so with {_COMPATIBLE}: use kernel="ops"'
+        )
+
+    def _adam(self, grads: list[Tensor], k: Mapping[str, Any], rate_dtype: str) -> None:
+        rate = self.backend.scalar(k["lr"], rate_dtype, self.weights[0]).reshape([1])
         power, count, amsgrad = self._zero_power, len(grads), self.kernel == "amsgrad"
         means, squares = self.slots[:2]
         peaks = self.slots[2] if amsgrad else None
