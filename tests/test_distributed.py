@@ -276,6 +276,11 @@ def test_small_updates_of_half_precision_shards_add_up(runs, name):
     np.testing.assert_allclose(runs[name], 0.9, atol=2**-9)
 
 
+@cases("name", ["fsdp small slots auto", "fsdp small slots ops"])
+def test_shards_have_bfloat16_slots(runs, name):
+    np.testing.assert_array_equal(runs[name], -2.5)
+
+
 @cases("name", ["fsdp new strides"])
 def test_slots_follow_the_memory_order_of_a_shard(runs, name):
     assert list(runs[name]) == [[[0, -2.5], [0, 0]] * 2] * 2
@@ -327,6 +332,8 @@ def test_exact_results(runs, name, expected):
         ),
         ("fsdp gathered", "a copy that FSDP2 gathered"),
         ("fsdp plain gradient", "is a plain tensor, but the weight is a DTensor"),
+        ("fsdp int8", "would run across its shards"),
+        ("ddp in backward", "before the replicas have averaged it"),
         ("fsdp first version", "use fully_shard"),
         ("mirrored other strategy", "CentralStorageStrategy: tlx_optim supports"),
         ("mirrored different weights", "gradients for different weights"),

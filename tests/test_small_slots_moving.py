@@ -8,7 +8,8 @@ from numpy.testing import assert_allclose, assert_equal
 from safetensors.numpy import load_file
 
 import tlx_optim
-from tests.support import BACKENDS, apply
+from tests.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
+from tests.support import BACKENDS, apply, tensor, weight
 
 pytestmark = pytest.mark.skipif("jittor" in BACKENDS, reason="Jittor has no small slots")
 
@@ -170,3 +171,27 @@ def test_as_an_optax_transformation(tmp_path, slot_dtype):
         updates, state = tx.update({"w": jnp.array(normal(seed))}, state)
         params = optax.apply_updates(params, updates)
     assert_rounded_alike(params["w"], in_numpy(3, slot_dtype=slot_dtype))
+
+
+@pytest.mark.exhaustive(
+    when=lambda compiler, slot_dtype: slot_dtype != "int8" or compiler.name == "tf.function"
+)
+@pytest.mark.parametrize("slot_dtype", ["bfloat16", "int8"])
+@pytest.mark.parametrize("compiler", [x for x in COMPILERS if x.whole_graph], ids=lambda x: x.name)
+def test_in_a_compiled_step(compiler, slot_dtype):
+    backend = tlx_optim.get_backend(compiler.framework)
+    w = weight(backend, np.zeros(SHAPE))
+    optimizer = tlx_optim.Adam(0.1, params=[w], slot_dtype=slot_dtype, on_nonfinite="skip")
+
+    def step(grad):
+        optimizer.apply_gradients([(grad, w)])
+        return grad
+
+    compiled, _ = compiler.compile(step)
+    if (compiler.framework, slot_dtype) == ("mindspore", "bfloat16"):
+        with pytest.raises(TypeError, match="cannot write to a bfloat16 weight or slot"):
+            compiled(tensor(backend, normal(0)))
+        return
+    for grad in (normal(0), np.full(SHAPE, np.nan), normal(1), normal(2)):
+        compiled(tensor(backend, grad))
+    assert_rounded_alike(backend.to_numpy(w), in_numpy(3, slot_dtype=slot_dtype))

@@ -280,6 +280,23 @@ def test_loss_scale_optimizer(backend):
 
 
 @on_keras
+@pytest.mark.parametrize(
+    "slot_dtype", [pytest.param("bfloat16", marks=pytest.mark.exhaustive), "int8"]
+)
+def test_fit_resumes_small_slots_to_the_bit(backend, slot_dtype, tmp_path):
+    model = keras.Sequential([keras.Input([64]), keras.layers.Dense(65)])
+    model.compile(to_native(tlx_optim.Adam(0.1, params=model, slot_dtype=slot_dtype)), "mse")
+    data = np.random.default_rng(0).normal(size=(4, 64)), np.ones((4, 65))
+    model.fit(*data, 2, verbose=0, shuffle=False)
+    model.save(tmp_path / "run.keras")
+    loaded = keras.saving.load_model(tmp_path / "run.keras")
+    for each in (model, loaded):
+        each.fit(*data, 2, verbose=0, shuffle=False)
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+    assert loaded.optimizer.wrapped.state_dict()["weights"][0]["slots"]["mean"].itemsize < 4
+
+
+@on_keras
 def test_files_hold_the_state(backend, tmp_path):
     model, fresh = keras_model(), keras_model()
     for each in (model, fresh):

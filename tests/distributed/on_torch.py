@@ -239,6 +239,21 @@ def half_precision(mesh):
     return tlx_optim.get_backend("torch").to_numpy(weight)
 
 
+def small_slots(mesh, slot_dtype, kernel="auto"):
+    grad = distribute_tensor(torch.ones(4097), mesh, [Shard(0)])
+    weight = nn.Parameter(torch.zeros_like(grad))
+    opt = tlx_optim.SGD(1.0, 0.5, slot_dtype=slot_dtype, kernel=kernel)
+    for _ in range(2):
+        opt.apply_gradients([(grad, weight)])
+        opt.load_state_dict(opt.state_dict())
+    return tlx_optim.get_backend("torch").to_numpy(weight)
+
+
+def in_backward(replicas):
+    opt = tlx_optim.SGD(params=replicas.weights, in_backward=True)
+    opt.step(lambda: replicas.loss(torch.ones(2, 5)))
+
+
 def new_strides(mesh):
     """A shard gets another memory order between two steps."""
     grad = distribute_tensor(torch.tensor([[0.0, 1], [0, 0]] * 2), mesh, [Shard(0)])
@@ -293,6 +308,10 @@ def main():
     report.add("fsdp partial sums", lambda: partial_sums(mesh))
     report.add("fsdp new strides", lambda: new_strides(mesh))
     report.add("fsdp bfloat16", lambda: half_precision(mesh))
+    for kernel in ("auto", "ops"):
+        report.add(f"fsdp small slots {kernel}", partial(small_slots, mesh, "bfloat16", kernel))
+    report.add_refusal("fsdp int8", lambda: small_slots(mesh, "int8"))
+    report.add_refusal("ddp in backward", lambda: in_backward(DDP()))
     report.add_refusal("fsdp raise", lambda: nan_in_one_shard(fsdp(), "raise"))
     report.add_refusal("fsdp generated", lambda: trained(fsdp(), kernel="generated"))
     report.add_refusal("fsdp gathered", lambda: gathered_weights(fsdp()))

@@ -171,3 +171,14 @@ def test_numpy_2_is_refused_at_every_entry(tmp_path):
         text=True,
     )
     assert "all refused" in result.stdout, result.stderr
+
+
+def test_small_slots_are_refused_and_their_state_loads():
+    with pytest.raises(ValueError, match="jittor backend has no stochastic rounding"):
+        tlx_optim.Adam(slot_dtype="int8", backend="jittor")
+    small, ones = tlx_optim.SGD(1.0, 0.5, slot_dtype="int8", kernel="ops"), np.ones(4096, "f")
+    small.apply_gradients([(ones, ones.copy())])
+    w, optimizer = jt.zeros(4096), tlx_optim.SGD(1.0, 0.5, backend="jittor")
+    optimizer.load_state_dict(small.state_dict())
+    optimizer.apply_gradients([(jt.ones(4096), w)])
+    assert_equal(w.numpy(), -1.5 * ones)
