@@ -82,7 +82,7 @@ def keeping_measured(code: Code, first_position: int) -> Code:
         dict(code.outputs).values()
     )
     nodes: list[Node] = []
-    places, kept = [], []
+    places, kept = list[int](), []
     for index, node in enumerate(code.nodes):
         nodes.append(node._replace(args=tuple(places[arg] for arg in node.args)))
         if index in measured and node.args:

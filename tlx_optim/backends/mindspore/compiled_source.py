@@ -160,7 +160,7 @@ class Writer(GraphBackend):
     """Weights and slots are real parameters here too. All else is a `Symbol`."""
 
     name = "mindspore"
-    _parts = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
+    _parts: Any = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
 
     def __init__(self, eager: Backend) -> None:
         super().__init__(eager)
