@@ -160,3 +160,37 @@ def test_paddles_kernels_under_its_compatibility_flag(name):
         assert_allclose(train("native"), train("generated"), rtol=1e-6)
     finally:
         paddle.set_flags({flag: False})
+
+
+@pytest.mark.parametrize(
+    "compiler", [None, "eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_a_gradient_that_is_a_view_of_another_weight(compiler):
+    import torch
+
+    a, b = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+    optimizer = tlx_optim.SGD(0.5, params=[a, b], capturable=compiler is None)
+
+    def step(grads):
+        optimizer.apply_gradients(zip(grads, [a, b]))
+
+    step = torch.compile(step, backend=compiler, fullgraph=True) if compiler else step
+    step([b.detach(), a.detach()])
+    assert a.tolist() == b.tolist() == [0.5, 0.5]
+    with pytest.raises(ValueError, match="would miss the edits"):
+        tlx_optim.to_native(optimizer)
+
+
+def test_mindspores_graph_takes_gradients_of_any_kind():
+    import mindspore
+
+    backend, optimizer = tlx_optim.get_backend("mindspore"), tlx_optim.SGD(1.0, kernel="native")
+    weights = [weight(backend, [0]) for _ in range(9)]
+    for step in (1, 2, 4):
+        grads = [mindspore.Tensor([step], mindspore.float32, const_arg=True) for _ in range(7)]
+        grads += [
+            mindspore.Parameter(backend.from_numpy(np.float32([step])), "g") for _ in range(2)
+        ]
+        optimizer.apply_gradients(zip(grads, weights))
+    assert "in one graph" in optimizer.explain()
+    assert_equal(values(backend, weights), [[-7]] * 9)

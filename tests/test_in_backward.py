@@ -89,7 +89,7 @@ def test_a_failed_pass_leaves_a_partial_update_that_counts():
     optimizer = tlx_optim.Adam(params=weights, in_backward=True)
     hidden = first.tanh()
     hidden.register_hook(lambda grad: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
+    with pytest.warns(UserWarning, match="1 of 2 weights were"), pytest.raises(ZeroDivisionError):
         optimizer.step((hidden.tanh() @ second).sum())
     assert [x["count"] for x in optimizer.state_dict()["weights"]] == [0, 1]
     assert optimizer.iterations == 1

@@ -195,3 +195,30 @@ def test_in_a_compiled_step(compiler, slot_dtype):
     for grad in (normal(0), np.full(SHAPE, np.nan), normal(1), normal(2)):
         compiled(tensor(backend, grad))
     assert_rounded_alike(backend.to_numpy(w), in_numpy(3, slot_dtype=slot_dtype))
+
+
+@pytest.mark.parametrize("name", ["torch", "tensorflow"])
+def test_sparse_rows_round_as_the_whole_table_does(name):
+    backend = tlx_optim.get_backend(name)
+    w, optimizer = (
+        weight(backend, np.zeros(SHAPE)),
+        tlx_optim.Adam(0.1, slot_dtype="bfloat16", sparse="rows"),
+    )
+    rows = [69, 3, 4]
+
+    def step(values):
+        if name == "torch":
+            import torch
+
+            grad = torch.sparse_coo_tensor([rows], values, SHAPE, check_invariants=True)
+        else:
+            grad = tf.IndexedSlices(values, tf.constant(rows), tf.constant(SHAPE))
+        optimizer.apply_gradients([(grad, w)])
+
+    if name == "tensorflow":
+        import tensorflow as tf
+
+        step = tf.function(step)
+    for seed in range(3):
+        step(tensor(backend, normal(seed)[rows]))
+    assert_allclose(backend.to_numpy(w)[rows], in_numpy(3, slot_dtype="bfloat16")[rows], atol=1e-6)

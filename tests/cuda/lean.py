@@ -97,6 +97,13 @@ def refuses_a_capture_of_host_counts(setting):
     with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
         optimizer.apply_gradients([(grad + 1, weight)])
     assert optimizer.iterations == 1
+    # A weight that the step before the capture did not reach.
+    late, optimizer = setting.weight([1.0]), tlx_optim.Adam(capturable=True)
+    optimizer.apply_gradients([(grad, weight), (None, late)])
+    refusal = np.testing.assert_raises_regex(RuntimeError, "step these weights once")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), refusal:
+        optimizer.apply_gradients([(grad + 1, weight), (grad, late)])
+    assert not optimizer.state_dict()["weights"][1]["slots"]
 
 
 def in_one_compiled_graph(setting, **compiler):

@@ -13,7 +13,7 @@ from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
-from tlx_optim.kernels.small_slots import on_blocks, places
+from tlx_optim.kernels.small_slots import on_blocks, places, places_of_rows
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
 Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
@@ -159,6 +159,10 @@ def update_one(
     rows = grad.indices if isinstance(grad, Rows) else None
     if rows is not None:
         inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
+        for index in (i for i, node in enumerate(code.nodes) if node.op == "place"):
+            table = targets[WEIGHT]
+            like = _widened(backend, grad.values, backend.dtype(table))
+            shared = {**shared, index: places_of_rows(backend, backend.shape(table), rows, like)}
     for position, value in evaluate(backend, code, shared, inputs, framing).items():
         if position != GRADIENT:
             dtype, wide = backend.dtype(targets[position]), backend.dtype(value)

@@ -14,6 +14,7 @@ from tlx_optim.rule import Rule
 from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.cells import PerWeight
+from tlx_optim.step.overlap import Footprint
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.rates import RateReader, check_graph_rate
 from tlx_optim.step.recipe import Recipe
@@ -170,6 +171,18 @@ class GraphStep(OpsExecutor):
         self.has_written = True
         return in_place(*where_and_what)
 
+    def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
+        """Where the step runs on the tensors themselves, a view of a weight can be told too."""
+        backend, grads = self.backend, super().readable(grads)
+        if not backend.memory.has_addresses or backend is not self._host:
+            return grads
+        written = [x for each in self.pairs.active for x in (each.weight, *each.slots.values())]
+        footprint = Footprint([at for x in written if (at := backend.memory.extent(x))])
+        return [
+            backend.copy(x) if (at := backend.memory.extent(x)) and footprint.touches(*at) else x
+            for x in grads
+        ]
+
     def gate(self, finite: bool | Traced) -> bool | Traced:
         if not keeps_average(self._recipe):
             return finite
@@ -208,14 +221,15 @@ class GraphStep(OpsExecutor):
 
 
 def check_recipe(recipe: Recipe, settings: Settings) -> None:
+    step = "a step with capturable=True" if recipe.policy.capturable else "a compiled step"
     if recipe.policy.on_nonfinite == "raise":
         raise ValueError(
-            'a compiled step cannot raise from inside its graph: use on_nonfinite="skip" and read '
+            f'{step} cannot raise from inside its graph: use on_nonfinite="skip" and read '
             "opt.skipped_steps"
         )
     if recipe.policy.kernel not in ("auto", "ops"):
         raise ValueError(
-            f"kernel={recipe.policy.kernel!r} does not exist inside a compiled step, where the "
+            f"kernel={recipe.policy.kernel!r} does not exist inside {step}, where the "
             'rule becomes part of your graph: use kernel="auto"'
         )
     for source in settings.lr_sources():

@@ -6,6 +6,7 @@ from typing import Any
 from tlx_optim.aliases import Gradient, Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.stepper import Stepper
 
 
@@ -37,7 +38,13 @@ class PartialSteps:
             pair = [grad], (self._params[place],)
             self._stepper.step_now(self._backend, *pair, self._rates, then, {}, is_first=is_first)
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, kind: Any, *error: Any) -> None:
         if self.done:
             with uninterrupted():
                 self._store.cells.iterations.set(self._counters.iterations + 1)
+            if kind is not None:
+                warn(
+                    f"with in_backward=True, {len(self.done)} of {len(self._params)} weights were "
+                    "updated before this pass failed. If it says that a tensor was modified in "
+                    "place, the model also uses a weight detached, and cannot have in_backward."
+                )

@@ -181,6 +181,8 @@ class Recipe:
             raise RuntimeError(
                 "this optimizer runs in a compiled step, which holds its hyperparameters as "
                 "they were when it was traced. Only learning rates can change now."
+                + " With capturable=True, every step is one."
+                * self.policy.capturable
             )
         check_graph_rate(group.overrides.get("lr", shared), self.graph_rates[index])
 

@@ -25,9 +25,6 @@ def make_variables(
 ) -> dict[int, GraphRate]:
     """Make those that a step of these weights lacks. Returns the rate of each of their groups."""
     like, indices = pairs.weights[0], [record.index for record in pairs.active]
-    # First, since a capture refuses it, and would hold the making of the slots.
-    for cell in (*store.cells, *[store.paused] * keeps_average(recipe)):
-        cell.move_to(host, like)
     with host.updating():
         slots = [
             record.fitted_slots(host, recipe.rule_of(record), pairs.label(index))
@@ -39,6 +36,8 @@ def make_variables(
     for vectors in vectors_of(recipe, store, pairs):
         for numbers in vectors.values():
             numbers.move_to(host, like, indices)
+    for cell in (*store.cells, *[store.paused] * keeps_average(recipe)):
+        cell.move_to(host, like)
     return {each.group: recipe.graph_rate(each.group, host, like) for each in pairs.active}
 
 

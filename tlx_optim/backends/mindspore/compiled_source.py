@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import mindspore
 import numpy as np
@@ -160,7 +160,7 @@ class Writer(GraphBackend):
     """Weights and slots are real parameters here too. All else is a `Symbol`."""
 
     name = "mindspore"
-    _parts: Any = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
+    _parts: ClassVar[Any] = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
 
     def __init__(self, eager: Backend) -> None:
         super().__init__(eager)

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
+from mindspore import Tensor
 
 from tlx_optim.aliases import Grads, Scalars
 from tlx_optim.backends.base import Backend
@@ -80,6 +81,8 @@ class GraphKernel(Kernel):
             return self._kernel.prepare(grads, scalars, global_norm)
         backend, wide = self.backend, self.backend.widest_dtype(self.weights[0])
         numbers = [backend.from_numpy(np.array(x, wide)) for row in scalars for x in row]
+        # The graph would hold a constant for good, and take a parameter for one of its own.
+        grads = [backend.copy(x) if type(x) is not Tensor or x.const_arg else x for x in grads]
         inputs = [*grads, *numbers, *([] if global_norm is None else [global_norm])]
         if self._graph is None:
             self._graph = self._compiled(inputs, len(scalars[0]))

@@ -17,7 +17,7 @@ from tlx_optim.backends.torch.layers import TorchModels
 from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
-from tlx_optim.backends.torch.tracer import TorchTracer
+from tlx_optim.backends.torch.tracer import TorchTracer, refuse_new_state
 from tlx_optim.model.weights import AlwaysTrained
 
 
@@ -102,10 +102,12 @@ class TorchBackend(Backend):
                 target.copy_(source)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+        refuse_new_state()
         with torch.inference_mode(False):
             return torch.full_like(weight.detach(), value, dtype=getattr(torch, dtype))
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Any:
+        refuse_new_state()
         with torch.inference_mode(False):
             return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
 

@@ -23,6 +23,15 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
+def refuse_new_state() -> None:
+    """In a capture, the making of a tensor would be recorded and not run."""
+    if is_capturing():
+        raise RuntimeError(
+            "a CUDA graph needs the state of this step to be on the device already. Build the "
+            "optimizer with capturable=True, and step these weights once before the capture."
+        )
+
+
 class TorchTracer(Tracer):
     has_captures = True
 
@@ -33,10 +42,6 @@ class TorchTracer(Tracer):
         return compiling.backend or self.backend
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
-        if is_capturing():
-            raise RuntimeError(
-                "a CUDA graph would keep this step's learning rate and counts for ever. Build the "
-                "optimizer with capturable=True, and step these weights once before the capture."
-            )
+        refuse_new_state()
         with torch.inference_mode(False):
             return super().variable(array, like)

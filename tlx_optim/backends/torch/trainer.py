@@ -263,6 +263,11 @@ class TorchOptimizer(TorchFront):
 
     def __init__(self, driver: Driver) -> None:
         optimizer, rule = driver.optimizer, driver.optimizer._recipe.settings.rule
+        if optimizer._recipe.traced_rules or optimizer._recipe.policy.capturable:
+            raise ValueError(
+                "to_native cannot take an optimizer that is capturable or that a whole graph "
+                "holds, since the graph would miss the edits of param_groups"
+            )
         naming, defaults = Naming(type(optimizer), rule, like_torch=False), dict[str, Any]()
         naming.write(defaults, values_of(optimizer.current_lr, rule))
         super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)

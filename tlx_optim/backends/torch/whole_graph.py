@@ -70,8 +70,8 @@ def register(optimizer: Any, weights: Weights, has_grads: tuple[bool, ...]) -> s
 def run(name: str, grads: Grads, tensors: list[Tensor]) -> None:
     """`tensors` stand for the weights and then the state."""
     step = getattr(steps, name)
-    written = set(map(id, tensors))
-    grads = [grad.clone() if id(grad) in written else grad for grad in grads]
+    # One may be a view of a weight. The compiler drops the copies that it does not need.
+    grads = [None if grad is None else grad.clone() for grad in grads]
     compiling.backend = _StandIns(dict(zip(map(id, [*step.weights, *step.state()]), tensors)))
     try:
         step.stepper().step(grads, step.weights)

@@ -3,7 +3,6 @@
 Left to itself, LLVM would find a maximum of floats one value at a time.
 """
 
-#: The values that go through all stages of an update together, in scratch memory.
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
