@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 import tlx_optim
 from tests.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
 from tests.support import BACKENDS, apply, tensor, weight
+from tlx_optim.cli.inspect import inspect
 
 pytestmark = pytest.mark.skipif("jittor" in BACKENDS, reason="Jittor has no small slots")
 
@@ -66,6 +67,7 @@ def test_the_file_is_what_the_docs_describe(tmp_path):
     (run := Run("paddle", "int8")).step(1)
     tlx_optim.save(path := tmp_path / "run.safetensors", run.opt, run.model)
     arrays = load_file(path)
+    assert "mean:int8 mean_square:uint8" in "".join(inspect(path).lines)
 
     def roots(slot, top):
         codes = arrays[f"slot/{slot}/weight"].T.ravel() / top
@@ -84,7 +86,8 @@ def test_a_file_loads_into_any_slot_dtype_and_layout(tmp_path, saved, wanted):
     first, second = Run("paddle", saved), Run("torch", wanted)
     start = first.step(1, 2)
     tlx_optim.save(path := tmp_path / "run.safetensors", first.opt, first.model)
-    tlx_optim.load(path, second.opt, second.model)
+    notes = tlx_optim.load(path, second.opt, second.model).notes
+    assert any("pass slot_dtype=" in x for x in notes) == (wanted == "float32" != saved)
     found, expected = second.step(3), first.step(3)
     assert np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected - start)
 
@@ -141,6 +144,18 @@ def test_torchs_own_optimizer_cannot_take_codes_for_values():
     theirs.load_state_dict(ours.state_dict())
     with pytest.raises(KeyError, match="exp_avg"):
         theirs.step()
+
+
+def test_a_torch_optimizer_takes_no_slot_dtype_that_it_would_ignore():
+    import torch
+
+    import tlx_optim.torch as optim
+
+    group = {"params": [torch.zeros(1, requires_grad=True)], "slot_dtype": "int8"}
+    with pytest.raises(ValueError, match="spans all groups"):
+        optim.Adam([group])
+    with pytest.raises(ValueError, match="fixed when the optimizer is built"):
+        optim.Adam(group["params"]).slot_dtype = "int8"
 
 
 def in_numpy(steps, **options):

@@ -114,7 +114,7 @@ def prepare(
 
 
 def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
-    """A note of the settings that the file's will replace."""
+    """Notes of the settings that the file's will replace, and of one that it will not."""
     ema: Record = {"ema": optimizer._recipe.policy.ema}
     states = ema | settings_of(optimizer._recipe.settings), ema | (metadata.optimizer or {})
     shared = min(len(state["groups"]) for state in states)
@@ -122,6 +122,9 @@ def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
     shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
     if changed := [f"{key} {a} -> {b}" for key, (a, b) in shown.items() if a != b]:
         yield f"the file's settings replace the optimizer's: {', '.join(changed):.2000}"
+    was_small = any("slot_dtypes" in record for record in metadata.tracked.values())
+    if was_small and optimizer._recipe.policy.slot_dtype == "float32":
+        yield "the saved run's small slots are float32 here: pass slot_dtype= to keep them small"
 
 
 def _settings(state: Record, count: int) -> Record:

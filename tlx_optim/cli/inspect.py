@@ -70,6 +70,7 @@ def _tensor(reader: file.Source, entry: Entry, record: dict[str, Any]) -> dict[s
         "group": record.get("group"),
         "count": record.get("count"),
         "slots": slots,
+        **({"slot_dtypes": small} if (small := record.get("slot_dtypes")) else {}),
         "nonfinite": [key for key in keys if not math.isfinite(largest[key])],
     }
 
@@ -77,5 +78,6 @@ def _tensor(reader: file.Source, entry: Entry, record: dict[str, Any]) -> dict[s
 def _row(tensor: dict[str, Any]) -> list[object]:
     cells = {key: "-" if value is None else value for key, value in tensor.items()}
     cells["max_abs"] = "left out" if tensor["max_abs"] is None else f"{tensor['max_abs']:.3g}"
-    cells["slots"] = " ".join(tensor["slots"])
+    small = tensor.get("slot_dtypes", {})
+    cells["slots"] = " ".join(f"{x}:{small[x]}" if x in small else x for x in tensor["slots"])
     return [cells[column] for column in ("name", *_COLUMNS)]

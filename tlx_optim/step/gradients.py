@@ -89,7 +89,9 @@ class Gradients:
 
     def accumulate(self, loss: Any) -> Tensor:
         backend, pending = self._summing_backend("backward"), self._pending()
-        self._check_grad_attributes(backend)
+        self._check_grad_attributes(
+            backend, f"call opt.backward(loss) on every micro-batch. {_NOT_IN_GRAD}"
+        )
         totals = list(map(pending.sums.get, range(len(self._store.records))))
         versions = pending.sums and backend.autodiff.versions(totals)
         try:
@@ -106,7 +108,7 @@ class Gradients:
     def apply_as_they_come(self, loss: Any) -> Tensor:
         backend, store = self._backend("step"), self._store
         store.require_whole("a step with in_backward=True")
-        self._check_grad_attributes(backend)
+        self._check_grad_attributes(backend, "in_backward=True cannot sum micro-batches.")
         params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
         self.forget_last()
         with PartialSteps(self._stepper, backend, params) as parts:
@@ -183,16 +185,12 @@ class Gradients:
             )
         return backend
 
-    def _check_grad_attributes(self, backend: Backend) -> None:
+    def _check_grad_attributes(self, backend: Backend, advice: str) -> None:
         doubts = self._stepper.doubts
         if "grad" not in doubts.raised and backend.autodiff.has_grad_attributes(
             self._store.weights
         ):
-            doubts.warn_once(
-                "grad",
-                "the gradients in the weights' .grad are left out: call opt.backward(loss) on "
-                f"every micro-batch. {_NOT_IN_GRAD}",
-            )
+            doubts.warn_once("grad", f"the gradients in the weights' .grad are left out: {advice}")
 
     def _true_gradients(self, backend: Backend) -> dict[int, Gradient]:
         """The first stages of an update, for a clip that comes between backward() and step()."""

@@ -11,7 +11,7 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tl
 import tlx_optim as ours
 from tlx_optim import arguments
 from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
-from tlx_optim.backends.torch.trainer import TorchFront
+from tlx_optim.backends.torch.trainer import TorchFront, refuse_group_options
 from tlx_optim.interop.trainer import IN_BACKWARD, Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
@@ -98,6 +98,7 @@ class _DropIn(TorchFront):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its "params" may also be a model, or a dict of name to weight."""
+        refuse_group_options(param_group)
         shared = self.defaults
         is_foreign = isinstance(param_group, dict) and self._naming.of(param_group) != self._naming
         if isinstance(param_group, dict):

@@ -250,7 +250,10 @@ class StateLink:
                     copy = loaded and given is not shown.get(key)
                     where = f"{key!r} in the state of {what}"
                     if name in slots:
-                        raise ValueError(f"{where} stands beside the values that it is the code of")
+                        raise ValueError(
+                            f"the state of {what} has a slot both as values and as codes: remove "
+                            f"{key!r} and its scales to set the values"
+                        )
                     slots[name] = _as_slot(given, record, declared.get(name, scales), copy, where)
                     if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
                         raise TypeError(f"{where} cannot have the dtype {given.dtype}")

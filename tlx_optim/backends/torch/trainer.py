@@ -25,6 +25,13 @@ from tlx_optim.step.settings import Group
 from tlx_optim.step.state import Record
 
 _GRAD = attrgetter("grad")
+_ON_MEMORY = ("slot_dtype", "residual", "in_backward")
+
+
+def refuse_group_options(group: Any) -> None:
+    """Any other key that we do not know is the user's own."""
+    for key in filter(group.__contains__, _ON_MEMORY) if isinstance(group, dict) else ():
+        raise ValueError(f"{key} spans all groups: set it on the optimizer")
 
 
 class _Weights:
@@ -67,6 +74,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     def state(self, state: State) -> None:
         self._lend_state()
         self.__dict__["state"] = state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ON_MEMORY:
+            raise ValueError(f"{name} is fixed when the optimizer is built")
+        super().__setattr__(name, value)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -280,6 +292,7 @@ class TorchOptimizer(TorchFront):
         if "_driver" not in vars(self):
             super().add_param_group(param_group)
             return
+        refuse_group_options(param_group)
         algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
         known = ["params", "lr", "lr_scale", "optimizer", "grad_clip", "ema"]
         known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
