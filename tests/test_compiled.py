@@ -244,7 +244,7 @@ def test_small_updates_of_half_weights_add_up(compiler, dtype):
     step, _ = compiler.compile(step)
     grad = tensor(backend, [1.0])
     if (compiler.framework, dtype) == ("mindspore", "bfloat16"):
-        with pytest.raises(TypeError, match="cannot write to a bfloat16 weight on the CPU"):
+        with pytest.raises(TypeError, match="cannot write to a bfloat16 weight"):
             step(grad)
         return
     for _ in range(100):

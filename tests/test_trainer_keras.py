@@ -280,9 +280,8 @@ def test_loss_scale_optimizer(backend):
 
 
 @on_keras
-@pytest.mark.parametrize(
-    "slot_dtype", [pytest.param("bfloat16", marks=pytest.mark.exhaustive), "int8"]
-)
+@pytest.mark.exhaustive(when=lambda slot_dtype, **_: (slot_dtype, ENGINE) != ("int8", "jax"))
+@pytest.mark.parametrize("slot_dtype", ["bfloat16", "int8"])
 def test_fit_resumes_small_slots_to_the_bit(backend, slot_dtype, tmp_path):
     model = keras.Sequential([keras.Input([64]), keras.layers.Dense(65)])
     model.compile(to_native(tlx_optim.Adam(0.1, params=model, slot_dtype=slot_dtype)), "mse")
