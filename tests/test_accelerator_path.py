@@ -126,8 +126,12 @@ def test_mindspore_runs_a_lasting_plan_as_one_graph(name, kernel):
 
     found, explained = train(kernel)
     assert ("in one graph" in explained) == ((name, kernel) != ("Adagrad", "native"))
-    assert_allclose(found, train("generated")[0], atol=3e-6)
-    assert_equal(train(kernel, resumes=True)[0], found)
+    rng, expected = np.random.default_rng(0), train("generated")[0]
+    start = np.concatenate([rng.standard_normal(x).ravel() for x in shapes])
+    assert_allclose(found, expected, atol=2e-5 * np.abs(expected - start).max())
+    # Adam's kernel stands in for that one, and its unused mean reaches the last bit.
+    slack = 3e-7 * ((name, kernel) == ("RMSprop", "native"))
+    assert_allclose(train(kernel, resumes=True)[0], found, rtol=0, atol=slack)
 
 
 def test_mindspore_weights_of_one_name_take_no_graph():

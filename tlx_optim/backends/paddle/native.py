@@ -81,19 +81,10 @@ class PaddleOps(NativeOps):
             _C_ops.lamb_(weight, grad, rate, *slots, *powers, None, None, *numbers)
 
     def _checked_rate_dtype(self, k: Mapping[str, Any]) -> str:
-        like, flag = (
-            self.weights[0],
-            _COMPATIBLE in paddle.base.core.globals()
-            and paddle.get_flags(_COMPATIBLE)[_COMPATIBLE],
-        )
-        key = (
-            self.backend.device(like),
-            self.backend.dtype(like),
-            self.kernel,
-            bool(k.get("decay")),
-            bool(k["beta_1"]),
-            flag,
-        )
+        backend, like, flags = self.backend, self.weights[0], paddle.base.core.globals()
+        is_compatible = _COMPATIBLE in flags and flags[_COMPATIBLE]
+        form = self.kernel, bool(k.get("decay")), bool(k["beta_1"]), is_compatible
+        key = backend.device(like), backend.dtype(like), form
         if key not in _rate_dtypes:
             _rate_dtypes[key] = self._rate_dtype(k)
         return _rate_dtypes[key]
