@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tlx_optim.ir.code import Code
 from tlx_optim.ir.rounding import NOISE_RANGE
 from tlx_optim.ir.trace import Fixed, Ops, Tracer, Value
 
@@ -32,6 +33,11 @@ _LEAST_UNSIGNED = 8
 
 def block_count(size: int) -> int:
     return -(-size // BLOCK)
+
+
+def scale_positions(code: Code) -> set[int]:
+    """The inputs that have a value for each block."""
+    return {at for at, index in code.outputs if code.nodes[index].op == "block_scales"}
 
 
 def decoded(tracer: Tracer, codes: Value, scales: Value, dtype: str) -> Value:

@@ -160,6 +160,11 @@ def batch_values(device: str) -> int:
     return 1 << (21 if device == "cpu" else 25)
 
 
+def batch_bound(sizes: Sequence[int], device: str) -> int:
+    """No batch of weights of these sizes has more values."""
+    return min(sum(sizes), max(sizes) + batch_values(device))
+
+
 def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:
     """Each ends with the size that takes it to `limit`."""
     start = values = 0

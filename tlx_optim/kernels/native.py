@@ -19,6 +19,7 @@ from tlx_optim.kernels.base import (
     Operand,
     Unavailable,
     Write,
+    batch_bound,
     batch_values,
     batches,
     require_regular,
@@ -148,8 +149,7 @@ class NativeKernel(Kernel):
     def scratch_bytes(self) -> int:
         if not self._code.outputs:
             return 0
-        sizes = [each.size for each in self.operands]
-        values = min(sum(sizes), max(sizes) + batch_values(self.case.device))
+        values = batch_bound([each.size for each in self.operands], self.case.device)
         return values * self._code.most_alive * item_size(self.case.dtype)
 
 

@@ -13,7 +13,7 @@ import torch
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
-from tlx_optim.ir.blocks import BLOCK, ON_BLOCKS
+from tlx_optim.ir.blocks import BLOCK, ON_BLOCKS, block_count, scale_positions
 from tlx_optim.ir.code import Node, compute_dtype, item_size
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write, batches
@@ -36,7 +36,7 @@ class FlatKernel(ProgramKernel):
             if small := [i for i in places if operands[i].size < _ALONE]:
                 parts = batches([operands[i].size for i in small], _ALONE)
                 together += [(cohort, small[part]) for part in parts]
-        rows = max((sum(-(-operands[i].size // BLOCK) for i in x) for _, x in together), default=0)
+        rows = max((sum(block_count(operands[i].size) for i in x) for _, x in together), default=0)
         with torch.inference_mode(False):
             shape, like = (len(self.case.input_dtypes), rows, BLOCK), self.weights[0]
             room = like.new_empty(shape, dtype=getattr(torch, compute_dtype(self.case.dtype)))
@@ -102,8 +102,7 @@ class _Layout:
         self.filled = on_device(sizes[owners, None] - places[:, None])
         self.places = on_device(places[:, None] % NOISE_RANGE * PLACE_FACTOR % NOISE_RANGE)
 
-        code = kernel.code
-        scales = {at for at, index in code.outputs if code.nodes[index].op == "block_scales"}
+        scales = scale_positions(kernel.code)
         self.matrices, self.views = [], []
         for position, whole in enumerate(room.flatten(1)):
             if position in scales:

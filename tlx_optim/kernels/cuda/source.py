@@ -11,7 +11,7 @@ kernel. It finds them through these tables, which are all on the device:
 - `partials`, float64: a row for each norm that the pass measures, with a column for each chunk.
 """
 
-from tlx_optim.ir.blocks import BLOCK
+from tlx_optim.ir.blocks import BLOCK, scale_positions
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Node, ancestors, compute_dtype
 from tlx_optim.ir.operations import NEAREST_BFLOAT16, expressions
 from tlx_optim.ir.passes import TypedPass, indented
@@ -114,9 +114,7 @@ class Grid(TypedPass):
 
     @property
     def _scales(self) -> set[int]:
-        """The inputs that have a value for each block."""
-        nodes = self.code.nodes
-        return {at for at, index in self.code.outputs if nodes[index].op == "block_scales"}
+        return scale_positions(self.code)
 
     def _body(self, *, masked: bool) -> list[str]:
         lines = []
