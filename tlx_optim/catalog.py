@@ -12,5 +12,11 @@ def list_optimizers() -> list[str]:
 
 
 def create(name: str, *args: Any, **kwargs: Any) -> Optimizer:
-    """The optimizer called `name`, in any letter case."""
+    """Build an optimizer by name.
+
+    Args:
+        name: One of `list_optimizers()`, in any letter case.
+        *args: Passed to its class, starting with `lr` for a built-in one.
+        **kwargs: Passed to its class.
+    """
     return optimizer_class(name)(*args, **kwargs)

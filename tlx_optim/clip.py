@@ -22,8 +22,12 @@ _NORM_GUARD = 1e-6
 class GradClip:
     """Maps a list of gradients to a list of gradients, on any backend.
 
-    Wrap a function, `GradClip(fn)`, or subclass it and define `__call__`. An optimizer passes it
-    copies of the gradients that are not None.
+    Wrap a function, or subclass it and define `__call__`. An optimizer passes it copies of the
+    gradients that are not None.
+
+    Args:
+        fn: Takes that list, and returns one dense tensor of the same shape for each. A subclass
+            with its own `__call__` needs none.
     """
 
     def __init__(self, fn: Callable[[list[Any]], Iterable[Any]] | None = None) -> None:
@@ -102,7 +106,12 @@ def _shrunk(ops: Ops, g: Value, norm: Value, threshold: float) -> Value:
 
 @dataclass(frozen=True)
 class ClipGradByValue(TracedClip):
-    """Holds every element between `clip_min` and `clip_max`."""
+    """Holds every element of every gradient between two bounds.
+
+    Args:
+        clip_min: The lower bound; `-math.inf` for none.
+        clip_max: The upper bound; `math.inf` for none.
+    """
 
     clip_min: float = -1.0
     clip_max: float = 1.0
@@ -117,7 +126,11 @@ class ClipGradByValue(TracedClip):
 
 @dataclass(frozen=True)
 class ClipGradByNorm(TracedClip):
-    """Scales each gradient, on its own, to a 2-norm of at most `clip_norm`."""
+    """Scales each gradient on its own, by min(1, clip_norm / (norm + 1e-6)).
+
+    Args:
+        clip_norm: The largest 2-norm that a gradient may have.
+    """
 
     clip_norm: float = 0.1
 
@@ -130,7 +143,14 @@ class ClipGradByNorm(TracedClip):
 
 @dataclass(frozen=True)
 class ClipByGlobalNorm(TracedClip):
-    """Scales all gradients by one factor, so that their joint norm is at most `clip_norm`."""
+    """Scales all gradients by one factor, min(1, clip_norm / (joint norm + 1e-6)).
+
+    The optimizer's `grad_norm` then has the joint norm from before the clip.
+
+    Args:
+        clip_norm: The largest joint norm. With `math.inf` it only measures.
+        norm_type: The order of the norm: 1, 2, or `math.inf`, also as "inf".
+    """
 
     clip_norm: float
     norm_type: float = 2

@@ -22,10 +22,12 @@ _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
 
 
 def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides: Any) -> Optimizer:
-    """Build an optimizer from what `get_config()` gives, or from a JSON, YAML or TOML file of it.
+    """Build an optimizer, with its schedules, clips and groups, from a config.
 
-    `overrides` go to the constructor, in place of the config's values. A config with "groups"
-    needs `params=`: the model, dict or list whose weights the groups name.
+    Args:
+        config: A dict such as `get_config()` gives, or the path of a JSON, YAML or TOML file of it.
+        **overrides: Arguments of the constructor, in place of the config's values. A config with
+            "groups" needs `params=`: the model, dict or list whose weights the groups name.
     """
     if isinstance(config, Mapping):
         return _optimizer(config, overrides)

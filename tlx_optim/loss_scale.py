@@ -14,9 +14,13 @@ _LARGEST_SCALE = 2.0**64
 class LossScale:
     """Multiplies the loss by a scale before the backward pass, and divides the gradients by it.
 
-    A step with a gradient that is not finite is skipped and multiplies the scale by
-    `backoff_factor`, down to 1. Every `growth_interval` good steps in a row multiply it by
-    `growth_factor`, up to 2**64.
+    A step with a gradient that is not finite is skipped. `loss_scale="dynamic"` is `LossScale()`.
+
+    Args:
+        initial_scale: The first scale, at least 1.
+        growth_interval: The good steps in a row after which the scale grows.
+        growth_factor: What it is then multiplied by, up to a scale of `2**64`.
+        backoff_factor: What a skipped step multiplies it by, down to a scale of 1.
     """
 
     initial_scale: float = bounded(65536.0, at_least=1)

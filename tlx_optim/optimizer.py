@@ -67,32 +67,41 @@ class _UnlessHyperparameter:
 
 
 class Optimizer:
-    """Applies a `Rule` to the weights of any framework.
+    """Applies a `Rule` to the weights of any framework. It is the base of every optimizer.
 
-    Its hyperparameters are attributes, and may be set between steps.
+    The rule's hyperparameters are attributes, and may be set between steps, as may `lr` and
+    `grad_clip`. The built-in optimizers all have the hyperparameter `maximize`: with True, each
+    gradient is negated, after the clip and before the weight decay.
 
     Args:
-        rule: The algorithm and its hyperparameters.
-        lr: A number, a schedule, or a function with no arguments. It is read on every update.
-        grad_clip: A clip or a hook, or a list of them.
-        params: Weights, a dict of name to weight, a model, or a list of groups. Needed for
-            groups, and for `backward` and `step`.
-        backend: The framework. Without it `TL_BACKEND` decides, or else the weights' type.
-        kernel: "auto", or the path to insist on: "generated", "native" or "ops".
-        convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore" or
-            "optax".
-        on_nonfinite: What a NaN or an infinity in a gradient does: "propagate", "skip" or "raise".
+        rule: The algorithm and its hyperparameters. A built-in optimizer makes its own.
+        lr: A number, a schedule, or a function with no arguments. It is read on every update;
+            reading never advances a schedule.
+        grad_clip: A clip or a hook, or a list of them, which run in order over all groups. See
+            `GradClip`. A bare function gets the weights and edits their `.grad`, on torch and
+            Paddle.
+        params: Weights, a dict of name to weight, a model, or a list of groups: dicts of "params"
+            and the settings to override. Needed for groups, and for `backward` and `step`. With it,
+            other weights are refused.
+        backend: The framework's name. Without it `TL_BACKEND` decides, or else the weights' type.
+        kernel: "auto", or the path to insist on: "generated" for one pass over memory, "native" for
+            the framework's optimizer kernels, or "ops" for its ordinary operations.
+        convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore" or "optax".
+            None is the rule's, "torch" by default. It changes the formula, not the defaults.
+        on_nonfinite: What a NaN or an infinity in a gradient does: "propagate" to the weights,
+            "skip" the step, or "raise" a `NonFiniteGradientError`.
         sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
         loss_scale: "dynamic" or a `LossScale`, for float16 training.
         param_sync_iter: On Jittor under MPI, the updates between broadcasts of the weights (10000).
         ema: The decay of a moving average of the weights, such as 0.999, for `averaged()`.
         stats: Whether to measure each update, for `stats()`.
         slot_dtype: How slots are stored: "float32", or in less memory "bfloat16" or "int8".
-        residual: With False, half-precision weights are rounded stochastically, and keep no
-            float32 residual.
+        residual: With False, half-precision weights are rounded stochastically, and keep no float32
+            residual.
         in_backward: On torch and Paddle, `step(loss)` updates each weight once its gradient is
             ready, and frees that. A backward pass that fails leaves a partial update.
         capturable: On torch, keep the counts and rates on the device, for a CUDA graph.
+        **unknown: Any other keyword is a TypeError, which gives our name for another library's.
     """
 
     def __init__(
@@ -163,10 +172,18 @@ class Optimizer:
 
     @outside_compilers
     def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
-        """Fresh gradients in the order of `weights`, with None for an unused or frozen weight.
+        """Differentiate a loss. No `.grad` is changed.
 
-        `loss` is a function with no arguments, or a tensor. `weights` defaults to `params`. With
-        `return_grad=False` the gradients are only kept, for an `apply_gradients()` with no pairs.
+        Args:
+            loss: A function with no arguments that returns a tensor of one element, or that tensor.
+                For a tensor, see `record`.
+            weights: A list, a dict of name to weight, or a model; by default `params`.
+            return_grad: With False the gradients are only kept, for an `apply_gradients()` with no
+                pairs.
+
+        Returns:
+            A list of fresh gradients in the order of `weights`, with None for an unused or frozen
+            weight. None with `return_grad=False`.
         """
         return_grad = arguments.flag("return_grad", return_grad)
         grads = self.value_and_gradient(loss, weights)[1]
@@ -174,7 +191,15 @@ class Optimizer:
 
     @outside_compilers
     def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Tensor, list[Gradient]]:
-        """The loss that `fn` returns, and its gradients as `gradient` gives them."""
+        """As `gradient`, but it gives the loss too.
+
+        Args:
+            fn: A function with no arguments that returns the loss.
+            weights: A list, a dict of name to weight, or a model; by default `params`.
+
+        Returns:
+            The loss, and the list of gradients.
+        """
         return self._differentiate(inside_compilers(fn), weights)
 
     @outside_compilers
@@ -183,8 +208,16 @@ class Optimizer:
     ) -> Any:
         """Update each weight from its gradient, and leave the gradients as they are.
 
-        With no pairs it applies those of the last `gradient()`, or else those of `backward()`.
-        `closure` runs first, and its result is returned. A call that raises changes nothing.
+        A call that raises changes nothing.
+
+        Args:
+            grads_and_vars: Pairs of (gradient, weight). A None gradient or a frozen weight gets no
+                update and no decay. By default those of the last `gradient()`, or else those of
+                `backward()`.
+            closure: A function with no arguments, which runs first, with gradients enabled.
+
+        Returns:
+            What `closure` returned, or None.
         """
         loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
@@ -207,18 +240,30 @@ class Optimizer:
 
     @outside_compilers
     def backward(self, loss: Any) -> Any:
-        """Add the gradients of `loss`, a function or a tensor, to those kept for `step`.
+        """Add a loss's gradients to those kept for `step`. Needs `params`.
 
-        Returns the loss.
+        The sums are kept in the optimizer, and not in `.grad`.
+
+        Args:
+            loss: A function or a tensor, as for `gradient`.
+
+        Returns:
+            The loss, as a tensor.
         """
         return self._gradients.accumulate(inside_compilers(loss))
 
     @outside_compilers
     def step(self, loss: Any = None) -> Any:
-        """Apply and clear what `backward` has summed. With `loss`, call `backward` first.
+        """Apply and clear what `backward` has summed. Needs `params`.
 
-        If the update raises, the sums are dropped where a retry would count `loss` twice, or
-        would meet the same non-finite gradient again.
+        If the update raises, the sums are dropped where a retry would count `loss` twice, or would
+        meet the same non-finite gradient again.
+
+        Args:
+            loss: A function or a tensor, to pass to `backward` first.
+
+        Returns:
+            The loss as a tensor, or None if none was passed.
         """
         if self._recipe.policy.in_backward and loss is not None:
             with self._fronts.changing():
@@ -242,7 +287,15 @@ class Optimizer:
 
     @outside_compilers
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
-        """Clip what `backward` has summed. Returns its global norm before that, as a tensor."""
+        """Scale what `backward` has summed, as `ClipByGlobalNorm` does.
+
+        Args:
+            max_norm: The largest joint norm to let through.
+            norm_type: The order of the norm: 1, 2 or infinity.
+
+        Returns:
+            The joint norm before the clip, as a tensor.
+        """
         max_norm = arguments.real("max_norm", max_norm, above=0, finite=False)
         norm = self._gradients.clip(ClipByGlobalNorm(max_norm, norm_type))
         if self._store.trace() is None:
@@ -251,7 +304,11 @@ class Optimizer:
 
     @outside_compilers
     def find_grad(self, weight: Param) -> Gradient:
-        """What `backward` has summed for `weight`, or None."""
+        """What `backward` has summed for a weight, with no loss scale; or None.
+
+        Args:
+            weight: One of `params`.
+        """
         return self._gradients.accumulated(weight)
 
     @property
@@ -263,7 +320,12 @@ class Optimizer:
         return self._views[:count]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
-        """Add a dict of "params" and the settings to override. Its weights start at step 1."""
+        """Add a group of weights, which start at step 1.
+
+        Args:
+            group: A dict of "params" and the settings to override: "lr" or "lr_scale", any
+                hyperparameter, and "optimizer" for another algorithm.
+        """
         with self._fronts.changing():
             add_group(self._stepper, group)
 
@@ -284,8 +346,11 @@ class Optimizer:
     @_UnlessHyperparameter
     @outside_compilers
     def stats(self) -> dict[str, dict[str, float]]:
-        """For each weight of the last update, by its name or else its position: "weight_norm"
-        before the update, "grad_norm" before any clip, and "update_norm". Needs `stats=True`.
+        """The 2-norms of each weight in the last update. Needs `stats=True`.
+
+        Returns:
+            For each weight, by its name or else its position: "weight_norm" before the update,
+            "grad_norm" before any clip, and "update_norm".
         """
         if not self._recipe.policy.stats:
             raise RuntimeError("nothing is measured unless the optimizer is built with stats=True")
@@ -315,6 +380,7 @@ class Optimizer:
 
     @property
     def grad_clip(self) -> Clips:
+        """The clip or hook, a list if there are several, or None. It may be set between steps."""
         hooks = self._recipe.clipping.hooks
         return list(hooks) if len(hooks) > 1 else next(iter(hooks), None)
 
@@ -341,6 +407,7 @@ class Optimizer:
 
     @property
     def current_loss_scale(self) -> float:
+        """What the loss is multiplied by now; 1 with no `loss_scale`."""
         return float(self._counters().loss_scale)
 
     def explain(self) -> str:
@@ -404,8 +471,11 @@ class Optimizer:
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
         """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.
 
-        With `as_tensors` the slots are the framework's tensors instead, which its own loader takes:
-        `torch.load` refuses NumPy arrays.
+        It holds neither the clip nor the sums of `backward`.
+
+        Args:
+            as_tensors: Whether the slots are the framework's tensors instead, which its own loader
+                takes: `torch.load` refuses NumPy arrays.
         """
         state, backend = self._deferred_state(), self._store.backend
         self._gradients.warn_if_left_out("the state")
@@ -419,9 +489,13 @@ class Optimizer:
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a `state_dict()`, of any backend. A state that is refused changes nothing.
+        """Go on from a saved state. One that is refused changes nothing.
 
         Weights are matched by name if both sides have the same names, and else by their order.
+
+        Args:
+            state: The `state_dict()` of the same algorithm, on any backend. Its hyperparameters
+                replace this optimizer's.
         """
         self._prepare_load(state, None)()
 

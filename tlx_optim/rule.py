@@ -42,7 +42,13 @@ _OTHER_SPELLINGS = {
 
 
 class Slot(NamedTuple):
-    """A slot of a `MatrixRule` that has a shape of its own."""
+    """A slot of a `MatrixRule` that has a shape of its own.
+
+    Args:
+        first_value: What each element starts as.
+        shape: Its sizes. If each is the weight's or 1, the slot follows the weight into any other
+            layout of a checkpoint.
+    """
 
     first_value: float
     shape: tuple[int, ...]
@@ -52,7 +58,20 @@ class Slot(NamedTuple):
 class Rule:
     """An optimizer's arithmetic. Subclass it as a frozen dataclass of hyperparameters.
 
-    `update` is traced, not run on tensors, so one definition serves every backend and kernel.
+    A subclass defines `update(self, ops, k, w, g, *slots)`, which returns the new weight and then
+    the new slots, from the weight `w` and its clipped gradient `g`. `k.lr` is the learning rate,
+    and `k.name` each of `scalars`. `ops` has `sqrt`, `abs`, `sign`, `maximum`, `minimum`, `where`,
+    `norm` and `epsilon`.
+
+    `update` is traced, not run on tensors, so one definition serves every backend and kernel. It
+    can branch on hyperparameters, but not on tensors or on `k`.
+
+    Args:
+        convention: Whose arithmetic to follow: one of the class's `conventions`.
+
+    Attributes:
+        conventions: Those that the rule can follow, of "torch", "keras", "paddle", "mindspore" and
+            "optax". By default only the first.
     """
 
     convention: str = field(default="torch", kw_only=True)
@@ -83,9 +102,16 @@ class Rule:
         return ()
 
     def scalars(self, t: Any, lr: Any) -> Mapping[str, Any]:
-        """Numbers for step `t` (from 1), in float64. `update` reads them as `k.name`.
+        """Numbers for one step, such as bias corrections, in float64.
 
         Use only arithmetic operators on `t` and `lr`: in a compiled step they are tensors.
+
+        Args:
+            t: The weight's step, from 1.
+            lr: Its group's learning rate.
+
+        Returns:
+            The numbers by name. `update` reads each as `k.name`.
         """
         return {}
 
@@ -93,7 +119,14 @@ class Rule:
     update: ClassVar[Callable[..., Any]]
 
     def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
-        """The weight that `Optimizer.averaged()` shows, if the rule has one."""
+        """The weight that `Optimizer.averaged()` shows; None if the rule has no average.
+
+        Args:
+            ops: The functions that `update` has.
+            k: The scalars, as in `update`.
+            w: The weight that the model holds.
+            *slots: Its slots, in the order of `slots()`.
+        """
         return None
 
     def __post_init__(self) -> None:
@@ -145,10 +178,15 @@ class Rule:
 
 @dataclass(frozen=True)
 class MatrixRule(Rule):
-    """A rule that takes matrix products or means along axes, or keeps slots of other shapes.
+    """A `Rule` that takes matrix products or means along axes, or keeps slots of other shapes.
 
     It sees each weight in the checkpoint's layout, with `self.shape`, on every framework. A fused
-    query, key and value is three weights to it, and so is any tensor whose group has `split=3`.
+    query, key and value is three weights to it. Its `update` also has `a @ b`, `x.T`,
+    `x.reshape(...)`, `x.shape` and `ops.mean(x, axis)`, and its `slots()` may give a `Slot`.
+
+    Args:
+        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
+            own.
     """
 
     split: int = field(default=1, kw_only=True, metadata={"bounds": {"at_least": 1}})

@@ -31,7 +31,16 @@ _OWN_MEMBERS: dict[type[Part], str] = {
 
 
 class Backend(Tensors):
-    """A framework, as the optimizer sees it. A subclass defines the methods of `Tensors`."""
+    """A framework, as the optimizer sees it.
+
+    A subclass sets `name` and `math`, and defines `is_tensor`, `dtype`, `to_numpy`, `from_numpy`,
+    `new_weight`, `cast` and `assign`. The other methods have defaults that are right for eager
+    tensors with NumPy's operators. Dtypes are strings such as "float32".
+
+    Attributes:
+        name (str): What `backend=` and `TL_BACKEND` call it.
+        math (SimpleNamespace): Its functions with NumPy's names, from `math_of`.
+    """
 
     #: Subclasses of the parts below, for those that this framework has.
     _parts: ClassVar[tuple[type[Part], ...]] = ()

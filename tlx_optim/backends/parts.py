@@ -52,11 +52,17 @@ class Autodiff(Part):
     def gradients(
         self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Tensor, list[Gradient]]:
-        """The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
+        """Differentiate a loss.
 
-        `loss` is a tensor or a function that returns one: pass the tensor to `check_loss`.
-        `totals` are earlier gradients or Nones, to add the new ones to; they may be overwritten.
-        A loss that reaches no weight gives only Nones, and leaves `totals` as they are.
+        Args:
+            loss: A tensor, or a function that returns one. Pass the tensor to `check_loss`.
+            weights: What to differentiate by.
+            scale: What to multiply the loss by first, or None.
+            totals: Earlier gradients or Nones, to add the new ones to. They may be overwritten.
+
+        Returns:
+            The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
+            A loss that reaches no weight gives only Nones, and leaves `totals` as they are.
         """
         raise RuntimeError(
             f"the {self.backend.name} backend cannot differentiate. "
@@ -136,7 +142,7 @@ class Memory(Part):
         return None if there == here else f"is on {there}, but the weight is on {here}"
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
-        """A value that changes whenever one of the checks or choices made for these pairs might.
+        """A value that changes whenever a check or choice made for `weights` and `grads` might.
 
         It is taken on every step. With `has_addresses` it must cover the weights' addresses and
         every tensor's memory order.
@@ -172,7 +178,7 @@ class Memory(Part):
         return tensor
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
-        """Where each tensor starts. No queued operation may still be using its memory."""
+        """Where each of `tensors` starts. No queued operation may still be using its memory."""
         raise NotImplementedError
 
     def storage_ends(self, tensors: Sequence[Tensor]) -> list[int] | None:
@@ -180,11 +186,11 @@ class Memory(Part):
         return None
 
     def extent(self, tensor: Tensor) -> tuple[int, int] | None:
-        """The first and past-the-last address of a tensor, or None if they are not known."""
+        """The first and past-the-last address of `tensor`, or None if they are not known."""
         return None
 
     def mark_written(self, weights: Weights) -> None:
-        """Tell autograd that the weights' memory is written behind its back."""
+        """Tell autograd that the memory of `weights` is written behind its back."""
 
     def drop_caches(self, weights: Weights) -> None:
         """Forget the copies of weights that the framework keeps until the next backward pass."""
@@ -196,6 +202,7 @@ class Memory(Part):
         """Allocate `size` bytes on the device of `like` and free them, so that a lack shows now."""
 
     def thread_count(self) -> int:
+        """The threads of a generated CPU kernel: `OMP_NUM_THREADS`, or else one for each core."""
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         if wanted.isdigit():
             return max(1, int(wanted))
@@ -318,7 +325,7 @@ class Replicas(Part):
         return []
 
     def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
-        """Combine gradients across replicas, where the backward pass has not; else `grads`."""
+        """`grads`, those of `weights`, combined across replicas if the backward pass has not."""
         return grads
 
     def is_sharded(self, weight: Weight) -> bool:
@@ -340,6 +347,7 @@ class Replicas(Part):
         """Called after each eager update. `sync_iter` is the optimizer's `param_sync_iter`."""
 
     def is_chief(self) -> bool:
+        """Whether this is the process that writes files."""
         return True
 
     def barrier(self) -> None:

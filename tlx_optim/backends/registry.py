@@ -65,7 +65,13 @@ _loaded: dict[str, Backend] = {}
 def register_backend(
     name: str, factory: str | Callable[[], Backend], *, aliases: Iterable[str] = ()
 ) -> None:
-    """Add a backend. `factory` is a `Backend` subclass, or its path as "module:Class"."""
+    """Add a backend, for `backend=`, `TL_BACKEND` and its weights' type to find.
+
+    Args:
+        name: Its name, in any letter case. It cannot be another's.
+        factory: A `Backend` subclass, or its path as "module:Class", which is imported when needed.
+        aliases: Other names for it.
+    """
     if not (isinstance(factory, str) or callable(factory)):
         raise TypeError(f"factory must be a Backend subclass or 'module:Class', got {factory!r}")
     spellings = [name, *([aliases] if isinstance(aliases, str) else aliases)]
@@ -86,7 +92,14 @@ def available_backends() -> list[str]:
 
 
 def get_backend(name: str | None = None) -> Backend:
-    """The backend called `name`, or else the one that `TL_BACKEND` names."""
+    """A backend by name. The first call for each imports its framework.
+
+    Args:
+        name: A name or an alias, in any letter case; by default the one in `TL_BACKEND`.
+
+    Raises:
+        RuntimeError: If the framework is not installed, or cannot be imported.
+    """
     if name is None:
         name = environment_choice()
         if name is None:

@@ -14,10 +14,15 @@ _MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 
 
 def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
-    """A backend's `math`: the functions of `module` that have NumPy's names and meanings.
+    """Make a backend's `math`: the functions with NumPy's names and meanings.
 
-    `maximum` and `minimum` must pass a NaN on from either side. `floor` and `cos` are optional:
-    only a schedule that is given a tensor needs them, and small slots need `floor`.
+    They are `sqrt`, `abs`, `maximum`, `minimum`, `where`, `sum`, `max` and `stack`. `maximum` and
+    `minimum` must pass a NaN on from either side. `floor` and `cos` are optional: only a schedule
+    that is given a tensor needs them, and small slots need `floor`.
+
+    Args:
+        module: What has them as attributes.
+        **overrides: Those that `module` lacks, or has with another meaning, by name.
     """
     names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
     return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
@@ -40,14 +45,16 @@ class Tensors(ABC):
     tracer: Any
 
     @abstractmethod
-    def is_tensor(self, value: Any) -> bool: ...
+    def is_tensor(self, value: Any) -> bool:
+        """Whether `value`, which may be any object, is a tensor or a weight of this framework."""
 
     @abstractmethod
-    def dtype(self, tensor: Tensor) -> str: ...
+    def dtype(self, tensor: Tensor) -> str:
+        """The dtype of `tensor`, as a string such as "float32"."""
 
     @abstractmethod
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        """A copy of the whole tensor. bfloat16 comes as float32."""
+        """A copy of the whole `tensor`. bfloat16 comes as float32."""
 
     @abstractmethod
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
@@ -55,7 +62,7 @@ class Tensors(ABC):
 
     @abstractmethod
     def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
-        """A trainable weight with a copy of `array`."""
+        """A trainable weight with a copy of `array`, in `dtype` or else in the array's."""
 
     @abstractmethod
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
@@ -63,20 +70,25 @@ class Tensors(ABC):
 
     @abstractmethod
     def assign(self, target: Tensor, value: Tensor) -> None:
-        """Overwrite a weight or a slot in place, with a tensor of its shape and dtype."""
+        """Overwrite `target`, a weight or a slot, in place. `value` has its shape and dtype."""
 
     def version(self) -> str:
         """The framework's version."""
         return "unknown"
 
     def unwrap(self, tensor: Param) -> Weight:
+        """The weight that `tensor` stands for, if it is a wrapper such as a Keras variable."""
         return tensor
 
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
-        """A size that a gradient does not know, in a graph or when sparse, is None."""
+        """The sizes of `tensor`.
+
+        A size that a gradient does not know, in a graph or when sparse, is None.
+        """
         return tuple(tensor.shape)
 
     def device(self, tensor: Tensor) -> str:
+        """The name of the device that `tensor` is on, such as "cpu"."""
         return "cpu"
 
     def widest_dtype(self, like: Tensor) -> str:
@@ -88,33 +100,37 @@ class Tensors(ABC):
         return True
 
     def read(self, tensor: Tensor) -> Tensor:
-        """The value of a weight or a slot, to compute with."""
+        """The value of `tensor`, a weight or a slot, to compute with."""
         return tensor
 
     def copy(self, tensor: Tensor) -> Tensor:
+        """The values of `tensor`, in memory of their own."""
         return tensor * 1
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
-        """Overwrite a weight, a buffer or a slot with an array of its shape."""
+        """Overwrite `target`, a weight, a buffer or a slot, with an `array` of its shape."""
         with self.updating():
             self.assign(target, self.cast(self.from_numpy(array, target), self.dtype(target)))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
-        """A new slot, with the shape, device and memory order of `weight`."""
+        """A new slot of `value` in `dtype`, with the shape, device and memory order of `weight`."""
         return self.from_numpy(np.full(self.shape(weight), value, dtype), weight)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
-        """A new slot of another shape, whole on every rank, on the device of `like`."""
+        """A new slot of `value`, in `shape` and `dtype`.
+
+        It is whole on every rank, and on the device of `like`.
+        """
         return self.tracer.variable(np.full(shape, value, dtype), like)
 
     def scalar(self, value: Any, dtype: str, like: Tensor) -> Tensor:
-        """A number or a tensor, as a tensor of `dtype` that combines with `like`."""
+        """`value`, a number or a tensor, as a tensor of `dtype` that combines with `like`."""
         if self.is_tensor(value):
             return self.cast(value, dtype)
         return self.from_numpy(np.array(value, dtype), like)
 
     def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Tensor:
-        """The vector of i * factor % modulus for each i below `count`, in the dtype of `like`."""
+        """The vector of `i * factor % modulus` for each i below `count`, in the dtype of `like`."""
         return self.from_numpy((np.arange(count) * factor % modulus).astype(self.dtype(like)), like)
 
     def for_users(self, tensor: Tensor) -> Tensor:
@@ -122,7 +138,7 @@ class Tensors(ABC):
         return tensor
 
     def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
-        """A float32 tensor, with its values rounded to those that `dtype` has."""
+        """A float32 `tensor`, with its values rounded to those that `dtype` has."""
         return self.cast(self.cast(tensor, dtype), "float32")
 
     def updating(self) -> AbstractContextManager[Any]:

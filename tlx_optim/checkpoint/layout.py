@@ -17,8 +17,12 @@ from tlx_optim.model.roles import Role
 class Layout:
     """Says that a checkpoint holds a tensor as `tensor.transpose(axes).reshape(shape)`.
 
-    `Layout()` means "as it is", and `Layout(axes=(1, 0))` "transposed". `shape` may hold one -1.
-    Pass layouts to `save` and `load` as `layouts={"name pattern": layout}`.
+    `Layout()` means "as it is", and `Layout(axes=(1, 0))` "transposed". Pass layouts to `save` and
+    `load` as `layouts={"name pattern": layout}`, or to `register_layer`.
+
+    Args:
+        axes: A permutation of the tensor's axes; None keeps their order.
+        shape: The shape after that, which may hold one -1; None keeps it.
     """
 
     axes: Sequence[int] | None = None
@@ -35,10 +39,12 @@ class Layout:
 
     @staticmethod
     def after_flatten(channels: int, *, channels_last: bool) -> Layout:
-        """For a dense layer that reads flattened feature maps with `channels` channels.
+        """The layout of a dense layer that reads flattened feature maps.
 
-        `channels_last` says whether this model flattens (height, width, channels), as Keras
-        usually does, or (channels, height, width), as the other frameworks usually do.
+        Args:
+            channels: The number of feature maps.
+            channels_last: Whether this model flattens (height, width, channels), as Keras usually
+                does, or (channels, height, width), as the other frameworks usually do.
         """
         return _AfterFlatten(
             channels=arguments.integer("channels", channels, at_least=1),

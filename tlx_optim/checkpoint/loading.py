@@ -41,17 +41,34 @@ def load(
 ) -> LoadReport:
     """Restore a model and its optimizer from a file of `save`, or a model from another tool's.
 
-    Layers are matched by name, else by order and kind. With a `probe`, which runs the model on the
-    batch that `save`'s probe had, they are matched by what they compute, and an output that differs
-    by more than `tolerance` times its largest value is a `PortError`. `names` overrides both: it
-    maps the name of a tensor, layer or container in the file to its name in the model.
+    Layers are matched by name, else by order and kind; or with a probe, by what they compute.
+    Everything is checked first: a file that is refused leaves model and optimizer as they were. In
+    a distributed run every process calls this.
 
-    `layouts` maps name patterns to `Layout`s. `source` names the framework of a file that does not
-    say. `skip` lists patterns of names to leave alone, in the file and in the model. With
-    `optimizer=None` only the model is restored.
+    Args:
+        path: A file of `save`; or weights as safetensors, or as PyTorch, Paddle, MindSpore, Keras
+            or TensorLayerX writes them. Its content tells which.
+        optimizer: One of the saved class, in any form that `save` takes. It gets the file's
+            hyperparameters and state. With None only the model is restored.
+        model: What to load into, in any form that `save` takes.
+        names: Maps the name of a tensor, layer or container in the file to its name in the model.
+            It overrides every other way of matching.
+        layouts: Maps patterns of the model's tensor names to the `Layout` in which the file holds
+            them.
+        probe: Runs the model on the batch that `save`'s probe had, as `lambda: model(x)` does.
+        source: The framework whose layouts the file has, if it does not say.
+        skip: Shell-style patterns of names to leave alone, in the file and in the model.
+        tolerance: With `probe`, by how much a layer's output may differ, as a share of its largest
+            value. By default it follows the dtype, and the errors of the layers before.
 
-    Everything is checked first: after an error, model and optimizer are as they were. In a
-    distributed run every process calls this. Returns a report of what went where.
+    Returns:
+        A report of what went where.
+
+    Raises:
+        PortError: If the probe shows that the models differ.
+        ValueError: If the file is damaged, or does not fit the model or the optimizer.
+        OSError: If the file cannot be read. Should that happen after the checks, the message says
+            that the model is partly loaded.
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
@@ -107,9 +124,19 @@ def compare(
     skip: Sequence[str] | None = None,
     tolerance: float | None = None,
 ) -> Comparison:
-    """How `model` would agree with the saved one if it had the file's weights. It loads nothing.
+    """How a model would agree with the saved one if it had the file's weights. It loads nothing.
 
-    `save` must have had a probe of the same batch. The other arguments are those of `load`.
+    Args:
+        path: A file that `save` wrote with a probe.
+        model: The model to try. It has its own weights again afterwards.
+        probe: Runs `model` on the batch that `save`'s probe had.
+        names: Pairs that are fixed, from the file's name to the model's, as for `load`.
+        layouts: Maps patterns of tensor names to their `Layout`, as for `load`.
+        skip: Patterns of names to leave out, as for `load`.
+        tolerance: By how much a layer's output may differ, as for `load`.
+
+    Returns:
+        The errors, layer by layer. Models that differ raise nothing here: see its `agrees`.
     """
     names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
     contents = _writable(contents_of(model, layouts))

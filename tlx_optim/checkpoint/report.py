@@ -21,7 +21,19 @@ class LoadedTensor(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class LoadReport:
-    """What went where. Print it, or read its fields."""
+    """What `load` put where. Print it, or read its fields.
+
+    Attributes:
+        source: The framework that saved.
+        target: The framework that loaded.
+        optimizer: The name of the optimizer; None where only the model was loaded.
+        iterations: The updates that it had made; None likewise.
+        tensors: A row for each pair of a tensor in the file and one in the model. It has
+            `saved_name`, `name`, `matched_by` ("name", "order", "probe" or "names="), `layout` (how
+            it changed on the way, in words) and `slots` (the names of those that came with it).
+        notes: The warnings, and whatever else was not simply copied.
+        comparison: What the probe showed; None without one.
+    """
 
     source: str  # the framework that saved
     target: str  # the framework that loaded

@@ -35,17 +35,20 @@ def save(
     probe: Callable[[], Any] | None = None,
     trainable_only: bool = False,
 ) -> None:
-    """Write a model and its optimizer to one file that `load` reads on any framework.
+    """Write a model and its optimizer to one safetensors file that `load` reads on any framework.
 
-    `optimizer` is one of ours, of `tlx_optim.torch` or from `to_native`; with None the file holds
-    only the model. An optax transformation goes with its state, as `(tx, state)`. `model` is a
-    framework's model, a dict of name -> weight, a list of weights, or a tree of JAX arrays.
-    `layouts` maps name patterns to `Layout`s. `probe` runs the model on one batch, as
-    `lambda: model(x)` does: the file then records each layer's input and output, by which `load`
-    matches and checks another model. `trainable_only` leaves frozen weights out.
+    In a distributed run every process calls this, and the first one writes.
 
-    A file already at `path` stays whole until the new one is complete. In a distributed run every
-    process calls this, and the first one writes.
+    Args:
+        path: The file to write. One that is there stays whole until the new one is complete.
+        optimizer: One of ours, of `tlx_optim.torch` or from `to_native`. An optax transformation
+            goes with its state, as `(tx, state)`. With None the file holds only the model.
+        model: A framework's model, a dict of name to weight, a list of weights, or a tree of JAX
+            arrays. It must hold every weight that the optimizer trains.
+        layouts: Maps patterns of tensor names to the `Layout` in which the file holds them.
+        probe: Runs the model on one batch, as `lambda: model(x)` does. The file then records each
+            layer's input and output, by which `load` matches and checks another model.
+        trainable_only: Whether to leave frozen weights out. Buffers stay.
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
     optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)

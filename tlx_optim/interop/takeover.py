@@ -50,14 +50,17 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
     """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
-    learning rate, slots and counts. An option that cannot be carried over is a ValueError that
-    names it. What a scheduler or a callback later sets on the framework's optimizer is followed,
-    until that takes a step of its own.
+    learning rate, slots and counts. What a scheduler or a callback later sets on the framework's
+    optimizer is followed, until that takes a step of its own.
 
     Args:
-        optimizer: The framework's optimizer.
+        optimizer: The framework's optimizer, of one of its own classes and not of a subclass.
         model: Its model, or a dict of name to weight, or a list of weights.
-        options: `kernel`, `on_nonfinite`, `sparse`, `loss_scale`, `ema` and `stats`.
+        **options: `kernel`, `on_nonfinite`, `sparse`, `loss_scale`, `ema`, `stats`, `slot_dtype`
+            and `residual`, as for `Optimizer`.
+
+    Raises:
+        ValueError: If one of its options cannot be carried over. The message names it.
     """
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")

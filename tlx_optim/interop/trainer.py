@@ -27,17 +27,21 @@ IN_BACKWARD = (
 
 
 def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
-    """`optimizer` as a `torch.optim.Optimizer`, an optimizer of Keras, Paddle or MindSpore, or an
-    `optax.GradientTransformation`.
+    """An optimizer of ours, in the form that its framework's trainers accept.
 
-    The result is a front for `optimizer`, which keeps all the state and does the updates. Only
-    optax's differs: its state is a tree that you hold, and `optimizer` is not used again.
+    The result is a front for `optimizer`, which keeps all the state and does the updates, and which
+    is its `wrapped`. Only optax's differs: its state is a tree that you hold, and `optimizer` is
+    not used again.
 
     Args:
-        optimizer: Built with `params=`. For optax `backend="jax"` is enough, and for Keras on
-            TensorFlow `backend="tensorflow"`.
-        step_schedules: Whether to step its schedules of `tlx_optim.lr` once after each update.
-            With False, that is left to you.
+        optimizer: Built with `params=`, and with neither `loss_scale` nor `in_backward`. For optax
+            `backend="jax"` is enough, and for Keras on TensorFlow `backend="tensorflow"`.
+        step_schedules: Whether to step its schedules of `tlx_optim.lr` once after each update. With
+            False, that is left to you, as a `ReduceOnPlateau` always is.
+
+    Returns:
+        A `torch.optim.Optimizer`; an optimizer of Keras, Paddle or MindSpore; or an
+        `optax.GradientTransformation`.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"to_native takes a tlx_optim optimizer, got {type(optimizer).__name__}")

@@ -23,11 +23,23 @@ class NoClosedFormError(RuntimeError):
 
 
 class LRScheduler:
-    """A learning rate as a function of the step.
+    """A learning rate as a function of the step, and the base of every schedule.
 
-    `s()` is the value now, `s.step()` advances it, and `s.at(i)` is the value at step i.
-    `last_epoch=k` starts at step k + 1. A subclass overrides `get_lr()`, and sets its own
-    attributes before it calls `super().__init__()`, which computes the first value.
+    `s()` is the value now, `s.step()` advances it, and `s.at(i)` is the value at step i. Steps
+    count from 0, in whatever unit you call `step()`: batches or epochs.
+
+    A subclass overrides `get_lr()`, and sets its own attributes before it calls
+    `super().__init__()`, which computes the first value.
+
+    Args:
+        learning_rate: The value that the schedule scales: its first, if it has no warm-up.
+        last_epoch: The step before the first, so that `last_epoch=k` starts at step k + 1.
+        verbose: Whether to print the value after each `step()`.
+
+    Attributes:
+        base_lr: `learning_rate`, as a float.
+        last_epoch: The step now.
+        last_lr: The value now.
     """
 
     _watchers: tuple[weakref.WeakMethod, ...] = ()
@@ -51,7 +63,11 @@ class LRScheduler:
 
     @outside_compilers
     def step(self, epoch: int | None = None) -> None:
-        """Go to the next step, or to step `epoch`."""
+        """Advance the schedule. Call it outside a compiled function.
+
+        Args:
+            epoch: The step to go to; by default the next.
+        """
         before, step = (self.last_epoch, self.last_lr), self._next_step(epoch)
         try:
             self.last_epoch = step
@@ -62,9 +78,17 @@ class LRScheduler:
         self._stepped()
 
     def at(self, step: Any) -> Any:
-        """The value at `step`. The schedule stays where it is.
+        """The value at any step. The schedule stays where it is.
 
-        A number gives a float. A tensor gives a tensor of the widest dtype, also in a graph.
+        Args:
+            step: A whole number from 0, or any framework's scalar tensor, also in a graph.
+
+        Returns:
+            A float for a number. For a tensor, a tensor of the device's widest dtype.
+
+        Raises:
+            RuntimeError: If the value depends on earlier ones, as that of `ReduceOnPlateau` does.
+            TypeError: If `step` is a tensor, and the schedule has a `get_lr()` of its own.
         """
         if not isinstance(step, numbers.Real):
             return _as_written(self, step)
@@ -89,7 +113,12 @@ class LRScheduler:
 
     @outside_compilers
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go to a saved position. A state that is refused changes nothing."""
+        """Go to a saved position. A state that is refused changes nothing.
+
+        Args:
+            state: The `state_dict()` of a schedule of the same kind. Its arguments may have been
+                others: the value is computed anew from this one's, where the step alone gives it.
+        """
         require_eager("loading a schedule's state")
         if not isinstance(state, Mapping):
             raise TypeError(f"a schedule's state must be a dict, got {type(state).__name__}")

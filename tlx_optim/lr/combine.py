@@ -27,7 +27,14 @@ def _as_parts(name: str, schedules: Any) -> list[float | LRScheduler]:
 
 @declared
 class Composed(Resumable):
-    """The product ("prod"), "sum" or mean ("avg") of numbers and schedules at the same step."""
+    """The product, sum or mean of several schedules at the same step.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        schedules: Numbers and schedules. They are read with `at()`, and never stepped.
+        reduction: "prod", "sum" or "avg".
+    """
 
     schedules: Sequence[float | LRScheduler] = argument(_as_parts)
     reduction: str = argument(choice, options=_REDUCTIONS, default="prod")
@@ -41,7 +48,15 @@ class Composed(Resumable):
 
 @declared
 class Sequential(Resumable):
-    """One schedule after another: the next takes over at each boundary, from its own step 0."""
+    """One schedule after another, each from its own step 0.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        schedules: Numbers and schedules: one more than there are boundaries. They are read with
+            `at()`, and never stepped.
+        boundaries: The steps at which the next takes over, in rising order.
+    """
 
     schedules: Sequence[float | LRScheduler] = argument(_as_parts)
     boundaries: Sequence[int] = argument(rising_steps)
@@ -59,7 +74,14 @@ class Sequential(Resumable):
 
 @declared
 class Repeat(Resumable):
-    """The first `period` values of a schedule, over and over."""
+    """The first values of a schedule, over and over.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        schedule: A schedule or a number. It is read with `at()`, and never stepped.
+        period: How many of its values are repeated.
+    """
 
     schedule: float | LRScheduler = argument(as_part)
     period: int = argument(integer, at_least=1)

@@ -16,7 +16,12 @@ _SCHEDULES: dict[str, type[LRScheduler]] = {
 
 
 def from_config(config: Mapping[str, Any]) -> LRScheduler:
-    """Build a schedule from {"type": name, argument: value, ...}, as `get_config()` gives it."""
+    """Build a built-in schedule from JSON data.
+
+    Args:
+        config: `{"type": name, argument: value, ...}`, as `get_config()` gives it. A dict among the
+            values is a schedule too.
+    """
     return build(config, "schedule", _SCHEDULES, read_value)
 
 

@@ -18,7 +18,14 @@ def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:
 
 @declared
 class CosineAnnealingDecay(Resumable):
-    """A cosine from `learning_rate` to `eta_min` at step `T_max`. After that it rises again."""
+    """Half a cosine wave, from `learning_rate` down to `eta_min`. After that it rises again.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        T_max: The step at which it reaches `eta_min`.
+        eta_min: The least value, at most `learning_rate`.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     T_max: int = argument(integer, at_least=1)
@@ -33,7 +40,19 @@ class CosineAnnealingDecay(Resumable):
 
 @declared
 class CosineAnnealingWarmRestarts(Resumable):
-    """A cosine that starts again after `T_0` steps, each round `T_mult` times as long (SGDR)."""
+    """A cosine from `learning_rate` towards `eta_min` that starts again, round after round.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        T_0: The length of the first round.
+        T_mult: A whole number: each round is so many times as long as the one before.
+        eta_min: The value that each round falls towards, at most `learning_rate`.
+
+    References:
+        Loshchilov and Hutter (2017), "SGDR: Stochastic Gradient Descent with Warm Restarts".
+        <https://arxiv.org/abs/1608.03983>
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     T_0: int = argument(integer, at_least=1)
@@ -57,9 +76,22 @@ class CosineAnnealingWarmRestarts(Resumable):
 
 @declared
 class OneCycle(Resumable):
-    """Rises from max_lr / div_factor to `max_lr`, falls to the start / final_div_factor, and holds.
+    """Rises to a peak, falls far below its first value, and holds. Momentum is not cycled.
 
-    `three_phase` first falls back to the start, as fast as it rose. Momentum is not cycled.
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        max_lr: The peak.
+        total_steps: The length of the cycle, which reaches its last value at `total_steps - 1`.
+        pct_start: The share of the steps in which it rises: up to 1, or 0.5 with `three_phase`.
+        anneal_strategy: The curve of each phase: "cos" or "linear".
+        div_factor: The first value is `max_lr` divided by this.
+        final_div_factor: The last value is the first divided by this.
+        three_phase: Whether it first falls back to the first value, as fast as it rose.
+
+    References:
+        Smith and Topin (2017), "Super-Convergence: Very Fast Training of Neural Networks Using
+        Large Learning Rates". <https://arxiv.org/abs/1708.07120>
     """
 
     max_lr: float = argument(real, at_least=0)

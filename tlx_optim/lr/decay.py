@@ -21,7 +21,10 @@ def line(start: float, end: float, step: Scalar, length: float) -> Scalar:
 
 @declared
 class Constant(Resumable):
-    """The same value at every step."""
+    """`learning_rate` at every step.
+
+    `LRScheduler` describes the arguments.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
 
@@ -31,7 +34,15 @@ class Constant(Resumable):
 
 @declared
 class Linear(Resumable):
-    """A straight line from `start_lr` at step 0 to `end_lr` at step `steps`, which then holds."""
+    """A straight line, which then holds its end.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        start_lr: The value at step 0.
+        end_lr: The value from step `steps` on.
+        steps: The length of the line.
+    """
 
     start_lr: float = argument(real, at_least=0)
     end_lr: float = argument(real, at_least=0)
@@ -47,7 +58,14 @@ class Linear(Resumable):
 
 @declared
 class StepDecay(Resumable):
-    """Multiplies the learning rate by `gamma` every `step_size` steps."""
+    """Falls in even stairs: learning_rate · gamma^⌊step / step_size⌋.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        step_size: The steps between two cuts.
+        gamma: The factor of each cut, above 0 and at most 1.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     step_size: int = argument(integer, at_least=1)
@@ -59,7 +77,15 @@ class StepDecay(Resumable):
 
 @declared
 class MultiStepDecay(Resumable):
-    """Multiplies the learning rate by `gamma` at each milestone."""
+    """Multiplies the learning rate by `gamma` at each milestone.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        milestones: The steps at which a cut takes effect, in rising order. One that is listed twice
+            cuts twice.
+        gamma: The factor of each cut, above 0 and at most 1.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     milestones: Sequence[int] = argument(rising_steps, repeats=True)
@@ -71,7 +97,14 @@ class MultiStepDecay(Resumable):
 
 @declared
 class PiecewiseDecay(Resumable):
-    """`values[0]` at first, and `values[k + 1]` from step `boundaries[k]` on."""
+    """`values[0]` at first, and `values[k + 1]` from step `boundaries[k]` on.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        boundaries: The steps at which the value changes, in rising order.
+        values: The learning rates: one more than there are boundaries.
+    """
 
     boundaries: Sequence[int] = argument(rising_steps)
     values: Sequence[float] = argument(listed, each=real, at_least=0)
@@ -86,7 +119,13 @@ class PiecewiseDecay(Resumable):
 
 @declared
 class ExponentialDecay(Resumable):
-    """learning_rate · gamma^step."""
+    """learning_rate · gamma^step.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        gamma: The factor of each step, above 0 and at most 1.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     gamma: float = argument(decay_factor)
@@ -97,7 +136,13 @@ class ExponentialDecay(Resumable):
 
 @declared
 class NaturalExpDecay(Resumable):
-    """learning_rate · exp(−gamma · step)."""
+    """learning_rate · exp(−gamma · step).
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        gamma: The rate of the decay: the value falls by a factor of e in 1 / gamma steps.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     gamma: float = argument(real, at_least=0)
@@ -108,7 +153,13 @@ class NaturalExpDecay(Resumable):
 
 @declared
 class InverseTimeDecay(Resumable):
-    """learning_rate / (1 + gamma · step)."""
+    """learning_rate / (1 + gamma · step).
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        gamma: The rate of the decay: the value has halved at step 1 / gamma.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     gamma: float = argument(real, at_least=0)
@@ -121,7 +172,14 @@ class InverseTimeDecay(Resumable):
 class PolynomialDecay(Resumable):
     """Goes from `learning_rate` to `end_lr` as (1 − step / decay_steps)^power, and then holds.
 
-    With `cycle`, the end moves on to the next multiple of `decay_steps` whenever it is passed.
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        decay_steps: The step at which it reaches `end_lr`.
+        end_lr: The last value. Set it if `learning_rate` is under the default, or the value rises.
+        power: The exponent; 1 is a straight line.
+        cycle: Whether the end moves on to the next multiple of `decay_steps` whenever it is passed,
+            in place of the hold.
     """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
@@ -140,7 +198,13 @@ class PolynomialDecay(Resumable):
 
 @declared
 class LambdaDecay(Resumable):
-    """learning_rate · lr_lambda(step)."""
+    """learning_rate · lr_lambda(step). It runs only in Python, and has no config.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        lr_lambda: A function of the step that returns a factor of at least 0.
+    """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     lr_lambda: Callable[[int], float] = argument(function_of_step)

@@ -13,10 +13,21 @@ from tlx_optim.signals import uninterrupted
 
 @declared
 class ReduceOnPlateau(Declared):
-    """Multiplies the learning rate by `factor` after more than `patience` steps without progress.
+    """Cuts the learning rate when a metric has stopped improving.
 
-    Progress is a metric that beats the best so far by `threshold`, as a share ("rel") or an amount
-    ("abs"). After a cut, `cooldown` metrics are passed over. Cuts of `epsilon` or less are skipped.
+    It has no value for a future step, so it cannot be read with `at()`, plotted or nested.
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        mode: Whether a lower metric is better, "min", or a higher one, "max".
+        factor: What a cut multiplies the value by, between 0 and 1.
+        patience: The steps without progress that are borne. The next one brings a cut.
+        threshold: By how much a metric must beat the best so far, to be progress.
+        threshold_mode: Whether `threshold` is a share of the best metric's absolute value, "rel",
+            or an amount, "abs".
+        cooldown: The metrics that are passed over after a cut.
+        min_lr: The least value, at most `learning_rate`.
+        epsilon: A cut of this much or less is not made.
     """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
@@ -41,7 +52,13 @@ class ReduceOnPlateau(Declared):
 
     @outside_compilers
     def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
-        """Take the latest metric: a number, or any framework's tensor of one element."""
+        """Take the latest metric, and cut the value if that is due.
+
+        Args:
+            metrics: A number, or any framework's tensor of one element. A NaN or an infinity is no
+                progress.
+            epoch: What `last_epoch` becomes; by default one more. It has no effect on the value.
+        """
         step = self._next_step(epoch)
         metric = scalar("metrics", metrics)
         with uninterrupted():

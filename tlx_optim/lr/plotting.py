@@ -20,10 +20,17 @@ def plot(
     log: bool = False,
     ax: Any = None,
 ) -> Any:
-    """Draw the first `steps` values of a schedule, or of a dict of label → schedule.
+    """Draw a schedule, or several. None of them moves. Needs matplotlib.
 
-    Writes the picture to `path`, if given, and returns the matplotlib Axes: `ax`, or a new one.
-    `log` makes the learning rate's axis logarithmic. No schedule moves.
+    Args:
+        schedule: A schedule or a number, or a dict of label to either.
+        steps: How many steps to show, from 0. Over 4,000 are sampled at 4,000 even points.
+        path: A file to write the picture to.
+        log: Whether the learning rate's axis is logarithmic.
+        ax: The matplotlib Axes to draw on; by default new ones.
+
+    Returns:
+        The Axes.
     """
     last = integer("steps", steps, at_least=2) - 1
     log = flag("log", log)

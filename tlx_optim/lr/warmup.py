@@ -16,9 +16,15 @@ _CURVES = ("linear", "cosine", "1-sqrt")
 
 @declared
 class LinearWarmup(Resumable):
-    """A line from `start_lr` towards `end_lr`; then `learning_rate`, a number or a schedule.
+    """A straight line, and then a number or another schedule.
 
-    The schedule's own clock starts at 0 when the warm-up ends.
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        learning_rate: What follows the warm-up. A schedule begins at its own step 0.
+        warmup_steps: The step at which `learning_rate` takes over; 0 for no warm-up.
+        start_lr: The value at step 0.
+        end_lr: The value that the line would reach at `warmup_steps`, at least `start_lr`.
     """
 
     learning_rate: float | LRScheduler = argument(as_part)
@@ -44,7 +50,18 @@ class LinearWarmup(Resumable):
 
 @declared
 class NoamDecay(Resumable):
-    """The Transformer schedule: a linear rise for `warmup_steps`, then a fall as 1 / sqrt(step)."""
+    """The Transformer's schedule: a linear rise from 0, then a fall as 1 / √step.
+
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        d_model: The model's width. Every value is divided by its root.
+        warmup_steps: The step of the peak, at least 1.
+        learning_rate: A factor: the peak is learning_rate / √(d_model · warmup_steps).
+
+    References:
+        Vaswani et al. (2017), "Attention Is All You Need". <https://arxiv.org/abs/1706.03762>
+    """
 
     d_model: int = argument(real, above=0)
     warmup_steps: int = argument(integer, at_least=1)
@@ -59,7 +76,16 @@ class NoamDecay(Resumable):
 class WarmupStableDecay(Resumable):
     """A rise to `learning_rate`, a plateau, and a fall: transformers' `get_wsd_schedule`.
 
-    It starts from `min_lr_ratio` times the rate, and ends there. `num_cycles` is for a cosine fall.
+    `LRScheduler` describes the other arguments.
+
+    Args:
+        warmup_steps: The length of the rise.
+        stable_steps: The length of the plateau.
+        decay_steps: The length of the fall.
+        warmup_type: The curve of the rise: "linear", "cosine" or "1-sqrt".
+        decay_type: The curve of the fall, of the same three.
+        min_lr_ratio: The first value, and the one after the fall, as a share of `learning_rate`.
+        num_cycles: The waves in a cosine fall; 0.5 goes down once.
     """
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
@@ -113,21 +139,47 @@ class _Ramped(Resumable):
 
 @declared
 class MultiStepLRWarmup(_Ramped, MultiStepDecay):
-    """`MultiStepDecay` with its first `warmup_epochs` values replaced by a ramp."""
+    """`MultiStepDecay` with its first values replaced by a ramp.
+
+    Milestones count from step 0, not from the end of the ramp. `MultiStepDecay` and `LRScheduler`
+    describe the other arguments.
+
+    Args:
+        warmup_epochs: The length of the ramp, learning_rate · step / warmup_epochs; 0 for none.
+        warmup_ratio: The ramp's value at step 0 alone, as a share of `learning_rate`.
+    """
 
 
 @declared
 class CosineAnnealingLRWarmup(_Ramped, CosineAnnealingDecay):
-    """`CosineAnnealingDecay` with its first `warmup_epochs` values replaced by a ramp."""
+    """`CosineAnnealingDecay` with its first values replaced by a ramp.
+
+    The cosine counts from step 0, not from the end of the ramp. `CosineAnnealingDecay` and
+    `LRScheduler` describe the other arguments.
+
+    Args:
+        warmup_epochs: The length of the ramp, learning_rate · step / warmup_epochs; 0 for none.
+        warmup_ratio: The ramp's value at step 0 alone, as a share of `learning_rate`.
+    """
 
 
 @declared
 class SchedulerWrapper(Declared):
-    """A ramp up to and including step `warmup_epochs`, then a decay chosen by name.
+    """A ramp to `learning_rate`, then a decay that is chosen by name and counts from step 0.
 
-    "step" reads `milestones` and `multistep_gamma`. "poly", with `polystep_power`, and "cosine"
-    reach 0 at step `max_iter`, or else at step `epochs`. One set of arguments serves all three,
-    so that a single setting switches between them.
+    One set of arguments serves all three decays, so that a single setting switches between them.
+
+    Args:
+        scheduler_type: "step", "poly" or "cosine".
+        learning_rate: The value at the end of the ramp, which the decay scales.
+        epochs: The step at which "poly" and "cosine" reach 0. The cosine then rises again.
+        start_epoch: The step to start at.
+        warmup_epochs: The last step of the ramp, learning_rate · step / warmup_epochs; 0 for none.
+        warmup_factor: The ramp's value at step 0 alone, as a share of `learning_rate`; None for 0.
+        max_iter: If given, it stands for `epochs`.
+        polystep_power: The exponent of "poly".
+        milestones: The steps at which "step" cuts the value. That type needs them.
+        multistep_gamma: The factor of each cut, above 0 and at most 1.
     """
 
     scheduler_type: str = argument(choice, options=("step", "poly", "cosine"))

@@ -17,11 +17,18 @@ Selection = tuple[Sequence[int], Mapping[str, Any]]
 def groups(
     model: Any, patterns: Mapping[Pattern, Mapping[str, Any]], merge: bool = False
 ) -> list[dict[str, Any]]:
-    """Groups for `params=`, from patterns: shell-style ones, or functions of (name, weight).
+    """Make groups for `params=` from patterns over the names of weights.
 
-    A weight takes the settings of the last pattern that matches it. With `merge` it takes those of
-    every match, in order. Those that none matches come first, in a group with no overrides.
-    `model` may also be a dict of name to weight.
+    Args:
+        model: A framework's model, or a dict of name to weight.
+        patterns: Maps each pattern to the settings of its weights. A pattern is shell-style text,
+            such as `"*.bias"`, or a function of (name, weight). One that matches nothing is an
+            error.
+        merge: Whether a weight takes the settings of every pattern that matches it, in order, and
+            not only those of the last.
+
+    Returns:
+        The groups. Weights that no pattern matches come first, in a group with no overrides.
     """
     if not isinstance(patterns, Mapping):
         raise TypeError(f"patterns must be a dict of pattern to settings, got {patterns!r}")

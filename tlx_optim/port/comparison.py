@@ -43,8 +43,12 @@ class Row(NamedTuple):
 class Comparison:
     """How far a model agrees with a file's record, layer by layer. Print it, or call `plot`.
 
-    `first` is this model's name for the first layer whose output differs, "output" if only the
-    probe's result does, and None if the model `agrees`.
+    It comes from `compare`, a `LoadReport` or a `PortError`.
+
+    Attributes:
+        agrees (bool): Whether every output agrees, and every gradient that both sides have.
+        first (str | None): This model's name for the first layer that differs, "output" if only the
+            probe's result does, and None if the model agrees.
     """
 
     def __init__(
@@ -80,7 +84,15 @@ class Comparison:
         return "\n".join([*lines, printable(self._verdict())])
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
-        """Draw the error along the model, to `path` if given. Returns the matplotlib Axes."""
+        """Draw the error along the model. Needs matplotlib.
+
+        Args:
+            path: A file to write the picture to.
+            ax: The matplotlib Axes to draw on; by default new ones.
+
+        Returns:
+            The Axes.
+        """
         if ax is None:
             ax = new_axes("Comparison.plot", for_screen=path is None)
         errors = {i: x for i, row in enumerate(self._rows) if (x := self._shown(row)) is not None}
@@ -183,7 +195,12 @@ def _shortened(names: Sequence[str]) -> str:
 
 
 class PortError(ValueError):
-    """A model does not compute what the saved one did. `comparison` says where."""
+    """A model does not compute what the saved one did. It is a `ValueError`.
+
+    Args:
+        message: Where the models first differ, and the likely cause.
+        comparison: The errors, layer by layer. It is kept as the attribute `comparison`.
+    """
 
     def __init__(self, message: str, comparison: Comparison | None = None) -> None:
         super().__init__(message)

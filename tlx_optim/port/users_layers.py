@@ -18,10 +18,17 @@ def register_layer(
 ) -> None:
     """Say what a class of layer holds, so that its tensors cross frameworks like a known one's.
 
-    `kind` is a known kind, such as "dense", or a new name that its counterparts get too. `tensors`
-    maps each attribute to its role, or to (role, layout) where it needs rearranging:
+    The description goes into the file, so register before `save`.
 
-        register_layer(Projection, "dense", {"w": ("weight", Layout(axes=(1, 0))), "b": "bias"})
+    ```py
+    register_layer(Projection, "dense", {"w": ("weight", Layout(axes=(1, 0))), "b": "bias"})
+    ```
+
+    Args:
+        layer_type: The layer's class. The description holds for its subclasses too.
+        kind: A known kind, such as "dense", or a new name that its counterparts get too.
+        tensors: Maps each attribute to its role, or to (role, `Layout`) where it needs rearranging.
+            A new kind has the roles that you choose.
     """
     if not isinstance(layer_type, type):
         raise TypeError(f"layer_type must be a class, got an object of {type(layer_type).__name__}")

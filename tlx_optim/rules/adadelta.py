@@ -27,4 +27,25 @@ class AdadeltaRule(DecayRule):
 
 
 class Adadelta(RuleOptimizer, rule=AdadeltaRule):
-    """Adadelta, equal to `torch.optim.Adadelta`."""
+    """Scales each gradient by the ratio of recent steps to recent gradients.
+
+    Equal to `torch.optim.Adadelta`, which has other defaults, such as `lr=1`.
+
+    ```text
+    g += λ·w
+    v = ρ·v + (1 − ρ)·g²
+    Δ = g·√((u + eps) / (v + eps))
+    u = ρ·u + (1 − ρ)·Δ²
+    w −= lr·Δ
+    ```
+
+    Args:
+        rho: ρ, the decay of both mean squares.
+        eps: Added to both under the root. It sets the size of the first steps.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Zeiler (2012), "ADADELTA: An Adaptive Learning Rate Method".
+        <https://arxiv.org/abs/1212.5701>
+    """

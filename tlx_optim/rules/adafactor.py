@@ -84,7 +84,34 @@ def _rms(ops: Ops, x: Value) -> Value:
 
 
 class Adafactor(RuleOptimizer, rule=AdafactorRule, lr=0.01):
-    """Adafactor, equal to `torch.optim.Adafactor` on the checkpoint's layout.
+    """Keeps a mean square for each row and each column of a matrix, and not for each value.
 
-    Pass `params=model`, so that it knows each weight's layout.
+    Equal to `torch.optim.Adafactor` on the checkpoint's layout. Pass `params=model`, so that it
+    knows each weight's layout.
+
+    ```text
+    β = 1 − t^beta_2_decay
+    R = β·R + (1 − β)·(row means of g²)
+    C = β·C + (1 − β)·(column means of g²)
+    v = R·C / max(mean(R), eps₀)    for a vector: v = β·v + (1 − β)·g²
+    u = g / √max(v, eps₀²)
+    s = min(lr, 1/√t)·max(eps₁, RMS(w))
+    w = w·(1 − lr·λ) − s·u / max(1, RMS(u)/d)
+    ```
+
+    So `lr` is relative: a share of the weight's root mean square, RMS(w).
+
+    Args:
+        beta_2_decay: At most 0: how fast β rises towards 1.
+        eps: (eps₀, eps₁), the floors of a gradient's and of a weight's root mean square. None for
+            eps₀ is the epsilon of float32, or of float64 for such weights.
+        d: At least 1: the root mean square to which u is clipped.
+        weight_decay: λ, decoupled from the gradient.
+        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
+            own. Set it in a group, as for a fused query, key and value.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Shazeer and Stern (2018), "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost".
+        <https://arxiv.org/abs/1804.04235>
     """

@@ -38,4 +38,24 @@ class AdagradRule(DecayRule):
 
 
 class Adagrad(RuleOptimizer, rule=AdagradRule):
-    """Adagrad, equal to `torch.optim.Adagrad`."""
+    """Divides each step by the root of the sum of all squared gradients so far.
+
+    Equal to `torch.optim.Adagrad`, which has other defaults.
+
+    ```text
+    g += λ·w
+    a += g²
+    w −= lr/(1 + (t − 1)·lr_decay) · g / (√a + eps)
+    ```
+
+    Args:
+        initial_accumulator_value: The first value of a.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        lr_decay: The rate of an inverse-time decay of `lr`.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Duchi et al. (2011), "Adaptive Subgradient Methods for Online Learning and Stochastic
+        Optimization". <https://jmlr.org/papers/v12/duchi11a.html>
+    """

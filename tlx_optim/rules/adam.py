@@ -87,8 +87,55 @@ class AdamWRule(DecoupledRule, _AdamRule):
 
 
 class Adam(RuleOptimizer, rule=AdamRule):
-    """Adam, equal to `torch.optim.Adam`."""
+    """Steps by the mean gradient over the root of its mean square. Equal to `torch.optim.Adam`.
+
+    ```text
+    g += λ·w
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    w −= lr·(m/c1) / (√(v/c2) + eps)
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their squares.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        amsgrad: Whether the largest v so far stands under the root. It takes a third slot.
+        bias_correction: With False, c1 = c2 = 1.
+        decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        - Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization".
+          <https://arxiv.org/abs/1412.6980>
+        - For `amsgrad`: Reddi et al. (2018), "On the Convergence of Adam and Beyond".
+          <https://openreview.net/forum?id=ryQu7f-RZ>
+    """
 
 
 class AdamW(Adam, rule=AdamWRule):
-    """Adam with decoupled weight decay, equal to `torch.optim.AdamW`."""
+    """`Adam` with decoupled weight decay.
+
+    Equal to `torch.optim.AdamW`, but `weight_decay` is 0 by default, where torch's is 0.01.
+
+    ```text
+    w *= 1 − lr·λ
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    w −= lr·(m/c1) / (√(v/c2) + eps)
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their squares.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, decoupled from the gradient.
+        amsgrad: Whether the largest v so far stands under the root. It takes a third slot.
+        bias_correction: With False, c1 = c2 = 1.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
+        <https://arxiv.org/abs/1711.05101>
+    """

@@ -50,4 +50,25 @@ class AdamaxRule(MomentsRule):
 
 
 class Adamax(RuleOptimizer, rule=AdamaxRule):
-    """Adamax, equal to `torch.optim.Adamax`."""
+    """`Adam` with a decaying maximum in place of the root mean square.
+
+    Equal to `torch.optim.Adamax`, which has another default `lr`.
+
+    ```text
+    g += λ·w
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    u = max(β2·u, |g| + eps)
+    w −= lr·(m/c1) / u
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of their peak.
+        eps: Added to each gradient's size, so that u is never 0.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization".
+        <https://arxiv.org/abs/1412.6980>
+    """

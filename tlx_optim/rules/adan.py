@@ -67,8 +67,45 @@ class AdanBeliefRule(AdanRule):
 
 
 class Adan(RuleOptimizer, rule=AdanRule):
-    """Adan, equal to timm's `Adan`. `max_grad_norm` above 0 is a global-norm clip."""
+    """Adaptive Nesterov momentum, from the differences of gradients. Equal to timm's `Adan`.
+
+    ```text
+    Δ = g − g_prev                  0 at t = 1
+    u = g + β2·Δ
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    d = β2·d + (1 − β2)·Δ           c2 = 1 − β2ᵗ
+    n = β3·n + (1 − β3)·u²          c3 = 1 − β3ᵗ
+    s = lr·(m/c1 + β2·d/c2) / (√(n/c3) + eps)
+    w = (w − s) / (1 + lr·λ)        no_prox: w = w·(1 − lr·λ) − s
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their differences, and the weight of a difference.
+        beta_3: β3, the decay of the mean square.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, decoupled from the gradient.
+        max_grad_norm: Above 0, a global-norm clip that runs after `grad_clip`, over all groups.
+        no_prox: Whether to decay before the step, as `AdamW` does, and not after it.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Xie et al. (2022), "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep
+        Models". <https://arxiv.org/abs/2208.06677>
+    """
 
 
 class AdanBelief(Adan, rule=AdanBeliefRule):
-    """Adan whose second moment follows the distance from the mean gradient."""
+    """`Adan` whose second moment follows the distance from the mean gradient, as AdaBelief's does.
+
+    It has the arguments of `Adan`, and its formula but for one line:
+
+    ```text
+    n = β3·n + (1 − β3)·(u − m)²
+    ```
+
+    References:
+        The combination has no paper that we know of. The second moment is from Zhuang et al.
+        (2020), "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients".
+        <https://arxiv.org/abs/2010.07468>
+    """

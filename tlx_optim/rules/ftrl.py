@@ -55,4 +55,33 @@ class FtrlRule(DecayRule):
 
 
 class Ftrl(RuleOptimizer, rule=FtrlRule):
-    """FTRL, equal to `keras.optimizers.Ftrl`, with weight decay added to the gradient."""
+    """FTRL-Proximal, whose L1 penalty makes weights exactly 0.
+
+    Equal to `keras.optimizers.Ftrl`, with weight decay added to the gradient.
+
+    ```text
+    g += λ·w
+    σ(a) = a^(−lr_power)
+    z += g + 2·l2_shrinkage·w − (σ(a + g²) − σ(a))·w / lr
+    a += g²
+    w = (clamp(z, −l1, l1) − z) / ((σ(a) + beta) / lr + 2·l2)
+    ```
+
+    Each weight is computed anew from its slots, in proportion to `lr`, so a decaying schedule
+    shrinks the weights. At `lr=0` the weight stays, and the slots take the gradient in.
+
+    Args:
+        lr_power: At most 0: how fast a value's rate falls as a grows. At 0 it does not fall.
+        initial_accumulator_value: The first value of a.
+        l1_regularization_strength: l1. A value whose |z| is no larger becomes 0.
+        l2_regularization_strength: l2, a penalty in the denominator.
+        beta: Added to σ(a), which limits the first steps.
+        l2_shrinkage_regularization_strength: l2_shrinkage, an L2 penalty that joins the gradient in
+            z, but not in a.
+        weight_decay: λ, an L2 penalty that joins the gradient in both.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        McMahan et al. (2013), "Ad Click Prediction: a View from the Trenches".
+        <https://research.google.com/pubs/archive/41159.pdf>
+    """

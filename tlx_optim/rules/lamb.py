@@ -42,4 +42,27 @@ class LambRule(MomentsRule):
 
 
 class Lamb(RuleOptimizer, rule=LambRule):
-    """Lamb, equal to `optax.lamb`."""
+    """`Adam` whose step has, for each weight, a norm in proportion to the weight's.
+
+    Equal to `optax.lamb`, and to timm's `Lamb(always_adapt=True, max_grad_norm=None)`.
+
+    ```text
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    u = (m/c1) / (√(v/c2) + eps) + λ·w
+    r = ‖w‖/‖u‖                     1 where either norm is 0
+    w −= lr·r·u
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their squares.
+        eps: Added to the root in the denominator.
+        weight_decay: λ. It joins the update, before the trust ratio r is taken.
+        trust_ratio: With False, r = 1, as is usual in a group of biases and norms.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        You et al. (2020), "Large Batch Optimization for Deep Learning: Training BERT in 76
+        minutes". <https://arxiv.org/abs/1904.00962>
+    """

@@ -43,4 +43,27 @@ class LARSRule(DecayRule):
 
 
 class LARS(RuleOptimizer, rule=LARSRule):
-    """LARS, equal to timm's `Lars(always_adapt=True)`."""
+    """Momentum on gradients that are scaled to the norm of their weight.
+
+    Equal to timm's `Lars(always_adapt=True)`, which has other defaults.
+
+    ```text
+    r = η·‖w‖ / (‖g‖ + λ·‖w‖ + eps)     1 where ‖w‖ or ‖g‖ is 0
+    s = r·(g + λ·w)
+    b = μ·b + s
+    w −= lr·b                           nesterov: w −= lr·(s + μ·b)
+    ```
+
+    Args:
+        momentum: μ.
+        trust_coefficient: η, the norm of a scaled gradient as a share of its weight's.
+        eps: Added to the denominator of the trust ratio r.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        nesterov: Whether to use Nesterov momentum. Needs momentum.
+        trust_ratio: With False, r = 1, as is usual in a group of biases and norms.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        You et al. (2017), "Large Batch Training of Convolutional Networks".
+        <https://arxiv.org/abs/1708.03888>
+    """

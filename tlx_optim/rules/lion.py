@@ -24,4 +24,21 @@ class LionRule(DecoupledRule):
 
 
 class Lion(RuleOptimizer, rule=LionRule, lr=0.0001):
-    """Lion, equal to timm's `Lion`: each value moves by lr, against the sign of its momentum."""
+    """Moves each value by `lr`, against the sign of its momentum. Equal to timm's `Lion`.
+
+    ```text
+    w *= 1 − lr·λ
+    w −= lr·sign(β1·m + (1 − β1)·g)
+    m = β2·m + (1 − β2)·g
+    ```
+
+    Args:
+        beta_1: β1, the share of the momentum in the step's direction.
+        beta_2: β2, the decay of the momentum.
+        weight_decay: λ, decoupled from the gradient.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Chen et al. (2023), "Symbolic Discovery of Optimization Algorithms".
+        <https://arxiv.org/abs/2302.06675>
+    """

@@ -80,7 +80,40 @@ class MuonRule(DecoupledRule, MatrixRule):
 
 
 class Muon(RuleOptimizer, rule=MuonRule):
-    """Muon for matrices, as `torch.optim.Muon` but in float32, and AdamW for all other weights.
+    """Orthogonalized momentum for matrices, and `AdamW` for embeddings, norms and biases.
 
-    Pass `params=model`, so that it knows embeddings from matrices, and each matrix's layout.
+    On matrices it is `torch.optim.Muon`, with other defaults, and without its bfloat16. Pass
+    `params=model`, so that it knows embeddings from matrices, and each matrix's layout.
+
+    ```text
+    w *= 1 − lr·λ
+    M = μ·M + (1 − μ)·g
+    U = μ·M + (1 − μ)·g             without nesterov: U = M
+    X = U / max(‖U‖, ns_eps)
+    A = X·Xᵀ;  X = a·X + (b·A + c·A²)·X     ns_steps times
+    w −= lr·s·X
+    ```
+
+    Args:
+        momentum: μ.
+        weight_decay: λ, decoupled from the gradient, for matrices and the other weights alike.
+        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
+            own. Set it in a group, as for a fused query, key and value.
+        nesterov: Whether to use Nesterov momentum.
+        ns_steps: The number of Newton-Schulz iterations, which take each singular value towards 1.
+        scale: "adamw" is s = 0.2·√max(out, in), and "original" is s = √max(1, out/in). With the
+            first, steps are about as large as AdamW's, so the same `lr` suits both. They are
+            smaller while the momentum has a low rank, as after one step on a tiny batch.
+        beta_1: AdamW's decay of the mean of the gradients.
+        beta_2: AdamW's decay of the mean of their squares.
+        eps: What AdamW adds to the root in its denominator.
+        ns_coefficients: (a, b, c), of the iteration's polynomial.
+        ns_eps: The least norm that U is divided by.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        - Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks".
+          <https://kellerjordan.github.io/posts/muon/>
+        - For `scale="adamw"`: Liu et al. (2025), "Muon is Scalable for LLM Training".
+          <https://arxiv.org/abs/2502.16982>
     """

@@ -64,4 +64,28 @@ class NadamRule(OptionalDecoupling, MomentsRule):
 
 
 class Nadam(RuleOptimizer, rule=NadamRule):
-    """Nadam, equal to `torch.optim.NAdam`."""
+    """`Adam` with Nesterov momentum. Equal to `torch.optim.NAdam`, which has another default `lr`.
+
+    ```text
+    g += λ·w
+    m = β1·m + (1 − β1)·g
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    μₜ = β1·(1 − 0.96^(momentum_decay·t) / 2)
+    P = μ₁·…·μₜ
+    w −= lr·((1 − μₜ)·g / (1 − P) + μₜ₊₁·m / (1 − P·μₜ₊₁)) / (√(v/c2) + eps)
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their squares.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
+        momentum_decay: How fast μ rises from β1/2 to β1. The conventions "keras" and "optax" take
+            only the default.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Dozat (2016), "Incorporating Nesterov Momentum into Adam".
+        <https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ>
+    """

@@ -41,4 +41,27 @@ def _precision(length: Any) -> Any:
 
 
 class RAdam(RuleOptimizer, rule=RAdamRule):
-    """Rectified Adam, equal to `torch.optim.RAdam`."""
+    """Rectified `Adam`, which damps the first adaptive steps. Equal to `torch.optim.RAdam`.
+
+    ```text
+    g += λ·w
+    m = β1·m + (1 − β1)·g           c1 = 1 − β1ᵗ
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    ρ∞ = 2/(1 − β2) − 1
+    ρ = ρ∞ − 2t·β2ᵗ/c2              f(x) = (x − 4)(x − 2)/x
+    w −= lr·m/c1                                        while ρ ≤ 5
+    w −= lr·(m/c1)·√(c2·f(ρ)/f(ρ∞)) / (√v + eps)        from then on
+    ```
+
+    Args:
+        beta_1: β1, the decay of the mean of the gradients.
+        beta_2: β2, the decay of the mean of their squares.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Liu et al. (2020), "On the Variance of the Adaptive Learning Rate and Beyond".
+        <https://arxiv.org/abs/1908.03265>
+    """

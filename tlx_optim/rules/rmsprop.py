@@ -55,4 +55,29 @@ class RMSpropRule(DecayRule):
 
 
 class RMSprop(RuleOptimizer, rule=RMSpropRule):
-    """RMSprop, equal to `torch.optim.RMSprop` with `alpha=rho`."""
+    """Divides each gradient by the root of its moving mean square.
+
+    Equal to `torch.optim.RMSprop` with `alpha=rho`, which has another default `lr`.
+
+    ```text
+    g += λ·w
+    v = ρ·v + (1 − ρ)·g²
+    m = ρ·m + (1 − ρ)·g             only if centered
+    b = μ·b + g / (√v + eps)        centered: max(v − m², 0) stands under the root
+    w −= lr·b
+    ```
+
+    Args:
+        rho: ρ, the decay of the moving averages.
+        momentum: μ. At 0 no buffer is kept.
+        eps: Added to the root in the denominator.
+        centered: Whether to divide by the standard deviation instead.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        - Tieleman and Hinton (2012), "Neural Networks for Machine Learning", lecture 6.
+          <https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf>
+        - For `centered`: Graves (2013), "Generating Sequences With Recurrent Neural Networks".
+          <https://arxiv.org/abs/1308.0850>
+    """

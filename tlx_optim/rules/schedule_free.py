@@ -65,4 +65,29 @@ class ScheduleFreeAdamWRule(DecayRule):
 
 
 class ScheduleFreeAdamW(RuleOptimizer, rule=ScheduleFreeAdamWRule, lr=0.0025):
-    """Equal to the `schedulefree` package's `AdamWScheduleFree`. Evaluate inside `averaged()`."""
+    """AdamW that averages its iterates in place of a decay of `lr`. Evaluate inside `averaged()`.
+
+    Equal to the `schedulefree` package's `AdamWScheduleFree`.
+
+    ```text
+    γ = lr·min(1, t/warmup_steps)   γ_max is the largest γ so far
+    c = γ_max² / Σ γ_max²           the sum is over all steps so far
+    v = β2·v + (1 − β2)·g²          c2 = 1 − β2ᵗ
+    z −= γ·(g / (√(v/c2) + eps) + λ·w)
+    x = (1 − c)·x + c·z
+    w = (1 − β1)·z + β1·x
+    ```
+
+    z starts as w, and `averaged()` shows x.
+
+    Args:
+        beta_1: β1, above 0: the share of the average in the weights that the model holds.
+        beta_2: β2, the decay of the mean of the squared gradients.
+        eps: Added to the root in the denominator.
+        weight_decay: λ, decoupled from the gradient, and taken at w.
+        warmup_steps: The length of a linear warm-up of `lr`; 0 for none.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Defazio et al. (2024), "The Road Less Scheduled". <https://arxiv.org/abs/2405.15682>
+    """

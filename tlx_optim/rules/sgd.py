@@ -57,8 +57,38 @@ class SGDRule(DecayRule):
 
 
 class SGD(RuleOptimizer, rule=SGDRule):
-    """Gradient descent, equal to `torch.optim.SGD`."""
+    """Stochastic gradient descent, with optional momentum. Equal to `torch.optim.SGD`.
+
+    ```text
+    g += λ·w
+    b = μ·b + (1 − dampening)·g     undamped at t = 1
+    w −= lr·b                       nesterov: w −= lr·(g + μ·b)
+    ```
+
+    Args:
+        momentum: μ. At 0 no buffer is kept.
+        weight_decay: λ, an L2 penalty that joins the gradient.
+        dampening: The share of each gradient that is left out of the buffer. Needs momentum.
+        nesterov: Whether to use Nesterov momentum. Needs momentum, and no dampening.
+        **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
+
+    References:
+        Sutskever et al. (2013), "On the importance of initialization and momentum in deep
+        learning". <https://proceedings.mlr.press/v28/sutskever13.html>
+    """
 
 
 class Momentum(SGD, rule=SGDRule, before_grad_clip="nesterov"):
-    """`SGD` with `nesterov` among its positional arguments."""
+    """`SGD` with `nesterov` among its positional arguments. `SGD` describes them all.
+
+    `momentum` is 0 by default here too. With μ for it, λ for `weight_decay`, and no other option:
+
+    ```text
+    b = μ·b + g + λ·w
+    w −= lr·b
+    ```
+
+    References:
+        Sutskever et al. (2013), "On the importance of initialization and momentum in deep
+        learning". <https://proceedings.mlr.press/v28/sutskever13.html>
+    """

@@ -41,7 +41,11 @@ _OPTIMIZERS: dict[str, dict[str, Any]] = {
 
 
 def backend_checks() -> dict[str, Callable[[str], None]]:
-    """Each check by name, as a function of the backend's name: one test case apiece."""
+    """The checks of `check_backend`, to make one test case of each.
+
+    Returns:
+        Each check by name, as a function of the backend's name.
+    """
     checks = [_tensors, _norms, _nan, _clips, _gradients, _refusal, _non_finite, _resume]
     return {check.__name__[1:]: partial(_by_name, check) for check in checks} | {
         name: partial(
@@ -52,7 +56,14 @@ def backend_checks() -> dict[str, Callable[[str], None]]:
 
 
 def check_backend(name: str) -> None:
-    """Run every check on the backend called `name`, and report all that fail."""
+    """Check a backend's tensors, norms, clips, gradients and state, and every optimizer on it.
+
+    Args:
+        name: The name under which the backend is registered.
+
+    Raises:
+        AssertionError: With every check that fails.
+    """
     get_backend(name)
     failures = []
     for check_name, check in backend_checks().items():

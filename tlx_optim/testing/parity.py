@@ -101,9 +101,20 @@ def weight_error(scenario: Scenario, outcome: Outcome, reference: Outcome) -> fl
 def check_optimizer(
     build: Callable[..., Optimizer], backend: str, *, kernel: str = "auto", dtype: str = "float32"
 ) -> None:
-    """Check 100 steps on `backend` against the same optimizer in NumPy and float64.
+    """Check 100 steps on a backend against the same optimizer in NumPy and float64.
 
-    `build(backend=..., kernel=...)` returns a new optimizer whose `lr` is a number.
+    It compares a rule with itself, so it finds faults of a backend or of float32, and not those of
+    a formula.
+
+    Args:
+        build: `build(backend=..., kernel=...)` returns a new optimizer whose `lr` is a number.
+        backend: The name of the backend to check.
+        kernel: The path to check, as `Optimizer` takes it.
+        dtype: That of the weights and gradients on `backend`.
+
+    Raises:
+        AssertionError: If a weight is off by more than 2e-5 of the distance that it moved, or of
+            its first size if that is larger; or a slot by 2e-5 of its size.
     """
     scenario = Scenario.of()
     reference = run(build(backend="numpy", kernel="ops"), scenario, "numpy", "float64")

@@ -36,12 +36,15 @@ _FOR_KERAS = "For Keras, load the weights into a Keras model and call its save_w
 def export(path: str | os.PathLike[str], model: Any, *, to: str | None = None) -> None:
     """Write a model's weights for a framework's own loader, which then needs no tlx_optim.
 
-    The extension gives the format: .pt, .pth or .bin for PyTorch, .pdparams for Paddle, .ckpt for
-    MindSpore, or .safetensors. `to` names the framework whose names and layouts that last one gets;
-    by default it is the model's. `model` is a framework's model, or a dict of name -> weight.
+    In a distributed run every process calls this, and the first one writes.
 
-    A file already at `path` stays whole until the new one is complete. In a distributed run every
-    process calls this, and the first one writes.
+    Args:
+        path: The file to write. Its extension gives the format: .pt, .pth or .bin for PyTorch,
+            .pdparams for Paddle, .ckpt for MindSpore, or .safetensors. One that is there stays
+            whole until the new one is complete.
+        model: A framework's model, or a dict of name to weight.
+        to: The framework whose names and layouts a .safetensors file gets; by default the model's.
+            A Keras or Flax model needs it.
     """
     path, contents = Path(path), contents_of(model, None)
     backend = contents.backend
