@@ -8,7 +8,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def label(page):
+    return page.relative_to(ROOT).as_posix().removeprefix("docs/")
 
 
 def blocks(page):
@@ -16,9 +20,7 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=label)
 def test_the_code_runs(page, tmp_path, monkeypatch):
     # A real file, since some frameworks' compilers read the source of a function.
     script = tmp_path / f"{page.stem}_page.py"
@@ -36,10 +38,12 @@ def without_blocks(page):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", without_blocks(page), re.M)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    # In the reference, `::: name` becomes a heading whose anchor is that name.
+    objects = re.findall(r"^::: (\S+)", page.read_text(), re.M)
+    return {*objects, *(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=label)
 def test_the_links_lead_somewhere(page):
     prose = re.sub(r"`[^`\n]*`", "", without_blocks(page))
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -1,0 +1,95 @@
+site_name: tlx_optim
+site_description: One optimizer API for PyTorch, TensorFlow, JAX, PaddlePaddle, MindSpore and Jittor
+# Plain .html files, so that site/index.html opens with no server.
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+
+exclude_docs: /scripts/
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc:
+      permalink: true
+  - pymdownx.highlight
+  - pymdownx.superfences
+
+hooks: [docs/scripts/changelog_hook.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            extensions: [docs/scripts/griffe_runtime.py]
+            docstring_options:
+              returns_multiple_items: false
+              returns_named_value: false
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            line_length: 80
+            show_root_heading: true
+            show_root_full_path: false
+            show_bases: false
+            show_source: false
+
+nav:
+  - Home: index.md
+  - Installing: install.md
+  - Tutorial: tutorial.md
+  - How-to:
+      - finetuning.md
+      - memory.md
+      - torch.md
+      - migration.md
+  - Building a recipe:
+      - optimizers.md
+      - schedules.md
+      - clipping.md
+      - groups.md
+      - config.md
+      - recipes.md
+      - gpt.md
+  - Moving between frameworks:
+      - porting.md
+      - probe.md
+      - layers.md
+      - checkpoints.md
+      - files.md
+      - conventions.md
+      - cli.md
+  - Speed and scale:
+      - performance.md
+      - gpu.md
+      - scaling-up.md
+      - compiled.md
+      - distributed.md
+      - trainers.md
+  - Frameworks:
+      - jax.md
+      - jittor.md
+  - Internals:
+      - extending.md
+      - architecture.md
+  - Reference:
+      - reference/optimizers.md
+      - reference/schedules.md
+      - reference/clipping.md
+      - reference/checkpoints.md
+      - reference/interop.md
+      - reference/torch.md
+      - reference/extending.md
+      - reference/testing.md
+  - Changelog: changelog.md
