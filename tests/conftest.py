@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import sys
 import tempfile
 
@@ -42,6 +43,18 @@ def pytest_runtest_setup():
     if len(sys.modules) > _modules_when_frozen + 200:
         gc.freeze()
         _modules_when_frozen = len(sys.modules)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Under `scripts/test-versions`, skip a test of a feature that asks for a later release."""
+    try:
+        return (yield)
+    except (RuntimeError, ValueError) as error:
+        refusal = re.search(r"needs \w+ [\d.]+ or later, and \S+ is installed", str(error))
+        if refusal and os.environ.get("TEST_OLD_RELEASES"):
+            pytest.skip(refusal[0])
+        raise
 
 
 def pytest_unconfigure():

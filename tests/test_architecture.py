@@ -1,4 +1,4 @@
-"""The layers and the public surface that docs/architecture.md describes."""
+"""The layers of docs/architecture.md, and the public surface of docs/index.md."""
 
 import ast
 import importlib

@@ -224,3 +224,10 @@ def test_a_scheduler_cycles_muons_momentum_and_not_the_betas():
     optimizer = optim.Muon(new_model(), betas=(0.8, 0.9))
     optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, max_momentum=0.99)
     assert [optimizer.param_groups[0][key] for key in ("momentum", "betas")] == [0.99, (0.8, 0.9)]
+
+
+@pytest.mark.parametrize("option", [{"ema": 0.9}, {"grad_clip": 1.0}, {"kernel": "ops"}], ids=str)
+def test_an_option_of_the_optimizer_in_a_group_is_a_warning(option):
+    with pytest.warns(UserWarning, match="spans all groups, so a group's has no effect"):
+        optimizer = optim.Adam([{"params": [torch.zeros(1, requires_grad=True)], **option}])
+    assert option.items() <= optimizer.param_groups[0].items()

@@ -4,6 +4,7 @@ import json
 import warnings
 from collections import OrderedDict
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -111,6 +112,16 @@ def test_keras_layers_go_by_the_names_that_they_were_given(tmp_path):
     (first := build(1, "up", "gate")).save_weights(tmp_path / "a.weights.h5")
     second = load(tmp_path / "a.weights.h5", build(2, "gate", "up"))
     assert_close(second.get_layer("up").kernel, first.get_layer("up").kernel)
+
+
+def test_a_file_of_keras_before_3_6_has_no_names(tmp_path):
+    stack = [keras.layers.Dense(5, name="a"), keras.layers.Dense(5, name="b")]
+    saved = randomised(keras.Sequential([keras.Input((4,)), *stack]), 1)
+    saved.save_weights(tmp_path / "a.weights.h5")
+    with h5py.File(tmp_path / "a.weights.h5", "r+") as file:
+        file.visititems(lambda _, member: member.attrs.clear())
+    model = load(tmp_path / "a.weights.h5", mlp(2), "read by position", "only by their order")
+    assert_close(model(torch.tensor(X)), saved(X))
 
 
 def test_unnamed_keras_twins_that_were_made_in_another_order(tmp_path):

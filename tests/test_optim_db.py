@@ -96,7 +96,9 @@ def assert_same_run(got, wanted, **tolerance):
 
 def test_these_classes_are_shared():
     names = "Adadelta Adafactor Adagrad Adam AdamW Adamax Muon NAdam RAdam RMSprop SGD"
-    assert sorted(info.name for info in SHARED) == names.split()
+    assert sorted(info.name for info in SHARED) == [
+        x for x in names.split() if x in vars(torch.optim)
+    ]
 
 
 @each_class
@@ -158,7 +160,8 @@ def test_a_run_moves_to_torch_and_back_at_any_step(info, kwargs):
 @each_input
 def test_named_groups_under_torchs_schedulers(info, kwargs):
     def run(build, makers):
-        named = list(zip("abc", new_params()))
+        # torch takes names from 2.6 on.
+        named = list(zip("abc", new_params())) if torch.__version__ >= "2.6" else new_params()
         own = {key: value for key, value in kwargs.items() if key not in HINTS}
         groups = [{"params": named[:2], **copy.deepcopy(own)}, {"params": named[2:], "name": "c"}]
         optimizer = build(info, groups, {})

@@ -36,7 +36,7 @@ from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
 from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.step.update import NonFiniteGradientError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "LARS",

@@ -16,7 +16,9 @@ class Block(nn.Layer):
 
     def forward(self, x):
         q, k, v = self.qkv(self.norm1(x)).reshape([*x.shape[:2], 3, self.heads, -1]).unbind(2)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        # Paddle 3.2 has is_causal only on a GPU.
+        mask = paddle.triu(paddle.full([1, 1, x.shape[1], x.shape[1]], -1e9), 1)
+        mixed = functional.scaled_dot_product_attention(q, k, v, mask)
         x = x + self.out(mixed.reshape(x.shape))
         return x + self.down(functional.gelu(self.up(self.norm2(x))))
 

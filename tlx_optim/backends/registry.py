@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from tlx_optim import arguments
+from tlx_optim import arguments, versions
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.models import Models
 from tlx_optim.signals import uninterrupted
@@ -158,9 +158,9 @@ def _packages_of_class(kind: type) -> frozenset[str]:
 
 def models_of(backend: Backend, value: Any) -> Models:
     """What knows a model or a weight. Keras's have Keras's layouts, whatever runs them."""
-    for package, path in _MODEL_LIBRARIES.items():
+    for package in _MODEL_LIBRARIES:
         if package in packages_of(value):
-            return _library_models(backend, path)
+            return _library_models(backend, package)
     return backend.models
 
 
@@ -170,8 +170,9 @@ def is_model(value: Any) -> bool:
 
 
 @cache
-def _library_models(backend: Backend, path: str) -> Models:
-    kind = pkgutil.resolve_name(path)
+def _library_models(backend: Backend, package: str) -> Models:
+    versions.warn_if_untested(package)
+    kind = pkgutil.resolve_name(_MODEL_LIBRARIES[package])
     return backend.models if isinstance(backend.models, kind) else kind(backend)
 
 
@@ -241,6 +242,7 @@ def _load(name: str) -> Backend:
     entry = _entries[name]
     if entry.module is not None:
         _import_framework(entry.module, entry.package)
+        versions.warn_if_untested(entry.module)
     factory = entry.factory
     if isinstance(factory, str):
         with uninterrupted():

@@ -1,7 +1,5 @@
-"""The safetensors file: written an array at a time, and read only once it has been checked."""
+"""A checkpoint's file: replaced in one step, and read only once it has been checked."""
 
-import json
-import math
 import os
 import stat
 import zlib
@@ -13,10 +11,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from tlx_optim.checkpoint import container
 from tlx_optim.checkpoint.atomic import replacing
-from tlx_optim.checkpoint.entry import contiguous
 from tlx_optim.checkpoint.metadata import STORED_AS, Metadata, decode, encode, slot_key
-from tlx_optim.checkpoint.text import printable
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
@@ -25,6 +22,7 @@ METADATA_KEY = "tlx_optim"
 CHECKSUMS_KEY = "tlx_optim_crc32"
 MAX_HEADER_BYTES = 32 * 2**20
 _DIGITS = 8
+_DTYPES = {code: np.dtype(name) for name, code in STORED_AS.items() if name != "bfloat16"}
 
 
 class ForeignFileError(ValueError):
@@ -53,8 +51,8 @@ class Reader:
     doubts: Sequence[str] = ()
     notes: Sequence[str] = ()
 
-    def __init__(self, handle: Any) -> None:
-        header = handle.metadata() or {}
+    def __init__(self, handle: container.Container) -> None:
+        header = handle.metadata
         if METADATA_KEY not in header:
             if CHECKSUMS_KEY in header:
                 raise ValueError("it is damaged: its metadata is missing")
@@ -62,15 +60,15 @@ class Reader:
         self.metadata = decode(header[METADATA_KEY])
         self._handle = handle
         expected = self.metadata.arrays()
-        for key in sorted(expected.keys() ^ set(handle.keys())):
+        for key in sorted(expected.keys() ^ handle.arrays.keys()):
             fault = "is missing" if key in expected else "is not in its metadata"
             raise ValueError(f"the array {key!r:.200} {fault}")
         for key, (shape, dtypes) in expected.items():
-            array = handle.get_slice(key)
-            if tuple(array.get_shape()) != shape:
+            array = handle.arrays[key]
+            if tuple(array["shape"]) != shape:
                 raise ValueError(f"the array {key!r:.200} does not have its stated shape {shape}")
-            if array.get_dtype() not in dtypes:
-                raise ValueError(f"the array {key!r:.200} is {array.get_dtype()}, not {dtypes[0]}")
+            if array["dtype"] not in dtypes:
+                raise ValueError(f"the array {key!r:.200} is {array['dtype']}, not {dtypes[0]}")
         #: The tensor of each small slot, and the key of any scales.
         self._small = {
             slot_key(entry.name, slot): (entry, slot_key(entry.name, slot + SCALES))
@@ -94,13 +92,8 @@ class Reader:
         return entry.to_stored(unpacked(native, partial(self._stored, scales)))
 
     def _stored(self, key: str) -> np.ndarray:
-        from safetensors import SafetensorError
-
-        try:
-            array = self._handle.get_tensor(key)
-        except SafetensorError as error:
-            raise OSError(f"cannot read the array {key!r}: {printable(str(error))}") from None
-        if self._checksums and _checksum(_bytes(array)) != self._checksums[key]:
+        array = self._handle.read(key, _DTYPES[self._handle.arrays[key]["dtype"]])
+        if self._checksums and _checksum(container.raw(array)) != self._checksums[key]:
             raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
         return array
 
@@ -111,17 +104,11 @@ class Reader:
 
 @contextmanager
 def read(path: str | os.PathLike[str]) -> Iterator[Reader]:
-    from safetensors import SafetensorError, safe_open
-
     path = Path(path)
     with ExitStack() as stack:
         try:
             _check_header(path)
-            # Mapping the file would keep a second copy of it resident.
-            reader = Reader(stack.enter_context(safe_open(path, "np", backend="pread")))
-        except SafetensorError as error:
-            cause = f"it is truncated or damaged ({printable(str(error)):.200})"
-            raise ValueError(f"cannot read {str(path)!r}: {cause}") from None
+            reader = Reader(stack.enter_context(container.opened(path)))
         except ValueError as error:
             kind = ForeignFileError if isinstance(error, ForeignFileError) else ValueError
             raise kind(f"cannot read {str(path)!r}: {error}") from None
@@ -129,15 +116,12 @@ def read(path: str | os.PathLike[str]) -> Iterator[Reader]:
 
 
 def in_order(arrays: Mapping[str, Deferred]) -> list[str]:
-    """The order in which `write` reads them. Wide dtypes come first, so that all are aligned."""
-    return sorted(arrays, key=lambda key: -arrays[key].dtype.itemsize)
+    """The order in which `write` reads them."""
+    return container.in_order({key: array.dtype.itemsize for key, array in arrays.items()})
 
 
 def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> None:
-    """Replace `path` in one step, and only by a complete file that `read` accepts.
-
-    The safetensors package would need every array in memory at once.
-    """
+    """Replace `path` in one step, and only by a complete file that `read` accepts."""
     with replacing(path) as draft:
         text = encode(metadata)
         checksums = dict.fromkeys(sorted(arrays), "0" * _DIGITS)
@@ -150,7 +134,7 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> Non
         with draft.open("wb") as stream:
             stream.seek(size)
             for key in in_order(arrays):
-                data = _bytes(arrays[key].read())
+                data = container.raw(arrays[key].read())
                 checksums[key] = _checksum(data)
                 stream.write(data)
                 del data
@@ -162,20 +146,11 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> Non
 
 def _header(text: str, arrays: Mapping[str, Deferred], checksums: Mapping[str, str]) -> bytes:
     sums = "".join([_checksum(text.encode()), *checksums.values()])
-    header: dict[str, Any] = {"__metadata__": {METADATA_KEY: text, CHECKSUMS_KEY: sums}}
-    start = 0
+    specs = {}
     for key in in_order(arrays):
-        shape, dtype = arrays[key].shape, arrays[key].dtype
-        offsets = start, (start := start + math.prod(shape) * dtype.itemsize)
-        header[key] = {"dtype": STORED_AS[dtype.name], "shape": shape, "data_offsets": offsets}
-    data = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    data += b" " * (-len(data) % 8)
-    return len(data).to_bytes(8, "little") + data
-
-
-def _bytes(array: np.ndarray) -> Any:
-    little = array.astype(array.dtype.newbyteorder("<"), copy=False)
-    return contiguous(little).reshape(-1).view(np.uint8)
+        dtype = arrays[key].dtype
+        specs[key] = container.Spec(STORED_AS[dtype.name], arrays[key].shape, dtype.itemsize)
+    return container.header(specs, {METADATA_KEY: text, CHECKSUMS_KEY: sums})
 
 
 def _checksum(data: Any) -> str:

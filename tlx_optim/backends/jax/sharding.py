@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.shard_alike import shard_alike
 
 from tlx_optim.aliases import Tensor
 
@@ -35,5 +34,6 @@ def sharded_as(new: Tensor, old: Tensor) -> Tensor:
     if sharding.mesh.explicit_axes:
         new = jax.reshard(new, sharding)
     if sharding.mesh.auto_axes and sharding.mesh.size > 1 and new.ndim:
-        new = shard_alike(new, old)[0]
+        # XLA gives an operation's operands one sharding, and only then drops this one.
+        new = jnp.where(True, new, old.astype(new.dtype))
     return new

@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tlx_optim import versions
 from tlx_optim.backends.keras.engine import engine_for, front_base
 from tlx_optim.backends.keras.schedules import KerasSchedule, Schedules
 from tlx_optim.backends.registry import get_backend
@@ -24,6 +25,8 @@ _UNUSED = (
 )
 
 _AVERAGED = "averaged"
+#: Earlier releases count a call in the method that we replace.
+_APPLY_COUNTS = versions.is_at_least("keras", "3.10")
 
 
 class _CatchUp(keras.callbacks.Callback):
@@ -66,7 +69,10 @@ class _Rate(keras.Variable):
 
 @keras.saving.register_keras_serializable("tlx_optim")
 class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # type: ignore[misc]
-    """Keras still applies constraints and counts calls. Clips, decay and the update are ours."""
+    """What `to_native` gives for Keras; it is not built directly.
+
+    Keras still applies constraints and counts calls. Clips, decay and the update are ours.
+    """
 
     _engine: Any
     _iterations_before: int | None
@@ -138,6 +144,8 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
             stepper.step(*pairs)
             replicas.once_for_replicas(driver.advance)
             self._iterations_before = None
+        if not _APPLY_COUNTS:
+            self._iterations.assign_add(1)
 
     def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
         if keras.backend.backend() != "jax":

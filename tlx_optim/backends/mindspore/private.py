@@ -10,6 +10,7 @@ from typing import Any
 
 import mindspore
 
+from tlx_optim import versions
 from tlx_optim.aliases import Weights
 
 try:
@@ -22,7 +23,7 @@ try:
 except ImportError as error:
     raise RuntimeError(
         f"MindSpore {mindspore.__version__} lacks a function that tlx_optim needs ({error}). "
-        "Install mindspore>=2.10."
+        f"Install mindspore>={versions.OLDEST['mindspore']}."
     ) from error
 
 # The public methods only pass on to these, and take several times as long.
@@ -73,7 +74,7 @@ def stop_recording_graph() -> bool:
     jit_trace._set_compile_only(True)
     try:
         nothing = mindspore.Tensor(0.0) * 1
-        jit_trace._jit_trace_end(nothing, jit_config=jit_trace._DEFAULT_JIT_CONFIG)
+        jit_trace._jit_trace_end(nothing, jit_config=mindspore.JitConfig().jit_config_dict)
     finally:
         jit_trace._set_compile_only(False)
         # Or the next call would run the part that was recorded.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -86,7 +87,8 @@ def _with_grad_attributes(action: Callable[[], None], weights: Weights, grads: G
         for weight, grad in zip(weights, grads):
             weight.grad = grad
         action()
-        left = [weight.grad for weight in weights]
+        # On Python 3.12, Ctrl-C in a comprehension can pass the `finally` by.
+        left = list(map(attrgetter("grad"), weights))
         # Here too, so that Ctrl-C cannot fall between the backward pass and the restoring.
         list(restoring)
     finally:

@@ -11,6 +11,8 @@ from typing import Any
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
+from tlx_optim import versions
+
 swap_frame_hook = eval_frame.set_eval_frame
 _WHOLE_GRAPH = "tlx_optim.backends.torch.whole_graph"
 
@@ -67,7 +69,9 @@ def _break_the_graph(optimizer: Any, *args: Any) -> Any:
 @_while_compiling
 def _is_one_graph() -> bool:
     translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-    return bool(translator.one_graph or getattr(translator, "error_on_graph_break", False))
+    if is_one := bool(translator.one_graph or getattr(translator, "error_on_graph_break", False)):
+        versions.require("apply_gradients under fullgraph=True", "torch", "2.13")
+    return is_one
 
 
 @_while_compiling

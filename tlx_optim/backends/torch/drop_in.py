@@ -9,13 +9,14 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tlx_optim.torch)
 
 import tlx_optim as ours
-from tlx_optim import arguments
+from tlx_optim import arguments, versions
 from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
 from tlx_optim.backends.torch.trainer import TorchFront, refuse_group_options
 from tlx_optim.interop.trainer import IN_BACKWARD, Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
+from tlx_optim.step.doubts import warn
 from tlx_optim.step.settings import LR_OR_SCALE, Group
 
 #: The keywords that every class takes beyond torch's, as our own classes do.
@@ -30,6 +31,8 @@ _OPTIONS = (
     "slot_dtype",
     "residual",
 )
+#: A loop may keep values of its own under these, so they are not refused.
+_LIKE_USERS_KEYS = ("grad_clip", "kernel", "on_nonfinite", "ema")
 _NAMED = (torch.nn.Module, Mapping)
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
@@ -105,6 +108,8 @@ class _DropIn(TorchFront):
             defaults = self._defaults_of(param_group)
             if isinstance(param_group.get("params"), _NAMED):
                 param_group = self._in_torchs_form(param_group, defaults)
+            for key in filter(param_group.__contains__, _LIKE_USERS_KEYS):
+                warn(f"{key} spans all groups, so a group's has no effect: set it on the optimizer")
             self.defaults = defaults
         try:
             # torch's classes would take a group with another algorithm for one of their own.
@@ -128,7 +133,7 @@ class _DropIn(TorchFront):
                 unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
             )
         self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
-        group = group | {"params": [(str(name), weight) for name, weight in named]}
+        group = group | {"params": [x for _, x in named], "param_names": [str(x) for x, _ in named]}
         if "lr_scale" in group:
             if "lr" in group:
                 raise ValueError(LR_OR_SCALE)
@@ -225,7 +230,15 @@ class Adafactor(_DropIn, torch.optim.Adafactor):
     """`torch.optim.Adafactor`, on tlx_optim's kernels."""
 
 
-class Muon(_DropIn, torch.optim.Muon):
+class _AbsentMuon(Optimizer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        advice = "tlx_optim.to_native(tlx_optim.Muon(params=model)) works with this one"
+        raise RuntimeError(
+            f"{versions.shortfall('tlx_optim.torch.Muon', 'torch', '2.9')}. {advice}"
+        )
+
+
+class Muon(_DropIn, getattr(torch.optim, "Muon", _AbsentMuon)):  # type: ignore[misc]
     """`torch.optim.Muon` in float32, which also takes weights that have other than two axes.
 
     Vectors get AdamW, with `betas` and `adamw_eps`. So do embeddings, if `params` is the model.

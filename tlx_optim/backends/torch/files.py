@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tlx_optim import versions
 from tlx_optim.interop.files.formats.pickles import needs_code
 from tlx_optim.interop.files.stored import Array, Refusal
 from tlx_optim.interop.files.wrappers import converted
@@ -38,6 +39,11 @@ def _stand_ins() -> list[tuple[type, str]]:
 
 def load(path: Path, *, is_zipped: bool) -> Any:
     """What the file holds, with an `Array` for each tensor."""
+    if not versions.is_at_least("torch", "2.6"):  # CVE-2025-32434
+        raise Refusal(
+            f"{versions.shortfall('reading this format safely', 'torch', '2.6')}, whose loader "
+            "can be made to run code. If you trust the file, use torch.load, or safetensors"
+        )
     # Only a path can be mapped, and PyTorch takes a path's extension at its word.
     mapped = is_zipped and path.suffix != ".safetensors"
     try:

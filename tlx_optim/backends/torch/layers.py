@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tlx_optim import versions
 from tlx_optim.backends.models import After, Before, Models
 from tlx_optim.backends.torch import anatomies, shards
 from tlx_optim.model import layer_settings as common
@@ -75,7 +76,7 @@ class TorchModels(Models):
             stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
             mha.set_fastpath_enabled(False)
             if "torch._dynamo" in sys.modules:  # Or nothing is compiled, and its import is slow.
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(_uncompiled())
             yield
 
     @contextmanager
@@ -96,6 +97,23 @@ class TorchModels(Models):
             layer.register_forward_hook(leave),
         ):
             yield
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Compiled code calls no hook that was added later."""
+    if versions.is_at_least("torch", "2.6"):
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    else:
+        _refuse_compiled_code()
+        yield
+        _refuse_compiled_code()
+
+
+def _refuse_compiled_code() -> None:
+    if torch._dynamo.convert_frame.output_codes.seen:
+        versions.require("a probe in a process that runs torch.compile", "torch", "2.6")
 
 
 @common.forgiving

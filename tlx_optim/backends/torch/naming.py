@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import fields
 from functools import cache
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,9 @@ SHARED: dict[type, type[ours.Optimizer]] = {
     torch.optim.NAdam: ours.Nadam,
     torch.optim.RAdam: ours.RAdam,
     torch.optim.Adafactor: ours.Adafactor,
-    torch.optim.Muon: ours.Muon,
 }
+if hasattr(torch.optim, "Muon"):
+    SHARED[torch.optim.Muon] = ours.Muon
 BETAS = ("beta_1", "beta_2", "beta_3")
 _ROUNDING = 1e-12
 
@@ -62,7 +64,9 @@ _SPELLINGS = {
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split")
-_OWN_EXTRAS = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
+_OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
+if "decoupled_weight_decay" not in signature(torch.optim.Adam).parameters:  # Before torch 2.7.
+    _OWN_EXTRAS[ours.Adam] = ("decoupled_weight_decay",)
 
 
 class Naming:

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from tlx_optim import versions
 from tlx_optim.aliases import Columns, Grads, Scalars
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
@@ -21,6 +22,11 @@ from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, takes_norms
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, Write
 from tlx_optim.rule import Rule
+
+_FSDP2 = "torch.distributed" + (
+    ".fsdp" if versions.is_at_least("torch", "2.6") else "._composable.fsdp"
+)
+_require_dtensors = partial(versions.require, "a sharded weight (a DTensor)", "torch", "2.7")
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -49,13 +55,14 @@ def write(target: Any, whole: Any) -> None:
     """Every rank has `whole`, and keeps its own part."""
     from torch.distributed.tensor import distribute_tensor
 
+    _require_dtensors()
     part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
     local(target).copy_(local(part))
 
 
 def reshard(model: Any) -> None:
     """After a forward pass FSDP2 may leave gathered copies in the places of the weights."""
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+    if fsdp := sys.modules.get(_FSDP2):
         for module in model.modules():
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
@@ -69,6 +76,7 @@ def reshard_all() -> None:
 
 
 def weight_fault(backend: Backend, weight: Any) -> str | None:
+    _require_dtensors()
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"
     reason = backend.memory.irregularity(local(weight))

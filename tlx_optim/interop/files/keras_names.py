@@ -16,7 +16,7 @@ Place = tuple[str, ...]
 
 
 class Group(NamedTuple):
-    name: str  # the layer's own
+    name: str  # the layer's own, which Keras writes from 3.6 on
     arrays: dict[str, Array]
     #: Grows in the order of writing, which HDF5's sorted names lose.
     written: int
@@ -52,7 +52,7 @@ def layer_name(place: Place, names: Mapping[Place, str]) -> str:
     for index, step in enumerate(place):
         own = names.get(place[: index + 1])
         if own is not None and place[:index] not in names:  # It is in a list.
-            if steps[-1] == "layers" and _stem(own) != _stem(step):
+            if steps[-1] == "layers" and own and _stem(own) != _stem(step):
                 steps.pop()
                 step = own
             elif steps[-1] != "layers" and _is_uniform(place[:index], names):

@@ -1,0 +1,86 @@
+"""The safetensors container, read and written an array at a time.
+
+The package checks a file. Its own reader would keep a second copy of the file resident and cannot
+give NumPy bfloat16, and its writer needs every array in memory at once.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from tlx_optim import versions
+from tlx_optim.checkpoint.entry import contiguous
+from tlx_optim.checkpoint.text import printable
+
+_UNKNOWN_DTYPE = "InvalidHeaderDeserialization|unknown variant"
+
+
+class Spec(NamedTuple):
+    #: The header's name for the dtype, such as "F32".
+    code: str
+    shape: tuple[int, ...]
+    itemsize: int
+
+
+class Container:
+    """An open file whose header the safetensors package has accepted."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        size = int.from_bytes(stream.read(8), "little")
+        self._stream, self._start = stream, 8 + size
+        #: The "dtype", "shape" and "data_offsets" of each array.
+        self.arrays: dict[str, dict[str, Any]] = json.loads(stream.read(size))
+        self.metadata: dict[str, str] = self.arrays.pop("__metadata__", None) or {}
+
+    def read(self, key: str, dtype: np.dtype) -> np.ndarray:
+        item = self.arrays[key]
+        array = np.empty(item["shape"], dtype.newbyteorder("<"))
+        self._stream.seek(self._start + item["data_offsets"][0])
+        if self._stream.readinto(raw(array)) != array.nbytes:  # type: ignore[attr-defined]
+            raise OSError(f"cannot read the array {key!r:.200}: the file has become shorter")
+        return array
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Container]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np"):
+            pass
+    except SafetensorError as error:
+        cause = f"it is truncated or damaged ({printable(str(error)):.200})"
+        if re.search(_UNKNOWN_DTYPE, str(error)) and not versions.is_at_least("safetensors", "0.7"):
+            cause += ", or " + versions.shortfall("a complex array in it", "safetensors", "0.7")
+        raise ValueError(cause) from None
+    with path.open("rb") as stream:
+        yield Container(stream)
+
+
+def in_order(itemsizes: Mapping[str, int]) -> list[str]:
+    """Wide dtypes come first, so that all arrays are aligned."""
+    return sorted(itemsizes, key=lambda key: -itemsizes[key])
+
+
+def header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
+    """The bytes before the arrays, which follow in the order of `specs`."""
+    items: dict[str, Any] = {"__metadata__": metadata}
+    start = 0
+    for key, (code, shape, itemsize) in specs.items():
+        offsets = start, (start := start + math.prod(shape) * itemsize)
+        items[key] = {"dtype": code, "shape": shape, "data_offsets": offsets}
+    data = json.dumps(items, separators=(",", ":"), ensure_ascii=False).encode()
+    data += b" " * (-len(data) % 8)
+    return len(data).to_bytes(8, "little") + data
+
+
+def raw(array: np.ndarray) -> Any:
+    """Its bytes as the file has them: a view, if they lie so already."""
+    little = array.astype(array.dtype.newbyteorder("<"), copy=False)
+    return contiguous(little).reshape(-1).view(np.uint8)

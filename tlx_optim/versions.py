@@ -1,0 +1,45 @@
+"""Which releases of other packages tlx_optim fits, and what to say of one that is too old."""
+
+import re
+import sys
+import warnings
+
+#: The oldest release of each module that the tests run with. setup.py has the same floors.
+OLDEST = {
+    "torch": "2.5",
+    "tensorflow": "2.16",
+    "keras": "3.7",
+    "paddle": "3.2",
+    "mindspore": "2.9",
+    "jax": "0.10",
+    "flax": "0.12.8",
+    "jittor": "1.3.11",
+}
+
+
+def is_at_least(module: str, release: str) -> bool:
+    """Of a module that has been imported. Paddle numbers its development builds 0.0.0."""
+    installed = _numbers(sys.modules[module].__version__)
+    return installed >= _numbers(release) or not any(installed)
+
+
+def shortfall(feature: str, module: str, release: str) -> str:
+    installed = sys.modules[module].__version__
+    return f"{feature} needs {module} {release} or later, and {installed} is installed"
+
+
+def require(feature: str, module: str, release: str) -> None:
+    if not is_at_least(module, release):
+        raise RuntimeError(shortfall(feature, module, release))
+
+
+def warn_if_untested(module: str) -> None:
+    """pip holds to the floors only where an extra is asked for."""
+    if module in OLDEST and not is_at_least(module, OLDEST[module]):
+        message = shortfall("tlx_optim", module, OLDEST[module])
+        warnings.warn(f"{message}. It is untested: run `tlx-optim doctor`", stacklevel=2)
+
+
+def _numbers(version: str) -> tuple[int, ...]:
+    """A nightly or a vendor's build, such as "2.5.0a0+872d972", counts as its release."""
+    return tuple(map(int, re.findall(r"\d+", re.split(r"[^\d.]", version)[0])))
