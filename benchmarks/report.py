@@ -30,7 +30,7 @@ def table(results, kernel):
 
 
 def chart(results, path):
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 3.6), layout="constrained")
     for axes, size in zip(figure.subplots(1, 2, sharey=True), WORKLOADS):
         for offset, framework in enumerate(FRAMEWORKS):
             cells = results[framework][size]

@@ -17,9 +17,9 @@ import tlx_optim
 from benchmarks.common import WORKLOADS, median_ms, our_step, workload
 
 FRAMEWORKS = ("torch", "tensorflow", "paddle", "mindspore")
-#: Those that the geometric mean is taken over.
-HEADLINE = ("Momentum", "Adam", "RMSprop", "Adamax", "Adadelta", "Lamb", "Adan")
-OPTIMIZERS = (*HEADLINE, "SGD", "Adagrad", "AdamW")
+#: Those that each of the four has itself, and that the geometric mean is taken over.
+HEADLINE = ("SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Adamax")
+OPTIMIZERS = (*HEADLINE, "Lamb", "Adan")
 OPTIONS = {"Momentum": {"momentum": 0.9}, "AdamW": {"weight_decay": 0.01}}
 
 

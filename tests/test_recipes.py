@@ -174,6 +174,20 @@ def test_muon_is_near_torchs_and_keeps_float32_under_autocast():
     assert torch.equal(ours, under_autocast)
 
 
+@pytest.mark.parametrize(("shape", "lr"), [((2, 8), 0.05), ((8, 2), 0.1)])
+def test_muons_spectral_scale_is_the_original_without_its_floor(shape, lr):
+    import torch
+
+    from benchmarks.peers.muon import in_the_weights_dtype
+
+    ours, theirs = (torch.nn.Parameter(torch.zeros(shape)) for _ in range(2))
+    theirs.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    with in_the_weights_dtype():
+        torch.optim.Muon([theirs], lr, adjust_lr_fn="original").step()
+    tlx_optim.Muon(0.1, scale="spectral").apply_gradients([(theirs.grad, ours)])
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_muon_keeps_float32_under_paddles_auto_cast():
     import paddle
 

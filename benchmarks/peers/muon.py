@@ -8,7 +8,14 @@ import torch
 
 def in_the_weights_dtype():
     """A block in which torch's Muon iterates in its weights' dtype."""
-    return patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    cast = torch.Tensor.to
+
+    def to(tensor, *args, **options):
+        is_to_bfloat16 = options.get("dtype") is torch.bfloat16
+        return tensor.clone() if is_to_bfloat16 else cast(tensor, *args, **options)
+
+    # Its releases cast in one way or the other.
+    return patch.multiple(torch.Tensor, bfloat16=torch.Tensor.clone, to=to)
 
 
 class MuonWithAdamW:

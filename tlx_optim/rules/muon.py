@@ -30,7 +30,7 @@ class MuonRule(DecoupledRule, MatrixRule):
         super().__post_init__()
         given = arguments.several("ns_coefficients", self.ns_coefficients, 3)
         self._set(
-            scale=arguments.choice("scale", self.scale, ("adamw", "original")),
+            scale=arguments.choice("scale", self.scale, ("adamw", "original", "spectral")),
             ns_coefficients=tuple(arguments.real("ns_coefficients", x) for x in given),
         )
 
@@ -62,11 +62,13 @@ class MuonRule(DecoupledRule, MatrixRule):
         outputs, inputs = u.shape
         # The iteration multiplies by the smaller of the two Gram matrices.
         x = self.orthogonalized(ops, u.T).T if outputs > inputs else self.orthogonalized(ops, u)
-        if self.scale == "adamw":
-            scale = 0.2 * max(outputs, inputs) ** 0.5
-        else:
-            scale = max(1, outputs / max(inputs, 1)) ** 0.5
-        return w - k.lr * scale * x.reshape(self.shape), b
+        aspect = outputs / max(inputs, 1)
+        scales = {
+            "adamw": 0.2 * max(outputs, inputs) ** 0.5,
+            "original": max(1, aspect) ** 0.5,
+            "spectral": aspect**0.5,
+        }
+        return w - k.lr * scales[self.scale] * x.reshape(self.shape), b
 
     def orthogonalized(self, ops: Ops, x: Value) -> Value:
         """Newton-Schulz iterations, which take each singular value to about 1."""
@@ -101,9 +103,10 @@ class Muon(RuleOptimizer, rule=MuonRule):
             own. Set it in a group, as for a fused query, key and value.
         nesterov: Whether to use Nesterov momentum.
         ns_steps: The number of Newton-Schulz iterations, which take each singular value towards 1.
-        scale: "adamw" is s = 0.2·√max(out, in), and "original" is s = √max(1, out/in). With the
-            first, steps are about as large as AdamW's, so the same `lr` suits both. They are
-            smaller while the momentum has a low rank, as after one step on a tiny batch.
+        scale: "adamw" is s = 0.2·√max(out, in), "original" is s = √max(1, out/in), and "spectral"
+            is s = √(out/in). With the first, steps are about as large as AdamW's, so the same `lr`
+            suits both. They are smaller while the momentum has a low rank, as after one step on a
+            tiny batch.
         beta_1: AdamW's decay of the mean of the gradients.
         beta_2: AdamW's decay of the mean of their squares.
         eps: What AdamW adds to the root in its denominator.

@@ -60,7 +60,12 @@ _OWN_KEYS = {
 }
 #: Values that torch spells in another way, as (ours, torch's). Ours is written as the first.
 _SPELLINGS = {
-    "adjust_lr_fn": [("adamw", "match_rms_adamw"), ("original", "original"), ("original", None)]
+    "adjust_lr_fn": [
+        ("adamw", "match_rms_adamw"),
+        ("original", "original"),
+        ("original", None),
+        ("spectral", "spectral_unclamped"),
+    ]
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split")
