@@ -16,7 +16,7 @@ ISOLATED = [
     "--map-root-user",
     "sh",
     "-c",
-    'ip link set lo up && exec "$@"',
+    'PATH=$PATH:/usr/sbin ip link set lo up && exec "$@"',
     "-",
 ]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--timeout", "240", "-np", "2"]
