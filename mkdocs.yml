@@ -24,27 +24,6 @@ markdown_extensions:
 
 hooks: [docs/scripts/changelog_hook.py]
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            extensions: [docs/scripts/griffe_runtime.py]
-            docstring_options:
-              returns_multiple_items: false
-              returns_named_value: false
-            filters: ["!^_"]
-            members_order: source
-            merge_init_into_class: true
-            separate_signature: true
-            line_length: 80
-            show_root_heading: true
-            show_root_full_path: false
-            show_bases: false
-            show_source: false
-
 nav:
   - Home: index.md
   - Installing: install.md

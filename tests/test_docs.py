@@ -38,9 +38,7 @@ def without_blocks(page):
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", without_blocks(page), re.M)
-    # In the reference, `::: name` becomes a heading whose anchor is that name.
-    objects = re.findall(r"^::: (\S+)", page.read_text(), re.M)
-    return {*objects, *(re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings)}
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=label)

@@ -10,9 +10,10 @@ import griffe
 import pytest
 
 import tlx_optim
+from docs.scripts import reference
 
 PAGES = [x.read_text() for x in (Path(__file__).parents[1] / "docs/reference").glob("*.md")]
-RENDERED = [name for page in PAGES for name in re.findall(r"^::: (\S+)", page, re.M)]
+RENDERED = [name for page in PAGES for name in re.findall(r"^<!-- #+ ([\w.]+)", page, re.M)]
 OWN = ("tlx_optim", "tlx_optim.lr", "tlx_optim.backends", "tlx_optim.testing")
 #: Subclasses of a framework's optimizer. Their pages describe their arguments.
 FRONTS = ("tlx_optim.torch", "tlx_optim.keras")
@@ -50,9 +51,9 @@ def members(cls):
 def documented():
     found = [value for value in exported(*OWN).values() if is_ours(value)]
     found += [member for cls in filter(inspect.isclass, list(found)) for member in members(cls)]
-    parts = r"^::: (tlx_optim\.backends\.parts\.\w+)\n(?: +.*\n)*? +members: \[(.*)\]"
+    parts = r"^<!-- #+ (tlx_optim\.backends\.parts\.\w+): (.*) -->"
     for path, names in re.findall(parts, "\n".join(PAGES), re.M):
-        found += [pkgutil.resolve_name(f"{path}.{name}") for name in names.split(", ")]
+        found += [pkgutil.resolve_name(f"{path}.{name}") for name in names.split()]
     return list(dict.fromkeys(found))
 
 
@@ -95,6 +96,11 @@ def in_backticks(value):
     return set(re.findall(r"`([^`\n]+)`", text_of(value)))
 
 
+def test_the_pages_have_the_docstrings_of_today():
+    stale = [path.name for path, text in reference.pages().items() if path.read_text() != text]
+    assert not stale, "run: python docs/scripts/reference.py"
+
+
 def test_every_public_name_is_in_the_reference():
     rendered = list(map(pkgutil.resolve_name, RENDERED))
     tables = "\n".join(line for page in PAGES for line in page.splitlines() if line[:1] == "|")
@@ -130,7 +136,7 @@ def test_an_optimizer_has_its_formula_and_its_paper(cls):
 def test_the_page_of_tlx_optim_torch_describes_what_is_not_torchs_or_ours():
     import torch
 
-    (page,) = (page for page in PAGES if "::: tlx_optim.torch." in page)
+    (page,) = (page for page in PAGES if "## tlx_optim.torch." in page)
     on_the_page = set(re.findall(r"`(\w+)`", page))
     namesakes = {name.lower(): value for name, value in vars(tlx_optim).items()}
     for cls in filter(is_ours, exported("tlx_optim.torch").values()):
