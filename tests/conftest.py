@@ -57,6 +57,15 @@ def pytest_runtest_call():
         raise
 
 
+@pytest.fixture(autouse=True)
+def _no_compiled_code_for_the_next_test():
+    """On torch 2.5 it would stop a probe."""
+    yield
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if os.environ.get("TEST_OLD_RELEASES") and frames and frames.output_codes.seen:
+        sys.modules["torch"].compiler.reset()
+
+
 def pytest_unconfigure():
     gc.unfreeze()  # Or else Triton reports its objects as leaked.
 

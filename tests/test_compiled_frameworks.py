@@ -46,7 +46,8 @@ def test_torch_compiles_the_model_and_nothing_of_the_optimizer(chosen):
     assert graphs == [["<built-in function add>", "sin"]]
     assert opt.iterations == 3
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match="leave out fullgraph=True"):
+    advice = "leave out fullgraph=True" if torch.__version__ >= "2.8" else "Optimizer.step"
+    with pytest.raises(RuntimeError, match=advice):
         torch.compile(step, backend=record, fullgraph=True)(torch.zeros(1))
 
 

@@ -465,7 +465,6 @@ def test_a_compiled_step_follows_its_scheduler():
         return weights
 
     compiled = run(drop_in, lambda step: torch.compile(step, backend="eager"))
-    torch.compiler.reset()  # On torch 2.5, compiled code would stop later tests' probes.
     torch.testing.assert_close(compiled, run(torchs, lambda step: step))
 
 

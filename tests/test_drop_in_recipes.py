@@ -231,3 +231,20 @@ def test_an_option_of_the_optimizer_in_a_group_is_a_warning(option):
     with pytest.warns(UserWarning, match="spans all groups, so a group's has no effect"):
         optimizer = optim.Adam([{"params": [torch.zeros(1, requires_grad=True)], **option}])
     assert option.items() <= optimizer.param_groups[0].items()
+
+
+def test_a_model_with_no_weights_beside_an_unnamed_group():
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = optim.SGD([{"params": nn.ReLU()}, {"params": [weight]}], lr=0.5)
+    weight.grad = torch.ones(1)
+    optimizer.step()
+    assert weight.item() == 0.5
+
+
+def test_a_spectral_scale_that_this_torch_would_drop_is_a_warning(tmp_path, recwarn):
+    model = nn.Linear(4, 2, bias=False)
+    tlx_optim.save(tmp_path / "run", tlx_optim.Muon(scale="spectral", params=model), model)
+    tlx_optim.load(tmp_path / "run", optimizer := optim.Muon(model), model)
+    assert optimizer.param_groups[0]["adjust_lr_fn"] == "spectral_unclamped"
+    is_warned = any("spectral_unclamped" in str(each.message) for each in recwarn)
+    assert is_warned == (torch.__version__ < "2.14")

@@ -28,9 +28,9 @@ def shortfall(feature: str, module: str, release: str) -> str:
     return f"{feature} needs {module} {release} or later, and {installed} is installed"
 
 
-def require(feature: str, module: str, release: str) -> None:
+def require(feature: str, module: str, release: str, instead: str = "") -> None:
     if not is_at_least(module, release):
-        raise RuntimeError(shortfall(feature, module, release))
+        raise RuntimeError(shortfall(feature, module, release) + (instead and f". Or {instead}"))
 
 
 def warn_if_untested(module: str) -> None:

@@ -68,7 +68,7 @@ class Backend(Tensors):
 
     @property
     def native_ops(self) -> Any:
-        """The framework's optimizer kernels, or None if it has none."""
+        # The framework's optimizer kernels, or None if it has none. It is not in the reference.
         return self.kernels and self.kernels.native_ops
 
 

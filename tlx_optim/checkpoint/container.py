@@ -57,10 +57,16 @@ def opened(path: Path) -> Iterator[Container]:
     except SafetensorError as error:
         cause = f"it is truncated or damaged ({printable(str(error)):.200})"
         if re.search(_UNKNOWN_DTYPE, str(error)) and not versions.is_at_least("safetensors", "0.7"):
-            cause += ", or " + versions.shortfall("a complex array in it", "safetensors", "0.7")
+            cause += ", or it holds a complex array, which takes safetensors 0.7 or later"
         raise ValueError(cause) from None
     with path.open("rb") as stream:
         yield Container(stream)
+
+
+def require_complex_arrays() -> None:
+    import safetensors  # noqa: F401
+
+    versions.require("a complex array in a checkpoint", "safetensors", "0.7")
 
 
 def in_order(itemsizes: Mapping[str, int]) -> list[str]:

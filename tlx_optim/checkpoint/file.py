@@ -122,6 +122,8 @@ def in_order(arrays: Mapping[str, Deferred]) -> list[str]:
 
 def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> None:
     """Replace `path` in one step, and only by a complete file that `read` accepts."""
+    if any(array.dtype.kind == "c" for array in arrays.values()):
+        container.require_complex_arrays()
     with replacing(path) as draft:
         text = encode(metadata)
         checksums = dict.fromkeys(sorted(arrays), "0" * _DIGITS)

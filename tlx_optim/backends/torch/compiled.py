@@ -70,7 +70,9 @@ def _break_the_graph(optimizer: Any, *args: Any) -> Any:
 def _is_one_graph() -> bool:
     translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
     if is_one := bool(translator.one_graph or getattr(translator, "error_on_graph_break", False)):
-        versions.require("apply_gradients under fullgraph=True", "torch", "2.13")
+        versions.require(
+            "apply_gradients under fullgraph=True", "torch", "2.13", "leave fullgraph out"
+        )
     return is_one
 
 

@@ -133,7 +133,9 @@ class _DropIn(TorchFront):
                 unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
             )
         self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
-        group = group | {"params": [x for _, x in named], "param_names": [str(x) for x, _ in named]}
+        group = group | {"params": [weight for _, weight in named]}
+        if named:  # torch takes pairs only from 2.6 on.
+            group["param_names"] = [str(name) for name, _ in named]
         if "lr_scale" in group:
             if "lr" in group:
                 raise ValueError(LR_OR_SCALE)
@@ -232,9 +234,10 @@ class Adafactor(_DropIn, torch.optim.Adafactor):
 
 class _AbsentMuon(Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        advice = "tlx_optim.to_native(tlx_optim.Muon(params=model)) works with this one"
         raise RuntimeError(
-            f"{versions.shortfall('tlx_optim.torch.Muon', 'torch', '2.9')}. {advice}"
+            f"{versions.shortfall('tlx_optim.torch.Muon', 'torch', '2.9')}. With torch's defaults, "
+            'it is tlx_optim.to_native(tlx_optim.Muon(weight_decay=0.1, scale="original", '
+            "params=model))"
         )
 
 

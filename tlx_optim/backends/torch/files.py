@@ -42,7 +42,8 @@ def load(path: Path, *, is_zipped: bool) -> Any:
     if not versions.is_at_least("torch", "2.6"):  # CVE-2025-32434
         raise Refusal(
             f"{versions.shortfall('reading this format safely', 'torch', '2.6')}, whose loader "
-            "can be made to run code. If you trust the file, use torch.load, or safetensors"
+            "can be made to run code. If you trust the file, convert it: "
+            "safetensors.torch.save_file(torch.load(path), 'model.safetensors')"
         )
     # Only a path can be mapped, and PyTorch takes a path's extension at its word.
     mapped = is_zipped and path.suffix != ".safetensors"

@@ -113,7 +113,12 @@ def _uncompiled() -> Iterator[None]:
 
 def _refuse_compiled_code() -> None:
     if torch._dynamo.convert_frame.output_codes.seen:
-        versions.require("a probe in a process that runs torch.compile", "torch", "2.6")
+        versions.require(
+            "a probe in a process that runs torch.compile",
+            "torch",
+            "2.6",
+            "probe the model uncompiled, after torch.compiler.reset()",
+        )
 
 
 @common.forgiving

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 import tlx_optim as ours
+from tlx_optim import versions
 from tlx_optim.kernels.native import is_built_in
 from tlx_optim.rule import Rule, hyperparameters, without_idle_options
 from tlx_optim.rules.muon import MuonRule
 from tlx_optim.rules.sgd import SGDRule
 from tlx_optim.step.algorithms import default_rule, optimizer_class
+from tlx_optim.step.doubts import warn
 
 #: The classes that both libraries have.
 SHARED: dict[type, type[ours.Optimizer]] = {
@@ -67,10 +69,16 @@ _SPELLINGS = {
         ("spectral", "spectral_unclamped"),
     ]
 }
+_NO_SPECTRAL_SCALE = (
+    'torch.optim.Muon before torch 2.14 has no "spectral_unclamped", and would load this '
+    "optimizer's state_dict() without it"
+)
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split")
 _OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
-if "decoupled_weight_decay" not in signature(torch.optim.Adam).parameters:  # Before torch 2.7.
+#: Before torch 2.7 the class alone decides that, whatever a group says.
+ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
+if not ADAM_CAN_DECOUPLE:
     _OWN_EXTRAS[ours.Adam] = ("decoupled_weight_decay",)
 
 
@@ -154,6 +162,8 @@ class Naming:
             elif key in _SPELLINGS:
                 if key not in group or _as_ours(key, group[key]) != value:
                     group[key] = next(theirs for x, theirs in _SPELLINGS[key] if x == value)
+                    if value == "spectral" and not versions.is_at_least("torch", "2.14"):
+                        warn(_NO_SPECTRAL_SCALE)
             elif key in group or self.implied.get(key, self) != value:
                 group[key] = value
 

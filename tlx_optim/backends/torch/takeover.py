@@ -6,7 +6,7 @@ from torch import Tensor, finfo
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
-from tlx_optim.backends.torch.naming import SHARED, plain_rate, torch_naming
+from tlx_optim.backends.torch.naming import ADAM_CAN_DECOUPLE, SHARED, plain_rate, torch_naming
 from tlx_optim.interop.origin import TakenWeight, Takeover
 from tlx_optim.interop.takeover import counterpart_of, refuse
 from tlx_optim.step.settings import LearningRate
@@ -39,6 +39,8 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     }
     refuse(optimizer, unsupported)
     if issubclass(kind, ours.Adam):
+        if not ADAM_CAN_DECOUPLE:
+            groups = [group | {"decoupled_weight_decay": kind is ours.AdamW} for group in groups]
         decoupled = [group.get("decoupled_weight_decay", kind is ours.AdamW) for group in groups]
         kind = ours.AdamW if all(decoupled) else ours.Adam
     naming, weights = torch_naming(kind), []

@@ -45,5 +45,8 @@ def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
     }
     with path.open("wb") as stream:
         stream.write(container.header(specs, {"format": _FORMATS.get(framework, "np")}))
-        for key in specs:
-            stream.write(container.raw(encoded(arrays[key].read(), arrays[key].dtype)))
+        for key, spec in specs.items():
+            value = encoded(arrays[key].read(), arrays[key].dtype)
+            if value.shape != spec.shape:
+                raise ValueError(f"{key!r} has the shape {value.shape}, not {spec.shape}")
+            stream.write(container.raw(value))
