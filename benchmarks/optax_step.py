@@ -14,6 +14,7 @@ import optax
 
 import tlx_optim
 from benchmarks.common import WORKLOADS, median_ms, workload
+from benchmarks.step_time import HEADLINE
 
 LR, DECAY = 1e-3, 0.01
 #: Our class and settings, and optax's optimizer.
@@ -76,7 +77,7 @@ def main():
     parser.add_argument("--compilations", type=int, default=3, help="to take the median of")
     options = parser.parse_args()
     for size in options.workloads:
-        arrays = workload(size)
+        arrays, ratios = workload(size), {}
         for case in options.optimizers:
             name, settings, theirs = CASES[case]
             ours = tlx_optim.to_native(tlx_optim.create(name, LR, backend="jax", **settings))
@@ -86,12 +87,16 @@ def main():
                 seconds[side].append(taken)
             their_seconds, our_seconds = map(statistics.median, seconds.values())
             ms = median_ms(steps, rounds=3 if (size, case) == ("large", "Muon") else 15)
+            ratios[case] = ms["optax"] / ms["ours"]
             print(
                 f"{size:6}{case:18} step {ms['optax']:7.2f} ms, ours {ms['ours']:7.2f} ms, "
                 f"{ms['optax'] / ms['ours']:5.2f}x   compile {their_seconds:5.2f} s, "
                 f"ours {our_seconds:5.2f} s, {our_seconds / their_seconds:4.2f} times as long",
                 flush=True,
             )
+        if ratios.keys() >= set(HEADLINE):
+            mean = statistics.geometric_mean(map(ratios.get, HEADLINE))
+            print(f"{size}: geometric mean {mean:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Make the table and the chart of docs/performance.md from the cells that step_time wrote.
 
-python -m benchmarks.report cells.json docs/images/speed.png
+    python -m benchmarks.report run1.json run2.json run3.json docs/images/speed.png
+
+Each cell is the median over the runs.
 """
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -11,6 +14,21 @@ from matplotlib.figure import Figure
 
 from benchmarks.common import WORKLOADS
 from benchmarks.step_time import FRAMEWORKS, HEADLINE, OPTIMIZERS, headline_ratio
+
+
+def medians(runs):
+    """One run's form, in units of the peer's time."""
+    results = {}
+    for framework in FRAMEWORKS:
+        for size in WORKLOADS:
+            cells = results.setdefault(framework, {}).setdefault(size, {})
+            for name, first in runs[0][framework][size].items():
+                found = [run[framework][size][name] for run in runs]
+                cells[name] = {
+                    key: statistics.median(each[key] / each["peer"] for each in found)
+                    for key in first.keys() - {"peer_mode"}
+                }
+    return results
 
 
 def table(results, kernel):
@@ -48,6 +66,6 @@ def chart(results, path):
 
 
 if __name__ == "__main__":
-    cells = json.loads(Path(sys.argv[1]).read_text())
+    cells = medians([json.loads(Path(path).read_text()) for path in sys.argv[1:-1]])
     print(table(cells, "auto"), table(cells, "native"), sep="\n\n")
-    chart(cells, sys.argv[2])
+    chart(cells, sys.argv[-1])
