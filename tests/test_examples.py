@@ -58,8 +58,8 @@ def test_the_example_learns_and_the_curves_agree(framework, example, run):
         assert_fast_path(framework, explanation)
 
 
-#: What a reader changes in the README's example to run it on each framework.
-README_EDITS = {
+#: What a reader changes in the manual's portable loop to run it on each framework.
+LOOP_EDITS = {
     "torch": {},
     "tensorflow": {
         "import torch": "import keras",
@@ -87,9 +87,9 @@ README_EDITS = {
 }
 
 
-def test_the_readmes_example_trains_each_frameworks_model(framework, tmp_path, monkeypatch):
-    _, code = blocks(ROOT / "README.md")
-    for old, new in README_EDITS[framework.name].items():
+def test_the_portable_loop_trains_each_frameworks_model(framework, tmp_path, monkeypatch):
+    (code,) = blocks(ROOT / "docs/index.md")
+    for old, new in LOOP_EDITS[framework.name].items():
         assert old in code
         code = code.replace(old, new)
     monkeypatch.chdir(tmp_path)

@@ -58,7 +58,7 @@ def test_the_signatures(name, start):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("Muon", {"scale": "spectral"}),
+        ("Muon", {"scale": "frobenius"}),
         ("Muon", {"ns_steps": 2.5}),
         ("Muon", {"ns_steps": 1000}),
         ("Muon", {"ns_coefficients": (1, 2)}),
