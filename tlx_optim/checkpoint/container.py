@@ -18,6 +18,18 @@ from tlx_optim import versions
 from tlx_optim.checkpoint.entry import contiguous
 from tlx_optim.checkpoint.text import printable
 
+#: The header's name for each dtype.
+CODES = {
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "bool": "BOOL",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+}
+DTYPES = {code: name for name, code in CODES.items()}
+#: The release of safetensors that first knows "C64".
+_COMPLEX = "0.7"
 _UNKNOWN_DTYPE = "InvalidHeaderDeserialization|unknown variant"
 
 
@@ -56,8 +68,9 @@ def opened(path: Path) -> Iterator[Container]:
             pass
     except SafetensorError as error:
         cause = f"it is truncated or damaged ({printable(str(error)):.200})"
-        if re.search(_UNKNOWN_DTYPE, str(error)) and not versions.is_at_least("safetensors", "0.7"):
-            cause += ", or it holds a complex array, which takes safetensors 0.7 or later"
+        knows_complex = versions.is_at_least("safetensors", _COMPLEX)
+        if not knows_complex and re.search(_UNKNOWN_DTYPE, str(error)):
+            cause += f", or it holds a complex array, which takes safetensors {_COMPLEX} or later"
         raise ValueError(cause) from None
     with path.open("rb") as stream:
         yield Container(stream)
@@ -66,7 +79,7 @@ def opened(path: Path) -> Iterator[Container]:
 def require_complex_arrays() -> None:
     import safetensors  # noqa: F401
 
-    versions.require("a complex array in a checkpoint", "safetensors", "0.7")
+    versions.require("a complex array in a checkpoint", "safetensors", _COMPLEX)
 
 
 def in_order(itemsizes: Mapping[str, int]) -> list[str]:

@@ -22,7 +22,6 @@ METADATA_KEY = "tlx_optim"
 CHECKSUMS_KEY = "tlx_optim_crc32"
 MAX_HEADER_BYTES = 32 * 2**20
 _DIGITS = 8
-_DTYPES = {code: np.dtype(name) for name, code in STORED_AS.items() if name != "bfloat16"}
 
 
 class ForeignFileError(ValueError):
@@ -92,7 +91,8 @@ class Reader:
         return entry.to_stored(unpacked(native, partial(self._stored, scales)))
 
     def _stored(self, key: str) -> np.ndarray:
-        array = self._handle.read(key, _DTYPES[self._handle.arrays[key]["dtype"]])
+        dtype = container.DTYPES[self._handle.arrays[key]["dtype"]]
+        array = self._handle.read(key, np.dtype(dtype))
         if self._checksums and _checksum(container.raw(array)) != self._checksums[key]:
             raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
         return array

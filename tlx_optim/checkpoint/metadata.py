@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
+from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, Part
 from tlx_optim.fields import Fields
 from tlx_optim.ir.blocks import TOP_CODES, block_count
@@ -22,14 +23,7 @@ FORMAT_VERSION = 2
 MAX_NESTING = 64
 MAX_AXES = 32
 # Each dtype that a model may hold, and the safetensors dtype that stores it.
-STORED_AS = {
-    "bfloat16": "F32",
-    "complex64": "C64",
-    "bool": "BOOL",
-    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
-    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
-}
+STORED_AS = CODES | {"bfloat16": "F32"}
 #: A file leaves out the fields of an entry that have these values.
 _DEFAULTS: dict[str, Any] = {"settings": {}} | {
     x.name: x.default for x in fields(Entry) if x.default is not MISSING

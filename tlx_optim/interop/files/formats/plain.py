@@ -8,11 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tlx_optim.checkpoint import container
-from tlx_optim.checkpoint.metadata import STORED_AS
 from tlx_optim.interop.files.stored import Array, Refusal, Stored, decoded, encoded, encoding
 
-_CODES = STORED_AS | {"bfloat16": "BF16"}
-_DTYPES = {code: name for name, code in _CODES.items()}
 #: What the header's "format" calls each framework.
 _FORMATS = {"torch": "pt", "paddle": "pd", "mindspore": "ms", "tensorflow": "tf", "jittor": "jt"}
 _FRAMEWORKS = {x: name for name, short in _FORMATS.items() for x in (name, short)}
@@ -32,7 +29,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
 
     arrays = {}
     for key, item in sorted(file.arrays.items()):
-        dtype = _DTYPES.get(item["dtype"], item["dtype"])
+        dtype = container.DTYPES.get(item["dtype"], item["dtype"])
         arrays[key] = Array(tuple(item["shape"]), dtype, partial(array, key, dtype))
     return Stored("safetensors", arrays, _FRAMEWORKS.get(stated or ""), is_ordered=False)
 
@@ -40,7 +37,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
     itemsizes = {key: encoding(arrays[key].dtype).itemsize for key in sorted(arrays)}
     specs = {
-        key: container.Spec(_CODES[arrays[key].dtype], arrays[key].shape, itemsizes[key])
+        key: container.Spec(container.CODES[arrays[key].dtype], arrays[key].shape, itemsizes[key])
         for key in container.in_order(itemsizes)
     }
     with path.open("wb") as stream:
