@@ -281,7 +281,9 @@ class Keras(LayerKit, porting_kits.KerasKit):
                     cells = [
                         getattr(layers, f"{name}Cell")(WIDTH, activation) for _ in range(depth)
                     ]
-                    return layers.RNN(cells, return_sequences=True), apply_one
+                    # On JAX, Keras cannot run a stack of one simple cell.
+                    cell = cells[0] if relu else cells
+                    return layers.RNN(cell, return_sequences=True), apply_one
                 one = getattr(layers, name)(WIDTH, activation, return_sequences=True)
                 return [layers.Bidirectional(one) for _ in range(depth)], in_turn
             case Cell(kind):
@@ -334,6 +336,9 @@ class Flax(LayerKit, porting_kits.FlaxKit):
                 return layer, lambda layer, x: layer(*spec.inputs(x))
             case Recurrent(kind, _, _, relu) if relu:
                 return nnx.RNN(cell(kind, WIDTH, activation_fn=nnx.relu)), apply_one
+            case Recurrent(kind, 1, False):
+                fused = kind.replace("LSTM", "OptimizedLSTM")
+                return nnx.RNN(cell(fused, WIDTH)), apply_one
             case Recurrent(kind):
                 # One with a tensor for each gate, and one with fused ones.
                 kinds = [kind, kind.replace("LSTM", "OptimizedLSTM")]

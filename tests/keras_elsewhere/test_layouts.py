@@ -19,7 +19,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
-@pytest.mark.exhaustive(when=lambda case: case != "encoder")
+@pytest.mark.exhaustive(when=lambda case: case not in ("encoder", "gru"))
 @pytest.mark.parametrize("case", layer_kits.CASES)
 def test_a_run_comes_from_torch_by_a_probe_and_goes_back(case, tmp_path):
     old, new, last = theirs.model(case, 1), ours.model(case, 2), theirs.model(case, 3)

@@ -96,6 +96,10 @@ class Models(Part, Walker):
                 given[name] = given[default]
         return [given[name] for name in QKV]
 
+    def unfused(self, model: Any) -> AbstractContextManager[Any]:
+        """While it lasts, no layer of `model` does a sublayer's work in place of calling it."""
+        return nullcontext()
+
     def probing(self) -> AbstractContextManager[Any]:
         """The context in which a model calls each of its layers, with tensors that have values."""
         return nullcontext()

@@ -92,7 +92,7 @@ class Probe:
         tensors += [contents.tensor(entry) for entry in contents.entries if entry.buffer]
         values = [(x, backend.to_numpy(x)) for x in {id(x): x for x in tensors}.values()]
         try:
-            with contents.models.probing():
+            with contents.models.probing(), contents.models.unfused(contents.model):
                 yield
         finally:
             for layer, name, tensor in held:

@@ -6,7 +6,7 @@ anything. A layer is named by its attribute, else by the name it was given, else
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from tlx_optim.aliases import Param
 from tlx_optim.backends.keras import anatomies, calls
-from tlx_optim.backends.models import After, Before, Models
+from tlx_optim.backends.models import After, Before, Models, replaced
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import keras_kernels
 from tlx_optim.model.description import ModelTensor
@@ -124,6 +124,14 @@ class KerasModels(Models):
 
     def probing(self) -> AbstractContextManager[Any]:
         return self.backend.models.probing()
+
+    @contextmanager
+    def unfused(self, model: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in model._flatten_layers() if isinstance(model, keras.Layer) else ():
+                if isinstance(layer, layers.LSTM | layers.GRU):  # Their kernels call no cell.
+                    stack.enter_context(replaced(layer, "use_cudnn", False))
+            yield
 
     def watching(self, layer: Any, before: Before, after: After) -> AbstractContextManager[None]:
         method, activation = self.forward, None
