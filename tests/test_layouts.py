@@ -156,6 +156,12 @@ def path(tmp_path):
     return tmp_path / "run.safetensors"
 
 
+def others_for(network, optimizer=None):
+    """Flax lacks some layers, and its flipped kernel is refused with a slot of unknown axes."""
+    has_flax = layer_kits.has("jax", network) and (network, optimizer) != ("mixed", "left")
+    return [name for name in OTHERS if name != "jax" or has_flax]
+
+
 def assert_same_curve(found, wanted):
     np.testing.assert_allclose(found, wanted, rtol=5e-6)
 
@@ -238,10 +244,13 @@ def test_torch_follows_an_independent_reference(optimizer):
 
 
 @MATRIX_RULES
-@pytest.mark.parametrize("name", OTHERS)
 @pytest.mark.parametrize(
-    "network",
-    ["mixed", "gru", "lstm", "conv1d", "cross_attention", "encoder", "odd_dense"],
+    "network, name",
+    [
+        (network, name)
+        for network in ["mixed", "gru", "lstm", "conv1d", "cross_attention", "encoder", "odd_dense"]
+        for name in others_for(network)
+    ],
 )
 @exhaustive(when=lambda network, name, **_: network != "mixed" or name != "paddle")
 def test_every_framework_has_the_same_curve(optimizer, name, network, tmp_path):
@@ -266,11 +275,27 @@ def test_a_run_is_handed_round_the_frameworks(network, optimizer, params, path):
     wanted, whole = unbroken(optimizer, network, **options)
     run = Run("torch", optimizer, network, **options)
     losses = run.train(2)
-    for name in [*OTHERS, "torch"]:
+    for name in [*others_for(network, optimizer), "torch"]:
         run.save(path)
         run = Run(name, optimizer, network, params, seed=2).load(path)
         losses += run.train(UPDATES - len(losses) if name == "torch" else 1)
     assert_same_curve([*losses, run.averaged_loss()], [*wanted, whole.averaged_loss()])
+
+
+@pytest.mark.skipif("jax" not in FRAMEWORKS, reason="needs Flax")
+@exhaustive
+def test_flaxs_matrix_for_each_gate_is_a_warning(path, monkeypatch):
+    monkeypatch.setitem(NETWORKS, "gates", ([("block", layer_kits.CASES["lstm"])], SEQUENCES))
+    (old := Run("torch", "muon", "gates")).train(1)
+    with pytest.warns(UserWarning, match="training may differ"):
+        Run("jax", "muon", "gates", seed=2).load(old.save(path))
+
+
+@pytest.mark.skipif("jax" not in FRAMEWORKS, reason="needs Flax")
+@exhaustive
+def test_a_slot_of_unknown_axes_is_refused_for_a_flipped_kernel(path):
+    (old := Run("torch", "left")).train(1)
+    Run("jax", "left", seed=2).assert_refuses(old.save(path), "the slot 'left' of .*up.weight")
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -474,7 +499,7 @@ def test_muon_warns_of_a_layers_weights_that_come_without_the_model(name):
 def test_a_tensor_counts_as_unchanged_only_if_it_is(network, path, monkeypatch):
     seen, prepare = [], optimizer_state.prepare
     monkeypatch.setattr(optimizer_state, "prepare", lambda *x: seen.extend(x[3]) or prepare(*x))
-    names = [x for x in ["torch", *OTHERS] if x != "jax" or layer_kits.has(x, network)]
+    names = ["torch", *others_for(network)]
     runs = [Run(name, "muon", network, seed=i) for i, name in enumerate(names)]
     orders = [None, True, False] if network == "flatten" else [None]
     layouts = [x if x is None else {"fc": Layout.after_flatten(4, channels_last=x)} for x in orders]
@@ -579,7 +604,7 @@ def test_inspect_and_diff(optimizer, path, capsys):
     shown = capsys.readouterr().out
     assert "ema: 0.8" in shown and (optimizer != "adafactor" or "row_mean_square" in shown)
     other = path.with_name("other.safetensors")
-    for name in ["torch", *OTHERS]:
+    for name in ["torch", *others_for("mixed", optimizer)]:
         Run(name, optimizer, seed=2).load(path).save(other)
         for pair in ((path, other), (other, path)):
             assert main(["diff", *map(str, pair)]) == 0, capsys.readouterr().out

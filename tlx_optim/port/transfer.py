@@ -121,8 +121,9 @@ class Transfer:
             raise ValueError(
                 f"the slot {name!r} of {self._sources[0].name!r} cannot become that of "
                 f"{self.wanted.name!r}: the saved optimizer saw that weight in another layout or "
-                "order than this model gives it. Train with params=model to port a run, or pass "
-                "optimizer=None to load the model alone"
+                "order than this model gives it. If it had bare weights, train with params=model. "
+                "If it had the model, this slot cannot be ported to this layer. optimizer=None "
+                "loads the model alone"
             )
         return slot
 
