@@ -241,10 +241,24 @@ def test_a_model_with_no_weights_beside_an_unnamed_group():
     assert weight.item() == 0.5
 
 
-def test_a_spectral_scale_that_this_torch_would_drop_is_a_warning(tmp_path, recwarn):
-    model = nn.Linear(4, 2, bias=False)
-    tlx_optim.save(tmp_path / "run", tlx_optim.Muon(scale="spectral", params=model), model)
-    tlx_optim.load(tmp_path / "run", optimizer := optim.Muon(model), model)
-    assert optimizer.param_groups[0]["adjust_lr_fn"] == "spectral_unclamped"
-    is_warned = any("spectral_unclamped" in str(each.message) for each in recwarn)
-    assert is_warned == (torch.__version__ < "2.14")
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("Muon", {"scale": "spectral"}), ("Adam", {"decoupled_weight_decay": True})],
+)
+def test_a_state_dict_warns_if_this_torch_would_ignore_a_setting(name, setting, tmp_path, recwarn):
+    model = nn.Linear(16, 2, bias=False)
+    nn.init.ones_(model.weight)
+    saved = getattr(tlx_optim, name)(0.1, weight_decay=1.0, params=model, **setting)
+    tlx_optim.save(tmp_path / "run", saved, model)
+    tlx_optim.load(tmp_path / "run", ours := getattr(optim, name)(model), model)
+    assert not recwarn
+    assert name != "Muon" or ours.param_groups[0]["adjust_lr_fn"] == "spectral_unclamped"
+
+    twin = copy.deepcopy(model)
+    theirs = getattr(torch.optim, name)(twin.parameters())
+    theirs.load_state_dict(ours.state_dict())
+    is_warned = any("would ignore" in str(each.message) for each in recwarn)
+    for weight, optimizer in ((model.weight, ours), (twin.weight, theirs)):
+        weight.grad = torch.eye(2, 16)
+        optimizer.step()
+    assert is_warned != torch.allclose(model.weight, twin.weight, atol=0.01)

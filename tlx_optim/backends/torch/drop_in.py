@@ -10,13 +10,18 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tl
 
 import tlx_optim as ours
 from tlx_optim import arguments, versions
-from tlx_optim.backends.torch.naming import BETAS, SHARED, torch_naming, values_of
-from tlx_optim.backends.torch.trainer import TorchFront, refuse_group_options
+from tlx_optim.backends.torch.naming import (
+    BETAS,
+    SHARED,
+    torch_naming,
+    values_of,
+    warn_of_newer_settings,
+)
+from tlx_optim.backends.torch.trainer import TorchFront, refuse_group_options, warn_of_group_options
 from tlx_optim.interop.trainer import IN_BACKWARD, Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
-from tlx_optim.step.doubts import warn
 from tlx_optim.step.settings import LR_OR_SCALE, Group
 
 #: The keywords that every class takes beyond torch's, as our own classes do.
@@ -31,8 +36,6 @@ _OPTIONS = (
     "slot_dtype",
     "residual",
 )
-#: A loop may keep values of its own under these, so they are not refused.
-_LIKE_USERS_KEYS = ("grad_clip", "kernel", "on_nonfinite", "ema")
 _NAMED = (torch.nn.Module, Mapping)
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
@@ -99,6 +102,11 @@ class _DropIn(TorchFront):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_own_defaults": self._own_defaults}
 
+    def state_dict(self) -> dict[str, Any]:
+        packed = super().state_dict()
+        warn_of_newer_settings(self._kind, self.param_groups)
+        return packed
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its "params" may also be a model, or a dict of name to weight."""
         refuse_group_options(param_group)
@@ -108,8 +116,7 @@ class _DropIn(TorchFront):
             defaults = self._defaults_of(param_group)
             if isinstance(param_group.get("params"), _NAMED):
                 param_group = self._in_torchs_form(param_group, defaults)
-            for key in filter(param_group.__contains__, _LIKE_USERS_KEYS):
-                warn(f"{key} spans all groups, so a group's has no effect: set it on the optimizer")
+            warn_of_group_options(param_group)
             self.defaults = defaults
         try:
             # torch's classes would take a group with another algorithm for one of their own.

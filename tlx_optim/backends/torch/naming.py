@@ -1,6 +1,6 @@
 """What our settings and slots are called in a torch optimizer's `param_groups` and `state`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from functools import cache
 from inspect import signature
@@ -69,10 +69,11 @@ _SPELLINGS = {
         ("spectral", "spectral_unclamped"),
     ]
 }
-_NO_SPECTRAL_SCALE = (
-    'torch.optim.Muon before torch 2.14 has no "spectral_unclamped", and would load this '
-    "optimizer's state_dict() without it"
-)
+#: A setting that torch's class follows from some release on. Earlier ones load it and ignore it.
+_NEWER_SETTINGS: dict[Any, tuple[str, Any, str]] = {
+    ours.Adam: ("decoupled_weight_decay", True, "2.7"),
+    ours.Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
+}
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split")
 _OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
@@ -162,8 +163,6 @@ class Naming:
             elif key in _SPELLINGS:
                 if key not in group or _as_ours(key, group[key]) != value:
                     group[key] = next(theirs for x, theirs in _SPELLINGS[key] if x == value)
-                    if value == "spectral" and not versions.is_at_least("torch", "2.14"):
-                        warn(_NO_SPECTRAL_SCALE)
             elif key in group or self.implied.get(key, self) != value:
                 group[key] = value
 
@@ -175,6 +174,15 @@ def _naming(kind: Any, like_torch: bool) -> Naming:
 
 def torch_naming(kind: Any) -> Naming:
     return _naming(kind, True)
+
+
+def warn_of_newer_settings(kind: Any, groups: Iterable[Mapping[str, Any]]) -> None:
+    if kind not in _NEWER_SETTINGS:
+        return
+    key, value, release = _NEWER_SETTINGS[kind]
+    if any(x.get(key) == value for x in groups) and not versions.is_at_least("torch", release):
+        feature = f"torch.optim.{kind.__name__} would ignore {key}={value!r} in this state: that"
+        warn(f"{versions.shortfall(feature, 'torch', release)}. Load it with tlx_optim.torch.")
 
 
 def _as_ours(key: str, value: Any) -> Any:

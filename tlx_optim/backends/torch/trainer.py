@@ -26,12 +26,19 @@ from tlx_optim.step.state import Record
 
 _GRAD = attrgetter("grad")
 _ON_MEMORY = ("slot_dtype", "residual", "in_backward")
+#: A loop may keep values of its own under these, so `tlx_optim.torch` does not refuse them.
+_LIKE_USERS_KEYS = ("grad_clip", "kernel", "on_nonfinite", "ema")
 
 
 def refuse_group_options(group: Any) -> None:
     """Any other key that we do not know is the user's own."""
     for key in filter(group.__contains__, _ON_MEMORY) if isinstance(group, dict) else ():
         raise ValueError(f"{key} spans all groups: set it on the optimizer")
+
+
+def warn_of_group_options(group: dict[str, Any]) -> None:
+    for key in filter(group.__contains__, _LIKE_USERS_KEYS):
+        warn(f"{key} spans all groups, so a group's has no effect: set it on the optimizer")
 
 
 class _Weights:
