@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
 from tests.support import BACKENDS, apply, values, weight
+from tlx_optim import versions
 
 pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
 
@@ -148,6 +149,8 @@ def test_mindspore_weights_of_one_name_take_no_graph():
 def test_paddles_kernels_under_its_compatibility_flag(name):
     import paddle
 
+    if not versions.is_at_least("paddle", "3.3"):
+        pytest.skip("the flag came with Paddle 3.3")
     backend, flag = tlx_optim.get_backend("paddle"), "FLAGS_use_accuracy_compatible_kernel"
 
     def train(kernel):

@@ -109,6 +109,7 @@ def test_one_trace_serves_every_step(compiler):
 
 
 @pytest.mark.skipif("torch" not in FRAMEWORKS, reason="needs torch")
+@pytest.mark.filterwarnings("error:Dynamo detected a call")
 def test_torch_compiles_one_whole_graph():
     import torch
     from torch._dynamo.testing import CompileCounter
@@ -116,6 +117,15 @@ def test_torch_compiles_one_whole_graph():
     backend, counter = get_backend("torch"), CompileCounter()
     assert_follows_the_host(backend, torch.compile(every_value, backend=counter, fullgraph=True))
     assert counter.frame_count == 1
+
+
+@pytest.mark.skipif("torch" not in FRAMEWORKS, reason="needs torch")
+def test_torch_follows_the_step_where_its_graph_may_break():
+    import torch
+
+    warmup = lr.LinearWarmup(COSINE, 3, 0, 1)
+    rate = torch.compile(lambda step: warmup.at(step), backend="eager")
+    assert [rate(torch.tensor(i)).item() for i in range(6)] == close(list(map(warmup.at, range(6))))
 
 
 @pytest.mark.skipif("mindspore" not in FRAMEWORKS, reason="needs MindSpore")

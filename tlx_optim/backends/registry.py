@@ -144,16 +144,21 @@ def find_backend(value: Any) -> Backend | None:
     return _first_owner(value, own) or _first_owner(value, _plug_ins())
 
 
-def packages_of(value: Any) -> frozenset[str]:
+def packages_of(value: Any) -> tuple[str, ...]:
     """Those that define its class and the bases. A backend's classes count as its framework's."""
-    kind: type = type(value)
-    return _packages_of_class(kind)
+    return packages_of_class(type(value))
+
+
+def packages_of_class(kind: type) -> tuple[str, ...]:
+    """A plain function, which a compiler can be told to call. It would look through the cache."""
+    return _cached_packages(kind)
 
 
 @lru_cache(maxsize=256)
-def _packages_of_class(kind: type) -> frozenset[str]:
+def _cached_packages(kind: type) -> tuple[str, ...]:
     modules = (base.__module__.removeprefix("tlx_optim.backends.") for base in kind.__mro__)
-    return frozenset(module.partition(".")[0] for module in modules)
+    # A frozenset would fail in the compiler of torch 2.6 to 2.8.
+    return tuple({module.partition(".")[0] for module in modules})
 
 
 def models_of(backend: Backend, value: Any) -> Models:

@@ -5,13 +5,12 @@ takes seconds, and could not hand the loss function back to it.
 """
 
 import importlib
-import sys
 from typing import Any
 
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
-from tlx_optim import versions
+from tlx_optim.backends.torch.tracer import is_one_graph, while_compiling
 
 swap_frame_hook = eval_frame.set_eval_frame
 _WHOLE_GRAPH = "tlx_optim.backends.torch.whole_graph"
@@ -39,15 +38,9 @@ def _disable(function: Any) -> Any:
     return function
 
 
-def _while_compiling(function: Any) -> Any:
-    """The compiler calls it with real arguments, and takes the result for a constant."""
-    function._dynamo_marked_constant = True
-    return function
-
-
 def _apply_gradients(self: Any, grads_and_vars: Any = None, closure: Any = None) -> Any:
     """What the compiler reads in place of the method. After a break, the method itself runs."""
-    if grads_and_vars is None or not _is_one_graph():
+    if grads_and_vars is None or not is_one_graph("apply_gradients", "2.12"):
         return _break_the_graph(self, grads_and_vars, closure)
     from tlx_optim.backends.torch import whole_graph
 
@@ -66,17 +59,7 @@ def _break_the_graph(optimizer: Any, *args: Any) -> Any:
     return Optimizer.apply_gradients(optimizer, *args)
 
 
-@_while_compiling
-def _is_one_graph() -> bool:
-    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-    if is_one := bool(translator.one_graph or getattr(translator, "error_on_graph_break", False)):
-        versions.require(
-            "apply_gradients under fullgraph=True", "torch", "2.13", "leave fullgraph out"
-        )
-    return is_one
-
-
-@_while_compiling
+@while_compiling
 def _register(optimizer: Any, has_grads: Any, identities: Any, *weights: Any) -> str:
     """Asking for the weights' identities has made the compiler check them on each call."""
     return importlib.import_module(_WHOLE_GRAPH).register(optimizer, weights, has_grads)

@@ -8,7 +8,7 @@ import sys
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
 from typing import Any
 
@@ -26,7 +26,13 @@ from tlx_optim.rule import Rule
 _FSDP2 = "torch.distributed" + (
     ".fsdp" if versions.is_at_least("torch", "2.6") else "._composable.fsdp"
 )
-_require_dtensors = partial(versions.require, "a sharded weight (a DTensor)", "torch", "2.7")
+
+
+@cache
+def _require_dtensors(device: str) -> None:
+    """On a CPU, FSDP2 before 2.9 gives the sum of the ranks' gradients for their mean."""
+    release = "2.9" if device == "cpu" else "2.7"
+    versions.require(f"a sharded weight (a DTensor) on {device}", "torch", release)
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -55,7 +61,7 @@ def write(target: Any, whole: Any) -> None:
     """Every rank has `whole`, and keeps its own part."""
     from torch.distributed.tensor import distribute_tensor
 
-    _require_dtensors()
+    _require_dtensors(target.device_mesh.device_type)
     part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
     local(target).copy_(local(part))
 
@@ -76,7 +82,7 @@ def reshard_all() -> None:
 
 
 def weight_fault(backend: Backend, weight: Any) -> str | None:
-    _require_dtensors()
+    _require_dtensors(weight.device_mesh.device_type)
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"
     reason = backend.memory.irregularity(local(weight))

@@ -1,5 +1,6 @@
 """The two ways in which torch records a step: a CUDA graph, and `torch.compile(fullgraph=True)`."""
 
+import sys
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from tlx_optim import versions
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.parts import Tracer
+from tlx_optim.backends.registry import packages_of_class
 
 
 class _Compiling(threading.local):
@@ -17,6 +20,24 @@ class _Compiling(threading.local):
 
 
 compiling = _Compiling()
+
+
+def while_compiling(function: Any) -> Any:
+    """The compiler calls it with real arguments, and takes the result for a constant."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+while_compiling(packages_of_class)  # A schedule's at() finds its tensor's backend by it.
+
+
+@while_compiling
+def is_one_graph(feature: str, release: str) -> bool:
+    """Whether the graph may not break. If so, it takes that release of torch to trace `feature`."""
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    if is_one := bool(translator.one_graph or getattr(translator, "error_on_graph_break", False)):
+        versions.require(f"{feature} under fullgraph=True", "torch", release, "leave fullgraph out")
+    return is_one
 
 
 def is_capturing() -> bool:
@@ -39,6 +60,8 @@ class TorchTracer(Tracer):
         return "compile" if compiling.backend else "capture" if is_capturing() else None
 
     def graph_ops(self) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            is_one_graph("a schedule's at()", "2.9")
         return compiling.backend or self.backend
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
