@@ -17,13 +17,6 @@ RENDERED = [name for page in PAGES for name in re.findall(r"^<!-- #+ ([\w.]+)", 
 OWN = ("tlx_optim", "tlx_optim.lr", "tlx_optim.backends", "tlx_optim.testing")
 #: Subclasses of a framework's optimizer. Their pages describe their arguments.
 FRONTS = ("tlx_optim.torch", "tlx_optim.keras")
-#: Users are given these, and never call their constructors.
-GIVEN = (
-    tlx_optim.Backend,
-    tlx_optim.Comparison,
-    tlx_optim.LoadReport,
-    tlx_optim.NonFiniteGradientError,
-)
 
 
 def exported(*modules):
@@ -62,7 +55,9 @@ def label(value):
 
 
 def parameters(value):
-    return set() if value in GIVEN else inspect.signature(value).parameters.keys() - {"self"}
+    if value.__name__ in reference.GIVEN:
+        return set()
+    return inspect.signature(value).parameters.keys() - {"self"}
 
 
 def text_of(value):
