@@ -21,6 +21,19 @@ def transformer_shapes(width, layers, words):
     return [(words, d), *layer * layers]
 
 
+def llama_shapes(width, layers, words, key_width, hidden):
+    attention = [(width, width), (key_width, width), (key_width, width), (width, width)]
+    mlp = [(hidden, width), (hidden, width), (width, hidden)]
+    return [(words, width), *[*attention, *mlp, (width,), (width,)] * layers, (width,)]
+
+
+#: The weights of GPT-2 (124M values) and of Llama-3.2-1B (1,236M).
+MODELS = {
+    "GPT-2": [*transformer_shapes(width=768, layers=12, words=50257), (1024, 768), (768,), (768,)],
+    "Llama-1B": llama_shapes(width=2048, layers=16, words=128256, key_width=512, hidden=8192),
+}
+
+
 def random_arrays(shapes, seed):
     rng = np.random.default_rng(seed)
     return [0.02 * rng.standard_normal(shape, np.float32) for shape in shapes]
