@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_equal
 import tlx_optim
 from tests.cuda.cases import OPTIMIZERS
 from tests.support import BACKENDS, apply, values, weight
+from tlx_optim.ir import blocks
 
 pytestmark = pytest.mark.skipif("jittor" in BACKENDS, reason="Jittor has no small slots")
 
@@ -61,6 +62,54 @@ def test_a_long_noisy_run_stays_near_float32(slot_dtype, limit, signal, spread):
     assert drift(small, full) < limit
 
 
+@pytest.mark.parametrize(("spread", "limit"), [(0, 0.015), (1, 0.05), (2, 0.08)])
+def test_8_bits_with_gradients_of_unlike_sizes(spread, limit):
+    sizes = np.exp(spread * normal(9, [4096])[0])
+    small, full = (
+        adam_moves(lambda noise, step: sizes * (0.3 + noise), 1000, slot_dtype=x)[0]
+        for x in ("int8", "float32")
+    )
+    assert drift(small, full) < limit
+
+
+@pytest.mark.parametrize("size", [1e5, 1e8])
+def test_a_spike_does_not_stall_its_block(size):
+    def gradient(noise, step):
+        noise[::64] += size * (step == 100)
+        return 0.3 + noise
+
+    small, full = (adam_moves(gradient, 1000, slot_dtype=x)[0] for x in ("int8", "float32"))
+    assert drift(*(np.delete(x, np.s_[::64]) for x in (small, full))) < 0.08
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize("spread", [0, 1e-4, 1, 10, 40])
+def test_values_that_have_codes_keep_them_under_any_noise(dtype, spread):
+    rng, ops = np.random.default_rng(0), blocks.BlockOps()
+    logarithms = spread * rng.standard_normal((500, 64)) + rng.uniform(-90, 80, (500, 1))
+    signs = rng.choice([-1 if dtype == "int8" else 1, 0, 1], logarithms.shape)
+    with np.errstate(over="ignore"):
+        given = np.float32(signs * np.exp(logarithms))
+    noise = rng.integers(1 << 16, size=(2, 500, 1), dtype=np.int32)
+    coded = blocks.decode(ops, *blocks.encode(ops, given, noise[0], dtype), dtype)
+    assert np.isfinite(coded).all() and (np.sign(coded) * signs >= 0).all()
+    assert_equal(blocks.unpack(*blocks.pack(coded, dtype)), coded)
+    again = blocks.decode(ops, *blocks.encode(ops, coded, noise[1], dtype), dtype)
+    ordinary = ((coded == 0) | (np.abs(coded) > 1e-36)).all(1)
+    assert_equal(again[ordinary], coded[ordinary])
+
+
+def test_muons_momentum_in_8_bits(backend):
+    def run(backend, slot_dtype):
+        optimizer = tlx_optim.Muon(0.1, slot_dtype=slot_dtype)
+        return flat(backend, train(optimizer, backend)), optimizer.state_dict()["weights"][0]
+
+    (small, state), start = run(backend, "int8"), flat(NUMPY, normal(0))
+    assert state["slots"]["momentum"].dtype == np.int8
+    assert drift(small, run(NUMPY, "float32")[0], start) < 0.03
+    assert drift(small, run(NUMPY, "int8")[0], start) < 0.003
+
+
 @pytest.mark.parametrize("size", [1e2, 1e4, 1e8, 1e30])
 @pytest.mark.parametrize("every", [1, 97])
 def test_an_outlier_does_not_blow_up_its_neighbours(size, every):
@@ -86,11 +135,16 @@ def test_rows_that_seldom_get_a_gradient(slot_dtype):
 
 @pytest.mark.parametrize("kernel", ["generated", "ops"])
 def test_a_nan_stays_out_of_its_block(kernel):
-    w, grad = np.zeros(4096, np.float32), np.ones(4096, np.float32)
-    optimizer, grad[3] = tlx_optim.Adam(1.0, slot_dtype="int8", kernel=kernel), np.nan
-    for _ in range(2):
-        optimizer.apply_gradients([(grad, w)])
-    assert_allclose(w, np.where(np.isnan(grad), np.nan, -2), rtol=1e-5)
+    def after_two_steps(odd_one):
+        w, grad = np.zeros(4096, np.float32), np.ones(4096, np.float32)
+        optimizer, grad[3] = tlx_optim.Adam(1.0, slot_dtype="int8", kernel=kernel), odd_one
+        for _ in range(2):
+            optimizer.apply_gradients([(grad, w)])
+        return w
+
+    expected = after_two_steps(1)
+    expected[3] = np.nan
+    assert_equal(after_two_steps(np.nan), expected)
 
 
 @pytest.mark.exhaustive(when=lambda name, kernel, **_: kernel == "generated" and name != "Adan")
@@ -216,7 +270,7 @@ def test_which_slots_are_small():
     assert found("Adam", (4095,)) == {"mean": "float32", "mean_square": "float32"}
     assert found("ScheduleFreeAdamW") == {"z": "float32", "mean_square": "uint8"}
     assert found("Ftrl") == {"accumulator": "uint8", "linear": "float32"}
-    assert list(found("Muon").values()) == ["uint16"]
+    assert list(found("Muon").values()) == ["int8"]
     own = slot_dtypes(tlx_optim.Optimizer(OwnRule(), slot_dtype="int8", kernel="ops"))
     assert own == {"signed": "int8", "squares": "uint8", "lerped": "uint16", "kept": "float32"}
     with pytest.warns(UserWarning, match="saves nothing.*RMSprop has no slot"):

@@ -69,15 +69,16 @@ def test_the_file_is_what_the_docs_describe(tmp_path):
     arrays = load_file(path)
     assert "mean:int8 mean_square:uint8" in "".join(inspect(path).lines)
 
-    def roots(slot, top):
-        codes = arrays[f"slot/{slot}/weight"].T.ravel() / top
-        return (
-            codes * abs(codes) * np.repeat(arrays[f"slot/{slot}.scales/weight"], 64)[: codes.size]
-        )
+    def decoded(slot, top):
+        codes = arrays[f"slot/{slot}/weight"].T.ravel().astype("int32")
+        scales = np.repeat(arrays[f"slot/{slot}.scales/weight"], 64)[: codes.size]
+        upper, lower = np.divmod((-scales).view("int32"), 1 << 16)
+        bits = (upper << 16) - (top - abs(codes)) * 32 * lower
+        return np.sign(codes) * bits.view("float32")
 
     grad = normal(1).T.ravel()
-    assert_allclose(roots("mean", 127), 0.1 * grad, atol=0.007)
-    assert_allclose(roots("mean_square", 255), 0.001**0.5 * abs(grad), atol=0.0011)
+    assert_allclose(decoded("mean", 127), 0.1 * grad, rtol=0.15)
+    assert_allclose(decoded("mean_square", 255), 0.001 * grad**2, rtol=0.15)
 
 
 @pytest.mark.parametrize("wanted", ["float32", "bfloat16", "int8"])

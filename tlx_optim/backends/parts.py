@@ -276,6 +276,10 @@ class Matrices(Part):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return list(tensor)
 
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        """The bits of a float32 tensor as int32, or the reverse. No value is negative."""
+        return tensor.view(dtype)
+
     def row_maxima(self, matrix: Tensor) -> Tensor:
         return matrix.max(1)
 

@@ -6,7 +6,6 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from tlx_optim.ema import EMA_UPDATE, WithEMA
-from tlx_optim.ir import blocks
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.rounding import Rounding
@@ -146,8 +145,9 @@ def _update_trace(
             if scales is None:
                 results[position] = rounding.rounded(x, stored, offset)
             else:
-                noise = rounding.noise(offset)
-                results[position], results[scales] = blocks.encoded(tracer, x, noise, stored)
+                pair = tracer.apply(f"encode_{stored}", x, offset)
+                results[position] = tracer.apply("codes", pair)
+                results[scales] = tracer.apply("scales", pair)
         if dtype in HALF_DTYPES and not has_residual(rule, dtype):
             new = rounding.rounded(new, dtype, getattr(k, offset_name(WEIGHT)))
     change = {GRADIENT: new - old} if with_change else {}
@@ -208,13 +208,13 @@ def _symbols(
         w, g, *slots = [Value(tracer, ("input", place)) for place in range(2 + len(rule.slots()))]
     else:
         tracer = ShapedTracer(dtype, view.shape)
-        shapes = [None, None, *(slot.own_shape for slot in slots_of(rule, "float32").values())]
+        stored_slots = slots_of(rule, "float32")
+        shapes = [None, None, *(stored_slots[name].own_shape for name in rule.slots())]
         w, g, *slots = [tracer.input(*each) for each in enumerate(shapes)]
     for position, stored, scales in _small_inputs(rule, dtype):
         if scales is not None:
-            slots[position - 2] = blocks.decoded(
-                tracer, slots[position - 2], tracer.input(scales), stored
-            )
+            codes = slots[position - 2]
+            slots[position - 2] = tracer.apply(f"decode_{stored}", codes, tracer.input(scales))
     k = SimpleNamespace(**{name: Value(tracer, ("scalar", name)) for name in step})
     if clip is not None:
         g = clip(Ops(tracer, sees_parts=False), g, Value(tracer, ("global_norm",)))

@@ -6,6 +6,7 @@ from tlx_optim.ir.trace import Trace
 
 #: An operand is an earlier entry, or else a constant.
 _Operand = int | float
+_NORMS = ("norm", "norm_over")
 
 
 def never_negative(trace: Trace, candidates: set[int]) -> set[int]:
@@ -20,7 +21,7 @@ def never_negative(trace: Trace, candidates: set[int]) -> set[int]:
         if op == "mul":
             factors = Counter(_factors(entries, index))
             known.append(all(count % 2 == 0 or holds(x) for (_, x), count in factors.items()))
-        elif op in ("add", "div", "minimum", "where"):
+        elif op in ("add", "div", "minimum", "where", "mean", "transpose", "reshape"):
             known.append(all(map(holds, args[-2:])))
         elif op == "maximum":
             known.append(any(map(holds, args)))
@@ -29,7 +30,7 @@ def never_negative(trace: Trace, candidates: set[int]) -> set[int]:
         elif op == "input":
             known.append(trace.form.entries[index][1] in candidates)
         else:
-            known.append(op in ("abs", "sqrt", "norm"))
+            known.append(op in ("abs", "sqrt", *_NORMS))
     kept = {position for position in candidates if known[outputs[position]]}
     return kept if kept == candidates else never_negative(trace, kept)
 
@@ -40,7 +41,7 @@ def divisors(trace: Trace) -> set[int]:
     for index, (op, args) in reversed(list(enumerate(entries))):
         tensors = [x for x in args if type(x) is int]
         is_square = op == "mul" and len(tensors) == 2 and tensors[0] == tensors[1]
-        if index in reached and op != "norm" and not is_square:
+        if index in reached and op not in _NORMS and not is_square:
             reached.update(tensors)
         elif op in ("div", "pow") and type(operand := args[op == "div"]) is int:
             reached.add(operand)
@@ -55,7 +56,7 @@ def _with_constants(trace: Trace) -> list[tuple[str, list[_Operand]]]:
             op,
             []
             if op in ("input", "scalar")
-            else [x if type(x) is int else next(constants) for x in args],
+            else [x if type(x) is int else next(constants) for x in args if type(x) is not tuple],
         )
         for op, *args in trace.form.entries
     ]

@@ -6,9 +6,12 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tlx_optim import arguments
-from tlx_optim.ir.blocks import TOP_CODES, block_count
+from tlx_optim.ir.blocks import TOP_CODES, block_count, pack
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
+from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slot_roles import divisors, never_negative
 from tlx_optim.ir.trace import Ops, Tracer, Value
 from tlx_optim.rule import Rule, Slot, results_of, rule_name
@@ -40,11 +43,16 @@ def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, S
         first = slots[name].first_value
         if stored in TOP_CODES:
             blocks = (block_count(math.prod(shape)),)
-            scale = math.sqrt(first) if stored == "uint8" else abs(first)
+            first, scale = _packed_number(first, stored)
             slots[name + SCALES] = StoredSlot(scale, blocks, wide, blocks)
-            first = math.copysign(TOP_CODES[stored], first) if first else 0
         slots[name] = StoredSlot(first, shape, stored)
     return slots
+
+
+@lru_cache(maxsize=64)
+def _packed_number(value: float, dtype: str) -> tuple[int, float]:
+    codes, scales = pack(np.array([value], np.float32), dtype)
+    return codes.item(), scales.item()
 
 
 def every_slot_of(rule: Rule, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
@@ -72,11 +80,12 @@ def _small_dtypes(rule: Rule) -> dict[str, str]:
         for position, (name, slot) in enumerate(declared.items(), 2)
         if name not in exact and not isinstance(slot, Slot)
     }
-    # A matrix rule sees its slots in another order than blocks have.
-    if storage_of(rule).slot_dtype == "bfloat16" or rule._weight_view():
+    if storage_of(rule).slot_dtype == "bfloat16":
         return dict.fromkeys(names.values(), "bfloat16")
-    tracer = Tracer()
-    inputs = [tracer.input(position) for position in range(2 + len(declared))]
+    view = rule._weight_view()
+    tracer = Tracer() if view is None else ShapedTracer("float32", view.shape)
+    shapes = [None, None, *(x.shape if isinstance(x, Slot) else None for x in declared.values())]
+    inputs = [tracer.input(*each) for each in enumerate(shapes)]
     k = SimpleNamespace(**{x: Value(tracer, ("scalar", x)) for x in rule._scalars(1, 1.0, {})})
     _, *new = results_of(rule, Ops(tracer), k, inputs[0], inputs[1], inputs[2:])
     trace = tracer.finish(dict(enumerate([inputs[0], inputs[1], *new])))

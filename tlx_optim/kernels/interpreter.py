@@ -7,13 +7,13 @@ from typing import Any
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
-from tlx_optim.ir.blocks import ON_BLOCKS
+from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
 from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
-from tlx_optim.kernels.small_slots import on_blocks, places, places_of_rows
+from tlx_optim.kernels.small_slots import decoded, encoded, places, places_of_rows
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
 Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
@@ -57,8 +57,12 @@ def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) ->
         return backend.cast(rounded, compute_dtype(dtype))
     if node.op == "place":
         return places(backend, args[0])
-    if node.op in ON_BLOCKS:
-        return on_blocks(backend, node.op, args)
+    if node.op in DECODES:
+        return decoded(backend, args[0], args[1], DECODES[node.op])
+    if node.op in ENCODES:
+        return encoded(backend, args[0], args[1], ENCODES[node.op])
+    if node.op in PICKS:
+        return args[0][PICKS.index(node.op)]
     if node.op == "copy":
         return backend.copy(args[0])
     if node.op == "scale":
@@ -79,7 +83,7 @@ def evaluate(
     if framing is not None:
         results = evaluate_batch(backend, code, shared, [[x] for x in inputs], framing, dtype)
         return {position: column[0] for position, column in results.items()}
-    return _run(backend, code, shared, lambda place: _widened(backend, inputs[place], dtype), dtype)
+    return _run(backend, code, shared, lambda place: _input(backend, inputs[place], dtype), dtype)
 
 
 def evaluate_batch(
@@ -92,14 +96,29 @@ def evaluate_batch(
 ) -> dict[int, Sequence[Tensor]]:
     """`evaluate` a matrix rule for several weights of `dtype` at once, stacked."""
 
+    # Blocks lie in the order of the stored weight, so they are coded outside the rule's frame.
+    code, coded = without_coding(code)
+
     def read(place: int) -> Tensor:
-        return framed(
-            backend, framing, place, [_widened(backend, x, dtype) for x in columns[place]]
-        )
+        tensors = [_input(backend, x, dtype) for x in columns[place]]
+        if slot := coded.get(place):
+            pairs = zip(tensors, map(backend.read, columns[slot.scales]))
+            tensors = [decoded(backend, *pair, slot.dtype) for pair in pairs]
+        return framed(backend, framing, place, tensors)
 
     count = len(columns[WEIGHT])
-    results = _run(backend, code, shared, read, dtype, batch_shape(backend, framing, count))
-    return {place: unframed(backend, framing, place, x, count) for place, x in results.items()}
+    stacks = _run(backend, code, shared, read, dtype, batch_shape(backend, framing, count))
+    results = {place: unframed(backend, framing, place, x, count) for place, x in stacks.items()}
+    for place, slot in coded.items():
+        pairs = [encoded(backend, x, shared[slot.offset], slot.dtype) for x in results[place]]
+        results[place], results[slot.scales] = zip(*pairs)
+    return results
+
+
+def _input(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
+    """8-bit codes stay integers."""
+    is_codes = backend.dtype(tensor) in TOP_CODES
+    return backend.read(tensor) if is_codes else _widened(backend, tensor, dtype)
 
 
 def _widened(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
@@ -118,7 +137,7 @@ def _run(
     for index, node in enumerate(code.nodes):
         if node.op == "input":
             values[index] = read(node.position)
-        elif index not in shared:
+        elif node.args and index not in shared:
             args = [values[arg] for arg in node.args]
             if node.op in ON_AXES:
                 values[index] = on_axes(backend, node, args, batch)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.aliases import Tensor
-from tlx_optim.ir.blocks import BLOCK, LEAST_SCALE, MOST_SCALE, block_count
+from tlx_optim.ir.blocks import BLOCK, BlockOps, block_count, decode_either, encode
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 
 
@@ -28,11 +28,17 @@ def places_of_rows(backend: Any, shape: Sequence[int], rows: Tensor, like: Tenso
     return _wrapped(backend, starts + _summed(backend, (1, *shape[1:]), like))
 
 
-def _summed(backend: Any, shape: Sequence[int], like: Tensor) -> Tensor:
-    """From a vector for each axis, so that a graph holds no constant of the weight's size."""
+def _summed(backend: Any, shape: Sequence[int], like: Tensor, every: int = 1) -> Tensor:
+    """Those of every so many elements, before they are wrapped.
+
+    They come from a vector for each axis, so that a graph holds no constant of the weight's size.
+    """
     if not all(isinstance(size, int) for size in shape):
         raise ValueError("stochastic rounding needs to know the shape of each weight")
-    total, stride = backend.scalar(0.0, backend.dtype(like), like), PLACE_FACTOR
+    total, stride = (
+        backend.scalar(0.0, backend.dtype(like), like),
+        every * PLACE_FACTOR % NOISE_RANGE,
+    )
     for axis in reversed(range(len(shape))):
         steps = backend.multiples(shape[axis], stride, NOISE_RANGE, like)
         sizes = np.where(np.arange(len(shape)) == axis, shape, 1).tolist()
@@ -46,29 +52,63 @@ def _wrapped(backend: Any, x: Tensor) -> Tensor:
     return x - whole * backend.math.floor(share * x)
 
 
-def on_blocks(backend: Any, op: str, args: Sequence[Tensor]) -> Tensor:
-    matrices, shape = backend.matrices, backend.shape(args[0])
-    size, count = math.prod(shape), block_count(math.prod(shape))
-
-    def regrouped(x: Tensor, length: int, sizes: Sequence[int]) -> Tensor:
-        if size % BLOCK:
-            x = matrices.resize(matrices.reshape(x, (math.prod(backend.shape(x)),)), length)
-        return matrices.reshape(x, sizes)
-
-    rows = regrouped(args[0], count * BLOCK, (count, BLOCK))
-    if op == "block_scales":
-        return scales_of_rows(backend, rows)
-    return regrouped(scaled_rows(backend, op, rows, args[1]), size, shape)
+def decoded(backend: Any, codes: Tensor, scales: Tensor, dtype: str) -> Tensor:
+    """The values of an 8-bit slot, in the dtype of its scales."""
+    ops, shape = FrameworkOps(backend), backend.shape(codes)
+    rows = _as_rows(backend, backend.cast(codes, "int32"))
+    column = backend.matrices.reshape(backend.cast(scales, "float32"), (backend.shape(rows)[0], 1))
+    values = _from_rows(backend, decode_either(ops, rows, column, dtype), shape)
+    return backend.cast(values, backend.dtype(scales))
 
 
-def scales_of_rows(backend: Any, rows: Tensor) -> Tensor:
-    where, sizes = backend.math.where, backend.math.abs(rows)
-    least, most = (backend.scalar(x, backend.dtype(rows), rows) for x in (LEAST_SCALE, MOST_SCALE))
-    peaks = backend.matrices.row_maxima(where(sizes > least, sizes, least))
-    return where(peaks < most, peaks, most)
+def encoded(backend: Any, values: Tensor, offset: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """The codes, as int32, and the scales. A block has the noise of its first value."""
+    matrices, shape = backend.matrices, backend.shape(values)
+    count, period = block_count(math.prod(shape)), NOISE_RANGE // BLOCK
+    periods = -(-count // period)
+    starts = _summed(backend, (periods, period), values, BLOCK)
+    starts = matrices.resize(matrices.reshape(starts, (periods * period,)), count)
+    noise = matrices.reshape(backend.cast(starts + offset, "int32") % NOISE_RANGE, (count, 1))
+    rows = _as_rows(backend, backend.cast(values, "float32"))
+    codes, scales = encode(FrameworkOps(backend), rows, noise, dtype)
+    scales = backend.cast(matrices.reshape(scales, (count,)), backend.dtype(values))
+    return _from_rows(backend, codes, shape), scales
 
 
-def scaled_rows(backend: Any, op: str, rows: Tensor, scales: Tensor) -> Tensor:
-    if op == "over_scales":
-        scales = backend.scalar(1.0, backend.dtype(rows), rows) / scales
-    return rows * backend.matrices.reshape(scales, (backend.shape(rows)[0], 1))
+def _as_rows(backend: Any, x: Tensor) -> Tensor:
+    matrices, size = backend.matrices, math.prod(backend.shape(x))
+    if size % BLOCK:
+        x = matrices.resize(matrices.reshape(x, (size,)), block_count(size) * BLOCK)
+    return matrices.reshape(x, (block_count(size), BLOCK))
+
+
+def _from_rows(backend: Any, rows: Tensor, shape: Sequence[int]) -> Tensor:
+    matrices, size = backend.matrices, math.prod(shape)
+    if size % BLOCK:
+        rows = matrices.resize(matrices.reshape(rows, (block_count(size) * BLOCK,)), size)
+    return matrices.reshape(rows, shape)
+
+
+class FrameworkOps(BlockOps):
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+
+    def apply(self, name: str, *operands: Any) -> Tensor:
+        tensors = [self._number(x, operands[0]) if type(x) is int else x for x in operands]
+        return getattr(self.backend.math, name)(*tensors)
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return self.backend.cast(x, dtype)
+
+    def reinterpret(self, x: Tensor, dtype: str) -> Tensor:
+        return self.backend.matrices.reinterpret(x, dtype)
+
+    def row_maxima(self, rows: Tensor) -> Tensor:
+        matrices = self.backend.matrices
+        return matrices.reshape(matrices.row_maxima(rows), (self.backend.shape(rows)[0], 1))
+
+    def masked(self, condition: Tensor, x: Tensor) -> Tensor:
+        return self.backend.math.where(condition, x, self._number(0, x))
+
+    def _number(self, value: int, like: Tensor) -> Tensor:
+        return self.backend.scalar(value, self.backend.dtype(like), like)

@@ -42,6 +42,9 @@ class MindSporeMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return ops.unstack(tensor)
 
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Any:
+        return tensor.view(getattr(mindspore, dtype))
+
     def row_maxima(self, matrix: Tensor) -> Any:
         return ops.amax(matrix, 1)
 

@@ -24,6 +24,7 @@ from mindspore import ops
 
 from tlx_optim.aliases import Grads, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
+from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.backends.parts import Autodiff, Matrices, Memory, Tracer
 
@@ -56,6 +57,7 @@ class Symbol:
     __mul__, __rmul__ = _operator("Mul"), _reflected("Mul")
     __truediv__, __rtruediv__ = _operator("RealDiv"), _reflected("RealDiv")
     __pow__, __rpow__ = _operator("Pow"), _reflected("Pow")
+    __floordiv__, __mod__ = _operator("FloorDiv"), _operator("FloorMod")
     __neg__, __abs__ = _operator("Neg"), _operator("Abs")
     __lt__, __le__ = _operator("Less", "bool"), _operator("LessEqual", "bool")
     __gt__, __ge__ = _operator("Greater", "bool"), _operator("GreaterEqual", "bool")
@@ -115,6 +117,16 @@ class _Matrices(Matrices):
         sizes = [size for axis, size in enumerate(tensor.shape) if axis not in axes]
         kept = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
         return self.reshape(self._emit("ReduceMean", tensor, tuple(axes), sizes), kept)
+
+    def reinterpret(self, tensor: Symbol, dtype: str) -> Symbol:
+        writer = self.backend
+
+        def take(vector: Symbol, places: Symbol) -> Symbol:
+            call = writer.call("Gather", vector.name, places.name, "0")
+            return writer.emit(call, vector.dtype, places.shape)
+
+        log = functools.partial(writer.elementwise, "Log")
+        return reinterpreted(writer, tensor, dtype, log, take)
 
     def row_maxima(self, matrix: Symbol) -> Symbol:
         return self._emit("ReduceMax", matrix, 1, matrix.shape[:1])

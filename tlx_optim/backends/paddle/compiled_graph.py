@@ -14,6 +14,7 @@ from paddle.pir.core import _convert_into_value
 from tlx_optim import versions
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend, GraphBackend
+from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
@@ -90,6 +91,9 @@ class _ProgramMatrices(PaddleMatrices):
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         # A program refuses to assign to a tensor that has had a view taken.
         return super().reshape(self.backend.copy(tensor) if tensor.persistable else tensor, shape)
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return reinterpreted(self.backend, tensor, dtype, paddle.log, paddle.take)
 
 
 class _ProgramMemory(Memory):

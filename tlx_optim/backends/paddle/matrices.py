@@ -25,5 +25,8 @@ class PaddleMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return paddle.unstack(tensor)
 
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return paddle.view(tensor, dtype)
+
     def with_zeros(self, vector: Tensor, count: int) -> Tensor:
         return paddle.nn.functional.pad(vector, [0, count])

@@ -74,6 +74,9 @@ class TensorFlowMatrices(Matrices):
     def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return tf.reduce_mean(tensor, axes, keepdims=True)
 
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.bitcast(tensor, dtype)
+
     def row_maxima(self, matrix: Tensor) -> Tensor:
         return tf.reduce_max(matrix, 1)
 

@@ -13,11 +13,11 @@ import torch
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
-from tlx_optim.ir.blocks import BLOCK, ON_BLOCKS, block_count, scale_positions
+from tlx_optim.ir.blocks import BLOCK, ENCODES, block_count, encode, scale_positions
 from tlx_optim.ir.code import Node, compute_dtype, item_size
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write, batches
-from tlx_optim.kernels.small_slots import scaled_rows, scales_of_rows
+from tlx_optim.kernels.small_slots import FrameworkOps
 
 #: For a weight this large, copies cost more than launches of its own. A batch ends there too.
 _ALONE = 1 << 22
@@ -150,11 +150,10 @@ class _FlatBatch(foreach.Batch):
         backend, layout, rows = self._backend, self._layout, args[0]
         if node.op == "place":
             return (layout.places + layout.lanes * PLACE_FACTOR & NOISE_RANGE - 1).to(rows.dtype)
-        if node.op == "block_scales":
-            inside = (
-                torch.where(layout.lanes < layout.filled, rows, 0) if layout.is_ragged else rows
-            )
-            return scales_of_rows(backend, inside)
-        if node.op in ON_BLOCKS:
-            return scaled_rows(backend, node.op, *args)
+        if node.op in ENCODES:
+            if layout.is_ragged:
+                rows = torch.where(layout.lanes < layout.filled, rows, 0)
+            noise = (layout.places + args[1].int()) % NOISE_RANGE
+            codes, scales = encode(FrameworkOps(backend), rows.float(), noise, ENCODES[node.op])
+            return codes, scales.view(-1)
         return super()._one(node, args)

@@ -39,6 +39,9 @@ class TorchMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.unbind()
 
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tensor.view(getattr(torch, dtype))
+
     def row_maxima(self, matrix: Tensor) -> Tensor:
         return matrix.amax(1)
 

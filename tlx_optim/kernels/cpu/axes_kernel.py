@@ -23,6 +23,8 @@ class AxesKernel(HostKernel):
 
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
+        if case.has_blocks:
+            raise Unavailable("a generated kernel of a matrix rule has no 8-bit slots")
         framing: Any = framing_of(case.rule, case.dtype)
         self._nest = Nest(self.code, framing, case.input_dtypes)
         if not case.row_major:
