@@ -10,10 +10,10 @@ import tlx_optim
 from tests.cuda import lean, small
 from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
 from tests.cuda.setting import host, normal
-from tlx_optim.kernels.cuda.source import CHUNK_VALUES
+from tlx_optim.kernels.cuda.source import TILE_VALUES
 
 # A whole chunk with a part of another, and less than one.
-SHAPES = [(3, CHUNK_VALUES // 2 + 1), (5,)]
+SHAPES = [(3, TILE_VALUES // 2 + 1), (5,)]
 # torch's own kernels cover these, and no half precision.
 NATIVE = (
     *("SGD", "Momentum", "Adagrad", "Adam", "AdamW", "AMSGrad"),
@@ -69,7 +69,7 @@ def parity(setting, build, dtype="float32", shapes=SHAPES):
 
 def odd_memory(setting):
     """An unaligned view, another memory order, no axes and no elements."""
-    size, build = CHUNK_VALUES + 3, OPTIMIZERS["Adam"]
+    size, build = TILE_VALUES + 3, OPTIMIZERS["Adam"]
     buffer = setting.tensor(np.zeros(size + 2))
     weights = [
         buffer[1:-1].requires_grad_(),

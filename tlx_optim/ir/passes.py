@@ -12,6 +12,9 @@ from typing import Any
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors
 from tlx_optim.ir.operations import function_of
 
+#: Code whose first pass measures the norm of the gradient.
+GRADIENT_NORM = Code((Node("input", (), True, GRADIENT), Node("norm", (0,))), ())
+
 
 @dataclass(frozen=True)
 class Pass:

@@ -29,6 +29,10 @@ class Unavailable(Exception):
     """A backend has no kernel on this path for this case. The message says why."""
 
 
+class Broken(Unavailable):
+    """The path should serve, and does not work on this machine. Users are told of that."""
+
+
 class Case(NamedTuple):
     """All that the choice of a kernel depends on."""
 
@@ -90,6 +94,10 @@ class Kernel(ABC):
 
     description: str
     change_norms: np.ndarray
+    #: Whether it has `joint_norm`.
+    takes_norms = False
+    #: Whether a scalar may be a tensor on the device, and `prepare` takes a flag there as `skip=`.
+    takes_device_numbers = False
 
     def __init__(self, backend: Backend, case: Case) -> None:
         self.backend, self.case = backend, case
@@ -122,6 +130,10 @@ class Kernel(ABC):
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray | None:
         """Of its weights or their gradients, where the kernel has a faster way than the backend."""
         return None
+
+    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> Any:
+        """The norm of its weights' gradients together with `earlier`, a norm or None."""
+        raise NotImplementedError
 
     def measure_changes(self) -> bool:
         """Before `bind`: ask that each `prepare` set `change_norms`. False if it cannot."""

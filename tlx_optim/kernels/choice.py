@@ -34,10 +34,6 @@ class Kernels(Part):
         """The paths that `kernel="auto"` tries, fastest first."""
         return PATHS
 
-    def held_back(self, case: Case) -> dict[str, str]:
-        """Why `preference` leaves out a path that could serve, for `explain()`."""
-        return {}
-
     def generated(self, case: Case) -> Kernel:
         return self._numba(case, "kernel").NumbaKernel(self.backend, case)
 
@@ -88,10 +84,10 @@ def kernels_of(backend: Backend) -> Kernels:
     return backend.kernels or Kernels(backend)
 
 
-def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict[str, str]]:
+def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict[str, Unavailable]]:
     """The path, its kernel, and why each faster path could not serve."""
     kernels = kernels_of(backend)
-    passed_over = kernels.held_back(case) if wanted == "auto" else {}
+    passed_over: dict[str, Unavailable] = {}
     # A path may import a compiler, and an import that is cut short stays broken.
     with uninterrupted():
         for path in kernels.preference(case) if wanted == "auto" else [wanted]:
@@ -100,5 +96,5 @@ def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict
                     return path, kernels.for_matrix_rule(path, case), passed_over
                 return path, getattr(kernels, path)(case), passed_over
             except Unavailable as reason:
-                passed_over[path] = str(reason)
-    raise Unavailable("; ".join(passed_over.values()))
+                passed_over[path] = type(reason)(str(reason))  # Its traceback would hold tensors.
+    raise Unavailable("; ".join(map(str, passed_over.values())))

@@ -84,6 +84,14 @@ def is_one_call(rule: Rule) -> bool:
     return not preparation_program(rule, call, None, decay=True).code.outputs
 
 
+def is_whole_update(ops: type[NativeOps], case: Case) -> bool:
+    """Whether one of these kernels computes all of the case, with no operation before it."""
+    call = case.rule._native() if is_built_in(case.rule) else None
+    if call is None or call.kernel not in ops.names or case.dtype in HALF_DTYPES:
+        return False
+    return not _mapping(ops, case).preparation.code.outputs
+
+
 class NativeKernel(Kernel):
     """A preparation in ordinary operations, and then a call of a kernel for each cohort."""
 

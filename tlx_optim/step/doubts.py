@@ -9,9 +9,11 @@ from typing import Any
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import models_of
 from tlx_optim.ir.slots import small_dtypes
+from tlx_optim.kernels.base import Broken
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.plan import Bucket
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Record, Store
@@ -112,6 +114,13 @@ class Doubts:
                     "first axis, which it is not. Pass params=model, or groups that "
                     "tlx_optim.groups has made of the model.",
                 )
+
+    def check_paths(self, buckets: Sequence[Bucket]) -> None:
+        for bucket in buckets:
+            for reason in bucket.passed_over.values():
+                if isinstance(reason, Broken):
+                    message = f'{reason}. The step takes the slower path kernel="{bucket.path}".'
+                    self.warn_once("broken path", message)
 
     def check_slot_dtype(self, recipe: Recipe) -> None:
         storage, rules = recipe.policy.storage, [group.rule for group in recipe.settings.groups]

@@ -12,7 +12,7 @@ from tlx_optim.aliases import Gradient, Grads, Params, Tensor, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.programs import step_scalars
-from tlx_optim.kernels.base import Located, Write, combine_norms
+from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
@@ -49,7 +49,7 @@ class EagerStep(Executor):
         self._find_plan = partial(plans.plan_for, backend, grads, params)
         self._plan, self._token = self._find_plan(), plans.token
         self.pairs, self.is_new = self._plan.pairs, not self._plan.uses
-        self.grads = self.pairs.pick(grads)
+        self.grads, self.buckets = self.pairs.pick(grads), self._plan.buckets
         self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
         indices, size = self._plan.indices, len(self._counts)
         tallies = {name: store.tallies[name].get(size)[indices] for name in self._plan.tallies}
@@ -85,12 +85,13 @@ class EagerStep(Executor):
             raise RuntimeError("a grad_clip hook loaded a state or took a step: do that outside it")
 
     def global_norm(self, grads: list[Tensor], order: float) -> Any:
-        norms = []
-        for bucket in self._plan.filled:
-            if (own := bucket.kernel.norms(bucket.pick(grads), order)) is None:
-                return super().global_norm(grads, order)
-            norms.append(combine_norms(own.tolist(), order))
-        return combine_norms(norms, order)
+        buckets = self._plan.filled
+        others = [x for each in buckets if not each.kernel.takes_norms for x in each.pick(grads)]
+        norm = super().global_norm(others, order) if others else None
+        for bucket in buckets:
+            if bucket.kernel.takes_norms:
+                norm = bucket.kernel.joint_norm(bucket.pick(grads), order, norm)
+        return 0.0 if norm is None else norm
 
     def is_finite(self, grads: list[Tensor]) -> bool:
         return math.isfinite(float(self.global_norm(grads, 2)))

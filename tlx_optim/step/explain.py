@@ -31,7 +31,7 @@ def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
 
 
 def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
-    """For gradients like the weights. It makes no slots and compiles nothing."""
+    """For gradients like the weights. It makes no slots."""
     grads = [w if is_trainable(backend, p) else None for p, w in zip(store.params, store.weights)]
     pairs = checked_pairs(backend, store, grads, store.params)
     members = [Member(backend, recipe, record, record.weight) for record in pairs.active]

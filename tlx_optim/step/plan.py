@@ -131,7 +131,7 @@ class Bucket:
     path: str
     kernel: Kernel
     #: Why each faster path could not serve.
-    passed_over: dict[str, str]
+    passed_over: dict[str, Unavailable]
     #: A use, and the places among the active weights of those in it with one history and rate.
     cohorts: list[tuple[Use, list[int]]] = field(default_factory=list)
     #: Those that are not empty, in the kernel's order; and the use and a place of each cohort.

@@ -88,6 +88,7 @@ class Stepper:
                 self.doubts.check_weight_settings(backend, recipe, step.pairs)
                 self.doubts.check_views(backend, recipe, step.pairs)
                 self.doubts.check_slot_dtype(recipe)
+                self.doubts.check_paths(step.buckets)
             if is_first:
                 self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state

@@ -15,6 +15,7 @@ from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels.base import (
     PATHS,
+    Broken,
     Case,
     Kernel,
     Unavailable,
@@ -22,27 +23,20 @@ from tlx_optim.kernels.base import (
     require_regular,
 )
 from tlx_optim.kernels.choice import Kernels
-from tlx_optim.kernels.native import require_plain_floats
+from tlx_optim.kernels.native import is_whole_update, require_plain_floats
 from tlx_optim.kernels.stacked import Stack
-
-_UNPROVEN = (
-    "the Triton kernel has not been checked or timed on a real card, so it runs only with "
-    'kernel="generated"'
-)
 
 
 class TorchKernels(Kernels):
     native_ops = FusedOps
 
     def preference(self, case: Case) -> Sequence[str]:
-        return PATHS if case.device == "cpu" and not _is_for_triton(case) else ("native", "ops")
-
-    def held_back(self, case: Case) -> dict[str, str]:
-        return (
-            {"generated": _UNPROVEN}
-            if _is_for_triton(case) and not case.rule._weight_view()
-            else {}
-        )
+        if not _is_for_triton(case):
+            return PATHS if case.device == "cpu" else ("native", "ops")
+        # torch's kernel is one pass too, where it is the whole update, and needs no compiling.
+        if is_whole_update(FusedOps, case):
+            return "native", "generated", "ops"
+        return PATHS
 
     def generated(self, case: Case) -> Kernel:
         if case.sharded:
@@ -57,8 +51,11 @@ class TorchKernels(Kernels):
             )
         try:
             from tlx_optim.backends.torch.launcher import TritonKernel
+            from tlx_optim.backends.torch.self_test import fault_of
         except ImportError as error:
-            raise Unavailable(f"Triton cannot be imported ({error}): pip install triton") from error
+            raise Broken(f"Triton cannot be imported ({error}): pip install triton") from error
+        if fault := fault_of(self.backend, case):
+            raise Broken(f"the Triton kernel failed its self-test on {case.device} ({fault})")
         kernel = TritonKernel(self.backend, case)
         kernel.description += ", interpreted" * _interpreting()
         return kernel

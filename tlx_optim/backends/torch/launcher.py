@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from tlx_optim.aliases import Grads, Scalars
-from tlx_optim.ir.passes import split
+from tlx_optim.aliases import Grads, Scalars, Tensor
+from tlx_optim.ir.code import Code
+from tlx_optim.ir.passes import GRADIENT_NORM, split
 from tlx_optim.kernels.base import (
     Operand,
     ProgramKernel,
@@ -18,68 +19,129 @@ from tlx_optim.kernels.base import (
     cohort_numbers,
     keeping_alive,
 )
-from tlx_optim.kernels.cuda.compiler import OPTIONS, compiled
-from tlx_optim.kernels.cuda.intrinsics import finish_norms
-from tlx_optim.kernels.cuda.source import CHUNK_VALUES, Grid
+from tlx_optim.kernels.cuda.compiler import compiled
+from tlx_optim.kernels.cuda.source import TILE_VALUES, Grid
+
+#: A kernel's values are cut into about this many parts at most, so that its tables do not grow with
+#: the model. That is enough to keep a card full until nearly the end.
+MOST_PARTS = 1 << 15
+
+
+class Launcher:
+    """One Triton function on one device. Its arguments must have the same types on every call."""
+
+    def __init__(self, source: str, **options: Any) -> None:
+        if torch.version.hip:
+            options.pop("maxnreg", None)  # Only NVIDIA's compiler has it.
+        self._function, self._options = compiled(source), options
+        self._binary: Any = None
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        # Triton takes longer to find the binary than to launch it. Its interpreter has none.
+        if self._binary is None:
+            self._binary = self._function[programs,](*arguments, **self._options)
+        else:
+            self._binary[programs, 1, 1](*arguments)
+
+
+@cache
+def _passes(code: Code, dtypes: tuple[str, ...], device: str) -> list[tuple[Any, Any]]:
+    """For each pass: its launcher, and any that then joins its norms."""
+    grids = [Grid(code, part, dtypes) for part in split(code)]
+    return [
+        (
+            Launcher(x.source(), **x.options()),
+            Launcher(x.each_norm_source()) if x.part.norms else None,
+        )
+        for x in grids
+    ]
+
+
+@cache
+def _joint_norm(dtypes: tuple[str, ...], order: float, device: str) -> tuple[Launcher, Launcher]:
+    grid = Grid(GRADIENT_NORM, split(GRADIENT_NORM)[0], dtypes, order)
+    return Launcher(grid.source(), **grid.options()), Launcher(grid.joint_norm_source())
 
 
 class TritonKernel(ProgramKernel):
     """Holds the tables that `kernels.cuda.source` describes.
 
     They have the addresses of the weights and slots, which the plan confirms on every step.
+    `self_test` has compiled the passes, so that no compiler can fail after a write.
     """
 
     description = "a Triton kernel"
     simplify = False
+    takes_norms = takes_device_numbers = True
+    most_parts = MOST_PARTS
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        self._device = self.weights[0].device
+        self._device, self._dtypes = self.weights[0].device, self.case.input_dtypes
         sizes = np.array([each.size for each in operands], np.int64)
-        chunks = -(-sizes // CHUNK_VALUES)
-        bounds = np.concatenate([[0], np.cumsum(chunks)])
+        part_tiles = -(-int(sizes.sum()) // (TILE_VALUES * self.most_parts))
+        parts = -(-sizes // (part_tiles * TILE_VALUES))
         addresses = np.array([each.addresses for each in operands], np.int64)
-        self._counts = len(sizes), int(bounds[-1])
-        self._owners = self._upload(np.repeat(np.arange(len(sizes), dtype=np.int32), chunks))
-        columns: list[Any] = [bounds[:-1], sizes, cohort_numbers(cohorts), addresses]
-        self._tensors = self._upload(np.column_stack(columns))
-        self._bounds = self._upload(bounds)
+        columns: list[Any] = [parts.cumsum() - parts, sizes, cohort_numbers(cohorts), addresses]
+        owners = np.repeat(np.arange(len(sizes)), parts)
+        self._tables = self._upload(np.concatenate([np.column_stack(columns).ravel(), owners]))
+        self._counts = len(sizes), len(owners), part_tiles
+        self._gradients: tuple[bytes, Tensor] = b"", None
 
-        norms = self.code.norms
-        # Never empty: Triton takes no tensor that has no memory.
-        self._norms, self._partials, self._no_global_norm = (
-            torch.empty(max(1, len(norms) * count), dtype=torch.float64, device=self._device)
-            for count in (*self._counts, 0)
-        )
-        self._passes = []
-        for part in split(self.code):
-            grid = Grid(self.code, part, self.case.input_dtypes)
-            rows = np.array([norms.index(index) for index in part.norms], np.int32)
-            uploaded = self._upload(rows) if len(rows) else None
-            self._passes.append((compiled(grid.source()), uploaded))
-        # An empty grid only compiles, so that a failure comes before any weight is written.
-        self._launch(self._bounds, self._no_global_norm, 0, 0)
+        # A global norm needs a row too.
+        rows = max(1, len(self.code.norms))
+        self._norms, self._partials = (self._new(rows * count) for count in self._counts[:2])
+        self._zero = self._new(1).zero_()
+        self._passes = _passes(self.code, self._dtypes, self.case.device)
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        memory = self.backend.memory
-        bits = np.array(scalars, np.float64).ravel().view(np.int64)
-        step = self._upload(
-            np.concatenate([np.array(addresses_of(self.backend, grads), np.int64), bits])
-        )
-        norm = self._no_global_norm if global_norm is None else global_norm
-        norm = self.backend.scalar(norm, "float64", self.weights[0])
-        memory.mark_written(self.weights)
-        return keeping_alive(grads, partial(self._launch, step, norm, *self._counts))
-
-    def _launch(self, step: Any, global_norm: Any, tensors: int, chunks: int) -> None:
-        norms, partials, counts = self._norms, self._partials, self._counts
+    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> Tensor:
+        measure, join = _joint_norm(self._dtypes, order, self.case.device)
+        parts, zero, norm = self._counts[1], self._zero, self._new(())
+        tables = self._tables, self._addresses(grads), zero, zero, zero, zero, self._partials
+        earlier = self._number(earlier)
         with self._on_device():
-            for kernel, rows in self._passes:
-                tables = self._owners, self._tensors, step, global_norm, norms, partials
-                kernel[chunks,](*tables, *counts, **OPTIONS)
-                if rows is not None:
-                    finish = finish_norms[tensors, len(rows)]
-                    finish(self._bounds, partials, rows, norms, *counts, **OPTIONS)
+            measure(parts, *tables, *self._counts)
+            join(1, self._partials, earlier, norm, parts)
+        return norm
+
+    def prepare(
+        self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
+    ) -> Write:
+        numbers = self._scalars(scalars), self._number(global_norm), self._number(skip)
+        self.backend.memory.mark_written(self.weights)
+        return keeping_alive(grads, partial(self._launch, self._addresses(grads), *numbers))
+
+    def _launch(self, *inputs: Tensor) -> None:
+        tables, norms, partials = self._tables, self._norms, self._partials
+        tensors, parts, _ = self._counts
+        with self._on_device():
+            for run, join in self._passes:
+                run(parts, tables, *inputs, norms, partials, *self._counts)
+                if join is not None:
+                    join(tensors, tables, partials, norms, tensors, parts)
+
+    def _addresses(self, grads: Grads) -> Tensor:
+        """torch's allocator often puts the next step's gradients where the last ones were."""
+        addresses = np.asarray(addresses_of(self.backend, grads), np.int64)
+        if (key := addresses.tobytes()) != self._gradients[0]:
+            self._gradients = key, self._upload(addresses)
+        return self._gradients[1]
+
+    def _scalars(self, rows: Sequence[Scalars]) -> Tensor:
+        numbers = [x for row in rows for x in row] or [0.0]
+        on_device = {i: x for i, x in enumerate(numbers) if type(x) is torch.Tensor}
+        table = self._upload(
+            np.array([0.0 if i in on_device else x for i, x in enumerate(numbers)], np.float64)
+        )
+        if on_device:
+            torch._foreach_copy_([table[i] for i in on_device], list(on_device.values()))
+        return table
+
+    def _number(self, value: Any) -> Tensor:
+        return self._zero if value is None else self.backend.scalar(value, "float64", self._zero)
+
+    def _new(self, shape: Any) -> Tensor:
+        return torch.empty(shape, dtype=torch.float64, device=self._device)
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device. Its interpreter reports to NumPy instead."""
@@ -87,9 +149,9 @@ class TritonKernel(ProgramKernel):
             return torch.cuda.device(self._device)
         return np.errstate(all="ignore")
 
-    def _upload(self, table: np.ndarray) -> Any:
-        host = torch.from_numpy(table)
-        if self._device.type != "cuda":
-            return host.clone()
+    def _upload(self, table: np.ndarray) -> Tensor:
         # Only a copy from pinned memory never waits. torch keeps that memory until it is done.
-        return host.pin_memory().to(self._device, non_blocking=True)
+        dtype, is_card = getattr(torch, table.dtype.name), self._device.type == "cuda"
+        host = torch.empty(len(table), dtype=dtype, device="cpu", pin_memory=is_card)
+        host.numpy()[:] = table
+        return host.to(self._device, non_blocking=True, copy=True)

@@ -9,8 +9,8 @@ import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.ir.blocks import TOP_CODES
-from tlx_optim.ir.code import GRADIENT, Code, Node, compute_dtype
-from tlx_optim.ir.passes import measuring_change, per_tensor_values, split
+from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
+from tlx_optim.ir.passes import GRADIENT_NORM, measuring_change, per_tensor_values, split
 from tlx_optim.ir.programs import update_program
 from tlx_optim.kernels.base import (
     Operand,
@@ -18,6 +18,7 @@ from tlx_optim.kernels.base import (
     Write,
     addresses_of,
     cohort_numbers,
+    combine_norms,
     keeping_alive,
 )
 from tlx_optim.kernels.cpu.compiler import compiled
@@ -31,12 +32,11 @@ _CHUNK_VALUES = 1 << 17
 _VALUES_PER_THREAD = 1 << 18
 
 NO_TABLE = np.empty((0, 0))
-_GRADIENT_NORM = Code((Node("input", (), True, GRADIENT), Node("norm", (0,))), ())
 
 
 @lru_cache(maxsize=256)
 def _passes(code: Code, dtypes: tuple[str, ...], order: float = 2) -> list[tuple[Loop, Any]]:
-    parts = [part for part in split(code) if part.norms or code is not _GRADIENT_NORM]
+    parts = [part for part in split(code) if part.norms or code is not GRADIENT_NORM]
     kind = Loop if TOP_CODES.keys().isdisjoint(dtypes) else TiledLoop
     loops = [kind(code, part, dtypes, order) for part in parts]
     return [(loop, compiled(loop.source())) for loop in loops]
@@ -46,6 +46,7 @@ class HostKernel(ProgramKernel):
     """Holds the addresses of the weights and slots, which the plan confirms on every step."""
 
     simplify = False
+    takes_norms = True
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -63,9 +64,12 @@ class HostKernel(ProgramKernel):
 
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
         dtype = self.backend.dtype(tensors[0])
-        ((loop, function),) = _passes(_GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
+        ((loop, function),) = _passes(GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
         self._addresses[GRADIENT] = addresses_of(self.backend, tensors)
         return self._norms(loop, function, NO_TABLE, NO_TABLE)[0]
+
+    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> float:
+        return combine_norms([*self.norms(grads, order).tolist(), float(earlier or 0)], order)
 
     def _take(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
         """Note where this step's gradients are, and return its table of scalars."""

@@ -12,9 +12,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-#: Products and sums are rounded one by one, as on the other paths.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
-
 
 @cache
 def compiled(source: str) -> Any:

@@ -10,15 +10,41 @@ which the interpreter lacks, and no cast to bfloat16, which it rounds differentl
 import triton
 import triton.language as tl
 
+from tlx_optim.ir import rounding
+
 # Squares are also summed at this scale, for when the plain sum overflows.
 _SMALL_SCALE = tl.constexpr(2.0**-600)
 _INFINITY = tl.constexpr(float("inf"))
-_PARTIALS_AT_ONCE = tl.constexpr(256)
+_PARTIALS_AT_ONCE = tl.constexpr(2048)
+_NOISE_MASK = tl.constexpr(rounding.NOISE_RANGE - 1)
+_PLACE_FACTOR = tl.constexpr(rounding.PLACE_FACTOR)
 
 
 @triton.jit
 def from_bfloat16(bits):
     return (bits.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def upper_bits(x):
+    return (x.to(tl.float32).to(tl.uint32, bitcast=True) >> 16).to(tl.uint16)
+
+
+@triton.jit
+def place(start, i):
+    return (start & _NOISE_MASK).to(tl.int32) * _PLACE_FACTOR + i * _PLACE_FACTOR
+
+
+@triton.jit
+def noise(places, offset):
+    return (places + offset.to(tl.int32)) & _NOISE_MASK
+
+
+@triton.jit
+def round_with_noise(x, added):
+    bits = x.to(tl.float32).to(tl.int32, bitcast=True) + added
+    bits = tl.where(x != x, 0x7FC00000, bits)
+    return (bits >> 16 << 16).to(tl.float32, bitcast=True).to(x.dtype)
 
 
 @triton.jit
@@ -32,40 +58,49 @@ def power(base, exponent):
 
 
 @triton.jit
-def _root(squares, small_squares):
-    total = tl.sum(squares)
-    small_total = tl.sum(small_squares)
-    return tl.where(total == _INFINITY, tl.sqrt(small_total) / _SMALL_SCALE, tl.sqrt(total))
+def accumulate(total, small_total, x, order: tl.constexpr):
+    """Add `x` to the two running sums of a norm, in float64. The order 0 stands for infinity."""
+    wide = x.to(tl.float64)
+    if order == 2:
+        total = tl.fma(wide, wide, total)
+        if x.dtype == tl.float64:
+            small_total += (wide * _SMALL_SCALE) * (wide * _SMALL_SCALE)
+    elif order == 1:
+        total += tl.abs(wide)
+    else:
+        total = tl.where((total > tl.abs(wide)) | (total != total), total, tl.abs(wide))
+    return total, small_total
 
 
 @triton.jit
-def block_norm(x):
-    """The 2-norm, in float64."""
-    if x.dtype == tl.float64:
-        small = x * _SMALL_SCALE
-        norm = _root(x * x, small * small)
+def first_sums(earlier, lanes, order: tl.constexpr):
+    """Running sums for each of `lanes`, which start from the norm `earlier`."""
+    zeros = tl.zeros(lanes.shape, tl.float64)
+    return accumulate(zeros, zeros, tl.where(lanes == 0, earlier, zeros), order)
+
+
+@triton.jit
+def norm_of(total, small_total, order: tl.constexpr, may_overflow: tl.constexpr):
+    """The norm that `accumulate` has summed."""
+    if order == 2:
+        norm = tl.sqrt(tl.sum(total))
+        if may_overflow:
+            norm = tl.where(norm == _INFINITY, tl.sqrt(tl.sum(small_total)) / _SMALL_SCALE, norm)
+    elif order == 1:
+        norm = tl.sum(total)
     else:
-        wide = x.to(tl.float64)
-        norm = tl.sqrt(tl.sum(wide * wide))
+        # The maximum may pass over a NaN.
+        norm = tl.max(total) + tl.sum(tl.where(total != total, total, 0))
     return norm
 
 
-@triton.jit(do_not_specialize=["tensor_count", "chunk_count"])
-def finish_norms(bounds, partials, rows, norms, tensor_count, chunk_count):
-    """Join the norms of each tensor's chunks, in a fixed order so that runs repeat exactly.
-
-    Tensor t has the chunks from `bounds[t]` to `bounds[t + 1]`, and row r of `partials` goes to
-    row `rows[r]` of `norms`.
-    """
-    tensor, row = tl.program_id(0), tl.program_id(1)
-    chunk, end = tl.load(bounds + tensor), tl.load(bounds + tensor + 1)
-    squares = tl.zeros([_PARTIALS_AT_ONCE], tl.float64)
-    small_squares = tl.zeros([_PARTIALS_AT_ONCE], tl.float64)
-    while chunk < end:
-        i = chunk + tl.arange(0, _PARTIALS_AT_ONCE)
-        x = tl.load(partials + row * chunk_count + i, mask=i < end, other=0)
-        small = x * _SMALL_SCALE
-        squares += x * x
-        small_squares += small * small
-        chunk += _PARTIALS_AT_ONCE
-    tl.store(norms + tl.load(rows + row) * tensor_count + tensor, _root(squares, small_squares))
+@triton.jit
+def joined(partials, first, end, earlier, order: tl.constexpr):
+    """The norm of `earlier` and some `partials`, in a fixed order so that runs repeat exactly."""
+    lanes = tl.arange(0, _PARTIALS_AT_ONCE)
+    total, small_total = first_sums(earlier, lanes, order)
+    while first < end:
+        x = tl.load(partials + first + lanes, mask=first + lanes < end, other=0)
+        total, small_total = accumulate(total, small_total, x, order)
+        first += _PARTIALS_AT_ONCE
+    return norm_of(total, small_total, order, True)

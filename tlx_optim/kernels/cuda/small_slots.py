@@ -1,55 +1,63 @@
-"""The operations of `ir/rounding.py` and `ir/blocks.py` that are not plain arithmetic."""
+"""Write the Triton source of `ir/blocks.py`, by running that on symbols."""
 
-# Triton reads annotations as its own types.
-# mypy: allow-untyped-defs
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import triton
-import triton.language as tl
-
-from tlx_optim.ir import blocks, rounding
-
-_BLOCK = tl.constexpr(blocks.BLOCK)
-_LEAST_SCALE, _MOST_SCALE = tl.constexpr(blocks.LEAST_SCALE), tl.constexpr(blocks.MOST_SCALE)
-_PLACE_FACTOR = tl.constexpr(rounding.PLACE_FACTOR)
-_NOISE_MASK = tl.constexpr(rounding.NOISE_RANGE - 1)
+from tlx_optim.ir import blocks
 
 
-@triton.jit
-def place(start, i):
-    return (start * _PLACE_FACTOR & _NOISE_MASK).to(tl.int32) + i * _PLACE_FACTOR
+def _operator(form: str) -> Callable[..., "_Symbol"]:
+    return lambda *operands: operands[0].writer.emit(form, *operands)
 
 
-@triton.jit
-def noise(places, offset):
-    return ((places + offset.to(tl.int32)) & _NOISE_MASK).to(offset.dtype)
+@dataclass
+class _Symbol:
+    """A variable of the kernel. Each of its operators adds a line."""
+
+    writer: "BlockWriter"
+    name: str
+
+    __add__, __sub__, __mul__ = _operator("{} + {}"), _operator("{} - {}"), _operator("{} * {}")
+    __floordiv__, __mod__ = _operator("{} // {}"), _operator("{} % {}")
+    __lt__, __le__, __gt__ = _operator("{} < {}"), _operator("{} <= {}"), _operator("{} > {}")
+    __neg__, __rtruediv__ = _operator("-{}"), _operator("{1} / {0}")
+
+    def __str__(self) -> str:
+        return self.name
 
 
-@triton.jit
-def round_with_noise(x, added):
-    bits = x.to(tl.float32).to(tl.uint32, bitcast=True) + added.to(tl.uint32)
-    return tl.where(x != x, x, (bits >> 16 << 16).to(tl.float32, bitcast=True).to(x.dtype))
+class BlockWriter(blocks.BlockOps):
+    """Adds to `lines`. Its methods for a whole slot take and give the names of variables."""
 
+    def __init__(self, lines: list[str], prefix: str) -> None:
+        self._lines, self._prefix = lines, prefix
 
-@triton.jit
-def _rows(x):
-    return tl.reshape(x, [x.shape[0] // _BLOCK, _BLOCK])
+    def decoded(self, decode: Callable[..., _Symbol], names: Sequence[str], dtype: str) -> str:
+        codes, scales = names
+        inputs = self.emit(f"{codes}.to(tl.int32)"), self.emit(f"{scales}.to(tl.float32)")
+        return decode(self, *inputs, dtype).name
 
+    def encoded(self, values: str, noise: str, dtype: str) -> str:
+        inputs = self.emit(f"{values}.to(tl.float32)"), self.emit(noise)
+        return "{}, {}".format(*blocks.encode(self, *inputs, dtype))
 
-@triton.jit
-def block_scales(x):
-    sizes = tl.abs(_rows(x))
-    return tl.minimum(tl.max(tl.where(sizes > _LEAST_SCALE, sizes, _LEAST_SCALE), 1), _MOST_SCALE)
+    def emit(self, form: str, *operands: Any) -> _Symbol:
+        name = f"{self._prefix}{len(self._lines)}"
+        self._lines.append(f"{name} = {form.format(*operands)}")
+        return _Symbol(self, name)
 
+    def apply(self, name: str, *operands: Any) -> _Symbol:
+        return self.emit(f"tl.{name}({', '.join(map(str, operands))})")
 
-@triton.jit
-def times_scales(x, scales):
-    return tl.reshape(_rows(x) * scales[:, None], [x.shape[0]])
+    def cast(self, x: _Symbol, dtype: str) -> _Symbol:
+        return self.emit(f"{x}.to(tl.{dtype})")
 
+    def reinterpret(self, x: _Symbol, dtype: str) -> _Symbol:
+        return self.emit(f"{x}.to(tl.{dtype}, bitcast=True)")
 
-@triton.jit
-def over_scales(x, scales):
-    if x.dtype == tl.float64:
-        inverses = 1 / scales
-    else:
-        inverses = tl.div_rn(tl.full(scales.shape, 1, tl.float32), scales)
-    return times_scales(x, inverses)
+    def row_maxima(self, rows: _Symbol) -> _Symbol:
+        return self.emit(f"tl.max({rows}, 1)[:, None]")
+
+    def masked(self, condition: _Symbol, x: _Symbol) -> _Symbol:
+        return self.apply("where", condition, x, 0)
