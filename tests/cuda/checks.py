@@ -1,6 +1,5 @@
 """What every path must do on a device. The oracle is the NumPy backend in float64."""
 
-import warnings
 from functools import partial
 
 import numpy as np
@@ -9,10 +8,10 @@ import torch
 import tlx_optim
 from tests.cuda import lean, small
 from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
-from tests.cuda.setting import host, normal
+from tests.cuda.setting import host, never_waiting, normal
 from tlx_optim.kernels.cuda.source import TILE_VALUES
 
-# A whole chunk with a part of another, and less than one.
+# A whole tile with a part of another, and less than one.
 SHAPES = [(3, TILE_VALUES // 2 + 1), (5,)]
 # torch's own kernels cover these, and no half precision.
 NATIVE = (
@@ -116,26 +115,13 @@ def version_counters(setting):
         stale.backward()
 
 
-class _NoReads(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        assert function.__name__ not in ("item", "tolist", "numpy", "__float__", "__bool__")
-        return function(*args, **(kwargs or {}))
-
-
 def never_waits(setting, build):
     weights = [setting.weight(array) for array in normal(SHAPES, 0)]
     pairs = list(zip(next(random_steps(setting, SHAPES)), weights))
     optimizer = build(grad_clip=CLIPS["global norm"], kernel=setting.kernel)
     optimizer.apply_gradients(pairs)
-    on_card = setting.device != "cpu"
-    watch = torch.cuda.set_sync_debug_mode if on_card else lambda mode: None
-    try:
-        with warnings.catch_warnings(), _NoReads():
-            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-            watch("error")
-            optimizer.apply_gradients(pairs)
-    finally:
-        watch("default")
+    with never_waiting(setting):
+        optimizer.apply_gradients(pairs)
 
 
 def one_kernel_for_all_numbers(setting):
@@ -150,12 +136,6 @@ def one_kernel_for_all_numbers(setting):
     _, expected = run_both(setting, OPTIMIZERS["Adam"], weights, steps, change)
     assert_same(map(host, weights), expected, [0])
     assert sources[2] == compiled.cache_info().currsize
-
-
-def stays_opt_in(setting):
-    optimizer = tlx_optim.Adam(params=[setting.weight([1.0])])
-    assert optimizer.explain().splitlines()[1].startswith("native")
-    assert "passed over generated: the Triton kernel has not been" in optimizer.explain()
 
 
 def averages_and_stats(setting):
@@ -191,20 +171,24 @@ def checks(kernel, on_a_card):
         found |= {name: partial(parity, build=build) for name, build in MATRIX_RULES.items()}
         others += [averages_and_stats]
     if kernel == "generated":
-        others += [long_sum, one_kernel_for_all_numbers, stays_opt_in]
+        others += [global_norms, one_kernel_for_all_numbers]
     if not native:
         found |= small.checks()
     found |= lean.checks(kernel, on_a_card)
     return found | {check.__name__.replace("_", " "): check for check in others}
 
 
-def long_sum(setting):
-    """More chunks than are summed at once. A weight that large would be slow to interpret."""
-    from tlx_optim.kernels.cuda.intrinsics import finish_norms
-
-    (partials,) = normal([(1, 700)], 0)
-    bounds, rows = setting.tensor([0, 1, 700], "int64"), setting.tensor([1], "int32")
-    norms = setting.tensor(np.zeros((2, 2)), "float64")
-    finish_norms[2, 1](bounds, setting.tensor(partials, "float64"), rows, norms, 2, 700)
-    expected = [[0, 0], [abs(partials[0, 0]), np.linalg.norm(partials[0, 1:])]]
-    np.testing.assert_allclose(host(norms), expected, rtol=1e-14)
+def global_norms(setting):
+    """Of each order, over several kernels, and over more parts than are joined at once."""
+    shapes = [(2100 * TILE_VALUES + 1 if setting.device != "cpu" else 70,), (3,), (0,), (9,)]
+    dtypes = "float32", "bfloat16", "float32", "float64"
+    grads = list(map(setting.tensor, normal(shapes, 0), dtypes))
+    weights = [torch.zeros_like(grad).requires_grad_() for grad in grads]
+    for order in (1, 2, np.inf):
+        clip = tlx_optim.ClipByGlobalNorm(1.0, order)
+        optimizer = tlx_optim.SGD(grad_clip=clip, kernel=setting.kernel)
+        optimizer.apply_gradients(zip(grads, weights))
+        expected = np.linalg.norm(np.concatenate(list(map(host, grads))), order)
+        np.testing.assert_allclose(optimizer.grad_norm, expected, rtol=1e-12)
+        optimizer.apply_gradients(zip([grads[0] * np.nan, *grads[1:]], weights))
+        assert np.isnan(optimizer.grad_norm)

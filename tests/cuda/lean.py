@@ -7,7 +7,8 @@ import torch
 
 import tlx_optim
 from tests.cuda.dispatch import Dispatches
-from tests.cuda.setting import host, normal
+from tests.cuda.setting import PassedOver, host, normal
+from tlx_optim import versions
 
 CLIP = tlx_optim.ClipByGlobalNorm(1.0)
 SHAPES = [(3, 5), (7,)]
@@ -107,6 +108,8 @@ def refuses_a_capture_of_host_counts(setting):
 
 
 def in_one_compiled_graph(setting, **compiler):
+    if not versions.is_at_least("torch", "2.12"):
+        raise PassedOver("it needs torch 2.12")
     torch.compiler.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
         _follows_the_eager_step(setting, partial(torch.compile, fullgraph=True, **compiler))

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import tlx_optim
+import tlx_optim.torch
 from tests.cuda.setting import host, normal
 
 # Whole chunks and a part of a block; and a weight that is too small for 8 bits.
@@ -67,8 +68,26 @@ def in_the_backward_pass(setting):
     np.testing.assert_equal(train(in_backward=True), train())
 
 
+def reads_codes_of_format_2(setting):
+    """Its scales are positive, and an int8 code c stood for ±scale·(c/127)²."""
+    codes = np.resize(np.arange(-127, 128), 4096)
+    weight = setting.weight(np.zeros(4096))
+    optimizer = tlx_optim.torch.SGD([weight], 1.0, 0.5, slot_dtype="int8", kernel=setting.kernel)
+    weight.grad = torch.zeros_like(weight)
+    for _ in range(2):
+        optimizer.step()
+    state = optimizer.state_dict()
+    state["state"][0] = {
+        "momentum_buffer.codes": setting.tensor(codes, "int8"),
+        "momentum_buffer.scales": setting.tensor(np.full(64, 3.0)),
+    }
+    optimizer.load_state_dict(state)
+    optimizer.step()
+    np.testing.assert_allclose(host(weight), -1.5 * codes * abs(codes) / 127**2, rtol=1e-5)
+
+
 def checks():
-    found = {"in the backward pass": in_the_backward_pass}
+    found = {"in the backward pass": in_the_backward_pass, "format 2": reads_codes_of_format_2}
     for name, dtype in [("AdamW", "bfloat16"), ("Lamb", "int8")]:
         build = partial(getattr(tlx_optim, name), 0.1, weight_decay=0.1, slot_dtype=dtype)
         found[f"{dtype} slots"] = partial(rounds_as_numpy_does, build=build)

@@ -89,7 +89,7 @@ def is_whole_update(ops: type[NativeOps], case: Case) -> bool:
     call = case.rule._native() if is_built_in(case.rule) else None
     if call is None or call.kernel not in ops.names or case.dtype in HALF_DTYPES:
         return False
-    return not _mapping(ops, case).preparation.code.outputs
+    return not call.scratch_slot and not _Mapping(ops, case).preparation.code.outputs
 
 
 class NativeKernel(Kernel):

@@ -94,7 +94,7 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
 def _new_inputs(case: Case, size: int, shift: int) -> tuple[list[Tensor], list[Tensor]]:
     """A buffer for each input of one weight, and the input inside it."""
     slots = slots_of(case.rule, case.dtype, (size,)).values()
-    firsts = [(0.0, size), (0.0, size), *((x.first_value, *x.shape) for x in slots)]
+    firsts = [(0.0, size), (0.0, size), *((x.first_value, x.shape[0]) for x in slots)]
     buffers, inputs = [], []
     for (first, length), dtype in zip(firsts, case.input_dtypes):
         values, inside = np.full(length + 2 * _MARGIN, float(_FILLER)), _MARGIN + shift
@@ -131,4 +131,4 @@ def _agree(old: np.ndarray, expected: np.ndarray, found: np.ndarray, gap: float)
         np.isclose(found, expected, rtol=share + 1e-6, atol=slack, equal_nan=True)
         for share in (gap, gap / 16)
     )
-    return bool(near.all()) and np.count_nonzero(~same) <= 1 + len(same) // 16
+    return bool(near.all() and np.count_nonzero(~same) <= 1 + len(same) // 16)
