@@ -281,6 +281,23 @@ def test_shards_have_bfloat16_slots(runs, name):
     np.testing.assert_array_equal(runs[name], -2.5)
 
 
+@cases("name", ["fsdp int8 AdamW auto", "fsdp int8 AdamW ops", "fsdp int8 Muon auto"])
+def test_shards_have_8_bit_slots(runs, name):
+    from tests.distributed.on_torch import EightBitLoop
+
+    start = (exact := EightBitLoop(name.split()[2])).weights()
+    wanted = exact.train(range(6)).weights()
+    for result, rows in zip(runs[name], (33, 32)):
+        assert {("torch.int8", rows, 128), ("torch.float32", rows, 2)} <= set(result["shards"][0])
+        assert set(result["shards"][1]) == {("torch.bfloat16", 32, 65)}
+        np.testing.assert_equal(result["at one shard"], result["saved"])
+        np.testing.assert_equal(result["resumed"], result["unbroken"])
+        np.testing.assert_equal(result["from a file"], result["unbroken"])
+        for run in ("unbroken", "resumed at one shard"):
+            for found, expected, first in zip(result[run], wanted, start):
+                assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)
+
+
 @cases("name", ["fsdp new strides"])
 def test_slots_follow_the_memory_order_of_a_shard(runs, name):
     assert list(runs[name]) == [[[0, -2.5], [0, 0]] * 2] * 2
@@ -332,7 +349,6 @@ def test_exact_results(runs, name, expected):
         ),
         ("fsdp gathered", "a copy that FSDP2 gathered"),
         ("fsdp plain gradient", "is a plain tensor, but the weight is a DTensor"),
-        ("fsdp int8", "would run across its shards"),
         ("ddp in backward", "before the replicas have averaged it"),
         ("fsdp first version", "use fully_shard"),
         ("mirrored other strategy", "CentralStorageStrategy: tlx_optim supports"),

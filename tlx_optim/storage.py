@@ -18,9 +18,13 @@ class Storage(NamedTuple):
     slot_dtype: str = "float32"
     residual: bool = True
 
-    def for_size(self, size: int) -> "Storage":
-        is_small = self.slot_dtype == "int8" and size < LEAST_VALUES_FOR_INT8
-        return self._replace(slot_dtype="float32") if is_small else self
+    def for_weight(self, size: int, has_cut_blocks: bool) -> "Storage":
+        """`has_cut_blocks`: it is sharded in a way that blocks of 8-bit codes cannot follow."""
+        if self.slot_dtype != "int8":
+            return self
+        if size < LEAST_VALUES_FOR_INT8:
+            return self._replace(slot_dtype="float32")
+        return self._replace(slot_dtype="bfloat16") if has_cut_blocks else self
 
 
 FULL = Storage()

@@ -249,6 +249,49 @@ def small_slots(mesh, slot_dtype, kernel="auto"):
     return tlx_optim.get_backend("torch").to_numpy(weight)
 
 
+class EightBitLoop(TorchLoop):
+    """Two shards of the first matrix are uneven. The second's rows are not whole blocks."""
+
+    def __init__(self, kind, mesh=None, **options):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(128, 65), nn.Tanh(), nn.Linear(65, 64))
+        if mesh is not None:
+            fully_shard(self.model, mesh=mesh)
+        self.optimizer = getattr(tlx_optim.torch, kind)(self.model.parameters(), 0.01, **options)
+
+    def train(self, steps):
+        for step in steps:
+            self.optimizer.zero_grad()
+            batch = torch.randn(256, 128, generator=torch.Generator().manual_seed(step))
+            (self.model(batch) - batch[:, :64]).square().mean().backward()
+            self.optimizer.step()
+        return self
+
+    def weights(self):
+        return list(map(tlx_optim.get_backend("torch").to_numpy, self.model.parameters()))
+
+
+def eight_bits(mesh, other_mesh, kind, kernel):
+    build = partial(EightBitLoop, kind, slot_dtype="int8", kernel=kernel)
+    folder, first, rest = f"int8 {kind} {kernel}", range(3), range(3, 6)
+    loop, from_file = build(mesh).train(first).save(folder), build(mesh).train([0])
+    tlx_optim.save(path := f"{folder}.safetensors", loop.optimizer, loop.model)
+    tlx_optim.load(path, from_file.optimizer, from_file.model)
+    entries = [loop.optimizer.state[loop.model[place].weight] for place in (0, 2)]
+    return {
+        "shards": [
+            [(str(x.dtype), *x.to_local().shape) for x in entry.values() if x.ndim]
+            for entry in entries
+        ],
+        "saved": loop.arrays(),
+        "at one shard": build(other_mesh).load(folder).arrays(),
+        "unbroken": loop.train(rest).weights(),
+        "resumed": build(mesh).load(folder).train(rest).weights(),
+        "resumed at one shard": build(other_mesh).load(folder).train(rest).weights(),
+        "from a file": from_file.train(rest).weights(),
+    }
+
+
 def in_backward(replicas):
     opt = tlx_optim.SGD(params=replicas.weights, in_backward=True)
     opt.step(lambda: replicas.loss(torch.ones(2, 5)))
@@ -310,7 +353,10 @@ def main():
     report.add("fsdp bfloat16", lambda: half_precision(mesh))
     for kernel in ("auto", "ops"):
         report.add(f"fsdp small slots {kernel}", partial(small_slots, mesh, "bfloat16", kernel))
-    report.add_refusal("fsdp int8", lambda: small_slots(mesh, "int8"))
+        report.add(
+            f"fsdp int8 AdamW {kernel}", partial(eight_bits, mesh, unsharded, "AdamW", kernel)
+        )
+    report.add("fsdp int8 Muon auto", partial(eight_bits, mesh, unsharded, "Muon", "auto"))
     report.add_refusal("ddp in backward", lambda: in_backward(DDP()))
     report.add_refusal("fsdp raise", lambda: nan_in_one_shard(fsdp(), "raise"))
     report.add_refusal("fsdp generated", lambda: trained(fsdp(), kernel="generated"))

@@ -335,6 +335,14 @@ class Replicas(Part):
     def is_sharded(self, weight: Weight) -> bool:
         return False
 
+    def cuts_blocks(self, weight: Weight) -> bool:
+        """Whether a block of an 8-bit slot could run across two shards of `weight`."""
+        return False
+
+    def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
+        """For a sharded weight: each rank's part of a vector that has a value for each block."""
+        raise NotImplementedError
+
     def may_hold_back_gradients(self, weights: Weights) -> bool:
         """Whether a backward pass may give no gradients now, and add them to a later one's."""
         return False

@@ -19,6 +19,7 @@ from tlx_optim.model.view import View
 from tlx_optim.rule import hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate, Settings
+from tlx_optim.step.slots import whole_shape
 from tlx_optim.step.state import Record, Store
 
 FORMAT_VERSION = 1
@@ -118,7 +119,7 @@ def _export_weight(
             slots[name] = Deferred(slot.shape, wide, read)
         elif record.slots and backend is not None:
             keys = [key for key in (name, name + SCALES) if key in kept]
-            slots |= {key: _deferred(backend, kept[key]) for key in keys}
+            slots |= {key: _deferred(backend, kept[key], key) for key in keys}
         else:
             slots[name] = Deferred(kept[name].shape, kept[name].dtype, kept[name].copy)
     shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
@@ -136,10 +137,10 @@ def _export_weight(
     return entry | {"count": count, "slots": slots}
 
 
-def _deferred(backend: Backend, slot: Tensor) -> Deferred:
-    shape, dtype = backend.shape(slot), backend.dtype(slot)
+def _deferred(backend: Backend, slot: Tensor, name: str) -> Deferred:
+    shape, dtype = whole_shape(backend, slot, name), backend.dtype(slot)
     if dtype != "bfloat16":
-        return Deferred(shape, np.dtype(dtype), partial(backend.to_numpy, slot))
+        return Deferred(shape, np.dtype(dtype), lambda: backend.to_numpy(slot).reshape(shape))
     return Deferred(
         shape, np.dtype(HELD_AS[dtype]), lambda: bits_of_bfloat16(backend.to_numpy(slot))
     )

@@ -61,7 +61,7 @@ class Member:
         #: The group and the rest of a `Case`. The kernel for a sharded weight sees its plain shard.
         self.kind: tuple[Any, ...] = (record.group, dtype, self.grad_dtype, backend.device(weight))
         self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
-        self._row_major = not self.irregularity and memory.is_row_major(weight)
+        self._row_major = (sharded or not self.irregularity) and memory.is_row_major(weight)
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()

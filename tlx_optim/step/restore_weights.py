@@ -17,6 +17,7 @@ from tlx_optim.model.weights import check_weights, label
 from tlx_optim.rule import Rule
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.settings import Settings
+from tlx_optim.step.slots import whole_shape
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
 
@@ -95,7 +96,7 @@ def _prepare_one(
     kept = {
         name: slot
         for name, slot in target.slots.items()
-        if name in wanted and backend.shape(slot) == wanted[name].shape
+        if name in wanted and whole_shape(backend, slot, name) == wanted[name].shape
     }
     with uninterrupted(), backend.updating():
         emptied = replace(target, slots=kept, loaded={})

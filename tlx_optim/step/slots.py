@@ -1,6 +1,8 @@
 """Make a weight's slots, and fit those that it has to what its rule needs now."""
 
+import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -22,15 +24,10 @@ def fitted(
 ) -> dict[str, Tensor]:
     """Those of `slots` that suit are kept. A new one has their values, or those of `loaded`."""
     wanted = slots_of(rule, backend.dtype(weight), backend.shape(weight))
-    if backend.replicas.is_sharded(weight) and any(name.endswith(SCALES) for name in wanted):
-        raise ValueError(
-            f'{what} is sharded, and the blocks of slot_dtype="int8" would run across its shards: '
-            'use slot_dtype="bfloat16"'
-        )
     result, recoded = {}, []
     for name, slot in wanted.items():
         if (old := slots.get(name)) is not None:
-            resized = backend.shape(old) != slot.shape and "was resized"
+            resized = whole_shape(backend, old, name) != slot.shape and "was resized"
             if fault := resized or backend.memory.weight_fault(old):
                 raise ValueError(f"the slot {name!r} of {what} {fault}")
             if name + SCALES in wanted or backend.dtype(old) in TOP_CODES:
@@ -39,13 +36,20 @@ def fitted(
                     recoded.append(name)
         if name.removesuffix(SCALES) in recoded:
             old = None
-        result[name] = _fitted_one(backend, weight, slot, old)
+        is_sharded = name.endswith(SCALES) and backend.replicas.is_sharded(weight)
+        result[name] = (_sharded_scales if is_sharded else _fitted_one)(backend, weight, slot, old)
     for name in wanted:
         if name in recoded or (name in loaded and name not in slots):
             values = values_of(backend, slots, name) if name in recoded else loaded[name]
             for key, array in packed(name, values, wanted):
                 backend.write(result[key], array)
     return result
+
+
+def whole_shape(backend: Backend, tensor: Tensor, name: str) -> tuple[int, ...]:
+    """The shape of a slot in a state dict. Scales are a vector there, and a matrix in shards."""
+    shape = backend.shape(tensor)
+    return (math.prod(shape),) if name.endswith(SCALES) else shape
 
 
 def values_of(backend: Backend, slots: Mapping[str, Tensor], name: str) -> np.ndarray:
@@ -59,7 +63,7 @@ def _check_scales(backend: Backend, slots: Mapping[str, Tensor], name: str, what
         (block_count(int(np.prod(backend.shape(slots[name])))),),
         slots.get(name + SCALES),
     )
-    if scales is None or backend.shape(scales) != shape:
+    if scales is None or whole_shape(backend, scales, SCALES) != shape:
         raise ValueError(f"the slot {name!r} of {what} has codes, but not a scale for each {BLOCK}")
 
 
@@ -73,6 +77,19 @@ def _fitted_one(backend: Backend, weight: Weight, slot: StoredSlot, old: Tensor 
     if old is not None:
         backend.assign(new, backend.memory.align(backend.cast(old, slot.dtype), new))
     return new
+
+
+def _sharded_scales(backend: Backend, weight: Weight, slot: StoredSlot, old: Any) -> Tensor:
+    is_sharded = old is not None and backend.replicas.is_sharded(old)
+    if is_sharded and (backend.dtype(old), backend.device(old)) == (
+        slot.dtype,
+        backend.device(weight),
+    ):
+        return old
+    whole = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
+    if old is not None:
+        backend.write(whole, backend.to_numpy(old).ravel())
+    return backend.replicas.sharded_scales(whole, weight)
 
 
 def _suits(backend: Backend, tensor: Tensor, slot: StoredSlot, weight: Weight) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from tlx_optim.aliases import Param, Tensor, Weight
 from tlx_optim.backends import compilers
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import get_backend
+from tlx_optim.backends.registry import find_backend, get_backend
 from tlx_optim.ir.programs import rule_for
 from tlx_optim.model.view import View, WeightName
 from tlx_optim.model.weights import label
@@ -79,7 +79,9 @@ class Record:
         if ema is None and storage == FULL and not isinstance(shared, MatrixRule):
             return shared
         shape = self.shape if self.weight is None else tuple(self.weight.shape)
-        storage = storage.for_size(math.prod(size or 0 for size in shape))
+        owner = find_backend(self.weight) if storage.slot_dtype == "int8" else None
+        has_cut_blocks = owner is not None and owner.replicas.cuts_blocks(self.weight)
+        storage = storage.for_weight(math.prod(size or 0 for size in shape), has_cut_blocks)
         if not isinstance(shared, MatrixRule):
             return rule_for(shared, None, ema, storage)
         view, what = self.view or View.bare(shape), label(self.name, self.index)

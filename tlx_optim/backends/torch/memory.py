@@ -111,6 +111,7 @@ class TorchMemory(Memory):
         return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
 
     def is_row_major(self, weight: Weight) -> bool:
+        weight = shards.local(weight) if shards.is_sharded(weight) else weight
         return type(weight) in _PLAIN_TYPES and weight.is_contiguous()
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:

@@ -1,5 +1,6 @@
 """Data parallelism. DDP and FSDP2 average the gradients themselves, in the backward pass."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from tlx_optim.aliases import Gradient, Tensor, Weight, Weights
 from tlx_optim.backends.parts import Replicas
 from tlx_optim.backends.torch import shards
+from tlx_optim.ir.blocks import BLOCK
 
 _AVAILABLE = dist.is_available()
 
@@ -37,6 +39,24 @@ class TorchReplicas(Replicas):
 
     def is_sharded(self, weight: Weight) -> bool:
         return shards.is_sharded(weight)
+
+    def cuts_blocks(self, weight: Weight) -> bool:
+        """It does not depend on the number of ranks, so that a checkpoint loads at any."""
+        if not shards.is_sharded(weight):
+            return False
+        by_rows = all(x.is_replicate() or getattr(x, "dim", None) == 0 for x in weight.placements)
+        return not by_rows or math.prod(weight.shape[1:]) % BLOCK != 0
+
+    def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
+        """With a row for each of the weight's, so that both are cut at the same places."""
+        from torch.distributed.tensor import empty
+
+        shape = weight.shape[0], math.prod(weight.shape[1:]) // BLOCK
+        layout = {"device_mesh": weight.device_mesh, "placements": weight.placements}
+        with torch.inference_mode(False):
+            sharded = empty(shape, dtype=scales.dtype, **layout).to(weight.device)
+            shards.write(sharded, scales)
+        return sharded
 
     def may_hold_back_gradients(self, weights: Weights) -> bool:
         return any_sharded(weights)

@@ -58,10 +58,11 @@ def gathered(tensor: Any) -> Any:
 
 
 def write(target: Any, whole: Any) -> None:
-    """Every rank has `whole`, and keeps its own part."""
+    """Every rank has `whole`, and keeps its own part. Scales may come as a vector."""
     from torch.distributed.tensor import distribute_tensor
 
     _require_dtensors(target.device_mesh.device_type)
+    whole = whole.reshape(target.shape)
     part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
     local(target).copy_(local(part))
 
