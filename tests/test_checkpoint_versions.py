@@ -2,8 +2,8 @@
 
 Never regenerate a file in tests/data/. The last release of version 1 (commit 67d8878) wrote those
 named version1_*, from the models below, after two steps of Adam(0.01) on random gradients. That
-release passes their tests too. version2 had the same steps. The expected arrays are read without
-tlx_optim.
+release passes their tests too. The later files had the same steps, each in the last release of its
+version or the first. The expected arrays are read without tlx_optim.
 """
 
 from collections import OrderedDict
@@ -265,3 +265,52 @@ def test_version_2_knows_its_frozen_weights_again():
     run.model.norm.bias.data += 1
     with pytest.warns(UserWarning, match="norm.bias"):
         tlx_optim.load(DATA / "version2.safetensors", None, run.model)
+
+
+def with_a_norm():
+    from torch import nn
+
+    return torch_model(dense=nn.Linear(3, 2), norm=nn.BatchNorm1d(2))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("version", "stored_as"), [(2, "float32")])
+def test_bfloat16_weights_and_buffers(version, stored_as, dtype):
+    import torch
+    from safetensors.torch import load_file
+
+    path, model = DATA / f"version{version}_bfloat16.safetensors", with_a_norm()
+    stored, opt = load_file(path), tlx_optim.Adam(params=model.to(getattr(torch, dtype)))
+    tlx_optim.load(path, opt, model)
+    assert stored["model/norm.running_var"].dtype == getattr(torch, stored_as)
+    for name, buffer in model.named_buffers():
+        assert buffer.tolist() == stored[f"model/{name}"].tolist()
+    states = opt.state_dict()["weights"]
+    for (name, weight), state in zip(model.named_parameters(), states, strict=True):
+        expected = {slot: stored[f"slot/{slot}/{name}"].numpy() for slot in (*SLOTS, "residual")}
+        value = stored[f"model/{name}"].float().numpy()
+        if dtype == "float32":
+            value += expected.pop("residual")
+        assert weight.tolist() == value.tolist()
+        np.testing.assert_equal(state["slots"], expected)
+
+
+def test_version_2_with_8_bit_slots():
+    from torch import nn
+
+    path = DATA / "version2_int8.safetensors"
+    stored, model = load_file(path), torch_model(dense=nn.Linear(66, 63, bias=False))
+
+    def codes_and_scales(slot):
+        codes = stored[f"slot/{slot}/dense.weight"].astype("float64")
+        scales = np.repeat(stored[f"slot/{slot}.scales/dense.weight"], 64)
+        return codes, scales[: codes.size].reshape(codes.shape)
+
+    opt = tlx_optim.Adam(params=model)
+    tlx_optim.load(path, opt, model)
+    slots = opt.state_dict()["weights"][0]["slots"]
+    c, scale = codes_and_scales("mean")
+    np.testing.assert_allclose(slots["mean"], np.sign(c) * scale * (c / 127) ** 2, rtol=1e-6)
+    c, scale = codes_and_scales("mean_square")
+    np.testing.assert_allclose(slots["mean_square"], (scale * (c / 255) ** 2) ** 2, rtol=1e-6)
+    assert model.dense.weight.tolist() == stored["model/dense.weight"].tolist()
