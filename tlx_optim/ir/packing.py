@@ -17,7 +17,7 @@ def bits_of_bfloat16(values: np.ndarray) -> np.ndarray:
 
 
 def from_bits(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
 
 
 def unpacked(array: np.ndarray, scales: Callable[[], np.ndarray]) -> np.ndarray:
