@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors import deserialize
 from safetensors.numpy import load_file
 
 import tlx_optim
@@ -90,6 +91,29 @@ def test_resuming_in_bfloat16(name, tmp_path):
     check_resume(
         get_backend(name), lambda _: tlx_optim.Adam(schedule()), tmp_path / "f", "bfloat16"
     )
+
+
+@pytest.mark.parametrize("name", FRAMEWORKS)
+def test_bfloat16_is_stored_as_it_is_and_loads_into_any_dtype(name, tmp_path):
+    backend, path = get_backend(name), tmp_path / "f"
+    bits = np.array([[0x3F80, 0xC001, 0x8000], [0x7F80, 0x3E55, 0x4780]], "<u2")
+    values = (bits.astype("uint32") << 16).view("float32")
+    model = {"w": values, "scalar": values[0, 1, ...], "empty": values[:0]}
+    tlx_optim.save(path, None, {key: backend.new_weight(x, "bfloat16") for key, x in model.items()})
+    stored = dict(deserialize(path.read_bytes()))["model/w"]
+    assert (stored["dtype"], stored["data"]) == ("BF16", bits.tobytes())
+    for target, dtype in [(backend, "bfloat16"), (get_backend("numpy"), "float64")]:
+        loaded = {key: target.new_weight(np.ones_like(x), dtype) for key, x in model.items()}
+        tlx_optim.load(path, None, loaded)
+        np.testing.assert_equal({key: target.to_numpy(x) for key, x in loaded.items()}, model)
+    with pytest.raises(ValueError, match="do not fit"):
+        tlx_optim.load(path, None, {key: np.ones(x.shape, "float16") for key, x in model.items()})
+
+
+def test_uint16_is_not_taken_for_bfloat16(tmp_path):
+    tlx_optim.save(tmp_path / "f", None, [np.array([0x3F80], "uint16")])
+    tlx_optim.load(tmp_path / "f", None, loaded := [np.zeros(1, "uint16")])
+    assert loaded[0] == 0x3F80
 
 
 @pytest.mark.parametrize("stop", [0, 1, 3])

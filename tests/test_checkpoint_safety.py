@@ -112,7 +112,7 @@ def test_a_flipped_bit_in_the_header_is_refused(path, sample):
     ("old", "new", "message"),
     [
         (b'iterations\\":3', b'iterations\\":2', "its metadata does not have its checksum"),
-        (b'{\\"format_version\\":2', b'{\\"format_version\\":1', "does not have its checksum"),
+        (b'{\\"format_version\\":3', b'{\\"format_version\\":1', "does not have its checksum"),
         (b'"tlx_optim_crc32"', b'"tlx_optim_crc33"', "does not have its checksum"),
         (b'"tlx_optim"', b'"tlx_optil"', "its metadata is missing"),
     ],
@@ -145,8 +145,8 @@ def test_foreign_files_are_refused(path):
 
 
 def test_a_newer_file_is_refused_whatever_else_it_holds(path):
-    rewrite(path, {"format_version": 3, "tensors": "in a new way"})
-    assert_refused(path, "format version 3, and this tlx_optim reads up to 2")
+    rewrite(path, {"format_version": 4, "tensors": "in a new way"})
+    assert_refused(path, "format version 4, and this tlx_optim reads up to 3")
 
 
 def test_oversized_metadata_is_refused(path):

@@ -274,7 +274,7 @@ def with_a_norm():
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize(("version", "stored_as"), [(2, "float32")])
+@pytest.mark.parametrize(("version", "stored_as"), [(2, "float32"), (3, "bfloat16")])
 def test_bfloat16_weights_and_buffers(version, stored_as, dtype):
     import torch
     from safetensors.torch import load_file

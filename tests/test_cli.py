@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,6 +54,23 @@ def test_inspect_shows_the_files_own_version(cli):
     path = os.path.join(os.path.dirname(__file__), "data", "version1.safetensors")
     assert cli("inspect", path, "--json")[1]["format_version"] == 1
     assert ": format 1, " in cli("inspect", path)[1]
+
+
+def test_the_commands_read_bfloat16_of_either_version(cli, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    # The same run, which version 2 holds as float32.
+    old, new = (Path(__file__).parent / f"data/version{x}_bfloat16.safetensors" for x in (2, 3))
+    assert cli("diff", old, new, "--rtol", 0, "--atol", 0)[0] == 0
+    assert cli("inspect", new, "--json") == (
+        0, cli("inspect", old, "--json")[1] | {"format_version": 3}
+    )  # fmt: skip
+    expected = load_file(new)["model/dense.weight"]
+    for path in (old, new):
+        assert cli("convert", path, tmp_path / "a.pt")[0] == 0
+        found = torch.load(tmp_path / "a.pt")["dense.weight"]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_inspect_and_convert_where_frozen_weights_are_left_out(cli, tmp_path):

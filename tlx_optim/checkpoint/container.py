@@ -17,6 +17,7 @@ import numpy as np
 from tlx_optim import versions
 from tlx_optim.checkpoint.entry import contiguous
 from tlx_optim.checkpoint.text import printable
+from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 
 #: The header's name for each dtype.
 CODES = {
@@ -74,6 +75,23 @@ def opened(path: Path) -> Iterator[Container]:
         raise ValueError(cause) from None
     with path.open("rb") as stream:
         yield Container(stream)
+
+
+def encoding(dtype: str) -> np.dtype:
+    """What holds an array of `dtype` as a file has it. NumPy has no bfloat16, but has its bits."""
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+
+
+def decoded(array: np.ndarray, dtype: str) -> np.ndarray:
+    """The values of an array in the `encoding` of `dtype`. bfloat16 is widened to float32."""
+    return from_bits(array) if dtype == "bfloat16" else array.astype(dtype, copy=False)
+
+
+def encoded(values: np.ndarray, dtype: str) -> np.ndarray:
+    """The inverse of `decoded`."""
+    if dtype == "bfloat16":
+        return bits_of_bfloat16(np.asarray(values, np.float32))
+    return np.asarray(values, dtype)
 
 
 def require_complex_arrays() -> None:

@@ -9,9 +9,10 @@ import numpy as np
 from tlx_optim.backends import Backend
 from tlx_optim.backends.models import Models
 from tlx_optim.backends.registry import find_backend, is_model, models_of, tree_leaves
+from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
-from tlx_optim.checkpoint.metadata import STORED_AS, Metadata
+from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.model.description import ModelTensor
 from tlx_optim.model.roles import Role
 from tlx_optim.model.view import View
@@ -73,7 +74,7 @@ def contents_of(
         if item.kind in ("conv", "conv_transpose"):
             channels_last = item.channels_last
         dtype = backend.dtype(tensor)
-        if dtype not in STORED_AS:
+        if dtype not in CODES:
             raise TypeError(f"{item.name!r} is {dtype}, which a checkpoint cannot hold")
         shape = tuple(int(size) for size in backend.shape(tensor))
         entry = Entry(

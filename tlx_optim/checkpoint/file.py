@@ -13,7 +13,7 @@ import numpy as np
 
 from tlx_optim.checkpoint import container
 from tlx_optim.checkpoint.atomic import replacing
-from tlx_optim.checkpoint.metadata import STORED_AS, Metadata, decode, encode, slot_key
+from tlx_optim.checkpoint.metadata import Metadata, decode, encode, slot_key, tensor_key
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
@@ -38,7 +38,7 @@ class Source(Protocol):
     notes: Sequence[str]
 
     def array(self, key: str) -> np.ndarray:
-        """The array under one of the keys of `metadata.arrays()`."""
+        """The array under one of the keys of `metadata.arrays()`. bfloat16 comes as float32."""
 
     def verify(self) -> None:
         """Raise a ValueError if some array cannot be read, or is not as it was written."""
@@ -85,14 +85,16 @@ class Reader:
     def array(self, key: str) -> np.ndarray:
         """A small slot comes unpacked. Its blocks run in the order that the saved model had."""
         if key not in self._small:
-            return self._stored(key)
+            return container.decoded(self._stored(key), self._dtype(key))
         entry, scales = self._small[key]
         native = entry.to_native(self._stored(key))
         return entry.to_stored(unpacked(native, partial(self._stored, scales)))
 
+    def _dtype(self, key: str) -> str:
+        return container.DTYPES[self._handle.arrays[key]["dtype"]]
+
     def _stored(self, key: str) -> np.ndarray:
-        dtype = container.DTYPES[self._handle.arrays[key]["dtype"]]
-        array = self._handle.read(key, np.dtype(dtype))
+        array = self._handle.read(key, container.encoding(self._dtype(key)))
         if self._checksums and _checksum(container.raw(array)) != self._checksums[key]:
             raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
         return array
@@ -121,13 +123,16 @@ def in_order(arrays: Mapping[str, Deferred]) -> list[str]:
 
 
 def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> None:
-    """Replace `path` in one step, and only by a complete file that `read` accepts."""
+    """Replace `path` in one step, and only by a complete file that `read` accepts.
+
+    The model's tensors come in their `container.encoding`.
+    """
     if any(array.dtype.kind == "c" for array in arrays.values()):
         container.require_complex_arrays()
     with replacing(path) as draft:
-        text = encode(metadata)
+        text, specs = encode(metadata), _specs(metadata, arrays)
         checksums = dict.fromkeys(sorted(arrays), "0" * _DIGITS)
-        size = len(_header(text, arrays, checksums))
+        size = len(_header(text, specs, checksums))
         if size - 8 > MAX_HEADER_BYTES:
             raise ValueError(
                 f"its header would have {size - 8} bytes for {len(metadata.entries)} tensors, over "
@@ -135,23 +140,29 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> Non
             )
         with draft.open("wb") as stream:
             stream.seek(size)
-            for key in in_order(arrays):
+            for key in specs:
                 data = container.raw(arrays[key].read())
                 checksums[key] = _checksum(data)
                 stream.write(data)
                 del data
             stream.seek(0)
-            stream.write(_header(text, arrays, checksums))
+            stream.write(_header(text, specs, checksums))
         with read(draft):
             pass
 
 
-def _header(text: str, arrays: Mapping[str, Deferred], checksums: Mapping[str, str]) -> bytes:
-    sums = "".join([_checksum(text.encode()), *checksums.values()])
-    specs = {}
+def _specs(metadata: Metadata, arrays: Mapping[str, Deferred]) -> dict[str, container.Spec]:
+    # Only its entry tells a bfloat16 tensor from one of uint16.
+    dtypes, specs = {tensor_key(entry.name): entry.dtype for entry in metadata.entries}, {}
     for key in in_order(arrays):
-        dtype = arrays[key].dtype
-        specs[key] = container.Spec(STORED_AS[dtype.name], arrays[key].shape, dtype.itemsize)
+        array = arrays[key]
+        code = container.CODES[dtypes.get(key, array.dtype.name)]
+        specs[key] = container.Spec(code, array.shape, array.dtype.itemsize)
+    return specs
+
+
+def _header(text: str, specs: Mapping[str, container.Spec], checksums: Mapping[str, str]) -> bytes:
+    sums = "".join([_checksum(text.encode()), *checksums.values()])
     return container.header(specs, {METADATA_KEY: text, CHECKSUMS_KEY: sums})
 
 

@@ -19,11 +19,9 @@ from tlx_optim.ir.slots import SCALES
 from tlx_optim.model.roles import Kind
 from tlx_optim.model.view import View
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_NESTING = 64
 MAX_AXES = 32
-# Each dtype that a model may hold, and the safetensors dtype that stores it.
-STORED_AS = CODES | {"bfloat16": "F32"}
 #: A file leaves out the fields of an entry that have these values.
 _DEFAULTS: dict[str, Any] = {"settings": {}} | {
     x.name: x.default for x in fields(Entry) if x.default is not MISSING
@@ -98,14 +96,15 @@ class Metadata:
         arrays: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
         floats, probe = ("F32", "F64"), self.probe or Record([], [], (), [])
         with_gradients = set(probe.gradients)
+        codes = CODES if self.version >= 3 else CODES | {"bfloat16": "F32"}
         for entry in self.entries:
             if not entry.left_out:
-                arrays[tensor_key(entry.name)] = entry.shape, (STORED_AS[entry.dtype],)
+                arrays[tensor_key(entry.name)] = entry.shape, (codes[entry.dtype],)
             own_shapes = self.slot_shapes(entry)
             for slot in self.slots(entry):
                 arrays[slot_key(entry.name, slot)] = own_shapes.get(slot, entry.shape), floats
             for slot, dtype in self.slot_dtypes(entry).items():
-                arrays[slot_key(entry.name, slot)] = entry.shape, (STORED_AS[HELD_AS[dtype]],)
+                arrays[slot_key(entry.name, slot)] = entry.shape, (CODES[HELD_AS[dtype]],)
                 if dtype in TOP_CODES:
                     blocks = (block_count(math.prod(entry.shape)),)
                     arrays[slot_key(entry.name, slot + SCALES)] = blocks, floats
@@ -205,7 +204,7 @@ def _entry(given: Fields) -> Entry:
     plain |= {key: item.get(key, int | None) for key in ("channels", "made")}
     entry = Entry(
         kind=item.choice("kind", (*get_args(Kind), None)),
-        dtype=item.choice("dtype", tuple(STORED_AS)),
+        dtype=item.choice("dtype", tuple(CODES)),
         parts=tuple(map(_part, item.each("parts"))),
         settings=item.get("settings", dict),
         keys=item.items("keys", str),

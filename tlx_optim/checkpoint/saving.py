@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim import arguments
-from tlx_optim.checkpoint import file, optimizer_state
+from tlx_optim.checkpoint import container, file, optimizer_state
 from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout
@@ -64,14 +64,18 @@ def save(
         metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
     for entry in metadata.entries:
         if not entry.left_out:
-            dtype = np.dtype(entry.dtype.replace("bfloat16", "float32"))
-            native = Deferred(entry.native_shape, dtype, partial(contents.read, entry))
+            dtype = container.encoding(entry.dtype)
+            native = Deferred(entry.native_shape, dtype, partial(_encoded, contents, entry))
             arrays[tensor_key(entry.name)] = optimizer_state.as_stored(entry, native)
     if probe is not None:
         seen, recorded = record(Probe(probe, contents), contents)
         metadata = replace(metadata, probe=seen)
         arrays |= {key: Deferred(x.shape, x.dtype, x.view) for key, x in recorded.items()}
     _write(path, metadata, arrays, contents)
+
+
+def _encoded(contents: Contents, entry: Entry) -> np.ndarray:
+    return container.encoded(contents.read(entry), entry.dtype)
 
 
 def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tlx_optim.checkpoint.metadata import STORED_AS
+from tlx_optim.checkpoint import container
 
 
 class Refusal(ValueError):
@@ -48,19 +48,15 @@ def in_memory(value: np.ndarray, dtype: str | None = None) -> Array:
 
 
 def encoding(dtype: str) -> np.dtype:
-    """NumPy has no bfloat16, so files hold its bits."""
-    if dtype not in STORED_AS:
+    if dtype not in container.CODES:
         raise Refusal(f"it holds an array of {dtype:.40}, which tlx_optim cannot read")
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
+    return container.encoding(dtype).newbyteorder("<")
 
 
 def decoded(value: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "bfloat16":
-        return np.asarray(value.view("<u2").astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return value.astype(dtype, copy=False)
+    # A parser may give bfloat16 as any dtype of two bytes.
+    return container.decoded(value.view("<u2") if dtype == "bfloat16" else value, dtype)
 
 
 def encoded(value: np.ndarray, dtype: str) -> np.ndarray:
-    if dtype == "bfloat16":  # It was widened, so the low bits are zero.
-        value = np.asarray(value, np.float32).view(np.uint32) >> np.uint32(16)
-    return np.asarray(value, encoding(dtype), order="C")
+    return np.asarray(container.encoded(value, dtype), encoding(dtype), order="C")
