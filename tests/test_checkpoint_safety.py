@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 
 import tlx_optim
 from tests.support import freeze, values
-from tlx_optim.checkpoint import file, metadata
+from tlx_optim.checkpoint import atomic, file, metadata
 from tlx_optim.cli import main
 
 
@@ -421,6 +421,20 @@ def test_saving_keeps_links_and_permissions(path):
     assert link.is_symlink()
     assert stat.S_IMODE(path.stat().st_mode) == 0o640
     assert tlx_optim.load(path, *make_run(0)).iterations == 5
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_a_drafts_folder_is_private_except_where_the_file_would_stay_so(
+    tmp_path, monkeypatch, platform
+):
+    # On Windows, only the mode 0o700 stops a folder from inheriting its parent's access list.
+    (ordinary := tmp_path / "ordinary").mkdir()
+    expected = stat.S_IMODE(ordinary.stat().st_mode) if platform == "win32" else 0o700
+    monkeypatch.setattr(sys, "platform", platform)
+    with atomic.replacing(tmp_path / "file") as draft:
+        draft.touch()
+        assert stat.S_IMODE(draft.parent.stat().st_mode) == expected
+    assert not draft.parent.exists()
 
 
 def test_bad_arguments_to_save_are_refused(path):

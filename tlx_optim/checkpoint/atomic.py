@@ -2,10 +2,11 @@
 
 import errno
 import os
+import secrets
 import shutil
-import tempfile
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 #: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
@@ -20,10 +21,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
-    # A network disk may refuse to remove the folder, which is no reason to fail a finished save.
-    with tempfile.TemporaryDirectory(
-        prefix=".tlx_optim-partial-", dir=path.parent, ignore_cleanup_errors=True
-    ) as folder:
+    with _hidden_folder(path.parent) as folder:
         draft = Path(folder, f"draft{path.suffix}")
         try:
             yield draft
@@ -42,6 +40,22 @@ def replacing(path: Path) -> Iterator[Path]:
         os.replace(draft, path)
     if os.name == "posix":
         _sync(path.parent, os.O_RDONLY)
+
+
+@contextmanager
+def _hidden_folder(parent: Path) -> Iterator[Path]:
+    folder = parent / f".tlx_optim-partial-{secrets.token_hex(6)}"
+    # `tempfile` always asks for 0o700. Windows turns that mode into an owner-only access list,
+    # which a file inherits from the folder and keeps when it is moved out.
+    folder.mkdir(0o777 if sys.platform == "win32" else 0o700)
+    try:
+        yield folder
+    finally:
+        # A network disk may refuse to remove it, which is no reason to fail a finished save.
+        with suppress(OSError):
+            for file in folder.iterdir():
+                file.chmod(0o600)  # Windows does not delete a read-only file.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
