@@ -7,7 +7,7 @@ from typing import Any
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.model.view import View
 from tlx_optim.rule import Rule, Slot, lerp, results_of, rule_name
-from tlx_optim.scalars import maximum, where
+from tlx_optim.scalars import maximum, one_minus_power, where
 
 #: The slot, and the tally that tells after which of the optimizer's updates it was last written.
 EMA, EMA_UPDATE = "ema", "ema_update"
@@ -49,7 +49,7 @@ class WithEMA(Rule):
     def _scalars(self, t: Any, lr: Any, past: Mapping[str, Any]) -> dict[str, Any]:
         now, last = past.get("iterations", 0), past.get(EMA_UPDATE, 0)
         # At first the slot holds 0, and goes all the way to the weight.
-        catch_up = where(last > 0, 1 - self.decay ** maximum(now - last, 0), 1.0)
+        catch_up = where(last > 0, one_minus_power(self.decay, maximum(now - last, 0)), 1.0)
         return self.rule._scalars(t, lr, past) | {"ema_catch_up": catch_up, EMA_UPDATE: now + 1}
 
     def _weight_view(self) -> View | None:

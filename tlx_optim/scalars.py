@@ -12,6 +12,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+#: Below this size, an exponent's power series has all of float32's digits within a few terms.
+SMALL_EXPONENT = 0.25
+
 
 def _forward(operation: Callable[[Any, Any], Any]) -> Callable[[Traced, Any], Traced]:
     return lambda a, b: a.wrap(operation(a.tensor, a.operand(b)))
@@ -34,9 +37,15 @@ class Traced:
     __sub__, __rsub__ = _both_ways(operator.sub)
     __mul__, __rmul__ = _both_ways(operator.mul)
     __truediv__, __rtruediv__ = _both_ways(operator.truediv)
-    __pow__, __rpow__ = _both_ways(operator.pow)
+    __pow__ = _forward(operator.pow)
     __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
     __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
+
+    def __rpow__(self, base: Any) -> Traced:
+        if is_float32(self) and _is_near_one(base):
+            # Rounding such a base would change its logarithm, and each step would add to the error.
+            return math.e ** (self * math.log(base))
+        return self.wrap(self.operand(base) ** self.tensor)
 
     def __floordiv__(self, other: Any) -> Traced:
         # A compiler may multiply by the reciprocal, and 49 * (1 / 49) is under 1. For other > 0.
@@ -99,6 +108,32 @@ def cos(x: Scalar) -> Scalar:
 
 def exp(x: Scalar) -> Scalar:
     return math.e**x if isinstance(x, Traced) else math.exp(x)
+
+
+def one_minus_power(base: float, t: Scalar) -> Scalar:
+    """`1 - base**t`, as in a bias correction. In float32, that subtraction would lose digits."""
+    if not (is_float32(t) and _is_near_one(base)):
+        return 1 - base**t
+    x = t * -math.log(base)
+    series = x * polynomial(x, (1, -1 / 2, 1 / 6, -1 / 24, 1 / 120, -1 / 720))
+    return where(abs(x) < SMALL_EXPONENT, series, 1 - base**t)
+
+
+def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """The constant term comes first."""
+    value: Scalar = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        value = coefficient + x * value
+    return value
+
+
+def is_float32(x: Any) -> bool:
+    """Whether `x` is in a graph for a device with no float64: a TPU, Apple's GPU or an Ascend."""
+    return isinstance(x, Traced) and x.backend.widest_dtype(x.like) == "float32"
+
+
+def _is_near_one(base: Any) -> bool:
+    return isinstance(base, float) and base > 0 and abs(math.log(base)) < SMALL_EXPONENT
 
 
 def total(values: Sequence[Any]) -> Scalar:

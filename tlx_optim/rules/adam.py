@@ -13,6 +13,7 @@ from tlx_optim.rule import (
     bounded,
 )
 from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class MomentsRule(DecayRule):
 
     def corrections(self, t: Any) -> tuple[Any, Any]:
         """The bias corrections of the mean and of the root of the mean square."""
-        return 1 - self.beta_1**t, (1 - self.beta_2**t) ** 0.5
+        return one_minus_power(self.beta_1, t), one_minus_power(self.beta_2, t) ** 0.5
 
 
 @dataclass(frozen=True)

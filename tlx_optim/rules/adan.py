@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
 from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,11 @@ class AdanRule(DecayRule):
         return {"mean": 0.0, "mean_difference": 0.0, "mean_square": 0.0, "previous_gradient": 0.0}
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
-        c3 = (1 - self.beta_3**t) ** 0.5
+        c3 = one_minus_power(self.beta_3, t) ** 0.5
         return {
             "after_first": is_positive(t - 1),
-            "mean_step": lr * c3 / (1 - self.beta_1**t),
-            "difference_step": lr * c3 * self._lookahead / (1 - self.beta_2**t),
+            "mean_step": lr * c3 / one_minus_power(self.beta_1, t),
+            "difference_step": lr * c3 * self._lookahead / one_minus_power(self.beta_2, t),
             "eps": self.eps * c3,
             "eps_in_root": self.eps * c3 * c3,
         }

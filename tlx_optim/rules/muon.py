@@ -9,6 +9,7 @@ from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
 from tlx_optim.rules.base import RuleOptimizer
 from tlx_optim.rules.nadam import NadamRule
+from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,10 @@ class MuonRule(DecoupledRule, MatrixRule):
         """optax's bias corrections, of the gradient and of the buffer."""
         if self.convention != "optax":
             return {}
-        return {"now": 1 / (1 - self.momentum**t), "next": 1 / (1 - self.momentum ** (t + 1))}
+        return {
+            "now": 1 / one_minus_power(self.momentum, t),
+            "next": 1 / one_minus_power(self.momentum, t + 1),
+        }
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)

@@ -8,6 +8,7 @@ from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.scalars import one_minus_power
 
 # Each term of the series below is under half of the one before, so this many reach float64's limit.
 _SERIES_TERMS = 48
@@ -43,9 +44,12 @@ class NadamRule(OptionalDecoupling, MomentsRule):
         """
         if (q := self._ratio) == 1 or self.convention == "optax":
             return self._mu(0) ** t
-        log_product = -sum(
-            (0.5 * q) ** n / n / (1 - q**n) * (1 - (q**n) ** t) for n in range(1, _SERIES_TERMS)
-        )
+        first, power = one_minus_power(q, t), q**t
+        log_product: Any = 0
+        factor = first
+        for n in range(1, _SERIES_TERMS):
+            log_product = log_product - (0.5 * q) ** n / n / (1 - q**n) * factor
+            factor = first + power * factor  # 1 - q**(n * t) for the next n, as a sum of positives.
         return self.beta_1**t * math.e**log_product
 
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:

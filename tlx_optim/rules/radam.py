@@ -1,5 +1,6 @@
 """RAdam (Liu et al., 2020)."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,14 @@ from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import OptionalDecoupling
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import maximum, where
+from tlx_optim.scalars import (
+    SMALL_EXPONENT,
+    is_float32,
+    maximum,
+    one_minus_power,
+    polynomial,
+    where,
+)
 
 #: Up to this length of the moving average, the variance of Adam's step has no bound.
 _TOO_SHORT = 5
@@ -20,13 +28,23 @@ class RAdamRule(OptionalDecoupling, MomentsRule):
     def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
         c1, c2 = self.corrections(t)
         limit = 2 / (1 - self.beta_2) - 1
-        length = limit - 2 * t * self.beta_2**t / (1 - self.beta_2**t)
+        length = self._length(t, limit)
         rectifier = (_precision(length) / _precision(limit)) ** 0.5
         return {
             "plain_step": where(length > _TOO_SHORT, 0, lr / c1),
             "adaptive_step": where(length > _TOO_SHORT, lr / c1 * c2 * rectifier, 0),
             "eps": self.eps * c2,
         }
+
+    def _length(self, t: Any, limit: float) -> Any:
+        """Early on it is the small difference of two large numbers, so float32 takes its series."""
+        length = limit - 2 * t * self.beta_2**t / one_minus_power(self.beta_2, t)
+        if not (is_float32(t) and self.beta_2):
+            return length
+        rate = -math.log(self.beta_2)
+        x = rate * t
+        series = limit - 2 / rate + t * polynomial(x, (1, -1 / 6, 0, 1 / 360, 0, -1 / 15120))
+        return where(x < SMALL_EXPONENT, series, length)
 
     def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)

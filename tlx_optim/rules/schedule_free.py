@@ -10,7 +10,7 @@ from typing import Any
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, lerp
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import maximum, minimum, where
+from tlx_optim.scalars import maximum, minimum, one_minus_power, where
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class ScheduleFreeAdamWRule(DecayRule):
             "weight_sum": weight_sum,
             "is_first": where(t > 1, 0, 1),
             "share": share,
-            "correction": (1 - self.beta_2**t) ** 0.5,
+            "correction": one_minus_power(self.beta_2, t) ** 0.5,
             "z_step": lr,
             "lead": where(t > 1, (1 - self.beta_1) * (1 - share), 0),
         }
