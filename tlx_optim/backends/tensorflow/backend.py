@@ -2,7 +2,7 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from operator import attrgetter
 from typing import Any, TypeVar
 
@@ -13,10 +13,11 @@ from tensorflow.python.framework.ops import add_exit_callback_to_default_func_gr
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Matrices, Memory, Rows, Sparse, Tracer
+from tlx_optim.backends.parts import Memory, Rows, Sparse, Tracer
 from tlx_optim.backends.tensorflow import replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
 from tlx_optim.backends.tensorflow.layers import TensorFlowModels
+from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.tapes import TensorFlowAutodiff
 from tlx_optim.backends.tensors import math_of, unwrap_keras
 from tlx_optim.lr.base import step_guards
@@ -66,22 +67,6 @@ class TensorFlowSparse(Sparse):
 
     def densify(self, grad: Gradient, weight: Weight) -> Any:
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
-
-
-class TensorFlowMatrices(Matrices):
-    transpose, reshape, unstack = map(staticmethod, (tf.transpose, tf.reshape, tf.unstack))
-
-    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
-        return tf.reduce_mean(tensor, axes, keepdims=True)
-
-    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
-        return tf.bitcast(tensor, dtype)
-
-    def row_maxima(self, matrix: Tensor) -> Tensor:
-        return tf.reduce_max(matrix, 1)
-
-    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
-        return tf.pad(vector, [[0, count]])
 
 
 class TensorFlowTracer(Tracer):

@@ -1,0 +1,59 @@
+"""A matrix rule's operations on TensorFlow's tensors."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from tlx_optim.aliases import Tensor
+from tlx_optim.backends.parts import Matrices
+
+
+class TensorFlowMatrices(Matrices):
+    transpose, reshape, unstack = map(staticmethod, (tf.transpose, tf.reshape, tf.unstack))
+
+    def matmul(self, a: Tensor, b: Tensor) -> Tensor:
+        if a.dtype != tf.float32 or not _may_round_factors():
+            return a @ b
+        return _float32_product(tuple(a.shape), tuple(b.shape))(a, b)
+
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        return tf.reduce_mean(tensor, axes, keepdims=True)
+
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
+        return tf.bitcast(tensor, dtype)
+
+    def row_maxima(self, matrix: Tensor) -> Tensor:
+        return tf.reduce_max(matrix, 1)
+
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        return tf.pad(vector, [[0, count]])
+
+
+def _may_round_factors() -> bool:
+    """By default a float32 product has TF32 factors on NVIDIA's GPUs, and bfloat16 on a TPU."""
+    devices = {device.device_type for device in tf.config.list_logical_devices()}
+    return "TPU" in devices or ("GPU" in devices and tf.test.is_built_with_cuda())
+
+
+@cache
+def _float32_product(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Any:
+    """TensorFlow's switch for TF32 holds for the whole process. XLA has one for each product."""
+    from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers, PrecisionConfig
+
+    batch = tuple(tf.broadcast_static_shape(*map(tf.TensorShape, (a_shape[:-2], b_shape[:-2]))))
+    axes = DotDimensionNumbers(
+        lhs_batch_dimensions=range(len(batch)),
+        rhs_batch_dimensions=range(len(batch)),
+        lhs_contracting_dimensions=[len(batch) + 1],
+        rhs_contracting_dimensions=[len(batch)],
+    )
+    precision = PrecisionConfig(operand_precision=[PrecisionConfig.HIGHEST] * 2)
+
+    def product(a: Tensor, b: Tensor) -> Tensor:
+        a, b = (tf.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
+        return xla.dot_general(a, b, axes, precision)
+
+    return tf.function(product, autograph=False, jit_compile=True)
