@@ -17,7 +17,7 @@ from tlx_optim.backends.torch.layers import TorchModels
 from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
-from tlx_optim.backends.torch.tracer import TorchTracer, refuse_new_state
+from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.model.weights import AlwaysTrained
 
 
@@ -93,6 +93,10 @@ class TorchBackend(Backend):
         target.copy_(value)
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
+        is_number = array.shape == () and array.dtype.name == self.dtype(target)
+        if is_number and not shards.is_sharded(target):
+            self._fill(target, array.item())
+            return
         # A view of the array where torch allows one: the array may be a whole embedding table.
         source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
         with self.updating():
@@ -100,6 +104,16 @@ class TorchBackend(Backend):
                 shards.write(target, source)
             else:
                 target.copy_(source)
+
+    def _fill(self, target: Tensor, value: float) -> None:
+        """The number is a kernel's argument. A copy from the host would wait for the queue."""
+        if is_capturing():
+            raise RuntimeError(
+                "a CUDA graph would keep this learning rate or count for ever. Step the schedule, "
+                "set opt.lr or load a state outside the capture."
+            )
+        with self.updating():
+            target.fill_(value)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
         refuse_new_state()
