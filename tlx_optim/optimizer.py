@@ -100,7 +100,8 @@ class Optimizer:
             residual.
         in_backward: On torch and Paddle, `step(loss)` updates each weight once its gradient is
             ready, and frees that. A backward pass that fails leaves a partial update.
-        capturable: On torch, keep the counts and rates on the device, for a CUDA graph.
+        capturable: On torch, keep the counts and rates on the device, for a CUDA graph. All the
+            weights must be on one device.
         **unknown: Any other keyword is a TypeError, which gives our name for another library's.
     """
 

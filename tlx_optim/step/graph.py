@@ -162,6 +162,8 @@ class GraphStep(OpsExecutor):
         check_recipe(recipe, recipe.settings)
         backend = host.tracer.graph_ops()
         pairs = checked_pairs(backend, store, grads, list(map(host.tracer.outside_graph, params)))
+        if recipe.policy.capturable:
+            _check_one_device(host, store, pairs)
         # Each value is assigned as soon as it is known, so that the graph need not hold them all.
         super().__init__(backend, recipe, pairs, {}, self._assign)
         self._host, self._store = host, store
@@ -218,6 +220,22 @@ class GraphStep(OpsExecutor):
             if after is not before:
                 backend.assign(cell.variable, before.operand(after))
         self._recipe.traced_rules |= {group: groups[group].rule for group in self._rates}
+
+
+def _check_one_device(host: Backend, store: Store, pairs: Pairs) -> None:
+    """A capture records one device, and all the weights read the same counters and rates."""
+    if not pairs.active:
+        return
+    counter = store.cells.iterations.variable
+    device = host.device(pairs.weights[0] if counter is None else counter)
+    for index, weight in enumerate(pairs.weights):
+        if host.device(weight) != device:
+            other = pairs.label(0) if counter is None else "the optimizer's state"
+            raise ValueError(
+                f"capturable=True works on one device, but {pairs.label(index)} is on "
+                f"{host.device(weight)} and {other} on {device}. Build an optimizer for each "
+                "device. To move a run, load its state_dict() into a new optimizer."
+            )
 
 
 def check_recipe(recipe: Recipe, settings: Settings) -> None:
