@@ -5,6 +5,7 @@ confirms that they are as they were: all at once for a plan that is reused, and 
 for a new one.
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -288,7 +289,8 @@ class Plan:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
                 bucket.measures = recipe.policy.stats and bucket.kernel.measure_changes()
-            use = Use(record, case.rule, bucket, bucket.kernel.formula(case.rule))
+            # Weak, so that a plan which is dropped frees its slots without the garbage collector.
+            use = Use(record, case.rule, weakref.proxy(bucket), bucket.kernel.formula(case.rule))
             self._of_group[group].append(use)
             indices.sort(key=cohort_of)
             bucket.cohorts += [(use, list(x)) for _, x in groupby(indices, cohort_of)]
