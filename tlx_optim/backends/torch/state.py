@@ -5,9 +5,12 @@ once someone asks for them.
 """
 
 import dataclasses
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -20,6 +23,7 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.groups import as_real, same
 from tlx_optim.backends.torch.naming import Naming
+from tlx_optim.backends.torch.watched import EVERY_KEY, WatchedEntry, WatchedState
 from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.blocks import block_count
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
@@ -36,6 +40,8 @@ _mu_product = lru_cache(maxsize=256)(NadamRule.mu_product)
 #: A difference in Nadam's product that changes a step by no more than rounding does.
 _SAME_PRODUCT = 1e-5
 _CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
+#: In place of a slot that was shown, and that the user has since replaced or removed.
+_RELEASED: Any = object()
 _SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
 
 
@@ -72,6 +78,50 @@ class StateLink:
         self._counts = np.zeros(0, np.int64)
         self._rules: list[Rule] = []
         self._snapshot: _Snapshot | None = None
+        #: The front's `state`. For each weight in it: its record, and the slot behind each key.
+        self._state: State = {}
+        self._watched: dict[Tensor, tuple[Record, dict[str, str]]] = {}
+        self._has_released = False
+
+    def __del__(self) -> None:
+        """The optimizer may outlive its front, and must not keep the counts of released slots."""
+        if vars(self).get("_has_released") and not sys.is_finalizing():
+            with suppress(TypeError, ValueError):
+                self.take_edits(self._state)
+
+    def watch(self, state: State) -> None:
+        """Take `state` as the front's, in place of the one before."""
+        self._state = state
+        if isinstance(state, WatchedState):
+            state.on_edit = partial(_on_edit, weakref.ref(self))
+        for param in self._watched:
+            self._watch_entry(state.get(param), param)
+        self.release(EVERY_KEY)
+
+    def _watch_entry(self, entry: Any, param: Tensor) -> None:
+        if isinstance(entry, WatchedEntry):
+            entry.on_edit = partial(_on_edit, weakref.ref(self), param)
+
+    def release(self, param: Any) -> None:
+        """Let go of the slots that a weight's entry has lost, so that their memory is freed now.
+
+        Their replacements are neither read nor checked, as a copy may still be filling them.
+        `take_edits` does that later.
+        """
+        for each in self._watched if param is EVERY_KEY else self._watched.keys() & [param]:
+            (record, names), entry = self._watched[each], self._state.get(each) or {}
+            shown, slots = self._shown[record], dict(record.slots)
+            lost = [(key, name) for key, name in names.items() if entry.get(key) is not shown[key]]
+            for key, name in lost:
+                shown[key] = _RELEASED
+                if isinstance(given := entry.get(key), torch.Tensor):
+                    slots[name] = as_real(given) if given.is_complex() else given
+                else:
+                    slots.pop(name, None)
+            if lost:
+                record.slots, self._has_released = slots, True
+                self._slots, self._snapshot = [], None
+                self._stepper.plans.clear()
 
     def keys(self, record: Record) -> list[str]:
         """The keys of an entry that are ours, and not the user's."""
@@ -257,8 +307,10 @@ class StateLink:
                     slots[name] = _as_slot(given, record, declared.get(name, scales), copy, where)
                     if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
                         raise TypeError(f"{where} cannot have the dtype {given.dtype}")
-            if not slots:
-                return {}
+            # A state that was moved off the weight's device waits there for the weight's next step.
+            is_idle = not loaded and any(x.device != record.weight.device for x in slots.values())
+            if not slots or is_idle:
+                return slots
             return dataclasses.replace(record, slots=slots).fitted_slots(backend, rule, what)
 
     def _show_entries(self, state: State, counts: np.ndarray) -> None:
@@ -267,6 +319,8 @@ class StateLink:
         if not same(self._shown, records):
             self._table = {}
         before, self._shown = self._shown, {}
+        self._watched, self._has_released = {}, False  # The edits below are not the user's.
+        watched = {}
         numbers: list[Tensor] = []
         for record, count in zip(records, counts):
             shown = self._shown[record] = {}
@@ -276,12 +330,16 @@ class StateLink:
                     shown[key] = self._number(key, record, before.get(record, {}).get(key))
                 numbers += shown.values()
                 view = torch.view_as_complex if record.param.is_complex() else lambda slot: slot
-                shown |= {self.key_of(record, name, x): view(x) for name, x in record.slots.items()}
+                names = {self.key_of(record, name, x): name for name, x in record.slots.items()}
+                shown |= {key: view(record.slots[name]) for key, name in names.items()}
+                watched[record.param] = record, names
             if entry := state.get(record.param):
                 for key in set(self.keys(record)) - shown.keys():
                     entry.pop(key, None)
             if shown:
-                state.setdefault(record.param, {}).update(shown)
+                state.setdefault(record.param, WatchedEntry()).update(shown)
+                self._watch_entry(state[record.param], record.param)
+        self._watched = watched
         self._slots, self._snapshot = list(map(_SLOTS, records)), _Snapshot(state, numbers)
 
     def _number(self, key: str, record: Record, before: Tensor | None) -> Tensor:
@@ -294,6 +352,12 @@ class StateLink:
             return before
         with torch.inference_mode(False):
             return torch.from_numpy(cell)
+
+
+def _on_edit(link: weakref.ref[StateLink], param: Any, *_: Any) -> None:
+    """The reference is weak, or else `del optimizer` would wait for the garbage collector."""
+    if (alive := link()) is not None:
+        alive.release(param)
 
 
 def _step_dtype() -> Any:

@@ -13,6 +13,7 @@ from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
 from tlx_optim.backends.torch.tracer import is_capturing
+from tlx_optim.backends.torch.watched import watched
 from tlx_optim.ema import EMA
 from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
@@ -41,6 +42,16 @@ def warn_of_group_options(group: dict[str, Any]) -> None:
         warn(f"{key} spans all groups, so a group's has no effect: set it on the optimizer")
 
 
+def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
+    """Our own load writes them. torch would make a second copy on the weights' devices."""
+    state = dict(given["state"])
+    for place, weight in enumerate(given[OWN_STATE]["weights"]):
+        if place in state:
+            slots = weight.get("slots", {}).values()
+            state[place] = {key: x for key, x in state[place].items() if key not in slots}
+    return given | {"state": state}
+
+
 class _Weights:
     """What a step reads its gradients from, and what it updates."""
 
@@ -63,7 +74,7 @@ class _Weights:
 
 
 class TorchFront(NativeFront, torch.optim.Optimizer):
-    """`param_groups` and `state` are torch's plain containers. Each step passes their edits on."""
+    """`param_groups` and `state` are a list and a dict. Each step passes their edits on."""
 
     _has_scheduler = True
     param_groups: Groups
@@ -81,6 +92,8 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     def state(self, state: State) -> None:
         self._lend_state()
         self.__dict__["state"] = state
+        if "_state_link" in vars(self):
+            self._state_link.watch(state)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _ON_MEMORY:
@@ -130,14 +143,16 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         finish: Callable[[], None]
         is_loaded = False
 
-        def prepare(_: Any, given: dict[str, Any]) -> None:
+        def prepare(_: Any, given: dict[str, Any]) -> dict[str, Any]:
             nonlocal finish
             finish = (self._load_own if OWN_STATE in given else self._load_plain)(given)
+            return _without_slots(given) if OWN_STATE in given else given
 
         def commit(_: Any) -> None:
             nonlocal is_loaded
             finish()
             is_loaded = True
+            self._watch_state()
 
         # Hooks, so that the user's own come before and after, as they do in torch.
         with (
@@ -165,6 +180,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if "_driver" in state:
             self._weights = _Weights([], False)
             self._driver.attach(self)
+            self._watch_state()
 
     def _link(self, driver: Driver, naming: Naming) -> None:
         self._driver, self._naming, self._weights = driver, naming, _Weights([], False)
@@ -172,6 +188,12 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         self._state_link = StateLink(driver.optimizer._stepper, naming)
         self._state_link.is_lent |= bool(vars(self)["state"])
         driver.attach(self)
+        self._watch_state()
+
+    def _watch_state(self) -> None:
+        """After torch has made a new `state` of plain dicts."""
+        state = self.__dict__["state"] = watched(vars(self)["state"])
+        self._state_link.watch(state)
 
     def _lend_state(self) -> None:
         if "_state_link" in vars(self):

@@ -1,0 +1,72 @@
+"""The dicts of a torch optimizer's `state`, which report an edit as soon as it is made.
+
+In torch, `state[p][key] = value.cpu()` frees the old tensor, because only the dict held it. Our
+plans hold it too, and have to be told.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import _pytree
+
+#: In place of a key, for an edit that may have changed any of them.
+EVERY_KEY = object()
+
+
+def _reporting(name: str, takes_key: bool) -> Callable[..., Any]:
+    method = getattr(dict, name)
+
+    def edit(self: "_Watched", /, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        if self.on_edit is not None:
+            self.on_edit(args[0] if takes_key else EVERY_KEY)
+        return result
+
+    return edit
+
+
+class _Watched(dict[Any, Any]):
+    #: Called with the key after each edit that may drop a value.
+    on_edit: Callable[[Any], None] | None = None
+
+    __setitem__ = _reporting("__setitem__", takes_key=True)
+    __delitem__ = _reporting("__delitem__", takes_key=True)
+    pop = _reporting("pop", takes_key=True)
+    popitem = _reporting("popitem", takes_key=False)
+    clear = _reporting("clear", takes_key=False)
+    update = _reporting("update", takes_key=False)
+    __ior__ = _reporting("__ior__", takes_key=False)
+
+
+class WatchedEntry(_Watched):
+    """One weight's state."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickle can name OrderedDict, and not dict, for `torch.load(weights_only=True)`.
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+class WatchedState(_Watched, defaultdict[Any, Any]):
+    """Each weight's entry."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+
+def watched(state: dict[Any, Any]) -> WatchedState:
+    """`state` in dicts that report their edits. It must be one that the user does not hold."""
+    if isinstance(state, WatchedState):
+        return state
+    return WatchedState(
+        WatchedEntry,
+        {key: WatchedEntry(x) if isinstance(x, dict) else x for key, x in state.items()},
+    )
+
+
+# `tree_map` goes by exact types, and would pass over these and their tensors.
+for _ours, _plain in [(WatchedEntry, dict), (WatchedState, defaultdict)]:
+    _node = _pytree.SUPPORTED_NODES[_plain]
+    _pytree.register_pytree_node(
+        _ours, _node.flatten_fn, _node.unflatten_fn, flatten_with_keys_fn=_node.flatten_with_keys_fn
+    )
