@@ -98,7 +98,8 @@ def test_bfloat16_is_stored_as_it_is_and_loads_into_any_dtype(name, tmp_path):
     backend, path = get_backend(name), tmp_path / "f"
     bits = np.array([[0x3F80, 0xC001, 0x8000], [0x7F80, 0x3E55, 0x4780]], "<u2")
     values = (bits.astype("uint32") << 16).view("float32")
-    model = {"w": values, "scalar": values[0, 1, ...], "empty": values[:0]}
+    scalar = values[0, 1:2] if name == "jittor" else values[0, 1, ...]  # Jittor's have an axis.
+    model = {"w": values, "scalar": scalar, "empty": values[:0]}
     tlx_optim.save(path, None, {key: backend.new_weight(x, "bfloat16") for key, x in model.items()})
     stored = dict(deserialize(path.read_bytes()))["model/w"]
     assert (stored["dtype"], stored["data"]) == ("BF16", bits.tobytes())

@@ -52,7 +52,9 @@ class Run:
 
     def memory(self):
         """References that die with the slots' memory, and not just with one view of it."""
-        return [weakref.ref(slot.untyped_storage()) for slot in self.slots()]
+        memory = [weakref.ref(slot.untyped_storage()) for slot in self.slots()]
+        assert all(each() is not None for each in memory)
+        return memory
 
     def assert_same(self, other):
         np.testing.assert_equal(list(map(host, self.weights)), list(map(host, other.weights)))
