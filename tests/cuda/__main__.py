@@ -29,6 +29,7 @@ def main():
     parser.add_argument(
         "--only", default="", help="only checks and timings with this in their name"
     )
+    parser.add_argument("--no-timing", action="store_true", help="only the checks")
     parser.add_argument("--json", type=Path, default="cuda.json", help="by default cuda.json")
     options, started = parser.parse_args(), time.time()
     os.environ.pop("TL_BACKEND", None)
@@ -45,7 +46,9 @@ def main():
     outcomes = run_checks(device, options.only, started + CHECKS_END * (1 + 9 * options.interpret))
     summarize(outcomes)
     figures["checks"] = {": ".join(task): found for task, found in outcomes.items()}
-    rows = [row for row in benchmark.ROWS if options.only in f"timing: {row}"]
+    rows = [row for row in benchmark.ROWS if options.only in f"timing: {row}"] * (
+        not options.no_timing
+    )
     if options.interpret:
         print("The times below only show that the benchmark runs.")
         timing = {"most_queued": 1, "rounds": 1, "seconds_per_round": 0}
@@ -58,7 +61,7 @@ def main():
             if time.time() > started + TIMING_ENDS:
                 print("The rest is not timed, for lack of time.")
                 break
-        if not options.interpret and options.only in "timing: jax":
+        if not (options.interpret or options.no_timing) and options.only in "timing: jax":
             figures["milliseconds in JAX"] = on_jax.report()
     finally:
         figures["seconds"] = round(time.time() - started)

@@ -142,25 +142,33 @@ def a_probe_between_the_card_and_the_cpu(setting):
     np.testing.assert_equal(*(list(map(host, each.parameters())) for each in (source, right)))
 
 
-def with_a_scaler_and_a_tensor_rate(setting, **options):
-    """The fourth gradient overflows. As in torch, nothing waits for the card."""
+def with_a_scaler_and_a_tensor_rate(setting, kind="AdamW", waits=False, **options):
+    """The first and the fourth gradient overflow. As in torch, nothing waits for the card."""
 
     def train(module, **options):
         model, rate = _model(setting), setting.tensor(0.01)
-        optimizer = module.AdamW(model.parameters(), lr=rate, fused=True, **options)
+        extra = {"momentum": 0.9} if kind == "SGD" else {}
+        fused = module is optim
+        optimizer = getattr(module, kind)(
+            model.parameters(), lr=rate if fused else 0.01, fused=fused, **extra, **options
+        )
         scaler = torch.amp.GradScaler(setting.device)
         for step in range(6):
             optimizer.zero_grad()
-            scaler.scale(_loss(model, step) * (np.inf if step == 3 else 1)).backward()
-            with never_waiting(setting) if step and setting.device != "cpu" else nullcontext():
+            scaler.scale(_loss(model, step) * (np.inf if step % 3 == 0 else 1)).backward()
+            is_watched = step and fused and not waits and setting.device != "cpu"
+            with never_waiting(setting) if is_watched else nullcontext():
                 scaler.step(optimizer)
                 scaler.update()
-                rate.mul_(0.8)
-        assert float(optimizer.state[model[0].weight]["step"]) == 5
-        return list(map(host, model.parameters()))
+                optimizer.param_groups[0]["lr"] *= 0.8
+            if step == 3 and fused:
+                assert optimizer.wrapped.iterations == 2
+                assert float(optimizer.state[model[0].weight].get("step", 2)) == 2
+        return [host(x) for weight in model.parameters() for x in (weight, weight.grad)]
 
-    start = map(host, _model(setting).parameters())
-    assert_same(train(optim, **options), train(torch.optim), start, 2e-4)
+    found, expected = train(optim, **options), train(torch.optim)
+    assert_same(found[::2], expected[::2], map(host, _model(setting).parameters()), 2e-4)
+    assert_same(found[1::2], expected[1::2], [0] * 4, 2e-4)
 
 
 @contextmanager
@@ -203,6 +211,8 @@ def checks(on_a_card):
         "a probe": a_probe_between_the_card_and_the_cpu,
         "a scaler and a tensor rate": with_a_scaler_and_a_tensor_rate,
         "the same with ema": partial(with_a_scaler_and_a_tensor_rate, ema=0.9),
+        "the same with SGD": partial(with_a_scaler_and_a_tensor_rate, kind="SGD"),
+        "the same on ops": partial(with_a_scaler_and_a_tensor_rate, waits=True, kernel="ops"),
         "resuming 8-bit AdamW": partial(resumes_exactly, kind="AdamW", dtype="bfloat16", **LEAN),
     }
     if not on_a_card:

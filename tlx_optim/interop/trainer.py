@@ -16,6 +16,7 @@ from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.step.fronts import Front
 
 #: The key of our state in the state dict of a front.
@@ -103,10 +104,14 @@ class Driver:
             if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
         ]
 
-    def update(self, grads: Sequence[Any], params: Params) -> None:
+    def update(
+        self, grads: Sequence[Any], params: Params, on_device: DeviceNumbers | None = None
+    ) -> None:
         """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
         self.check_schedules()
-        self.optimizer._stepper.step(grads, params, then=self.advance, reduced=True)
+        self.optimizer._stepper.step(
+            grads, params, then=self.advance, on_device=on_device, reduced=True
+        )
 
     def check_schedules(self, iterations: int | None = None) -> None:
         """`iterations` is the count that the schedules stand at, if not the optimizer's own."""

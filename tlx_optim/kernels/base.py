@@ -96,7 +96,7 @@ class Kernel(ABC):
     change_norms: np.ndarray
     #: Whether it has `joint_norm`.
     takes_norms = False
-    #: Whether a scalar may be a tensor on the device, and `prepare` takes a flag there as `skip=`.
+    #: Whether a scalar may be `Traced`, and `prepare` takes a flag on the device as `skip=`.
     takes_device_numbers = False
 
     def __init__(self, backend: Backend, case: Case) -> None:

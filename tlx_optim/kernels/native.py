@@ -25,6 +25,7 @@ from tlx_optim.kernels.base import (
     require_regular,
 )
 from tlx_optim.rule import DecayRule, Rule, rule_name
+from tlx_optim.scalars import Traced
 
 
 class NativeOps:
@@ -47,6 +48,8 @@ class NativeOps:
     with_decay: ClassVar[tuple[str, ...]] = ()
     #: On any other device the kernels take `1 - beta` from a beta already rounded to float32.
     exact_beta_devices: ClassVar[tuple[str, ...]] = ()
+    #: Whether `lr` may be `Traced`, and a flag on the device may come as `skip`.
+    takes_device_numbers = False
 
     def __init__(
         self, backend: Backend, kernel: str, weights: list[Weight], slots: list[list[Tensor]]
@@ -108,6 +111,7 @@ class NativeKernel(Kernel):
         ops.check(call.kernel, case)
         self.description, self._mapping = ops.names[call.kernel], _mapping(ops, case)
         self._code = self._mapping.preparation.code
+        self.takes_device_numbers = ops.takes_device_numbers and not self._code.outputs
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -130,7 +134,9 @@ class NativeKernel(Kernel):
     def formula(self, rule: Rule) -> Formula:
         return _mapping(self._ops, self.case._replace(rule=rule)).scalars
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(
+        self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
+    ) -> Write:
         backend, code, names = self.backend, self._code, self._mapping.argument_names
 
         def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
@@ -140,7 +146,7 @@ class NativeKernel(Kernel):
                     code, self.columns(grads, batch), numbers, global_norm
                 )
                 given = list(map(backend.memory.align, results, ops.weights))
-            ops.run(given, dict(zip(names, numbers[code.scalar_count :])))
+            ops.run(given, dict(zip(names, numbers[code.scalar_count :]), skip=skip))
             backend.memory.mark_written(ops.weights)
 
         updates = [
@@ -174,17 +180,20 @@ class _Mapping:
         takes_decay = ops.with_decay if rule.decoupled else ops.with_l2
         self._decays = bool(rule.weight_decay) and call.kernel in takes_decay and not call.prepare
         self.preparation = preparation_program(rule, call, case.clip, decay=not self._decays)
-        self.argument_names = list(self._arguments(step_scalars(rule, 1, 1.0)))
+        self.argument_names = list(self._arguments(*[step_scalars(rule, 1, 1.0)] * 2))
 
     def scalars(self, t: int, lr: float, past: Mapping[str, float]) -> list[float]:
         step = step_scalars(self._rule, t, lr, past)
-        return [*self.preparation.scalars(step), *self._arguments(step).values()]
+        # The kernel's decay must be on the host, and is the same at any rate.
+        on_host = step_scalars(self._rule, t, 1.0, past) if isinstance(lr, Traced) else step
+        return [*self.preparation.scalars(step), *self._arguments(step, on_host).values()]
 
-    def _arguments(self, step: Mapping[str, float]) -> dict[str, float]:
+    def _arguments(self, step: Mapping[str, Any], on_host: Mapping[str, float]) -> dict[str, float]:
         arguments = dict(self.call.arguments(SimpleNamespace(**step)))
         if self._decays and self._rule.decoupled:
-            shrink = step["lr"] * self._rule.weight_decay
-            arguments["decay"] = shrink / arguments["lr"] if shrink else 0.0
+            shrink = on_host["lr"] * self._rule.weight_decay
+            rate = self.call.arguments(SimpleNamespace(**on_host))["lr"]
+            arguments["decay"] = shrink / rate if shrink else 0.0
         elif self._decays:
             arguments["l2"] = self._rule.weight_decay
         return arguments

@@ -1,7 +1,7 @@
 """A step that runs now. Its kernels are prepared first, and then all write, or none does."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -14,9 +14,12 @@ from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.programs import step_scalars
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
+from tlx_optim.kernels.native import is_built_in
+from tlx_optim.scalars import Traced, bare
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.settings import checked_lr
 from tlx_optim.step.state import State, Store, damage_by
 from tlx_optim.step.stats import Changes, norms_of
 from tlx_optim.step.update import Applied, Executor
@@ -24,6 +27,15 @@ from tlx_optim.step.update import Applied, Executor
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
 #: that it guards against, so a larger step reserves its temporaries instead.
 UNDO_BYTES = 64 << 20
+
+
+class DeviceNumbers(NamedTuple):
+    """Inputs of a step that lie on a card, and that the host could read only by waiting for it."""
+
+    #: The learning rates of some groups.
+    rates: Mapping[int, Tensor]
+    #: Unless it is 0, nothing is written.
+    skip: Tensor = None
 
 
 class _Launch(NamedTuple):
@@ -56,7 +68,27 @@ class EagerStep(Executor):
         self.state = State(self._plan.slots, self._counts[indices], store.counters(), tallies)
         self._changes: Changes | None = None
         self._launches: list[_Launch] | None = None
-        self._rates = rates
+        self._rates: list[Any] = list(rates)
+        self._skip: dict[str, Tensor] = {}
+
+    def take(self, numbers: DeviceNumbers) -> bool:
+        """Leave them on the device if all the kernels can. False if the step is to be left out."""
+        recipe, filled = self._recipe, self._plan.filled
+        # A hook, a check or a user's own scalars() would need them on the host.
+        needs_host = recipe.clipping.early or recipe.policy.checks_finite or recipe.policy.stats
+        stay = not needs_host and all(
+            x.kernel.takes_device_numbers and is_built_in(x.kernel.case.rule._inner())
+            for x in filled
+        )
+        for group, rate in numbers.rates.items():
+            if stay:
+                wide = self.backend.scalar(rate.reshape(()), "float64", rate)
+                self._rates[group] = Traced(wide, self.backend, rate)
+            else:
+                self._rates[group] = checked_lr(float(rate))
+        if stay and numbers.skip is not None:
+            self._skip = {"skip": numbers.skip}
+        return stay or numbers.skip is None or not float(numbers.skip)
 
     def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
         return self._plan.sparse if grads is self.grads else super().sparse_among(grads)
@@ -117,14 +149,16 @@ class EagerStep(Executor):
         for bucket in plan.filled:
             kernel, own, scalars = bucket.kernel, bucket.pick(grads), []
             for use, i in bucket.leaders:
-                t, rate = counts[i] + 1, rates[records[i].group] * records[i].lr_scale
+                t, rate, scale = counts[i] + 1, rates[records[i].group], records[i].lr_scale
+                rate = rate if scale == 1 else rate * scale
                 if tallies:
                     past.update({name: float(old[i]) for name, old in state.tallies.items()})
                     step = step_scalars(use.rule, t, rate, past)
                     for name in use.rule.tallies():
-                        tallies[name][i] = step[name]
+                        tallies[name][i] = float(bare(step[name]))
                 scalars.append(use.formula(t, rate, past))
-            self._launches.append(_Launch(bucket, own, kernel.prepare(own, scalars, global_norm)))
+            write = kernel.prepare(own, scalars, global_norm, **self._skip)
+            self._launches.append(_Launch(bucket, own, write))
         tallies = {name: new[plan.leader_of] for name, new in tallies.items()}
         return Applied(weights, plan.slots, tallies)
 

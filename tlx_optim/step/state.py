@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -121,6 +121,8 @@ class Store:
         self.damage: str | None = None
         #: If the run goes on in a state that the user holds: what to do instead of using this one.
         self.handed_over: str | None = None
+        #: Corrects the counts, while only the device knows whether it took the last step.
+        self.correction: Callable[[Store], None] | None = None
         self.counts = PerWeight(dtype=np.int64)
         self.tallies: dict[str, PerWeight] = defaultdict(PerWeight)
         self.stats: dict[str, PerWeight] = defaultdict(PerWeight)
@@ -187,6 +189,11 @@ class Store:
         for cell, value in zip(self.cells, counters):
             cell.set(value)
 
+    def settle(self) -> None:
+        correct, self.correction = self.correction, None
+        if correct is not None:
+            correct(self)
+
     def trace(self) -> Any:
         return None if self.backend is None else self.backend.tracer.trace()
 
@@ -196,6 +203,7 @@ class Store:
         compilers.require_eager(action)
         if self.trace() is not None:
             raise RuntimeError(compilers.only_once(action))
+        self.settle()
 
     def require_own_weights(self, action: str) -> None:
         self.require_eager(action)

@@ -8,7 +8,7 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import backend_of
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import Doubts
-from tlx_optim.step.eager import EagerStep
+from tlx_optim.step.eager import DeviceNumbers, EagerStep
 from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan_cache import PlanCache
@@ -40,12 +40,14 @@ class Stepper:
         params: Params,
         then: Callable[[], None] = lambda: None,
         rates: RateReader = read_rates,
+        on_device: DeviceNumbers | None = None,
         **flags: bool,
     ) -> None:
         """`then` is called as a part of the step, if that is taken. `flags` are `update`'s.
 
-        `rates` is for a step in a graph.
+        `rates` is for a step in a graph, and `on_device` for an eager one.
         """
+        self.store.settle()
         if self.store.damage:
             raise RuntimeError(self.store.damage)
         if self.store.handed_over:
@@ -65,7 +67,8 @@ class Stepper:
                 then()
         else:
             # The rates come first, since a function of the user's may move a tensor.
-            self.step_now(backend, grads, params, self.recipe.settings.rates(), then, flags)
+            now = self.recipe.settings.rates()
+            self.step_now(backend, grads, params, now, then, flags, on_device=on_device)
 
     def step_now(
         self,
@@ -76,6 +79,7 @@ class Stepper:
         then: Callable[[], None],
         flags: dict[str, bool],
         is_first: bool = True,
+        on_device: DeviceNumbers | None = None,
     ) -> None:
         """`is_first` is false for the later parts of an update that is taken in several."""
         recipe = self.recipe
@@ -89,7 +93,9 @@ class Stepper:
                 self.doubts.check_views(backend, recipe, step.pairs)
                 self.doubts.check_slot_dtype(recipe)
                 self.doubts.check_paths(step.buckets)
-            if is_first:
+            if on_device is not None and not step.take(on_device):
+                return
+            if is_first and not (on_device and on_device.rates):
                 self.doubts.check_progress(recipe.settings, rates, step.pairs)
             state = step.state
             if step.grads:
@@ -136,5 +142,7 @@ class Stepper:
             summed = backend.replicas.reduce(pairs.pick(grads), pairs.weights)
             for place, grad in zip(pairs.places, summed):
                 grads[place] = grad
-        once = partial(self.step, grads, params, lambda: None, rates, **flags | {"reduced": True})
+        once = partial(
+            self.step, grads, params, lambda: None, rates, None, **flags | {"reduced": True}
+        )
         backend.replicas.once_for_replicas(once)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer, lr_scheduler, swa_utils  # noqa: F401 (for tl
 
 import tlx_optim as ours
 from tlx_optim import arguments, versions
+from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.backends.torch.naming import (
     BETAS,
     SHARED,
@@ -85,8 +86,9 @@ class _DropIn(TorchFront):
         is_model = isinstance(params, torch.nn.Module)
         self._set_up(theirs, [{"params": params}] if is_model else params, values)
         self.param_groups = self.__dict__.pop("_all_groups")
-        # `fused` sets this, and a GradScaler would then leave the unscaling to step().
-        self.__dict__.pop("_step_supports_amp_scaling", None)
+        # A GradScaler then leaves its work to step(), which on a card spares it a wait.
+        devices = {str(x.device) for group in self.param_groups for x in group["params"]}
+        self._step_supports_amp_scaling = bool(values.get("fused")) and any(map(is_card, devices))
         for group in self.param_groups:
             naming.of(group).read(group)
         optimizer = self._kind(backend="torch", **naming.read(self._defaults_of({})), **options)

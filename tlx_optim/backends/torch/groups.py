@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.backends.torch.naming import Naming, plain_rate, values_of
 from tlx_optim.interop.trainer import refuse_second_schedule
 from tlx_optim.model.view import View
@@ -38,14 +39,16 @@ class _Seen:
     _given: Sequence[Any] = ()
     _read: dict[str, Any] = field(default_factory=dict)
 
-    def read(self, shared: Naming) -> dict[str, Any]:
+    def read(self, shared: Naming, with_rate: bool) -> dict[str, Any]:
         if (naming := self.naming) != shared.of(self.entries):
             raise ValueError(FIXED_ALGORITHM)
         given = list(map(self.entries.get, naming.hyperparameter_keys))
         if "lr" not in self.entries or not same(given, self._given):
-            self._read = naming.read(self.entries)
+            self._read = naming.read(self.entries if with_rate else self.entries | {"lr": 0.0})
             self._given = given if all(map(_is_immutable, given)) else ()
-        return self._read | {"lr": plain_rate(self.entries["lr"])}
+        return self._read | {
+            "lr": plain_rate(self.entries["lr"]) if with_rate else self.values["lr"]
+        }
 
 
 def _is_immutable(value: Any) -> bool:
@@ -97,8 +100,21 @@ class GroupsLink:
         optimizer._store.replace(self.records)
         optimizer._stepper.plans.clear()
 
-    def take_settings(self) -> None:
-        found = [seen.read(self._naming) for seen in self._seen]
+    def rates_on_cards(self) -> dict[int, Any]:
+        """The groups' learning rates that are tensors on a card. A step leaves them there."""
+        rates = {
+            place: rate
+            for place, seen in enumerate(self._seen)
+            if isinstance(rate := seen.entries.get("lr"), torch.Tensor)
+            and is_card(str(rate.device))
+        }
+        # Beside a schedule of ours, an edit must be seen so that it can be refused.
+        sources = self._optimizer._recipe.settings.lr_sources() if rates else []
+        return {} if any(map(callable, sources)) else rates
+
+    def take_settings(self, for_a_step: bool = False) -> None:
+        unread = self.rates_on_cards() if for_a_step else {}
+        found = [seen.read(self._naming, i not in unread) for i, seen in enumerate(self._seen)]
         if found == [seen.values for seen in self._seen]:
             return
         edits = [

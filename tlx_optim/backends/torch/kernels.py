@@ -31,7 +31,7 @@ class TorchKernels(Kernels):
     native_ops = FusedOps
 
     def preference(self, case: Case) -> Sequence[str]:
-        if not _is_for_triton(case):
+        if not is_card(case.device):
             return PATHS if case.device == "cpu" else ("native", "ops")
         # torch's kernel is one pass too, where it is the whole update, and needs no compiling.
         if is_whole_update(FusedOps, case):
@@ -41,7 +41,7 @@ class TorchKernels(Kernels):
     def generated(self, case: Case) -> Kernel:
         if case.sharded:
             return shards.ShardKernel(self.backend, case, self.generated)
-        if not _is_for_triton(case):
+        if not is_card(case.device):
             return super().generated(case)
         require_regular(case)
         require_blocks_in_memory(case)
@@ -107,9 +107,9 @@ class TorchNorms(Norms):
         return torch.stack([norm.to(norms[0].device) for norm in norms])
 
 
-def _is_for_triton(case: Case) -> bool:
-    """Whether the generated kernel is Triton's. Its interpreter runs on the CPU."""
-    return case.device.startswith("cuda") or (case.device == "cpu" and _interpreting())
+def is_card(device: str) -> bool:
+    """Whether the generated kernel is Triton's. Its interpreter takes the CPU for a card."""
+    return device.startswith("cuda") or (device == "cpu" and _interpreting())
 
 
 def _interpreting() -> bool:

@@ -21,6 +21,7 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.cuda.compiler import compiled
 from tlx_optim.kernels.cuda.source import TILE_VALUES, Grid
+from tlx_optim.scalars import Traced
 
 #: A kernel's values are cut into about this many parts at most, so that its tables do not grow with
 #: the model. That is enough to keep a card full until nearly the end.
@@ -129,7 +130,7 @@ class TritonKernel(ProgramKernel):
 
     def _scalars(self, rows: Sequence[Scalars]) -> Tensor:
         numbers = [x for row in rows for x in row] or [0.0]
-        on_device = {i: x for i, x in enumerate(numbers) if type(x) is torch.Tensor}
+        on_device = {i: x.tensor for i, x in enumerate(numbers) if type(x) is Traced}
         table = self._upload(
             np.array([0.0 if i in on_device else x for i, x in enumerate(numbers)], np.float64)
         )

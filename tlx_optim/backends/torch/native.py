@@ -10,6 +10,7 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps, is_built_in
 from tlx_optim.rule import Rule, rule_name
+from tlx_optim.scalars import Traced
 
 
 def has_foreach_optimizer(rule: Rule) -> bool:
@@ -26,6 +27,7 @@ class FusedOps(NativeOps):
     with_l2 = tuple(names)
     with_decay = ("adam", "amsgrad")
     exact_beta_devices = ("cpu",)
+    takes_device_numbers = True
 
     @classmethod
     def check(cls, kernel: str, case: Case) -> None:
@@ -44,6 +46,10 @@ class FusedOps(NativeOps):
     def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
         weights, slots = self.weights, self.slots
         shared = {"lr": k["lr"], "weight_decay": k.get("l2", 0.0), "maximize": False}
+        if isinstance(k["lr"], Traced):
+            shared["lr"] = k["lr"].tensor.to(weights[0].device, torch.float32)
+        if k["skip"] is not None:
+            shared["found_inf"] = k["skip"].to(weights[0].device, torch.float32)
         if self.kernel == "adagrad":
             torch._fused_adagrad_(
                 weights, grads, *slots, self._late_steps, lr_decay=0.0, eps=k["eps"], **shared

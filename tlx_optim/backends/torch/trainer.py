@@ -1,5 +1,6 @@
 """Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from functools import wraps
 from itertools import chain
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from tlx_optim.backends.torch import scaler
 from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
 from tlx_optim.backends.torch.state import State, StateLink
@@ -22,6 +24,7 @@ from tlx_optim.model.weights import AlwaysTrained
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.doubts import warn
+from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.step.settings import Group
 from tlx_optim.step.state import Record
 
@@ -77,6 +80,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     """`param_groups` and `state` are a list and a dict. Each step passes their edits on."""
 
     _has_scheduler = True
+    _is_stepping = False
     param_groups: Groups
     _views: dict[Any, View]
 
@@ -123,7 +127,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        to_native_step(self)
+        self._is_stepping = True
+        try:
+            to_native_step(self)
+        finally:
+            self._is_stepping = False
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -197,6 +205,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
     def _lend_state(self) -> None:
         if "_state_link" in vars(self):
+            self.wrapped._store.settle()
             self._state_link.lend(vars(self)["state"])
 
     def _update(self) -> None:
@@ -213,9 +222,26 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 raise ValueError("torch has no small complex dtypes: leave slot_dtype out")
             self._weights = _Weights(records, self._naming.like_torch)
         if records:
-            self._driver.update(self._weights.grads(), self._weights.trained)
+            self._apply(self._weights.grads())
+
+    def _apply(self, grads: list[Any]) -> None:
+        """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
+        store, rates = self.wrapped._store, self._groups_link.rates_on_cards()
+        skip, correction = vars(self).get("found_inf"), None
+        if (scale := vars(self).get("grad_scale")) is not None:
+            scaler.unscale(grads, scale)
+        if not isinstance(skip, torch.Tensor):  # With no gradients it is the number 0.
+            skip = None
+        elif self._driver.schedules() and skip:  # A schedule of ours cannot take a step back.
+            return
+        else:
+            correction = scaler.undo_if_skipped(store, skip, _shower(self))
+        on_device = DeviceNumbers(rates, skip) if rates or skip is not None else None
+        self._driver.update(grads, self._weights.trained, on_device)
+        store.correction = correction
 
     def _take_edits(self) -> None:
+        self.wrapped._store.settle()
         self._take_groups()
         self._state_link.take_edits(vars(self)["state"])
 
@@ -225,7 +251,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 self._lend_state()  # It keeps the state of a weight that is taken out.
             self._groups_link.take_weights(self.param_groups)
             self._state_link.look_again()
-        self._groups_link.take_settings()
+        self._groups_link.take_settings(self._is_stepping)
 
     def _show(self, loaded: bool = False) -> None:
         records = self._groups_link.records
@@ -297,6 +323,17 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             self.wrapped._store.clear_stats()
 
         return finish
+
+
+def _shower(front: TorchFront) -> Callable[[], None]:
+    """What brings a front's `state` up to date, and does not keep the front alive."""
+    reference = weakref.ref(front)
+
+    def show() -> None:
+        if (alive := reference()) is not None:
+            alive._state_link.show(vars(alive)["state"], False)
+
+    return show
 
 
 class TorchOptimizer(TorchFront):
