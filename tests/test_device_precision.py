@@ -116,3 +116,39 @@ def test_paddles_way_around_tf32(monkeypatch):
 
     monkeypatch.setattr(matrices, "_defaults_to_tf32", lambda: True)
     assert_muon_is_right("paddle", (3, 7))
+
+
+@needs_frameworks
+@pytest.mark.parametrize("framework", ["torch", "tensorflow", "jax"])
+def test_a_probe_runs_without_tf32_and_puts_the_switch_back(framework, tmp_path):
+    import jax
+    import tensorflow as tf
+    import torch
+    from flax import nnx
+
+    x = np.float32([[1, 2]])
+    allows_tf32, model, x = {
+        "torch": lambda: (
+            lambda: torch.backends.cudnn.allow_tf32,
+            torch.nn.Linear(2, 2),
+            torch.tensor(x),
+        ),
+        "tensorflow": lambda: (
+            tf.config.experimental.tensor_float_32_execution_enabled,
+            tf.keras.Sequential([tf.keras.Input((2,)), tf.keras.layers.Dense(2)]),
+            x,
+        ),
+        "jax": lambda: (
+            lambda: jax.config.jax_default_matmul_precision != "highest",
+            nnx.Linear(2, 2, rngs=nnx.Rngs(0)),
+            jax.numpy.asarray(x),
+        ),
+    }[framework]()
+    seen = []
+
+    def probe():
+        seen.append(allows_tf32())
+        return model(x)
+
+    tlx_optim.save(tmp_path / "model.safetensors", None, model, probe=probe)
+    assert seen and not any(seen) and allows_tf32()

@@ -1,8 +1,8 @@
 """The leaves of a tree of weights, by their dotted paths."""
 
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -68,8 +68,11 @@ class JaxModels(Models):
         """Flax's names for what it holds with the outputs last, and for a table."""
         return (name or "").endswith(("kernel", "embedding"))
 
-    def probing(self) -> AbstractContextManager[Any]:
-        return jax.disable_jit()
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        # By default a GPU or a TPU rounds the factors of a float32 product.
+        with jax.disable_jit(), jax.default_matmul_precision("highest"):
+            yield
 
 
 def _is_plain(tree: Any) -> bool:

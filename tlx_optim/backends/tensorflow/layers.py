@@ -31,7 +31,12 @@ class TensorFlowModels(KerasModels):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        with _functions(are_eager=True), warnings.catch_warnings():
+        with _functions(are_eager=True), warnings.catch_warnings(), ExitStack() as stack:
+            # By default a GPU rounds the factors of a float32 product to TF32.
+            config = tf.config.experimental
+            allow = config.enable_tensor_float_32_execution
+            stack.callback(allow, config.tensor_float_32_execution_enabled())
+            allow(False)
             # `predict` makes a dataset, which warns that it is not eager too.
             warnings.filterwarnings("ignore", "Even though the `tf.config")
             yield

@@ -77,6 +77,7 @@ class TorchModels(Models):
             mha.set_fastpath_enabled(False)
             if "torch._dynamo" in sys.modules:  # Or nothing is compiled, and its import is slow.
                 stack.enter_context(_uncompiled())
+            stack.enter_context(_without_tf32())
             yield
 
     @contextmanager
@@ -97,6 +98,25 @@ class TorchModels(Models):
             layer.register_forward_hook(leave),
         ):
             yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN rounds float32 factors to TF32 by default, which a probe would take for a mistake."""
+    cudnn = torch.backends.cudnn
+    with ExitStack() as stack:
+        try:
+            switches = [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
+            if (precision := torch.get_float32_matmul_precision()) != "highest":
+                stack.callback(torch.set_float32_matmul_precision, precision)
+                torch.set_float32_matmul_precision("highest")
+        except RuntimeError:  # Those cannot be read once the switches of torch 2.9 have been used.
+            owners = cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul
+            switches = [(owner, "fp32_precision", "ieee") for owner in owners]
+        for owner, name, off in switches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, off)
+        yield
 
 
 @contextmanager
