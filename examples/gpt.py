@@ -92,16 +92,20 @@ def optimizer(name, model, schedule):
     )
 
 
-def train(task, name, steps, lr=None):
-    """Each step's training loss, and rows of (step, held-out loss, that of the EMA weights)."""
+def schedule_for(name, steps, lr=None):
     warmup, decay = steps // 10, steps * 3 // 10
-    schedule = tlx_optim.lr.WarmupStableDecay(
+    return tlx_optim.lr.WarmupStableDecay(
         RATES[name] if lr is None else lr,
         warmup,
         steps - warmup - decay,
         decay,
         decay_type="linear",
     )
+
+
+def train(task, name, steps, lr=None):
+    """Each step's training loss, and rows of (step, held-out loss, that of the EMA weights)."""
+    schedule = schedule_for(name, steps, lr)
     opt = optimizer(name, task.model, schedule)
     losses, held_out = [], []
     for step in (progress := trange(1, steps + 1, desc=f"{name} on {task.backend.name}")):
