@@ -181,23 +181,6 @@ def test_a_rule_that_fails_in_a_later_group(backend, kernel):
     assert_equal((values(backend, [a, b]), optimizer.iterations), ([[-1], [1]], 1))
 
 
-def test_a_step_too_large_to_undo_reserves_its_memory_first(monkeypatch):
-    backend = tlx_optim.get_backend("numpy")
-    run, asked = Run(backend, "ops", 1), []
-    before = run.state()
-
-    def refuse(size, like):
-        asked.append(size)
-        raise MemoryError
-
-    monkeypatch.setattr(eager, "UNDO_BYTES", 0)
-    monkeypatch.setattr(backend.memory, "reserve", refuse)
-    with pytest.raises(MemoryError):
-        run.step()
-    assert_equal(run.state(), before)
-    assert asked[0] >= 2 * run.weights[0].nbytes
-
-
 @pytest.mark.parametrize("kernel", ["ops", "native"])
 def test_a_step_too_large_to_undo_gives_the_same_numbers(backend, kernel, monkeypatch):
     kernel = kernel if backend.native_ops else "auto"

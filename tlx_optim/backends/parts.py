@@ -198,9 +198,6 @@ class Memory(Part):
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         return list(map(self.backend.copy, tensors))
 
-    def reserve(self, size: int, like: Tensor) -> None:
-        """Allocate `size` bytes on the device of `like` and free them, so that a lack shows now."""
-
     def thread_count(self) -> int:
         """The threads of a generated CPU kernel: `OMP_NUM_THREADS`, or else one for each core."""
         wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,11 +122,6 @@ class Kernel(ABC):
         """Whether a write may raise part way, so that the step must be able to undo it."""
         return False
 
-    @cached_property
-    def scratch_bytes(self) -> int:
-        """The most that a write allocates at once."""
-        return 0
-
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray | None:
         """Of its weights or their gradients, where the kernel has a faster way than the backend."""
         return None
@@ -170,11 +165,6 @@ def size_of(backend: Backend, weight: Tensor) -> int:
 def batch_values(device: str) -> int:
     """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
     return 1 << (21 if device == "cpu" else 25)
-
-
-def batch_bound(sizes: Sequence[int], device: str) -> int:
-    """No batch of weights of these sizes has more values."""
-    return min(sum(sizes), max(sizes) + batch_values(device))
 
 
 def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:

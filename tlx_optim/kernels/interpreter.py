@@ -1,14 +1,13 @@
 """The "ops" path: run a program in a framework's ordinary operations, a tensor at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
@@ -219,11 +218,3 @@ class OpsKernel(ProgramKernel):
 
     def may_fail(self, first_run: bool) -> bool:
         return True
-
-    @cached_property
-    def scratch_bytes(self) -> int:
-        size = item_size(compute_dtype(self.case.dtype))
-        return self.values_at_once() * size * self.code.most_alive
-
-    def values_at_once(self) -> int:
-        return max(each.size for each in self.operands)

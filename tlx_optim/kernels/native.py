@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from tlx_optim.aliases import Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, item_size
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES
 from tlx_optim.ir.programs import preparation_program, step_scalars
 from tlx_optim.kernels.base import (
     Case,
@@ -19,7 +19,6 @@ from tlx_optim.kernels.base import (
     Operand,
     Unavailable,
     Write,
-    batch_bound,
     batch_values,
     batches,
     require_regular,
@@ -158,13 +157,6 @@ class NativeKernel(Kernel):
     def may_fail(self, first_run: bool) -> bool:
         # A framework finds out that it lacks a kernel only when that is called.
         return first_run
-
-    @cached_property
-    def scratch_bytes(self) -> int:
-        if not self._code.outputs:
-            return 0
-        values = batch_bound([each.size for each in self.operands], self.case.device)
-        return values * self._code.most_alive * item_size(self.case.dtype)
 
 
 class _Mapping:

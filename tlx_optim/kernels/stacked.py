@@ -1,13 +1,12 @@
 """The "ops" path of a matrix rule: weights of one shape are stacked, and updated together."""
 
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import get_backend
-from tlx_optim.ir.code import WEIGHT, Code, compute_dtype, item_size
+from tlx_optim.ir.code import WEIGHT, Code
 from tlx_optim.ir.products import with_fused_products
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
@@ -90,13 +89,6 @@ class StackedKernel(ProgramKernel):
 
     def may_fail(self, first_run: bool) -> bool:
         return True
-
-    @cached_property
-    def scratch_bytes(self) -> int:
-        sizes = [each.size for each in self.operands]
-        values = max(*sizes, min(sum(sizes), self._limit))
-        tensors = self.code.most_alive + len(self.case.input_dtypes)
-        return values * tensors * item_size(compute_dtype(self.case.dtype))
 
     def _batches(self, cohort: slice) -> Iterator[slice]:
         size = self.operands[cohort.start].size

@@ -25,7 +25,7 @@ from tlx_optim.step.stats import Changes, norms_of
 from tlx_optim.step.update import Applied, Executor
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
-#: that it guards against, so a larger step reserves its temporaries instead.
+#: that it guards against.
 UNDO_BYTES = 64 << 20
 
 
@@ -173,8 +173,6 @@ class EagerStep(Executor):
             risky = []
         undo = self._undo(risky) if risky else None
         others = [each for each in launches if not any(each is x for x in risky)]
-        for kernel in (each.bucket.kernel for each in others if each.bucket.kernel.scratch_bytes):
-            self.backend.memory.reserve(kernel.scratch_bytes, kernel.weights[0])
         self._counts[plan.indices] = state.counts
         try:
             for launch in risky:

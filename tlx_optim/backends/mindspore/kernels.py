@@ -63,7 +63,6 @@ class GraphKernel(Kernel):
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         self._kernel.bind(operands, cohorts)
-        self.scratch_bytes = self._kernel.scratch_bytes
 
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import mindspore
-from mindspore import Parameter, mint
+from mindspore import Parameter
 
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
@@ -68,6 +68,3 @@ class MindSporeMemory(Memory):
             while self.written:
                 weight = self.written.popitem()[1]
                 weight.copy_(weight)
-
-    def reserve(self, size: int, like: Tensor) -> None:
-        mint.empty(size, dtype=mindspore.uint8)

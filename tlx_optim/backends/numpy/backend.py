@@ -57,9 +57,6 @@ class NumPyMemory(Memory):
         start = self.addresses([tensor])[0]
         return strides.extent(start, tensor.shape, tensor.strides, tensor.itemsize)
 
-    def reserve(self, size: int, like: Tensor) -> None:
-        np.empty(size, np.uint8)
-
 
 class NumPyBackend(Backend):
     name = "numpy"

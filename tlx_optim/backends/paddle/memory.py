@@ -84,9 +84,6 @@ class PaddleMemory(Memory):
         for weight in weights:
             weight._bump_inplace_version()
 
-    def reserve(self, size: int, like: Tensor) -> None:
-        paddle.empty([size], "uint8", device=like.place)
-
 
 class PaddleSparse(Sparse):
     def is_sparse(self, grad: Gradient) -> bool:

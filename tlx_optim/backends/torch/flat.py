@@ -5,7 +5,6 @@ one matrix for each input, in which a weight has whole rows of one block each.
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import torch
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.blocks import BLOCK, ENCODES, block_count, encode, scale_positions
-from tlx_optim.ir.code import Node, compute_dtype, item_size
+from tlx_optim.ir.code import Node, compute_dtype
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write, batches
 from tlx_optim.kernels.small_slots import FrameworkOps
@@ -69,12 +68,6 @@ class FlatKernel(ProgramKernel):
 
     def may_fail(self, first_run: bool) -> bool:
         return True
-
-    @cached_property
-    def scratch_bytes(self) -> int:
-        inputs, size = len(self.case.input_dtypes), item_size(compute_dtype(self.case.dtype))
-        largest = max(self._bytes // inputs, *(each.size * size for each in self.operands))
-        return largest * self.code.most_alive + self._bytes
 
 
 def needs_flat(case: Case, kernel: ProgramKernel) -> bool:

@@ -12,7 +12,7 @@ from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.in_place import Instruction, schedule
-from tlx_optim.kernels.base import Case, batch_bound, batch_values, batches
+from tlx_optim.kernels.base import Case, batch_values, batches
 from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
@@ -30,10 +30,6 @@ class ForeachKernel(OpsKernel):
 
     def execute(self, columns: Columns, scalars: Scalars, norm: Any) -> None:
         self.backend.kernels.execute(self.code, columns, scalars, norm)
-
-    def values_at_once(self) -> int:
-        sizes = [x.to_local().numel() if self.case.sharded else x.numel() for x in self.weights]
-        return batch_bound(sizes, self.case.device)
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:

@@ -159,8 +159,5 @@ class TorchMemory(Memory):
             return torch._foreach_mul(tensors, 1)
         return super().copies(tensors)
 
-    def reserve(self, size: int, like: Tensor) -> None:
-        torch.empty(size, dtype=torch.uint8, device=like.device)
-
     def thread_count(self) -> int:
         return torch.get_num_threads()

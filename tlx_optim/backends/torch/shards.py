@@ -158,7 +158,6 @@ class ShardKernel(Kernel):
         if filled:
             spans = list(compress(spans, self._has_shards))
             self._kernel.bind([shards[place] for place in filled], spans)
-            self.scratch_bytes = self._kernel.scratch_bytes
 
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)
