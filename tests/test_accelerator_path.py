@@ -60,8 +60,8 @@ def test_the_counter_of_launches_sees_slow_forms():
 def test_torchs_flat_copies_in_batches_and_beside_large_weights(monkeypatch, dtype):
     import torch
 
-    monkeypatch.setattr("tlx_optim.backends.torch.flat._ALONE", 100)
-    backend, shapes = tlx_optim.get_backend("torch"), [(3, 20), (70,), (11, 10), (), (9, 5), (64,)]
+    monkeypatch.setattr("tlx_optim.kernels.pieces.values_at_once", lambda *_: 256)
+    backend, shapes = tlx_optim.get_backend("torch"), [(3, 20), (70,), (31, 10), (), (9, 5), (64,)]
 
     def train(kernel):
         rng = np.random.default_rng(0)

@@ -24,6 +24,8 @@ BEFORE_THE_AVERAGE = (
     "in_backward=True would apply each gradient before the replicas have averaged it: leave it out "
     "in a distributed run"
 )
+#: A norm makes float64 copies, so that of a larger tensor is taken in pieces.
+NORM_VALUES = 1 << 22
 
 
 class Part:
@@ -177,6 +179,10 @@ class Memory(Part):
         """`tensor` itself if it has the device and memory order of `weight`, else such a copy."""
         return tensor
 
+    def has_address(self, tensor: Tensor) -> bool:
+        """If not, `addresses` only shows whether `tensor` has moved, and not where it is."""
+        return self.has_addresses
+
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         """Where each of `tensors` starts. No queued operation may still be using its memory."""
         raise NotImplementedError
@@ -188,6 +194,37 @@ class Memory(Part):
     def extent(self, tensor: Tensor) -> tuple[int, int] | None:
         """The first and past-the-last address of `tensor`, or None if they are not known."""
         return None
+
+    def has_views(self, tensor: Tensor) -> bool:
+        """Whether `flattened` and `rows` share the memory of `tensor`, and can be assigned to."""
+        return False
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """A row-major tensor as a vector."""
+        return tensor.reshape((-1,))
+
+    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        return tensor[start:stop]
+
+    def pieces(self, tensors: Sequence[Tensor], limit: int, multiple: int) -> list[list[Tensor]]:
+        """Cut tensors of one shape alike, into views of up to `limit` values.
+
+        Each piece starts at a multiple of `multiple` values. Tensors that are not row-major are cut
+        between the rows of their first axis, so their pieces can be larger.
+        """
+        if math.prod(self.backend.shape(tensors[0])) <= limit:
+            return [list(tensors)]
+        if all(map(self.is_row_major, tensors)):
+            tensors = list(map(self.flattened, tensors))
+        height, *others = self.backend.shape(tensors[0])
+        width = math.prod(others)
+        unit = multiple // math.gcd(multiple, width)
+        units = math.ceil(height / unit)
+        # Pieces of even sizes, since a short last one would take as many launches as any other.
+        count = math.ceil(units / max(limit // (unit * width), 1))
+        step = math.ceil(units / count) * unit
+        starts = range(0, height, step)
+        return [[self.rows(x, i, min(i + step, height)) for x in tensors] for i in starts]
 
     def mark_written(self, weights: Weights) -> None:
         """Tell autograd that the memory of `weights` is written behind its back."""
@@ -217,6 +254,10 @@ class Norms(Part):
         ops, wide = backend.math, backend.widest_dtype(tensor)
         if 0 in backend.shape(tensor):
             return backend.scalar(0.0, wide, tensor)
+        if backend.memory.has_views(tensor):
+            pieces = backend.memory.pieces([tensor], NORM_VALUES, multiple=8)
+            if len(pieces) > 1:
+                return self.global_norm([piece for (piece,) in pieces], order)
         x = backend.cast(tensor, wide)
         if order == 1:
             return ops.sum(ops.abs(x))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,7 +73,7 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
         memory = backend.memory
-        addresses = memory.addresses(tensors) if regular and memory.has_addresses else []
+        addresses = memory.addresses(tensors) if regular and memory.has_address(tensors[0]) else []
         return cls(tensors, size_of(backend, tensors[0]), addresses)
 
 
@@ -162,19 +164,21 @@ def size_of(backend: Backend, weight: Tensor) -> int:
     return math.prod(1 if size is None else size for size in backend.shape(weight))
 
 
-def batch_values(device: str) -> int:
-    """Temporaries live for one batch of weights. On a CPU a small batch also stays in the cache."""
-    return 1 << (21 if device == "cpu" else 25)
+class Selection:
+    """Hands some of a kernel's weights, those at `places`, to another kernel."""
 
+    def __init__(
+        self, kernel: Kernel, operands: list[Operand], cohorts: list[slice], places: list[int]
+    ) -> None:
+        self.places = places
+        spans = [slice(bisect_left(places, x.start), bisect_left(places, x.stop)) for x in cohorts]
+        self._has_weights = [span.start < span.stop for span in spans]
+        if places:
+            kernel.bind([operands[i] for i in places], list(compress(spans, self._has_weights)))
 
-def batches(sizes: Sequence[int], limit: int) -> Iterator[slice]:
-    """Each ends with the size that takes it to `limit`."""
-    start = values = 0
-    for end, size in enumerate(sizes, 1):
-        values += size
-        if values >= limit or end == len(sizes):
-            yield slice(start, end)
-            start, values = end, 0
+    def scalars(self, rows: Sequence[Scalars]) -> list[Scalars]:
+        """The rows of the cohorts that the other kernel has."""
+        return list(compress(rows, self._has_weights))
 
 
 def keeping_alive(grads: Grads, write: Write) -> Write:

@@ -10,6 +10,7 @@ from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_codi
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of
 from tlx_optim.ir.programs import Framing
+from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
 from tlx_optim.kernels.small_slots import decoded, encoded, places, places_of_rows
@@ -195,8 +196,12 @@ def execute(
     backend: Backend, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
 ) -> list[Tensor]:
     """Update weights of one dtype and device in place, and return their new gradients."""
-    shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
-    return [update_one(backend, code, shared, inputs)[GRADIENT] for inputs in zip(*columns)]
+
+    def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
+        shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
+        return lambda batch: [update_one(backend, code, shared, x)[GRADIENT] for x in zip(*batch)]
+
+    return pieces.execute(backend, runner_for, code, columns, scalars)
 
 
 class OpsKernel(ProgramKernel):

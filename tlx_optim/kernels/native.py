@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tlx_optim.aliases import Grads, Scalars, Tensor, Weight
+from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.backends.base import Backend
-from tlx_optim.ir.code import GRADIENT, HALF_DTYPES
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
 from tlx_optim.ir.programs import preparation_program, step_scalars
+from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import (
     Case,
     Formula,
@@ -19,8 +20,6 @@ from tlx_optim.kernels.base import (
     Operand,
     Unavailable,
     Write,
-    batch_values,
-    batches,
     require_regular,
 )
 from tlx_optim.rule import DecayRule, Rule, rule_name
@@ -49,6 +48,8 @@ class NativeOps:
     exact_beta_devices: ClassVar[tuple[str, ...]] = ()
     #: Whether `lr` may be `Traced`, and a flag on the device may come as `skip`.
     takes_device_numbers = False
+    #: Kernels that can be given views of a weight and its slots, and so update it piece by piece.
+    with_pieces: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self, backend: Backend, kernel: str, weights: list[Weight], slots: list[list[Tensor]]
@@ -119,11 +120,12 @@ class NativeKernel(Kernel):
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
         # Prepared gradients are copies, so they are made for a batch at a time.
         sizes, copies = [each.size for each in operands], GRADIENT in dict(self._code.outputs)
-        limit = batch_values(self.case.device) if copies else sum(sizes)
+        limit = pieces.values_at_once(self._code, self.case.dtype, self.case.device, copies=0)
+        self._limit = limit if copies else sum(sizes)
         self._batches = [
             (cohort, slice(span.start + part.start, span.start + part.stop))
             for cohort, span in enumerate(cohorts)
-            for part in batches(sizes[span], limit)
+            for part in pieces.batches(sizes[span], self._limit)
         ]
         self._bound = [
             self._ops(backend, call.kernel, weights[each], [slot[each] for slot in slots])
@@ -138,14 +140,25 @@ class NativeKernel(Kernel):
     ) -> Write:
         backend, code, names = self.backend, self._code, self._mapping.argument_names
 
-        def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
-            given = list(grads[batch])
+        def runner_for(code: Code, numbers: Scalars) -> pieces.Runner:
+            return lambda columns: backend.kernels.execute(code, columns, numbers, global_norm)
+
+        def call(ops: NativeOps, run: pieces.Runner, columns: Columns, numbers: Scalars) -> None:
+            given = list(columns[GRADIENT])
             if code.outputs:
-                results = backend.kernels.execute(
-                    code, self.columns(grads, batch), numbers, global_norm
-                )
-                given = list(map(backend.memory.align, results, ops.weights))
+                given = list(map(backend.memory.align, run(columns), ops.weights))
             ops.run(given, dict(zip(names, numbers[code.scalar_count :]), skip=skip))
+
+        def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
+            columns, run = self.columns(grads, batch), runner_for(code, numbers)
+            if self.operands[batch.start].size > self._limit and ops.kernel in ops.with_pieces:
+                parts = pieces.cut(backend, code, [tensor for (tensor,) in columns], self._limit)
+                run = pieces.after_measuring(backend, runner_for, code, parts, numbers)
+                for part in parts:
+                    weights, slots = list(part[WEIGHT]), list(map(list, part[GRADIENT + 1 :]))
+                    call(self._ops(backend, ops.kernel, weights, slots), run, part, numbers)
+            else:
+                call(ops, run, columns, numbers)
             backend.memory.mark_written(ops.weights)
 
         updates = [

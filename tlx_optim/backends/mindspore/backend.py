@@ -115,8 +115,14 @@ class MindSporeBackend(Backend):
         return self.cast(self.cast(tensor, wide) * 1, dtype)
 
     def assign(self, target: Tensor, value: Any) -> None:
+        if not isinstance(target, Parameter) and target.ndim == 1 and target.size:
+            # It may be a piece of a weight. Assign refuses a view, and on a CPU `copy_` leaves the
+            # weight as it was. Item assignment writes through, but has no bfloat16.
+            if self.dtype(target) == "bfloat16":
+                target, value = target.view(mindspore.int16), value.view(mindspore.int16)
+            target[:] = value
         # `set_data` would leave compiled functions on the old buffer. Assign has no bfloat16.
-        if self.dtype(target) == "bfloat16" or not target.is_contiguous():
+        elif self.dtype(target) == "bfloat16" or not target.is_contiguous():
             target.copy_(value)
         elif 0 not in target.shape:
             ops.assign(target, value)

@@ -16,10 +16,11 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.mindspore import private
 from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
 from tlx_optim.backends.mindspore.native import ApplyOps
-from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Write
+from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Write
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import OpsKernel
 from tlx_optim.kernels.native import NativeKernel
+from tlx_optim.kernels.pieces import cast_inputs, values_at_once
 from tlx_optim.kernels.stacked import HostStack, Stack
 from tlx_optim.rule import Rule
 
@@ -38,7 +39,7 @@ class MindSporeKernels(_WrittenKernels):
         return super().native(case) if kernel.description == "ApplyAdagradV2" else kernel
 
     def ops(self, case: Case) -> Kernel:
-        return GraphKernel(OpsKernel, self.backend, case)
+        return GraphOrPiecesKernel(self.backend, case)
 
     def stack(self, device: str, sharded: bool) -> Stack:
         # On the CPU each of its operations costs more than copying the tensors out does.
@@ -111,3 +112,35 @@ class GraphKernel(Kernel):
         kernel.bind(self.operands, self.cohorts)
         kernel.prepare(grads, scalars, next(numbers, None))()
         return private.compiled(writer.function(None, is_root=True), inputs)
+
+
+class GraphOrPiecesKernel(OpsKernel):
+    """A graph cannot assign to a piece of a weight, so large weights stay outside it."""
+
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        backend, case = self.backend, self.case
+        limit = values_at_once(self.code, case.dtype, case.device, cast_inputs(case.input_dtypes))
+        small = [place for place, each in enumerate(operands) if each.size <= limit]
+        large = [place for place, each in enumerate(operands) if each.size > limit]
+        kernels = (GraphKernel(OpsKernel, backend, case), small), (OpsKernel(backend, case), large)
+        self._parts = [
+            (kernel, Selection(kernel, operands, cohorts, places))
+            for kernel, places in kernels
+            if places
+        ]
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        writes = [
+            kernel.prepare([grads[i] for i in own.places], own.scalars(scalars), global_norm)
+            for kernel, own in self._parts
+        ]
+        return partial(self.backend.kernels.in_turn, writes)
+
+    def may_fail(self, first_run: bool) -> bool:
+        return any(kernel.may_fail(first_run) for kernel, _ in self._parts)
+
+    def specialize(self) -> None:
+        for kernel, _ in self._parts:
+            kernel.specialize()
+        self.description = self._parts[0][0].description

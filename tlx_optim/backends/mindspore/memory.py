@@ -53,6 +53,12 @@ class MindSporeMemory(Memory):
         steps = [step * tensor.itemsize for step in tensor.stride()]
         return strides.extent(self.addresses([tensor])[0], tensor.shape, steps, tensor.itemsize)
 
+    def has_views(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, mindspore.Tensor) and tensor.is_contiguous()
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        return tensor.view(-1)
+
     def thread_count(self) -> int:
         return max(1, mindspore.get_context("runtime_num_threads") or super().thread_count())
 

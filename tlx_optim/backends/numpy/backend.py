@@ -39,6 +39,9 @@ class NumPyMemory(Memory):
     def is_row_major(self, weight: Weight) -> bool:
         return weight.flags.c_contiguous
 
+    def has_views(self, tensor: Tensor) -> bool:
+        return type(tensor) in (np.ndarray, np.memmap)
+
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if self.irregularity(weight):
             return tensor

@@ -80,6 +80,16 @@ class PaddleMemory(Memory):
         steps = [step * item for step in tensor.strides]
         return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
 
+    def has_views(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, _Tensor) and tensor.is_dense() and tensor.is_contiguous()
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        return self.rows(tensor, 0, tensor.shape[0]).flatten_()
+
+    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        # An ordinary slice is a copy where Paddle's stride kernels are missing or turned off.
+        return tensor._slice(start, stop)
+
     def mark_written(self, weights: Weights) -> None:
         for weight in weights:
             weight._bump_inplace_version()

@@ -4,22 +4,25 @@ They have no cast, no select, and no factor for each tensor. So a batch of weigh
 one matrix for each input, in which a weight has whole rows of one block each.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import torch
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.blocks import BLOCK, ENCODES, block_count, encode, scale_positions
-from tlx_optim.ir.code import Node, compute_dtype
+from tlx_optim.ir.code import Code, Node, compute_dtype
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
-from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write, batches
+from tlx_optim.kernels import pieces
+from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write
 from tlx_optim.kernels.small_slots import FrameworkOps
 
-#: For a weight this large, copies cost more than launches of its own. A batch ends there too.
-_ALONE = 1 << 22
+#: Other devices, such as Apple's MPS and XLA, refuse to resize a storage.
+_RESIZABLE = ("cpu", "cuda")
 
 
 class FlatKernel(ProgramKernel):
@@ -28,41 +31,35 @@ class FlatKernel(ProgramKernel):
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        self._alone, together = [], []
+        case, sizes = self.case, [block_count(each.size) * BLOCK for each in operands]
+        limit = pieces.values_at_once(self.code, case.dtype, case.device, len(case.input_dtypes))
+        self._alone, self._flat = [], []
         for cohort, span in enumerate(cohorts):
             places = range(span.start, span.stop)
-            self._alone += [(cohort, [i]) for i in places if operands[i].size >= _ALONE]
-            if small := [i for i in places if operands[i].size < _ALONE]:
-                parts = batches([operands[i].size for i in small], _ALONE)
-                together += [(cohort, small[part]) for part in parts]
-        rows = max((sum(block_count(operands[i].size) for i in x) for _, x in together), default=0)
-        with torch.inference_mode(False):
-            shape, like = (len(self.case.input_dtypes), rows, BLOCK), self.weights[0]
-            room = like.new_empty(shape, dtype=getattr(torch, compute_dtype(self.case.dtype)))
-            self._flat = [
-                (cohort, places, _Layout(self, [self.weights[i] for i in places], room))
-                for cohort, places in together
-            ]
-        # The views are kept, and their memory is held only during a step.
-        self._storage, self._bytes = room.untyped_storage(), room.nbytes
-        self._storage.resize_(0)
+            # For a weight that fills half a batch, copies cost more than launches of its own.
+            if large := [i for i in places if 2 * sizes[i] > limit]:
+                self._alone.append((cohort, large))
+            small = [i for i in places if 2 * sizes[i] <= limit]
+            for batch in pieces.batches([sizes[i] for i in small], limit):
+                layout = _Layout([self.weights[i] for i in small[batch]])
+                self._flat.append((cohort, small[batch], layout))
+        self._buffer = _Buffer(case, self.code, [layout for *_, layout in self._flat])
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+        backend, code = self.backend, self.code
         like, inputs = self.weights[0], (self.weights, grads, *self.slots)
-        numbers = [foreach.Numbers(self.backend, self.code, x, global_norm, like) for x in scalars]
+        numbers = [foreach.Numbers(backend, code, row, global_norm, like) for row in scalars]
 
         def columns(places: list[int]) -> list[list[Tensor]]:
             return [[column[i] for i in places] for column in inputs]
 
         def write() -> None:
             for cohort, places in self._alone:
-                foreach.Batch(numbers[cohort], columns(places)).run()
-            self._storage.resize_(self._bytes)
-            try:
-                for cohort, places, layout in self._flat:
-                    _FlatBatch(numbers[cohort], layout).update(columns(places))
-            finally:
-                self._storage.resize_(0)
+                foreach.execute(backend, code, columns(places), scalars[cohort], global_norm)
+            if self._flat:
+                with self._buffer.allocated() as copies:
+                    for (cohort, places, layout), own in zip(self._flat, copies):
+                        _FlatBatch(numbers[cohort], layout, own).update(columns(places))
 
         return write
 
@@ -78,33 +75,70 @@ def needs_flat(case: Case, kernel: ProgramKernel) -> bool:
 class _Layout:
     """Where each weight of a batch lies in the matrices."""
 
-    def __init__(self, kernel: FlatKernel, weights: Weights, room: Tensor) -> None:
-        sizes = np.array([weight.numel() for weight in weights])
-        counts = -(-sizes // BLOCK)
-        starts, rows = counts.cumsum() - counts, int(counts.sum())
-        owners = np.repeat(np.arange(len(weights)), counts)
-        places = (np.arange(rows) - starts[owners]) * BLOCK
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.sizes = weights, [weight.numel() for weight in weights]
+        #: How many rows each weight has, and the first of them.
+        self.counts = list(map(block_count, self.sizes))
+        *self.starts, self.rows = accumulate(self.counts, initial=0)
         #: The sizes of the weights and of the gaps behind them, in turn.
-        self.lengths = np.column_stack([sizes, counts * BLOCK - sizes]).ravel().tolist()
-        self.is_ragged = bool((sizes % BLOCK).any())
+        self.lengths = [length for size in self.sizes for length in (size, -size % BLOCK)]
+        self.is_ragged = any(size % BLOCK for size in self.sizes)
 
-        def on_device(table: np.ndarray) -> Tensor:
-            return kernel.backend.from_numpy(table.astype(np.int32), room)
+    def for_each_row(self, numbers: list[int]) -> Tensor:
+        """A column with the number of each row's weight. An upload would wait for the device."""
+        column = self.weights[0].new_zeros((self.rows, 1), dtype=torch.int32)
+        torch._foreach_add_(column.split(self.counts), numbers)
+        return column
 
-        self.owners, self.lanes = on_device(owners), on_device(np.arange(BLOCK))
-        self.filled = on_device(sizes[owners, None] - places[:, None])
-        self.places = on_device(places[:, None] % NOISE_RANGE * PLACE_FACTOR % NOISE_RANGE)
 
-        scales = scale_positions(kernel.code)
+class _Copies:
+    """A matrix for each input of a batch, and the view of it for each weight."""
+
+    def __init__(
+        self, case: Case, scales: set[int], layout: _Layout, vectors: list[Tensor]
+    ) -> None:
+        rows = layout.rows
         self.matrices, self.views = [], []
-        for position, whole in enumerate(room.flatten(1)):
+        for position, vector in enumerate(vectors):
             if position in scales:
-                self.matrices.append(whole[:rows])
-                self.views.append(list(whole[:rows].split(counts.tolist())))
+                self.matrices.append(vector[:rows])
+                self.views.append(list(vector[:rows].split(layout.counts)))
                 continue
-            self.matrices.append(whole[: rows * BLOCK].view(rows, BLOCK))
-            parts = whole[: rows * BLOCK].split(self.lengths)[::2]
-            self.views.append([_like(kernel.case, *each) for each in zip(weights, parts)])
+            self.matrices.append(vector[: rows * BLOCK].view(rows, BLOCK))
+            parts = vector[: rows * BLOCK].split(layout.lengths)[::2]
+            self.views.append([_like(case, *each) for each in zip(layout.weights, parts)])
+
+
+class _Buffer:
+    """The memory of the copies, which the batches use in turn. It is held only during a step."""
+
+    def __init__(self, case: Case, code: Code, layouts: list[_Layout]) -> None:
+        self._case, self._scales, self._layouts = case, scale_positions(code), layouts
+        self._vectors: list[Tensor] = []
+        self._copies: list[_Copies] = []
+
+    @contextmanager
+    def allocated(self) -> Iterator[list[_Copies]]:
+        """Views take an operation for each weight, so they are kept if their storage can shrink."""
+        try:
+            for vector in self._vectors:
+                vector.untyped_storage().resize_(vector.nbytes)
+            if not self._vectors:
+                self._vectors, self._copies = self._made()
+            yield self._copies
+        finally:
+            if torch.device(self._case.device).type not in _RESIZABLE:
+                self._vectors, self._copies = [], []
+            for vector in self._vectors:
+                vector.untyped_storage().resize_(0)
+
+    def _made(self) -> tuple[list[Tensor], list[_Copies]]:
+        case, scales, rows = self._case, self._scales, max(x.rows for x in self._layouts)
+        wide = getattr(torch, compute_dtype(case.dtype))
+        sizes = [rows if at in scales else rows * BLOCK for at in range(len(case.input_dtypes))]
+        with torch.inference_mode(False):
+            vectors = [torch.empty(size, dtype=wide, device=case.device) for size in sizes]
+            return vectors, [_Copies(case, scales, layout, vectors) for layout in self._layouts]
 
 
 def _like(case: Case, weight: Tensor, part: Tensor) -> Tensor:
@@ -119,12 +153,25 @@ def _like(case: Case, weight: Tensor, part: Tensor) -> Tensor:
 class _FlatBatch(foreach.Batch):
     """Its lists hold one matrix."""
 
-    def __init__(self, numbers: foreach.Numbers, layout: _Layout) -> None:
-        super().__init__(numbers, [[matrix] for matrix in layout.matrices])
-        self._layout = layout
+    def __init__(self, numbers: foreach.Numbers, layout: _Layout, copies: _Copies) -> None:
+        super().__init__(numbers, [[matrix] for matrix in copies.matrices])
+        self._layout, self._views = layout, copies.views
+
+    @cached_property
+    def _owners(self) -> Tensor:
+        return self._layout.for_each_row(list(range(len(self._layout.sizes)))).view(-1)
+
+    @cached_property
+    def _places(self) -> Tensor:
+        """How many values of its weight come before each row."""
+        starts = self._layout.for_each_row(self._layout.starts)
+        return (self._count_to(len(starts)).unsqueeze(1) - starts) * BLOCK
+
+    def _count_to(self, end: int) -> Tensor:
+        return torch.arange(end, dtype=torch.int32, device=self._numbers.like.device)
 
     def update(self, columns: Columns) -> None:
-        views = self._layout.views
+        views = self._views
         for position in [node.position for node in self._code.nodes if node.op == "input"]:
             torch._foreach_copy_(views[position], columns[position])
         self.run()
@@ -136,17 +183,19 @@ class _FlatBatch(foreach.Batch):
 
     def _each(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.dim():
-            return [value.index_select(0, self._layout.owners).unsqueeze(1)]
+            return [value.index_select(0, self._owners).unsqueeze(1)]
         return super()._each(value)
 
     def _one(self, node: Node, args: Sequence[Any]) -> Any:
         backend, layout, rows = self._backend, self._layout, args[0]
         if node.op == "place":
-            return (layout.places + layout.lanes * PLACE_FACTOR & NOISE_RANGE - 1).to(rows.dtype)
+            places = (self._places + self._count_to(BLOCK)) % NOISE_RANGE
+            return (places * PLACE_FACTOR & NOISE_RANGE - 1).to(rows.dtype)
         if node.op in ENCODES:
             if layout.is_ragged:
-                rows = torch.where(layout.lanes < layout.filled, rows, 0)
-            noise = (layout.places + args[1].int()) % NOISE_RANGE
+                filled = layout.for_each_row(layout.sizes) - self._places
+                rows = torch.where(self._count_to(BLOCK) < filled, rows, 0)
+            noise = (self._places % NOISE_RANGE * PLACE_FACTOR + args[1].int()) % NOISE_RANGE
             codes, scales = encode(FrameworkOps(backend), rows.float(), noise, ENCODES[node.op])
             return codes, scales.view(-1)
         return super()._one(node, args)

@@ -1,6 +1,7 @@
 """Run a program over many tensors at once, in torch's foreach operations."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import repeat
@@ -10,14 +11,19 @@ import torch
 
 from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
+from tlx_optim.backends.parts import NORM_VALUES
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.in_place import Instruction, schedule
-from tlx_optim.kernels.base import Case, batch_values, batches
+from tlx_optim.kernels import pieces
+from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
 #: Those that also take one tensor with no axes. A list of such takes a launch for each.
 _WITH_TENSOR = ("add", "mul", "div")
+#: Here `_foreach_norm` widens each value as it reads it. Elsewhere it copies the whole tensor.
+_FUSED_NORMS = ("cuda",)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class ForeachKernel(OpsKernel):
@@ -33,12 +39,27 @@ class ForeachKernel(OpsKernel):
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
-    """`backend.norms.norm` of each tensor."""
-    wide = getattr(torch, backend.widest_dtype(tensors[0]))
-    plain = (torch.Tensor, torch.nn.Parameter)
-    if all(type(each) in plain and each.dtype != wide and each.numel() for each in tensors):
-        return list(torch._foreach_norm(list(tensors), order, dtype=wide))
-    return [backend.norms.norm(tensor, order) for tensor in tensors]
+    """`backend.norms.norm` of each tensor, in one call for all that are alike."""
+    alike = defaultdict(list)
+    for place, x in enumerate(tensors):
+        is_plain = type(x) in _PLAIN_TYPES
+        alike[x.dtype, x.device, is_plain, is_plain and x.is_contiguous()].append(place)
+    found: dict[int, Any] = {}
+    for (dtype, device, is_plain, is_contiguous), places in alike.items():
+        like = tensors[places[0]]
+        wide = getattr(torch, backend.widest_dtype(like))
+        if not is_plain or dtype == wide:  # With no wider dtype, its squares could overflow.
+            continue
+        sizes = [tensors[place].numel() for place in places]
+        if 0 in sizes:
+            zero = like.new_zeros((), dtype=wide)
+            found.update((place, zero) for place, size in zip(places, sizes) if not size)
+        limit = max(sizes) if is_contiguous and device.type in _FUSED_NORMS else NORM_VALUES
+        if places := [place for place, size in zip(places, sizes) if 0 < size <= limit]:
+            chosen = [tensors[place] for place in places]
+            found.update(zip(places, torch._foreach_norm(chosen, order, dtype=wide)))
+    norm = backend.norms.norm
+    return [found[i] if i in found else norm(x, order) for i, x in enumerate(tensors)]
 
 
 def execute(
@@ -47,16 +68,17 @@ def execute(
     columns: Columns,
     scalars: Scalars,
     global_norm: Any,
-    wholes: Sequence[Any] | None = None,
-    whole_norms: Callable[[Any], Any] = lambda norms: norms,
+    sizes: Sequence[int] | None = None,
+    whole_norms: pieces.WholeNorms = pieces.not_sharded,
 ) -> list[Any]:
-    """If the weights are shards of `wholes`, `whole_norms` maps their norms to those of these."""
-    numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0])
-    grads: list[Any] = []
-    sizes = [weight.numel() for weight in wholes or columns[WEIGHT]]
-    for part in batches(sizes, batch_values(backend.device(numbers.like))):
-        grads += Batch(numbers, [list(column[part]) for column in columns], whole_norms).run()
-    return grads
+    """`pieces.execute`, with foreach operations."""
+
+    def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
+        numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0])
+        return lambda batch: Batch(numbers, list(map(list, batch)), whole_norms).run()
+
+    sizes = sizes or list(map(torch.Tensor.numel, columns[WEIGHT]))
+    return pieces.execute(backend, runner_for, code, columns, scalars, sizes, whole_norms)
 
 
 def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -> list[Any]:
@@ -120,7 +142,7 @@ class Batch:
         self,
         numbers: Numbers,
         columns: list[list[Any]],
-        whole_norms: Callable[[Any], Any] = lambda norms: norms,
+        whole_norms: pieces.WholeNorms = pieces.not_sharded,
     ) -> None:
         self._numbers, self._columns, self._whole_norms = numbers, columns, whole_norms
         self._backend, self._code = numbers.backend, numbers.code

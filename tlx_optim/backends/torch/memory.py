@@ -12,10 +12,17 @@ from tlx_optim.backends import strides
 from tlx_optim.backends.parts import Memory, attributes
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
-from tlx_optim.backends.torch.storages import watch_storages
+from tlx_optim.backends.torch.storages import stand_in_address, watch_storages
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
+#: Elsewhere `data_ptr()` need not be an address. On Apple's MPS it is the handle of a buffer.
+_WITH_ADDRESSES = ("cpu", "cuda")
+
+
+def _holds_its_values(tensor: Tensor) -> bool:
+    """A negated view does not, nor does a lazy tensor such as XLA's, which has no memory."""
+    return not tensor.is_neg() and bool(tensor.data_ptr() or not tensor.numel())
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -106,7 +113,7 @@ class TorchMemory(Memory):
     def irregularity(self, weight: Weight) -> str | None:
         if type(weight) not in _PLAIN_TYPES:
             return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
-        if weight.is_neg() or weight.numel() and not weight.data_ptr():
+        if not _holds_its_values(weight):
             return "the weight's memory does not hold its values"
         return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
 
@@ -129,6 +136,14 @@ class TorchMemory(Memory):
             return tensor
         return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
 
+    def has_views(self, tensor: Tensor) -> bool:
+        # Dynamo's tensors pass for plain ones, but a compiler plans its own memory.
+        is_plain = type(tensor) in _PLAIN_TYPES and not torch.compiler.is_compiling()
+        return is_plain and _holds_its_values(tensor)
+
+    def has_address(self, tensor: Tensor) -> bool:
+        return tensor.device.type in _WITH_ADDRESSES
+
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_DATA_PTR, tensors))
 
@@ -144,7 +159,12 @@ class TorchMemory(Memory):
             return None  # This rank's shard of a weight may be empty.
         item = tensor.element_size()
         steps = [step * item for step in tensor.stride()]
-        return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
+        if self.has_address(tensor):
+            return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
+        if is_freed(tensor):
+            return None
+        start = stand_in_address(tensor.untyped_storage()) + tensor.storage_offset() * item
+        return strides.extent(start, tensor.shape, steps, item)
 
     def mark_written(self, weights: Weights) -> None:
         torch.autograd.graph.increment_version(weights)

@@ -24,7 +24,7 @@ class FusedOps(NativeOps):
         "adagrad": "torch._fused_adagrad_",
         **dict.fromkeys(("adam", "amsgrad"), "torch._fused_adam_ or _fused_adamw_"),
     }
-    with_l2 = tuple(names)
+    with_l2 = with_pieces = tuple(names)
     with_decay = ("adam", "amsgrad")
     exact_beta_devices = ("cpu",)
     takes_device_numbers = True

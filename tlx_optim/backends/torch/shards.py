@@ -4,12 +4,12 @@ A rank's shard may be shorter than another's, or empty. So whatever decides on a
 read from the whole tensors, which look the same on every rank.
 """
 
+import dataclasses
+import math
 import sys
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import compress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, takes_norms
-from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Unavailable, Write
+from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Unavailable, Write
 from tlx_optim.rule import Rule
 
 _FSDP2 = "torch.distributed" + (
@@ -124,7 +124,8 @@ def execute(
         if is_sharded(wholes[0]):
             shards = [list(map(local, map(placed_like, column, wholes))) for column in chosen]
             combine = partial(_across_ranks, wholes[0], 2)
-            results = foreach.execute(backend, code, shards, scalars, global_norm, wholes, combine)
+            sizes = list(map(_largest_shard, wholes))
+            results = foreach.execute(backend, code, shards, scalars, global_norm, sizes, combine)
             if GRADIENT not in dict(code.outputs):
                 continue
             results = list(map(as_shard_of, wholes, results))
@@ -152,12 +153,8 @@ class ShardKernel(Kernel):
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         shards = [Operand.of(self.backend, *map(local, each.tensors)) for each in operands]
-        filled = self._filled = [place for place, each in enumerate(shards) if each.size]
-        spans = [slice(bisect_left(filled, x.start), bisect_left(filled, x.stop)) for x in cohorts]
-        self._has_shards = [span.start < span.stop for span in spans]
-        if filled:
-            spans = list(compress(spans, self._has_shards))
-            self._kernel.bind([shards[place] for place in filled], spans)
+        filled = [place for place, each in enumerate(shards) if each.size]
+        self._filled = Selection(self._kernel, shards, cohorts, filled)
 
     def formula(self, rule: Rule) -> Formula:
         return self._kernel.formula(rule)
@@ -168,11 +165,11 @@ class ShardKernel(Kernel):
         if clip is not None:
             grads = execute(backend, clip.code, [grads, grads], clip.scalars({}), global_norm)
         backend.memory.mark_written(self.weights)
-        if not self._filled:
+        if not self._filled.places:
             return lambda: None
-        own = [local(grads[place]) for place in self._filled]
+        own = [local(grads[place]) for place in self._filled.places]
         shards = list(map(backend.memory.align, own, self._kernel.weights))
-        return self._kernel.prepare(shards, list(compress(scalars, self._has_shards)), global_norm)
+        return self._kernel.prepare(shards, self._filled.scalars(scalars), global_norm)
 
     def may_fail(self, first_run: bool) -> bool:
         return self._kernel.may_fail(first_run)
@@ -187,6 +184,15 @@ def _alike(tensors: Sequence[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
+def _largest_shard(whole: Any) -> int:
+    """The number of values that no rank's shard exceeds."""
+    shape = list(whole.shape)
+    for axis, placement in enumerate(whole.placements):
+        if placement.is_shard():
+            shape[placement.dim] = math.ceil(shape[placement.dim] / whole.device_mesh.size(axis))
+    return math.prod(shape)
+
+
 def _summed(tensor: Any) -> Any:
     if not is_sharded(tensor) or not any(each.is_partial() for each in tensor.placements):
         return tensor
@@ -197,9 +203,10 @@ def _summed(tensor: Any) -> Any:
 
 
 def as_shard_of(whole: Any, shard: Any) -> Any:
-    return sys.modules["torch.distributed.tensor"].DTensor.from_local(
-        shard, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride()
-    )
+    """Not by `from_local`, which would move a shard that is offloaded to the CPU to the card."""
+    meta = whole._spec.tensor_meta._replace(dtype=shard.dtype)
+    spec = dataclasses.replace(whole._spec, tensor_meta=meta)
+    return sys.modules["torch.distributed.tensor"].DTensor(shard, spec, requires_grad=False)
 
 
 def _across_ranks(like: Any, order: float, own: Any) -> Any:

@@ -5,6 +5,7 @@ step. A storage keeps its address in one word of its C++ object, whose place is 
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -16,6 +17,27 @@ import torch
 _WORDS, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
 _MANY = 32
 _DATA_PTR = torch.UntypedStorage.data_ptr
+
+
+class _StandInAddresses:
+    """Gives each storage a range of numbers of its own, above all real addresses.
+
+    On a device that hides its addresses, these still show which tensors overlap.
+    """
+
+    def __init__(self) -> None:
+        self._ranges = weakref.WeakKeyDictionary[Any, range]()
+        self._free = 1 << 60
+
+    def __call__(self, storage: Any) -> int:
+        own = self._ranges.get(storage)
+        if own is None or len(own) < storage.nbytes():
+            own = self._ranges[storage] = range(self._free, self._free + storage.nbytes())
+            self._free = own.stop
+        return own.start
+
+
+stand_in_address = _StandInAddresses()
 
 
 def watch_storages(storages: Sequence[Any]) -> Callable[[], bool]:
