@@ -53,6 +53,8 @@ class Counter(TorchDispatchMode):
         if op.is_view:
             return result
         inputs, outputs = _tensors([*args, *(kwargs or {}).values()]), _tensors([result])
+        if op.__name__.startswith("new_"):  # It only looks at the dtype and the device.
+            inputs = []
         if op._schema.is_mutable:
             outputs = outputs or _tensors(args[:1])
             if "copy_" in op.__name__:  # A copy does not read its target.

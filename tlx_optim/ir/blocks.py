@@ -79,6 +79,10 @@ class BlockOps:
     def with_sign(self, sizes: Any, is_negative: Any) -> Any:
         return self.apply("where", is_negative, -sizes, sizes)
 
+    def times_sign(self, sizes: Any, codes: Any) -> Any:
+        """Finite `sizes` times -1, 0 or 1, as their codes are."""
+        return self.with_sign(self.masked(self.apply("abs", codes) > 0, sizes), codes < 0)
+
 
 def decode(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
     """The values that rows of integer `codes` stand for."""
@@ -87,8 +91,8 @@ def decode(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
     gap = units * _GAP_UNIT
     levels = ops.apply("abs", codes) if dtype == "int8" else codes
     bits = ops.multiply_add(levels, gap, word - units - gap * TOP_CODES[dtype], "int32")
-    sizes = ops.masked(levels > 0, ops.reinterpret(bits, "float32"))
-    return ops.with_sign(sizes, codes < 0) if dtype == "int8" else sizes
+    sizes = ops.reinterpret(bits, "float32")
+    return ops.times_sign(sizes, codes) if dtype == "int8" else ops.masked(codes > 0, sizes)
 
 
 def decode_version_2(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:

@@ -8,6 +8,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
+from tlx_optim.ir.blocks import DECODES
 from tlx_optim.ir.code import GRADIENT, Code
 from tlx_optim.ir.operations import ARITHMETIC
 
@@ -22,7 +23,7 @@ class Instruction(NamedTuple):
     """A node's operation, or one of these, where c is `sign` times the scalar node `factor`:
 
     "add_scaled" a + c·b; "addcmul" a + c·b·d; "addcdiv" a + c·b/d; and "blend" e·a + c·b, where e
-    is the scalar node `base_factor`.
+    is the scalar node `base_factor`. The decoding of an 8-bit slot may also multiply it by c.
     """
 
     result: int
@@ -69,6 +70,18 @@ def schedule(code: Code) -> tuple[Instruction, ...]:
     )
 
 
+@lru_cache(maxsize=256)
+def read_as_stored(code: Code) -> frozenset[int]:
+    """The inputs that need no cast, since each operation that reads them has a wider operand."""
+    needs_cast = {index for _, index in code.outputs}
+    for each in schedule(code):
+        if each.op in ("add_scaled", "addcmul", "addcdiv"):
+            needs_cast.add(each.args[0])
+        elif each.op != "place" and (each.op != "mul" or code.nodes[each.args[1]].elementwise):
+            needs_cast.update(each.args)
+    return frozenset(i for i, node in enumerate(code.nodes) if node.op == "input") - needs_cast
+
+
 def _fused(code: Code) -> dict[int, Instruction]:
     nodes = code.nodes
     readers = Counter([arg for node in nodes for arg in node.args] + [i for _, i in code.outputs])
@@ -78,13 +91,16 @@ def _fused(code: Code) -> dict[int, Instruction]:
         return nodes[index].op in ops and nodes[index].elementwise and readers[index] == 1
 
     def scaled(index: int) -> bool:
-        return absorbable(index, "mul") and nodes[nodes[index].args[0]].op == "scalar"
+        is_product = absorbable(index, "mul") and instructions[index].op == "mul"
+        return is_product and nodes[nodes[index].args[0]].op == "scalar"
 
     for index, node in enumerate(nodes):
         args = node.args
         if node.op in _COMMUTATIVE and not nodes[args[0]].elementwise:
             args = args[::-1]
         each = Instruction(index, node.op, args)
+        if node.op == "mul" and absorbable(args[0], *DECODES) and nodes[args[1]].op == "scalar":
+            each = instructions.pop(args[0])._replace(result=index, factor=args[1])
         if node.op in ("add", "sub") and all(nodes[arg].elementwise for arg in args):
             base, term = args
             each = each._replace(sign=1 if node.op == "add" else -1)

@@ -79,14 +79,20 @@ def step_scalars(rule: Rule, t: Any, lr: Any, past: Mapping[str, Any] = NO_PAST)
 
 
 def update_program(
-    rule: Rule, clip: Transform | None, dtype: str, *, simplify: bool, with_change: bool = False
+    rule: Rule,
+    clip: Transform | None,
+    dtype: str,
+    *,
+    simplify: bool,
+    with_change: bool = False,
+    by_bits: bool = False,
 ) -> Program:
     """The whole update of one weight. `with_change` puts what it adds in the gradient's place.
 
     A generator asks for no `simplify`, and rounds by bits. Its loops over small slots are bound by
     their arithmetic and not by memory, so those are simplified even so.
     """
-    by_bits = not simplify and isinstance(rule, WithStorage)
+    by_bits = (by_bits or not simplify) and isinstance(rule, WithStorage)
     trace = _update_trace(rule, clip, dtype, with_change, by_bits)
     return lower(trace, simplify=simplify or by_bits)
 

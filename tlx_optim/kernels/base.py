@@ -15,6 +15,7 @@ import numpy as np
 from tlx_optim.aliases import Grads, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.blocks import TOP_CODES
+from tlx_optim.ir.lowering import Program
 from tlx_optim.ir.programs import Framing, Transform, step_scalars, update_program
 from tlx_optim.ir.slots import slots_of
 from tlx_optim.rule import Rule
@@ -149,13 +150,19 @@ class ProgramKernel(Kernel):
     """A kernel that runs the whole update from its traced program."""
 
     simplify: bool
+    #: Whether it has the operations that round by bits even though it simplifies.
+    by_bits = False
 
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
-        self.code = update_program(case.rule, case.clip, case.dtype, simplify=self.simplify).code
+        self.code = self._program(case.rule).code
+
+    def _program(self, rule: Rule) -> Program:
+        clip, dtype = self.case.clip, self.case.dtype
+        return update_program(rule, clip, dtype, simplify=self.simplify, by_bits=self.by_bits)
 
     def formula(self, rule: Rule) -> Formula:
-        program = update_program(rule, self.case.clip, self.case.dtype, simplify=self.simplify)
+        program = self._program(rule)
         return lambda t, lr, past: program.scalars(step_scalars(rule, t, lr, past))
 
 

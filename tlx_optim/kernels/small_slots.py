@@ -55,9 +55,9 @@ def _wrapped(backend: Any, x: Tensor) -> Tensor:
 def decoded(backend: Any, codes: Tensor, scales: Tensor, dtype: str) -> Tensor:
     """The values of an 8-bit slot, in the dtype of its scales."""
     ops, shape = FrameworkOps(backend), backend.shape(codes)
-    rows = _as_rows(backend, backend.cast(codes, "int32"))
+    rows = as_rows(backend, backend.cast(codes, "int32"))
     column = backend.matrices.reshape(backend.cast(scales, "float32"), (backend.shape(rows)[0], 1))
-    values = _from_rows(backend, decode_either(ops, rows, column, dtype), shape)
+    values = from_rows(backend, decode_either(ops, rows, column, dtype), shape)
     return backend.cast(values, backend.dtype(scales))
 
 
@@ -69,20 +69,20 @@ def encoded(backend: Any, values: Tensor, offset: Tensor, dtype: str) -> tuple[T
     starts = _summed(backend, (periods, period), values, BLOCK)
     starts = matrices.resize(matrices.reshape(starts, (periods * period,)), count)
     noise = matrices.reshape(backend.cast(starts + offset, "int32") % NOISE_RANGE, (count, 1))
-    rows = _as_rows(backend, backend.cast(values, "float32"))
+    rows = as_rows(backend, backend.cast(values, "float32"))
     codes, scales = encode(FrameworkOps(backend), rows, noise, dtype)
     scales = backend.cast(matrices.reshape(scales, (count,)), backend.dtype(values))
-    return _from_rows(backend, codes, shape), scales
+    return from_rows(backend, codes, shape), scales
 
 
-def _as_rows(backend: Any, x: Tensor) -> Tensor:
+def as_rows(backend: Any, x: Tensor) -> Tensor:
     matrices, size = backend.matrices, math.prod(backend.shape(x))
     if size % BLOCK:
         x = matrices.resize(matrices.reshape(x, (size,)), block_count(size) * BLOCK)
     return matrices.reshape(x, (block_count(size), BLOCK))
 
 
-def _from_rows(backend: Any, rows: Tensor, shape: Sequence[int]) -> Tensor:
+def from_rows(backend: Any, rows: Tensor, shape: Sequence[int]) -> Tensor:
     matrices, size = backend.matrices, math.prod(shape)
     if size % BLOCK:
         rows = matrices.resize(matrices.reshape(rows, (block_count(size) * BLOCK,)), size)

@@ -5,7 +5,7 @@ one matrix for each input, in which a weight has whole rows of one block each.
 """
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,12 +14,10 @@ import torch
 
 from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
-from tlx_optim.ir.blocks import BLOCK, ENCODES, block_count, encode, scale_positions
-from tlx_optim.ir.code import Code, Node, compute_dtype
-from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
+from tlx_optim.ir.blocks import BLOCK, TOP_CODES, block_count, scale_positions
+from tlx_optim.ir.code import Code, compute_dtype
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import Case, Operand, ProgramKernel, Write
-from tlx_optim.kernels.small_slots import FrameworkOps
 
 #: Other devices, such as Apple's MPS and XLA, refuse to resize a storage.
 _RESIZABLE = ("cpu", "cuda")
@@ -27,7 +25,7 @@ _RESIZABLE = ("cpu", "cuda")
 
 class FlatKernel(ProgramKernel):
     description = "torch operations, on flat copies of the smaller weights"
-    simplify = True
+    simplify = by_bits = True
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -44,22 +42,37 @@ class FlatKernel(ProgramKernel):
                 layout = _Layout([self.weights[i] for i in small[batch]])
                 self._flat.append((cohort, small[batch], layout))
         self._buffer = _Buffer(case, self.code, [layout for *_, layout in self._flat])
+        scales = [self.slots[position - 2] for position in scale_positions(self.code)]
+        self._scales = [tensor for column in scales for tensor in column]
+        self._left_at: list[int] | None = None
+
+    def _versions(self) -> list[int] | None:
+        """torch counts the writes to a tensor, unless that was made in inference mode."""
+        with suppress(RuntimeError):
+            return [scales._version for scales in self._scales]
+        return None
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         backend, code = self.backend, self.code
         like, inputs = self.weights[0], (self.weights, grads, *self.slots)
-        numbers = [foreach.Numbers(backend, code, row, global_norm, like) for row in scalars]
+        # Only a load can bring old codes back, once this kernel has coded the slots itself.
+        was_loaded = self._left_at is None or self._left_at != self._versions()
+        numbers = [
+            foreach.Numbers(backend, code, x, global_norm, like, was_loaded) for x in scalars
+        ]
 
         def columns(places: list[int]) -> list[list[Tensor]]:
             return [[column[i] for i in places] for column in inputs]
 
         def write() -> None:
             for cohort, places in self._alone:
-                foreach.execute(backend, code, columns(places), scalars[cohort], global_norm)
+                given = columns(places), scalars[cohort], global_norm
+                foreach.execute(backend, code, *given, reads_version_2=was_loaded)
             if self._flat:
                 with self._buffer.allocated() as copies:
                     for (cohort, places, layout), own in zip(self._flat, copies):
                         _FlatBatch(numbers[cohort], layout, own).update(columns(places))
+            self._left_at = self._versions()
 
         return write
 
@@ -134,10 +147,13 @@ class _Buffer:
 
     def _made(self) -> tuple[list[Tensor], list[_Copies]]:
         case, scales, rows = self._case, self._scales, max(x.rows for x in self._layouts)
-        wide = getattr(torch, compute_dtype(case.dtype))
-        sizes = [rows if at in scales else rows * BLOCK for at in range(len(case.input_dtypes))]
+        dtypes = [x if x in TOP_CODES else compute_dtype(case.dtype) for x in case.input_dtypes]
+        sizes = [rows if at in scales else rows * BLOCK for at in range(len(dtypes))]
         with torch.inference_mode(False):
-            vectors = [torch.empty(size, dtype=wide, device=case.device) for size in sizes]
+            vectors = [
+                torch.empty(size, dtype=getattr(torch, dtype), device=case.device)
+                for size, dtype in zip(sizes, dtypes)
+            ]
             return vectors, [_Copies(case, scales, layout, vectors) for layout in self._layouts]
 
 
@@ -162,13 +178,24 @@ class _FlatBatch(foreach.Batch):
         return self._layout.for_each_row(list(range(len(self._layout.sizes)))).view(-1)
 
     @cached_property
-    def _places(self) -> Tensor:
-        """How many values of its weight come before each row."""
+    def _row_places(self) -> Tensor:
         starts = self._layout.for_each_row(self._layout.starts)
-        return (self._count_to(len(starts)).unsqueeze(1) - starts) * BLOCK
+        return super()._places(self._layout.rows * BLOCK).sub_(starts, alpha=BLOCK)
 
-    def _count_to(self, end: int) -> Tensor:
-        return torch.arange(end, dtype=torch.int32, device=self._numbers.like.device)
+    @cached_property
+    def _is_filled(self) -> Tensor:
+        """False in the gaps behind the weights, which hold whatever was there before."""
+        filled = self._layout.for_each_row(self._layout.sizes) - self._row_places
+        return torch.arange(BLOCK, dtype=torch.int32, device=filled.device) < filled
+
+    def _places(self, size: int) -> Tensor:
+        """Of all its rows, whatever the size: they do not repeat as those of one weight do."""
+        return self._row_places
+
+    def _encoded(self, values: Tensor, offset: int, dtype: str) -> tuple[Tensor, Tensor]:
+        if self._layout.is_ragged:
+            values = torch.where(self._is_filled, values, 0)
+        return super()._encoded(values, offset, dtype)
 
     def update(self, columns: Columns) -> None:
         views = self._views
@@ -185,17 +212,3 @@ class _FlatBatch(foreach.Batch):
         if isinstance(value, torch.Tensor) and value.dim():
             return [value.index_select(0, self._owners).unsqueeze(1)]
         return super()._each(value)
-
-    def _one(self, node: Node, args: Sequence[Any]) -> Any:
-        backend, layout, rows = self._backend, self._layout, args[0]
-        if node.op == "place":
-            places = (self._places + self._count_to(BLOCK)) % NOISE_RANGE
-            return (places * PLACE_FACTOR & NOISE_RANGE - 1).to(rows.dtype)
-        if node.op in ENCODES:
-            if layout.is_ragged:
-                filled = layout.for_each_row(layout.sizes) - self._places
-                rows = torch.where(self._count_to(BLOCK) < filled, rows, 0)
-            noise = (self._places % NOISE_RANGE * PLACE_FACTOR + args[1].int()) % NOISE_RANGE
-            codes, scales = encode(FrameworkOps(backend), rows.float(), noise, ENCODES[node.op])
-            return codes, scales.view(-1)
-        return super()._one(node, args)

@@ -12,8 +12,11 @@ import torch
 from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import NORM_VALUES
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
-from tlx_optim.ir.in_place import Instruction, schedule
+from tlx_optim.backends.torch import small_slots
+from tlx_optim.ir.blocks import BLOCK, DECODES, ENCODES, block_count
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
+from tlx_optim.ir.in_place import Instruction, read_as_stored, schedule
+from tlx_optim.ir.rounding import NOISE_RANGE
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
@@ -21,12 +24,15 @@ from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
 #: Those that also take one tensor with no axes. A list of such takes a launch for each.
 _WITH_TENSOR = ("add", "mul", "div")
+_OF_SMALL_SLOTS = {*DECODES, *ENCODES, "place", "noise", "round_with_noise"}
 #: Here `_foreach_norm` widens each value as it reads it. Elsewhere it copies the whole tensor.
 _FUSED_NORMS = ("cuda",)
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class ForeachKernel(OpsKernel):
+    by_bits = True
+
     def __init__(self, backend: Backend, case: Case, *, native: bool = False) -> None:
         super().__init__(backend, case)
         self.description, self._native = "torch._foreach operations", native
@@ -70,11 +76,12 @@ def execute(
     global_norm: Any,
     sizes: Sequence[int] | None = None,
     whole_norms: pieces.WholeNorms = pieces.not_sharded,
+    reads_version_2: bool = True,
 ) -> list[Any]:
     """`pieces.execute`, with foreach operations."""
 
     def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
-        numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0])
+        numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0], reads_version_2)
         return lambda batch: Batch(numbers, list(map(list, batch)), whole_norms).run()
 
     sizes = sizes or list(map(torch.Tensor.numel, columns[WEIGHT]))
@@ -86,6 +93,14 @@ def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -
         return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
     getattr(torch, f"_foreach_{op}_")(first, *others, **options)
     return first
+
+
+def _copy(targets: list[Any], values: list[Any]) -> None:
+    """For one tensor a plain copy is quicker, and takes values with gaps as well."""
+    if len(targets) == 1:
+        targets[0].copy_(values[0])
+    else:
+        torch._foreach_copy_(targets, values)
 
 
 @lru_cache(maxsize=256)
@@ -117,6 +132,8 @@ class Numbers:
     scalars: Scalars
     global_norm: Any
     like: Tensor
+    #: Whether an 8-bit slot may hold the codes of format version 2, which take 8 more passes.
+    reads_version_2: bool = True
     _made: dict[int, Tensor] = field(default_factory=dict)
 
     def __getitem__(self, index: int) -> Tensor:
@@ -147,6 +164,8 @@ class Batch:
         self._numbers, self._columns, self._whole_norms = numbers, columns, whole_norms
         self._backend, self._code = numbers.backend, numbers.code
         self._dtype = self._backend.dtype(numbers.like)
+        self._wide = getattr(torch, compute_dtype(self._dtype))
+        self._as_stored = read_as_stored(self._code)
         self._values: dict[int, Any] = {}
 
     def run(self) -> list[Any]:
@@ -160,7 +179,7 @@ class Batch:
         grads = results.pop(GRADIENT, self._columns[GRADIENT])
         for position, tensors in results.items():
             if tensors is not self._columns[position]:
-                torch._foreach_copy_(self._columns[position], tensors)
+                _copy(self._columns[position], tensors)
         return grads
 
     def _value(self, index: int) -> Any:
@@ -169,9 +188,16 @@ class Batch:
     def _compute(self, instruction: Instruction) -> Any:
         node = self._code.nodes[instruction.result]
         if node.op == "input":
-            column, wide = self._columns[node.position], getattr(torch, compute_dtype(self._dtype))
-            same = all(tensor.dtype == wide for tensor in column)
-            return column if same else [tensor.to(wide) for tensor in column]
+            column = self._columns[node.position]
+            return column if instruction.result in self._as_stored else self._widened(column)
+        if instruction.op in _OF_SMALL_SLOTS:
+            return self._of_small_slots(instruction)
+        if instruction.op == "mul" and instruction.args[0] in self._as_stored:
+            tensors, factors = instruction.args
+            if any(x.dtype != self._wide for x in self._values[tensors]):
+                pairs = zip(self._values[tensors], self._each(self._value(factors)))
+                # A factor with no axes would take the tensor's dtype.
+                return [x * factor.view([1] * x.dim()) for x, factor in pairs]
         if node.op == "norm":
             return self._norms(self._values[node.args[0]])
         spreads = any(isinstance(self._values.get(x), torch.Tensor) for x in instruction.args)
@@ -180,13 +206,48 @@ class Batch:
         args = list(map(self._value, node.args))
         if not node.elementwise:
             return compute(self._backend, node, args, self._dtype)
-        return [self._one(node, row) for row in zip(*map(self._each, args))]
+        rows = zip(*map(self._each, args))
+        return [compute(self._backend, node, row, self._dtype) for row in rows]
+
+    def _widened(self, column: list[Any]) -> list[Any]:
+        """8-bit codes stay as they are."""
+        if not column[0].is_floating_point() or all(x.dtype == self._wide for x in column):
+            return column
+        return [x.to(self._wide) for x in column]
+
+    def _of_small_slots(self, instruction: Instruction) -> list[Any]:
+        op, args, numbers = instruction.op, instruction.args, self._numbers
+        tensors = self._values[args[0]]
+        if op == "place":  # "noise" works the places out, and needs only the shapes.
+            return tensors
+        if op == "noise":
+            return [self._noise(x, int(numbers.on_host(args[1]))) for x in tensors]
+        if op in ENCODES:
+            return [self._encoded(x, int(numbers.on_host(args[1])), ENCODES[op]) for x in tensors]
+        pairs = zip(tensors, self._values[args[1]])
+        if op == "round_with_noise":
+            return [small_slots.rounded(*pair) for pair in pairs]
+        options = numbers.on_host(instruction.factor), numbers.reads_version_2
+        return [small_slots.decoded(self._backend, *pair, *options) for pair in pairs]
+
+    def _places(self, size: int) -> Tensor:
+        """For each block of a tensor of this size, how many values of its weight come before it."""
+        device, end = self._numbers.like.device, block_count(size) * BLOCK
+        return torch.arange(0, end, BLOCK, dtype=torch.int32, device=device).unsqueeze(1)
+
+    def _encoded(self, values: Tensor, offset: int, dtype: str) -> tuple[Tensor, Tensor]:
+        places = self._places(values.numel())
+        return small_slots.encoded(self._backend, values, places, offset, dtype)
+
+    def _noise(self, like: Tensor, offset: int) -> Tensor:
+        size = like.numel()
+        if self._dtype == "float16":  # It is rounded in floats, which need the noise of each value.
+            each = small_slots.noise(self._places(size), offset)
+            return each[:size].view(like.shape).float()
+        return small_slots.noise(self._places(min(size, NOISE_RANGE)), offset)
 
     def _norms(self, tensors: list[Any]) -> Any:
         return self._whole_norms(torch.stack(norms(self._backend, tensors, 2)))
-
-    def _one(self, node: Node, args: Sequence[Any]) -> Any:
-        return compute(self._backend, node, args, self._dtype)
 
     def _each(self, value: Any) -> Any:
         """A value, as one tensor for each of the lists'."""
