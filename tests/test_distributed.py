@@ -298,6 +298,11 @@ def test_shards_have_8_bit_slots(runs, name):
                 assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)
 
 
+@cases("name", ["fsdp pieces"])
+def test_large_shards_are_cut_and_get_the_norms_of_whole_tensors(runs, name):
+    assert max(runs[name]) < 1e-6
+
+
 @cases("name", ["fsdp new strides"])
 def test_slots_follow_the_memory_order_of_a_shard(runs, name):
     assert list(runs[name]) == [[[0, -2.5], [0, 0]] * 2] * 2

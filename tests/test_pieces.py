@@ -156,3 +156,39 @@ def test_numpys_temporaries_stay_within_the_limit(monkeypatch, case):
         assert tracemalloc.get_traced_memory()[1] < limit
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
+@pytest.mark.parametrize("size", [1000, 140_001], ids=["in a flat batch", "in pieces"])
+def test_torch_rounds_to_bfloat16_as_the_generated_kernel_does(size, cut_from_now_on):
+    import torch
+
+    exact = torch.from_numpy(np.random.default_rng(0).standard_normal(size, np.float32))
+    # CUDA's NaN has every bit set but the sign, so that any noise would carry it over.
+    exact.view(torch.int32)[:5] = torch.tensor([0x7FFFFFFF, -1, 0x7F800000, 0x7F7FFFFF, 0])
+    cut_from_now_on()
+
+    def rounded(kernel):
+        weights = [torch.zeros(x, dtype=torch.bfloat16, requires_grad=True) for x in (70, size)]
+        optimizer = tlx_optim.SGD(1.0, residual=False, kernel=kernel)
+        optimizer.apply_gradients(zip([-exact[:70], -exact], weights))
+        return torch.cat(weights).detach().float().numpy()
+
+    assert np.isnan(rounded("ops")[70:72]).all()
+    assert_equal(rounded("ops"), rounded("generated"))
+
+
+@pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
+def test_torch_reads_old_codes_that_are_written_into_slots_in_use():
+    import torch
+
+    w = torch.zeros(64, 64, requires_grad=True)
+    optimizer = tlx_optim.SGD(1.0, 0.5, params=[w], slot_dtype="int8", kernel="ops")
+    for _ in range(2):
+        optimizer.apply_gradients([(torch.zeros_like(w), w)])
+    # In format version 2, the top code stands for a positive scale.
+    [record] = optimizer._store.records.values()
+    for slot, value in zip(record.slots.values(), (127, 3.0), strict=True):
+        slot.fill_(value)
+    optimizer.apply_gradients([(torch.zeros_like(w), w)])
+    assert_allclose(w.detach(), -1.5, rtol=1e-6)

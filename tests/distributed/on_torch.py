@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -292,6 +293,24 @@ def eight_bits(mesh, other_mesh, kind, kernel):
     }
 
 
+def shards_in_pieces(mesh):
+    """How far Lamb in pieces is from Lamb on whole tensors. One shard is empty, one is short."""
+
+    def train(place):
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(3, 70_000), (1, 140_000), (5,)]
+        weights, grads = (
+            [place(torch.randn(x, generator=generator)) for x in shapes] for _ in "wg"
+        )
+        opt = tlx_optim.Lamb(0.1, grad_clip=tlx_optim.ClipGradByNorm(1.0), eps=1e-3, kernel="ops")
+        opt.apply_gradients(zip(grads, weights := list(map(nn.Parameter, weights))))
+        return list(map(tlx_optim.get_backend("torch").to_numpy, weights))
+
+    with mock.patch("tlx_optim.kernels.pieces.TEMPORARY_BYTES", 0):
+        found = train(lambda x: distribute_tensor(x, mesh, [Shard(0)]))
+    return max(abs(a - b).max() for a, b in zip(found, train(lambda x: x)))
+
+
 def in_backward(replicas):
     opt = tlx_optim.SGD(params=replicas.weights, in_backward=True)
     opt.step(lambda: replicas.loss(torch.ones(2, 5)))
@@ -350,6 +369,7 @@ def main():
     report.add("fsdp one shard", lambda: nan_in_one_shard(fsdp(), "skip"))
     report.add("fsdp partial sums", lambda: partial_sums(mesh))
     report.add("fsdp new strides", lambda: new_strides(mesh))
+    report.add("fsdp pieces", lambda: shards_in_pieces(mesh))
     report.add("fsdp bfloat16", lambda: half_precision(mesh))
     for kernel in ("auto", "ops"):
         report.add(f"fsdp small slots {kernel}", partial(small_slots, mesh, "bfloat16", kernel))

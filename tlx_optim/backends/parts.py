@@ -25,7 +25,7 @@ BEFORE_THE_AVERAGE = (
     "in a distributed run"
 )
 #: A norm makes float64 copies, so that of a larger tensor is taken in pieces.
-NORM_VALUES = 1 << 22
+NORM_VALUES = 1 << 23
 
 
 class Part:

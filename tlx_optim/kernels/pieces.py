@@ -16,8 +16,8 @@ from tlx_optim.kernels.base import size_of
 
 #: What a step may allocate beside the weights, the gradients and the slots.
 TEMPORARY_BYTES = 250_000_000
-#: On a CPU a small batch also stays in the cache.
-_CPU_VALUES = 1 << 21
+#: On a CPU a small batch also stays in the cache. On a card, this many hide the cost of a launch.
+_CPU_VALUES, _CARD_VALUES = 1 << 21, 1 << 23
 #: The tensors that a norm or an 8-bit slot needs while it is worked out. Any other node needs one.
 _WORKING_TENSORS = 5
 
@@ -38,7 +38,7 @@ def values_at_once(code: Code, dtype: str, device: str, copies: int) -> int:
     working = _WORKING_TENSORS if code.norms or scale_positions(code) else 1
     tensors = code.most_alive + copies + working
     values = TEMPORARY_BYTES // (tensors * item_size(compute_dtype(dtype)))
-    values = min(values, _CPU_VALUES) if device == "cpu" else values
+    values = min(values, _CPU_VALUES if device == "cpu" else _CARD_VALUES)
     return max(values // NOISE_RANGE, 1) * NOISE_RANGE
 
 

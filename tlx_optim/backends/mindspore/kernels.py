@@ -3,9 +3,10 @@
 A call from Python takes 0.1 ms. The graph holds the weights and slots, as MindSpore's own does.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -115,14 +116,18 @@ class GraphKernel(Kernel):
 
 
 class GraphOrPiecesKernel(OpsKernel):
-    """A graph cannot assign to a piece of a weight, so large weights stay outside it."""
+    """A graph holds the temporaries of all its weights at once, and cannot assign to a piece.
+
+    So it gets the smallest weights, as many as make one batch. They gain the most from it.
+    """
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         backend, case = self.backend, self.case
         limit = values_at_once(self.code, case.dtype, case.device, cast_inputs(case.input_dtypes))
-        small = [place for place, each in enumerate(operands) if each.size <= limit]
-        large = [place for place, each in enumerate(operands) if each.size > limit]
+        by_size = sorted(range(len(operands)), key=lambda place: operands[place].size)
+        count = bisect_right(list(accumulate(operands[i].size for i in by_size)), limit)
+        small, large = sorted(by_size[:count]), sorted(by_size[count:])
         kernels = (GraphKernel(OpsKernel, backend, case), small), (OpsKernel(backend, case), large)
         self._parts = [
             (kernel, Selection(kernel, operands, cohorts, places))
