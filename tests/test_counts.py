@@ -48,5 +48,7 @@ def test_temporaries_stay_small(model, row):
 @pytest.mark.parametrize("name", ["Momentum", "AdamW", "Lamb", "LARS", "Lion", "Adan", "RMSprop"])
 def test_temporaries_stay_small_in_any_dtype_and_after_a_load(monkeypatch, name, dtype, options):
     monkeypatch.setattr("tlx_optim.backends.torch.flat.FlatKernel._versions", lambda _: None)
+    monkeypatch.setattr("tlx_optim.step.eager.UNDO_BYTES", 0)  # As for a model of real size.
     shapes, clip = [(4096, 4096), *[(1001, 301)] * 50], tlx_optim.ClipGradByValue()
+    options = {"momentum": 0.9, **options} if name == "Momentum" else options
     assert counts.count(shapes, name, dtype, grad_clip=clip, **options).peak_bytes < 256e6
