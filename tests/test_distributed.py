@@ -298,7 +298,7 @@ def test_shards_have_8_bit_slots(runs, name):
                 assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)
 
 
-@cases("name", ["fsdp pieces"])
+@cases("name", ["fsdp pieces", "fsdp pieces int8"])
 def test_large_shards_are_cut_and_get_the_norms_of_whole_tensors(runs, name):
     assert max(runs[name]) < 1e-6
 

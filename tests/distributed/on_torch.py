@@ -293,16 +293,17 @@ def eight_bits(mesh, other_mesh, kind, kernel):
     }
 
 
-def shards_in_pieces(mesh):
+def shards_in_pieces(mesh, **options):
     """How far Lamb in pieces is from Lamb on whole tensors. One shard is empty, one is short."""
 
     def train(place):
         generator = torch.Generator().manual_seed(0)
-        shapes = [(3, 70_000), (1, 140_000), (5,)]
+        shapes = [(3, 70_400), (1, 140_800), (5,)]
         weights, grads = (
             [place(torch.randn(x, generator=generator)) for x in shapes] for _ in "wg"
         )
-        opt = tlx_optim.Lamb(0.1, grad_clip=tlx_optim.ClipGradByNorm(1.0), eps=1e-3, kernel="ops")
+        clip = tlx_optim.ClipGradByNorm(1.0)
+        opt = tlx_optim.Lamb(0.1, grad_clip=clip, eps=1e-3, kernel="ops", **options)
         opt.apply_gradients(zip(grads, weights := list(map(nn.Parameter, weights))))
         return list(map(tlx_optim.get_backend("torch").to_numpy, weights))
 
@@ -370,6 +371,7 @@ def main():
     report.add("fsdp partial sums", lambda: partial_sums(mesh))
     report.add("fsdp new strides", lambda: new_strides(mesh))
     report.add("fsdp pieces", lambda: shards_in_pieces(mesh))
+    report.add("fsdp pieces int8", lambda: shards_in_pieces(mesh, slot_dtype="int8"))
     report.add("fsdp bfloat16", lambda: half_precision(mesh))
     for kernel in ("auto", "ops"):
         report.add(f"fsdp small slots {kernel}", partial(small_slots, mesh, "bfloat16", kernel))

@@ -123,6 +123,10 @@ def execute(
         chosen = [[column[place] for place in places] for column in columns]
         if is_sharded(wholes[0]):
             shards = [list(map(local, map(placed_like, column, wholes))) for column in chosen]
+            # A shard's scales have its rows, but operations take them as a vector.
+            for at, column in enumerate(chosen):
+                if column[0].shape != wholes[0].shape:
+                    shards[at] = [scales.view(-1) for scales in shards[at]]
             combine = partial(_across_ranks, wholes[0], 2)
             sizes = list(map(_largest_shard, wholes))
             results = foreach.execute(backend, code, shards, scalars, global_norm, sizes, combine)
