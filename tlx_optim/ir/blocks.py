@@ -123,7 +123,7 @@ def encode(
     largest = apply("maximum", ops.row_maxima(sizes), _LEAST)
     reach = apply("minimum", largest - least, _REACH[dtype] // unit * unit)
     depths = largest - sizes
-    has_code = depths <= reach if is_signed else sizes > 0
+    has_code = sizes > (largest - reach - 1 if is_signed else 0)
     depths = ops.masked(has_code, depths if is_signed else apply("minimum", depths, reach))
     span = ops.row_maxima(depths)
 

@@ -4,14 +4,15 @@ A new value has no code until its whole block is known. So a tile goes through t
 is in the cache: decode, update, and encode.
 """
 
+from itertools import cycle
+
 from tlx_optim.ir.blocks import BLOCK, DECODES, CodedSlot, coded_slots
-from tlx_optim.ir.code import Node, ancestors, compute_dtype
+from tlx_optim.ir.code import Node, ancestors, compute_dtype, item_size
 from tlx_optim.kernels.cpu.source import Loop, loop
 
-_BLOCKS = f"for first in range(0, count, {BLOCK}):"
-_BLOCK_NUMBER = f"(start + first) // {BLOCK}"
-#: The codes of a last, short block go by way of a tile.
-_IS_SHORT, _SHORT_BLOCK = f"count - first < {BLOCK}", "for j in range(count - first):"
+#: The codes and the scales of a short last tile, and float64 scales, go by way of scratch memory.
+_CODES = "for j in range(count):"
+_SCALES = f"for j in range((count + {BLOCK - 1}) // {BLOCK}):"
 
 
 class TiledLoop(Loop):
@@ -30,15 +31,21 @@ class TiledLoop(Loop):
         update = self._lines(index for index in needed if nodes[index].elementwise)
         update += [*sums, *self._stores(plain)]
         update += [f"store_float32(new{at}, j, float32(x{x.values}))" for at, x in coded.items()]
-        body = ["count = min(TILE, end - start)"]
-        if old:
-            body += loop(_BLOCKS, [line for index in old for line in self._decode(index)])
+        is_direct = "count == TILE" if self._wide == "float32" else "False"
+        body = ["count = min(TILE, end - start)", f"is_direct = {is_direct}"]
+        body += [line for index in old for line in self._decode(index)]
         body += self._each("start", "start + count", ["j = i - start", *update])
         if coded:
             padding = [f"store_float32(new{position}, j, float32(0))" for position in coded]
-            body += loop(f"for j in range(count, count + -count % {BLOCK}):", padding)
-            body += loop(_BLOCKS, [line for each in coded.items() for line in self._encode(*each)])
-        tiles = [*(f"old{index}" for index in old), *(f"new{at}" for at in coded), "short"]
+            body += loop("for j in range(count, TILE):", padding)
+            for each, ahead in zip(coded.items(), cycle(self.positions[:2])):
+                body += self._encode(*each, ahead)
+        tiles = [
+            *(f"old{index}" for index in old),
+            *(f"new{at}" for at in coded),
+            "codes",
+            "scales",
+        ]
         head = "for start in range(chunks[chunk, 1], end, TILE):"
         return [*(f"{x} = new_tile()" for x in tiles), "end = chunks[chunk, 2]", *loop(head, body)]
 
@@ -48,26 +55,32 @@ class TiledLoop(Loop):
 
     def _decode(self, index: int) -> list[str]:
         node = self.code.nodes[index]
-        codes, scales = (f"at{self.code.nodes[arg].position}" for arg in node.args)
-        copy = f"store_uint8(short, j, load_uint8({codes}, start + first + j))"
-        scale = f"float32(load_{self._wide}({scales}, {_BLOCK_NUMBER}))"
+        codes, scales = (self.code.nodes[arg].position for arg in node.args)
+        scale = f"float32(load_{self._wide}(at{scales}, start // {BLOCK} + j))"
+        copies = loop(_CODES, [f"store_uint8(codes, j, load_uint8(at{codes}, start + j))"])
+        copies += loop(_SCALES, [f"store_float32(scales, j, {scale})"])
         return [
-            *loop(f"if {_IS_SHORT}:", loop(_SHORT_BLOCK, [copy])),
-            f"source = select({_IS_SHORT}, short, {codes} + start + first)",
-            f"{node.op}(source, {scale}, old{index} + 4 * first)",
+            *loop("if not is_direct:", copies),
+            f"{node.op}({_places(codes, scales)}, old{index})",
         ]
 
-    def _encode(self, position: int, slot: CodedSlot) -> list[str]:
-        copy = f"store_uint8(at{position}, start + first + j, load_uint8(short, j))"
-        noise = f"place(start + first), x{slot.offset}"
-        return [
-            f"target = select({_IS_SHORT}, short, at{position} + start + first)",
-            f"scale = encode_{slot.dtype}(new{position} + 4 * first, {noise}, target)",
-            f"store_{self._wide}(at{slot.scales}, {_BLOCK_NUMBER}, {self._wide}(scale))",
-            *loop(f"if {_IS_SHORT}:", loop(_SHORT_BLOCK, [copy])),
-        ]
+    def _encode(self, position: int, slot: CodedSlot, ahead: int) -> list[str]:
+        scale = f"start // {BLOCK} + j, {self._wide}(load_float32(scales, j))"
+        copies = loop(_CODES, [f"store_uint8(at{position}, start + j, load_uint8(codes, j))"])
+        copies += loop(_SCALES, [f"store_{self._wide}(at{slot.scales}, {scale})"])
+        arguments = f"new{position}, {_places(position, slot.scales)}, place(start), x{slot.offset}"
+        arguments += f", at{ahead} + (start + TILE) * {item_size(self.dtypes[ahead])}"
+        return [f"encode_{slot.dtype}({arguments})", *loop("if not is_direct:", copies)]
 
     def _value(self, index: int, node: Node) -> str:
         if node.op in DECODES:
             return f"{self._wide}(load_float32(old{index}, j))"
         return super()._value(index, node)
+
+
+def _places(codes: int, scales: int) -> str:
+    """The addresses of the tile's codes and float32 scales, from their input positions."""
+    return (
+        f"select(is_direct, at{codes} + start, codes), "
+        f"select(is_direct, at{scales} + start // {BLOCK} * 4, scales)"
+    )

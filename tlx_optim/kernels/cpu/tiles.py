@@ -1,162 +1,262 @@
-"""What generated kernels call for 8-bit slots: `ir/blocks.py`, run on LLVM's vectors."""
+"""What generated kernels call for 8-bit slots: `ir/blocks.py`, run on LLVM's vectors.
+
+Each call takes a tile of blocks. What is worked out once for a block, such as its scale, is then
+one vector for the whole tile, and no block waits for the end of another's long chain of steps.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from tlx_optim.ir import blocks
 from tlx_optim.ir.blocks import BLOCK
-from tlx_optim.ir.rounding import NOISE_RANGE
+from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 
+_BLOCKS = 16
+#: A row is folded to this many lanes on its own, and the rest of the way with the others.
+_LANES = 8
 #: The values that go through all stages of an update together, in scratch memory.
-TILE = 4 * BLOCK
+TILE = _BLOCKS * BLOCK
 
 _I8, _I32, _I64, _FLOAT = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 _TYPES = {"int32": _I32, "float32": _FLOAT}
+_ZEROS = ir.VectorType(_FLOAT, BLOCK)(0.0)
 
 
 def _operator(on_integers: str, on_floats: str, *sign: str) -> Callable[..., "_Value"]:
-    def method(self: "_Value", other: Any) -> "_Value":
+    def method(self: "_Value", *others: Any) -> "_Value":
         build = getattr(self.builder, on_floats if self.element == _FLOAT else on_integers)
-        return _Value(self.builder, build(*sign, *self.alike(self, other)))
+        return self.computed(partial(build, *sign), self, *others)
 
     return method
 
 
 @dataclass
 class _Value:
-    """A block as a vector, or a number for the whole block. Its operators add instructions."""
+    """Rows or a column. Its operators add instructions."""
 
     builder: Any
-    value: Any
+    element: Any
+    #: A column's vector.
+    column: Any = None
+    #: For rows: adds the instructions that give one of them, inside a loop over the blocks.
+    row: Any = None
 
     __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
     __mul__, __truediv__ = _operator("mul", "fmul"), _operator("", "fdiv")
     __floordiv__, __mod__ = _operator("udiv", ""), _operator("urem", "")
     __lt__, __le__, __gt__ = (_operator("icmp_signed", "fcmp_ordered", x) for x in ("<", "<=", ">"))
+    __neg__ = _operator("neg", "fneg")
 
     def __rtruediv__(self, other: float) -> "_Value":
-        return _Value(self.builder, _FLOAT(other)) / self
+        return self.computed(self.builder.fdiv, other, self)
 
-    def __neg__(self) -> "_Value":
-        negate = self.builder.fneg if self.element == _FLOAT else self.builder.neg
-        return _Value(self.builder, negate(self.value))
-
-    @property
-    def is_block(self) -> bool:
-        return isinstance(self.value.type, ir.VectorType)
-
-    @property
-    def element(self) -> Any:
-        return self.value.type.element if self.is_block else self.value.type
-
-    def alike(self, *operands: Any) -> list[Any]:
-        """All as vectors, if one is. A Python number gets this value's type."""
-        values = [x.value if isinstance(x, _Value) else self.element(x) for x in operands]
-        if not any(isinstance(x.type, ir.VectorType) for x in values):
-            return values
-        return [x if isinstance(x.type, ir.VectorType) else self._repeated(x) for x in values]
+    def computed(self, build: Callable[..., Any], *operands: Any, element: Any = None) -> "_Value":
+        """`build` of the operands' vectors. A Python number gets this value's type."""
+        builder, element = self.builder, element or self.element
+        if not any(isinstance(x, _Value) and x.row for x in operands):
+            constant = ir.VectorType(self.element, _BLOCKS)
+            columns = [x.column if isinstance(x, _Value) else constant(x) for x in operands]
+            return _Value(builder, element, build(*columns))
+        rows = [self._rows_of(x) for x in operands]
+        return _Value(builder, element, row=lambda block: build(*(row(block) for row in rows)))
 
     def converted(self, instruction: Callable[..., Any], element: Any) -> "_Value":
-        kind = ir.VectorType(element, BLOCK) if self.is_block else element
-        return _Value(self.builder, instruction(self.value, kind))
+        def build(x: Any) -> Any:
+            return instruction(x, ir.VectorType(element, x.type.count))
 
-    def call(self, name: str, result: Any) -> "_Value":
-        name = f"llvm.{name}.{f'v{BLOCK}' * self.is_block}{self.element.intrinsic_name}"
-        kind = ir.FunctionType(result, [self.value.type])
-        function = self.builder.module.declare_intrinsic(name, (), kind)
-        return _Value(self.builder, self.builder.call(function, [self.value]))
+        return self.computed(build, self, element=element)
 
-    def _repeated(self, x: Any) -> Any:
-        one = self.builder.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, _I32(0))
-        return self.builder.shuffle_vector(one, one, ir.VectorType(_I32, BLOCK)(None))
+    def store(self, address: Any, meanwhile: Callable[[Any], None] = lambda block: None) -> None:
+        """Write rows."""
+        with cgutils.for_range(self.builder, _I64(_BLOCKS)) as loop:
+            place = _vector_at(self.builder, address, self.element, BLOCK, loop.index)
+            self.builder.store(self.row(loop.index), place, align=1)
+            meanwhile(loop.index)
+
+    def _rows_of(self, x: Any) -> Callable[[Any], Any]:
+        builder = self.builder
+        if not isinstance(x, _Value):
+            return lambda block: ir.VectorType(self.element, BLOCK)(x)
+        if x.row:
+            return x.row
+        return lambda block: _repeated(builder, builder.extract_element(x.column, block), BLOCK)
 
 
 class _VectorOps(blocks.BlockOps):
     def apply(self, name: str, *operands: Any) -> _Value:
         x = operands[0]
         if name == "where":
-            return _Value(x.builder, x.builder.select(*operands[1].alike(*operands)))
+            return operands[1].computed(x.builder.select, *operands)
+        if name == "abs" and x.element == _FLOAT:
+            return x.computed(partial(_call, x.builder, "fabs"), x)
         if name == "abs":
-            is_float = x.element == _FLOAT
-            return x.call("fabs", x.value.type) if is_float else self.with_sign(x, x < 0)
-        return self.apply(
-            "where", x < operands[1] if name == "minimum" else x > operands[1], *operands
-        )
+            return self.with_sign(x, x < 0)
+        return x.computed(partial(_call, x.builder, f"s{name[:3]}"), *operands)
 
     def cast(self, x: _Value, dtype: str) -> _Value:
         if x.element == _TYPES[dtype]:
             return x
-        return x.converted(
-            x.builder.fptosi if dtype == "int32" else x.builder.sitofp, _TYPES[dtype]
-        )
+        convert = x.builder.fptosi if dtype == "int32" else x.builder.sitofp
+        return x.converted(convert, _TYPES[dtype])
 
     def reinterpret(self, x: _Value, dtype: str) -> _Value:
         return x.converted(x.builder.bitcast, _TYPES[dtype])
 
     def row_maxima(self, rows: _Value) -> _Value:
-        return rows.call("vector.reduce.smax", _I32)
+        """The rows are kept too, since later steps read them again."""
+        builder, kept, partials = rows.builder, _room(rows.builder), _room(rows.builder)
+        with cgutils.for_range(builder, _I64(_BLOCKS)) as loop:
+            row = rows.row(loop.index)
+            builder.store(row, _vector_at(builder, kept, _I32, BLOCK, loop.index), align=64)
+            place = _vector_at(builder, partials, _I32, _LANES, loop.index)
+            builder.store(_folded(builder, row, BLOCK, _LANES), place, align=32)
+        rows.row = _rows_at(builder, kept, _I32).row
+        folded = builder.load(_vector_at(builder, partials, _I32, _BLOCKS * _LANES), align=64)
+        return _Value(builder, _I32, _folded(builder, folded, _LANES, 1))
 
     def masked(self, condition: _Value, x: _Value) -> _Value:
         return self.apply("where", condition, x, 0)
 
+    def positive(self, x: _Value) -> _Value:
+        zeros = _Value(x.builder, _FLOAT, row=lambda _: _opaque(x.builder, _ZEROS))
+        return self.apply("where", x > zeros, x, zeros)
 
-def _block_at(builder: Any, address: Any, element: Any) -> Any:
-    return builder.inttoptr(address, ir.VectorType(element, BLOCK).as_pointer())
+    def times_sign(self, sizes: _Value, codes: _Value) -> _Value:
+        signs = self.apply("minimum", self.apply("maximum", codes, -1), 1)
+        return sizes * self.cast(signs, "float32")
+
+    def multiply_add(self, rows: _Value, factors: _Value, terms: _Value, dtype: str) -> _Value:
+        if dtype == "int32":
+            return rows * factors + terms
+        fused = partial(_call, rows.builder, "fmuladd")
+        return terms.computed(fused, self.cast(rows, dtype), factors, terms)
+
+
+def _opaque(builder: Any, vector: Any) -> Any:
+    """LLVM then cannot rewrite what follows in terms of what came before, for the worse."""
+    floats = builder.bitcast(vector, _ZEROS.type)
+    return builder.bitcast(_call(builder, "arithmetic.fence", floats), vector.type)
+
+
+def _folded(builder: Any, vector: Any, length: int, wanted: int) -> Any:
+    """Each run of `length` lanes becomes `wanted` lanes, which have the same maximum."""
+    while length > wanted:
+        length //= 2
+        first = [lane for lane in range(vector.type.count) if lane // length % 2 == 0]
+        halves = [_lanes(builder, vector, [x + shift for x in first]) for shift in (0, length)]
+        vector = _call(builder, "smax", *halves)
+    return vector
+
+
+def _lanes(builder: Any, vector: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(lanes))(lanes))
+
+
+def _repeated(builder: Any, x: Any, count: int) -> Any:
+    one = builder.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, _I32(0))
+    return _lanes(builder, one, [0] * count)
+
+
+def _call(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+    signature = ir.FunctionType(kind, [kind] * len(vectors))
+    return builder.call(builder.module.declare_intrinsic(name, (), signature), vectors)
+
+
+def _vector_at(builder: Any, address: Any, element: Any, count: int, index: Any = None) -> Any:
+    first = builder.inttoptr(address, ir.VectorType(element, count).as_pointer())
+    return first if index is None else builder.gep(first, [index])
+
+
+def _rows_at(builder: Any, address: Any, element: Any) -> _Value:
+    def row(block: Any) -> Any:
+        return builder.load(_vector_at(builder, address, element, BLOCK, block), align=1)
+
+    return _Value(builder, element, row=row)
+
+
+def _prefetch(builder: Any, address: Any, block: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
+    function = builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
+    first = builder.bitcast(_vector_at(builder, address, _FLOAT, BLOCK, block), _I8.as_pointer())
+    for line in range(0, 4 * BLOCK, 64):
+        builder.call(function, [builder.gep(first, [_I64(line)]), _I32(0), _I32(2), _I32(1)])
+
+
+def _room(builder: Any) -> Any:
+    with builder.goto_entry_block():
+        room = builder.alloca(ir.ArrayType(_FLOAT, TILE))
+    room.align = 64
+    return builder.ptrtoint(room, _I64)
 
 
 @intrinsic
 def new_tile(typing: Any) -> Any:
     """The address of room for `TILE` float32 values, on the stack."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(_FLOAT, TILE))
-        room.align = 64
-        return builder.ptrtoint(room, _I64)
-
-    return types.int64(), emit
+    return types.int64(), lambda context, builder, signature, args: _room(builder)
 
 
 def _decoder(dtype: str) -> Any:
     @intrinsic
-    def decode(typing: Any, source: Any, scale: Any, target: Any) -> Any:
-        """Write the values of the block of codes at `source` to `target`."""
+    def decode(typing: Any, codes: Any, scales: Any, values: Any) -> Any:
+        """Write the values of a tile. All three are addresses, and the floats are float32."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            stored = _Value(builder, builder.load(_block_at(builder, args[0], _I8), align=1))
-            codes = stored.converted(builder.sext if dtype == "int8" else builder.zext, _I32)
-            scale = _Value(builder, args[1])
-            with builder.if_else((scale < 0.0).value, likely=True) as branches:
+            widen = builder.sext if dtype == "int8" else builder.zext
+            codes = _rows_at(builder, args[0], _I8).converted(widen, _I32)
+            codes = codes.computed(partial(_opaque, builder), codes)
+            column = builder.load(_vector_at(builder, args[1], _FLOAT, _BLOCKS), align=1)
+            # A slot has either version's codes throughout.
+            is_current = builder.fcmp_ordered(
+                "<", builder.extract_element(column, _I32(0)), _FLOAT(0)
+            )
+            with builder.if_else(is_current, likely=True) as branches:
                 for branch, function in zip(branches, (blocks.decode, blocks.decode_version_2)):
                     with branch:
-                        values = function(_VectorOps(), codes, scale, dtype).value
-                        builder.store(values, _block_at(builder, args[2], _FLOAT), align=64)
+                        scales = _Value(builder, _FLOAT, column)
+                        function(_VectorOps(), codes, scales, dtype).store(args[2])
             return context.get_dummy_value()
 
-        return types.none(types.int64, types.float32, types.int64), emit
+        return types.none(types.int64, types.int64, types.int64), emit
 
     return decode
 
 
 def _encoder(dtype: str) -> Any:
     @intrinsic
-    def encode(typing: Any, source: Any, place: Any, offset: Any, target: Any) -> Any:
-        """Write the codes of the block of values at `source` to `target`. Returns its scale."""
+    def encode(
+        typing: Any, values: Any, codes: Any, scales: Any, place: Any, offset: Any, ahead: Any
+    ) -> Any:
+        """Write the codes and the scales of a tile. `place` is that of its first value.
+
+        The memory is idle meanwhile, so the tile at the address `ahead` is fetched into the cache.
+        """
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            values = _Value(builder, builder.load(_block_at(builder, args[0], _FLOAT), align=64))
-            noise = _Value(builder, builder.add(args[1], builder.fptosi(args[2], _I32)))
-            codes, scale = blocks.encode(_VectorOps(), values, noise % NOISE_RANGE, dtype)
-            stored = codes.converted(builder.trunc, _I8).value
-            builder.store(stored, _block_at(builder, args[3], _I8), align=1)
-            return scale.value
+            first = builder.add(args[3], builder.fptosi(args[4], _I32))
+            steps = [block * BLOCK * PLACE_FACTOR for block in range(_BLOCKS)]
+            noise = (
+                _Value(builder, _I32, _repeated(builder, first, _BLOCKS)) + steps
+            ) % NOISE_RANGE
+            ops, values = _VectorOps(), _rows_at(builder, args[0], _FLOAT)
+            codes, scales = blocks.encode(ops, values, noise, dtype)
+            if (
+                dtype == "int8"
+            ):  # With these bounds, which change nothing, a saturating pack serves.
+                codes = ops.apply("minimum", ops.apply("maximum", codes, -128), 127)
+            codes.converted(builder.trunc, _I8).store(args[1], partial(_prefetch, builder, args[5]))
+            builder.store(scales.column, _vector_at(builder, args[2], _FLOAT, _BLOCKS), align=1)
+            return context.get_dummy_value()
 
-        return types.float32(types.int64, place, offset, types.int64), emit
+        return types.none(types.int64, types.int64, types.int64, place, offset, types.int64), emit
 
     return encode
 
