@@ -238,3 +238,36 @@ def test_sparse_rows_round_as_the_whole_table_does(name):
     for seed in range(3):
         step(tensor(backend, normal(seed)[rows]))
     assert_allclose(backend.to_numpy(w)[rows], in_numpy(3, slot_dtype="bfloat16")[rows], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "slot_dtype": "int8"}),
+        ("Muon", {"slot_dtype": "int8"}),
+    ],
+)
+def test_a_torch_state_has_the_count_that_rounding_needs(kind, options):
+    """torch's own SGD and Muon keep no "step"."""
+    import torch
+
+    import tlx_optim.torch
+
+    if not hasattr(torch.optim, kind):
+        pytest.skip("torch has Muon from 2.9 on")
+
+    def train(reloads):
+        w = torch.ones(64, 64, dtype=torch.bfloat16, requires_grad=True)
+        w.grad = torch.linspace(-1, 1, 4096).view(64, 64).bfloat16()
+        optimizer = None
+        for _ in range(6):
+            if reloads or optimizer is None:
+                state = optimizer and optimizer.state_dict()
+                optimizer = getattr(tlx_optim.torch, kind)([w], 1e-3, residual=False, **options)
+                if state:
+                    optimizer.load_state_dict(state)
+            optimizer.step()
+        return w
+
+    assert torch.equal(train(reloads=True), train(reloads=False))

@@ -32,6 +32,7 @@ from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.rules.nadam import NadamRule
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
+from tlx_optim.storage import FULL, storage_of
 
 State = dict[Any, Any]
 
@@ -149,6 +150,8 @@ class StateLink:
             self.naming_of(record).has_step(rule),
             isinstance(rule._inner(), NadamRule),
         )
+        # The noise of stochastic rounding depends on the count too.
+        has_step |= storage_of(rule) != FULL
         return [*["step"] * has_step, *["mu_product"] * is_nadam, *rule.tallies()]
 
     def lend(self, state: State) -> None:
@@ -254,7 +257,8 @@ class StateLink:
         found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
         if loaded and needed and not found and self._has_other_slots(record, entry):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
-        if "step" not in numbers:
+        is_counted = "step" in numbers and "step" in entry and (found or not needed)
+        if not naming.has_step(rule) and not is_counted:
             if not needed and entry.get(EMA) is not None:
                 return max(old, 1)
             # All that SGD needs to know is whether its buffer has had a gradient.
