@@ -4,9 +4,11 @@ python -m benchmarks.counts
 
 The weights are torch's meta tensors, which have a shape and a dtype but no memory. An operation
 moves the bytes of its tensor arguments and of its results. A view moves none, and is not counted.
+A Triton launch is not run. It moves the tensors that its source loads and stores, and its tables.
 """
 
 import math
+import re
 import weakref
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -17,7 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tlx_optim
 from benchmarks.common import MODELS
-from tlx_optim.backends.torch import foreach, memory
+from tlx_optim.backends.torch import foreach, kernels, launcher, memory, self_test
+from tlx_optim.ir.code import item_size
 
 SMALL = {"slot_dtype": "int8", "residual": False}
 GLOBAL_CLIP = {"grad_clip": tlx_optim.ClipByGlobalNorm(1.0)}
@@ -95,7 +98,59 @@ def _meta_as_a_card():
         yield
 
 
+class DefaultCounts(NamedTuple):
+    #: With the copies from the host, and any of torch's operations.
+    launches: int
+    bytes_a_value: float
+    #: The bytes of the kernels' tables, which are all their scratch.
+    scratch_bytes: int
+
+
+def count_default(shapes, name, dtype, **options):
+    """Those of a step with default settings and a global clip, whose gradients have all moved."""
+    grads = [torch.empty(shape, dtype=getattr(torch, dtype), device="meta") for shape in shapes]
+    weights = [torch.nn.Parameter(torch.empty_like(grad)) for grad in grads]
+    optimizer = tlx_optim.create(name, weight_decay=0.1, **GLOBAL_CLIP, **options)
+    launches = []
+    with (
+        _meta_as_a_card(),
+        mock.patch.object(kernels, "is_card", lambda _: True),
+        mock.patch.object(self_test, "fault_of", lambda *_: None),
+        mock.patch.object(launcher.Launcher, "__call__", lambda *call: launches.append(call)),
+    ):
+        optimizer.apply_gradients(zip(grads, weights))
+        launches.clear()
+        in_use = {id(x.kernel._tables): x.kernel for x in optimizer._stepper.plans.plans[0].filled}
+        for kernel in in_use.values():
+            kernel._gradients = b"", None
+        with Counter() as seen:
+            optimizer.apply_gradients(zip(grads, weights))
+    moved, tables = seen.moved, {}
+    for function, _, *arguments in launches:
+        tables |= {id(x): x.nbytes for x in _tensors(arguments)}
+        moved += sum(x.nbytes for x in _tensors(arguments))
+        if kernel := in_use.get(id(arguments[0])):
+            moved += _bytes_accessed(kernel, function._function.src)
+    values = sum(map(math.prod, shapes))
+    return DefaultCounts(seen.operations + len(launches), moved / values, sum(tables.values()))
+
+
+def _bytes_accessed(kernel, source):
+    """`p3` points into the program's input 3. The source has each access for whole tiles first."""
+    values = [sum(x.numel() for x in column) for column in (kernel.weights, *kernel.slots)]
+    sizes = [n * item_size(x) for n, x in zip([values[0], *values], kernel.case.input_dtypes)]
+    whole_tiles = source.partition("while start < end:")[0]
+    # The compiler merges two loads of one input.
+    accesses = set(re.findall(r"tl\.(load|store)\(p(\d+)\b", whole_tiles))
+    return sum(sizes[int(at)] for _, at in accesses)
+
+
 def main():
+    print(f"{'default, global clip':34}{'model':10}{'launches':>11}{'bytes a value':>15}{'MB':>9}")
+    for label, (name, dtype, options) in ROWS.items():
+        for model, shapes in MODELS.items() if options is not GLOBAL_CLIP else ():
+            launches, moved, scratch = count_default(shapes, name, dtype, **options)
+            print(f"{label:34}{model:10}{launches:11}{moved:15.2f}{scratch / 1e6:9.2f}")
     print(f"{'kernel=ops':34}{'model':10}{'operations':>11}{'bytes a value':>15}{'peak MB':>9}")
     for label, (name, dtype, options) in ROWS.items():
         for model, shapes in MODELS.items():

@@ -1,7 +1,7 @@
 """AdamW with small slots on torch weights, beside bitsandbytes if that is installed.
 
-    python -m benchmarks.small_slots          # speed on "large", bytes, and errors
-    python -m benchmarks.small_slots --gpt    # the held-out loss of examples/gpt.py
+python -m benchmarks.small_slots          # speed on "large", bytes, and errors
+python -m benchmarks.small_slots --gpt    # the held-out loss of examples/gpt.py
 """
 
 import argparse

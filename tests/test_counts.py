@@ -1,4 +1,4 @@
-"""What a step asks of a card on torch's "ops" path, counted at the size of real models."""
+"""What a step asks of a card under torch, counted at the size of real models."""
 
 import pytest
 
@@ -24,6 +24,26 @@ def test_the_counter():
         x.view(2, 5).copy_(x.float().view(2, 5) * 2)
         x.float()
     assert (seen.operations, seen.moved, seen.peak) == (4, 60 + 80 + 60 + 60, 80)
+
+
+@pytest.mark.parametrize(
+    ("row", "least"),
+    [
+        # The gradient is read twice, and the weight and each slot are read and written.
+        ("AdamW, float32", 2 * 4 + 2 * (4 + 4 + 4)),
+        ("with ema=", 2 * 4 + 2 * (4 + 4 + 4 + 4)),
+        ("AdamW, bfloat16", 2 * 2 + 2 * (2 + 4 + 4 + 4)),
+        ("with int8 slots and no residual", 2 * 2 + 2 * (2 + 1 + 1)),
+        # The norm of its update takes one more reading of them all.
+        ("Lamb, float32", 2 * 4 + 2 * (4 + 4 + 4) + 16),
+    ],
+)
+def test_the_default_is_one_pass(row, least):
+    name, dtype, options = counts.ROWS[row]
+    for shapes in (*MODELS.values(), MODELS["Llama-1B"] * 3):
+        found = counts.count_default(shapes, name, dtype, **options)
+        assert found.launches <= 12 and found.scratch_bytes < 1.5e6
+        assert least <= found.bytes_a_value <= 1.15 * least
 
 
 @each_model

@@ -119,13 +119,6 @@ def test_refusals_name_their_cause(monkeypatch):
     backend = tlx_optim.get_backend("torch")
     with pytest.raises(Unavailable, match="has gaps"):
         backend.kernels.generated(on_a_card("the weight has gaps"))
-    monkeypatch.setitem(sys.modules, "triton", None)
-    for name in [
-        name for name in sys.modules if name.endswith(("torch.launcher", "cuda.intrinsics"))
-    ]:
-        monkeypatch.delitem(sys.modules, name)
-    with pytest.raises(Unavailable, match="pip install triton"):
-        backend.kernels.generated(on_a_card())
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     with pytest.raises(Unavailable, match="unset TRITON_INTERPRET"):
         backend.kernels.generated(on_a_card())
@@ -135,7 +128,7 @@ def test_without_triton_a_step_takes_another_path_and_says_why(monkeypatch):
     import torch
 
     monkeypatch.setenv("TRITON_INTERPRET", "1")  # The CPU is then planned as a card is.
-    monkeypatch.setitem(sys.modules, "tlx_optim.backends.torch.launcher", None)
+    monkeypatch.setitem(sys.modules, "triton", None)
     weight, optimizer = torch.zeros(2, requires_grad=True), tlx_optim.Lion(1.0)
     with pytest.warns(UserWarning, match='pip install triton.*kernel="ops"'):
         optimizer.apply_gradients([(torch.ones(2), weight)])

@@ -8,7 +8,7 @@ import torch
 
 import tlx_optim
 from tests.cuda.dispatch import Dispatches
-from tests.cuda.setting import host, normal
+from tests.cuda.setting import host, never_waiting, normal
 
 CLIP = tlx_optim.ClipByGlobalNorm(1.0)
 SMALL = {"slot_dtype": "int8", "residual": False}
@@ -27,16 +27,8 @@ AT_SIZE = {
 
 @contextmanager
 def no_waits(setting):
-    """On a card, torch itself also raises at a wait."""
-    on_a_card = setting.device != "cpu"
-    try:
-        if on_a_card:
-            torch.cuda.set_sync_debug_mode("error")
-        with Dispatches() as seen:
-            yield seen
-    finally:
-        if on_a_card:
-            torch.cuda.set_sync_debug_mode("default")
+    with never_waiting(setting), Dispatches() as seen:
+        yield seen
     assert not seen.faults, seen.faults
 
 
@@ -51,18 +43,15 @@ def temporaries_stay_small(setting, name, dtype, options):
         optimizer.apply_gradients(zip(grads, weights))
         temporaries = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
         assert temporaries < 256e6, f"{temporaries / 1e6:.0f} MB"
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with never_waiting(setting):
         optimizer.apply_gradients(zip(grads, weights))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
-def a_new_subset_makes_no_upload(setting, name, **options):
+def a_new_subset_makes_no_upload(setting, name, kernel="ops", **options):
     shapes, rng = [(65, 65), (7,)] * 10, np.random.default_rng(0)
     weights = [setting.weight(x, "bfloat16") for x in normal(shapes, 0)]
     grads = [setting.tensor(x, "bfloat16") for x in normal(shapes, 1)]
-    optimizer = tlx_optim.create(name, grad_clip=CLIP, kernel="ops", **options)
+    optimizer = tlx_optim.create(name, grad_clip=CLIP, kernel=kernel, **options)
     optimizer.apply_gradients(zip(grads, weights))
     for _ in range(3):
         with no_waits(setting):
@@ -95,6 +84,9 @@ def checks(on_a_card):
         "mixed gradients under a global clip": mixed_gradients_share_their_launches,
     }
     if on_a_card:
+        found["a new subset in Triton"] = partial(
+            a_new_subset_makes_no_upload, name="AdamW", kernel="generated", **SMALL
+        )
         for label, (name, dtype, options) in AT_SIZE.items():
             found[f"temporaries of {label}"] = partial(
                 temporaries_stay_small, name=name, dtype=dtype, options=options

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 
 import tlx_optim
+from benchmarks.common import MODELS
 from tests.cuda.dispatch import Dispatches
-from tests.cuda.setting import PassedOver, host, normal
+from tests.cuda.setting import PassedOver, host, never_waiting, normal
 from tlx_optim import versions
 
 CLIP = tlx_optim.ClipByGlobalNorm(1.0)
@@ -28,6 +29,23 @@ def launches_do_not_grow(setting, name, dtype, shapes=SHAPES, **options):
         return seen.names
 
     assert dispatched(2) == dispatched(20)
+
+
+def a_step_at_size(setting, dtype, **options):
+    """The card's own count of launches and memory, for GPT-2's shapes with a global clip."""
+    like = {"dtype": getattr(torch, dtype), "device": setting.device}
+    weights = [torch.randn(shape, **like).requires_grad_() for shape in MODELS["GPT-2"]]
+    first, second = ([torch.randn_like(x) for x in weights] for _ in range(2))
+    optimizer = tlx_optim.AdamW(weight_decay=0.1, grad_clip=CLIP, **options)
+    torch.cuda.reset_peak_memory_stats()
+    optimizer.apply_gradients(zip(first, weights))
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities) as profile, never_waiting(setting):
+        optimizer.apply_gradients(zip(second, weights))
+    launches = sum(x.device_type == torch.autograd.DeviceType.CUDA for x in profile.events())
+    scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert 0 < launches <= 12 and scratch < 1e6, (launches, scratch)
+    return {"launches": launches, "temporary bytes": scratch}
 
 
 def _follows_the_eager_step(setting, wrap, **options):
@@ -125,6 +143,11 @@ def checks(kernel, on_a_card):
         f"launches of {name} in {dtype}": partial(launches_do_not_grow, name=name, dtype=dtype)
         for name, dtype in cases[kernel]
     }
+    if kernel == "generated" and on_a_card:
+        found["a step at size"] = partial(a_step_at_size, dtype="float32")
+        found["an 8-bit step at size"] = partial(
+            a_step_at_size, dtype="bfloat16", slot_dtype="int8", residual=False
+        )
     if kernel != "ops":
         return found
     found["launches with 8-bit slots"] = partial(

@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from tests.cuda import checks, interfaces, on_jax, state
+from tests.cuda import at_size, checks, interfaces, on_jax, state
 from tests.cuda.setting import PassedOver, Setting
 from tlx_optim.kernels.base import PATHS
 
@@ -19,7 +19,9 @@ from tlx_optim.kernels.base import PATHS
 def groups(device):
     on_a_card = device != "cpu"
     found = {"jax": on_jax.checks(), "auto": interfaces.checks(on_a_card) | state.checks(on_a_card)}
-    return found | {path: checks.checks(path, on_a_card) for path in PATHS}
+    found |= {path: checks.checks(path, on_a_card) for path in PATHS}
+    found["ops"] |= at_size.checks(on_a_card)
+    return found
 
 
 def outcome(device, group, name, deadline):

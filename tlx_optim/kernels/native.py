@@ -139,6 +139,7 @@ class NativeKernel(Kernel):
         self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
     ) -> Write:
         backend, code, names = self.backend, self._code, self._mapping.argument_names
+        flags = {} if skip is None else {"skip": skip}
 
         def runner_for(code: Code, numbers: Scalars) -> pieces.Runner:
             return lambda columns: backend.kernels.execute(code, columns, numbers, global_norm)
@@ -147,7 +148,7 @@ class NativeKernel(Kernel):
             given = list(columns[GRADIENT])
             if code.outputs:
                 given = list(map(backend.memory.align, run(columns), ops.weights))
-            ops.run(given, dict(zip(names, numbers[code.scalar_count :]), skip=skip))
+            ops.run(given, dict(zip(names, numbers[code.scalar_count :]), **flags))
 
         def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
             columns, run = self.columns(grads, batch), runner_for(code, numbers)

@@ -1,5 +1,6 @@
 """Which kernels serve torch's weights, on the CPU, on a card and in shards."""
 
+import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -50,10 +51,12 @@ class TorchKernels(Kernels):
                 "Triton's interpreter cannot reach a card's memory: unset TRITON_INTERPRET"
             )
         try:
-            from tlx_optim.backends.torch.launcher import TritonKernel
-            from tlx_optim.backends.torch.self_test import fault_of
+            importlib.import_module("triton")
         except ImportError as error:
             raise Broken(f"Triton cannot be imported ({error}): pip install triton") from error
+        from tlx_optim.backends.torch.launcher import TritonKernel
+        from tlx_optim.backends.torch.self_test import fault_of
+
         if fault := fault_of(self.backend, case):
             raise Broken(f"the Triton kernel failed its self-test on {case.device} ({fault})")
         kernel = TritonKernel(self.backend, case)

@@ -106,7 +106,7 @@ def _without_tf32() -> Iterator[None]:
     cudnn = torch.backends.cudnn
     with ExitStack() as stack:
         try:
-            switches = [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
+            switches: list[tuple[Any, str, Any]] = [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
             if (precision := torch.get_float32_matmul_precision()) != "highest":
                 stack.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")

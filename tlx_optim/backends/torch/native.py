@@ -48,7 +48,7 @@ class FusedOps(NativeOps):
         shared = {"lr": k["lr"], "weight_decay": k.get("l2", 0.0), "maximize": False}
         if isinstance(k["lr"], Traced):
             shared["lr"] = k["lr"].tensor.to(weights[0].device, torch.float32)
-        if k["skip"] is not None:
+        if "skip" in k:
             shared["found_inf"] = k["skip"].to(weights[0].device, torch.float32)
         if self.kernel == "adagrad":
             torch._fused_adagrad_(
