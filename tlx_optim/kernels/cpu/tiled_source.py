@@ -4,8 +4,6 @@ A new value has no code until its whole block is known. So a tile goes through t
 is in the cache: decode, update, and encode.
 """
 
-from itertools import cycle
-
 from tlx_optim.ir.blocks import BLOCK, DECODES, CodedSlot, coded_slots
 from tlx_optim.ir.code import Node, ancestors, compute_dtype, item_size
 from tlx_optim.kernels.cpu.source import Loop, loop
@@ -38,8 +36,7 @@ class TiledLoop(Loop):
         if coded:
             padding = [f"store_float32(new{position}, j, float32(0))" for position in coded]
             body += loop("for j in range(count, TILE):", padding)
-            for each, ahead in zip(coded.items(), cycle(self.positions[:2])):
-                body += self._encode(*each, ahead)
+            body += [line for each in coded.items() for line in self._encode(*each)]
         tiles = [
             *(f"old{index}" for index in old),
             *(f"new{at}" for at in coded),
@@ -61,16 +58,21 @@ class TiledLoop(Loop):
         copies += loop(_SCALES, [f"store_float32(scales, j, {scale})"])
         return [
             *loop("if not is_direct:", copies),
-            f"{node.op}({_places(codes, scales)}, old{index})",
+            f"{node.op}({_places(codes, scales)}, old{index}, {self._ahead(codes)})",
         ]
 
-    def _encode(self, position: int, slot: CodedSlot, ahead: int) -> list[str]:
+    def _encode(self, position: int, slot: CodedSlot) -> list[str]:
         scale = f"start // {BLOCK} + j, {self._wide}(load_float32(scales, j))"
         copies = loop(_CODES, [f"store_uint8(at{position}, start + j, load_uint8(codes, j))"])
         copies += loop(_SCALES, [f"store_{self._wide}(at{slot.scales}, {scale})"])
         arguments = f"new{position}, {_places(position, slot.scales)}, place(start), x{slot.offset}"
-        arguments += f", at{ahead} + (start + TILE) * {item_size(self.dtypes[ahead])}"
+        arguments += f", {self._ahead(position)}"
         return [f"encode_{slot.dtype}({arguments})", *loop("if not is_direct:", copies)]
+
+    def _ahead(self, slot: int) -> str:
+        """The next tile of the weight or of the gradient: the slots fetch those in turn."""
+        position = self.positions[slot % 2]
+        return f"at{position} + (start + TILE) * {item_size(self.dtypes[position])}"
 
     def _value(self, index: int, node: Node) -> str:
         if node.op in DECODES:

@@ -4,7 +4,9 @@ Each call takes a tile of blocks. What is worked out once for a block, such as i
 one vector for the whole tile, and no block waits for the end of another's long chain of steps.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -73,13 +75,6 @@ class _Value:
 
         return self.computed(build, self, element=element)
 
-    def store(self, address: Any, meanwhile: Callable[[Any], None] = lambda block: None) -> None:
-        """Write rows."""
-        with cgutils.for_range(self.builder, _I64(_BLOCKS)) as loop:
-            place = _vector_at(self.builder, address, self.element, BLOCK, loop.index)
-            self.builder.store(self.row(loop.index), place, align=1)
-            meanwhile(loop.index)
-
     def _rows_of(self, x: Any) -> Callable[[Any], Any]:
         builder = self.builder
         if not isinstance(x, _Value):
@@ -90,6 +85,30 @@ class _Value:
 
 
 class _VectorOps(blocks.BlockOps):
+    """The memory is idle while slots are coded, so their loops fetch the tile at `ahead`.
+
+    A block of float32 has four cache lines, and a slot four loops. The first here takes `line`.
+    """
+
+    def __init__(self, builder: Any, ahead: Any, line: int) -> None:
+        self._builder, self._ahead, self._lines = builder, ahead, itertools.count(line)
+
+    def store(self, rows: _Value, address: Any) -> None:
+        with self._each_block() as block:
+            place = _vector_at(self._builder, address, rows.element, BLOCK, block)
+            self._builder.store(rows.row(block), place, align=1)
+
+    @contextmanager
+    def _each_block(self) -> Iterator[Any]:
+        builder, pointer = self._builder, _I8.as_pointer()
+        signature = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
+        first = builder.add(self._ahead, _I64(64 * next(self._lines)))
+        with cgutils.for_range(builder, _I64(_BLOCKS)) as loop:
+            line = builder.bitcast(_vector_at(builder, first, _FLOAT, BLOCK, loop.index), pointer)
+            builder.call(prefetch, [line, _I32(0), _I32(3), _I32(1)])
+            yield loop.index
+
     def apply(self, name: str, *operands: Any) -> _Value:
         x = operands[0]
         if name == "where":
@@ -112,10 +131,10 @@ class _VectorOps(blocks.BlockOps):
     def row_maxima(self, rows: _Value) -> _Value:
         """The rows are kept too, since later steps read them again."""
         builder, kept, partials = rows.builder, _room(rows.builder), _room(rows.builder)
-        with cgutils.for_range(builder, _I64(_BLOCKS)) as loop:
-            row = rows.row(loop.index)
-            builder.store(row, _vector_at(builder, kept, _I32, BLOCK, loop.index), align=64)
-            place = _vector_at(builder, partials, _I32, _LANES, loop.index)
+        with self._each_block() as block:
+            row = rows.row(block)
+            builder.store(row, _vector_at(builder, kept, _I32, BLOCK, block), align=64)
+            place = _vector_at(builder, partials, _I32, _LANES, block)
             builder.store(_folded(builder, row, BLOCK, _LANES), place, align=32)
         rows.row = _rows_at(builder, kept, _I32).row
         folded = builder.load(_vector_at(builder, partials, _I32, _BLOCKS * _LANES), align=64)
@@ -183,14 +202,6 @@ def _rows_at(builder: Any, address: Any, element: Any) -> _Value:
     return _Value(builder, element, row=row)
 
 
-def _prefetch(builder: Any, address: Any, block: Any) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [_I8.as_pointer(), _I32, _I32, _I32])
-    function = builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
-    first = builder.bitcast(_vector_at(builder, address, _FLOAT, BLOCK, block), _I8.as_pointer())
-    for line in range(0, 4 * BLOCK, 64):
-        builder.call(function, [builder.gep(first, [_I64(line)]), _I32(0), _I32(2), _I32(1)])
-
-
 def _room(builder: Any) -> Any:
     with builder.goto_entry_block():
         room = builder.alloca(ir.ArrayType(_FLOAT, TILE))
@@ -206,8 +217,8 @@ def new_tile(typing: Any) -> Any:
 
 def _decoder(dtype: str) -> Any:
     @intrinsic
-    def decode(typing: Any, codes: Any, scales: Any, values: Any) -> Any:
-        """Write the values of a tile. All three are addresses, and the floats are float32."""
+    def decode(typing: Any, codes: Any, scales: Any, values: Any, ahead: Any) -> Any:
+        """Write the values of a tile. All arguments are addresses, and the floats are float32."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             widen = builder.sext if dtype == "int8" else builder.zext
@@ -222,10 +233,11 @@ def _decoder(dtype: str) -> Any:
                 for branch, function in zip(branches, (blocks.decode, blocks.decode_version_2)):
                     with branch:
                         scales = _Value(builder, _FLOAT, column)
-                        function(_VectorOps(), codes, scales, dtype).store(args[2])
+                        ops = _VectorOps(builder, args[3], 0)
+                        ops.store(function(ops, codes, scales, dtype), args[2])
             return context.get_dummy_value()
 
-        return types.none(types.int64, types.int64, types.int64), emit
+        return types.none(*[types.int64] * 4), emit
 
     return decode
 
@@ -235,10 +247,7 @@ def _encoder(dtype: str) -> Any:
     def encode(
         typing: Any, values: Any, codes: Any, scales: Any, place: Any, offset: Any, ahead: Any
     ) -> Any:
-        """Write the codes and the scales of a tile. `place` is that of its first value.
-
-        The memory is idle meanwhile, so the tile at the address `ahead` is fetched into the cache.
-        """
+        """Write the codes and the scales of a tile. `place` is that of its first value."""
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             first = builder.add(args[3], builder.fptosi(args[4], _I32))
@@ -246,13 +255,12 @@ def _encoder(dtype: str) -> Any:
             noise = (
                 _Value(builder, _I32, _repeated(builder, first, _BLOCKS)) + steps
             ) % NOISE_RANGE
-            ops, values = _VectorOps(), _rows_at(builder, args[0], _FLOAT)
+            ops, values = _VectorOps(builder, args[5], 1), _rows_at(builder, args[0], _FLOAT)
             codes, scales = blocks.encode(ops, values, noise, dtype)
-            if (
-                dtype == "int8"
-            ):  # With these bounds, which change nothing, a saturating pack serves.
+            # With these bounds, which change nothing, the processor's saturating pack serves.
+            if dtype == "int8":
                 codes = ops.apply("minimum", ops.apply("maximum", codes, -128), 127)
-            codes.converted(builder.trunc, _I8).store(args[1], partial(_prefetch, builder, args[5]))
+            ops.store(codes.converted(builder.trunc, _I8), args[1])
             builder.store(scales.column, _vector_at(builder, args[2], _FLOAT, _BLOCKS), align=1)
             return context.get_dummy_value()
 
