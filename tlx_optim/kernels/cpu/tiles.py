@@ -20,7 +20,8 @@ from tlx_optim.ir import blocks
 from tlx_optim.ir.blocks import BLOCK
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 
-_BLOCKS = 16
+#: With more blocks, the scratch memory of Adam would not fit the first cache.
+_BLOCKS = 8
 #: A row is folded to this many lanes on its own, and the rest of the way with the others.
 _LANES = 8
 #: The values that go through all stages of an update together, in scratch memory.
@@ -81,7 +82,11 @@ class _Value:
             return lambda block: ir.VectorType(self.element, BLOCK)(x)
         if x.row:
             return x.row
-        return lambda block: _repeated(builder, builder.extract_element(x.column, block), BLOCK)
+        # Through memory: from a register, LLVM would work out each number again inside the loop.
+        room = _room(builder, _BLOCKS)
+        builder.store(x.column, _vector_at(builder, room, x.element, _BLOCKS), align=4)
+        first = builder.inttoptr(room, x.element.as_pointer())
+        return lambda block: _repeated(builder, builder.load(builder.gep(first, [block])), BLOCK)
 
 
 class _VectorOps(blocks.BlockOps):
@@ -130,7 +135,8 @@ class _VectorOps(blocks.BlockOps):
 
     def row_maxima(self, rows: _Value) -> _Value:
         """The rows are kept too, since later steps read them again."""
-        builder, kept, partials = rows.builder, _room(rows.builder), _room(rows.builder)
+        builder = rows.builder
+        kept, partials = _room(builder), _room(builder, _BLOCKS * _LANES)
         with self._each_block() as block:
             row = rows.row(block)
             builder.store(row, _vector_at(builder, kept, _I32, BLOCK, block), align=64)
@@ -202,9 +208,9 @@ def _rows_at(builder: Any, address: Any, element: Any) -> _Value:
     return _Value(builder, element, row=row)
 
 
-def _room(builder: Any) -> Any:
+def _room(builder: Any, size: int = TILE) -> Any:
     with builder.goto_entry_block():
-        room = builder.alloca(ir.ArrayType(_FLOAT, TILE))
+        room = builder.alloca(ir.ArrayType(_FLOAT, size))
     room.align = 64
     return builder.ptrtoint(room, _I64)
 
