@@ -66,9 +66,7 @@ def speeds_and_errors(builds):
 
 def gpt_loss(build, seed):
     """The example's AdamW run to its end, in a loop that any torch optimizer fits."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-    import gpt
-
+    gpt = _example()
     task = gpt.Task(gpt.python_docs(), "torch", seed)
     named, schedule = list(task.model.named_parameters()), gpt.schedule_for("adamw", gpt.STEPS)
     groups = [
@@ -87,14 +85,30 @@ def gpt_loss(build, seed):
     return task.held_out_loss()
 
 
+def muon_loss(slot_dtype, seed):
+    """The example's own run."""
+    gpt = _example()
+    task = gpt.Task(gpt.python_docs(), "torch", seed)
+    return gpt.train(task, "muon", gpt.STEPS, slot_dtype=slot_dtype)["held_out"][-1][1]
+
+
+def _example():
+    sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+    return importlib.import_module("gpt")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpt", action="store_true", help="train the GPT example with each")
     if not parser.parse_args().gpt:
         speeds_and_errors(contenders())
         return
-    for name, build in contenders().items():
-        losses = [gpt_loss(build, seed) for seed in SEEDS]
+    runs = {name: partial(gpt_loss, build) for name, build in contenders().items()}
+    runs |= {
+        f"Muon, {dtype}": partial(muon_loss, dtype) for dtype in ("float32", "bfloat16", "int8")
+    }
+    for name, run in runs.items():
+        losses = list(map(run, SEEDS))
         print(f"{name:15}{np.mean(losses):.3f}:", *(f"{x:.3f}" for x in losses), flush=True)
 
 

@@ -76,7 +76,7 @@ class Task:
         return self._net.loss(self.model, windows[:, :-1].copy(), windows[:, 1:].copy())
 
 
-def optimizer(name, model, schedule):
+def optimizer(name, model, schedule, **options):
     patterns = {"*norm*": {"weight_decay": 0}}
     if name == "muon":
         # Muon leaves embeddings and norms to AdamW by itself. The head looks like any dense layer.
@@ -89,6 +89,7 @@ def optimizer(name, model, schedule):
         weight_decay=0.1,
         grad_clip=tlx_optim.ClipByGlobalNorm(1.0),
         ema=0.95,
+        **options,
     )
 
 
@@ -103,10 +104,10 @@ def schedule_for(name, steps, lr=None):
     )
 
 
-def train(task, name, steps, lr=None):
+def train(task, name, steps, lr=None, **options):
     """Each step's training loss, and rows of (step, held-out loss, that of the EMA weights)."""
     schedule = schedule_for(name, steps, lr)
-    opt = optimizer(name, task.model, schedule)
+    opt = optimizer(name, task.model, schedule, **options)
     losses, held_out = [], []
     for step in (progress := trange(1, steps + 1, desc=f"{name} on {task.backend.name}")):
         losses.append(task.backend.to_numpy(opt.backward(task.loss)).item())

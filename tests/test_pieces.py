@@ -192,3 +192,20 @@ def test_torch_reads_old_codes_that_are_written_into_slots_in_use():
         slot.fill_(value)
     optimizer.apply_gradients([(torch.zeros_like(w), w)])
     assert_allclose(w.detach(), -1.5, rtol=1e-6)
+
+
+@pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
+def test_torchs_fused_kernel_gets_no_pieces_with_gaps(cut_from_now_on):
+    import torch
+
+    def trained_on(kernel):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(300, 700).T)
+        clip = tlx_optim.ClipByGlobalNorm(1.0)
+        optimizer = tlx_optim.AdamW(0.1, grad_clip=clip, kernel=kernel)
+        for _ in range(2):
+            optimizer.apply_gradients([(torch.randn_like(weight), weight)])
+        return weight
+
+    cut_from_now_on()
+    torch.testing.assert_close(trained_on("native"), trained_on("generated"))

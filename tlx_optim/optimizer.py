@@ -363,6 +363,7 @@ class Optimizer:
     @property
     def lr(self) -> LearningRate:
         """The learning rate, schedule or function that groups share."""
+        self._fronts.take_edits()
         return self._recipe.settings.lr
 
     @lr.setter

@@ -171,6 +171,23 @@ def with_a_scaler_and_a_tensor_rate(setting, kind="AdamW", waits=False, **option
     assert_same(found[1::2], expected[1::2], [0] * 4, 2e-4)
 
 
+def an_edit_after_a_skipped_step_counts(setting):
+    weight, scaler = setting.weight([0.0]), torch.amp.GradScaler(setting.device)
+    optimizer = optim.Adam([weight], lr=setting.tensor(1.0), fused=True)
+    held = optimizer.state
+    for factor in (1, 1, np.inf, 1):
+        optimizer.zero_grad()
+        scaler.scale(factor * weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if factor != 1:
+            held.clear()
+    np.testing.assert_allclose(host(weight), [-3], rtol=1e-5)
+    assert float(held[weight]["step"]) == 1
+    optimizer.param_groups[0]["lr"].fill_(0.5)
+    assert optimizer.wrapped.lr == 0.5
+
+
 @contextmanager
 def _one_rank():
     with tempfile.TemporaryDirectory() as folder:
@@ -210,9 +227,12 @@ def checks(on_a_card):
         "Muon is near torch's": muon_is_near_torchs,
         "a probe": a_probe_between_the_card_and_the_cpu,
         "a scaler and a tensor rate": with_a_scaler_and_a_tensor_rate,
-        "the same with ema": partial(with_a_scaler_and_a_tensor_rate, ema=0.9),
-        "the same with SGD": partial(with_a_scaler_and_a_tensor_rate, kind="SGD"),
-        "the same on ops": partial(with_a_scaler_and_a_tensor_rate, waits=True, kernel="ops"),
+        "a scaler with ema": partial(with_a_scaler_and_a_tensor_rate, ema=0.9),
+        "an edit after a skipped step": an_edit_after_a_skipped_step_counts,
+        "a scaler with SGD": partial(with_a_scaler_and_a_tensor_rate, kind="SGD"),
+        "a scaler on the ops path": partial(
+            with_a_scaler_and_a_tensor_rate, waits=True, kernel="ops"
+        ),
         "resuming 8-bit AdamW": partial(resumes_exactly, kind="AdamW", dtype="bfloat16", **LEAN),
     }
     if not on_a_card:

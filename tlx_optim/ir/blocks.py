@@ -98,7 +98,8 @@ def decode(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
 def decode_version_2(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
     """The same for a block whose scale is positive, as format version 2 stored them.
 
-    Keras, Orbax and MindSpore load such blocks straight into the slots, so a step must read them.
+    torch's state dicts, Orbax and MindSpore put such blocks straight into the slots, so a step must
+    read them. A kernel that can tell the two versions apart ahead calls only one of these.
     """
     root = ops.cast(codes, "float32") * (1 / TOP_CODES[dtype])
     x = root * ops.apply("abs", root) * scales
@@ -196,7 +197,7 @@ def unpack(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
 
 
 def pack(values: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """The nearest codes, and the scales. What `unpack` gave comes back exactly."""
+    """The nearest codes, and the scales. What `unpack` gave comes back exactly, above 1e-33."""
     with np.errstate(all="ignore"):
         rows, half = _rows(values, np.float32), np.int32(NOISE_RANGE // 2)
         # The rounding of a scale may have taken a value a little below the least.

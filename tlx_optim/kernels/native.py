@@ -152,7 +152,13 @@ class NativeKernel(Kernel):
 
         def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
             columns, run = self.columns(grads, batch), runner_for(code, numbers)
-            if self.operands[batch.start].size > self._limit and ops.kernel in ops.with_pieces:
+            is_large = self.operands[batch.start].size > self._limit
+            # In any other order the pieces would have gaps, which these kernels do not expect.
+            if (
+                is_large
+                and ops.kernel in ops.with_pieces
+                and backend.memory.is_row_major(ops.weights[0])
+            ):
                 parts = pieces.cut(backend, code, [tensor for (tensor,) in columns], self._limit)
                 run = pieces.after_measuring(backend, runner_for, code, parts, numbers)
                 for part in parts:

@@ -53,7 +53,9 @@ class TorchKernels(Kernels):
         try:
             importlib.import_module("triton")
         except ImportError as error:
-            raise Broken(f"Triton cannot be imported ({error}): pip install triton") from error
+            raise Broken(
+                f"Triton cannot be imported ({error}): on Linux, pip install triton"
+            ) from error
         from tlx_optim.backends.torch.launcher import TritonKernel
         from tlx_optim.backends.torch.self_test import fault_of
 

@@ -104,7 +104,8 @@ class TorchModels(Models):
 def _without_tf32() -> Iterator[None]:
     """cuDNN rounds float32 factors to TF32 by default, which a probe would take for a mistake."""
     cudnn = torch.backends.cudnn
-    with ExitStack() as stack:
+    # Importing torch's test helpers locks these switches. `cudnn.flags` unlocks them like this.
+    with getattr(torch.backends, "__allow_nonbracketed_mutation")(), ExitStack() as stack:
         try:
             switches: list[tuple[Any, str, Any]] = [(cudnn, "allow_tf32", False)] * cudnn.allow_tf32
             if (precision := torch.get_float32_matmul_precision()) != "highest":

@@ -1,11 +1,14 @@
 """A `GradScaler` leaves unscaling and skipping to a fused optimizer, so that neither waits."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from tlx_optim.aliases import Gradient, Tensor
-from tlx_optim.step.state import Store
+from tlx_optim.step.state import Counters, Store
 
 
 def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:
@@ -24,27 +27,51 @@ def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:
             torch._foreach_mul_(alike, scale.reciprocal().reshape(()).to(device))
 
 
-def undo_if_skipped(
-    store: Store, skip: Tensor, then: Callable[[], None]
-) -> Callable[[Store], None]:
-    """Call it before a step that the device may skip, and that the host counts in any case.
+class Progress(NamedTuple):
+    """The numbers of a store that a step changes."""
 
-    The result takes those counts back. It is called when the state is next used, as a rule by the
-    next step, and by then the flag has long arrived.
+    counts: np.ndarray
+    tallies: dict[str, np.ndarray]
+    counters: Counters
+
+    @classmethod
+    def of(cls, store: Store) -> "Progress":
+        size = len(store.records)
+        tallies = {name: each.get(size) for name, each in store.tallies.items()}
+        return cls(store.counts.get(size), tallies, store.counters())
+
+
+class Correction:
+    """Takes back the counts of a step that the host has counted, if the device has skipped it.
+
+    It is called when the state is next used, as a rule by the next step. By then the device's flag
+    has long arrived. `editing` is a block that takes a user's edits, and then shows the state.
     """
-    size, flag = len(store.records), skip.to("cpu", non_blocking=True, copy=True)
-    arrival = torch.cuda.current_stream(skip.device).record_event() if skip.is_cuda else None
-    counts, counters = store.counts.get(size), store.counters()
-    tallies = {name: each.get(size) for name, each in store.tallies.items()}
 
-    def undo(store: Store) -> None:
-        if arrival is not None:
-            arrival.synchronize()
-        if flag.numpy().any():
-            store.counts.set(counts)
-            store.set_counters(counters)
-            for name, each in store.tallies.items():
-                each.set(tallies.get(name, 0 * each.get()))
-            then()
+    def __init__(
+        self,
+        skip: Tensor,
+        before: Progress,
+        after: Progress,
+        editing: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._flag = skip.to("cpu", non_blocking=True, copy=True)
+        self._arrival = (
+            torch.cuda.current_stream(skip.device).record_event() if skip.is_cuda else None
+        )
+        self._before, self._after, self._editing = before, after, editing
 
-    return undo
+    def __call__(self, store: Store) -> None:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        if not self._flag.numpy().any():
+            return
+        with self._editing():
+            before, after, now = self._before, self._after, Progress.of(store)
+            # A count that the user has set since then stays.
+            unedited = now.counts == after.counts
+            store.counts.set(np.where(unedited, before.counts, now.counts))
+            for name, values in now.tallies.items():
+                store.tallies[name].set(np.where(unedited, before.tallies.get(name, 0.0), values))
+            if now.counters.iterations == after.counters.iterations:
+                store.set_counters(before.counters)

@@ -37,16 +37,21 @@ _verdicts: dict[Any, str | None] = {}
 
 def fault_of(backend: Backend, case: Case) -> str | None:
     """Why the kernel of this case cannot be trusted, or None. Each is tested once in a process."""
-    key = form_of(case.rule, case.clip, case.dtype), case.input_dtypes, case.device
+    key = form_of(case.rule, case.clip, case.dtype), case.input_dtypes, case.device, _order(case)
     if key not in _verdicts:
         try:
             with torch.no_grad(), np.errstate(all="ignore"):
                 _verdicts[key] = _first_fault(backend, case)
-        except (torch.cuda.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:  # Triton's own, its C compiler's, or the driver's.
+            if isinstance(error, MemoryError) or "out of memory" in str(error):
+                raise  # That says nothing of the kernel.
             _verdicts[key] = f"{type(error).__name__}: {str(error).strip()[-300:]}"
     return _verdicts[key]
+
+
+def _order(case: Case) -> float:
+    """That of the global norm. `on_nonfinite` takes the 2-norm."""
+    return getattr(getattr(case.clip, "__self__", None), "norm_type", 2)
 
 
 def _first_fault(backend: Backend, case: Case) -> str | None:
@@ -68,10 +73,14 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
         for grad in grads:
             backend.write(grad, rng.standard_normal(len(grad)))
         before = [list(map(backend.to_numpy, inputs)) for inputs in weights]
-        norm = math.sqrt(sum(np.square(x[GRADIENT], dtype="float64").sum() for x in before))
-        if not math.isclose(float(kernel.joint_norm(grads, 2, None)), norm, rel_tol=1e-9):
-            return "the norm of the gradients differs from NumPy's"
-        kernel.prepare(grads, [kernel.formula(rule)(t, lr, past) for lr in _RATES], norm)()
+        values = np.concatenate([x[GRADIENT] for x in before], dtype="float64")
+        for order in dict.fromkeys((2, _order(case))):
+            norm = float(np.linalg.norm(values, order))
+            if not math.isclose(float(kernel.joint_norm(grads, order, None)), norm, rel_tol=1e-9):
+                return "the norm of the gradients differs from NumPy's"
+        scalars = [kernel.formula(rule)(t, lr, past) for lr in _RATES]
+        kernel.prepare(grads, scalars, norm, skip=1.0)()
+        kernel.prepare(grads, scalars, norm)()
         for inputs, old, lr in zip(weights, before, _RATES):
             new = _in_numpy(case, old, step_scalars(rule, t, lr, past), norm)
             found = list(map(backend.to_numpy, inputs))

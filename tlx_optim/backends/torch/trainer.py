@@ -1,8 +1,9 @@
 """Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
 
 import weakref
-from collections.abc import Callable, Mapping
-from functools import wraps
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial, wraps
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -227,18 +228,18 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
     def _apply(self, grads: list[Any]) -> None:
         """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
         store, rates = self.wrapped._store, self._groups_link.rates_on_cards()
-        skip, correction = vars(self).get("found_inf"), None
         if (scale := vars(self).get("grad_scale")) is not None:
             scaler.unscale(grads, scale)
+        skip = vars(self).get("found_inf")
         if not isinstance(skip, torch.Tensor):  # With no gradients it is the number 0.
-            skip = None
-        elif self._driver.schedules() and skip:  # A schedule of ours cannot take a step back.
-            return
-        else:
-            correction = scaler.undo_if_skipped(store, skip, _shower(self))
-        on_device = DeviceNumbers(rates, skip) if rates or skip is not None else None
-        self._driver.update(grads, self._weights.trained, on_device)
-        store.correction = correction
+            self._driver.update(
+                grads, self._weights.trained, DeviceNumbers(rates) if rates else None
+            )
+        # A schedule of ours cannot take a step back, so it has to wait for the flag.
+        elif not (self._driver.schedules() and skip):
+            before, editing = scaler.Progress.of(store), partial(_editing, weakref.ref(self))
+            self._driver.update(grads, self._weights.trained, DeviceNumbers(rates, skip))
+            store.correction = scaler.Correction(skip, before, scaler.Progress.of(store), editing)
 
     def _take_edits(self) -> None:
         self.wrapped._store.settle()
@@ -325,15 +326,14 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         return finish
 
 
-def _shower(front: TorchFront) -> Callable[[], None]:
-    """What brings a front's `state` up to date, and does not keep the front alive."""
-    reference = weakref.ref(front)
-
-    def show() -> None:
-        if (alive := reference()) is not None:
-            alive._state_link.show(vars(alive)["state"], False)
-
-    return show
+@contextmanager
+def _editing(reference: weakref.ref[TorchFront]) -> Iterator[None]:
+    """A block that changes the counts behind a front's `state`, if the front is still alive."""
+    if (front := reference()) is not None:
+        front._state_link.take_edits(vars(front)["state"])
+    yield
+    if front is not None:
+        front._state_link.show(vars(front)["state"], False)
 
 
 class TorchOptimizer(TorchFront):

@@ -4,6 +4,7 @@ In torch, `state[p][key] = value.cpu()` frees the old tensor, because only the d
 plans hold it too, and have to be told.
 """
 
+import copy
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -45,6 +46,10 @@ class WatchedEntry(_Watched):
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickle can name OrderedDict, and not dict, for `torch.load(weights_only=True)`.
         return OrderedDict, (), None, None, iter(self.items())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "WatchedEntry":
+        # `tree_map` over a state and its copy needs both to have one type.
+        return WatchedEntry({key: copy.deepcopy(x, memo) for key, x in self.items()})
 
 
 class WatchedState(_Watched, defaultdict[Any, Any]):
