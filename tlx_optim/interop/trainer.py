@@ -139,7 +139,7 @@ class Driver:
     def set_lr(self, lr: Any) -> None:
         """A schedule may take the place of another. A number would be a second scheduler's."""
         if not callable(lr):
-            refuse_second_schedule(self.optimizer.lr)
+            refuse_second_schedule(self.optimizer._recipe.settings.lr)
         self.optimizer._set_settings(self.optimizer._recipe.settings.with_shared_lr(lr))
 
     def refuse_hyperparameter(self, name: str) -> None:

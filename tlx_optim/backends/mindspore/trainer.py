@@ -85,7 +85,7 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
         restored = self._saved.take_edits(self.global_step)
         rate = self.learning_rate.asnumpy()
         # A checkpoint brings back the rate along with the schedule that gave it.
-        if rate != self._shown and not (restored and callable(self.wrapped.lr)):
+        if rate != self._shown and not (restored and callable(self.wrapped._recipe.settings.lr)):
             self._driver.set_lr(as_written(rate))
         self._shown = np.float32(rate)
         if restored:
