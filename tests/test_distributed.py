@@ -291,8 +291,8 @@ def test_shards_have_8_bit_slots(runs, name):
         assert {("torch.int8", rows, 128), ("torch.float32", rows, 2)} <= set(result["shards"][0])
         assert set(result["shards"][1]) == {("torch.bfloat16", 32, 65)}
         np.testing.assert_equal(result["at one shard"], result["saved"])
-        np.testing.assert_equal(result["resumed"], result["unbroken"])
-        np.testing.assert_equal(result["from a file"], result["unbroken"])
+        for run in ("resumed", "from a file", "from whole tensors", "offloaded"):
+            np.testing.assert_equal(result[run], result["unbroken"])
         for run in ("unbroken", "resumed at one shard"):
             for found, expected, first in zip(result[run], wanted, start):
                 assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)

@@ -215,6 +215,8 @@ def under_fsdp2(setting, offload=False, kind="AdamW", **options):
             optimizer.zero_grad()
             (sharded(x) - x).square().mean().backward()
             optimizer.step()
+            for entry in optimizer.state.values() if step == 1 else ():
+                entry.update({key: x.to("cpu") for key, x in entry.items()})
         found = [host(weight.to_local()) for weight in sharded.parameters()]
     expected = _train(plain, build(plain.parameters()), range(3))
     assert_same(found, expected, start, 0.2 if "slot_dtype" in options else 2e-4)

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -268,6 +268,21 @@ class EightBitLoop(TorchLoop):
             self.optimizer.step()
         return self
 
+    def offloaded(self):
+        for entry in self.optimizer.state.values():
+            entry.update({key: x.to("cpu", copy=True) for key, x in entry.items()})
+        return self
+
+    def with_state_of(self, other):
+        """Whole tensors, as trainers gather them."""
+        options = StateDictOptions(full_state_dict=True)
+        weights, slots = get_state_dict(other.model, other.optimizer, options=options)
+        self.model.load_state_dict(other.model.state_dict())
+        places = {name: place for place, name in enumerate(weights)}
+        state = {places[name]: entry for name, entry in slots["state"].items()}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        return self
+
     def weights(self):
         return list(map(tlx_optim.get_backend("torch").to_numpy, self.model.parameters()))
 
@@ -286,6 +301,8 @@ def eight_bits(mesh, other_mesh, kind, kernel):
         ],
         "saved": loop.arrays(),
         "at one shard": build(other_mesh).load(folder).arrays(),
+        "from whole tensors": build(mesh).with_state_of(loop).train(rest).weights(),
+        "offloaded": build(mesh).train(first).offloaded().train(rest).weights(),
         "unbroken": loop.train(rest).weights(),
         "resumed": build(mesh).load(folder).train(rest).weights(),
         "resumed at one shard": build(other_mesh).load(folder).train(rest).weights(),

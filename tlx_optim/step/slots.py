@@ -87,9 +87,12 @@ def _sharded_scales(backend: Backend, weight: Weight, slot: StoredSlot, old: Any
     ):
         return old
     whole = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
-    if old is not None:
-        backend.write(whole, backend.to_numpy(old).ravel())
-    return backend.replicas.sharded_scales(whole, weight)
+    if old is not None and not is_sharded:
+        backend.assign(whole, old)
+    new = backend.replicas.sharded_scales(whole, weight)
+    if is_sharded:
+        backend.assign(new, old)
+    return new
 
 
 def _suits(backend: Backend, tensor: Tensor, slot: StoredSlot, weight: Weight) -> bool:

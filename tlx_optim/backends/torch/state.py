@@ -8,7 +8,7 @@ import dataclasses
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import chain
@@ -84,9 +84,9 @@ class StateLink:
         self._watched: dict[Tensor, tuple[Record, dict[str, str]]] = {}
         self._has_released = False
 
-    def __del__(self) -> None:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         """The optimizer may outlive its front, and must not keep the counts of released slots."""
-        if vars(self).get("_has_released") and not sys.is_finalizing():
+        if vars(self).get("_has_released") and not is_finalizing():
             with suppress(TypeError, ValueError):
                 self.take_edits(self._state)
 
@@ -296,8 +296,7 @@ class StateLink:
         if all(entry.get(key) is shown.get(key) for key in keys):
             return None
         slots: dict[str, Tensor] = {}
-        declared, blocks = every_slot_of(rule), (block_count(record.weight.numel()),)
-        scales = StoredSlot(0.0, blocks, "float32", blocks)
+        declared = every_slot_of(rule)
         with backend.updating(), torch.inference_mode(False):
             for key, name in keys.items():
                 if (given := entry.get(key)) is not None:
@@ -308,7 +307,12 @@ class StateLink:
                             f"the state of {what} has a slot both as values and as codes: remove "
                             f"{key!r} and its scales to set the values"
                         )
-                    slots[name] = _as_slot(given, record, declared.get(name, scales), copy, where)
+                    if not isinstance(given, torch.Tensor):
+                        raise TypeError(f"{where} must be a tensor, got {type(given).__name__}")
+                    if name in declared:
+                        slots[name] = _as_slot(given, record, declared[name], copy, where)
+                    else:
+                        slots[name] = _as_scales(given, record, copy, where)
                     if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
                         raise TypeError(f"{where} cannot have the dtype {given.dtype}")
             # A state that was moved off the weight's device waits there for the weight's next step.
@@ -368,10 +372,21 @@ def _step_dtype() -> Any:
     return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
 
 
+def _as_scales(given: Tensor, record: Record, copy: bool, what: str) -> Tensor:
+    """Those of a sharded weight are a matrix that is cut as the weight is. Others are a vector."""
+    if given.numel() != (needed := block_count(record.weight.numel())):
+        raise ValueError(
+            f"{what} has the shape {tuple(given.shape)}, but {needed} values are needed"
+        )
+    if shards.is_sharded(given) and shards.is_sharded(record.weight):
+        given = shards.placed_like(given, record.weight)
+    elif shards.is_sharded(given) or given.ndim != 1:
+        given = (shards.gathered(given) if shards.is_sharded(given) else given).reshape(-1)
+    return given.detach().clone() if copy or given.is_inference() else given
+
+
 def _as_slot(given: Any, record: Record, slot: StoredSlot, copy: bool, what: str) -> Tensor:
     """`given` in the weight's form. Its dtype, device and strides may still differ."""
-    if not isinstance(given, torch.Tensor):
-        raise TypeError(f"{what} must be a tensor, got {type(given).__name__}")
     if slot.own_shape is not None:
         if given.shape != slot.shape:
             raise ValueError(
