@@ -53,25 +53,39 @@ def the_default_is_one_pass(setting):
     assert set(map(path, ["Lamb", "LARS", "Adan", "Lion", "RMSprop"])) == {"Triton"}
 
 
-def a_wrong_kernel_is_not_used(setting):
-    """A compiler's fault is played by a kernel whose subtractions add."""
+@contextmanager
+def _miscompiled(right, wrong):
+    """A compiler's fault is played by an edit of each kernel's source."""
     from tlx_optim.backends.torch import launcher, self_test
 
     def forget():
         launcher._passes.cache_clear()
+        launcher._joint_norm.cache_clear()
         self_test._verdicts.clear()
 
-    weight, compiled = setting.weight([0.0, 0.0], "bfloat16"), launcher.compiled
-    optimizer = tlx_optim.SGD(1.0)
-    launcher.compiled = lambda source: compiled(source.replace(" - x", " + x"))
+    compiled = launcher.compiled
+    launcher.compiled = lambda source: compiled(source.replace(right, wrong))
     try:
         forget()
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            optimizer.apply_gradients([(setting.tensor([1, 2], "bfloat16"), weight)])
+        yield
     finally:
         launcher.compiled = compiled
         forget()
+
+
+def a_kernel_that_overruns_is_an_error(setting):
+    weight = setting.weight([0.0, 0.0], "bfloat16")
+    refusal = np.testing.assert_raises_regex(RuntimeError, 'wrote outside.*kernel="ops"')
+    with _miscompiled("mask=i < left", "mask=i <= left"), refusal:
+        tlx_optim.SGD(1.0).apply_gradients([(setting.tensor([1, 2], "bfloat16"), weight)])
+    np.testing.assert_equal(host(weight), [0, 0])
+
+
+def a_wrong_kernel_is_not_used(setting):
+    weight, optimizer = setting.weight([0.0, 0.0], "bfloat16"), tlx_optim.SGD(1.0)
+    with _miscompiled(" - x", " + x"), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        optimizer.apply_gradients([(setting.tensor([1, 2], "bfloat16"), weight)])
     np.testing.assert_equal(host(weight), [-1, -2])
     assert "failed its self-test" in str(said[0].message) and "differs" in optimizer.explain()
     assert optimizer.explain().splitlines()[1].startswith("ops")
@@ -226,6 +240,7 @@ def checks(on_a_card):
     found = {
         "the default is one pass": the_default_is_one_pass,
         "a wrong kernel is not used": a_wrong_kernel_is_not_used,
+        "a kernel that overruns is an error": a_kernel_that_overruns_is_an_error,
         "Muon is near torch's": muon_is_near_torchs,
         "a probe": a_probe_between_the_card_and_the_cpu,
         "a scaler and a tensor rate": with_a_scaler_and_a_tensor_rate,

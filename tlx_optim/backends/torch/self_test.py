@@ -35,6 +35,10 @@ _WEIGHT = "the weight"
 _verdicts: dict[Any, str | None] = {}
 
 
+class _Overrun(RuntimeError):
+    """No other path can make up for this fault."""
+
+
 def fault_of(backend: Backend, case: Case) -> str | None:
     """Why the kernel of this case cannot be trusted, or None. Each is tested once in a process."""
     key = form_of(case.rule, case.clip, case.dtype), case.input_dtypes, case.device, _order(case)
@@ -42,6 +46,8 @@ def fault_of(backend: Backend, case: Case) -> str | None:
         try:
             with torch.no_grad(), np.errstate(all="ignore"):
                 _verdicts[key] = _first_fault(backend, case)
+        except _Overrun:
+            raise
         except Exception as error:  # Triton's own, its C compiler's, or the driver's.
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise  # That says nothing of the kernel.
@@ -81,6 +87,8 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
         scalars = [kernel.formula(rule)(t, lr, past) for lr in _RATES]
         kernel.prepare(grads, scalars, norm, skip=1.0)()
         kernel.prepare(grads, scalars, norm)()
+        for whole, inputs in zip(buffers, weights):
+            _check_margins(whole, inputs)
         for inputs, old, lr in zip(weights, before, _RATES):
             new = _in_numpy(case, old, step_scalars(rule, t, lr, past), norm)
             found = list(map(backend.to_numpy, inputs))
@@ -90,14 +98,17 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
                     return f"{name} differs from NumPy's, for a weight of {len(old[WEIGHT])} values"
         step = step_scalars(rule, t, _RATES[0], past)
         past = {name: step[name] for name in rule.tallies()} | {"iterations": t}
-
-    for whole, inputs in zip(buffers, weights):
-        for buffer, tensor in zip(map(backend.to_numpy, whole), inputs):
-            if (
-                np.delete(buffer, np.arange(len(tensor)) + tensor.storage_offset()) != _FILLER
-            ).any():
-                return "it wrote outside a tensor"
     return None
+
+
+def _check_margins(buffers: list[Tensor], inputs: list[Tensor]) -> None:
+    for buffer, tensor in zip(buffers, inputs):
+        start = tensor.storage_offset()
+        if (torch.cat([buffer[:start], buffer[start + len(tensor) :]]) != _FILLER).any():
+            raise _Overrun(
+                f"the Triton kernel wrote outside a tensor in its self-test on {tensor.device}, "
+                'so other tensors there may be damaged. Restart the process with kernel="ops".'
+            )
 
 
 def _new_inputs(case: Case, size: int, shift: int) -> tuple[list[Tensor], list[Tensor]]:
