@@ -1,7 +1,7 @@
 """The form that a traced rule takes: a list of operations with no numbers in it."""
 
 import string
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -91,3 +91,13 @@ def ancestors(
         if index in found and follow(nodes[index]):
             found.update(nodes[index].args)
     return sorted(found)
+
+
+def pruned(nodes: Sequence[Node], outputs: Sequence[tuple[int, int]]) -> Code:
+    """Code with only the nodes that `outputs` need."""
+    kept = ancestors(list(nodes), [index for _, index in outputs])
+    new = {index: place for place, index in enumerate(kept)}
+    return Code(
+        tuple(nodes[i]._replace(args=tuple(new[arg] for arg in nodes[i].args)) for i in kept),
+        tuple((position, new[index]) for position, index in outputs),
+    )

@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import lru_cache
 
-from tlx_optim.ir.code import Code, Node, ancestors
+from tlx_optim.ir.code import Code, Node, pruned
 
 
 @lru_cache(maxsize=256)
@@ -34,11 +34,4 @@ def with_fused_products(code: Code) -> Code:
                 node = node._replace(op="product_sum")
         places.append(len(nodes))
         nodes.append(node._replace(args=tuple(args)))
-    kept = ancestors(nodes, [places[index] for _, index in code.outputs])
-    new = {old: index for index, old in enumerate(kept)}
-    return Code(
-        tuple(
-            nodes[old]._replace(args=tuple(map(new.__getitem__, nodes[old].args))) for old in kept
-        ),
-        tuple((position, new[places[index]]) for position, index in code.outputs),
-    )
+    return pruned(nodes, [(position, places[index]) for position, index in code.outputs])

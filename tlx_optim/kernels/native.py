@@ -87,12 +87,12 @@ def is_one_call(rule: Rule) -> bool:
     return not preparation_program(rule, call, None, decay=True).code.outputs
 
 
-def is_whole_update(ops: type[NativeOps], case: Case) -> bool:
-    """Whether one of these kernels computes all of the case, with no operation before it."""
+def is_whole_update(ops: Any, case: Case) -> bool:
+    """Whether a kernel of the class `ops` computes all of the case, with nothing before it."""
     call = case.rule._native() if is_built_in(case.rule) else None
     if call is None or call.kernel not in ops.names or case.dtype in HALF_DTYPES:
         return False
-    return not call.scratch_slot and not _Mapping(ops, case).preparation.code.outputs
+    return not call.scratch_slot and not _mapping(ops, case).preparation.code.outputs
 
 
 class NativeKernel(Kernel):
@@ -204,8 +204,10 @@ class _Mapping:
         arguments = dict(self.call.arguments(SimpleNamespace(**step)))
         if self._decays and self._rule.decoupled:
             shrink = on_host["lr"] * self._rule.weight_decay
-            rate = self.call.arguments(SimpleNamespace(**on_host))["lr"]
-            arguments["decay"] = shrink / rate if shrink else 0.0
+            known = (
+                arguments if on_host is step else self.call.arguments(SimpleNamespace(**on_host))
+            )
+            arguments["decay"] = shrink / known["lr"] if shrink else 0.0
         elif self._decays:
             arguments["l2"] = self._rule.weight_decay
         return arguments

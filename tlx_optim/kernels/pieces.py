@@ -10,7 +10,7 @@ from functools import lru_cache
 from tlx_optim.aliases import Columns, Scalars, Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.blocks import BLOCK, block_count, scale_positions
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors, compute_dtype, item_size
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size, pruned
 from tlx_optim.ir.rounding import NOISE_RANGE
 from tlx_optim.kernels.base import size_of
 
@@ -147,13 +147,4 @@ def _without_norms(code: Code) -> list[Code]:
     for position, index in enumerate(code.norms, code.scalar_count):
         nodes[index] = Node("wide_scalar", position=position)
     measured = [((GRADIENT, code.nodes[index].args[0]),) for index in code.norms]
-    return [_needed_for(nodes, outputs) for outputs in (*measured, code.outputs)]
-
-
-def _needed_for(nodes: list[Node], outputs: tuple[tuple[int, int], ...]) -> Code:
-    kept = ancestors(nodes, [index for _, index in outputs])
-    new = {index: place for place, index in enumerate(kept)}
-    return Code(
-        tuple(nodes[i]._replace(args=tuple(new[arg] for arg in nodes[i].args)) for i in kept),
-        tuple((position, new[index]) for position, index in outputs),
-    )
+    return [pruned(nodes, outputs) for outputs in (*measured, code.outputs)]
