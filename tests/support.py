@@ -95,3 +95,9 @@ def python(script, **options):
     return subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True, **options
     )
+
+
+def seen(optimizer):
+    """The table of `explain()`: each weight's rule, and its shape as the rule sees it."""
+    rows = optimizer.explain().partition("seen as\n")[2].splitlines()
+    return {name: (rule, shape) for name, rule, shape in (row.split(None, 2) for row in rows)}

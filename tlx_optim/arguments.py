@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,8 +51,13 @@ def integer(
     return int(value)
 
 
+def is_list(value: Any) -> bool:
+    """Whether it is a list, a tuple or a config library's likeness of one, such as OmegaConf's."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def several(name: str, value: Any, count: int) -> tuple[Any, ...]:
-    if not isinstance(value, tuple | list) or len(value) != count:
+    if not is_list(value) or len(value) != count:
         raise TypeError(f"{name} must be a tuple of {count} numbers, got {value!r}")
     return tuple(value)
 

@@ -12,10 +12,11 @@ from tlx_optim.config_file import read_file
 from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
-from tlx_optim.model.patterns import Selection, matching, merged, partition
+from tlx_optim.model.patterns import Names, Selection, merged, partition
 from tlx_optim.model.weights import named_weights
 from tlx_optim.optimizer import OPTIONS, Optimizer
 from tlx_optim.step.algorithms import optimizer_class
+from tlx_optim.step.settings import GROUP_KEYS
 
 _CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
 _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
@@ -66,15 +67,16 @@ def _setting_names(cls: type[Optimizer]) -> list[str]:
 def _setting(key: str, value: Any) -> Any:
     if key == "lr" and isinstance(value, Mapping):
         return read_lr(value, key)
-    if key == "lr" and isinstance(value, list):
+    if key == "lr" and arguments.is_list(value):
         raise TypeError(f"lr must be a number or a schedule, got {value!r}")
-    if key == "grad_clip" and isinstance(value, list | tuple):
+    if key == "grad_clip" and arguments.is_list(value):
         return [_clip(clip, f"{key}[{i}]") for i, clip in enumerate(value)]
     if key == "grad_clip" and value is not None:
         return _clip(value, key)
     if key == "loss_scale" and isinstance(value, Mapping):
         return construct(LossScale, value, key)
-    return list(map(plain, value)) if isinstance(value, list) else plain(value)
+    is_list = arguments.is_list(value) and not isinstance(value, tuple)
+    return list(map(plain, value)) if is_list else plain(value)
 
 
 def _clip(clip: Any, where: str) -> Any:
@@ -84,12 +86,12 @@ def _clip(clip: Any, where: str) -> Any:
 def _groups(
     configs: Any, keys: list[str], params: Any, merge: bool = False
 ) -> list[dict[str, Any]]:
-    if not isinstance(configs, list | tuple):
+    if not arguments.is_list(configs):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
     if params is None:
         raise ValueError("this config has groups: pass their weights, as in params=model")
     weights = named_weights(params, "params")
-    names = [name for name, _ in weights]
+    names = Names([name for name, _ in weights])
     selections: list[Selection] = []
     for index, config in enumerate(configs):
         with located(f"groups[{index}]"):
@@ -99,7 +101,7 @@ def _groups(
                 raise ValueError(
                     f'a group is a dict whose "params" selects weights, got {config!r}'
                 )
-            if not isinstance(selectors, list | tuple):
+            if not arguments.is_list(selectors):
                 selectors = [selectors]
             places = [place for each in selectors for place in _select(each, names)]
             selections.append((places, {key: _setting(key, v) for key, v in entries.items()}))
@@ -113,24 +115,24 @@ def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]
         name, _ = split_off(config, "optimizer", catalog.list_optimizers())
         keys = _setting_names(optimizer_class(name))
     own = [key for key in keys if key not in _NOT_FOR_GROUPS]
-    return with_known_keys(config, ["params", "lr_scale", "optimizer", *own])
+    return with_known_keys(config, [*GROUP_KEYS, *own])
 
 
-def _select(selector: Any, names: list[str | None]) -> list[int]:
+def _select(selector: Any, names: Names) -> list[int]:
     """The places of the weights that a name, a pattern or a position stands for."""
-    if isinstance(selector, str) and names.count(selector) == 1:
-        return [names.index(selector)]
-    if isinstance(selector, str) and names.count(None) < len(names):
-        return matching(selector, names)
+    if isinstance(selector, str) and len(names.places.get(selector, ())) == 1:
+        return names.places[selector]
+    if isinstance(selector, str) and names.places:
+        return names.matching(selector)
     if isinstance(plain(selector), str):
         raise ValueError(f"{selector!r} needs names: pass params= as a model or a dict")
     place = arguments.integer("a weight's position", plain(selector), at_least=0)
     # get_config() counts group by group. A model has another order, and would mix the groups up.
-    if None not in names:
+    if names.are_complete:
         raise ValueError(
             "this config gives positions, not names: pass params= as a list, in the order in "
             "which the groups listed their weights"
         )
-    if place >= len(names):
-        raise ValueError(f"there is no position {place}: params has {len(names)} weights")
+    if place >= names.count:
+        raise ValueError(f"there is no position {place}: params has {names.count} weights")
     return [place]

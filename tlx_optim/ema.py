@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.model.view import View
-from tlx_optim.rule import Rule, Slot, lerp, results_of, rule_name
+from tlx_optim.rule import Slot, Wrapper, lerp, results_of, rule_name
 from tlx_optim.scalars import maximum, one_minus_power, where
 
 #: The slot, and the tally that tells after which of the optimizer's updates it was last written.
@@ -14,10 +13,9 @@ EMA, EMA_UPDATE = "ema", "ema_update"
 
 
 @dataclass(frozen=True)
-class WithEMA(Rule):
+class WithEMA(Wrapper):
     """A weight with no gradient is not touched. Its average catches up when it is next read."""
 
-    rule: Rule
     decay: float
 
     def __post_init__(self) -> None:
@@ -32,9 +30,6 @@ class WithEMA(Rule):
 
     def slots_of_weights(self) -> tuple[str, ...]:
         return *self.rule.slots_of_weights(), EMA
-
-    def exact_slots(self) -> tuple[str, ...]:
-        return self.rule.exact_slots()
 
     def tallies(self) -> tuple[str, ...]:
         return *self.rule.tallies(), EMA_UPDATE
@@ -51,12 +46,3 @@ class WithEMA(Rule):
         # At first the slot holds 0, and goes all the way to the weight.
         catch_up = where(last > 0, one_minus_power(self.decay, maximum(now - last, 0)), 1.0)
         return self.rule._scalars(t, lr, past) | {"ema_catch_up": catch_up, EMA_UPDATE: now + 1}
-
-    def _weight_view(self) -> View | None:
-        return self.rule._weight_view()
-
-    def _descended(self, g: Value) -> Value:
-        return self.rule._descended(g)
-
-    def _inner(self) -> Rule:
-        return self.rule

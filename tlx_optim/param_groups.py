@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
+from tlx_optim import arguments
 from tlx_optim.model.weights import check_weights, label, named_weights
 from tlx_optim.rule import hyperparameters
 from tlx_optim.signals import uninterrupted
@@ -18,7 +19,7 @@ def add_params(stepper: Stepper, params: Any) -> None:
         params = list(params)
     if isinstance(params, Mapping) and "params" in params:
         params = [params]
-    if not (isinstance(params, list | tuple) and any(isinstance(x, Mapping) for x in params)):
+    if not (arguments.is_list(params) and any(isinstance(x, Mapping) for x in params)):
         params = [{"params": params}]
     for group in params:
         add_group(stepper, group)
@@ -99,8 +100,9 @@ class ParamGroup(MutableMapping[str, Any]):
         self._set(Group.of(self._recipe.settings.rule, overrides))
 
     def __iter__(self) -> Iterator[str]:
-        algorithm = self._group.overrides.keys() & {"optimizer"}
-        return iter(["params", "lr", "lr_scale", *algorithm, *hyperparameters(self._group.rule)])
+        given = [key for key in ("optimizer", "stacked") if key in self._group.overrides]
+        keys = "params", "lr", "lr_scale", *given, *hyperparameters(self._group.rule)
+        return iter(dict.fromkeys(keys))
 
     def __len__(self) -> int:
         return len(list(self.__iter__()))

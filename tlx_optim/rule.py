@@ -7,13 +7,17 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tlx_optim import arguments
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.model.view import View
 
+R = TypeVar("R", bound="Rule")
+
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
+
+_PRIVATE_FIELDS = ("_stacked", "_view")
 
 #: What other libraries call our arguments.
 _OTHER_SPELLINGS = {
@@ -75,6 +79,10 @@ class Rule:
     """
 
     convention: str = field(default="torch", kw_only=True)
+    #: A group's `stacked`, on that group's copy of the rule.
+    _stacked: int | None = field(default=None, init=False, repr=False)
+    #: Set on the copy that serves one shape of weight: of a matrix rule, or for a stack.
+    _view: View | None = field(default=None, init=False, repr=False)
 
     #: The frameworks whose own arithmetic this rule can follow.
     conventions: ClassVar[tuple[str, ...]] = ("torch",)
@@ -139,6 +147,12 @@ class Rule:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
+    def _with(self: R, **private: Any) -> R:
+        """A copy with other values in the fields that the constructor does not take."""
+        rule = copy.copy(self)
+        rule._set(**private)
+        return rule
+
     def _checked_convention(self) -> str:
         convention = arguments.choice("convention", self.convention, CONVENTIONS)
         if convention not in self.conventions:
@@ -157,7 +171,11 @@ class Rule:
 
     def _weight_view(self) -> View | None:
         """How the rule sees its weight. None if that is element by element, as it is stored."""
-        return None
+        return self._view
+
+    def _overrides_of_model(self) -> tuple[Any, ...]:
+        """The settings that say what a weight is, in place of its layer."""
+        return (self._stacked,)
 
     def _inner(self) -> Rule:
         """The algorithm itself, where this rule only adds to it."""
@@ -185,13 +203,25 @@ class MatrixRule(Rule):
     `x.reshape(...)`, `x.shape` and `ops.mean(x, axis)`, and its `slots()` may give a `Slot`.
 
     Args:
-        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
-            own.
+        split: Cuts each weight along its first axis into parts, each a weight of its own. It is the
+            number of equal parts, or a tuple of their sizes or proportions, such as (4, 1, 1).
     """
 
-    split: int = field(default=1, kw_only=True, metadata={"bounds": {"at_least": 1}})
-    #: Set on the copy of the rule that serves one shape of weight.
+    split: int | tuple[int, ...] = field(default=1, kw_only=True)
     _view: View = field(default=View.bare((2, 2)), init=False, repr=False)
+
+    #: Whether the update of a transposed matrix is the transposed update.
+    _is_symmetric: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not arguments.is_list(self.split):
+            self._set(split=arguments.integer("split", self.split, at_least=1))
+            return
+        sizes = tuple(arguments.integer("a size in split", x, at_least=1) for x in self.split)  # type: ignore[union-attr]
+        if not sizes:
+            raise ValueError("split must hold at least one size")
+        self._set(split=sizes)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -199,20 +229,52 @@ class MatrixRule(Rule):
         return self._view.shape
 
     def rule_for_others(self) -> Rule | None:
-        """The rule of embeddings, norms, biases and other vectors, if it is not this one."""
+        """The rule of all that is no hidden layer's matrix, if it is not this one.
+
+        That is embeddings, the output layer over a vocabulary, norms, biases and other vectors.
+        """
         return None
 
-    def _weight_view(self) -> View:
-        return self._view
+    def _forced_kind(self) -> bool | None:
+        """Whether the user has said that the weights are hidden matrices, or that they are not."""
+        return None
 
-    def _for_weight(self, view: View) -> Rule:
-        rule = (None if view.is_matrix else self.rule_for_others()) or self
-        if not isinstance(rule, Rule):
-            raise TypeError(f"rule_for_others() must return a Rule or None, got {rule!r}")
-        if isinstance(rule, MatrixRule):
-            rule = copy.copy(rule)
-            rule._set(_view=view.split(self.split))
-        return rule
+    def _overrides_of_model(self) -> tuple[Any, ...]:
+        return self._stacked, self._forced_kind()
+
+
+@dataclass(frozen=True)
+class Wrapper(Rule):
+    """A rule that adds something to another. By default it passes every call on."""
+
+    rule: Rule
+
+    def slots(self) -> Mapping[str, float | Slot]:
+        return self.rule.slots()
+
+    def slots_of_weights(self) -> tuple[str, ...]:
+        return self.rule.slots_of_weights()
+
+    def exact_slots(self) -> tuple[str, ...]:
+        return self.rule.exact_slots()
+
+    def tallies(self) -> tuple[str, ...]:
+        return self.rule.tallies()
+
+    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> Any:
+        return self.rule.update(ops, k, w, g, *slots)
+
+    def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
+        return self.rule.averaged_weight(ops, k, w, *slots)
+
+    def _weight_view(self) -> View | None:
+        return self._view or self.rule._weight_view()
+
+    def _descended(self, g: Value) -> Value:
+        return self.rule._descended(g)
+
+    def _inner(self) -> Rule:
+        return self.rule._inner()
 
 
 def check_fields(frozen: Any) -> None:
@@ -343,7 +405,7 @@ def rule_name(rule: Rule) -> str:
 
 @cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name != "_view")
+    return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name not in _PRIVATE_FIELDS)
 
 
 def hyperparameters(rule: Rule) -> dict[str, Any]:

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tlx_optim.ir.rounding import noise_offset
-from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.model.view import View
-from tlx_optim.rule import Rule, Slot
+from tlx_optim.rule import Rule, Wrapper
 
 SLOT_DTYPES = ("float32", "bfloat16", "int8")
 #: A smaller weight would save little, and is often a norm's or a bias, which are the most delicate.
@@ -36,43 +34,15 @@ def offset_name(position: int) -> str:
 
 
 @dataclass(frozen=True)
-class WithStorage(Rule):
+class WithStorage(Wrapper):
     """The arithmetic is `rule`'s. `ir/programs.py` puts unpacking and rounding around it."""
 
-    rule: Rule
     storage: Storage
-
-    def slots(self) -> Mapping[str, float | Slot]:
-        return self.rule.slots()
-
-    def slots_of_weights(self) -> tuple[str, ...]:
-        return self.rule.slots_of_weights()
-
-    def exact_slots(self) -> tuple[str, ...]:
-        return self.rule.exact_slots()
-
-    def tallies(self) -> tuple[str, ...]:
-        return self.rule.tallies()
-
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> Any:
-        return self.rule.update(ops, k, w, g, *slots)
-
-    def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
-        return self.rule.averaged_weight(ops, k, w, *slots)
 
     def _scalars(self, t: Any, lr: Any, past: Mapping[str, Any]) -> dict[str, Any]:
         positions = 0, *range(2, 2 + len(self.slots()))
         offsets = {offset_name(position): noise_offset(t, position) for position in positions}
         return self.rule._scalars(t, lr, past) | offsets
-
-    def _weight_view(self) -> View | None:
-        return self.rule._weight_view()
-
-    def _descended(self, g: Value) -> Value:
-        return self.rule._descended(g)
-
-    def _inner(self) -> Rule:
-        return self.rule._inner()
 
 
 def storage_of(rule: Rule) -> Storage:

@@ -11,6 +11,7 @@ from tlx_optim.backends.parts import Part
 from tlx_optim.model.anatomies import QKV
 from tlx_optim.model.description import ModelTensor, Walker
 from tlx_optim.model.view import View
+from tlx_optim.model.viewing import Layers, views_of
 
 Before = Callable[[Sequence[Any]], None]
 After = Callable[[Any], None]
@@ -22,6 +23,8 @@ class Models(Part, Walker):
     library: ClassVar[str | None] = None
     #: Whether a weight says that it is frozen. Else it is, unless an optimizer has it.
     marks_frozen: ClassVar[bool] = True
+    #: Whether its dense layers hold their matrices as (in, out).
+    has_inputs_first: ClassVar[bool] = False
     #: The base of the framework's layers.
     model_type: ClassVar[Any] = ()
     #: The method in which a layer computes.
@@ -51,8 +54,22 @@ class Models(Part, Walker):
         """`params` in the order of `names`, if those are as an earlier release gave them."""
         return None
 
-    def view(self, item: ModelTensor) -> View:
-        return View.of(item, self.backend.shape(self.backend.unwrap(item.tensor)))
+    def views(self, model: Any, described: Sequence[ModelTensor]) -> dict[str, View]:
+        """What each tensor of a model is to a matrix rule, by its name."""
+        shapes = {x.name: self.backend.shape(self.backend.unwrap(x.tensor)) for x in described}
+        return views_of(described, shapes, self._facts(self.layers(model)))
+
+    def _facts(self, layers: Mapping[str, Any]) -> Layers:
+        equations = {name: x for name, layer in layers.items() if (x := self.equation(layer))}
+        return Layers(layers, self.output_layers(layers), equations, self.has_inputs_first)
+
+    def output_layers(self, layers: Mapping[str, Any]) -> list[str]:
+        """The names of those that the model declares as its outputs over a vocabulary."""
+        return []
+
+    def equation(self, layer: Any) -> str | None:
+        """The einsum that a layer takes of its input and its kernel, if it is such a layer."""
+        return None
 
     def needs_view(self, param: Param, name: str | None) -> bool:
         """Whether a weight shows that it is a layer's, and that it is no matrix with out first."""

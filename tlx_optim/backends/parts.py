@@ -314,6 +314,12 @@ class Matrices(Part):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return list(tensor)
 
+    def slice(self, tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
+        return tensor[(*[slice(None)] * axis, slice(start, stop))]
+
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return np.concatenate(tensors, axis)
+
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         """The bits of a float32 tensor as int32, or the reverse. No value is negative."""
         return tensor.view(dtype)

@@ -96,7 +96,7 @@ def contents_of(
     if container == "model":
         check_described(described)
         owners = {item.owner.name: item.owner.layer for item in described}
-        views = {item.name: models.view(item) for item in described}
+        views = models.views(model, [item for item in described if not item.is_buffer])
         settings = {name: models.settings(layer) for name, layer in owners.items()}
         entries = [
             _in_its_layer(entry, item, settings[item.owner.name], models.keys(item), made)

@@ -84,12 +84,16 @@ class Metadata:
         return None if saved is None else View.read(Fields(saved, f"the view of {entry.name!r}"))
 
     def split(self, group: int) -> int:
-        """Into how many parts a group's matrix rule cuts each weight."""
+        """Into how many equal parts a group's matrix rule cuts each weight."""
         state = Fields(self.optimizer, "optimizer")
         settings = {"split": 1, **state.get("hyperparameters")}
         for own in state.each("groups")[group : group + 1]:
             settings.update(own.value)
-        return Fields(settings, f"group {group}").integer("split", at_least=1)
+        fields = Fields(settings, f"group {group}")
+        if not isinstance(settings["split"], list):
+            return fields.integer("split", at_least=1)
+        sizes = fields.sizes("split")
+        return len(sizes) if len(set(sizes)) == 1 else 1
 
     def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
         """The key of every array that the file must hold, with its shape and possible dtypes."""

@@ -39,8 +39,8 @@ class Node(NamedTuple):
     args: tuple[int, ...] = ()
     elementwise: bool = False
     position: int = -1
-    #: What a reduction of a matrix rule runs over, or the sizes that "reshape" gives. Its code
-    #: marks every tensor as `elementwise`, whatever the shape.
+    #: What a reduction of a matrix rule runs over, the sizes that "reshape" gives, or where "rows"
+    #: starts and stops. Such code marks every tensor as `elementwise`, whatever the shape.
     axes: tuple[int, ...] = ()
     #: The source of a scalar's value, if that is always the same.
     literal: str | None = None

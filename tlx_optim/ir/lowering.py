@@ -112,7 +112,7 @@ class _Builder:
             node = self._nodes[index]
             if node.op == "input" and node.position == position:
                 continue
-            while node.op in ("reshape", "transpose"):  # They may give a view.
+            while node.op in ("reshape", "transpose", "rows"):  # They may give a view.
                 node = self._nodes[node.args[0]]
             if node.op == "input" and node.position != GRADIENT:
                 index = self.add(Node("copy", (index,), True)).node

@@ -11,7 +11,7 @@ ARITHMETIC = (*_ARITHMETIC, "neg")
 COMPARISONS = tuple(_COMPARISONS)
 #: Those of matrix rules alone. A reduction keeps its axes, with the length 1.
 REDUCTIONS = ("mean", "norm_over")
-ON_AXES = (*REDUCTIONS, "matmul", "product_sum", "transpose", "reshape")
+ON_AXES = (*REDUCTIONS, "matmul", "product_sum", "transpose", "reshape", "rows", "join")
 
 
 def function_of(op: str, math: Any = None) -> Callable[..., Any]:

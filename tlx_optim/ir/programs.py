@@ -12,6 +12,7 @@ from tlx_optim.ir.rounding import Rounding
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
+from tlx_optim.ir.unequal_parts import in_unequal_parts
 from tlx_optim.model.view import View
 from tlx_optim.rule import (
     DecayRule,
@@ -66,12 +67,38 @@ def _framing(rule: Rule, view: View, dtype: str) -> Framing:
 
 
 @lru_cache(maxsize=4096)
-def rule_for(rule: Rule, view: View | None, ema: float | None, storage: Storage) -> Rule:
-    """What updates one weight of a group that has `rule`. Only a matrix rule needs the view."""
-    if isinstance(rule, MatrixRule) and view is not None:
-        rule = rule._for_weight(view)
+def rule_for(
+    rule: Rule, view: View | None, ema: float | None, storage: Storage, clip: Transform | None
+) -> Rule:
+    """What updates one weight of a group that has `rule`.
+
+    The view is needed by a matrix rule, and for a stack. `clip` is the one that runs in the update.
+    """
+    if view is not None:
+        view = view.stacked(rule._stacked)
+        if isinstance(rule, MatrixRule):
+            rule = _for_matrix(rule, view)
+        # Element by element, a stack is like any other weight, and has the faster kernels.
+        is_elementwise = rule._weight_view() is None
+        if is_elementwise and view.members > 1 and (takes_norms(rule) or clips_by_norm(clip)):
+            rule = rule._with(_view=view.as_stored())
     rule = rule if ema is None else WithEMA(rule, ema)
     return rule if storage == FULL else WithStorage(rule, storage)
+
+
+def _for_matrix(shared: MatrixRule, view: View) -> Rule:
+    if (forced := shared._forced_kind()) is not None:
+        view = view._replace(is_matrix=forced and len(view.shape) > 1)
+    elif view.is_matrix is None and shared.rule_for_others() is not None:
+        view = view._replace(is_matrix=True)  # Muon gets here only if a group has settled it.
+    rule = (None if view.is_matrix else shared.rule_for_others()) or shared
+    if not isinstance(rule, Rule):
+        raise TypeError(f"rule_for_others() must return a Rule or None, got {rule!r}")
+    if not isinstance(rule, MatrixRule):
+        return rule
+    if isinstance(shared.split, int):
+        return rule._with(_view=view.split(shared.split))
+    return in_unequal_parts(rule, view, shared.split)
 
 
 def step_scalars(rule: Rule, t: Any, lr: Any, past: Mapping[str, Any] = NO_PAST) -> dict[str, Any]:
@@ -126,6 +153,11 @@ def only_adds_to_weight(rule: Rule, dtype: str) -> bool:
 
 def takes_norms(rule: Rule) -> bool:
     return bool(update_program(rule, None, "float32", simplify=True).code.norms)
+
+
+def clips_by_norm(clip: Transform | None) -> bool:
+    """Whether a clip takes the norm of each gradient."""
+    return clip is not None and bool(clip_program(clip).code.norms)
 
 
 @lru_cache(maxsize=256)
@@ -201,6 +233,15 @@ def clip_program(clip: Transform) -> Program:
     tracer = Tracer()
     clipped = clip(Ops(tracer), Value(tracer, ("input", GRADIENT)), Value(tracer, ("global_norm",)))
     return lower(tracer.finish({GRADIENT: clipped}), simplify=True)
+
+
+@lru_cache(maxsize=256)
+def stack_clip_program(clip: Transform, view: View) -> tuple[Program, Framing]:
+    """A clip of each member of a stack. The clipped gradient replaces the first input."""
+    tracer = ShapedTracer("float32", view.shape)
+    tracer.input(WEIGHT)
+    clipped = clip(Ops(tracer), tracer.input(GRADIENT), Value(tracer, ("global_norm",)))
+    return lower(tracer.finish({WEIGHT: clipped}), simplify=True), Framing(view, (None, None))
 
 
 def _symbols(

@@ -5,7 +5,7 @@ for the weights of a batch and for their parts. So axes are recorded from the en
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -78,6 +78,16 @@ class ShapedTracer(Tracer):
         if math.prod(shape) != math.prod(old) or min(shape, default=0) < 0:
             raise ValueError(f"a rule cannot reshape a tensor of the shape {old} to {sizes}")
         return x if shape == old else self._on_axes("reshape", shape, shape, x)
+
+    def rows(self, x: Value, start: int, stop: int) -> Value:
+        """A slice along the first axis."""
+        return self._on_axes("rows", (start, stop), (stop - start, *self.shape(x)[1:]), x)
+
+    def join(self, parts: Sequence[Value]) -> Value:
+        """Tensors one after another along the first axis."""
+        shapes = list(map(self.shape, parts))
+        rows = sum(shape[0] for shape in shapes)
+        return self._on_axes("join", (), (rows, *shapes[0][1:]), *parts)
 
     def finish(self, results: Mapping[int, Any]) -> Trace:
         for position, result in results.items():

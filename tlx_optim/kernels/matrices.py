@@ -10,8 +10,8 @@ from tlx_optim.ir.programs import Framing
 
 
 def batch_shape(backend: Any, framing: Framing, count: int) -> tuple[int, ...]:
-    """The axes that come before those that the rule sees, for `count` weights."""
-    shape = (count, framing.view.parts)
+    """The axes before those that the rule sees. The members of a stack join the batch."""
+    shape = (count * framing.view.members, framing.view.cuts)
     return () if shape == (1, 1) and backend.matrices.drops_batch_of_one else shape
 
 
@@ -49,6 +49,10 @@ def on_axes(backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, 
         return matrices.product_sum(*args)
     if node.op == "reshape":
         return matrices.reshape(x, (*batch, *node.axes))
+    if node.op == "rows":
+        return matrices.slice(x, len(batch), *node.axes)
+    if node.op == "join":
+        return matrices.concat(args, len(batch))
     if node.op == "transpose":
         return matrices.transpose(x, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
     # A clip's norm also runs over the axis of the parts, which a batch of one may lack.

@@ -1,12 +1,15 @@
 """Builds a schedule from JSON data."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from tlx_optim import arguments
 from tlx_optim.config_reading import build, plain
 from tlx_optim.lr import combine, cyclic, decay, plateau, warmup
 from tlx_optim.lr.base import LRScheduler
 
+_MOST_LEVELS = 64
 _SCHEDULES: dict[str, type[LRScheduler]] = {
     name: item
     for module in (combine, cyclic, decay, plateau, warmup)
@@ -25,10 +28,13 @@ def from_config(config: Mapping[str, Any]) -> LRScheduler:
     return build(config, "schedule", _SCHEDULES, read_value)
 
 
-def read_value(value: Any, where: str) -> Any:
+def read_value(value: Any, where: str, depth: int = 0) -> Any:
     """Read a value in which every dict is a schedule."""
+    if depth > _MOST_LEVELS:
+        raise ValueError(f"a schedule's config is nested more than {_MOST_LEVELS} levels deep")
+    read_inner = partial(read_value, depth=depth + 1)
     if isinstance(value, Mapping):
-        return build(value, where, _SCHEDULES, read_value)
-    if isinstance(value, list | tuple):
-        return [read_value(item, f"{where}[{i}]") for i, item in enumerate(value)]
+        return build(value, where, _SCHEDULES, read_inner)
+    if arguments.is_list(value):
+        return [read_inner(item, f"{where}[{i}]") for i, item in enumerate(value)]
     return plain(value)

@@ -99,6 +99,11 @@ class Walker:
                 found[id(tensor)] = item
         return list(found.values())
 
+    def layers(self, model: Any) -> dict[str, Any]:
+        """Every layer of `model` by its dotted name. The model's own name is empty."""
+        visits = self._visits(_Visit(self._owner(model, "", ""), (), (), False))
+        return {visit.owner.name: visit.owner.layer for visit in visits}
+
     def _owner(self, layer: Any, name: str, label: str) -> Owner:
         declared = (users_layers[kind] for kind in type(layer).__mro__ if kind in users_layers)
         return Owner(layer, name, label, next(declared, None) or self.dissect(layer))

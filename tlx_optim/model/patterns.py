@@ -1,8 +1,10 @@
 """Shell-style patterns over the names of weights, and the groups that they make."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from tlx_optim import arguments
@@ -12,6 +14,45 @@ from tlx_optim.model.weights import named_weights
 Pattern = str | Callable[[str, Param], bool]
 #: The places of a group's weights, and its settings.
 Selection = tuple[Sequence[int], Mapping[str, Any]]
+
+
+class Names:
+    """The names of some weights, indexed so that a pattern for each layer takes linear time."""
+
+    def __init__(self, names: Sequence[str | None]) -> None:
+        self.count, self.are_complete = len(names), None not in names
+        #: Where each name stands in the list.
+        self.places: dict[str, list[int]] = {}
+        for place, name in enumerate(names):
+            if name is not None:
+                self.places.setdefault(name, []).append(place)
+
+    def matching(self, pattern: str) -> list[int]:
+        """The places of the names that `pattern` matches. There must be one."""
+        found = {pattern, *(x for x in self._candidates(pattern) if fnmatchcase(x, pattern))}
+        if places := sorted(place for name in found for place in self.places.get(name, ())):
+            return places
+        advice = arguments.suggestion(pattern, self.places)
+        raise ValueError(f"the pattern {pattern!r} matches no weight. {advice}")
+
+    def _candidates(self, pattern: str) -> Collection[str]:
+        """The names that have the rarest run of plain characters in the pattern."""
+        plain = re.split(r"[*?]", pattern.partition("[")[0])
+        runs = [run for text in plain for run in _runs(text)]
+        return min((self._by_run.get(run, ()) for run in runs), key=len, default=self.places)
+
+    @cached_property
+    def _by_run(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for name in self.places:
+            for run in _runs(name):
+                index[run].append(name)
+        return index
+
+
+def _runs(text: str) -> set[str]:
+    """Every run of three, four and six characters. They tell one layer's number from another's."""
+    return {text[i : i + size] for size in (3, 4, 6) for i in range(len(text) - size + 1)}
 
 
 def groups(
@@ -36,19 +77,20 @@ def groups(
     if not weights:
         raise TypeError("patterns need names: pass a model, or a dict of name to weight")
     selections: list[Selection] = []
+    names = Names(list(weights))
     for pattern, settings in patterns.items():
         if not isinstance(settings, Mapping) or "params" in settings:
             raise TypeError(f"the pattern {pattern!r} needs a dict of settings, got {settings!r}")
-        selections.append((_selected(pattern, weights), settings))
+        selections.append((_selected(pattern, weights, names), settings))
     if arguments.flag("merge", merge):
         selections = merged(selections)
     built = partition(list(weights.items()), selections)
     return [group | {"params": dict(group["params"])} for group in built]
 
 
-def _selected(pattern: Pattern, weights: Mapping[str, Param]) -> list[int]:
+def _selected(pattern: Pattern, weights: Mapping[str, Param], names: Names) -> list[int]:
     if isinstance(pattern, str):
-        return matching(pattern, list(weights))
+        return names.matching(pattern)
     if not callable(pattern):
         raise TypeError(f"a pattern is text, or a function of (name, weight); got {pattern!r}")
     if places := [place for place, named in enumerate(weights.items()) if pattern(*named)]:
@@ -74,15 +116,6 @@ def merged(selections: Sequence[Selection]) -> list[Selection]:
 def matches(name: str, pattern: str) -> bool:
     """A name also matches itself, though it may hold brackets."""
     return name == pattern or fnmatchcase(name, pattern)
-
-
-def matching(pattern: str, names: Sequence[str | None]) -> list[int]:
-    """The places of the names that `pattern` matches. There must be one."""
-    known = {place: name for place, name in enumerate(names) if name is not None}
-    if places := [place for place, name in known.items() if matches(name, pattern)]:
-        return places
-    advice = arguments.suggestion(pattern, known.values())
-    raise ValueError(f"the pattern {pattern!r} matches no weight. {advice}")
 
 
 def partition(weights: Weights, selections: Sequence[Selection]) -> list[dict[str, Any]]:

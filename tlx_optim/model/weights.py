@@ -25,11 +25,9 @@ def named_weights(
         models = models_of(backend, source)
         if not models.is_model(source):
             return [(None, source)]
-        items = [
-            (WeightName.of(each.name, models.view(each)), each.tensor)
-            for each in models.describe(source)
-            if not each.is_buffer
-        ]
+        described = [each for each in models.describe(source) if not each.is_buffer]
+        views = models.views(source, described)
+        items = [(WeightName.of(each.name, views[each.name]), each.tensor) for each in described]
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes | set | frozenset):
         items = list(source)
     else:

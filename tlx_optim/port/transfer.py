@@ -82,7 +82,10 @@ class Transfer:
         if self._is_unchanged:
             return saved
         # Only some layers know that they hold a query, a key and a value.
-        if len(self._sources) == 1 and saved.whole_shape == in_model.whole_shape:
+        if len(self._sources) == 1 and (saved.stack, saved.whole_shape) == (
+            in_model.stack,
+            in_model.whole_shape,
+        ):
             return in_model._replace(shape=saved.shape, parts=saved.parts)
         return in_model.split(split)
 

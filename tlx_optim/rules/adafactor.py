@@ -23,6 +23,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
     d: float = bounded(1.0, at_least=1)
 
     conventions = ("torch", "keras", "mindspore", "optax")
+    _is_symmetric = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -24,11 +24,14 @@ class MuonRule(DecoupledRule, MatrixRule):
     eps: float = bounded(1e-8, at_least=0)
     ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     ns_eps: float = bounded(1e-7, at_least=0)
+    use_muon: bool | None = None
 
     conventions = ("torch", "keras", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.use_muon is not None:
+            self._set(use_muon=arguments.flag("use_muon", self.use_muon))
         given = arguments.several("ns_coefficients", self.ns_coefficients, 3)
         self._set(
             scale=arguments.choice("scale", self.scale, ("adamw", "original", "spectral")),
@@ -41,6 +44,9 @@ class MuonRule(DecoupledRule, MatrixRule):
         if self.convention == "optax" and self.nesterov:
             return NadamRule(**settings, decoupled_weight_decay=True)
         return AdamWRule(**settings)
+
+    def _forced_kind(self) -> bool | None:
+        return self.use_muon
 
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0}

@@ -5,10 +5,16 @@ from typing import Any
 
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, Clips, GradClip
+from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, ClipGradByNorm, Clips, GradClip
+from tlx_optim.ir.code import WEIGHT, compute_dtype
+from tlx_optim.ir.programs import stack_clip_program
+from tlx_optim.kernels.choice import kernels_of
+from tlx_optim.kernels.interpreter import evaluate, shared_values
+from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_float, check_shape, check_tensor
 from tlx_optim.signals import interruptibly
 from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.settings import Settings
 
 _USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
 
@@ -40,11 +46,20 @@ class Clipping:
         self.transform = self.folded._transform if self.folded else None
 
     def run_early(
-        self, backend: Backend, pairs: Pairs, grads: list[Tensor], *, has_rows: bool
+        self,
+        backend: Backend,
+        settings: Settings,
+        pairs: Pairs,
+        grads: list[Tensor],
+        *,
+        has_rows: bool,
     ) -> tuple[list[Tensor], Any]:
         """The gradients after the hooks that are not folded, and the last global norm taken."""
         last_norm = None
         for hook in self.early:
+            if type(hook) is ClipGradByNorm:
+                grads = _clipped_by_norm(backend, settings, pairs, hook, grads)
+                continue
             if type(hook) in BUILT_IN_CLIPS:
                 norm = hook._measure(backend.norms.global_norm, grads)
                 grads = hook._apply(backend, grads, norm)
@@ -60,6 +75,38 @@ class Clipping:
                 results = _run_bare(backend, hook, pairs, grads)
             grads = _checked_results(backend, pairs, grads, results)
         return grads, last_norm
+
+
+def _clipped_by_norm(
+    backend: Backend, settings: Settings, pairs: Pairs, clip: ClipGradByNorm, grads: list[Tensor]
+) -> list[Tensor]:
+    """Each member of a stack is clipped on its own."""
+    clipped = {}
+    for index, (record, grad) in enumerate(zip(pairs.active, grads)):
+        shared = settings.groups[record.group].rule
+        if record.needs_view(shared) and (view := record.view_under(shared)).members > 1:
+            if backend.shape(grad) != view.native_shape:
+                raise ValueError(
+                    f'sparse="rows" cannot update {pairs.label(index)}, which is a stack, under '
+                    "ClipGradByNorm. Leave sparse= out."
+                )
+            clipped[index] = _clipped_stack(backend, clip, view.as_stored(), grad)
+    others = [index for index in range(len(grads)) if index not in clipped]
+    clipped.update(zip(others, clip._apply(backend, [grads[index] for index in others], None)))
+    return [clipped[index] for index in range(len(grads))]
+
+
+def _clipped_stack(backend: Backend, clip: ClipGradByNorm, view: View, grad: Tensor) -> Tensor:
+    program, framing = stack_clip_program(clip._transform, view)
+    grad = backend.cast(backend.read(grad), compute_dtype(backend.dtype(grad)))
+    code, scalars, is_sharded = program.code, program.scalars({}), backend.replicas.is_sharded(grad)
+    if backend.matrices and not is_sharded:
+        shared = shared_values(backend, code, scalars, None, grad)
+        return evaluate(backend, code, shared, [grad, grad], framing)[WEIGHT]
+    # These compute on other tensors, in host memory or gathered, and write the result back.
+    result, runner = backend.copy(grad), kernels_of(backend).stack(backend.device(grad), is_sharded)
+    runner.execute(code, [[result], [grad]], scalars, None, framing)
+    return result
 
 
 def _run_bare(backend: Backend, hook: Callable[..., Any], pairs: Pairs, grads: list[Tensor]) -> Any:

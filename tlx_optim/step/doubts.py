@@ -99,22 +99,6 @@ class Doubts:
                     f"the {name} of {pairs.label(index)} is not applied here: {advice}",
                 )
 
-    def check_views(self, backend: Backend, recipe: Recipe, pairs: Pairs) -> None:
-        rules = {i: x.rule for i, x in enumerate(recipe.settings.groups) if x.rule._weight_view()}
-        for index, record in enumerate(pairs.active if rules else ()):
-            if (
-                record.group in rules
-                and not record.view
-                and models_of(backend, record.param).needs_view(record.param, record.name)
-            ):
-                self.warn_once(
-                    "layout",
-                    f"{rule_name(rules[record.group])} has not been shown the layer of "
-                    f"{pairs.label(index)}, and takes it for a matrix with its outputs on the "
-                    "first axis, which it is not. Pass params=model, or groups that "
-                    "tlx_optim.groups has made of the model.",
-                )
-
     def check_paths(self, buckets: Sequence[Bucket]) -> None:
         for bucket in buckets:
             for reason in bucket.passed_over.values():

@@ -11,6 +11,7 @@ from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Store
+from tlx_optim.step.unknown_weights import refuse_unknown_weights
 
 _NAMED = 4
 
@@ -27,13 +28,34 @@ def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
         plan = last or _likely_plan(backend, recipe, store)
         for bucket in plan.buckets:
             lines += _describe(plan, bucket, recipe.settings)
-    return "\n".join(lines)
+    return "\n".join(lines + _each_weight(backend, recipe, store))
+
+
+def _each_weight(backend: Backend, recipe: Recipe, store: Store) -> list[str]:
+    """A table, if some weight's update depends on what that weight is."""
+    records, groups = store.records.values(), recipe.settings.groups
+    if not any(record.needs_view(groups[record.group].rule) for record in records):
+        return []
+    rows = [("weight", "rule", "seen as")]
+    for record in records:
+        shared, rule = groups[record.group].rule, recipe.rule_of(record)
+        view, name = rule._weight_view() or record.view_under(shared).as_stored(), rule_name(rule)
+        seen = str(view.shape) if view.parts == 1 else f"{view.parts} of {view.shape}"
+        split = getattr(rule._inner(), "split", 1)
+        if isinstance(split, tuple) and view.cuts == 1:
+            seen += f", split as {split}"
+        if not is_trainable(backend, record.param):
+            name = "frozen"
+        rows.append((record.name or str(record.index), name, seen))
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    return [f"{name:{first}}  {rule:{second}}  {seen}" for name, rule, seen in rows]
 
 
 def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
     """For gradients like the weights. It makes no slots."""
     grads = [w if is_trainable(backend, p) else None for p, w in zip(store.params, store.weights)]
     pairs = checked_pairs(backend, store, grads, store.params)
+    refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
     members = [Member(backend, recipe, record, record.weight) for record in pairs.active]
     history = store.history(len(store.records))
     return Plan(backend, recipe, pairs, members, history, footprint_of(members))
@@ -50,16 +72,10 @@ def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
         lines[0] += f", with {', '.join(f'{name} in {dtype}' for name, dtype in small.items())}"
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)
-        names = [_label(plan, index) for index in sorted(indices)[:_NAMED]]
+        names = [plan.pairs.label(index) for index in sorted(indices)[:_NAMED]]
         names += [f"{len(indices) - _NAMED} more"] * (len(indices) > _NAMED)
         owner = f" of group {group}" if len(settings.groups) > 1 else ""
         lines.append(
             f"  for {values:,} {case.dtype} values{owner} on {case.device}: {', '.join(names)}"
         )
     return lines + [f"  passed over {path}: {why}" for path, why in bucket.passed_over.items()]
-
-
-def _label(plan: Plan, index: int) -> str:
-    view = plan.members[index].rule._weight_view()
-    cut = f" as {view.parts} of {view.shape}" if view and view.parts > 1 else ""
-    return plan.pairs.label(index) + cut

@@ -15,8 +15,7 @@ from tlx_optim.deferred import Deferred
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
-from tlx_optim.model.view import View
-from tlx_optim.rule import hyperparameters
+from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.slots import whole_shape
@@ -128,8 +127,11 @@ def _export_weight(
         entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
     if names := rule.slots_of_weights():
         entry["slots_of_weights"] = list(names)
-    if recipe.settings.groups[record.group].rule._weight_view():
-        entry["view"] = (rule._weight_view() or record.view or View.bare(shape)).as_data()
+    shared = recipe.settings.groups[record.group].rule
+    if record.needs_view(shared) and (record.view or count or slots):
+        is_cut = isinstance(rule._inner(), MatrixRule)
+        view: Any = rule._weight_view() if is_cut else record.view_under(shared)
+        entry["view"] = view.as_data()
         if shaped := [
             x for x, slot in declared.items() if x in slots and slot.own_shape is not None
         ]:

@@ -31,7 +31,7 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.choice import choose
 from tlx_optim.model.weights import AlwaysTrained, is_trainable
-from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.rule import Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
@@ -252,6 +252,8 @@ class Plan:
         groups = recipe.settings.groups
         for group, old in self._rules.items():
             if groups[group].rule is not old:
+                if groups[group].rule._overrides_of_model() != old._overrides_of_model():
+                    return False
                 for use in self._of_group[group]:
                     rule, kernel = recipe.rule_of(use.record), use.bucket.kernel
                     if form_of(rule, self._clip, kernel.case.dtype) != use.bucket.form:
@@ -270,7 +272,10 @@ class Plan:
         for index in self._sharing_memory():
             *start, irregularity, sharded = kinds[index]
             kinds[index] = *start, irregularity or _SHARED, sharded
-        if recipe.policy.storage != FULL or any(isinstance(x.rule, MatrixRule) for x in groups):
+        # Else each weight has its group's rule, or that with an average around it.
+        if recipe.policy.storage != FULL or any(
+            record.needs_view(groups[record.group].rule) for record in self.pairs.active
+        ):
             kinds = [(*kind, *each.layout_traits()) for kind, each in zip(kinds, self.members)]
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):

@@ -124,8 +124,8 @@ class Recipe:
         return Recipe, (self.settings, self.clipping.hooks, self.policy)
 
     def rule_of(self, record: Record) -> Rule:
-        policy = self.policy
-        return record.rule(self.settings.groups[record.group].rule, policy.ema, policy.storage)
+        policy, shared = self.policy, self.settings.groups[record.group].rule
+        return record.rule(shared, policy.ema, policy.storage, self.clipping.transform)
 
     def check(self, settings: Settings) -> None:
         if self.policy.in_backward:

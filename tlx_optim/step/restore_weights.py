@@ -11,10 +11,11 @@ from tlx_optim.aliases import Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.packing import packed
+from tlx_optim.ir.programs import takes_norms
 from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_weights, label
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.slots import whole_shape
@@ -83,7 +84,8 @@ def _prepare_one(
             "before the first step"
         )
     wanted, loaded = slots_of(rule, backend.dtype(target.weight), source.shape), source.loaded
-    if rule._weight_view() != source.rule(shared, ema)._weight_view():
+    is_seen_alike = rule._weight_view() == source.rule(shared, ema)._weight_view()
+    if isinstance(shared, MatrixRule) and not is_seen_alike:
         loaded = {name: x for name, x in loaded.items() if name == RESIDUAL}
     if RESIDUAL in loaded and backend.dtype(target.weight) not in HALF_DTYPES:
         stepper.doubts.warn_once(
@@ -117,13 +119,21 @@ def _prepare_one(
 
 
 def _view(shared: Rule, target: Record, source: Record, count: int) -> View | None:
-    """A run goes on as it saw its weights. One that has not begun takes the model's word."""
-    if source.view is None or target.view is None:
-        return source.view or target.view
-    # A saved view has its group's `split` in it, which the model's leaves free to change.
-    uncut = source.view._replace(shape=source.view.whole_shape, parts=1)
-    is_same = (uncut, source.view.parts) == (target.view, getattr(shared, "split", 1))
-    return source.view if count and not is_same else target.view
+    """A resumed run keeps its choices: which weights are matrices, and which are stacks.
+
+    A weight that has had no update takes what its model says.
+    """
+    if target.view is None:
+        return source.view
+    if not count:
+        return target.view
+    if source.view is None:
+        took_one_norm = target.view.stack and takes_norms(shared) and shared._stacked is None
+        return View.bare(source.shape) if took_one_norm else target.view
+    # A saved view has its group's settings in it. The model's leaves them free to change.
+    is_same = source.rule(shared, None) == target.rule(shared, None)
+    is_same &= source.view.stack == target.view.stack and target.view.is_matrix is not None
+    return target.view if is_same else source.view
 
 
 def _targets(

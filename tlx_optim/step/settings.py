@@ -14,6 +14,8 @@ from tlx_optim.step.algorithms import default_rule, optimizer_class
 #: A number, an `LRScheduler`, or any function with no arguments.
 LearningRate = float | Callable[[], float]
 
+#: What a group may hold besides its rule's hyperparameters.
+GROUP_KEYS = ("params", "lr", "lr_scale", "optimizer", "stacked")
 _SPANS_ALL_GROUPS = (
     "grad_clip",
     "max_grad_norm",
@@ -84,18 +86,22 @@ class Group(NamedTuple):
                 overrides[key] = arguments.real(key, value, at_least=0)
             elif key in hyperparameters(rule) and key != "max_grad_norm":
                 changed[key] = value
+            elif key == "stacked":
+                overrides[key] = arguments.integer(key, value, at_least=0)
             elif key in _SPANS_ALL_GROUPS:
                 raise ValueError(f"{key} spans all groups: set it on the optimizer")
             elif key == "optimizer":
                 raise ValueError(FIXED_ALGORITHM)
             else:
-                known = ["params", "lr", "lr_scale", "optimizer", *hyperparameters(rule)]
+                known = [*GROUP_KEYS, *hyperparameters(rule)]
                 raise ValueError(unknown_argument(f"a group of {rule_name(rule)}", key, known))
         if "lr" in overrides and "lr_scale" in overrides:
             raise ValueError(LR_OR_SCALE)
         if changed:
             rule = dataclasses.replace(rule, **changed)
             overrides.update({key: getattr(rule, key) for key in changed})
+        if "stacked" in overrides and "stacked" not in hyperparameters(rule):
+            rule = rule._with(_stacked=overrides["stacked"])
         return Group(overrides, rule)
 
 

@@ -13,7 +13,7 @@ from tlx_optim.aliases import Param, Tensor, Weight
 from tlx_optim.backends import compilers
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import find_backend, get_backend
-from tlx_optim.ir.programs import rule_for
+from tlx_optim.ir.programs import Transform, rule_for
 from tlx_optim.model.view import View, WeightName
 from tlx_optim.model.weights import label
 from tlx_optim.rule import MatrixRule, Rule
@@ -65,8 +65,10 @@ class Record:
     lent: bool = False
     #: Loaded values that wait for the slots to be made.
     loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
-    #: How a matrix rule sees the weight, if its layer is known.
+    #: What the weight is, if its model or a loaded state has told.
     view: View | None = None
+    #: Whether a step has checked that its rule knows enough about it.
+    is_understood: bool = False
 
     def take_name(self, name: str | None) -> None:
         if name is not None:
@@ -74,25 +76,41 @@ class Record:
         if isinstance(name, WeightName):
             self.view = name.view
 
-    def rule(self, shared: Rule, ema: float | None, storage: Storage = FULL) -> Rule:
+    def rule(
+        self,
+        shared: Rule,
+        ema: float | None,
+        storage: Storage = FULL,
+        clip: Transform | None = None,
+    ) -> Rule:
         """What updates this weight, in a group that has the rule `shared`."""
-        if ema is None and storage == FULL and not isinstance(shared, MatrixRule):
+        needs_view = self.needs_view(shared)
+        if ema is None and storage == FULL and not needs_view:
             return shared
         shape = self.shape if self.weight is None else tuple(self.weight.shape)
         owner = find_backend(self.weight) if storage.slot_dtype == "int8" else None
         has_cut_blocks = owner is not None and owner.replicas.cuts_blocks(self.weight)
         storage = storage.for_weight(math.prod(size or 0 for size in shape), has_cut_blocks)
-        if not isinstance(shared, MatrixRule):
-            return rule_for(shared, None, ema, storage)
+        if not needs_view:
+            return rule_for(shared, None, ema, storage, None)
         view, what = self.view or View.bare(shape), label(self.name, self.index)
         if view.native_shape != shape:
             raise ValueError(
                 f"{what} was resized from {view.native_shape} to {shape}. Build a new optimizer."
             )
         try:
-            return rule_for(shared, view, ema, storage)
+            return rule_for(shared, view, ema, storage, clip)
         except ValueError as error:
             raise ValueError(f"{what}: {error}") from None
+
+    def needs_view(self, shared: Rule) -> bool:
+        """Whether the update may depend on what the weight is: a matrix, or a stack."""
+        is_stack = shared._stacked or (self.view and self.view.stack)
+        return isinstance(shared, MatrixRule) or bool(is_stack)
+
+    def view_under(self, shared: Rule) -> View:
+        """The weight's view with its group's `stacked`."""
+        return (self.view or View.bare(self.shape)).stacked(shared._stacked)
 
     def fitted_slots(self, backend: Backend, rule: Rule, what: str) -> dict[str, Tensor]:
         """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""

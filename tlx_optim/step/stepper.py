@@ -15,6 +15,7 @@ from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.rates import RateReader, read_rates
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store, damage_by, while_averaged
+from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.step.update import update
 
 
@@ -25,6 +26,9 @@ class Stepper:
 
     def backend_for(self, param: Param) -> Backend:
         return self.store.backend or self.recipe.policy.checked_backend(backend_of(param))
+
+    def refuse_unknown_weights(self, backend: Backend, records: Sequence[Record]) -> None:
+        refuse_unknown_weights(backend, self.recipe.settings, records, self.store.records.values())
 
     def lend_slots(self) -> list[Record]:
         """The records, for a caller that hands their slots on."""
@@ -90,7 +94,7 @@ class Stepper:
             if step.is_new:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
                 self.doubts.check_weight_settings(backend, recipe, step.pairs)
-                self.doubts.check_views(backend, recipe, step.pairs)
+                self.refuse_unknown_weights(backend, step.pairs.active)
                 self.doubts.check_slot_dtype(recipe)
                 self.doubts.check_paths(step.buckets)
             if on_device is not None and not step.take(on_device):
@@ -114,7 +118,7 @@ class Stepper:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
         self.doubts.check_weight_settings(host, self.recipe, step.pairs)
-        self.doubts.check_views(host, self.recipe, step.pairs)
+        self.refuse_unknown_weights(host, step.pairs.active)
         self.doubts.check_slot_dtype(self.recipe)
         if step.grads:
             self.plans.clear()  # The slots may be replaced.

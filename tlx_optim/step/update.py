@@ -101,7 +101,9 @@ def update(
         if policy.stats:
             stats = {"weight_norm": executor.norms(weights), "grad_norm": executor.norms(grads)}
         if clipping.early:
-            grads, norm = clipping.run_early(backend, executor.pairs, grads, has_rows=bool(rows))
+            grads, norm = clipping.run_early(
+                backend, recipe.settings, executor.pairs, grads, has_rows=bool(rows)
+            )
             grads = executor.readable(grads, after_hooks=True)
         last = clipping.folded and clipping.folded._measure(executor.global_norm, grads)
         norm = norm if last is None else last

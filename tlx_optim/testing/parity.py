@@ -60,6 +60,8 @@ class Outcome:
 def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str) -> Outcome:
     backend, lr = get_backend(backend_name), optimizer.current_lr
     weights = [backend.new_weight(array.astype(dtype)) for array in scenario.weights]
+    if "use_muon" in (group := optimizer.param_groups[0]):  # No weight here is a table or a stack.
+        group.update(stacked=0, use_muon=group["use_muon"] is not False)
     for step, arrays in enumerate(scenario.grads):
         optimizer.lr = lr * scenario.lr_factor(step)
         grads = [backend.from_numpy(array.astype(dtype)) for array in arrays]

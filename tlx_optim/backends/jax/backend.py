@@ -61,6 +61,9 @@ class JaxMatrices(Matrices):
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return gathered(tensor).reshape(tuple(shape))
 
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return jnp.concatenate(list(tensors), axis)
+
     def with_zeros(self, vector: Tensor, count: int) -> Tensor:
         return jnp.pad(vector, (0, count))
 

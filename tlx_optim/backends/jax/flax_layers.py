@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
+import jax
 from flax import nnx
 
-from tlx_optim.backends.jax import flax_anatomies, flax_calls
+from tlx_optim.backends.jax import flax_anatomies, flax_calls, flax_stacks
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.backends.models import After, Before
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import keras_kernels
-from tlx_optim.model.description import dotted
+from tlx_optim.model.description import ModelTensor, dotted
 from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
+from tlx_optim.model.view import View
+from tlx_optim.model.viewing import views_of
 
 _AFFINE = {"scale": WEIGHT, "bias": BIAS}
 _PADDING_MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
@@ -21,6 +25,7 @@ _PADDING_MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 
 class FlaxModels(JaxModels):
     model_type = nnx.Module
+    has_inputs_first = True
     forward = "__call__"
     known_layers = [
         (nnx.Embed, KnownLayer("embedding", {"embedding": WEIGHT})),
@@ -54,6 +59,29 @@ class FlaxModels(JaxModels):
 
     def dissect(self, layer: Any) -> Anatomy | None:
         return flax_anatomies.dissect(layer)
+
+    def views(self, model: Any, described: Sequence[ModelTensor]) -> dict[str, View]:
+        stacks = flax_stacks.stack_axes(described, self.layers(model))
+        if not stacks:
+            return super().views(model, described)
+        # A copy of the model in which each stack is one of its members, with no values.
+        single = nnx.clone(model)
+        tensors = {path: item.tensor for item in self.walk(single) for path in item.paths}
+        for name, axes in stacks.items():
+            shape = [size for axis, size in enumerate(tensors[name].shape) if axis not in axes]
+            tensors[name].set_raw_value(jax.ShapeDtypeStruct(shape, tensors[name].dtype))
+        by_path = {path: item for item in self.walk(single) for path in item.paths}
+        members = [replace(by_path[item.name], name=item.name) for item in described]
+        shapes = {item.name: tuple(item.tensor.shape) for item in members}
+        views = views_of(members, shapes, self._facts(self.layers(single)))
+        return views | {
+            item.name: views[item.name].within_stack(item.tensor.shape, stacks[item.name])
+            for item in described
+            if item.name in stacks
+        }
+
+    def equation(self, layer: Any) -> str | None:
+        return layer.einsum_str if isinstance(layer, nnx.Einsum) else None
 
     def settings(self, layer: Any) -> common.Settings:
         return _settings(layer)

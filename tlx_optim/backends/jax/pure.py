@@ -17,15 +17,16 @@ from tlx_optim.backends.jax import tree_state
 from tlx_optim.backends.jax.executor import PureExecutor
 from tlx_optim.backends.jax.kernels import returned
 from tlx_optim.backends.jax.tree_state import POSITIONS, OptimizerState
-from tlx_optim.backends.jax.trees import Leaves
+from tlx_optim.backends.jax.trees import Leaves, views_in_tree
 from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.lr.base import LRScheduler
+from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_float, check_shape, label
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import rule_name
+from tlx_optim.rule import MatrixRule, rule_name
 from tlx_optim.scalars import Traced
 from tlx_optim.step.fronts import Front
 from tlx_optim.step.graph import check_recipe
@@ -33,6 +34,7 @@ from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.rates import PerUpdate
 from tlx_optim.step.settings import LearningRate
 from tlx_optim.step.state import Record
+from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.step.update import update
 
 _HANDED_OVER = (
@@ -172,12 +174,25 @@ class PureOptimizer:
             records.append(
                 replace(known, param=weight, weight=weight, name=name, shape=weight.shape)
             )
+        self._view_by_names(records)
         self._trees.pop(tree.names, None)
         self._trees[tree.names] = (
             tree._replace(values=[]),
             tree_state.cohorts_of(self._recipe, records),
         )
         return records
+
+    def _view_by_names(self, records: list[Record]) -> None:
+        """A tree has no layers, but Flax's names for its leaves say enough for a matrix rule."""
+        rules = {str(x.name): self._recipe.settings.groups[x.group].rule for x in records}
+        if not any(isinstance(rule, MatrixRule) for rule in rules.values()):
+            return
+        shapes = {str(record.name): record.shape for record in records}
+        views = views_in_tree(shapes, {name: rule._stacked for name, rule in rules.items()})
+        for record, (name, rule) in zip(records, rules.items()):
+            if record.view is None and isinstance(rule, MatrixRule) and views:
+                # Adafactor factors a tree's leaves as they are stored, as optax's does.
+                record.view = View.bare(record.shape) if rule._is_symmetric else views[name]
 
     def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
         """The latest that the state can be of."""
@@ -219,7 +234,7 @@ class PureOptimizer:
                 raise ValueError(
                     f"{rule_name(rule)} needs the weights here: call update(grads, state, params)"
                 )
-        self.optimizer._stepper.doubts.check_views(backend, recipe, pairs)
+        refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
         self.optimizer._stepper.doubts.check_slot_dtype(recipe)
         with backend.updating():
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])

@@ -13,6 +13,15 @@ from tlx_optim.aliases import Param
 from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
 from tlx_optim.backends.models import Models
 from tlx_optim.backends.registry import models_of
+from tlx_optim.model.anatomies import QKV, keras_kernels
+from tlx_optim.model.arrangement import Sizes
+from tlx_optim.model.description import ModelTensor, dotted
+from tlx_optim.model.roles import WEIGHT, Kind, Role
+from tlx_optim.model.view import View
+from tlx_optim.model.viewing import Layers, views_of
+
+#: Flax's names for what it holds with the outputs last, and for a table.
+_FLAX_NAMES = ("kernel", "embedding")
 
 
 class Leaves(NamedTuple):
@@ -65,14 +74,56 @@ class JaxModels(Models):
         ]
 
     def needs_view(self, param: Param, name: str | None) -> bool:
-        """Flax's names for what it holds with the outputs last, and for a table."""
-        return (name or "").endswith(("kernel", "embedding"))
+        return (name or "").endswith(_FLAX_NAMES)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
         # By default a GPU or a TPU rounds the factors of a float32 product.
         with jax.disable_jit(), jax.default_matmul_precision("highest"):
             yield
+
+
+def views_in_tree(
+    shapes: Mapping[str, Sizes], stacked: Mapping[str, int | None]
+) -> dict[str, View]:
+    """What the leaves of a tree are, if they have Flax's names. Else the result is empty.
+
+    `stacked` has what each leaf's group says of it.
+    """
+    if not any(name.endswith(_FLAX_NAMES) for name in shapes):
+        return {}
+    members = {name: shape[stacked[name] or 0 :] for name, shape in shapes.items()}
+    items = [_described(name, members, stacked[name] is not None) for name in shapes]
+    views = views_of(items, members, Layers({x.layer: None for x in items}, has_inputs_first=True))
+    return {
+        name: view.within_stack(shapes[name], range(count)) if (count := stacked[name]) else view
+        for name, view in views.items()
+    }
+
+
+def _described(name: str, shapes: Mapping[str, Sizes], is_one_weight: bool) -> ModelTensor:
+    layer, _, own = name.rpartition(".")
+    label, shape = layer.rpartition(".")[2].lower(), shapes[name]
+    kind: Kind | None = None
+    role = Role(own)
+    if own == "embedding":
+        kind, role = "embedding", WEIGHT
+    elif own == "kernel" and len(shape) == 2:
+        kind, role = "dense", Role("weight", (1, 0))
+    elif own == "kernel" and len(shape) == 3 and label in QKV:  # (in, heads, a head's size)
+        kind, role = "dense", Role("weight", (1, 2, 0), (-1, shape[0]))
+    elif (
+        own == "kernel" and len(shape) == 3 and f"{layer.removesuffix('out')}query.kernel" in shapes
+    ):
+        kind, role = "dense", Role("weight", (2, 0, 1), (shape[2], -1))
+    elif own == "kernel" and len(shape) > 2:
+        # A stack's bias is a stack too.
+        bias = shapes.get(dotted(layer, "bias"))
+        if is_one_weight or (
+            "conv" in label and len(shape) == 4 if bias is None else len(bias) == 1
+        ):
+            kind, role = "conv", keras_kernels(shape[:-2])[0]
+    return ModelTensor(name, None, False, layer, "", kind, role, paths=[name])
 
 
 def _is_plain(tree: Any) -> bool:

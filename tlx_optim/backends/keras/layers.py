@@ -36,6 +36,7 @@ _IN_MODULE = "_torch_params."
 class KerasModels(Models):
     library = "tensorflow"  # The name that files have for Keras's layouts.
     model_type = layers.Layer
+    has_inputs_first = True
     forward = "call"
     attention_types = anatomies.ATTENTION
     attention_defaults = {"value": "query", "key": "value"}
@@ -97,6 +98,9 @@ class KerasModels(Models):
 
     def dissect(self, layer: Any) -> Anatomy | None:
         return anatomies.dissect(layer, self.children)
+
+    def equation(self, layer: Any) -> str | None:
+        return layer.equation if isinstance(layer, layers.EinsumDense) else None
 
     def label(self, name: str, child: Any) -> str:
         return str(child.name) if name.isdigit() else name

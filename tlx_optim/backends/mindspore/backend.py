@@ -42,6 +42,9 @@ class MindSporeMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return ops.unstack(tensor)
 
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Any:
+        return ops.cat(list(tensors), axis)
+
     def reinterpret(self, tensor: Tensor, dtype: str) -> Any:
         return tensor.view(getattr(mindspore, dtype))
 

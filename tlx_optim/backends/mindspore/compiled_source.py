@@ -118,6 +118,16 @@ class _Matrices(Matrices):
         kept = [1 if axis in axes else size for axis, size in enumerate(tensor.shape)]
         return self.reshape(self._emit("ReduceMean", tensor, tuple(axes), sizes), kept)
 
+    def slice(self, tensor: Symbol, axis: int, start: int, stop: int) -> Symbol:
+        shape = (*tensor.shape[:axis], stop - start, *tensor.shape[axis + 1 :])
+        source = f"{tensor.name}[{':, ' * axis}{start}:{stop}]"
+        return self.backend.emit(source, tensor.dtype, shape)
+
+    def concat(self, tensors: Sequence[Symbol], axis: int) -> Symbol:
+        writer, shape = self.backend, list(tensors[0].shape)
+        shape[axis] = sum(each.shape[axis] for each in tensors)
+        return writer.emit(f"ops.cat({writer.listed(tensors)}, {axis})", tensors[0].dtype, shape)
+
     def reinterpret(self, tensor: Symbol, dtype: str) -> Symbol:
         writer = self.backend
 
@@ -134,9 +144,8 @@ class _Matrices(Matrices):
     def resize(self, vector: Symbol, length: int) -> Symbol:
         writer, missing = self.backend, length - vector.shape[0]
         if missing <= 0:
-            return writer.emit(f"{vector.name}[:{length}]", vector.dtype, (length,))
-        both = writer.listed([vector, writer.from_numpy(np.zeros(missing, vector.dtype))])
-        return writer.emit(writer.call("Concat", both), vector.dtype, (length,))
+            return self.slice(vector, 0, 0, length)
+        return self.concat([vector, writer.from_numpy(np.zeros(missing, vector.dtype))], 0)
 
     def _emit(self, primitive: str, x: Symbol, argument: Any, shape: Sequence[int]) -> Symbol:
         writer = self.backend

@@ -23,6 +23,7 @@ _BATCH_NORM_ROLES = {"weight": WEIGHT, "bias": BIAS, "_mean": MEAN, "_variance":
 
 class PaddleModels(Models):
     model_type = nn.Layer
+    has_inputs_first = True
     attention_types = anatomies.ATTENTION
     known_layers = [
         (nn.Linear, KnownLayer("dense", {"weight": Role("weight", axes=(1, 0)), "bias": BIAS})),

@@ -38,6 +38,9 @@ class PaddleMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return paddle.unstack(tensor)
 
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return paddle.concat(list(tensors), axis)
+
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return paddle.view(tensor, dtype)
 

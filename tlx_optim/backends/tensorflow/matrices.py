@@ -22,6 +22,9 @@ class TensorFlowMatrices(Matrices):
     def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return tf.reduce_mean(tensor, axes, keepdims=True)
 
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return tf.concat(list(tensors), axis)
+
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tf.bitcast(tensor, dtype)
 

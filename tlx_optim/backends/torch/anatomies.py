@@ -1,6 +1,8 @@
 """The parts of PyTorch's attention, recurrent and lesser layers, and of those of transformers."""
 
 import copy
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,6 +42,15 @@ def is_fused_attention(item: ModelTensor) -> bool:
         return False
     inputs, outputs = item.owner.layer.weight.shape
     return outputs == 3 * inputs  # In cross-attention it has only the key and the value.
+
+
+def output_embeddings(layers: Iterable[Any]) -> Iterator[Any]:
+    """The output layers that the models of transformers among `layers` declare."""
+    for layer in layers:
+        if _is_from_transformers(layer, "PreTrainedModel"):
+            with suppress(AttributeError, NotImplementedError):  # Some ask a part that has none.
+                found = layer.get_output_embeddings()
+                yield from found if isinstance(found, list | tuple) else [found]
 
 
 def recurrent_kind(layer: Any) -> str:

@@ -1,7 +1,7 @@
 """What PyTorch's modules hold. Their axis orders are the checkpoint's."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -58,9 +58,14 @@ class TorchModels(Models):
     def dissect(self, layer: Any) -> Anatomy | None:
         return anatomies.dissect(layer)
 
-    def view(self, item: ModelTensor) -> View:
-        view = super().view(item)
-        return view.split(3) if anatomies.is_fused_attention(item) else view
+    def views(self, model: Any, described: Sequence[ModelTensor]) -> dict[str, View]:
+        views = super().views(model, described)
+        fused = filter(anatomies.is_fused_attention, described)
+        return views | {item.name: views[item.name].split(3) for item in fused}
+
+    def output_layers(self, layers: Mapping[str, Any]) -> list[str]:
+        heads = set(map(id, anatomies.output_embeddings(layers.values())))
+        return [name for name, layer in layers.items() if id(layer) in heads]
 
     def buffers(self, model: Any) -> list[tuple[Any, str, Any]]:
         return [(x, *each) for x in model.modules() for each in x.named_buffers(recurse=False)]

@@ -39,6 +39,9 @@ class TorchMatrices(Matrices):
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.unbind()
 
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat(list(tensors), axis)
+
     def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(getattr(torch, dtype))
 

@@ -11,6 +11,7 @@ _NOT_WEIGHTS = re.compile(
     r"optim|(^|_)opt($|_)|sched|scaler|callbacks|loops|hyper_?param|rng|random", re.I
 )
 _MAX_DEPTH = 4
+_MOST_ENTRIES = 500_000
 
 
 def unwrapped(saved: Any) -> tuple[dict[str, Array], list[str]]:
@@ -53,8 +54,19 @@ def _candidates(
             yield from _candidates(value, (*path, key))
 
 
-def converted(value: Any, convert: Any, depth: int = _MAX_DEPTH + 1) -> Any:
-    """`value` with `convert` applied to whatever is not a dict, as deep as weights are sought."""
-    if isinstance(value, Mapping) and depth:
-        return {key: converted(item, convert, depth - 1) for key, item in value.items()}
-    return convert(value)
+def converted(saved: Any, convert: Any) -> Any:
+    """`saved` with `convert` applied to whatever is not a dict, as deep as weights are sought."""
+    entries = 0
+
+    def visit(value: Any, depth: int) -> Any:
+        nonlocal entries
+        if not (isinstance(value, Mapping) and depth):
+            return convert(value)
+        entries += len(value)
+        if entries > _MOST_ENTRIES:
+            raise Refusal(
+                f"its dicts hold themselves, or more than the limit of {_MOST_ENTRIES:,} entries"
+            )
+        return {key: visit(item, depth - 1) for key, item in value.items()}
+
+    return visit(saved, _MAX_DEPTH + 1)

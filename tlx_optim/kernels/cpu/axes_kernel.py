@@ -53,4 +53,4 @@ class AxesKernel(HostKernel):
 
 def _sizes(framing: Any) -> tuple[int, ...]:
     shape = (1,) + framing.view.shape
-    return framing.view.parts, math.prod(shape[:-2]), *shape[-2:]
+    return framing.view.members, framing.view.cuts, math.prod(shape[:-2]), *shape[-2:]

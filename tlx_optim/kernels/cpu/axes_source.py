@@ -1,8 +1,9 @@
 """Write the Python source of a matrix rule whose only operations on axes are means and norms.
 
-To the kernel every weight has four axes: its parts p, a batch b of matrices, their rows r and their
-columns c. A value **spans** those along which it varies. Each depth of reductions gets loops that
-add into scratch memory, and write nothing else. The last loops compute the update afresh.
+To the kernel every tensor has five axes: the members s of its stack, their parts p, a batch b of
+matrices, their rows r and their columns c. A value **spans** those along which it varies. Each
+depth of reductions gets loops that add into scratch memory, and write nothing else. The last loops
+compute the update afresh.
 """
 
 from collections.abc import Iterable, Sequence
@@ -16,17 +17,17 @@ from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Unavailable
 from tlx_optim.kernels.cpu.source import HEADER, element, store
 
-AXES = "pbrc"
+AXES = "spbrc"
 
 _TEMPLATE = """\
         tensor, cohort = chunks[chunk, 0], chunks[chunk, 1]
-        P, B, R, C = chunks[chunk, 2], chunks[chunk, 3], chunks[chunk, 4], chunks[chunk, 5]
+        S, P, B, R, C = chunks[chunk, 2:7]
 {body}
 """
 
 
 class Nest:
-    """A row of `chunks` is a whole tensor: its place, cohort, four sizes, and each sum's address.
+    """A row of `chunks` is a whole tensor: its place, cohort, five sizes, and each sum's address.
 
     `per_tensor` has a row for each of `numbers`.
     """
@@ -38,7 +39,7 @@ class Nest:
             raise Unavailable(f"the rule has a {others[-1]}, which the framework does best")
         if view.is_transposed and not view.is_transposed_matrix:
             raise Unavailable("the weight's axes are stored in another order than the rule's")
-        self._memory_order = "cpbr" if view.is_transposed else AXES
+        self._memory_order = "scpbr" if view.is_transposed else AXES
         #: The kernel's name for the parts' axis, and for each that the rule sees.
         self._names = "p" + ("b" * (len(view.shape) - 2) + "rc")[-len(view.shape) :]
         self.reductions = [index for index, node in enumerate(nodes) if node.op in REDUCTIONS]
@@ -58,7 +59,7 @@ class Nest:
     def source(self) -> str:
         nodes = self._code.nodes
         lines = [f"at{place} = addresses[{place}, tensor]" for place in range(len(self._dtypes))]
-        for column, index in enumerate(self.reductions, 6):
+        for column, index in enumerate(self.reductions, 7):
             lines += [f"sum{index} = chunks[chunk, {column}]"]
             lines += [f"for i in range({_size(self.spans[index])}):"]
             lines += [f"    store_float64(sum{index}, i, 0.0)"]
@@ -138,7 +139,8 @@ class Nest:
         if node.op == "narrow":
             return f"{wide}(per_tensor[{self.numbers.index(index)}, tensor])"
         if node.op == "place":
-            return f"place({_index(AXES, self.spans[index])})"
+            # Each member of a stack gets the noise that it would get as a weight of its own.
+            return f"place({_index(AXES, self.spans[index] - {'s'})})"
         return element(node, self._dtypes, self._place(node.position) if node.op == "input" else "")
 
     def _place(self, position: int) -> str:
@@ -147,11 +149,11 @@ class Nest:
 
     def _input_span(self, position: int) -> set[str]:
         if self._framing.own_shapes[position] is None:
-            return set(self._names)
+            return {"s", *self._names}
         spans = self._framing.spans[position]
         if len(spans) != len(self._names) - 1 or spans[0] == "shape":
             raise Unavailable("the rule has a slot whose axes are not the weight's")
-        return {"p"} | self._named([i - len(spans) for i, along in enumerate(spans) if along])
+        return {"s", "p"} | self._named([i - len(spans) for i, along in enumerate(spans) if along])
 
     def _named(self, axes: Sequence[int]) -> set[str]:
         names = [self._names[axis] for axis in axes]

@@ -4,22 +4,24 @@ MindSpore's own loader reads all of a file at once, and cannot be imported after
 """
 
 import math
-import mmap
+import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from tlx_optim.interop.files.formats.unmapped import read_at
 from tlx_optim.interop.files.stored import Array, Refusal, Stored, decoded, encoded, encoding
 from tlx_optim.interop.files.wrappers import left_behind
 
 _SLICE = 512 * 2**20  # A larger tensor takes several records.
+_MOST_FIELDS = 500_000
 _CRC, _CRC_BYTES = b"crc_num", 10
 #: A callback saves the optimizer's parameters among the model's.
 _OF_TRAINING = re.compile(
@@ -35,67 +37,87 @@ def starts_like(start: bytes) -> bool:
 
 
 def read(path: Path, stack: ExitStack) -> Stored:
-    with path.open("rb") as stream:
-        data = stack.enter_context(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-    has_crc = data[-len(_CRC) - _CRC_BYTES : -_CRC_BYTES] == _CRC
-    end = len(data) - has_crc * (len(_CRC) + _CRC_BYTES)
+    stream = stack.enter_context(path.open("rb"))
+    size, tail = stream.seek(0, os.SEEK_END), len(_CRC) + _CRC_BYTES
+
+    def data(place: slice) -> bytes:
+        return read_at(stream, place.start, place.stop - place.start).tobytes()
+
+    ending = data(slice(max(size - tail, 0), size))
+    has_crc = ending.startswith(_CRC)
+    end = size - has_crc * tail
     records: dict[str, list[Any]] = defaultdict(list)
-    for place in _fields(data, slice(0, end))[1]:
-        record = _fields(data, place)
-        records[data[record[1][0]].decode()] += [_fields(data, x) for x in record[2]]
+    for place in _fields(stream, slice(0, end))[1]:
+        record = _fields(stream, place)
+        records[data(record[1][0]).decode()] += [_fields(stream, x) for x in record[2]]
 
     def array(slices: list[slice], shape: tuple[int, ...], dtype: str) -> np.ndarray:
-        flat = np.frombuffer(b"".join(data[x] for x in slices), encoding(dtype))
+        flat = np.frombuffer(b"".join(map(data, slices)), encoding(dtype))
         return decoded(flat, dtype).reshape(shape)
 
     def check() -> None:
         if has_crc:
             crc = 0
             for start in range(0, end, 2**24):
-                crc = zlib.crc32(data[start : min(start + 2**24, end)], crc)
-            if crc != int.from_bytes(data[-_CRC_BYTES:], "big"):
+                crc = zlib.crc32(data(slice(start, min(start + 2**24, end))), crc)
+            if crc != int.from_bytes(ending[-_CRC_BYTES:], "big"):
                 raise Refusal("it is damaged: it does not have its checksum")
 
-    arrays, left = {}, []
+    arrays, left = {}, of_training(records)
     for key, tensors in records.items():
-        dtype = data[tensors[0][2][0]].decode().lower() if tensors else "str"
-        training = _OF_TRAINING.fullmatch(key)
-        if dtype == "str" or (training and _is_state(training["weight"], records)):
-            left.append(key)
+        if key in left:
             continue
-        shape = () if tensors[0][1] == [0] else tuple(tensors[0][1])
-        slices = [tensor[3][0] for tensor in tensors]
-        if sum(x.stop - x.start for x in slices) != math.prod(shape) * encoding(dtype).itemsize:
+        if (dtype := data(tensors[0][2][0]).decode().lower() if tensors else "str") == "str":
+            left[key] = None
+            continue
+        slices = [place for tensor in tensors for place in tensor[3]]
+        length = sum(x.stop - x.start for x in slices)
+        shape = () if tensors[0][1] == [0] and length else tuple(tensors[0][1])
+        if length != math.prod(shape) * encoding(dtype).itemsize:
             raise Refusal(f"it is truncated or damaged: {key!r:.200} does not fill its shape")
         arrays[key] = Array(shape, dtype, partial(array, slices, shape, dtype))
-    doubts = [left_behind(left)] if left else []
+    doubts = [left_behind(list(left))] if left else []
     return Stored("MindSpore checkpoint", arrays, "mindspore", doubts=doubts, check=check)
 
 
-def _is_state(weight: str | None, keys: Mapping[str, Any]) -> bool:
-    """A model may have a layer called "linear" too, but only an optimizer has a step."""
-    return weight is None or (weight in keys and "global_step" in keys)
+def of_training(keys: Collection[str]) -> dict[str, None]:
+    """The keys of a training cell that are its optimizer's and not its model's, in their order."""
+    # A model may have a layer called "linear" too, but only an optimizer has a step.
+    return dict.fromkeys(
+        key
+        for key in keys
+        if (found := _OF_TRAINING.fullmatch(key))
+        and (found["weight"] is None or (found["weight"] in keys and "global_step" in keys))
+    )
 
 
-def _fields(data: mmap.mmap, within: slice) -> dict[int, list[Any]]:
+def _fields(stream: BinaryIO, within: slice) -> dict[int, list[Any]]:
     """A message's values by field number: integers, and the places of everything else."""
     fields: dict[int, list[Any]] = defaultdict(list)
     at = within.start
-    while at < within.stop:
-        tag, at = _integer(data, at)
-        value, at = _integer(data, at)
+    for _ in range(_MOST_FIELDS):
+        if at == within.stop:
+            return fields
+        tag, at = _integer(stream, at)
+        if tag >> 3 == 0:
+            raise Refusal(
+                f"it is damaged: its records end at byte {at - 1:,}, before the file does"
+            )
+        value, at = _integer(stream, at)
         if tag & 7 == 2:
-            fields[tag >> 3].append(slice(at, at := at + value))
+            fields[tag >> 3].append(slice(at, at + value))
+            at += value
         else:
             fields[tag >> 3].append(value)
         if tag & 7 not in (0, 2) or at > within.stop:
             raise Refusal("it is truncated or damaged: a record is cut short")
-    return fields
+    raise Refusal(f"it is damaged, or has more than the limit of {_MOST_FIELDS:,} records")
 
 
-def _integer(data: mmap.mmap, at: int) -> tuple[int, int]:
+def _integer(stream: BinaryIO, at: int) -> tuple[int, int]:
     value = 0
-    for index, byte in enumerate(data[at : at + 10]):
+    stream.seek(at)
+    for index, byte in enumerate(stream.read(10)):
         value |= (byte & 127) << 7 * index
         if byte < 128:
             return value, at + index + 1
@@ -103,6 +125,11 @@ def _integer(data: mmap.mmap, at: int) -> tuple[int, int]:
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
+    if empty := [key for key, array in arrays.items() if 0 in array.shape]:
+        raise ValueError(
+            f"MindSpore cannot read a tensor with no values from a .ckpt, and {empty[0]!r} is one. "
+            'Write a .safetensors file with to="mindspore"'
+        )
     with path.open("wb") as stream:
         for key, array in arrays.items():
             stream.writelines(_records(key, array))

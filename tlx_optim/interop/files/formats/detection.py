@@ -1,12 +1,22 @@
 """Tell a file's format by its content."""
 
+import math
 import zipfile
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from tlx_optim.interop.files.formats import ckpt, hdf5, index, npz, pdparams, plain, pt
+from tlx_optim.interop.files.formats.unmapped import CHANGED, version_of
 from tlx_optim.interop.files.stored import Refusal, Stored
 
+T = TypeVar("T")
+
+#: The most by which zip's and HDF5's compression can shrink data.
+_MOST_INFLATION = 1032
 _OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _REFUSED = {
     b"version https://git-lfs": "a Git LFS pointer, in place of the weights: run `git lfs pull`",
@@ -19,8 +29,35 @@ _REFUSED = {
 
 def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
     """`stack` closes what is left open for the arrays to be read."""
-    with path.open("rb") as stream:
-        start = stream.read(512)
+    stream = stack.enter_context(path.open("rb"))
+    version = version_of(stream)
+
+    def unless_changed(action: Callable[[], T]) -> T:
+        """A file that is written over in place would give some old arrays and some new ones."""
+        try:
+            return action()
+        finally:
+            if version_of(stream) != version:
+                raise Refusal(CHANGED)
+
+    stored = unless_changed(partial(_by_format, path, stream.read(512), stack, may_be_index))
+    if stored.format == index.FORMAT:  # Each shard has come through here.
+        return stored
+    most_bytes = max(_MOST_INFLATION * version[0], 1 << 30)
+    for key, array in stored.arrays.items():
+        if math.prod(array.shape) > most_bytes:
+            raise Refusal(
+                f"it is damaged: {key!r:.200} claims the shape {array.shape}, and a file of this "
+                f"size has a limit of {most_bytes:,} values"
+            )
+    arrays = {
+        key: replace(array, read=partial(unless_changed, array.read))
+        for key, array in stored.arrays.items()
+    }
+    return replace(stored, arrays=arrays, check=partial(unless_changed, stored.check))
+
+
+def _by_format(path: Path, start: bytes, stack: ExitStack, may_be_index: bool) -> Stored:
     if start[8:9] == b"{" and start[4:8] == bytes(4):
         return plain.read(path, stack)
     if start.startswith(b"PK"):
@@ -28,7 +65,7 @@ def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
     if start.startswith(b"\x89HDF"):
         return hdf5.read(path, stack)
     if start.startswith(b"\x80"):
-        return pt.read(path, None) if _OLD_TORCH in start[:32] else pdparams.read(path)
+        return pt.read(path, None, stack) if _OLD_TORCH in start[:32] else pdparams.read(path)
     if ckpt.starts_like(start):
         return ckpt.read(path, stack)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -49,7 +86,7 @@ def _zipped(path: Path, stack: ExitStack) -> Stored:
     if "constants.pkl" in inner:
         raise Refusal("it is a TorchScript program, which is code. Save its state_dict()")
     if "data.pkl" in inner:
-        return pt.read(path, archive)
+        return pt.read(path, archive, stack)
     if hdf5.WEIGHTS in names:
         return hdf5.read_archive(archive, stack)
     if names and all(name.endswith(".npy") for name in names):

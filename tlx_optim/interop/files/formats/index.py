@@ -7,6 +7,8 @@ from pathlib import Path
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.interop.files.stored import Refusal, Stored
 
+FORMAT = "index of shards"
+
 
 def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
     places = json.loads(path.read_bytes()).get("weight_map")
@@ -39,4 +41,4 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
 
     arrays = {key: shards[name].arrays[key] for key, name in places.items()}
     doubts = [doubt for shard in shards.values() for doubt in shard.doubts]
-    return Stored("index of shards", arrays, next(iter(stated), None), False, doubts, check)
+    return Stored(FORMAT, arrays, next(iter(stated), None), False, doubts, check)

@@ -4,12 +4,17 @@ Even NumPy's own constructors stay out of a file's reach: they trust the state t
 """
 
 import pickle
+import pickletools
 from collections import OrderedDict
 from typing import IO, Any
 
 import numpy as np
 
 from tlx_optim.interop.files.stored import Refusal
+
+_MOST_LEVELS = 200
+#: The opcodes that add to the object below their operands.
+_FILLING = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD")
 
 
 class _Dtype:
@@ -33,6 +38,7 @@ class Pickled:
         if isinstance(data, list):
             self.value = data
         else:
+            data = data.encode("latin1") if isinstance(data, str) else data  # Python 2's bytes.
             flat = np.frombuffer(data, np.dtype(str(dtype.code)).newbyteorder(dtype.order))
             self.value = flat.reshape(shape, order="F" if is_fortran else "C")
 
@@ -66,9 +72,39 @@ class _Unpickler(pickle.Unpickler):
 
 def load(stream: IO[bytes]) -> Any:
     try:
-        return _Unpickler(stream).load()
+        start = stream.tell()
+        check_nesting(stream)
+        stream.seek(start)
+        return _Unpickler(stream, encoding="latin1").load()
     except MemoryError:
         raise Refusal("it is damaged, or needs more memory than there is") from None
+
+
+def check_nesting(stream: IO[bytes]) -> None:
+    """Read one pickle without building it. Python crashes when it hashes a very deep tuple."""
+    # The depth of each object, in a list so that the memo sees it grow. None is a mark.
+    stack: list[Any] = []
+    memo: dict[Any, list[int]] = {}
+    for opcode, argument, _ in pickletools.genops(stream):
+        name = opcode.name
+        if name == "MARK":
+            stack.append(None)
+        elif name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if name == "MEMOIZE" else argument] = stack[-1]
+        elif name.endswith("GET") or name == "DUP":
+            stack.append(stack[-1] if name == "DUP" else memo[argument])
+        else:
+            taken, count = [], len(opcode.stack_before)
+            if pickletools.markobject in opcode.stack_before:
+                while (item := stack.pop()) is not None:
+                    taken.append(item)
+                count = opcode.stack_before.index(pickletools.markobject)
+            taken += [stack.pop() for _ in range(count)]
+            result = taken.pop() if name in _FILLING else [0]
+            result[0] = max([result[0], *(item[0] + 1 for item in taken)])
+            if result[0] > _MOST_LEVELS:
+                raise Refusal(f"its objects are nested more than {_MOST_LEVELS} levels deep")
+            stack += [result] * len(opcode.stack_after)
 
 
 def needs_code(name: str) -> Refusal:

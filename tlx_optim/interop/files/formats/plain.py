@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from tlx_optim.checkpoint import container
+from tlx_optim.interop.files.formats.ckpt import of_training
 from tlx_optim.interop.files.stored import Array, Refusal, Stored, decoded, encoded, encoding
+from tlx_optim.interop.files.wrappers import left_behind
 
 #: What the header's "format" calls each framework.
 _FORMATS = {"torch": "pt", "paddle": "pd", "mindspore": "ms", "tensorflow": "tf", "jittor": "jt"}
@@ -31,7 +33,10 @@ def read(path: Path, stack: ExitStack) -> Stored:
     for key, item in sorted(file.arrays.items()):
         dtype = container.DTYPES.get(item["dtype"], item["dtype"])
         arrays[key] = Array(tuple(item["shape"]), dtype, partial(array, key, dtype))
-    return Stored("safetensors", arrays, _FRAMEWORKS.get(stated or ""), is_ordered=False)
+    framework = _FRAMEWORKS.get(stated or "")
+    left = of_training(arrays) if framework == "mindspore" else {}
+    arrays = {key: array for key, array in arrays.items() if key not in left}
+    return Stored("safetensors", arrays, framework, False, [left_behind(list(left))] * bool(left))
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:

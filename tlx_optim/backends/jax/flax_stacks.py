@@ -1,0 +1,90 @@
+"""Find the stacks of a Flax model: the layers that `nnx.vmap` or `nnx.scan` has made as one."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+from flax import nnx
+
+from tlx_optim.model.description import ModelTensor
+
+Axes = tuple[int, ...]
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+
+
+def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Any]) -> dict[str, Axes]:
+    """The axes along which each stack holds its members, by the tensor's name.
+
+    A layer of Flax's has more axes than it was built with. A tensor of the user's own is a stack if
+    all the tensors around it are stacked alike.
+    """
+    known: dict[str, Axes] = {}
+    for item in weights:
+        holder, _, attribute = item.name.rpartition(".")
+        if (member := _shape_as_built(layers.get(holder), attribute)) is not None:
+            known[item.name] = _further_axes(item.tensor.shape, member)
+    if not any(known.values()):
+        return {}
+    within: dict[str, list[ModelTensor]] = defaultdict(list)
+    for item in weights:
+        for layer in _layers_around(item.name):
+            within[layer].append(item)
+    shared = {
+        layer: _shared_axes(items, known)
+        for layer, items in within.items()
+        if any(item.name in known for item in items)
+    }
+    found = {
+        item.name: next(shared[layer] for layer in _layers_around(item.name) if layer in shared)
+        for item in weights
+    }
+    return {name: axes for name, axes in (found | known).items() if axes}
+
+
+def _shape_as_built(layer: Any, attribute: str) -> tuple[int | None, ...] | None:
+    """The shape of one member, with None for a size that the layer does not record."""
+    shapes: dict[str, Any] = {}
+    if isinstance(layer, nnx.Linear):
+        shapes = {"kernel": (layer.in_features, layer.out_features), "bias": (layer.out_features,)}
+    elif isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
+        shapes = {"kernel": (*layer.in_features, *layer.out_features), "bias": layer.out_features}
+    elif isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+        shapes = {"kernel": layer.kernel_shape, "bias": (layer.out_features,)}
+    elif isinstance(layer, nnx.Einsum):
+        shapes = {"kernel": layer.kernel_shape, "bias": layer.bias_shape}
+    elif isinstance(layer, nnx.Embed):
+        shapes = {"embedding": (layer.num_embeddings, layer.features)}
+    elif isinstance(layer, nnx.LoRA):
+        shapes = {"lora_a": (layer.in_features, None), "lora_b": (None, layer.out_features)}
+    elif isinstance(layer, _NORMS):
+        shapes = dict.fromkeys(("scale", "bias"), (getattr(layer, "num_features", None),))
+    return None if shapes.get(attribute) is None else tuple(shapes[attribute])
+
+
+def _further_axes(shape: Axes, member: tuple[int | None, ...]) -> Axes:
+    """The first axes without which `shape` is `member`. They lead, unless `out_axes` moved them."""
+    for axes in combinations(range(len(shape)), max(len(shape) - len(member), 0)):
+        rest = [size for axis, size in enumerate(shape) if axis not in axes]
+        if all(built in (None, size) for built, size in zip(member, rest)):
+            return axes
+    return ()
+
+
+def _layers_around(name: str) -> Iterator[str]:
+    """From the tensor's own layer out to the model, whose name is empty."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+def _shared_axes(items: Sequence[ModelTensor], known: dict[str, Axes]) -> Axes:
+    """The stack's axes that all these tensors have, with the same sizes."""
+    axes = min((known[item.name] for item in items if item.name in known), key=len)
+    while axes:
+        shapes = [item.tensor.shape for item in items]
+        has_axes = all(len(shape) > axes[-1] for shape in shapes)
+        if has_axes and len({tuple(shape[axis] for axis in axes) for shape in shapes}) == 1:
+            break
+        axes = axes[:-1]
+    return axes
