@@ -39,7 +39,7 @@ CASES = {
     "Lion": ("Lion", {"weight_decay": DECAY}, optax.lion(LR, weight_decay=DECAY)),
     "LARS": ("LARS", {}, optax.lars(LR)),
     "Adafactor": ("Adafactor", {}, optax.adafactor(LR, min_dim_size_to_factor=1)),
-    "Muon": ("Muon", {}, optax.contrib.muon(LR)),
+    "Muon": ("Muon", {"use_muon": True}, optax.contrib.muon(LR)),
     "ScheduleFreeAdamW": ("ScheduleFreeAdamW", {}, optax.contrib.schedule_free_adamw(LR)),
 }
 

@@ -24,7 +24,8 @@ def against_peers(name, size, arrays):
     steps = torch_peers.modes(name, *arrays)
     first = {mode: 1e3 * timeit(step, number=1) for mode, step in steps.items()}
     quick = {mode: step for mode, step in steps.items() if first[mode] < TIMED_ONCE_MS}
-    ours = our_step(BACKEND, tlx_optim.create(name, 1e-3), *arrays)
+    options = {"use_muon": True} if name == "Muon" else {}
+    ours = our_step(BACKEND, tlx_optim.create(name, 1e-3, **options), *arrays)
     times = first | median_ms(quick | {"ours": ours})
     peers = "  ".join(f"{x} {times[x]:.2f} ms {times[x] / times['ours']:.2f}x" for x in steps)
     print(f"{size:6}{name:18}ours {times['ours']:8.2f} ms  {peers}", flush=True)

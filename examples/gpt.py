@@ -79,8 +79,8 @@ class Task:
 def optimizer(name, model, schedule, **options):
     patterns = {"*norm*": {"weight_decay": 0}}
     if name == "muon":
-        # Muon leaves embeddings and norms to AdamW by itself. The head looks like any dense layer.
-        patterns |= {"*.qkv.*": {"split": 3}, "head.*": {"optimizer": "AdamW"}}
+        # Muon leaves the embeddings, the norms and the head to AdamW by itself.
+        patterns |= {"*.qkv.*": {"split": 3}}
     return tlx_optim.create(
         name,
         lr=schedule,

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+import tlx_optim
+
 # Jittor needs an environment of its own, where TEST_BACKENDS=jittor.
 BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindspore,jax").split(",")
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
@@ -47,6 +49,11 @@ def stop_mindspore_queueing():
 
     limit_mindspore_threads()
     mindspore.runtime.launch_blocking()
+
+
+def create(name, *args, **options):
+    """`tlx_optim.create` for weights with no model. Muon takes each matrix for a hidden one."""
+    return tlx_optim.create(name, *args, **{"use_muon": True} if name == "Muon" else {}, **options)
 
 
 def weight(backend, values, dtype="float32"):

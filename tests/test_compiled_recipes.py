@@ -10,7 +10,15 @@ from tests.test_compiled import Run, assert_follows_eager, each_of, whole_graphs
 
 CLIP = tlx_optim.ClipGradByNorm(1.0)
 BUILDS = {
-    "Muon": lambda x: tlx_optim.Muon(0.1, weight_decay=0.1, ema=0.8, stats=True, params=x),
+    "Muon": lambda x: tlx_optim.Muon(
+        0.1, weight_decay=0.1, use_muon=True, ema=0.8, stats=True, params=x
+    ),
+    "stack": lambda x: tlx_optim.Lamb(
+        0.1, grad_clip=[CLIP, CLIP], params=[{"params": x[:1], "stacked": 1}, {"params": x[1:]}]
+    ),
+    "unequal parts": lambda x: tlx_optim.Adafactor(
+        0.1, params=[{"params": x[:1], "split": (2, 1)}, {"params": x[1:]}]
+    ),
     "Adafactor": lambda x: tlx_optim.Adafactor(
         0.1, grad_clip=CLIP, params=[{"params": x[:1], "split": 3}, {"params": x[1:]}]
     ),
@@ -26,7 +34,10 @@ BUILDS = {
 
 
 def is_slow(compiler, name):
-    return name in ("Lion", "RAdam") or compiler.name in ("tf.function", "paddle.sot")
+    return name in ("Lion", "RAdam", "stack", "unequal parts") or compiler.name in (
+        "tf.function",
+        "paddle.sot",
+    )
 
 
 @pytest.mark.exhaustive(when=is_slow)

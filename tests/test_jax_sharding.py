@@ -19,10 +19,9 @@ SPECS = {
 RECIPES = {
     "clip": lambda params: tlx_optim.AdamW(0.1, params=params, grad_clip=ClipByGlobalNorm(0.1)),
     "Lamb": lambda params: tlx_optim.Lamb(0.1, weight_decay=0.1, params=params),
-    "Muon": lambda params: tlx_optim.Muon(0.1, params=params, on_nonfinite="skip"),
+    "Muon": lambda params: tlx_optim.Muon(0.1, use_muon=True, params=params, on_nonfinite="skip"),
     "Adafactor": lambda params: tlx_optim.Adafactor(0.1, params=params, ema=0.5),
 }
-pytestmark = pytest.mark.filterwarnings("ignore:.* has not been shown")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 

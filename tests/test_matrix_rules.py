@@ -126,7 +126,7 @@ def test_mindspores_own_operations_serve_an_accelerator(monkeypatch):
 def test_the_order_in_memory_does_not_matter(name):
     start, *grads = np.random.default_rng(0).normal(size=(4, 6, 5, 4))
     weights = [start.copy(), np.asfortranarray(start), np.repeat(start, 2, axis=0)[::2]]
-    optimizer = tlx_optim.create(name, 0.1)
+    optimizer = tlx_optim.create(name, 0.1, params=[{"params": weights, "stacked": 0}])
     for grad in grads:
         optimizer.apply_gradients([(np.asfortranarray(grad), w) for w in weights])
     assert_allclose(weights[1:], [weights[0]] * 2, atol=1e-12)

@@ -23,6 +23,7 @@ from tests.jax_kit import (
     step_with,
     train,
 )
+from tests.support import create
 from tlx_optim import ClipByGlobalNorm, groups, lr, testing, to_native
 from tlx_optim.testing import parity
 
@@ -58,7 +59,9 @@ def test_every_optimizer_is_within_the_usual_tolerance(name):
         tlx_optim.create(name, kernel="ops", **settings), scenario, "numpy", "float64"
     )
     settings["lr"] = lr.MultiStepDecay(settings["lr"], [50], 0.1)
-    tx = to_native(tlx_optim.create(name, backend="jax", **settings))
+    optimizer = create(name, backend="jax", **settings)
+    optimizer.param_groups[0]["stacked"] = 0
+    tx = to_native(optimizer)
 
     def step(carry, grads):
         updates, state = tx.update(grads, carry[1], carry[0])
@@ -381,10 +384,3 @@ def test_trees_that_do_not_fit_are_named(tmp_path):
     tlx_optim.save(tmp_path / "run", None, frozen := tuple(flat(params).values()))
     with pytest.raises(ValueError, match="is in a tuple, which cannot be changed"):
         tlx_optim.load(tmp_path / "run", None, frozen)
-
-
-def test_a_matrix_rule_warns_of_a_kernel_whose_layer_it_has_not_seen():
-    with pytest.warns(
-        UserWarning, match="Muon has not been shown the layer of weight 'hidden.kernel'"
-    ):
-        train(to_native(tlx_optim.Muon(backend="jax")), new_params(), steps=range(1))

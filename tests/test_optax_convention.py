@@ -63,9 +63,8 @@ def test_adafactor_factors_the_two_largest_axes_of_a_large_weight(optax, kernel)
 
 @pytest.mark.parametrize("nesterov", [True, False])
 def test_muon_has_the_scale_and_the_adam_of_optax(optax, nesterov):
-    ours = tlx_optim.Muon(
-        0.02, nesterov=nesterov, scale="original", ns_eps=1e-8, weight_decay=0.1, convention="optax"
-    )
+    options = {"scale": "original", "ns_eps": 1e-8, "convention": "optax", "use_muon": True}
+    ours = tlx_optim.Muon(0.02, nesterov=nesterov, weight_decay=0.1, **options)
     theirs = optax.contrib.muon(0.02, nesterov=nesterov, weight_decay=0.1, adam_weight_decay=0.1)
     assert_same_run(ours, theirs, [(4, 9), (9, 4), (5,)], transposed=True)
 

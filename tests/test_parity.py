@@ -107,9 +107,10 @@ def test_the_cases_cover_every_argument():
             getattr(tlx_optim, name)()._recipe.settings.rule.__class__, set()
         ).update(options)
     covered[AdamWRule] |= covered[AdamRule]  # They differ only in their decay.
+    elsewhere = {"split", "use_muon"}  # They say what a weight is: tests/test_viewing.py.
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
-        assert set(inspect.signature(rule_type).parameters) - inherited - {"split"} == {
+        assert set(inspect.signature(rule_type).parameters) - inherited - elsewhere == {
             "convention",
             "maximize",
         }, arguments

@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import apply, python, snapshot, values, weight
+from tests.support import apply, create, python, snapshot, values, weight
 
 NAMES = ["Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW"]
 START, *STEPS = [
@@ -85,7 +85,7 @@ def test_half_precision_follows_float32(backend, name, dtype):
     full = [weight(backend, start) for start in values(backend, half)]
     steps = [[np.round(grad * 8) / 8 for grad in grads] for grads in STEPS]
     options = {"weight_decay": 0.1, "grad_clip": tlx_optim.ClipByGlobalNorm(1.0), "ema": 0.5}
-    optimizers = [tlx_optim.create(name, 1e-3, **options) for _ in range(2)]
+    optimizers = [create(name, 1e-3, **options) for _ in range(2)]
     found = trained(backend, optimizers[0], half, steps, dtype)
     wanted = trained(backend, optimizers[1], full, steps)
     states = [optimizer.state_dict()["weights"] for optimizer in optimizers]
@@ -99,8 +99,8 @@ def test_half_precision_follows_float32(backend, name, dtype):
 def test_a_folded_clip_equals_clipping_first(backend, name):
     clips = tlx_optim.ClipGradByNorm(1), tlx_optim.ClipByGlobalNorm(1), tlx_optim.ClipGradByValue()
     for clip in clips:
-        found = trained(backend, tlx_optim.create(name, 0.1, grad_clip=clip), fresh(backend))
-        wanted = trained(backend, tlx_optim.create(name, 0.1), fresh(backend), map(clip, STEPS))
+        found = trained(backend, create(name, 0.1, grad_clip=clip), fresh(backend))
+        wanted = trained(backend, create(name, 0.1), fresh(backend), map(clip, STEPS))
         assert_allclose(np.concatenate(found, None), np.concatenate(wanted, None), atol=5e-6)
 
 
@@ -109,7 +109,7 @@ def test_a_folded_clip_equals_clipping_first(backend, name):
 def test_a_resume_by_config_and_file_is_exact(backend, name, tmp_path):
     def build(weights):
         groups = [{"params": weights[:1], "lr_scale": 0.5}, {"params": weights[1:]}]
-        return tlx_optim.create(name, 0.1, params=groups, ema=0.9, weight_decay=0.1)
+        return create(name, 0.1, params=groups, ema=0.9, weight_decay=0.1)
 
     whole, half, loaded = (fresh(backend) for _ in range(3))
     first, second = build(whole), build(half)
@@ -125,7 +125,7 @@ def test_a_resume_by_config_and_file_is_exact(backend, name, tmp_path):
 
 @each_optimizer
 def test_a_pickled_optimizer_goes_on(name):
-    backend, optimizer = tlx_optim.get_backend("numpy"), tlx_optim.create(name, 0.1, ema=0.9)
+    backend, optimizer = tlx_optim.get_backend("numpy"), create(name, 0.1, ema=0.9)
     trained(backend, optimizer, weights := fresh(backend), STEPS[:4])
     copies = pickle.loads(pickle.dumps((optimizer, weights)))
     assert_equal(trained(backend, *copies), trained(backend, optimizer, weights))
@@ -134,10 +134,10 @@ def test_a_pickled_optimizer_goes_on(name):
 @each_optimizer
 def test_a_hyperparameter_may_change_between_steps(name):
     backend = tlx_optim.get_backend("numpy")
-    weights, others, optimizer = fresh(backend), fresh(backend), tlx_optim.create(name, 0.1)
+    weights, others, optimizer = fresh(backend), fresh(backend), create(name, 0.1)
     state = optimizer.state_dict()
     for decay, grads in zip([0, 0, 0.1, 0.2, 0, 0.3], STEPS):
-        other = tlx_optim.create(name)
+        other = create(name)
         other.load_state_dict(state)
         optimizer.weight_decay = other.weight_decay = decay
         assert_equal(
@@ -192,9 +192,9 @@ def test_muon_keeps_float32_under_paddles_auto_cast():
     import paddle
 
     backend = tlx_optim.get_backend("paddle")
-    wanted = trained(backend, tlx_optim.Muon(0.1), fresh(backend))
+    wanted = trained(backend, create("Muon", 0.1), fresh(backend))
     with paddle.amp.auto_cast(dtype="bfloat16"):
-        assert_equal(trained(backend, tlx_optim.Muon(0.1), fresh(backend)), wanted)
+        assert_equal(trained(backend, create("Muon", 0.1), fresh(backend)), wanted)
 
 
 def test_a_group_with_another_algorithm_shares_the_clip_and_the_checkpoint(backend, tmp_path):

@@ -101,7 +101,7 @@ def test_values_that_have_codes_keep_them_under_any_noise(dtype, spread):
 
 def test_muons_momentum_in_8_bits(backend):
     def run(backend, slot_dtype):
-        optimizer = tlx_optim.Muon(0.1, slot_dtype=slot_dtype)
+        optimizer = tlx_optim.Muon(0.1, use_muon=True, slot_dtype=slot_dtype)
         return flat(backend, train(optimizer, backend)), optimizer.state_dict()["weights"][0]
 
     (small, state), start = run(backend, "int8"), flat(NUMPY, normal(0))

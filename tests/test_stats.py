@@ -6,7 +6,7 @@ from numpy.linalg import norm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tlx_optim
-from tests.support import apply, values, weight
+from tests.support import apply, create, values, weight
 
 
 def test_the_norms_of_the_last_update(backend):
@@ -37,7 +37,7 @@ def test_measuring_changes_nothing(backend, name, kernel):
     rng = np.random.default_rng(0)
     starts = [rng.normal(size=shape) for shape in [(4, 3), (5,), (0, 2)]]
     measured, plain = ([weight(backend, start) for start in starts] for _ in range(2))
-    optimizers = [tlx_optim.create(name, 0.1, kernel=kernel, stats=x) for x in (True, False)]
+    optimizers = [create(name, 0.1, kernel=kernel, stats=x) for x in (True, False)]
     for _ in range(3):
         grads, before = [rng.normal(size=x.shape) for x in starts], values(backend, measured)
         for optimizer, weights in zip(optimizers, (measured, plain)):

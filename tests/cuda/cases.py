@@ -42,7 +42,10 @@ OPTIMIZERS = {
 }
 
 #: Triton has no kernel for these.
-MATRIX_RULES = {"Muon": _built_in("Muon"), "Adafactor": _built_in("Adafactor", eps=(1e-9, 1e-3))}
+MATRIX_RULES = {
+    "Muon": _built_in("Muon", use_muon=True),
+    "Adafactor": _built_in("Adafactor", eps=(1e-9, 1e-3)),
+}
 
 CLIPS = {
     "value": tlx_optim.ClipGradByValue(-0.5, 0.7),

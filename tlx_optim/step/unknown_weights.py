@@ -77,7 +77,8 @@ def _check_matrices_alone(records: Sequence[Record]) -> None:
             "Muon was given matrices and vectors without their model, so it cannot tell whether "
             f"{_described(matrix)} is a hidden layer's matrix, an embedding or the output layer. "
             f"{_PASS_THE_MODEL}. Or make groups yourself: use_muon=True for the hidden matrices, "
-            f"and use_muon=False for all else, such as {_described(vector)}."
+            f"and use_muon=False for all else, such as {_described(vector)}. If every matrix here "
+            "is a hidden one, pass use_muon=True to the optimizer."
         )
 
 
