@@ -152,8 +152,9 @@ def test_a_load_sets_flaxs_count_and_other_links_state_is_named(tmp_path):
     tlx_optim.load(tmp_path / "run", fresh := nnx.Optimizer(model, tx, wrt=nnx.Param), model)
     assert fresh.step[...] == 1
     state = optax.MultiSteps(tx, 2).init(params := new_params())
-    with pytest.warns(UserWarning, match="not .mini_step beside it"):
+    with pytest.raises(ValueError, match="would lose .mini_step beside it"):
         tlx_optim.save(tmp_path / "run", (tx, state), params)
+    tlx_optim.save(tmp_path / "run", (tx, state.inner_opt_state), params)
 
 
 def test_eval_shape_gives_the_state_that_init_and_update_do():

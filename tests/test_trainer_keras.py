@@ -332,8 +332,26 @@ def test_what_would_have_no_effect_is_refused_by_name(backend):
         setattr(native, name, None)
     assert_same(backend, model.weights, START)
     native.iterations.assign(100)
-    with pytest.warns(UserWarning, match="iterations was set to 100"):
+    with pytest.raises(ValueError, match="iterations was set to 100"):
         native.apply(grads, model.weights)
+    assert_same(backend, model.weights, START)
+    native.apply(grads, model.weights)
+    assert int(native.iterations.numpy()) == 1
+
+
+@on_keras
+def test_a_run_in_mixed_float16_is_saved_and_goes_on(backend, tmp_path):
+    model = keras.Sequential([keras.Input([4]), keras.layers.Dense(2, dtype="mixed_float16")])
+    native = to_native(tlx_optim.Adam(0.01, params=model))
+    model.compile(keras.optimizers.LossScaleOptimizer(native), "mse")
+    options = {"x": np.ones((8, 4)), "y": np.ones((8, 2)), "batch_size": 2, "verbose": 0}
+    model.fit(**options)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    for each in (model, loaded):
+        each.fit(**options)
+    np.testing.assert_equal(loaded.get_weights(), model.get_weights())
+    assert loaded.optimizer.inner_optimizer.wrapped.iterations == native.wrapped.iterations > 4
 
 
 @on_keras

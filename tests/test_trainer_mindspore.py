@@ -1,5 +1,7 @@
 """to_native under mindspore.train.Model, against our own loop and the native optimizers."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -134,18 +136,19 @@ def test_what_would_have_no_effect_is_named(backend):
     with pytest.raises(ValueError, match="weight_decay has no effect here"):
         native.weight_decay = 0.5
     native.global_step.set_data(mindspore.Tensor([7], mindspore.int32))
-    with pytest.warns(UserWarning, match="global_step was set to 7, but the slots"):
+    with pytest.raises(ValueError, match="global_step was set to 7 without the slots"):
         native(grads)
     net.b.requires_grad = True
-    with pytest.warns(UserWarning, match="b was added or thawed after to_native"):
+    with pytest.raises(ValueError, match="b was added or thawed after to_native"):
         native(grads)
+    assert native.wrapped.iterations == 0
 
 
 @on("mindspore")
 @pytest.mark.parametrize(
-    ("sens", "told", "factor"), [(0.25, None, 0.25), (4, 1, 4), (4, 4, 1), (4, None, 1)]
+    ("sens", "told", "factor"), [(0.25, None, 0.25), (4, 1, 4), (4, 4, 1), (4, None, 0)]
 )
-def test_the_sens_of_a_cell_that_is_built_by_hand(backend, sens, told, factor, recwarn):
+def test_the_sens_of_a_cell_that_is_built_by_hand(backend, sens, told, factor):
     from mindspore import nn
 
     net = mindspore_net()
@@ -154,10 +157,9 @@ def test_the_sens_of_a_cell_that_is_built_by_hand(backend, sens, told, factor, r
         native.loss_scale = told
     cell = nn.TrainOneStepCell(nn.WithLossCell(net, nn.MSELoss()), native, sens)
     for batch in zip(X, Y):
-        cell(*map(backend.from_numpy, batch))
+        with nullcontext() if factor else pytest.raises(ValueError, match="may be a loss scale"):
+            cell(*map(backend.from_numpy, batch))
     assert_same(backend, [net.w, net.b], own_loop(lambda _: tlx_optim.SGD(0.01 * factor)))
-    doubts = [each for each in recwarn if "taken for a loss scale" in str(each.message)]
-    assert len(doubts) == ((sens, told) == (4, None))
 
 
 @on("mindspore")

@@ -108,8 +108,8 @@ class Adafactor(RuleOptimizer, rule=AdafactorRule, lr=0.01):
             eps₀ is the epsilon of float32, or of float64 for such weights.
         d: At least 1: the root mean square to which u is clipped.
         weight_decay: λ, decoupled from the gradient.
-        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
-            own. Set it in a group, as for a fused query, key and value.
+        split: Cuts each weight along its outputs into parts, each a weight of its own: a number of
+            equal parts, or a tuple of sizes. Set it in a group, as for a fused projection.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
     References:

@@ -92,10 +92,11 @@ class MuonRule(DecoupledRule, MatrixRule):
 
 
 class Muon(RuleOptimizer, rule=MuonRule):
-    """Orthogonalized momentum for matrices, and `AdamW` for embeddings, norms and biases.
+    """Orthogonalized momentum for the matrices of hidden layers, and `AdamW` for all else.
 
     On matrices it is `torch.optim.Muon`, with other defaults, and without its bfloat16. Pass
-    `params=model`, so that it knows embeddings from matrices, and each matrix's layout.
+    `params=model`, so that it can tell them from embeddings, position tables, the output layer over
+    a vocabulary, norms and biases. It takes each expert of a stack as a matrix.
 
     ```text
     w *= 1 − lr·λ
@@ -109,8 +110,8 @@ class Muon(RuleOptimizer, rule=MuonRule):
     Args:
         momentum: μ.
         weight_decay: λ, decoupled from the gradient, for matrices and the other weights alike.
-        split: Cuts each weight into so many equal parts along its first axis, each a weight of its
-            own. Set it in a group, as for a fused query, key and value.
+        split: Cuts each weight along its outputs into parts, each a weight of its own: a number of
+            equal parts, or a tuple of sizes. Set it in a group, as for a fused projection.
         nesterov: Whether to use Nesterov momentum.
         ns_steps: The number of Newton-Schulz iterations, which take each singular value towards 1.
         scale: "adamw" is s = 0.2·√max(out, in), "original" is s = √max(1, out/in), and "spectral"
@@ -122,6 +123,8 @@ class Muon(RuleOptimizer, rule=MuonRule):
         eps: What AdamW adds to the root in its denominator.
         ns_coefficients: (a, b, c), of the iteration's polynomial.
         ns_eps: The least norm that U is divided by.
+        use_muon: Set it in a group to override the model: False for AdamW, and True for Muon on
+            every weight with two axes or more.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
     References:

@@ -9,7 +9,6 @@ import optax
 from tlx_optim.backends.jax.pure import PureOptimizer, others_in
 from tlx_optim.interop.trainer import Driver
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.doubts import warn
 from tlx_optim.step.fronts import PureFront
 
 
@@ -41,9 +40,10 @@ class Transformation(optax.GradientTransformation, PureFront):
 
     def _lend(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
         if left_out := others_in(state):
-            warn(
-                "a checkpoint has only the state of tlx_optim's transformation, and not "
-                f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax."
+            raise ValueError(
+                "a checkpoint holds only the state of tlx_optim's transformation, and would lose "
+                f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax. "
+                "To leave the rest out, pass only that part of the state which tx.init made."
             )
         return self._pure.lend(state, weights)
 

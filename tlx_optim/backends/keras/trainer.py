@@ -119,8 +119,10 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         backend = get_backend(keras.backend.backend())
         if backend.tracer.trace() is None and backend.replicas.replica() is None:
             self.wrapped._fronts.take_edits()
-            super().apply(grads, trainable_variables)
-            self._note_iterations()
+            try:
+                super().apply(grads, trainable_variables)
+            finally:
+                self._note_iterations()
             self.wrapped._fronts.show()
         else:
             super().apply(grads, trainable_variables)
@@ -173,9 +175,12 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         self._schedules.catch_up()
         before = self._iterations_before
         if self._note_iterations() != before and before is not None:
-            warn(
-                f"optimizer.iterations was set to {self._calls()} from outside, which "
-                "moves neither the schedule nor the slots: load a whole state to go on with a run"
+            wanted = self._calls()
+            self._set_iterations(before + self._schedules.updates())
+            raise ValueError(
+                f"optimizer.iterations was set to {wanted} from outside, which would move neither "
+                "the schedule nor the slots, so it has been set back. To go on with a run, load "
+                "its whole state, as load_model, load_weights and tlx_optim.load do."
             )
 
     def _show(self, loaded: bool = False) -> None:
@@ -242,7 +247,9 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         store["state"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
+        self._note_iterations()  # A LossScaleOptimizer around this one has loaded them already.
         if _AVERAGED in store.keys():  # noqa: SIM118
+            self._set_iterations(self.wrapped.iterations)
             warn(
                 "this file was saved inside averaged(): it has the averaged weights, and no state "
                 "of the optimizer. To go on training, load one that was saved outside."

@@ -10,7 +10,6 @@ from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import OWN_STATE, Driver
 from tlx_optim.lr import LRScheduler
 from tlx_optim.model.weights import label
-from tlx_optim.step.doubts import warn
 
 #: For a schedule's state as JSON. A parameter loads only into one of the same shape.
 _SCHEDULE_BYTES = 4096
@@ -61,9 +60,11 @@ class SavedState:
                 store.tallies[name].set(found[_TALLY + name])
             self._stepper.plans.clear()
         else:
-            warn(
-                f"global_step was set to {iterations}, but the slots, their counts and the "
-                "schedule were not loaded with it, and go on from where they were"
+            get_backend("mindspore").write(global_step, np.array([self._iterations], np.int32))
+            raise ValueError(
+                f"global_step was set to {iterations} without the slots, their counts and the "
+                "schedule, so it has been set back. To go on from a checkpoint of one of "
+                "MindSpore's optimizers, load it into that, and pass that to tlx_optim.from_native."
             )
         store.cells.iterations.set(iterations)
         return True

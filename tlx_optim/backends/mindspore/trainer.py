@@ -54,10 +54,9 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
                 gradients = unscaled(backend, gradients, self.parameters, scale)
         by_weight, weights = dict(zip(map(id, self.parameters), gradients)), self._driver.weights()
         if left_out := [x.name for x in weights if x.requires_grad and id(x) not in by_weight]:
-            self.wrapped._stepper.doubts.warn_once(
-                "left out",
+            raise ValueError(
                 f"{left_out[0]} was added or thawed after to_native, so the trainer takes no "
-                "gradient for it. Call to_native again, and build a new Model with the result.",
+                "gradient for it. Call to_native again, and build a new Model with the result."
             )
         self._driver.update([by_weight.get(id(weight)) for weight in weights], weights)
 
@@ -74,10 +73,9 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
             return 1.0
         model = _caller("train", mindspore.train.Model) or _caller("fit", mindspore.train.Model)
         if model is None or model._loss_scale_manager is None:
-            self.wrapped._stepper.doubts.warn_once(
-                "sens",
-                f"the training cell's sens={sens:g} is taken for a loss scale, and divided out. "
-                f"Set optimizer.loss_scale to {sens:g} if it is one, and to 1 if it is not.",
+            raise ValueError(
+                f"the training cell's sens={sens:g} may be a loss scale, which must be divided "
+                f"out. Set optimizer.loss_scale to {sens:g} if it is one, and to 1 if it is not."
             )
         return sens
 
