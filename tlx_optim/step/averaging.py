@@ -1,7 +1,8 @@
 """Put the averaged weights into the model for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from tlx_optim.aliases import Tensor
@@ -66,21 +67,29 @@ def _replace(
     backend: Backend, recipe: Recipe, store: Store, own: list[tuple[Tensor, Tensor]]
 ) -> None:
     """Each weight joins `own`, with a copy of its value, before it is overwritten."""
+    with backend.updating():
+        for record, write_average in average_writers(recipe, store).items():
+            own.append((record.weight, backend.copy(backend.read(record.weight))))
+            write_average()
+        backend.memory.drop_caches(store.weights)
+
+
+def average_writers(recipe: Recipe, store: Store) -> dict[Record, Callable[[], None]]:
+    """For each weight that has an average, a function that overwrites the weight with it."""
+    backend: Any = store.backend
+    writers: dict[Record, Callable[[], None]] = {}
     size = len(store.records)
     counts, rates = store.counts.get(size).tolist(), recipe.settings.rates()
     tallies = {name: each.get(size).tolist() for name, each in store.tallies.items()}
     iterations = float(store.counters().iterations)
-    with backend.updating():
-        for record in store.records.values():
-            rule, weight, index = recipe.rule_of(record), record.weight, record.index
-            if counts[index] and 0 not in record.shape and _has_average(rule):
-                past = {name: each[index] for name, each in tallies.items()}
-                rate, past["iterations"] = rates[record.group] * record.lr_scale, iterations
-                own.append((weight, backend.copy(backend.read(weight))))
-                _write_average(
-                    backend, record, rule, step_scalars(rule, counts[index] + 1, rate, past)
-                )
-        backend.memory.drop_caches(store.weights)
+    for record in store.records.values():
+        rule, index = recipe.rule_of(record), record.index
+        if counts[index] and 0 not in record.shape and _has_average(rule):
+            past = {name: each[index] for name, each in tallies.items()}
+            rate, past["iterations"] = rates[record.group] * record.lr_scale, iterations
+            step = step_scalars(rule, counts[index] + 1, rate, past)
+            writers[record] = partial(_write_average, backend, record, rule, step)
+    return writers
 
 
 def _write_average(backend: Backend, record: Record, rule: Rule, step: dict[str, Any]) -> None:

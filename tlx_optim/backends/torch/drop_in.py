@@ -1,6 +1,7 @@
 """The classes of `tlx_optim.torch`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from typing import Any, ClassVar
@@ -18,26 +19,18 @@ from tlx_optim.backends.torch.naming import (
     values_of,
     warn_of_newer_settings,
 )
-from tlx_optim.backends.torch.trainer import TorchFront, refuse_group_options, warn_of_group_options
+from tlx_optim.backends.torch.options import OPTIONS
+from tlx_optim.backends.torch.trainer import TorchFront
 from tlx_optim.interop.trainer import IN_BACKWARD, Driver
 from tlx_optim.model.view import WeightName
 from tlx_optim.model.weights import named_weights
 from tlx_optim.rule import unknown_argument
 from tlx_optim.step.settings import LR_OR_SCALE, Group
 
-#: The keywords that every class takes beyond torch's, as our own classes do.
-_OPTIONS = (
-    "grad_clip",
-    "kernel",
-    "on_nonfinite",
-    "sparse",
-    "convention",
-    "ema",
-    "stats",
-    "slot_dtype",
-    "residual",
-)
+_OPTIONS = (*OPTIONS, "convention")
 _NAMED = (torch.nn.Module, Mapping)
+#: Muon's `betas` in `defaults`. A scheduler would take "betas" there for the momentum.
+_ADAMW_BETAS = "adamw_betas"
 _HINTS = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
@@ -50,6 +43,8 @@ class _DropIn(TorchFront):
     _extras: ClassVar[dict[str, Any]]
     defaults: dict[str, Any]
     _all_groups: list[dict[str, Any]]
+    #: Whether a group came as a model or a dict, and so got names that the user did not ask for.
+    _has_named_group = False
 
     def __init_subclass__(cls, kind: type[ours.Optimizer] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -93,7 +88,12 @@ class _DropIn(TorchFront):
             naming.of(group).read(group)
         optimizer = self._kind(backend="torch", **naming.read(self._defaults_of({})), **options)
         optimizer._store.closed = True
+        # So that `type(optimizer)(params, **optimizer.defaults)` builds the same optimizer.
+        keywords = {k: x for k, x in options.items() if x != self._signature.parameters[k].default}
+        for key, value in (self._own_defaults | keywords).items():
+            self.defaults[_ADAMW_BETAS if key == "betas" else key] = value
         self._link(Driver(optimizer, step_schedules=True), naming)
+        self._check_groups()
 
     def _set_up(self, theirs: Any, params: Any, values: dict[str, Any]) -> None:
         if theirs is None:
@@ -102,7 +102,8 @@ class _DropIn(TorchFront):
             theirs.__init__(self, params, **values)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_own_defaults": self._own_defaults}
+        own = {"_own_defaults": self._own_defaults, "_has_named_group": self._has_named_group}
+        return super().__getstate__() | own
 
     def state_dict(self) -> dict[str, Any]:
         packed = super().state_dict()
@@ -111,27 +112,49 @@ class _DropIn(TorchFront):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its "params" may also be a model, or a dict of name to weight."""
-        refuse_group_options(param_group)
-        shared = self.defaults
+        shared, is_built = self.defaults, "_driver" in vars(self)
         is_foreign = isinstance(param_group, dict) and self._naming.of(param_group) != self._naming
         if isinstance(param_group, dict):
             defaults = self._defaults_of(param_group)
             if isinstance(param_group.get("params"), _NAMED):
                 param_group = self._in_torchs_form(param_group, defaults)
-            warn_of_group_options(param_group)
+            if is_built:
+                self._group_options.check_new_group(param_group)
             self.defaults = defaults
         try:
-            # torch's classes would take a group with another algorithm for one of their own.
-            if is_foreign:
-                Optimizer.add_param_group(self, param_group)
-            else:
-                super().add_param_group(param_group)
+            with (
+                self._with_or_without_names(param_group) if self._has_named_group else nullcontext()
+            ):
+                # torch's classes would take a group with another algorithm for one of their own.
+                if is_foreign:
+                    Optimizer.add_param_group(self, param_group)
+                else:
+                    super().add_param_group(param_group)
         finally:
             self.defaults = shared
         if "_all_groups" in vars(self):  # So would their constructors.
             self._all_groups.append(
                 self.param_groups.pop() if is_foreign else self.param_groups[-1]
             )
+        if is_built:
+            self._check_groups()
+
+    @contextmanager
+    def _with_or_without_names(self, group: dict[str, Any]) -> Iterator[None]:
+        """A block in which torch adds a group, which it does only if all or none have names."""
+        if isinstance(group["params"], Iterator):
+            group["params"] = list(group["params"])
+        has_pairs = isinstance(group["params"], list | tuple) and tuple in map(
+            type, group["params"]
+        )
+        names: dict[str, Any] = {"param_names": []} if has_pairs or "param_names" in group else {}
+        groups = self.param_groups
+        self.param_groups = [{"params": each["params"], **names} for each in groups]
+        try:
+            yield
+        finally:
+            groups += self.param_groups[len(groups) :]
+            self.param_groups = groups
 
     def _in_torchs_form(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """One such as `tlx_optim.groups` makes. It has no keys of a user's, so none is ignored."""
@@ -142,6 +165,7 @@ class _DropIn(TorchFront):
                 unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
             )
         self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
+        self._has_named_group = True
         group = group | {"params": [weight for _, weight in named]}
         if named:  # torch takes pairs only from 2.6 on.
             group["param_names"] = [str(name) for name, _ in named]
@@ -154,8 +178,9 @@ class _DropIn(TorchFront):
         return group
 
     def _defaults_of(self, group: dict[str, Any]) -> dict[str, Any]:
-        """Ours stay out of `defaults`, where a scheduler would take "betas" for the momentum."""
-        shared = self.defaults | self._own_defaults
+        """What a new group starts with. Options are the whole optimizer's, and stay out of it."""
+        shared = {k: x for k, x in self.defaults.items() if k not in (*OPTIONS, _ADAMW_BETAS)}
+        shared |= self._own_defaults
         if (naming := self._naming.of(group)) == self._naming:
             return shared
         values, defaults = self._naming.read(shared), dict[str, Any]()
@@ -170,6 +195,11 @@ class _DropIn(TorchFront):
             raise TypeError(f"{name} never sees the loss, so has no loss_scale: use a GradScaler")
         if "in_backward" in kwargs:
             raise TypeError(IN_BACKWARD)
+        # What `defaults` holds beyond the signature.
+        fixed = torch_naming(self._kind).fixed
+        kwargs = {k: x for k, x in kwargs.items() if k in known or fixed.get(k, self) is not x}
+        if _ADAMW_BETAS in kwargs and "betas" in self._extras:
+            kwargs.setdefault("betas", kwargs.pop(_ADAMW_BETAS))
         for key in kwargs.keys() - known.keys():
             raise TypeError(unknown_argument(name, key, known))
         bound = self._signature.bind(*args, **kwargs)
@@ -266,7 +296,7 @@ class Lion(_DropIn, kind=ours.Lion):
 
 
 class ScheduleFreeAdamW(_DropIn, kind=ours.ScheduleFreeAdamW):
-    """`tlx_optim.ScheduleFreeAdamW` as a `torch.optim.Optimizer`. Evaluate inside `averaged()`."""
+    """`tlx_optim.ScheduleFreeAdamW` as a `torch.optim.Optimizer`. Evaluate after `eval()`."""
 
 
 class Momentum(_DropIn, kind=ours.Momentum):

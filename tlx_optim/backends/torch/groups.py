@@ -58,7 +58,7 @@ def _is_immutable(value: Any) -> bool:
 
 
 class GroupsLink:
-    def __init__(self, optimizer: Optimizer, naming: Naming, views: Mapping[Any, View]) -> None:
+    def __init__(self, optimizer: Optimizer, naming: Naming, views: dict[Any, View]) -> None:
         """`views` has those of the weights that came with their model."""
         self._optimizer, self._naming, self._views = optimizer, naming, views
         self._seen: list[_Seen] = []
@@ -165,6 +165,7 @@ class GroupsLink:
         backend: Any = self._optimizer._store.backend
         known = {id(record.param): record for record in self._optimizer._store.records.values()}
         members: dict[int, tuple[Record, int, str | None]] = {}
+        self._pass_views_on(groups, known)
         for group, entries in enumerate(groups):
             rule = self._naming.of(entries).rule
             params, names = list(entries["params"]), entries.get("param_names", ())
@@ -185,6 +186,23 @@ class GroupsLink:
                     record.view = self._views.get(param)
                 members[id(param)] = record, group, name
         return list(members.values())
+
+    def _pass_views_on(self, groups: Groups, known: Mapping[int, Record]) -> None:
+        """A weight that takes the place of a model's weight belongs to the same layer.
+
+        Accelerate puts FSDP2's shards in place of the weights, and DeepSpeed float32 copies of the
+        trainable ones.
+        """
+        views = self._views | {x.param: x.view for x in known.values() if x.view}
+        listed = {id(x): x for group in groups for x in group["params"]} if views else {}
+        new = [x for key, x in listed.items() if key not in known and x not in views]
+        gone = [x for x in views if id(x) not in listed]
+        if len(gone) != len(new):
+            gone = [x for x in gone if x.requires_grad]
+        if [views[x].native_shape for x in gone] == [getattr(x, "shape", None) for x in new]:
+            for old, weight in zip(gone, new):
+                self._views.pop(old, None)
+                self._views[weight] = views[old]
 
 
 def as_real(tensor: Any) -> Any:

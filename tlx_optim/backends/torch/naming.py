@@ -106,11 +106,11 @@ class Naming:
         if like_torch:
             self.implied["convention"] = "torch"
         #: Keys of torch's that may have only one value here.
-        self._fixed = {"differentiable": False}
+        self.fixed = {"differentiable": False}
         if kind is ours.AdamW:
-            self._fixed["decoupled_weight_decay"] = True
+            self.fixed["decoupled_weight_decay"] = True
         #: Every key that `read` looks at, but for "lr".
-        self.hyperparameter_keys = list({*self._keys.values(), "betas", *self._fixed} - {"lr"})
+        self.hyperparameter_keys = list({*self._keys.values(), "betas", *self.fixed} - {"lr"})
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Naming) and type(other.rule) is type(self.rule)
@@ -135,7 +135,7 @@ class Naming:
 
     def read(self, group: Mapping[str, Any]) -> dict[str, Any]:
         """A whole group's rate and hyperparameters, as plain values under our names."""
-        for key, value in self._fixed.items():
+        for key, value in self.fixed.items():
             if bool(group.get(key, value)) is not value:
                 raise ValueError(f"tlx_optim has no {key}={not value}: use torch.optim for that")
         entries = self.implied | dict(group)

@@ -43,6 +43,7 @@ _SAME_PRODUCT = 1e-5
 _CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
 #: In place of a slot that was shown, and that the user has since replaced or removed.
 _RELEASED: Any = object()
+_BUFFER = "momentum_buffer"
 _SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
 
 
@@ -67,6 +68,9 @@ class _Snapshot:
 
 
 class StateLink:
+    #: Whether `eval()` has put the averaged weights into the model, and the trained ones here.
+    is_in_eval_mode = False
+
     def __init__(self, stepper: Stepper, naming: Naming) -> None:
         self._stepper, self._store, self._naming = stepper, stepper.store, naming
         #: For the key of each number that a weight may have: those of all the weights.
@@ -176,6 +180,8 @@ class StateLink:
         tallies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
         for record in store.records.values():
             rule, entry = self._stepper.recipe.rule_of(record), state.get(record.param) or {}
+            if isinstance(entry.get(_BUFFER), dict):  # See `saved_entry`.
+                del entry[_BUFFER]
             for name in rule.tallies():
                 tallies[name][record.index] = float(entry.get(name, 0))
             counts[record.index] = self._count(record, rule, entry, counts[record.index], loaded)
@@ -189,7 +195,8 @@ class StateLink:
             store.counts.set(counts)
             store.cells.iterations.set(int(counts.max()))
         # The counts may not tell the number of updates, by which an average catches up.
-        if (loaded or recounted) and (last := int(np.max(tallies.get(EMA_UPDATE, 0)))):
+        # It is negative in eval mode.
+        if (loaded or recounted) and (last := int(np.max(np.abs(tallies.get(EMA_UPDATE, 0))))):
             store.cells.iterations.set(last)
         if taken:
             self._stepper.plans.clear()
@@ -360,6 +367,16 @@ class StateLink:
             return before
         with torch.inference_mode(False):
             return torch.from_numpy(cell)
+
+
+def saved_entry(entry: Any) -> Any:
+    """A weight's entry as a state dict holds it.
+
+    torch's SGD and Muon cannot read 8-bit codes, and would start a missing momentum from zero. With
+    an empty dict in its place their step fails. `torch.distributed.checkpoint` passes over that.
+    """
+    is_coded = isinstance(entry, dict) and _BUFFER + _CODES in entry
+    return entry | {_BUFFER: {}} if is_coded else entry
 
 
 def _on_edit(link: weakref.ref[StateLink], param: Any, *_: Any) -> None:

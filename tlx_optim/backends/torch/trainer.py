@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial, wraps
 from itertools import chain
 from operator import attrgetter
@@ -11,39 +11,38 @@ from typing import Any
 import torch
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from tlx_optim.backends.torch import scaler
+from tlx_optim.backends.torch import eval_mode, scaler
 from tlx_optim.backends.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.backends.torch.naming import Naming, values_of
-from tlx_optim.backends.torch.state import State, StateLink
+from tlx_optim.backends.torch.options import (
+    OPTION_KEYS,
+    SAVED_OPTIONS,
+    GroupOptions,
+    loaded_clip,
+    saved_options,
+    set_ema,
+)
+from tlx_optim.backends.torch.state import State, StateLink, saved_entry
+from tlx_optim.backends.torch.state_dicts import fitted_groups, without_stale_average
 from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.backends.torch.watched import watched
-from tlx_optim.ema import EMA
+from tlx_optim.backends.torch.wrappers import WrapperCheck
+from tlx_optim.ema import EMA_UPDATE
 from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import AlwaysTrained
 from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
-from tlx_optim.step.doubts import warn
+from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.step.settings import Group
 from tlx_optim.step.state import Record
 
 _GRAD = attrgetter("grad")
 _ON_MEMORY = ("slot_dtype", "residual", "in_backward")
-#: A loop may keep values of its own under these, so `tlx_optim.torch` does not refuse them.
-_LIKE_USERS_KEYS = ("grad_clip", "kernel", "on_nonfinite", "ema")
-
-
-def refuse_group_options(group: Any) -> None:
-    """Any other key that we do not know is the user's own."""
-    for key in filter(group.__contains__, _ON_MEMORY) if isinstance(group, dict) else ():
-        raise ValueError(f"{key} spans all groups: set it on the optimizer")
-
-
-def warn_of_group_options(group: dict[str, Any]) -> None:
-    for key in filter(group.__contains__, _LIKE_USERS_KEYS):
-        warn(f"{key} spans all groups, so a group's has no effect: set it on the optimizer")
+#: Most groups have none of these keys, and one look tells a step so.
+_RARE_KEYS = OPTION_KEYS | {"lr_scale"}
 
 
 def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
@@ -54,6 +53,16 @@ def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
             slots = weight.get("slots", {}).values()
             state[place] = {key: x for key, x in state[place].items() if key not in slots}
     return given | {"state": state}
+
+
+def _unshared(value: Any) -> Any:
+    """The numbers of a weight's state are changed in place."""
+    return value.clone() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+
+
+def _weight_keys(groups: Groups) -> list[Any]:
+    """The weights of an optimizer's groups, or their keys in those of a state dict."""
+    return list(chain.from_iterable(group["params"] for group in groups))
 
 
 class _Weights:
@@ -135,40 +144,102 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             self._is_stepping = False
         return loss
 
+    def eval(self) -> None:
+        """Put the averaged weights into the model, until `train()`, as `schedulefree` does.
+
+        They are those of `ema=`, or else of schedule-free AdamW. With neither, nothing happens.
+        """
+        optimizer = self.wrapped
+        optimizer._fronts.take_edits()
+        if optimizer._store.is_paused or not keeps_average(optimizer._recipe):
+            return
+        optimizer._store.require_whole("calling eval()")
+        self._wrapper_check.check(self._driver)
+        optimizer._fronts.show()
+        with uninterrupted():
+            self._set_eval_mode(True)
+            eval_mode.enter(optimizer, self.state)
+
+    def train(self) -> None:
+        """Put the trained weights back into the model, after `eval()`."""
+        if self._state_link.is_in_eval_mode:
+            with uninterrupted():
+                self.wrapped._fronts.take_edits()
+                eval_mode.leave(self.wrapped, self.state)
+                self._set_eval_mode(False)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
+        self.wrapped._fronts.take_edits()
+        self._wrapper_check.check(self._driver)
+        return nullcontext() if self._state_link.is_in_eval_mode else super().averaged()
+
+    def _set_eval_mode(self, is_on: bool) -> None:
+        self._state_link.is_in_eval_mode = self.wrapped._store.is_paused = is_on
+
+    @contextmanager
+    def _allowed_in_eval_mode(self) -> Iterator[None]:
+        """torch's form of the state has the trained weights, so it can be saved and loaded."""
+        if self._state_link.is_in_eval_mode:
+            self.wrapped._store.is_paused = False
+        try:
+            yield
+        finally:
+            if self._state_link.is_in_eval_mode:
+                self.wrapped._store.is_paused = True
+
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
-        self.wrapped._store.require_whole("reading an optimizer's state")
-        self.wrapped._fronts.take_edits()
-        self.wrapped._fronts.show()
-        if not self._needs_own_state():
-            return super().state_dict()
-        with self.register_state_dict_post_hook(self._add_own_state, prepend=True):
-            return super().state_dict()
+        with self._allowed_in_eval_mode():
+            self.wrapped._store.require_whole("reading an optimizer's state")
+            self.wrapped._fronts.take_edits()
+            self.wrapped._fronts.show()
+            with self.register_state_dict_post_hook(self._complete, prepend=True):
+                return super().state_dict()
+
+    def _complete(self, _: Any, packed: dict[str, Any]) -> None:
+        """Add to torch's state dict what it has no place for."""
+        state = packed["state"] = {key: saved_entry(x) for key, x in packed["state"].items()}
+        if self._state_link.is_in_eval_mode:
+            # `train()` must not change a state dict that has been handed out.
+            for key in filter(lambda key: eval_mode.is_in_eval_mode(state[key]), state):
+                state[key] = {name: _unshared(value) for name, value in state[key].items()}
+        if self._needs_own_state():
+            self._add_own_state(packed)
+        elif options := saved_options(self.wrapped):
+            packed[SAVED_OPTIONS] = options
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """A state that is refused changes nothing."""
-        self.wrapped._store.require_own_weights("loading a state")
+        """A state that is refused changes nothing. Weights that have names go by them."""
         before = self.state, self.param_groups
         finish: Callable[[], None]
+        loaded: dict[str, Any]
         is_loaded = False
 
         def prepare(_: Any, given: dict[str, Any]) -> dict[str, Any]:
-            nonlocal finish
-            finish = (self._load_own if OWN_STATE in given else self._load_plain)(given)
-            return _without_slots(given) if OWN_STATE in given else given
+            nonlocal finish, loaded
+            loaded = given | {"param_groups": fitted_groups(given["param_groups"], before[1])}
+            if OWN_STATE in loaded:
+                finish = self._load_own(loaded)
+                return _without_slots(loaded)
+            finish = self._load_plain(loaded)
+            return loaded
 
         def commit(_: Any) -> None:
             nonlocal is_loaded
             finish()
             is_loaded = True
+            self._load_eval_mode(loaded)
             self._watch_state()
 
         # Hooks, so that the user's own come before and after, as they do in torch.
         with (
             uninterrupted(),
+            self._allowed_in_eval_mode(),
             self.register_load_state_dict_pre_hook(prepare),
             self.register_load_state_dict_post_hook(commit, prepend=True),
         ):
+            self.wrapped._store.require_own_weights("loading a state")
             try:
                 super().load_state_dict(state_dict)
             finally:
@@ -177,6 +248,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = ("_driver", "_naming", "_views", "_groups_link", "_state_link")
+        own += ("_group_options", "_wrapper_check")
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -189,6 +261,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if "_driver" in state:
             self._weights = _Weights([], False)
             self._driver.attach(self)
+            self._wrapper_check.note(groups)
             self._watch_state()
 
     def _link(self, driver: Driver, naming: Naming) -> None:
@@ -196,8 +269,16 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         self._groups_link = GroupsLink(driver.optimizer, naming, self._views)
         self._state_link = StateLink(driver.optimizer._stepper, naming)
         self._state_link.is_lent |= bool(vars(self)["state"])
+        self._group_options = GroupOptions(driver.optimizer)
+        self._wrapper_check = WrapperCheck(naming)
         driver.attach(self)
         self._watch_state()
+
+    def _check_groups(self) -> None:
+        """When the optimizer is built, and when a group is added."""
+        self._group_options.take_edits(self.param_groups, vars(self)["state"])
+        self._wrapper_check.note(self.param_groups)
+        self._wrapper_check.check(self._driver)
 
     def _watch_state(self) -> None:
         """After torch has made a new `state` of plain dicts."""
@@ -216,6 +297,8 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 "rate and count for ever. Call it outside the capture, or capture apply_gradients "
                 "of an optimizer of tlx_optim's that has capturable=True."
             )
+        if self._wrapper_check.wrapper is not None:
+            self._wrapper_check.check(self._driver)
         if (records := self._groups_link.records) is not self._weights.records:
             if self.wrapped._recipe.policy.slot_dtype != "float32" and any(
                 record.param.is_complex() for record in records
@@ -252,6 +335,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 self._lend_state()  # It keeps the state of a weight that is taken out.
             self._groups_link.take_weights(self.param_groups)
             self._state_link.look_again()
+            self._wrapper_check.note(self.param_groups)
+        if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
+            self._group_options.take_edits(self.param_groups, vars(self)["state"])
+            if self._is_stepping:
+                self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"])
         self._groups_link.take_settings(self._is_stepping)
 
     def _show(self, loaded: bool = False) -> None:
@@ -267,7 +355,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         """torch's form has no place for a schedule of ours, which `tlx_optim.load` may bring."""
         return any(map(callable, self.wrapped._recipe.settings.lr_sources()))
 
-    def _add_own_state(self, _: Any, packed: dict[str, Any]) -> None:
+    def _add_own_state(self, packed: dict[str, Any]) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
         for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
             key_of = self._state_link.key_of
@@ -299,31 +387,61 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
         return finish
 
-    def _load_plain(self, given: Mapping[str, Any]) -> Callable[[], None]:
+    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
         for source in self.wrapped._recipe.settings.lr_sources():
             if isinstance(source, LRScheduler):
                 raise ValueError(
                     f"this state has no position for lr={source!r}, as when it has been through "
                     "torch.distributed.checkpoint. Make lr a number, and use a torch scheduler."
                 )
+        optimizer, options = self.wrapped, given.get(SAVED_OPTIONS, {})
+        keys = _weight_keys(given["param_groups"])
+        given["state"] = state = without_stale_average(
+            given["state"],
+            dict(zip(keys, _weight_keys(self.param_groups))),
+            has_steps=self._naming.has_step(self._naming.rule),
+        )
+        clip, own_ema = loaded_clip(optimizer, options), optimizer.ema
+        ema = options.get("ema", own_ema)
+        if ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
+            raise ValueError(
+                "this state has an average of the weights, but not its decay. Pass the saved "
+                "run's ema= to the optimizer that loads it."
+            )
 
         def finish() -> None:
             self._take_groups()
-            if self.wrapped.ema is None and any(EMA in entry for entry in given["state"].values()):
-                warn(
-                    "the saved run's average of the weights is dropped: pass ema= to go on with it"
-                )
-            # torch has cast each tensor to its weight's dtype, and ours may be wider.
-            places = chain.from_iterable(group["params"] for group in given["param_groups"])
-            for record, place in zip(self._groups_link.records, places):
-                entry = given["state"].get(place, {})
-                for key in entry.keys() & self._state_link.keys(record):
-                    self.state[record.param][key] = entry[key]
-            self._state_link.take_edits(self.state, loaded=True)
-            self.wrapped._store.damage = None
-            self.wrapped._store.clear_stats()
+            set_ema(optimizer, ema)
+            try:
+                # torch has cast each tensor to its weight's dtype, and ours may be wider.
+                for record, key in zip(self._groups_link.records, keys):
+                    entry = state.get(key, {})
+                    for name in entry.keys() & self._state_link.keys(record):
+                        self.state[record.param][name] = entry[name]
+                self._state_link.take_edits(self.state, loaded=True)
+            except BaseException:
+                set_ema(optimizer, own_ema)
+                raise
+            optimizer.grad_clip = clip
+            optimizer._store.damage = None
+            optimizer._store.clear_stats()
 
         return finish
+
+    def _load_eval_mode(self, given: Mapping[str, Any]) -> None:
+        """Take on the mode of a state that has just been loaded."""
+        records, keys = self._groups_link.records, _weight_keys(given["param_groups"])
+        if OWN_STATE in given:
+            places = {x["name"]: place for place, x in enumerate(given[OWN_STATE]["weights"])}
+            if len(places) == len(records) and places.keys() == {x.name for x in records}:
+                keys = [places[record.name] for record in records]
+        for record, key in zip(records, keys):
+            saved, entry = given["state"].get(key, {}), self.state.get(record.param, {})
+            for name in eval_mode.EVAL_KEYS:
+                entry.pop(name, None)
+                if name in saved:  # torch has cast its copy to the weight's dtype.
+                    entry[name] = saved[name].to(record.param.device, copy=True)
+        self._set_eval_mode(any(map(eval_mode.is_in_eval_mode, self.state.values())))
 
 
 @contextmanager
@@ -352,15 +470,16 @@ class TorchOptimizer(TorchFront):
         self._views = {}
         self._link(driver, naming)
         self._show()
+        self._check_groups()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """It takes what our groups take, such as `lr_scale`, and keeps the user's own keys."""
         if "_driver" not in vars(self):
             super().add_param_group(param_group)
             return
-        refuse_group_options(param_group)
+        self._group_options.check_new_group(param_group)
         algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
-        known = ["params", "lr", "lr_scale", "optimizer", "grad_clip", "ema"]
+        known = ["params", "lr", "lr_scale", "optimizer"]
         known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
         # Another library's name for a setting of ours is passed on too, to be refused.
         ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
@@ -371,11 +490,12 @@ class TorchOptimizer(TorchFront):
             others["lr"], ours["lr"] = ours["lr"], float(ours["lr"])
         self.wrapped.add_param_group(ours)
         self.param_groups[-1].update(others)
+        self._check_groups()
 
     def _needs_own_state(self) -> bool:
         return True
 
-    def _load_plain(self, given: Mapping[str, Any]) -> Callable[[], None]:
+    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
         if not all("convention" in group for group in given.get("param_groups", [{}])):
             own_state(given, "torch.optim")
         return super()._load_plain(given)

@@ -1,0 +1,113 @@
+"""Make a state dict in torch's form fit the optimizer that loads it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from os.path import commonprefix
+from typing import Any
+
+import torch
+
+from tlx_optim.backends.torch.eval_mode import EVAL_KEYS
+from tlx_optim.backends.torch.groups import Groups
+from tlx_optim.backends.torch.options import OPTION_KEYS
+from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.model.anatomies import TORCH_WRAPPED
+
+_NAMES = "param_names"
+_WRAPPER_NAMES = {"module", *TORCH_WRAPPED}
+_BY_ORDER = 'To load by order, delete "param_names" from each group of the state.'
+
+
+def fitted_groups(saved: Groups, groups: Groups) -> Groups:
+    """The saved groups, with their weights in the order of `groups` wherever both have names.
+
+    torch goes by order alone, and then takes on the saved names.
+    """
+    if [len(group["params"]) for group in saved] != [len(group["params"]) for group in groups]:
+        return saved  # torch refuses them.
+    old_names, new_names = _comparable_names(saved, groups)
+    everywhere = {name for names in new_names for name in names}
+    fitted = []
+    for old, group, before, now in zip(saved, groups, old_names, new_names):
+        new = {key: value for key, value in old.items() if key not in OPTION_KEYS}
+        new |= {key: group[key] for key in (*OPTION_KEYS, _NAMES) if key in group}
+        # torch.distributed.checkpoint has names for ids, and has matched them already.
+        if before and now and before != now and not isinstance(old["params"][0], str):
+            for name in set(before) & everywhere - set(now):
+                raise ValueError(f"{name!r} is in another group than in the state. {_BY_ORDER}")
+            new["params"] = [old["params"][i] for i in _places(before, now, group["params"])]
+        fitted.append(new)
+    return fitted
+
+
+def _comparable_names(*sides: Groups) -> list[list[list[str]]]:
+    """The names of each side's groups, less what wrappers such as DDP or PEFT have added."""
+    given = [
+        [x[_NAMES] if len(x.get(_NAMES, ())) == len(x["params"]) > 0 else [] for x in groups]
+        for groups in sides
+    ]
+    unwrapped = [_renamed(groups, _unwrapped) for groups in given]
+    for old, new in (given, unwrapped, map(_without_prefix, unwrapped)):
+        if sorted(sum(old, [])) == sorted(sum(new, [])):
+            return [old, new]
+    return unwrapped
+
+
+def _renamed(groups: list[list[str]], rename: Callable[[str], str]) -> list[list[str]]:
+    return [list(map(rename, names)) for names in groups]
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+
+
+def _without_prefix(groups: list[list[str]]) -> list[list[str]]:
+    length = commonprefix([name for names in groups for name in names]).rfind(".") + 1
+    return _renamed(groups, lambda name: name[length:])
+
+
+def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[int]:
+    """The place of each weight among `saved`. Renamed ones go by order, if their shapes differ."""
+    known = {name: place for place, name in enumerate(saved)}
+    if len(known) < len(saved) or len(set(names)) < len(names):
+        known = {}
+    renamed = {place: name for place, name in enumerate(names) if name not in known}
+    left = sorted(set(range(len(saved))) - {known.get(name) for name in names})
+    if len({weights[place].shape for place in renamed}) < len(renamed):
+        raise ValueError(
+            f"the state has the names {[saved[place] for place in left[:3]]}, where this "
+            f"optimizer has {list(renamed.values())[:3]}, and some of these weights have one "
+            f'shape. Give "param_names" in the state the new names. {_BY_ORDER}'
+        )
+    others = iter(left)
+    return [known[name] if name in known else next(others) for name in names]
+
+
+def without_stale_average(
+    state: Mapping[Any, Any], weights: Mapping[Any, Any], has_steps: bool
+) -> Mapping[Any, Any]:
+    """torch.optim keeps the average of `ema=` as a key that it does not know, and never updates it.
+
+    Args:
+        state: Each weight's entry.
+        weights: The weight for each key of `state`.
+        has_steps: Whether torch's class counts its steps. Its SGD and Muon do not.
+    """
+    entries = {key: state[key] for key in weights if EMA_UPDATE in (state.get(key) or ())}
+    if not entries:
+        return state
+    last = max(abs(float(entry[EMA_UPDATE])) for entry in entries.values())
+    steps = max(float(entry.get("step", 0)) for entry in entries.values()) if has_steps else 0
+    # We write this number in float64, and torch's load casts it to the weight's dtype.
+    if any(
+        getattr(x[EMA_UPDATE], "dtype", torch.float64) != torch.float64 for x in entries.values()
+    ):
+        is_stale = steps != last
+    else:
+        is_stale = steps > last and all(weights[key].dtype == torch.float64 for key in entries)
+    if not is_stale:
+        return state
+    stale = {EMA, EMA_UPDATE, *EVAL_KEYS}
+    fresh = {
+        key: {k: x for k, x in entry.items() if k not in stale} for key, entry in entries.items()
+    }
+    return {**state, **fresh}
