@@ -17,6 +17,8 @@ from tests.support import FRAMEWORKS
 FRAMEWORK_OF = {
     "ddp": "torch",
     "fsdp": "torch",
+    "zero": "torch",
+    "deepspeed": "deepspeed",
     "mirrored": "tensorflow",
     "mirrored_function": "tensorflow",
     "tensorflow": "tensorflow",
@@ -33,7 +35,8 @@ def framework_of(name):
 def cases(arguments, rows):
     """Parametrize over the rows whose first item names a result of a framework under test."""
     rows = [row if isinstance(row, tuple) else (row,) for row in rows]
-    chosen = [pytest.param(*row, id=row[0]) for row in rows if framework_of(row[0]) in FRAMEWORKS]
+    tested = [*FRAMEWORKS, *["deepspeed"] * ("torch" in FRAMEWORKS)]
+    chosen = [pytest.param(*row, id=row[0]) for row in rows if framework_of(row[0]) in tested]
     return pytest.mark.parametrize(arguments, chosen)
 
 
@@ -298,6 +301,51 @@ def test_shards_have_8_bit_slots(runs, name):
                 assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)
 
 
+@cases("name", ["zero AdamW", "zero int8", "zero int8 momentum", "zero tensor clip"])
+def test_zero_redundancy_equals_one_process_and_resumes(runs, name):
+    for result in runs[name]:
+        np.testing.assert_equal(result["unbroken"], result["alone"])
+        np.testing.assert_equal(result["resumed"], result["alone"])
+
+
+@cases("name", [f"deepspeed {stage} {x}" for stage in (1, 2, 3) for x in ("AdamW", "SGD", "NAdam")])
+@pytest.mark.exhaustive
+def test_deepspeed_trains_as_with_torchs_optimizer_and_resumes(runs, name):
+    for result in runs[name]:
+        assert_near(result["unbroken"], result["torch"])
+        np.testing.assert_equal(result["resumed"], result["unbroken"])
+        assert abs(result["unbroken"][0] - START["w1"]).max() > 0.01
+
+
+@cases(
+    "name, message",
+    [
+        (f"deepspeed {stage} {name}", message)
+        for stage in (1, 2, 3)
+        for name, message in [
+            ("Muon", "Muon needs whole tensors"),
+            ("Muon in the second group", "Muon needs whole tensors"),
+            ("Adafactor", "Adafactor needs whole tensors"),
+            ("Lamb", "Lamb needs whole tensors"),
+            ("LARS", "LARS needs whole tensors"),
+            ("ScheduleFreeAdamW", "ScheduleFreeAdamW needs the model's own weights"),
+            ("max_grad_norm", 'Set "gradient_clipping"'),
+            ("ClipGradByNorm", "needs whole tensors"),
+            ("ClipByGlobalNorm", 'Set "gradient_clipping"'),
+            ("on_nonfinite", "needs all the gradients"),
+            ("ema", "ema= needs the model's own weights"),
+            ("stats", "stats=True needs whole tensors"),
+            ("a schedule", "use a torch scheduler"),
+        ]
+    ],
+)
+@pytest.mark.exhaustive
+def test_under_deepspeed_the_first_step_refuses_what_needs_the_model(runs, name, message):
+    for refusal, weights in runs[name]:
+        assert message in refusal
+        np.testing.assert_equal(weights, list(START.values()))
+
+
 @cases("name", ["fsdp pieces", "fsdp pieces int8"])
 def test_large_shards_are_cut_and_get_the_norms_of_whole_tensors(runs, name):
     assert max(runs[name]) < 1e-6
@@ -356,6 +404,13 @@ def test_exact_results(runs, name, expected):
         ("fsdp plain gradient", "is a plain tensor, but the weight is a DTensor"),
         ("ddp in backward", "before the replicas have averaged it"),
         ("fsdp first version", "use fully_shard"),
+        ("zero ClipByGlobalNorm", "Call torch.nn.utils.clip_grad_norm_"),
+        ("zero later clip", "Call torch.nn.utils.clip_grad_norm_"),
+        ("zero GradClip", "needs all the gradients at once, but ZeroRedundancyOptimizer"),
+        ("zero max_grad_norm", "max_grad_norm needs all the gradients"),
+        ("zero on_nonfinite", "on_nonfinite='skip' needs all the gradients"),
+        ("zero ema", "ema= needs the model's own weights"),
+        ("zero ScheduleFreeAdamW", "ScheduleFreeAdamW needs the model's own weights"),
         ("mirrored other strategy", "CentralStorageStrategy: tlx_optim supports"),
         ("mirrored different weights", "gradients for different weights"),
         ("mirrored raise", "is not finite"),

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import weakref
 
 import numpy as np
 import pytest
@@ -227,14 +228,74 @@ def test_later_edits_of_a_torch_optimizer_count_or_are_refused(loop):
 
 
 @pytest.mark.parametrize("loop", ["torch", "paddle"], indirect=True)
-def test_a_later_load_into_the_native_optimizer_gets_a_warning(loop):
+def test_a_later_load_into_the_native_optimizer_is_refused(loop):
     loop.native.build("Adam")
     loop.run_native(0, 1)
     native = loop.native.optimizer
     ours = from_native(native, loop.model)
     (getattr(native, "set_state_dict", None) or native.load_state_dict)(native.state_dict())
-    with pytest.warns(UserWarning, match="call from_native again"):
-        ours.state_dict()
+    with pytest.raises(RuntimeError, match="call from_native again"):
+        runs.run_ours(ours, loop.backend, loop.weights, 1, 2)
+
+
+@on("tensorflow")
+def test_a_resume_into_a_keras_optimizer_that_was_taken_over_is_refused(loop):
+    loop.native.build("Adam")
+    loop.run_native(0, 1)
+    saved, store = loop.native.optimizer, {}
+    saved.save_own_variables(store)
+    (native := type(saved).from_config(saved.get_config())).build(loop.weights)
+    ours = from_native(native, loop.model)
+    native.load_own_variables(store)
+    with pytest.raises(RuntimeError, match="call from_native again"):
+        runs.run_ours(ours, loop.backend, loop.weights, 1, 2)
+
+
+@on("torch")
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_tensor_as_lr_stays_live(loop, is_kept):
+    import torch
+
+    w, lr = weight(loop.backend, [0]), torch.tensor(1.0)
+    native = torch.optim.SGD([w], lr=lr)
+    ours, dropped = from_native(native, [w]), weakref.ref(native)
+    if not is_kept:
+        del native
+    assert (dropped() is None) != is_kept
+    ours.step(w.sum())
+    lr.fill_(0.1)
+    ours.step(w.sum())
+    assert w.item() == pytest.approx(-1.1)
+    assert ours.get_config()["lr"] == pytest.approx(0.1)
+
+
+@on("torch")
+def test_a_run_under_a_torch_scheduler_goes_on_with_a_schedule_of_ours(loop, tmp_path):
+    import torch
+
+    def started():
+        native = torch.optim.SGD([w := weight(loop.backend, [0])], lr=1.0)
+        return w, native, torch.optim.lr_scheduler.CosineAnnealingLR(native, 10)
+
+    w, native, scheduler = started()
+    ours = from_native(native, [w])
+    for _ in range(4):
+        ours.step(w.sum())
+        scheduler.step()
+    tlx_optim.save(tmp_path / "run", ours, [w])
+    resumed = tlx_optim.SGD(params=[array := np.zeros(1, "float32")])
+    tlx_optim.load(tmp_path / "run", resumed, [array])
+    resumed.lr = tlx_optim.lr.CosineAnnealingDecay(1.0, 10, last_epoch=resumed.iterations - 1)
+    for _ in range(4):
+        resumed.apply_gradients([(np.ones(1, "float32"), array)])
+        resumed.lr.step()
+
+    w, native, scheduler = started()
+    for _ in range(8):
+        w.grad = torch.ones(1)
+        native.step()
+        scheduler.step()
+    assert array[0] == pytest.approx(w.item())
 
 
 @on("paddle")

@@ -11,8 +11,11 @@ import tlx_optim
 from tests.distributed import problem
 
 _TIMEOUT = 300
+#: Where `scripts/test --all` installs DeepSpeed. Accelerate would import it if it could find it.
+_DEEPSPEED = Path(os.environ.get("TEST_DEEPSPEED", Path(sys.prefix, "deepspeed")))
 _LAUNCHERS = {
     "torch": "torchrun --nproc-per-node=2",
+    "deepspeed": "DS_ACCELERATOR=cpu torchrun --nproc-per-node=2",
     "tensorflow": "python",
     "paddle": "PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch --nproc_per_node=2 "
     "--host=127.0.0.1",
@@ -35,6 +38,9 @@ def launch(framework, folder):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
+    if framework == "deepspeed":
+        assert _DEEPSPEED.is_dir(), f"{_DEEPSPEED} is missing: run scripts/test --all"
+        environment["PYTHONPATH"] += f":{_DEEPSPEED}"
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     log = folder / "launch.log"
     with log.open("w") as output:

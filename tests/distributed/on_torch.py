@@ -1,5 +1,6 @@
-"""DDP and FSDP2."""
+"""DDP, FSDP2 and ZeroRedundancyOptimizer."""
 
+import copy
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -10,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import tlx_optim
@@ -344,6 +346,51 @@ def new_strides(mesh):
     return tlx_optim.get_backend("torch").to_numpy(weight).tolist()
 
 
+#: Keywords that work under ZeroRedundancyOptimizer, and those that need every rank's weights.
+PARTITIONED = {
+    "AdamW": ("AdamW", {}),
+    "int8": ("AdamW", {"slot_dtype": "int8"}),
+    "int8 momentum": ("SGD", {"momentum": 0.9, "slot_dtype": "int8"}),
+    "tensor clip": ("Lamb", {"grad_clip": tlx_optim.ClipGradByNorm(0.01), "eps": 1e-3}),
+}
+NOT_PARTITIONED = {
+    "ClipByGlobalNorm": ("SGD", {"grad_clip": tlx_optim.ClipByGlobalNorm(1.0)}),
+    "GradClip": ("SGD", {"grad_clip": tlx_optim.GradClip(list)}),
+    "max_grad_norm": ("Adan", {"max_grad_norm": 1.0}),
+    "on_nonfinite": ("SGD", {"on_nonfinite": "skip"}),
+    "ema": ("SGD", {"ema": 0.9}),
+    "ScheduleFreeAdamW": ("ScheduleFreeAdamW", {}),
+}
+
+
+def partitioned_loop(kind, options):
+    """Every rank has the whole batch, so the result is that of one process to the bit."""
+    loop, kind = EightBitLoop(kind), getattr(tlx_optim.torch, kind)
+    loop.optimizer = ZeroRedundancyOptimizer(loop.model.parameters(), kind, lr=0.01, **options)
+    return loop
+
+
+def partitioned(kind, options):
+    loop, resumed = partitioned_loop(kind, options).train(range(3)), partitioned_loop(kind, options)
+    for rank in range(2):
+        loop.optimizer.consolidate_state_dict(rank)
+        if rank == dist.get_rank():
+            saved = copy.deepcopy(loop.optimizer.state_dict())
+    resumed.model.load_state_dict(loop.model.state_dict())
+    resumed.optimizer.load_state_dict(saved)
+    return {
+        "unbroken": loop.train(range(3, 6)).weights(),
+        "resumed": resumed.train(range(3, 6)).weights(),
+        "alone": EightBitLoop(kind, **options).train(range(6)).weights(),
+    }
+
+
+def partitioned_with_a_later_clip():
+    loop = partitioned_loop("SGD", {}).train([0])
+    loop.optimizer.param_groups[0]["grad_clip"] = tlx_optim.ClipByGlobalNorm(1.0)
+    loop.train([1])
+
+
 def main():
     report = Report()
     report.add_example("ddp")
@@ -406,6 +453,11 @@ def main():
     )
     old = FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
     report.add_refusal("fsdp first version", lambda: tlx_optim.SGD(params=list(old.parameters())))
+    for name, case in PARTITIONED.items():
+        report.add(f"zero {name}", partial(partitioned, *case))
+    for name, case in NOT_PARTITIONED.items():
+        report.add_refusal(f"zero {name}", partial(partitioned_loop, *case))
+    report.add_refusal("zero later clip", partitioned_with_a_later_clip)
     report.write(dist.get_rank())
     dist.barrier()
     dist.destroy_process_group()

@@ -51,16 +51,22 @@ class Origin(Front):
     """`reader` is a backend's `takeover`.
 
     Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step. A
-    load changes that or its `loaded_state_of`.
+    load changes its `loaded_state_of`, or if that is None, its `progress_of`, which is then a
+    count. It may have a `stand_in_for`, which is followed once the optimizer has been dropped.
     """
 
     def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
         # Weakly, so that whoever drops it gets the memory of its slots back.
         self._reader, self._native = reader, weakref.ref(native)
         self._model_weights = model_weights
+        self._stand_in = reader.stand_in_for(native) if hasattr(reader, "stand_in_for") else None
+
+    def _followed(self) -> Any:
+        native = self._native()
+        return self._stand_in if native is None else native
 
     def read(self) -> Takeover:
-        takeover = self._reader.read(self._native(), self._model_weights)
+        takeover = self._reader.read(self._followed(), self._model_weights)
         weights = [
             replace(each, hyperparameters=without_idle_options(each.hyperparameters))
             for each in takeover.weights
@@ -79,19 +85,13 @@ class Origin(Front):
 
     def _note(self, takeover: Takeover) -> None:
         self._fixed, self._values = _fixed(takeover), list(map(_values, takeover.weights))
-        self._seen = self._reader.settings_of(self._native())
+        self._seen = self._reader.settings_of(self._followed())
 
     def _take_edits(self) -> None:
-        if (native := self._native()) is None:
+        native = self._followed()
+        if native is None or (native is not self._stand_in and self._is_another_run(native)):
             return
-        has_moved = self._reader.progress_of(native) != self._progress
-        if has_moved or self._reader.loaded_state_of(native) != self._loaded_state:
-            self._doubts.warn_once(
-                "origin",
-                f"the {type(native).__name__} that from_native took over has since loaded a state "
-                "or taken a step, which is not followed. To go on from it, call from_native again.",
-            )
-        if has_moved or self._reader.settings_of(native) == self._seen:
+        if self._reader.settings_of(native) == self._seen:
             return
         takeover, backend = self.read(), self._store.backend
         assert backend is not None
@@ -105,6 +105,29 @@ class Origin(Front):
                     raise _cannot_follow(native, "a setting for only some weights of one group")
         self._recipe.set_settings(self._edited(self._recipe.settings, edits))
         self._note(takeover)
+
+    def _is_another_run(self, native: Any) -> bool:
+        """Whether it has taken a step of its own. Raises if it has loaded a state."""
+        progress, name = self._reader.progress_of(native), type(native).__name__
+        has_moved = progress != self._progress
+        has_loaded = self._reader.loaded_state_of(native) != self._loaded_state
+        if has_moved and self._loaded_state is None:
+            # A step cannot lower the count, and a program that resumes loads into a new optimizer.
+            has_loaded = progress < self._progress or self._progress == 0
+        if has_loaded:
+            raise RuntimeError(
+                f"the {name} that from_native took over has since loaded a state or begun a run, "
+                "which this optimizer does not have. To go on from there, call from_native again."
+            )
+        if has_moved:
+            self._stand_in = None
+            self._doubts.warn_once(
+                "origin",
+                f"the {name} that from_native took over has since loaded a state or taken a step, "
+                "so it is a separate run, whose settings are no longer followed. To go on from "
+                "it, call from_native again.",
+            )
+        return has_moved
 
     def _edited(self, settings: Settings, edits: Mapping[int, dict[str, Any]]) -> Settings:
         shared, groups = edits[0].get("lr", settings.lr), []

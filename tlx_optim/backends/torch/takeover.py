@@ -1,8 +1,10 @@
 """Read an optimizer of torch.optim."""
 
+from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, finfo
+from torch.utils._pytree import tree_leaves
 
 import tlx_optim as ours
 from tlx_optim.aliases import Weights
@@ -86,6 +88,18 @@ def progress_of(optimizer: Any) -> int:
             return hook.steps
     optimizer.register_step_post_hook(_StepCounter())
     return 0
+
+
+def stand_in_for(optimizer: Any) -> Any:
+    """A copy without the state, if a setting is a tensor, which the user may go on filling."""
+    values = tree_leaves(
+        [group.get(k) for group in optimizer.param_groups for k in optimizer.defaults]
+    )
+    if not any(isinstance(value, Tensor) for value in values):
+        return None
+    stand_in = object.__new__(type(optimizer))
+    stand_in.__setstate__(optimizer.__getstate__() | {"state": defaultdict(dict)})
+    return stand_in
 
 
 def loaded_state_of(optimizer: Any) -> int:
