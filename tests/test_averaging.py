@@ -233,3 +233,25 @@ def test_keras_saves_the_averaged_model_inside_the_block(tmp_path):
     with pytest.warns(UserWarning, match="saved inside averaged"):
         loaded = keras.models.load_model(tmp_path / "averaged.keras")
     assert (model.get_weights(), loaded.get_weights()) == ([2], [1])
+
+
+def test_weights_that_are_loaded_in_eval_mode_are_kept_as_in_schedulefree():
+    import torch
+    from schedulefree import AdamWScheduleFree
+
+    import tlx_optim.torch as optim
+
+    def run(kind, **options):
+        optimizer = kind([w := torch.nn.Parameter(torch.zeros(1))], lr=1, **options)
+        for steps, loaded in [(3, 8), (1, None)]:
+            optimizer.train()
+            for _ in range(steps):
+                w.grad = torch.full((1,), 2.0)
+                optimizer.step()
+            optimizer.eval()
+            if loaded:
+                torch.nn.init.constant_(w, loaded)
+        return w.item()
+
+    assert run(optim.ScheduleFreeAdamW) == pytest.approx(run(AdamWScheduleFree))
+    assert run(optim.SGD, ema=0.5) == 7

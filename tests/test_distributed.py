@@ -301,6 +301,14 @@ def test_shards_have_8_bit_slots(runs, name):
                 assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected - first)
 
 
+@cases("name", ["fsdp eval mode ScheduleFreeAdamW", "fsdp eval mode AdamW"])
+def test_a_sharded_checkpoint_resumes_from_eval_mode(runs, name):
+    for result in runs[name]:
+        np.testing.assert_equal(result["evaluated"], result["averaged"])
+        np.testing.assert_equal(result["went on"], result["unbroken"])
+        assert_near(result["resumed"], result["unbroken"])
+
+
 @cases("name", ["zero AdamW", "zero int8", "zero int8 momentum", "zero tensor clip"])
 def test_zero_redundancy_equals_one_process_and_resumes(runs, name):
     for result in runs[name]:
@@ -308,7 +316,14 @@ def test_zero_redundancy_equals_one_process_and_resumes(runs, name):
         np.testing.assert_equal(result["resumed"], result["alone"])
 
 
-@cases("name", [f"deepspeed {stage} {x}" for stage in (1, 2, 3) for x in ("AdamW", "SGD", "NAdam")])
+@cases(
+    "name",
+    [
+        f"deepspeed {stage} {x}"
+        for stage in (1, 2, 3)
+        for x in ("AdamW", "to_native", "SGD", "NAdam")
+    ],
+)
 @pytest.mark.exhaustive
 def test_deepspeed_trains_as_with_torchs_optimizer_and_resumes(runs, name):
     for result in runs[name]:

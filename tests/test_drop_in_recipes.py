@@ -137,8 +137,8 @@ def test_an_average_is_not_dropped_or_made_up_in_silence():
     train(model, averaging := optim.Adam(model.parameters(), ema=0.5), range(2))
     train(model, plain := optim.Adam(model.parameters()), range(2))
     state = plain.state_dict()
-    with pytest.warns(UserWarning, match="average of the weights is dropped"):
-        plain.load_state_dict(averaging.state_dict())
+    plain.load_state_dict(averaging.state_dict())
+    assert plain.wrapped.ema == 0.5
     averaging.load_state_dict(state)
     before = copy.deepcopy(model)
     with averaging.averaged():
@@ -224,13 +224,6 @@ def test_a_scheduler_cycles_muons_momentum_and_not_the_betas():
     optimizer = optim.Muon(new_model(), betas=(0.8, 0.9))
     optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 10, max_momentum=0.99)
     assert [optimizer.param_groups[0][key] for key in ("momentum", "betas")] == [0.99, (0.8, 0.9)]
-
-
-@pytest.mark.parametrize("option", [{"ema": 0.9}, {"grad_clip": 1.0}, {"kernel": "ops"}], ids=str)
-def test_an_option_of_the_optimizer_in_a_group_is_a_warning(option):
-    with pytest.warns(UserWarning, match="spans all groups, so a group's has no effect"):
-        optimizer = optim.Adam([{"params": [torch.zeros(1, requires_grad=True)], **option}])
-    assert option.items() <= optimizer.param_groups[0].items()
 
 
 def test_a_model_with_no_weights_beside_an_unnamed_group():

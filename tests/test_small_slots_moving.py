@@ -153,7 +153,7 @@ def test_a_torch_optimizer_takes_no_slot_dtype_that_it_would_ignore():
     import tlx_optim.torch as optim
 
     group = {"params": [torch.zeros(1, requires_grad=True)], "slot_dtype": "int8"}
-    with pytest.raises(ValueError, match="spans all groups"):
+    with pytest.raises(ValueError, match="Pass it to the optimizer"):
         optim.Adam([group])
     with pytest.raises(ValueError, match="fixed when the optimizer is built"):
         optim.Adam(group["params"]).slot_dtype = "int8"

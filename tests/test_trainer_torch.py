@@ -1,16 +1,27 @@
 """Real torch trainers: ours trains as torch.optim does, and a stopped run resumes to the bit."""
 
 import copy
+import multiprocessing
+import os
+import signal
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
 
 import accelerate
 import lightning
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from schedulefree import AdamWScheduleFree
 
 import tlx_optim
 import tlx_optim.torch as optim
-from tests.trainer_kit import START, X, Y
+from tests.trainer_kit import START, X, Y, new_weights, torch_loop
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(pin_memory|num_workers|does not have many)")
 OPTIONS = {"lr": 0.1, "weight_decay": 0.1}
@@ -42,13 +53,13 @@ def assert_resumes(run, build):
     assert not torch.allclose(whole["bias"], torch.tensor(START[1]), atol=0.05)
 
 
-def transformers_arguments(folder, **options):
+def transformers_arguments(folder, save_steps=4, **options):
     return transformers.TrainingArguments(
         folder,
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         max_steps=8,
-        save_steps=4,
+        save_steps=save_steps,
         warmup_steps=2,
         weight_decay=0.1,
         use_cpu=True,
@@ -174,3 +185,166 @@ def test_lightning(build, tmp_path):
         return module.model.state_dict()
 
     assert_resumes(run, build)
+
+
+class TorchsAverage(transformers.TrainerCallback):
+    """torch's own EMA of a model, as it was after each step."""
+
+    def __init__(self, model, decay):
+        swa = torch.optim.swa_utils
+        self._average = swa.AveragedModel(model, multi_avg_fn=swa.get_ema_multi_avg_fn(decay))
+        self._average.update_parameters(model)
+        self.after = {}
+
+    def on_step_end(self, args, state, control, model, **_):
+        self._average.update_parameters(model)
+        self.after[state.global_step] = copy.deepcopy(self._average.module.state_dict())
+
+
+def evaluating_trainer(folder, build, *, best=False, callbacks=None):
+    """It evaluates and saves at the steps 3, 6 and 8. The best model is that of step 3."""
+    arguments = transformers_arguments(
+        folder,
+        save_steps=3,
+        eval_strategy="steps",
+        eval_steps=3,
+        lr_scheduler_type="constant_with_warmup",
+        load_best_model_at_end=best,
+        metric_for_best_model="loss",
+        greater_is_better=True,
+    )
+    model = Model()
+    return transformers.Trainer(
+        model,
+        arguments,
+        train_dataset=ROWS,
+        eval_dataset=ROWS,
+        optimizers=(build(model.parameters(), **OPTIONS), None),
+        callbacks=callbacks,
+    )
+
+
+def evaluations(trainer):
+    return [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
+
+
+def saved_model(folder):
+    return safetensors.torch.load_file(Path(folder, "model.safetensors"))
+
+
+AVERAGING = {"schedule-free": optim.ScheduleFreeAdamW, "ema": partial(optim.AdamW, ema=0.7)}
+
+
+@pytest.mark.parametrize("best", [False, True], ids=["last", "best"])
+def test_transformers_evaluates_and_saves_as_with_the_schedulefree_package(best, tmp_path):
+    def run(build, folder):
+        (trainer := evaluating_trainer(folder, build, best=best)).train()
+        trainer.evaluate()
+        trainer.save_model(folder / "final")
+        models = ["checkpoint-3", "checkpoint-6", "checkpoint-8", "final"]
+        return torch.tensor(evaluations(trainer)), [saved_model(folder / name) for name in models]
+
+    losses, models = run(optim.ScheduleFreeAdamW, tmp_path / "ours")
+    torch.testing.assert_close((losses, models), run(AdamWScheduleFree, tmp_path / "theirs"))
+    torch.testing.assert_close(models[-1], models[0 if best else 2], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("best", [False, True], ids=["last", "best"])
+def test_transformers_evaluates_and_saves_the_average_of_ema(best, tmp_path):
+    plain = evaluating_trainer(tmp_path / "theirs", torch.optim.AdamW)
+    plain.add_callback(average := TorchsAverage(plain.model, 0.7))
+    plain.train()
+    (trainer := evaluating_trainer(tmp_path, AVERAGING["ema"], best=best)).train()
+    trainer.evaluate()
+    trainer.save_model(tmp_path / "final")
+    folders = ["checkpoint-3", "checkpoint-6", "checkpoint-8", "final"]
+    for step, folder, loss in zip(
+        [3, 6, 8, 3 if best else 8], folders, evaluations(trainer), strict=True
+    ):
+        torch.testing.assert_close(saved_model(tmp_path / folder), average.after[step])
+        (model := Model()).load_state_dict(average.after[step])
+        assert loss == pytest.approx(model(torch.tensor(X), torch.tensor(Y))["loss"].item())
+
+
+class Kill(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 5:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def train_until_killed(folder, case):
+    evaluating_trainer(folder, AVERAGING[case], callbacks=[Kill()]).train()
+
+
+@pytest.mark.parametrize("case", AVERAGING)
+@pytest.mark.parametrize("is_killed", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
+def test_transformers_resumes_an_averaging_run_to_the_bit(case, is_killed, tmp_path):
+    (unbroken := evaluating_trainer(tmp_path / "unbroken", AVERAGING[case])).train()
+    folder = tmp_path / ("killed" if is_killed else "unbroken")
+    if is_killed:
+        process = multiprocessing.get_context("spawn").Process(
+            target=train_until_killed, args=(folder, case)
+        )
+        process.start()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+    resumed = evaluating_trainer(folder, AVERAGING[case])
+    resumed.train(resume_from_checkpoint=is_killed or str(folder / "checkpoint-3"))
+    assert evaluations(resumed) == evaluations(unbroken)
+    for _ in ("the averages", "the trained weights"):
+        got, wanted = (each.model.state_dict() for each in (resumed, unbroken))
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+        resumed.optimizer.train()
+        unbroken.optimizer.train()
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec")
+def test_lightning_validates_the_average_between_eval_and_train():
+    def run(build):
+        losses = []
+
+        class Module(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.model = Model()
+
+            def training_step(self, batch, index):
+                return self.model(**batch)["loss"]
+
+            def validation_step(self, batch, index):
+                losses.append(self.model(**batch)["loss"])
+
+            def on_train_epoch_start(self):
+                self.optimizers().train()
+
+            def on_validation_start(self):
+                self.optimizers().eval()
+
+            def configure_optimizers(self):
+                return build(self.parameters(), **OPTIONS)
+
+        loader = torch.utils.data.DataLoader(ROWS, batch_size=8)
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, barebones=True)
+        trainer.fit(Module(), loader, loader)
+        return losses
+
+    torch.testing.assert_close(run(optim.ScheduleFreeAdamW), run(AdamWScheduleFree))
+
+
+def test_an_lr_scale_that_timms_scheduler_applies_counts_once(monkeypatch):
+    # Its schedulers alone, as the rest of timm needs torchvision.
+    package, (folder,) = ModuleType("timm_schedulers"), find_spec("timm").submodule_search_locations
+    package.__path__ = [f"{folder}/scheduler"]
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    cosine = import_module("timm_schedulers.cosine_lr").CosineLRScheduler
+
+    def run(library):
+        weights = new_weights(tlx_optim.get_backend("torch"))
+        groups = [{"params": [x], "lr_scale": scale} for x, scale in zip(weights, (0.1, 1.0))]
+        scheduler = cosine(optimizer := library.SGD(groups, lr=0.1), 6, warmup_t=2)
+        for epoch in range(6):
+            torch_loop(optimizer, weights, [epoch])
+            scheduler.step(epoch + 1)
+        return weights
+
+    torch.testing.assert_close(run(optim), run(torch.optim))

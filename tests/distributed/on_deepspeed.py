@@ -25,6 +25,11 @@ def adamw(model, library=optim, **options):
 #: Each as ours and as torch's.
 ELEMENTWISE = {
     "AdamW": adamw,
+    "to_native": lambda model, library=optim: (
+        tlx_optim.to_native(tlx_optim.AdamW(0.1, weight_decay=0.1, params=two_groups(model)))
+        if library is optim
+        else adamw(model, library)
+    ),
     "SGD": lambda model, library=optim: library.SGD(two_groups(model), 0.1, momentum=0.9),
     "NAdam": lambda model, library=optim: library.NAdam(two_groups(model), 0.1),
 }
@@ -69,6 +74,9 @@ class Run:
             self.engine.step()
             for group in self.optimizer.param_groups:
                 group["lr"] *= 0.8
+            if hasattr(self.optimizer, "eval"):  # As the Trainer does.
+                self.optimizer.eval()
+                self.optimizer.train()
         return self
 
     def weights(self):
@@ -97,6 +105,8 @@ def refused(stage, build):
 
 
 def main():
+    # Plain gloo. Its faster way between CPUs would first be compiled, which takes a minute.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.init_distributed("gloo")
     report = Report()
     for stage in (1, 2, 3):

@@ -346,6 +346,23 @@ def new_strides(mesh):
     return tlx_optim.get_backend("torch").to_numpy(weight).tolist()
 
 
+def eval_mode(mesh, kind, **options):
+    build, folder = partial(EightBitLoop, kind, mesh, **options), f"eval mode {kind}"
+    loop, unbroken = build().train(range(3)), build().train(range(3))
+    with unbroken.optimizer.averaged():
+        result = {"averaged": unbroken.weights()}
+    loop.optimizer.eval()
+    result["evaluated"] = loop.save(folder).weights()
+    for name, each in {
+        "unbroken": unbroken,
+        "went on": loop,
+        "resumed": build().load(folder),
+    }.items():
+        each.optimizer.train()
+        result[name] = each.train(range(3, 6)).weights()
+    return result
+
+
 #: Keywords that work under ZeroRedundancyOptimizer, and those that need every rank's weights.
 PARTITIONED = {
     "AdamW": ("AdamW", {}),
@@ -453,6 +470,8 @@ def main():
     )
     old = FullyShardedDataParallel(Network(), device_id=torch.device("cpu"), use_orig_params=True)
     report.add_refusal("fsdp first version", lambda: tlx_optim.SGD(params=list(old.parameters())))
+    for kind, options in [("ScheduleFreeAdamW", {}), ("AdamW", {"ema": 0.5})]:
+        report.add(f"fsdp eval mode {kind}", partial(eval_mode, mesh, kind, eps=1e-3, **options))
     for name, case in PARTITIONED.items():
         report.add(f"zero {name}", partial(partitioned, *case))
     for name, case in NOT_PARTITIONED.items():
