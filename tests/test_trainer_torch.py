@@ -3,6 +3,7 @@
 import copy
 import multiprocessing
 import os
+import re
 import signal
 import sys
 from functools import partial
@@ -266,6 +267,24 @@ def test_transformers_evaluates_and_saves_the_average_of_ema(best, tmp_path):
         assert loss == pytest.approx(model(torch.tensor(X), torch.tensor(Y))["loss"].item())
 
 
+@pytest.mark.parametrize("strategy", ["steps", "epoch", "no"])
+def test_the_manuals_callback_saves_the_average_with_no_evaluation(strategy, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/trainers.md").read_text()
+    names = {"TrainerCallback": transformers.TrainerCallback}
+    exec(re.search(r"^class SaveTheAverage.*?(?=```)", page, re.S | re.M)[0], names)
+    model, arguments = Model(), transformers_arguments(tmp_path, save_strategy=strategy)
+    callbacks = [average := TorchsAverage(model, 0.7), names["SaveTheAverage"]()]
+    optimizers = AVERAGING["ema"](model.parameters(), **OPTIONS), None
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=ROWS, optimizers=optimizers, callbacks=callbacks
+    )
+    trainer.train()
+    trainer.save_model(tmp_path / "checkpoint-8")
+    for step in {"steps": [4, 8], "epoch": [6, 8], "no": [8]}[strategy]:
+        saved = saved_model(tmp_path / f"checkpoint-{step}")
+        torch.testing.assert_close(saved, average.after[step])
+
+
 class Kill(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 5:
@@ -314,7 +333,7 @@ def test_lightning_validates_the_average_between_eval_and_train():
             def validation_step(self, batch, index):
                 losses.append(self.model(**batch)["loss"])
 
-            def on_train_epoch_start(self):
+            def on_train_batch_start(self, batch, index):
                 self.optimizers().train()
 
             def on_validation_start(self):

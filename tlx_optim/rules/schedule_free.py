@@ -78,7 +78,7 @@ class ScheduleFreeAdamW(RuleOptimizer, rule=ScheduleFreeAdamWRule, lr=0.0025):
     w = (1 − β1)·z + β1·x
     ```
 
-    z starts as w, and `averaged()` shows x.
+    z starts as w, and `averaged()` shows x. So does `eval()`, in `tlx_optim.torch`.
 
     Args:
         beta_1: β1, above 0: the share of the average in the weights that the model holds.

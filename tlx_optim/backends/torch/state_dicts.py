@@ -41,7 +41,7 @@ def fitted_groups(saved: Groups, groups: Groups) -> Groups:
 
 def _comparable_names(*sides: Groups) -> list[list[list[str]]]:
     """The names of each side's groups, less what wrappers such as DDP or PEFT have added."""
-    given = [
+    given: list[list[list[str]]] = [
         [x[_NAMES] if len(x.get(_NAMES, ())) == len(x["params"]) > 0 else [] for x in groups]
         for groups in sides
     ]

@@ -247,8 +247,8 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                     self.state, self.param_groups = before
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("_driver", "_naming", "_views", "_groups_link", "_state_link")
-        own += ("_group_options", "_wrapper_check")
+        own = ["_driver", "_naming", "_views", "_groups_link", "_state_link"]
+        own += ["_group_options", "_wrapper_check"]
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -297,7 +297,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 "rate and count for ever. Call it outside the capture, or capture apply_gradients "
                 "of an optimizer of tlx_optim's that has capturable=True."
             )
-        if self._wrapper_check.wrapper is not None:
+        if self._wrapper_check.limits is not None:
             self._wrapper_check.check(self._driver)
         if (records := self._groups_link.records) is not self._weights.records:
             if self.wrapped._recipe.policy.slot_dtype != "float32" and any(

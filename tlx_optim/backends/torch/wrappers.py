@@ -25,7 +25,7 @@ _MODEL, _ONE_STEP = "the model's own weights, for its average", "one step() for 
 _takes_norms = lru_cache(maxsize=64)(takes_norms)
 
 
-class Wrapper(NamedTuple):
+class Limits(NamedTuple):
     """What a wrapper does, and what the optimizer then lacks."""
 
     does: str
@@ -35,19 +35,19 @@ class Wrapper(NamedTuple):
     skip: str = ""
 
 
-_PARTITIONED = Wrapper(
+_PARTITIONED = Limits(
     "ZeroRedundancyOptimizer gives each rank only some of the weights",
     (_ALL_GRADIENTS, _MODEL),
     clip="Call torch.nn.utils.clip_grad_norm_(model.parameters(), ...) before step()",
     skip="Use a GradScaler",
 )
-_FLATTENED = Wrapper(
+_FLATTENED = Limits(
     "the weights in param_groups have been replaced by flat vectors, as DeepSpeed's ZeRO does",
     (_WHOLE_TENSORS, _ALL_GRADIENTS, _MODEL, _ONE_STEP),
     clip='Set "gradient_clipping" in DeepSpeed\'s config',
     skip="Leave overflows to DeepSpeed",
 )
-_COPIED = Wrapper(
+_COPIED = Limits(
     "the weights in param_groups have been replaced by copies, as DeepSpeed's fp16 mode does",
     (_MODEL,),
 )
@@ -59,7 +59,7 @@ class WrapperCheck:
     def __init__(self, naming: Naming) -> None:
         self._naming = naming
         self._builder = _PARTITIONED if _is_built_for_one_rank() else None
-        self.wrapper = self._builder
+        self.limits = self._builder
         #: The groups when they last held the model's own weights, and facts about those weights.
         self._groups: list[Mapping[str, Any]] = []
         self._shapes: list[list[tuple[int, ...]]] = []
@@ -77,24 +77,24 @@ class WrapperCheck:
         are_copies = are_new and self._had_parameters and not has_parameters
         were_joined = are_new and _are_single_vectors(shapes) > _are_single_vectors(self._shapes)
         are_other_vectors = shapes != self._shapes and all(x.ndim == 1 for x in weights)
-        if are_other_vectors and (are_copies or were_joined or self.wrapper == _FLATTENED):
-            self.wrapper = _FLATTENED
+        if are_other_vectors and (are_copies or were_joined or self.limits == _FLATTENED):
+            self.limits = _FLATTENED
         elif are_copies:
-            self.wrapper = _COPIED
+            self.limits = _COPIED
         else:
-            self.wrapper, self._groups, self._shapes = self._builder, list(groups), shapes
+            self.limits, self._groups, self._shapes = self._builder, list(groups), shapes
             self._ids, self._had_parameters = set(map(id, weights)), has_parameters
 
     def check(self, driver: Driver) -> None:
         """Raise if the optimizer needs something that the wrapper takes from it."""
-        if (wrapper := self.wrapper) is None:
+        if (limits := self.limits) is None:
             return
         rules = [rule for _, rule in driver.optimizer._recipe.settings.groups]
         # DeepSpeed shows one group at a time. The others count before the first one is written.
         rules += map(self._rule_of, self._groups)
-        for feature, need, remedy in _needs(driver, rules, wrapper):
-            if need in wrapper.lacks:
-                raise RuntimeError(f"{feature} needs {need}, but {wrapper.does}. {remedy}.")
+        for feature, need, remedy in _needs(driver, rules, limits):
+            if need in limits.lacks:
+                raise RuntimeError(f"{feature} needs {need}, but {limits.does}. {remedy}.")
         self._groups = []
 
     def _rule_of(self, group: Mapping[str, Any]) -> Rule:
@@ -104,23 +104,23 @@ class WrapperCheck:
         return replace(naming.rule, **values)
 
 
-def _needs(driver: Driver, rules: list[Rule], wrapper: Wrapper) -> Iterator[tuple[str, str, str]]:
+def _needs(driver: Driver, rules: list[Rule], limits: Limits) -> Iterator[tuple[str, str, str]]:
     """Each feature in use that a wrapper could break: its name, what it needs, and the remedy."""
     recipe, other_engine = driver.optimizer._recipe, "Use DDP or FSDP2"
     other_rule = f"{other_engine}, or an elementwise optimizer such as AdamW"
     for rule in rules:
-        if _WHOLE_TENSORS in wrapper.lacks and (rule._weight_view() or _takes_norms(rule)):
+        if _WHOLE_TENSORS in limits.lacks and (rule._weight_view() or _takes_norms(rule)):
             yield rule_name(rule), _WHOLE_TENSORS, other_rule
         if type(rule).averaged_weight is not Rule.averaged_weight:
             yield rule_name(rule), _MODEL, other_engine
         if rule._max_grad_norm():
-            yield "max_grad_norm", _ALL_GRADIENTS, wrapper.clip
+            yield "max_grad_norm", _ALL_GRADIENTS, limits.clip
     for hook in recipe.clipping.hooks:
         if type(hook) is not ClipGradByValue:
             need = _WHOLE_TENSORS if type(hook) is ClipGradByNorm else _ALL_GRADIENTS
-            yield f"grad_clip={hook!r}", need, wrapper.clip
+            yield f"grad_clip={hook!r}", need, limits.clip
     if recipe.policy.checks_finite:
-        yield f"on_nonfinite={recipe.policy.on_nonfinite!r}", _ALL_GRADIENTS, wrapper.skip
+        yield f"on_nonfinite={recipe.policy.on_nonfinite!r}", _ALL_GRADIENTS, limits.skip
     if recipe.policy.ema is not None:
         yield "ema=", _MODEL, f"{other_engine}, or leave ema= out"
     if recipe.policy.stats:
