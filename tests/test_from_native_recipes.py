@@ -155,7 +155,8 @@ def test_goes_on_as_the_native_optimizer_does(convention, kind, arguments):
 @pytest.mark.exhaustive
 @cases(*_PLAIN)
 def test_before_the_first_step(convention, kind, arguments):
-    Run(convention, kind, **arguments).take_over(at=0)
+    run, twin = (Run(convention, kind, **arguments) for _ in range(2))
+    assert_follows(run.steps(0, END, run.taken()), twin.steps(0, END), run.start, run.tolerance)
 
 
 @pytest.mark.exhaustive(when=lambda convention, **_: convention == "mindspore")
