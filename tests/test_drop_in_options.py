@@ -146,9 +146,9 @@ def test_a_group_without_names_joins_a_model_and_the_other_way_round():
 
 @each_form
 def test_a_weight_that_replaces_a_models_keeps_its_layer(form):
-    model = nn.Sequential(nn.Embedding(3, 3), nn.Linear(3, 3, bias=False))
+    model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 3, bias=False))
     optimizer = build(form, "Muon", model)
-    optimizer.param_groups[0]["params"] = new = [zeros(3, 3), zeros(3, 3)]
+    optimizer.param_groups[0]["params"] = new = [zeros(5, 3), zeros(3, 3)]
     assert [len(step(optimizer).state[x].keys() - {"step"}) for x in new] == [2, 1]
 
 
