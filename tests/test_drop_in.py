@@ -500,13 +500,30 @@ def test_a_whole_graph_is_refused():
     assert_equal(weights, new_weights())
 
 
-def test_nadam_warns_when_its_momentum_is_cycled():
-    optimizer = optim.NAdam(weights := new_weights())
-    scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
-    torch_loop(optimizer, weights, [0])
-    scheduler.step()
-    with pytest.warns(UserWarning, match="mu_product"):
-        torch_loop(optimizer, weights, [1])
+def test_nadam_equals_torchs_when_its_momentum_is_cycled():
+    def run(kinds):
+        weights, state = new_weights(), None
+        for step, kind in enumerate(kinds):
+            optimizer = kind(weights)
+            if state is not None:
+                optimizer.load_state_dict(state)
+            optimizer.param_groups[0].update(lr=0.1, betas=(0.95 - 0.03 * step, 0.999))
+            torch_loop(optimizer, weights, [step])
+            state = copy.deepcopy(optimizer.state_dict())
+        return weights
+
+    wanted = run([torch.optim.NAdam] * 6)
+    torch.testing.assert_close(run([optim.NAdam] * 6), wanted)
+    torch.testing.assert_close(run([optim.NAdam, torch.optim.NAdam] * 3), wanted)
+    ends = []
+    for kind in (optim.NAdam, torch.optim.NAdam):
+        optimizer = kind(weights := new_weights())
+        scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+        for step in range(6):
+            torch_loop(optimizer, weights, [step])
+            scheduler.step()
+        ends.append(weights)
+    torch.testing.assert_close(*ends)
 
 
 def test_weights_that_are_cast_or_frozen_after_it_is_built():

@@ -110,9 +110,12 @@ def test_a_resumed_run_equals_our_own_loop(case, by, front, tmp_path):
 
 
 def test_muon_knows_an_embedding_only_from_the_model():
-    for params, keys in [(lambda m: m, "exp_avg"), (nn.Module.parameters, "momentum_buffer")]:
+    for params, use_muon, keys in [
+        (lambda m: m, None, "exp_avg"),
+        (nn.Module.parameters, True, "momentum_buffer"),
+    ]:
         model = new_model()
-        train(model, optimizer := optim.Muon(params(model), stats=True), [0])
+        train(model, optimizer := optim.Muon(params(model), use_muon=use_muon, stats=True), [0])
         assert keys in optimizer.state[model[0].weight]
         assert list(optimizer.state[model[2].weight]) == ["momentum_buffer"]
         assert list(optimizer.state[model[2].bias]) == ["step", "exp_avg", "exp_avg_sq"]
@@ -170,7 +173,7 @@ def test_any_two_algorithms_resume_as_they_were(shared):
         own = {"optimizer": other, "weight_decay": 0.3} | (
             {"momentum": 0.5} if other == "SGD" else {}
         )
-        groups = [{"params": model[0].parameters(), **own}, {"params": model[1].parameters()}]
+        groups = [{"params": model[0].named_parameters("table"), **own}, {"params": model[1]}]
         return model, getattr(optim, shared)(groups, lr=0.05, kernel="ops")
 
     for other in CLASSES:
@@ -201,14 +204,22 @@ def test_going_back_to_an_earlier_state_brings_its_average_back(name):
 
 
 @pytest.mark.parametrize("name", ["Muon", "Adafactor"])
-def test_a_state_that_saw_the_weights_otherwise_is_refused(name):
-    model, kind = new_model(), getattr(optim, name)
-    pair = kind(model), kind(model.parameters())
-    for optimizer in pair:
-        train(model, optimizer, [0])
-    for saved, loading in (pair, pair[::-1]):
-        with pytest.raises(ValueError, match="Pass params in the form that the saved run did"):
-            loading.load_state_dict(saved.state_dict())
+def test_a_state_goes_on_as_it_saw_the_weights(name):
+    def build(with_model):
+        model = new_model()
+        [everything] = tlx_optim.groups(model, {})
+        matrices = {key: x for key, x in everything["params"].items() if x.ndim == 2}
+        return model, getattr(optim, name)(
+            [{"params": matrices if with_model else [*matrices.values()]}]
+        )
+
+    # The state of bare weights is torch's, and only Adafactor's slots show that none was cut.
+    for with_model in (True, False) if name == "Adafactor" else (True,):
+        (wanted, first), (model, second) = build(with_model), build(not with_model)
+        train(wanted, first, [0])
+        model.load_state_dict(wanted.state_dict())
+        second.load_state_dict(through_a_file(first.state_dict()))
+        assert_same(train(model, second, [1, 2]), train(wanted, first, [1, 2]))
 
 
 def test_no_setting_in_a_group_of_ours_is_ignored():

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import tlx_optim
+import tlx_optim.torch
 from tests.support import seen
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -245,3 +246,53 @@ def test_a_resumed_run_keeps_its_choices(how, tmp_path):
     stepped(first, old.parameters())
     assert stepped(second, new.parameters()) == wanted == ["AdamW", "Muon", "Muon", "AdamW"]
     assert all(map(torch.equal, old.parameters(), new.parameters()))
+
+
+def drop_in_steps(optimizer, model, seeds):
+    for seed in seeds:
+        torch.manual_seed(seed)
+        for x in model.parameters():
+            x.grad = torch.randn_like(x)
+        optimizer.step()
+    return [x.detach().clone() for x in model.parameters()]
+
+
+def test_the_drop_in_takes_groups_as_muons_authors_write_them():
+    model = nn.Sequential(nn.Embedding(40, 8), Own(thing=(3, 4, 8)), nn.Linear(8, 4))
+    other, adamw = copy.deepcopy(model), {"lr": 0.01, "betas": (0.8, 0.9), "eps": 0.1}
+    table, stack, matrix, bias = model.parameters()
+    with pytest.raises(ValueError, match="Pass the model"):
+        drop_in_steps(tlx_optim.torch.Muon([table, matrix, bias]), model, [0])
+    groups = [
+        {"params": [matrix], "use_muon": True},
+        {"params": [stack], "stacked": 1},
+        {"params": [table, bias], "use_muon": False, **adamw},
+    ]
+    optimizer = tlx_optim.torch.Muon(groups, lr=0.1)
+    found = drop_in_steps(optimizer, model, range(3))
+    theirs = torch.optim.AdamW(other.parameters(), weight_decay=0.1, **adamw)
+    wanted = drop_in_steps(theirs, other, range(3))
+    torch.testing.assert_close(found[::3], wanted[::3])
+    assert seen(optimizer.wrapped)["1"] == ("Muon", "3 of (4, 8)")
+    optimizer.param_groups[1]["stacked"] = 0
+    optimizer.step()
+    assert seen(optimizer.wrapped)["1"] == ("Muon", "(3, 4, 8)")
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+def test_torchs_state_dict_keeps_the_choices(name, is_recorded):
+    old, new = build("GptOssForCausalLM"), build("GptOssForCausalLM")
+    kind = getattr(tlx_optim.torch, name)
+    first, second = kind(old), kind(new)
+    for record in first.wrapped._store.records.values():  # As earlier releases saw them.
+        is_told_by_slots = not record.view.stack or name == "Adafactor" or "bias" in record.name
+        if "embed" not in record.name and (is_recorded or is_told_by_slots):
+            record.view = record.view.bare(record.shape)
+    drop_in_steps(first, old, range(2))
+    state = copy.deepcopy(first.state_dict())
+    if not is_recorded:
+        del state["tlx_optim_views"]
+    new.load_state_dict(old.state_dict())
+    second.load_state_dict(state)
+    torch.testing.assert_close(drop_in_steps(second, new, [2]), drop_in_steps(first, old, [2]))

@@ -173,6 +173,10 @@ class Rule:
         """How the rule sees its weight. None if that is element by element, as it is stored."""
         return self._view
 
+    def _optional_tallies(self) -> tuple[str, ...]:
+        """Those that a state may lack, as the count gives them while no hyperparameter changes."""
+        return ()
+
     def _overrides_of_model(self) -> tuple[Any, ...]:
         """The settings that say what a weight is, in place of its layer."""
         return (self._stacked,)
@@ -266,6 +270,9 @@ class Wrapper(Rule):
 
     def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
         return self.rule.averaged_weight(ops, k, w, *slots)
+
+    def _optional_tallies(self) -> tuple[str, ...]:
+        return self.rule._optional_tallies()
 
     def _weight_view(self) -> View | None:
         return self._view or self.rule._weight_view()
@@ -371,6 +378,10 @@ def ratio_or_one(ops: Ops, ratio: Value, *norms: Value) -> Value:
     for norm in norms:
         ratio = ops.where(norm == 0, 1, ratio)
     return ratio
+
+
+def required_tallies(rule: Rule) -> list[str]:
+    return [name for name in rule.tallies() if name not in rule._optional_tallies()]
 
 
 def check_rule(rule: Any) -> None:

@@ -4,14 +4,18 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
+
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import one_minus_power
+from tlx_optim.scalars import Traced, one_minus_power, where
 
 # Each term of the series below is under half of the one before, so this many reach float64's limit.
 _SERIES_TERMS = 48
+#: What float32 can do to the running product.
+_ROUNDING = 2e-7
 
 
 @dataclass(frozen=True)
@@ -37,11 +41,14 @@ class NadamRule(OptionalDecoupling, MomentsRule):
         """The momentum, which in optax does not warm up."""
         return self.beta_1 * (1 if self.convention == "optax" else 1 - 0.5 * self._ratio**t)
 
-    def mu_product(self, t: Any) -> Any:
-        """The product of every mu so far, from the power series of log(1 - x).
+    def tallies(self) -> tuple[str, ...]:
+        return () if self.convention == "optax" else ("mu_product",)
 
-        A closed form needs no state beside the step count.
-        """
+    def _optional_tallies(self) -> tuple[str, ...]:
+        return self.tallies()
+
+    def _steady_product(self, t: Any) -> Any:
+        """The product of every mu so far under a fixed beta_1, by the series of log(1 - x)."""
         if (q := self._ratio) == 1 or self.convention == "optax":
             return self._mu(0) ** t
         first, power = one_minus_power(q, t), q**t
@@ -52,10 +59,15 @@ class NadamRule(OptionalDecoupling, MomentsRule):
             factor = first + power * factor  # 1 - q**(n * t) for the next n, as a sum of positives.
         return self.beta_1**t * math.e**log_product
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Any, lr: Any, mu_product: Any = 0.0) -> dict[str, Any]:
         mu, next_mu = self._mu(t), self._mu(t + 1)
-        product, c2 = self.mu_product(t), self.corrections(t)[1]
+        steady, c2 = self._steady_product(t), self.corrections(t)[1]
+        # The running product counts where a schedule of beta_1 has moved it. 0 means it is unknown.
+        running = where(mu_product > 0, mu_product * mu, steady)
+        product = where(abs(running - steady) > _ROUNDING, running, steady)
         return {
+            # As torch keeps it, so that a run goes through torch's state dict unchanged.
+            "mu_product": product if isinstance(product, Traced) else float(np.float32(product)),
             "gradient_step": lr * c2 * (1 - mu) / (1 - product),
             "mean_step": lr * c2 * next_mu / (1 - product * next_mu),
             "eps": self.eps * c2,

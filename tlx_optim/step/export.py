@@ -15,6 +15,7 @@ from tlx_optim.deferred import Deferred
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
+from tlx_optim.model.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import LearningRate, Settings
@@ -127,16 +128,22 @@ def _export_weight(
         entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
     if names := rule.slots_of_weights():
         entry["slots_of_weights"] = list(names)
-    shared = recipe.settings.groups[record.group].rule
-    if record.needs_view(shared) and (record.view or count or slots):
-        is_cut = isinstance(rule._inner(), MatrixRule)
-        view: Any = rule._weight_view() if is_cut else record.view_under(shared)
+    if (record.view or count or slots) and (view := view_to_save(recipe, record)):
         entry["view"] = view.as_data()
         if shaped := [
             x for x, slot in declared.items() if x in slots and slot.own_shape is not None
         ]:
             entry["slot_shapes"] = {name: list(declared[name].shape) for name in shaped}
     return entry | {"count": count, "slots": slots}
+
+
+def view_to_save(recipe: Recipe, record: Record) -> View | None:
+    """How a weight is seen, with its group's settings, if its update may depend on that."""
+    shared, rule = recipe.settings.groups[record.group].rule, recipe.rule_of(record)
+    if not record.needs_view(shared):
+        return None
+    is_matrix_rule = isinstance(rule._inner(), MatrixRule)
+    return rule._weight_view() if is_matrix_rule else record.view_under(shared)
 
 
 def _deferred(backend: Backend, slot: Tensor, name: str) -> Deferred:

@@ -19,7 +19,7 @@ from tlx_optim.ir.packing import HELD_AS, unpacked
 from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
-from tlx_optim.rule import hyperparameters
+from tlx_optim.rule import hyperparameters, required_tallies
 from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
 from tlx_optim.step.export import FORMAT_VERSION
 from tlx_optim.step.recipe import Policy, Recipe
@@ -218,11 +218,12 @@ def _unpacked(array: Any, scales: Any) -> np.ndarray:
 def _tallies(
     settings: Settings, ema: float | None, record: Record, entry: Fields
 ) -> dict[str, float]:
-    names = record.rule(settings.groups[record.group].rule, ema).tallies()
-    if not names or not (entry.integer("count") or "tallies" in entry.value):
+    rule = record.rule(settings.groups[record.group].rule, ema)
+    if "tallies" not in entry.value and not (entry.integer("count") and required_tallies(rule)):
         return {}
     saved = Fields(entry.get("tallies"), f"the tallies of {label(record.name, record.index)}")
-    return {name: arguments.real(name, saved.get(name)) for name in names}
+    saved.value = dict.fromkeys(rule._optional_tallies(), 0.0) | dict(saved.value)
+    return {name: arguments.real(name, saved.get(name)) for name in rule.tallies()}
 
 
 def _matched(

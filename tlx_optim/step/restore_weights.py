@@ -73,7 +73,7 @@ def _prepare_one(
     source: Record,
     count: int,
 ) -> Commit:
-    what, view = label(source.name, source.index), _view(shared, target, source, count)
+    what, view = label(source.name, source.index), kept_view(shared, target, source, count > 0)
     rule = replace(target, view=view).rule(shared, ema, stepper.recipe.policy.storage)
     if (
         stepper.recipe.traced_rules
@@ -118,14 +118,14 @@ def _prepare_one(
     return commit
 
 
-def _view(shared: Rule, target: Record, source: Record, count: int) -> View | None:
+def kept_view(shared: Rule, target: Record, source: Record, has_begun: bool) -> View | None:
     """A resumed run keeps its choices: which weights are matrices, and which are stacks.
 
     A weight that has had no update takes what its model says.
     """
     if target.view is None:
         return source.view
-    if not count:
+    if not has_begun:
         return target.view
     if source.view is None:
         took_one_norm = target.view.stack and takes_norms(shared) and shared._stacked is None

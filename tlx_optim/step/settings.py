@@ -86,6 +86,8 @@ class Group(NamedTuple):
                 overrides[key] = arguments.real(key, value, at_least=0)
             elif key in hyperparameters(rule) and key != "max_grad_norm":
                 changed[key] = value
+            elif key == "stacked" and value is None:
+                overrides.pop(key, None)
             elif key == "stacked":
                 overrides[key] = arguments.integer(key, value, at_least=0)
             elif key in _SPANS_ALL_GROUPS:
@@ -100,8 +102,9 @@ class Group(NamedTuple):
         if changed:
             rule = dataclasses.replace(rule, **changed)
             overrides.update({key: getattr(rule, key) for key in changed})
-        if "stacked" in overrides and "stacked" not in hyperparameters(rule):
-            rule = rule._with(_stacked=overrides["stacked"])
+        stacked = overrides.get("stacked")
+        if stacked != rule._stacked and "stacked" not in hyperparameters(rule):
+            rule = rule._with(_stacked=stacked)
         return Group(overrides, rule)
 
 

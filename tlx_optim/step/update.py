@@ -14,7 +14,7 @@ from tlx_optim.backends.base import Backend
 from tlx_optim.backends.parts import Rows
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.programs import takes_norms
-from tlx_optim.rule import rule_name
+from tlx_optim.rule import required_tallies, rule_name
 from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
@@ -155,8 +155,9 @@ def _without_sparse(
             dense[index] = sparse.densify(grads[index], weights[index])
             continue
         rule = recipe.rule_of(pairs.active[index])
-        if rule._weight_view() or rule.tallies():
-            whose = rule_name(rule) if rule._weight_view() or rule._inner().tallies() else "ema="
+        if rule._weight_view() or required_tallies(rule):
+            is_rules_own = rule._weight_view() or required_tallies(rule._inner())
+            whose = rule_name(rule) if is_rules_own else "ema="
             raise ValueError(
                 f'sparse="rows" cannot update {pairs.label(index)}: {whose} changes the whole '
                 "table on every step. Leave sparse= out."

@@ -24,6 +24,7 @@ from tlx_optim.backends.jax.variables import (
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.packing import packed
 from tlx_optim.ir.slots import StoredSlot, slots_of
+from tlx_optim.rule import required_tallies
 from tlx_optim.scalars import Traced, bare
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
@@ -89,7 +90,7 @@ def from_store(
         return backend.from_numpy(np.array(values, dtype), like)
 
     counters = {key: whole(getattr(store.counters(), key), x) for key, x in _COUNTERS.items()}
-    names = sorted({name for rule in rules for name in rule.tallies()})
+    names = sorted({name for rule in rules for name in required_tallies(rule)})
     vectors = np.array(
         [x.get(size)[indices] for x in (store.counts, *map(store.tallies.__getitem__, names))]
     )
@@ -187,7 +188,7 @@ class InGraph:
         """With each weight's place in the vectors."""
         rules = list(map(recipe.rule_of, records))
         wanted = [slots_of(rule, str(x.weight.dtype), x.shape) for rule, x in zip(rules, records)]
-        tallies = {name for rule in rules for name in rule.tallies()}
+        tallies = {name for rule in rules for name in required_tallies(rule)}
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}

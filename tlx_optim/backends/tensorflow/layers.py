@@ -24,6 +24,11 @@ class TensorFlowModels(KerasModels):
             return tensorlayerx.Modules().walk(model)
         return super().describe(model)
 
+    def layers(self, model: Any) -> dict[str, Any]:
+        if tensorlayerx.is_module(model):
+            return tensorlayerx.Modules().layers(model)
+        return super().layers(model)
+
     def settings(self, layer: Any) -> Settings:
         if tensorlayerx.is_module(layer):
             return tensorlayerx.settings(layer)

@@ -159,7 +159,14 @@ class _DropIn(TorchFront):
     def _in_torchs_form(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
         """One such as `tlx_optim.groups` makes. It has no keys of a user's, so none is ignored."""
         named = named_weights(group["params"], "a group's params", may_be_empty=True)
-        known = [*defaults, *self._naming.of(group).implied, "optimizer", "lr_scale", "name"]
+        known = [
+            *defaults,
+            *self._naming.of(group).implied,
+            "optimizer",
+            "lr_scale",
+            "stacked",
+            "name",
+        ]
         for key in group.keys() - {"params", "initial_lr", *known}:
             raise ValueError(
                 unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
@@ -283,8 +290,15 @@ class _AbsentMuon(Optimizer):
 class Muon(_DropIn, getattr(torch.optim, "Muon", _AbsentMuon)):  # type: ignore[misc]
     """`torch.optim.Muon` in float32, which also takes weights that have other than two axes.
 
-    Vectors get AdamW, with `betas` and `adamw_eps`. So do embeddings, if `params` is the model.
+    Pass the model as `params`, or groups with `use_muon`. All that is no hidden matrix then gets
+    AdamW, with `betas` and `adamw_eps`.
     """
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        is_adamw = isinstance(param_group, dict) and param_group.get("use_muon") is False
+        if is_adamw and "eps" in param_group:  # Elsewhere that is the iteration's.
+            param_group.setdefault("adamw_eps", param_group["eps"])
+        super().add_param_group(param_group)
 
     def _set_up(self, theirs: Any, params: Any, values: dict[str, Any]) -> None:
         # torch's constructor checks the arguments, but would refuse those weights.

@@ -46,9 +46,13 @@ class _Seen:
         if "lr" not in self.entries or not same(given, self._given):
             self._read = naming.read(self.entries if with_rate else self.entries | {"lr": 0.0})
             self._given = given if all(map(_is_immutable, given)) else ()
-        return self._read | {
-            "lr": plain_rate(self.entries["lr"]) if with_rate else self.values["lr"]
-        }
+        rate = plain_rate(self.entries["lr"]) if with_rate else self.values["lr"]
+        return {"stacked": self.entries.get("stacked"), **self._read, "lr": rate}
+
+
+def _values(rate: float, rule: Rule) -> dict[str, Any]:
+    """All that `_Seen.read` gives."""
+    return {"stacked": rule._stacked, **values_of(rate, rule)}
 
 
 def _is_immutable(value: Any) -> bool:
@@ -87,7 +91,7 @@ class GroupsLink:
             if before is None or naming != self._seen[before].naming:
                 algorithm = {} if naming == self._naming else {"optimizer": entries["optimizer"]}
                 kept.append(Group.of(settings.rule, algorithm))
-                values = values_of(lr_value(settings.lr), kept[-1].rule)
+                values = _values(lr_value(settings.lr), kept[-1].rule)
             else:
                 kept.append(settings.groups[before])
                 values = self._seen[before].values
@@ -137,7 +141,9 @@ class GroupsLink:
                 values, old = values_of(rate, rule), seen.values
                 changed = [name for name in values if name not in old or values[name] != old[name]]
                 seen.naming.write(seen.entries, values, None if everything else changed)
-                seen.values, seen.rule = values, rule
+                if "stacked" not in values and seen.entries.get("stacked") != rule._stacked:
+                    seen.entries["stacked"] = rule._stacked
+                seen.values, seen.rule = _values(rate, rule), rule
 
     def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
         if (naming := self._naming.of(overrides)) != seen.naming:

@@ -75,7 +75,7 @@ _NEWER_SETTINGS: dict[Any, tuple[str, Any, str]] = {
     ours.Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
-_EXTRAS = ("bias_correction", "split")
+_EXTRAS = ("bias_correction", "split", "use_muon")
 _OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
 #: Before torch 2.7 the class alone decides that, whatever a group says.
 ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
@@ -93,7 +93,8 @@ class Naming:
         renamed = _OWN_KEYS.get(kind, {}) if like_torch else {}
         self._betas = [name for name in BETAS if name in values]
         self._keys = {x: renamed.get(x, x) for x in ["lr", *values] if x not in BETAS}
-        self._flags = [name for name, x in values.items() if type(x) is bool]
+        optional = {spec.name for spec in fields(rule) if spec.default is None}
+        self._flags = [x for x in values if type(values[x]) is bool and x not in optional]
         self._slots = _SLOTS | _OWN_SLOTS.get(kind, {}) if like_torch else {}
         extras = [*_EXTRAS, *_OWN_EXTRAS.get(kind, ()) * like_torch]
         defaults = {

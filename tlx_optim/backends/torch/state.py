@@ -10,7 +10,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -28,8 +28,7 @@ from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.blocks import block_count
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
 from tlx_optim.model.weights import label
-from tlx_optim.rule import MatrixRule, Rule
-from tlx_optim.rules.nadam import NadamRule
+from tlx_optim.rule import MatrixRule, Rule, required_tallies
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.storage import FULL, storage_of
@@ -37,9 +36,6 @@ from tlx_optim.storage import FULL, storage_of
 State = dict[Any, Any]
 
 _SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
-_mu_product = lru_cache(maxsize=256)(NadamRule.mu_product)
-#: A difference in Nadam's product that changes a step by no more than rounding does.
-_SAME_PRODUCT = 1e-5
 _CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
 #: In place of a slot that was shown, and that the user has since replaced or removed.
 _RELEASED: Any = object()
@@ -76,7 +72,7 @@ class StateLink:
         #: For the key of each number that a weight may have: those of all the weights.
         self._table: dict[str, np.ndarray] = {}
         self._table_shown = b""
-        self.is_lent = isinstance(stepper.recipe.settings.rule, NadamRule)
+        self.is_lent = False
         #: The tensors that each weight's entry was given, and the slots and counts behind them.
         self._shown: dict[Record, dict[str, Tensor]] = {}
         self._slots: list[dict[str, Tensor]] = []
@@ -145,18 +141,20 @@ class StateLink:
         keys = {naming.slot(x) + key: x + name for x in rule.slots() for key, name in forms}
         return keys | {naming.slot(RESIDUAL): RESIDUAL}
 
+    def slots_in(self, record: Record, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """The slots in a weight's entry, as values or as codes, under our names."""
+        plain = {key.removesuffix(_CODES): x for key, x in entry.items() if isinstance(key, str)}
+        return self.naming_of(record).slots_in(plain)
+
     def naming_of(self, record: Record) -> Naming:
         return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
 
     def _numbers(self, record: Record) -> list[str]:
         rule = self._stepper.recipe.rule_of(record)
-        has_step, is_nadam = (
-            self.naming_of(record).has_step(rule),
-            isinstance(rule._inner(), NadamRule),
-        )
+        has_step = self.naming_of(record).has_step(rule)
         # The noise of stochastic rounding depends on the count too.
         has_step |= storage_of(rule) != FULL
-        return [*["step"] * has_step, *["mu_product"] * is_nadam, *rule.tallies()]
+        return [*["step"] * has_step, *rule.tallies()]
 
     def lend(self, state: State) -> None:
         if not self.is_lent:
@@ -214,23 +212,8 @@ class StateLink:
         ):
             self._show_entries(state, counts)
         for key, row in self._table.items():
-            if key == "mu_product":
-                row[:] = self._mu_products(counts)
-            else:
-                row[:] = counts if key == "step" else self._store.tallies[key].get(len(records))
+            row[:] = counts if key == "step" else self._store.tallies[key].get(len(records))
         self._counts, self._table_shown = counts, self._table_bytes()
-
-    def _mu_products(self, counts: np.ndarray) -> list[float]:
-        rules = [rule for _, rule in self._stepper.recipe.settings.groups]
-        pairs = [
-            (x.group, count) for x, count in zip(self._store.records.values(), counts.tolist())
-        ]
-        products = {
-            (group, count): _mu_product(rules[group], count)
-            for group, count in set(pairs)
-            if isinstance(rules[group], NadamRule)
-        }
-        return [products.get(pair, 0.0) for pair in pairs]
 
     def _table_bytes(self) -> bytes:
         return b"".join(map(np.ndarray.tobytes, self._table.values()))
@@ -250,7 +233,7 @@ class StateLink:
         )
         if other_slots and self._naming.like_torch:
             self.lend(state)
-        if other_slots or "mu_product" in self._table:
+        if other_slots:
             self.look_again()
         self._rules = rules
 
@@ -260,7 +243,7 @@ class StateLink:
         what, naming = f"the state of {label(record.name, record.index)}", self.naming_of(record)
         # An average that a state lacks starts now.
         rule, numbers = rule._inner(), self._numbers(record)
-        needed = [*map(naming.slot, rule.slots()), *rule.tallies()]
+        needed = [*map(naming.slot, rule.slots()), *required_tallies(rule)]
         found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
         if loaded and needed and not found and self._has_other_slots(record, entry):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
@@ -279,13 +262,6 @@ class StateLink:
         count = old if is_shown else arguments.integer(f"the step in {what}", step, at_least=0)
         if loaded and count and len(found) < len(needed):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}")
-        product = entry.get("mu_product") if "mu_product" in numbers else None
-        if product is not None and abs(float(product) - _mu_product(rule, count)) > _SAME_PRODUCT:
-            self._stepper.doubts.warn_once(
-                "mu_product",
-                "NAdam's mu_product is computed from the step and the present betas, and is not "
-                "the product so far, as torch's is. The next few steps will differ from torch's.",
-            )
         return count
 
     def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:

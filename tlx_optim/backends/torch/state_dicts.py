@@ -1,6 +1,7 @@
 """Make a state dict in torch's form fit the optimizer that loads it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os.path import commonprefix
 from typing import Any
 
@@ -10,8 +11,21 @@ from tlx_optim.backends.torch.eval_mode import EVAL_KEYS
 from tlx_optim.backends.torch.groups import Groups
 from tlx_optim.backends.torch.options import OPTION_KEYS
 from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.fields import Fields
+from tlx_optim.ir.slots import every_slot_of
 from tlx_optim.model.anatomies import TORCH_WRAPPED
+from tlx_optim.model.view import View
+from tlx_optim.model.weights import label
+from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.step.export import view_to_save
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.restore_weights import kept_view
+from tlx_optim.step.state import Record
 
+#: The key under which a state dict holds how each weight was seen, where that matters.
+SAVED_VIEWS = "tlx_optim_views"
+#: What a group says of its weights. It stays, unless the saved group says otherwise.
+_OF_WEIGHTS = ("use_muon", "stacked")
 _NAMES = "param_names"
 _WRAPPER_NAMES = {"module", *TORCH_WRAPPED}
 _BY_ORDER = 'To load by order, delete "param_names" from each group of the state.'
@@ -29,6 +43,7 @@ def fitted_groups(saved: Groups, groups: Groups) -> Groups:
     fitted = []
     for old, group, before, now in zip(saved, groups, old_names, new_names):
         new = {key: value for key, value in old.items() if key not in OPTION_KEYS}
+        new = {key: group[key] for key in _OF_WEIGHTS if key in group} | new
         new |= {key: group[key] for key in (*OPTION_KEYS, _NAMES) if key in group}
         # torch.distributed.checkpoint has names for ids, and has matched them already.
         if before and now and before != now and not isinstance(old["params"][0], str):
@@ -80,6 +95,34 @@ def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[
         )
     others = iter(left)
     return [known[name] if name in known else next(others) for name in names]
+
+
+def saved_views(recipe: Recipe, records: Sequence[Record]) -> dict[int, Any]:
+    """Nothing if each weight is seen as torch sees it, so that such a state is exactly torch's."""
+    if all(x.view is None or x.view == View.bare(x.shape) for x in records):
+        return {}
+    views = {place: view_to_save(recipe, x) for place, x in enumerate(records) if x.slots}
+    return {place: view.as_data() for place, view in views.items() if view}
+
+
+def loaded_view(
+    record: Record, shared: Rule, slots: Mapping[str, Any], saved: Any | None
+) -> View | None:
+    """How the saved run saw a weight. A state that does not record it shows it by its slots."""
+    if saved is not None:
+        view = View.read(Fields(saved, f"the view of {label(record.name, record.index)}"))
+        if view.native_shape != record.shape:
+            return record.view  # The slots do not fit either, and their error says so.
+        return kept_view(shared, record, replace(record, view=view), bool(slots))
+    if not (slots and isinstance(shared, MatrixRule)):
+        return record.view
+    own = record.view or View.bare(record.shape)
+    for view in (own, own._replace(is_matrix=not own.is_matrix), View.bare(record.shape)):
+        wanted = every_slot_of(replace(record, view=view).rule(shared, None), record.shape)
+        shapes = {name: getattr(slot, "shape", None) for name, slot in slots.items()}
+        if all(name in wanted and x in (None, wanted[name].shape) for name, x in shapes.items()):
+            return view
+    return record.view
 
 
 def without_stale_average(

@@ -56,7 +56,10 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
             slots = naming.slots_in(state)
             # SGD keeps no count. All that it needs to know is whether it has made a step.
             count = int(state.get("step", bool(slots)))
-            weights.append(TakenWeight(weight, hyperparameters, lr, count, slots, group=index))
+            tallies = {"mu_product": float(state.get("mu_product", 0))}
+            weights.append(
+                TakenWeight(weight, hyperparameters, lr, count, slots, group=index, tallies=tallies)
+            )
     return Takeover(kind, weights)
 
 

@@ -23,7 +23,13 @@ from tlx_optim.backends.torch.options import (
     set_ema,
 )
 from tlx_optim.backends.torch.state import State, StateLink, saved_entry
-from tlx_optim.backends.torch.state_dicts import fitted_groups, without_stale_average
+from tlx_optim.backends.torch.state_dicts import (
+    SAVED_VIEWS,
+    fitted_groups,
+    loaded_view,
+    saved_views,
+    without_stale_average,
+)
 from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.backends.torch.watched import watched
 from tlx_optim.backends.torch.wrappers import WrapperCheck
@@ -36,7 +42,7 @@ from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.eager import DeviceNumbers
-from tlx_optim.step.settings import Group
+from tlx_optim.step.settings import GROUP_KEYS, Group
 from tlx_optim.step.state import Record
 
 _GRAD = attrgetter("grad")
@@ -206,8 +212,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 state[key] = {name: _unshared(value) for name, value in state[key].items()}
         if self._needs_own_state():
             self._add_own_state(packed)
-        elif options := saved_options(self.wrapped):
+            return
+        if options := saved_options(self.wrapped):
             packed[SAVED_OPTIONS] = options
+        if views := saved_views(self.wrapped._recipe, self._groups_link.records):
+            packed[SAVED_VIEWS] = views
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing. Weights that have names go by them."""
@@ -362,7 +371,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             slots = {key_of(record, name, slot): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
             if entry := packed["state"].get(place, {}) | slots:
-                numbers = entry.keys() & {"step", "mu_product", *weight.get("tallies", ())}
+                numbers = entry.keys() & {"step", *weight.get("tallies", ())}
                 packed["state"][place] = entry | {key: entry[key].clone() for key in numbers}
 
     def _load_own(self, given: Mapping[str, Any]) -> Callable[[], None]:
@@ -412,15 +421,25 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         def finish() -> None:
             self._take_groups()
             set_ema(optimizer, ema)
+            records = self._groups_link.records
+            views = [record.view for record in records]
             try:
+                for record, key in zip(records, keys):
+                    saved = given.get(SAVED_VIEWS, {}).get(key)
+                    shared = optimizer._recipe.settings.groups[record.group].rule
+                    slots = self._state_link.slots_in(record, state.get(key, {}))
+                    record.view = loaded_view(record, shared, slots, saved)
+                optimizer._stepper.plans.clear()
                 # torch has cast each tensor to its weight's dtype, and ours may be wider.
-                for record, key in zip(self._groups_link.records, keys):
+                for record, key in zip(records, keys):
                     entry = state.get(key, {})
                     for name in entry.keys() & self._state_link.keys(record):
                         self.state[record.param][name] = entry[name]
                 self._state_link.take_edits(self.state, loaded=True)
             except BaseException:
                 set_ema(optimizer, own_ema)
+                for record, view in zip(records, views):
+                    record.view = view
                 raise
             optimizer.grad_clip = clip
             optimizer._store.damage = None
@@ -479,7 +498,7 @@ class TorchOptimizer(TorchFront):
             return
         self._group_options.check_new_group(param_group)
         algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
-        known = ["params", "lr", "lr_scale", "optimizer"]
+        known = [*GROUP_KEYS]
         known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
         # Another library's name for a setting of ours is passed on too, to be refused.
         ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
