@@ -92,12 +92,12 @@ def test_what_is_not_capturable(options, message):
 def test_a_slot_that_moves_among_many_is_seen():
     import torch
 
-    from tlx_optim.backends.torch.storages import _address_word, watch_storages
+    from tlx_optim.backends.torch.storages import _address_and_size_words, watch_storages
 
-    storages = [torch.zeros(3).untyped_storage() for _ in range(40)]
-    stays = watch_storages(storages)
-    assert _address_word() is not None and stays()
-    storages[17].share_memory_()
+    slots = [torch.zeros(3) for _ in range(40)]
+    stays = watch_storages(slots)
+    assert _address_and_size_words() is not None and stays()
+    slots[17].share_memory_()
     assert not stays()
 
 

@@ -282,9 +282,14 @@ def test_a_backward_pass_that_fails_half_way_leaves_no_part_in_the_sums():
     assert optimizer.find_grad(a) == 1
     early = a * 1
     early.register_hook(lambda grad: 1 / 0)
-    with pytest.raises(ZeroDivisionError), pytest.warns(UserWarning, match="all were dropped"):
+    with pytest.raises(ZeroDivisionError):
         optimizer.backward(early + b)
-    assert optimizer.find_grad(a) is optimizer.find_grad(b) is None
+    assert a.grad is b.grad is None
+    with pytest.raises(RuntimeError, match="sums were dropped"):
+        optimizer.backward(a + b)
+    optimizer.zero_grad()
+    optimizer.step(a + b)
+    assert (a.item(), b.item()) == (-1, -1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

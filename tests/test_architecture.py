@@ -61,7 +61,7 @@ MEMBERS = {
         exact_slots
         slots_of_weights
     """,
-    tlx_optim.lr.LRScheduler: "get_lr step at get_config state_dict load_state_dict",
+    tlx_optim.lr.LRScheduler: "last_lr get_lr step at get_config state_dict load_state_dict",
 }
 
 

@@ -425,3 +425,31 @@ def test_loss_tensors_and_accumulation(compiler):
     step(x)
     assert compilations() == first
     np.testing.assert_allclose(values(backend, [w, unused]), [[-6], [1]], rtol=1e-6)
+
+
+@pytest.mark.exhaustive(when=lambda compiler, **_: compiler.name == "paddle.sot")
+@pytest.mark.parametrize("compiler", COMPILERS, ids=lambda each: each.name)
+@pytest.mark.parametrize("what", ["schedule()", "last_lr", "opt.lr"])
+def test_a_rate_that_the_users_code_reads_is_never_stale(compiler, what):
+    backend = tlx_optim.get_backend(compiler.framework)
+    schedule, optimizer = tlx_optim.lr.ExponentialDecay(1.0, 0.5), tlx_optim.SGD(1.0)
+
+    def by_call(x):
+        return x * schedule()
+
+    def by_attribute(x):
+        return x * schedule.last_lr
+
+    def by_optimizer(x):
+        return x * optimizer.lr
+
+    function = {"schedule()": by_call, "last_lr": by_attribute, "opt.lr": by_optimizer}[what]
+    compiled, one = compiler.compile(function)[0], tensor(backend, [1])
+    if compiler.whole_graph:
+        with pytest.raises(RuntimeError, match="would be read once"):
+            compiled(one)
+        return
+    for wanted in (1, 0.5, 0.25):
+        assert backend.to_numpy(compiled(one)) == wanted
+        schedule.step()
+        optimizer.lr = schedule()

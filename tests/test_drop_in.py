@@ -349,8 +349,7 @@ def test_a_file_whose_rate_was_a_function_leaves_the_rate_to_the_scheduler(tmp_p
     saved = tlx_optim.AdamW(lambda: 0.5, params=(weights := new_weights()))
     saved.step(torch_loss(weights, 0))
     tlx_optim.save(tmp_path / "run", saved, weights)
-    with pytest.warns(UserWarning, match="lr was a function.* It is 0.1 until"):
-        tlx_optim.load(tmp_path / "run", optimizer := drop_in(weights), weights)
+    tlx_optim.load(tmp_path / "run", optimizer := drop_in(weights), weights)
     assert (optimizer.param_groups[0]["lr"], optimizer.state[weights[0]]["step"]) == (0.1, 1)
 
 

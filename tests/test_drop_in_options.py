@@ -230,7 +230,7 @@ def test_the_clip_and_the_average_travel_in_the_state_dict():
 def test_a_state_that_lacks_a_hook_or_the_decay_is_refused():
     hook, weights = tlx_optim.GradClip(list), [zeros()]
     state = step(optim.SGD(weights, grad_clip=hook)).state_dict()
-    with pytest.raises(ValueError, match="Pass the same grad_clip="):
+    with pytest.raises(ValueError, match="saved run's grad_clip="):
         optim.SGD(weights).load_state_dict(state)
     (resumed := optim.SGD(weights, grad_clip=hook)).load_state_dict(state)
     assert resumed.wrapped.grad_clip is hook

@@ -229,5 +229,5 @@ def test_a_config_that_would_build_our_class_of_the_same_name():
     class SGD(tlx_optim.Optimizer):
         pass
 
-    with pytest.warns(UserWarning, match=r"will build tlx_optim\.SGD"):
+    with pytest.raises(ValueError, match=r"would build tlx_optim\.SGD"):
         SGD(ErrorFeedback()).get_config()

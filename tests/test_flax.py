@@ -150,8 +150,14 @@ def test_what_a_compiled_function_would_miss_is_named():
     with pytest.raises(RuntimeError, match="never see a new learning rate"):
         jax.jit(lambda state: step(*nnx.merge(graph, state), X[0], Y[0]))(state)
     opt.backward(lambda: model.loss(X[0], Y[0]))
-    with pytest.warns(UserWarning, match="leaves out the gradients that backward"):
+    with pytest.raises(RuntimeError, match="leave out the gradients that backward"):
         nnx.jit(step)(model, opt, X[0], Y[0])
+
+
+def test_a_schedules_value_is_not_baked_into_a_compiled_function():
+    schedule = tlx_optim.lr.ExponentialDecay(1.0, 0.5)
+    with pytest.raises(RuntimeError, match="would be read once"):
+        jax.jit(lambda x: x * schedule())(1.0)
 
 
 def test_a_pickled_copy_of_a_compiled_run_goes_its_own_way():

@@ -285,6 +285,7 @@ def test_a_run_under_a_torch_scheduler_goes_on_with_a_schedule_of_ours(loop, tmp
     tlx_optim.save(tmp_path / "run", ours, [w])
     resumed = tlx_optim.SGD(params=[array := np.zeros(1, "float32")])
     tlx_optim.load(tmp_path / "run", resumed, [array])
+    assert resumed.lr == scheduler.get_last_lr()[0]
     resumed.lr = tlx_optim.lr.CosineAnnealingDecay(1.0, 10, last_epoch=resumed.iterations - 1)
     for _ in range(4):
         resumed.apply_gradients([(np.ones(1, "float32"), array)])

@@ -1,6 +1,8 @@
 """`in_backward=True`, against the same optimizer without it."""
 
 import gc
+import itertools
+import sys
 import weakref
 
 import numpy as np
@@ -83,18 +85,55 @@ def test_a_gradient_is_freed_before_the_next_is_made():
     assert most == [0] * 10
 
 
-def test_a_failed_pass_leaves_a_partial_update_that_counts():
+def test_a_failed_pass_stops_the_run_until_a_load():
     backend = tlx_optim.get_backend("torch")
     first, second = weights = layers(backend, 2)
     optimizer = tlx_optim.Adam(params=weights, in_backward=True)
     hidden = first.tanh()
     hidden.register_hook(lambda grad: 1 / 0)
-    with pytest.warns(UserWarning, match="1 of 2 weights were"), pytest.raises(ZeroDivisionError):
+    start = optimizer.state_dict()
+    with pytest.raises(RuntimeError, match="1 of 2 weights were.*ZeroDivisionError"):
         optimizer.step((hidden.tanh() @ second).sum())
-    assert [x["count"] for x in optimizer.state_dict()["weights"]] == [0, 1]
-    assert optimizer.iterations == 1
+    for refused in (optimizer.state_dict, lambda: optimizer.step(loss_of(weights))):
+        with pytest.raises(RuntimeError, match="Load a checkpoint"):
+            refused()
+    optimizer.load_state_dict(start)
+    optimizer.step(loss_of(weights))
+    assert [x["count"] for x in optimizer.state_dict()["weights"]] == [1, 1]
     loss_of(weights).backward()
     assert all(w.grad is not None for w in weights), "a hook is left"
+
+
+@pytest.mark.parametrize(
+    "sizes", [(20, 200), pytest.param((500, 5000), marks=pytest.mark.exhaustive)], ids=str
+)
+def test_the_work_for_each_weight_does_not_grow_with_the_model(sizes):
+    import torch
+
+    def work_per_weight(size):
+        """The lines of Python in each of the first three steps, and the numbers that are copied."""
+        weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(size)]
+        optimizer, work = tlx_optim.Adam(params=weights, in_backward=True, ema=0.9), []
+        for _ in range(3):
+            loss, lines, copied = torch.cat(weights).sum(), itertools.count(), []
+
+            def trace(frame, event, result, lines=lines, copied=copied):
+                next(lines)
+                if isinstance(result, np.ndarray):
+                    copied.append(result.size)
+                return trace
+
+            sys.settrace(trace)
+            try:
+                optimizer.step(loss)
+            finally:
+                sys.settrace(None)
+            work += [next(lines) / size, sum(copied) / size]
+        return np.array(work)
+
+    work_per_weight(1)  # It compiles the kernel.
+    few, many = map(work_per_weight, sizes)
+    assert (many < 1.1 * few).all(), (few, many)
 
 
 def test_activation_checkpointing():

@@ -160,10 +160,14 @@ def test_the_disk_cache_serves_racing_processes_and_outlives_damage(tmp_path):
     assert any("data saved" in output(each) for each in [start(STEP, **settings) for _ in range(2)])
     warm = output(start(STEP, **settings))
     assert "data loaded" in warm and "data saved" not in warm
-    (entry,) = tmp_path.glob("__pycache__/*.nbc")
-    entry.write_bytes(entry.read_bytes()[:100])
-    assert "a Numba kernel" in output(start(STEP, **settings))
-    assert not entry.exists()
+    (data,), (index,), (source,) = map(tmp_path.rglob, ["*.nbc", "*.nbi", "*.py"])
+    whole, text = data.read_bytes(), source.read_text()
+    data.write_bytes(whole[:4096] + bytes(4096) + whole[8192:])
+    source.write_text("")
+    assert "data saved" in output(start(STEP, **settings)) and source.read_text() == text
+    index.write_bytes(bytes([index.read_bytes()[0] ^ 1]) + index.read_bytes()[1:])
+    assert "data saved" in output(start(STEP, **settings))
+    assert "data loaded" in output(start(STEP, **settings))
 
 
 def test_a_home_that_cannot_be_written(tmp_path):

@@ -28,27 +28,6 @@ def warns_once(*messages):
     assert len(ours) == len(messages) and all(map(str.__contains__, ours, messages)), ours
 
 
-def test_a_state_with_other_names(backend):
-    a, b = weight(backend, [0]), weight(backend, [0])
-    saved = tlx_optim.SGD(1.0, 0.5, params={"b": b})
-    apply(saved, backend, [[1]], [b])
-    with warns_once("'b' to 'a'"):
-        tlx_optim.SGD(params={"a": a}).load_state_dict(saved.state_dict())
-    with warns_once():
-        tlx_optim.SGD(params={"b": a}).load_state_dict(saved.state_dict())
-        tlx_optim.SGD(params=[a]).load_state_dict(saved.state_dict())
-
-
-@pytest.mark.parametrize("with_params", [False, True])
-def test_weights_that_were_met_in_another_order(backend, with_params):
-    weights, saved = [weight(backend, [0]), weight(backend, [0])], tlx_optim.Adam(0.1)
-    apply(saved, backend, [[-1]], weights[1:])
-    apply(saved, backend, [[1], [-1]], weights)
-    resumed = tlx_optim.Adam(0.1, params=weights if with_params else None)
-    with warns_once("order, which is in doubt"):
-        resumed.load_state_dict(saved.state_dict())
-
-
 def test_a_late_gradient_in_the_same_order_resumes_rightly(backend):
     weights, saved = [weight(backend, [0]), weight(backend, [0])], tlx_optim.Adam(0.1)
     resumed = tlx_optim.Adam()
@@ -65,15 +44,18 @@ def test_a_loaded_state_that_meets_only_some_of_its_weights():
     weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
     apply(saved, NUMPY, [[1], [1]], weights)
     resumed.load_state_dict(saved.state_dict())
-    with warns_once("has 2 weights where this step lists 1"):
+    with pytest.raises(ValueError, match="has 2 weights where this step lists 1"):
         apply(resumed, NUMPY, [[1]], weights[1:])
+    resumed.load_state_dict(saved.state_dict(), weights=weights)
+    apply(resumed, NUMPY, [[1]], weights[1:])
+    assert [each["count"] for each in resumed.state_dict()["weights"]] == [1, 2]
 
 
 def test_a_loaded_state_that_meets_more_weights():
     weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
     apply(saved, NUMPY, [[1]], weights[1:])
     resumed.load_state_dict(saved.state_dict())
-    with warns_once("has 1 weights where this step lists 2"):
+    with pytest.raises(ValueError, match="has 1 weights where this step lists 2"):
         apply(resumed, NUMPY, [[1], [1]], weights)
 
 
@@ -81,25 +63,22 @@ def test_a_load_after_a_step_on_some_of_the_weights():
     weights, saved, resumed = [np.zeros(1), np.zeros(1)], tlx_optim.Adam(), tlx_optim.Adam()
     apply(saved, NUMPY, [[1], [1]], weights)
     apply(resumed, NUMPY, [[1]], weights[1:])
-    with warns_once("has met only 1 of 2"):
+    with pytest.raises(ValueError, match="has met only 1 of 2"):
         resumed.load_state_dict(saved.state_dict())
 
 
 def test_a_warning_that_is_an_error_changes_nothing():
-    w = np.zeros(1)
-    saved, loaded = tlx_optim.Adam(params={"a": w}), tlx_optim.Adam(params={"b": w})
-    apply(saved, NUMPY, [[1]], [w])
-    before = loaded.state_dict()
+    w, optimizer = np.zeros(1, "float32"), tlx_optim.SGD(slot_dtype="int8")
     with warnings.catch_warnings(), pytest.raises(UserWarning):
         warnings.simplefilter("error")
-        loaded.load_state_dict(saved.state_dict())
-    assert_equal(loaded.state_dict(), before)
+        apply(optimizer, NUMPY, [[1]], [w])
+    assert (w, optimizer.iterations) == (0, 0)
 
 
 def test_a_copy_that_meets_the_original_weights(backend):
     w, optimizer = weight(backend, [0]), tlx_optim.Adam()
     apply(optimizer, backend, [[1]], [w])
-    with warns_once("holds no state for 1 of these weights"):
+    with pytest.raises(ValueError, match="holds no state for 1 of these weights"):
         apply(copy.deepcopy(optimizer), backend, [[1]], [w])
 
 
@@ -108,8 +87,11 @@ def test_a_copy_made_with_only_some_of_its_weights_and_then_loaded():
     apply(optimizer, NUMPY, [[1], [1]], [a, b])
     a, copied = copy.deepcopy((a, optimizer))
     copied.load_state_dict(optimizer.state_dict())
-    with warns_once("holds no state for 1 of these weights"):
+    with pytest.raises(ValueError, match="holds no state for 1 of these weights"):
         apply(copied, NUMPY, [[1], [1]], [a, b])
+    copied.add_param_group({"params": [b]})
+    apply(copied, NUMPY, [[1], [1]], [a, b])
+    assert [each["count"] for each in copied.state_dict()["weights"]] == [2, 1, 1]
 
 
 @pytest.mark.parametrize("copier", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -129,30 +111,24 @@ def test_a_copy_goes_on_as_the_original_does(backend, copier):
 
 def test_a_new_view_of_a_weight_on_every_step():
     w, optimizer = np.zeros(2, "float32"), tlx_optim.Adam()
-    with warns_once("Pass the same objects"):
-        for _ in range(3):
-            apply(optimizer, NUMPY, [[1, 1]], [w[:]])
+    apply(optimizer, NUMPY, [[1, 1]], [w[:]])
+    with pytest.raises(ValueError, match="Pass the same objects"):
+        apply(optimizer, NUMPY, [[1, 1]], [w[:]])
+    assert optimizer.iterations == 1
 
 
-def test_sums_that_a_copy_or_a_state_leaves_out(framework):
-    w = weight(framework, [0])
-    optimizer = tlx_optim.SGD(params=[w])
-    optimizer.backward(lambda: framework.math.sum(w * 2))
-    with pytest.warns(UserWarning, match="a copy of the optimizer leaves out the gradients"):
-        copy.deepcopy(optimizer)
-    with warns_once("the state leaves out the gradients"):
-        optimizer.state_dict()
-
-
-def test_state_that_the_new_optimizer_has_no_place_for():
-    w, saved = np.ones(1, "float16"), tlx_optim.SGD(loss_scale="dynamic")
+def test_a_residual_that_the_new_optimizer_has_no_place_for():
+    w, saved = np.ones(1, "float16"), tlx_optim.SGD()
     apply(saved, NUMPY, [[1]], [w])
-    with warns_once("loss scale is dropped", "residual is dropped"):
+    with pytest.raises(ValueError, match="no place here for its residual"):
         tlx_optim.SGD(params=[np.ones(1)]).load_state_dict(saved.state_dict())
 
 
 def test_gradients_for_frozen_weights_alone(framework):
-    frozen, optimizer = freeze(framework, weight(framework, [0])), tlx_optim.SGD()
+    frozen = freeze(framework, weight(framework, [0]))
+    with pytest.raises(ValueError, match="is frozen.*Pass the weights themselves"):
+        apply(tlx_optim.SGD(), framework, [[1]], [frozen])
+    optimizer = tlx_optim.SGD(params=[frozen])
     with warns_once("every weight that has a gradient is frozen"):
         for _ in range(2):
             apply(optimizer, framework, [[1]], [frozen])
@@ -174,22 +150,6 @@ def test_gradients_that_are_always_none():
     with warns_once("no trainable weight has had a gradient"):
         for _ in range(300):
             optimizer.apply_gradients([(None, w)])
-
-
-@pytest.mark.parametrize("name", WITH_GRAD)
-def test_gradients_left_in_grad(name):
-    backend = tlx_optim.get_backend(name)
-    w = weight(backend, [0])
-    optimizer = tlx_optim.SGD(1.0, params=[w])
-    (w * 0).sum().backward()
-    with warns_once():
-        optimizer.step((w * 1).sum())
-    (w * 5).sum().backward()
-    with warns_once("tlx_optim.to_native"):
-        for _ in range(2):
-            optimizer.step((w * 1).sum())
-    with pytest.raises(RuntimeError, match=r"opt\.clip_grad_norm\(max_norm\).*to_native"):
-        optimizer.step()
 
 
 def test_a_state_of_tensors_loads_anywhere(backend):

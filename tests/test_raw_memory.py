@@ -99,6 +99,52 @@ def test_a_resized_weight_is_refused():
         optimizer.apply_gradients([(torch.ones(400), w)])
 
 
+def cut_short_at_the_same_address(storage):
+    """False unless the allocator hands the same block out again."""
+    address, size = storage.data_ptr(), storage.nbytes()
+    storage.resize_(0)
+    storage.resize_(size - 4)
+    return storage.data_ptr() == address
+
+
+@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("part", ["weight", "slot"])
+def test_a_storage_that_is_cut_short_in_place_is_refused(part, count):
+    for size in range(1, 300):
+        weights = [torch.nn.Parameter(torch.zeros(16 * size)) for _ in range(count)]
+        optimizer, pairs = tlx_optim.Adam(), [(torch.ones_like(w), w) for w in weights]
+        for _ in range(3):
+            optimizer.apply_gradients(pairs)
+        record = optimizer._store.records[id(weights[-1])]
+        target = record.weight if part == "weight" else record.slots["mean"]
+        has_stayed = cut_short_at_the_same_address(target.untyped_storage())
+        with pytest.raises(ValueError, match="cut short"):
+            optimizer.apply_gradients(pairs)
+        if has_stayed:
+            return
+    pytest.skip("this allocator never gave the same address")
+
+
+def test_a_mindspore_storage_that_is_cut_short_is_refused():
+    backend, optimizer = tlx_optim.get_backend("mindspore"), tlx_optim.Adam()
+    w = weight(backend, np.zeros(1000))
+    w.untyped_storage().resize_(4000)  # It moves to MindSpore's pool, which reuses addresses.
+    for _ in range(3):
+        apply(optimizer, backend, [np.ones(1000)], [w])
+    cut_short_at_the_same_address(w.untyped_storage())
+    with pytest.raises(ValueError, match="cut short"):
+        apply(optimizer, backend, [np.ones(1000)], [w])
+
+
+def test_watching_a_weight_does_not_keep_its_old_memory():
+    weights, optimizer = [torch.nn.Parameter(torch.zeros(4)) for _ in range(8)], tlx_optim.Adam()
+    for _ in range(3):
+        optimizer.apply_gradients([(torch.ones(4), w) for w in weights])
+    old = weakref.ref(weights[0].untyped_storage())
+    weights[0].data = weights[0].data.clone()
+    assert old() is None
+
+
 def test_a_weight_whose_storage_was_freed_is_refused():
     w, optimizer = torch.nn.Parameter(torch.zeros(4)), tlx_optim.Adam()
     optimizer.apply_gradients([(torch.ones(4), w)])

@@ -322,7 +322,7 @@ assert type(opt) is Lion and w == -7 and opt.ema == "mine"
 assert type(tlx_optim.create("adam")) is tlx_optim.Adam
 try:
     tlx_optim.Lion().get_config()
-except UserWarning as warning:
-    print(warning)
+except ValueError as error:
+    print(error)
 """
-    assert "this config will build __main__.Lion" in python(script).stdout
+    assert "would build __main__.Lion" in python(script).stdout

@@ -391,3 +391,10 @@ def test_plot_without_matplotlib_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ImportError, match=r"tlx_optim\[plot\]"):
         lr.plot(lr.Constant(1), 10)
+
+
+def test_a_polynomial_decay_does_not_rise_by_default():
+    with pytest.raises(ValueError, match="would rise: pass end_lr="):
+        lr.PolynomialDecay(5e-5, 10)
+    meant = lr.PolynomialDecay(5e-5, 10, end_lr=1e-4)
+    assert lr.from_config(meant.get_config()).at(10) == 1e-4

@@ -265,6 +265,7 @@ def test_a_hook_that_loads_a_state_is_refused():
     optimizer.grad_clip = tlx_optim.GradClip(lambda g: optimizer.load_state_dict(state) or g)
     with pytest.raises(RuntimeError, match="hook loaded a state"):
         optimizer.apply_gradients([(torch.ones(1), a)])
+    optimizer.grad_clip = None
     assert_equal(optimizer.state_dict(), state)
 
 

@@ -96,7 +96,7 @@ def test_empty_groups_train_save_and_load(backend, tmp_path):
 def test_groups_that_are_empty_by_mistake():
     with pytest.raises(ValueError, match="holds no weights"):
         tlx_optim.SGD(params=[{"params": []}])
-    with pytest.warns(UserWarning, match="used up"):
+    with pytest.raises(ValueError, match="used up"):
         tlx_optim.SGD(params=[{"params": iter([])}, {"params": [np.zeros(1)]}])
 
 

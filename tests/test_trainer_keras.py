@@ -355,13 +355,27 @@ def test_a_run_in_mixed_float16_is_saved_and_goes_on(backend, tmp_path):
 
 
 @on_keras
-def test_our_own_loop_warns_once_of_a_constraint(backend):
-    model = keras_model(kernel_constraint="non_neg", bias_constraint="non_neg")
-    optimizer = tlx_optim.SGD(params=model)
-    with pytest.warns(UserWarning, match="the constraint of weight '0.kernel'") as caught:
-        for x in X:
-            optimizer.step(lambda x=x: keras.ops.sum(model(x)))
-    assert len(caught) == 1
+@pytest.mark.parametrize("how", ["own loop", "graph", "to_native", "wrapped"])
+def test_a_constraint_is_applied_once_after_each_update(backend, how):
+    halved = keras.Variable(np.ones(2, "float32"), name="halved")
+    halved.constraint = lambda value: value / 2
+    layer = keras.layers.Dense(1, kernel_initializer="zeros", kernel_constraint="non_neg")
+    layer.build((1, 1))
+    weights = [halved, layer.kernel]
+    optimizer = tlx_optim.SGD(1.0, params=weights)
+    grads = [backend.from_numpy(np.full(x.shape, g, "float32")) for x, g in zip(weights, (-1, 1))]
+    front = to_native(optimizer) if how in ("to_native", "wrapped") else None
+
+    def step():
+        (front if how == "to_native" else optimizer).apply_gradients(zip(grads, weights))
+
+    if how == "graph" and backend.name == "tensorflow":
+        import tensorflow as tf
+
+        step = tf.function(step)
+    for _ in range(2):
+        step()
+    assert [keras.ops.convert_to_numpy(x).ravel().tolist() for x in weights] == [[1, 1], [0]]
 
 
 @on_keras

@@ -117,13 +117,17 @@ def weight_settings():
 
 @on("paddle")
 @pytest.mark.parametrize("name", ["learning_rate", "regularizer", "need_clip"])
-def test_our_own_loop_warns_once_of_a_weights_setting(backend, name):
-    weights = [one_weight(**{name: weight_settings()[name]}) for _ in range(2)]
-    optimizer = tlx_optim.SGD(0.1, grad_clip=tlx_optim.ClipByGlobalNorm(9))
-    with pytest.warns(UserWarning, match=f"the {name}.* of weight 0 is not") as caught:
-        for count in (1, 2, 2):
-            optimizer.apply_gradients((each.grad, each) for each in weights[:count])
-    assert len(caught) == 1
+def test_our_own_loop_applies_or_refuses_a_weights_setting(backend, name):
+    weights = [one_weight(**{name: weight_settings()[name]}), one_weight()]
+    optimizer = tlx_optim.SGD(0.5, grad_clip=tlx_optim.ClipGradByValue(-9, 9))
+    pairs = [(each.grad, each) for each in weights]
+    if name == "learning_rate":
+        optimizer.apply_gradients(pairs)
+        assert [each.item() for each in weights] == [1, 0.5]
+    else:
+        with pytest.raises(ValueError, match=f"weight 0 has (a )?{name}"):
+            optimizer.apply_gradients(pairs)
+        assert [each.item() for each in weights] == [1, 1]
 
 
 @on("paddle")
@@ -190,8 +194,7 @@ def test_a_weights_rate_that_its_group_stands_for_counts_once(backend):
     theirs = paddle.optimizer.SGD(1.0, weights[:1])
     to_native(tlx_optim.from_native(theirs, weights[:1])).step()
     to_native(tlx_optim.SGD(1.0, params=[{"params": weights[1:2], "lr_scale": 0.25}])).step()
-    with pytest.warns(UserWarning, match="0.25, is multiplied by its group's lr_scale, 0.5"):
-        to_native(tlx_optim.SGD(1.0, params=[{"params": weights[2:], "lr_scale": 0.5}])).step()
+    to_native(tlx_optim.SGD(1.0, params=[{"params": weights[2:], "lr_scale": 0.5}])).step()
     assert [each.item() for each in weights] == [0.5, 0.5, 0.75]
 
 

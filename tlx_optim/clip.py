@@ -172,6 +172,7 @@ class ClipByGlobalNorm(TracedClip):
 
 
 BUILT_IN_CLIPS = (ClipGradByValue, ClipGradByNorm, ClipByGlobalNorm)
+CLIPS_BY_NAME = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
 
 #: One hook or a list of them. A bare function gets the weights and edits their `.grad`.
 Clips = Callable[..., Any] | Iterable[Callable[..., Any]] | None

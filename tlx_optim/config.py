@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tlx_optim import arguments, catalog
-from tlx_optim.clip import BUILT_IN_CLIPS
+from tlx_optim.clip import CLIPS_BY_NAME
 from tlx_optim.config_file import read_file
 from tlx_optim.config_reading import build, construct, located, plain, split_off, with_known_keys
 from tlx_optim.loss_scale import LossScale
@@ -18,7 +18,6 @@ from tlx_optim.optimizer import OPTIONS, Optimizer
 from tlx_optim.step.algorithms import optimizer_class
 from tlx_optim.step.settings import GROUP_KEYS
 
-_CLIPS = {clip.__name__: clip for clip in BUILT_IN_CLIPS}
 _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
 
 
@@ -80,7 +79,7 @@ def _setting(key: str, value: Any) -> Any:
 
 
 def _clip(clip: Any, where: str) -> Any:
-    return clip if callable(clip) else build(clip, where, _CLIPS)
+    return clip if callable(clip) else build(clip, where, CLIPS_BY_NAME)
 
 
 def _groups(

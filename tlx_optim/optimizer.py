@@ -10,7 +10,12 @@ from typing import Any
 from tlx_optim import arguments
 from tlx_optim.aliases import Gradient, Param, Params, Tensor
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import admit, inside_compilers, outside_compilers
+from tlx_optim.backends.compilers import (
+    admit,
+    inside_compilers,
+    outside_compilers,
+    refuse_baked_rate,
+)
 from tlx_optim.backends.registry import backends_in_use, environment_choice, get_backend
 from tlx_optim.clip import ClipByGlobalNorm, Clips
 from tlx_optim.loss_scale import LossScale
@@ -28,7 +33,6 @@ from tlx_optim.signals import uninterrupted
 from tlx_optim.step.algorithms import CLASSES, is_ours, register
 from tlx_optim.step.averaging import averaged
 from tlx_optim.step.clipping import checked_hooks
-from tlx_optim.step.doubts import warn
 from tlx_optim.step.explain import explain
 from tlx_optim.step.export import as_tensor, config_of, state_of
 from tlx_optim.step.fronts import Fronts
@@ -36,12 +40,11 @@ from tlx_optim.step.gradients import Gradients
 from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import unzip
 from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.restore import prepare_load
+from tlx_optim.step.restore import prepare_load, renamed
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import NO_NORM, Counters, Store
 from tlx_optim.step.stats import stats_of
 from tlx_optim.step.stepper import Stepper
-from tlx_optim.step.update import NonFiniteGradientError
 
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
 OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
@@ -153,9 +156,9 @@ class Optimizer:
         loss_scale = self._recipe.policy.loss_scale
         self._store = Store(backend, loss_scale.initial_scale if loss_scale else 1.0)
         self._stepper = Stepper(self._recipe, self._store)
-        self._gradients = Gradients(self._stepper)
         self._views: list[ParamGroup] = []
         self._fronts = Fronts(self._store)
+        self._gradients = Gradients(self._stepper, self._fronts)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -227,13 +230,8 @@ class Optimizer:
             if self._recipe.policy.in_backward:
                 self._stepper.doubts.warn_once("in_backward", _ALL_AT_ONCE)
             self._stepper.step(*pairs, then=self._gradients.forget_last)
-        elif self._gradients.has_accumulated():
-            self._gradients.apply_accumulated()
         else:
-            raise RuntimeError(
-                "there are no gradients to apply: pass (gradient, weight) pairs, or call "
-                "gradient() first"
-            )
+            self._gradients.with_sums(self._apply_sums)
         self._fronts.show()
         return loss
 
@@ -243,7 +241,8 @@ class Optimizer:
     def backward(self, loss: Any) -> Any:
         """Add a loss's gradients to those kept for `step`. Needs `params`.
 
-        The sums are kept in the optimizer, and not in `.grad`.
+        On torch and Paddle the sums show in `.grad` until the step, with no loss scale, and an edit
+        of `.grad` counts. Those of half-precision weights keep float32's precision.
 
         Args:
             loss: A function or a tensor, as for `gradient`.
@@ -251,14 +250,15 @@ class Optimizer:
         Returns:
             The loss, as a tensor.
         """
-        return self._gradients.accumulate(inside_compilers(loss))
+        return self._gradients.with_sums(self._gradients.accumulate, inside_compilers(loss))
 
     @outside_compilers
     def step(self, loss: Any = None) -> Any:
         """Apply and clear what `backward` has summed. Needs `params`.
 
         If the update raises, the sums are dropped where a retry would count `loss` twice, or would
-        meet the same non-finite gradient again.
+        meet the same non-finite gradient again. On torch and Paddle, gradients that were in `.grad`
+        before the first `backward` are an error.
 
         Args:
             loss: A function or a tensor, to pass to `backward` first.
@@ -266,25 +266,20 @@ class Optimizer:
         Returns:
             The loss as a tensor, or None if none was passed.
         """
+        gradients = self._gradients
         if self._recipe.policy.in_backward and loss is not None:
             with self._fronts.changing():
-                return self._gradients.apply_as_they_come(inside_compilers(loss))
-        before = self._gradients.mark()
-        try:
-            value = None if loss is None else self.backward(loss)
-            self._fronts.take_edits()
-            self._gradients.apply_accumulated()
-        except BaseException as error:
-            if self._gradients.mark() is not before or isinstance(error, NonFiniteGradientError):
-                self._gradients.clear()
-            raise
+                return gradients.with_sums(gradients.apply_as_they_come, inside_compilers(loss))
+        value = gradients.with_sums(
+            gradients.step, lambda: None if loss is None else self.backward(loss)
+        )
         self._fronts.show()
         return value
 
     @outside_compilers
     def zero_grad(self) -> None:
-        """Drop the gradients that wait for an update."""
-        self._gradients.clear()
+        """Drop the gradients that wait for an update. On torch and Paddle, clear `.grad` too."""
+        self._gradients.with_sums(self._gradients.zero)
 
     @outside_compilers
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
@@ -298,7 +293,9 @@ class Optimizer:
             The joint norm before the clip, as a tensor.
         """
         max_norm = arguments.real("max_norm", max_norm, above=0, finite=False)
-        norm = self._gradients.clip(ClipByGlobalNorm(max_norm, norm_type))
+        norm = self._gradients.with_sums(
+            self._gradients.clip, ClipByGlobalNorm(max_norm, norm_type)
+        )
         if self._store.trace() is None:
             self._store.cells.grad_norm.set(norm)
         return norm
@@ -310,7 +307,7 @@ class Optimizer:
         Args:
             weight: One of `params`.
         """
-        return self._gradients.accumulated(weight)
+        return self._gradients.with_sums(self._gradients.accumulated, weight)
 
     @property
     def param_groups(self) -> list[ParamGroup]:
@@ -364,13 +361,16 @@ class Optimizer:
     def lr(self) -> LearningRate:
         """The learning rate, schedule or function that groups share."""
         self._fronts.take_edits()
-        return self._recipe.settings.lr
+        if not callable(lr := self._recipe.settings.lr):
+            refuse_baked_rate("opt.lr")
+        return lr
 
     @lr.setter
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
         with self._fronts.changing():
             self._set_settings(self._recipe.settings.with_shared_lr(lr))
+            self._store.stopped_rates.pop(None, None)
 
     @property
     @outside_compilers
@@ -445,7 +445,8 @@ class Optimizer:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        settings = {"lr": self.lr, **hyperparameters(self._recipe.settings.rule)}
+        self._fronts.take_edits()
+        settings = {"lr": self._recipe.settings.lr, **hyperparameters(self._recipe.settings.rule)}
         return f"{self._name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
 
     # State
@@ -463,7 +464,10 @@ class Optimizer:
         named = CLASSES.get(self._name.lower(), type(self))
         if named is not type(self) and (is_ours(named) or is_ours(type(self))):
             owner = "tlx_optim" if is_ours(named) else named.__module__
-            warn(f"this config will build {owner}.{named.__name__}: give your class another name")
+            raise ValueError(
+                f"a config with this class's name would build {owner}.{named.__name__}: give your "
+                "own class another name"
+            )
         config = config_of(self._name, settings, self._recipe, self._store)
         # JSON has no tuples. A user's class may need its own as they are.
         for entries in [config, *config.get("groups", ())] if is_ours(type(self)) else ():
@@ -473,16 +477,19 @@ class Optimizer:
     def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
         """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.
 
-        It holds neither the clip nor the sums of `backward`.
+        It holds the built-in clips, and only the names of your own hooks. While sums of `backward`
+        wait for a step, it is an error.
 
         Args:
             as_tensors: Whether the slots are the framework's tensors instead, which its own loader
                 takes: `torch.load` refuses NumPy arrays.
         """
-        state, backend = self._deferred_state(), self._store.backend
-        self._gradients.warn_if_left_out("the state")
-        for entry in state["weights"]:
-            entry["slots"] = {name: slot.read() for name, slot in entry["slots"].items()}
+        with self._store.lock:
+            self._gradients.require_no_sums("the state")
+            state, backend = self._deferred_state(), self._store.backend
+            for entry in state["weights"]:
+                entry["slots"] = {name: slot.read() for name, slot in entry["slots"].items()}
+            self._store.require_no_step_since(state["iterations"])
         if arguments.flag("as_tensors", as_tensors):
             for entry in filter(lambda entry: entry["slots"], state["weights"]):
                 if backend is None:
@@ -490,33 +497,60 @@ class Optimizer:
                 entry["slots"] = {k: as_tensor(backend, v) for k, v in entry["slots"].items()}
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(
+        self,
+        state: Mapping[str, Any],
+        *,
+        names: Mapping[str, str] | None = None,
+        weights: Any = None,
+    ) -> None:
         """Go on from a saved state. One that is refused changes nothing.
 
-        Weights are matched by name if both sides have the same names, and else by their order.
+        Weights are matched by name, even under a wrapper's prefix such as "module.". Weights with
+        no names are matched by order. Where that could swap two of them, it is an error.
 
         Args:
             state: The `state_dict()` of the same algorithm, on any backend. Its hyperparameters
-                replace this optimizer's.
+                and clips replace this optimizer's.
+            names: Maps the name of a weight in the state to its name here.
+            weights: This optimizer's weights in the order of `state["weights"]`, in place of any
+                other matching.
         """
-        self._prepare_load(state, None)()
+        if names is not None and weights is not None:
+            raise TypeError("pass names= or weights=, and not both")
+        params = None if weights is None else [x for _, x in named_weights(weights, "weights")]
+        self._prepare_load(state if names is None else renamed(state, names), params)()
 
     def _deferred_state(self) -> dict[str, Any]:
         self._fronts.take_edits()
-        return state_of(self._name, self._recipe, self._store)
+        state = state_of(self._name, self._recipe, self._store)
+        if self._stepper.stopped_groups() or any(x._is_scheduled() for x in self._fronts.all()):
+            state["lr_scheduler"] = True
+        return state
 
     def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
         self._fronts.take_edits()
-        scheduled = any(front._has_scheduler for front in self._fronts.all())
-        load = prepare_load(self._name, self._stepper, state, params, scheduled=scheduled)
+        load = prepare_load(self._name, self._stepper, state, params, self._fronts.all())
 
         def commit() -> None:
-            with uninterrupted():
+            with self._store.lock:
                 load()
-                self._gradients.clear()
                 self._fronts.show(loaded=True)
+            self._gradients.clear()
 
-        return commit
+        def commit_alone() -> None:
+            with uninterrupted():
+                self._gradients.with_sums(commit)
+
+        return commit_alone
+
+    def _apply_sums(self) -> None:
+        if not self._gradients.has_accumulated():
+            raise RuntimeError(
+                "there are no gradients to apply: pass (gradient, weight) pairs, or call "
+                "gradient() first"
+            )
+        self._gradients.apply_accumulated()
 
     @outside_compilers
     def _counters(self) -> Counters:

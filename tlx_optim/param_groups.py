@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from tlx_optim import arguments
+from tlx_optim.backends.compilers import refuse_baked_rate
 from tlx_optim.model.weights import check_weights, label, named_weights
 from tlx_optim.rule import hyperparameters
 from tlx_optim.signals import uninterrupted
-from tlx_optim.step.doubts import warn
 from tlx_optim.step.settings import FIXED_ALGORITHM, Group
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
@@ -35,7 +35,10 @@ def add_group(stepper: Stepper, group: Mapping[str, Any]) -> None:
     may_be_empty = isinstance(source, Sequence | Mapping | Iterator)
     named = named_weights(source, "a group's params", may_be_empty=may_be_empty)
     if not named and isinstance(source, Iterator):
-        warn("a group's params is an iterator that holds no weights: it may have been used up")
+        raise ValueError(
+            "a group's params is an iterator that holds no weights, so it may have been used up. "
+            "Pass a list, which may be empty."
+        )
     if store.waiting:
         raise RuntimeError("add groups before load_state_dict(), as the saved run had them")
     store.require_eager("changing an optimizer's settings")
@@ -68,7 +71,8 @@ class ParamGroup(MutableMapping[str, Any]):
     """A live view of one group. Setting a key overrides it, and deleting it undoes that."""
 
     def __init__(self, stepper: Stepper, index: int) -> None:
-        self._recipe, self._store, self._index = stepper.recipe, stepper.store, index
+        self._stepper, self._recipe, self._store = stepper, stepper.recipe, stepper.store
+        self._index = index
 
     @property
     def _group(self) -> Group:
@@ -80,17 +84,20 @@ class ParamGroup(MutableMapping[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         if key == "params":
-            return [
-                each.param for each in self._store.records.values() if each.group == self._index
-            ]
+            return list(self._stepper.weights_by_group().get(self._index, ()))
         if key in ("lr", "lr_scale"):
-            return self._group.overrides.get(key, self._recipe.settings.lr if key == "lr" else 1.0)
+            value = self._group.overrides.get(key, self._recipe.settings.lr if key == "lr" else 1.0)
+            if not callable(value):
+                refuse_baked_rate(f"a group's {key}")
+            return value
         return {**self._group.overrides, **hyperparameters(self._group.rule)}[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
             raise ValueError("a group's weights are fixed: use add_param_group() to add more")
         self._set(self._group.edited({key: value}))
+        if key == "lr":
+            self._store.stopped_rates.pop(self._index, None)
 
     def __delitem__(self, key: str) -> None:
         overrides = dict(self._group.overrides)

@@ -36,14 +36,17 @@ class DataParallel(Replicas):
 
 
 def under_no_sync():
-    """What a rank has summed, and what the weights' own .grad holds after that."""
+    """What a rank has summed, and what the weights' own .grad holds after `gradient`."""
     replicas = DataParallel()
     opt = tlx_optim.SGD(params=replicas.weights)
     replicas.weights["b2"].grad = paddle.to_tensor([7.0])
     with replicas.no_sync():
-        replicas.stepper(lambda batch: opt.backward(replicas.loss(batch)))(problem.BATCHES[0])
+        replicas.stepper(lambda batch: opt.gradient(replicas.loss(batch)))(problem.BATCHES[0])
     weights = replicas.weights.values()
     attributes = [None if weight.grad is None else weight.grad.tolist() for weight in weights]
+    opt.zero_grad()
+    with replicas.no_sync():
+        replicas.stepper(lambda batch: opt.backward(replicas.loss(batch)))(problem.BATCHES[0])
     return [opt.find_grad(weight).numpy() for weight in weights], attributes
 
 
@@ -54,9 +57,12 @@ def embedding():
     opt = tlx_optim.SGD(1.0, params=model)
     rows = paddle.to_tensor([paddle.distributed.get_rank(), 2])
     model(rows).sum().backward()
+    opt.gradient(model(rows).sum())
+    is_kept = model.weight.grad.is_selected_rows()
+    opt.zero_grad()
     opt.backward(model(rows).sum())
     opt.step(model(rows).sum())
-    return model.weight.numpy().ravel().tolist(), model.weight.grad.is_selected_rows()
+    return model.weight.numpy().ravel().tolist(), is_kept
 
 
 def compiled_step(replicas):

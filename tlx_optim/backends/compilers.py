@@ -10,6 +10,8 @@ Each framework's backend has a module `compiled` with some of these:
   test that is true only for the compiler, and a function for that to read instead.
 - `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.
 - `admit(kind)` lets compiled functions take optimizers of that class as arguments.
+- `is_dynamo_compiling()` is true only for torch's compiler, which checks on each call that the
+  Python values that it has read are the same.
 - `is_tracing()` says whether Python is running only to build a graph.
 """
 
@@ -30,6 +32,7 @@ _unmet = set(WITH_COMPILERS)
 _faults: dict[str, Exception] = {}
 _frameworks: list[ModuleType] = []
 _hook_swappers: list[SwapHook] = []
+_reading_tests: list[Callable[[], bool]] = []
 _shielded: list[Callable[..., Any]] = []
 
 
@@ -59,6 +62,8 @@ def meet_frameworks() -> None:
         _frameworks.append(compiled)
         if hasattr(compiled, "swap_frame_hook"):
             _hook_swappers.append(compiled.swap_frame_hook)
+        if hasattr(compiled, "is_dynamo_compiling"):
+            _reading_tests.append(compiled.is_dynamo_compiling)
 
 
 def admit(kind: type) -> None:
@@ -119,12 +124,27 @@ def _call_with_hook(swap: SwapHook, hook: Any, function: Callable[[], Any]) -> A
         swap(before)
 
 
-def require_eager(action: str) -> None:
+def _is_tracing() -> bool:
     if not sys.modules.keys().isdisjoint(_unmet):
         meet_frameworks()
-    for each in _frameworks:
-        if hasattr(each, "is_tracing") and each.is_tracing():
-            raise RuntimeError(only_once(action))
+    return any(each.is_tracing() for each in _frameworks if hasattr(each, "is_tracing"))
+
+
+def require_eager(action: str) -> None:
+    if _is_tracing():
+        raise RuntimeError(only_once(action))
+
+
+def refuse_baked_rate(what: str) -> None:
+    """For a learning rate that the user's own code reads as a Python number."""
+    for is_reading in _reading_tests:
+        if is_reading():
+            return
+    if _is_tracing():
+        raise RuntimeError(
+            f"{what} inside a compiled step would be read once, and keep that value for ever. "
+            "Pass the rate to the function as a tensor, or call schedule.at(step) with a tensor."
+        )
 
 
 def only_once(action: str) -> str:

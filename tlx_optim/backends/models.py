@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from tlx_optim.aliases import Param
 from tlx_optim.backends.parts import Part
@@ -15,6 +15,23 @@ from tlx_optim.model.viewing import Layers, views_of
 
 Before = Callable[[Sequence[Any]], None]
 After = Callable[[Any], None]
+
+
+class WeightSettings(NamedTuple):
+    """What a framework attaches to a weight for its own optimizers."""
+
+    lr_scale: float = 1.0
+    #: The name of its class, and its coefficient if it is an L2 penalty.
+    regularizer: str | None = None
+    l2_penalty: float | None = None
+    is_clipped: bool = True
+    #: Whether its gradient is to become its value.
+    is_overwritten: bool = False
+    #: The function that its value goes through after each update.
+    constraint: Callable[[Any], Any] | None = None
+
+
+_NO_SETTINGS = WeightSettings()
 
 
 class Models(Part, Walker):
@@ -75,12 +92,8 @@ class Models(Part, Walker):
         """Whether a weight shows that it is a layer's, and that it is no matrix with out first."""
         return False
 
-    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
-        """What `param` carries for the framework's own optimizers, each with what to do instead.
-
-        `clips` says whether the optimizer clips gradients.
-        """
-        return {}
+    def weight_settings(self, param: Param) -> WeightSettings:
+        return _NO_SETTINGS
 
     def settings(self, layer: Any) -> dict[str, Any]:
         """What decides a layer's function besides its tensors. docs/layers.md lists them."""

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from tlx_optim.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
+from tlx_optim.ir.code import HALF_DTYPES
 
 T = TypeVar("T")
 
@@ -42,6 +43,8 @@ class Autodiff(Part):
     takes_tensors = True
     #: Whether `hand_over` works.
     hands_over_gradients = False
+    #: Whether weights have a `.grad`, and so `take_grad_attributes` and `set_grad_attributes` work.
+    uses_grad_attributes = False
 
     def recording(self) -> AbstractContextManager[Any]:
         """The context in which a loss must be computed to be differentiated later."""
@@ -61,6 +64,7 @@ class Autodiff(Part):
             weights: What to differentiate by.
             scale: What to multiply the loss by first, or None.
             totals: Earlier gradients or Nones, to add the new ones to. They may be overwritten.
+                The sums for half-precision weights are float32, as `added_to` makes them.
 
         Returns:
             The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
@@ -102,9 +106,15 @@ class Autodiff(Part):
         if totals is None or all(grad is None for grad in grads):
             return list(grads)
         return [
-            b if a is None else a if b is None else self.add_gradients(a, b)
+            b if a is None else a if b is None else self.add_gradients(*map(self.widened, (a, b)))
             for a, b in zip(totals, grads)
         ]
+
+    def widened(self, grad: Gradient) -> Gradient:
+        """A half-precision gradient in float32, in which a long sum goes on growing."""
+        if self.backend.dtype(grad) not in HALF_DTYPES:
+            return grad
+        return self.unscale(grad, 1.0, "float32")
 
     def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Gradient:
         """A dense or sparse gradient divided by `scale`, computed and returned in `dtype`."""
@@ -113,6 +123,24 @@ class Autodiff(Part):
     def has_grad_attributes(self, weights: Weights) -> bool:
         """Whether the framework's own backward pass has left more than zeros in some `.grad`."""
         return False
+
+    def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
+        """The `.grad` of each weight, which is None afterwards."""
+        raise NotImplementedError
+
+    def set_grad_attributes(self, weights: Weights, grads: Grads) -> None:
+        """Each weight has no `.grad` now, and each gradient has its weight's dtype or is None."""
+        raise NotImplementedError
+
+    def fills_other_grad_attributes(self, handing_over: bool) -> bool:
+        """Whether `gradients`, or else `hand_over`, adds to `.grad` of weights not asked about."""
+        return False
+
+    def unless_edited(self, exact: Gradient, shown: Gradient) -> Gradient:
+        """`shown` was `exact` in half precision. Where it has been edited since, it counts."""
+        cast, dtype = self.backend.cast, self.backend.dtype
+        rounded, now = cast(cast(exact, dtype(shown)), dtype(exact)), cast(shown, dtype(exact))
+        return self.backend.math.where(rounded == now, exact, now)
 
     def edit_grad_attributes(
         self, hook: Callable[[], None], weights: Weights, grads: Sequence[Tensor]

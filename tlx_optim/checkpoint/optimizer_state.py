@@ -15,7 +15,7 @@ from tlx_optim.ir.slots import SCALES
 from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.transfer import Transfer
-from tlx_optim.step.export import settings_of
+from tlx_optim.step.export import options_of, settings_of
 
 Record = dict[str, Any]
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}
@@ -30,8 +30,8 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
     """The state less its slots, and those by their keys."""
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
+    optimizer._gradients.require_no_sums("the file")
     state, weights = optimizer._deferred_state(), optimizer._store.weights
-    optimizer._gradients.warn_if_left_out("the state")
     state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
     if len(weights) != len(state["weights"]):
         raise ValueError(
@@ -122,6 +122,12 @@ def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
     shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
     if changed := [f"{key} {a} -> {b}" for key, (a, b) in shown.items() if a != b]:
         yield f"the file's settings replace the optimizer's: {', '.join(changed):.2000}"
+    own, saved = options_of(optimizer._recipe), metadata.optimizer or {}
+    if "grad_clip" in own and saved.get("grad_clip") not in (None, own["grad_clip"]):
+        yield (
+            f"the file's clips {json.dumps(saved['grad_clip']):.500} replace the optimizer's: to "
+            "change them, set opt.grad_clip after the load"
+        )
     was_small = any("slot_dtypes" in record for record in metadata.tracked.values())
     if was_small and optimizer._recipe.policy.slot_dtype == "float32":
         yield "the saved run's small slots are float32 here: pass slot_dtype= to keep them small"

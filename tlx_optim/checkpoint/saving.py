@@ -16,12 +16,15 @@ from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
-from tlx_optim.checkpoint.wrappers import our_optimizer
+from tlx_optim.checkpoint.wrappers import our_optimizer, stores_training
 from tlx_optim.deferred import Deferred
 from tlx_optim.model.weights import is_trainable
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
 from tlx_optim.port.probe import Probe, record
 from tlx_optim.step.doubts import warn
+from tlx_optim.step.in_backward import STEP_UNDER_WAY
+from tlx_optim.step.state import between_steps
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")
 
@@ -37,7 +40,8 @@ def save(
 ) -> None:
     """Write a model and its optimizer to one safetensors file that `load` reads on any framework.
 
-    In a distributed run every process calls this, and the first one writes.
+    In a distributed run every process calls this, and the first one writes. Steps in other threads
+    wait until it is done. While sums of `backward` wait for a step, it is an error.
 
     Args:
         path: The file to write. One that is there stays whole until the new one is complete.
@@ -51,13 +55,34 @@ def save(
         trainable_only: Whether to leave frozen weights out. Buffers stay.
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
-    optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
+    optimizer_of, contents = our_optimizer(optimizer, loading=False), contents_of(model, layouts)
     optimizer = optimizer_of(contents)
     if path.suffix.lower() in _OTHER_FORMATS:
         warn(
             f"{path.name!r} will be a safetensors file that only tlx_optim.load reads, whatever "
             "its name. For a file that a framework's own loader takes, use tlx_optim.export"
         )
+    stores = {*stores_training(contents), *([optimizer._store] if optimizer else [])}
+    with between_steps(stores):
+        for store in stores:
+            if store.damage == STEP_UNDER_WAY:
+                raise RuntimeError(store.damage)
+            store.settle()
+        counts = {store: int(store.cells.iterations.get()) for store in stores}
+
+        def check() -> None:
+            for store, count in counts.items():
+                store.require_no_step_since(count)
+
+        _write(path, *_gathered(optimizer, contents, probe, trainable_only), contents, check)
+
+
+def _gathered(
+    optimizer: Optimizer | None,
+    contents: Contents,
+    probe: Callable[[], Any] | None,
+    trainable_only: bool,
+) -> tuple[Metadata, dict[str, Deferred]]:
     state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
     metadata = contents.metadata(state)
     if trainable_only:
@@ -71,7 +96,7 @@ def save(
         seen, recorded = record(Probe(probe, contents), contents)
         metadata = replace(metadata, probe=seen)
         arrays |= {key: Deferred(x.shape, x.dtype, x.view) for key, x in recorded.items()}
-    _write(path, metadata, arrays, contents)
+    return metadata, arrays
 
 
 def _encoded(contents: Contents, entry: Entry) -> np.ndarray:
@@ -96,13 +121,25 @@ def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
     return [frozen.left_out(x, contents.read(x)) if is_frozen(x) else x for x in contents.entries]
 
 
-def _write(path: Path, metadata: Metadata, arrays: dict[str, Deferred], contents: Contents) -> None:
-    """Reading a sharded tensor takes every process, so each reads them all, in the same order."""
+def _write(
+    path: Path,
+    metadata: Metadata,
+    arrays: dict[str, Deferred],
+    contents: Contents,
+    check: Callable[[], None],
+) -> None:
+    """Reading a sharded tensor takes every process, so each reads them all, in the same order.
+
+    `check` runs after the last array has been read, and before the file replaces another.
+    """
     replicas, unread = contents.backend.replicas, dict.fromkeys(file.in_order(arrays))
 
     def read(key: str) -> np.ndarray:
         del unread[key]
-        return arrays[key].read()
+        array = arrays[key].read()
+        if not unread:
+            check()
+        return array
 
     def read_the_rest() -> None:
         for key in list(unread):

@@ -81,7 +81,7 @@ class Origin(Front):
         self._note(takeover)
         ours._fronts.kept.append(self)
         ours._fronts.add(self)
-        ours._stepper.doubts.weight_settings_are_handled = True
+        ours._recipe.groups_have_weight_rates = True
 
     def _note(self, takeover: Takeover) -> None:
         self._fixed, self._values = _fixed(takeover), list(map(_values, takeover.weights))

@@ -90,7 +90,6 @@ class Driver:
 
     def attach(self, front: Front) -> None:
         self.optimizer._fronts.add(front)
-        self.optimizer._stepper.doubts.weight_settings_are_handled = True
 
     def weights(self) -> list[Any]:
         return self.optimizer._store.params

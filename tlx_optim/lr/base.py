@@ -5,10 +5,11 @@ import inspect
 import numbers
 import weakref
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, cast
 
 from tlx_optim.arguments import flag, integer, real
-from tlx_optim.backends.compilers import outside_compilers, require_eager
+from tlx_optim.backends.compilers import outside_compilers, refuse_baked_rate, require_eager
 from tlx_optim.backends.registry import find_backend
 from tlx_optim.lr.checks import scalar
 from tlx_optim.scalars import Scalar, Traced
@@ -39,7 +40,6 @@ class LRScheduler:
     Attributes:
         base_lr: `learning_rate`, as a float.
         last_epoch: The step now.
-        last_lr: The value now.
     """
 
     _watchers: tuple[weakref.WeakMethod, ...] = ()
@@ -54,12 +54,29 @@ class LRScheduler:
         self.last_lr = self.base_lr
         self.last_lr = self._evaluate()
 
+    @property
+    def last_lr(self) -> float:
+        """The value now. Reading it is an error where a compiler would keep it for ever."""
+        refuse_baked_rate("a schedule's value")
+        if "last_lr" not in self.__dict__:
+            raise AttributeError("this schedule has no last_lr yet", name="last_lr")
+        return self.__dict__["last_lr"]
+
+    @last_lr.setter
+    def last_lr(self, value: float) -> None:
+        # The watchers are called here and not in step(), which a subclass may replace.
+        self.__dict__["last_lr"] = value
+        for ref in self._watchers:
+            if (method := ref()) is not None:
+                method()
+
     def get_lr(self) -> float:
         """The value at step `self.last_epoch`."""
         return cast(float, self._formula(self.last_epoch))
 
     def __call__(self) -> float:
-        return self.last_lr
+        # MindSpore's compiler would turn the property's error into one about a missing attribute.
+        return attrgetter("last_lr")(self)
 
     @outside_compilers
     def step(self, epoch: int | None = None) -> None:
@@ -68,7 +85,7 @@ class LRScheduler:
         Args:
             epoch: The step to go to; by default the next.
         """
-        before, step = (self.last_epoch, self.last_lr), self._next_step(epoch)
+        step, before = self._next_step(epoch), (self.last_epoch, self.__dict__["last_lr"])
         try:
             self.last_epoch = step
             self.last_lr = self._evaluate()
@@ -95,7 +112,7 @@ class LRScheduler:
         probe = copy.copy(self)
         probe.last_epoch = integer("step", step, at_least=0)
         # A get_lr() that builds on the last value would give a wrong answer here: make it fail.
-        del probe.last_lr
+        del probe.__dict__["last_lr"]
         try:
             return probe._evaluate()
         except AttributeError as error:
@@ -158,13 +175,6 @@ class LRScheduler:
         """Call a bound method whenever the value is set, for as long as its object lives."""
         others = [ref for ref in self._watchers if ref() not in (None, method)]
         self._watchers = (*others, weakref.WeakMethod(method))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Here and not in step(), which a subclass may replace.
-        super().__setattr__(name, value)
-        for ref in self._watchers if name == "last_lr" else ():
-            if (method := ref()) is not None:
-                method()
 
     def _next_step(self, epoch: int | None) -> int:
         require_eager("a schedule's step()")

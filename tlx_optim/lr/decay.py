@@ -168,6 +168,10 @@ class InverseTimeDecay(Resumable):
         return self.base_lr / (1 + self.gamma * step)
 
 
+#: The constructor knows it by its identity, so that an `end_lr=1e-4` of the user's is another.
+_DEFAULT_END_LR = 0.0001
+
+
 @declared
 class PolynomialDecay(Resumable):
     """Goes from `learning_rate` to `end_lr` as (1 − step / decay_steps)^power, and then holds.
@@ -176,7 +180,7 @@ class PolynomialDecay(Resumable):
 
     Args:
         decay_steps: The step at which it reaches `end_lr`.
-        end_lr: The last value. Set it if `learning_rate` is under the default, or the value rises.
+        end_lr: The last value. It must be given if `learning_rate` is under the default.
         power: The exponent; 1 is a straight line.
         cycle: Whether the end moves on to the next multiple of `decay_steps` whenever it is passed,
             in place of the hold.
@@ -184,9 +188,16 @@ class PolynomialDecay(Resumable):
 
     base_lr: float = argument(real, at_least=0, alias="learning_rate")
     decay_steps: int = argument(integer, at_least=1)
-    end_lr: float = argument(real, at_least=0, default=0.0001)
+    end_lr: float = argument(real, at_least=0, default=_DEFAULT_END_LR)
     power: float = argument(real, above=0, default=1.0)
     cycle: bool = argument(flag, default=False)
+
+    def _check_arguments(self) -> None:
+        if self.end_lr is _DEFAULT_END_LR and self.base_lr < self.end_lr:
+            raise ValueError(
+                f"learning_rate={self.base_lr} is under the default end_lr={self.end_lr}, so the "
+                "rate would rise: pass end_lr="
+            )
 
     def _formula(self, step: Scalar) -> Scalar:
         end = self.decay_steps

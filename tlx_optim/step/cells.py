@@ -62,9 +62,16 @@ class PerWeight:
         for indices, cell in self.blocks:
             cell.set(values[indices])
 
+    def at(self, indices: np.ndarray) -> np.ndarray:
+        """The numbers of some weights. The cost does not grow with the number of the others."""
+        try:
+            return (self.get() if self.blocks else self._on_host)[indices]
+        except IndexError:
+            return self.get(indices.max() + 1)[indices]
+
     def put(self, indices: Any, values: Any, size: int) -> None:
         """Set some of `size` numbers."""
-        every = self.get(size)
+        every = self.get(size) if self.blocks or size > len(self._on_host) else self._on_host
         every[indices] = values
         self.set(every)
 

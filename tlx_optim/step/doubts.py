@@ -1,4 +1,4 @@
-"""Warn, once each, of steps that are allowed but are seldom what the user meant."""
+"""Refuse steps that would lose state, and warn once of those that are right but seldom meant."""
 
 import os
 import sys
@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import models_of
 from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.kernels.base import Broken
 from tlx_optim.lr.base import LRScheduler
@@ -24,8 +23,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PATIENCE = 100
 
 BY_ORDER = (
-    "the loaded state is matched to weights by their order, which is in doubt: {}, and some have "
-    "the same shape. Build both optimizers with params=, or use tlx_optim.save and load."
+    "the saved state can be matched to weights only by their order, which is in doubt: {}, and "
+    "some have the same shape. Pass the weights in the order that the saved run first met them, as "
+    "in load_state_dict(state, weights=[...]). Or build both optimizers with params=, or use "
+    "tlx_optim.save and load."
 )
 
 
@@ -46,8 +47,6 @@ class Doubts:
     def __init__(self) -> None:
         self.raised: set[str] = set()
         self._idle_steps = 0
-        #: Whether `to_native` or `from_native` applies or refuses the settings on weights.
-        self.weight_settings_are_handled = False
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self.raised:
@@ -57,46 +56,35 @@ class Doubts:
     def check_pairs(self, backend: Backend, store: Store, pairs: Pairs) -> None:
         """For a list of pairs that is new, before its step."""
         if pairs.frozen and not pairs.active:
-            self.warn_once(
-                "frozen",
-                "every weight that has a gradient is frozen, so nothing is updated. Pass the "
-                "weights themselves: .data and .detach() give frozen tensors.",
-            )
+            message = "every weight that has a gradient is frozen, so nothing is updated"
+            if all(pairs.listed[place].index >= len(store.records) for place in pairs.frozen):
+                raise ValueError(
+                    f"{message}. Pass the weights themselves: .data and .detach() give frozen "
+                    "tensors. For weights that are meant to be frozen, pass None as the gradient."
+                )
+            self.warn_once("frozen", message)
         if store.closed or not (new := [x for x in pairs.listed if x.index >= len(store.records)]):
             return
         longer = max(new, store.waiting, key=len)
         if len(store.waiting) not in (0, len(new)) and share_a_shape(longer):
             reason = f"it has {len(store.waiting)} weights where this step lists {len(new)}"
-            self.warn_once("order", BY_ORDER.format(reason))
+            raise ValueError(BY_ORDER.format(reason))
         listed = set(pairs.listed)
         absent = [x for x in store.records.values() if x.slots and x not in listed]
         if store.copied and {x.shape for x in absent} & {x.shape for x in new}:
-            self.warn_once(
-                "copied",
-                f"this copy of an optimizer holds no state for {len(new)} of these weights, so "
-                "they start afresh. Copy or pickle the whole model in the same call, or load the "
-                "state_dict() into a new optimizer.",
+            raise ValueError(
+                f"this copy of an optimizer holds no state for {len(new)} of these weights, which "
+                "would start afresh. Copy or pickle the whole model in the same call, or load the "
+                "state_dict() into a new optimizer. If they are new, call add_param_group() first."
             )
         if absent and backend.memory.has_addresses:
             extent = backend.memory.extent
             taken = {extent(x.weight) for x in absent} - {None}
             if any(extent(x.weight) in taken for x in new if 0 not in x.shape):
-                self.warn_once(
-                    "view",
+                raise ValueError(
                     "a new weight has the memory of one that this optimizer has state for, and "
-                    "starts afresh. Pass the same objects on every step, not new views of them.",
-                )
-
-    def check_weight_settings(self, backend: Backend, recipe: Recipe, pairs: Pairs) -> None:
-        if self.weight_settings_are_handled:
-            return
-        clips = bool(recipe.clipping.early or recipe.clipping.folded)
-        for index, record in enumerate(pairs.active):
-            models = models_of(backend, record.param)
-            for name, advice in models.weight_settings(record.param, clips).items():
-                self.warn_once(
-                    f"setting {name}",
-                    f"the {name} of {pairs.label(index)} is not applied here: {advice}",
+                    "would start afresh. Pass the same objects on every step, not new views of "
+                    "them. If it is meant to start afresh, call add_param_group() with it first."
                 )
 
     def check_paths(self, buckets: Sequence[Bucket]) -> None:
@@ -107,14 +95,14 @@ class Doubts:
                     self.warn_once("broken path", message)
 
     def check_slot_dtype(self, recipe: Recipe) -> None:
-        storage, rules = recipe.policy.storage, [group.rule for group in recipe.settings.groups]
-        if storage.slot_dtype == "float32":
+        storage, groups = recipe.policy.storage, recipe.settings.groups
+        if storage.slot_dtype == "float32" or "slot_dtype" in self.raised:
             return
-        if not any(small_dtypes(WithStorage(rule, storage)) for rule in rules):
+        if not any(small_dtypes(WithStorage(group.rule, storage)) for group in groups):
             self.warn_once(
                 "slot_dtype",
                 f"slot_dtype={storage.slot_dtype!r} saves nothing: with these settings, "
-                f"{rule_name(rules[0])} has no slot that could be rounded",
+                f"{rule_name(groups[0].rule)} has no slot that could be rounded",
             )
 
     def check_progress(self, settings: Settings, rates: Sequence[float], pairs: Pairs) -> None:

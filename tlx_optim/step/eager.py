@@ -23,6 +23,7 @@ from tlx_optim.step.settings import checked_lr
 from tlx_optim.step.state import State, Store, damage_by
 from tlx_optim.step.stats import Changes, norms_of
 from tlx_optim.step.update import Applied, Executor
+from tlx_optim.step.weight_settings import apply_constraints
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
 #: that it guards against.
@@ -62,13 +63,12 @@ class EagerStep(Executor):
         self._plan, self._token = self._find_plan(), plans.token
         self.pairs, self.is_new = self._plan.pairs, not self._plan.uses
         self.grads, self.buckets = self.pairs.pick(grads), self._plan.buckets
-        self._counts = store.counts.get(len(store.records) + len(params) * self.is_new)
-        indices, size = self._plan.indices, len(self._counts)
-        tallies = {name: store.tallies[name].get(size)[indices] for name in self._plan.tallies}
-        self.state = State(self._plan.slots, self._counts[indices], store.counters(), tallies)
+        indices = self._plan.indices
+        tallies = {name: store.tallies[name].at(indices) for name in self._plan.tallies}
+        self.state = State(self._plan.slots, store.counts.at(indices), store.counters(), tallies)
         self._changes: Changes | None = None
         self._launches: list[_Launch] | None = None
-        self._rates: list[Any] = list(rates)
+        self._rates: Sequence[Any] = rates
         self._skip: dict[str, Tensor] = {}
 
     def take(self, numbers: DeviceNumbers) -> bool:
@@ -80,12 +80,13 @@ class EagerStep(Executor):
             x.kernel.takes_device_numbers and is_built_in(x.kernel.case.rule._inner())
             for x in filled
         )
+        self._rates = rates = list(self._rates)
         for group, rate in numbers.rates.items():
             if stay:
                 wide = self.backend.scalar(rate.reshape(()), "float64", rate)
-                self._rates[group] = Traced(wide, self.backend, rate)
+                rates[group] = Traced(wide, self.backend, rate)
             else:
-                self._rates[group] = checked_lr(float(rate))
+                rates[group] = checked_lr(float(rate))
         if stay and numbers.skip is not None:
             self._skip = {"skip": numbers.skip}
         return stay or numbers.skip is None or not float(numbers.skip)
@@ -113,7 +114,10 @@ class EagerStep(Executor):
             self._plan, self._token = self._find_plan(), self._plans.token
         if self._plan.pairs.places != self.pairs.places:
             raise RuntimeError("a grad_clip hook froze or thawed a weight; nothing was updated")
-        if (self._store.counts.get(len(self._counts))[: len(self._counts)] != self._counts).any():
+        counts, iterations = self._store.counts.at(self._plan.indices), self._store.cells.iterations
+        if (
+            counts != self.state.counts
+        ).any() or iterations.get() != self.state.counters.iterations:
             raise RuntimeError("a grad_clip hook loaded a state or took a step: do that outside it")
 
     def global_norm(self, grads: list[Tensor], order: float) -> Any:
@@ -173,7 +177,6 @@ class EagerStep(Executor):
             risky = []
         undo = self._undo(risky) if risky else None
         others = [each for each in launches if not any(each is x for x in risky)]
-        self._counts[plan.indices] = state.counts
         try:
             for launch in risky:
                 launch.write()
@@ -189,7 +192,8 @@ class EagerStep(Executor):
             raise
         if not skipped:
             self._plans.keep(plan)
-            store.counts.set(self._counts[: (size := len(store.records) + len(store.waiting))])
+            size = len(store.records) + len(store.waiting)
+            store.counts.put(plan.indices, state.counts, size)
             for name, values in state.tallies.items():
                 store.tallies[name].put(plan.indices, values, size)
         store.set_counters(state.counters)
@@ -201,6 +205,11 @@ class EagerStep(Executor):
         if self._launches is not None:
             count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
             self.backend.replicas.after_update(self.pairs.weights, count, every)
+
+    def constrain(self) -> None:
+        """After the commit."""
+        if self._plan.constrained and self._launches is not None:
+            apply_constraints(self._plan.constrained)
 
     def _undo(self, launches: list[_Launch]) -> Callable[[], None]:
         """Copy what these launches will overwrite, and return what puts it back."""

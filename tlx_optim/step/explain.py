@@ -57,8 +57,7 @@ def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
     pairs = checked_pairs(backend, store, grads, store.params)
     refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
     members = [Member(backend, recipe, record, record.weight) for record in pairs.active]
-    history = store.history(len(store.records))
-    return Plan(backend, recipe, pairs, members, history, footprint_of(members))
+    return Plan(backend, recipe, pairs, members, store, footprint_of(members))
 
 
 def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:

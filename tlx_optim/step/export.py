@@ -17,12 +17,15 @@ from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
+from tlx_optim.step.rates import PerUpdate
 from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.settings import LearningRate, Settings
+from tlx_optim.step.settings import LearningRate, Settings, lr_value
 from tlx_optim.step.slots import whole_shape
 from tlx_optim.step.state import Record, Store
 
 FORMAT_VERSION = 1
+#: The options that change a run's results, and so go with its state. `ema` and `loss_scale` do too.
+SAVED_OPTIONS = ("on_nonfinite", "sparse")
 
 
 def config_of(name: str, settings: Settings, recipe: Recipe, store: Store) -> dict[str, Any]:
@@ -66,6 +69,7 @@ def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
     counts = store.counts.get(len(records)).tolist()
     tallies = {name: each.get(len(records)).tolist() for name, each in store.tallies.items()}
     scaling = {"scale": float(counters.loss_scale), "good_steps": int(counters.good_steps)}
+    scaling |= dataclasses.asdict(recipe.policy.loss_scale) if recipe.policy.loss_scale else {}
     return {
         "format_version": FORMAT_VERSION,
         "optimizer": name,
@@ -74,9 +78,29 @@ def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
         "skipped_steps": int(counters.skipped_steps),
         "loss_scale": scaling if recipe.policy.loss_scale else None,
         **({} if recipe.policy.ema is None else {"ema": recipe.policy.ema}),
+        **options_of(recipe),
         "weights": [_export_weight(recipe, store, *each, tallies) for each in zip(records, counts)],
-        **({"order_varied": True} if store.order_varied else {}),
+        **({"order_varied": store.order_varied} if store.order_varied else {}),
     }
+
+
+def options_of(recipe: Recipe) -> dict[str, Any]:
+    """The clips and the saved options, less those that have their defaults."""
+    options = {
+        name: getattr(recipe.policy, name)
+        for name in SAVED_OPTIONS
+        if getattr(recipe.policy, name) != getattr(Policy, name)
+    }
+    if recipe.clipping.hooks:
+        options["grad_clip"] = [
+            _clip_config(hook) if type(hook) in BUILT_IN_CLIPS else _named_function(hook)
+            for hook in recipe.clipping.hooks
+        ]
+    return options
+
+
+def _named_function(function: Callable[..., Any]) -> dict[str, Any]:
+    return {"function": getattr(function, "__name__", type(function).__name__)}
 
 
 def settings_of(settings: Settings) -> dict[str, Any]:
@@ -94,7 +118,9 @@ def _export_lr(source: LearningRate) -> dict[str, Any]:
     if not callable(source):
         return {"value": source}
     if not isinstance(source, lr.LRScheduler):
-        return {"function": getattr(source, "__name__", type(source).__name__)}
+        # The rate that a torch scheduler has set, in an optimizer that `from_native` took over.
+        is_set = hasattr(source, "schedule") and not isinstance(source, PerUpdate)
+        return _named_function(source) | ({"value": lr_value(source)} if is_set else {})
     try:
         config = source.get_config()
     except ValueError:

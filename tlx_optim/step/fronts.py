@@ -15,6 +15,15 @@ class Front:
     #: Whether the framework's scheduler sets each group's rate, and relies on their number.
     _has_scheduler = False
 
+    def _is_scheduled(self) -> bool:
+        """Whether such a scheduler is attached. torch's leave "initial_lr" in each group."""
+        groups = getattr(self, "param_groups", ()) if self._has_scheduler else ()
+        return any("initial_lr" in group for group in groups)
+
+    def _takes_gradients(self) -> bool:
+        """Whether a trainer computes the gradients, as it does for each result of `to_native`."""
+        return hasattr(self, "wrapped")
+
     def _take_edits(self) -> None:
         """Pass on what has been changed here since it was last shown."""
 
@@ -54,12 +63,14 @@ class Fronts:
 
     def take_edits(self) -> None:
         for front in self.all():
-            with uninterrupted():
+            with self._store.lock, uninterrupted():
                 front._take_edits()
+                if self._store.stopped_rates and front._is_scheduled():
+                    self._store.stopped_rates = {}
 
     def show(self, loaded: bool = False) -> None:
         for front in self.all():
-            with uninterrupted():
+            with self._store.lock, uninterrupted():
                 front._show(loaded)
 
     @contextmanager

@@ -1,26 +1,40 @@
 """Take gradients for an optimizer, and keep those that wait for its next update."""
 
+import threading
+import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
-from typing import Any
+from typing import Any, TypeVar
 
 from tlx_optim.aliases import Gradient, Grads, Param, Params, Tensor, Weight, Weights
 from tlx_optim.backends.base import Backend
 from tlx_optim.clip import ClipByGlobalNorm
 from tlx_optim.model.weights import check_weights, is_trainable, label
-from tlx_optim.signals import uninterrupted
-from tlx_optim.step.doubts import warn
+from tlx_optim.signals import interruptibly, uninterrupted
+from tlx_optim.step import grad_attributes
+from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.in_backward import PartialSteps
 from tlx_optim.step.stepper import Stepper
-from tlx_optim.step.update import unscaled
+from tlx_optim.step.update import NonFiniteGradientError, unscaled
 
-_NOT_IN_GRAD = (
-    "This optimizer keeps its own sums and does not read .grad, so clip them with "
-    "opt.clip_grad_norm(max_norm) or grad_clip=, not with the framework's clip_grad_norm_. For a "
-    "loop that calls loss.backward(), use tlx_optim.torch in place of torch.optim, or on Paddle "
-    "tlx_optim.to_native(opt)."
+T = TypeVar("T")
+
+_FOR_LOSS_BACKWARD = (
+    "For a loop that calls loss.backward(), use tlx_optim.torch in place of torch.optim, or on "
+    "Paddle tlx_optim.to_native(opt)."
+)
+_LEFT_IN_GRAD = (
+    "the weights' .grad holds gradients that this optimizer's backward() did not make, and they "
+    "may be stale. To drop them, call opt.zero_grad(). To have them count, pass their loss to "
+    f"opt.backward(loss) instead. {_FOR_LOSS_BACKWARD}"
+)
+_SUMS_LOST = (
+    "an earlier call failed after it had added to the gradients that backward() had summed, so "
+    "the sums were dropped. Call opt.zero_grad(), and then start this update's micro-batches again."
 )
 _REACHES_NONE = (
     "the loss reaches none of the weights. Compute it from them, with gradients enabled, inside "
@@ -42,23 +56,135 @@ class _Pending:
     sums: dict[int, Gradient] = field(default_factory=dict)
     #: What `clip_grad_norm()` has made of earlier sums: true gradients of all the replicas.
     clipped: dict[int, Gradient] = field(default_factory=dict)
+    #: Whether an error has cost sums that the caller still counts on.
+    is_lost: bool = False
+
+    def has_sums(self) -> bool:
+        return bool(self.sums or self.clipped)
+
+
+#: The `Gradients` of every optimizer, and of those whose sums wait for a step beside `.grad`.
+_all: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+_showing: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+_sets_lock = threading.RLock()
 
 
 class Gradients:
-    def __init__(self, stepper: Stepper) -> None:
-        self._stepper, self._store = stepper, stepper.store
+    """The methods that read or change the sums are called through `with_sums`."""
+
+    def __init__(self, stepper: Stepper, fronts: Fronts) -> None:
+        self._stepper, self._store, self._fronts = stepper, stepper.store, fronts
         # The tensors of a graph being traced must not meet those of another, or eager ones.
         # Within a trace, each replica has its own.
         self._by_trace: dict[Hashable | None, dict[Hashable | None, _Pending]] = {}
+        self._by_trace[None] = defaultdict(_Pending)
+        #: Those outside any graph or replica.
+        self._eager = self._by_trace[None][None]
         self._checked: Weights = ()
+        #: The weights whose `.grad` has their eager sums now, in place of `_Pending`.
+        self._shown: list[grad_attributes.Shown] = []
+        #: Held while a thread differentiates, or uses the sums. It comes before the store's lock.
+        self._lock = threading.RLock()
+        self._is_in_use = False
+        #: Whether the sums are those of one `step(loss)` alone, so that the state is whole.
+        self._is_one_step = False
+        with _sets_lock:
+            _all.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.warn_if_left_out("a copy of the optimizer")
-        return Gradients, (self._stepper,)
+        self.require_no_sums("a copy of the optimizer")
+        return Gradients, (self._stepper, self._fronts)
 
-    def warn_if_left_out(self, what: str) -> None:
-        if any(each.sums or each.clipped for each in self._by_trace.get(None, {}).values()):
-            warn(f"{what} leaves out the gradients that backward() has summed: call step() first")
+    def require_no_sums(self, what: str) -> None:
+        shown = [each.weight for each in self._shown]
+        if not self._is_one_step and (
+            any(each.has_sums() for each in list(self._by_trace[None].values()))
+            or (shown and self._host().autodiff.has_grad_attributes(shown))
+        ):
+            raise RuntimeError(
+                f"{what} would leave out the gradients that backward() has summed. First call "
+                "opt.step() to apply them, or opt.zero_grad() to drop them."
+            )
+
+    def with_sums(self, action: Callable[..., T], *args: Any) -> T:
+        """Call `action` while the sums are out of `.grad`, and no other thread uses them."""
+        backend = self._store.backend
+        if backend is None or backend.replicas.replica() is not None:
+            return action(*args)  # Each replica has its own sums, and they wait for each other.
+        with self._lock:
+            has_attributes = backend.autodiff.uses_grad_attributes
+            if self._is_in_use or not has_attributes or backend.tracer.trace() is not None:
+                return action(*args)
+            holders = self._holders() if _showing else []
+            try:
+                self._is_in_use = True
+                for each in holders:
+                    each._move_sums(each._take_back)
+                return action(*args)
+            finally:
+                self._is_in_use = False
+                for each in (self, *holders):
+                    if each._eager.has_sums() and not (each._shown or each._is_in_use):
+                        each._move_sums(each._show)
+
+    def _move_sums(self, move: Callable[[Backend], None]) -> None:
+        """Signals do not wait for this, which would cost more than the move itself."""
+        try:
+            move(self._host())
+        except BaseException:
+            self._eager.is_lost = True
+            raise
+
+    def _holders(self) -> list["Gradients"]:
+        """Those with sums in a `.grad` that this optimizer uses."""
+        own = self._store.records.keys()
+        with _sets_lock:
+            return [x for x in list(_showing) if not own.isdisjoint(x._store.records)]
+
+    def _show(self, backend: Backend) -> None:
+        pending, sums = self._eager, self._eager.sums
+        if pending.clipped or self._stepper.recipe.policy.loss_scale:
+            sums = self._true_gradients(backend, pending, reduce=False)
+        taken = {id(x.weight) for each in self._holders() for x in each._shown} if _showing else ()
+        with _sets_lock:
+            _showing.add(self)
+        self._shown = grad_attributes.show(backend, self._store.weights, sums, taken)
+        # Where another optimizer shows its sum, this one's stays here.
+        places = {each.place for each in self._shown}
+        pending.sums = {i: x for i, x in pending.sums.items() if i not in places}
+        pending.clipped = {i: x for i, x in pending.clipped.items() if i not in places}
+
+    def _take_back(self, backend: Backend) -> None:
+        sums, self._shown = grad_attributes.take_back(backend, self._shown), []
+        if self._stepper.recipe.policy.loss_scale:
+            weights = list(map(self._store.weights.__getitem__, sums))
+            inverse = 1 / float(self._store.cells.loss_scale.get())
+            sums = dict(zip(sums, unscaled(backend, list(sums.values()), weights, inverse)))
+        self._eager.sums = self._eager.sums | sums
+        with _sets_lock:
+            _showing.discard(self)
+
+    @contextmanager
+    def _sparing_others(self, backend: Backend, weights: Weights) -> Iterator[None]:
+        """For a pass that adds to every `.grad`: put back those of our optimizers' weights."""
+        asked, autodiff = set(map(id, weights)), backend.autodiff
+        with _sets_lock:
+            stores = [
+                each._store
+                for each in list(_all)
+                if each._store.backend is backend
+                and each._store.closed
+                # An optimizer from to_native reads `.grad`.
+                and not any(front._takes_gradients() for front in each._fronts.all())
+            ]
+        others = {id(x): x for store in stores for x in store.weights if id(x) not in asked}
+        spared = list(filter(backend.is_trainable, others.values()))
+        before = autodiff.take_grad_attributes(spared)
+        try:
+            yield
+        finally:
+            autodiff.take_grad_attributes(spared)
+            autodiff.set_grad_attributes(spared, before)
 
     def fresh(
         self, loss: Any, named: Sequence[tuple[str | None, Param]]
@@ -88,10 +214,10 @@ class Gradients:
         self._pending().last = None
 
     def accumulate(self, loss: Any) -> Tensor:
-        backend, pending = self._summing_backend("backward"), self._pending()
-        self._check_grad_attributes(
-            backend, f"call opt.backward(loss) on every micro-batch. {_NOT_IN_GRAD}"
-        )
+        backend, pending = self._summing("backward")
+        if pending is not self._eager and self._store.trace() is not None:
+            self.require_no_sums("a compiled step")
+        self._refuse_other_gradients(backend)
         totals = list(map(pending.sums.get, range(len(self._store.records))))
         versions = pending.sums and backend.autodiff.versions(totals)
         try:
@@ -101,31 +227,55 @@ class Gradients:
         except BaseException:
             if pending.sums and backend.autodiff.versions(totals) != versions:
                 self.clear()
-                warn("this backward pass had added to some of the sums, so all were dropped")
+                pending.is_lost = True
             raise
+        return value
+
+    def step(self, backward: Callable[[], Tensor]) -> Tensor:
+        """Call `backward`, and apply the sums. A retry after an error counts no loss twice."""
+        pending = self._pending()
+        before, had_sums = pending.sums, pending.has_sums()
+        try:
+            self._is_one_step = not had_sums and pending is self._eager
+            value = backward()
+            self._fronts.take_edits()
+            self.apply_accumulated()
+        except BaseException as error:
+            if isinstance(error, NonFiniteGradientError):
+                self.clear()
+            elif pending.sums is not before and pending.has_sums():
+                self.clear()
+                pending.is_lost = had_sums
+            raise
+        finally:
+            self._is_one_step = False
         return value
 
     def apply_as_they_come(self, loss: Any) -> Tensor:
         backend, store = self._backend("step"), self._store
-        store.require_whole("a step with in_backward=True")
-        self._check_grad_attributes(backend, "in_backward=True cannot sum micro-batches.")
         params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
-        self.forget_last()
-        with PartialSteps(self._stepper, backend, params) as parts:
-            value = backend.autodiff.hand_over(loss, list(map(backend.unwrap, params)), parts.take)
+        weights = list(map(backend.unwrap, params))
+        spills = backend.autodiff.fills_other_grad_attributes(handing_over=True)
+        # From the first update to the last, signals and other threads must wait.
+        with store.lock, uninterrupted():
+            store.require_whole("a step with in_backward=True")
+            self._refuse_other_gradients(backend)
+            self.forget_last()
+            loss = partial(interruptibly, loss) if callable(loss) else loss
+            with (
+                self._sparing_others(backend, weights) if spills else nullcontext(),
+                PartialSteps(self._stepper, backend, params) as parts,
+            ):
+                value = backend.autodiff.hand_over(loss, weights, parts.take)
         if not parts.done:
             raise ValueError(_REACHES_NONE)
         return value
 
-    def mark(self) -> object:
-        """An object that is replaced whenever the sums change."""
-        return self._pending().sums
-
     def has_accumulated(self) -> bool:
-        return bool(self._pending().sums or self._pending().clipped)
+        return self._pending().has_sums()
 
     def accumulated(self, param: Param) -> Gradient:
-        backend, pending = self._summing_backend("find_grad"), self._pending()
+        backend, pending = self._summing("find_grad")
         if (record := self._store.records.get(id(backend.unwrap(param)))) is None:
             raise ValueError("find_grad got a weight that is not among this optimizer's params")
         (new,) = self._unscaled(backend, [pending.sums.get(record.index)], [record.weight])
@@ -133,15 +283,15 @@ class Gradients:
         return clipped if new is None else backend.autodiff.added_to([clipped], [new])[0]
 
     def apply_accumulated(self) -> None:
-        backend, pending = self._require_accumulated("step"), self._pending()
+        backend, pending = self._require_accumulated("step")
         ready = bool(pending.clipped)
-        found = self._true_gradients(backend) if ready else pending.sums
+        found = self._true_gradients(backend, pending) if ready else pending.sums
         grads = list(map(found.get, range(len(self._store.records))))
         self._stepper.step(grads, self._store.params, self.clear, reduced=ready, scaled=not ready)
 
     def clip(self, clip: ClipByGlobalNorm) -> Tensor:
-        backend, pending = self._require_accumulated("clip_grad_norm"), self._pending()
-        found, weights = self._true_gradients(backend), self._store.weights
+        backend, pending = self._require_accumulated("clip_grad_norm")
+        found, weights = self._true_gradients(backend, pending), self._store.weights
         with uninterrupted(), backend.updating():
             for place, grad in found.items():
                 if backend.sparse.is_sparse(grad):
@@ -161,6 +311,21 @@ class Gradients:
         for owner, pending in self._by_replica().items():
             if replica in (None, owner):
                 pending.last, pending.sums, pending.clipped = None, {}, {}
+                pending.is_lost = False
+
+    def zero(self) -> None:
+        """Drop the sums, and whatever else `.grad` of the weights holds."""
+        self.clear()
+        backend = self._store.backend
+        if backend and backend.autodiff.uses_grad_attributes and self._store.trace() is None:
+            backend.autodiff.take_grad_attributes(self._trainable_weights(backend))
+
+    def _trainable_weights(self, backend: Backend) -> Weights:
+        return list(filter(backend.is_trainable, self._store.weights))
+
+    def _host(self) -> Backend:
+        assert self._store.backend is not None
+        return self._store.backend
 
     def _backend(self, method: str) -> Backend:
         if not self._store.closed or self._store.backend is None:
@@ -169,37 +334,42 @@ class Gradients:
             )
         return self._store.backend.tracer.graph_ops()
 
-    def _summing_backend(self, method: str) -> Backend:
+    def _summing(self, method: str) -> tuple[Backend, _Pending]:
         if self._stepper.recipe.policy.in_backward:
             raise RuntimeError(
                 f"{method}() needs all the gradients to be kept, and in_backward=True frees each "
                 "as soon as it has been applied. Call opt.step(loss), or leave in_backward out."
             )
-        return self._backend(method)
+        if (pending := self._pending()).is_lost:
+            raise RuntimeError(_SUMS_LOST)
+        return self._backend(method), pending
 
-    def _require_accumulated(self, method: str) -> Backend:
-        backend = self._summing_backend(method)
-        if not self.has_accumulated():
+    def _require_accumulated(self, method: str) -> tuple[Backend, _Pending]:
+        backend, pending = self._summing(method)
+        if not pending.has_sums():
             raise RuntimeError(
-                f"{method}() has no gradients: call opt.backward(loss) first. {_NOT_IN_GRAD}"
+                f"{method}() has no gradients: call opt.backward(loss) first. {_FOR_LOSS_BACKWARD}"
             )
-        return backend
+        return backend, pending
 
-    def _check_grad_attributes(self, backend: Backend, advice: str) -> None:
-        doubts = self._stepper.doubts
-        if "grad" not in doubts.raised and backend.autodiff.has_grad_attributes(
-            self._store.weights
-        ):
-            doubts.warn_once("grad", f"the gradients in the weights' .grad are left out: {advice}")
+    def _refuse_other_gradients(self, backend: Backend) -> None:
+        """Refuse to go on without gradients that the caller may count on."""
+        # The second test is the slower one. A frozen weight's `.grad` would not be applied anyway.
+        has_any = backend.autodiff.has_grad_attributes
+        if has_any(self._store.weights) and has_any(self._trainable_weights(backend)):
+            raise RuntimeError(_LEFT_IN_GRAD)
 
-    def _true_gradients(self, backend: Backend) -> dict[int, Gradient]:
+    def _true_gradients(
+        self, backend: Backend, pending: _Pending, reduce: bool = True
+    ) -> dict[int, Gradient]:
         """The first stages of an update, for a clip that comes between backward() and step()."""
-        pending, weights = self._pending(), self._store.weights
+        weights = self._store.weights
         if not (places := sorted(pending.sums)):
             return dict(pending.clipped)
         reached = [weights[place] for place in places]
         with uninterrupted(), backend.updating():
-            grads = backend.replicas.reduce([pending.sums[place] for place in places], reached)
+            grads = [pending.sums[place] for place in places]
+            grads = backend.replicas.reduce(grads, reached) if reduce else grads
             grads = self._unscaled(backend, grads, reached)
             grads = backend.autodiff.added_to(list(map(pending.clipped.get, places)), grads)
         return pending.clipped | dict(zip(places, grads))
@@ -219,7 +389,7 @@ class Gradients:
         return self._by_trace[trace]
 
     def _end_trace(self, trace: Hashable) -> None:
-        if any(pending.sums or pending.clipped for pending in self._by_trace.pop(trace).values()):
+        if any(pending.has_sums() for pending in self._by_trace.pop(trace).values()):
             raise RuntimeError(
                 "what backward() sums inside a compiled step ends with that step: call step() in "
                 "the same one, or return gradient() from it and sum the results outside"
@@ -231,9 +401,11 @@ class Gradients:
         places = _trainable(backend, params)
         weights = [backend.unwrap(params[place]) for place in places]
         scale = self._loss_scale(backend, weights[0])
-        value, grads = backend.autodiff.gradients(
-            loss, weights, scale, totals and [totals[i] for i in places]
-        )
+        spills = backend.autodiff.fills_other_grad_attributes(handing_over=False)
+        with self._sparing_others(backend, weights) if spills else nullcontext():
+            value, grads = backend.autodiff.gradients(
+                loss, weights, scale, totals and [totals[i] for i in places]
+            )
         if all(grad is None for grad in grads) and not (
             totals and backend.replicas.may_hold_back_gradients(weights)
         ):

@@ -35,7 +35,8 @@ from tlx_optim.rule import Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record
+from tlx_optim.step.state import Record, Store
+from tlx_optim.step.weight_settings import constrained
 from tlx_optim.storage import FULL, storage_of
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
@@ -66,6 +67,7 @@ class Member:
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
+        self.is_constrained = bool(constrained(backend, [record]))
         self.is_new, self.rule = True, recipe.rule_of(record)
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
@@ -156,7 +158,7 @@ class Plan:
         recipe: Recipe,
         pairs: Pairs,
         members: list[Member],
-        history: np.ndarray,
+        store: Store,
         footprint: Footprint,
     ) -> None:
         self.backend, self.pairs, self.members = backend, pairs, members
@@ -165,7 +167,7 @@ class Plan:
         self._rules: dict[int, Rule] = {}
         self._of_group: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
-        self.buckets = self._buckets(recipe, history[self.indices].tolist())
+        self.buckets = self._buckets(recipe, store.history(self.indices).tolist())
         rules = [use.rule for uses in self._of_group.values() for use in uses]
         self.tallies = list(dict.fromkeys(name for rule in rules for name in rule.tallies()))
         self.uses = 0
@@ -194,6 +196,7 @@ class Plan:
         self.filled = [bucket for bucket in self.buckets if bucket.indices]
         self.slots = [member.slots for member in members]
         self.sparse = [index for index, member in enumerate(members) if member.is_sparse]
+        self.constrained = [member.record for member in members if member.is_constrained]
         self.to_copy = [index for index, member in enumerate(members) if member.needs_copy]
         self.params, self.grad_types = tuple(params), list(map(type, grads))
         self.new_members = [member for member in members if member.is_new]
@@ -244,9 +247,9 @@ class Plan:
             and not any(is_trainable(self.backend, self.params[i]) for i in self.pairs.frozen)
         )
 
-    def follow(self, recipe: Recipe, history: np.ndarray) -> bool:
+    def follow(self, recipe: Recipe, store: Store) -> bool:
         """Take up new hyperparameters. False if they, or the histories, need other buckets."""
-        own = history[self.indices]
+        own = store.history(self.indices)
         if own.tobytes() != own[self.leader_of].tobytes():
             return False
         groups = recipe.settings.groups

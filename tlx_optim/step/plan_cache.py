@@ -1,6 +1,7 @@
 """Find or make the plan for a step. A plan is kept only once its step has been taken."""
 
-from itertools import chain
+from collections import OrderedDict
+from collections.abc import Hashable
 from operator import is_
 
 from tlx_optim.aliases import Gradient, Grads, Param, Params
@@ -10,11 +11,17 @@ from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store
+from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
 
 _CAPACITY = 16
 #: The uses after which a plan's kernels are specialized: soon for an optimizer's first plans, and
 #: later only for one that lasts, so that changing sets of weights do not trace again and again.
 _FIRST_PLANS, _SOON, _LASTING = 2, 1, 64
+
+
+def _key(params: Params, grad_types: list[type]) -> Hashable:
+    """A plan keeps its weights alive, so no other object can get their ids."""
+    return tuple(map(id, params)), tuple(grad_types)
 
 
 class PlanCache:
@@ -27,8 +34,9 @@ class PlanCache:
         return PlanCache, (self._recipe, self._store)
 
     def clear(self) -> None:
-        #: The one used last comes first.
-        self.plans: list[Plan] = []
+        #: By their weights and the types of their gradients. The one used last comes last.
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._last: Plan | None = None
         self._members: dict[Record, Member] = {}
         #: Plans that were made under another token no longer hold.
         self.token = object()
@@ -36,21 +44,28 @@ class PlanCache:
         #: That of all the members, made when a plan first needs it.
         self._footprint: Footprint | None = None
 
+    @property
+    def plans(self) -> list[Plan]:
+        """The one used last comes first."""
+        return list(reversed(self._plans.values()))
+
     def plan_for(self, backend: Backend, grads: Grads, params: Params) -> Plan:
         if self._clipping is not self._recipe.clipping:
             self.clear()
-        types = list(map(type, grads))
-        # Plans that take turns, as in a backward pass, are each the oldest when they are next.
-        for plan in chain(self.plans[:1], reversed(self.plans[1:])):
-            if types == plan.grad_types and (
-                params is plan.params or all(map(is_, params, plan.params))
-            ):
-                history = self._store.history()
-                if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, history):
-                    self._specialize(plan)
-                    return plan
-                self.plans.remove(plan)
-                break
+        types, plan = list(map(type, grads)), self._last
+        # Most steps repeat the last one, which is quicker to confirm than to look up.
+        if not (
+            plan
+            and types == plan.grad_types
+            and (params is plan.params or all(map(is_, params, plan.params)))
+        ):
+            plan = self._plans.get(_key(params, types))
+        if plan:
+            if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, self._store):
+                self._specialize(plan)
+                return plan
+            del self._plans[_key(params, types)]
+            self._last = None
         plan = self._new_plan(backend, grads, params)
         plan.bind(grads, params)
         return plan
@@ -60,24 +75,27 @@ class PlanCache:
         if not plan.uses:
             for member in plan.new_members:
                 if member.record in self._members:
-                    self.plans = []  # They may hold its former slots.
+                    self._plans.clear()  # They may hold its former slots.
                 member.record.set_slots(plan.backend, member.slots)
                 self._members[member.record], member.is_new = member, False
                 self._footprint = None
             self._store.note_step(plan.backend, plan.pairs.listed)
         plan.uses += 1
-        if self.plans[:1] != [plan]:
+        if plan is not self._last:
+            key = _key(plan.params, plan.grad_types)
+            self._plans[key] = self._last = plan
+            self._plans.move_to_end(key)
             capacity = _CAPACITY + len(self._store.records) * self._recipe.policy.in_backward
-            self.plans = [plan, *[each for each in self.plans if each is not plan]][:capacity]
+            if len(self._plans) > capacity:
+                self._plans.popitem(last=False)
 
     def unshare_slots(self, backend: Backend) -> bool:
         """A slot belongs to its weight alone, so one that a user gave shared memory is copied."""
-        records = self._store.records.values()
-        if not any(record.lent for record in records):
+        if not self._store.has_lent_slots:
             return False
         found = [
             (record, name, extent)
-            for record in records
+            for record in self._store.records.values()
             for name, tensor in [(None, record.weight), *record.slots.items()]
             if not backend.memory.weight_fault(tensor) and (extent := backend.memory.extent(tensor))
         ]
@@ -107,6 +125,9 @@ class PlanCache:
             return passed
 
         pairs = checked_pairs(backend, store, grads, params, passed_before)
+        unseen = [record for record in pairs.active if record not in confirmed]
+        check_weight_settings(backend, recipe, unseen)
+        take_weight_rates(backend, recipe, unseen)
         if len(confirmed) < len(active := pairs.pick(grads)) and self.unshare_slots(backend):
             confirmed.clear()
         members = [
@@ -118,8 +139,7 @@ class PlanCache:
         footprint = self._footprint
         if not (all_known and footprint and not footprint.shared):
             footprint = footprint_of(members)
-        history = store.history(len(store.records) + len(pairs.listed))
-        return Plan(backend, recipe, pairs, members, history, footprint)
+        return Plan(backend, recipe, pairs, members, store, footprint)
 
     def _new_member(self, backend: Backend, pairs: Pairs, index: int, grad: Gradient) -> Member:
         record = pairs.active[index]

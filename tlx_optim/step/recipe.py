@@ -108,6 +108,9 @@ def _needs_all(what: str) -> ValueError:
 
 
 class Recipe:
+    #: Whether `from_native` has turned the rates that weights carry into those of groups.
+    groups_have_weight_rates = False
+
     def __init__(
         self, settings: Settings, hooks: Sequence[Callable[..., Any]], policy: Policy
     ) -> None:

@@ -3,7 +3,8 @@
 import copy
 import dataclasses
 import math
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -20,44 +21,56 @@ from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
 from tlx_optim.rule import hyperparameters, required_tallies
-from tlx_optim.step.doubts import BY_ORDER, share_a_shape, warn
+from tlx_optim.step.doubts import BY_ORDER, share_a_shape
 from tlx_optim.step.export import FORMAT_VERSION
-from tlx_optim.step.recipe import Policy, Recipe
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.recipe import Policy
+from tlx_optim.step.restore_options import loaded_options
 from tlx_optim.step.restore_weights import Commit, prepare_weights
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
 
+#: Parts of a name that wrappers of torch and Paddle add, also in the middle.
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_layers")
+
 
 def prepare_load(
-    name: str, stepper: Stepper, data: Any, params: Params | None, *, scheduled: bool
+    name: str, stepper: Stepper, data: Any, params: Params | None, fronts: Sequence[Front]
 ) -> Commit:
     """Check everything, and return the function that then loads it.
 
     `data["weights"][i]` goes to `params[i]`. With None, they go to the weights that the optimizer
     knows, and any more wait for the weights of its next steps. An optimizer of one group takes on
-    the groups of the state, unless it is `scheduled` by a framework's scheduler.
+    the groups of the state, unless a framework's scheduler relies on their number.
     """
     recipe, store = stepper.recipe, stepper.store
     store.require_own_weights("loading a state")
     state = Fields(data, "this state of a tlx_optim optimizer")
     _check_header(name, state)
     commits: list[Commit] = []
-    settings = _settings(recipe.settings, state, commits, scheduled)
+    scheduled = any(front._has_scheduler for front in fronts)
+    settings, stopped = _settings(recipe.settings, state, commits, scheduled)
     recipe.check(settings)
+    if stopped and recipe.traced_rules and not recipe.policy.capturable:
+        raise RuntimeError(
+            "in the saved run a torch scheduler or a function set the learning rate, and this "
+            "compiled step would keep its last value. Load before the first step, then set opt.lr."
+        )
     entries = state.each("weights")
-    saved_ema, policy = state.value.get("ema"), _policy(recipe, state)
+    has_trainer = any(front._takes_gradients() for front in fronts)
+    policy, hooks = loaded_options(recipe, settings, state, has_trainer)
+    saved_ema = state.value.get("ema")
     saved = [_saved_weight(settings, saved_ema, x, place) for place, x in enumerate(entries)]
     tallies = [_tallies(settings, saved_ema, *each) for each in zip(saved, entries)]
     counts = [entry.integer("count") for entry in entries]
-    counters = _counters(stepper, state)
-    order_varied = state.value.get("order_varied") is True and params is None
+    counters = _counters(store, policy, state)
     if not saved:
         # The saved run had not started, so every weight goes back to its start.
         params, counts, tallies = store.params, [0] * len(store.records), [{}] * len(store.records)
         saved = [dataclasses.replace(x, slots={}, loaded={}) for x in store.records.values()]
     if params is None:
-        params = _matched(store, saved, len(recipe.settings.groups), settings, order_varied)
+        params = _matched(store, saved, len(recipe.settings.groups), settings, state)
     commits.append(prepare_weights(stepper, settings, policy.ema, saved, counts, tallies, params))
 
     def commit() -> None:
@@ -65,8 +78,10 @@ def prepare_load(
             each()
         recipe.set_settings(settings)
         recipe.policy = policy
+        if hooks != recipe.clipping.hooks:
+            recipe.set_hooks(hooks)
         store.set_counters(counters)
-        store.order_varied |= order_varied and not store.closed
+        store.stopped_rates = {} if any(front._is_scheduled() for front in fronts) else stopped
         store.damage = None
         stepper.plans.clear()
 
@@ -83,19 +98,10 @@ def _check_header(name: str, state: Fields) -> None:
         raise ValueError(f"cannot load the state of {state.get('optimizer')!r} into {name}")
 
 
-def _policy(recipe: Recipe, state: Fields) -> Policy:
-    """A saved average goes on, as any setting does. One that the saved run lacked starts now."""
-    if state.value.get("ema") in (None, recipe.policy.ema):
-        return recipe.policy
-    if recipe.traced_rules:
-        raise RuntimeError(
-            f"the state has ema={state.get('ema')!r}, but a compiled step holds this optimizer "
-            f"with ema={recipe.policy.ema}"
-        )
-    return dataclasses.replace(recipe.policy, ema=state.get("ema"))
-
-
-def _settings(current: Settings, state: Fields, commits: list[Commit], scheduled: bool) -> Settings:
+def _settings(
+    current: Settings, state: Fields, commits: list[Commit], scheduled: bool
+) -> tuple[Settings, dict[int | None, float]]:
+    """With the rates that will not move any more, as `Store.stopped_rates` has them."""
     values, ours = state.get("hyperparameters", Mapping), hyperparameters(current.rule)
     if unknown := values.keys() - ours.keys():
         raise ValueError(
@@ -109,28 +115,44 @@ def _settings(current: Settings, state: Fields, commits: list[Commit], scheduled
         )
     own = current.overrides if len(current.groups) == len(groups) else [{}] * len(groups)
     overrides = [dict(group) for group in groups]
-    read = partial(_lr, commits=commits, scheduled=scheduled)
+    stopped: dict[int | None, float] = {}
+
+    def read(index: int | None, now: LearningRate, saved: Any) -> LearningRate:
+        what = "lr" if index is None else f"the lr of group {index}"
+        if not isinstance(saved, Mapping):
+            raise ValueError(f"{what} of the state must be a dict")
+        was_code = "function" in saved or ("value" in saved and "lr_scheduler" in state.value)
+        if was_code and _goes_on_by_itself(now, state.integer("iterations")):
+            return now
+        rate = _lr(what, now, saved, commits)
+        if was_code and not callable(rate):
+            stopped[index] = rate
+        return rate
+
     for index, (group, mine) in enumerate(zip(overrides, own)):
         if "lr" in group:
             now = mine.get("lr", 0.0 if callable(current.lr) else current.lr)
-            group["lr"] = read(f"the lr of group {index}", now, group["lr"])
-    shared = read("lr", current.lr, state.get("lr"))
-    return Settings.checked(dataclasses.replace(current.rule, **values), shared, overrides)
+            group["lr"] = read(index, now, group["lr"])
+    shared = read(None, current.lr, state.get("lr"))
+    rule = dataclasses.replace(current.rule, **values)
+    return Settings.checked(rule, shared, overrides), stopped
+
+
+def _goes_on_by_itself(source: LearningRate, iterations: int) -> bool:
+    """Whether it is a function, or a schedule that the user has put at the saved step."""
+    if isinstance(source, lr.LRScheduler):
+        return source.last_epoch == iterations
+    return callable(source)
 
 
 def _lr(
-    what: str, current: LearningRate, saved: Any, commits: list[Commit], scheduled: bool
+    what: str, current: LearningRate, saved: Mapping[str, Any], commits: list[Commit]
 ) -> LearningRate:
     """The user's own schedule or function stays, so that the loop that steps it goes on working."""
-    if not isinstance(saved, Mapping):
-        raise ValueError(f"{what} of the state must be a dict")
     is_schedule = isinstance(current, lr.LRScheduler)
     if "value" in saved and not callable(current):
         return arguments.real(what, saved["value"], at_least=0)
-    if "function" in saved and callable(current) and not is_schedule:
-        return current
-    if "function" in saved and scheduled and not callable(current):
-        warn(f"{what} was a function, which is not saved. It is {current:g} until you set it.")
+    if "function" in saved and not callable(current):
         return current
     if "state" in saved and isinstance(current, lr.LRScheduler):
         copy.copy(current).load_state_dict(saved["state"])
@@ -149,16 +171,13 @@ def _lr(
     )
 
 
-def _counters(stepper: Stepper, state: Fields) -> Counters:
-    now = stepper.store.counters()
+def _counters(store: Store, policy: Policy, state: Fields) -> Counters:
+    now = store.counters()
     scale, good_steps = now.loss_scale, now.good_steps
-    if (saved := state.get("loss_scale", Mapping | None)) is not None:
-        if stepper.recipe.policy.loss_scale:
-            scaling = Fields(saved, "loss_scale")
-            scale = arguments.real("the loss scale", scaling.get("scale"), at_least=1)
-            good_steps = scaling.integer("good_steps")
-        else:
-            warn("the saved run's loss scale is dropped: pass loss_scale= to go on with it")
+    if policy.loss_scale and (saved := state.get("loss_scale", Mapping | None)) is not None:
+        scaling = Fields(saved, "loss_scale")
+        scale = arguments.real("the loss scale", scaling.get("scale"), at_least=1)
+        good_steps = scaling.integer("good_steps")
     return Counters(state.integer("iterations"), state.integer("skipped_steps"), scale, good_steps)
 
 
@@ -226,16 +245,40 @@ def _tallies(
     return {name: arguments.real(name, saved.get(name)) for name in rule.tallies()}
 
 
+def renamed(data: Any, names: Mapping[str, str]) -> dict[str, Any]:
+    """A state whose weights have other names."""
+    if not isinstance(names, Mapping):
+        raise TypeError(f"names must map names in the state to names here, got {names!r}")
+    entries = Fields(data, "this state of a tlx_optim optimizer").each("weights")
+    saved = [entry.get("name", str | None) for entry in entries]
+    for name in names.keys() - set(saved):
+        advice = arguments.suggestion(name, list(filter(None, saved)))
+        raise ValueError(f"names= has {name!r}, which is no weight of the state. {advice}")
+    weights = [{**x.value, "name": names.get(name, name)} for x, name in zip(entries, saved)]
+    return {**data, "weights": weights}
+
+
+def _unwrapped(names: Sequence[str]) -> list[str]:
+    """Without the parts that wrappers add, and those that all the names start with."""
+    parts = [[x for x in name.split(".") if x not in _WRAPPERS] for name in names]
+    shared = len(os.path.commonprefix(parts))
+    return [".".join(each[shared:]) for each in parts]
+
+
 def _matched(
-    store: Store, saved: list[Record], groups: int, settings: Settings, order_varied: bool
+    store: Store, saved: list[Record], groups: int, settings: Settings, state: Fields
 ) -> list[Param]:
-    """The weights in the order of `saved`: by name if both sides have the same names."""
+    """The weights in the order of `saved`: by name, or else by order if that can swap none."""
     known = list(store.records.values())
     if len(known) > len(saved) or (store.closed and len(known) < len(saved)):
         raise ValueError(f"the state has {len(saved)} weights, and this optimizer {len(known)}")
-    by_name, names = {x.name: x.param for x in known}, [x.name for x in saved]
-    if None not in by_name and len(by_name) == len(names) and by_name.keys() == set(names):
-        return [by_name[name] for name in names]
+    own: list[Any] = [x.name for x in known]
+    names: list[Any] = [x.name for x in saved]
+    if len(own) == len(names) and None not in (*own, *names):
+        for own_keys, keys in [(own, names), (_unwrapped(own), _unwrapped(names))]:
+            by_name = dict(zip(own_keys, store.params))
+            if len(by_name) == len(keys) and by_name.keys() == set(keys):
+                return [by_name[key] for key in keys]
     if store.backend and len(known) == len(saved) > 0 and None not in names:
         models = models_of(store.backend, known[0].param)
         if params := models.by_earlier_names(list(map(str, names)), store.params):
@@ -245,15 +288,20 @@ def _matched(
             f"the state lists its weights in {len(settings.groups)} groups, which may not be "
             "their order here. Build the optimizer with the same groups, or with named params."
         )
-    named = [(a.name, b.name) for a, b in zip(saved, known) if a.name and b.name]
-    if renamed := [f"{a!r} to {b!r}" for a, b in named if a != b]:
-        warn(
-            "the weights have other names here, so the state goes by order: "
-            f"{', '.join(renamed[:3])}{', ...' * (len(renamed) > 3)}. "
-            "Give params= the names of the saved run."
+    differing = [(a, b) for a, b in zip(saved, known) if a.name and b.name and a.name != b.name]
+    if share_a_shape([a for a, _ in differing]):
+        pairs = ", ".join(f"{a.name!r} with {b.name!r}" for a, b in differing[:3])
+        raise ValueError(
+            f"the weights have other names here than in the state, and their order would pair "
+            f"{pairs}{', ...' * (len(differing) > 3)}, which may be wrong. Pass "
+            "load_state_dict(state, names={saved_name: name_here}), or build the optimizer with "
+            "the saved names."
         )
-    elif (order_varied or store.order_varied) and share_a_shape(saved):
-        warn(BY_ORDER.format("steps have listed them in more than one way"))
-    elif 0 < len(known) < len(saved) and share_a_shape(saved):
-        warn(BY_ORDER.format(f"this optimizer has met only {len(known)} of {len(saved)}"))
+    # Equal tokens show that the state is this optimizer's own.
+    if state.value.get("order_varied") != store.order_varied and share_a_shape(saved):
+        raise ValueError(BY_ORDER.format("steps have listed them in more than one order"))
+    if 0 < len(known) < len(saved) and share_a_shape(saved):
+        raise ValueError(
+            BY_ORDER.format(f"this optimizer has met only {len(known)} of {len(saved)}")
+        )
     return store.params

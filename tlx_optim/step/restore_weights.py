@@ -88,10 +88,10 @@ def _prepare_one(
     if isinstance(shared, MatrixRule) and not is_seen_alike:
         loaded = {name: x for name, x in loaded.items() if name == RESIDUAL}
     if RESIDUAL in loaded and backend.dtype(target.weight) not in HALF_DTYPES:
-        stepper.doubts.warn_once(
-            "residual",
-            f"{what} was in half precision, and its residual is dropped: tlx_optim.save and "
-            "load add it to a wider weight",
+        raise ValueError(
+            f"{what} was in half precision, and has no place here for its residual, which holds "
+            "the rest of its value. tlx_optim.save and load add that to a wider weight. To drop "
+            f"it, delete the state's slots named {RESIDUAL!r}."
         )
     # Slots that exist are written in place, as a compiled step holds on to them. But the weight
     # may have been resized, and the state made to fit.

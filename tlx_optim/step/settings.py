@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tlx_optim import arguments
+from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
 from tlx_optim.rule import MatrixRule, Rule, hyperparameters, rule_name, unknown_argument
 from tlx_optim.step.algorithms import default_rule, optimizer_class
@@ -51,6 +52,9 @@ def checked_lr(lr: Any) -> LearningRate:
 
 
 def lr_value(lr: LearningRate) -> float:
+    if type(lr).__call__ is LRScheduler.__call__:
+        # Not by a call, which asks each framework whether it is compiling.
+        return arguments.real("lr", vars(lr)["last_lr"], at_least=0)
     return arguments.real("lr", scalar("lr", lr()), at_least=0) if callable(lr) else lr
 
 

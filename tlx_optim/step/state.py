@@ -1,8 +1,12 @@
 """What an optimizer remembers, and the one place where it is held."""
 
 import math
+import threading
+import uuid
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -131,12 +135,18 @@ class Store:
         self.waiting: list[Record] = []
         #: Whether the weights were given as `params`, so that no other is accepted.
         self.closed = False
-        #: Whether steps have listed the weights in more than one way, so that order is no guide.
-        self.order_varied = False
+        #: Set if steps have listed the weights in more than one order. It is a random token, by
+        #: which this store and its copies recognize their own state dicts.
+        self.order_varied: str | None = None
+        #: Whether any record is `lent`.
+        self.has_lent_slots = False
         #: Whether this is a copy that has not yet taken a step.
         self.copied = False
         #: Why the weights and the state no longer belong together, if that is so.
         self.damage: str | None = None
+        #: The loaded rates that a scheduler or a function used to move, until the user sets them:
+        #: a group's own by its index, and the shared one under None.
+        self.stopped_rates: dict[int | None, float] = {}
         #: If the run goes on in a state that the user holds: what to do instead of using this one.
         self.handed_over: str | None = None
         #: Corrects the counts, while only the device knows whether it took the last step.
@@ -147,14 +157,23 @@ class Store:
         #: Whether the weights are replaced by their averages; and the same as 0 or 1, for graphs.
         self.is_paused, self.paused = False, Cell(0.0)
         self.cells = Counters._make(map(Cell, Counters(loss_scale=loss_scale)))
+        self._register()
+
+    def _register(self) -> None:
+        #: Held by the thread that steps, reads or loads the state.
+        self.lock = threading.RLock()
+        with _stores_lock:
+            _stores.add(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self.require_whole("copying an optimizer")
-        return vars(self) | {"backend": self.backend and self.backend.name, "copied": True}
+        backend = self.backend and self.backend.name
+        return vars(self) | {"backend": backend, "copied": True, "lock": None}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, backend=fields["backend"] and get_backend(fields["backend"]))
         self.records = {id(record.weight): record for record in self.records.values()}
+        self._register()
 
     @property
     def weights(self) -> list[Weight]:
@@ -183,18 +202,20 @@ class Store:
     def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
         """Take in the weights of a step that lists them in a new way."""
         indices = [record.index for record in listed]
+        expected = sorted(indices)
         if max(indices) >= len(self.records):
             self.add(listed)
+            expected = list(range(len(self.records)))
         self.backend, self.copied = backend, False
-        self.order_varied |= not self.closed and indices != list(range(len(indices)))
+        if not (self.closed or self.order_varied or indices == expected):
+            self.order_varied = uuid.uuid4().hex
 
-    def history(self, size: int = 0) -> np.ndarray:
-        """Weights whose rows are equal have the same scalars."""
-        counts = self.counts.get(size)
+    def history(self, indices: np.ndarray) -> np.ndarray:
+        """A row for each of these weights. Those whose rows are equal have the same scalars."""
+        counts = self.counts.at(indices)
         if not self.tallies:
             return counts
-        size = len(counts)
-        return np.array([counts, *(each.get(size)[:size] for each in self.tallies.values())]).T
+        return np.array([counts, *(each.at(indices) for each in self.tallies.values())]).T
 
     def clear_stats(self) -> None:
         for numbers in self.stats.values():
@@ -228,10 +249,38 @@ class Store:
         if self.is_paused:
             raise RuntimeError(while_averaged(action))
 
+    def require_no_step_since(self, iterations: int) -> None:
+        """A compiled step runs no Python, so the lock does not keep it out."""
+        if int(self.cells.iterations.get()) != iterations:
+            raise RuntimeError(
+                "another thread ran a compiled step while the state was being read, so the result "
+                "would mix two steps. Save between steps, from the thread that takes them."
+            )
+
     def require_whole(self, action: str) -> None:
         self.require_own_weights(action)
         if self.damage:
             raise RuntimeError(self.damage)
+
+
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_stores_lock = threading.RLock()
+
+
+def stores_of(weights: Iterable[Weight]) -> list[Store]:
+    """Those of all the optimizers that train any of `weights`."""
+    ids = set(map(id, weights))
+    with _stores_lock:
+        return [store for store in list(_stores) if not ids.isdisjoint(store.records)]
+
+
+@contextmanager
+def between_steps(stores: Iterable[Store]) -> Iterator[None]:
+    """Wait for the steps that other threads are taking, and keep them from starting new ones."""
+    with ExitStack() as locks:
+        for store in sorted(stores, key=id):  # In one order, so that two callers cannot deadlock.
+            locks.enter_context(store.lock)
+        yield
 
 
 def damage_by(error: BaseException) -> str:
@@ -244,5 +293,6 @@ def damage_by(error: BaseException) -> str:
 def while_averaged(action: str) -> str:
     return (
         f"{action} inside `with opt.averaged():` would mix the averaged weights up with the "
-        "trained ones. Do it outside. To save the averaged model, use save(path, None, model)."
+        "trained ones, and so would one after optimizer.eval(). Do it outside the block, or after "
+        "optimizer.train(). To save the averaged model, use save(path, None, model)."
     )

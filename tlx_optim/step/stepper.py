@@ -1,5 +1,6 @@
 """Take a step for an optimizer: read its state, call `update`, and commit the result."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,9 +18,19 @@ from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store, damage_by, while_averaged
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.step.update import update
+from tlx_optim.step.weight_settings import (
+    apply_constraints,
+    check_weight_settings,
+    constrained,
+    take_weight_rates,
+)
 
 
 class Stepper:
+    #: True while Keras's own `apply` is running, which applies the weights' constraints itself.
+    leaves_constraints = False
+    _by_group: tuple[object, dict[int, list[Param]]] = (None, {})
+
     def __init__(self, recipe: Recipe, store: Store) -> None:
         self.recipe, self.store = recipe, store
         self.plans, self.doubts = PlanCache(recipe, store), Doubts()
@@ -30,11 +41,21 @@ class Stepper:
     def refuse_unknown_weights(self, backend: Backend, records: Sequence[Record]) -> None:
         refuse_unknown_weights(backend, self.recipe.settings, records, self.store.records.values())
 
+    def weights_by_group(self) -> dict[int, list[Param]]:
+        """It is kept while no weight joins or moves, so that a loop over the groups is linear."""
+        version = self.plans.token, len(self.store.records)
+        if version != self._by_group[0]:
+            found = defaultdict(list)
+            for record in self.store.records.values():
+                found[record.group].append(record.param)
+            self._by_group = version, found
+        return self._by_group[1]
+
     def lend_slots(self) -> list[Record]:
         """The records, for a caller that hands their slots on."""
         for record in self.store.records.values():
             if not record.lent:
-                record.lent = True
+                record.lent = self.store.has_lent_slots = True
                 self.plans.clear()
         return list(self.store.records.values())
 
@@ -51,28 +72,66 @@ class Stepper:
 
         `rates` is for a step in a graph, and `on_device` for an eager one.
         """
-        self.store.settle()
-        if self.store.damage:
-            raise RuntimeError(self.store.damage)
-        if self.store.handed_over:
-            self.store.require_eager("a step")
-        if self.store.is_paused:
-            raise RuntimeError(while_averaged("a step"))
         backend = self.backend_for(params[0] if params[0] is not None else grads[0])
         if backend.replicas.replica() is not None:
+            # Replicas are threads that wait for each other, so none of them may hold the lock.
+            self.require_ready()
             self._for_replicas(backend, list(grads), params, rates, flags)
             then()
-        elif backend.tracer.trace() is not None:
-            self._in_graph(backend, grads, params, rates, flags)
-            then()
-        elif self.recipe.policy.capturable:
-            with uninterrupted():
-                self._in_graph(backend, grads, params, rates, flags, runs_now=True)
+            return
+        with self.store.lock:
+            self.require_ready()
+            if backend.tracer.trace() is not None:
+                self._in_graph(backend, grads, params, rates, flags)
                 then()
-        else:
-            # The rates come first, since a function of the user's may move a tensor.
-            now = self.recipe.settings.rates()
-            self.step_now(backend, grads, params, now, then, flags, on_device=on_device)
+            elif self.recipe.policy.capturable:
+                with uninterrupted():
+                    self._in_graph(backend, grads, params, rates, flags, runs_now=True)
+                    then()
+            else:
+                # The rates come first, since a function of the user's may move a tensor.
+                now = self.recipe.settings.rates()
+                self.step_now(backend, grads, params, now, then, flags, on_device=on_device)
+
+    def require_ready(self) -> None:
+        store = self.store
+        store.settle()
+        if store.damage:
+            raise RuntimeError(store.damage)
+        if store.handed_over:
+            store.require_eager("a step")
+        if store.is_paused:
+            raise RuntimeError(while_averaged("a step"))
+        if store.stopped_rates:
+            self.require_rates()
+
+    def stopped_groups(self) -> list[int]:
+        """The groups whose rate is still the number at which a loaded run's schedule stopped."""
+        settings, stopped = self.recipe.settings, self.store.stopped_rates
+        return [
+            index
+            for index, (lr, own) in enumerate(zip(settings.lr_sources(), settings.overrides))
+            if not callable(lr) and lr == stopped.get(index if "lr" in own else None)
+        ]
+
+    def require_rates(self) -> None:
+        groups, overrides = self.stopped_groups(), self.recipe.settings.overrides
+        if not groups:
+            self.store.stopped_rates = {}
+            return
+        remedy = (
+            "Set opt.lr after the load, and before to_native: to a schedule that has "
+            "last_epoch=opt.iterations - 1, or to a number if the rate is to stay constant"
+        )
+        if all("lr" in overrides[index] for index in groups):
+            remedy = (
+                f"The groups {groups} have rates of their own. In opt.param_groups, set each one's "
+                '"lr", or delete that key and set "lr_scale" to make it follow opt.lr'
+            )
+        raise RuntimeError(
+            "in the saved run a torch scheduler or a function set the learning rate. It is code, "
+            f"so it was not saved, and the rate would stay where it is for ever. {remedy}."
+        )
 
     def step_now(
         self,
@@ -85,7 +144,10 @@ class Stepper:
         is_first: bool = True,
         on_device: DeviceNumbers | None = None,
     ) -> None:
-        """`is_first` is false for the later parts of an update that is taken in several."""
+        """`is_first` is false for the later parts of an update that is taken in several.
+
+        The caller holds the store's lock, though autograd may run this on a thread of its own.
+        """
         recipe = self.recipe
         # Not only over the commit: a signal could leave a compiler's import broken, or the
         # framework's context half entered, with gradients off.
@@ -93,7 +155,6 @@ class Stepper:
             step = EagerStep(backend, recipe, self.store, self.plans, grads, params, rates)
             if step.is_new:
                 self.doubts.check_pairs(backend, self.store, step.pairs)
-                self.doubts.check_weight_settings(backend, recipe, step.pairs)
                 self.refuse_unknown_weights(backend, step.pairs.active)
                 self.doubts.check_slot_dtype(recipe)
                 self.doubts.check_paths(step.buckets)
@@ -105,6 +166,8 @@ class Stepper:
             if step.grads:
                 _, state = update(step, recipe, state, step.pairs.weights, step.grads, **flags)
             step.commit(state, then)
+            if not self.leaves_constraints:
+                step.constrain()
 
     def _in_graph(
         self,
@@ -117,7 +180,8 @@ class Stepper:
     ) -> None:
         step = GraphStep(host, self.recipe, self.store, grads, params)
         self.doubts.check_pairs(step.backend, self.store, step.pairs)
-        self.doubts.check_weight_settings(host, self.recipe, step.pairs)
+        check_weight_settings(host, self.recipe, step.pairs.active)
+        take_weight_rates(host, self.recipe, step.pairs.active)
         self.refuse_unknown_weights(host, step.pairs.active)
         self.doubts.check_slot_dtype(self.recipe)
         if step.grads:
@@ -127,6 +191,8 @@ class Stepper:
                 try:
                     _, state = update(step, self.recipe, state, weights, step.grads, **flags)
                     step.commit(state)
+                    if not self.leaves_constraints:
+                        apply_constraints(constrained(host, step.pairs.active))
                 except BaseException as error:
                     if runs_now and step.has_written:
                         self.store.damage = damage_by(error)

@@ -58,7 +58,7 @@ def _before_leaving(optimizer: Any) -> None:
     if not _is_in_transformation():
         _exposed.add(optimizer)
         return
-    optimizer._gradients.warn_if_left_out("a compiled function")
+    optimizer._gradients.require_no_sums("a compiled function")
     if optimizer in _exposed:
         _exposed.remove(optimizer)
         for rate in optimizer._recipe.graph_rates.values():

@@ -106,6 +106,7 @@ class PureOptimizer:
         tree = tree._replace(values=[weights[name] for name in tree.names])
         lent = copy.copy(self.optimizer)
         lent._start(self._backend)
+        lent._store.stopped_rates = self.optimizer._store.stopped_rates
         records = [
             replace(record, index=place, slots={}, loaded={})
             for place, record in enumerate(self._records(tree, tree.values))
@@ -144,6 +145,7 @@ class PureOptimizer:
             self._backend, self._recipe, lent._store, plain, records, positions
         )
         tree_state.overwrite(state, new_state)
+        self.optimizer._store.stopped_rates = lent._store.stopped_rates
         if is_variable(step):
             calls = new_state.counters["iterations"] + new_state.counters["skipped_steps"]
             set_value(step, calls.astype(step.dtype))
@@ -236,6 +238,7 @@ class PureOptimizer:
                 )
         refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
         self.optimizer._stepper.doubts.check_slot_dtype(recipe)
+        self.optimizer._stepper.require_rates()
         with backend.updating():
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])
             old, places = graph.read(recipe, pairs.active)
@@ -256,6 +259,9 @@ class PureOptimizer:
 class _WriteBack(Front):
     def __init__(self, pure: PureOptimizer, *load: Any) -> None:
         self._pure, self._load = pure, load
+
+    def _takes_gradients(self) -> bool:
+        return True
 
     def _show(self, loaded: bool = False) -> None:
         if loaded:

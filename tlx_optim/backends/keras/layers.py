@@ -16,7 +16,7 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
 from tlx_optim.aliases import Param
 from tlx_optim.backends.keras import anatomies, calls
-from tlx_optim.backends.models import After, Before, Models, replaced
+from tlx_optim.backends.models import After, Before, Models, WeightSettings, replaced
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.anatomies import keras_kernels
 from tlx_optim.model.description import ModelTensor
@@ -153,10 +153,11 @@ class KerasModels(Models):
         layer, _, own = getattr(param, "path", "").rpartition("/")
         return bool(layer) and own.endswith(("kernel", "embeddings"))
 
-    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
-        advice = "apply it yourself, or step with tlx_optim.to_native(opt).apply_gradients"
-        names = ("constraint", "overwrite_with_gradient")
-        return {name: advice for name in names if getattr(param, name, None)}
+    def weight_settings(self, param: Param) -> WeightSettings:
+        return WeightSettings(
+            is_overwritten=getattr(param, "overwrite_with_gradient", False),
+            constraint=getattr(param, "constraint", None),
+        )
 
 
 def _number(layer: Any) -> int | None:

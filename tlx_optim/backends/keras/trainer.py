@@ -113,7 +113,12 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        self._engine.run(self._apply, grads, trainable_variables)
+        stepper = self.wrapped._stepper
+        before, stepper.leaves_constraints = stepper.leaves_constraints, True
+        try:
+            self._engine.run(self._apply, grads, trainable_variables)
+        finally:
+            stepper.leaves_constraints = before
 
     def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
         backend = get_backend(keras.backend.backend())

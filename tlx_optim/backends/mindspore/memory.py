@@ -20,6 +20,9 @@ class MindSporeMemory(Memory):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if not isinstance(tensor, Parameter):
             return "is a plain Tensor, not a Parameter"
+        end = strides.extent(tensor.storage_offset(), tensor.shape, tensor.stride(), 1)[1]
+        if tensor.size and tensor.untyped_storage().nbytes() < end * tensor.itemsize:
+            return "has had its storage freed, or cut short"
         plain = tensor.is_contiguous()
         return None if plain else strides.self_overlap(tensor.shape, tensor.stride())
 
@@ -34,6 +37,7 @@ class MindSporeMemory(Memory):
             attributes(grads, "_shape", "_dtype", "device"),
             list(map(private.is_contiguous, (*weights, *grads))),
             self.addresses(weights),
+            [weight.untyped_storage().nbytes() for weight in weights],
         )
 
     def irregularity(self, weight: Weight) -> str | None:

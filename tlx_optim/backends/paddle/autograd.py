@@ -14,7 +14,7 @@ from tlx_optim.backends.recomputation import refuse_reentrant
 
 
 class PaddleAutodiff(Autodiff):
-    hands_over_gradients = True
+    hands_over_gradients = uses_grad_attributes = True
 
     def gradients_enabled(self) -> AbstractContextManager[Any]:
         return paddle.enable_grad()
@@ -72,6 +72,15 @@ class PaddleAutodiff(Autodiff):
             if grad._is_initialized()
         )
 
+    def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
+        return _take_grads(weights)
+
+    def set_grad_attributes(self, weights: Weights, grads: Grads) -> None:
+        _put_grads(weights, grads)
+
+    def fills_other_grad_attributes(self, handing_over: bool) -> bool:
+        return handing_over or in_group()
+
     def add_gradients(self, a: Tensor, b: Tensor) -> Any:
         return paddle.add_n([a, b])
 
@@ -84,10 +93,9 @@ class PaddleAutodiff(Autodiff):
         self, hook: Callable[[], None], weights: Weights, grads: Grads
     ) -> list[Any]:
         def set_all(values: Sequence[Any]) -> None:
-            for weight, value in zip(weights, values):
+            for weight in weights:
                 weight.clear_gradient(False)
-                if value is not None:
-                    weight.grad = self.backend.cast(value, self.backend.dtype(weight))
+            _put_grads(weights, values)
 
         def copies() -> list[Any]:
             return [None if weight.grad is None else weight.grad.clone() for weight in weights]
@@ -154,6 +162,11 @@ def _take_grads(weights: Weights) -> list[Any]:
 
 
 def _put_grads(weights: Weights, grads: Grads) -> None:
-    for weight, grad in zip(weights, grads):
-        if grad is not None:
-            weight.grad = grad
+    with paddle.no_grad():
+        for weight, grad in zip(weights, grads):
+            if grad is not None and grad.is_selected_rows():
+                weight.grad = grad
+            elif grad is not None:
+                # Assigning would fail if the last `.grad` was sparse. This shares memory instead.
+                is_alike = grad.dtype == weight.dtype
+                weight._copy_gradient_from(grad.clone() if is_alike else grad.astype(weight.dtype))

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 
 from tlx_optim.aliases import Param, Weight
-from tlx_optim.backends.models import Models
+from tlx_optim.backends.models import Models, WeightSettings
 from tlx_optim.backends.paddle import anatomies
 from tlx_optim.model import layer_settings as common
 from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
@@ -75,15 +75,14 @@ class PaddleModels(Models):
     def needs_view(self, param: Param, name: str | None) -> bool:
         return bool(re.fullmatch(r"(linear|embedding)_\d+\.w_\d+", param.name))
 
-    def weight_settings(self, param: Param, clips: bool) -> dict[str, str]:
-        found = {}
-        if (scale := lr_scale(param)) != 1:
-            found["learning_rate"] = f"put it in a group with lr_scale={scale:g}"
-        if getattr(param, "regularizer", None) is not None:
-            found["regularizer"] = "put it in a group with its own weight_decay"
-        if clips and not getattr(param, "need_clip", True):
-            found["need_clip=False"] = "clip the other gradients with a tlx_optim.GradClip"
-        return found
+    def weight_settings(self, param: Param) -> WeightSettings:
+        penalty = getattr(param, "regularizer", None)
+        return WeightSettings(
+            lr_scale=lr_scale(param),
+            regularizer=None if penalty is None else type(penalty).__name__,
+            l2_penalty=penalty._coeff if type(penalty) is paddle.regularizer.L2Decay else None,
+            is_clipped=getattr(param, "need_clip", True),
+        )
 
 
 def lr_scale(weight: Weight) -> float:

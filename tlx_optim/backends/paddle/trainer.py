@@ -5,14 +5,11 @@ from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler
-from paddle.regularizer import L2Decay
 
-from tlx_optim import arguments
 from tlx_optim.aliases import Gradient, Weight
-from tlx_optim.backends.paddle.layers import lr_scale
+from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
-from tlx_optim.model.weights import label
-from tlx_optim.step.state import Record
+from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
 
 _SCHEDULER = "LR_Scheduler"
 #: Attributes of every Paddle optimizer that this one would not act on, and ours for the same.
@@ -74,51 +71,16 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
     def _update(self, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
         # A GradScaler leaves it to the optimizer to skip a step that overflowed.
         if not self._get_auxiliary_var("found_inf"):
-            self._check_weight_settings()
+            records = self.wrapped._store.records.values()
+            trained = (record for record in records if not record.weight.stop_gradient)
+            check_weight_settings(get_backend("paddle"), self.wrapped._recipe, trained)
             self._driver.update(grads, weights)
 
     def _take_edits(self) -> None:
         """The rate that a `ParamAttr` has left on each weight. Paddle reads it on every step."""
         stepper = self.wrapped._stepper
-        of_groups = [own.get("lr_scale", 1.0) for own in stepper.recipe.settings.overrides]
-        for record in stepper.store.records.values():
-            scale, of_group = lr_scale(record.weight), of_groups[record.group]
-            if scale == of_group:
-                scale = 1.0  # The group stands for it, as those of from_native do.
-            if scale != record.lr_scale:
-                what = f"the learning_rate of {label(record.name, record.index)}"
-                if 1 not in (scale, of_group):
-                    stepper.doubts.warn_once(
-                        "two scales",
-                        f"{what}, {scale:g}, is multiplied by its group's lr_scale, {of_group:g}",
-                    )
-                record.lr_scale = arguments.real(what, scale, at_least=0)
-                stepper.plans.clear()
-
-    def _check_weight_settings(self) -> None:
-        stepper = self.wrapped._stepper
-        clips = stepper.recipe.clipping.early or stepper.recipe.clipping.folded
-        for record in stepper.store.records.values():
-            if (weight := record.weight).stop_gradient:
-                continue
-            if getattr(weight, "regularizer", None) is not None:
-                self._check_regularizer(record)
-            if clips and not getattr(weight, "need_clip", True):
-                raise ValueError(
-                    f"{label(record.name, record.index)} has need_clip=False, but grad_clip spans "
-                    "all weights. Clip the other gradients with a tlx_optim.GradClip of your own."
-                )
-
-    def _check_regularizer(self, record: Record) -> None:
-        """One that says what the weight's group does already needs nothing more."""
-        rule: Any = self.wrapped._recipe.settings.groups[record.group].rule
-        added = 0.0 if getattr(rule, "decoupled", True) else rule.weight_decay
-        penalty = record.weight.regularizer
-        if type(penalty) is not L2Decay or penalty._coeff != added:
-            raise ValueError(
-                f"{label(record.name, record.index)} has a regularizer, {type(penalty).__name__}, "
-                "which is not applied here. Put it in a group with its own weight_decay instead."
-            )
+        if take_weight_rates(get_backend("paddle"), stepper.recipe, stepper.store.records.values()):
+            stepper.plans.clear()
 
     def _show(self, loaded: bool = False) -> None:
         # A GradScaler unscales the gradients of these.

@@ -16,13 +16,13 @@ import torch
 from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
-from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch import half_sums, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
 
 
 class TorchAutodiff(Autodiff):
-    hands_over_gradients = True
+    hands_over_gradients = uses_grad_attributes = True
 
     def gradients_enabled(self) -> AbstractContextManager[Any]:
         return torch.enable_grad()
@@ -33,11 +33,20 @@ class TorchAutodiff(Autodiff):
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
+        # Autograd adds in place, which spares memory, but only in the weight's own dtype.
+        apart = any(
+            x is not None and w.dtype in half_sums.HALF for x, w in zip(totals or (), weights)
+        )
         if in_group():
-            return value, _backward_in_group(scaled, weights, totals)
+            half_sums.forget(weights, totals)
+            backward = partial(_backward_in_group, scaled, weights)
+            if totals is not None and apart:
+                return value, list(half_sums.summed(backward, weights, totals))
+            return value, backward(totals)
         # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
-        keep = not callable(loss)
-        grads = _collect(scaled, weights, totals, inputs=list(weights), retain_graph=keep)
+        options = {"inputs": list(weights), "retain_graph": not callable(loss)}
+        grads = _collect(scaled, weights, None if apart else totals, **options)
+        grads = self.added_to(totals, grads) if apart else grads
         refuse_reentrant(grads, scaled.grad_fn, _earlier_nodes, "CheckpointFunction")
         return value, grads
 
@@ -69,6 +78,29 @@ class TorchAutodiff(Autodiff):
         # Asking a whole DTensor would take a collective.
         grads = [shards.local(grad) if shards.is_sharded(grad) else grad for grad in grads]
         return any((grad._values() if grad.is_sparse else grad).any() for grad in grads)
+
+    def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
+        grads = list(map(attrgetter("grad"), weights))
+        self.set_grad_attributes(weights, [None] * len(weights))
+        return grads
+
+    def set_grad_attributes(self, weights: Weights, grads: Grads) -> None:
+        for weight, grad in zip(weights, grads):
+            weight.grad = grad
+
+    def fills_other_grad_attributes(self, handing_over: bool) -> bool:
+        return in_group()
+
+    def unless_edited(self, exact: Gradient, shown: Gradient) -> Gradient:
+        if not (exact.is_sparse or shown.is_sparse):
+            return super().unless_edited(exact, shown)
+        is_same = exact.is_sparse == shown.is_sparse and torch.equal(
+            exact._values().to(shown.dtype), shown._values()
+        )
+        return exact if is_same else shown.to(exact.dtype)
+
+    def widened(self, grad: Gradient) -> Gradient:
+        return grad.float() if grad.dtype in half_sums.HALF else grad
 
     def add_gradients(self, a: Tensor, b: Tensor) -> Any:
         return b + a if a.is_sparse else a + b

@@ -61,7 +61,7 @@ class TorchMemory(Memory):
         if shards.is_sharded(tensor):
             return shards.weight_fault(self.backend, tensor)
         if is_freed(tensor):
-            return "has had its storage freed"
+            return "has had its storage freed, or cut short"
         if getattr(tensor, "_fsdp_flattened", False):
             return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
@@ -87,7 +87,7 @@ class TorchMemory(Memory):
             # Sparse tensors are not contiguous, and some raise when asked.
             with suppress(RuntimeError):
                 if all(map(_IS_CONTIGUOUS, (*weights, *grads))):
-                    return traits, self.addresses(weights)
+                    return traits, self.addresses(weights), self.storage_ends(weights)
         return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
 
     def watch(
@@ -96,19 +96,24 @@ class TorchMemory(Memory):
         same_traits = _traits_guard([*weights, *grads])
         if same_traits is None:
             return super().watch([*weights, *slots], (), grads)
-        # A slot that no user holds moves only with its storage, which is quicker to ask.
-        slots_stay = watch_storages(list(map(torch.Tensor.untyped_storage, slots)))
+        # A slot that no user holds moves only with its storage, which is quicker to ask. A storage
+        # that has been cut short may have its old address.
+        storages_stay = watch_storages([*weights, *slots])
         were_at, expected = self.addresses(weights), self.fingerprint(weights, grads)
         return lambda later: (
             (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
             and self.addresses(weights) == were_at
-            and slots_stay()
+            and storages_stay()
         )
 
     def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:
         if tensor.layout != torch.strided:
             return tensor.layout
-        return tensor.stride(), tensor.device, with_address and self.extent(tensor)
+        return (
+            tensor.stride(),
+            tensor.device,
+            with_address and (self.extent(tensor), is_freed(tensor)),
+        )
 
     def irregularity(self, weight: Weight) -> str | None:
         if type(weight) not in _PLAIN_TYPES:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.backends.torch.naming import plain_rate
-from tlx_optim.clip import BUILT_IN_CLIPS
-from tlx_optim.config import _clip
 from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.step.clipping import checked_hooks
+from tlx_optim.step.export import options_of
+from tlx_optim.step.recipe import Policy
 
 #: The keywords that every class of `tlx_optim.torch` takes beyond torch's, besides `convention`.
 OPTIONS = (
@@ -30,7 +30,7 @@ OPTIONS = (
 )
 #: A group with one of these keys is looked at in `GroupOptions`.
 OPTION_KEYS = frozenset([*OPTIONS, "in_backward"])
-#: The key under which a state dict holds the clip and the decay of the average.
+#: The key under which a state dict holds the options that change results, such as the clip.
 SAVED_OPTIONS = "tlx_optim_options"
 _EDITABLE = ("grad_clip", "ema")
 
@@ -98,7 +98,7 @@ class GroupOptions:
             optimizer.grad_clip = value
             return
         store.require_own_weights("changing ema")
-        set_ema(optimizer, value)
+        set_policy(optimizer, replace(optimizer._recipe.policy, ema=value))
         if value is None:  # An average that is switched on again must start afresh.
             for entry in filter(lambda entry: isinstance(entry, dict), state.values()):
                 entry.pop(EMA, None)
@@ -108,36 +108,14 @@ class GroupOptions:
             store.tallies[EMA_UPDATE].set(np.zeros(len(store.records)))
 
 
-def set_ema(optimizer: Optimizer, decay: float | None) -> None:
-    optimizer._recipe.policy = replace(optimizer._recipe.policy, ema=decay)
+def set_policy(optimizer: Optimizer, policy: Policy) -> None:
+    optimizer._recipe.policy = policy
     optimizer._stepper.plans.clear()
 
 
 def saved_options(optimizer: Optimizer) -> dict[str, Any]:
-    """The options that a resumed run must have, as plain data. A user's hook is only named."""
-    options: dict[str, Any] = {}
-    if optimizer.ema is not None:
-        options["ema"] = optimizer.ema
-    if hooks := optimizer._recipe.clipping.hooks:
-        options["grad_clip"] = [
-            hook._config() if type(hook) in BUILT_IN_CLIPS else repr(hook)  # type: ignore[attr-defined]
-            for hook in hooks
-        ]
-    return options
-
-
-def loaded_clip(optimizer: Optimizer, options: Mapping[str, Any]) -> Any:
-    """The `grad_clip` that `optimizer` has once it has loaded a state with these options."""
-    saved = options.get("grad_clip", ())
-    hooks = [each for each in saved if isinstance(each, str)]
-    if saved and not hooks:
-        return [_clip(config, "the state's grad_clip") for config in saved]
-    if hooks and all(type(hook) in BUILT_IN_CLIPS for hook in optimizer._recipe.clipping.hooks):
-        raise ValueError(
-            f"the saved run had the hook {hooks[0]} as grad_clip, and a state cannot hold code. "
-            "Pass the same grad_clip= to the optimizer that loads it."
-        )
-    return optimizer.grad_clip
+    """The options that a resumed run must have, as our own state has them."""
+    return options_of(optimizer._recipe) | ({} if optimizer.ema is None else {"ema": optimizer.ema})
 
 
 def _is_same(name: str, a: Any, b: Any) -> bool:

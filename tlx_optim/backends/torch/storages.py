@@ -1,22 +1,24 @@
-"""Read where many storages lie, in one gather.
+"""Read where many storages lie and how long they are, in one gather.
 
 Asking each through Python misses the cache three times, and on small weights that is a fifth of a
-step. A storage keeps its address in one word of its C++ object, whose place is found by looking.
+step. A storage keeps its address and its size in two words of its C++ object, whose places are
+found by looking.
 """
 
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 #: Fewer words than any release's object has: a table, counts, a pointer with its owner, a size.
 _WORDS, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
-_MANY = 32
-_DATA_PTR = torch.UntypedStorage.data_ptr
+_MANY = 4
 
 
 class _StandInAddresses:
@@ -40,28 +42,37 @@ class _StandInAddresses:
 stand_in_address = _StandInAddresses()
 
 
-def watch_storages(storages: Sequence[Any]) -> Callable[[], bool]:
-    """A test of whether none has moved. It keeps them alive, and so their objects readable."""
-    were_at = list(map(_DATA_PTR, storages))
-    if len(storages) >= _MANY and (word := _address_word()) is not None:
-        places = np.array([storage._cdata for storage in storages], np.intp) // _WORD + word
-        first, offsets = int(places.min()), places - places.min()
+def watch_storages(tensors: Sequence[Any]) -> Callable[[], bool]:
+    """A test of whether the storages of `tensors` have their addresses and their sizes still.
+
+    It does not keep their memory alive, so a weight that moves off a card frees its room there.
+    """
+    expected = _addresses_and_sizes(tensors)
+    if len(tensors) >= _MANY and (fields := _address_and_size_words()):
+        # A weak reference keeps the C++ object readable, and not its memory.
+        references = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
+        starts = np.array([reference.cdata for reference in references], np.intp) // _WORD
+        first, offsets = int(starts.min()), np.add.outer(starts - starts.min(), fields).ravel()
         words = _words(first * _WORD, int(offsets.max()) + 1)
-        if (found := words[offsets]).tolist() == were_at:
-            expected = found.tobytes()
-            return lambda alive=storages: words[offsets].tobytes() == expected  # type: ignore[misc]
-    return lambda: list(map(_DATA_PTR, storages)) == were_at
+        if (found := words[offsets]).tolist() == list(chain.from_iterable(expected)):
+            as_bytes = found.tobytes()
+            return lambda alive=references: words[offsets].tobytes() == as_bytes  # type: ignore[misc]
+    return lambda: _addresses_and_sizes(tensors) == expected
+
+
+def _addresses_and_sizes(tensors: Sequence[Any]) -> list[tuple[int, int]]:
+    return [(x.data_ptr(), x.nbytes()) for x in map(torch.Tensor.untyped_storage, tensors)]
 
 
 @cache
-def _address_word() -> int | None:
-    """None unless a word is seen to follow a storage as it moves."""
-    storage = torch.UntypedStorage(64, device="cpu")
-    words = _words(storage._cdata, _WORDS)
-    follows = words == storage.data_ptr()
-    storage.resize_(128)
-    found = np.flatnonzero(follows & (words == storage.data_ptr()))
-    return int(found[0]) if found.size else None
+def _address_and_size_words() -> list[int] | None:
+    """None unless one word is seen to follow a storage's address, and another its size."""
+    storage = torch.UntypedStorage(72, device="cpu")
+    words, follows = _words(storage._cdata, _WORDS), np.ones((2, _WORDS), bool)
+    for size in (136, 264):
+        storage.resize_(size)
+        follows &= words == np.array([[storage.data_ptr()], [size]])
+    return follows.argmax(axis=1).tolist() if follows.any(axis=1).all() else None
 
 
 def _words(address: int, count: int) -> np.ndarray:

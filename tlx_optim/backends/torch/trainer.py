@@ -18,9 +18,8 @@ from tlx_optim.backends.torch.options import (
     OPTION_KEYS,
     SAVED_OPTIONS,
     GroupOptions,
-    loaded_clip,
     saved_options,
-    set_ema,
+    set_policy,
 )
 from tlx_optim.backends.torch.state import State, StateLink, saved_entry
 from tlx_optim.backends.torch.state_dicts import (
@@ -34,6 +33,7 @@ from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.backends.torch.watched import watched
 from tlx_optim.backends.torch.wrappers import WrapperCheck
 from tlx_optim.ema import EMA_UPDATE
+from tlx_optim.fields import Fields
 from tlx_optim.interop.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
 from tlx_optim.lr import LRScheduler
 from tlx_optim.model.view import View
@@ -42,6 +42,7 @@ from tlx_optim.rule import hyperparameters, our_spelling
 from tlx_optim.signals import uninterrupted
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.eager import DeviceNumbers
+from tlx_optim.step.restore_options import loaded_options
 from tlx_optim.step.settings import GROUP_KEYS, Group
 from tlx_optim.step.state import Record
 
@@ -162,14 +163,14 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         optimizer._store.require_whole("calling eval()")
         self._wrapper_check.check(self._driver)
         optimizer._fronts.show()
-        with uninterrupted():
+        with optimizer._store.lock, uninterrupted():
             self._set_eval_mode(True)
             eval_mode.enter(optimizer, self.state)
 
     def train(self) -> None:
         """Put the trained weights back into the model, after `eval()`."""
         if self._state_link.is_in_eval_mode:
-            with uninterrupted():
+            with self.wrapped._store.lock, uninterrupted():
                 self.wrapped._fronts.take_edits()
                 eval_mode.leave(self.wrapped, self.state)
                 self._set_eval_mode(False)
@@ -196,7 +197,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
-        with self._allowed_in_eval_mode():
+        with self.wrapped._store.lock, self._allowed_in_eval_mode():
             self.wrapped._store.require_whole("reading an optimizer's state")
             self.wrapped._fronts.take_edits()
             self.wrapped._fronts.show()
@@ -243,6 +244,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
         # Hooks, so that the user's own come before and after, as they do in torch.
         with (
+            self.wrapped._store.lock,
             uninterrupted(),
             self._allowed_in_eval_mode(),
             self.register_load_state_dict_pre_hook(prepare),
@@ -403,16 +405,19 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                     f"this state has no position for lr={source!r}, as when it has been through "
                     "torch.distributed.checkpoint. Make lr a number, and use a torch scheduler."
                 )
-        optimizer, options = self.wrapped, given.get(SAVED_OPTIONS, {})
+        optimizer, recipe = self.wrapped, self.wrapped._recipe
         keys = _weight_keys(given["param_groups"])
         given["state"] = state = without_stale_average(
             given["state"],
             dict(zip(keys, _weight_keys(self.param_groups))),
             has_steps=self._naming.has_step(self._naming.rule),
         )
-        clip, own_ema = loaded_clip(optimizer, options), optimizer.ema
-        ema = options.get("ema", own_ema)
-        if ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
+        options = Fields(
+            {"loss_scale": None, **given.get(SAVED_OPTIONS, {})}, "this state's options"
+        )
+        own_policy = recipe.policy
+        policy, hooks = loaded_options(recipe, recipe.settings, options, has_trainer=True)
+        if policy.ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
             raise ValueError(
                 "this state has an average of the weights, but not its decay. Pass the saved "
                 "run's ema= to the optimizer that loads it."
@@ -420,7 +425,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
         def finish() -> None:
             self._take_groups()
-            set_ema(optimizer, ema)
+            set_policy(optimizer, policy)
             records = self._groups_link.records
             views = [record.view for record in records]
             try:
@@ -437,11 +442,11 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                         self.state[record.param][name] = entry[name]
                 self._state_link.take_edits(self.state, loaded=True)
             except BaseException:
-                set_ema(optimizer, own_ema)
+                set_policy(optimizer, own_policy)
                 for record, view in zip(records, views):
                     record.view = view
                 raise
-            optimizer.grad_clip = clip
+            optimizer.grad_clip = hooks
             optimizer._store.damage = None
             optimizer._store.clear_stats()
 
