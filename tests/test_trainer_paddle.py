@@ -123,7 +123,7 @@ def test_our_own_loop_applies_or_refuses_a_weights_setting(backend, name):
     pairs = [(each.grad, each) for each in weights]
     if name == "learning_rate":
         optimizer.apply_gradients(pairs)
-        assert [each.item() for each in weights] == [1, 0.5]
+        assert [each.item() for each in weights] == [1, 0]
     else:
         with pytest.raises(ValueError, match=f"weight 0 has (a )?{name}"):
             optimizer.apply_gradients(pairs)

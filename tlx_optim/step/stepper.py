@@ -27,8 +27,8 @@ from tlx_optim.step.weight_settings import (
 
 
 class Stepper:
-    #: True while Keras's own `apply` is running, which applies the weights' constraints itself.
-    leaves_constraints = False
+    #: The calls of Keras's `apply` that are under way. It applies weights' constraints itself.
+    calls_of_keras = 0
     _by_group: tuple[object, dict[int, list[Param]]] = (None, {})
 
     def __init__(self, recipe: Recipe, store: Store) -> None:
@@ -166,7 +166,7 @@ class Stepper:
             if step.grads:
                 _, state = update(step, recipe, state, step.pairs.weights, step.grads, **flags)
             step.commit(state, then)
-            if not self.leaves_constraints:
+            if not self.calls_of_keras:
                 step.constrain()
 
     def _in_graph(
@@ -191,7 +191,7 @@ class Stepper:
                 try:
                     _, state = update(step, self.recipe, state, weights, step.grads, **flags)
                     step.commit(state)
-                    if not self.leaves_constraints:
+                    if not self.calls_of_keras:
                         apply_constraints(constrained(host, step.pairs.active))
                 except BaseException as error:
                     if runs_now and step.has_written:

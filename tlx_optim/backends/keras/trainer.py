@@ -114,11 +114,11 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         stepper = self.wrapped._stepper
-        before, stepper.leaves_constraints = stepper.leaves_constraints, True
+        stepper.calls_of_keras += 1
         try:
             self._engine.run(self._apply, grads, trainable_variables)
         finally:
-            stepper.leaves_constraints = before
+            stepper.calls_of_keras -= 1
 
     def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
         backend = get_backend(keras.backend.backend())

@@ -76,7 +76,7 @@ class PaddleModels(Models):
         return bool(re.fullmatch(r"(linear|embedding)_\d+\.w_\d+", param.name))
 
     def weight_settings(self, param: Param) -> WeightSettings:
-        penalty = getattr(param, "regularizer", None)
+        penalty: Any = getattr(param, "regularizer", None)
         return WeightSettings(
             lr_scale=lr_scale(param),
             regularizer=None if penalty is None else type(penalty).__name__,
