@@ -122,12 +122,15 @@ def test_adapters_resume_exactly(path, with_probe):
     np.testing.assert_equal(values(runs[1][0]), values(runs[0][0]))
 
 
-def test_adapters_on_another_base_are_a_warning(path, tmp_path):
+def test_adapters_on_another_base_are_refused(path, tmp_path):
     tlx_optim.save(path, None, Adapted(), trainable_only=True)
     tlx_optim.load(path, None, Adapted().bfloat16())
     other = Adapted(base_seed=1)
-    with pytest.warns(UserWarning, match="frozen 'base.weight', 'base.bias', 'mix.in_proj_weight'"):
+    before = values(other)
+    with pytest.raises(ValueError, match=r"frozen 'base.weight', 'base.bias', .*allow=..base"):
         tlx_optim.load(path, None, other)
+    np.testing.assert_equal(values(other), before)
+    assert "base.weight" in tlx_optim.load(path, None, other, allow=["base"]).notes[0]
     tlx_optim.save(tmp_path / "other", None, other, trainable_only=True)
     assert main(["diff", str(path), str(path)]) == main(["inspect", str(path)]) == 0
     assert main(["diff", str(path), str(tmp_path / "other")]) == 1

@@ -19,7 +19,6 @@ from tlx_optim import Layout
 
 DATA = Path(__file__).parent / "data"
 SLOTS = ("mean", "mean_square")
-matched_by_order = pytest.mark.filterwarnings("ignore:.*matched only by their order")
 
 
 def assert_arrives(name, model, places, arrange=None, **options):
@@ -135,7 +134,6 @@ def test_version_1_of_keras_recurrent_layers():
     assert_arrives("version1_keras_recurrent", model, places)
 
 
-@matched_by_order
 @pytest.mark.parametrize("made_backwards", [False, True])
 @pytest.mark.parametrize(
     ("name", "layers"),
@@ -146,10 +144,10 @@ def test_version_1_of_keras_recurrent_layers():
 )
 def test_version_1_reaches_unnamed_keras_layers_in_the_graphs_order(name, layers, made_backwards):
     model, kernels = keras_chain(made_backwards)
-    assert_arrives(name, model, dict(zip(layers, kernels)), transposed)
+    allow = ["order"] if "torch" in name else None  # The file does not say that it is of a chain.
+    assert_arrives(name, model, dict(zip(layers, kernels)), transposed, allow=allow)
 
 
-@matched_by_order
 def test_version_1_leaves_unnamed_keras_layers_in_the_graphs_order():
     model = torch_chain()
     places = {"0.kernel": model.first.weight, "1.kernel": model.second.weight}
@@ -263,7 +261,7 @@ def test_version_2_crosses_by_its_parts(with_probe):
 def test_version_2_knows_its_frozen_weights_again():
     run = Attending("torch")
     run.model.norm.bias.data += 1
-    with pytest.warns(UserWarning, match="norm.bias"):
+    with pytest.raises(ValueError, match="norm.bias"):
         tlx_optim.load(DATA / "version2.safetensors", None, run.model)
 
 
@@ -314,3 +312,29 @@ def test_version_2_with_8_bit_slots():
     c, scale = codes_and_scales("mean_square")
     np.testing.assert_allclose(slots["mean_square"], (scale * (c / 255) ** 2) ** 2, rtol=1e-6)
     assert model.dense.weight.tolist() == stored["model/dense.weight"].tolist()
+
+
+def test_version_2_of_a_schedule_free_run_gives_its_average():
+    from torch import nn
+
+    path, model = DATA / "version2_schedule_free.safetensors", torch_model(dense=nn.Linear(3, 2))
+    stored, beta_1 = load_file(path), 0.8
+    tlx_optim.load(path, None, model)
+    for name, weight in model.named_parameters():
+        y, z = stored[f"model/{name}"], stored[f"slot/z/{name}"]
+        np.testing.assert_allclose(weight.detach(), (y - (1 - beta_1) * z) / beta_1, atol=1e-6)
+        assert np.abs(weight.detach().numpy() - y).max() > 1e-4
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("with_probe", [False, True])
+def test_version_2_with_weight_norm_resumes(with_probe):
+    import torch
+    from torch import nn
+
+    model = torch_model(
+        old=nn.utils.weight_norm(nn.Linear(3, 3)),
+        new=nn.utils.parametrizations.weight_norm(nn.Linear(3, 2)),
+    )
+    probe = (lambda: model(torch.eye(3))) if with_probe else None
+    assert_arrives("version2_weight_norm", model, dict(model.named_parameters()), probe=probe)

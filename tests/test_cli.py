@@ -80,9 +80,11 @@ def test_inspect_and_convert_where_frozen_weights_are_left_out(cli, tmp_path):
     tensors = cli("inspect", tmp_path / "f", "--json")[1]["tensors"]
     assert [x["max_abs"] is None for x in tensors] == [True, True, False, False]
     assert "left out" in cli("inspect", tmp_path / "f")[1]
-    found = cli("convert", tmp_path / "f", tmp_path / "f.pdparams", "--json")[1]
+    command = "convert", tmp_path / "f", tmp_path / "f.pdparams", "--json"
+    assert cli(*command)[1]["error"].endswith("pass --allow base")
+    found = cli(*command, "--allow", "base")[1]
     assert found["keys"] == ["b.weight", "b.bias"]
-    assert "leaves out 'a.weight', 'a.bias'" in found["warnings"][0]
+    assert "leaves out the frozen 'a.weight', 'a.bias'" in found["warnings"][0]
 
 
 def test_inspect_finds_nans(cli, tmp_path):

@@ -101,7 +101,7 @@ def test_unnamed_keras_layers_keep_their_order(tmp_path):
     model, name = zoo("tensorflow", seed=1, named=False), "a.weights.h5"
     save_natively("tensorflow", model, tmp_path / name)
     assert_close(output(load(tmp_path / name, zoo("tensorflow", 2, named=False))), output(model))
-    assert_close(output(load(tmp_path / name, zoo("torch", 2), "by their order")), output(model))
+    assert_close(output(load(tmp_path / name, zoo("torch", 2), allow=["order"])), output(model))
 
 
 def test_keras_layers_go_by_the_names_that_they_were_given(tmp_path):
@@ -120,7 +120,7 @@ def test_a_file_of_keras_before_3_6_has_no_names(tmp_path):
     saved.save_weights(tmp_path / "a.weights.h5")
     with h5py.File(tmp_path / "a.weights.h5", "r+") as file:
         file.visititems(lambda _, member: member.attrs.clear())
-    model = load(tmp_path / "a.weights.h5", mlp(2), "read by position", "only by their order")
+    model = load(tmp_path / "a.weights.h5", mlp(2), "read by position")
     assert_close(model(torch.tensor(X)), saved(X))
 
 
@@ -132,7 +132,8 @@ def test_unnamed_keras_twins_that_were_made_in_another_order(tmp_path):
     for saved in (1, -1):
         build(saved).save_weights(tmp_path / "a.weights.h5")
         load(tmp_path / "a.weights.h5", build(saved))
-        load(tmp_path / "a.weights.h5", build(-saved), "made in another order")
+        with pytest.raises(ValueError, match="made in another order"):
+            load(tmp_path / "a.weights.h5", build(-saved))
 
 
 def test_a_keras_subclass_with_variables_and_a_metric_of_its_own(tmp_path):
@@ -162,13 +163,15 @@ def test_keras_convolutions_and_a_norm_without_a_scale(tmp_path):
         *(nn.Conv2d(4, 4, 2, groups=4, bias=False), nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3, 1e-3)),
     )
     twin[4].weight = None
-    load(tmp_path / "a.keras", twin.eval(), "by their order")
+    load(tmp_path / "a.keras", twin.eval())
     x = torch.randn(1, 2, 4, 4)
     twin[4].weight = nn.Parameter(torch.ones(3))
     assert_close(twin(x).permute(0, 2, 3, 1), model(x.permute(0, 2, 3, 1).numpy()))
     model.save_weights(tmp_path / "a.weights.h5")
     twin[4].weight = None
-    load(tmp_path / "a.weights.h5", twin, "only one of gamma and beta", "by their order")
+    assert "only one of gamma and beta" in str(
+        tlx_optim.load(tmp_path / "a.weights.h5", None, twin)
+    )
 
 
 @pytest.mark.parametrize("form", ["npz", "npz_dict", "list"])
@@ -185,7 +188,7 @@ def test_tensorlayerx(tlx, form, tmp_path):  # noqa: F811
     assert_close(load(path, build(2))(X), model(X))
     twin = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     if form == "npz_dict":
-        assert_close(load(path, twin, "by their order")(torch.tensor(X)), model(X))
+        assert_close(load(path, twin)(torch.tensor(X)), model(X))
     else:
         with pytest.raises(ValueError, match="positions in place of names"):
             load(path, twin)
@@ -223,7 +226,7 @@ def test_what_training_scripts_put_around_the_weights(paddle, tmp_path):
         ({f"bert.{key}": value for key, value in state.items()},),
     ]:
         torch.save(saved, path)
-        load(path, randomised(twin, 2), *doubts)
+        load(path, randomised(twin, 2), *doubts, source="torch")
         assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
     load(path, mlp(2), names={"bert.b": "b"})
     paddle.save({"model": twin.state_dict(), "epoch": 3}, str(path))
@@ -254,7 +257,7 @@ def test_tied_weights(paddle, tmp_path):
     alone = paddle.nn.Sequential(("table", paddle.nn.Embedding(5, 3)))
     for path, twin in [(twice, build(2)), (once, build(2)), (twice, build(2, False))]:
         assert all((x == table).all() for x in weights(load(path, twin)))
-    np.testing.assert_equal(weights(load(twice, alone, "by their order")), [table])
+    np.testing.assert_equal(weights(load(twice, alone)), [table])
     torch.save(build(1, tied=False).state_dict(), twice)
     with pytest.raises(ValueError, match="is tied, and the file has different values"):
         load(twice, build(2))
@@ -284,20 +287,43 @@ def test_a_square_conv1d_goes_by_the_layers_beside_it(names, tmp_path):
     assert_close(twin[1].weight, state[second].T)
 
 
-def test_a_square_weight_that_goes_by_its_neighbours_is_named(paddle, tmp_path, capsys):
-    def build(**more):
-        sizes = {"up": (4, 5), "mix": (5, 5)} | more
+def test_a_square_weight_goes_by_its_name_or_is_refused(paddle, tmp_path, capsys):
+    def build(**sizes):
         return paddle.nn.Sequential(*((x, paddle.nn.Linear(*y)) for x, y in sizes.items()))
 
-    state, path = named(up=nn.Linear(4, 5), mix=nn.Linear(5, 5)).state_dict(), tmp_path / "a.pt"
-    torch.save(state, path)
-    (note,) = tlx_optim.load(path, None, load(path, build())).notes
-    assert note.endswith("taken for (out, in), as a Linear has it: 'mix.weight'")
+    path, square = tmp_path / "a.pt", nn.Linear(5, 5)
+    torch.save(named(query=square).state_dict(), path)
+    (note,) = tlx_optim.load(path, None, twin := build(query=(5, 5))).notes
+    assert note.endswith("taken for (out, in), as a Linear has it: 'query.weight'")
+    assert_close(twin.query.weight.numpy(), square.weight.T)
     for command in (["inspect", str(path)], ["convert", str(path), str(tmp_path / "a.pdparams")]):
         assert main(command) == 0 and note in capsys.readouterr().out
-    torch.save(state | {"c_fc.weight": torch.randn(5, 6), "c_fc.bias": torch.randn(6)}, path)
-    twin = load(path, build(c_fc=(5, 6)), "as a Linear has it: 'mix.weight'")
-    assert_close(twin.mix.weight.numpy(), state["mix.weight"].T)
+    torch.save(named(mix=square).state_dict(), path)
+    with pytest.raises(ValueError, match='source="torch" confirms'):
+        load(path, build(mix=(5, 5)))
+    assert_close(load(path, build(mix=(5, 5)), source="torch").mix.weight.numpy(), square.weight.T)
+    conv1d = {"c_fc.weight": torch.randn(5, 6), "c_fc.bias": torch.randn(6)}
+    torch.save(named(query=square).state_dict() | conv1d, path)
+    with pytest.raises(ValueError, match="as a Linear has it: 'query.weight'"):
+        load(path, build(query=(5, 5), c_fc=(5, 6)), source="torch")
+    load(path, build(query=(5, 5), c_fc=(5, 6)), skip=["query"])
+
+
+@pytest.mark.parametrize("name", ["proj", "c_proj"])
+@pytest.mark.parametrize("is_conv1d", [True, False])
+def test_a_square_conv1d_beside_a_linear_needs_its_layout(name, is_conv1d, paddle, tmp_path):
+    from transformers.pytorch_utils import Conv1D
+
+    square = (Conv1D if is_conv1d else nn.Linear)(5, 5)
+    model = randomised(named(fc=nn.Linear(4, 5), **{name: square}), 1)
+    twin = paddle.nn.Sequential(("fc", paddle.nn.Linear(4, 5)), (name, paddle.nn.Linear(5, 5)))
+    torch.save(model.state_dict(), path := tmp_path / "a.pt")
+    for source in (None, "torch"):
+        with pytest.raises(ValueError, match=f"Conv1D.*'{name}.weight'.*layouts="):
+            load(path, twin, source=source)
+    layout = tlx_optim.Layout(axes=None if is_conv1d else (1, 0))
+    load(path, twin, layouts={f"{name}.weight": layout})
+    assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
 
 
 def test_a_square_weight_on_its_own(paddle, tmp_path):
@@ -306,7 +332,7 @@ def test_a_square_weight_on_its_own(paddle, tmp_path):
     for twin in (nn.Linear(4, 4), paddle.nn.Linear(4, 4)):
         with pytest.raises(ValueError, match='source="torch"'):
             load(plain, twin)
-    load(plain, twin, "Conv1D", source="pytorch")
+    load(plain, twin, source="pytorch")
     assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
     np.testing.assert_equal(weights(load(plain, nn.Linear(4, 4), source="torch")), weights(model))
 
@@ -405,3 +431,31 @@ def test_hub_files_into_transformers_base_models(name):
     model = AutoModel.from_config(expected.config)
     load(hf_hub_download(name, "model.safetensors"), model)
     torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"]
+)
+def test_hub_files_into_paddle_layers_of_the_same_names(name, paddle):
+    from huggingface_hub import hf_hub_download
+    from transformers import AutoModel
+    from transformers.pytorch_utils import Conv1D
+
+    expected = {}
+
+    def in_paddle(module):
+        if isinstance(module, nn.Linear | Conv1D):
+            weight = module.weight if isinstance(module, Conv1D) else module.weight.T
+            expected[layer := paddle.nn.Linear(*weight.shape)] = weight
+        elif isinstance(module, nn.Embedding | nn.LayerNorm):
+            layer = getattr(paddle.nn, type(module).__name__)(*module.weight.shape)
+            expected[layer] = module.weight
+        else:
+            return paddle.nn.LayerDict({x: in_paddle(y) for x, y in module.named_children()})
+        return layer
+
+    load(hf_hub_download(name, "model.safetensors"), in_paddle(AutoModel.from_pretrained(name)))
+    assert len(expected) > 30
+    for layer, weight in expected.items():
+        np.testing.assert_array_equal(layer.weight.numpy(), weight.detach().numpy())

@@ -85,29 +85,50 @@ def test_a_tied_weight(tmp_path):
     tlx_optim.export(tmp_path / "a.pt", model)
     saved = torch.load(tmp_path / "a.pt")
     assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
-    with pytest.warns(UserWarning, match="must tie it too: '0.weight', '1.weight'"):
+    with pytest.raises(ValueError, match="must tie it too: '0.weight', '1.weight'.*allow=..tied"):
         tlx_optim.export(tmp_path / "a.pdparams", model)
+    assert not (tmp_path / "a.pdparams").exists()
+    tlx_optim.export(tmp_path / "a.pdparams", model, allow=["tied"])
+    tlx_optim.load(tmp_path / "a.pdparams", None, table := nn.Sequential(nn.Embedding(5, 3)))
+    assert torch.equal(table[0].weight, model[0].weight)
 
 
 def test_a_state_dict_goes_by_its_frameworks_names(tmp_path):
     import paddle
 
     model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 3))
-    with pytest.warns(UserWarning, match="as a Linear has it: '1.weight'"):
-        tlx_optim.export(tmp_path / "a.pdparams", model.state_dict())
+    tlx_optim.export(tmp_path / "a.pdparams", model.state_dict())
     saved = paddle.load(str(tmp_path / "a.pdparams"))
     np.testing.assert_equal(saved["1.weight"].numpy(), model[1].weight.detach().numpy().T)
 
 
-def test_what_may_be_wrong_is_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="the layouts of 'weight' are unknown"):
-        tlx_optim.export(tmp_path / "a.pdparams", nn.Bilinear(2, 2, 2))
-    layers = keras.layers
-    model = keras.Sequential(
-        [keras.Input((4, 4, 1)), layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(1)]
+def test_an_unknown_layout_is_refused_or_declared(tmp_path):
+    import paddle
+
+    model, path = nn.Bilinear(2, 3, 4), tmp_path / "a.pdparams"
+    with pytest.raises(ValueError, match="the layouts of 'weight' are unknown"):
+        tlx_optim.export(path, model)
+    tlx_optim.export(tmp_path / "a.ckpt", model)  # MindSpore holds its tensors as torch does.
+    layouts = {"weight": tlx_optim.Layout(axes=(0, 2, 1))}
+    tlx_optim.export(path, model, layouts=layouts)
+    np.testing.assert_equal(
+        paddle.load(str(path))["weight"].numpy(), model.weight.mT.detach().numpy()
     )
-    with pytest.warns(UserWarning, match="must flatten them channels last"):
-        tlx_optim.export(tmp_path / "a.pt", model)
+    with pytest.raises(ValueError, match="layouts= is only for"):
+        tlx_optim.export(tmp_path / "a.pt", model, layouts=layouts)
+
+
+def test_a_flatten_is_refused_or_reordered(tmp_path):
+    layers, path, x = keras.layers, tmp_path / "a.pt", torch.randn(3, 1, 4, 4)
+    stack = [layers.Conv2D(2, 3), layers.Flatten(), layers.Dense(1, name="2")]
+    model = keras.Sequential([keras.Input((4, 4, 1)), *stack])
+    with pytest.raises(ValueError, match=r"after_flatten\(2, channels_last=True\)"):
+        tlx_optim.export(path, model)
+    layouts = {"2": tlx_optim.Layout.after_flatten(2, channels_last=True)}
+    tlx_optim.export(path, model, layouts=layouts)
+    twin = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1))
+    twin.load_state_dict(torch.load(path))
+    np.testing.assert_allclose(twin(x).detach(), model(x.movedim(1, -1).numpy()), atol=1e-5)
 
 
 def test_a_refusal_leaves_the_old_file(tmp_path):
@@ -156,7 +177,14 @@ def test_convert(source, name, target, tmp_path, capsys):
 
 def test_convert_names_what_it_had_to_guess(tmp_path, capsys):
     path = save_natively("torch", trained("torch")[0], tmp_path / "a.pt")
-    vector, matrix = sorted(convert(capsys, path, tmp_path / "b.pdparams")[1]["warnings"])[::-1]
+    status, found = convert(capsys, path, out := tmp_path / "b.pdparams")
+    assert (status, found["error"].endswith("pass --allow layout"), out.exists()) == (
+        2,
+        True,
+        False,
+    )
+    assert "Did you mean 'layout'" in convert(capsys, path, out, "--allow", "layouts")[1]["error"]
+    matrix, vector = sorted(convert(capsys, path, out, "--allow", "tied,layout")[1]["warnings"])
     assert vector.endswith("RMS norms: 'bend.weight'")
     assert matrix.endswith("dense layers: 'words.weight', 'mix.weight'")
     assert convert(capsys, path, tmp_path / "b.safetensors")[1]["warnings"] == []
@@ -168,5 +196,19 @@ def test_convert_needs_to_know_the_source(tmp_path, capsys):
     assert (status, "--source" in found["error"]) == (2, True)
     assert not (tmp_path / "b.pdparams").exists()
     status, found = convert(capsys, path, tmp_path / "b.pdparams", "--source", "torch")
-    assert (status, "Conv1D" in found["warnings"][0]) == (0, True)
+    assert (status, "as a Linear has it" in found["warnings"][0]) == (0, True)
     assert "the same file" in convert(capsys, path, path)[1]["error"]
+
+
+def test_convert_does_not_write_over_a_shard(tmp_path, capsys):
+    state = nn.Linear(2, 3).state_dict()
+    places = {key: f"{key}.safetensors" for key in state}
+    for key, name in places.items():
+        save_file({key: state[key]}, tmp_path / name, {"format": "pt"})
+    (index := tmp_path / "index.json").write_text(json.dumps({"weight_map": places}))
+    (link := tmp_path / "link.safetensors").symlink_to(shard := tmp_path / "bias.safetensors")
+    before = shard.read_bytes()
+    for out in (shard, link):
+        assert "one of its shards" in convert(capsys, index, out)[1]["error"]
+    assert shard.read_bytes() == before
+    assert convert(capsys, index, tmp_path / "whole.safetensors")[0] == 0

@@ -23,8 +23,7 @@ from tlx_optim.cli.command import main
 
 pytestmark = [
     pytest.mark.skipif("torch" not in FRAMEWORKS, reason="torch's run is the one to follow"),
-    pytest.mark.filterwarnings("error:.*(training may differ|has not been shown):UserWarning"),
-    pytest.mark.filterwarnings("ignore:.*(only by their order|follows a convolution):UserWarning"),
+    pytest.mark.filterwarnings("error:.*has not been shown:UserWarning"),
 ]
 OTHERS = [name for name in FRAMEWORKS if name not in ("torch", "jittor")]
 needs_keras = pytest.mark.skipif("tensorflow" not in FRAMEWORKS, reason="needs Keras")
@@ -105,6 +104,8 @@ class Run:
         given = {"model": self.model, "bare": self.weights, None: None}[params]
         self.opt = OPTIMIZERS[optimizer](params=given, kernel="ops", **options)
         self.is_kept = lambda weight: False
+        # Some frameworks' encoders are a list of layers here, and others have names for them.
+        self.allow = ["order"] if network == "encoder" else []
 
     def loss(self):
         y = self.kit.call(self.model, self.kit.tensor(self.x), True)
@@ -131,14 +132,15 @@ class Run:
         tlx_optim.save(path, self.opt, self.model, **options)
         return path
 
-    def load(self, path, **options):
+    def load(self, path, allow=(), **options):
+        options["allow"] = [*self.allow, *allow]
         self.report = tlx_optim.load(path, self.opt, self.model, **options)
         return self
 
     def start_as(self, other, folder, **options):
         """The weights alone: the views are this framework's own."""
         tlx_optim.save(folder / "start.safetensors", None, other.model)
-        tlx_optim.load(folder / "start.safetensors", None, self.model, **options)
+        tlx_optim.load(folder / "start.safetensors", None, self.model, allow=self.allow, **options)
         return self
 
     def snapshot(self):
@@ -284,11 +286,13 @@ def test_a_run_is_handed_round_the_frameworks(network, optimizer, params, path):
 
 @pytest.mark.skipif("jax" not in FRAMEWORKS, reason="needs Flax")
 @exhaustive
-def test_flaxs_matrix_for_each_gate_is_a_warning(path, monkeypatch):
+def test_flaxs_matrix_for_each_gate_must_be_allowed(path, monkeypatch):
     monkeypatch.setitem(NETWORKS, "gates", ([("block", layer_kits.CASES["lstm"])], SEQUENCES))
     (old := Run("torch", "muon", "gates")).train(1)
-    with pytest.warns(UserWarning, match="training may differ"):
-        Run("jax", "muon", "gates", seed=2).load(old.save(path))
+    new = Run("jax", "muon", "gates", seed=2)
+    with pytest.raises(ValueError, match="training may differ.*allow=..matrices"):
+        new.load(old.save(path))
+    assert new.load(path, allow=["matrices"]).value() == pytest.approx(old.value(), rel=1e-5)
 
 
 @pytest.mark.skipif("jax" not in FRAMEWORKS, reason="needs Flax")
@@ -472,18 +476,16 @@ def test_a_run_with_bare_weights_goes_on_or_says_why_not(optimizer, network, nam
     old = Run(names[0], optimizer, network, "bare")
     new = Run(names[1], optimizer, network, seed=2)
     before = new.snapshot()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         old.train(2)
         try:
             new.load(old.save(path))
-        except ValueError:
+        except ValueError as error:
             assert names[0] != names[1]
             np.testing.assert_equal(new.snapshot(), before)
-            return
-        if any("training may differ" in str(each.message) for each in caught):
-            assert names[0] != names[1]
-            assert any("training may differ" in note for note in new.report.notes)
+            if 'allow=["matrices"]' in str(error):
+                assert "training may differ" in new.load(path, allow=["matrices"]).report.notes[0]
         else:
             assert_same_curve(new.train(3), old.train(3))
 
@@ -507,7 +509,7 @@ def test_a_tensor_counts_as_unchanged_only_if_it_is(network, path, monkeypatch):
     for old, new, on_save, on_load in product(runs, runs, layouts, layouts):
         values = old.kit.values(old.model)
         seen.clear()
-        new.load(old.save(path, layouts=on_save), layouts=on_load)
+        new.load(old.save(path, layouts=on_save), ["flatten"], layouts=on_load)
         for move in seen:
             found.add(move._is_unchanged)
             if move._is_unchanged and move.matches[0].summed is None:

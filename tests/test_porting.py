@@ -141,7 +141,6 @@ def test_a_cnn_with_a_flatten_crosses_each_pair(saved, source, target):
     assert {row.matched_by for row in report.tensors} == {"name"}
 
 
-@pytest.mark.filterwarnings("error:.*follows a convolution")
 @pytest.mark.parametrize("declared", [(flatten, no_layouts), (no_layouts, flatten)])
 @pytest.mark.parametrize(
     ("source", "target"),
@@ -151,11 +150,13 @@ def test_declaring_a_flatten_on_either_side_is_enough(saved, source, target, dec
     check_port(saved, source, target, "cnn", *declared)
 
 
-def test_an_undeclared_flatten_gets_a_warning_with_the_remedy(saved):
+def test_an_undeclared_flatten_is_refused_with_the_remedy(saved):
     path, *_ = saved("torch", "cnn", no_layouts)
     remedy = r"'fc1.kernel': tlx_optim.Layout.after_flatten\(4, channels_last=True\)"
-    with pytest.warns(UserWarning, match=remedy):
-        report = tlx_optim.load(path, None, kit("tensorflow").build(CNN, seed=2))
+    model = kit("tensorflow").build(CNN, seed=2)
+    with pytest.raises(ValueError, match=remedy):
+        tlx_optim.load(path, None, model)
+    report = tlx_optim.load(path, None, model, allow=["flatten"])
     assert "follows a convolution" in str(report)
 
 

@@ -1,8 +1,8 @@
-"""Ports without a probe: each is right, or says what may be wrong with it."""
+"""Ports without a probe: each is right, or is refused with the argument that settles it."""
 
 import argparse
 import importlib
-import warnings
+import re
 from collections import OrderedDict
 
 import numpy as np
@@ -23,6 +23,19 @@ def chain(**layers):
 
 def output(model):
     return model(torch.tensor(X)).detach().numpy()
+
+
+def refused(message, call, *args, **options):
+    """Returns the keywords that the error spells out, as a user would paste them."""
+    with pytest.raises(ValueError, match=message) as caught:
+        call(*args, **options)
+    pattern = r"(names|layouts|allow|skip)=(\{.*?\}|\[.*?\])"
+    return {key: eval(text) for key, text in re.findall(pattern, str(caught.value))[::-1]}
+
+
+def apart(**layers):
+    """A model that may call its layers in any order."""
+    return nn.ModuleDict(layers)
 
 
 @pytest.fixture
@@ -61,14 +74,13 @@ def keras_gated(keras, order=("gate", "up", "down")):
 
 def test_unnamed_keras_layers_go_by_the_order_of_their_making(port, keras):
     source, (target, made), back = Gated(), keras_gated(keras), Gated()
-    with pytest.warns(UserWarning, match=f"only by their order: .*'gate -> {made['gate'].name}'"):
-        report = port(source, target)
+    advice = refused(f"only by their order: .*'gate -> {made['gate'].name}'", port, source, target)
+    report = port(source, target, allow=advice["allow"])
     np.testing.assert_allclose(target(X), output(source), atol=1e-6)
     assert ["up.weight", f"{made['up'].name}.kernel"] in [
         x.split()[:2] for x in str(report).split("\n")
     ]
-    with pytest.warns(UserWarning, match="only by their order"):
-        port(target, back)
+    port(target, back, names=refused("only by their order", port, target, back)["names"])
     np.testing.assert_array_equal(output(back), output(source))
 
 
@@ -83,8 +95,7 @@ def test_two_keras_models_go_by_their_graphs_and_say_if_that_is_in_doubt(port, k
         keras_gated(keras, x)[0] for x in [("gate", "up", "down")] * 2 + [("up", "gate", "down")]
     )
     port(source, same)
-    with pytest.warns(UserWarning, match="only by their order"):
-        port(source, other)
+    port(source, other, allow=refused("only by their order", port, source, other)["allow"])
     np.testing.assert_equal([same(X).numpy(), other(X).numpy()], [source(X).numpy()] * 2)
 
 
@@ -96,45 +107,106 @@ def test_a_chain_goes_by_the_graph_however_its_layers_were_made(port, keras):
     np.testing.assert_allclose(target(X), output(source), atol=1e-6)
 
 
-def test_a_numbered_model_against_a_graph_with_branches_is_a_warning(port, keras):
+def test_a_numbered_model_against_a_graph_with_branches_is_refused(port, keras):
     source = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)))
-    with pytest.warns(UserWarning, match="only by their order"):
-        port(source, keras_gated(keras, ("up", "gate", "down"))[0])
+    refused("only by their order", port, source, keras_gated(keras, ("up", "gate", "down"))[0])
 
 
-def test_another_head_of_the_same_shape_is_a_warning(port):
-    source = chain(body=nn.Linear(8, 4), mlm_head=nn.Linear(4, 4))
-    target = chain(body=nn.Linear(8, 4), pooler=nn.Linear(4, 4))
-    with pytest.warns(UserWarning, match="only by their order: 'mlm_head -> pooler'"):
-        assert "mlm_head -> pooler" in port(source, target).notes[0]
-    port(source, target, names={"mlm_head": "pooler"})
+def test_another_head_of_the_same_shape_is_refused_and_changes_nothing(port):
+    source = apart(body=nn.Linear(8, 4), mlm_head=nn.Linear(4, 4))
+    target = apart(body=nn.Linear(8, 4), pooler=nn.Linear(4, 4))
+    before = target.body.weight.clone()
+    advice = refused("only by their order: 'mlm_head -> pooler'", port, source, target)
+    assert advice == {"names": {"mlm_head": "pooler"}, "allow": ["order"]}
+    assert torch.equal(target.body.weight, before)
+    assert not port(source, target, names=advice["names"]).notes
+    assert "mlm_head -> pooler" in port(source, target, allow=["order"]).notes[0]
 
 
-def test_a_warning_that_is_an_error_changes_nothing(port):
-    target = chain(b=nn.Linear(8, 8))
-    before = output(target)
-    with warnings.catch_warnings(), pytest.raises(UserWarning):
-        warnings.simplefilter("error")
-        port(chain(a=nn.Linear(8, 8)), target)
-    np.testing.assert_array_equal(output(target), before)
+@pytest.mark.parametrize("holder", [apart, chain])
+def test_names_that_speak_against_the_order_are_refused(port, holder):
+    source = holder(gate=nn.Linear(8, 8), up=nn.Linear(8, 8))
+    target = holder(up_proj=nn.Linear(8, 8), gate_proj=nn.Linear(8, 8))
+    advice = refused("by their order: 'gate -> up_proj', 'up -> gate_proj'", port, source, target)
+    port(source, target, names=advice["names"])
+    assert torch.equal(target.gate_proj.weight, source.gate.weight)
+
+
+def test_two_chains_match_by_order_whatever_their_names(port, keras, paddle):
+    source, back = (chain(**{x: nn.Linear(8, 8) for x in names}) for names in ("ab", "yx"))
+    stack = [keras.layers.Dense(8, name=name) for name in ("hidden", "scores")]
+    second = keras.Sequential([keras.Input((8,)), *stack])
+    third = paddle.nn.Sequential(*((name, paddle.nn.Linear(8, 8)) for name in "uv"))
+    for old, new in [(source, second), (second, third), (third, back)]:
+        port(old, new)
+    np.testing.assert_array_equal(output(back), output(source))
+
+
+def test_a_sequential_that_calls_its_layers_otherwise_is_no_chain(port):
+    class Backwards(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[1](x))
+
+    source = Backwards(OrderedDict(a=nn.Linear(8, 8), b=nn.Linear(8, 8)))
+    refused("only by their order", port, source, chain(x=nn.Linear(8, 8), y=nn.Linear(8, 8)))
+
+
+def test_numbered_attributes_match_a_chain_if_they_count_up(port):
+    source, target = nested("fc1", "fc2"), nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    port(source, target)
+    assert torch.equal(target[1].weight, source.fc2.weight)
+    port(target, nested("fc1", "fc2"))
+    refused("only by their order", port, nested("fc2", "fc1"), target)
+    refused("only by their order", port, source, nn.ModuleList(target))
 
 
 def test_names_inside_numbered_blocks_still_count_beside_a_renamed_layer(port):
-    source = nn.Sequential(chain(q=nn.Linear(8, 8), k=nn.Linear(8, 8), a=nn.Linear(8, 2)))
-    target = nn.Sequential(chain(k=nn.Linear(8, 8), q=nn.Linear(8, 8), b=nn.Linear(8, 2)))
-    with pytest.warns(UserWarning, match=r"order: '0.a -> 0.b'\."):
-        port(source, target)
+    source = nn.Sequential(apart(q=nn.Linear(8, 8), k=nn.Linear(8, 8), a=nn.Linear(8, 2)))
+    target = nn.Sequential(apart(k=nn.Linear(8, 8), q=nn.Linear(8, 8), b=nn.Linear(8, 2)))
+    port(source, target, names=refused(r"order: '0.a -> 0.b'\.", port, source, target)["names"])
     assert torch.equal(target[0].q.weight, source[0].q.weight)
 
 
-def test_a_state_dict_with_a_square_matrix_is_right_or_a_warning(port, paddle):
-    source = chain(fc=nn.Linear(8, 8))
-    target = paddle.nn.Sequential(("fc", paddle.nn.Linear(8, 8)))
-    with pytest.warns(UserWarning, match="square matrices 'fc.weight'.*source='torch'"):
-        port(source.state_dict(), target)
-    source.head, target.head = nn.Linear(8, 2), paddle.nn.Linear(8, 2)
-    port(source.state_dict(), target, source="torch")
+@pytest.mark.parametrize("name", ["0", "fc", "mix"])
+def test_a_saved_state_dict_knows_its_framework(port, paddle, name):
+    source, back = (chain(**{name: nn.Linear(8, 8)}) for _ in "12")
+    target = paddle.nn.Sequential((name, paddle.nn.Linear(8, 8)))
+    port(source.state_dict(), target)
     np.testing.assert_allclose(target(paddle.to_tensor(X)).numpy(), output(source), atol=1e-6)
+    port(target.state_dict(), back)
+    np.testing.assert_array_equal(output(back), output(source))
+
+
+def test_a_bare_square_matrix_needs_a_layout(port, paddle):
+    source, target = nn.Linear(8, 8), paddle.nn.Linear(8, 8)
+    weights = list(source.parameters())
+    port(weights, target, layouts=refused("square matrices", port, weights, target)["layouts"])
+    np.testing.assert_allclose(target(paddle.to_tensor(X)).numpy(), output(source), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("allow", "error", "message"),
+    [
+        ("stride", TypeError, "must be a list of words"),
+        (True, TypeError, "must be a list of words"),
+        (["strides"], ValueError, "Did you mean 'stride'"),
+    ],
+)
+def test_allow_takes_only_known_words(port, tmp_path, allow, error, message):
+    model = nn.Linear(8, 8)
+    with pytest.raises(error, match=message):
+        port(model, model, allow=allow)
+    with pytest.raises(error, match=message):
+        tlx_optim.compare(tmp_path / "f", model, lambda: None, allow=allow)
+    with pytest.raises(error, match=message):
+        tlx_optim.export(tmp_path / "f.pt", model, allow=allow)
+
+
+def test_one_error_names_every_difference_that_is_left(port):
+    source, target = nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3, stride=2, padding=1, dilation=2)
+    advice = refused("dilation is .* Also, .* padding is", port, source, target, allow=["stride"])
+    assert advice == {"allow": ["stride", "dilation", "padding"]}
+    assert len(port(source, target, **advice).notes) == 3
 
 
 @pytest.mark.parametrize("on_save", [None, {"*": Layout()}])
@@ -161,13 +233,12 @@ def projection():
     return Projection
 
 
-def test_a_square_matrix_of_an_unknown_layer_is_refused_doubted_or_described(port, paddle):
+def test_a_square_matrix_of_an_unknown_layer_is_refused_or_described(port, paddle):
     layer = projection()
     source, target = nn.Sequential(layer()), paddle.nn.Sequential(paddle.nn.Linear(8, 8))
     with pytest.raises(ValueError, match="'0.w', in a layer of type 'Projection', is unknown"):
         port(source, target)
-    with pytest.warns(UserWarning, match=r"are square, and were saved with Layout\(\)"):
-        port(source, target, {"*": Layout()})
+    refused(r"are square, and were saved with Layout\(\)", port, source, target, {"*": Layout()})
     tlx_optim.register_layer(layer, "dense", {"w": ("weight", Layout(axes=(1, 0))), "bias": "bias"})
     port(source, target)
     np.testing.assert_allclose(target(paddle.to_tensor(X)).numpy(), output(source), atol=1e-5)
@@ -229,11 +300,10 @@ def test_a_class_token_crosses_as_it_is(port, paddle):
     np.testing.assert_equal(target.pos.numpy(), source.pos.detach().numpy()[0])
 
 
-def test_a_buffer_that_the_model_lacks_is_a_warning(port):
+def test_a_buffer_that_the_model_lacks_must_be_skipped(port):
     source, target = chain(fc=nn.Linear(8, 2)), chain(fc=nn.Linear(8, 2))
     source.register_buffer("mask", torch.ones(3, 3))
-    with pytest.warns(UserWarning, match="no place for the buffers 'mask'"):
-        port(source, target)
+    port(source, target, **refused("no place for the buffers 'mask'", port, source, target))
     with pytest.raises(ValueError, match="no value for 'mask'"):
         port(target, source)
 
@@ -254,18 +324,29 @@ def test_names_match_in_any_spelling(port, keras):
     ("source", "target", "message"),
     [
         (nn.BatchNorm2d(2), nn.BatchNorm2d(2, eps=1e-3), "eps is 1e-05 in the file and 0.001 here"),
-        (
-            nn.BatchNorm2d(2),
-            nn.BatchNorm2d(2, momentum=0.01),
-            "momentum .* 0.9 in the file and 0.99",
-        ),
+        (nn.Embedding(4, 3), nn.Embedding(4, 3, max_norm=1), "max_norm is null in the file"),
+        (nn.EmbeddingBag(4, 3), nn.EmbeddingBag(4, 3, mode="sum"), 'mode is "mean" in the file'),
         (nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3, stride=2), r"stride is \[1, 1\] in the file"),
         (nn.Conv2d(2, 2, 3), nn.Conv2d(2, 2, 3, padding="same"), "padding is"),
     ],
 )
-def test_another_setting_is_a_warning(port, source, target, message):
-    with pytest.warns(UserWarning, match=f"in 'a', {message}"):
-        port(chain(a=source), chain(a=target))
+def test_another_setting_is_refused_unless_allowed(port, source, target, message):
+    advice = refused(f"in 'a', {message}", port, chain(a=source), chain(a=target))
+    assert advice == {"allow": [message.split()[0]]}
+    assert re.search(message, port(chain(a=source), chain(a=target), **advice).notes[0])
+    assert torch.equal(target.weight, source.weight)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        (nn.BatchNorm2d(2), nn.BatchNorm2d(2, momentum=0.01), "0.9 in the file and 0.99 here"),
+        (nn.Embedding(4, 3, padding_idx=-1), nn.Embedding(4, 3), "3 in the file and null here"),
+    ],
+)
+def test_a_setting_that_changes_only_later_training_is_a_note(port, source, target, message):
+    (note,) = port(source, target).notes
+    assert note.endswith(message)
 
 
 @pytest.mark.parametrize("name", ["out.pt", "out.PTH", "out.pdparams", "out.weights.h5"])
@@ -294,8 +375,7 @@ def test_a_separable_convolution_has_its_stride_compared(port, keras):
         return keras.Sequential([keras.Input((7, 7, 2)), layer])
 
     port(source, target(1))
-    with pytest.warns(UserWarning, match=r"stride is \[1, 1\] in the file and \[2, 2\] here"):
-        port(source, target(2))
+    refused(r"stride is \[1, 1\] in the file and \[2, 2\] here", port, source, target(2))
 
 
 def test_two_biases_become_their_sum_and_keep_the_slots_of_either(tmp_path, keras):
@@ -337,30 +417,31 @@ def nested(*names):
         ("fc1 fc2", "fc4 fc3"),
     ],
 )
-def test_any_part_of_a_name_that_differs_is_a_warning(port, saved, wanted):
-    with pytest.warns(UserWarning, match="only by their order"):
-        port(nested(*saved.split()), nested(*wanted.split()))
+def test_any_part_of_a_name_that_differs_is_refused(port, saved, wanted):
+    models = nested(*saved.split()), nested(*wanted.split())
+    port(*models, names=refused("only by their order", port, *models)["names"])
 
 
-@pytest.mark.parametrize(("saved", "wanted"), [("net.0 net.2", "0 1"), ("w1 w3", "w_3 w_1")])
+@pytest.mark.parametrize(
+    ("saved", "wanted"), [("net.0 net.2", "0 1"), ("fc", "net.0"), ("w1 w3", "w_3 w_1")]
+)
 def test_mere_positions_and_spellings_are_no_doubt(port, saved, wanted):
     source, target = nested(*saved.split()), nested(*wanted.split())
     port(source, target)
-    first = "0" if "0" in wanted else "w_1"
+    first = wanted.split()[0] if "0" in wanted else "w_1"
     assert torch.equal(target.get_submodule(first).weight, next(source.parameters()))
 
 
-def test_a_bare_tensor_of_another_name_is_a_warning(port):
+def test_a_bare_tensor_of_another_name_is_refused(port):
     source, target = (nn.ParameterDict({name: torch.zeros(3)}) for name in ("mask", "cls"))
-    with pytest.warns(UserWarning, match="only by their order: 'mask -> cls'"):
-        port(source, target)
+    port(source, target, names=refused("order: 'mask -> cls'", port, source, target)["names"])
 
 
-def test_a_dense_layer_that_makes_feature_maps_is_a_warning(port, keras):
+def test_a_dense_layer_that_makes_feature_maps_is_refused(port, keras):
     source = nn.Sequential(nn.Linear(8, 12), nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 1, 1))
     stack = [keras.layers.Dense(12), keras.layers.Reshape((2, 2, 3)), keras.layers.Conv2D(1, 1)]
-    with pytest.warns(UserWarning, match="comes before a convolution"):
-        port(source, keras.Sequential([keras.Input((8,)), *stack]))
+    target = keras.Sequential([keras.Input((8,)), *stack])
+    assert refused("comes before a convolution", port, source, target) == {"allow": ["flatten"]}
 
 
 def test_keras_normalises_with_the_statistics_that_were_loaded(port, keras):
@@ -397,10 +478,38 @@ def test_a_norm_after_a_declared_flatten_is_reordered_too(port, keras):
     assert torch.equal(back(x), old(x))
 
 
-def test_a_flattened_colour_image_is_a_warning(port, keras):
-    stack = [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
-    with pytest.warns(UserWarning, match=r"colour image.*after_flatten\(3, channels_last=True\)"):
-        port(nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), keras.Sequential(stack))
+def test_a_flattened_colour_image_needs_its_layout(port, keras):
+    source, x = nn.Sequential(nn.Flatten(), nn.Linear(192, 2)), torch.randn(2, 3, 8, 8)
+    target = keras.Sequential(
+        [keras.Input((8, 8, 3)), keras.layers.Flatten(), keras.layers.Dense(2)]
+    )
+    port(source, target, layouts=refused("colour image", port, source, target)["layouts"])
+    np.testing.assert_allclose(target(x.movedim(1, -1).numpy()), source(x).detach(), atol=1e-5)
+
+
+def test_every_layer_that_reads_a_flatten_needs_its_layout(port, keras):
+    source = apart(mean=nn.Linear(16, 2), conv=nn.Conv2d(2, 4, 2), spread=nn.Linear(16, 2))
+    layers, x, images = keras.layers, keras.Input((3, 3, 2)), torch.randn(5, 2, 3, 3)
+    flat = layers.Flatten()(layers.Conv2D(4, 2, name="conv")(x))
+    target = keras.Model(x, [layers.Dense(2, name=name)(flat) for name in ("mean", "spread")])
+    layouts = refused("'mean.kernel' follows a convolution", port, source, target)["layouts"]
+    layouts |= refused("'spread.kernel' follows", port, source, target, layouts=layouts)["layouts"]
+    back = apart(mean=nn.Linear(16, 2), conv=nn.Conv2d(2, 4, 2), spread=nn.Linear(16, 2))
+    refused("'mean.weight' follows .* 'spread.weight' follows", port, target, back)
+    port(source, target, layouts=layouts)
+    expected = source.spread(source.conv(images).flatten(1)).detach()
+    np.testing.assert_allclose(target(images.movedim(1, -1).numpy())[1], expected, atol=1e-5)
+
+
+def test_layers_that_read_no_flatten_need_no_layout(port, keras):
+    layers = keras.layers
+    source = chain(conv=nn.Conv1d(2, 4, 2), rnn=nn.GRU(4, 8), head=nn.Linear(8, 2))
+    stack = [layers.Conv1D(4, 2), layers.GRU(8), layers.Dense(2)]
+    target, x = keras.Sequential([keras.Input((5, 2)), *stack]), torch.randn(1, 2, 5)
+    port(source, target)
+    expected = source.head(source.rnn(source.conv(x)[0].T)[1]).detach()
+    np.testing.assert_allclose(target(x.movedim(1, -1).numpy()), expected, atol=1e-5)
+    port(nn.Linear(768, 2), keras.Sequential([keras.Input((768,)), layers.Dense(2)]))
 
 
 def test_layers_made_from_the_outside_in_go_by_their_shapes(port, keras):
@@ -409,8 +518,7 @@ def test_layers_made_from_the_outside_in_go_by_their_shapes(port, keras):
     y = layers.LayerNormalization(epsilon=1e-5)(x + layers.MultiHeadAttention(2, 4)(x, x))
     y = y + layers.Dense(8)(layers.Dense(16, "relu")(y))
     target = keras.Model(x, layers.LayerNormalization(epsilon=1e-5)(y))
-    with pytest.warns(UserWarning, match="only by their order"):
-        port(source, target)
+    port(source, target)
     np.testing.assert_allclose(target(X[None]), source(torch.tensor(X[None])).detach(), atol=1e-5)
 
 
@@ -419,10 +527,10 @@ def test_keras_s_own_files_of_a_chain_that_was_made_backwards(tmp_path, keras):
     source = keras.Model(x, keras.layers.Dense(8)(keras.layers.Dense(8, "tanh")(x)))
     source.save(tmp_path / "m.keras")
     source.save_weights(tmp_path / "m.weights.h5")
-    with pytest.warns(UserWarning, match="disagree, and the other gives"):  # It has no graph.
+    with pytest.raises(ValueError, match="disagree, and the other gives"):  # It has no graph.
         tlx_optim.load(tmp_path / "m.weights.h5", None, target)
-    with pytest.warns(UserWarning, match="only by their order"):
-        tlx_optim.load(tmp_path / "m.keras", None, target)
+    tlx_optim.load(tmp_path / "m.weights.h5", None, source)
+    tlx_optim.load(tmp_path / "m.keras", None, target)
     np.testing.assert_allclose(output(target), source(X), atol=1e-6)
 
 

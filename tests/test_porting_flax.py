@@ -13,8 +13,6 @@ from torch import nn
 import tlx_optim
 from tlx_optim.cli.command import main
 
-pytestmark = pytest.mark.filterwarnings("ignore:these layers were matched only by their order")
-
 WORDS, WIDTH, HEADS, LENGTH, STEPS = 11, 16, 2, 6, 10
 X = np.random.default_rng(0).normal(size=(3, 5, 4)).astype("float32")
 

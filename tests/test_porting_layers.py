@@ -20,8 +20,6 @@ CROSSINGS = [
     for source, target in permutations(FRAMEWORKS, 2)
     if has(source, case) and has(target, case)
 ]
-# With no probe, `load` asks for one wherever names differ.
-pytestmark = pytest.mark.filterwarnings("ignore:these layers were matched only by their order")
 
 
 def is_slow_to_train(case, source, target):
@@ -65,7 +63,8 @@ def test_a_layer_crosses_with_its_slots(saved, case, source, target):
     path, output, later_output = saved(source, case)
     framework, opt = kit(target), optimizer()
     model = framework.model(case, seed=2)
-    tlx_optim.load(path, opt, model)
+    # Some frameworks' encoders are a list of layers here, and others have names for them.
+    tlx_optim.load(path, opt, model, allow=["order"] if case == "encoder" else None)
     assert_close(framework.output(model, SEQUENCES), output)
     framework.train(model, opt, SEQUENCES, 2)
     assert_close(framework.output(model, SEQUENCES), later_output)

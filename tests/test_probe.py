@@ -239,26 +239,26 @@ def test_a_tensor_may_be_used_before_its_layer_is_called(port):
     port(*(Net(lambda m, x: m.b(m.a(x @ m.b.weight)), **squares("ab")) for _ in "12"))
 
 
-def test_what_the_probe_cannot_tell_is_a_warning(port):
+def test_what_the_probe_cannot_tell_is_refused(port):
     source = Net(lambda m, x: m.a(x) + m.b(x), **squares("ab"))
-    with pytest.warns(UserWarning, match="cannot confirm 'a -> c', 'b -> d'"):
+    with pytest.raises(ValueError, match="cannot confirm 'a -> c', 'b -> d'"):
         port(source, Net(lambda m, x: m.c(x) + m.d(x), **squares("cd")))
     source = Net(lambda m, x: m.fc(x), **squares(["fc", "mlm_head"]))
-    with pytest.warns(UserWarning, match="cannot confirm 'mlm_head -> pooler'"):
+    with pytest.raises(ValueError, match="cannot confirm 'mlm_head -> pooler'"):
         port(source, Net(lambda m, x: m.fc(x), **squares(["fc", "pooler"])))
 
 
-def test_a_head_that_is_called_but_not_used_is_a_warning(port):
+def test_a_head_that_is_called_but_not_used_is_refused(port):
     source = Net(lambda m, x: (y := m.fc(x), m.mlm_head(y))[0], **squares(["fc", "mlm_head"]))
     target = Net(lambda m, x: (y := m.fc(x), m.pooler(y))[0], **squares(["fc", "pooler"]))
-    with pytest.warns(UserWarning, match="cannot confirm 'mlm_head -> pooler'"):
+    with pytest.raises(ValueError, match="cannot confirm 'mlm_head -> pooler'"):
         port(source, target)
 
 
 def test_one_token_cannot_tell_a_query_from_a_key(path):
     source, target, x = fused_block(), attention_block("kqv"), torch.randn(2, 1, 6)
     tlx_optim.save(path, None, source, probe=lambda: source(x))
-    with pytest.warns(UserWarning, match="cannot confirm 'all.0 -> a', 'all.1 -> b'"):
+    with pytest.raises(ValueError, match="cannot confirm 'all.0 -> a', 'all.1 -> b'"):
         tlx_optim.load(path, None, target, probe=lambda: target(x))
 
 
@@ -404,10 +404,9 @@ def test_a_probe_that_raises_midway_changes_nothing(path, x, error):
     assert not any(layer._forward_pre_hooks or layer._forward_hooks for layer in target.modules())
 
 
-def test_a_momentum_that_no_output_shows_is_a_warning(port):
+def test_a_momentum_that_no_output_shows_is_a_note(port):
     source, target = (chain(norm=nn.BatchNorm1d(5, momentum=m)).eval() for m in (0.1, 0.5))
-    with pytest.warns(UserWarning, match="momentum .* is 0.9 in the file and 0.5 here"):
-        port(source, target)
+    assert "is 0.9 in the file and 0.5 here" in port(source, target)[0].notes[0]
 
 
 def test_bad_probes_are_refused_before_anything_is_written(path, x):
@@ -500,23 +499,23 @@ def test_names_hold_for_single_tensors(path, x):
     tlx_optim.save(path, None, source, probe=lambda: source(x))
     tlx_optim.load(path, None, target, {"mu": "loc", "sd": "scale"}, probe=lambda: target(x))
     assert torch.equal(target.loc, source.mu) and torch.equal(target.scale, source.sd)
-    with pytest.warns(UserWarning, match="cannot confirm 'mu, sd -> scale, loc'"):
+    with pytest.raises(ValueError, match="cannot confirm 'mu, sd -> scale, loc'"):
         tlx_optim.load(path, None, target, probe=lambda: target(x))
 
 
-def test_unused_heads_among_many_are_a_warning(port):
+def test_unused_heads_among_many_are_refused(port):
     def heads(names):
         return Net(lambda m, x: [getattr(m, n)(x) for n in names][1:4], **squares(names))
 
-    with pytest.warns(UserWarning, match="cannot confirm .*a -> v"):
+    with pytest.raises(ValueError, match="cannot confirm .*a -> v"):
         port(heads("abcde"), heads("vwxyz"))
 
 
-def test_layers_that_a_skip_leaves_unchecked_are_a_warning(path, x):
+def test_layers_that_a_skip_leaves_unchecked_are_named(path, x):
     source, target = (chain(stem=nn.Linear(6, 6), **squares("ab")) for _ in "12")
     tlx_optim.save(path, None, source, probe=lambda: source(x))
-    with pytest.warns(UserWarning, match="could not check 'a', 'b'"):
-        report = tlx_optim.load(path, None, target, probe=lambda: target(x), skip=["stem"])
+    report = tlx_optim.load(path, None, target, probe=lambda: target(x), skip=["stem"])
+    assert "could not check 'a', 'b'" in str(report)
     assert "2 of the layers and the result went unchecked" in str(report)
 
 
@@ -541,7 +540,7 @@ def test_positions_may_be_repeated_along_the_batch(port):
     )
 
 
-def test_a_batch_or_a_result_that_hides_an_order_is_a_warning(path):
+def test_a_batch_or_a_result_that_hides_an_order_is_noticed(path):
     source, target = (
         Net(f, fc=nn.Linear(6, 6)) for f in (lambda m, x: m.fc(x), lambda m, x: m.fc(x).T)
     )
@@ -549,7 +548,7 @@ def test_a_batch_or_a_result_that_hides_an_order_is_a_warning(path):
         tlx_optim.save(path, None, source, probe=lambda: source(torch.zeros(2, 6)))
     x = torch.randn(6, 6)
     tlx_optim.save(path, None, source, probe=lambda: source(x))
-    with pytest.warns(UserWarning, match="only with two of its axes"):
+    with pytest.raises(ValueError, match="only with two of its axes"):
         tlx_optim.load(path, None, target, probe=lambda: target(x))
 
 

@@ -12,7 +12,6 @@ from tests.porting_kits import TANH, BatchNorm, Conv, KerasKit, kit
 
 ENGINE = keras.backend.backend()
 ours, theirs = layer_kits.Keras(ENGINE), layer_kits.kit("torch")
-pytestmark = pytest.mark.filterwarnings("ignore:these were matched only by their order")
 
 
 def assert_close(actual, expected):
@@ -36,8 +35,30 @@ def test_a_run_comes_from_torch_by_a_probe_and_goes_back(case, tmp_path):
     ours.train(new, second, SEQUENCES, 2)
     assert_close(ours.output(new, SEQUENCES), theirs.output(old, SEQUENCES))
     tlx_optim.save(tmp_path / "run", second, new)
-    assert tlx_optim.load(tmp_path / "run", None, last).source == ENGINE
+    # The Keras model lists the layers for which torch's has names.
+    assert tlx_optim.load(tmp_path / "run", None, last, allow=["order"]).source == ENGINE
     assert_close(theirs.output(last, SEQUENCES), theirs.output(old, SEQUENCES))
+
+
+def test_attributes_that_were_set_in_another_order_are_not_swapped(tmp_path):
+    def build(*names):
+        model = keras.layers.Layer()
+        for name in names:
+            setattr(model, name, keras.layers.Dense(2))
+            getattr(model, name).build((None, 2))
+        return model
+
+    source, other, path = build("gate", "up"), build("up", "gate"), tmp_path / "run"
+    tlx_optim.save(path, None, source)
+    named = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in ("gate", "up")})
+    tlx_optim.load(path, None, named)
+    np.testing.assert_equal(named.up.weight.detach().numpy().T, source.up.get_weights()[0])
+    names = {"gate": "gate", "up": "up"} if ENGINE == "torch" else None
+    if names:
+        with pytest.raises(ValueError, match='names={"gate": "gate", "up": "up"}'):
+            tlx_optim.load(path, None, other)
+    tlx_optim.load(path, None, other, names)
+    np.testing.assert_equal(other.up.get_weights(), source.up.get_weights())
 
 
 def test_muon_and_batch_statistics_go_as_in_torch(tmp_path):

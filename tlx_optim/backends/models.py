@@ -44,6 +44,8 @@ class Models(Part, Walker):
     has_inputs_first: ClassVar[bool] = False
     #: The base of the framework's layers.
     model_type: ClassVar[Any] = ()
+    #: The framework's `Sequential`.
+    chain_type: ClassVar[Any] = ()
     #: The method in which a layer computes.
     forward: ClassVar[str] = "forward"
     #: The layers that take a query, a key and a value.
@@ -53,6 +55,15 @@ class Models(Part, Walker):
 
     def is_model(self, value: Any) -> bool:
         return isinstance(value, self.model_type)
+
+    def is_chain(self, layer: Any) -> bool:
+        if not isinstance(layer, self.chain_type):
+            return False
+        return getattr(type(layer), self.forward) is getattr(self.chain_type, self.forward)
+
+    def why_empty(self, tensor: Any) -> str | None:
+        """For a tensor that has a shape but no memory yet: that, and how to give it some."""
+        return None
 
     def describe(self, model: Any) -> list[ModelTensor]:
         if not self.model_type:

@@ -70,6 +70,8 @@ def contents_of(
         if item.name in params:
             raise ValueError(f"two tensors of the model are named {item.name!r}")
         params[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
+        if reason := models.why_empty(tensor):
+            raise ValueError(f"{item.name!r} {reason}")
         # Whatever follows a convolution gets its feature maps in that convolution's order.
         if item.kind in ("conv", "conv_transpose"):
             channels_last = item.channels_last
@@ -119,6 +121,7 @@ def _in_its_layer(
         settings=settings,
         keys=() if list(keys) == [entry.name] else tuple(keys),
         made=made,
+        chained=item.chained,
     )
 
 

@@ -57,6 +57,8 @@ class Entry:
     #: For a frozen weight that the file leaves out: the sums by which it is known again.
     left_out: tuple[float, ...] = ()
     flipped: bool = False
+    #: The places of the parts of its dotted name that name a step of a chain of layers.
+    chained: tuple[int, ...] = ()
 
     @property
     def is_dense_weight(self) -> bool:

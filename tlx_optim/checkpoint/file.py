@@ -3,8 +3,9 @@
 import os
 import stat
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +18,7 @@ from tlx_optim.checkpoint.metadata import Metadata, decode, encode, slot_key, te
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
+from tlx_optim.port.allow import Doubt
 
 METADATA_KEY = "tlx_optim"
 CHECKSUMS_KEY = "tlx_optim_crc32"
@@ -32,8 +34,10 @@ class Source(Protocol):
     """An open file of weights, ours or another tool's."""
 
     metadata: Metadata
-    #: What had to be guessed to read it. Each becomes a warning.
-    doubts: Sequence[str]
+    #: What had to be guessed to read it.
+    doubts: Sequence[Doubt]
+    #: What it holds besides the weights, and was not read.
+    warnings: Sequence[str]
     #: What was assumed with good reason. Each becomes a note in the report.
     notes: Sequence[str]
 
@@ -44,10 +48,29 @@ class Source(Protocol):
         """Raise a ValueError if some array cannot be read, or is not as it was written."""
 
 
+@dataclass
+class Derived:
+    """A `Source` whose arrays are computed from those of another."""
+
+    metadata: Metadata
+    read: Callable[[str], np.ndarray]
+    check: Callable[[], None]
+    doubts: Sequence[Doubt]
+    warnings: Sequence[str]
+    notes: Sequence[str]
+
+    def array(self, key: str) -> np.ndarray:
+        return self.read(key)
+
+    def verify(self) -> None:
+        self.check()
+
+
 class Reader:
     """An open checkpoint whose metadata is sound and agrees with its arrays."""
 
-    doubts: Sequence[str] = ()
+    doubts: Sequence[Doubt] = ()
+    warnings: Sequence[str] = ()
     notes: Sequence[str] = ()
 
     def __init__(self, handle: container.Container) -> None:

@@ -213,6 +213,7 @@ def _entry(given: Fields) -> Entry:
         settings=item.get("settings", dict),
         keys=item.items("keys", str),
         left_out=item.items("left_out", float),
+        chained=item.items("chained", int),
         **plain,
     )
     layouts: list[Entry | Part] = [entry, *entry.parts]

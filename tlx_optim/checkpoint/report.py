@@ -31,7 +31,7 @@ class LoadReport:
         tensors: A row for each pair of a tensor in the file and one in the model. It has
             `saved_name`, `name`, `matched_by` ("name", "order", "probe" or "names="), `layout` (how
             it changed on the way, in words) and `slots` (the names of those that came with it).
-        notes: The warnings, and whatever else was not simply copied.
+        notes: What `allow=` let through, and whatever else was not simply copied.
         comparison: What the probe showed; None without one.
     """
 
@@ -124,6 +124,7 @@ def notes_of(
             x.name for x in pairing.unfilled if x.is_optional
         ],
     }
+    yield from pairing.notes
     yield from (text.format(listed(names)) for text, names in notes.items() if names)
     bare = not metadata.container == contents.container == "model"
     if bare and metadata.framework != contents.framework:

@@ -66,7 +66,14 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("out", type=Path, metavar="OUT", help=".pt, .pdparams, .ckpt or .safetensors")
     sub.add_argument("--to", metavar="FRAMEWORK", help="default: as OUT implies, else the file's")
     sub.add_argument("--source", metavar="FRAMEWORK", help=source)
-    sub.set_defaults(run=lambda o: convert(o.file, o.out, o.to, o.source))
+    sub.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="WORD,...",
+        help="the differences that you mean, as an error names them",
+    )
+    sub.set_defaults(run=lambda o: convert(o.file, o.out, o.to, o.source, o.allow))
 
     sub = command("diff", "compare two checkpoints, or two folders of them")
     sub.add_argument("a", type=Path, metavar="A")

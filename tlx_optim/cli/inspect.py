@@ -30,7 +30,7 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
     foreign = reader.stored.format if isinstance(reader, Foreign) else None
     settings = {key: value for key, value in (metadata.optimizer or {}).items() if key != "weights"}
     nonfinite = [key for tensor in tensors for key in tensor["nonfinite"]]
-    notes = [*reader.doubts, *reader.notes]
+    notes = [*reader.warnings, *map(str, reader.doubts), *reader.notes]
     values = sum(math.prod(entry.shape) for entry in metadata.entries)
     origin = f"a {metadata.framework} {metadata.container}"
     if metadata.backend:

@@ -37,6 +37,20 @@ def simple(kind: str, roles: Mapping[str, Role] = AFFINE) -> Anatomy:
 TRANSPOSED_DENSE = simple("dense", {"weight": Role("weight", axes=(1, 0)), "bias": BIAS})
 
 
+#: What torch's newer `weight_norm` calls the two tensors of the older one, and of Paddle's.
+PARAMETRIZED = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
+MAGNITUDE = Role("magnitude", shape=(-1,))
+
+
+def weight_normed(kind: str, weight: Role = WEIGHT) -> Anatomy:
+    """A layer that computes with `magnitude * weight / norm(weight)`."""
+    roles = {"weight_g": MAGNITUDE, "weight_v": weight}
+    return simple(kind, roles | {path: roles[name] for path, name in PARAMETRIZED.items()})
+
+
 def general_dense(axes: tuple[int, ...], outputs: int) -> Anatomy:
     """One whose kernel has several axes on a side. `axes` lists those of the outputs first."""
     weight = Role("weight", axes, (outputs, -1))

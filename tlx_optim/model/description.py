@@ -44,6 +44,8 @@ class ModelTensor:
     paths: list[str] = field(default_factory=list)
     #: Sorts the tensors as their layers were made, where the model lists them in another way.
     made: tuple[int, ...] | None = None
+    #: The places of the parts of its name that name a step of a chain of layers.
+    chained: tuple[int, ...] = ()
 
 
 class _Visit(NamedTuple):
@@ -51,6 +53,7 @@ class _Visit(NamedTuple):
     above: tuple[Owner, ...]
     place: tuple[int, ...]
     is_reordered: bool
+    chained: tuple[int, ...] = ()
 
 
 class Walker:
@@ -74,13 +77,17 @@ class Walker:
     def dissect(self, layer: Any) -> Anatomy | None:
         return None
 
-    def label(self, name: str, child: Any) -> str:
+    def label(self, layer: Any, name: str, child: Any) -> str:
         """What the framework calls a sublayer that `children` calls `name`."""
         return name
 
     def order_made(self, layer: Any, children: Sequence[tuple[str, Any]]) -> Sequence[int] | None:
         """Each child's place among those made, if `children` lists them in some other order."""
         return None
+
+    def is_chain(self, layer: Any) -> bool:
+        """Whether a layer calls its sublayers one after the other, as `children` lists them."""
+        return False
 
     def walk(self, model: Any) -> list[ModelTensor]:
         """Describe every tensor of `model`, depth first.
@@ -112,13 +119,15 @@ class Walker:
         yield visit
         here, above = visit.owner, (*visit.above, visit.owner)
         children = list(self.children(here.layer))
-        made = self.order_made(here.layer, children)
+        made, is_chain = self.order_made(here.layer, children), self.is_chain(here.layer)
         for place, (name, child) in zip(made or range(len(children)), children):
             if not any(child is each.layer for each in above):
-                label = dotted(here.label, self.label(name, child))
+                label = dotted(here.label, self.label(here.layer, name, child))
                 owner = self._owner(child, dotted(here.name, name), label)
                 is_reordered = visit.is_reordered or made is not None
-                yield from self._visits(_Visit(owner, above, (*visit.place, place), is_reordered))
+                step = [owner.name.count(".")] if is_chain and name else []
+                places = (*visit.place, place), is_reordered, (*visit.chained, *step)
+                yield from self._visits(_Visit(owner, above, *places))
 
 
 def _described(
@@ -146,6 +155,7 @@ def _described(
         parts=parts,
         paths=[name],
         made=visit.place if visit.is_reordered else None,
+        chained=visit.chained,
     )
 
 

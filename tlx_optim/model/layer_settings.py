@@ -1,6 +1,7 @@
 """What decides a layer's function besides its tensors, in terms that no framework owns.
 
-Only the keys that both layers have are compared, so a default is stated and not left out.
+Only the keys that both layers have are compared, so a default is stated and not left out. The keys
+of `RARE` are the exception.
 docs/layers.md lists the keys.
 """
 
@@ -11,6 +12,8 @@ from typing import Any, ParamSpec
 
 Settings = dict[str, Any]
 Arguments = ParamSpec("Arguments")
+#: Only a few layers have these. For any other layer that has settings, each counts as None.
+RARE = ("axes", "input_dilation", "mask")
 
 
 def forgiving(read: Callable[Arguments, Settings]) -> Callable[Arguments, Settings]:
@@ -32,6 +35,21 @@ def norm(eps: float) -> Settings:
 
 def layer_norm(eps: float, rms_scaling: bool = False) -> Settings:
     return norm(eps) | {"rms_scaling": bool(rms_scaling)}
+
+
+def statistics_axes(of_statistics: Any, of_weight: Any) -> Settings:
+    """For a norm that may take its statistics over other axes than those of its weight."""
+    ours, theirs = (sorted(_each(axes, 1)) for axes in (of_statistics, of_weight))
+    return {} if ours == theirs else {"axes": ours}
+
+
+def embedding(
+    words: int = 0, padding_idx: int | None = None, max_norm: float | None = None, p: float = 2
+) -> Settings:
+    return {
+        "padding_idx": None if padding_idx is None else int(padding_idx) % words,
+        "max_norm": None if max_norm is None else [float(max_norm), float(p)],
+    }
 
 
 def group_norm(eps: float, groups: int) -> Settings:

@@ -109,6 +109,9 @@ class Comparison:
             ax.figure.savefig(path)
         return ax
 
+    def _with_note(self, note: str) -> "Comparison":
+        return Comparison(self._rows, self._gradients, self._causes, [*self._notes, note])
+
     def _shown(self, row: Row) -> float | None:
         is_first = self._place is not None and row is self._rows[self._place]
         return row.error if row.is_firm or is_first or not row.differs else None

@@ -3,20 +3,25 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from tlx_optim.checkpoint.text import listed
+from tlx_optim.model.roles import RECURRENT
+from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match
+from tlx_optim.port.pieces import Piece
 
 _CONVOLUTIONS = ("conv", "conv_transpose")
 #: Besides dense layers, the kinds whose tensors run along the last axis of their input.
 ELEMENTWISE = ("batch_norm", "layer_norm", "rms_norm", "prelu")
 _COLOURS, _SMALLEST_IMAGE = 3, 8
+#: Far more often the width of a transformer than a colour image of 16 x 16.
+_NO_IMAGE = 768
+_PROBE = "save and load with probe="
 
 
 def with_norms_reordered(
     matches: Sequence[Match], same_framework: bool
-) -> tuple[list[Match], list[str]]:
+) -> tuple[list[Match], list[Doubt]]:
     """A norm between a declared flatten and its dense layer takes the same order; and doubts."""
     result, doubts = list(matches), []
     kinds = ("dense", *_CONVOLUTIONS)
@@ -35,55 +40,106 @@ def with_norms_reordered(
             if x.wanted.kind in ELEMENTWISE and x.saved.shape == x.wanted.shape == (size,)
         ]
         if norms and size in widths:
-            doubts.append(
-                f"{listed([matches[place].wanted.name for place in norms])} were not reordered, "
-                f"which is wrong if they lie between the flatten and {wanted.name!r}. Save and "
-                "load with probe="
+            names = listed([matches[place].wanted.name for place in norms])
+            finding = (
+                f"{names} keep the file's order, which is wrong if they lie between the flatten "
+                f"and {wanted.name!r}"
             )
+            doubts.append(Doubt("flatten", finding, f"To find out, {_PROBE}"))
         for place in () if size in widths else norms:
             outer = size // channels if saved.channels_last else channels
             result[place] = replace(matches[place], outer=outer)
     return result, doubts
 
 
-def doubts(matches: Sequence[Match]) -> Iterator[str]:
-    """One for each dense layer that seems to read or write them in another order of channels."""
-    weights = [x for x in matches if x.wanted.role == "weight" and len(x.wanted.shape) > 1]
-    if weights and weights[0].wanted.is_dense_weight:
-        pixels, rest = divmod(weights[0].wanted.shape[1], _COLOURS)
-        if not rest and math.isqrt(pixels) ** 2 == pixels >= _SMALLEST_IMAGE**2:
-            yield from _flatten(weights[0], _COLOURS, "has the inputs of a colour image")
-    for first, second in pairwise(weights):
-        if first.wanted.kind in _CONVOLUTIONS and second.wanted.is_dense_weight:
-            channels = first.wanted.shape[first.wanted.kind != "conv"]
-            yield from _flatten(second, channels, "follows a convolution")
-        elif first.wanted.is_dense_weight and second.wanted.kind in _CONVOLUTIONS:
-            yield from _unflatten(first, second)
+def doubts(matches: Sequence[Match]) -> Iterator[Doubt]:
+    """One for each layer that seems to read or write them in another order of channels."""
+    by_name = {x.wanted.name: x for x in matches}
+    pieces = [x.wanted for x in matches]
+    weights = _weights(pieces)
+    for piece, channels, sign in readers(pieces):
+        match, saved = by_name[piece.name], by_name[piece.name].saved
+        is_settled = match.outer or any(x.channels or x.declared for x in (saved, piece))
+        differ = saved.kind == piece.kind and saved.channels_last != piece.channels_last
+        if differ and not is_settled:
+            yield _flatten(piece, channels, sign)
+    for first, second in zip(weights, weights[1:]):
+        if first.is_dense_weight and second.kind in _CONVOLUTIONS:
+            yield from _unflatten(first, by_name[second.name])
 
 
-def _flatten(dense: Match, channels: int, sign: str) -> Iterator[str]:
-    saved, wanted = dense.saved, dense.wanted
-    is_settled = dense.outer or any(x.channels or x.declared for x in (saved, wanted))
-    differ = saved.is_dense_weight and saved.channels_last != wanted.channels_last
-    if differ and _is_multiple(wanted.shape[1], channels) and not is_settled:
-        yield (
-            f"{wanted.name!r} {sign}, and the two models order their channels differently. If it "
-            "reads flattened feature maps, its inputs arrive in the wrong order: load with "
-            f"layouts={{{wanted.name!r}: tlx_optim.Layout.after_flatten({channels}, "
-            f"channels_last={wanted.channels_last})}}, or save and load with probe="
-        )
+def readers(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, int, str]]:
+    """Each weight that may read flattened feature maps, with their channels and what shows it."""
+    weights = _weights(pieces)
+    convolutions = [x for x in weights if x.kind in _CONVOLUTIONS]
+    if weights and weights[0].is_dense_weight:
+        pixels, rest = divmod(size := weights[0].shape[1], _COLOURS)
+        is_square = not rest and math.isqrt(pixels) ** 2 == pixels >= _SMALLEST_IMAGE**2
+        if is_square and size != _NO_IMAGE:
+            yield weights[0], _COLOURS, "has the inputs of a colour image"
+    # What other layers give: also half of a gated one's output, and both directions of an RNN.
+    widths = {x.shape[0] // n for x in weights if x.is_dense_weight for n in (1, 2)}
+    widths |= {x.shape[1] for x in weights if x.kind == "embedding"}
+    widths |= {x.shape[1] * n for x in pieces if _is_hidden(x) for n in (1, 2)}
+    # Outside a chain, a layer may be listed before the convolution that it follows.
+    last = convolutions[-1] if convolutions and not weights[0].chained else None
+    for before, piece in zip([None, *weights], weights):
+        if piece.kind in _CONVOLUTIONS:
+            last = piece
+        elif last and piece.kind in ("dense", *RECURRENT):
+            channels, size = _channels(last), piece.shape[1]
+            if _is_multiple(size, channels) and (before is last or size not in widths):
+                yield piece, channels, "follows a convolution"
 
 
-def _unflatten(dense: Match, conv: Match) -> Iterator[str]:
+def _weights(pieces: Sequence[Piece]) -> list[Piece]:
+    """Those that multiply a layer's input."""
+    return [
+        x for x in pieces if len(x.shape) > 1 and (x.role == "weight" or "input_weight" in x.role)
+    ]
+
+
+def _is_hidden(piece: Piece) -> bool:
+    return piece.role.endswith("hidden_weight") and len(piece.shape) == 2
+
+
+def _channels(conv: Piece) -> int:
+    """Those of its output."""
+    groups = conv.settings.get("groups")
+    if conv.kind == "conv":
+        return conv.shape[0]
+    return conv.shape[1] * (groups if isinstance(groups, int) else 1)
+
+
+def declaration(dense: Piece, channels: int) -> str:
+    layout = f"tlx_optim.Layout.after_flatten({channels}, channels_last={dense.channels_last})"
+    return f"layouts={{{dense.labelled(dense.entry.name)!r}: {layout}}}"
+
+
+def _flatten(piece: Piece, channels: int, sign: str) -> Doubt:
+    finding = (
+        f"{piece.labelled(piece.name)!r} {sign}, and the two models order their channels "
+        "differently. If it reads flattened feature maps, its inputs arrive in the wrong order"
+    )
+    if piece.entry.is_dense_weight:
+        remedy = f"To reorder them, pass {declaration(piece, channels)}, or {_PROBE}"
+    else:
+        remedy = f"Flatten them as the saved model did, and {_PROBE}"
+    return Doubt("flatten", finding, remedy)
+
+
+def _unflatten(dense: Piece, conv: Match) -> Iterator[Doubt]:
     channels = conv.wanted.shape[conv.wanted.kind == "conv"]
     differ = conv.saved.channels_last != conv.wanted.channels_last
-    if differ and _is_multiple(dense.wanted.shape[0], channels):
-        yield (
-            f"{dense.wanted.labelled(dense.wanted.layer)!r} comes before a convolution, and the "
-            "two models order their channels differently. If its outputs become feature maps, "
-            "reshape them as the saved model did, and then move the channels. A probe= checks that"
+    if differ and _is_multiple(dense.shape[0], channels):
+        yield Doubt(
+            "flatten",
+            f"{dense.labelled(dense.layer)!r} comes before a convolution, and the two models order "
+            "their channels differently. If its outputs become feature maps, the model must "
+            "reshape them as the saved one did, and then move the channels",
+            f"To check that, {_PROBE}",
         )
 
 
 def _is_multiple(size: int, channels: int) -> bool:
-    return 0 < channels < size and size % channels == 0
+    return 1 < channels < size and size % channels == 0

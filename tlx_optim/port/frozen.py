@@ -9,6 +9,7 @@ import numpy as np
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.text import listed
+from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece, pieces_of
 from tlx_optim.port.transfer import Transfer
@@ -24,11 +25,13 @@ def left_out(entry: Entry, native: np.ndarray) -> Entry:
     return replace(entry, left_out=tuple(x for p in pieces for x in _sums(p.take_native(native))))
 
 
-def doubts(contents: Contents, moves: Sequence[Transfer]) -> Iterator[str]:
+def doubts(contents: Contents, moves: Sequence[Transfer]) -> Iterator[Doubt]:
     if other := [move.wanted.name for move in moves if not _is_the_same(contents, move)]:
-        yield (
+        yield Doubt(
+            "base",
             f"the file leaves out the frozen {listed(other)}, and the model has other values there "
-            "than the saved one had. Load the weights of the base model too"
+            "than the saved one had",
+            "Load the weights of the base model first",
         )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from tlx_optim import arguments
@@ -33,9 +33,10 @@ def stem(name: str) -> str:
     return re.sub(r"[\d.]", "", spelling(name.rpartition(".")[2]))
 
 
-def words(name: str) -> tuple[str, ...]:
-    """The parts of a name that are more than a position."""
-    return tuple(spelling(part) for part in name.split(".") if part and not part.isdigit())
+def words(name: str, chained: Collection[int] = ()) -> tuple[str, ...]:
+    """The parts of a name that are more than a position. A step of a chain is only that."""
+    parts = (part for place, part in enumerate(name.split(".")) if place not in chained)
+    return tuple(spelling(part) for part in parts if part and not part.isdigit())
 
 
 def sequence(name: str) -> tuple[str, str, bool] | None:

@@ -1,5 +1,6 @@
 """Pairing a file's tensors with a model's where there is no probe, and what any pairing leaves."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -8,7 +9,8 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.checkpoint.text import listed
-from tlx_optim.port import doubts, feature_maps, settings
+from tlx_optim.port import doubts, feature_maps, lora, settings
+from tlx_optim.port.allow import Doubt
 from tlx_optim.port.comparison import Comparison, PortError
 from tlx_optim.port.matches import HINT, Match, unmatched
 from tlx_optim.port.matching import Rules, pair_up
@@ -26,7 +28,8 @@ class Pairing:
     #: What found no partner: in the file, and in the model.
     unused: list[Piece]
     unfilled: list[Piece]
-    doubts: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     is_probed: bool = False
     comparison: Comparison | None = None
 
@@ -62,6 +65,11 @@ class Pairing:
         tied = {x.sizes for m in self.matches for x in (m.saved, m.wanted) if len(x.keys) > 1}
         if any(piece.sizes in tied for piece in (*self.unused, *self.unfilled)):
             hints.append("Weights that are tied on one side must be tied on the other.")
+        if lora.factors([*(x.saved for x in self.matches), *unused]) and unused:
+            hints.append(
+                "The file has LoRA adapters, which skip= would lose. To merge them, save the whole "
+                "model, and load it with optimizer=None."
+            )
         return " ".join([f"{', and '.join(faults)}.", *hints, _SKIP]) if faults else ""
 
 
@@ -134,13 +142,13 @@ def by_names_and_order(
         except ValueError as error:
             errors[rules.literal] = error
             continue
-        pairing.doubts += doubts.unproven(matches, ours, rules, (metadata.framework, framework))
-        pairing.doubts += doubts.of_settings(settings.differences(matches))
         # Another tool's file does not mark buffers, so only those of known uses count as such.
         if (spare := [x.name for x in pairing.unused if is_spare(x)]) and not metadata.is_foreign:
-            pairing.doubts.append(
-                f"the model has no place for the buffers {listed(spare)}. If it needs none, name "
-                "them in skip="
+            raise ValueError(
+                f"the model has no place for the buffers {listed(spare)}. If it needs none, pass "
+                f"skip={json.dumps(spare[:8])}"
             )
+        doubted, pairing.notes = doubts.of_settings(settings.differences(matches), metadata)
+        pairing.doubts += [*doubts.unproven(matches, ours, rules, metadata, framework), *doubted]
         return pairing
     raise errors[metadata.version == 1 and True in errors]

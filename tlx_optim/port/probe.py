@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
-from tlx_optim.checkpoint.entry import contiguous
+from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.metadata import Call, Record, activation_key, gradient_key
 from tlx_optim.model.weights import is_trainable
 from tlx_optim.port.activations import default_tolerance, gap
+from tlx_optim.signals import interruptibly, uninterrupted
 from tlx_optim.step.doubts import warn
 
 Arrays = list[np.ndarray]
@@ -49,13 +50,12 @@ class Probe:
                 ended.add(name)
                 after(name, self._first(output))
 
-        with ExitStack() as stack:
-            stack.enter_context(self._running())
+        with uninterrupted(), self._running(), ExitStack() as stack:
             for name, layer in owners.items():
                 stack.enter_context(
                     self._contents.models.watching(layer, partial(start, name), partial(end, name))
                 )
-            value = self._function()
+            value = interruptibly(self._function)
         if not started and any(entry.kind or entry.parts for entry in self._contents.entries):
             raise ValueError(
                 "the probe calls no layer of this model. It runs another one, or uses only the "
@@ -74,8 +74,9 @@ class Probe:
         weights = {entry.name: contents.tensor(entry) for entry in trained if not entry.buffer}
         if not (self._is_differentiable and weights):
             return {}
-        with self._running():
-            _, grads = backend.autodiff.gradients(self._function, list(weights.values()))
+        with uninterrupted(), self._running():
+            differentiate = backend.autodiff.gradients
+            _, grads = interruptibly(differentiate, self._function, list(weights.values()))
         dense = {
             name: backend.sparse.densify(grad, weight) if backend.sparse.is_sparse(grad) else grad
             for (name, weight), grad in zip(weights.items(), grads)
@@ -85,7 +86,7 @@ class Probe:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """Afterwards the model holds the same buffers, with the same values."""
+        """Afterwards the model holds the same buffers, with the same values. Signals must wait."""
         contents, backend = self._contents, self._contents.backend
         held = list(contents.models.buffers(contents.model))
         tensors = [tensor for *_, tensor in held]
@@ -145,10 +146,8 @@ def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarr
             "Turn dropout off, as with model.eval(), and give it one fixed batch"
         )
     gradients = probe.gradients()
-    first = next(iter(inputs), None)
-    is_embedding = any(x.kind == "embedding" and x.owner_name == first for x in contents.entries)
-    batch = [] if first is None or is_embedding else [activations[i] for i in inputs[first]]
-    if any(x.size > 1 and x.min() == x.max() for x in batch):
+    calls = [Call(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
+    if has_constant_batch(calls, contents.entries, activations.__getitem__):
         warn(
             "the probe's batch has the same value everywhere, which hides mistakes such as the "
             "order of a flatten. Give it real or random data"
@@ -156,12 +155,20 @@ def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarr
 
     final: dict[str, tuple[int, ...]] = {}
     keep(final, "result", result)
-    calls = [Call(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
     arrays = {activation_key(index): array for index, array in enumerate(activations)}
     for entry in contents.entries:
         if entry.name in gradients:
             arrays[gradient_key(entry.name)] = entry.to_stored(gradients[entry.name])
     return Record([x.shape for x in activations], calls, final["result"], list(gradients)), arrays
+
+
+def has_constant_batch(
+    calls: Sequence[Call], entries: Sequence[Entry], activation: Callable[[int], np.ndarray]
+) -> bool:
+    """Whether the first layer got one value everywhere. An embedding's input may well be that."""
+    if not calls or any(x.kind == "embedding" and x.owner_name == calls[0].layer for x in entries):
+        return False
+    return any(x.size > 1 and x.min() == x.max() for x in map(activation, calls[0].inputs))
 
 
 def _floats(array: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.port import doubts, feature_maps, frozen, settings
 from tlx_optim.port.activations import Tolerance, default_tolerance
+from tlx_optim.port.allow import Doubt
 from tlx_optim.port.candidates import Candidates, is_named
 from tlx_optim.port.comparison import Comparison
 from tlx_optim.port.gradients import gradient_errors
@@ -15,12 +16,15 @@ from tlx_optim.port.matches import Match, unmatched
 from tlx_optim.port.pairing import Entries, Pairing, rules_of
 from tlx_optim.port.pieces import layers_of, pieces_of
 from tlx_optim.port.pins import Pins
-from tlx_optim.port.probe import Probe
-from tlx_optim.port.scratch import scratch
+from tlx_optim.port.probe import Probe, has_constant_batch
+from tlx_optim.port.scratch import Scratch, scratch
 from tlx_optim.port.search import Search
 from tlx_optim.port.sites import Site, by_owner, sites_of
-from tlx_optim.port.transfer import transfers
+from tlx_optim.port.transfer import Transfer, transfers
 from tlx_optim.port.trial import Bench, Trial
+from tlx_optim.signals import interruptibly, uninterrupted
+
+_Found = tuple[Search, Trial, set[Site], list[Match], list[Transfer], list[tuple[str, float]]]
 
 
 def by_probe(
@@ -48,7 +52,7 @@ def by_probe(
     result = list(map(candidates.activation, record.result))
     limits = Tolerance(tolerance, tolerance) if tolerance else default_tolerance([*saved, *wanted])
 
-    with scratch(file, contents, rules) as model:
+    def search_in(model: Scratch) -> _Found:
         search = Search(
             Bench(probe, model, candidates, by_owner(sides[1]), skipped, result, limits)
         )
@@ -61,12 +65,32 @@ def by_probe(
             model.write(matches)
             order = [row.layer for row in trial.rows]
             gradients = gradient_errors(set(record.gradients), probe.gradients(), moves, order)
+        return search, trial, unconfirmed, matches, moves, gradients
+
+    # A signal may end the search, but must wait while the model's own weights are put back.
+    with uninterrupted(), scratch(file, contents, rules) as model:
+        search, trial, unconfirmed, matches, moves, gradients = interruptibly(search_in, model)
 
     ours, theirs = ([x for site in side for x in site.layer.pieces] for side in sides)
     pairing = Pairing(matches, moves, *unmatched(ours, theirs, matches), is_probed=True)
-    pairing.doubts += _doubts(trial, matches, unconfirmed)
+    # What the probe has not checked is judged as it would be without one.
+    is_blind = has_constant_batch(record.calls, saved, candidates.activation)
+    unchecked = {x.name for site in trial.unchecked for x in site.layer.pieces}
+    unproven = [x for x in matches if is_blind or x.wanted.name in unchecked]
+    beyond = [x for x in settings.differences(matches) if x.is_beyond_a_probe or unproven]
+    pairing.doubts, pairing.notes = doubts.of_settings(beyond, file.metadata)
+    pairing.doubts += _doubts(trial, unconfirmed)
+    if unproven:
+        pairing.doubts += doubts.unknown_layers(unproven, rules, file.metadata)
+        pairing.doubts += feature_maps.doubts(matches)
+    if trial.unchecked:
+        layers = [site.layer.title for site in trial.choices if site in trial.unchecked]
+        pairing.notes.append(
+            f"the probe could not check {listed(layers)}, which differ in their input or their "
+            "weights after a skipped layer"
+        )
     # A layer that has not got its weights explains any difference, so that is said first.
-    causes = [] if trial.agrees else list(frozen.doubts(contents, moves))
+    causes = [] if trial.agrees else [f"{x}. {x.remedy}" for x in frozen.doubts(contents, moves)]
     notes = list(_notes(search, trial))
     if leftovers := pairing.leftovers():
         is_cause = any(not piece.buffer for piece in pairing.unfilled)
@@ -91,29 +115,26 @@ def _matches(
     return sorted(matches, key=lambda match: place[match.wanted.entry.name])
 
 
-def _doubts(trial: Trial, matches: Sequence[Match], unconfirmed: Collection[Site]) -> Iterator[str]:
-    if unconfirmed:
-        pairs = [
-            f"{choice.option.saved.layer.title} -> {site.layer.title}"
-            for site, choice in trial.choices.items()
-            if site in unconfirmed
-        ]
-        yield (
+def _doubts(trial: Trial, unconfirmed: Collection[Site]) -> Iterator[Doubt]:
+    pairs = [
+        f"{choice.option.saved.layer.title} -> {site.layer.title}"
+        for site, choice in trial.choices.items()
+        if site in unconfirmed
+    ]
+    if pairs:
+        yield Doubt(
+            "order",
             f"the probe cannot confirm {listed(pairs)}: its result does not depend on these "
-            "layers, or is the same with them swapped or transposed. Give it a batch and a result "
-            "that tell them apart, or confirm the pairs with names= and layouts="
+            "layers, or is the same with them swapped or transposed",
+            "Give it a batch and a result that tell them apart, or confirm the pairs with names= "
+            "and layouts=",
         )
-    if trial.unchecked:
-        layers = [site.layer.title for site in trial.choices if site in trial.unchecked]
-        yield (
-            f"the probe could not check {listed(layers)}, which differ in their input or their "
-            "weights after a skipped layer. Their outputs may differ for other reasons too"
-        )
-        yield from feature_maps.doubts(matches)
     if trial.is_result_turned:
-        yield "the probe's result agrees only with two of its axes, of equal size, swapped"
-    differences = settings.differences(matches)
-    yield from doubts.of_settings(x for x in differences if x.is_beyond_a_probe or trial.unchecked)
+        yield Doubt(
+            "layout",
+            "the probe's result agrees only with two of its axes, of equal size, swapped",
+            "Have both probes return it with the same order of axes",
+        )
 
 
 def _notes(search: Search, trial: Trial) -> Iterator[str]:

@@ -13,7 +13,6 @@ from tlx_optim.checkpoint.file import Source
 from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import Rules
 from tlx_optim.port.transfer import transfers
-from tlx_optim.signals import uninterrupted
 
 
 class Scratch:
@@ -57,6 +56,5 @@ def scratch(file: Source, contents: Contents, rules: Rules) -> Iterator[Scratch]
         try:
             yield model
         finally:
-            with uninterrupted():
-                for entry in contents.entries:
-                    model.put_back(entry)
+            for entry in contents.entries:
+                model.put_back(entry)

@@ -5,14 +5,17 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from tlx_optim.model.layer_settings import RARE
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 
 #: With another of these, no weights can make a layer compute the same function.
 _DECISIVE = ("heads", "zero_attention", "activation", "recurrent_activation", "reset_after",
-             "rms_scaling")  # fmt: skip
+             "rms_scaling", "weight_norm")  # fmt: skip
+#: These change no output, only how the statistics or the padding row move in later training.
+_OF_TRAINING = ("momentum", "padding_idx")
 #: These matter in training or on other inputs, even where a probe sees no difference.
-_BEYOND_A_PROBE = ("eps", "momentum", "window")
+_BEYOND_A_PROBE = ("eps", "window", "max_norm", *_OF_TRAINING)
 
 
 class Difference(NamedTuple):
@@ -26,11 +29,19 @@ class Difference(NamedTuple):
         return self.setting in _DECISIVE
 
     @property
+    def is_of_training(self) -> bool:
+        return self.setting in _OF_TRAINING
+
+    @property
     def is_beyond_a_probe(self) -> bool:
         return self.setting in _BEYOND_A_PROBE
 
     def __str__(self) -> str:
-        what = {"momentum": "momentum (the share of the old statistics kept)"}
+        what = {
+            "momentum": "momentum (the share of the old statistics kept)",
+            "padding_idx": "padding_idx (the row that gets no gradient)",
+            "weight_norm": "the dim of weight_norm (for a dense layer, of its weight as (out, in))",
+        }
         saved, wanted = (json.dumps(value)[:200] for value in (self.saved, self.wanted))
         return f"{what.get(self.setting, self.setting)} is {saved} in the file and {wanted} here"
 
@@ -40,6 +51,8 @@ def differences(matches: Iterable[Match]) -> list[Difference]:
     for match in matches:
         saved, wanted = _own(match.saved), _own(match.wanted)
         layer = match.wanted.labelled(match.wanted.owner_name)
+        if saved and wanted:
+            saved, wanted = (dict.fromkeys(RARE) | side for side in (saved, wanted))
         for key in wanted:
             if key in saved and not _agree(saved[key], wanted[key]):
                 found[layer, key] = Difference(layer, key, saved[key], wanted[key])

@@ -1,5 +1,6 @@
 """How one tensor of a model, with its slots, is made from the arrays of a file."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -58,6 +59,12 @@ class Transfer:
     def has_value(self) -> bool:
         return bool(self._stored)
 
+    def reading(self, file: Source) -> "Transfer":
+        """The same transfer, from a file that has the same tensors with other values."""
+        twin = copy.copy(self)
+        twin._file = file
+        return twin
+
     def value(self, with_state: bool = False) -> np.ndarray:
         if not self.is_retyped:
             return self._summed(lambda entry: self._file.array(tensor_key(entry.name)))
@@ -81,11 +88,11 @@ class Transfer:
         saved: Any = self._file.metadata.view(self._sources[0])
         if self._is_unchanged:
             return saved
+        # The run keeps its choice of which weights are matrices, as its slots go with that.
+        in_model = in_model._replace(is_matrix=saved.is_matrix)
         # Only some layers know that they hold a query, a key and a value.
-        if len(self._sources) == 1 and (saved.stack, saved.whole_shape) == (
-            in_model.stack,
-            in_model.whole_shape,
-        ):
+        is_alike = saved.stack == in_model.stack and saved.whole_shape == in_model.whole_shape
+        if len(self._sources) == 1 and is_alike:
             return in_model._replace(shape=saved.shape, parts=saved.parts)
         return in_model.split(split)
 

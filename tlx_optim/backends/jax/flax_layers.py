@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
 
 from tlx_optim.backends.jax import flax_anatomies, flax_calls, flax_stacks
@@ -26,6 +27,7 @@ _PADDING_MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}
 class FlaxModels(JaxModels):
     model_type = nnx.Module
     has_inputs_first = True
+    chain_type = nnx.Sequential
     forward = "__call__"
     known_layers = [
         (nnx.Embed, KnownLayer("embedding", {"embedding": WEIGHT})),
@@ -128,19 +130,23 @@ def _within(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 @common.forgiving
 def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, nnx.Conv):
-        return _conv_settings(layer)
+        return _conv_settings(layer) | _rare_conv_settings(layer)
     if isinstance(layer, nnx.ConvTranspose):
-        return _conv_transpose_settings(layer)
+        return _conv_transpose_settings(layer) | _rare_conv_settings(layer)
+    if isinstance(layer, nnx.Embed):
+        return common.embedding()
     if isinstance(layer, nnx.BatchNorm):
         return common.batch_norm(layer.epsilon, kept=layer.momentum)
     if isinstance(layer, nnx.LayerNorm):
-        return common.layer_norm(layer.epsilon)
+        axes = common.statistics_axes(layer.reduction_axes, layer.feature_axes)
+        return common.layer_norm(layer.epsilon) | axes
     if isinstance(layer, nnx.GroupNorm):
         return common.group_norm(layer.epsilon, layer.num_groups)
     if isinstance(layer, nnx.InstanceNorm):
         return common.group_norm(layer.epsilon, layer.num_features)
     if isinstance(layer, nnx.RMSNorm):
-        return common.norm(layer.epsilon)
+        axes = common.statistics_axes(layer.reduction_axes, layer.feature_axes)
+        return common.norm(layer.epsilon) | axes
     if isinstance(layer, nnx.MultiHeadAttention):
         return common.attention(layer.num_heads)
     if not (cells := flax_anatomies.cells(layer)):
@@ -166,6 +172,12 @@ def _conv_settings(layer: Any) -> common.Settings:
         mode = _PADDING_MODES[padding]
         padding = [((x - 1) // 2, x // 2) for x in common.spans_of(window[0], window[2])]
     return common.conv(*window, layer.feature_group_count, _in_a_row(padding), mode)
+
+
+def _rare_conv_settings(layer: Any) -> common.Settings:
+    found: common.Settings = {} if layer.mask is None else {"mask": True}
+    gaps = np.ravel(getattr(layer, "input_dilation", None) or 1).tolist()
+    return found if set(gaps) == {1} else found | {"input_dilation": gaps}
 
 
 def _conv_transpose_settings(layer: Any) -> common.Settings:

@@ -27,6 +27,7 @@ _ANATOMIES = [
 
 class JittorModels(Models):
     model_type = jt.Module
+    chain_type = nn.Sequential
     forward = "execute"
     attention_types = MultiheadAttention
     known_layers = [
@@ -78,6 +79,8 @@ def _settings(layer: Any) -> common.Settings:
         return common.conv_transpose(*given, layer.output_padding)
     if isinstance(layer, _CONV + _TRANSPOSED):
         return common.torch_style_conv(layer, isinstance(layer, _TRANSPOSED))
+    if isinstance(layer, nn.Embedding):  # Its `padding_idx` only sets that row's first value.
+        return common.embedding()
     if isinstance(layer, nn.BatchNorm):
         return common.batch_norm(layer.eps, taken=layer.momentum)
     if isinstance(layer, nn.LayerNorm):

@@ -1,10 +1,12 @@
 """Where the files of Keras and of TensorLayerX hold a model's variables."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from keras.src.saving import saving_lib
 
+from tlx_optim.backends.models import replaced
 from tlx_optim.backends.tensorflow import tensorlayerx
 
 Place = tuple[str, ...]
@@ -29,7 +31,11 @@ class _Recorder(saving_lib.H5IOStore):
 def places(model: Any) -> tuple[dict[Place, str], dict[Place, dict[str, Any]]]:
     """By the place of each layer's group: its name, and its variables by their keys."""
     recorder = _Recorder()
-    saving_lib._save_state(model, recorder, None, "", set())
+    with ExitStack() as stack:
+        for layer in model._flatten_layers():
+            if getattr(layer, "lora_enabled", False):  # It would give a sum, and not its variable.
+                stack.enter_context(replaced(layer, "lora_enabled", False))
+        saving_lib._save_state(model, recorder, None, "", set())
     return recorder.names, recorder.variables
 
 

@@ -37,6 +37,7 @@ class KerasModels(Models):
     library = "tensorflow"  # The name that files have for Keras's layouts.
     model_type = layers.Layer
     has_inputs_first = True
+    chain_type = keras.Sequential
     forward = "call"
     attention_types = anatomies.ATTENTION
     attention_defaults = {"value": "query", "key": "value"}
@@ -102,14 +103,23 @@ class KerasModels(Models):
     def equation(self, layer: Any) -> str | None:
         return layer.equation if isinstance(layer, layers.EinsumDense) else None
 
-    def label(self, name: str, child: Any) -> str:
-        return str(child.name) if name.isdigit() else name
+    def label(self, layer: Any, name: str, child: Any) -> str:
+        if not name.isdigit():
+            return name
+        # On torch, attributes are kept apart. Stored states have those layers under their numbers.
+        attributes = (key for key, x in vars(layer).get("_modules", {}).items() if x is child)
+        return next((key for key in attributes if not key.startswith("_")), str(child.name))
+
+    def is_chain(self, layer: Any) -> bool:
+        if isinstance(layer, keras.Function):
+            return all(len(nodes) == 1 for nodes in layer._nodes_by_depth.values())
+        return super().is_chain(layer)
 
     def order_made(self, layer: Any, children: Sequence[tuple[str, Any]]) -> Sequence[int] | None:
         if not isinstance(layer, keras.Function):  # Which a functional model is.
             return None
-        if all(len(nodes) == 1 for nodes in layer._nodes_by_depth.values()):
-            return None  # A chain has only one order.
+        if self.is_chain(layer):
+            return None  # It has only one order.
         listed = [child for _, child in children]
         order = list(range(len(listed)))
         # Layers are built as they are first called, which is all that a given name leaves to go by.
@@ -124,7 +134,10 @@ class KerasModels(Models):
             layer.finalize_state()
 
     def settings(self, layer: Any) -> common.Settings:
-        return _settings(layer)
+        if not getattr(layer, "lora_enabled", False):
+            return _settings(layer)
+        alpha = getattr(layer, "lora_alpha", layer.lora_rank)  # Since Keras 3.10.
+        return _settings(layer) | {"lora_scale": float(alpha / layer.lora_rank)}
 
     def probing(self) -> AbstractContextManager[Any]:
         return self.backend.models.probing()
@@ -215,6 +228,8 @@ def _conv_roles(layer: Any) -> dict[str, Role]:
 def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, _ANY_CONV):
         return _conv_settings(layer)
+    if isinstance(layer, layers.Embedding):
+        return common.embedding()
     if isinstance(layer, layers.BatchNormalization):
         return common.batch_norm(layer.epsilon, kept=layer.momentum)
     if isinstance(layer, layers.LayerNormalization):

@@ -53,6 +53,7 @@ _ANATOMIES = [
 
 class MindSporeModels(Models):
     model_type = nn.Cell
+    chain_type = nn.SequentialCell
     forward = "construct"
     attention_types = nn.MultiheadAttention
     known_layers = [
@@ -85,6 +86,11 @@ class MindSporeModels(Models):
         for name, buffer in layer.named_buffers(recurse=False):
             if name not in layer._non_persistent_buffers_set:
                 yield name, buffer, True
+
+    def why_empty(self, tensor: Any) -> str | None:
+        if not (isinstance(tensor, Parameter) and tensor.has_init):
+            return None
+        return "holds no values yet. Call model.init_parameters_data() first"
 
     def identify(self, layer: Any) -> KnownLayer | None:
         known = super().identify(layer)
@@ -134,8 +140,16 @@ def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, _BATCH_NORMS):
         # `nn` takes the share kept as its argument, but holds the share taken, as `mint.nn` does.
         return common.batch_norm(layer.eps, taken=layer.momentum)
+    if isinstance(layer, nn.Embedding):  # Its `padding_idx` only sets that row's first value.
+        return common.embedding()
+    if isinstance(layer, _either("Embedding")):
+        given = layer.weight.shape[0], layer.padding_idx, layer.max_norm, layer.norm_type
+        return common.embedding(*given)
+    if isinstance(layer, nn.LayerNorm):
+        axes = common.statistics_axes(layer.begin_norm_axis, layer.begin_params_axis)
+        return common.layer_norm(layer.epsilon) | axes
     if isinstance(layer, _LAYER_NORMS):
-        return common.layer_norm(layer.epsilon if isinstance(layer, nn.LayerNorm) else layer.eps)
+        return common.layer_norm(layer.eps)
     if isinstance(layer, _GROUP_NORMS):
         return common.group_norm(layer.eps, layer.num_groups)
     if isinstance(layer, _INSTANCE_NORMS):

@@ -5,11 +5,12 @@ from typing import Any
 import paddle
 from paddle import nn
 from paddle.nn.layer.rnn import RNNBase
+from paddle.nn.utils.weight_norm_hook import WeightNorm
 
 from tlx_optim.model import anatomies, layer_settings
 from tlx_optim.model.anatomies import PADDLE_CELL, simple
 from tlx_optim.model.description import by_type, dotted
-from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy
+from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy, Role
 
 # Since Paddle 3.3 these are there too, with PyTorch's layouts.
 _COMPAT = getattr(getattr(paddle, "compat", None), "nn", None)
@@ -23,13 +24,21 @@ _BY_TYPE = [
     (nn.PReLU, simple("prelu", {"_weight": WEIGHT})),
     (INSTANCE_NORMS, simple("group_norm", {"scale": WEIGHT, "bias": BIAS})),
 ]
+_WEIGHT_NORMED = [
+    (nn.Linear, anatomies.weight_normed("dense", Role("weight", axes=(1, 0)))),
+    ((nn.Conv1D, nn.Conv2D, nn.Conv3D), anatomies.weight_normed("conv")),
+    (
+        (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose),
+        anatomies.weight_normed("conv_transpose"),
+    ),
+]
 _CELLS = [(nn.LSTMCell, "lstm"), (nn.GRUCell, "gru"), (nn.SimpleRNNCell, "rnn")]
 
 
 def dissect(layer: Any) -> Anatomy | None:
     found = cells(layer)
     if not found:
-        return by_type(layer, _BY_TYPE)
+        return by_type(layer, _WEIGHT_NORMED if weight_norm_settings(layer) else _BY_TYPE)
     whole = anatomies.joined(
         [(path, part, simple(_kind(x), PADDLE_CELL)) for path, part, x in found]
     )
@@ -42,6 +51,16 @@ def dissect(layer: Any) -> Anatomy | None:
     }
     own = {name: by_id.get(id(tensor), ()) for name, tensor in layer._parameters.items()}
     return Anatomy(whole.kind, {**whole.roles, **own})
+
+
+def weight_norm_settings(layer: Any) -> layer_settings.Settings:
+    """Empty, unless a dense layer or a convolution has `weight_norm`."""
+    hooks = layer._forward_pre_hooks.values() if by_type(layer, _WEIGHT_NORMED) else ()
+    for hook in hooks:
+        if isinstance(hook, WeightNorm) and hook.name == "weight":
+            axis = 1 - hook.dim if isinstance(layer, nn.Linear) else hook.dim
+            return {"weight_norm": None if hook.dim == -1 else axis}
+    return {}
 
 
 def cells(layer: Any) -> list[tuple[str, str, Any]]:

@@ -24,6 +24,7 @@ _BATCH_NORM_ROLES = {"weight": WEIGHT, "bias": BIAS, "_mean": MEAN, "_variance":
 class PaddleModels(Models):
     model_type = nn.Layer
     has_inputs_first = True
+    chain_type = nn.Sequential
     attention_types = anatomies.ATTENTION
     known_layers = [
         (nn.Linear, KnownLayer("dense", {"weight": Role("weight", axes=(1, 0)), "bias": BIAS})),
@@ -43,6 +44,11 @@ class PaddleModels(Models):
             if name not in layer._non_persistable_buffer_names_set:
                 yield name, buffer, True
 
+    def why_empty(self, tensor: Any) -> str | None:
+        if getattr(tensor, "_init_func", None) is None or tensor._is_initialized():
+            return None
+        return "was made under LazyGuard, and holds no values. Call each parameter's initialize()"
+
     def identify(self, layer: Any) -> KnownLayer | None:
         if isinstance(layer, _CONV):
             return KnownLayer("conv", channels_last=layer._data_format.endswith("C"))
@@ -61,7 +67,7 @@ class PaddleModels(Models):
         return [(x, *each) for x in layers for each in x.named_buffers(include_sublayers=False)]
 
     def settings(self, layer: Any) -> common.Settings:
-        return _settings(layer)
+        return _settings(layer) | anatomies.weight_norm_settings(layer)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -94,6 +100,9 @@ def lr_scale(weight: Weight) -> float:
 def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, _CONV + _CONV_TRANSPOSE):
         return _conv_settings(layer)
+    if isinstance(layer, nn.Embedding):
+        norm = getattr(layer, "_max_norm", None), getattr(layer, "_norm_type", 2)
+        return common.embedding(layer._num_embeddings, layer._padding_idx, *norm)
     if isinstance(layer, _BATCH_NORM):
         return common.batch_norm(layer._epsilon, kept=layer._momentum)
     if isinstance(layer, nn.LayerNorm):

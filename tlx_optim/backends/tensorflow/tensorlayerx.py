@@ -74,6 +74,8 @@ class Modules(Walker):
 @common.forgiving
 def settings(layer: Any) -> common.Settings:
     names = set(_type_names(layer))
+    if "Embedding" in names:
+        return common.embedding()
     if "BatchNorm" in names:
         return common.batch_norm(layer.epsilon, kept=layer.momentum)
     if "LayerNorm" in names:

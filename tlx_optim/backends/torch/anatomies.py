@@ -7,13 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.weight_norm import WeightNorm
 
 from tlx_optim.model import anatomies
 from tlx_optim.model.anatomies import simple
 from tlx_optim.model.description import ModelTensor, by_type
+from tlx_optim.model.layer_settings import Settings
 from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_WEIGHT_NORMED = [
+    (nn.Linear, "dense"),
+    ((nn.Conv1d, nn.Conv2d, nn.Conv3d), "conv"),
+    ((nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d), "conv_transpose"),
+]
 _BY_TYPE = [
     (nn.MultiheadAttention, anatomies.ATTENTION),
     (nn.LSTMCell, simple("lstm", anatomies.CELL)),
@@ -32,7 +39,22 @@ def dissect(layer: Any) -> Anatomy | None:
         return anatomies.TRANSPOSED_DENSE
     if borrowed_rms_eps(layer) is not None:
         return simple("rms_norm")
+    if weight_norm_settings(layer):
+        return anatomies.weight_normed(by_type(layer, _WEIGHT_NORMED) or "")
     return by_type(layer, _BY_TYPE)
+
+
+def weight_norm_settings(layer: Any) -> Settings:
+    """Empty, unless a dense layer or a convolution has either of torch's two `weight_norm`s."""
+    if not by_type(layer, _WEIGHT_NORMED):
+        return {}
+    norms = [x for x in layer._forward_pre_hooks.values() if isinstance(x, WeightNorm)]
+    norms = [x for x in norms if x.name == "weight"]
+    if nn.utils.parametrize.is_parametrized(layer, "weight"):
+        chain = list(layer.parametrizations.weight)
+        norms = chain if [type(x).__name__ for x in chain] == ["_WeightNorm"] else []
+    rank = 2 + len(getattr(layer, "kernel_size", ()))
+    return {"weight_norm": None if norms[0].dim == -1 else norms[0].dim % rank} if norms else {}
 
 
 def is_fused_attention(item: ModelTensor) -> bool:

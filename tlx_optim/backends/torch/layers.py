@@ -24,6 +24,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 class TorchModels(Models):
     model_type = nn.Module
+    chain_type = nn.Sequential
     attention_types = nn.MultiheadAttention
     known_layers = [
         (nn.Linear, KnownLayer("dense")),
@@ -55,6 +56,14 @@ class TorchModels(Models):
             if name not in layer._non_persistent_buffers_set:
                 yield name, buffer, True
 
+    def why_empty(self, tensor: Any) -> str | None:
+        if not tensor.is_meta:
+            return None
+        return (
+            'is on the meta device, which holds no values. Call model.to_empty(device="cpu") '
+            "first. Then tie any tied weights again, and fill any buffers that are not persistent"
+        )
+
     def dissect(self, layer: Any) -> Anatomy | None:
         return anatomies.dissect(layer)
 
@@ -71,7 +80,7 @@ class TorchModels(Models):
         return [(x, *each) for x in model.modules() for each in x.named_buffers(recurse=False)]
 
     def settings(self, layer: Any) -> common.Settings:
-        return _settings(layer)
+        return _settings(layer) | anatomies.weight_norm_settings(layer)
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -151,6 +160,10 @@ def _refuse_compiled_code() -> None:
 def _settings(layer: Any) -> common.Settings:
     if isinstance(layer, _CONV + _TRANSPOSED):
         return common.torch_style_conv(layer, isinstance(layer, _TRANSPOSED))
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        given = layer.num_embeddings, layer.padding_idx, layer.max_norm, layer.norm_type
+        is_bag = isinstance(layer, nn.EmbeddingBag)
+        return common.embedding(*given) | ({"mode": layer.mode} if is_bag else {})
     if isinstance(layer, _BATCH_NORMS):
         return common.batch_norm(layer.eps, taken=layer.momentum)
     if isinstance(layer, nn.LayerNorm):

@@ -5,7 +5,7 @@ A layer's group is called after its attribute or, within a list, after its class
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -66,7 +66,10 @@ def named(groups: Mapping[Place, Group], config: Any) -> tuple[dict[str, Array],
     names = {place: group.name for place, group in groups.items()}
     configs = {x["config"]["name"]: x for x in _layers(config)}
     places = _in_order({place: group for place, group in groups.items() if group.arrays})
-    made = {} if _is_chain(config) else _order_made(places, names)
+    chains = {place for place, name in names.items() if _stem(name) == "sequential"}
+    if _is_chain(config) or (isinstance(config, dict) and config.get("class_name") == "Sequential"):
+        chains.add(())
+    made = {} if () in chains else _order_made(places, names)
     arrays = {}
     for place in places:
         group, layer = groups[place], layer_name(place, names)
@@ -75,7 +78,7 @@ def named(groups: Mapping[Place, Group], config: Any) -> tuple[dict[str, Array],
         stem = _stem(settings.get("class_name") or (place[-1] if is_listed else group.name))
         is_certain = bool(settings) or is_listed or not place
         kind, attributes, doubt = _variables(stem, is_certain, group, settings)
-        keys = _keys(layer, attributes)
+        keys, chained = _keys(layer, attributes), tuple(_positions(place, names, chains))
         if place and place[-1].lstrip("_") in _INNER[:4] and _is_attention(place[:-1], groups):
             owner, part = layer_name(place[:-1], names), place[-1].lstrip("_").partition("_")[0]
             keys = [dotted(owner, part, x) for x in ("kernel", "bias")]
@@ -84,10 +87,20 @@ def named(groups: Mapping[Place, Group], config: Any) -> tuple[dict[str, Array],
             if key in arrays:
                 raise Refusal(f"two of its variables are named {key!r:.200}")
             array = replace(array, kind=kind, doubt=doubt, made=made.get(place))
-            arrays[key] = replace(array, address=f"{layer}/{index}")
+            arrays[key] = replace(array, address=f"{layer}/{index}", chained=chained)
     # A subclass's attributes are written in the order of the alphabet.
     steps = {step.lstrip("_") for x in places for i, step in enumerate(x) if x[:i] in names}
     return arrays, steps <= {"layers", *_INNER} and _counts_up(places)
+
+
+def _positions(place: Place, names: Mapping[Place, str], chains: Set[Place]) -> Iterator[int]:
+    """The parts of a layer's name that Keras made up, or that name a step of a chain."""
+    for index, step in enumerate(place[:-1]):
+        if step == "layers":
+            start = layer_name(place[:index], names).count(".") + 1 if index else 0
+            stop = layer_name(place[: index + 2], names).count(".") + 1
+            if stop - start == 2 or place[:index] in chains:
+                yield from range(start, stop)
 
 
 def _variables(

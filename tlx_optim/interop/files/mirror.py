@@ -3,14 +3,18 @@
 import importlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.interop.files.keras_names import layer_name
 from tlx_optim.interop.files.keys import split
 from tlx_optim.interop.files.stored import Array
+from tlx_optim.port import lora
 
 Arrays = Mapping[str, Array]
 
@@ -37,15 +41,27 @@ def made_in_another_order(
     arrays: Arrays, found: Mapping[str, Entry | None], contents: Contents
 ) -> list[str]:
     """Unnamed twins that a graph's order pairs in one way, and that of their making in another."""
+    if contents.models.is_chain(contents.model):
+        return []
     listed = {x.name: index for index, x in enumerate(contents.entries)}
     twins = defaultdict(list)
     for index, (key, array) in enumerate(arrays.items()):
-        if array.address and (x := found.get(key)) and x.label:
+        # The file shows the order of making only for the model's own layers.
+        if array.address and (x := found.get(key)) and x.label and "." not in x.layer:
             ours = index if array.made is None else array.made
             theirs = listed[x.name] if x.made is None else x.made
             twins[x.layer_type, x.role, x.shape].append((ours, theirs, x.labelled(x.layer)))
     pairs = (zip(sorted(x), sorted(x, key=lambda item: item[1])) for x in twins.values())
     return sorted({a[2] for each in pairs for a, b in each if a != b})
+
+
+def unused_adapters(saved: Sequence[Entry], contents: Contents) -> Iterator[tuple[Entry, Array]]:
+    """Keras's files have each LoRA adapter merged into its weight, so the model's must add 0."""
+    names = {entry.name for entry in saved}
+    for name, (a, b) in lora.factors(contents.entries).items():
+        if name in names and not names & {a.name, b.name}:
+            yield a, Array(a.native_shape, a.dtype, partial(contents.read, a))
+            yield b, Array(b.native_shape, b.dtype, partial(np.zeros, b.native_shape, "float32"))
 
 
 def _of_tensorflow(arrays: Arrays, contents: Contents) -> dict[str, Entry | None]:

@@ -60,6 +60,12 @@ def check_source(source: str | None, stated: str) -> None:
         raise ValueError(f"source={source!r}, but the file says that it is of {stated}")
 
 
+def is_state_dict(arrays: Mapping[str, Array], framework: str) -> bool:
+    """Whether a dict has keys that the layers of `framework` give, and none of another's."""
+    signs = _signs(arrays).values()
+    return bool(signs) and all(framework in frameworks for frameworks in signs)
+
+
 def _is_of_flax(arrays: Mapping[str, Array]) -> bool:
     """Its kernels would pass for Keras's, though a transposed convolution's is another."""
     attributes = {split(key)[1] for key in arrays}

@@ -12,8 +12,8 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.text import printable
 from tlx_optim.interop.files.foreign import Foreign, faults
 from tlx_optim.interop.files.formats import detection
-from tlx_optim.interop.files.origin import check_source
-from tlx_optim.interop.files.state_dicts import StateDict
+from tlx_optim.interop.files.origin import check_source, is_state_dict
+from tlx_optim.interop.files.state_dicts import StateDict, arrays_of
 
 
 @contextmanager
@@ -67,6 +67,14 @@ def _as_of(source: str | None, ours: file.Source, contents: Contents | None) -> 
     is_dict = metadata.container == "dict"
     if not (is_dict and metadata.framework == "numpy"):
         check_source(source, metadata.framework)
+    crosses = contents is not None and contents.framework != metadata.framework
+    if (
+        source is None
+        and is_dict
+        and crosses
+        and is_state_dict(arrays_of(ours), metadata.framework)
+    ):
+        source = metadata.framework
     if source is None or not is_dict or (contents and contents.container != "model"):
         return ours
     return StateDict(ours, source, contents)

@@ -20,13 +20,10 @@ class StateDict:
 
     def __init__(self, ours: Source, source: str, contents: Contents | None) -> None:
         self._ours, old = ours, ours.metadata
-        arrays = {
-            x.name: Array(x.native_shape, x.dtype, partial(self._native, x, tensor_key(x.name)))
-            for x in old.entries
-        }
+        arrays = arrays_of(ours)
         foreign = Foreign(Stored("checkpoint", arrays), source, contents)
         before = {arrays[x.name].read: x for x in old.entries}
-        self.doubts, self.notes = foreign.doubts, foreign.notes
+        self.doubts, self.warnings, self.notes = foreign.doubts, foreign.warnings, foreign.notes
         self._keys: dict[str, tuple[str, Entry, Entry]] = {}
         self._shaped: dict[str, str] = {}
         entries, names = [], {}
@@ -57,13 +54,22 @@ class StateDict:
         if key in self._shaped or key not in self._keys:
             return self._ours.array(self._shaped.get(key, key))
         old_key, old, new = self._keys[key]
-        return new.to_stored(self._native(old, old_key))
+        return new.to_stored(_native(self._ours, old, old_key))
 
     def verify(self) -> None:
         self._ours.verify()
 
-    def _native(self, entry: Entry, key: str) -> np.ndarray:
-        return entry.to_native(self._ours.array(key))
+
+def arrays_of(file: Source) -> dict[str, Array]:
+    """Each tensor as the saving side held it."""
+    return {
+        x.name: Array(x.native_shape, x.dtype, partial(_native, file, x, tensor_key(x.name)))
+        for x in file.metadata.entries
+    }
+
+
+def _native(file: Source, entry: Entry, key: str) -> np.ndarray:
+    return entry.to_native(file.array(key))
 
 
 def _renamed(record: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:

@@ -28,6 +28,8 @@ class Array:
     doubt: str | None = None
     #: Its place among the arrays as their layers were made, where the file has another order.
     made: int | None = None
+    #: The places of the parts of its key that are no more than a position in the model.
+    chained: tuple[int, ...] = ()
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Stored:
     #: Only where the file says so.
     framework: str | None = None
     is_ordered: bool = True
+    #: What was left unread, or read by position. Each becomes a warning.
     doubts: list[str] = field(default_factory=list)
     #: Tests the checksums that reading an array does not.
     check: Callable[[], None] = lambda: None

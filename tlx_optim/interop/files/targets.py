@@ -10,7 +10,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.interop.files.keras_names import PROJECTIONS
 from tlx_optim.interop.files.stored import Array
-from tlx_optim.model.anatomies import CELL, PADDLE_PROJECTIONS
+from tlx_optim.model.anatomies import CELL, MAGNITUDE, PADDLE_PROJECTIONS
 from tlx_optim.model.description import dotted
 from tlx_optim.model.roles import GATES, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
@@ -67,6 +67,10 @@ def named(pieces: Sequence[Piece], read: Read, target: str) -> Named:
 
 
 def _plain(layer: str, pieces: Sequence[Piece], read: Read, target: str) -> Named:
+    weight = next((piece for piece in pieces if piece.role == "weight"), None)
+    is_normed = any(piece.kind and piece.role == MAGNITUDE.name for piece in pieces)
+    if is_normed and target not in ("torch", "paddle"):
+        raise ValueError(f"{layer!r} has weight_norm, which must be removed first for {target}")
     for piece in pieces:
         kind, role, array = piece.kind, piece.role, _array(piece, read)
         if kind is None:
@@ -83,8 +87,19 @@ def _plain(layer: str, pieces: Sequence[Piece], read: Read, target: str) -> Name
             attribute = "scale"
         elif target == "mindspore" and kind.startswith("conv") and len(array.shape) == 3:
             array = _reshaped(array, (*array.shape[:2], 1, array.shape[2]))
+        if is_normed and weight and role == MAGNITUDE.name:
+            attribute, array = "weight_g", _reshaped(array, _magnitude_shape(weight, target))
+        elif is_normed and role == "weight":
+            attribute = "weight_v"
         if attribute is not None:
             yield dotted(layer, attribute), array
+
+
+def _magnitude_shape(weight: Piece, target: str) -> tuple[int, ...]:
+    if (axis := weight.settings.get("weight_norm")) is None:
+        return ()
+    sizes = [size if each == axis else 1 for each, size in enumerate(weight.shape)]
+    return tuple(sizes) if target == "torch" else (int(np.prod(sizes)),)
 
 
 def _attention(owner: str, layers: Sequence[Layer], read: Read, target: str) -> Named:
