@@ -74,6 +74,7 @@ def check_resume(backend, make, path, dtype="float32", stop=3):
 @pytest.mark.parametrize("name", tlx_optim.list_optimizers())
 def test_resuming_gives_the_bits_of_an_unbroken_run(backend, name, tmp_path):
     options = {"momentum": 0.9} if name.lower() in ("momentum", "rmsprop") else {}
+    options |= {"use_muon": True} if name.lower() == "muon" else {}
 
     def make(weights):
         return tlx_optim.create(name, lr=schedule(), weight_decay=0.01, **options)

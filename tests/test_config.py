@@ -269,3 +269,21 @@ def test_a_bad_file_is_named(tmp_path, content, message):
 def test_code_is_named_and_not_written(settings):
     with pytest.raises(ValueError, match="a config cannot hold.*<lambda>"):
         tlx_optim.SGD(**settings).get_config()
+
+
+def test_the_lists_of_omegaconf_are_lists(tmp_path):
+    import torch
+    from omegaconf import OmegaConf
+
+    import tlx_optim.torch
+
+    groups = [{"params": ["bias"], "lr_scale": 0.5}, {"params": "weight", "split": [2, 1]}]
+    plain = {"optimizer": "Muon", "ns_coefficients": [3.0, -4.0, 2.0], "groups": groups}
+    plain["lr"] = {"type": "MultiStepDecay", "learning_rate": 0.1, "milestones": [2, 4]}
+    config, model = OmegaConf.create(plain), torch.nn.Linear(2, 3)
+    found, wanted = (tlx_optim.from_config(x, params=model).get_config() for x in (config, plain))
+    assert found == wanted
+    optimizer = tlx_optim.torch.Muon(model, ns_coefficients=config.ns_coefficients)
+    torch.save(optimizer.state_dict(), tmp_path / "state.pt")
+    [group] = torch.load(tmp_path / "state.pt", weights_only=True)["param_groups"]
+    assert group["ns_coefficients"] == (3, -4, 2)

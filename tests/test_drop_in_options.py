@@ -119,9 +119,11 @@ def test_a_clip_in_the_only_group_counts():
 @pytest.mark.parametrize("others", [[], [1.0]])
 def test_an_lr_scale_that_nobody_applies_is_refused(others):
     optimizer = optim.SGD([{"params": [zeros()], "lr_scale": x} for x in [0.1, *others]], lr=1)
-    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: step)
-    step(optimizer)
-    scheduler.step()
+    for rate in (0, 1):  # A warm-up by hand. At its start there is nothing to tell by.
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        if not rate:
+            step(optimizer)
     with pytest.raises(ValueError, match="lr_scale=0.1, but nothing has applied"):
         step(optimizer)
     assert not any(values(optimizer))
@@ -404,3 +406,13 @@ def test_the_modes_do_nothing_without_an_average_or_inside_averaged():
         averaging.train()
         assert values(averaging) == [-0.5]
     assert values(step(plain)) == values(step(averaging)) == [-2]
+
+
+def test_an_lr_scale_that_a_torch_scheduler_hides_is_refused():
+    w = torch.nn.Parameter(torch.zeros(1))
+    optimizer = optim.SGD([{"params": [w], "lr_scale": 0.1}], lr=1)
+    optim.lr_scheduler.LinearLR(optimizer, 0.5)
+    w.grad = torch.ones(1)
+    with pytest.raises(ValueError, match="lr_scale=0.1"):
+        optimizer.step()
+    assert w == 0

@@ -171,6 +171,8 @@ def test_muon_reads_a_tree_of_linen_by_its_names():
         lambda a, b: assert_allclose(a, b, atol=1e-5), optax.apply_updates(params, updates), wanted
     )
     assert seen(optimizer)["Dense_0.kernel"][0] == "AdamW"
+    (told := tlx_optim.to_native(tlx_optim.Muon(params=params))).init(params)
+    assert seen(told.wrapped) == seen(optimizer)
 
 
 def test_a_scanned_tree_needs_its_group_to_say_so():
@@ -186,3 +188,18 @@ def test_a_scanned_tree_needs_its_group_to_say_so():
     found = updates(grads, params=tlx_optim.groups(params, {"layers.*": {"stacked": 1}}))
     wanted = updates(jax.tree.map(lambda x: x[1], grads))
     jax.tree.map(lambda a, b: assert_allclose(a[1], b, atol=1e-5), found, wanted)
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Lamb", "LARS", "clip"])
+def test_no_rule_takes_one_norm_of_a_scanned_tree_unasked(name):
+    params = {"layers": {"kernel": jnp.ones((3, 8, 4)), "bias": jnp.ones((3, 4))}}
+    with pytest.raises(ValueError, match="'layers.kernel'.*stacked=1"):
+        tlx_optim.to_native(OPTIMIZERS[name](params)).init(params)
+    assert tlx_optim.to_native(tlx_optim.Adam(params=params)).init(params).slots
+    grads = optax.tree.random_like(jax.random.key(1), params)
+    tx = tlx_optim.to_native(OPTIMIZERS[name](tlx_optim.groups(params, {"*": {"stacked": 1}})))
+    found = tx.update(grads, tx.init(params), params)[0]
+    params, grads = jax.tree.map(lambda x: x[1], (params, grads))
+    tx = tlx_optim.to_native(OPTIMIZERS[name](params))
+    wanted = tx.update(grads, tx.init(params), params)[0]
+    jax.tree.map(lambda a, b: assert_allclose(a[1], b, atol=1e-6), found, wanted)

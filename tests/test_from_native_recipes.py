@@ -191,7 +191,7 @@ def test_the_convention_follows_from_the_first_step(convention, kind, arguments)
     own = defaults.get(kind, {"eps": (1e-30, 1e-3)})
     groups = [{"params": list(params.values())}]
     if kind == "Muon":  # Bare arrays do not tell which of them are for AdamW.
-        groups = [{"params": [params[name] for name in ("wide", "tall", "bias")]}]
+        groups = [{"params": [params[name] for name in ("wide", "tall", "bias")], "use_muon": True}]
         others = [params["embedding"], params["kernel"]]
         groups.append({"params": others, "optimizer": "AdamW", **own})
     ours = tlx_optim.create(

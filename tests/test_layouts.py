@@ -20,6 +20,7 @@ from tests.test_checkpoint_safety import document_of, rewrite
 from tlx_optim import Layout, MatrixRule, Slot
 from tlx_optim.checkpoint import optimizer_state
 from tlx_optim.cli.command import main
+from tlx_optim.step.stepper import Stepper
 
 pytestmark = [
     pytest.mark.skipif("torch" not in FRAMEWORKS, reason="torch's run is the one to follow"),
@@ -242,7 +243,8 @@ def reference_curve(optimizer, run, fused="in_proj"):
 def test_torch_follows_an_independent_reference(optimizer):
     assert_same_curve(unbroken(optimizer)[0], reference_curve(optimizer, Run("torch", optimizer)))
     # The comparison can tell: with bare weights, it is another run.
-    assert abs(unbroken(optimizer, params="bare")[0][-1] / unbroken(optimizer)[0][-1] - 1) > 1e-4
+    bare = unbroken(optimizer, params="bare", **{"use_muon": True} if optimizer == "muon" else {})
+    assert abs(bare[0][-1] / unbroken(optimizer)[0][-1] - 1) > 1e-4
 
 
 @MATRIX_RULES
@@ -472,7 +474,11 @@ def test_a_skipped_layer_keeps_its_state(optimizer, path):
 @pytest.mark.parametrize("network", ["cube", "words", "attention"])
 @pytest.mark.parametrize("names", list(product(["torch", *OTHERS], repeat=2)), ids="-".join)
 @exhaustive(when=lambda network, names, **_: (network, names) != ("cube", ("tensorflow", "torch")))
-def test_a_run_with_bare_weights_goes_on_or_says_why_not(optimizer, network, names, path):
+def test_a_run_with_bare_weights_goes_on_or_says_why_not(
+    optimizer, network, names, path, monkeypatch
+):
+    # Most such runs are refused now, but earlier releases have saved them.
+    monkeypatch.setattr(Stepper, "refuse_unknown_weights", lambda *_: None)
     old = Run(names[0], optimizer, network, "bare")
     new = Run(names[1], optimizer, network, seed=2)
     before = new.snapshot()
@@ -491,8 +497,8 @@ def test_a_run_with_bare_weights_goes_on_or_says_why_not(optimizer, network, nam
 
 
 @pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("mindspore", "jax")])
-def test_muon_warns_of_a_layers_weights_that_come_without_the_model(name):
-    with pytest.warns(UserWarning, match="Muon has not been shown the layer .* params=model"):
+def test_muon_refuses_a_layers_weights_that_come_without_the_model(name):
+    with pytest.raises(ValueError, match="Muon needs to know the layer .* Pass the model"):
         Run(name, "muon", "dense", "bare").train(1)
 
 

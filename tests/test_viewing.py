@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -117,7 +118,13 @@ def test_two_small_experts():
 
 def test_a_users_own_tensors_go_by_their_names_and_shapes():
     tables = {"pos": (5, 8), "summary": (1, 1, 8), "grid": (1, 5, 8), "rel_pos_w": (5, 8)}
-    matrices = {"weight": (8, 4), "W_in": (8, 4), "text_projection": (8, 4), "lora_B": (8, 2)}
+    matrices = {
+        "weight": (8, 4),
+        "W_in": (8, 4),
+        "text_projection": (8, 4),
+        "lora_B": (8, 2),
+        "kv_b_proj": (8, 2),
+    }
     model = Own(**tables, **matrices)
     model.lora_embedding_A = nn.ParameterDict({"default": torch.zeros(2, 40)})
     wanted = dict.fromkeys([*tables, "lora_embedding_A.default"], "AdamW")
@@ -134,6 +141,7 @@ def test_a_users_own_tensors_go_by_their_names_and_shapes():
             ["head"],
         ),
         ({"words": nn.Embedding(40, 8), "up": nn.Linear(8, 40), "down": nn.Linear(40, 8)}, []),
+        ({"words": nn.Embedding(50, 8), "output": nn.Linear(8, 64)}, ["output"]),
         ({"positions": nn.Embedding(8, 8), "mix": nn.Linear(8, 8)}, []),
         ({"body": nn.Linear(4, 8), "head": nn.Linear(8, 10)}, []),
     ],
@@ -176,6 +184,8 @@ def test_a_models_weights_without_the_model_are_refused():
     for others in ({"use_muon": False}, {"optimizer": "AdamW"}):
         groups = [{"params": [matrix]}, {"params": [table, bias], **others}]
         assert stepped(tlx_optim.Muon(params=groups), weights) == ["Muon", "AdamW", "AdamW"]
+    adapters = {"lm_head.lora_A.weight": table, "q.lora_A.weight": matrix}
+    assert_refused(tlx_optim.Muon(params=adapters), [table, matrix], "'lm_head.lora_A.weight'")
     assert stepped(tlx_optim.Muon(), [table, matrix]) == ["Muon", "Muon"]
     assert stepped(tlx_optim.Muon(use_muon=True), [matrix, bias]) == ["Muon", "AdamW"]
 
@@ -269,6 +279,7 @@ def test_the_drop_in_takes_groups_as_muons_authors_write_them():
         {"params": [table, bias], "use_muon": False, **adamw},
     ]
     optimizer = tlx_optim.torch.Muon(groups, lr=0.1)
+    assert seen(optimizer.wrapped)["0"] == ("Muon", "(4, 8)")
     found = drop_in_steps(optimizer, model, range(3))
     theirs = torch.optim.AdamW(other.parameters(), weight_decay=0.1, **adamw)
     wanted = drop_in_steps(theirs, other, range(3))
@@ -280,19 +291,66 @@ def test_the_drop_in_takes_groups_as_muons_authors_write_them():
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
-@pytest.mark.parametrize("name", ["Muon", "Adafactor"])
+@pytest.mark.parametrize("name", ["Muon", "Adafactor", "Lamb"])
 def test_torchs_state_dict_keeps_the_choices(name, is_recorded):
     old, new = build("GptOssForCausalLM"), build("GptOssForCausalLM")
     kind = getattr(tlx_optim.torch, name)
     first, second = kind(old), kind(new)
+    assert " of (" in first.wrapped.explain()
     for record in first.wrapped._store.records.values():  # As earlier releases saw them.
-        is_told_by_slots = not record.view.stack or name == "Adafactor" or "bias" in record.name
-        if "embed" not in record.name and (is_recorded or is_told_by_slots):
+        if "embed" not in record.name:
             record.view = record.view.bare(record.shape)
     drop_in_steps(first, old, range(2))
     state = copy.deepcopy(first.state_dict())
     if not is_recorded:
-        del state["tlx_optim_views"]
+        state.pop("tlx_optim_views", None)
+        state["param_groups"][0].pop("sees_stacks", None)
     new.load_state_dict(old.state_dict())
     second.load_state_dict(state)
     torch.testing.assert_close(drop_in_steps(second, new, [2]), drop_in_steps(first, old, [2]))
+
+
+@pytest.mark.parametrize("name", ["Muon", "Lamb"])
+@pytest.mark.parametrize("form", ["drop-in", "to_native"])
+def test_stacks_stay_stacks_through_a_distributed_checkpoint(name, form, tmp_path):
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import (
+        get_optimizer_state_dict,
+        set_optimizer_state_dict,
+    )
+
+    def new():
+        model = type("SparseMoEBlock", (Own,), {})(w1=(3, 4, 8), b1=(3, 4))
+        if form == "drop-in":
+            return model, getattr(tlx_optim.torch, name)(model)
+        return model, tlx_optim.to_native(tlx_optim.create(name, params=model))
+
+    (old, first), (model, second) = new(), new()
+    drop_in_steps(first, old, range(2))
+    dcp.save(get_optimizer_state_dict(old, first), checkpoint_id=tmp_path, no_dist=True)
+    dcp.load(state := get_optimizer_state_dict(model, second), checkpoint_id=tmp_path, no_dist=True)
+    set_optimizer_state_dict(model, second, state)
+    model.load_state_dict(old.state_dict())
+    assert [shape for _, shape in seen(second.wrapped).values()] == ["3 of (4, 8)", "3 of (4,)"]
+    torch.testing.assert_close(drop_in_steps(second, model, [2]), drop_in_steps(first, old, [2]))
+
+
+@pytest.mark.parametrize("framework", ["torch", "paddle"])
+def test_a_run_of_the_last_release_goes_on_with_muon_on_its_head(framework):
+    backend = tlx_optim.get_backend(framework)
+    if framework == "torch":
+        layers = {"words": nn.Embedding(6, 4), "mix": nn.Linear(4, 4)}
+        model = nn.ModuleDict(layers | {"lm_head": nn.Linear(4, 6, bias=False)})
+    else:
+        import paddle
+
+        layers = {"words": paddle.nn.Embedding(6, 4), "mix": paddle.nn.Linear(4, 4)}
+        model = paddle.nn.LayerDict(layers | {"lm_head": paddle.nn.Linear(4, 6, bias_attr=False)})
+    optimizer = tlx_optim.Muon(params=model)
+    assert rules(optimizer)["lm_head.weight"] == "AdamW"
+    tlx_optim.load(Path(__file__).parent / "data/version2_muon_head.safetensors", optimizer, model)
+    optimizer.apply_gradients([(x.detach().sin(), x) for x in model.parameters()])
+    head = backend.to_numpy(model["lm_head"].weight)
+    # What the release itself gave at that step.
+    wanted = [0.204669, 0.173972, -0.247159, 0.136197]
+    assert_allclose(head[0] if framework == "torch" else head[:, 0], wanted, atol=1e-5)

@@ -413,7 +413,12 @@ class Optimizer:
         return float(self._counters().loss_scale)
 
     def explain(self) -> str:
-        """The backend, the device, and which kernel serves which weights and why."""
+        """The backend, the device, and which kernel serves which weights and why.
+
+        Under a matrix rule, or with stacks, it also lists each weight's rule and its shape as that
+        rule sees it.
+        """
+        self._fronts.take_edits()
         # In a backward pass, each weight has a plan of its own.
         last = (
             None if self._recipe.policy.in_backward else next(iter(self._stepper.plans.plans), None)

@@ -20,7 +20,7 @@ _TYPES = {
 def grids(optimizer, dtype):
     """One for each pass."""
     recipe = optimizer._recipe
-    rule = rule_for(recipe.settings.rule, None, None, recipe.policy.storage)
+    rule = rule_for(recipe.settings.rule, None, None, recipe.policy.storage, None)
     clip = recipe.clipping.transform
     code = update_program(rule, clip, dtype, simplify=False).code
     dtypes = Case(rule, clip, dtype, dtype, "cuda", None).input_dtypes

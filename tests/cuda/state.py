@@ -24,7 +24,7 @@ FRONTS = {
     "AdamW": ("float32", partial(tlx_optim.torch.AdamW, lr=0.1)),
     "Lamb in bfloat16": ("bfloat16", partial(tlx_optim.torch.Lamb, lr=0.1, ema=0.9)),
     "8-bit AdamW": ("float32", partial(tlx_optim.torch.AdamW, lr=0.1, slot_dtype="int8")),
-    "Muon": ("float32", partial(tlx_optim.torch.Muon, lr=0.1)),
+    "Muon": ("float32", partial(tlx_optim.torch.Muon, lr=0.1, use_muon=True)),
     "to_native": ("float32", lambda x: tlx_optim.to_native(tlx_optim.Adam(0.1, params=x))),
 }
 

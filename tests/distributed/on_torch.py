@@ -80,11 +80,13 @@ class TorchLoop:
         ),
     }
     RECIPES = {
-        f"drop-in {kind}": partial(getattr(tlx_optim.torch, kind), lr=0.1, ema=0.5)
+        f"drop-in {kind}": partial(
+            getattr(tlx_optim.torch, kind), lr=0.1, ema=0.5, **problem.bare(kind)
+        )
         for kind in problem.KINDS
     } | {
         f"to_native {kind}": lambda params, kind=kind: tlx_optim.to_native(
-            tlx_optim.create(kind, 0.1, ema=0.5, params=list(params))
+            tlx_optim.create(kind, 0.1, ema=0.5, params=list(params), **problem.bare(kind))
         )
         for kind in problem.KINDS
     }
@@ -260,7 +262,9 @@ class EightBitLoop(TorchLoop):
         self.model = nn.Sequential(nn.Linear(128, 65), nn.Tanh(), nn.Linear(65, 64))
         if mesh is not None:
             fully_shard(self.model, mesh=mesh)
-        self.optimizer = getattr(tlx_optim.torch, kind)(self.model.parameters(), 0.01, **options)
+        self.optimizer = getattr(tlx_optim.torch, kind)(
+            self.model.parameters(), 0.01, **options | problem.bare(kind)
+        )
 
     def train(self, steps):
         for step in steps:
@@ -382,6 +386,7 @@ NOT_PARTITIONED = {
 
 def partitioned_loop(kind, options):
     """Every rank has the whole batch, so the result is that of one process to the bit."""
+    options = options | problem.bare(kind)
     loop, kind = EightBitLoop(kind), getattr(tlx_optim.torch, kind)
     loop.optimizer = ZeroRedundancyOptimizer(loop.model.parameters(), kind, lr=0.01, **options)
     return loop

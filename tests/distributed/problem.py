@@ -34,6 +34,12 @@ OPTIMIZERS = {
     ),
 }
 
+
+def bare(kind):
+    """What an optimizer must be told about weights that come with no model."""
+    return {"use_muon": True} if kind == "Muon" else {}
+
+
 #: Each also keeps an average and statistics. The five have every kind of slot and of tally.
 KINDS = ("Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW")
 CLIPS = {"global": ClipByGlobalNorm(0.5), "tensor": ClipGradByNorm(0.2)}
@@ -44,6 +50,7 @@ RECIPES = {
         grad_clip=clip,
         ema=None if (kind, name) == ("ScheduleFreeAdamW", "global") else 0.5,
         stats=True,
+        **bare(kind),
     )
     for kind in KINDS
     for name, clip in CLIPS.items()

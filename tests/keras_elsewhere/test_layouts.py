@@ -86,7 +86,7 @@ def test_its_own_files_and_torchs(tmp_path):
     )
 
 
-def test_a_weight_whose_layer_muon_has_not_seen_gets_a_warning():
+def test_a_weight_whose_layer_muon_has_not_seen_is_refused():
     (dense := keras.layers.Dense(2)).build((None, 3))
-    with pytest.warns(UserWarning, match="has not been shown the layer"):
+    with pytest.raises(ValueError, match="needs to know the layer"):
         tlx_optim.Muon().apply_gradients([(keras.ops.ones((3, 2)), dense.kernel)])

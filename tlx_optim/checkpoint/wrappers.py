@@ -21,7 +21,8 @@ def our_optimizer(given: Any, *, loading: bool = True) -> Callable[[Contents], O
         if loading and any(store.is_paused for store in stores_training(contents)):
             raise RuntimeError(
                 "the model holds an optimizer's averaged weights, so a load would be undone when "
-                "it gets its trained weights back. Load outside `with opt.averaged():`."
+                "it gets its trained weights back. Load outside `with opt.averaged():`, and after "
+                "optimizer.eval() call optimizer.train() first."
             )
         return optimizer_of(contents)
 

@@ -25,6 +25,8 @@ PADDLE_CELL = CELL | {"weight_ho": replace(PROJECTION, axes=(1, 0))}
 PADDLE_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 #: Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+#: The parts that wrappers add to the names of weights: also those of DDP and of Paddle's.
+WRAPPER_NAMES = ("module", "_layers", *TORCH_WRAPPED)
 QKV = ("query", "key", "value")
 
 

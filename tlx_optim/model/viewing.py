@@ -20,6 +20,8 @@ _WITHOUT_MATRICES = ("embedding", "batch_norm", "layer_norm", "group_norm", "rms
 _BIAS_ROLES = ("bias", "input_bias", "hidden_bias", "appended")
 #: No convolution in use has a wider window, and no stacked matrix in use is as small.
 _WIDEST_WINDOW = 32
+#: An output layer may round the vocabulary up to a multiple of one of these.
+_PADDINGS = (8, 16, 32, 64, 128, 256)
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -32,15 +34,14 @@ _POSITIONS = _any_of(r"pos posi\w+ posemb pe wpe ape rel relative rpb type segme
 #: Learned vectors and tables of them, and what scales or shifts element by element.
 _NO_MATRIX = _any_of(
     r"tables? tokens? cls latents? queries prompts? prefix code\w+ anchors? registers? prototypes? "
-    r"memory slots? bias(es)? b scales? gain gamma beta alpha log \w*norm ln shift"
+    r"memory slots? bias(es)? scales? gain gamma beta alpha log \w*norm ln shift"
 )
 _PROJECTION = _any_of(r"proj\w* kernel linear dense fc lora")
 _MATRIX = _any_of(r"weights? matri\w+ gate router experts? up down ^w[qkvoi]? ^[qkvo]")
 _EXPERTS = _any_of(r"experts? moe")
 _CONVOLUTION = _any_of(r"conv\w*")
 _INPUTS_FIRST = _any_of("kernel")
-#: The last words in the name of an output layer: always, in a model with a vocabulary, and where
-#: the layer has an output for each word of that.
+#: Words in the name of an output layer over a vocabulary, from the surest to the least sure.
 _LM_HEAD = re.compile(r"\b(lm heads?|unembed\w*|to logits)$")
 _HEAD = re.compile(r"\b(heads?|logits)$")
 _OUTPUT = _any_of(r"out output decoder generator classifier vocab\w* predictions?")
@@ -84,8 +85,15 @@ def is_convolution(shape: Sizes) -> bool:
     return len(shape) > 3 and max(shape[2:]) <= _WIDEST_WINDOW
 
 
+def is_named_as_table(name: str) -> bool:
+    """Whether a weight's name shows that it belongs to an embedding or to the output layer."""
+    parts = list(map(_words, name.split(".")))
+    return any(_EMBEDDING.search(part) or _LM_HEAD.search(part) for part in parts)
+
+
 def _words(name: str) -> str:
     """The words of a name, in lower case: "loraA_weight.0" has "lora a weight"."""
+    name = name.replace("MoE", "Moe").replace("LoRA", "Lora")
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
 
@@ -121,8 +129,9 @@ def _of_unknown_layer(holder: str, shapes: Mapping[str, Sizes], layers: Layers) 
     for stack in {view.stack for view in views.values() if view.stack}:
         for own, view in views.items():
             shape, axes = shapes[own], len(stack)
-            if view.is_matrix is False and len(shape) > axes and shape[:axes] == stack:
-                views[own] = view.stacked(axes)
+            is_bias = len(shape) == axes + 1 and _words(own).split()[:1] == ["b"]
+            if (view.is_matrix is False or is_bias) and len(shape) > axes and shape[:axes] == stack:
+                views[own] = view._replace(is_matrix=False).stacked(axes)
     return views
 
 
@@ -158,8 +167,7 @@ def _by_name(holder: str, own: str, shapes: Mapping[str, Sizes], layers: Layers)
 
 
 def _is_no_matrix(words: str, class_words: str) -> bool:
-    # A lone "weight" is named after its layer, and the B of LoRA is no bias.
-    words = class_words if words in ("weight", "weights") else words.replace("lora b", "lora")
+    words = class_words if words in ("weight", "weights") else words  # That says nothing.
     if _EMBEDDING.search(words) or _NO_MATRIX.search(words):
         return True
     is_learned_input = _POSITIONS.search(words) or words.endswith("query")
@@ -224,18 +232,21 @@ def _in_output_layers(
         own = _words(next((part for part in reversed(path) if not part.isdigit()), item.name))
         is_in_block = any(part.isdigit() for part in path[:-1])
         keeps_width = size == views[item.name].shape[1]
-        if tables and _HEAD.search(own) and not (is_in_block or keeps_width):
+        has_room = any(views[table.name].shape[0] <= size for table in tables)
+        if has_room and _HEAD.search(own) and not (is_in_block or keeps_width):
             return True
         if layers.heads:
             return False
+        # Hidden layers of that size would come several times, or feed another.
+        is_alone = outputs[size] == 1 and size not in inputs
+        is_named = _OUTPUT.search(own) and not is_in_block
         for table in tables:
-            if views[table.name].shape[0] == size:
-                # Hidden layers of that size would come several times, or feed another.
-                is_alone = outputs[size] == 1 and size not in inputs
-                is_outermost = len(path) <= table.name.count(".")
-                is_named = _OUTPUT.search(own) and not is_in_block
-                if item is dense[-1] or (is_alone and (is_outermost or is_named)):
-                    return True
+            rows, is_outermost = views[table.name].shape[0], len(path) <= table.name.count(".")
+            if size == rows and (item is dense[-1] or (is_alone and (is_outermost or is_named))):
+                return True
+            is_padded = any(size == math.ceil(rows / step) * step for step in _PADDINGS)
+            if is_padded and is_alone and is_named:
+                return True
         return False
 
     prefixes = tuple(f"{name}." for name in layers.heads)

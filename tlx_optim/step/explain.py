@@ -22,7 +22,7 @@ def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
         where = "" if backend is None else f" on {backend.name} {backend.version()}"
         return f"{name}{where}: no weights yet. Take a step first, or pass params=."
     lines = [f"{name} on {backend.name} {backend.version()}, kernel={recipe.policy.kernel!r}"]
-    if last is None and recipe.traced_rules:
+    if last is None and (recipe.traced_rules or store.handed_over):
         lines.append(f"ops: {backend.name} operations inside your compiled step")
     else:
         plan = last or _likely_plan(backend, recipe, store)

@@ -25,7 +25,7 @@ from tlx_optim.step.state import Record, Store
 
 FORMAT_VERSION = 1
 #: The options that change a run's results, and so go with its state. `ema` and `loss_scale` do too.
-SAVED_OPTIONS = ("on_nonfinite", "sparse")
+SAVED_POLICIES = ("on_nonfinite", "sparse")
 
 
 def config_of(name: str, settings: Settings, recipe: Recipe, store: Store) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
     """The clips and the saved options, less those that have their defaults."""
     options = {
         name: getattr(recipe.policy, name)
-        for name in SAVED_OPTIONS
+        for name in SAVED_POLICIES
         if getattr(recipe.policy, name) != getattr(Policy, name)
     }
     if recipe.clipping.hooks:

@@ -9,9 +9,10 @@ from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.compilers import require_met
 from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
+from tlx_optim.ir.programs import takes_norms
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.step.clipping import Clipping
 from tlx_optim.step.rates import GraphRate, check_graph_rate
 from tlx_optim.step.settings import Group, LearningRate, Settings
@@ -129,6 +130,14 @@ class Recipe:
     def rule_of(self, record: Record) -> Rule:
         policy, shared = self.policy, self.settings.groups[record.group].rule
         return record.rule(shared, policy.ema, policy.storage, self.clipping.transform)
+
+    def tells_members_apart(self, shared: Rule) -> bool:
+        """Whether a stack in a group with this rule trains otherwise than one weight would."""
+        if ClipGradByNorm in map(type, self.clipping.hooks):
+            return True
+        if isinstance(shared, MatrixRule):
+            return shared._forced_kind() is not False
+        return takes_norms(shared)
 
     def check(self, settings: Settings) -> None:
         if self.policy.in_backward:

@@ -9,7 +9,7 @@ from tlx_optim.config_reading import build
 from tlx_optim.fields import Fields
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.step.doubts import warn
-from tlx_optim.step.export import SAVED_OPTIONS
+from tlx_optim.step.export import SAVED_POLICIES
 from tlx_optim.step.recipe import Policy, Recipe
 from tlx_optim.step.settings import Settings
 
@@ -43,7 +43,7 @@ def loaded_options(
 
 def _policy_changes(own: Policy, state: Fields, has_trainer: bool) -> dict[str, Any]:
     """Options are fixed once an optimizer is built, so one that the user has passed stays."""
-    saved = {name: state.value.get(name) for name in SAVED_OPTIONS}
+    saved = {name: state.value.get(name) for name in SAVED_POLICIES}
     changes = {}
     if state.value.get("ema") not in (None, own.ema):
         changes["ema"] = state.get("ema")  # The saved averages were taken with this decay.

@@ -11,12 +11,12 @@ from tlx_optim.aliases import Params
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.packing import packed
-from tlx_optim.ir.programs import takes_norms
 from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import check_weights, label
 from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.signals import uninterrupted
+from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.slots import whole_shape
 from tlx_optim.step.state import Record
@@ -73,7 +73,10 @@ def _prepare_one(
     source: Record,
     count: int,
 ) -> Commit:
-    what, view = label(source.name, source.index), kept_view(shared, target, source, count > 0)
+    what, view = (
+        label(source.name, source.index),
+        kept_view(stepper.recipe, shared, target, source, count > 0),
+    )
     rule = replace(target, view=view).rule(shared, ema, stepper.recipe.policy.storage)
     if (
         stepper.recipe.traced_rules
@@ -118,7 +121,9 @@ def _prepare_one(
     return commit
 
 
-def kept_view(shared: Rule, target: Record, source: Record, has_begun: bool) -> View | None:
+def kept_view(
+    recipe: Recipe, shared: Rule, target: Record, source: Record, has_begun: bool
+) -> View | None:
     """A resumed run keeps its choices: which weights are matrices, and which are stacks.
 
     A weight that has had no update takes what its model says.
@@ -128,8 +133,8 @@ def kept_view(shared: Rule, target: Record, source: Record, has_begun: bool) -> 
     if not has_begun:
         return target.view
     if source.view is None:
-        took_one_norm = target.view.stack and takes_norms(shared) and shared._stacked is None
-        return View.bare(source.shape) if took_one_norm else target.view
+        took_one_norm = target.view.stack and recipe.tells_members_apart(shared)
+        return View.bare(source.shape) if took_one_norm and shared._stacked is None else target.view
     # A saved view has its group's settings in it. The model's leaves them free to change.
     is_same = source.rule(shared, None) == target.rule(shared, None)
     is_same &= source.view.stack == target.view.stack and target.view.is_matrix is not None

@@ -130,7 +130,8 @@ class Stepper:
             )
         raise RuntimeError(
             "in the saved run a torch scheduler or a function set the learning rate. It is code, "
-            f"so it was not saved, and the rate would stay where it is for ever. {remedy}."
+            f"so it was not saved, and the rate would stay where it is for ever. {remedy}. If the "
+            "scheduler also cycled the momentum, as OneCycleLR does, go on setting that each step."
         )
 
     def step_now(

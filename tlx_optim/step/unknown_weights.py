@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.registry import models_of
-from tlx_optim.model.viewing import is_convolution
+from tlx_optim.model.viewing import is_convolution, is_named_as_table
 from tlx_optim.model.weights import is_trainable, label
 from tlx_optim.rule import MatrixRule, hyperparameters, rule_name
 from tlx_optim.step.settings import Settings
@@ -69,7 +69,14 @@ def _check_kind(rule: MatrixRule, record: Record) -> None:
 
 
 def _check_matrices_alone(records: Sequence[Record]) -> None:
-    """Vectors among the matrices show that nobody has picked the hidden ones out of a model."""
+    """Such names, or vectors among the matrices, show that nobody has picked the hidden ones."""
+    for record in records:
+        if len(record.shape) > 1 and is_named_as_table(record.name or ""):
+            raise ValueError(
+                f"{_described(record)} seems to belong to an embedding or to the output layer, "
+                f"which Muon is not meant for. {_PASS_THE_MODEL}. Or give it a group with "
+                "use_muon=False, or with use_muon=True if it is a hidden layer's matrix."
+            )
     matrix = next((record for record in records if len(record.shape) > 1), None)
     vector = next((record for record in records if len(record.shape) < 2), None)
     if matrix and vector:

@@ -17,7 +17,7 @@ from tlx_optim.backends.jax import tree_state
 from tlx_optim.backends.jax.executor import PureExecutor
 from tlx_optim.backends.jax.kernels import returned
 from tlx_optim.backends.jax.tree_state import POSITIONS, OptimizerState
-from tlx_optim.backends.jax.trees import Leaves, views_in_tree
+from tlx_optim.backends.jax.trees import Leaves, looks_stacked, views_in_tree
 from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.backends.registry import get_backend
 from tlx_optim.interop.trainer import Driver
@@ -185,16 +185,28 @@ class PureOptimizer:
         return records
 
     def _view_by_names(self, records: list[Record]) -> None:
-        """A tree has no layers, but Flax's names for its leaves say enough for a matrix rule."""
+        """A tree has no layers, but Flax's names for its leaves say what most of them are."""
         rules = {str(x.name): self._recipe.settings.groups[x.group].rule for x in records}
-        if not any(isinstance(rule, MatrixRule) for rule in rules.values()):
-            return
         shapes = {str(record.name): record.shape for record in records}
-        views = views_in_tree(shapes, {name: rule._stacked for name, rule in rules.items()})
+        views = {}
+        if any(isinstance(rule, MatrixRule) for rule in rules.values()):
+            views = views_in_tree(shapes, {name: rule._stacked for name, rule in rules.items()})
         for record, (name, rule) in zip(records, rules.items()):
-            if record.view is None and isinstance(rule, MatrixRule) and views:
+            if record.view is not None:
+                continue
+            is_unsettled = rule._stacked is None and looks_stacked(name, shapes)
+            if is_unsettled and self._recipe.tells_members_apart(rule):
+                raise ValueError(
+                    f"{label(name, 0)} of the shape {record.shape} seems to be a stack of layers, "
+                    "as Linen's scan makes. Give the stacked leaves a group with stacked=1, as in "
+                    "params=tlx_optim.groups(tree, {'layers.*': {'stacked': 1}}), or with "
+                    "stacked=0 to take each as one weight. With NNX, pass params=model."
+                )
+            if views and isinstance(rule, MatrixRule):
                 # Adafactor factors a tree's leaves as they are stored, as optax's does.
                 record.view = View.bare(record.shape) if rule._is_symmetric else views[name]
+                if name in self._known:  # For `explain()`.
+                    self._known[name].view = record.view
 
     def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
         """The latest that the state can be of."""

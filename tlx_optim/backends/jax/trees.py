@@ -101,6 +101,17 @@ def views_in_tree(
     }
 
 
+def looks_stacked(name: str, shapes: Mapping[str, Sizes]) -> bool:
+    """Whether a leaf has more axes than one layer of Flax's would give it, as under `scan`."""
+    layer, _, own = name.rpartition(".")
+    shape, bias = shapes[name], shapes.get(dotted(layer, "bias"), ())
+    if own == "kernel" and layer.rpartition(".")[2] in QKV:
+        return len(shape) > 3
+    if own == "kernel":
+        return 1 < len(bias) < len(shape) and bias == (*shape[: len(bias) - 1], shape[-1])
+    return own == "scale" and len(shape) > 1
+
+
 def _described(name: str, shapes: Mapping[str, Sizes], is_one_weight: bool) -> ModelTensor:
     layer, _, own = name.rpartition(".")
     label, shape = layer.rpartition(".")[2].lower(), shapes[name]

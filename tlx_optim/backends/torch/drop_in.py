@@ -115,6 +115,7 @@ class _DropIn(TorchFront):
         shared, is_built = self.defaults, "_driver" in vars(self)
         is_foreign = isinstance(param_group, dict) and self._naming.of(param_group) != self._naming
         if isinstance(param_group, dict):
+            param_group.update(_with_tuples(param_group))
             defaults = self._defaults_of(param_group)
             if isinstance(param_group.get("params"), _NAMED):
                 param_group = self._in_torchs_form(param_group, defaults)
@@ -216,7 +217,17 @@ class _DropIn(TorchFront):
                 "lr is a number or a tensor here, for the schedulers of lr_scheduler. For a "
                 "schedule of tlx_optim.lr, pass an optimizer of tlx_optim to tlx_optim.to_native."
             )
-        return bound.arguments
+        return _with_tuples(bound.arguments)
+
+
+def _with_tuples(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A config library's lists become tuples, which `torch.load(weights_only=True)` accepts."""
+    return {
+        key: tuple(x)
+        if key != "params" and arguments.is_list(x) and not isinstance(x, list | tuple)
+        else x
+        for key, x in settings.items()
+    }
 
 
 def _torch_style(kind: type[ours.Optimizer]) -> Iterable[Parameter]:

@@ -66,15 +66,16 @@ class GroupOptions:
                 if name in group:
                     group[name] = now
 
-    def check_lr_scales(self, groups: Sequence[dict[str, Any]], default_lr: Any) -> None:
+    def check_lr_scales(self, groups: Sequence[dict[str, Any]], default_lr: Any, key: str) -> None:
         """Raise if nobody applies a group's "lr_scale" to its "lr".
 
         timm's schedulers and many loops do, so applying it here too would count it twice.
+        `key` is that of the rate which would show it.
         """
         scales = [float(group.get("lr_scale", 1.0)) for group in groups]
         if self._checked_scales.issuperset(scales):
             return
-        rates = [plain_rate(group["lr"]) for group in groups]
+        rates = [plain_rate(group.get(key, group["lr"])) for group in groups]
         scale_at = {} if len(set(scales)) > 1 else {plain_rate(default_lr): 1.0}
         for rate, scale in zip(rates, scales):
             if rate and scale_at.setdefault(rate, scale) != scale:

@@ -13,10 +13,10 @@ from tlx_optim.backends.torch.options import OPTION_KEYS
 from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.fields import Fields
 from tlx_optim.ir.slots import every_slot_of
-from tlx_optim.model.anatomies import TORCH_WRAPPED
+from tlx_optim.model.anatomies import WRAPPER_NAMES
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
-from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.rule import MatrixRule
 from tlx_optim.step.export import view_to_save
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.restore_weights import kept_view
@@ -24,10 +24,12 @@ from tlx_optim.step.state import Record
 
 #: The key under which a state dict holds how each weight was seen, where that matters.
 SAVED_VIEWS = "tlx_optim_views"
+#: A group's key, which says that its stacks were seen as such. It serves where only the groups and
+#: the slots are kept, and tells those states from torch's own and from those of 0.2.0.
+SEES_STACKS = "sees_stacks"
 #: What a group says of its weights. It stays, unless the saved group says otherwise.
 _OF_WEIGHTS = ("use_muon", "stacked")
 _NAMES = "param_names"
-_WRAPPER_NAMES = {"module", *TORCH_WRAPPED}
 _BY_ORDER = 'To load by order, delete "param_names" from each group of the state.'
 
 
@@ -72,7 +74,7 @@ def _renamed(groups: list[list[str]], rename: Callable[[str], str]) -> list[list
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPER_NAMES)
+    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _without_prefix(groups: list[list[str]]) -> list[list[str]]:
@@ -105,18 +107,28 @@ def saved_views(recipe: Recipe, records: Sequence[Record]) -> dict[int, Any]:
     return {place: view.as_data() for place, view in views.items() if view}
 
 
+def groups_with_stacks(recipe: Recipe, records: Sequence[Record]) -> set[int]:
+    """Those in which the model has shown a stack, and the update depends on that."""
+    groups = {record.group for record in records if record.view and record.view.stack}
+    return {i for i in groups if recipe.tells_members_apart(recipe.settings.groups[i].rule)}
+
+
 def loaded_view(
-    record: Record, shared: Rule, slots: Mapping[str, Any], saved: Any | None
+    recipe: Recipe, record: Record, slots: Mapping[str, Any], saved: Any | None, saw_stacks: bool
 ) -> View | None:
     """How the saved run saw a weight. A state that does not record it shows it by its slots."""
+    shared = recipe.settings.groups[record.group].rule
     if saved is not None:
         view = View.read(Fields(saved, f"the view of {label(record.name, record.index)}"))
         if view.native_shape != record.shape:
             return record.view  # The slots do not fit either, and their error says so.
-        return kept_view(shared, record, replace(record, view=view), bool(slots))
+        return kept_view(recipe, shared, record, replace(record, view=view), has_begun=True)
+    own = record.view
+    if not saw_stacks:
+        own = kept_view(recipe, shared, record, replace(record, view=None), has_begun=True)
     if not (slots and isinstance(shared, MatrixRule)):
-        return record.view
-    own = record.view or View.bare(record.shape)
+        return own
+    own = own or View.bare(record.shape)
     for view in (own, own._replace(is_matrix=not own.is_matrix), View.bare(record.shape)):
         wanted = every_slot_of(replace(record, view=view).rule(shared, None), record.shape)
         shapes = {name: getattr(slot, "shape", None) for name, slot in slots.items()}

@@ -24,7 +24,9 @@ from tlx_optim.backends.torch.options import (
 from tlx_optim.backends.torch.state import State, StateLink, saved_entry
 from tlx_optim.backends.torch.state_dicts import (
     SAVED_VIEWS,
+    SEES_STACKS,
     fitted_groups,
+    groups_with_stacks,
     loaded_view,
     saved_views,
     without_stale_average,
@@ -341,7 +343,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         self._state_link.take_edits(vars(self)["state"])
 
     def _take_groups(self) -> None:
-        if self._groups_link.has_other_weights(self.param_groups):
+        if has_other_weights := self._groups_link.has_other_weights(self.param_groups):
             if self._groups_link.records:
                 self._lend_state()  # It keeps the state of a weight that is taken out.
             self._groups_link.take_weights(self.param_groups)
@@ -350,8 +352,16 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
             self._group_options.take_edits(self.param_groups, vars(self)["state"])
             if self._is_stepping:
-                self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"])
+                # torch's schedulers mark `step`, and apply no scale to the rate they start from.
+                key = "initial_lr" if hasattr(self.step, "_wrapped_by_lr_sched") else "lr"
+                self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"], key)
         self._groups_link.take_settings(self._is_stepping)
+        if has_other_weights:
+            self._mark_stacks()
+
+    def _mark_stacks(self) -> None:
+        for place in groups_with_stacks(self.wrapped._recipe, self._groups_link.records):
+            self.param_groups[place][SEES_STACKS] = True
 
     def _show(self, loaded: bool = False) -> None:
         records = self._groups_link.records
@@ -429,12 +439,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             records = self._groups_link.records
             views = [record.view for record in records]
             try:
-                for record, key in zip(records, keys):
-                    saved = given.get(SAVED_VIEWS, {}).get(key)
-                    shared = optimizer._recipe.settings.groups[record.group].rule
-                    slots = self._state_link.slots_in(record, state.get(key, {}))
-                    record.view = loaded_view(record, shared, slots, saved)
-                optimizer._stepper.plans.clear()
+                self._load_views(given, keys)
                 # torch has cast each tensor to its weight's dtype, and ours may be wider.
                 for record, key in zip(records, keys):
                     entry = state.get(key, {})
@@ -451,6 +456,21 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             optimizer._store.clear_stats()
 
         return finish
+
+    def _load_views(self, given: Mapping[str, Any], keys: list[Any]) -> None:
+        """A resumed run keeps its choices: which weights are matrices, and which are stacks."""
+        recipe, records = self.wrapped._recipe, self._groups_link.records
+        had_stacks = groups_with_stacks(recipe, records)
+        for record, key in zip(records, keys):
+            if entry := given["state"].get(key):
+                slots = self._state_link.slots_in(record, entry)
+                saw_stacks = given["param_groups"][record.group].get(SEES_STACKS, False)
+                saved = given.get(SAVED_VIEWS, {}).get(key)
+                record.view = loaded_view(recipe, record, slots, saved, saw_stacks)
+        has_stacks = groups_with_stacks(recipe, records)
+        for place in had_stacks | has_stacks:
+            self.param_groups[place][SEES_STACKS] = place in has_stacks
+        self.wrapped._stepper.plans.clear()
 
     def _load_eval_mode(self, given: Mapping[str, Any]) -> None:
         """Take on the mode of a state that has just been loaded."""
@@ -494,6 +514,7 @@ class TorchOptimizer(TorchFront):
         self._views = {}
         self._link(driver, naming)
         self._show()
+        self._mark_stacks()
         self._check_groups()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
