@@ -17,7 +17,7 @@ OPTIMIZERS = {
     "Muon": lambda x: tlx_optim.Muon(0.02, scale="original", eps=1e-4, params=x),
     "Adafactor": lambda x: tlx_optim.Adafactor(0.02, eps=(1e-4, 1e-3), params=x),
     "Lamb": lambda x: tlx_optim.Lamb(0.02, eps=1e-4, params=x),
-    "LARS": lambda x: tlx_optim.LARS(1.0, params=x),
+    "LARS": lambda x: tlx_optim.LARS(0.05, trust_coefficient=0.1, params=x),
     "clip": lambda x: tlx_optim.SGD(0.5, grad_clip=tlx_optim.ClipGradByNorm(0.02), params=x),
 }
 
@@ -80,7 +80,7 @@ def losses(name, model):
     return [float(step(model, optimizer)) for _ in range(4)]
 
 
-@pytest.mark.exhaustive(when=lambda name, axis: (name, axis) != ("Muon", 0))
+@pytest.mark.exhaustive(when=lambda name, axis: (name, axis) != ("Muon", 1))
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_scanned_model_trains_as_a_listed_one(name, axis):

@@ -276,6 +276,16 @@ def muon_iterates_in_float32(setting):
     assert np.abs(host(weight) - expected).max() < 2e-5 * np.abs(expected).max()
 
 
+def a_stack_trains_as_its_members(setting):
+    start, grad = (normal([(3, 48, 32)], seed)[0] for seed in range(2))
+    for kind, group in [(tlx_optim.Lamb, {}), (tlx_optim.Muon, {"split": (4, 1, 1)})]:
+        stack, members = setting.weight(start), list(start.copy())
+        optimizer = kind(0.1, params=[{"params": [stack], "stacked": 1, **group}])
+        optimizer.apply_gradients([(setting.tensor(grad), stack)])
+        kind(0.1, backend="numpy", **group).apply_gradients(zip(grad, members))
+        assert np.abs(host(stack) - np.stack(members)).max() < 2e-5
+
+
 def checks(on_a_card):
     """Each check by name, as a function of a `Setting`. They take the default kernel."""
     found = {}
@@ -285,7 +295,7 @@ def checks(on_a_card):
     found |= {f"clearing {name}": partial(clearing, clear=name) for name in list(CLEARS)[1:]}
     others = [
         an_idle_state_stays_away, loading_makes_the_slots_alone, a_new_rate_never_waits,
-        capturable_refuses_two_devices, muon_iterates_in_float32,
+        capturable_refuses_two_devices, muon_iterates_in_float32, a_stack_trains_as_its_members,
         *[refuses_a_new_rate_in_a_capture] * on_a_card,
     ]  # fmt: skip
     return found | {check.__name__.replace("_", " "): check for check in others}

@@ -19,11 +19,12 @@ def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Any]) -> dict[s
     A layer of Flax's has more axes than it was built with. A tensor of the user's own is a stack if
     all the tensors around it are stacked alike.
     """
-    known: dict[str, Axes] = {}
+    possible: dict[str, list[Axes]] = {}
     for item in weights:
         holder, _, attribute = item.name.rpartition(".")
         if (member := _shape_as_built(layers.get(holder), attribute)) is not None:
-            known[item.name] = _further_axes(item.tensor.shape, member)
+            possible[item.name] = _further_axes(item.tensor.shape, member)
+    known = _settled(possible)
     if not any(known.values()):
         return {}
     within: dict[str, list[ModelTensor]] = defaultdict(list)
@@ -62,13 +63,28 @@ def _shape_as_built(layer: Any, attribute: str) -> tuple[int | None, ...] | None
     return None if shapes.get(attribute) is None else tuple(shapes[attribute])
 
 
-def _further_axes(shape: Axes, member: tuple[int | None, ...]) -> Axes:
-    """The first axes without which `shape` is `member`. They lead, unless `out_axes` moved them."""
+def _further_axes(shape: Axes, member: tuple[int | None, ...]) -> list[Axes]:
+    """Each set of axes without which `shape` is `member`. `out_axes` may put them anywhere."""
+    found = []
     for axes in combinations(range(len(shape)), max(len(shape) - len(member), 0)):
         rest = [size for axis, size in enumerate(shape) if axis not in axes]
         if all(built in (None, size) for built, size in zip(member, rest)):
-            return axes
-    return ()
+            found.append(axes)
+    return found or [()]
+
+
+def _settled(possible: dict[str, list[Axes]]) -> dict[str, Axes]:
+    """Where equal sizes leave a choice, the nearest tensor that leaves none decides."""
+    certain: dict[str, set[Axes]] = defaultdict(set)
+    for name, options in possible.items():
+        for layer in _layers_around(name) if len(options) == 1 else ():
+            certain[layer].update(options)
+
+    def choice(name: str, options: list[Axes]) -> Axes:
+        seen = (x for layer in _layers_around(name) for x in options if x in certain[layer])
+        return next(seen, options[0])
+
+    return {name: choice(name, options) for name, options in possible.items()}
 
 
 def _layers_around(name: str) -> Iterator[str]:

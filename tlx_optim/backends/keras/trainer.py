@@ -216,8 +216,9 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
             more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
         config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
         # Groups and views come back with the state, which knows weights by their places.
-        has_views = settings.rule._weight_view() and any(
-            record.view for record in self.wrapped._store.records.values()
+        records = self.wrapped._store.records.values()
+        has_views = any(x.view and x.needs_view(settings.rule) for x in records) and (
+            self.wrapped._recipe.tells_members_apart(settings.rule)
         )
         if (config.pop("groups", None) or has_views) and not self.built:
             raise ValueError(
