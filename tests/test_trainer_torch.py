@@ -139,18 +139,20 @@ def test_accelerate(build, tmp_path):
     assert_resumes(run, build)
 
 
+class LightningModel(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = Model()
+
+    def training_step(self, batch, index):
+        return self.model(**batch)["loss"]
+
+
 @each_front
 @pytest.mark.filterwarnings("ignore:.*(exists and is not empty|LeafSpec)")
 def test_lightning(build, tmp_path):
     def run(build, resume):
-        class Module(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.model = Model()
-
-            def training_step(self, batch, index):
-                return self.model(**batch)["loss"]
-
+        class Module(LightningModel):
             def configure_optimizers(self):
                 optimizer = build(self.parameters(), **OPTIONS)
                 scheduler = optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=7)
@@ -322,14 +324,7 @@ def test_lightning_validates_the_average_between_eval_and_train():
     def run(build):
         losses = []
 
-        class Module(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.model = Model()
-
-            def training_step(self, batch, index):
-                return self.model(**batch)["loss"]
-
+        class Module(LightningModel):
             def validation_step(self, batch, index):
                 losses.append(self.model(**batch)["loss"])
 

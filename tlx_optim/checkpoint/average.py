@@ -14,7 +14,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.file import Derived, Source
 from tlx_optim.checkpoint.metadata import slot_key, tensor_key
 from tlx_optim.ema import EMA
-from tlx_optim.ir.programs import average_program
+from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.allow import Doubt
@@ -34,7 +34,7 @@ def with_averaged_weights(file: Source) -> Source:
     for group in {tracked[entry.name]["group"] for entry in trained}:
         if (rule := _rule_of(state, group)) is None:
             unknown.add(group)
-        elif average_program(rule, "float32") is not None:
+        elif has_average(rule):
             rules[group] = rule
     averaged = {tensor_key(x.name): x for x in trained if tracked[x.name]["group"] in rules}
 

@@ -14,7 +14,7 @@ from tlx_optim.checkpoint.file import Derived, Source
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.report import LoadReport, notes_of, report_of
 from tlx_optim.checkpoint.text import printable
-from tlx_optim.checkpoint.wrappers import our_optimizer
+from tlx_optim.checkpoint.wrappers import our_optimizer, stores_training
 from tlx_optim.interop.files.reading import open_weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen, gates, lora
@@ -83,7 +83,9 @@ def load(
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
     optimizer_of = our_optimizer(optimizer)
     names, patterns, allow = checked_names(names), checked_skip(skip), checked_allow(allow)
-    optimizer = optimizer_of(contents := _writable(contents_of(model, layouts)))
+    contents = _writable(contents_of(model, layouts))
+    _refuse_averaged(contents)
+    optimizer = optimizer_of(contents)
     prober, tolerance = None if probe is None else Probe(probe, contents), _checked(tolerance)
     if tolerance is not None and prober is None:
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
@@ -261,6 +263,16 @@ def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
         return set()
     overrides = optimizer._recipe.settings.overrides
     return {i for i, own in enumerate(overrides) if isinstance(own.get("lr"), float)}
+
+
+def _refuse_averaged(contents: Contents) -> None:
+    """Whichever optimizer has put its averages into the model will overwrite them again."""
+    if any(store.is_paused for store in stores_training(contents)):
+        raise RuntimeError(
+            "the model holds an optimizer's averaged weights, so a load would be undone when "
+            "it gets its trained weights back. Load outside `with opt.averaged():`, and after "
+            "optimizer.eval() call optimizer.train() first."
+        )
 
 
 def _writable(contents: Contents) -> Contents:

@@ -11,7 +11,7 @@ from tlx_optim.checkpoint.metadata import Metadata, slot_key
 from tlx_optim.checkpoint.text import listed
 from tlx_optim.deferred import Deferred
 from tlx_optim.ir.packing import HELD_AS
-from tlx_optim.ir.programs import average_program
+from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import SCALES
 from tlx_optim.model.view import View
 from tlx_optim.optimizer import Optimizer
@@ -53,18 +53,14 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
             x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"
         }:
             record["slot_dtypes"] = small
-        if _has_average(optimizer, record["group"]):
+        # For a process that lacks the rule, and must not take the training point for the model.
+        if has_average(optimizer._recipe.settings.groups[record["group"]].rule):
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
         for name, slot in slots.items():
             has_own_shape = name in record.get("slot_shapes", ()) or name.endswith(SCALES)
             arrays[slot_key(entry.name, name)] = slot if has_own_shape else as_stored(entry, slot)
     return state, arrays
-
-
-def _has_average(optimizer: Optimizer, group: int) -> bool:
-    """For a process that lacks the rule, and must not take the training point for the model."""
-    return average_program(optimizer._recipe.settings.groups[group].rule, "float32") is not None
 
 
 def as_stored(entry: Entry, native: Deferred) -> Deferred:

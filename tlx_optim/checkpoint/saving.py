@@ -55,7 +55,7 @@ def save(
         trainable_only: Whether to leave frozen weights out. Buffers stay.
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
-    optimizer_of, contents = our_optimizer(optimizer, loading=False), contents_of(model, layouts)
+    optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
     optimizer = optimizer_of(contents)
     if path.suffix.lower() in _OTHER_FORMATS:
         warn(

@@ -12,29 +12,13 @@ from tlx_optim.step.state import Store, stores_of
 _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
 
 
-def our_optimizer(given: Any, *, loading: bool = True) -> Callable[[Contents], Optimizer | None]:
-    """Checks `given` now. A pure front's state becomes an optimizer only with its weights."""
-    optimizer_of = _unwrapped(given)
-
-    def checked(contents: Contents) -> Optimizer | None:
-        # Whichever optimizer has put its averages into the model will overwrite them again.
-        if loading and any(store.is_paused for store in stores_training(contents)):
-            raise RuntimeError(
-                "the model holds an optimizer's averaged weights, so a load would be undone when "
-                "it gets its trained weights back. Load outside `with opt.averaged():`, and after "
-                "optimizer.eval() call optimizer.train() first."
-            )
-        return optimizer_of(contents)
-
-    return checked
-
-
 def stores_training(contents: Contents) -> list[Store]:
     """The state of each optimizer that trains some of the model, whether it was passed or not."""
     return stores_of(map(contents.tensor, contents.entries))
 
 
-def _unwrapped(given: Any) -> Callable[[Contents], Optimizer | None]:
+def our_optimizer(given: Any) -> Callable[[Contents], Optimizer | None]:
+    """Checks `given` now. A pure front's state becomes an optimizer only with its weights."""
     # Flax's optimizers and train states hold both.
     pair = given if type(given) is tuple else (getattr(given, "tx", None), given)
     if len(pair) == 2 and isinstance(front := pair[0], PureFront):

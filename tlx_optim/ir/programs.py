@@ -160,6 +160,10 @@ def clips_by_norm(clip: Transform | None) -> bool:
     return clip is not None and bool(clip_program(clip).code.norms)
 
 
+def has_average(rule: Rule) -> bool:
+    return average_program(rule, "float32") is not None
+
+
 @lru_cache(maxsize=256)
 def average_program(rule: Rule, dtype: str) -> Program | None:
     """What replaces the weight in `Optimizer.averaged()`, if anything does."""

@@ -25,9 +25,13 @@ PADDLE_CELL = CELL | {"weight_ho": replace(PROJECTION, axes=(1, 0))}
 PADDLE_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "out_proj")
 #: Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-#: The parts that wrappers add to the names of weights: also those of DDP and of Paddle's.
-WRAPPER_NAMES = ("module", "_layers", *TORCH_WRAPPED)
 QKV = ("query", "key", "value")
+
+
+def without_wrappers(name: str) -> str:
+    """A weight's name, less the parts that DDP, Paddle's DataParallel and other wrappers add."""
+    added = ("module", "_layers", *TORCH_WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in added)
 
 
 def simple(kind: str, roles: Mapping[str, Role] = AFFINE) -> Anatomy:

@@ -8,7 +8,7 @@ from typing import Any
 from tlx_optim.aliases import Tensor
 from tlx_optim.backends.base import Backend
 from tlx_optim.ir.code import WEIGHT
-from tlx_optim.ir.programs import average_program, framing_of, step_scalars
+from tlx_optim.ir.programs import average_program, framing_of, has_average, step_scalars
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.model.weights import label
 from tlx_optim.rule import Rule
@@ -19,11 +19,7 @@ from tlx_optim.step.state import Record, Store, while_averaged
 
 def keeps_average(recipe: Recipe) -> bool:
     groups = recipe.settings.groups
-    return recipe.policy.ema is not None or any(_has_average(group.rule) for group in groups)
-
-
-def _has_average(rule: Rule) -> bool:
-    return average_program(rule, "float32") is not None
+    return recipe.policy.ema is not None or any(has_average(group.rule) for group in groups)
 
 
 @contextmanager
@@ -84,7 +80,7 @@ def average_writers(recipe: Recipe, store: Store) -> dict[Record, Callable[[], N
     iterations = float(store.counters().iterations)
     for record in store.records.values():
         rule, index = recipe.rule_of(record), record.index
-        if counts[index] and 0 not in record.shape and _has_average(rule):
+        if counts[index] and 0 not in record.shape and has_average(rule):
             past = {name: each[index] for name, each in tallies.items()}
             rate, past["iterations"] = rates[record.group] * record.lr_scale, iterations
             step = step_scalars(rule, counts[index] + 1, rate, past)

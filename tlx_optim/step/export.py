@@ -165,9 +165,10 @@ def _export_weight(
 
 def view_to_save(recipe: Recipe, record: Record) -> View | None:
     """How a weight is seen, with its group's settings, if its update may depend on that."""
-    shared, rule = recipe.settings.groups[record.group].rule, recipe.rule_of(record)
+    shared = recipe.settings.groups[record.group].rule
     if not record.needs_view(shared):
         return None
+    rule = recipe.rule_of(record)
     is_matrix_rule = isinstance(rule._inner(), MatrixRule)
     return rule._weight_view() if is_matrix_rule else record.view_under(shared)
 

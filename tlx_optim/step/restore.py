@@ -18,7 +18,7 @@ from tlx_optim.fields import Fields
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS, unpacked
 from tlx_optim.ir.slots import SCALES, every_slot_of
-from tlx_optim.model.anatomies import WRAPPER_NAMES
+from tlx_optim.model.anatomies import without_wrappers
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
 from tlx_optim.rule import hyperparameters, required_tallies
@@ -31,8 +31,6 @@ from tlx_optim.step.restore_weights import Commit, prepare_weights
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
-
-#: Parts of a name that wrappers of torch and Paddle add, also in the middle.
 
 
 def prepare_load(
@@ -260,7 +258,7 @@ def renamed(data: Any, names: Mapping[str, str]) -> dict[str, Any]:
 
 def _unwrapped(names: Sequence[str]) -> list[str]:
     """Without the parts that wrappers add, and those that all the names start with."""
-    parts = [[x for x in name.split(".") if x not in WRAPPER_NAMES] for name in names]
+    parts = [without_wrappers(name).split(".") for name in names]
     shared = len(os.path.commonprefix(parts))
     return [".".join(each[shared:]) for each in parts]
 

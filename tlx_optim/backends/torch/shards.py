@@ -19,7 +19,7 @@ from tlx_optim.aliases import Columns, Grads, Scalars
 from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
-from tlx_optim.ir.programs import clip_program, takes_norms
+from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Unavailable, Write
 from tlx_optim.rule import Rule
 
@@ -148,7 +148,7 @@ class ShardKernel(Kernel):
         if takes_norms(case.rule):
             raise Unavailable("the rule takes norms of whole tensors, and this rank has shards")
         self._clip = None
-        if case.clip is not None and clip_program(case.clip).code.norms:
+        if clips_by_norm(case.clip):
             self._clip = clip_program(case.clip)
             case = case._replace(clip=None, grad_dtype=compute_dtype(case.dtype))
         self._kernel = path(case._replace(sharded=False))

@@ -13,7 +13,7 @@ from tlx_optim.backends.torch.options import OPTION_KEYS
 from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.fields import Fields
 from tlx_optim.ir.slots import every_slot_of
-from tlx_optim.model.anatomies import WRAPPER_NAMES
+from tlx_optim.model.anatomies import without_wrappers
 from tlx_optim.model.view import View
 from tlx_optim.model.weights import label
 from tlx_optim.rule import MatrixRule
@@ -62,7 +62,7 @@ def _comparable_names(*sides: Groups) -> list[list[list[str]]]:
         [x[_NAMES] if len(x.get(_NAMES, ())) == len(x["params"]) > 0 else [] for x in groups]
         for groups in sides
     ]
-    unwrapped = [_renamed(groups, _unwrapped) for groups in given]
+    unwrapped = [_renamed(groups, without_wrappers) for groups in given]
     for old, new in (given, unwrapped, map(_without_prefix, unwrapped)):
         if sorted(sum(old, [])) == sorted(sum(new, [])):
             return [old, new]
@@ -71,10 +71,6 @@ def _comparable_names(*sides: Groups) -> list[list[list[str]]]:
 
 def _renamed(groups: list[list[str]], rename: Callable[[str], str]) -> list[list[str]]:
     return [list(map(rename, names)) for names in groups]
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES)
 
 
 def _without_prefix(groups: list[list[str]]) -> list[list[str]]:

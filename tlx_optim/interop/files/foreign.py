@@ -51,7 +51,7 @@ class Foreign:
             encoding(array.dtype)
         self.stored = stored
         self.doubts: Sequence[Doubt] = ()
-        self.warnings: Sequence[str] = stored.doubts
+        self.warnings: Sequence[str] = stored.warnings
         self.notes: Sequence[str] = ()
         self._is_stated = source is not None
         wanted = contents.entries if contents else []

@@ -40,7 +40,7 @@ class Stored:
     framework: str | None = None
     is_ordered: bool = True
     #: What was left unread, or read by position. Each becomes a warning.
-    doubts: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     #: Tests the checksums that reading an array does not.
     check: Callable[[], None] = lambda: None
 

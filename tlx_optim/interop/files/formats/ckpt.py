@@ -76,8 +76,8 @@ def read(path: Path, stack: ExitStack) -> Stored:
         if length != math.prod(shape) * encoding(dtype).itemsize:
             raise Refusal(f"it is truncated or damaged: {key!r:.200} does not fill its shape")
         arrays[key] = Array(shape, dtype, partial(array, slices, shape, dtype))
-    doubts = [left_behind(list(left))] if left else []
-    return Stored("MindSpore checkpoint", arrays, "mindspore", doubts=doubts, check=check)
+    warnings = [left_behind(list(left))] if left else []
+    return Stored("MindSpore checkpoint", arrays, "mindspore", warnings=warnings, check=check)
 
 
 def of_training(keys: Collection[str]) -> dict[str, None]:

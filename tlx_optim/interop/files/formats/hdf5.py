@@ -42,11 +42,11 @@ def read(source: Any, stack: ExitStack, config: Any = None) -> Stored:
         )
     left = [place for place in groups if "optimizer" in place]
     # Before its first step, an optimizer has only a count and a rate.
-    doubts = [left_behind(["optimizer"])] if any(len(groups[x].arrays) > 2 for x in left) else []
+    warnings = [left_behind(["optimizer"])] if any(len(groups[x].arrays) > 2 for x in left) else []
     if not any(group.name for group in groups.values()):
-        doubts.append("Keras before 3.6 wrote no names of layers, so they were read by position")
+        warnings.append("Keras before 3.6 wrote no names of layers, so they were read by position")
     arrays, is_ordered = keras_names.named({x: groups[x] for x in groups if x not in left}, config)
-    return Stored("Keras", arrays, "tensorflow", is_ordered, doubts)
+    return Stored("Keras", arrays, "tensorflow", is_ordered, warnings)
 
 
 def _groups(h5py: Any, group: Any, place: Place, seen: set[Any]) -> Iterator[tuple[Place, Group]]:

@@ -40,5 +40,5 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
             shard.check()
 
     arrays = {key: shards[name].arrays[key] for key, name in places.items()}
-    doubts = [doubt for shard in shards.values() for doubt in shard.doubts]
-    return Stored(FORMAT, arrays, next(iter(stated), None), False, doubts, check)
+    warnings = [warning for shard in shards.values() for warning in shard.warnings]
+    return Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check)

@@ -44,13 +44,13 @@ def read(path: Path) -> Stored:
                 return in_memory(found, "bfloat16" if is_paddle and found.dtype == "u2" else None)
         return value
 
-    arrays, doubts = unwrapped(converted(saved, array))
+    arrays, warnings = unwrapped(converted(saved, array))
     for key, name in (names or {}).items():
         if key in arrays:
             arrays[key] = replace(arrays[key], kind=_kind(name), identity=name)
     if is_paddle:
-        return Stored("paddle.save", arrays, "paddle", doubts=doubts)
-    return Stored("pickle", arrays, doubts=doubts)
+        return Stored("paddle.save", arrays, "paddle", warnings=warnings)
+    return Stored("pickle", arrays, warnings=warnings)
 
 
 def _kind(name: str) -> str | None:

@@ -33,8 +33,8 @@ def read(path: Path, archive: zipfile.ZipFile | None, stack: ExitStack) -> Store
         with archive.open(next(x for x in archive.namelist() if x.endswith("/data.pkl"))) as data:
             check_nesting(io.BytesIO(data.read()))
     first_storage = _first_storage(stream, archive) if archive else None
-    arrays, doubts = unwrapped(_torch_files().load(path, stream, first_storage))
-    return Stored("torch.save", arrays, "torch", doubts=doubts, check=check)
+    arrays, warnings = unwrapped(_torch_files().load(path, stream, first_storage))
+    return Stored("torch.save", arrays, "torch", warnings=warnings, check=check)
 
 
 def _first_storage(stream: BinaryIO, archive: zipfile.ZipFile) -> int | None:
