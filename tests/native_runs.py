@@ -5,6 +5,7 @@ decay too; "tiny" has gradients near 1e-6. The learning rate drops tenfold on th
 """
 
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 
@@ -275,6 +276,21 @@ class Loop:
             self.backend.write(self.backend.unwrap(each), array)
 
 
+@contextmanager
+def count_put_back(native):
+    """For steps to compare with: from_native refuses a Keras or MindSpore count that moves."""
+    if hasattr(native, "global_step"):
+        count = native.global_step.asnumpy().copy()
+        yield
+        backend_of("mindspore").write(native.global_step, count)
+    elif hasattr(native, "iterations"):
+        count = int(native.iterations)
+        yield
+        native.iterations.assign(count)
+    else:
+        yield
+
+
 def run_ours(optimizer, backend, weights, start, stop, after=lambda step: None):
     for step in range(start, stop):
         optimizer.apply_gradients(zip(_gradients(backend)[step], weights))
@@ -323,8 +339,10 @@ def reference(convention, case):
         warnings.filterwarnings("ignore", "MindSpore's CPU kernel for RMSProp")
         kernel = quick_kernel(loop.backend)
         taken = tlx_optim.from_native(loop.native.optimizer, loop.model, kernel=kernel)
-    after_steps = loop.run_native(TAKEOVER, STEPS, dropping(loop.native.set_lr))
-    at_end = loop.run_native(STEPS, TAKEOVER + STEPS)
+    with count_put_back(loop.native.optimizer):
+        after_steps = loop.run_native(TAKEOVER, STEPS, dropping(loop.native.set_lr))
+        at_end = loop.run_native(STEPS, TAKEOVER + STEPS)
+    loop.native.set_lr(LR)
     return Reference(loop, taken, taken.state_dict(), at_takeover, after_steps, at_end)
 
 

@@ -19,6 +19,7 @@ CONVENTIONS = list(dict.fromkeys(convention for convention, _ in CASES))
 
 def on(convention):
     """A `loop` of one framework."""
+    assert convention in runs.NATIVE, "any other name would skip the test"
     return pytest.mark.parametrize(
         "loop", [c for c in CONVENTIONS if c == convention], indirect=True
     )
@@ -38,7 +39,8 @@ def take_over(loop, after=lambda step: None, before_ours=lambda: None):
     """Take over at step 5, and check that ours makes the native optimizer's next 15 steps."""
     start = loop.run_native(0, 5, after)
     ours = from_native(loop.native.optimizer, loop.model, kernel=runs.quick_kernel(loop.backend))
-    wanted = loop.run_native(5, 20, after)
+    with runs.count_put_back(loop.native.optimizer):
+        wanted = loop.run_native(5, 20, after)
     loop.rewind(start)
     before_ours()
     runs.assert_follows(
@@ -223,7 +225,7 @@ def test_later_edits_of_a_torch_optimizer_count_or_are_refused(loop):
     native.param_groups.pop()
     loop.run_native(0, 1)
     loop.native.set_lr(9.0)
-    with pytest.warns(UserWarning, match="has since loaded a state or taken a step"):
+    with pytest.warns(UserWarning, match="has since taken a step of its own"):
         assert ours.current_lr == LR, "one that steps by itself is another run"
 
 
@@ -238,7 +240,7 @@ def test_a_later_load_into_the_native_optimizer_is_refused(loop):
         runs.run_ours(ours, loop.backend, loop.weights, 1, 2)
 
 
-@on("tensorflow")
+@on("keras")
 def test_a_resume_into_a_keras_optimizer_that_was_taken_over_is_refused(loop):
     loop.native.build("Adam")
     loop.run_native(0, 1)
@@ -249,6 +251,32 @@ def test_a_resume_into_a_keras_optimizer_that_was_taken_over_is_refused(loop):
     native.load_own_variables(store)
     with pytest.raises(RuntimeError, match="call from_native again"):
         runs.run_ours(ours, loop.backend, loop.weights, 1, 2)
+
+
+@on("keras")
+def test_a_load_of_a_later_state_into_a_keras_optimizer_is_refused(loop):
+    loop.native.build("Adam")
+    native, earlier, later = loop.native.optimizer, {}, {}
+    for step, store in enumerate([earlier, later]):
+        loop.run_native(step, step + 1)
+        native.save_own_variables(store)
+    native.load_own_variables(earlier)
+    ours = from_native(native, loop.model)
+    native.load_own_variables(later)
+    before = loop.values()
+    with pytest.raises(RuntimeError, match="call from_native again"):
+        runs.run_ours(ours, loop.backend, loop.weights, 2, 3)
+    assert (loop.values() == before).all()
+
+
+@on("mindspore")
+def test_a_mindspore_count_that_rises_after_the_takeover_is_refused(loop):
+    loop.native.build("Adam")
+    loop.run_native(0, 1)
+    ours = from_native(loop.native.optimizer, loop.model)
+    loop.run_native(1, 2)
+    with pytest.raises(RuntimeError, match="call from_native again"):
+        runs.run_ours(ours, loop.backend, loop.weights, 2, 3)
 
 
 @on("torch")
@@ -347,7 +375,8 @@ def test_keras_after_fit(loop):
     model.compile(keras.optimizers.AdamW(LR, weight_decay=DECAY), "mse", jit_compile=False)
     model.fit(x, y, epochs=3, shuffle=False, verbose=0)
     ours, start = from_native(model.optimizer, model), model.get_weights()
-    model.fit(x, y, epochs=3, shuffle=False, verbose=0)
+    with runs.count_put_back(model.optimizer):
+        model.fit(x, y, epochs=3, shuffle=False, verbose=0)
     wanted = model.get_weights()
     model.set_weights(start)
     for _ in range(3):

@@ -22,7 +22,7 @@ TOLERANCE = 1e-4
 NEAR = 0.05
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(ignores beta_1|has since loaded a state or taken a step|where an id repeats)"
+    "ignore:.*(ignores beta_1|has since taken a step of its own|where an id repeats)"
 )
 
 _random = np.random.default_rng(0)
@@ -94,7 +94,9 @@ class Run:
     def take_over(self, at=TAKEOVER, **options):
         """Check that ours makes the native optimizer's steps from `at` on."""
         start = self.steps(0, at)
-        ours, wanted = self.taken(**options), self.steps(at, END)
+        ours = self.taken(**options)
+        with runs.count_put_back(self.optimizer):
+            wanted = self.steps(at, END)
         self.rewind(start)
         assert_follows(self.steps(at, END, ours), wanted, start, self.tolerance)
         return ours

@@ -1,7 +1,8 @@
 """The framework's optimizer that `from_native` has taken over.
 
 Its schedulers and callbacks still point at it, so what they set there goes on counting. If it takes
-a step of its own, it is another run, and is left alone.
+a step of its own, it is another run, and is left alone. A load into it is refused, and so is a step
+that cannot be told from a load.
 """
 
 import weakref
@@ -107,23 +108,19 @@ class Origin(Front):
         self._note(takeover)
 
     def _is_another_run(self, native: Any) -> bool:
-        """Whether it has taken a step of its own. Raises if it has loaded a state."""
-        progress, name = self._reader.progress_of(native), type(native).__name__
-        has_moved = progress != self._progress
-        has_loaded = self._reader.loaded_state_of(native) != self._loaded_state
-        if has_moved and self._loaded_state is None:
-            # A step cannot lower the count, and a program that resumes loads into a new optimizer.
-            has_loaded = progress < self._progress or self._progress == 0
-        if has_loaded:
+        """Whether it has taken a step of its own. Raises if it may have loaded a state."""
+        has_moved, name = self._reader.progress_of(native) != self._progress, type(native).__name__
+        may_have_loaded = has_moved and self._loaded_state is None
+        if may_have_loaded or self._reader.loaded_state_of(native) != self._loaded_state:
             raise RuntimeError(
-                f"the {name} that from_native took over has since loaded a state or begun a run, "
+                f"the {name} that from_native took over has since loaded a state or taken a step, "
                 "which this optimizer does not have. To go on from there, call from_native again."
             )
         if has_moved:
             self._stand_in = None
             self._doubts.warn_once(
                 "origin",
-                f"the {name} that from_native took over has since loaded a state or taken a step, "
+                f"the {name} that from_native took over has since taken a step of its own, "
                 "so it is a separate run, whose settings are no longer followed. To go on from "
                 "it, call from_native again.",
             )
