@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import backend_of
+from tlx_optim.common import arguments
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import backend_of
 from tlx_optim.ir.programs import clip_program
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.kernels.choice import kernels_of
-from tlx_optim.model.weights import check_float, check_tensor
-from tlx_optim.signals import uninterrupted
+from tlx_optim.weights import check_float, check_tensor
 
 _NORM_GUARD = 1e-6
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.common.scalars import maximum, one_minus_power, where
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import Slot, Wrapper, lerp, results_of, rule_name
-from tlx_optim.scalars import maximum, one_minus_power, where
 
 #: The slot, and the tally that tells after which of the optimizer's updates it was last written.
 EMA, EMA_UPDATE = "ema", "ema_update"

@@ -1,5 +1,5 @@
 """Importing this lets `keras.saving.load_model` rebuild an optimizer from `to_native`."""
 
-from tlx_optim.backends.keras.trainer import KerasOptimizer
+from tlx_optim.adapters.keras.trainer import KerasOptimizer
 
 __all__ = ["KerasOptimizer"]

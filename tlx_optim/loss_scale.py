@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
+from tlx_optim.common.scalars import maximum, minimum, where
 from tlx_optim.rule import bounded, check_fields
-from tlx_optim.scalars import maximum, minimum, where
 
 _LARGEST_SCALE = 2.0**64
 

@@ -7,19 +7,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.aliases import Gradient, Param, Params, Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import (
+from tlx_optim.clip import ClipByGlobalNorm, Clips
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Gradient, Param, Params, Tensor
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.compilers import (
     admit,
     inside_compilers,
     outside_compilers,
     refuse_baked_rate,
 )
-from tlx_optim.backends.registry import backends_in_use, environment_choice, get_backend
-from tlx_optim.clip import ClipByGlobalNorm, Clips
+from tlx_optim.interface.registry import backends_in_use, environment_choice, get_backend
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.model.weights import named_weights
 from tlx_optim.param_groups import ParamGroup, add_group, add_params
 from tlx_optim.rule import (
     Rule,
@@ -29,7 +29,6 @@ from tlx_optim.rule import (
     rule_name,
     unknown_argument,
 )
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.algorithms import CLASSES, is_ours, register
 from tlx_optim.step.averaging import averaged
 from tlx_optim.step.clipping import checked_hooks
@@ -45,6 +44,7 @@ from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import NO_NORM, Counters, Store
 from tlx_optim.step.stats import stats_of
 from tlx_optim.step.stepper import Stepper
+from tlx_optim.weights import named_weights
 
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
 OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.backends.compilers import refuse_baked_rate
-from tlx_optim.model.weights import check_weights, label, named_weights
+from tlx_optim.common import arguments
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.compilers import refuse_baked_rate
 from tlx_optim.rule import hyperparameters
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.settings import FIXED_ALGORITHM, Group
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
+from tlx_optim.weights import check_weights, label, named_weights
 
 
 def add_params(stepper: Stepper, params: Any) -> None:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 
 R = TypeVar("R", bound="Rule")
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from tlx_optim.backends.torch.drop_in import (
+from tlx_optim.adapters.torch.drop_in import (
     LARS,
     SGD,
     Adadelta,
@@ -27,7 +27,7 @@ from tlx_optim.backends.torch.drop_in import (
     lr_scheduler,
     swa_utils,
 )
-from tlx_optim.backends.torch.drop_in import missing as _missing
+from tlx_optim.adapters.torch.drop_in import missing as _missing
 
 __all__ = [
     "LARS",

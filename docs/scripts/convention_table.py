@@ -1,8 +1,8 @@
 """Prints the table of docs/conventions.md. Run: python -m docs.scripts.convention_table"""
 
 import tlx_optim
-from tests import optax_runs
-from tests.native_runs import (
+from tests.helpers import optax_runs
+from tests.helpers.native_runs import (
     NATIVE,
     OURS,
     START,

@@ -9,7 +9,7 @@ import tlx_optim
 from benchmarks.common import MODELS
 from tests.cuda.dispatch import Dispatches
 from tests.cuda.setting import PassedOver, host, never_waiting, normal
-from tlx_optim import versions
+from tlx_optim.common import versions
 
 CLIP = tlx_optim.ClipByGlobalNorm(1.0)
 SHAPES = [(3, 5), (7,)]

@@ -1,1 +1,1 @@
-"""Programs that run as two replicas, and report to tests/test_distributed.py."""
+"""Programs that run as two replicas, and report to tests/backends/test_distributed.py."""

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 import tlx_optim
-from tests import layer_kits
-from tests.porting_kits import kit
+from tests.helpers import layer_kits
+from tests.helpers.porting_kits import kit
+from tests.port.test_porting import MODELS, flatten, optimizer, run, training_output
 from tests.support import stop_mindspore_queueing
-from tests.test_porting import MODELS, flatten, optimizer, run, training_output
 
 # MindSpore cannot be imported after Paddle.
 OTHERS = ("mindspore", "paddle", "tensorflow", "torch")

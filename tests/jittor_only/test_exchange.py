@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests import porting_kits
+from tests.helpers import porting_kits
+from tests.helpers.layer_kits import CASES, kit
 from tests.jittor_only.exchange import BLOCKS, CROSSINGS, SLOW_CROSSINGS, leave, resume
-from tests.layer_kits import CASES, kit
+from tests.port.test_porting import MODELS
 from tests.support import run_in_main_environment
-from tests.test_porting import MODELS
 
 
 def exchange(path, crossings, *options):

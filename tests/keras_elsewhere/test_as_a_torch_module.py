@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import tlx_optim
-from tests.test_trainer_keras import ENGINE, fit, keras_model
-from tests.trainer_kit import START, adan, assert_same, own_loop
+from tests.adapters.test_trainer_keras import ENGINE, fit, keras_model
+from tests.helpers.trainer_kit import START, adan, assert_same, own_loop
 
 pytestmark = pytest.mark.skipif(ENGINE != "torch", reason="Keras runs on another backend")
 SAVED = Path(__file__).parents[1] / "data" / "version1_keras_on_torch"

@@ -6,8 +6,8 @@ import keras
 import pytest
 
 import tlx_optim.keras
-from tests.test_trainer_keras import ENGINE, fit
-from tests.trainer_kit import assert_same, own_loop
+from tests.adapters.test_trainer_keras import ENGINE, fit
+from tests.helpers.trainer_kit import assert_same, own_loop
 
 
 @pytest.mark.skipif("TEST_KERAS_FILE" not in os.environ, reason="run it by test_keras_backends.py")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import tlx_optim
-from tests import layer_kits
-from tests.layer_kits import SEQUENCES
-from tests.porting_kits import TANH, BatchNorm, Conv, KerasKit, kit
+from tests.helpers import layer_kits
+from tests.helpers.layer_kits import SEQUENCES
+from tests.helpers.porting_kits import TANH, BatchNorm, Conv, KerasKit, kit
 
 ENGINE = keras.backend.backend()
 ours, theirs = layer_kits.Keras(ENGINE), layer_kits.kit("torch")

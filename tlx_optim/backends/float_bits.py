@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 
 _OCTAVE = 1 << 23
 _POWERS = np.ldexp(np.float32(1), np.arange(-127, 128))

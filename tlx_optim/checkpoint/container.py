@@ -14,9 +14,9 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tlx_optim import versions
 from tlx_optim.checkpoint.entry import contiguous
-from tlx_optim.checkpoint.text import printable
+from tlx_optim.common import versions
+from tlx_optim.common.text import printable
 from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 
 #: The header's name for each dtype.

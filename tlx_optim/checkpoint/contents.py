@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.backends import Backend
-from tlx_optim.backends.models import Models
-from tlx_optim.backends.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
 from tlx_optim.checkpoint.metadata import Metadata
-from tlx_optim.model.description import ModelTensor
-from tlx_optim.model.roles import Role
-from tlx_optim.model.view import View
-from tlx_optim.port.users_layers import check_described
+from tlx_optim.interface.models import Models
+from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.roles import Role
+from tlx_optim.layers.users_layers import check_described
+from tlx_optim.layers.view import View
 
 
 @dataclass(frozen=True)

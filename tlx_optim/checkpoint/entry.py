@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.model.description import dotted
+from tlx_optim.layers.description import dotted
 
 
 @dataclass(frozen=True)

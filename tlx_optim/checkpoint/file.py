@@ -15,7 +15,7 @@ import numpy as np
 from tlx_optim.checkpoint import container
 from tlx_optim.checkpoint.atomic import replacing
 from tlx_optim.checkpoint.metadata import Metadata, decode, encode, slot_key, tensor_key
-from tlx_optim.deferred import Deferred
+from tlx_optim.common.deferred import Deferred
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
 from tlx_optim.port.allow import Doubt

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tlx_optim import arguments
 from tlx_optim.checkpoint.entry import Entry, Part
-from tlx_optim.model.arrangement import arrangement
-from tlx_optim.model.description import dotted
-from tlx_optim.model.patterns import matches
-from tlx_optim.model.roles import Role
+from tlx_optim.common import arguments
+from tlx_optim.layers.arrangement import arrangement
+from tlx_optim.layers.description import dotted
+from tlx_optim.layers.roles import Role
+from tlx_optim.patterns import matches
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import numpy as np
 
 from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, Part
-from tlx_optim.fields import Fields
+from tlx_optim.common.fields import Fields
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.slots import SCALES
-from tlx_optim.model.roles import Kind
-from tlx_optim.model.view import View
+from tlx_optim.layers.roles import Kind
+from tlx_optim.layers.view import View
 
 FORMAT_VERSION = 3
 MAX_NESTING = 64

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tlx_optim.checkpoint.text import printable
 from tlx_optim.cli.convert import convert
 from tlx_optim.cli.diff import diff
 from tlx_optim.cli.doctor import doctor
 from tlx_optim.cli.inspect import inspect
 from tlx_optim.cli.outcome import Outcome
+from tlx_optim.common.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,15 +4,15 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from tlx_optim.checkpoint.average import with_averaged_weights
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.cli.outcome import Outcome
-from tlx_optim.interop.files.foreign import Foreign
-from tlx_optim.interop.files.formats import index
-from tlx_optim.interop.files.origin import NEEDS_SOURCE, UNKNOWN
-from tlx_optim.interop.files.reading import open_weights
-from tlx_optim.interop.files.writing import Plan, planned, target_of, write
+from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.port.allow import check_allowed, checked_allow
+from tlx_optim.port.files.foreign import Foreign
+from tlx_optim.port.files.origin import NEEDS_SOURCE, UNKNOWN
+from tlx_optim.port.files.reading import open_weights
+from tlx_optim.port.files.writing import Plan, planned, target_of, write
+from tlx_optim.port.formats import index
 
 
 def convert(

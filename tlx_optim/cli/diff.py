@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from tlx_optim import arguments
 from tlx_optim.checkpoint import file
-from tlx_optim.checkpoint.text import table
 from tlx_optim.cli.differences import Tolerance, differences
 from tlx_optim.cli.outcome import Outcome
+from tlx_optim.common import arguments
+from tlx_optim.common.text import table
 
 
 def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> Outcome:

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import tlx_optim
-from tlx_optim import arguments
-from tlx_optim.backends.registry import FRAMEWORKS, available_backends, canonical_name
-from tlx_optim.checkpoint.text import table
 from tlx_optim.cli.outcome import Outcome
+from tlx_optim.common import arguments
+from tlx_optim.common.text import table
+from tlx_optim.interface.registry import FRAMEWORKS, available_backends, canonical_name
 
 
 def doctor(asked: Sequence[str], timeout: float) -> Outcome:

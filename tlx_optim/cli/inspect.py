@@ -10,11 +10,11 @@ import numpy as np
 from tlx_optim.checkpoint import file
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import slot_key, tensor_key
-from tlx_optim.checkpoint.text import table
 from tlx_optim.cli.outcome import Outcome
-from tlx_optim.interop.files.foreign import Foreign
-from tlx_optim.interop.files.origin import UNKNOWN
-from tlx_optim.interop.files.reading import open_weights
+from tlx_optim.common.text import table
+from tlx_optim.port.files.foreign import Foreign
+from tlx_optim.port.files.origin import UNKNOWN
+from tlx_optim.port.files.reading import open_weights
 
 _COLUMNS = ("kind", "shape", "dtype", "max_abs", "group", "count", "slots")
 

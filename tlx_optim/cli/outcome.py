@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from tlx_optim.checkpoint.text import printable
+from tlx_optim.common.text import printable
 
 
 class Outcome(NamedTuple):

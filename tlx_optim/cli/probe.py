@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tlx_optim.backends import get_backend
-from tlx_optim.catalog import create
+from tlx_optim.config.catalog import create
 from tlx_optim.testing.parity import TOLERANCE, Scenario, run, weight_error
 
 STEPS = 20

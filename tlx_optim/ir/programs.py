@@ -13,7 +13,7 @@ from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
 from tlx_optim.ir.unequal_parts import in_unequal_parts
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 from tlx_optim.rule import (
     DecayRule,
     MatrixRule,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
 from tlx_optim.ir.blocks import TOP_CODES, block_count, pack
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.shapes import ShapedTracer

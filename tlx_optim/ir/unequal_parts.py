@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, Rule, Slot, Wrapper, results_of, rule_name
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim.aliases import Grads, Scalars, Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.lowering import Program
 from tlx_optim.ir.programs import Framing, Transform, step_scalars, update_program

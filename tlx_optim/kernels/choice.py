@@ -4,9 +4,10 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tlx_optim.aliases import Columns, Scalars, Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Part
+from tlx_optim.common.aliases import Columns, Scalars, Tensor
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Part
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels import interpreter
 from tlx_optim.kernels.base import (
@@ -21,7 +22,6 @@ from tlx_optim.kernels.base import (
 from tlx_optim.kernels.native import NativeKernel, NativeOps
 from tlx_optim.kernels.stacked import HostStack, Stack, StackedKernel
 from tlx_optim.rule import rule_name
-from tlx_optim.signals import uninterrupted
 
 
 class Kernels(Part):

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Rows
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Rows
 from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of

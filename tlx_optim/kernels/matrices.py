@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.code import Node
 from tlx_optim.ir.programs import Framing
 

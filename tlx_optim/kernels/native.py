@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weight
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
+from tlx_optim.common.scalars import Traced
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
 from tlx_optim.ir.programs import preparation_program, step_scalars
 from tlx_optim.kernels import pieces
@@ -23,7 +24,6 @@ from tlx_optim.kernels.base import (
     require_regular,
 )
 from tlx_optim.rule import DecayRule, Rule, rule_name
-from tlx_optim.scalars import Traced
 
 
 class NativeOps:

@@ -7,8 +7,8 @@ that needs a tensor's norm, such as Lamb, first reads a large weight's pieces on
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 
-from tlx_optim.aliases import Columns, Scalars, Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Columns, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import BLOCK, block_count, scale_positions
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size, pruned
 from tlx_optim.ir.rounding import NOISE_RANGE

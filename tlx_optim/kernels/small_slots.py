@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.blocks import BLOCK, BlockOps, block_count, decode_either, encode
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import get_backend
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.code import WEIGHT, Code
 from tlx_optim.ir.products import with_fused_products
 from tlx_optim.ir.programs import Framing

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, cast
 
-from tlx_optim.arguments import flag, integer, real
-from tlx_optim.backends.compilers import outside_compilers, refuse_baked_rate, require_eager
-from tlx_optim.backends.registry import find_backend
+from tlx_optim.common.arguments import flag, integer, real
+from tlx_optim.common.scalars import Scalar, Traced
+from tlx_optim.interface.compilers import outside_compilers, refuse_baked_rate, require_eager
+from tlx_optim.interface.registry import find_backend
 from tlx_optim.lr.checks import scalar
-from tlx_optim.scalars import Scalar, Traced
 
 # step() calls each of these first. A backend adds one that raises where step() would not run once
 # for each step.
@@ -187,7 +187,7 @@ class LRScheduler:
             print(f"{type(self).__name__}: step {self.last_epoch}, learning rate {self.last_lr:g}")
 
     def _formula(self, step: Scalar) -> Scalar:
-        """A built-in schedule's closed form, written with `tlx_optim.scalars`."""
+        """A built-in schedule's closed form, written with `tlx_optim.common.scalars`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
 
     def _at_tensor(self, step: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.arguments import integer, real
+from tlx_optim.common.arguments import integer, real
 
 
 def scalar(name: str, value: Any) -> float:

@@ -5,11 +5,11 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tlx_optim.arguments import choice, integer
+from tlx_optim.common.arguments import choice, integer
+from tlx_optim.common.scalars import Scalar, piecewise, total
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
 from tlx_optim.lr.checks import listed, require_one_more, rising_steps
 from tlx_optim.lr.declaring import Resumable, argument, declared
-from tlx_optim.scalars import Scalar, piecewise, total
 
 _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
     # torch.compile cannot read math.prod of objects.

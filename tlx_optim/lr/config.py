@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.config_reading import build, plain
+from tlx_optim.common import arguments
+from tlx_optim.common.config_reading import build, plain
 from tlx_optim.lr import combine, cyclic, decay, plateau, warmup
 from tlx_optim.lr.base import LRScheduler
 

@@ -2,11 +2,11 @@
 
 import math
 
-from tlx_optim.arguments import choice, flag, integer, real
+from tlx_optim.common.arguments import choice, flag, integer, real
+from tlx_optim.common.scalars import Scalar, Traced, cos, minimum, piecewise, where
 from tlx_optim.lr.checks import require_floor
 from tlx_optim.lr.decay import line
 from tlx_optim.lr.declaring import Resumable, argument, declared
-from tlx_optim.scalars import Scalar, Traced, cos, minimum, piecewise, where
 
 
 def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:

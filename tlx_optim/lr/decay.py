@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from tlx_optim.arguments import flag, integer, real
+from tlx_optim.common.arguments import flag, integer, real
+from tlx_optim.common.scalars import Scalar, exp, maximum, piecewise, where
 from tlx_optim.lr.checks import (
     decay_factor,
     function_of_step,
@@ -12,7 +13,6 @@ from tlx_optim.lr.checks import (
     scalar,
 )
 from tlx_optim.lr.declaring import Resumable, argument, declared
-from tlx_optim.scalars import Scalar, exp, maximum, piecewise, where
 
 
 def line(start: float, end: float, step: Scalar, length: float) -> Scalar:

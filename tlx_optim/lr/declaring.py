@@ -9,7 +9,7 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
-from tlx_optim.arguments import flag, integer
+from tlx_optim.common.arguments import flag, integer
 from tlx_optim.lr.base import LRScheduler
 
 if TYPE_CHECKING:

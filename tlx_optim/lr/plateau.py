@@ -4,11 +4,11 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tlx_optim.arguments import choice, flag, integer, real
-from tlx_optim.backends.compilers import outside_compilers
+from tlx_optim.common.arguments import choice, flag, integer, real
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.compilers import outside_compilers
 from tlx_optim.lr.checks import require_floor, scalar
 from tlx_optim.lr.declaring import Declared, argument, declared
-from tlx_optim.signals import uninterrupted
 
 
 @declared

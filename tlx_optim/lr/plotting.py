@@ -4,9 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from tlx_optim.arguments import flag, integer
+from tlx_optim.common.arguments import flag, integer
+from tlx_optim.common.plotting import new_axes
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
-from tlx_optim.plotting import new_axes
 
 # More than a picture has pixels across, and few enough to draw 10⁹ steps at once.
 _MOST_POINTS = 4000

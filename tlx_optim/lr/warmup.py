@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from tlx_optim.arguments import choice, integer, real
+from tlx_optim.common.arguments import choice, integer, real
+from tlx_optim.common.scalars import Scalar, cos, maximum, piecewise, where
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
 from tlx_optim.lr.checks import decay_factor, optional, rising_steps
 from tlx_optim.lr.cyclic import CosineAnnealingDecay, cosine
 from tlx_optim.lr.decay import MultiStepDecay, line
 from tlx_optim.lr.declaring import Declared, Resumable, argument, declared
-from tlx_optim.scalars import Scalar, cos, maximum, piecewise, where
 
 _CURVES = ("linear", "cosine", "1-sqrt")
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tlx_optim import arguments
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common import arguments
+from tlx_optim.common.text import listed
 
 #: docs/porting.md explains each.
 WORDS = ("order", "layout", "flatten", "layer_type", "base", "tied", "matrices", "average")

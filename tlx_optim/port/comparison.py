@@ -5,8 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tlx_optim.checkpoint.text import listed, printable, table
-from tlx_optim.plotting import new_axes
+from tlx_optim.common.plotting import new_axes
+from tlx_optim.common.text import listed, printable, table
 from tlx_optim.port.settings import Difference
 
 OUTPUT = "output"

@@ -11,8 +11,8 @@ import numpy as np
 
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
-from tlx_optim.checkpoint.text import listed
-from tlx_optim.model.layer_settings import RARE
+from tlx_optim.common.text import listed
+from tlx_optim.layers.layer_settings import RARE
 from tlx_optim.port import feature_maps
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tlx_optim.checkpoint.text import listed
-from tlx_optim.model.roles import RECURRENT
+from tlx_optim.common.text import listed
+from tlx_optim.layers.roles import RECURRENT
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece

@@ -8,7 +8,7 @@ import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common.text import listed
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece, pieces_of

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry, Part
-from tlx_optim.model.roles import GATES, of_gate
+from tlx_optim.layers.roles import GATES, of_gate
 from tlx_optim.port.matches import Match
 
 

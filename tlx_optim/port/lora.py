@@ -7,7 +7,7 @@ import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import tensor_key
-from tlx_optim.model.description import dotted
+from tlx_optim.layers.description import dotted
 from tlx_optim.port.precision import retyped
 
 Read = Callable[[str], np.ndarray]

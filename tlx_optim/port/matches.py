@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tlx_optim.model.roles import GATES, RECURRENT, of_gate
+from tlx_optim.layers.roles import GATES, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common.text import listed
 from tlx_optim.port.matches import HINT, Match, match_roles, unique, unmatched
 from tlx_optim.port.names import check_distinct, renamed, sequence, spelling, stem, words
 from tlx_optim.port.pieces import Layer, Piece, layers_of

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
-from tlx_optim import arguments
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.text import listed
-from tlx_optim.model.patterns import matches
+from tlx_optim.common import arguments
+from tlx_optim.common.text import listed
+from tlx_optim.patterns import matches
 
 _PROJECTION = r"\.(?:proj|lin|dense)"
 _SYNONYMS = {

@@ -8,7 +8,7 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import Metadata
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common.text import listed
 from tlx_optim.port import doubts, feature_maps, lora, settings
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.comparison import Comparison, PortError

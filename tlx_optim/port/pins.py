@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common.text import listed
 from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import pinned_layers, pinned_tensors
 from tlx_optim.port.pieces import Layer

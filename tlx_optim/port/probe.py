@@ -12,10 +12,10 @@ import numpy as np
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.metadata import Call, Record, activation_key, gradient_key
-from tlx_optim.model.weights import is_trainable
+from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.port.activations import default_tolerance, gap
-from tlx_optim.signals import interruptibly, uninterrupted
 from tlx_optim.step.doubts import warn
+from tlx_optim.weights import is_trainable
 
 Arrays = list[np.ndarray]
 #: Gets a layer's name, and its inputs or its first output.

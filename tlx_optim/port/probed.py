@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.file import Source
-from tlx_optim.checkpoint.text import listed
+from tlx_optim.common.signals import interruptibly, uninterrupted
+from tlx_optim.common.text import listed
 from tlx_optim.port import doubts, feature_maps, frozen, settings
 from tlx_optim.port.activations import Tolerance, default_tolerance
 from tlx_optim.port.allow import Doubt
@@ -22,7 +23,6 @@ from tlx_optim.port.search import Search
 from tlx_optim.port.sites import Site, by_owner, sites_of
 from tlx_optim.port.transfer import Transfer, transfers
 from tlx_optim.port.trial import Bench, Trial
-from tlx_optim.signals import interruptibly, uninterrupted
 
 _Found = tuple[Search, Trial, set[Site], list[Match], list[Transfer], list[tuple[str, float]]]
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tlx_optim.model.layer_settings import RARE
+from tlx_optim.layers.layer_settings import RARE
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 

@@ -12,7 +12,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry, unarranged
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import slot_key
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 from tlx_optim.port.pieces import Piece
 
 #: Makes the model's tensor from a function that reads stored arrays.

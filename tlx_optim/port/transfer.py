@@ -11,11 +11,11 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.file import Source
 from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
-from tlx_optim.checkpoint.text import listed
-from tlx_optim.deferred import Deferred
+from tlx_optim.common.deferred import Deferred
+from tlx_optim.common.text import listed
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 from tlx_optim.port import conversion, gates, shaped_slots
 from tlx_optim.port.matches import Match
 from tlx_optim.port.matching import Rules

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
+from tlx_optim.common.scalars import minimum
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import minimum
 
 #: Where a whole row and a whole column have no gradient, their product underflows in float32.
 _TINY = 1e-37

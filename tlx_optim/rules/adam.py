@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import (
     DecayRule,
@@ -13,7 +14,6 @@ from tlx_optim.rule import (
     bounded,
 )
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)

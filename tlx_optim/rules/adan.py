@@ -3,10 +3,10 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar
 
+from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)

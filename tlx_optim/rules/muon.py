@@ -3,13 +3,13 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
+from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
 from tlx_optim.rules.base import RuleOptimizer
 from tlx_optim.rules.nadam import NadamRule
-from tlx_optim.scalars import one_minus_power
 
 
 @dataclass(frozen=True)

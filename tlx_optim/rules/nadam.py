@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tlx_optim.common.scalars import Traced, one_minus_power, where
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import Traced, one_minus_power, where
 
 # Each term of the series below is under half of the one before, so this many reach float64's limit.
 _SERIES_TERMS = 48

@@ -4,11 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import OptionalDecoupling
-from tlx_optim.rules.adam import MomentsRule
-from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import (
+from tlx_optim.common.scalars import (
     SMALL_EXPONENT,
     is_float32,
     maximum,
@@ -16,6 +12,10 @@ from tlx_optim.scalars import (
     polynomial,
     where,
 )
+from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.rule import OptionalDecoupling
+from tlx_optim.rules.adam import MomentsRule
+from tlx_optim.rules.base import RuleOptimizer
 
 #: Up to this length of the moving average, the variance of Adam's step has no bound.
 _TOO_SHORT = 5

@@ -7,10 +7,10 @@ which the gradients are taken. x follows from the other two, and is not stored.
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from tlx_optim.common.scalars import maximum, minimum, one_minus_power, where
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.rule import DecayRule, average, bounded, lerp
 from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.scalars import maximum, minimum, one_minus_power, where
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
 from tlx_optim.rule import Rule
 
 #: By their names in lower case.

@@ -5,16 +5,16 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import WEIGHT
 from tlx_optim.ir.programs import average_program, framing_of, has_average, step_scalars
 from tlx_optim.kernels.choice import kernels_of
-from tlx_optim.model.weights import label
 from tlx_optim.rule import Rule
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store, while_averaged
+from tlx_optim.weights import label
 
 
 def keeps_average(recipe: Recipe) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
 
 
 class Cell:

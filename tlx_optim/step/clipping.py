@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
 from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, ClipGradByNorm, Clips, GradClip
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.signals import interruptibly
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import WEIGHT, compute_dtype
 from tlx_optim.ir.programs import stack_clip_program
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import evaluate, shared_values
-from tlx_optim.model.view import View
-from tlx_optim.model.weights import check_float, check_shape, check_tensor
-from tlx_optim.signals import interruptibly
+from tlx_optim.layers.view import View
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.settings import Settings
+from tlx_optim.weights import check_float, check_shape, check_tensor
 
 _USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
 

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.kernels.base import Broken
 from tlx_optim.lr.base import LRScheduler

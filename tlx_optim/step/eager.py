@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Grads, Params, Tensor, Weights
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Rows
+from tlx_optim.common.aliases import Gradient, Grads, Params, Tensor, Weights
+from tlx_optim.common.scalars import Traced, bare
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Rows
 from tlx_optim.ir.programs import step_scalars
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.kernels.native import is_built_in
-from tlx_optim.scalars import Traced, bare
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
 from tlx_optim.step.recipe import Recipe

@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 
-from tlx_optim.backends.base import Backend
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.slots import small_dtypes
-from tlx_optim.model.weights import is_trainable
 from tlx_optim.rule import rule_name
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
@@ -12,6 +11,7 @@ from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.state import Store
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
+from tlx_optim.weights import is_trainable
 
 _NAMED = 4
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from tlx_optim import lr
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
 from tlx_optim.clip import BUILT_IN_CLIPS, TracedClip, without_infinities
-from tlx_optim.deferred import Deferred
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.deferred import Deferred
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
-from tlx_optim.model.view import View
+from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.step.rates import PerUpdate
 from tlx_optim.step.recipe import Policy, Recipe

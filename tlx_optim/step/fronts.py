@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from tlx_optim.signals import uninterrupted
+from tlx_optim.common.signals import uninterrupted
 from tlx_optim.step.state import Store
 
 

@@ -7,8 +7,8 @@ takes them back out of `.grad` while it works, which keeps the sums of two optim
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from tlx_optim.aliases import Gradient, Weight, Weights
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Gradient, Weight, Weights
+from tlx_optim.interface.backend import Backend
 
 
 class Shown(NamedTuple):

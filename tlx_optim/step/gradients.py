@@ -10,16 +10,16 @@ from functools import partial
 from operator import is_
 from typing import Any, TypeVar
 
-from tlx_optim.aliases import Gradient, Grads, Param, Params, Tensor, Weight, Weights
-from tlx_optim.backends.base import Backend
 from tlx_optim.clip import ClipByGlobalNorm
-from tlx_optim.model.weights import check_weights, is_trainable, label
-from tlx_optim.signals import interruptibly, uninterrupted
+from tlx_optim.common.aliases import Gradient, Grads, Param, Params, Tensor, Weight, Weights
+from tlx_optim.common.signals import interruptibly, uninterrupted
+from tlx_optim.interface.backend import Backend
 from tlx_optim.step import grad_attributes
 from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.in_backward import PartialSteps
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.update import NonFiniteGradientError, unscaled
+from tlx_optim.weights import check_weights, is_trainable, label
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tlx_optim.aliases import Grads, Params, Tensor, Weights
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Rows
+from tlx_optim.common.aliases import Grads, Params, Tensor, Weights
+from tlx_optim.common.scalars import Traced, bare, where
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Rows
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_program
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
 from tlx_optim.rule import Rule
-from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.cells import PerWeight
 from tlx_optim.step.overlap import Footprint

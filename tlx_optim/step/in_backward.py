@@ -3,8 +3,8 @@
 from threading import Lock
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Params
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Gradient, Params
+from tlx_optim.interface.backend import Backend
 from tlx_optim.step.stepper import Stepper
 
 STEP_UNDER_WAY = (

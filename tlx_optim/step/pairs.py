@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from tlx_optim.aliases import Gradient, Grads, Param, Params, Weight
-from tlx_optim.backends.base import Backend
-from tlx_optim.model.weights import (
+from tlx_optim.common.aliases import Gradient, Grads, Param, Params, Weight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.step.state import Record, Store
+from tlx_optim.weights import (
     check_float,
     check_shape,
     check_tensor,
@@ -15,7 +16,6 @@ from tlx_optim.model.weights import (
     is_trainable,
     label,
 )
-from tlx_optim.step.state import Record, Store
 
 
 @dataclasses.dataclass

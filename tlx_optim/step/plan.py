@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Grads, Params, Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Gradient, Grads, Params, Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import compute_dtype, item_size
 from tlx_optim.ir.programs import form_of, framing_of
 from tlx_optim.ir.slots import slots_of
@@ -30,7 +30,6 @@ from tlx_optim.kernels.base import (
     size_of,
 )
 from tlx_optim.kernels.choice import choose
-from tlx_optim.model.weights import AlwaysTrained, is_trainable
 from tlx_optim.rule import Rule
 from tlx_optim.step.overlap import Extent, Footprint
 from tlx_optim.step.pairs import Pairs
@@ -38,6 +37,7 @@ from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record, Store
 from tlx_optim.step.weight_settings import constrained
 from tlx_optim.storage import FULL, storage_of
+from tlx_optim.weights import AlwaysTrained, is_trainable
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
 _SHARED = "the weight shares memory with another"

@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from operator import is_
 
-from tlx_optim.aliases import Gradient, Grads, Param, Params
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Gradient, Grads, Param, Params
+from tlx_optim.interface.backend import Backend
 from tlx_optim.step.overlap import Footprint
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of

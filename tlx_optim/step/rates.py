@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.scalars import Traced, where
+from tlx_optim.interface.backend import Backend
 from tlx_optim.lr.base import LRScheduler
-from tlx_optim.scalars import Traced, where
 from tlx_optim.step.cells import Cell
 from tlx_optim.step.settings import Group, LearningRate, lr_value
 from tlx_optim.step.state import Store

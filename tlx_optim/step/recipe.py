@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim import arguments
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.compilers import require_met
 from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.compilers import require_met
 from tlx_optim.ir.programs import takes_norms
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale

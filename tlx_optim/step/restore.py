@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim import arguments, lr
-from tlx_optim.aliases import Param, Params
-from tlx_optim.backends.registry import find_backend, models_of
-from tlx_optim.deferred import Deferred
-from tlx_optim.fields import Fields
+from tlx_optim import lr
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Param, Params
+from tlx_optim.common.deferred import Deferred
+from tlx_optim.common.fields import Fields
+from tlx_optim.interface.registry import find_backend, models_of
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS, unpacked
 from tlx_optim.ir.slots import SCALES, every_slot_of
-from tlx_optim.model.anatomies import without_wrappers
-from tlx_optim.model.view import View
-from tlx_optim.model.weights import label
+from tlx_optim.layers.anatomies import without_wrappers
+from tlx_optim.layers.view import View
 from tlx_optim.rule import hyperparameters, required_tallies
 from tlx_optim.step.doubts import BY_ORDER, share_a_shape
 from tlx_optim.step.export import FORMAT_VERSION
@@ -31,6 +31,7 @@ from tlx_optim.step.restore_weights import Commit, prepare_weights
 from tlx_optim.step.settings import LearningRate, Settings
 from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
+from tlx_optim.weights import label
 
 
 def prepare_load(

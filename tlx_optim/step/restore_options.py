@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tlx_optim.clip import BUILT_IN_CLIPS, CLIPS_BY_NAME
-from tlx_optim.config_reading import build
-from tlx_optim.fields import Fields
+from tlx_optim.common.config_reading import build
+from tlx_optim.common.fields import Fields
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.step.doubts import warn
 from tlx_optim.step.export import SAVED_POLICIES

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Params
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Params
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.packing import packed
 from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
-from tlx_optim.model.view import View
-from tlx_optim.model.weights import check_weights, label
+from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, Rule
-from tlx_optim.signals import uninterrupted
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.settings import Settings
 from tlx_optim.step.slots import whole_shape
 from tlx_optim.step.state import Record
 from tlx_optim.step.stepper import Stepper
+from tlx_optim.weights import check_weights, label
 
 Commit = Callable[[], None]
 

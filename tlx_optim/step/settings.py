@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tlx_optim import arguments
+from tlx_optim.common import arguments
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
 from tlx_optim.rule import MatrixRule, Rule, hyperparameters, rule_name, unknown_argument

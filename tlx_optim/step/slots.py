@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor, Weight
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor, Weight
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import BLOCK, TOP_CODES, block_count
 from tlx_optim.ir.packing import packed, unpacked
 from tlx_optim.ir.slots import SCALES, StoredSlot, slots_of

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tlx_optim.aliases import Param, Tensor, Weight
-from tlx_optim.backends import compilers
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import find_backend, get_backend
+from tlx_optim.common.aliases import Param, Tensor, Weight
+from tlx_optim.interface import compilers
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import find_backend, get_backend
 from tlx_optim.ir.programs import Transform, rule_for
-from tlx_optim.model.view import View, WeightName
-from tlx_optim.model.weights import label
+from tlx_optim.layers.view import View, WeightName
 from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.step.cells import Cell, PerWeight
 from tlx_optim.step.slots import fitted
 from tlx_optim.storage import FULL, Storage
+from tlx_optim.weights import label
 
 NO_NORM = -1.0
 #: What `stats=True` keeps for each weight: three norms, and the update that they are of.

@@ -5,8 +5,8 @@ from operator import attrgetter
 
 import numpy as np
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.step.plan import Plan

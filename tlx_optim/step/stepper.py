@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tlx_optim.aliases import Gradient, Grads, Param, Params
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import backend_of
-from tlx_optim.signals import uninterrupted
+from tlx_optim.common.aliases import Gradient, Grads, Param, Params
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import backend_of
 from tlx_optim.step.doubts import Doubts
 from tlx_optim.step.eager import DeviceNumbers, EagerStep
 from tlx_optim.step.graph import GraphStep

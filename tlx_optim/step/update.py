@@ -9,13 +9,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Rows
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.common.scalars import Traced, bare, where
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Rows
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.programs import takes_norms
 from tlx_optim.rule import required_tallies, rule_name
-from tlx_optim.scalars import Traced, bare, where
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import MEASURED_AT, Counters, State

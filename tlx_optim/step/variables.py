@@ -1,7 +1,7 @@
 """Move the state into variables of the framework, which a graph can read and assign."""
 
-from tlx_optim.aliases import Params, Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Params, Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.cells import PerWeight
 from tlx_optim.step.pairs import Pairs, checked_pairs

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from tlx_optim import arguments
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import models_of
-from tlx_optim.model.weights import label
+from tlx_optim.common import arguments
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import models_of
 from tlx_optim.step.recipe import Recipe
 from tlx_optim.step.state import Record
+from tlx_optim.weights import label
 
 
 def take_weight_rates(backend: Backend, recipe: Recipe, records: Iterable[Record]) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Autodiff
-from tlx_optim.backends.registry import backend_of, get_backend
-from tlx_optim.catalog import create
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from tlx_optim.config.catalog import create
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Autodiff
+from tlx_optim.interface.registry import backend_of, get_backend
 from tlx_optim.testing.parity import check_optimizer
 
 #: Settings under which each optimizer moves its weights well past their size, with decay.

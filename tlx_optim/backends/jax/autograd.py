@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from tlx_optim.aliases import Grads, Tensor, Weights
 from tlx_optim.backends.jax import traces
 from tlx_optim.backends.jax.variables import Variable, is_of_flax, is_of_keras, set_value, value_of
-from tlx_optim.backends.parts import Autodiff
+from tlx_optim.common.aliases import Grads, Tensor, Weights
+from tlx_optim.interface.parts import Autodiff
 
 IMMUTABLE = """\
 is a bare JAX array, which cannot be changed. Either hold the weights in variables:

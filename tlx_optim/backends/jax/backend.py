@@ -9,16 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.jax import traces, variables
 from tlx_optim.backends.jax.autograd import IMMUTABLE, JaxAutodiff, is_stand_in
 from tlx_optim.backends.jax.kernels import JaxKernels, JaxNorms
 from tlx_optim.backends.jax.sharding import gathered, sharded_as, where
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import Variable, sharding_of, value_of, whole_beside
-from tlx_optim.backends.parts import Matrices, Memory, Replicas, Tracer
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Matrices, Memory, Replicas, Tracer
+from tlx_optim.interface.tensors import math_of
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tlx_optim.aliases import Params, Tensor
+from tlx_optim.common.aliases import Params, Tensor
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.step.variables import make_variables_ahead, variables_of
 

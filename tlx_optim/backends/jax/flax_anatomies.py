@@ -6,10 +6,10 @@ from typing import Any
 
 from flax import nnx
 
-from tlx_optim.model import anatomies
-from tlx_optim.model.anatomies import HIDDEN_WEIGHT, INPUT_WEIGHT, simple
-from tlx_optim.model.description import by_type
-from tlx_optim.model.roles import BIAS, GATES, WEIGHT, Anatomy, Role, of_gate
+from tlx_optim.layers import anatomies
+from tlx_optim.layers.anatomies import HIDDEN_WEIGHT, INPUT_WEIGHT, simple
+from tlx_optim.layers.description import by_type
+from tlx_optim.layers.roles import BIAS, GATES, WEIGHT, Anatomy, Role, of_gate
 
 _CELLS = [
     ((nnx.LSTMCell, nnx.OptimizedLSTMCell), "lstm"),

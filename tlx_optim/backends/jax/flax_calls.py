@@ -9,7 +9,7 @@ from typing import Any
 from flax import nnx
 
 from tlx_optim.backends.jax import traces
-from tlx_optim.backends.models import After
+from tlx_optim.interface.models import After
 
 #: An attribute, since a copy gets those.
 _WATCH = "_tlx_optim_watch"

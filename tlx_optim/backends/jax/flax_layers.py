@@ -12,13 +12,13 @@ from flax import nnx
 from tlx_optim.backends.jax import flax_anatomies, flax_calls, flax_stacks
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
-from tlx_optim.backends.models import After, Before
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import keras_kernels
-from tlx_optim.model.description import ModelTensor, dotted
-from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
-from tlx_optim.model.view import View
-from tlx_optim.model.viewing import views_of
+from tlx_optim.interface.models import After, Before
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import keras_kernels
+from tlx_optim.layers.description import ModelTensor, dotted
+from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
+from tlx_optim.layers.view import View
+from tlx_optim.layers.viewing import views_of
 
 _AFFINE = {"scale": WEIGHT, "bias": BIAS}
 _PADDING_MODES = {"CIRCULAR": "circular", "REFLECT": "reflect"}

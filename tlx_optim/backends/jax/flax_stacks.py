@@ -7,7 +7,7 @@ from typing import Any
 
 from flax import nnx
 
-from tlx_optim.model.description import ModelTensor
+from tlx_optim.layers.description import ModelTensor
 
 Axes = tuple[int, ...]
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)

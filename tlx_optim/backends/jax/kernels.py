@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from tlx_optim.aliases import Grads, Scalars, Tensor
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.jax.sharding import sharded_as
 from tlx_optim.backends.jax.variables import set_value, value_of
-from tlx_optim.backends.parts import Norms
+from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, Kernel, Operand, ProgramKernel, Write, cohort_numbers

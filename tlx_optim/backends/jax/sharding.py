@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 
 
 def is_explicit(tensor: Tensor) -> bool:

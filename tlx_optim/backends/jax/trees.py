@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
-from tlx_optim.aliases import Param
 from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
-from tlx_optim.backends.models import Models
-from tlx_optim.backends.registry import models_of
-from tlx_optim.model.anatomies import QKV, keras_kernels
-from tlx_optim.model.arrangement import Sizes
-from tlx_optim.model.description import ModelTensor, dotted
-from tlx_optim.model.roles import WEIGHT, Kind, Role
-from tlx_optim.model.view import View
-from tlx_optim.model.viewing import Layers, views_of
+from tlx_optim.common.aliases import Param
+from tlx_optim.interface.models import Models
+from tlx_optim.interface.registry import models_of
+from tlx_optim.layers.anatomies import QKV, keras_kernels
+from tlx_optim.layers.arrangement import Sizes
+from tlx_optim.layers.description import ModelTensor, dotted
+from tlx_optim.layers.roles import WEIGHT, Kind, Role
+from tlx_optim.layers.view import View
+from tlx_optim.layers.viewing import Layers, views_of
 
 #: Flax's names for what it holds with the outputs last, and for a table.
 _FLAX_NAMES = ("kernel", "embedding")

@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from tlx_optim.aliases import Tensor
 from tlx_optim.backends.jax import traces
-from tlx_optim.backends.registry import packages_of
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.registry import packages_of
 
 _WITH_KERAS = (
     "during an epoch on JAX, Keras holds the weights and the optimizer's state outside their "

@@ -5,9 +5,9 @@ from typing import Any
 
 import jittor as jt
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.jittor.variables import flat
-from tlx_optim.backends.parts import Autodiff
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.interface.parts import Autodiff
 
 
 class JittorAutodiff(Autodiff):

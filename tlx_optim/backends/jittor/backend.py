@@ -7,15 +7,15 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Grads, Tensor, Weights
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.jittor import kernels
 from tlx_optim.backends.jittor.autograd import JittorAutodiff
 from tlx_optim.backends.jittor.layers import JittorModels
 from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
-from tlx_optim.backends.parts import Memory
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common.aliases import Grads, Tensor, Weights
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Memory
+from tlx_optim.interface.tensors import math_of
 
 _TRAITS = attrgetter("shape", "dtype")
 

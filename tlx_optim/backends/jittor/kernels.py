@@ -7,10 +7,10 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.backends.jittor import source
 from tlx_optim.backends.jittor.variables import IEEE, constant, exactly, flat, replace
-from tlx_optim.backends.parts import Norms
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
+from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code
 from tlx_optim.kernels.base import Case, Kernel, ProgramKernel, Unavailable, Write
 from tlx_optim.kernels.choice import Kernels

@@ -7,12 +7,12 @@ import jittor as jt
 from jittor import nn
 from jittor.attention import MultiheadAttention
 
-from tlx_optim.backends.models import Models
-from tlx_optim.model import anatomies
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import by_type
-from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
+from tlx_optim.interface.models import Models
+from tlx_optim.layers import anatomies
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import simple
+from tlx_optim.layers.description import by_type
+from tlx_optim.layers.roles import AFFINE, RUNNING, Anatomy, KnownLayer
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -9,9 +9,9 @@ from typing import Any
 import jittor as jt
 import numpy as np
 
-from tlx_optim.aliases import Gradient, Tensor, Weights
 from tlx_optim.backends.jittor.variables import constant, flat
-from tlx_optim.backends.parts import Replicas
+from tlx_optim.common.aliases import Gradient, Tensor, Weights
+from tlx_optim.interface.parts import Replicas
 from tlx_optim.ir.code import compute_dtype
 
 _DEFAULT_SYNC_ITER = 10000

@@ -2,7 +2,7 @@
 
 import keras  # noqa: F401
 
-from tlx_optim import versions
+from tlx_optim.common import versions
 
 # In earlier releases a layer's weight is no `keras.Variable`, and would be passed over.
 versions.require("tlx_optim", "keras", versions.OLDEST["keras"])

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 from keras import layers
 
-from tlx_optim.model import anatomies, layer_settings
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import by_type, dotted
-from tlx_optim.model.roles import WEIGHT, Anatomy, Role
+from tlx_optim.layers import anatomies, layer_settings
+from tlx_optim.layers.anatomies import simple
+from tlx_optim.layers.description import by_type, dotted
+from tlx_optim.layers.roles import WEIGHT, Anatomy, Role
 
 ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention)
 _RMS_NORM = getattr(layers, "RMSNormalization", ())  # Since Keras 3.9.

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
-from tlx_optim.backends.models import After, Before, replaced
+from tlx_optim.interface.models import After, Before, replaced
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from typing import Any
 
 from keras.src.saving import saving_lib
 
-from tlx_optim.backends.models import replaced
 from tlx_optim.backends.tensorflow import tensorlayerx
+from tlx_optim.interface.models import replaced
 
 Place = tuple[str, ...]
 

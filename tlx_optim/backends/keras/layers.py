@@ -14,13 +14,13 @@ import keras
 from keras import layers
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
-from tlx_optim.aliases import Param
 from tlx_optim.backends.keras import anatomies, calls
-from tlx_optim.backends.models import After, Before, Models, WeightSettings, replaced
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import keras_kernels
-from tlx_optim.model.description import ModelTensor
-from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
+from tlx_optim.common.aliases import Param
+from tlx_optim.interface.models import After, Before, Models, WeightSettings, replaced
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import keras_kernels
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
 
 _CONV = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _CONV_TRANSPOSE = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)

@@ -5,9 +5,9 @@ from typing import Any
 
 from mindspore import ops
 
-from tlx_optim.aliases import Grads, Weights
 from tlx_optim.backends.mindspore import private
-from tlx_optim.backends.parts import Autodiff
+from tlx_optim.common.aliases import Grads, Weights
+from tlx_optim.interface.parts import Autodiff
 
 
 class MindSporeAutodiff(Autodiff):

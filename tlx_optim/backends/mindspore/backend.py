@@ -9,16 +9,16 @@ import mindspore
 import numpy as np
 from mindspore import Parameter, Tensor, ops
 
-from tlx_optim.aliases import Weight
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.mindspore import compiled, private
 from tlx_optim.backends.mindspore.autograd import MindSporeAutodiff
 from tlx_optim.backends.mindspore.kernels import MindSporeKernels
 from tlx_optim.backends.mindspore.layers import MindSporeModels
 from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.backends.parts import Matrices, Tracer
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common.aliases import Weight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Matrices, Tracer
+from tlx_optim.interface.tensors import math_of
 
 
 class MindSporeTracer(Tracer):

@@ -12,10 +12,10 @@ from typing import Any
 import mindspore
 from mindspore import ops
 
-from tlx_optim.backends import compilers
 from tlx_optim.backends.mindspore import private
 from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
-from tlx_optim.backends.registry import get_backend
+from tlx_optim.interface import compilers
+from tlx_optim.interface.registry import get_backend
 
 _compile_time = ops.constexpr(reuse_result=False, check=False)
 

@@ -22,11 +22,11 @@ import mindspore
 import numpy as np
 from mindspore import ops
 
-from tlx_optim.aliases import Grads, Weights
-from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.backends.parts import Autodiff, Matrices, Memory, Tracer
+from tlx_optim.common.aliases import Grads, Weights
+from tlx_optim.interface.backend import Backend, GraphBackend
+from tlx_optim.interface.parts import Autodiff, Matrices, Memory, Tracer
 
 _serial_numbers = itertools.count()
 _VALUE = re.compile(r"\bv\d+\b")

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from mindspore import Tensor
 
-from tlx_optim.aliases import Grads, Scalars
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.mindspore import private
 from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
 from tlx_optim.backends.mindspore.native import ApplyOps
+from tlx_optim.common.aliases import Grads, Scalars
+from tlx_optim.interface.backend import Backend
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Write
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import OpsKernel

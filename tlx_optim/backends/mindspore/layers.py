@@ -7,12 +7,12 @@ from typing import Any
 
 from mindspore import Parameter, mint, nn
 
-from tlx_optim.backends.models import Models
-from tlx_optim.model import anatomies
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import ModelTensor, by_type
-from tlx_optim.model.roles import (
+from tlx_optim.interface.models import Models
+from tlx_optim.layers import anatomies
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import simple
+from tlx_optim.layers.description import ModelTensor, by_type
+from tlx_optim.layers.roles import (
     AFFINE,
     BIAS,
     MEAN,

@@ -6,10 +6,10 @@ from typing import Any
 import mindspore
 from mindspore import Parameter
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
 from tlx_optim.backends.mindspore import private
-from tlx_optim.backends.parts import Memory, attributes
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.parts import Memory, attributes
 
 
 class MindSporeMemory(Memory):

@@ -6,8 +6,8 @@ from typing import Any
 
 from mindspore import ops
 
-from tlx_optim.aliases import Tensor
 from tlx_optim.backends.mindspore.compiled_source import Writer
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps
 

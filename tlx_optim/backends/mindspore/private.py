@@ -10,8 +10,8 @@ from typing import Any
 
 import mindspore
 
-from tlx_optim import versions
-from tlx_optim.aliases import Weights
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Weights
 
 try:
     from mindspore._c_expression import TensorPy, run_backward

@@ -10,8 +10,8 @@ import numpy as np
 from mindspore import ops
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 
-from tlx_optim.aliases import Gradient, Weights
-from tlx_optim.backends.parts import Replicas
+from tlx_optim.common.aliases import Gradient, Weights
+from tlx_optim.interface.parts import Replicas
 
 
 def _in_group() -> bool:

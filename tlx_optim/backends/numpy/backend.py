@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Matrices, Memory
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common.aliases import Grads, Tensor, Weight, Weights
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Matrices, Memory
+from tlx_optim.interface.tensors import math_of
 from tlx_optim.ir.operations import nearest_bfloat16
 from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 

@@ -7,10 +7,10 @@ from paddle import nn
 from paddle.nn.layer.rnn import RNNBase
 from paddle.nn.utils.weight_norm_hook import WeightNorm
 
-from tlx_optim.model import anatomies, layer_settings
-from tlx_optim.model.anatomies import PADDLE_CELL, simple
-from tlx_optim.model.description import by_type, dotted
-from tlx_optim.model.roles import BIAS, WEIGHT, Anatomy, Role
+from tlx_optim.layers import anatomies, layer_settings
+from tlx_optim.layers.anatomies import PADDLE_CELL, simple
+from tlx_optim.layers.description import by_type, dotted
+from tlx_optim.layers.roles import BIAS, WEIGHT, Anatomy, Role
 
 # Since Paddle 3.3 these are there too, with PyTorch's layouts.
 _COMPAT = getattr(getattr(paddle, "compat", None), "nn", None)

@@ -7,10 +7,10 @@ from typing import Any
 
 import paddle
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.backends.paddle.replicas import in_group
-from tlx_optim.backends.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.interface.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 
 
 class PaddleAutodiff(Autodiff):

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 import paddle
 
-from tlx_optim.aliases import Tensor, Weight
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
@@ -17,7 +15,9 @@ from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common.aliases import Tensor, Weight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.tensors import math_of
 from tlx_optim.ir.operations import nearest_bfloat16
 
 _Tensor, _Value = paddle.Tensor, paddle.pir.Value

@@ -11,15 +11,15 @@ from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.pir import Value
 from paddle.pir.core import _convert_into_value
 
-from tlx_optim import versions
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.backends.base import Backend, GraphBackend
 from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
-from tlx_optim.backends.parts import Autodiff, Memory, Tracer
-from tlx_optim.backends.tensors import math_of
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.backend import Backend, GraphBackend
+from tlx_optim.interface.parts import Autodiff, Memory, Tracer
+from tlx_optim.interface.tensors import math_of
 
 if versions.is_at_least("paddle", "3.3"):
     from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder

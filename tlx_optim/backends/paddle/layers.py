@@ -9,11 +9,11 @@ import paddle
 from paddle import nn
 from paddle.jit.dy2static.program_translator import ProgramTranslator
 
-from tlx_optim.aliases import Param, Weight
-from tlx_optim.backends.models import Models, WeightSettings
 from tlx_optim.backends.paddle import anatomies
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
+from tlx_optim.common.aliases import Param, Weight
+from tlx_optim.interface.models import Models, WeightSettings
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
 
 _CONV = (nn.Conv1D, nn.Conv2D, nn.Conv3D)
 _CONV_TRANSPOSE = (nn.Conv1DTranspose, nn.Conv2DTranspose, nn.Conv3DTranspose)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import paddle
 
-from tlx_optim import versions
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.parts import Matrices
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.parts import Matrices
 
 
 def _defaults_to_tf32() -> bool:

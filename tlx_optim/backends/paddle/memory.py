@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
-from tlx_optim.backends.parts import Memory, Rows, Sparse
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.parts import Memory, Rows, Sparse
 
 _HAS_DEVICES = (
     paddle.is_compiled_with_cuda()

@@ -8,7 +8,7 @@ from typing import Any
 import paddle
 from paddle import _C_ops
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps

@@ -5,8 +5,8 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from tlx_optim.aliases import Gradient, Weight, Weights
-from tlx_optim.backends.parts import Replicas
+from tlx_optim.common.aliases import Gradient, Weight, Weights
+from tlx_optim.interface.parts import Replicas
 
 
 def in_group() -> bool:

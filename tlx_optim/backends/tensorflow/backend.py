@@ -11,15 +11,15 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.framework.ops import add_exit_callback_to_default_func_graph
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Memory, Rows, Sparse, Tracer
 from tlx_optim.backends.tensorflow import replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
 from tlx_optim.backends.tensorflow.layers import TensorFlowModels
 from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.tapes import TensorFlowAutodiff
-from tlx_optim.backends.tensors import math_of, unwrap_keras
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Memory, Rows, Sparse, Tracer
+from tlx_optim.interface.tensors import math_of, unwrap_keras
 from tlx_optim.lr.base import step_guards
 
 T = TypeVar("T")

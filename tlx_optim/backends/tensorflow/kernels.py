@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tlx_optim.aliases import Grads, Scalars, Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.tensorflow.native import ResourceOps
 from tlx_optim.backends.tensorflow.replicas import single_variable
+from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import GRADIENT, compute_dtype
 from tlx_optim.ir.passes import keeping_measured
 from tlx_optim.kernels.base import (

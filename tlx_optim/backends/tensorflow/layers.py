@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tlx_optim.backends.keras import calls
 from tlx_optim.backends.keras.layers import KerasModels
-from tlx_optim.backends.models import After, Before, replaced
 from tlx_optim.backends.tensorflow import tensorlayerx
-from tlx_optim.model.description import ModelTensor
-from tlx_optim.model.layer_settings import Settings
+from tlx_optim.interface.models import After, Before, replaced
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.layer_settings import Settings
 
 
 class TensorFlowModels(KerasModels):

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.kernels.native import NativeOps
 
 _NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}

@@ -11,8 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from tlx_optim.aliases import Gradient, Tensor, Weight, Weights
-from tlx_optim.backends.parts import Replicas
+from tlx_optim.common.aliases import Gradient, Tensor, Weight, Weights
+from tlx_optim.interface.parts import Replicas
 
 MIRRORED = "the weight is mirrored by a tf.distribute strategy"
 

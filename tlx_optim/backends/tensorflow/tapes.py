@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.backends.parts import Autodiff
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.interface.parts import Autodiff
 
 
 class Recorder(threading.local):

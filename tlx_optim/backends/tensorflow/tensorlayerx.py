@@ -4,11 +4,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tlx_optim.model import anatomies
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import Walker
-from tlx_optim.model.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
+from tlx_optim.layers import anatomies
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import simple
+from tlx_optim.layers.description import Walker
+from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Anatomy, KnownLayer, Role
 
 _AFFINE = {"gamma": WEIGHT, "beta": BIAS}
 _BY_NAME = {

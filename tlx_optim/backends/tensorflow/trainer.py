@@ -1,5 +1,5 @@
 """The path by which saved models and scripts know `tlx_optim.keras`."""
 
-from tlx_optim.backends.keras.trainer import KerasOptimizer
+from tlx_optim.adapters.keras.trainer import KerasOptimizer
 
 wrap = KerasOptimizer

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.nn.utils.weight_norm import WeightNorm
 
-from tlx_optim.model import anatomies
-from tlx_optim.model.anatomies import simple
-from tlx_optim.model.description import ModelTensor, by_type
-from tlx_optim.model.layer_settings import Settings
-from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy
+from tlx_optim.layers import anatomies
+from tlx_optim.layers.anatomies import simple
+from tlx_optim.layers.description import ModelTensor, by_type
+from tlx_optim.layers.layer_settings import Settings
+from tlx_optim.layers.roles import AFFINE, RUNNING, Anatomy
 
 INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _WEIGHT_NORMED = [

@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.backends.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.backends.torch import half_sums, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
 
 
 class TorchAutodiff(Autodiff):

@@ -6,10 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlx_optim.aliases import Gradient, Param, Tensor, Weight
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import Rows, Sparse
-from tlx_optim.backends.tensors import math_of, unwrap_keras
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.autograd import TorchAutodiff
 from tlx_optim.backends.torch.kernels import TorchKernels, TorchNorms
@@ -18,7 +14,11 @@ from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
-from tlx_optim.model.weights import AlwaysTrained
+from tlx_optim.common.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import Rows, Sparse
+from tlx_optim.interface.tensors import math_of, unwrap_keras
+from tlx_optim.weights import AlwaysTrained
 
 
 class TorchSparse(Sparse):

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.backends.torch import foreach
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.ir.blocks import BLOCK, TOP_CODES, block_count, scale_positions
 from tlx_optim.ir.code import Code, compute_dtype
 from tlx_optim.kernels import pieces

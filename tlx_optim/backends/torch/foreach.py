@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Columns, Scalars, Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.parts import NORM_VALUES
 from tlx_optim.backends.torch import small_slots
+from tlx_optim.common.aliases import Columns, Scalars, Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.parts import NORM_VALUES
 from tlx_optim.ir.blocks import BLOCK, DECODES, ENCODES, block_count
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.in_place import Instruction, read_as_stored, schedule

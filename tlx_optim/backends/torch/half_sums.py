@@ -10,8 +10,8 @@ from contextlib import ExitStack
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends.torch import shards
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 
 HALF = (torch.float16, torch.bfloat16)
 #: For each weight, its sum after the last pass that DDP averaged. It is the same on all ranks.

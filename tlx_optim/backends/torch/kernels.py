@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Columns, Scalars, Tensor
-from tlx_optim.backends.parts import Norms
 from tlx_optim.backends.torch import flat, foreach, shards
 from tlx_optim.backends.torch.matrices import GatheredStack, TorchStack
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import any_sharded
+from tlx_optim.common.aliases import Columns, Scalars, Tensor
+from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels.base import (
     PATHS,

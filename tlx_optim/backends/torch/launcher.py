@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlx_optim.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.passes import GRADIENT_NORM, split
 from tlx_optim.kernels.base import (
@@ -21,7 +22,6 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.cuda.compiler import compiled
 from tlx_optim.kernels.cuda.source import TILE_VALUES, Grid
-from tlx_optim.scalars import Traced
 
 #: A kernel's values are cut into about this many parts at most, so that its tables do not grow with
 #: the model. That is enough to keep a card full until nearly the end.

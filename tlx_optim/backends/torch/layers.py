@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from tlx_optim import versions
-from tlx_optim.backends.models import After, Before, Models
 from tlx_optim.backends.torch import anatomies, shards
-from tlx_optim.model import layer_settings as common
-from tlx_optim.model.anatomies import TORCH_WRAPPED
-from tlx_optim.model.description import ModelTensor
-from tlx_optim.model.roles import AFFINE, RUNNING, Anatomy, KnownLayer
-from tlx_optim.model.view import View
+from tlx_optim.common import versions
+from tlx_optim.interface.models import After, Before, Models
+from tlx_optim.layers import layer_settings as common
+from tlx_optim.layers.anatomies import TORCH_WRAPPED
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.roles import AFFINE, RUNNING, Anatomy, KnownLayer
+from tlx_optim.layers.view import View
 
 _CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

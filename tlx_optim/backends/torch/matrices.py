@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.parts import Matrices
 from tlx_optim.backends.torch import shards
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.parts import Matrices
 from tlx_optim.kernels.stacked import Stack
 
 

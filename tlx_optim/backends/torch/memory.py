@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.backends import strides
-from tlx_optim.backends.parts import Memory, attributes
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.backends.torch.storages import stand_in_address, watch_storages
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.interface.parts import Memory, attributes
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous

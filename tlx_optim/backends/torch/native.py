@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Tensor
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.scalars import Traced
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps, is_built_in
 from tlx_optim.rule import Rule, rule_name
-from tlx_optim.scalars import Traced
 
 
 def has_foreach_optimizer(rule: Rule) -> bool:

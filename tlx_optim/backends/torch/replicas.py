@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tlx_optim.aliases import Gradient, Tensor, Weight, Weights
-from tlx_optim.backends.parts import Replicas
 from tlx_optim.backends.torch import shards
+from tlx_optim.common.aliases import Gradient, Tensor, Weight, Weights
+from tlx_optim.interface.parts import Replicas
 from tlx_optim.ir.blocks import BLOCK
 
 _AVAILABLE = dist.is_available()

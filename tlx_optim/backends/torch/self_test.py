@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
-from tlx_optim.backends.registry import get_backend
 from tlx_optim.backends.torch.launcher import TritonKernel
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir import blocks
 from tlx_optim.ir.code import GRADIENT, WEIGHT
 from tlx_optim.ir.programs import form_of, step_scalars, update_program

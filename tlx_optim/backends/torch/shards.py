@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 
-from tlx_optim import versions
-from tlx_optim.aliases import Columns, Grads, Scalars
-from tlx_optim.backends.base import Backend
 from tlx_optim.backends.torch import foreach
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Columns, Grads, Scalars
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Unavailable, Write

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir import blocks
 from tlx_optim.ir.blocks import BLOCK
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from tlx_optim import versions
-from tlx_optim.aliases import Tensor
-from tlx_optim.backends.parts import Tracer
-from tlx_optim.backends.registry import packages_of_class
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.parts import Tracer
+from tlx_optim.interface.registry import packages_of_class
 
 
 class _Compiling(threading.local):

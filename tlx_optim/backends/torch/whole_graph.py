@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from tlx_optim.aliases import Grads, Tensor, Weights
 from tlx_optim.backends.torch.backend import TorchBackend
 from tlx_optim.backends.torch.tracer import compiling
+from tlx_optim.common.aliases import Grads, Tensor, Weights
 from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.stepper import Stepper

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Grads, Scalars
-from tlx_optim.backends.base import Backend
+from tlx_optim.common.aliases import Grads, Scalars
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.programs import framing_of
 from tlx_optim.kernels.base import Case, Operand, Unavailable, Write, keeping_alive
 from tlx_optim.kernels.cpu.axes_source import AXES, Nest

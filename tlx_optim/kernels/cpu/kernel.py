@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
 from tlx_optim.ir.passes import GRADIENT_NORM, measuring_change, per_tensor_values, split

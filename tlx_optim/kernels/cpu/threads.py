@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from tlx_optim.signals import uninterrupted
+from tlx_optim.common.signals import uninterrupted
 
 
 @cache

@@ -1,0 +1,203 @@
+"""The paths that accelerators take, as far as a CPU shows them. `tests/cuda` has torch's counts."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+import tlx_optim
+from tests.support import BACKENDS, apply, values, weight
+from tlx_optim.common import versions
+
+pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_apply_gradients_in_one_graph_of_torch(compiler):
+    from tests.cuda import lean
+    from tests.cuda.setting import Setting
+
+    lean.in_one_compiled_graph(Setting("cpu", "auto", 0), backend=compiler)
+
+
+def test_a_whole_graph_tells_weights_and_optimizers_apart():
+    import torch
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def step(optimizer, w):
+        optimizer.apply_gradients([(torch.ones(1), w)])
+
+    a, b = (torch.nn.Parameter(torch.zeros(1)) for _ in range(2))
+    slow, fast = tlx_optim.Momentum(1.0, 1.0), tlx_optim.Momentum(10.0, 1.0)
+    for optimizer, w in [(slow, a), (slow, a), (slow, b), (fast, b)]:
+        step(optimizer, w)
+    assert (a.item(), b.item()) == (-3, -11)
+    with pytest.raises(RuntimeError, match="Only learning rates can change"):
+        slow.momentum = 0.5
+    state = slow.state_dict()
+    step(slow, a)
+    slow.load_state_dict(state)
+    step(slow, a)
+    assert a.item() == -9
+
+
+def test_the_counter_of_launches_sees_slow_forms():
+    import torch
+
+    from tests.cuda.dispatch import Dispatches
+
+    x = [torch.ones(2, 3)]
+    with Dispatches() as seen:
+        torch._foreach_mul(x, torch.ones(()))
+        torch._foreach_mul(x, [torch.ones(())])
+        torch._foreach_add(x, [torch.ones(3, 2).T])
+        x[0].sum().item()
+    assert len(seen.faults) == 3
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torchs_flat_copies_in_batches_and_beside_large_weights(monkeypatch, dtype):
+    import torch
+
+    monkeypatch.setattr("tlx_optim.kernels.pieces.values_at_once", lambda *_: 256)
+    backend, shapes = tlx_optim.get_backend("torch"), [(3, 20), (70,), (31, 10), (), (9, 5), (64,)]
+
+    def train(kernel):
+        rng = np.random.default_rng(0)
+        weights = [weight(backend, rng.standard_normal(x), dtype) for x in shapes]
+        weights[0].data = weights[0].data.T.contiguous().T
+        groups = [{"params": weights[:4]}, {"params": weights[4:], "lr": 0.5}]
+        optimizer = tlx_optim.Lamb(0.1, params=groups, weight_decay=0.1, kernel=kernel)
+        with torch.inference_mode():
+            apply(optimizer, backend, [rng.standard_normal(x) for x in shapes], weights, dtype)
+        apply(optimizer, backend, [rng.standard_normal(x) for x in shapes], weights, dtype)
+        return np.concatenate([x.ravel() for x in values(backend, weights)])
+
+    assert_allclose(train("ops"), train("generated"), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"backend": "numpy"}, "for torch's CUDA graphs"),
+        ({"on_nonfinite": "raise"}, "cannot raise"),
+    ],
+)
+def test_what_is_not_capturable(options, message):
+    with pytest.raises(ValueError, match=message):
+        tlx_optim.Adam(capturable=True, **options)
+
+
+def test_a_slot_that_moves_among_many_is_seen():
+    import torch
+
+    from tlx_optim.backends.torch.storages import _address_and_size_words, watch_storages
+
+    slots = [torch.zeros(3) for _ in range(40)]
+    stays = watch_storages(slots)
+    assert _address_and_size_words() is not None and stays()
+    slots[17].share_memory_()
+    assert not stays()
+
+
+@pytest.mark.exhaustive(
+    when=lambda name, kernel: (name, kernel) not in [("AdamW", "native"), ("Momentum", "ops")]
+)
+@pytest.mark.parametrize("kernel", ["native", "ops"])
+@pytest.mark.parametrize(
+    "name", ["SGD", "Momentum", "Adagrad", "Adadelta", "Adam", "AdamW", "Adamax", "RMSprop"]
+)
+def test_mindspore_runs_a_lasting_plan_as_one_graph(name, kernel):
+    backend, shapes = tlx_optim.get_backend("mindspore"), [(2, 3)] * 8 + [()]
+
+    def train(kernel, resumes=False):
+        rng, options = np.random.default_rng(0), {"momentum": 0.9} if name == "Momentum" else {}
+        weights = [weight(backend, rng.standard_normal(x)) for x in shapes]
+        clip = tlx_optim.ClipByGlobalNorm(1.0)
+        optimizer = tlx_optim.create(
+            name, weight_decay=0.1, grad_clip=clip, kernel=kernel, **options
+        )
+        for step in range(4):
+            if resumes:
+                optimizer.load_state_dict(optimizer.state_dict())
+            optimizer.lr = 0.1 / (1 + step)
+            apply(optimizer, backend, [rng.standard_normal(x) for x in shapes], weights)
+        return np.concatenate([x.ravel() for x in values(backend, weights)]), optimizer.explain()
+
+    found, explained = train(kernel)
+    assert ("in one graph" in explained) == ((name, kernel) != ("Adagrad", "native"))
+    rng, expected = np.random.default_rng(0), train("generated")[0]
+    start = np.concatenate([rng.standard_normal(x).ravel() for x in shapes])
+    assert_allclose(found, expected, atol=2e-5 * np.abs(expected - start).max())
+    # Adam's kernel stands in for that one, and its unused mean reaches the last bit.
+    slack = 3e-7 * ((name, kernel) == ("RMSprop", "native"))
+    assert_allclose(train(kernel, resumes=True)[0], found, rtol=0, atol=slack)
+
+
+def test_mindspore_weights_of_one_name_take_no_graph():
+    import mindspore
+
+    backend, optimizer = tlx_optim.get_backend("mindspore"), tlx_optim.SGD(1.0, kernel="native")
+    weights = [mindspore.Parameter(backend.from_numpy(np.zeros(1, "f")), "w") for _ in range(9)]
+    for _ in range(3):
+        apply(optimizer, backend, [[i] for i in range(9)], weights)
+    assert_equal(values(backend, weights), [[-3 * i] for i in range(9)])
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "RMSprop"])
+def test_paddles_kernels_under_its_compatibility_flag(name):
+    import paddle
+
+    if not versions.is_at_least("paddle", "3.3"):
+        pytest.skip("the flag came with Paddle 3.3")
+    backend, flag = tlx_optim.get_backend("paddle"), "FLAGS_use_accuracy_compatible_kernel"
+
+    def train(kernel):
+        w, optimizer = (
+            weight(backend, [1, 2]),
+            tlx_optim.create(name, 0.1, weight_decay=0.1, kernel=kernel),
+        )
+        for grad in ([1, -2], [3, 1]):
+            apply(optimizer, backend, [grad], [w])
+        return backend.to_numpy(w)
+
+    paddle.set_flags({flag: True})
+    try:
+        assert_allclose(train("native"), train("generated"), rtol=1e-6)
+    finally:
+        paddle.set_flags({flag: False})
+
+
+@pytest.mark.parametrize(
+    "compiler", [None, "eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
+)
+def test_a_gradient_that_is_a_view_of_another_weight(compiler):
+    import torch
+
+    a, b = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
+    optimizer = tlx_optim.SGD(0.5, params=[a, b], capturable=compiler is None)
+
+    def step(grads):
+        optimizer.apply_gradients(zip(grads, [a, b]))
+
+    step = torch.compile(step, backend=compiler, fullgraph=True) if compiler else step
+    step([b.detach(), a.detach()])
+    assert a.tolist() == b.tolist() == [0.5, 0.5]
+    with pytest.raises(ValueError, match="would miss the edits"):
+        tlx_optim.to_native(optimizer)
+
+
+def test_mindspores_graph_takes_gradients_of_any_kind():
+    import mindspore
+
+    backend, optimizer = tlx_optim.get_backend("mindspore"), tlx_optim.SGD(1.0, kernel="native")
+    weights = [weight(backend, [0]) for _ in range(9)]
+    for step in (1, 2, 4):
+        grads = [mindspore.Tensor([step], mindspore.float32, const_arg=True) for _ in range(7)]
+        grads += [
+            mindspore.Parameter(backend.from_numpy(np.float32([step])), "g") for _ in range(2)
+        ]
+        optimizer.apply_gradients(zip(grads, weights))
+    assert "in one graph" in optimizer.explain()
+    assert_equal(values(backend, weights), [[-7]] * 9)

@@ -1,0 +1,343 @@
+"""An optimizer as two pure functions of trees. The caller holds the state."""
+
+import copy
+import inspect
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from tlx_optim.adapters.jax import tree_state
+from tlx_optim.adapters.jax.executor import PureExecutor
+from tlx_optim.adapters.jax.tree_state import POSITIONS, OptimizerState
+from tlx_optim.adapters.trainer import Driver
+from tlx_optim.backends.jax.kernels import returned
+from tlx_optim.backends.jax.trees import Leaves, looks_stacked, views_in_tree
+from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.scalars import Traced
+from tlx_optim.interface.registry import get_backend
+from tlx_optim.ir.programs import only_adds_to_weight
+from tlx_optim.layers.view import View
+from tlx_optim.lr.base import LRScheduler
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import MatrixRule, rule_name
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.graph import check_recipe
+from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.rates import PerUpdate
+from tlx_optim.step.settings import LearningRate
+from tlx_optim.step.state import Record
+from tlx_optim.step.unknown_weights import refuse_unknown_weights
+from tlx_optim.step.update import update
+from tlx_optim.weights import check_float, check_shape, label
+
+_HANDED_OVER = (
+    "to_native has made an optax transformation tx of this optimizer, so its settings are fixed, "
+    "and the run is in the state that tx.init and tx.update return. Read state.counters, and give "
+    "save and load the pair (tx, state)."
+)
+#: Where each optimizer's schedules stood when it was first handed over.
+_first_positions: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
+
+
+class OptaxSchedule(PerUpdate):
+    def __init__(self, schedule: Any) -> None:
+        super().__init__(schedule, jnp.int32)
+
+    def in_graph(self, iterations: Traced) -> Traced:
+        return iterations.wrap(iterations.operand(self.schedule(iterations.tensor.astype("int32"))))
+
+
+class PureOptimizer:
+    """The optimizer's own state stays as it is, and is where `init` starts from."""
+
+    def __init__(self, driver: Driver) -> None:
+        self.optimizer = optimizer = driver.optimizer
+        self._backend, self._recipe, store = get_backend("jax"), optimizer._recipe, optimizer._store
+        if not store.handed_over:
+            optimizer._fronts.take_edits()
+            store.require_whole("to_native")
+            settings = self._recipe.settings.with_each_lr(cache(_adopted))
+        else:
+            settings = self._recipe.settings
+        if not driver.step_schedules and any(map(callable, settings.lr_sources())):
+            raise ValueError("step_schedules=False is not possible: the state counts the steps")
+        for source in settings.lr_sources():
+            _check_formula(source)
+        check_recipe(self._recipe, settings)
+        self._recipe.set_settings(settings)
+        store.handed_over = _HANDED_OVER
+        positions = [getattr(source, "last_epoch", 0) for source in settings.lr_sources()]
+        self._positions = _first_positions.setdefault(optimizer, positions)
+        #: Each weight's group and view, and its place in the optimizer's own state, by its name.
+        self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
+        #: The trees that it has met, with no values, and their cohorts, by their leaves' names.
+        self._trees: dict[tuple[str, ...], tuple[Leaves, list[int]]] = {}
+        self._update = jax.jit(self._traced_update)
+
+    def init(self, params: Any) -> OptimizerState:
+        weights, store = Leaves.of(params), self.optimizer._store
+        for name, leaf in zip(weights.names, weights.values):
+            if record := store.records.get(id(leaf)):  # It may be unnamed, or tied.
+                self._known[name] = record
+        records = self._records(weights, weights.values)
+        return tree_state.from_store(
+            self._backend, self._recipe, store, weights, records, self._start_positions()
+        )
+
+    def update(self, grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, Any]:
+        if not isinstance(state, OptimizerState):
+            raise TypeError(
+                "update takes (grads, state, params), with the state that init returned; got a "
+                f"{type(state).__name__} as the state"
+            )
+        return self._update(grads, state, params)
+
+    def lend(self, holder: Any, weights: Mapping[str, Any]) -> Optimizer:
+        """An optimizer of these variables, with the state that `holder` has, and gets back."""
+        state = _state_in(holder)
+        tree = self._tree_of(state, weights)
+        tree = tree._replace(values=[weights[name] for name in tree.names])
+        lent = copy.copy(self.optimizer)
+        lent._start(self._backend)
+        lent._store.stopped_rates = self.optimizer._store.stopped_rates
+        records = [
+            replace(record, index=place, slots={}, loaded={})
+            for place, record in enumerate(self._records(tree, tree.values))
+        ]
+        tree_state.into_store(state, self._recipe, lent._store, records)
+        positions = value_of(state.counters[POSITIONS]).tolist()
+        for source, position in zip(self._recipe.settings.lr_sources(), positions, strict=True):
+            if isinstance(source, LRScheduler):
+                source.load_state_dict(source.state_dict() | {"last_epoch": position})
+            elif isinstance(source, PerUpdate):
+                source.follows = lent._store
+        step = getattr(holder, "step", None)
+        lent._fronts.kept.append(front := _WriteBack(self, lent, state, tree, step))
+        lent._fronts.add(front)
+        return lent
+
+    def with_copies(self, holder: Any, params: Any) -> tuple[Optimizer, dict[str, Variable]]:
+        copies = {key: Variable(value_of(x)) for key, x in Leaves.of(params).by_name().items()}
+        return self.lend(holder, copies), copies
+
+    def averaged(self, holder: Any, params: Any) -> Any:
+        lent, copies = self.with_copies(holder, params)
+        with lent.averaged():
+            return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
+
+    def take_load(self, lent: Optimizer, state: OptimizerState, tree: Leaves, step: Any) -> None:
+        """`step` is the count that an `nnx.Optimizer` keeps beside the state."""
+        records, sources = list(lent._store.records.values()), self._recipe.settings.lr_sources()
+        for new, old in zip(records, self._records(tree, tree.values)):
+            kept = {"param": None, "weight": None, "group": new.group, "view": new.view}
+            self._known[new.name] = replace(old, **kept)  # type: ignore[arg-type]
+        positions = [getattr(source, "last_epoch", 0) for source in sources]
+        plain = tree._replace(values=list(map(value_of, tree.values)))
+        self._records(tree, tree.values)  # The cohorts may be others now.
+        new_state = tree_state.from_store(
+            self._backend, self._recipe, lent._store, plain, records, positions
+        )
+        tree_state.overwrite(state, new_state)
+        self.optimizer._store.stopped_rates = lent._store.stopped_rates
+        if is_variable(step):
+            calls = new_state.counters["iterations"] + new_state.counters["skipped_steps"]
+            set_value(step, calls.astype(step.dtype))
+
+    def _start_positions(self) -> list[int]:
+        """A load may have brought more groups."""
+        count = len(self._recipe.settings.groups)
+        return (self._positions + self._positions[:1] * count)[:count]
+
+    def _records(self, tree: Leaves, weights: Sequence[Tensor]) -> list[Record]:
+        store, records = self.optimizer._store, []
+        unused = len(store.records) + len(store.waiting)
+        for name, weight in zip(tree.names, weights):
+            what = label(name, 0)
+            if not hasattr(weight, "dtype"):
+                raise TypeError(f"{what} must be an array, got {type(weight).__name__}")
+            check_float(self._backend, weight, what)
+            if name not in self._known and unused:
+                names = [x for x in self._known if x is not None]
+                advice = arguments.suggestion(name, names) if names else "They have no names."
+                raise ValueError(
+                    f"{what} is not among this optimizer's params, which go by their paths in the "
+                    f"tree. Build it with params= the whole tree, or with groups of that. {advice}"
+                )
+            known = self._known.get(name) or Record(None, None, tuple(weight.shape), unused)
+            if unused:
+                check_shape(self._backend, weight, known.shape, what)
+            records.append(
+                replace(known, param=weight, weight=weight, name=name, shape=weight.shape)
+            )
+        self._view_by_names(records)
+        self._trees.pop(tree.names, None)
+        self._trees[tree.names] = (
+            tree._replace(values=[]),
+            tree_state.cohorts_of(self._recipe, records),
+        )
+        return records
+
+    def _view_by_names(self, records: list[Record]) -> None:
+        """A tree has no layers, but Flax's names for its leaves say what most of them are."""
+        rules = {str(x.name): self._recipe.settings.groups[x.group].rule for x in records}
+        shapes = {str(record.name): record.shape for record in records}
+        views = {}
+        if any(isinstance(rule, MatrixRule) for rule in rules.values()):
+            views = views_in_tree(shapes, {name: rule._stacked for name, rule in rules.items()})
+        for record, (name, rule) in zip(records, rules.items()):
+            if record.view is not None:
+                continue
+            is_unsettled = rule._stacked is None and looks_stacked(name, shapes)
+            if is_unsettled and self._recipe.tells_members_apart(rule):
+                raise ValueError(
+                    f"{label(name, 0)} of the shape {record.shape} seems to be a stack of layers, "
+                    "as Linen's scan makes. Give the stacked leaves a group with stacked=1, as in "
+                    "params=tlx_optim.groups(tree, {'layers.*': {'stacked': 1}}), or with "
+                    "stacked=0 to take each as one weight. With NNX, pass params=model."
+                )
+            if views and isinstance(rule, MatrixRule):
+                # Adafactor factors a tree's leaves as they are stored, as optax's does.
+                record.view = View.bare(record.shape) if rule._is_symmetric else views[name]
+                if name in self._known:  # For `explain()`.
+                    self._known[name].view = record.view
+
+    def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
+        """The latest that the state can be of."""
+        with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
+        trees = [
+            tree
+            for tree, cohorts in self._trees.values()
+            if with_slots <= {*tree.names} and tree_state.places_in(state, cohorts) is not None
+        ]
+        if not trees:
+            raise ValueError("the state is not one that this transformation's init has made")
+        for tree in reversed(trees):
+            if weights.keys() >= set(tree.names):
+                return tree
+        name = next(name for name in trees[-1].names if name not in weights)
+        raise ValueError(
+            f"the state's {label(name, 0)} is not in the model. Pass the tree that init got, or "
+            f"the model that it is from. {arguments.suggestion(name, weights)}"
+        )
+
+    def _traced_update(self, grads: Any, state: OptimizerState, params: Any) -> tuple[Any, Any]:
+        backend, recipe, tree = self._backend, self._recipe, Leaves.of(grads)
+        gradients = list(map(value_of, tree.values))
+        if not gradients:
+            return grads, state
+        weights = (
+            _weights(tree, params) if params is not None else [*map(jnp.zeros_like, gradients)]
+        )
+        pairs = Pairs(self._records(tree, weights), list(range(len(weights))), set())
+        rules = list(map(recipe.rule_of, pairs.active))
+        for index, (grad, weight, rule) in enumerate(zip(gradients, weights, rules)):
+            check_shape(backend, grad, weight.shape, f"the gradient of {pairs.label(index)}")
+            is_enough = (
+                params is not None
+                or not recipe.policy.stats
+                and only_adds_to_weight(rule, backend.dtype(weight))
+            )
+            if not is_enough:
+                raise ValueError(
+                    f"{rule_name(rule)} needs the weights here: call update(grads, state, params)"
+                )
+        refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
+        self.optimizer._stepper.doubts.check_slot_dtype(recipe)
+        self.optimizer._stepper.require_rates()
+        with backend.updating():
+            graph = tree_state.InGraph(backend, state, tree.names, weights[0])
+            old, places = graph.read(recipe, pairs.active)
+            positions = value_of(state.counters[POSITIONS])
+            rates = {
+                group: scale
+                * _rate(source, graph.traced(positions[group]), old.counters.iterations)
+                for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
+            }
+            executor = PureExecutor(backend, recipe, pairs, rates, returned, places)
+            updates, new = update(executor, recipe, old, weights, gradients)
+            result = jax.tree.structure(grads).unflatten(updates), graph.written(new)
+        recipe.traced_rules = dict(enumerate(group.rule for group in recipe.settings.groups))
+        recipe.has_fixed_rates = True
+        return result
+
+
+class _WriteBack(Front):
+    def __init__(self, pure: PureOptimizer, *load: Any) -> None:
+        self._pure, self._load = pure, load
+
+    def _takes_gradients(self) -> bool:
+        return True
+
+    def _show(self, loaded: bool = False) -> None:
+        if loaded:
+            self._pure.take_load(*self._load)
+
+
+def _adopted(source: LearningRate) -> LearningRate:
+    """A function of one argument is a schedule of optax's."""
+    if isinstance(source, LRScheduler):
+        return copy.deepcopy(source)  # A save or a load moves it, and others may use the user's.
+    if not callable(source) or isinstance(source, PerUpdate):
+        return source
+    try:
+        inspect.signature(source).bind(0)
+    except TypeError:
+        return source
+    return OptaxSchedule(source)
+
+
+def _check_formula(source: LearningRate) -> None:
+    if isinstance(source, LRScheduler):
+        try:
+            jax.eval_shape(source.at, jax.ShapeDtypeStruct((), jnp.int32))
+        except TypeError as error:
+            raise TypeError(
+                f"a transformation computes lr from the count in its state, which this "
+                f"{type(source).__name__} does not allow. Use a closed form of tlx_optim.lr, or a "
+                "schedule of optax. For a plateau, chain optax.contrib.reduce_on_plateau."
+            ) from error
+
+
+def _rate(source: LearningRate, position: Traced, iterations: Traced) -> Traced:
+    if isinstance(source, PerUpdate) and source.in_graph:
+        return source.in_graph(iterations)
+    return (
+        source.at(position)
+        if isinstance(source, LRScheduler)
+        else position.wrap(position.operand(source))
+    )
+
+
+def _weights(grads: Leaves, params: Any) -> list[Tensor]:
+    """`params` may have more leaves, as a model of Equinox has."""
+    given = Leaves.of(params).by_name()
+    if missing := [name for name in grads.names if name not in given]:
+        raise ValueError(f"there is a gradient for {missing[0]!r}, and params has no such weight")
+    return [value_of(given[name]) for name in grads.names]
+
+
+def others_in(holder: Any) -> list[str]:
+    """The paths of the arrays that other transformations keep beside our state."""
+    leaves = jax.tree.leaves_with_path(getattr(holder, "opt_state", holder), _is_ours)
+    return [jax.tree_util.keystr(path) for path, leaf in leaves if not _is_ours(leaf)]
+
+
+def _is_ours(node: Any) -> bool:
+    return isinstance(node, OptimizerState)
+
+
+def _state_in(holder: Any) -> OptimizerState:
+    found = list(filter(_is_ours, jax.tree.leaves(holder, _is_ours)))
+    if len(found) != 1:
+        raise TypeError(
+            f"expected the state of one transformation from to_native, but this "
+            f"{type(holder).__name__} holds {len(found)}"
+        )
+    return found[0]

@@ -1,0 +1,54 @@
+"""Our optimizer as an `optax.GradientTransformation`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from tlx_optim.adapters.jax.pure import PureOptimizer, others_in
+from tlx_optim.adapters.trainer import Driver
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.fronts import PureFront
+
+
+class Transformation(optax.GradientTransformation, PureFront):
+    """`init(params)` gives a state, and `update(grads, state, params)` the updates and the next.
+
+    Where a method takes `state`, that may also be a chain's state, or an `nnx.Optimizer`.
+    """
+
+    @property
+    def wrapped(self) -> Optimizer:
+        """The tlx_optim optimizer whose settings it has."""
+        return self._pure.optimizer
+
+    def averaged(self, state: Any, params: Any) -> Any:
+        """A tree like `params` with the averaged weights: see `Optimizer.averaged`."""
+        return self._pure.averaged(state, params)
+
+    def stats(self, state: Any, params: Any) -> dict[str, dict[str, float]]:
+        """Each weight's norms in the last update: see `Optimizer.stats`."""
+        return self._pure.with_copies(state, params)[0].stats()
+
+    def __repr__(self) -> str:
+        return f"<optax's form of {self.wrapped!r}; for Keras's, build that with params=model>"
+
+    @property
+    def _pure(self) -> PureOptimizer:
+        return self.init.__self__
+
+    def _lend(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
+        if left_out := others_in(state):
+            raise ValueError(
+                "a checkpoint holds only the state of tlx_optim's transformation, and would lose "
+                f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax. "
+                "To leave the rest out, pass only that part of the state which tx.init made."
+            )
+        return self._pure.lend(state, weights)
+
+
+def wrap(driver: Driver) -> Transformation:
+    with jax.core.eval_context():  # A train state is often made inside `jit` or `eval_shape`.
+        pure = PureOptimizer(driver)
+    return Transformation(pure.init, pure.update)

@@ -1,0 +1,234 @@
+"""The state of an optax transformation: a tree of arrays, and its moves to and from a `Store`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tlx_optim.backends.jax.sharding import sharded_as
+from tlx_optim.backends.jax.trees import Leaves
+from tlx_optim.backends.jax.variables import (
+    Variable,
+    bits_of,
+    from_bits,
+    host_from_bits,
+    is_variable,
+    set_value,
+    sharding_of,
+    value_of,
+)
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.scalars import Traced, bare
+from tlx_optim.interface.backend import Backend
+from tlx_optim.ir.blocks import TOP_CODES
+from tlx_optim.ir.packing import packed
+from tlx_optim.ir.slots import StoredSlot, slots_of
+from tlx_optim.rule import required_tallies
+from tlx_optim.step.recipe import Recipe
+from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
+
+_COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
+#: Besides those: the weights' counts of updates, and the position of each group's schedule.
+COUNTS, POSITIONS = "counts", "schedule_positions"
+
+
+class OptimizerState(NamedTuple):
+    """`stats` run over the weights, in the order of their tree. For the others see `places_in`."""
+
+    #: For each slot, a tree like the weights', with None for a weight that has no such slot.
+    slots: dict[str, Any]
+    counters: dict[str, Tensor]
+    #: Vectors of float64 as pairs of uint32, which a program without x64 leaves as they are.
+    tallies: dict[str, Tensor]
+    stats: dict[str, Tensor]
+
+
+def cohorts_of(recipe: Recipe, records: Sequence[Record]) -> list[int]:
+    """Each weight's cohort: those that a step treats alike, numbered as they first appear."""
+    numbers: dict[Any, int] = {}
+    keys = [(record.group, recipe.rule_of(record), record.lr_scale) for record in records]
+    return [numbers.setdefault(key, len(numbers)) for key in keys]
+
+
+def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
+    """Where each weight's count and tallies are. None if the state cannot be of these weights.
+
+    A cohort shares them, so that XLA compiles one kernel for all its weights of one shape. Only a
+    run in which some weights have missed steps has them for each weight.
+    """
+    size = len(value_of(state.counters[COUNTS]))
+    if size == len(cohorts):
+        return list(range(size))
+    return cohorts if size == len(set(cohorts)) else None
+
+
+def from_store(
+    backend: Backend,
+    recipe: Recipe,
+    store: Store,
+    weights: Leaves,
+    records: Sequence[Record],
+    positions: Sequence[int],
+) -> OptimizerState:
+    """A record whose index is past the store's weights has not begun."""
+    size = 1 + max((record.index for record in records), default=0)
+    indices, like = [record.index for record in records], next(iter(weights.values), None)
+    rules = list(map(recipe.rule_of, records))
+    slots: dict[str, list[Any]] = {}
+    for place, (record, rule, leaf) in enumerate(zip(records, rules, weights.values)):
+        wanted = slots_of(rule, backend.dtype(leaf), record.shape)
+        saved = _saved_slots(backend, record, wanted)
+        for name, slot in wanted.items():
+            column = slots.setdefault(name, [None] * len(records))
+            column[place] = _first_slot(backend, saved.get(name), slot, leaf)
+    if not records:  # `optax.tree_map_params` finds the slots by a tree with no leaves.
+        slots = {name: [] for group in recipe.settings.groups for name in group.rule.slots()}
+
+    def whole(values: Any, dtype: Any) -> Tensor:
+        return backend.from_numpy(np.array(values, dtype), like)
+
+    counters = {key: whole(getattr(store.counters(), key), x) for key, x in _COUNTERS.items()}
+    names = sorted({name for rule in rules for name in required_tallies(rule)})
+    vectors = np.array(
+        [x.get(size)[indices] for x in (store.counts, *map(store.tallies.__getitem__, names))]
+    )
+    cohorts = cohorts_of(recipe, records)
+    shared = vectors[:, np.unique(cohorts, return_index=True)[1]]
+    counts, *sums = shared if np.array_equal(shared[:, cohorts], vectors) else vectors
+    counters[COUNTS] = whole(counts, np.int32)
+    counters[POSITIONS] = whole(positions, np.int32)
+    wide = backend.widest_dtype(like)
+    tallies = {name: whole(bits_of(x.astype(wide)), np.uint32) for name, x in zip(names, sums)}
+    stats = {name: whole([0] * len(records), np.float32) for name in NORMS if recipe.policy.stats}
+    trees = {name: weights.structure.unflatten(column) for name, column in slots.items()}
+    return OptimizerState(trees, counters, tallies, stats)
+
+
+def _saved_slots(
+    backend: Backend, record: Record, wanted: Mapping[str, StoredSlot]
+) -> Mapping[str, np.ndarray]:
+    if record.slots:
+        return {name: backend.to_numpy(slot) for name, slot in record.slots.items()}
+    return dict(pair for name, x in record.loaded.items() for pair in packed(name, x, wanted))
+
+
+def _first_slot(backend: Backend, saved: np.ndarray | None, slot: StoredSlot, leaf: Any) -> Any:
+    weight, is_like_weight = value_of(leaf), slot.own_shape is None
+    if saved is not None:
+        array = backend.from_numpy(saved.astype(slot.dtype), None if is_like_weight else leaf)
+    elif is_like_weight:
+        is_traced = isinstance(weight, jax.core.Tracer)
+        place = None if is_traced else sharding_of(weight)
+        array = jnp.full(slot.shape, slot.first_value, slot.dtype, device=place)
+    else:
+        array = backend.from_numpy(np.full(slot.shape, slot.first_value, slot.dtype), leaf)
+    if not is_like_weight:
+        return array
+    array = sharded_as(array, weight)
+    # In a variable of Flax's, it keeps the weight's metadata, such as the names of its shards.
+    return jax.tree.map(lambda _: array, leaf) if jax.tree.leaves(leaf)[0] is not leaf else array
+
+
+def into_store(
+    state: OptimizerState, recipe: Recipe, store: Store, records: Sequence[Record]
+) -> None:
+    """`store` is new, and its slots are the arrays of `state` themselves."""
+    for name, tree in state.slots.items():
+        arrays = Leaves.of(tree).by_name()
+        for record in records:
+            if record.name in arrays:
+                record.slots[name] = Variable(value_of(arrays[record.name]))
+    store.add(records)
+    store.closed = True
+    counters = {key: np.array(value_of(x)) for key, x in state.counters.items()}
+    places = places_in(state, cohorts_of(recipe, records))
+    store.counts.set(counters[COUNTS][places].astype(np.int64))
+    store.set_counters(Counters(**{key: counters[key].item() for key in _COUNTERS}))
+    wide = store.backend and store.backend.widest_dtype(None)
+    for name, bits in state.tallies.items():
+        store.tallies[name].set(host_from_bits(value_of(bits), wide)[places].astype(float))
+    for name, norms in state.stats.items():
+        store.stats[name].set(np.array(value_of(norms), float))
+        is_measured = bool(np.any(store.stats[name].get())) or store.stats[MEASURED_AT].get().any()
+        store.stats[MEASURED_AT].set(np.full(len(records), counters["iterations"] * is_measured))
+
+
+def overwrite(state: OptimizerState, new: OptimizerState) -> None:
+    """Through its dicts, so that whatever holds `state` has the new values."""
+    boxed = state.counters["iterations"]  # `nnx.Optimizer` keeps each array in a variable.
+    for own, other in zip(state, new):
+        old, leaves = Leaves.of(own).by_name(), Leaves.of(other)
+        values = list(map(value_of, leaves.values))
+        for place, name in enumerate(leaves.names):
+            if is_variable(old.get(name)):
+                set_value(old[name], values[place])
+                values[place] = old[name]
+            elif is_variable(boxed):
+                values[place] = type(boxed)(values[place])
+        own.clear()
+        own.update(leaves.structure.unflatten(values))
+
+
+class InGraph:
+    """An `OptimizerState` as the `State` that a step reads, and back."""
+
+    def __init__(
+        self, backend: Backend, state: OptimizerState, names: Sequence[str], like: Tensor
+    ) -> None:
+        self._backend, self._given, self._names, self._like = backend, state, names, like
+        self._slots = {name: Leaves.of(tree) for name, tree in state.slots.items()}
+
+    def traced(self, tensor: Tensor) -> Traced:
+        backend, like = self._backend, self._like
+        return Traced(backend.cast(tensor, backend.widest_dtype(like)), backend, like)
+
+    def read(self, recipe: Recipe, records: Sequence[Record]) -> tuple[State, list[int]]:
+        """With each weight's place in the vectors."""
+        rules = list(map(recipe.rule_of, records))
+        wanted = [slots_of(rule, str(x.weight.dtype), x.shape) for rule, x in zip(rules, records)]
+        tallies = {name for rule in rules for name in required_tallies(rule)}
+        given, wide = self._given, self._backend.widest_dtype(self._like)
+        arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
+        found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
+        forms = {
+            (key, name): (x.shape, x.dtype in TOP_CODES and x.dtype)
+            for key, own in zip(self._names, wanted)
+            for name, x in own.items()
+        }
+        is_its_own = forms == {
+            key: (x.shape, str(x.dtype) in TOP_CODES and str(x.dtype)) for key, x in found.items()
+        }
+        places = places_in(given, cohorts_of(recipe, records))
+        if not is_its_own or tallies != given.tallies.keys() or places is None:
+            raise ValueError(
+                "this state is of other weights, or of another optimizer. Pass a gradient for "
+                "each weight that init() got, and zeros for one that is not used."
+            )
+        counters = {key: self.traced(given.counters[key]) for key in _COUNTERS}
+        counts = self.traced(given.counters[COUNTS])
+        state = State(
+            [{x: value_of(found[key, x]) for x in own} for key, own in zip(self._names, wanted)],
+            counts,
+            Counters(**counters),
+            {name: self.traced(from_bits(value_of(x), wide)) for name, x in given.tallies.items()},
+            {MEASURED_AT: counts} | {name: self.traced(x) for name, x in given.stats.items()},
+        )
+        return state, places
+
+    def written(self, new: State) -> OptimizerState:
+        """It has the structure, the dtypes and the shardings of the one that was read."""
+        given = self._given
+        counters = {key: bare(getattr(new.counters, key)) for key in _COUNTERS}
+        counters |= {COUNTS: bare(new.counts), POSITIONS: value_of(given.counters[POSITIONS]) + 1}
+        slots = dict(zip(self._names, new.slots))
+        arrays = OptimizerState(
+            {name: [slots[key][name] for key in x.names] for name, x in self._slots.items()},
+            counters,
+            {name: bits_of(bare(x)) for name, x in new.tallies.items()},
+            {name: bare(new.stats[name]) for name in given.stats},
+        )
+        old, structure = jax.tree.flatten(given)
+        values = [self._backend.cast(x, str(y.dtype)) for x, y in zip(jax.tree.leaves(arrays), old)]
+        return structure.unflatten(values)

@@ -1,0 +1,55 @@
+"""What the Keras optimizer needs of the framework that runs it."""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from tlx_optim.adapters.keras.schedules import Schedules
+from tlx_optim.adapters.trainer import Driver
+from tlx_optim.step.fronts import Front
+
+
+class Engine:
+    """Each backend's package has a subclass, in `keras_engine.py`."""
+
+    schedules_type = Schedules
+
+    def __init__(self, front: Any, driver: Driver) -> None:
+        self.front, self.driver = front, driver
+        self.schedules = self.schedules_type(driver)
+
+    def run(self, action: Callable[..., None], *args: Any) -> None:
+        action(*args)
+
+    def is_at_rest(self) -> bool:
+        """Whether the state is in its variables."""
+        return True
+
+    def variables(self) -> list[Any]:
+        """Those that Keras passes in and out of each update."""
+        return []
+
+    def trackables(self) -> dict[str, Any]:
+        """What `tf.train.Checkpoint` saves, besides the variables."""
+        return {}
+
+    def before_trace(self) -> None:
+        """Called as an update begins to be added to a graph."""
+
+
+def engine_for(front: Any, driver: Driver) -> Engine:
+    name, backend = keras.backend.backend(), driver.optimizer._store.backend
+    if backend is not None and backend.name != name:
+        raise ValueError(f"this optimizer works on {backend.name}, but Keras runs on {name}")
+    return _engine_module().create(front, driver)
+
+
+def front_base() -> Any:
+    """What else the Keras optimizer is, on this backend."""
+    return getattr(_engine_module(), "FrontBase", Front)
+
+
+def _engine_module() -> Any:
+    return importlib.import_module(f"tlx_optim.adapters.keras.on_{keras.backend.backend()}")

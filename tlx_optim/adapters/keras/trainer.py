@@ -1,0 +1,280 @@
+"""Our optimizer as a Keras optimizer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import keras
+import numpy as np
+
+from tlx_optim.adapters.keras.engine import engine_for, front_base
+from tlx_optim.adapters.keras.schedules import KerasSchedule, Schedules
+from tlx_optim.adapters.trainer import Driver, NativeFront
+from tlx_optim.common import versions
+from tlx_optim.config.building import from_config
+from tlx_optim.interface.registry import get_backend
+from tlx_optim.step.doubts import warn
+
+#: Attributes of every Keras optimizer that this one would not act on.
+_UNUSED = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm"),
+    *("use_ema", "gradient_accumulation_steps"),
+)
+
+_AVERAGED = "averaged"
+#: Earlier releases count a call in the method that we replace.
+_APPLY_COUNTS = versions.is_at_least("keras", "3.10")
+
+
+class _CatchUp(keras.callbacks.Callback):
+    def __init__(self, schedules: Schedules) -> None:
+        super().__init__()
+        self._schedules = schedules
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._schedules.has_callback = self.model.steps_per_execution == 1
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._with_state().before_update()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self._with_state().catch_up()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._schedules.has_callback = False
+
+    def _with_state(self) -> Schedules:
+        _ = self.model  # On JAX, this puts the state back into its variables.
+        return self._schedules
+
+
+class _Rate(keras.Variable):
+    """A view of the optimizer's rate, to read and to assign."""
+
+    def __init__(self, front: KerasOptimizer) -> None:
+        self._front = front
+        super().__init__(front.wrapped.current_lr, dtype="float32", trainable=False)
+
+    @property
+    def value(self) -> Any:
+        return keras.ops.convert_to_tensor(self._front.wrapped.current_lr, "float32")
+
+    def assign(self, value: Any) -> Any:
+        self._front.learning_rate = value
+        return self.value
+
+
+@keras.saving.register_keras_serializable("tlx_optim")
+class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # type: ignore[misc]
+    """What `to_native` gives for Keras; it is not built directly.
+
+    Keras still applies constraints and counts calls. Clips, decay and the update are ours.
+    """
+
+    _engine: Any
+    _iterations_before: int | None
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(learning_rate=lambda: driver.optimizer.current_lr, name="tlx_optim")
+        self._driver = driver
+        # Past Keras's tracking.
+        self.__dict__["_engine"] = engine = engine_for(self, driver)
+        self._schedules = engine.schedules
+        self._callback = _CatchUp(self._schedules)
+        self._schedules.adopt_all()
+        self._show(loaded=True)
+        driver.attach(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_driver" in vars(self) and name not in _UNUSED:
+            self._driver.refuse_hyperparameter(name)
+        super().__setattr__(name, value)
+
+    @property
+    def variables(self) -> list[Any]:
+        return [*super().variables, *self._engine.variables()]
+
+    @property
+    def schedule_callback(self) -> Any:
+        """For `fit(callbacks=...)`: it lets XLA follow a schedule that is computed in Python."""
+        return self._callback
+
+    @property
+    def learning_rate(self) -> Any:
+        return _Rate(self)
+
+    @learning_rate.setter
+    def learning_rate(self, lr: Any) -> None:
+        self.wrapped._store.require_eager("setting the learning rate")
+        self.wrapped._fronts.take_edits()
+        self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
+
+    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+        stepper = self.wrapped._stepper
+        stepper.calls_of_keras += 1
+        try:
+            self._engine.run(self._apply, grads, trainable_variables)
+        finally:
+            stepper.calls_of_keras -= 1
+
+    def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
+        backend = get_backend(keras.backend.backend())
+        if backend.tracer.trace() is None and backend.replicas.replica() is None:
+            self.wrapped._fronts.take_edits()
+            try:
+                super().apply(grads, trainable_variables)
+            finally:
+                self._note_iterations()
+            self.wrapped._fronts.show()
+        else:
+            super().apply(grads, trainable_variables)
+
+    def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        if used := [name for name in _UNUSED if getattr(self, name)]:
+            raise ValueError(
+                f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
+            )
+        backend = get_backend(keras.backend.backend())
+        driver, replicas = self._driver, backend.replicas
+        stepper, pairs = self.wrapped._stepper, (list(grads), list(variables))
+        if backend.tracer.trace() is not None:
+            self._engine.before_trace()
+            stepper.step(*pairs, rates=self._schedules.rates)
+        elif replicas.replica() is None:
+            driver.check_schedules()
+            stepper.step(*pairs, then=driver.advance)
+        else:
+            replicas.once_for_replicas(driver.check_schedules)
+            stepper.step(*pairs)
+            replicas.once_for_replicas(driver.advance)
+            self._iterations_before = None
+        if not _APPLY_COUNTS:
+            self._iterations.assign_add(1)
+
+    def stateless_apply(self, *args: Any, **kwargs: Any) -> Any:
+        if keras.backend.backend() != "jax":
+            raise ValueError("stateless_apply needs JAX: here an update is in place. Call apply")
+        return super().stateless_apply(*args, **kwargs)
+
+    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+        """`fit` calls this at its end, also when an error is on its way out."""
+        if self._engine.is_at_rest():
+            self.wrapped._fronts.take_edits()
+
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        raise ValueError(
+            'build the optimizer with groups: tlx_optim.groups(model, {"*.bias": ...})'
+        )
+
+    def set_weights(self, weights: Any) -> None:
+        raise ValueError(
+            "set_weights would leave out some of the state, such as the slots or the schedule: "
+            "use optimizer.wrapped.load_state_dict"
+        )
+
+    def _take_edits(self) -> None:
+        self._schedules.adopt_all()
+        self._schedules.catch_up()
+        before = self._iterations_before
+        if self._note_iterations() != before and before is not None:
+            wanted = self._calls()
+            self._set_iterations(before + self._schedules.updates())
+            raise ValueError(
+                f"optimizer.iterations was set to {wanted} from outside, which would move neither "
+                "the schedule nor the slots, so it has been set back. To go on with a run, load "
+                "its whole state, as load_model, load_weights and tlx_optim.load do."
+            )
+
+    def _show(self, loaded: bool = False) -> None:
+        if loaded:
+            self._set_iterations(self.wrapped.iterations)
+
+    def _calls(self) -> int:
+        return int(self._iterations.numpy())
+
+    def _set_iterations(self, calls: int) -> None:
+        self._iterations.assign(calls)
+        self._note_iterations()
+
+    def _note_iterations(self) -> int:
+        """Keras's count of calls, less those of graphs."""
+        self._iterations_before = self._calls() - self._schedules.updates()
+        return self._iterations_before
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+        children = super()._trackable_children(save_type, **kwargs)
+        # A SavedModel would trace the saving, which is Python.
+        return children | (self._engine.trackables() if save_type == "checkpoint" else {})
+
+    def get_config(self) -> dict[str, Any]:
+        self.wrapped._fronts.take_edits()
+        settings, more = self.wrapped._recipe.settings, {}
+        if isinstance(settings.lr, KerasSchedule):
+            more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
+        config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
+        # Groups and views come back with the state, which knows weights by their places.
+        records = self.wrapped._store.records.values()
+        has_views = any(x.view and x.needs_view(settings.rule) for x in records) and (
+            self.wrapped._recipe.tells_members_apart(settings.rule)
+        )
+        if (config.pop("groups", None) or has_views) and not self.built:
+            raise ValueError(
+                "before saving groups, or a rule that knows the model's layers, call "
+                "build(model.trainable_variables) on this"
+            )
+        return {"optimizer": config, "step_schedules": self._driver.step_schedules, **more}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> KerasOptimizer:
+        optimizer = from_config(config["optimizer"], backend=keras.backend.backend())
+        if "schedule" in config:
+            optimizer.lr = keras.optimizers.schedules.deserialize(
+                config["schedule"], custom_objects
+            )
+        return cls(Driver(optimizer, config["step_schedules"]))
+
+    def save_own_variables(self, store: Any) -> None:
+        # Keras has begun to write, so an error would cost the file.
+        if self.wrapped._store.is_paused:
+            store[_AVERAGED] = np.ones(1, np.uint8)
+            return
+        state = self.wrapped.state_dict()
+        state["calls"] = self._calls()
+        places = {id(variable): place for place, variable in enumerate(self._trainable_variables)}
+        for entry, weight in zip_longest(state["weights"], self._driver.weights()):
+            entry["place"] = places.get(id(weight))
+        for index, entry in enumerate(state["weights"]):
+            for name, slot in entry["slots"].items():
+                store[f"{index}.{name}"] = slot
+            entry["slots"] = list(entry["slots"])
+        store["state"] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        self._note_iterations()  # A LossScaleOptimizer around this one has loaded them already.
+        if _AVERAGED in store.keys():  # noqa: SIM118
+            self._set_iterations(self.wrapped.iterations)
+            warn(
+                "this file was saved inside averaged(): it has the averaged weights, and no state "
+                "of the optimizer. To go on training, load one that was saved outside."
+            )
+            return
+        if "state" not in store.keys():  # noqa: SIM118 (the store is no mapping)
+            raise ValueError("the file holds the state of another optimizer than to_native's")
+        state = json.loads(np.asarray(store["state"]).tobytes())
+        for index, entry in enumerate(state["weights"]):
+            entry["slots"] = {name: np.asarray(store[f"{index}.{name}"]) for name in entry["slots"]}
+        weights = None
+        if not self.wrapped._store.closed:
+            # With no params, it only ever meets the variables that Keras trains.
+            state["weights"] = [e for e in state["weights"] if e["count"] or e["place"] is not None]
+            places = [entry["place"] for entry in state["weights"]]
+            if self.built and None not in places:
+                weights = [self._trainable_variables[place] for place in places]
+        self.wrapped._prepare_load(state, weights)()
+        self._set_iterations(state.get("calls", self.wrapped.iterations))
+
+
+wrap = KerasOptimizer

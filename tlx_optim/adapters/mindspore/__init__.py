@@ -1,0 +1,1 @@
+"""The `mindspore.nn.Optimizer` form."""

@@ -1,0 +1,122 @@
+"""Our state as parameters of a cell: those are what MindSpore's checkpoints save and load."""
+
+import json
+from operator import is_
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.adapters.trainer import OWN_STATE, Driver
+from tlx_optim.interface.registry import get_backend
+from tlx_optim.lr import LRScheduler
+from tlx_optim.weights import label
+
+#: For a schedule's state as JSON. A parameter loads only into one of the same shape.
+_SCHEDULE_BYTES = 4096
+_TALLY = "tally_"
+
+
+class SavedState:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, self._stepper = driver, driver.optimizer._stepper
+        #: The parameters that hold numbers, and the values that they were last given.
+        self._numbers: dict[str, Any] = {}
+        self._shown: dict[str, np.ndarray] = {}
+        self._slots: list[dict[str, Any]] = []
+        self._slot_names: list[str] = []
+        self._tallies: list[str] = []
+
+    def show(self, cell: Any) -> None:
+        backend, store = get_backend("mindspore"), self._stepper.store
+        slots = [record.slots for record in store.records.values()]
+        if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
+            self._show_slots(cell)
+        size = len(store.records)
+        self._shown = {"counts": store.counts.get(size)}
+        self._shown |= {_TALLY + name: store.tallies[name].get(size) for name in self._tallies}
+        for name, schedule in self._schedules().items():
+            self._shown[name] = _as_bytes(schedule)
+            schedule._watch(self._show_schedules)
+        for name, value in self._shown.items():
+            if name in self._numbers and self._numbers[name].shape == value.shape:
+                backend.write(self._numbers[name], value)
+            else:
+                self._numbers[name] = backend.tracer.variable(value, None)
+                _register(cell, f"{OWN_STATE}.{name}", self._numbers[name])
+        self._iterations = self._driver.optimizer.iterations
+        backend.write(cell.global_step, np.array([self._iterations], np.int32))
+
+    def take_edits(self, global_step: Any) -> bool:
+        """Whether a checkpoint has been loaded. Its slots are in place already."""
+        store, iterations = self._stepper.store, int(global_step.asnumpy()[0])
+        if not (found := self._loaded()) and iterations == self._iterations:
+            return False
+        if found:
+            for name, schedule in self._schedules().items():
+                if name in found:
+                    schedule.load_state_dict(json.loads(found[name].tobytes()))
+            store.counts.set(found["counts"])
+            for name in self._tallies:
+                store.tallies[name].set(found[_TALLY + name])
+            self._stepper.plans.clear()
+        else:
+            get_backend("mindspore").write(global_step, np.array([self._iterations], np.int32))
+            raise ValueError(
+                f"global_step was set to {iterations} without the slots, their counts and the "
+                "schedule, so it has been set back. To go on from a checkpoint of one of "
+                "MindSpore's optimizers, load it into that, and pass that to tlx_optim.from_native."
+            )
+        store.cells.iterations.set(iterations)
+        return True
+
+    def _loaded(self) -> dict[str, np.ndarray]:
+        """The numbers, if any is not as it was shown."""
+        found = {name: np.array(self._numbers[name].asnumpy()) for name in self._shown}
+        return {} if all(map(np.array_equal, found.values(), self._shown.values())) else found
+
+    def _schedules(self) -> dict[str, LRScheduler]:
+        sources = {id(x): x for x in self._stepper.recipe.settings.lr_sources()}.values()
+        schedules = [source for source in sources if isinstance(source, LRScheduler)]
+        return {f"schedule_{place}": schedule for place, schedule in enumerate(schedules)}
+
+    def _show_schedules(self) -> None:
+        """One that the user steps may be saved before the next update."""
+        driven, schedules = self._driver.schedules(), self._schedules()
+        names = [x for x in schedules.keys() & self._shown.keys() if schedules[x] not in driven]
+        for name in names if names and not self._loaded() else ():
+            self._shown[name] = _as_bytes(schedules[name])
+            get_backend("mindspore").write(self._numbers[name], self._shown[name])
+
+    def _show_slots(self, cell: Any) -> None:
+        """They are made now, so that a checkpoint can be loaded before the first step."""
+        backend, rule_of = get_backend("mindspore"), self._stepper.recipe.rule_of
+        records = self._stepper.lend_slots()
+        for name in self._slot_names:
+            del cell._params[name]
+        self._slot_names = []
+        for record in records:
+            if not record.slots and backend.is_trainable(record.weight):
+                what = label(record.name, record.index)
+                with backend.updating():
+                    slots = record.fitted_slots(backend, rule_of(record), what)
+                record.set_slots(backend, slots)
+            for name, slot in record.slots.items():
+                self._slot_names.append(f"{OWN_STATE}.{name}.{record.weight.name}")
+                _register(cell, self._slot_names[-1], slot)
+        self._slots = [record.slots for record in records]
+        self._tallies = sorted({name for record in records for name in rule_of(record).tallies()})
+
+
+def _as_bytes(schedule: LRScheduler) -> np.ndarray:
+    text = json.dumps(schedule.state_dict()).encode()
+    if len(text) > _SCHEDULE_BYTES:
+        raise ValueError(
+            f"the state of {schedule!r} takes {len(text)} bytes, and MindSpore's checkpoints get "
+            f"{_SCHEDULE_BYTES} for it"
+        )
+    return np.frombuffer(text.ljust(_SCHEDULE_BYTES), np.uint8).copy()
+
+
+def _register(cell: Any, name: str, parameter: Any) -> None:
+    parameter.name = name
+    cell.insert_param_to_cell(name, parameter, check_name_contain_dot=False)

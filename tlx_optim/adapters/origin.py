@@ -1,0 +1,158 @@
+"""The framework's optimizer that `from_native` has taken over.
+
+Its schedulers and callbacks still point at it, so what they set there goes on counting. If it takes
+a step of its own, it is another run, and is left alone. A load into it is refused, and so is a step
+that cannot be told from a load.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any
+
+from tlx_optim.clip import GradClip
+from tlx_optim.common.aliases import Weights
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import without_idle_options
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.rates import PerUpdate
+from tlx_optim.step.settings import Group, LearningRate, Settings
+
+
+@dataclass(frozen=True)
+class TakenWeight:
+    """What the framework's optimizer holds for one weight, under our names."""
+
+    param: Any
+    hyperparameters: Mapping[str, Any]
+    lr: LearningRate
+    count: int
+    #: Tensors or arrays. Those that the rule does not keep are passed over.
+    slots: Mapping[str, Any]
+    lr_scale: float = 1.0
+    #: The framework's groups stay apart, even where their settings are the same.
+    group: int = 0
+    #: The class that `hyperparameters` are for, if this weight's group has another algorithm.
+    optimizer: str | None = None
+    #: Those that are left out are 0.
+    tallies: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Takeover:
+    kind: Callable[..., Optimizer]
+    weights: Sequence[TakenWeight]
+    grad_clip: GradClip | None = None
+    #: The decay of an average of the weights, which is then among each weight's slots.
+    ema: float | None = None
+
+
+class Origin(Front):
+    """`reader` is a backend's `takeover`.
+
+    Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step. A
+    load changes its `loaded_state_of`, or if that is None, its `progress_of`, which is then a
+    count. It may have a `stand_in_for`, which is followed once the optimizer has been dropped.
+    """
+
+    def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
+        # Weakly, so that whoever drops it gets the memory of its slots back.
+        self._reader, self._native = reader, weakref.ref(native)
+        self._model_weights = model_weights
+        self._stand_in = reader.stand_in_for(native) if hasattr(reader, "stand_in_for") else None
+
+    def _followed(self) -> Any:
+        native = self._native()
+        return self._stand_in if native is None else native
+
+    def read(self) -> Takeover:
+        takeover = self._reader.read(self._followed(), self._model_weights)
+        weights = [
+            replace(each, hyperparameters=without_idle_options(each.hyperparameters))
+            for each in takeover.weights
+        ]
+        return replace(takeover, weights=weights)
+
+    def lead(self, ours: Optimizer, takeover: Takeover) -> None:
+        self._recipe, self._store = ours._recipe, ours._store
+        self._doubts = ours._stepper.doubts
+        self._progress = self._reader.progress_of(self._native())
+        self._loaded_state = self._reader.loaded_state_of(self._native())
+        self._note(takeover)
+        ours._fronts.kept.append(self)
+        ours._fronts.add(self)
+        ours._recipe.groups_have_weight_rates = True
+
+    def _note(self, takeover: Takeover) -> None:
+        self._fixed, self._values = _fixed(takeover), list(map(_values, takeover.weights))
+        self._seen = self._reader.settings_of(self._followed())
+
+    def _take_edits(self) -> None:
+        native = self._followed()
+        if native is None or (native is not self._stand_in and self._is_another_run(native)):
+            return
+        if self._reader.settings_of(native) == self._seen:
+            return
+        takeover, backend = self.read(), self._store.backend
+        assert backend is not None
+        if _fixed(takeover) != self._fixed:
+            raise _cannot_follow(native, "its weights, its clip, its EMA or the kind of its decay")
+        edits: dict[int, dict[str, Any]] = {}
+        for weight, old in zip(takeover.weights, self._values):
+            if record := self._store.records.get(id(backend.unwrap(weight.param))):
+                edit = {k: v for k, v in _values(weight).items() if not _is_same(v, old[k])}
+                if edits.setdefault(record.group, edit) != edit:
+                    raise _cannot_follow(native, "a setting for only some weights of one group")
+        self._recipe.set_settings(self._edited(self._recipe.settings, edits))
+        self._note(takeover)
+
+    def _is_another_run(self, native: Any) -> bool:
+        """Whether it has taken a step of its own. Raises if it may have loaded a state."""
+        has_moved, name = self._reader.progress_of(native) != self._progress, type(native).__name__
+        may_have_loaded = has_moved and self._loaded_state is None
+        if may_have_loaded or self._reader.loaded_state_of(native) != self._loaded_state:
+            raise RuntimeError(
+                f"the {name} that from_native took over has since loaded a state or taken a step, "
+                "which this optimizer does not have. To go on from there, call from_native again."
+            )
+        if has_moved:
+            self._stand_in = None
+            self._doubts.warn_once(
+                "origin",
+                f"the {name} that from_native took over has since taken a step of its own, "
+                "so it is a separate run, whose settings are no longer followed. To go on from "
+                "it, call from_native again.",
+            )
+        return has_moved
+
+    def _edited(self, settings: Settings, edits: Mapping[int, dict[str, Any]]) -> Settings:
+        shared, groups = edits[0].get("lr", settings.lr), []
+        for index, (overrides, rule) in enumerate(settings.groups):
+            edit = dict(edits.get(index, {}))
+            if isinstance(lr := edit.pop("lr", overrides.get("lr", settings.lr)), PerUpdate):
+                lr.follows = self._store
+            own = {key: value for key, value in overrides.items() if key != "lr"}
+            groups.append(Group(own, rule).edited(edit if lr == shared else edit | {"lr": lr}))
+        return Settings(settings.rule, shared, groups)
+
+
+def _fixed(takeover: Takeover) -> Any:
+    weights = [(id(x.param), x.group, x.optimizer) for x in takeover.weights]
+    return takeover.kind, takeover.grad_clip, takeover.ema, weights
+
+
+def _values(weight: TakenWeight) -> dict[str, Any]:
+    return {"lr": weight.lr, "lr_scale": weight.lr_scale, **weight.hyperparameters}
+
+
+def _is_same(new: Any, old: Any) -> bool:
+    """Each reading wraps a framework's schedule anew."""
+    return bool(getattr(new, "schedule", new) == getattr(old, "schedule", old))
+
+
+def _cannot_follow(native: Any, what: str) -> RuntimeError:
+    return RuntimeError(
+        f"the {type(native).__name__} that from_native took over has since changed {what}, which "
+        "cannot be followed. Undo that, and make the change on the tlx_optim optimizer."
+    )

@@ -1,0 +1,1 @@
+"""The `paddle.optimizer` form."""

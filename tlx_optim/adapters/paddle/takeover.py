@@ -1,0 +1,195 @@
+"""Read an optimizer of paddle.optimizer."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from paddle import Tensor, nn, regularizer
+from paddle import optimizer as optim
+
+import tlx_optim as ours
+from tlx_optim.adapters.origin import TakenWeight, Takeover
+from tlx_optim.adapters.takeover import Counterpart, counterpart_of, refuse
+from tlx_optim.backends.paddle.layers import lr_scale
+from tlx_optim.common.aliases import Weights
+from tlx_optim.ir.slots import RESIDUAL
+
+_BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
+_ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=moment2_max"
+_ADAGRAD = "eps=epsilon initial_accumulator_value", "accumulator=moment"
+_ADADELTA = "eps=epsilon rho", "mean_square=_avg_squared_grad mean_square_delta=_avg_squared_update"
+_RMSPROP = "eps=epsilon rho momentum centered", "mean_square mean=mean_grad momentum"
+_MOMENTUM = "momentum nesterov=use_nesterov", "momentum=velocity"
+_COUNTERPARTS = {
+    optim.SGD: Counterpart(ours.SGD),
+    optim.Momentum: Counterpart(ours.Momentum, *_MOMENTUM),
+    optim.Adagrad: Counterpart(ours.Adagrad, *_ADAGRAD),
+    optim.Adadelta: Counterpart(ours.Adadelta, *_ADADELTA),
+    optim.RMSProp: Counterpart(ours.RMSprop, *_RMSPROP),
+    optim.Adam: Counterpart(ours.Adam, *_ADAM),
+    optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
+    optim.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=moment peak=inf_norm"),
+    optim.NAdam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
+    optim.RAdam: Counterpart(ours.RAdam, _BETAS, _MOMENTS),
+    optim.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
+}
+#: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
+_POWERS = ("beta2_pow_acc", "beta_2", 1), ("beta1_pow_acc", "beta_1", 1), ("beta2_pow", "beta_2", 0)
+
+_PLAIN = float, int, Tensor
+
+
+class _Group:
+    """A Paddle group's settings. The optimizer's attributes hold those of the last group to run."""
+
+    def __init__(self, optimizer: Any, entries: Mapping[str, Any] | None) -> None:
+        self._optimizer, self._entries = optimizer, entries
+        self.weights = optimizer._param_groups if entries is None else entries["params"]
+        self.clip = optimizer._grad_clip if entries is None else entries["grad_clip"]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        optimizer = self._optimizer
+        if self._entries is not None and key in optimizer._default_dict:
+            return self._entries.get(key, optimizer._default_dict[key])
+        return getattr(optimizer, f"_{key}", getattr(optimizer, key, default))
+
+
+def read(optimizer: Any, model_weights: Weights) -> Takeover:
+    counterpart = counterpart_of(optimizer, _COUNTERPARTS)
+    if not optimizer._param_groups:
+        raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")
+    listed = optimizer._param_groups if isinstance(optimizer._param_groups[0], dict) else [None]
+    groups = [_Group(optimizer, entries) for entries in listed]
+    accumulators = _accumulators(optimizer, [each for group in groups for each in group.weights])
+    weights = []
+    for index, group in enumerate(groups):
+        shared = _hyperparameters(optimizer, counterpart, group)
+        for weight in group.weights:
+            own = accumulators[weight.name]
+            slots = {name: own[key] for name, key in counterpart.slots.items() if key in own}
+            if (master := optimizer._master_weights.get(weight.name)) is not None:
+                slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
+            values = shared | {"weight_decay": _weight_decay(optimizer, group, weight)}
+            lr, count = optimizer._learning_rate, _count(own, shared)
+            weights.append(TakenWeight(weight, values, lr, count, slots, lr_scale(weight), index))
+    return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
+
+
+def settings_of(optimizer: Any) -> Any:
+    groups = [each for each in optimizer._param_groups if isinstance(each, dict)]
+    weights = [x for group in groups for x in group["params"]] or optimizer._param_groups
+    values = [x for each in (vars(optimizer), *groups) for x in each.values()]
+    parts = nn.clip.ClipGradBase, regularizer.WeightDecayRegularizer
+    values += [getattr(x, "regularizer", None) for x in weights]
+    values += [x for part in values if isinstance(part, parts) for x in vars(part).values()]
+    return (
+        # A beta may be a tensor, which its owner sets between steps.
+        [x.tolist() if isinstance(x, Tensor) else x for x in values if isinstance(x, _PLAIN)],
+        [id(optimizer._learning_rate), id(optimizer._grad_clip), id(optimizer.regularization)],
+        [
+            (lr_scale(x), id(getattr(x, "regularizer", 0)), getattr(x, "need_clip", 1))
+            for x in weights
+        ],
+    )
+
+
+def progress_of(optimizer: Any) -> Any:
+    """Not every optimizer keeps a count, but each makes a new helper in each step."""
+    return optimizer.helper
+
+
+def loaded_state_of(optimizer: Any) -> int:
+    return id(optimizer._accumulators_holder)
+
+
+def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:
+    unsupported = {
+        "lazy_mode": group.get("lazy_mode"),
+        "lr_ratio": group.get("lr_ratio"),
+        "rescale_grad": group.get("rescale_grad", 1) != 1,
+        "a momentum_decay other than 0.004": group.get("momentum_decay", 0.004) != 0.004,
+    }
+    refuse(optimizer, unsupported)
+    found = {name: group.get(key) for name, key in counterpart.hyperparameters.items()}
+    found = {k: v if isinstance(v, bool) else float(v) for k, v in found.items()}
+    # With always_adapt, Paddle's Lamb is the usual one.
+    convention = "torch" if group.get("always_adapt") else "paddle"
+    return found | {"convention": convention}
+
+
+def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
+    # A weight's own regularizer comes before the optimizer's. Groups set theirs in this way too.
+    penalty = getattr(weight, "regularizer", None) or optimizer.regularization
+    if isinstance(optimizer, optim.AdamW | optim.Lamb):
+        refuse(optimizer, {f"the regularizer of {weight.name}": penalty})
+    if isinstance(optimizer, optim.AdamW):
+        decays = group.get("apply_decay_param_fun")
+        return float(group.get("weight_decay")) if decays is None or decays(weight.name) else 0.0
+    if isinstance(optimizer, optim.Lamb):
+        spared = group.get("exclude_from_weight_decay_fn")
+        return 0.0 if spared and spared(weight) else float(group.get("lamb_weight_decay"))
+    if penalty is None:
+        return float(group.get("regularization_coeff", 0.0))
+    unknown = type(penalty) is not regularizer.L2Decay
+    refuse(optimizer, {f"the regularizer {type(penalty).__name__} of {weight.name}": unknown})
+    return float(penalty._coeff)
+
+
+def _accumulators(optimizer: Any, weights: Weights) -> dict[str, dict[str, Any]]:
+    """Each weight's slots, by the weight's name and then by Paddle's name for the slot."""
+    owners = {weight.name: weight.name for weight in weights}
+    owners |= {master.name: name for name, master in optimizer._master_weights.items()}
+    prefix = "" if optimizer._name is None else f"{optimizer._name}_"
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    # What set_state_dict() loads before the first step waits here, as "<weight>_<slot>_<number>".
+    pattern = re.compile(rf"({'|'.join(map(re.escape, sorted(owners)[::-1]))})_(.+)_\d+")
+    for key, value in optimizer._accumulators_holder.items():
+        if not (match := pattern.fullmatch(key)):
+            raise ValueError(f"the state loaded into this optimizer has {key!r}, of no weight here")
+        found[owners[match[1]]][match[2].removeprefix(prefix)] = value
+    for slot, by_owner in optimizer._accumulators.items():
+        for owner, value in by_owner.items():
+            found[owners[owner]][slot.removeprefix(prefix)] = value
+    return found
+
+
+def _count(accumulators: Mapping[str, Any], hyperparameters: Mapping[str, Any]) -> int:
+    """Once a power has run down to 0 this is too low, but the count then has no more effect."""
+    for key, beta, first in _POWERS:
+        if key in accumulators and hyperparameters[beta]:
+            power = np.array(accumulators[key]).reshape(-1)[:1]
+            if power.size:
+                smallest, base = np.finfo(power.dtype).tiny, power.dtype.type(hyperparameters[beta])
+                return round(math.log(max(power[0], smallest), base)) - first
+    return int(bool(accumulators))
+
+
+def _clip(optimizer: Any, groups: Sequence[_Group]) -> ours.GradClip | None:
+    clip, *others = {_our_clip(optimizer, group.clip) for group in groups}
+    spared = any(
+        not (getattr(weight, "need_clip", True) or weight.stop_gradient)
+        for group in groups
+        for weight in group.weights
+    )
+    unsupported = {
+        "a grad_clip that differs between groups": others,
+        "need_clip=False": clip and spared,
+        "a ClipGradByGlobalNorm that measures each group on its own": len(groups) > 1
+        and isinstance(clip, ours.ClipByGlobalNorm),
+    }
+    refuse(optimizer, unsupported)
+    return clip
+
+
+def _our_clip(optimizer: Any, clip: Any) -> ours.GradClip | None:
+    if type(clip) is nn.ClipGradByValue:
+        return ours.ClipGradByValue(clip.min, clip.max)
+    if type(clip) is nn.ClipGradByNorm:
+        return ours.ClipGradByNorm(clip.clip_norm)
+    if type(clip) is nn.ClipGradByGlobalNorm:
+        return ours.ClipByGlobalNorm(clip.clip_norm)
+    refuse(optimizer, {f"the grad_clip {type(clip).__name__}": clip is not None})
+    return None

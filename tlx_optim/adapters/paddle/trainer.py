@@ -1,0 +1,132 @@
+"""Our optimizer as a `paddle.optimizer.Optimizer`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler
+
+from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
+from tlx_optim.common.aliases import Gradient, Weight
+from tlx_optim.interface.registry import get_backend
+from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
+
+_SCHEDULER = "LR_Scheduler"
+#: Attributes of every Paddle optimizer that this one would not act on, and ours for the same.
+_UNUSED = {"_grad_clip": "grad_clip", "regularization": "weight_decay"}
+
+
+class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
+    def __init__(self, driver: Driver) -> None:
+        if not paddle.in_dynamic_mode():
+            raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
+        super().__init__(0.0, driver.weights())
+        self._driver = driver
+        driver.attach(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_driver" in vars(self):
+            if name in _UNUSED and value is not None:
+                raise ValueError(
+                    f"{name} has no effect here: set optimizer.wrapped.{_UNUSED[name]}"
+                )
+            self._driver.refuse_hyperparameter(name)
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._driver.attach(self)
+
+    @property
+    def _learning_rate(self) -> Any:
+        """Paddle's callbacks step this if it is a scheduler of Paddle's, and set it if a float."""
+        optimizer = self._driver.optimizer
+        return optimizer.lr if isinstance(optimizer.lr, LRScheduler) else optimizer.current_lr
+
+    @_learning_rate.setter
+    def _learning_rate(self, lr: Any) -> None:
+        if hasattr(self, "_driver"):
+            self._driver.set_lr(lr)
+
+    def step(self) -> None:
+        weights = self._driver.weights()
+        to_native_step(self, list(map(_gradient, weights)), weights)
+
+    def apply_gradients(self, params_grads: Sequence[tuple[Weight, Gradient]]) -> None:
+        if params_grads:
+            weights, grads = zip(*params_grads)
+            to_native_step(self, grads, weights)
+
+    def _apply_optimize(
+        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+    ) -> None:
+        """Paddle's wrappers of an optimizer call this with the pairs that they have collected."""
+        self.apply_gradients(params_grads)
+
+    def _add_param_group(self, param_group: Any) -> None:
+        raise ValueError(
+            "_add_param_group has no effect here: use optimizer.wrapped.add_param_group"
+        )
+
+    def _update(self, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
+        # A GradScaler leaves it to the optimizer to skip a step that overflowed.
+        if not self._get_auxiliary_var("found_inf"):
+            records = self.wrapped._store.records.values()
+            trained = (record for record in records if not record.weight.stop_gradient)
+            check_weight_settings(get_backend("paddle"), self.wrapped._recipe, trained)
+            self._driver.update(grads, weights)
+
+    def _take_edits(self) -> None:
+        """The rate that a `ParamAttr` has left on each weight. Paddle reads it on every step."""
+        stepper = self.wrapped._stepper
+        if take_weight_rates(get_backend("paddle"), stepper.recipe, stepper.store.records.values()):
+            stepper.plans.clear()
+
+    def _show(self, loaded: bool = False) -> None:
+        # A GradScaler unscales the gradients of these.
+        if len(self._parameter_list) != len(self.wrapped._store.records):
+            self._parameter_list[:] = self._driver.weights()
+
+    def minimize(
+        self,
+        loss: Any,
+        startup_program: Any = None,
+        parameters: Any = None,
+        no_grad_set: Any = None,
+    ) -> tuple[None, list[tuple[Any, Any]]]:
+        """Apply the gradients that `loss.backward()` has left, as Paddle's optimizers do."""
+        if any(each is not None for each in (startup_program, parameters, no_grad_set)):
+            raise ValueError("minimize() takes only the loss: params= gives the weights")
+        self.step()
+        pairs = [(weight, _gradient(weight)) for weight in self._driver.weights()]
+        return None, [pair for pair in pairs if pair[1] is not None]
+
+    def clear_grad(self, set_to_zero: bool = True) -> None:
+        for weight in self._driver.weights():
+            if not weight.stop_gradient:
+                weight.clear_gradient(set_to_zero)
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {OWN_STATE: self._driver.optimizer.state_dict()}
+        if isinstance(self._learning_rate, LRScheduler):
+            state[_SCHEDULER] = self._learning_rate.state_dict()
+        return state
+
+    def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        commit = self._driver.optimizer._prepare_load(own_state(state_dict, "Paddle"), None)
+        if isinstance(self._learning_rate, LRScheduler):
+            if _SCHEDULER not in state_dict:
+                raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")
+            self._learning_rate.set_state_dict(state_dict[_SCHEDULER])
+        commit()
+
+    load_state_dict = set_state_dict
+
+
+def _gradient(weight: Weight) -> Gradient:
+    """Paddle's mixed precision may sum a weight's gradients in float32, beside its `.grad`."""
+    main = getattr(weight, "main_grad", None)
+    return weight._grad_ivar() if main is None else main
+
+
+wrap = PaddleOptimizer

@@ -1,0 +1,191 @@
+"""Take over a framework's optimizer in mid-run.
+
+Each backend's `takeover.read` describes that optimizer, weight by weight. The rest is here.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tlx_optim.adapters.origin import Origin, TakenWeight
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import TAKEOVERS, backend_of, packages_of
+from tlx_optim.ir.slots import slots_of
+from tlx_optim.layers.view import View, WeightName
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.step.fronts import Front
+from tlx_optim.step.rates import PerUpdate
+from tlx_optim.weights import is_trainable, named_weights
+
+T = TypeVar("T")
+
+_OPTIONS = (
+    "kernel",
+    "on_nonfinite",
+    "sparse",
+    "loss_scale",
+    "ema",
+    "stats",
+    "slot_dtype",
+    "residual",
+)
+
+
+class Counterpart:
+    """A framework's class as one of ours. Each name is "ours=theirs", or one word for both."""
+
+    def __init__(
+        self, kind: Callable[..., Optimizer], hyperparameters: str = "", slots: str = ""
+    ) -> None:
+        self.kind = kind
+        self.hyperparameters, self.slots = (
+            {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
+            for names in (hyperparameters, slots)
+        )
+
+
+def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
+    """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
+
+    It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
+    learning rate, slots and counts. What a scheduler or a callback later sets on the framework's
+    optimizer is followed, until that takes a step of its own.
+
+    Args:
+        optimizer: The framework's optimizer, of one of its own classes and not of a subclass.
+        model: Its model, or a dict of name to weight, or a list of weights.
+        **options: `kernel`, `on_nonfinite`, `sparse`, `loss_scale`, `ema`, `stats`, `slot_dtype`
+            and `residual`, as for `Optimizer`.
+
+    Raises:
+        ValueError: If one of its options cannot be carried over. The message names it.
+    """
+    for key in options.keys() - _OPTIONS:
+        raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
+    if isinstance(optimizer, Front):
+        raise TypeError(
+            "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
+        )
+    package = next((x for x in TAKEOVERS if x in packages_of(optimizer)), None)
+    if package is None:
+        raise TypeError(
+            "from_native takes an optimizer of torch.optim, Keras, Paddle or MindSpore, and then "
+            f"its model; got {type(optimizer).__name__} first"
+        )
+    named = named_weights(model, "model")
+    reader = importlib.import_module(f"tlx_optim.adapters.{package}.takeover")
+    origin = Origin(reader, optimizer, [weight for _, weight in named])
+    takeover = origin.read()
+    backend = backend_of(takeover.weights[0].param)
+    groups = _grouped(backend, takeover.weights, named)
+    weights = [weight for members in groups for _, weight in members]
+    first = next((weight for weight in weights if weight.optimizer is None), weights[0])
+    ours = takeover.kind(
+        lr=first.lr,
+        grad_clip=takeover.grad_clip,
+        params=[_as_group(members, first) for members in groups],
+        backend=backend.name,
+        **first.hyperparameters,
+        **{"ema": takeover.ema} | options,
+    )
+    _load(ours, backend, weights, has_ema=takeover.ema is not None)
+    origin.lead(ours, takeover)
+    return ours
+
+
+def counterpart_of(optimizer: Any, counterparts: Mapping[type, T]) -> T:
+    """By the exact class: a subclass may have arithmetic of its own."""
+    kind = type(optimizer)
+    if kind not in counterparts:
+        raise TypeError(
+            f"from_native does not know the arithmetic of {kind.__module__}.{kind.__name__}. It "
+            f"takes exactly these classes: {', '.join(known.__name__ for known in counterparts)}."
+        )
+    return counterparts[kind]
+
+
+def refuse(optimizer: Any, options: Mapping[str, Any]) -> None:
+    """Raise if any of `options`, which have no counterpart here, is in use."""
+    if used := [name for name, in_use in options.items() if in_use]:
+        raise ValueError(
+            f"from_native cannot carry over {' or '.join(used)} of this "
+            f"{type(optimizer).__name__}: tlx_optim has nothing that does the same"
+        )
+
+
+def as_written(array: Any) -> float:
+    """A framework's float32 hyperparameter as the user wrote it: 0.999, not 0.99900001."""
+    return float(str(np.asarray(array).reshape(-1)[0]))
+
+
+_Members = list[tuple[str | None, TakenWeight]]
+
+
+def _grouped(
+    backend: Backend, weights: Sequence[TakenWeight], named: Sequence[tuple[str | None, Any]]
+) -> list[_Members]:
+    # The framework's optimizer does not know the layers, and the run goes on as it began.
+    names = {
+        id(backend.unwrap(x)): name
+        and WeightName.of(name, View.bare(backend.shape(backend.unwrap(x))))
+        for name, x in named
+    }
+    groups: dict[Any, _Members] = {}
+    for place, weight in enumerate(weights):
+        key = id(backend.unwrap(weight.param))
+        if key in names:
+            rate = weight.lr, weight.lr_scale
+            settings = weight.group, weight.optimizer, *rate, *weight.hyperparameters.items()
+            groups.setdefault(settings, []).append((names[key], weight))
+        # Paddle and MindSpore list a batch norm's statistics among the parameters, as frozen ones.
+        elif is_trainable(backend, weight.param):
+            raise ValueError(
+                f"weight {place} of the optimizer, of the shape {tuple(weight.param.shape)}, is "
+                "not in the model. Pass a dict or a list that holds every weight that it updates."
+            )
+    if not groups:
+        raise ValueError("none of the optimizer's weights is in the model")
+    return list(groups.values())
+
+
+def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
+    own = members[0][1]
+    if own.optimizer is None:
+        group = {k: v for k, v in own.hyperparameters.items() if v != first.hyperparameters[k]}
+    else:
+        group = {"optimizer": own.optimizer, **own.hyperparameters}
+    if own.lr != first.lr:
+        group["lr"] = own.lr
+    if own.lr_scale != 1:
+        group["lr_scale"] = own.lr_scale
+    params = [weight.param if name is None else (name, weight.param) for name, weight in members]
+    return {"params": params, **group}
+
+
+def _load(
+    ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight], *, has_ema: bool
+) -> None:
+    state, settings = ours.state_dict(), ours._recipe.settings
+    if not has_ema:
+        state.pop("ema", None)  # An average that the run lacked starts now.
+    for entry, weight, record in zip(state["weights"], weights, ours._store.records.values()):
+        rule = record.rule(settings.groups[record.group].rule, ours.ema)
+        kept = slots_of(rule, backend.dtype(backend.unwrap(weight.param)))
+        slots = {
+            name: slot if isinstance(slot, np.ndarray) else backend.to_numpy(backend.unwrap(slot))
+            for name, slot in weight.slots.items()
+            if name in kept
+        }
+        for name in slots:
+            # Some frameworks drop the axis that a mean was taken along.
+            if kept[name].own_shape is not None:
+                slots[name] = slots[name].reshape(kept[name].shape)
+        tallies = {name: weight.tallies.get(name, 0.0) for name in entry.get("tallies", ())}
+        entry.update(count=weight.count, slots=slots, tallies=tallies)
+    state["iterations"] = max(weight.count for weight in weights)
+    ours.load_state_dict(state)
+    for source in settings.lr_sources():
+        if isinstance(source, PerUpdate):
+            source.follows = ours._store

@@ -1,0 +1,125 @@
+"""`eval()` puts the averaged weights into the model, and `train()` the trained ones back.
+
+Trainers save and resume in eval mode, so the trained weights wait in `state`.
+`torch.distributed.checkpoint` loads only the keys that a new optimizer has, so the mode and the way
+back must show in those keys too:
+
+- The mode is the sign of a number that is otherwise never negative.
+- With `ema=`, the trained weight stands in the average's place, since the model holds the average.
+- Schedule-free AdamW can compute the trained weight from the average and z.
+
+The extra keys make the way back exact.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from tlx_optim.adapters.torch.state import State
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rules.schedule_free import ScheduleFreeAdamWRule
+from tlx_optim.step.averaging import average_writers
+from tlx_optim.step.state import Record
+
+_TRAINED, _AVERAGE = "trained_weight", "ema.set_aside"
+#: The keys that a weight's state has only in eval mode.
+EVAL_KEYS = (_TRAINED, _AVERAGE)
+
+
+def is_in_eval_mode(entry: Any) -> bool:
+    """Whether a weight's state says that the model holds its average."""
+    if not isinstance(entry, Mapping):
+        return False
+    mark = _mark(entry)
+    return _TRAINED in entry or (mark is not None and math.copysign(1, float(mark)) < 0)
+
+
+def enter(optimizer: Optimizer, state: State) -> None:
+    with _writing(optimizer):
+        for record, write_average in average_writers(optimizer._recipe, optimizer._store).items():
+            entry = state[record.param]
+            if optimizer.ema is not None and EMA not in entry:
+                continue  # Its average starts at the next step.
+            key = _TRAINED if optimizer.ema is None else EMA
+            trained = _copy(record.param, entry.get(key, record.param))
+            write_average()
+            if key == EMA:
+                entry[_AVERAGE] = entry[EMA]
+            entry[key] = trained
+            _flip_mark(entry)
+
+
+def leave(optimizer: Optimizer, state: State) -> None:
+    """Weights that were overwritten in eval mode, as by `load_best_model_at_end`, are kept."""
+    store, to_confirm = optimizer._store, {}
+    with _writing(optimizer):
+        for record in store.records.values():
+            if not is_in_eval_mode(entry := state.get(record.param)):
+                continue
+            assert entry is not None
+            _flip_mark(entry)
+            if _TRAINED in entry:
+                to_confirm[record] = entry.pop(_TRAINED)
+            elif _AVERAGE in entry:
+                to_confirm[record], entry[EMA] = entry[EMA], entry.pop(_AVERAGE)
+            elif EMA in entry:
+                trained, entry[EMA] = entry[EMA], _copy(record.param, entry[EMA])
+                entry[EMA_UPDATE].fill_(optimizer.iterations)
+                record.param.copy_(trained)
+            else:
+                _go_on_from_the_model(optimizer, record, entry)
+        optimizer._fronts.take_edits()
+        writers = average_writers(optimizer._recipe, store)
+        for record, trained in to_confirm.items():
+            found = record.weight.clone()
+            record.param.copy_(trained)
+            writers[record]()
+            if _are_near(optimizer, record.weight, found):
+                record.param.copy_(trained)
+            else:
+                record.weight.copy_(found)
+                _go_on_from_the_model(optimizer, record, state[record.param])
+
+
+def _go_on_from_the_model(optimizer: Optimizer, record: Record, entry: dict[str, Any]) -> None:
+    """Take the weight that the model holds for the average."""
+    weight, rule = record.param, optimizer._recipe.rule_of(record)._inner()
+    if EMA in entry:
+        entry[EMA] = _copy(weight, entry[EMA])
+    elif isinstance(rule, ScheduleFreeAdamWRule):
+        z = entry["z"].to(weight.device)
+        weight.copy_(torch.lerp(weight.to(z.dtype), z, 1 - rule.beta_1))
+
+
+def _are_near(optimizer: Optimizer, a: Tensor, b: Tensor) -> bool:
+    """Not equal, as a run may be resumed on a device that rounds the average in another way."""
+    backend: Any = optimizer._store.backend
+    distance, size = (float(backend.norms.global_norm([x], 2)) for x in (a - b, b))
+    return not distance > max(1e-6, torch.finfo(a.dtype).eps / 16) * size
+
+
+def _mark(entry: Mapping[str, Any]) -> Any:
+    return entry.get(EMA_UPDATE, entry.get("weight_sum"))
+
+
+def _flip_mark(entry: Mapping[str, Any]) -> None:
+    if (mark := _mark(entry)) is not None:
+        mark.neg_()
+
+
+def _copy(weight: Tensor, like: Tensor) -> Tensor:
+    return weight.detach().to(like.dtype, copy=True)
+
+
+@contextmanager
+def _writing(optimizer: Optimizer) -> Iterator[None]:
+    # Lightning evaluates in inference mode, whose tensors a later step could not write.
+    backend: Any = optimizer._store.backend
+    with torch.inference_mode(False), backend.updating():
+        yield
+        backend.memory.drop_caches(optimizer._store.weights)

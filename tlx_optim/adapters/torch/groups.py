@@ -1,0 +1,235 @@
+"""Keep a torch optimizer's `param_groups` and our optimizer's groups the same."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import is_
+from typing import Any
+
+import torch
+
+from tlx_optim.adapters.torch.naming import Naming, plain_rate, values_of
+from tlx_optim.adapters.trainer import refuse_second_schedule
+from tlx_optim.backends.torch.kernels import is_card
+from tlx_optim.layers.view import View
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import Rule, rule_name
+from tlx_optim.step.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
+from tlx_optim.step.state import Record
+from tlx_optim.weights import check_tensor, label
+
+Groups = list[dict[str, Any]]
+
+
+def same(items: Iterable[Any], others: Sequence[Any]) -> bool:
+    """Whether both hold the very same objects."""
+    items = items if type(items) is list else list(items)
+    return len(items) == len(others) and all(map(is_, items, others))
+
+
+@dataclass
+class _Seen:
+    """A group when both sides last agreed. What differs from this, on either side, is an edit."""
+
+    entries: dict[str, Any]
+    params: list[Any]
+    values: dict[str, Any]
+    rule: Rule | None
+    naming: Naming
+    #: The hyperparameters as `entries` last had them, and as they were read. A rate is always read.
+    _given: Sequence[Any] = ()
+    _read: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, shared: Naming, with_rate: bool) -> dict[str, Any]:
+        if (naming := self.naming) != shared.of(self.entries):
+            raise ValueError(FIXED_ALGORITHM)
+        given = list(map(self.entries.get, naming.hyperparameter_keys))
+        if "lr" not in self.entries or not same(given, self._given):
+            self._read = naming.read(self.entries if with_rate else self.entries | {"lr": 0.0})
+            self._given = given if all(map(_is_immutable, given)) else ()
+        rate = plain_rate(self.entries["lr"]) if with_rate else self.values["lr"]
+        return {"stacked": self.entries.get("stacked"), **self._read, "lr": rate}
+
+
+def _values(rate: float, rule: Rule) -> dict[str, Any]:
+    """All that `_Seen.read` gives."""
+    return {"stacked": rule._stacked, **values_of(rate, rule)}
+
+
+def _is_immutable(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_immutable, value))
+    return isinstance(value, int | float | str | None)
+
+
+class GroupsLink:
+    def __init__(self, optimizer: Optimizer, naming: Naming, views: dict[Any, View]) -> None:
+        """`views` has those of the weights that came with their model."""
+        self._optimizer, self._naming, self._views = optimizer, naming, views
+        self._seen: list[_Seen] = []
+        #: The records whose weights the groups list.
+        self.records: list[Record] = []
+
+    def has_other_weights(self, groups: Groups) -> bool:
+        return len(groups) != len(self._seen) or not all(
+            each is seen.entries and same(each["params"], seen.params)
+            for each, seen in zip(groups, self._seen)
+        )
+
+    def take_weights(self, groups: Groups) -> None:
+        """Give the optimizer these groups and weights. Those that it has keep their state."""
+        optimizer, settings = self._optimizer, self._optimizer._recipe.settings
+        if not groups:
+            raise ValueError("param_groups is empty")
+        members = self._members(groups)
+        places = {id(seen.entries): place for place, seen in enumerate(self._seen)}
+        gone = set(places.values()) - {places.get(id(each)) for each in groups}
+        kept, seen = [], []
+        for place, entries in enumerate(groups):
+            # A load replaces each dict with a new one.
+            before = places.get(id(entries), place if place in gone else None)
+            naming = self._naming.of(entries)
+            if before is None or naming != self._seen[before].naming:
+                algorithm = {} if naming == self._naming else {"optimizer": entries["optimizer"]}
+                kept.append(Group.of(settings.rule, algorithm))
+                values = _values(lr_value(settings.lr), kept[-1].rule)
+            else:
+                kept.append(settings.groups[before])
+                values = self._seen[before].values
+            seen.append(_Seen(entries, list(entries["params"]), values, None, naming))
+        optimizer._set_settings(settings._replace(groups=kept))
+        self._seen, self.records = seen, [record for record, _, _ in members]
+        for record, group, name in members:
+            record.group = group
+            record.take_name(name or None)
+        optimizer._store.replace(self.records)
+        optimizer._stepper.plans.clear()
+
+    def rates_on_cards(self) -> dict[int, Any]:
+        """The groups' learning rates that are tensors on a card. A step leaves them there."""
+        rates = {
+            place: rate
+            for place, seen in enumerate(self._seen)
+            if isinstance(rate := seen.entries.get("lr"), torch.Tensor)
+            and is_card(str(rate.device))
+        }
+        # Beside a schedule of ours, an edit must be seen so that it can be refused.
+        sources = self._optimizer._recipe.settings.lr_sources() if rates else []
+        return {} if any(map(callable, sources)) else rates
+
+    def take_settings(self, for_a_step: bool = False) -> None:
+        unread = self.rates_on_cards() if for_a_step else {}
+        found = [seen.read(self._naming, i not in unread) for i, seen in enumerate(self._seen)]
+        if found == [seen.values for seen in self._seen]:
+            return
+        edits = [
+            {name: value for name, value in values.items() if value != seen.values[name]}
+            for values, seen in zip(found, self._seen)
+        ]
+        self._optimizer._set_settings(_edited(self._optimizer._recipe.settings, edits))
+        for seen, values in zip(self._seen, found):
+            seen.values = values
+
+    def show(self, groups: Groups, everything: bool) -> None:
+        settings, records = self._optimizer._recipe.settings, self._optimizer._store.records
+        has_same_weights = list(records.values()) == self.records  # Records compare by identity.
+        if len(settings.groups) != len(self._seen) or not has_same_weights:
+            self._show_weights(groups)
+        for seen, rate, (own, rule) in zip(self._seen, settings.rates(), settings.groups):
+            if everything or rule is not seen.rule or rate != seen.values["lr"]:
+                if "optimizer" in own or seen.naming != self._naming:
+                    self._show_algorithm(seen, own)
+                values, old = values_of(rate, rule), seen.values
+                changed = [name for name in values if name not in old or values[name] != old[name]]
+                seen.naming.write(seen.entries, values, None if everything else changed)
+                if "stacked" not in values and seen.entries.get("stacked") != rule._stacked:
+                    seen.entries["stacked"] = rule._stacked
+                seen.values, seen.rule = _values(rate, rule), rule
+
+    def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
+        if (naming := self._naming.of(overrides)) != seen.naming:
+            for key in ("optimizer", *seen.naming.hyperparameter_keys):
+                seen.entries.pop(key, None)
+            seen.naming, seen.values = naming, {}
+        if "optimizer" in overrides:
+            seen.entries.setdefault("optimizer", overrides["optimizer"])
+
+    def _show_weights(self, groups: Groups) -> None:
+        count = len(self._optimizer._recipe.settings.groups)
+        self.records = list(self._optimizer._store.records.values())
+        groups[:] = groups[:count] + [{} for _ in range(len(groups), count)]
+        old = [seen.values for seen in self._seen] + [{}] * count
+        self._seen = [
+            _Seen(x, [], values, None, self._naming.of(x)) for x, values in zip(groups, old)
+        ]
+        for record in self.records:
+            self._seen[record.group].params.append(record.param)
+        for seen in self._seen:
+            seen.entries["params"] = list(seen.params)
+
+    def _members(self, groups: Groups) -> list[tuple[Record, int, str | None]]:
+        """Each weight's record, group and name. The rest is checked once it has a gradient."""
+        backend: Any = self._optimizer._store.backend
+        known = {id(record.param): record for record in self._optimizer._store.records.values()}
+        members: dict[int, tuple[Record, int, str | None]] = {}
+        self._pass_views_on(groups, known)
+        for group, entries in enumerate(groups):
+            rule = self._naming.of(entries).rule
+            params, names = list(entries["params"]), entries.get("param_names", ())
+            if len(names) != len(params):
+                names = [None] * len(params)
+            for param, name in zip(params, names):
+                what = f"{label(name, len(members))} of param_groups"
+                check_tensor(backend, param, what)
+                if id(param) in members:
+                    raise ValueError(f"{what} is listed twice, and would be updated twice")
+                if param.is_complex() and rule._weight_view():
+                    raise RuntimeError(
+                        f"{rule_name(rule)} does not support complex parameters, such as {what}"
+                    )
+                if (record := known.get(id(param))) is None:
+                    weight = as_real(param.detach()) if param.is_complex() else param
+                    record = Record(param, weight, backend.shape(weight), len(members))
+                    record.view = self._views.get(param)
+                members[id(param)] = record, group, name
+        return list(members.values())
+
+    def _pass_views_on(self, groups: Groups, known: Mapping[int, Record]) -> None:
+        """A weight that takes the place of a model's weight belongs to the same layer.
+
+        Accelerate puts FSDP2's shards in place of the weights, and DeepSpeed float32 copies of the
+        trainable ones.
+        """
+        views = self._views | {x.param: x.view for x in known.values() if x.view}
+        listed = {id(x): x for group in groups for x in group["params"]} if views else {}
+        new = [x for key, x in listed.items() if key not in known and x not in views]
+        gone = [x for x in views if id(x) not in listed]
+        if len(gone) != len(new):
+            gone = [x for x in gone if x.requires_grad]
+        if [views[x].native_shape for x in gone] == [getattr(x, "shape", None) for x in new]:
+            for old, weight in zip(gone, new):
+                self._views.pop(old, None)
+                self._views[weight] = views[old]
+
+
+def as_real(tensor: Any) -> Any:
+    """A complex weight is trained as its real and imaginary parts, as torch.optim trains it."""
+    return torch.view_as_real(tensor.to_dense().resolve_conj())
+
+
+def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
+    """The first group that follows the shared rate as it is sets that rate for those like it."""
+    sources, overrides = settings.lr_sources(), settings.overrides
+    plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
+    shared = next(plain, {}).get("lr", settings.lr)
+    groups = []
+    for (own, rule), edit, source in zip(settings.groups, edits, sources):
+        if "lr" in edit:
+            refuse_second_schedule(source)
+        changes = {key: value for key, value in edit.items() if key != "lr"}
+        if not callable(source):
+            scale = own.get("lr_scale", 1.0)
+            if (wanted := edit.get("lr", source * scale)) != own.get("lr", shared) * scale:
+                own = {key: value for key, value in own.items() if key != "lr_scale"}
+                changes["lr"] = wanted
+        groups.append(Group(own, rule).edited(changes))
+    return Settings(settings.rule, checked_lr(shared), groups)

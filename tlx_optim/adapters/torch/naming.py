@@ -1,0 +1,208 @@
+"""What our settings and slots are called in a torch optimizer's `param_groups` and `state`."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+
+import tlx_optim as ours
+from tlx_optim.common import versions
+from tlx_optim.kernels.native import is_built_in
+from tlx_optim.rule import Rule, hyperparameters, without_idle_options
+from tlx_optim.rules.muon import MuonRule
+from tlx_optim.rules.sgd import SGDRule
+from tlx_optim.step.algorithms import default_rule, optimizer_class
+from tlx_optim.step.doubts import warn
+
+#: The classes that both libraries have.
+SHARED: dict[type, type[ours.Optimizer]] = {
+    torch.optim.SGD: ours.SGD,
+    torch.optim.Adagrad: ours.Adagrad,
+    torch.optim.Adadelta: ours.Adadelta,
+    torch.optim.RMSprop: ours.RMSprop,
+    torch.optim.Adam: ours.Adam,
+    torch.optim.AdamW: ours.AdamW,
+    torch.optim.Adamax: ours.Adamax,
+    torch.optim.NAdam: ours.Nadam,
+    torch.optim.RAdam: ours.RAdam,
+    torch.optim.Adafactor: ours.Adafactor,
+}
+if hasattr(torch.optim, "Muon"):
+    SHARED[torch.optim.Muon] = ours.Muon
+BETAS = ("beta_1", "beta_2", "beta_3")
+_ROUNDING = 1e-12
+
+_SLOTS = {
+    "mean": "exp_avg",
+    "mean_square": "exp_avg_sq",
+    "max_mean_square": "max_exp_avg_sq",
+    "mean_difference": "exp_avg_diff",
+    "mean_square_delta": "acc_delta",
+    "momentum": "momentum_buffer",
+    "peak": "exp_inf",
+    "accumulator": "sum",
+}
+_OWN_SLOTS = {
+    ours.RMSprop: {"mean_square": "square_avg", "mean": "grad_avg"},
+    ours.Adadelta: {"mean_square": "square_avg"},
+    ours.Adafactor: {
+        "mean_square": "variance",
+        "row_mean_square": "row_var",
+        "column_mean_square": "col_var",
+    },
+}
+_OWN_KEYS = {
+    ours.RMSprop: {"rho": "alpha"},
+    ours.Adafactor: {"beta_2_decay": "beta2_decay"},
+    ours.Muon: {"ns_eps": "eps", "eps": "adamw_eps", "scale": "adjust_lr_fn"},
+}
+#: Values that torch spells in another way, as (ours, torch's). Ours is written as the first.
+_SPELLINGS = {
+    "adjust_lr_fn": [
+        ("adamw", "match_rms_adamw"),
+        ("original", "original"),
+        ("original", None),
+        ("spectral", "spectral_unclamped"),
+    ]
+}
+#: A setting that torch's class follows from some release on. Earlier ones load it and ignore it.
+_NEWER_SETTINGS: dict[Any, tuple[str, Any, str]] = {
+    ours.Adam: ("decoupled_weight_decay", True, "2.7"),
+    ours.Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
+}
+#: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
+_EXTRAS = ("bias_correction", "split", "use_muon")
+_OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
+#: Before torch 2.7 the class alone decides that, whatever a group says.
+ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
+if not ADAM_CAN_DECOUPLE:
+    _OWN_EXTRAS[ours.Adam] = ("decoupled_weight_decay",)
+
+
+class Naming:
+    """The names of torch.optim if `like_torch`, and else ours. The betas are always one tuple."""
+
+    def __init__(self, kind: Any, rule: Rule, *, like_torch: bool) -> None:
+        self.like_torch, self.rule = like_torch, rule
+        self._is_torchs = like_torch and kind in SHARED.values()
+        values = hyperparameters(rule)
+        renamed = _OWN_KEYS.get(kind, {}) if like_torch else {}
+        self._betas = [name for name in BETAS if name in values]
+        self._keys = {x: renamed.get(x, x) for x in ["lr", *values] if x not in BETAS}
+        optional = {spec.name for spec in fields(rule) if spec.default is None}
+        self._flags = [x for x in values if type(values[x]) is bool and x not in optional]
+        self._slots = _SLOTS | _OWN_SLOTS.get(kind, {}) if like_torch else {}
+        extras = [*_EXTRAS, *_OWN_EXTRAS.get(kind, ()) * like_torch]
+        defaults = {
+            x.name: x.default for x in fields(rule) if x.name in extras and is_built_in(rule)
+        }
+        #: Keys that a group may leave out, and what they then are.
+        self.implied = {self._keys[x]: value for x, value in defaults.items() if x not in BETAS}
+        if BETAS[0] in defaults:
+            self.implied["betas"] = tuple(defaults[name] for name in self._betas)
+        if like_torch:
+            self.implied["convention"] = "torch"
+        #: Keys of torch's that may have only one value here.
+        self.fixed = {"differentiable": False}
+        if kind is ours.AdamW:
+            self.fixed["decoupled_weight_decay"] = True
+        #: Every key that `read` looks at, but for "lr".
+        self.hyperparameter_keys = list({*self._keys.values(), "betas", *self.fixed} - {"lr"})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Naming) and type(other.rule) is type(self.rule)
+
+    def of(self, group: Mapping[str, Any]) -> "Naming":
+        """That of a group, which may have another algorithm."""
+        if "optimizer" not in group or "optimizer" in self._keys:
+            return self
+        own = _naming(optimizer_class(group["optimizer"]), self.like_torch)
+        return self if own == self else own
+
+    def has_step(self, rule: Rule) -> bool:
+        """Whether the state of a weight with this rule has a "step". Two of torch's have none."""
+        return not (self._is_torchs and type(rule._inner()) in (SGDRule, MuonRule))
+
+    def slot(self, name: str) -> str:
+        return self._slots.get(name, name)
+
+    def slots_in(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """The slots in a weight's state, under our names."""
+        return {name: entry[key] for name, key in self._slots.items() if entry.get(key) is not None}
+
+    def read(self, group: Mapping[str, Any]) -> dict[str, Any]:
+        """A whole group's rate and hyperparameters, as plain values under our names."""
+        for key, value in self.fixed.items():
+            if bool(group.get(key, value)) is not value:
+                raise ValueError(f"tlx_optim has no {key}={not value}: use torch.optim for that")
+        entries = self.implied | dict(group)
+        try:
+            values = {name: _as_ours(key, entries[key]) for name, key in self._keys.items()}
+            betas = self.read_betas(entries["betas"]) if self._betas else {}
+        except KeyError as error:
+            raise ValueError(f"a group has no {error}: is it another optimizer's?") from None
+        values["lr"] = plain_rate(values["lr"])
+        return without_idle_options(values | betas | {x: bool(values[x]) for x in self._flags})
+
+    def read_betas(self, betas: Any) -> dict[str, Any]:
+        if len(betas) != len(self._betas):
+            raise ValueError(f"betas must be {len(self._betas)} numbers: {betas}")
+        return dict(zip(self._betas, map(_plain, betas)))
+
+    def write(self, group: dict[str, Any], values: Mapping[str, Any], names: Any = None) -> None:
+        """Put those of `values` that `names` lists into `group`, or else all."""
+        for name in values if names is None else names:
+            key, value = self._keys.get(name, "betas"), values[name]
+            if name in self._betas:
+                value = tuple(values[beta] for beta in self._betas)
+            if isinstance(group.get(key), torch.Tensor) and key != "betas":
+                group[key].fill_(value)  # As torch's schedulers do: the user may hold the tensor.
+            elif key in _SPELLINGS:
+                if key not in group or _as_ours(key, group[key]) != value:
+                    group[key] = next(theirs for x, theirs in _SPELLINGS[key] if x == value)
+            elif key in group or self.implied.get(key, self) != value:
+                group[key] = value
+
+
+@cache
+def _naming(kind: Any, like_torch: bool) -> Naming:
+    return Naming(kind, default_rule(kind), like_torch=like_torch)
+
+
+def torch_naming(kind: Any) -> Naming:
+    return _naming(kind, True)
+
+
+def warn_of_newer_settings(kind: Any, groups: Iterable[Mapping[str, Any]]) -> None:
+    if kind not in _NEWER_SETTINGS:
+        return
+    key, value, release = _NEWER_SETTINGS[kind]
+    if any(x.get(key) == value for x in groups) and not versions.is_at_least("torch", release):
+        feature = f"torch.optim.{kind.__name__} would ignore {key}={value!r} in this state: that"
+        warn(f"{versions.shortfall(feature, 'torch', release)}. Load it with tlx_optim.torch.")
+
+
+def _as_ours(key: str, value: Any) -> Any:
+    if key not in _SPELLINGS:
+        return tuple(value) if type(value) is list else _plain(value)
+    if known := [own for own, theirs in _SPELLINGS[key] if theirs == value]:
+        return known[0]
+    raise ValueError(f"{key} must be one of {[x for _, x in _SPELLINGS[key]]}, got {value!r}")
+
+
+def values_of(lr: float, rule: Rule) -> dict[str, Any]:
+    return {"lr": lr, **hyperparameters(rule)}
+
+
+def plain_rate(value: Any) -> Any:
+    """A decay to 0, such as `LinearLR`'s, may end just below it by rounding."""
+    rate = _plain(value)
+    return 0.0 if isinstance(rate, float) and -_ROUNDING < rate < 0 else rate
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor | np.ndarray) else value

@@ -1,0 +1,407 @@
+"""Keep a torch optimizer's `state` and our optimizer's slots and counts the same.
+
+Its dicts hold the slots themselves. Watching them costs time on every step, so they are filled only
+once someone asks for them.
+"""
+
+import dataclasses
+import sys
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from tlx_optim.adapters.torch.groups import as_real, same
+from tlx_optim.adapters.torch.naming import Naming
+from tlx_optim.adapters.torch.watched import EVERY_KEY, WatchedEntry, WatchedState
+from tlx_optim.backends.torch import shards
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.ir.blocks import block_count
+from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
+from tlx_optim.rule import MatrixRule, Rule, required_tallies
+from tlx_optim.step.state import Record
+from tlx_optim.step.stepper import Stepper
+from tlx_optim.storage import FULL, storage_of
+from tlx_optim.weights import label
+
+State = dict[Any, Any]
+
+_SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
+_CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
+#: In place of a slot that was shown, and that the user has since replaced or removed.
+_RELEASED: Any = object()
+_BUFFER = "momentum_buffer"
+_SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
+
+
+class _Snapshot:
+    """Tells quickly whether anything in `state` has been added, replaced, moved or dropped."""
+
+    def __init__(self, state: State, numbers: list[Tensor]) -> None:
+        self._keys, self._entries, self._numbers = list(state), list(state.values()), numbers
+        self._dicts = [entry for entry in self._entries if isinstance(entry, dict)]
+        self._values, self._addresses = self._values_now(), list(map(_DATA_PTR, numbers))
+
+    def holds(self, state: State) -> bool:
+        return (
+            same(state, self._keys)
+            and same(state.values(), self._entries)
+            and same(self._values_now(), self._values)
+            and list(map(_DATA_PTR, self._numbers)) == self._addresses
+        )
+
+    def _values_now(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._dicts)))
+
+
+class StateLink:
+    #: Whether `eval()` has put the averaged weights into the model, and the trained ones here.
+    is_in_eval_mode = False
+
+    def __init__(self, stepper: Stepper, naming: Naming) -> None:
+        self._stepper, self._store, self._naming = stepper, stepper.store, naming
+        #: For the key of each number that a weight may have: those of all the weights.
+        self._table: dict[str, np.ndarray] = {}
+        self._table_shown = b""
+        self.is_lent = False
+        #: The tensors that each weight's entry was given, and the slots and counts behind them.
+        self._shown: dict[Record, dict[str, Tensor]] = {}
+        self._slots: list[dict[str, Tensor]] = []
+        self._counts = np.zeros(0, np.int64)
+        self._rules: list[Rule] = []
+        self._snapshot: _Snapshot | None = None
+        #: The front's `state`. For each weight in it: its record, and the slot behind each key.
+        self._state: State = {}
+        self._watched: dict[Tensor, tuple[Record, dict[str, str]]] = {}
+        self._has_released = False
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """The optimizer may outlive its front, and must not keep the counts of released slots."""
+        if vars(self).get("_has_released") and not is_finalizing():
+            with suppress(TypeError, ValueError):
+                self.take_edits(self._state)
+
+    def watch(self, state: State) -> None:
+        """Take `state` as the front's, in place of the one before."""
+        self._state = state
+        if isinstance(state, WatchedState):
+            state.on_edit = partial(_on_edit, weakref.ref(self))
+        for param in self._watched:
+            self._watch_entry(state.get(param), param)
+        self.release(EVERY_KEY)
+
+    def _watch_entry(self, entry: Any, param: Tensor) -> None:
+        if isinstance(entry, WatchedEntry):
+            entry.on_edit = partial(_on_edit, weakref.ref(self), param)
+
+    def release(self, param: Any) -> None:
+        """Let go of the slots that a weight's entry has lost, so that their memory is freed now.
+
+        Their replacements are neither read nor checked, as a copy may still be filling them.
+        `take_edits` does that later.
+        """
+        for each in self._watched if param is EVERY_KEY else self._watched.keys() & [param]:
+            (record, names), entry = self._watched[each], self._state.get(each) or {}
+            shown, slots = self._shown[record], dict(record.slots)
+            lost = [(key, name) for key, name in names.items() if entry.get(key) is not shown[key]]
+            for key, name in lost:
+                shown[key] = _RELEASED
+                if isinstance(given := entry.get(key), torch.Tensor):
+                    slots[name] = as_real(given) if given.is_complex() else given
+                else:
+                    slots.pop(name, None)
+            if lost:
+                record.slots, self._has_released = slots, True
+                self._slots, self._snapshot = [], None
+                self._stepper.plans.clear()
+
+    def keys(self, record: Record) -> list[str]:
+        """The keys of an entry that are ours, and not the user's."""
+        return [*self._numbers(record), *self._slot_keys(record)]
+
+    def key_of(self, record: Record, name: str, slot: Tensor) -> str:
+        """Codes have a key of their own, so that torch's optimizers never take them for values."""
+        whole = name.removesuffix(SCALES)
+        suffix = _CODES if slot.dtype in _CODE_DTYPES else name[len(whole) :]
+        return self.naming_of(record).slot(whole) + suffix
+
+    def _slot_keys(self, record: Record) -> dict[str, str]:
+        """Each key that a slot may have under any `slot_dtype`, and our name of its tensor."""
+        naming, rule = self.naming_of(record), self._stepper.recipe.rule_of(record)
+        forms = ("", ""), (_CODES, ""), (SCALES, SCALES)
+        keys = {naming.slot(x) + key: x + name for x in rule.slots() for key, name in forms}
+        return keys | {naming.slot(RESIDUAL): RESIDUAL}
+
+    def slots_in(self, record: Record, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """The slots in a weight's entry, as values or as codes, under our names."""
+        plain = {key.removesuffix(_CODES): x for key, x in entry.items() if isinstance(key, str)}
+        return self.naming_of(record).slots_in(plain)
+
+    def naming_of(self, record: Record) -> Naming:
+        return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
+
+    def _numbers(self, record: Record) -> list[str]:
+        rule = self._stepper.recipe.rule_of(record)
+        has_step = self.naming_of(record).has_step(rule)
+        # The noise of stochastic rounding depends on the count too.
+        has_step |= storage_of(rule) != FULL
+        return [*["step"] * has_step, *rule.tallies()]
+
+    def lend(self, state: State) -> None:
+        if not self.is_lent:
+            self.is_lent = True
+            self.show(state, everything=True)
+
+    def look_again(self) -> None:
+        self._snapshot = None
+
+    def take_edits(self, state: State, *, loaded: bool = False) -> None:
+        """`loaded`: every entry must be whole, and its tensors are not ours to overwrite."""
+        rules = [rule for _, rule in self._stepper.recipe.settings.groups]
+        if not same(rules, self._rules):
+            self._follow(rules, state)
+        if not self.is_lent or self._is_unchanged(state):
+            return
+        store = self._store
+        backend: Any = store.backend
+        counts = store.counts.get(len(store.records))
+        old_counts, taken = counts.copy(), []
+        tallies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
+        for record in store.records.values():
+            rule, entry = self._stepper.recipe.rule_of(record), state.get(record.param) or {}
+            if isinstance(entry.get(_BUFFER), dict):  # See `saved_entry`.
+                del entry[_BUFFER]
+            for name in rule.tallies():
+                tallies[name][record.index] = float(entry.get(name, 0))
+            counts[record.index] = self._count(record, rule, entry, counts[record.index], loaded)
+            if (slots := self._edited_slots(record, rule, entry, loaded)) is not None:
+                taken.append((record, slots))
+        for record, slots in taken:
+            record.set_slots(backend, slots)
+        for name, values in tallies.items():
+            store.tallies[name].set(values)
+        if recounted := (counts != old_counts).any():
+            store.counts.set(counts)
+            store.cells.iterations.set(int(counts.max()))
+        # The counts may not tell the number of updates, by which an average catches up.
+        # It is negative in eval mode.
+        if (loaded or recounted) and (last := int(np.max(np.abs(tallies.get(EMA_UPDATE, 0))))):
+            store.cells.iterations.set(last)
+        if taken:
+            self._stepper.plans.clear()
+        self.show(state, everything=True)
+
+    def show(self, state: State, everything: bool) -> None:
+        if not self.is_lent:
+            return
+        records = self._store.records.values()
+        counts = self._store.counts.get(len(records))
+        if (
+            everything
+            or not same(map(_SLOTS, records), self._slots)
+            or np.count_nonzero(counts) != np.count_nonzero(self._counts)
+        ):
+            self._show_entries(state, counts)
+        for key, row in self._table.items():
+            row[:] = counts if key == "step" else self._store.tallies[key].get(len(records))
+        self._counts, self._table_shown = counts, self._table_bytes()
+
+    def _table_bytes(self) -> bytes:
+        return b"".join(map(np.ndarray.tobytes, self._table.values()))
+
+    def _is_unchanged(self, state: State) -> bool:
+        return (
+            self._snapshot is not None
+            and self._snapshot.holds(state)
+            and self._table_bytes() == self._table_shown
+        )
+
+    def _follow(self, rules: list[Rule], state: State) -> None:
+        """torch keeps a slot that is switched off, and goes on with it if that is switched on."""
+        other_slots = any(
+            new is not old and new.slots().keys() != old.slots().keys()
+            for new, old in zip(rules, self._rules)
+        )
+        if other_slots and self._naming.like_torch:
+            self.lend(state)
+        if other_slots:
+            self.look_again()
+        self._rules = rules
+
+    def _count(
+        self, record: Record, rule: Any, entry: Mapping[str, Any], old: int, loaded: bool
+    ) -> int:
+        what, naming = f"the state of {label(record.name, record.index)}", self.naming_of(record)
+        # An average that a state lacks starts now.
+        rule, numbers = rule._inner(), self._numbers(record)
+        needed = [*map(naming.slot, rule.slots()), *required_tallies(rule)]
+        found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
+        if loaded and needed and not found and self._has_other_slots(record, entry):
+            raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
+        is_counted = "step" in numbers and "step" in entry and (found or not needed)
+        if not naming.has_step(rule) and not is_counted:
+            if not needed and entry.get(EMA) is not None:
+                return max(old, 1)
+            # All that SGD needs to know is whether its buffer has had a gradient.
+            return max(old, 1) if found else 0 if needed else old
+        if "step" not in entry:
+            if found:
+                raise ValueError(f'{what} has no "step"')
+            return 0
+        step = float(entry["step"])
+        is_shown = step == _step_dtype()(old)
+        count = old if is_shown else arguments.integer(f"the step in {what}", step, at_least=0)
+        if loaded and count and len(found) < len(needed):
+            raise ValueError(f"{what} has {list(entry)}, but needs {needed}")
+        return count
+
+    def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:
+        """Which slots a matrix rule keeps depends on how it saw the weight."""
+        shared = self._stepper.recipe.settings.groups[record.group].rule
+        return isinstance(shared, MatrixRule) and bool(self.naming_of(record).slots_in(entry))
+
+    def _edited_slots(
+        self, record: Record, rule: Rule, entry: Mapping[str, Any], loaded: bool
+    ) -> dict[str, Tensor] | None:
+        """The slots that `entry` stands for, if they are not those that were shown."""
+        backend: Any = self._store.backend
+        shown, what = self._shown.get(record, {}), label(record.name, record.index)
+        keys = self._slot_keys(record)
+        if all(entry.get(key) is shown.get(key) for key in keys):
+            return None
+        slots: dict[str, Tensor] = {}
+        declared = every_slot_of(rule)
+        with backend.updating(), torch.inference_mode(False):
+            for key, name in keys.items():
+                if (given := entry.get(key)) is not None:
+                    copy = loaded and given is not shown.get(key)
+                    where = f"{key!r} in the state of {what}"
+                    if name in slots:
+                        raise ValueError(
+                            f"the state of {what} has a slot both as values and as codes: remove "
+                            f"{key!r} and its scales to set the values"
+                        )
+                    if not isinstance(given, torch.Tensor):
+                        raise TypeError(f"{where} must be a tensor, got {type(given).__name__}")
+                    if name in declared:
+                        slots[name] = _as_slot(given, record, declared[name], copy, where)
+                    else:
+                        slots[name] = _as_scales(given, record, copy, where)
+                    if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
+                        raise TypeError(f"{where} cannot have the dtype {given.dtype}")
+            # A state that was moved off the weight's device waits there for the weight's next step.
+            is_idle = not loaded and any(x.device != record.weight.device for x in slots.values())
+            if not slots or is_idle:
+                return slots
+            return dataclasses.replace(record, slots=slots).fitted_slots(backend, rule, what)
+
+    def _show_entries(self, state: State, counts: np.ndarray) -> None:
+        records = self._stepper.lend_slots()
+        # A weight that was taken out keeps its numbers, in the former table.
+        if not same(self._shown, records):
+            self._table = {}
+        before, self._shown = self._shown, {}
+        self._watched, self._has_released = {}, False  # The edits below are not the user's.
+        watched = {}
+        numbers: list[Tensor] = []
+        for record, count in zip(records, counts):
+            shown = self._shown[record] = {}
+            keys = self._numbers(record)
+            if count or (record.slots and "step" in keys):
+                for key in keys:
+                    shown[key] = self._number(key, record, before.get(record, {}).get(key))
+                numbers += shown.values()
+                view = torch.view_as_complex if record.param.is_complex() else lambda slot: slot
+                names = {self.key_of(record, name, x): name for name, x in record.slots.items()}
+                shown |= {key: view(record.slots[name]) for key, name in names.items()}
+                watched[record.param] = record, names
+            if entry := state.get(record.param):
+                for key in set(self.keys(record)) - shown.keys():
+                    entry.pop(key, None)
+            if shown:
+                state.setdefault(record.param, WatchedEntry()).update(shown)
+                self._watch_entry(state[record.param], record.param)
+        self._watched = watched
+        self._slots, self._snapshot = list(map(_SLOTS, records)), _Snapshot(state, numbers)
+
+    def _number(self, key: str, record: Record, before: Tensor | None) -> Tensor:
+        """A tensor of one value in the table, so that one assignment updates them all."""
+        if key not in self._table:
+            dtype = _step_dtype() if key in ("step", "mu_product") else np.float64
+            self._table[key] = np.zeros(len(self._store.records), dtype)
+        cell = self._table[key][record.index, ...]
+        if before is not None and before.data_ptr() == cell.ctypes.data:
+            return before
+        with torch.inference_mode(False):
+            return torch.from_numpy(cell)
+
+
+def saved_entry(entry: Any) -> Any:
+    """A weight's entry as a state dict holds it.
+
+    torch's SGD and Muon cannot read 8-bit codes, and would start a missing momentum from zero. With
+    an empty dict in its place their step fails. `torch.distributed.checkpoint` passes over that.
+    """
+    is_coded = isinstance(entry, dict) and _BUFFER + _CODES in entry
+    return entry | {_BUFFER: {}} if is_coded else entry
+
+
+def _on_edit(link: weakref.ref[StateLink], param: Any, *_: Any) -> None:
+    """The reference is weak, or else `del optimizer` would wait for the garbage collector."""
+    if (alive := link()) is not None:
+        alive.release(param)
+
+
+def _step_dtype() -> Any:
+    return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
+
+
+def _as_scales(given: Tensor, record: Record, copy: bool, what: str) -> Tensor:
+    """Those of a sharded weight are a matrix that is cut as the weight is. Others are a vector."""
+    if given.numel() != (needed := block_count(record.weight.numel())):
+        raise ValueError(
+            f"{what} has the shape {tuple(given.shape)}, but {needed} values are needed"
+        )
+    if shards.is_sharded(given) and shards.is_sharded(record.weight):
+        given = shards.placed_like(given, record.weight)
+    elif shards.is_sharded(given) or given.ndim != 1:
+        given = (shards.gathered(given) if shards.is_sharded(given) else given).reshape(-1)
+    return given.detach().clone() if copy or given.is_inference() else given
+
+
+def _as_slot(given: Any, record: Record, slot: StoredSlot, copy: bool, what: str) -> Tensor:
+    """`given` in the weight's form. Its dtype, device and strides may still differ."""
+    if slot.own_shape is not None:
+        if given.shape != slot.shape:
+            raise ValueError(
+                f"{what} has the shape {tuple(given.shape)}, where {slot.shape} is needed. "
+                f"{_SAME_FORM}"
+            )
+        if shards.is_sharded(given):
+            return shards.gathered(given)
+        return given.detach().clone() if copy or given.is_inference() else given
+    if given.shape != record.param.shape:
+        shapes = f"{tuple(given.shape)}, and the weight {tuple(record.param.shape)}"
+        raise ValueError(f"{what} has the shape {shapes}")
+    weight = record.weight
+    if shards.is_sharded(given) and not shards.is_sharded(weight):
+        raise ValueError(f"{what} is a DTensor, but the weight is not")
+    if shards.is_sharded(weight):
+        if not shards.is_sharded(given):
+            sharded = torch.empty_like(weight, dtype=given.dtype)
+            shards.write(sharded, given)
+            return sharded
+        given = shards.placed_like(given, weight)
+    if given.requires_grad or given.layout != torch.strided:
+        given = given.detach().to_dense()
+    given = given.clone() if copy or given.is_inference() else given
+    return as_real(given) if given.is_complex() else given

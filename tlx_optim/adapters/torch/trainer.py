@@ -1,0 +1,549 @@
+"""Our optimizer as a `torch.optim.Optimizer`, for `to_native` and for `tlx_optim.torch`."""
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial, wraps
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from tlx_optim.adapters.torch import eval_mode, scaler
+from tlx_optim.adapters.torch.groups import Groups, GroupsLink, as_real
+from tlx_optim.adapters.torch.naming import Naming, values_of
+from tlx_optim.adapters.torch.options import (
+    OPTION_KEYS,
+    SAVED_OPTIONS,
+    GroupOptions,
+    saved_options,
+    set_policy,
+)
+from tlx_optim.adapters.torch.state import State, StateLink, saved_entry
+from tlx_optim.adapters.torch.state_dicts import (
+    SAVED_VIEWS,
+    SEES_STACKS,
+    fitted_groups,
+    groups_with_stacks,
+    loaded_view,
+    saved_views,
+    without_stale_average,
+)
+from tlx_optim.adapters.torch.watched import watched
+from tlx_optim.adapters.torch.wrappers import WrapperCheck
+from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
+from tlx_optim.backends.torch.tracer import is_capturing
+from tlx_optim.common.fields import Fields
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.ema import EMA_UPDATE
+from tlx_optim.layers.view import View
+from tlx_optim.lr import LRScheduler
+from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.step.averaging import keeps_average
+from tlx_optim.step.eager import DeviceNumbers
+from tlx_optim.step.restore_options import loaded_options
+from tlx_optim.step.settings import GROUP_KEYS, Group
+from tlx_optim.step.state import Record
+from tlx_optim.weights import AlwaysTrained
+
+_GRAD = attrgetter("grad")
+_ON_MEMORY = ("slot_dtype", "residual", "in_backward")
+#: Most groups have none of these keys, and one look tells a step so.
+_RARE_KEYS = OPTION_KEYS | {"lr_scale"}
+
+
+def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
+    """Our own load writes them. torch would make a second copy on the weights' devices."""
+    state = dict(given["state"])
+    for place, weight in enumerate(given[OWN_STATE]["weights"]):
+        if place in state:
+            slots = weight.get("slots", {}).values()
+            state[place] = {key: x for key, x in state[place].items() if key not in slots}
+    return given | {"state": state}
+
+
+def _unshared(value: Any) -> Any:
+    """The numbers of a weight's state are changed in place."""
+    return value.clone() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
+
+
+def _weight_keys(groups: Groups) -> list[Any]:
+    """The weights of an optimizer's groups, or their keys in those of a state dict."""
+    return list(chain.from_iterable(group["params"] for group in groups))
+
+
+class _Weights:
+    """What a step reads its gradients from, and what it updates."""
+
+    def __init__(self, records: list[Record], like_torch: bool) -> None:
+        self.records = records
+        self._params = [record.param for record in records]
+        self._complex = [x for x in records if x.weight is not x.param and x.param.is_complex()]
+        self.trained = tuple(
+            AlwaysTrained(x.weight) if like_torch or x in self._complex else x.param
+            for x in records
+        )
+
+    def grads(self) -> list[Any]:
+        grads = list(map(_GRAD, self._params))
+        for record in self._complex:
+            record.weight.data = as_real(record.param.detach())  # It may have been moved.
+            if (grad := grads[record.index]) is not None:
+                grads[record.index] = as_real(grad.detach())
+        return grads
+
+
+class TorchFront(NativeFront, torch.optim.Optimizer):
+    """`param_groups` and `state` are a list and a dict. Each step passes their edits on."""
+
+    _has_scheduler = True
+    _is_stepping = False
+    param_groups: Groups
+    _views: dict[Any, View]
+
+    @property
+    def state(self) -> State:
+        if "state" not in vars(self):
+            # Lightning's wrapper has this class too, and then asks the optimizer that it wraps.
+            raise AttributeError("state")
+        self._lend_state()
+        return vars(self)["state"]
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._lend_state()
+        self.__dict__["state"] = state
+        if "_state_link" in vars(self):
+            self._state_link.watch(state)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _ON_MEMORY:
+            raise ValueError(f"{name} is fixed when the optimizer is built")
+        super().__setattr__(name, value)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper takes an eighth of a small step, so it runs only if someone listens."""
+        announced = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: TorchFront, *args: Any, **kwargs: Any) -> Any:
+            has_listener = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+            return (announced if has_listener else func)(self, *args, **kwargs)
+
+        return step
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self._is_stepping = True
+        try:
+            to_native_step(self)
+        finally:
+            self._is_stepping = False
+        return loss
+
+    def eval(self) -> None:
+        """Put the averaged weights into the model, until `train()`, as `schedulefree` does.
+
+        They are those of `ema=`, or else of schedule-free AdamW. With neither, nothing happens.
+        """
+        optimizer = self.wrapped
+        optimizer._fronts.take_edits()
+        if optimizer._store.is_paused or not keeps_average(optimizer._recipe):
+            return
+        optimizer._store.require_whole("calling eval()")
+        self._wrapper_check.check(self._driver)
+        optimizer._fronts.show()
+        with optimizer._store.lock, uninterrupted():
+            self._set_eval_mode(True)
+            eval_mode.enter(optimizer, self.state)
+
+    def train(self) -> None:
+        """Put the trained weights back into the model, after `eval()`."""
+        if self._state_link.is_in_eval_mode:
+            with self.wrapped._store.lock, uninterrupted():
+                self.wrapped._fronts.take_edits()
+                eval_mode.leave(self.wrapped, self.state)
+                self._set_eval_mode(False)
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
+        self.wrapped._fronts.take_edits()
+        self._wrapper_check.check(self._driver)
+        return nullcontext() if self._state_link.is_in_eval_mode else super().averaged()
+
+    def _set_eval_mode(self, is_on: bool) -> None:
+        self._state_link.is_in_eval_mode = self.wrapped._store.is_paused = is_on
+
+    @contextmanager
+    def _allowed_in_eval_mode(self) -> Iterator[None]:
+        """torch's form of the state has the trained weights, so it can be saved and loaded."""
+        if self._state_link.is_in_eval_mode:
+            self.wrapped._store.is_paused = False
+        try:
+            yield
+        finally:
+            if self._state_link.is_in_eval_mode:
+                self.wrapped._store.is_paused = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
+        with self.wrapped._store.lock, self._allowed_in_eval_mode():
+            self.wrapped._store.require_whole("reading an optimizer's state")
+            self.wrapped._fronts.take_edits()
+            self.wrapped._fronts.show()
+            with self.register_state_dict_post_hook(self._complete, prepend=True):
+                return super().state_dict()
+
+    def _complete(self, _: Any, packed: dict[str, Any]) -> None:
+        """Add to torch's state dict what it has no place for."""
+        state = packed["state"] = {key: saved_entry(x) for key, x in packed["state"].items()}
+        if self._state_link.is_in_eval_mode:
+            # `train()` must not change a state dict that has been handed out.
+            for key in filter(lambda key: eval_mode.is_in_eval_mode(state[key]), state):
+                state[key] = {name: _unshared(value) for name, value in state[key].items()}
+        if self._needs_own_state():
+            self._add_own_state(packed)
+            return
+        if options := saved_options(self.wrapped):
+            packed[SAVED_OPTIONS] = options
+        if views := saved_views(self.wrapped._recipe, self._groups_link.records):
+            packed[SAVED_VIEWS] = views
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """A state that is refused changes nothing. Weights that have names go by them."""
+        before = self.state, self.param_groups
+        finish: Callable[[], None]
+        loaded: dict[str, Any]
+        is_loaded = False
+
+        def prepare(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+            nonlocal finish, loaded
+            loaded = given | {"param_groups": fitted_groups(given["param_groups"], before[1])}
+            if OWN_STATE in loaded:
+                finish = self._load_own(loaded)
+                return _without_slots(loaded)
+            finish = self._load_plain(loaded)
+            return loaded
+
+        def commit(_: Any) -> None:
+            nonlocal is_loaded
+            finish()
+            is_loaded = True
+            self._load_eval_mode(loaded)
+            self._watch_state()
+
+        # Hooks, so that the user's own come before and after, as they do in torch.
+        with (
+            self.wrapped._store.lock,
+            uninterrupted(),
+            self._allowed_in_eval_mode(),
+            self.register_load_state_dict_pre_hook(prepare),
+            self.register_load_state_dict_post_hook(commit, prepend=True),
+        ):
+            self.wrapped._store.require_own_weights("loading a state")
+            try:
+                super().load_state_dict(state_dict)
+            finally:
+                if not is_loaded:
+                    self.state, self.param_groups = before
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = ["_driver", "_naming", "_views", "_groups_link", "_state_link"]
+        own += ["_group_options", "_wrapper_check"]
+        return super().__getstate__() | {name: vars(self)[name] for name in own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # torch's classes would fill in every group, and its weights' state, as one of their own.
+        groups, naming = state["param_groups"], state.get("_naming") or self._naming
+        super().__setstate__(
+            state | {"param_groups": [x for x in groups if naming.of(x) == naming]}
+        )
+        self.param_groups = groups
+        if "_driver" in state:
+            self._weights = _Weights([], False)
+            self._driver.attach(self)
+            self._wrapper_check.note(groups)
+            self._watch_state()
+
+    def _link(self, driver: Driver, naming: Naming) -> None:
+        self._driver, self._naming, self._weights = driver, naming, _Weights([], False)
+        self._groups_link = GroupsLink(driver.optimizer, naming, self._views)
+        self._state_link = StateLink(driver.optimizer._stepper, naming)
+        self._state_link.is_lent |= bool(vars(self)["state"])
+        self._group_options = GroupOptions(driver.optimizer)
+        self._wrapper_check = WrapperCheck(naming)
+        driver.attach(self)
+        self._watch_state()
+
+    def _check_groups(self) -> None:
+        """When the optimizer is built, and when a group is added."""
+        self._group_options.take_edits(self.param_groups, vars(self)["state"])
+        self._wrapper_check.note(self.param_groups)
+        self._wrapper_check.check(self._driver)
+
+    def _watch_state(self) -> None:
+        """After torch has made a new `state` of plain dicts."""
+        state = self.__dict__["state"] = watched(vars(self)["state"])
+        self._state_link.watch(state)
+
+    def _lend_state(self) -> None:
+        if "_state_link" in vars(self):
+            self.wrapped._store.settle()
+            self._state_link.lend(vars(self)["state"])
+
+    def _update(self) -> None:
+        if is_capturing():
+            raise RuntimeError(
+                "step() cannot be captured in a CUDA graph, which would keep this step's learning "
+                "rate and count for ever. Call it outside the capture, or capture apply_gradients "
+                "of an optimizer of tlx_optim's that has capturable=True."
+            )
+        if self._wrapper_check.limits is not None:
+            self._wrapper_check.check(self._driver)
+        if (records := self._groups_link.records) is not self._weights.records:
+            if self.wrapped._recipe.policy.slot_dtype != "float32" and any(
+                record.param.is_complex() for record in records
+            ):
+                raise ValueError("torch has no small complex dtypes: leave slot_dtype out")
+            self._weights = _Weights(records, self._naming.like_torch)
+        if records:
+            self._apply(self._weights.grads())
+
+    def _apply(self, grads: list[Any]) -> None:
+        """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
+        store, rates = self.wrapped._store, self._groups_link.rates_on_cards()
+        if (scale := vars(self).get("grad_scale")) is not None:
+            scaler.unscale(grads, scale)
+        skip = vars(self).get("found_inf")
+        if not isinstance(skip, torch.Tensor):  # With no gradients it is the number 0.
+            self._driver.update(
+                grads, self._weights.trained, DeviceNumbers(rates) if rates else None
+            )
+        # A schedule of ours cannot take a step back, so it has to wait for the flag.
+        elif not (self._driver.schedules() and skip):
+            before, editing = scaler.Progress.of(store), partial(_editing, weakref.ref(self))
+            self._driver.update(grads, self._weights.trained, DeviceNumbers(rates, skip))
+            store.correction = scaler.Correction(skip, before, scaler.Progress.of(store), editing)
+
+    def _take_edits(self) -> None:
+        self.wrapped._store.settle()
+        self._take_groups()
+        self._state_link.take_edits(vars(self)["state"])
+
+    def _take_groups(self) -> None:
+        if has_other_weights := self._groups_link.has_other_weights(self.param_groups):
+            if self._groups_link.records:
+                self._lend_state()  # It keeps the state of a weight that is taken out.
+            self._groups_link.take_weights(self.param_groups)
+            self._state_link.look_again()
+            self._wrapper_check.note(self.param_groups)
+        if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
+            self._group_options.take_edits(self.param_groups, vars(self)["state"])
+            if self._is_stepping:
+                # torch's schedulers mark `step`, and apply no scale to the rate they start from.
+                key = "initial_lr" if hasattr(self.step, "_wrapped_by_lr_sched") else "lr"
+                self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"], key)
+        self._groups_link.take_settings(self._is_stepping)
+        if has_other_weights:
+            self._mark_stacks()
+
+    def _mark_stacks(self) -> None:
+        for place in groups_with_stacks(self.wrapped._recipe, self._groups_link.records):
+            self.param_groups[place][SEES_STACKS] = True
+
+    def _show(self, loaded: bool = False) -> None:
+        records = self._groups_link.records
+        self._groups_link.show(self.param_groups, loaded)
+        if records and records is not self._groups_link.records and not loaded:
+            # A weight that has joined may have state here from before.
+            self._state_link.look_again()
+            self._state_link.take_edits(vars(self)["state"])
+        self._state_link.show(vars(self)["state"], loaded)
+
+    def _needs_own_state(self) -> bool:
+        """torch's form has no place for a schedule of ours, which `tlx_optim.load` may bring."""
+        return any(map(callable, self.wrapped._recipe.settings.lr_sources()))
+
+    def _add_own_state(self, packed: dict[str, Any]) -> None:
+        own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
+        for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
+            key_of = self._state_link.key_of
+            slots = {key_of(record, name, slot): slot for name, slot in weight["slots"].items()}
+            weight["slots"] = dict(zip(weight["slots"], slots))
+            if entry := packed["state"].get(place, {}) | slots:
+                numbers = entry.keys() & {"step", *weight.get("tallies", ())}
+                packed["state"][place] = entry | {key: entry[key].clone() for key in numbers}
+
+    def _load_own(self, given: Mapping[str, Any]) -> Callable[[], None]:
+        own, weights = given[OWN_STATE], []
+        for place, weight in enumerate(own["weights"]):
+            entry = given["state"].get(place, {})
+            # The key of each slot. A state that does not list them holds nothing else.
+            keys = weight.get("slots", {key: key for key in entry})
+            slots = {name: entry[key] for name, key in keys.items() if key in entry}
+            count = int(entry.get("step", weight["count"]))
+            weights.append({**weight, "count": count, "slots": slots})
+        commit = self.wrapped._prepare_load({**own, "weights": weights}, None)
+
+        def finish() -> None:
+            saved = list(map(dict, self.param_groups))
+            self._groups_link.take_weights(self.param_groups)
+            commit()
+            # Whoever has edited the dict's groups means that to count.
+            sources = self.wrapped._recipe.settings.lr_sources()
+            for group, entries, source in zip(self.param_groups, saved, sources):
+                group.update(entries, **{"lr": group["lr"]} if callable(source) else {})
+
+        return finish
+
+    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
+        for source in self.wrapped._recipe.settings.lr_sources():
+            if isinstance(source, LRScheduler):
+                raise ValueError(
+                    f"this state has no position for lr={source!r}, as when it has been through "
+                    "torch.distributed.checkpoint. Make lr a number, and use a torch scheduler."
+                )
+        optimizer, recipe = self.wrapped, self.wrapped._recipe
+        keys = _weight_keys(given["param_groups"])
+        given["state"] = state = without_stale_average(
+            given["state"],
+            dict(zip(keys, _weight_keys(self.param_groups))),
+            has_steps=self._naming.has_step(self._naming.rule),
+        )
+        options = Fields(
+            {"loss_scale": None, **given.get(SAVED_OPTIONS, {})}, "this state's options"
+        )
+        own_policy = recipe.policy
+        policy, hooks = loaded_options(recipe, recipe.settings, options, has_trainer=True)
+        if policy.ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
+            raise ValueError(
+                "this state has an average of the weights, but not its decay. Pass the saved "
+                "run's ema= to the optimizer that loads it."
+            )
+
+        def finish() -> None:
+            self._take_groups()
+            set_policy(optimizer, policy)
+            records = self._groups_link.records
+            views = [record.view for record in records]
+            try:
+                self._load_views(given, keys)
+                # torch has cast each tensor to its weight's dtype, and ours may be wider.
+                for record, key in zip(records, keys):
+                    entry = state.get(key, {})
+                    for name in entry.keys() & self._state_link.keys(record):
+                        self.state[record.param][name] = entry[name]
+                self._state_link.take_edits(self.state, loaded=True)
+            except BaseException:
+                set_policy(optimizer, own_policy)
+                for record, view in zip(records, views):
+                    record.view = view
+                raise
+            optimizer.grad_clip = hooks
+            optimizer._store.damage = None
+            optimizer._store.clear_stats()
+
+        return finish
+
+    def _load_views(self, given: Mapping[str, Any], keys: list[Any]) -> None:
+        """A resumed run keeps its choices: which weights are matrices, and which are stacks."""
+        recipe, records = self.wrapped._recipe, self._groups_link.records
+        had_stacks = groups_with_stacks(recipe, records)
+        for record, key in zip(records, keys):
+            if entry := given["state"].get(key):
+                slots = self._state_link.slots_in(record, entry)
+                saw_stacks = given["param_groups"][record.group].get(SEES_STACKS, False)
+                saved = given.get(SAVED_VIEWS, {}).get(key)
+                record.view = loaded_view(recipe, record, slots, saved, saw_stacks)
+        has_stacks = groups_with_stacks(recipe, records)
+        for place in had_stacks | has_stacks:
+            self.param_groups[place][SEES_STACKS] = place in has_stacks
+        self.wrapped._stepper.plans.clear()
+
+    def _load_eval_mode(self, given: Mapping[str, Any]) -> None:
+        """Take on the mode of a state that has just been loaded."""
+        records, keys = self._groups_link.records, _weight_keys(given["param_groups"])
+        if OWN_STATE in given:
+            places = {x["name"]: place for place, x in enumerate(given[OWN_STATE]["weights"])}
+            if len(places) == len(records) and places.keys() == {x.name for x in records}:
+                keys = [places[record.name] for record in records]
+        for record, key in zip(records, keys):
+            saved, entry = given["state"].get(key, {}), self.state.get(record.param, {})
+            for name in eval_mode.EVAL_KEYS:
+                entry.pop(name, None)
+                if name in saved:  # torch has cast its copy to the weight's dtype.
+                    entry[name] = saved[name].to(record.param.device, copy=True)
+        self._set_eval_mode(any(map(eval_mode.is_in_eval_mode, self.state.values())))
+
+
+@contextmanager
+def _editing(reference: weakref.ref[TorchFront]) -> Iterator[None]:
+    """A block that changes the counts behind a front's `state`, if the front is still alive."""
+    if (front := reference()) is not None:
+        front._state_link.take_edits(vars(front)["state"])
+    yield
+    if front is not None:
+        front._state_link.show(vars(front)["state"], False)
+
+
+class TorchOptimizer(TorchFront):
+    """What `to_native` gives. Groups and state have our names."""
+
+    def __init__(self, driver: Driver) -> None:
+        optimizer, rule = driver.optimizer, driver.optimizer._recipe.settings.rule
+        if optimizer._recipe.traced_rules or optimizer._recipe.policy.capturable:
+            raise ValueError(
+                "to_native cannot take an optimizer that is capturable or that a whole graph "
+                "holds, since the graph would miss the edits of param_groups"
+            )
+        naming, defaults = Naming(type(optimizer), rule, like_torch=False), dict[str, Any]()
+        naming.write(defaults, values_of(optimizer.current_lr, rule))
+        super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)
+        self._views = {}
+        self._link(driver, naming)
+        self._show()
+        self._mark_stacks()
+        self._check_groups()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """It takes what our groups take, such as `lr_scale`, and keeps the user's own keys."""
+        if "_driver" not in vars(self):
+            super().add_param_group(param_group)
+            return
+        self._group_options.check_new_group(param_group)
+        algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
+        known = [*GROUP_KEYS]
+        known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
+        # Another library's name for a setting of ours is passed on too, to be refused.
+        ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
+        others = {key: value for key, value in param_group.items() if key not in ours}
+        if "betas" in ours:
+            ours |= self._naming.of(param_group).read_betas(ours.pop("betas"))
+        if isinstance(ours.get("lr"), torch.Tensor):
+            others["lr"], ours["lr"] = ours["lr"], float(ours["lr"])
+        self.wrapped.add_param_group(ours)
+        self.param_groups[-1].update(others)
+        self._check_groups()
+
+    def _needs_own_state(self) -> bool:
+        return True
+
+    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
+        if not all("convention" in group for group in given.get("param_groups", [{}])):
+            own_state(given, "torch.optim")
+        return super()._load_plain(given)
+
+
+wrap = TorchOptimizer

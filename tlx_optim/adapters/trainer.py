@@ -1,0 +1,185 @@
+"""Our optimizer in the shape that a framework's trainer accepts.
+
+Each backend's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
+"""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Params
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.compilers import outside_compilers
+from tlx_optim.interface.registry import trainer_for
+from tlx_optim.lr import LRScheduler, ReduceOnPlateau
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.step.eager import DeviceNumbers
+from tlx_optim.step.fronts import Front
+
+#: The key of our state in the state dict of a front.
+OWN_STATE = "tlx_optim"
+IN_BACKWARD = (
+    "this optimizer never sees the loss, so in_backward=True cannot work. Build one of tlx_optim's "
+    "with params=, and call opt.step(loss)."
+)
+
+
+def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
+    """An optimizer of ours, in the form that its framework's trainers accept.
+
+    The result is a front for `optimizer`, which keeps all the state and does the updates, and which
+    is its `wrapped`. Only optax's differs: its state is a tree that you hold, and `optimizer` is
+    not used again.
+
+    Args:
+        optimizer: Built with `params=`, and with neither `loss_scale` nor `in_backward`. For optax
+            `backend="jax"` is enough, and for Keras on TensorFlow `backend="tensorflow"`.
+        step_schedules: Whether to step its schedules of `tlx_optim.lr` once after each update. With
+            False, that is left to you, as a `ReduceOnPlateau` always is.
+
+    Returns:
+        A `torch.optim.Optimizer`; an optimizer of Keras, Paddle or MindSpore; or an
+        `optax.GradientTransformation`.
+    """
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"to_native takes a tlx_optim optimizer, got {type(optimizer).__name__}")
+    driver = Driver(optimizer, arguments.flag("step_schedules", step_schedules))
+    store = optimizer._store
+    name, needs_params = trainer_for(store.backend, store.params)
+    if needs_params and not store.closed:
+        raise ValueError(
+            "to_native needs to know the weights: build the optimizer with params=. For optax "
+            'backend="jax" is enough, and for Keras on TensorFlow backend="tensorflow".'
+        )
+    return importlib.import_module(f"tlx_optim.adapters.{name}.trainer").wrap(driver)
+
+
+@outside_compilers
+def uncompiled(action: Callable[..., None], *args: Any) -> None:
+    """For a front whose module is imported too late to be shielded itself."""
+    action(*args)
+
+
+@outside_compilers
+def to_native_step(front: Any, *args: Any) -> None:
+    """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
+    fronts = front.wrapped._fronts
+    with uninterrupted():
+        fronts.take_edits()
+        front._update(*args)
+        fronts.show()
+
+
+class Driver:
+    """Does for a trainer what the user's own loop would do."""
+
+    def __init__(self, optimizer: Optimizer, step_schedules: bool) -> None:
+        if optimizer._recipe.policy.loss_scale:
+            raise ValueError(
+                "a trainer takes the gradients itself, so loss_scale would never see the loss. "
+                "Build the optimizer without it, and use the trainer's own loss scaling."
+            )
+        if optimizer._recipe.policy.in_backward:
+            raise ValueError(IN_BACKWARD)
+        self.optimizer, self.step_schedules = optimizer, step_schedules
+        #: The count of updates, and each schedule's position, as `advance` left them.
+        self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
+
+    def attach(self, front: Front) -> None:
+        self.optimizer._fronts.add(front)
+
+    def weights(self) -> list[Any]:
+        return self.optimizer._store.params
+
+    def schedules(self) -> list[LRScheduler]:
+        """The schedules that are ours to step. A plateau needs a metric, which we do not have."""
+        sources = self.optimizer._recipe.settings.lr_sources() if self.step_schedules else []
+        return [
+            source
+            for source in {id(source): source for source in sources}.values()
+            if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
+        ]
+
+    def update(
+        self, grads: Sequence[Any], params: Params, on_device: DeviceNumbers | None = None
+    ) -> None:
+        """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
+        self.check_schedules()
+        self.optimizer._stepper.step(
+            grads, params, then=self.advance, on_device=on_device, reduced=True
+        )
+
+    def check_schedules(self, iterations: int | None = None) -> None:
+        """`iterations` is the count that the schedules stand at, if not the optimizer's own."""
+        # A load, or the user's own loop, moves a schedule too, but along with the count.
+        left_at, positions = self._left
+        moved = any(schedule.last_epoch != position for schedule, position in positions)
+        if moved and left_at == self._iterations(iterations):
+            self._left = -1, []
+            raise RuntimeError(
+                "to_native steps the schedule after each update, and something else has stepped "
+                "it too. To step it yourself, pass step_schedules=False."
+            )
+
+    def advance(self, steps: int = 1, iterations: int | None = None) -> None:
+        """`iterations` is the count that they then stand at, if not the optimizer's own."""
+        if schedules := self.schedules():
+            for schedule in schedules * steps:
+                schedule.step()
+            positions = [(each, each.last_epoch) for each in schedules]
+            self._left = self._iterations(iterations), positions
+
+    def _iterations(self, given: int | None) -> int:
+        return int(self.optimizer._store.cells.iterations.get()) if given is None else given
+
+    def set_lr(self, lr: Any) -> None:
+        """A schedule may take the place of another. A number would be a second scheduler's."""
+        if not callable(lr):
+            refuse_second_schedule(self.optimizer._recipe.settings.lr)
+        self.optimizer._set_settings(self.optimizer._recipe.settings.with_shared_lr(lr))
+
+    def refuse_hyperparameter(self, name: str) -> None:
+        """For an attribute that is set on a front, as it would be on the framework's optimizer."""
+        known, bare = hyperparameters(self.optimizer._recipe.settings.rule), name.lstrip("_")
+        if ours := [bare] if bare in known else our_spelling(bare, known):
+            raise ValueError(f"{name} has no effect here: set optimizer.wrapped.{ours[0]} instead")
+
+
+class NativeFront(Front):
+    """What every result of `to_native` has, whichever framework's optimizer it also is."""
+
+    _driver: Driver
+
+    @property
+    def wrapped(self) -> Optimizer:
+        """The tlx_optim optimizer that does the updates."""
+        return self._driver.optimizer
+
+    def averaged(self) -> AbstractContextManager[None]:
+        """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
+        return self.wrapped.averaged()
+
+    def stats(self) -> dict[str, dict[str, float]]:
+        """Each weight's norms in the last update: see `Optimizer.stats`."""
+        return self.wrapped.stats()
+
+
+def own_state(state_dict: Mapping[str, Any], framework: str) -> dict[str, Any]:
+    if OWN_STATE not in state_dict:
+        raise ValueError(
+            f"this is not the state of an optimizer from to_native. To go on from a {framework} "
+            "state, load it into that optimizer and pass that to tlx_optim.from_native."
+        )
+    return state_dict[OWN_STATE]
+
+
+def refuse_second_schedule(source: Any) -> None:
+    if callable(source):
+        raise RuntimeError(
+            "the trainer or its scheduler set the learning rate, which already follows "
+            f"{source!r}. Use one of the two: drop that scheduler, or make lr a number. If a file "
+            "brought the schedule, set optimizer.wrapped.lr after the load."
+        )

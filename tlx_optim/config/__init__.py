@@ -1,0 +1,1 @@
+"""Build an optimizer from its name, a dict or a file."""

@@ -1,0 +1,274 @@
+"""Find backends by name or by the type of a weight, and import each only when it is used."""
+
+import importlib
+import importlib.util
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+from tlx_optim.common import arguments, versions
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.models import Models
+
+ENTRY_POINT_GROUP = "tlx_optim.backends"
+#: Our own classes belong to the framework whose folder they are in.
+_OURS = re.compile(r"^tlx_optim\.(backends|adapters)\.")
+
+
+@dataclass(frozen=True)
+class _Entry:
+    factory: str | Callable[[], Backend]
+    #: For our own backends: the framework's module, and its name on PyPI.
+    module: str | None = None
+    package: str | None = None
+    #: Whether its package has the module `compiled`, for a compiler that must be shielded from.
+    has_compiler: bool = False
+
+
+def _own(name: str, kind: str, package: str, *more: Any) -> tuple[str, _Entry]:
+    return name, _Entry(f"tlx_optim.backends.{name}.backend:{kind}", name, package, *more)
+
+
+_entries = dict(
+    [
+        _own("torch", "TorchBackend", "torch", True),
+        _own("tensorflow", "TensorFlowBackend", "tensorflow", True),
+        _own("paddle", "PaddleBackend", "paddlepaddle", True),
+        _own("mindspore", "MindSporeBackend", "mindspore", True),
+        _own("jax", "JaxBackend", "jax", True),
+        _own("jittor", "JittorBackend", "jittor 'numpy<2'"),
+        _own("numpy", "NumPyBackend", "numpy"),
+    ]
+)
+#: The frameworks that have a backend here, and those with a compiler.
+FRAMEWORKS = [name for name in _entries if name != "numpy"]
+WITH_COMPILERS = [name for name, entry in _entries.items() if entry.has_compiler]
+#: The packages that have a namesake here with the module `takeover`, and those with `trainer`.
+TAKEOVERS = ("torch", "keras", "paddle", "mindspore")
+_TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax")
+#: The libraries of layers that a backend may be used without.
+_MODEL_LIBRARIES = {
+    "keras": "tlx_optim.backends.keras.layers:KerasModels",
+    "flax": "tlx_optim.backends.jax.flax_layers:FlaxModels",
+}
+#: Other packages whose tensors or models are a backend's.
+_COMPANIONS = {"jittor_core": "jittor", "jaxlib": "jax", "flax": "jax"}
+
+_aliases = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
+_loaded: dict[str, Backend] = {}
+
+
+def register_backend(
+    name: str, factory: str | Callable[[], Backend], *, aliases: Iterable[str] = ()
+) -> None:
+    """Add a backend, for `backend=`, `TL_BACKEND` and its weights' type to find.
+
+    Args:
+        name: Its name, in any letter case. It cannot be another's.
+        factory: A `Backend` subclass, or its path as "module:Class", which is imported when needed.
+        aliases: Other names for it.
+    """
+    if not (isinstance(factory, str) or callable(factory)):
+        raise TypeError(f"factory must be a Backend subclass or 'module:Class', got {factory!r}")
+    spellings = [name, *([aliases] if isinstance(aliases, str) else aliases)]
+    if not all(isinstance(each, str) and each.strip() for each in spellings):
+        raise ValueError(f"a backend's names must be text that is not empty, got {spellings}")
+    key, *others = (each.strip().lower() for each in spellings)
+    for each in (key, *others):
+        if each in _entries or each in _aliases:
+            raise ValueError(f"there is already a backend called {each!r}")
+    _entries[key] = _Entry(factory)
+    _aliases.update(dict.fromkeys(others, key))
+
+
+def available_backends() -> list[str]:
+    """The names of the backends whose framework is installed. Imports no framework."""
+    _add_entry_points()
+    return [name for name, entry in _entries.items() if _is_installed(entry)]
+
+
+def get_backend(name: str | None = None) -> Backend:
+    """A backend by name. The first call for each imports its framework.
+
+    Args:
+        name: A name or an alias, in any letter case; by default the one in `TL_BACKEND`.
+
+    Raises:
+        RuntimeError: If the framework is not installed, or cannot be imported.
+    """
+    if name is None:
+        name = environment_choice()
+        if name is None:
+            raise ValueError("no backend is chosen: pass its name, or set TL_BACKEND")
+    key = canonical_name(name)
+    if key not in _loaded:
+        _loaded[key] = _load(key)
+    return _loaded[key]
+
+
+def environment_choice() -> str | None:
+    return os.environ.get("TL_BACKEND", "").strip() or None
+
+
+def canonical_name(name: str) -> str:
+    if not isinstance(name, str) or name.strip().lower() not in {*_entries, *_aliases}:
+        _add_entry_points()
+    key = _aliases.get(name.strip().lower(), name) if isinstance(name, str) else name
+    return arguments.choice("backend", key, _entries)
+
+
+def backend_of(value: Any) -> Backend:
+    """The backend whose tensor or model `value` is."""
+    backend = find_backend(value)
+    if backend is None:
+        raise TypeError(
+            f"expected a tensor or a model of {', '.join(_entries)}; got {type(value).__name__}"
+        )
+    return backend
+
+
+def find_backend(value: Any) -> Backend | None:
+    packages = set(packages_of(value))
+    if packages == {"builtins"}:
+        return None
+    if "keras" in packages:
+        packages.add(sys.modules["keras"].backend.backend())
+    if "tensorlayerx" in packages:
+        packages.add(sys.modules["tensorlayerx"].BACKEND)
+    packages |= {name for package, name in _COMPANIONS.items() if package in packages}
+    own = [name for name, entry in _entries.items() if entry.module in packages]
+    return _first_owner(value, own) or _first_owner(value, _plug_ins())
+
+
+def packages_of(value: Any) -> tuple[str, ...]:
+    """Those that define its class and the bases. A backend's classes count as its framework's."""
+    return packages_of_class(type(value))
+
+
+def packages_of_class(kind: type) -> tuple[str, ...]:
+    """A plain function, which a compiler can be told to call. It would look through the cache."""
+    return _cached_packages(kind)
+
+
+@lru_cache(maxsize=256)
+def _cached_packages(kind: type) -> tuple[str, ...]:
+    modules = (_OURS.sub("", base.__module__) for base in kind.__mro__)
+    # A frozenset would fail in the compiler of torch 2.6 to 2.8.
+    return tuple({module.partition(".")[0] for module in modules})
+
+
+def models_of(backend: Backend, value: Any) -> Models:
+    """What knows a model or a weight. Keras's have Keras's layouts, whatever runs them."""
+    for package in _MODEL_LIBRARIES:
+        if package in packages_of(value):
+            return _library_models(backend, package)
+    return backend.models
+
+
+def is_model(value: Any) -> bool:
+    backend = find_backend(value)
+    return backend is not None and models_of(backend, value).is_model(value)
+
+
+@cache
+def _library_models(backend: Backend, package: str) -> Models:
+    versions.warn_if_untested(package)
+    kind = pkgutil.resolve_name(_MODEL_LIBRARIES[package])
+    return backend.models if isinstance(backend.models, kind) else kind(backend)
+
+
+def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None:
+    """`Models.leaves`, of the backend whose tensors a container holds."""
+    leaf = tree
+    while isinstance(leaf, Mapping | list | tuple) and leaf:
+        leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
+    backend = find_backend(leaf)
+    # Any class may be JAX's tree, and `jax.device_get` leaves nested dicts of NumPy's arrays.
+    is_of_numpy = backend is not None and backend.name == "numpy" and isinstance(tree, Mapping)
+    is_on_host = is_of_numpy and any(isinstance(x, Mapping) for x in tree.values())
+    if (is_on_host or backend is None and leaf is tree) and "jax" in sys.modules:
+        backend = get_backend("jax")
+    return None if backend is None else backend.models.leaves(tree, with_values=with_values)
+
+
+def backends_in_use() -> list[Backend]:
+    """The backends whose framework this process has imported.
+
+    One that cannot be loaded may have nothing to do with this run. If it has, its weights say so.
+    """
+    for name, entry in _entries.items():
+        if name not in _loaded and entry.module in sys.modules:
+            with suppress(Exception):
+                get_backend(name)
+    return list(_loaded.values())
+
+
+def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
+    """The package whose `trainer` suits these weights, and whether it must be told of them."""
+    if any("keras" in packages_of(param) for param in params):
+        return "keras", False
+    name = None if backend is None else backend.name
+    if name not in (None, *_TRAINERS):
+        raise ValueError(f"to_native has no trainer for {name}. It has: {', '.join(_TRAINERS)}.")
+    return name, name not in ("tensorflow", "jax")
+
+
+def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:
+    for name in names:
+        backend = get_backend(name)
+        if backend.is_tensor(backend.unwrap(value)) or models_of(backend, value).is_model(value):
+            return backend
+    return None
+
+
+def _plug_ins() -> list[str]:
+    _add_entry_points()
+    return [name for name, entry in _entries.items() if entry.module is None]
+
+
+@cache
+def _add_entry_points() -> None:
+    from importlib.metadata import entry_points
+
+    for point in entry_points(group=ENTRY_POINT_GROUP):
+        _entries.setdefault(point.name.lower(), _Entry(point.value))
+
+
+def _is_installed(entry: _Entry) -> bool:
+    module = entry.module
+    return module is None or module in sys.modules or importlib.util.find_spec(module) is not None
+
+
+def _load(name: str) -> Backend:
+    entry = _entries[name]
+    if entry.module is not None:
+        _import_framework(entry.module, entry.package)
+        versions.warn_if_untested(entry.module)
+    factory = entry.factory
+    if isinstance(factory, str):
+        with uninterrupted():
+            factory = pkgutil.resolve_name(factory)
+    backend = factory()
+    if not isinstance(backend, Backend):
+        raise TypeError(f"the backend {name!r} must be a tlx_optim.Backend, got {backend!r}")
+    return backend
+
+
+def _import_framework(module: str, package: str | None) -> None:
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        if error.name == module:
+            advice = f"{module} is not installed: pip install {package}"
+        elif module == "mindspore" and "paddle" in sys.modules:
+            advice = "mindspore cannot be imported after paddle: import mindspore first"
+        else:
+            advice = f"{module} is installed, but cannot be imported: {error}"
+        raise RuntimeError(advice) from error

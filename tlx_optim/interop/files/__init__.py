@@ -1,1 +1,0 @@
-"""The files of other tools, read and written."""

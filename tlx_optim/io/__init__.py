@@ -1,0 +1,1 @@
+"""`save`, `load` and `compare`, which join an optimizer, a model and a file."""

@@ -1,0 +1,179 @@
+"""An optimizer's state on its way between a file, where it goes by tensors, and the optimizer."""
+
+import json
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import Metadata, slot_key
+from tlx_optim.common.deferred import Deferred
+from tlx_optim.common.text import listed
+from tlx_optim.ir.packing import HELD_AS
+from tlx_optim.ir.programs import has_average
+from tlx_optim.ir.slots import SCALES
+from tlx_optim.layers.view import View
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.port.transfer import Transfer
+from tlx_optim.step.export import options_of, settings_of
+
+Record = dict[str, Any]
+_SMALL = {held: dtype for dtype, held in HELD_AS.items()}
+_SEEN_OTHERWISE = (
+    "the saved optimizer saw {} as other matrices than this one does, so training may differ. "
+    "Build both optimizers with params=model, and give a dense layer that holds a query, a key "
+    "and a value a group with split=3"
+)
+
+
+def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, Deferred]]:
+    """The state less its slots, and those by their keys."""
+    # Reversed, so that a tensor which a dict lists twice goes by its first name.
+    entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
+    optimizer._gradients.require_no_sums("the file")
+    state, weights = optimizer._deferred_state(), optimizer._store.weights
+    state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
+    if len(weights) != len(state["weights"]):
+        raise ValueError(
+            "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "
+            "with params=, or take a step before saving"
+        )
+    arrays: dict[str, Deferred] = {}
+    for index, (weight, record) in enumerate(zip(weights, state["weights"])):
+        if id(weight) not in entries:
+            raise ValueError(
+                f"the optimizer's weight {record['name'] or index!r}, of shape "
+                f"{tuple(record['shape'])}, is not in the {contents.container}, so its state "
+                "would be lost. Save a model that holds every weight which the optimizer trains"
+            )
+        entry, slots = entries[id(weight)], record["slots"]
+        record.update(tensor=entry.name, slots=[x for x in slots if not x.endswith(SCALES)])
+        if small := {
+            x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"
+        }:
+            record["slot_dtypes"] = small
+        # For a process that lacks the rule, and must not take the training point for the model.
+        if has_average(optimizer._recipe.settings.groups[record["group"]].rule):
+            record["has_average"] = True
+        del record["shape"]  # The entry has it, in both layouts.
+        for name, slot in slots.items():
+            has_own_shape = name in record.get("slot_shapes", ()) or name.endswith(SCALES)
+            arrays[slot_key(entry.name, name)] = slot if has_own_shape else as_stored(entry, slot)
+    return state, arrays
+
+
+def as_stored(entry: Entry, native: Deferred) -> Deferred:
+    return replace(native, shape=entry.shape, read=lambda: entry.to_stored(native.read()))
+
+
+def prepare(
+    optimizer: Optimizer,
+    metadata: Metadata,
+    contents: Contents,
+    transfers: Sequence[Transfer],
+    skipped: Sequence[Collection[str]],
+) -> tuple[Callable[[], None], list[str]]:
+    """Check the state. Returns what loads it, and doubts. `skipped` is the file's and ours."""
+    tracked = metadata.tracked
+    used = {x.entry.name for move in transfers for m in move.matches for x in (m.saved, *m.terms)}
+    for name, record in tracked.items():
+        if record["count"] and name not in used and name not in skipped[0]:
+            raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
+    known = set(map(id, optimizer._store.weights))
+    place = {name: index for index, name in enumerate(tracked)}
+    loaded, seen_otherwise = [], []
+    for move in transfers:
+        sources = list(dict.fromkeys(match.saved.entry.name for match in move.matches))
+        records = [tracked.get(name) for name in sources]
+        is_weight = not move.wanted.buffer or id(contents.tensor(move.wanted)) in known
+        # Paddle and MindSpore list their running statistics among the parameters.
+        if any(record and (is_weight or record["count"]) for record in records):
+            record = _joined(move, sources, records)
+            if "view" in record:
+                here = _view_here(optimizer, contents, move.wanted)
+                view = move.view(here, metadata.split(record["group"]))
+                record.update(view=view.as_data(), slots=record["slots"] | move.shaped_slots(view))
+                if record["count"] and not move.is_seen_alike(view):
+                    seen_otherwise.append(move.wanted.name)
+            loaded.append((place[record.pop("tensor")], move.wanted, record))
+    loaded.sort(key=lambda item: item[0])
+    pairs = [(entry, record) for _, entry, record in loaded]
+    state = dict(metadata.optimizer or {})
+    left_alone = {id(contents.tensor(x)): x for x in contents.entries if x.name in skipped[1]}
+    own = optimizer._deferred_state() if left_alone else {"weights": []}
+    held = list(zip(map(id, optimizer._store.weights), own["weights"]))
+    pairs += [(left_alone[weight], record) for weight, record in held if weight in left_alone]
+    state["weights"] = [record for _, record in pairs]
+    # What is left alone keeps its state, and a last group that has nothing else keeps its settings.
+    groups = state.get("groups")
+    needed = 1 + max((x["group"] for weight, x in held if weight not in left_alone), default=0)
+    if left_alone and isinstance(groups, list) and needed <= len(groups):
+        state["groups"] = groups + own["groups"][len(groups) :]
+    try:
+        commit = optimizer._prepare_load(state, [contents.params[x.name] for x, _ in pairs])
+    except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
+        raise ValueError(str(error)) from None
+    return commit, [_SEEN_OTHERWISE.format(listed(seen_otherwise))] if seen_otherwise else []
+
+
+def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
+    """Notes of the settings that the file's will replace, and of one that it will not."""
+    ema: Record = {"ema": optimizer._recipe.policy.ema}
+    states = ema | settings_of(optimizer._recipe.settings), ema | (metadata.optimizer or {})
+    shared = min(len(state["groups"]) for state in states)
+    ours, theirs = (_settings(state, shared) for state in states)
+    shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
+    if changed := [f"{key} {a} -> {b}" for key, (a, b) in shown.items() if a != b]:
+        yield f"the file's settings replace the optimizer's: {', '.join(changed):.2000}"
+    own, saved = options_of(optimizer._recipe), metadata.optimizer or {}
+    if "grad_clip" in own and saved.get("grad_clip") not in (None, own["grad_clip"]):
+        yield (
+            f"the file's clips {json.dumps(saved['grad_clip']):.500} replace the optimizer's: to "
+            "change them, set opt.grad_clip after the load"
+        )
+    was_small = any("slot_dtypes" in record for record in metadata.tracked.values())
+    if was_small and optimizer._recipe.policy.slot_dtype == "float32":
+        yield "the saved run's small slots are float32 here: pass slot_dtype= to keep them small"
+
+
+def _settings(state: Record, count: int) -> Record:
+    def rate(value: Any) -> Any:
+        return value.get("value", "a function" if "function" in value else "a schedule")
+
+    groups = {
+        f"{key} of group {index}": rate(value) if key == "lr" else value
+        for index, group in enumerate(state["groups"][:count])
+        for key, value in group.items()
+    }
+    return {"lr": rate(state["lr"]), "ema": state["ema"], **state["hyperparameters"], **groups}
+
+
+def _joined(move: Transfer, sources: list[str], records: list[Record | None]) -> Record:
+    def history(record: Record | None) -> object:
+        if record is None or not (record["count"] or record["slots"]):
+            return None
+        return record["count"], record["group"], sorted(record["slots"]), record.get("tallies")
+
+    groups = {record["group"] for record in records if record}
+    if len(groups) > 1 or any(history(x) != history(records[0]) for x in records):
+        raise ValueError(
+            f"{listed(sources)} become the one tensor {move.wanted.name!r}, but they differ in "
+            "their groups or their counts of updates. Pass optimizer=None to load the model alone"
+        )
+    record = dict(next(filter(None, records)))
+    if not record["slots"] and None in records:
+        record.pop("view", None)  # It has not begun, and takes the model's word.
+    elif len({("view" in x, *sorted(x.get("slot_shapes", ()))) for x in records if x}) > 1:
+        raise ValueError(f"the views or slot_shapes of {listed(sources)} do not go together")
+    if record.get("name") == record["tensor"]:
+        record["name"] = move.wanted.name
+    elif any(len(x.parts) > 1 for match in move.matches for x in (match.saved, match.wanted)):
+        record["name"] = None
+    return record | {"shape": list(move.wanted.native_shape), "slots": move.slots()}
+
+
+def _view_here(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
+    record = optimizer._store.records.get(id(contents.tensor(entry)))
+    own = contents.views.get(entry.name) or (record and record.view)
+    return own or View.bare(entry.native_shape)

@@ -1,0 +1,154 @@
+"""`save`."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tlx_optim.checkpoint import container, file
+from tlx_optim.checkpoint.contents import Contents, contents_of
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.layout import Layout
+from tlx_optim.checkpoint.metadata import Metadata, tensor_key
+from tlx_optim.common import arguments
+from tlx_optim.common.deferred import Deferred
+from tlx_optim.io import optimizer_state
+from tlx_optim.io.wrappers import our_optimizer, stores_training
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.port import frozen
+from tlx_optim.port.probe import Probe, record
+from tlx_optim.step.doubts import warn
+from tlx_optim.step.in_backward import STEP_UNDER_WAY
+from tlx_optim.step.state import between_steps
+from tlx_optim.weights import is_trainable
+
+_OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")
+
+
+def save(
+    path: str | os.PathLike[str],
+    optimizer: Any,
+    model: Any,
+    *,
+    layouts: Mapping[str, Layout] | None = None,
+    probe: Callable[[], Any] | None = None,
+    trainable_only: bool = False,
+) -> None:
+    """Write a model and its optimizer to one safetensors file that `load` reads on any framework.
+
+    In a distributed run every process calls this, and the first one writes. Steps in other threads
+    wait until it is done. While sums of `backward` wait for a step, it is an error.
+
+    Args:
+        path: The file to write. One that is there stays whole until the new one is complete.
+        optimizer: One of ours, of `tlx_optim.torch` or from `to_native`. An optax transformation
+            goes with its state, as `(tx, state)`. With None the file holds only the model.
+        model: A framework's model, a dict of name to weight, a list of weights, or a tree of JAX
+            arrays. It must hold every weight that the optimizer trains.
+        layouts: Maps patterns of tensor names to the `Layout` in which the file holds them.
+        probe: Runs the model on one batch, as `lambda: model(x)` does. The file then records each
+            layer's input and output, by which `load` matches and checks another model.
+        trainable_only: Whether to leave frozen weights out. Buffers stay.
+    """
+    path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
+    optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
+    optimizer = optimizer_of(contents)
+    if path.suffix.lower() in _OTHER_FORMATS:
+        warn(
+            f"{path.name!r} will be a safetensors file that only tlx_optim.load reads, whatever "
+            "its name. For a file that a framework's own loader takes, use tlx_optim.export"
+        )
+    stores = {*stores_training(contents), *([optimizer._store] if optimizer else [])}
+    with between_steps(stores):
+        for store in stores:
+            if store.damage == STEP_UNDER_WAY:
+                raise RuntimeError(store.damage)
+            store.settle()
+        counts = {store: int(store.cells.iterations.get()) for store in stores}
+
+        def check() -> None:
+            for store, count in counts.items():
+                store.require_no_step_since(count)
+
+        _write(path, *_gathered(optimizer, contents, probe, trainable_only), contents, check)
+
+
+def _gathered(
+    optimizer: Optimizer | None,
+    contents: Contents,
+    probe: Callable[[], Any] | None,
+    trainable_only: bool,
+) -> tuple[Metadata, dict[str, Deferred]]:
+    state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
+    metadata = contents.metadata(state)
+    if trainable_only:
+        metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
+    for entry in metadata.entries:
+        if not entry.left_out:
+            dtype = container.encoding(entry.dtype)
+            native = Deferred(entry.native_shape, dtype, partial(_encoded, contents, entry))
+            arrays[tensor_key(entry.name)] = optimizer_state.as_stored(entry, native)
+    if probe is not None:
+        seen, recorded = record(Probe(probe, contents), contents)
+        metadata = replace(metadata, probe=seen)
+        arrays |= {key: Deferred(x.shape, x.dtype, x.view) for key, x in recorded.items()}
+    return metadata, arrays
+
+
+def _encoded(contents: Contents, entry: Entry) -> np.ndarray:
+    return container.encoded(contents.read(entry), entry.dtype)
+
+
+def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
+    stateful = {name for name, x in tracked.items() if x["count"] or x["slots"]}
+    if not (contents.models.marks_frozen or tracked):
+        raise ValueError(
+            f"a {contents.framework} weight is frozen by being left out of the optimizer, so "
+            "trainable_only=True needs an optimizer that knows its weights"
+        )
+
+    def is_frozen(entry: Entry) -> bool:
+        trains = is_trainable(contents.backend, contents.params[entry.name])
+        trains &= contents.models.marks_frozen or entry.name in tracked
+        return not (entry.buffer or trains or entry.name in stateful)
+
+    if all(entry.buffer or is_frozen(entry) for entry in contents.entries):
+        raise ValueError("every weight is frozen, so trainable_only=True would leave nothing")
+    return [frozen.left_out(x, contents.read(x)) if is_frozen(x) else x for x in contents.entries]
+
+
+def _write(
+    path: Path,
+    metadata: Metadata,
+    arrays: dict[str, Deferred],
+    contents: Contents,
+    check: Callable[[], None],
+) -> None:
+    """Reading a sharded tensor takes every process, so each reads them all, in the same order.
+
+    `check` runs after the last array has been read, and before the file replaces another.
+    """
+    replicas, unread = contents.backend.replicas, dict.fromkeys(file.in_order(arrays))
+
+    def read(key: str) -> np.ndarray:
+        del unread[key]
+        array = arrays[key].read()
+        if not unread:
+            check()
+        return array
+
+    def read_the_rest() -> None:
+        for key in list(unread):
+            read(key)
+
+    with ExitStack() as at_the_end:
+        at_the_end.callback(replicas.barrier)
+        at_the_end.callback(read_the_rest)
+        if replicas.is_chief():
+            counted = {key: replace(x, read=partial(read, key)) for key, x in arrays.items()}
+            file.write(path, metadata, counted)

@@ -1,1 +1,0 @@
-"""The view of a model that groups and checkpoints share: its weights, names and layers."""

@@ -1,0 +1,65 @@
+"""Which way round a file holds a dense weight.
+
+transformers' `Conv1D` is a dense layer that holds (in, out) among others that hold (out, in).
+"""
+
+import re
+from collections.abc import Mapping
+
+from tlx_optim.layers.description import dotted
+from tlx_optim.port.files.keys import split
+from tlx_optim.port.files.stored import Array
+
+_CONV1D_NAMES = ("c_attn", "c_proj", "c_fc", "q_attn")
+#: What published models call an `nn.Linear`, and a position in a `Sequential`.
+_LINEAR_NAMES = re.compile(
+    r"\d*|(fc|lin|linear|dense|layer|hidden)_?\d*|query|key|value|[qkvo]|(to_|w_?)(out|[qkvo])"
+    r"|out(put)?|\w+_(proj|lin)|projection|\w*(head|classifier)|pooler|pre_logits",
+    re.I,
+)
+
+
+def orientation(weight: Array, bias: Array | None) -> bool | None:
+    """Whether its bias shows that a matrix is (in, out). None if it shows nothing."""
+    if bias is None or len(weight.shape) != 2 or len(bias.shape) != 1:
+        return None
+    rows, columns = (size == bias.shape[0] for size in weight.shape)
+    return None if rows == columns else columns
+
+
+class Orientations:
+    """In a file of PyTorch's layouts, a square matrix goes by its name and its neighbours."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._arrays = arrays
+        self._seen: dict[bool, set[bool | None]] = {False: set(), True: set()}
+        for key, array in arrays.items():
+            layer, attribute = split(key)
+            if attribute in ("weight", "in_proj_weight"):
+                bias = arrays.get(key.removesuffix("weight") + "bias")
+                self._seen[_has_conv1d_name(layer)].add(orientation(array, bias))
+
+    @property
+    def has_outputs_first(self) -> bool:
+        return False in self._seen[False]
+
+    def of_square(self, layer: str, is_stated: bool) -> tuple[bool, bool]:
+        """Whether it is (in, out), and whether the file gives a reason to think so.
+
+        `is_stated` says that the user, or our own checkpoint, has named the file's framework.
+        """
+        is_named_conv1d = _has_conv1d_name(layer)
+        seen = self._seen[is_named_conv1d] - {None}
+        if len(seen) == 1 and (is_named_conv1d or True in seen):
+            return bool(*seen), True
+        # A model that has a Conv1D may have another under any name.
+        if is_named_conv1d or True in seen | self._seen[True]:
+            return is_named_conv1d, False
+        parent, name = split(layer)
+        if _LINEAR_NAMES.fullmatch(name) or dotted(parent, "qkv.weight") in self._arrays:
+            return False, True
+        return False, is_stated and not re.search("proj|conv", name, re.I)
+
+
+def _has_conv1d_name(layer: str) -> bool:
+    return split(layer)[1] in _CONV1D_NAMES

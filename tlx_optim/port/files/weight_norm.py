@@ -1,0 +1,107 @@
+"""Layers under `weight_norm`, whose weight is `weight_g * weight_v / norm(weight_v)`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.layers.anatomies import MAGNITUDE, PARAMETRIZED
+from tlx_optim.layers.description import dotted
+from tlx_optim.port.files.keys import split
+from tlx_optim.port.files.stored import Array
+from tlx_optim.port.names import spelling
+from tlx_optim.port.pieces import Piece, joined, layers_of, pieces_of
+from tlx_optim.port.precision import retyped
+
+AXIS_UNKNOWN = "the file does not show the dim of weight_norm. These would be taken for dim=0"
+_NAMES = ("weight_g", "weight_v")
+
+
+def is_weight_normed(key: str, arrays: Mapping[str, Array]) -> bool:
+    layer, attribute = split(key)
+    return attribute in _NAMES and all(dotted(layer, name) in arrays for name in _NAMES)
+
+
+def with_plain_names(arrays: Mapping[str, Array], wanted: Sequence[Entry]) -> dict[str, Array]:
+    """torch's newer keys become the older ones, unless the model has the newer too."""
+    known = {entry.name for entry in wanted}
+
+    def plain(key: str) -> str:
+        for path, name in PARAMETRIZED.items():
+            if f".{key}".endswith(f".{path}") and key not in known:
+                return key.removesuffix(path) + name
+        return key
+
+    renamed = {plain(key): array for key, array in arrays.items()}
+    return renamed if len(renamed) == len(arrays) else dict(arrays)
+
+
+class Normed(NamedTuple):
+    """One such layer of a file."""
+
+    magnitude: Piece
+    weight: Piece
+
+    @property
+    def axes(self) -> list[int]:
+        """Those of the common layout along which the magnitude may run, Paddle's default first."""
+        shape, native = self.magnitude.entry.native_shape, self.weight.entry.native_shape
+        if len(shape) == len(native):  # torch keeps the other axes, and Paddle drops them.
+            found = [axis for axis, size in enumerate(shape) if size == native[axis] > 1]
+        else:
+            found = [axis for axis, size in enumerate(native) if shape == (size,)]
+        assert self.weight.part
+        return [self.weight.part.axes.index(axis) for axis in found]
+
+    @property
+    def axis(self) -> int | None:
+        """None where one number scales the whole weight."""
+        return next(iter(self.axes), None)
+
+
+def normed_layers(entries: Sequence[Entry]) -> Iterator[Normed]:
+    for layer in layers_of(pieces_of(entries)):
+        roles = {piece.role: piece for piece in layer.pieces}
+        if MAGNITUDE.name in roles and "weight" in roles:
+            yield Normed(roles[MAGNITUDE.name], roles["weight"])
+
+
+def for_the_model(
+    layer: Normed, arrays: Mapping[str, Array], wanted: Sequence[Entry]
+) -> list[tuple[Entry, Array]]:
+    """The layer's two tensors, with the same weight, along the axis that the model's layer has.
+
+    A dense layer's default axis is that of the outputs in torch, and of the inputs in Paddle.
+    """
+    axes = {spelling(x.owner_name): x.settings.get("weight_norm", layer.axis) for x in wanted}
+    axis = axes.get(spelling(layer.weight.layer), layer.axis)
+    g, v = (replace(piece.entry, settings={"weight_norm": axis}) for piece in layer)
+    if axis == layer.axis or (axis or 0) >= len(layer.weight.shape):
+        return [(g, arrays[g.name]), (v, arrays[v.name])]
+    weight = partial(_weight, layer, arrays[g.name], arrays[v.name])
+    shape = (1 if axis is None else layer.weight.shape[axis],)
+    part = replace(g.parts[0], axes=(0,), shape=shape)
+    g = replace(g, shape=shape, native_shape=shape, axes=(0,), parts=(part,))
+    return [
+        (g, Array(shape, g.dtype, lambda: retyped(_norm(weight(), axis).reshape(shape), g, g))),
+        (
+            v,
+            Array(
+                v.shape, v.dtype, lambda: retyped(joined([(layer.weight, weight())], None), v, v)
+            ),
+        ),
+    ]
+
+
+def _weight(layer: Normed, magnitude: Array, direction: Array) -> np.ndarray:
+    value = layer.weight.take_native(direction.read()).astype("float64")
+    norm = _norm(value, layer.axis)
+    return value * magnitude.read().reshape(norm.shape) / norm
+
+
+def _norm(weight: np.ndarray, axis: int | None) -> np.ndarray:
+    others = tuple(each for each in range(weight.ndim) if each != axis)
+    return np.sqrt(np.square(weight).sum(others, keepdims=True))
