@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tlx_optim.layers.layout import Layout
+
 #: The kinds of layer whose tensors a checkpoint stores in the common layout.
 Kind = Literal[
     "dense", "conv", "conv_transpose", "embedding", "batch_norm", "layer_norm", "group_norm"
@@ -32,6 +34,11 @@ class Role:
     of: int = 1
     #: For a kernel that runs backwards along each of its spatial axes.
     flipped: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        layout = Layout(self.axes, self.shape, flipped=self.flipped)
+        return layout.of_blocks(self.blocks, self.of) if self.of > 1 else layout
 
 
 def of_gate(gate: str, role: str) -> str:
