@@ -56,11 +56,11 @@ class TracedClip(GradClip):
         for place in places:
             check_tensor(backend, result[place], f"gradient {place}")
             check_float(backend, result[place], f"gradient {place}")
-            if backend.sparse.is_sparse(result[place]):
+            if backend.is_sparse(result[place]):
                 raise TypeError(f"gradient {place} is sparse: pass the clip as grad_clip= instead")
         present = [result[place] for place in places]
         with uninterrupted(), backend.updating():
-            norm = self._measure(backend.norms.global_norm, present)
+            norm = self._measure(backend.global_norm, present)
             for place, clipped in zip(places, self._apply(backend, present, norm)):
                 result[place] = backend.cast(clipped, backend.dtype(result[place]))
         return result

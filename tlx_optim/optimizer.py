@@ -172,7 +172,7 @@ class Optimizer:
 
         TensorFlow and MindSpore need it, and JAX takes only a function. Elsewhere it does nothing.
         """
-        return self._on_each_backend(lambda backend: backend.autodiff.recording())
+        return self._on_each_backend(lambda backend: backend.recording())
 
     @outside_compilers
     def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
@@ -590,7 +590,7 @@ class Optimizer:
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
         if not callable(closure):
             raise TypeError(f"closure must be a function with no arguments, got {closure!r}")
-        with self._on_each_backend(lambda backend: backend.autodiff.gradients_enabled()):
+        with self._on_each_backend(lambda backend: backend.gradients_enabled()):
             return closure()
 
 

@@ -71,7 +71,7 @@ def check_weights(backend: Backend, weights: Weights, labels: Sequence[str]) -> 
         if id(weight) in seen:
             raise ValueError(f"{what} is listed twice: it is the same tensor as {seen[id(weight)]}")
         seen[id(weight)] = what
-        if fault := backend.memory.weight_fault(weight):
+        if fault := backend.weight_fault(weight):
             raise ValueError(f"{what} {fault}")
 
 

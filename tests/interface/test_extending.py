@@ -164,7 +164,7 @@ def test_a_rule_that_hides_its_settings_is_refused():
         tlx_optim.Optimizer(Hidden(5.0))
 
 
-def test_a_backend_overrides_the_methods_of_its_parts(monkeypatch, tmp_path):
+def test_a_backend_overrides_the_optional_methods(monkeypatch, tmp_path):
     """Every method of the guide's table, as a plug-in defines them: on the backend itself."""
     calls = set()
 

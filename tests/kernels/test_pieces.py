@@ -132,19 +132,19 @@ def test_mindspore_keeps_its_graph_for_the_small_weights(cut_from_now_on):
 @pytest.mark.parametrize("order", [1, 2, math.inf])
 @pytest.mark.parametrize(("dtype", "size"), [("float32", 1e30), ("float64", 1e200)])
 def test_a_norm_in_pieces(backend, monkeypatch, order, dtype, size):
-    monkeypatch.setattr("tlx_optim.interface.parts.NORM_VALUES", 8)
+    monkeypatch.setattr("tlx_optim.interface.backend.NORM_VALUES", 8)
     x = np.random.default_rng(0).standard_normal((5, 7))
-    found = backend.norms.norm(tensor(backend, size * x, dtype), order)
+    found = backend.norm(tensor(backend, size * x, dtype), order)
     assert_allclose(float(found), size * np.linalg.norm(x.ravel(), order), rtol=1e-6)
     x[3, 3] = math.nan
-    assert math.isnan(float(backend.norms.norm(tensor(backend, x, dtype), order)))
+    assert math.isnan(float(backend.norm(tensor(backend, x, dtype), order)))
 
 
 @pytest.mark.parametrize("case", ["small slots", "Lamb", "LARS"])
 def test_numpys_temporaries_stay_within_the_limit(monkeypatch, case):
     limit, (name, dtype, options) = 16_000_000, CASES[case]
     monkeypatch.setattr(pieces, "TEMPORARY_BYTES", limit)
-    monkeypatch.setattr("tlx_optim.interface.parts.NORM_VALUES", 1 << 18)
+    monkeypatch.setattr("tlx_optim.interface.backend.NORM_VALUES", 1 << 18)
     monkeypatch.setattr("tlx_optim.step.eager.UNDO_BYTES", 0)
     options = {"grad_clip": tlx_optim.ClipByGlobalNorm(1.0), **options}
     w, grad = np.ones((2, 2000, 1000), dtype.replace("bfloat16", "float16"))

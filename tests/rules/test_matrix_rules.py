@@ -104,7 +104,7 @@ def test_a_rule_computes_what_numpy_does_with_its_formula(backend, case, kernel,
         apply(optimizer, backend, grads, weights, "float64")
     for found, start, *grads in zip(values(backend, weights), starts, *steps):
         assert_allclose(found, by_hand(kind, formula, start, grads, split), atol=1e-12)
-    if (case, kernel) == ("means", "auto") and backend.memory.has_addresses:
+    if (case, kernel) == ("means", "auto") and backend.has_addresses:
         assert "sums along axes" in optimizer.explain() and "ops:" not in optimizer.explain()
 
 

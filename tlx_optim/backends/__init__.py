@@ -1,7 +1,6 @@
 """The only modules that import a framework, and the registry that loads them on demand."""
 
-from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.backend import Backend, math_of
 from tlx_optim.interface.registry import available_backends, get_backend, register_backend
-from tlx_optim.interface.tensors import math_of
 
 __all__ = ["Backend", "available_backends", "get_backend", "math_of", "register_backend"]

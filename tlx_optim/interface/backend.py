@@ -1,36 +1,76 @@
-"""A backend: a framework's tensors, and the optional parts that it has."""
+"""`Backend`: all that the optimizer asks of a framework."""
 
-from typing import Any, ClassVar
+from __future__ import annotations
 
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import numpy as np
+
+from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
+from tlx_optim.interface.matrices import Matrices
 from tlx_optim.interface.models import Models
-from tlx_optim.interface.parts import (
-    Autodiff,
-    Matrices,
-    Memory,
-    Norms,
-    Part,
-    Replicas,
-    Sparse,
-    Tracer,
+from tlx_optim.ir.code import HALF_DTYPES
+
+T = TypeVar("T")
+
+#: The error of a backend whose framework averages gradients in the backward pass.
+SECOND_PASS = (
+    "this forward pass has been differentiated already, and the replicas would not average a "
+    "second backward pass. Take the gradients of all the weights in one call, or run the model "
+    "again."
 )
-from tlx_optim.interface.tensors import Tensors
-
-#: The members of each part that a backend may also call or override as its own. Plug-ins do.
-_OWN_MEMBERS: dict[type[Part], str] = {
-    Autodiff: """recording gradients_enabled gradients check_loss add_gradients added_to unscale
-        edit_grad_attributes""",
-    Memory: """has_addresses weight_fault gradient_fault fingerprint irregularity align addresses
-        extent mark_written thread_count""",
-    Norms: "norm global_norm",
-    Sparse: "is_sparse rows densify take_rows put_rows",
-    Replicas: """broadcasts_weights reduce may_hold_back_gradients replica once_for_replicas
-        after_update is_chief barrier""",
-    Tracer: "trace graph_ops outside_graph call_hook eagerly at_trace_end variable",
-    Models: "is_model describe",
-}
+#: The same, for a gradient that is handed over during that pass.
+BEFORE_THE_AVERAGE = (
+    "in_backward=True would apply each gradient before the replicas have averaged it: leave it out "
+    "in a distributed run"
+)
+#: A norm makes float64 copies, so that of a larger tensor is taken in pieces.
+NORM_VALUES = 1 << 23
+_MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 
 
-class Backend(Tensors):
+def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
+    """Make a backend's `math`: the functions with NumPy's names and meanings.
+
+    They are `sqrt`, `abs`, `maximum`, `minimum`, `where`, `sum`, `max` and `stack`. `maximum` and
+    `minimum` must pass a NaN on from either side. `floor` and `cos` are optional: only a schedule
+    that is given a tensor needs them, and small slots need `floor`.
+
+    Args:
+        module: What has them as attributes.
+        **overrides: Those that `module` lacks, or has with another meaning, by name.
+    """
+    names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
+    return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
+
+
+def unwrap_keras(tensor: Param) -> Weight:
+    """A Keras 3 variable stands for a variable of the framework that Keras runs on."""
+    is_keras = type(tensor).__module__.startswith("keras.")
+    return getattr(tensor, "value", tensor) if is_keras else tensor
+
+
+def attributes(tensors: Sequence[Tensor], *names: str) -> list[list[Any]]:
+    """A list for each attribute: far cheaper than a tuple for each tensor."""
+    return [list(map(attrgetter(name), tensors)) for name in names]
+
+
+class Rows(NamedTuple):
+    """A sparse gradient: `values[i]` belongs to row `indices[i]`, and no row comes twice."""
+
+    indices: Tensor
+    values: Tensor
+
+
+class Backend(ABC):
     """A framework, as the optimizer sees it.
 
     A subclass sets `name` and `math`, and defines `is_tensor`, `dtype`, `to_numpy`, `from_numpy`,
@@ -42,38 +82,490 @@ class Backend(Tensors):
         math (SimpleNamespace): Its functions with NumPy's names, from `math_of`.
     """
 
-    #: Subclasses of the parts below, for those that this framework has.
-    _parts: ClassVar[tuple[type[Part], ...]] = ()
-
-    autodiff: Autodiff
-    memory: Memory
-    models: Models
-    norms: Norms
-    replicas: Replicas
-    sparse: Sparse
-    tracer: Tracer
-    #: A `tlx_optim.kernels.choice.Kernels`, where the framework has kernels of its own.
+    name: ClassVar[str]
+    math: ClassVar[SimpleNamespace]
+    #: A `tlx_optim.kernels.choice.Kernels`, if the framework has kernels of its own.
     kernels: Any = None
+    #: Operations along axes. Without them, matrix rules run in NumPy and `slot_dtype` is refused.
     matrices: Matrices | None = None
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        backend = super().__new__(cls)
-        for kind in (*_OWN_MEMBERS, *cls._parts):
-            setattr(backend, kind.role, kind(backend))
-        for kind, names in _OWN_MEMBERS.items():
-            for name in names.split():
-                if getattr(cls, name) is not getattr(Backend, name):
-                    setattr(getattr(backend, kind.role), name, getattr(backend, name))
-        return backend
+    @cached_property
+    def models(self) -> Models:
+        """What reads the framework's models. The default knows none."""
+        return Models(self)
 
     @property
     def native_ops(self) -> Any:
-        # The framework's optimizer kernels, or None if it has none. It is not in the reference.
+        """The framework's own optimizer kernels, or None if it has none."""
         return self.kernels and self.kernels.native_ops
+
+    # The old spelling of the methods below, until every caller has dropped it.
+    autodiff: Any = property(lambda self: self)
+    memory = replicas = sparse = tracer = autodiff
+
+    # ---- Tensors ---------------------------------------------------------------------------------
+
+    @abstractmethod
+    def is_tensor(self, value: Any) -> bool:
+        """Whether `value`, which may be any object, is a tensor or a weight of this framework."""
+
+    @abstractmethod
+    def dtype(self, tensor: Tensor) -> str:
+        """The dtype of `tensor`, as a string such as "float32"."""
+
+    @abstractmethod
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        """A copy of the whole `tensor`. bfloat16 comes as float32."""
+
+    @abstractmethod
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
+        """A tensor with a copy of `array`, on the device of `like`."""
+
+    @abstractmethod
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
+        """A trainable weight with a copy of `array`, in `dtype` or else in the array's."""
+
+    @abstractmethod
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
+        """`tensor` in `dtype`. It may be `tensor` itself."""
+
+    @abstractmethod
+    def assign(self, target: Tensor, value: Tensor) -> None:
+        """Overwrite `target`, a weight or a slot, in place. `value` has its shape and dtype."""
+
+    def version(self) -> str:
+        """The framework's version."""
+        return "unknown"
+
+    def unwrap(self, tensor: Param) -> Weight:
+        """The weight that `tensor` stands for, if it is a wrapper such as a Keras variable."""
+        return tensor
+
+    def shape(self, tensor: Tensor) -> tuple[Any, ...]:
+        """The sizes of `tensor`.
+
+        A size that a gradient does not know, in a graph or when sparse, is None.
+        """
+        return tuple(tensor.shape)
+
+    def device(self, tensor: Tensor) -> str:
+        """The name of the device that `tensor` is on, such as "cpu"."""
+        return "cpu"
+
+    def widest_dtype(self, like: Tensor) -> str:
+        """The dtype of norms on the device of `like`."""
+        return "float64"
+
+    def is_trainable(self, tensor: Tensor) -> bool:
+        """Whether `tensor` is a weight, and is not frozen."""
+        return True
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The value of `tensor`, a weight or a slot, to compute with."""
+        return tensor
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """The values of `tensor`, in memory of their own."""
+        return tensor * 1
+
+    def write(self, target: Tensor, array: np.ndarray) -> None:
+        """Overwrite `target`, a weight, a buffer or a slot, with an `array` of its shape."""
+        with self.updating():
+            self.assign(target, self.cast(self.from_numpy(array, target), self.dtype(target)))
+
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
+        """A new slot of `value` in `dtype`, with the shape, device and memory order of `weight`."""
+        return self.from_numpy(np.full(self.shape(weight), value, dtype), weight)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
+        """A new slot of `value`, in `shape` and `dtype`.
+
+        It is whole on every rank, and on the device of `like`.
+        """
+        return self.variable(np.full(shape, value, dtype), like)
+
+    def scalar(self, value: Any, dtype: str, like: Tensor) -> Tensor:
+        """`value`, a number or a tensor, as a tensor of `dtype` that combines with `like`."""
+        if self.is_tensor(value):
+            return self.cast(value, dtype)
+        return self.from_numpy(np.array(value, dtype), like)
+
+    def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Tensor:
+        """The vector of `i * factor % modulus` for each i below `count`, in the dtype of `like`."""
+        return self.from_numpy((np.arange(count) * factor % modulus).astype(self.dtype(like)), like)
+
+    def for_users(self, tensor: Tensor) -> Tensor:
+        """`tensor` in a dtype that code outside `updating` can compute with."""
+        return tensor
+
+    def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
+        """A float32 `tensor`, with its values rounded to those that `dtype` has."""
+        return self.cast(self.cast(tensor, dtype), "float32")
+
+    def updating(self) -> AbstractContextManager[Any]:
+        """The context of every update: no gradient is recorded in it."""
+        return nullcontext()
+
+    # ---- Gradients -------------------------------------------------------------------------------
+
+    #: Whether a loss that has been computed can be differentiated, and not only a function.
+    takes_tensors = True
+    #: Whether `hand_over` works.
+    hands_over_gradients = False
+    #: Whether weights have a `.grad`, and so `take_grad_attributes` and `set_grad_attributes` work.
+    uses_grad_attributes = False
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """The context in which a loss must be computed to be differentiated later."""
+        return nullcontext()
+
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        """The context of a closure."""
+        return self.recording()
+
+    def gradients(
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
+        """Differentiate a loss.
+
+        Args:
+            loss: A tensor, or a function that returns one. Pass the tensor to `check_loss`.
+            weights: What to differentiate by.
+            scale: What to multiply the loss by first, or None.
+            totals: Earlier gradients or Nones, to add the new ones to. They may be overwritten.
+                The sums for half-precision weights are float32, as `added_to` makes them.
+
+        Returns:
+            The loss, and the gradient of `loss * scale` for each trainable weight; None if unused.
+            A loss that reaches no weight gives only Nones, and leaves `totals` as they are.
+        """
+        raise RuntimeError(
+            f"the {self.name} backend cannot differentiate. "
+            "Compute the gradients yourself and pass them to apply_gradients()."
+        )
+
+    def hand_over(
+        self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]
+    ) -> Tensor:
+        """Call `take(place, gradient)` as soon as each is whole, and keep none. Gives the loss."""
+        raise NotImplementedError
+
+    def gradient_versions(self, totals: Grads) -> Any:
+        """A value that changes when `gradients` overwrites one of `totals`."""
+        return None
+
+    def check_loss(self, loss: Any) -> Tensor:
+        if not self.is_tensor(loss):
+            raise TypeError(
+                f"the loss must be a {self.name} tensor or a function that returns one, "
+                f"got {type(loss).__module__}.{type(loss).__name__}"
+            )
+        if any(size not in (1, None, -1) for size in self.shape(loss)):
+            raise ValueError(
+                f"the loss must be one number, but has the shape {self.shape(loss)}. "
+                "Take its mean or its sum."
+            )
+        return loss
+
+    def add_gradients(self, a: Gradient, b: Gradient) -> Gradient:
+        return a + b
+
+    def added_to(self, totals: Grads | None, grads: Grads) -> list[Any]:
+        """`grads` added to `totals`, as `gradients` returns them."""
+        if totals is None or all(grad is None for grad in grads):
+            return list(grads)
+        return [
+            b if a is None else a if b is None else self.add_gradients(*map(self.widened, (a, b)))
+            for a, b in zip(totals, grads)
+        ]
+
+    def widened(self, grad: Gradient) -> Gradient:
+        """A half-precision gradient in float32, in which a long sum goes on growing."""
+        if self.dtype(grad) not in HALF_DTYPES:
+            return grad
+        return self.unscale(grad, 1.0, "float32")
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Gradient:
+        """A dense or sparse gradient divided by `scale`, computed and returned in `dtype`."""
+        return self.cast(grad, dtype) / self.scalar(scale, dtype, grad)
+
+    def has_grad_attributes(self, weights: Weights) -> bool:
+        """Whether the framework's own backward pass has left more than zeros in some `.grad`."""
+        return False
+
+    def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
+        """The `.grad` of each weight, which is None afterwards."""
+        raise NotImplementedError
+
+    def set_grad_attributes(self, weights: Weights, grads: Grads) -> None:
+        """Each weight has no `.grad` now, and each gradient has its weight's dtype or is None."""
+        raise NotImplementedError
+
+    def fills_other_grad_attributes(self, handing_over: bool) -> bool:
+        """Whether `gradients`, or else `hand_over`, adds to `.grad` of weights not asked about."""
+        return False
+
+    def unless_edited(self, exact: Gradient, shown: Gradient) -> Gradient:
+        """`shown` was `exact` in half precision. Where it has been edited since, it counts."""
+        cast, dtype = self.cast, self.dtype
+        rounded, now = cast(cast(exact, dtype(shown)), dtype(exact)), cast(shown, dtype(exact))
+        return self.math.where(rounded == now, exact, now)
+
+    def edit_grad_attributes(
+        self, hook: Callable[[], None], weights: Weights, grads: Sequence[Tensor]
+    ) -> list[Gradient]:
+        """What `hook` leaves in `.grad` of the weights, when it finds copies of `grads` there."""
+        raise TypeError(
+            f"{self.name} weights have no .grad for a bare grad_clip function to edit. "
+            "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
+        )
+
+    # ---- Memory ----------------------------------------------------------------------------------
+
+    #: Whether `addresses` works, so that generated kernels can write to weights on the CPU.
+    has_addresses = False
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        """Why `tensor` cannot be updated in place, as in "is read-only"."""
+        return None
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        """Why `grad` does not suit `weight`, beyond its shape and dtype."""
+        there, here = map(self.device, (grad, weight))
+        return None if there == here else f"is on {there}, but the weight is on {here}"
+
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+        """A value that changes whenever a check or choice made for `weights` and `grads` might.
+
+        It is taken on every step. With `has_addresses` it must cover the weights' addresses and
+        every tensor's memory order.
+        """
+        return (
+            [(self.shape(x), self.dtype(x), self.device(x)) for x in (*weights, *grads)],
+            list(map(self.is_trainable, weights)),
+            list(map(self.is_sparse, grads)),
+        )
+
+    def watch(
+        self, weights: Weights, slots: Sequence[Tensor], grads: Grads
+    ) -> Callable[[Grads], bool]:
+        """A test of whether the weights, later gradients and the slots' addresses are as now."""
+
+        def taken(grads: Grads) -> Any:
+            return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)
+
+        expected = taken(grads)
+        return lambda later: taken(later) == expected
+
+    def irregularity(self, weight: Weight) -> str | None:
+        """Why `weight` is not one plain block of memory, as in "the weight has gaps"."""
+        return None
+
+    def is_row_major(self, weight: Weight) -> bool:
+        """Whether a regular weight is known to lie in memory in the order of its axes."""
+        return False
+
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
+        """`tensor` itself if it has the device and memory order of `weight`, else such a copy."""
+        return tensor
+
+    def has_address(self, tensor: Tensor) -> bool:
+        """If not, `addresses` only shows whether `tensor` has moved, and not where it is."""
+        return self.has_addresses
+
+    def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
+        """Where each of `tensors` starts. No queued operation may still be using its memory."""
+        raise NotImplementedError
+
+    def storage_ends(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Where the storage of each tensor ends, if it can be cut short under the tensor."""
+        return None
+
+    def extent(self, tensor: Tensor) -> tuple[int, int] | None:
+        """The first and past-the-last address of `tensor`, or None if they are not known."""
+        return None
+
+    def has_views(self, tensor: Tensor) -> bool:
+        """Whether `flattened` and `slice_rows` give views of `tensor` that can be assigned to."""
+        return False
+
+    def flattened(self, tensor: Tensor) -> Tensor:
+        """A row-major tensor as a vector."""
+        return tensor.reshape((-1,))
+
+    def slice_rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        return tensor[start:stop]
+
+    def pieces(self, tensors: Sequence[Tensor], limit: int, multiple: int) -> list[list[Tensor]]:
+        """Cut tensors of one shape alike, into views of up to `limit` values.
+
+        Each piece starts at a multiple of `multiple` values. Tensors that are not row-major are cut
+        between the rows of their first axis, so their pieces can be larger.
+        """
+        if math.prod(self.shape(tensors[0])) <= limit:
+            return [list(tensors)]
+        if all(map(self.is_row_major, tensors)):
+            tensors = list(map(self.flattened, tensors))
+        height, *others = self.shape(tensors[0])
+        width = math.prod(others)
+        unit = multiple // math.gcd(multiple, width)
+        units = math.ceil(height / unit)
+        # Pieces of even sizes, since a short last one would take as many launches as any other.
+        count = math.ceil(units / max(limit // (unit * width), 1))
+        step = math.ceil(units / count) * unit
+        starts = range(0, height, step)
+        return [[self.slice_rows(x, i, min(i + step, height)) for x in tensors] for i in starts]
+
+    def mark_written(self, weights: Weights) -> None:
+        """Tell autograd that the memory of `weights` is written behind its back."""
+
+    def drop_caches(self, weights: Weights) -> None:
+        """Forget the copies of weights that the framework keeps until the next backward pass."""
+
+    def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(map(self.copy, tensors))
+
+    def thread_count(self) -> int:
+        """The threads of a generated CPU kernel: `OMP_NUM_THREADS`, or else one for each core."""
+        wanted = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+        if wanted.isdigit():
+            return max(1, int(wanted))
+        if hasattr(os, "sched_getaffinity"):
+            return len(os.sched_getaffinity(0))
+        return os.cpu_count() or 1
+
+    # ---- Norms -----------------------------------------------------------------------------------
+
+    def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
+        """The 1-, 2- or infinity-norm, in the widest dtype, with no overflow on the way."""
+        ops, wide = self.math, self.widest_dtype(tensor)
+        if 0 in self.shape(tensor):
+            return self.scalar(0.0, wide, tensor)
+        if self.has_views(tensor):
+            pieces = self.pieces([tensor], NORM_VALUES, multiple=8)
+            if len(pieces) > 1:
+                return self.global_norm([piece for (piece,) in pieces], order)
+        x = self.cast(tensor, wide)
+        if order == 1:
+            return ops.sum(ops.abs(x))
+        if order == 2 and self.dtype(tensor) != wide:
+            return ops.sqrt(ops.sum(x * x))
+        zero, one, largest = (self.scalar(n, wide, x) for n in (0, 1, np.finfo(wide).max / 8))
+        peak = ops.maximum(ops.max(ops.abs(x)), zero)
+        if order == math.inf:
+            # Not every framework's max passes a NaN on.
+            return peak + ops.sum(ops.where(x != x, x, zero))
+        unit = ops.minimum(ops.maximum(peak, one), largest)
+        x = x / unit
+        return unit * ops.sqrt(ops.sum(x * x))
+
+    def norms(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+        """A vector of each tensor's norm, on the device of the first."""
+        return self.math.stack([self.norm(x, order) for x in tensors])
+
+    def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
+        """The norm of all the tensors together, on the device of the first."""
+        return self.norm(self.norms(tensors, order), order)
+
+    # ---- Sparse gradients ------------------------------------------------------------------------
+
+    def is_sparse(self, grad: Gradient) -> bool:
+        return False
+
+    def sparse_rows(self, grad: Gradient) -> Rows:
+        """A sparse gradient, with the values of repeated rows summed."""
+        raise NotImplementedError
+
+    def densify(self, grad: Gradient, weight: Weight) -> Tensor:
+        raise NotImplementedError
+
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        return tensor[indices]
+
+    def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        target[indices] = values
+
+    # ---- Replicas --------------------------------------------------------------------------------
+
+    #: Whether `after_update` broadcasts the weights, so that `param_sync_iter` has a meaning.
+    broadcasts_weights = False
+
+    def accelerators(self) -> list[str]:
+        """The devices that the framework sees, besides the CPU."""
+        return []
+
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
+        """`grads`, those of `weights`, combined across replicas if the backward pass has not."""
+        return grads
+
+    def is_sharded(self, weight: Weight) -> bool:
+        return False
+
+    def cuts_blocks(self, weight: Weight) -> bool:
+        """Whether a block of an 8-bit slot could run across two shards of `weight`."""
+        return False
+
+    def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
+        """For a sharded weight: each rank's part of a vector that has a value for each block."""
+        raise NotImplementedError
+
+    def may_hold_back_gradients(self, weights: Weights) -> bool:
+        """Whether a backward pass may give no gradients now, and add them to a later one's."""
+        return False
+
+    def replica(self) -> Hashable | None:
+        """Which replica is running, where several share this process and so one optimizer."""
+        return None
+
+    def once_for_replicas(self, action: Callable[[], None]) -> None:
+        """Wait for every `replica` to get here, and run the first one's `action` outside them."""
+        action()
+
+    def after_update(self, weights: Weights, iterations: int, sync_iter: int | None) -> None:
+        """Called after each eager update. `sync_iter` is the optimizer's `param_sync_iter`."""
+
+    def is_chief(self) -> bool:
+        """Whether this is the process that writes files."""
+        return True
+
+    def barrier(self) -> None:
+        """Wait for every process to get here."""
+
+    # ---- Compiled steps --------------------------------------------------------------------------
+
+    #: Whether a device can record a step that runs now, and replay it with no Python.
+    has_captures = False
+
+    def trace(self) -> Hashable | None:
+        """What identifies the graph (and replica) being traced; None while running eagerly."""
+        return None
+
+    def graph_ops(self) -> Backend:
+        """The backend whose operations go into the graph being traced, if there is one."""
+        return self
+
+    def outside_graph(self, weight: Param) -> Param:
+        """The weight itself, where the graph being traced holds a stand-in for it."""
+        return weight
+
+    def call_hook(self, hook: Callable[[list[Tensor]], Any], grads: list[Tensor]) -> Any:
+        """Run a user's `GradClip`."""
+        return hook(grads)
+
+    def eagerly(self, action: Callable[[], T]) -> T:
+        """Run `action` now and once, outside the graph being traced."""
+        return action()
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        """Call `check` when the graph being traced is complete."""
+
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
+        """A tensor that compiled graphs read afresh on every call, and may `assign`."""
+        return self.from_numpy(array, like)
 
 
 class GraphBackend(Backend):
-    """Adds operations to the graph being traced. It has only the parts that it names."""
+    """Adds operations to the graph being traced. `eager` is the framework's usual backend."""
 
     def __init__(self, eager: Backend) -> None:
         self.eager = eager
@@ -89,18 +581,3 @@ class GraphBackend(Backend):
 
     def new_weight(self, array: Any, dtype: str | None = None) -> Any:
         return self.eager.new_weight(array, dtype)
-
-
-def _member(role: str, name: str) -> property:
-    def read(backend: Backend) -> Any:
-        # From the part's class, so that an override can call it through super().
-        part = getattr(backend, role)
-        member = getattr(type(part), name)
-        return member.__get__(part) if callable(member) else member
-
-    return property(read, lambda backend, value: setattr(getattr(backend, role), name, value))
-
-
-for _kind, _names in _OWN_MEMBERS.items():
-    for _name in _names.split():
-        setattr(Backend, _name, _member(_kind.role, _name))

@@ -73,8 +73,9 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
-        memory = backend.memory
-        addresses = memory.addresses(tensors) if regular and memory.has_address(tensors[0]) else []
+        addresses = (
+            backend.addresses(tensors) if regular and backend.has_address(tensors[0]) else []
+        )
         return cls(tensors, size_of(backend, tensors[0]), addresses)
 
 
@@ -86,7 +87,7 @@ class Located(list[Tensor]):
 
 def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> Any:
     known = tensors.addresses if type(tensors) is Located else None
-    return backend.memory.addresses(tensors) if known is None else known
+    return backend.addresses(tensors) if known is None else known
 
 
 class Kernel(ABC):

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Part
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels import interpreter
 from tlx_optim.kernels.base import (
@@ -24,11 +23,13 @@ from tlx_optim.kernels.stacked import HostStack, Stack, StackedKernel
 from tlx_optim.rule import rule_name
 
 
-class Kernels(Part):
-    """The part of a backend that has a method for each path. The defaults serve any backend."""
+class Kernels:
+    """`backend.kernels`: a method for each path. The defaults serve any backend."""
 
-    role = "kernels"
     native_ops: ClassVar[type[NativeOps] | None] = None
+
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
 
     def preference(self, case: Case) -> Sequence[str]:
         """The paths that `kernel="auto"` tries, fastest first."""
@@ -68,7 +69,7 @@ class Kernels(Part):
             write()
 
     def _numba(self, case: Case, module: str) -> Any:
-        if not self.backend.memory.has_addresses:
+        if not self.backend.has_addresses:
             raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
         if case.device != "cpu":
             raise Unavailable(f"there is no generator for {self.backend.name} on {case.device}")

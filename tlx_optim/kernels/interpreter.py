@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Rows
+from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of
@@ -47,7 +46,7 @@ def leaf_value(
 def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) -> Tensor:
     """The value of a node that is no leaf and has no axes, for a weight of `dtype`."""
     if node.op == "norm":
-        return backend.norms.norm(args[0])
+        return backend.norm(args[0])
     if node.op == "narrow":
         return backend.cast(args[0], compute_dtype(dtype))
     if node.op == "round":
@@ -156,7 +155,7 @@ def in_place(backend: Backend, target: Tensor, rows: Tensor | None, value: Tenso
     if rows is None:
         backend.assign(target, value)
     else:
-        backend.sparse.put_rows(target, rows, value)
+        backend.put_rows(target, rows, value)
     return target
 
 
@@ -177,7 +176,7 @@ def update_one(
     inputs, results, grad = targets, list(targets), targets[GRADIENT]
     rows = grad.indices if isinstance(grad, Rows) else None
     if rows is not None:
-        inputs = [grad.values if x is grad else backend.sparse.take_rows(x, rows) for x in targets]
+        inputs = [grad.values if x is grad else backend.take_rows(x, rows) for x in targets]
         for index in (i for i, node in enumerate(code.nodes) if node.op == "place"):
             table = targets[WEIGHT]
             like = _widened(backend, grad.values, backend.dtype(table))

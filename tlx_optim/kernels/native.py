@@ -147,18 +147,14 @@ class NativeKernel(Kernel):
         def call(ops: NativeOps, run: pieces.Runner, columns: Columns, numbers: Scalars) -> None:
             given = list(columns[GRADIENT])
             if code.outputs:
-                given = list(map(backend.memory.align, run(columns), ops.weights))
+                given = list(map(backend.align, run(columns), ops.weights))
             ops.run(given, dict(zip(names, numbers[code.scalar_count :]), **flags))
 
         def update(ops: NativeOps, numbers: Scalars, batch: slice) -> None:
             columns, run = self.columns(grads, batch), runner_for(code, numbers)
             is_large = self.operands[batch.start].size > self._limit
             # In any other order the pieces would have gaps, which these kernels do not expect.
-            if (
-                is_large
-                and ops.kernel in ops.with_pieces
-                and backend.memory.is_row_major(ops.weights[0])
-            ):
+            if is_large and ops.kernel in ops.with_pieces and backend.is_row_major(ops.weights[0]):
                 parts = pieces.cut(backend, code, [tensor for (tensor,) in columns], self._limit)
                 run = pieces.after_measuring(backend, runner_for, code, parts, numbers)
                 for part in parts:
@@ -166,7 +162,7 @@ class NativeKernel(Kernel):
                     call(self._ops(backend, ops.kernel, weights, slots), run, part, numbers)
             else:
                 call(ops, run, columns, numbers)
-            backend.memory.mark_written(ops.weights)
+            backend.mark_written(ops.weights)
 
         updates = [
             partial(update, ops, scalars[cohort], batch)

@@ -96,12 +96,12 @@ def execute(
 
 
 def can_cut(backend: Backend, tensors: Sequence[Tensor]) -> bool:
-    return all(map(backend.memory.has_views, tensors))
+    return all(map(backend.has_views, tensors))
 
 
 def cut(backend: Backend, code: Code, tensors: Sequence[Tensor], limit: int) -> list[Columns]:
     """The columns of each piece of one weight, with its gradient and its slots."""
-    memory, shape = backend.memory, backend.shape(tensors[WEIGHT])
+    shape = backend.shape(tensors[WEIGHT])
     like_weight = [x for x in tensors if backend.shape(x) == shape]
     scales = [position for position, x in enumerate(tensors) if backend.shape(x) != shape]
     # The noise of rounding repeats after this many values, and a block ends there too. So a piece
@@ -110,10 +110,10 @@ def cut(backend: Backend, code: Code, tensors: Sequence[Tensor], limit: int) -> 
     multiple = NOISE_RANGE if scales or any(node.op == "place" for node in code.nodes) else BLOCK
     pieces: list[Columns] = []
     start = 0
-    for views in memory.pieces(like_weight, limit, multiple):
+    for views in backend.pieces(like_weight, limit, multiple):
         stop = start + block_count(size_of(backend, views[WEIGHT]))
         for position in scales:
-            views.insert(position, memory.rows(tensors[position], start, stop))
+            views.insert(position, backend.slice_rows(tensors[position], start, stop))
         pieces.append([[view] for view in views])
         start = stop
     return pieces
@@ -132,8 +132,8 @@ def after_measuring(
     numbers = list(scalars[: code.scalar_count])
     for each in measuring:
         run = runner_for(each, tuple(numbers))
-        parts = backend.math.stack([backend.norms.each(run(piece))[0] for piece in pieces])
-        numbers.append(whole_norms(backend.math.stack([backend.norms.norm(parts)]))[0])
+        parts = backend.math.stack([backend.norms(run(piece))[0] for piece in pieces])
+        numbers.append(whole_norms(backend.math.stack([backend.norm(parts)]))[0])
     return runner_for(last, numbers)
 
 

@@ -261,7 +261,7 @@ def _traced(step: Any) -> Traced:
     host = find_backend(step)
     if host is None or not host.is_tensor(step := host.unwrap(step)):
         raise TypeError(f"step must be a number or a tensor, got {type(step).__name__} {step!r}")
-    backend = host.tracer.graph_ops()
+    backend = host.graph_ops()
     dtype, shape = backend.dtype(step), backend.shape(step)
     if shape not in ((), (1,)) or not ("int" in dtype or "float" in dtype):
         raise TypeError(f"step must be a single number, got a {dtype} tensor of shape {shape}")

@@ -49,7 +49,7 @@ def averaged(recipe: Recipe, store: Store) -> Iterator[None]:
                 with backend.updating():
                     for weight, value in reversed(own):  # Weights may share memory.
                         backend.assign(weight, value)
-                    backend.memory.drop_caches(store.weights)
+                    backend.drop_caches(store.weights)
             store.paused.set(0.0)
             store.is_paused = False
             # No Python runs in a compiled step, so all that it can do is to skip.
@@ -67,7 +67,7 @@ def _replace(
         for record, write_average in average_writers(recipe, store).items():
             own.append((record.weight, backend.copy(backend.read(record.weight))))
             write_average()
-        backend.memory.drop_caches(store.weights)
+        backend.drop_caches(store.weights)
 
 
 def average_writers(recipe: Recipe, store: Store) -> dict[Record, Callable[[], None]]:
@@ -94,7 +94,7 @@ def _write_average(backend: Backend, record: Record, rule: Rule, step: dict[str,
     slots = record.fitted_slots(backend, rule, label(record.name, record.index))
     columns = [[each] for each in (weight, weight, *slots.values())]
     if framing := framing_of(rule, dtype):
-        stack = kernels.stack(backend.device(weight), backend.replicas.is_sharded(weight))
+        stack = kernels.stack(backend.device(weight), backend.is_sharded(weight))
         stack.execute(program.code, columns, program.scalars(step), None, framing)
     elif WEIGHT in dict(program.code.outputs):
         kernels.execute(program.code, columns, program.scalars(step), None)

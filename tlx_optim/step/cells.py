@@ -22,7 +22,7 @@ class Cell:
     def move_to(self, backend: Backend, like: Tensor) -> None:
         if self.variable is None:
             self._backend, self._dtype = backend, backend.widest_dtype(like)
-            self.variable = backend.tracer.variable(self._array(self._value), like)
+            self.variable = backend.variable(self._array(self._value), like)
             self._value = None
 
     def get(self) -> Any:

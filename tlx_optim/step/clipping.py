@@ -61,14 +61,14 @@ class Clipping:
                 grads = _clipped_by_norm(backend, settings, pairs, hook, grads)
                 continue
             if type(hook) in BUILT_IN_CLIPS:
-                norm = hook._measure(backend.norms.global_norm, grads)
+                norm = hook._measure(backend.global_norm, grads)
                 grads = hook._apply(backend, grads, norm)
                 last_norm = last_norm if norm is None else norm
                 continue
             if isinstance(hook, GradClip):
                 # A hook may work in place, and the caller's gradients must stay as they are.
                 copies = list(map(backend.copy, grads))
-                results = interruptibly(backend.tracer.call_hook, hook, copies)
+                results = interruptibly(backend.call_hook, hook, copies)
             elif has_rows:
                 raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
             else:
@@ -99,7 +99,7 @@ def _clipped_by_norm(
 def _clipped_stack(backend: Backend, clip: ClipGradByNorm, view: View, grad: Tensor) -> Tensor:
     program, framing = stack_clip_program(clip._transform, view)
     grad = backend.cast(backend.read(grad), compute_dtype(backend.dtype(grad)))
-    code, scalars, is_sharded = program.code, program.scalars({}), backend.replicas.is_sharded(grad)
+    code, scalars, is_sharded = program.code, program.scalars({}), backend.is_sharded(grad)
     if backend.matrices and not is_sharded:
         shared = shared_values(backend, code, scalars, None, grad)
         return evaluate(backend, code, shared, [grad, grad], framing)[WEIGHT]
@@ -117,7 +117,7 @@ def _run_bare(backend: Backend, hook: Callable[..., Any], pairs: Pairs, grads: l
                 f"returned a list. {_USE_GRAD_CLIP}"
             )
 
-    return backend.autodiff.edit_grad_attributes(edit, pairs.weights, grads)
+    return backend.edit_grad_attributes(edit, pairs.weights, grads)
 
 
 def _checked_results(backend: Backend, pairs: Pairs, grads: list[Any], results: Any) -> list[Any]:
@@ -131,6 +131,6 @@ def _checked_results(backend: Backend, pairs: Pairs, grads: list[Any], results: 
         check_tensor(backend, result, what)
         check_float(backend, result, what)
         check_shape(backend, result, backend.shape(grad), what)
-        if backend.sparse.is_sparse(result):
+        if backend.is_sparse(result):
             raise TypeError(f"{what} is sparse; it must be dense")
     return results

@@ -77,8 +77,8 @@ class Doubts:
                 "would start afresh. Copy or pickle the whole model in the same call, or load the "
                 "state_dict() into a new optimizer. If they are new, call add_param_group() first."
             )
-        if absent and backend.memory.has_addresses:
-            extent = backend.memory.extent
+        if absent and backend.has_addresses:
+            extent = backend.extent
             taken = {extent(x.weight) for x in absent} - {None}
             if any(extent(x.weight) in taken for x in new if 0 not in x.shape):
                 raise ValueError(

@@ -10,8 +10,7 @@ import numpy as np
 
 from tlx_optim.common.aliases import Gradient, Grads, Params, Tensor, Weights
 from tlx_optim.common.scalars import Traced, bare
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Rows
+from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.programs import step_scalars
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
@@ -101,7 +100,7 @@ class EagerStep(Executor):
         for index in plan.to_copy if given is self.grads else range(len(grads)):
             grads[index] = plan.members[index].conformed(grads[index])
         for index in plan.unsafe_to_read(grads):
-            if fault := self.backend.memory.gradient_fault(grads[index], self.pairs.weights[index]):
+            if fault := self.backend.gradient_fault(grads[index], self.pairs.weights[index]):
                 raise ValueError(f"the gradient of {self.pairs.label(index)} {fault}")
             grads[index] = plan.members[index].conformed(self.backend.copy(grads[index]))
         # With stats, copies are queued after this, and only reading an address waits for them.
@@ -204,7 +203,7 @@ class EagerStep(Executor):
                 store.stats[name].put(plan.indices, values, len(store.records))
         if self._launches is not None:
             count, every = int(state.counters.iterations), self._recipe.policy.param_sync_iter
-            self.backend.replicas.after_update(self.pairs.weights, count, every)
+            self.backend.after_update(self.pairs.weights, count, every)
 
     def constrain(self) -> None:
         """After the commit."""
@@ -219,9 +218,9 @@ class EagerStep(Executor):
             for column in (bucket.kernel.weights, *bucket.kernel.slots):
                 if isinstance(grads[0], Rows):
                     rows = [grad.indices for grad in grads]
-                    saved.append(zip(column, rows, [*map(backend.sparse.take_rows, column, rows)]))
+                    saved.append(zip(column, rows, [*map(backend.take_rows, column, rows)]))
                 else:
-                    saved.append(zip(column, repeat(None), backend.memory.copies(column)))
+                    saved.append(zip(column, repeat(None), backend.copies(column)))
 
         def undo() -> None:
             for each in chain.from_iterable(saved):

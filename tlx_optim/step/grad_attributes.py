@@ -31,15 +31,15 @@ def show(
             is_wider = total is not None and total.dtype != weight.dtype
             shown.append(Shown(place, weight, total if is_wider else None))
             grads.append(backend.cast(total, backend.dtype(weight)) if is_wider else total)
-    backend.autodiff.set_grad_attributes([each.weight for each in shown], grads)
+    backend.set_grad_attributes([each.weight for each in shown], grads)
     return shown
 
 
 def take_back(backend: Backend, shown: list[Shown]) -> dict[int, Gradient]:
     """The sums by the weights' places, with whatever has been done to `.grad` meanwhile."""
-    grads = backend.autodiff.take_grad_attributes([each.weight for each in shown])
+    grads = backend.take_grad_attributes([each.weight for each in shown])
     return {
-        place: grad if exact is None else backend.autodiff.unless_edited(exact, grad)
+        place: grad if exact is None else backend.unless_edited(exact, grad)
         for (place, _, exact), grad in zip(shown, grads)
         if grad is not None
     }

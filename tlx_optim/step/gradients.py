@@ -99,7 +99,7 @@ class Gradients:
         shown = [each.weight for each in self._shown]
         if not self._is_one_step and (
             any(each.has_sums() for each in list(self._by_trace[None].values()))
-            or (shown and self._host().autodiff.has_grad_attributes(shown))
+            or (shown and self._host().has_grad_attributes(shown))
         ):
             raise RuntimeError(
                 f"{what} would leave out the gradients that backward() has summed. First call "
@@ -109,11 +109,11 @@ class Gradients:
     def with_sums(self, action: Callable[..., T], *args: Any) -> T:
         """Call `action` while the sums are out of `.grad`, and no other thread uses them."""
         backend = self._store.backend
-        if backend is None or backend.replicas.replica() is not None:
+        if backend is None or backend.replica() is not None:
             return action(*args)  # Each replica has its own sums, and they wait for each other.
         with self._lock:
-            has_attributes = backend.autodiff.uses_grad_attributes
-            if self._is_in_use or not has_attributes or backend.tracer.trace() is not None:
+            has_attributes = backend.uses_grad_attributes
+            if self._is_in_use or not has_attributes or backend.trace() is not None:
                 return action(*args)
             holders = self._holders() if _showing else []
             try:
@@ -167,7 +167,7 @@ class Gradients:
     @contextmanager
     def _sparing_others(self, backend: Backend, weights: Weights) -> Iterator[None]:
         """For a pass that adds to every `.grad`: put back those of our optimizers' weights."""
-        asked, autodiff = set(map(id, weights)), backend.autodiff
+        asked = set(map(id, weights))
         with _sets_lock:
             stores = [
                 each._store
@@ -179,21 +179,21 @@ class Gradients:
             ]
         others = {id(x): x for store in stores for x in store.weights if id(x) not in asked}
         spared = list(filter(backend.is_trainable, others.values()))
-        before = autodiff.take_grad_attributes(spared)
+        before = backend.take_grad_attributes(spared)
         try:
             yield
         finally:
-            autodiff.take_grad_attributes(spared)
-            autodiff.set_grad_attributes(spared, before)
+            backend.take_grad_attributes(spared)
+            backend.set_grad_attributes(spared, before)
 
     def fresh(
         self, loss: Any, named: Sequence[tuple[str | None, Param]]
     ) -> tuple[Tensor, list[Gradient]]:
         params = [param for _, param in named]
         host = self._stepper.backend_for(params[0])
-        backend = host.tracer.graph_ops()
-        if host.tracer.trace() is not None:
-            params = list(map(host.tracer.outside_graph, params))
+        backend = host.graph_ops()
+        if host.trace() is not None:
+            params = list(map(host.outside_graph, params))
         weights = list(map(backend.unwrap, params))
         # On many small weights the check costs more than an update, which checks again anyway.
         if len(weights) != len(self._checked) or not all(map(is_, weights, self._checked)):
@@ -219,13 +219,13 @@ class Gradients:
             self.require_no_sums("a compiled step")
         self._refuse_other_gradients(backend)
         totals = list(map(pending.sums.get, range(len(self._store.records))))
-        versions = pending.sums and backend.autodiff.versions(totals)
+        versions = pending.sums and backend.gradient_versions(totals)
         try:
             value, summed = self._differentiate(backend, loss, self._store.params, totals)
             new = {place: total for place, total in enumerate(summed) if total is not None}
             pending.sums = pending.sums | new
         except BaseException:
-            if pending.sums and backend.autodiff.versions(totals) != versions:
+            if pending.sums and backend.gradient_versions(totals) != versions:
                 self.clear()
                 pending.is_lost = True
             raise
@@ -255,7 +255,7 @@ class Gradients:
         backend, store = self._backend("step"), self._store
         params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
         weights = list(map(backend.unwrap, params))
-        spills = backend.autodiff.fills_other_grad_attributes(handing_over=True)
+        spills = backend.fills_other_grad_attributes(handing_over=True)
         # From the first update to the last, signals and other threads must wait.
         with store.lock, uninterrupted():
             store.require_whole("a step with in_backward=True")
@@ -266,7 +266,7 @@ class Gradients:
                 self._sparing_others(backend, weights) if spills else nullcontext(),
                 PartialSteps(self._stepper, backend, params) as parts,
             ):
-                value = backend.autodiff.hand_over(loss, weights, parts.take)
+                value = backend.hand_over(loss, weights, parts.take)
         if not parts.done:
             raise ValueError(_REACHES_NONE)
         return value
@@ -280,7 +280,7 @@ class Gradients:
             raise ValueError("find_grad got a weight that is not among this optimizer's params")
         (new,) = self._unscaled(backend, [pending.sums.get(record.index)], [record.weight])
         clipped = pending.clipped.get(record.index)
-        return clipped if new is None else backend.autodiff.added_to([clipped], [new])[0]
+        return clipped if new is None else backend.added_to([clipped], [new])[0]
 
     def apply_accumulated(self) -> None:
         backend, pending = self._require_accumulated("step")
@@ -294,14 +294,14 @@ class Gradients:
         found, weights = self._true_gradients(backend, pending), self._store.weights
         with uninterrupted(), backend.updating():
             for place, grad in found.items():
-                if backend.sparse.is_sparse(grad):
+                if backend.is_sparse(grad):
                     if self._stepper.recipe.policy.sparse == "rows":
                         raise ValueError(
                             'with sparse="rows", pass grad_clip=ClipByGlobalNorm(...) instead'
                         )
-                    found[place] = backend.sparse.densify(grad, weights[place])
+                    found[place] = backend.densify(grad, weights[place])
             grads = list(found.values())
-            norm = clip._measure(backend.norms.global_norm, grads)
+            norm = clip._measure(backend.global_norm, grads)
             pending.sums, pending.clipped = {}, dict(zip(found, clip._apply(backend, grads, norm)))
         return norm
 
@@ -317,8 +317,8 @@ class Gradients:
         """Drop the sums, and whatever else `.grad` of the weights holds."""
         self.clear()
         backend = self._store.backend
-        if backend and backend.autodiff.uses_grad_attributes and self._store.trace() is None:
-            backend.autodiff.take_grad_attributes(self._trainable_weights(backend))
+        if backend and backend.uses_grad_attributes and self._store.trace() is None:
+            backend.take_grad_attributes(self._trainable_weights(backend))
 
     def _trainable_weights(self, backend: Backend) -> Weights:
         return list(filter(backend.is_trainable, self._store.weights))
@@ -332,7 +332,7 @@ class Gradients:
             raise RuntimeError(
                 f"{method}() needs to know the weights: build the optimizer with params="
             )
-        return self._store.backend.tracer.graph_ops()
+        return self._store.backend.graph_ops()
 
     def _summing(self, method: str) -> tuple[Backend, _Pending]:
         if self._stepper.recipe.policy.in_backward:
@@ -355,7 +355,7 @@ class Gradients:
     def _refuse_other_gradients(self, backend: Backend) -> None:
         """Refuse to go on without gradients that the caller may count on."""
         # The second test is the slower one. A frozen weight's `.grad` would not be applied anyway.
-        has_any = backend.autodiff.has_grad_attributes
+        has_any = backend.has_grad_attributes
         if has_any(self._store.weights) and has_any(self._trainable_weights(backend)):
             raise RuntimeError(_LEFT_IN_GRAD)
 
@@ -369,23 +369,23 @@ class Gradients:
         reached = [weights[place] for place in places]
         with uninterrupted(), backend.updating():
             grads = [pending.sums[place] for place in places]
-            grads = backend.replicas.reduce(grads, reached) if reduce else grads
+            grads = backend.reduce(grads, reached) if reduce else grads
             grads = self._unscaled(backend, grads, reached)
-            grads = backend.autodiff.added_to(list(map(pending.clipped.get, places)), grads)
+            grads = backend.added_to(list(map(pending.clipped.get, places)), grads)
         return pending.clipped | dict(zip(places, grads))
 
     def _pending(self) -> _Pending:
         return self._by_replica()[self._replica()]
 
     def _replica(self) -> Hashable | None:
-        return None if self._store.backend is None else self._store.backend.replicas.replica()
+        return None if self._store.backend is None else self._store.backend.replica()
 
     def _by_replica(self) -> dict[Hashable | None, _Pending]:
         trace = self._store.trace()
         if trace not in self._by_trace:
             self._by_trace[trace] = defaultdict(_Pending)
             if trace is not None and self._store.backend is not None:
-                self._store.backend.tracer.at_trace_end(lambda: self._end_trace(trace))
+                self._store.backend.at_trace_end(lambda: self._end_trace(trace))
         return self._by_trace[trace]
 
     def _end_trace(self, trace: Hashable) -> None:
@@ -401,13 +401,13 @@ class Gradients:
         places = _trainable(backend, params)
         weights = [backend.unwrap(params[place]) for place in places]
         scale = self._loss_scale(backend, weights[0])
-        spills = backend.autodiff.fills_other_grad_attributes(handing_over=False)
+        spills = backend.fills_other_grad_attributes(handing_over=False)
         with self._sparing_others(backend, weights) if spills else nullcontext():
-            value, grads = backend.autodiff.gradients(
+            value, grads = backend.gradients(
                 loss, weights, scale, totals and [totals[i] for i in places]
             )
         if all(grad is None for grad in grads) and not (
-            totals and backend.replicas.may_hold_back_gradients(weights)
+            totals and backend.may_hold_back_gradients(weights)
         ):
             raise ValueError(_REACHES_NONE)
         return value, list(map(dict(zip(places, grads)).get, range(len(params))))
@@ -423,7 +423,7 @@ class Gradients:
         if self._stepper.recipe.policy.loss_scale is None:
             return None
         cell, host = self._store.cells.loss_scale, self._stepper.backend_for(like)
-        if host.tracer.trace() is None:
+        if host.trace() is None:
             return float(cell.get())
-        host.tracer.eagerly(lambda: cell.move_to(host, like))
+        host.eagerly(lambda: cell.move_to(host, like))
         return backend.read(cell.variable)

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Grads, Params, Tensor, Weights
 from tlx_optim.common.scalars import Traced, bare, where
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Rows
+from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_program
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
@@ -60,7 +59,7 @@ class OpsExecutor(Executor):
         return self.traced(self.global_norm(grads, 2)) < math.inf
 
     def norms(self, tensors: Sequence[Tensor]) -> Traced:
-        return self.traced(self.backend.norms.each(list(map(self.backend.read, tensors))))
+        return self.traced(self.backend.norms(list(map(self.backend.read, tensors))))
 
     def apply_rule(
         self,
@@ -160,8 +159,8 @@ class GraphStep(OpsExecutor):
         self, host: Backend, recipe: Recipe, store: Store, grads: Grads, params: Params
     ) -> None:
         check_recipe(recipe, recipe.settings)
-        backend = host.tracer.graph_ops()
-        pairs = checked_pairs(backend, store, grads, list(map(host.tracer.outside_graph, params)))
+        backend = host.graph_ops()
+        pairs = checked_pairs(backend, store, grads, list(map(host.outside_graph, params)))
         if recipe.policy.capturable:
             _check_one_device(host, store, pairs)
         # Each value is assigned as soon as it is known, so that the graph need not hold them all.
@@ -176,12 +175,12 @@ class GraphStep(OpsExecutor):
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
         """Where the step runs on the tensors themselves, a view of a weight can be told too."""
         backend, grads = self.backend, super().readable(grads)
-        if not backend.memory.has_addresses or backend is not self._host:
+        if not backend.has_addresses or backend is not self._host:
             return grads
         written = [x for each in self.pairs.active for x in (each.weight, *each.slots.values())]
-        footprint = Footprint([at for x in written if (at := backend.memory.extent(x))])
+        footprint = Footprint([at for x in written if (at := backend.extent(x))])
         return [
-            backend.copy(x) if (at := backend.memory.extent(x)) and footprint.touches(*at) else x
+            backend.copy(x) if (at := backend.extent(x)) and footprint.touches(*at) else x
             for x in grads
         ]
 
@@ -194,7 +193,7 @@ class GraphStep(OpsExecutor):
     def enter(self, read_rates: RateReader) -> State:
         """Make the slots and the variables, outside the graph, and read them inside it."""
         read, parts = self.backend.read, (self._recipe, self._store, self.pairs)
-        rates = self._host.tracer.eagerly(lambda: make_variables(self._host, *parts))
+        rates = self._host.eagerly(lambda: make_variables(self._host, *parts))
         indices = [record.index for record in self.pairs.active]
         self._vectors = [
             {name: _Vector(self.backend, numbers, indices) for name, numbers in each.items()}

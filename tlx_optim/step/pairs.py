@@ -126,7 +126,7 @@ def _new_record(backend: Backend, store: Store, param: Param, number: int, what:
 def _check_gradient(backend: Backend, grad: Any, weight: Weight, what: str) -> None:
     check_tensor(backend, grad, what)
     check_float(backend, grad, what)
-    if fault := backend.memory.gradient_fault(grad, weight):
+    if fault := backend.gradient_fault(grad, weight):
         raise ValueError(f"{what} {fault}")
     check_shape(backend, grad, backend.shape(weight), what)
 

@@ -50,20 +50,20 @@ class Member:
     """What was found out about one weight and its gradient. It outlives the plans that it is in."""
 
     def __init__(self, backend: Backend, recipe: Recipe, record: Record, grad: Gradient) -> None:
-        memory, weight = backend.memory, record.weight
+        weight = record.weight
         self.record, self._backend = record, backend
-        self.is_sparse = backend.sparse.is_sparse(grad)
+        self.is_sparse = backend.is_sparse(grad)
         self.by_rows = self.is_sparse and recipe.policy.sparse == "rows"
         self.size = size_of(backend, weight)
         dtype = backend.dtype(weight)
         widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
         self.grad_dtype = compute_dtype(dtype) if widens else dtype
-        self.irregularity = _BY_ROWS if self.by_rows else memory.irregularity(weight)
-        sharded = backend.replicas.is_sharded(weight)
+        self.irregularity = _BY_ROWS if self.by_rows else backend.irregularity(weight)
+        sharded = backend.is_sharded(weight)
         #: The group and the rest of a `Case`. The kernel for a sharded weight sees its plain shard.
         self.kind: tuple[Any, ...] = (record.group, dtype, self.grad_dtype, backend.device(weight))
         self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
-        self._row_major = (sharded or not self.irregularity) and memory.is_row_major(weight)
+        self._row_major = (sharded or not self.irregularity) and backend.is_row_major(weight)
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
@@ -103,11 +103,11 @@ class Member:
         """`grad` in the dtype and the memory order that the kernel reads."""
         backend = self._backend
         grad = backend.cast(backend.read(grad), self.grad_dtype)
-        return grad if self.by_rows else backend.memory.align(grad, self.record.weight)
+        return grad if self.by_rows else backend.align(grad, self.record.weight)
 
     def _extents(self) -> list[Extent]:
         tensors = [self.record.weight, *self.slots.values()] if self.size else []
-        extents: list[Any] = list(map(self._backend.memory.extent, tensors))
+        extents: list[Any] = list(map(self._backend.extent, tensors))
         return [] if None in extents else extents
 
 
@@ -211,21 +211,21 @@ class Plan:
 
     def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
         """The conformed gradients that would change while they are read, or have no memory."""
-        memory, footprint, blocks = self.backend.memory, self._footprint, self._blocks
-        hides = memory.has_addresses
+        backend, footprint, blocks = self.backend, self._footprint, self._blocks
+        hides = backend.has_addresses
         unsafe = [
             index
             for index in self._others
             if id(grads[index]) in self._ids
             # One that wraps other tensors does not tell where it lies.
-            or (footprint.touches(*at) if (at := memory.extent(grads[index])) else hides)
+            or (footprint.touches(*at) if (at := backend.extent(grads[index])) else hides)
         ]
         plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
-        if plain and (addresses := memory.addresses(plain)) != self._safe_addresses:
+        if plain and (addresses := backend.addresses(plain)) != self._safe_addresses:
             starts = np.array(addresses, np.int64)
             ends = starts + self._block_bytes
             hits = footprint.touches(starts, ends) | (starts == 0)
-            if starts.all() and (limits := memory.storage_ends(plain)):
+            if starts.all() and (limits := backend.storage_ends(plain)):
                 hits |= ends > limits
             unsafe += [blocks[place] for place in hits.nonzero()[0]]
             self._safe_addresses = [] if unsafe else addresses
@@ -315,7 +315,7 @@ def _watch(backend: Backend, members: list[Member], grads: Grads) -> Callable[[G
     """A slot that users can reach may change as a weight may. Any other can only move."""
     slots = [(each.record.lent, slot) for each in members for slot in each.slots.values()]
     reachable = [each.record.weight for each in members] + [slot for lent, slot in slots if lent]
-    return backend.memory.watch(reachable, [slot for lent, slot in slots if not lent], grads)
+    return backend.watch(reachable, [slot for lent, slot in slots if not lent], grads)
 
 
 def footprint_of(members: Sequence[Member]) -> Footprint:

@@ -97,7 +97,7 @@ class PlanCache:
             (record, name, extent)
             for record in self._store.records.values()
             for name, tensor in [(None, record.weight), *record.slots.items()]
-            if not backend.memory.weight_fault(tensor) and (extent := backend.memory.extent(tensor))
+            if not backend.weight_fault(tensor) and (extent := backend.extent(tensor))
         ]
         shared = [found[place] for place in Footprint([each[2] for each in found]).shared]
         slots = [(record, name) for record, name, _ in shared if name is not None]

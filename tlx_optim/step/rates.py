@@ -74,7 +74,7 @@ class GraphRate:
 
     def _computed(self, like: Traced, formula: Callable[[Traced], Traced]) -> Traced:
         """Once the source has been replaced, the graph goes back to the variable."""
-        self._backend.tracer.eagerly(self.expect_formula)
+        self._backend.eagerly(self.expect_formula)
         facts = like.backend.read(self._facts.variable)
         place, position, scale = (like.wrap(facts[index]) for index in range(3))
         value = formula(position) * scale

@@ -73,19 +73,19 @@ class Policy:
 
     def checked_backend(self, backend: Backend) -> Backend:
         require_met(backend.name)
-        if self.in_backward and not backend.autodiff.hands_over_gradients:
+        if self.in_backward and not backend.hands_over_gradients:
             raise ValueError(
                 f"in_backward=True is for torch and Paddle: {backend.name} gives no gradient "
                 "before its backward pass has ended"
             )
-        if self.capturable and not backend.tracer.has_captures:
+        if self.capturable and not backend.has_captures:
             raise ValueError(f"capturable=True is for torch's CUDA graphs, not for {backend.name}")
         if self.storage != FULL and not backend.matrices:
             raise ValueError(
                 f"the {backend.name} backend has no stochastic rounding: leave slot_dtype and "
                 "residual out. It does load the state of a run that had them."
             )
-        if self.param_sync_iter is not None and not backend.replicas.broadcasts_weights:
+        if self.param_sync_iter is not None and not backend.broadcasts_weights:
             raise ValueError(
                 f"param_sync_iter is for Jittor under MPI: on {backend.name} the optimizer never "
                 "broadcasts the weights. Leave it out."

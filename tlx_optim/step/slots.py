@@ -28,7 +28,7 @@ def fitted(
     for name, slot in wanted.items():
         if (old := slots.get(name)) is not None:
             resized = whole_shape(backend, old, name) != slot.shape and "was resized"
-            if fault := resized or backend.memory.weight_fault(old):
+            if fault := resized or backend.weight_fault(old):
                 raise ValueError(f"the slot {name!r} of {what} {fault}")
             if name + SCALES in wanted or backend.dtype(old) in TOP_CODES:
                 _check_scales(backend, slots, name, what)
@@ -36,7 +36,7 @@ def fitted(
                     recoded.append(name)
         if name.removesuffix(SCALES) in recoded:
             old = None
-        is_sharded = name.endswith(SCALES) and backend.replicas.is_sharded(weight)
+        is_sharded = name.endswith(SCALES) and backend.is_sharded(weight)
         result[name] = (_sharded_scales if is_sharded else _fitted_one)(backend, weight, slot, old)
     for name in wanted:
         if name in recoded or (name in loaded and name not in slots):
@@ -75,12 +75,12 @@ def _fitted_one(backend: Backend, weight: Weight, slot: StoredSlot, old: Tensor 
     else:
         new = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
     if old is not None:
-        backend.assign(new, backend.memory.align(backend.cast(old, slot.dtype), new))
+        backend.assign(new, backend.align(backend.cast(old, slot.dtype), new))
     return new
 
 
 def _sharded_scales(backend: Backend, weight: Weight, slot: StoredSlot, old: Any) -> Tensor:
-    is_sharded = old is not None and backend.replicas.is_sharded(old)
+    is_sharded = old is not None and backend.is_sharded(old)
     if is_sharded and (backend.dtype(old), backend.device(old)) == (
         slot.dtype,
         backend.device(weight),
@@ -89,17 +89,16 @@ def _sharded_scales(backend: Backend, weight: Weight, slot: StoredSlot, old: Any
     whole = backend.full(slot.shape, slot.first_value, slot.dtype, weight)
     if old is not None and not is_sharded:
         backend.assign(whole, old)
-    new = backend.replicas.sharded_scales(whole, weight)
+    new = backend.sharded_scales(whole, weight)
     if is_sharded:
         backend.assign(new, old)
     return new
 
 
 def _suits(backend: Backend, tensor: Tensor, slot: StoredSlot, weight: Weight) -> bool:
-    memory = backend.memory
     if backend.dtype(tensor) != slot.dtype:
         return False
     if slot.own_shape is None:
-        return memory.align(tensor, weight) is tensor
-    is_plain = not memory.has_addresses or memory.is_row_major(tensor)
+        return backend.align(tensor, weight) is tensor
+    is_plain = not backend.has_addresses or backend.is_row_major(tensor)
     return is_plain and backend.device(tensor) == backend.device(weight)

@@ -93,7 +93,7 @@ class Record:
             return shared
         shape = self.shape if self.weight is None else tuple(self.weight.shape)
         owner = find_backend(self.weight) if storage.slot_dtype == "int8" else None
-        has_cut_blocks = owner is not None and owner.replicas.cuts_blocks(self.weight)
+        has_cut_blocks = owner is not None and owner.cuts_blocks(self.weight)
         storage = storage.for_weight(math.prod(size or 0 for size in shape), has_cut_blocks)
         if not needs_view:
             return rule_for(shared, None, ema, storage, None)
@@ -234,7 +234,7 @@ class Store:
             correct(self)
 
     def trace(self) -> Any:
-        return None if self.backend is None else self.backend.tracer.trace()
+        return None if self.backend is None else self.backend.trace()
 
     def require_eager(self, action: str) -> None:
         if self.handed_over:

@@ -55,7 +55,7 @@ class Changes:
 
 
 def _on_host(backend: Backend, tensors: list[Tensor]) -> np.ndarray:
-    return backend.to_numpy(backend.norms.each(list(map(backend.read, tensors)))).reshape(-1)
+    return backend.to_numpy(backend.norms(list(map(backend.read, tensors)))).reshape(-1)
 
 
 def stats_of(store: Store) -> dict[str, dict[str, float]]:

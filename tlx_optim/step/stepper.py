@@ -73,7 +73,7 @@ class Stepper:
         `rates` is for a step in a graph, and `on_device` for an eager one.
         """
         backend = self.backend_for(params[0] if params[0] is not None else grads[0])
-        if backend.replicas.replica() is not None:
+        if backend.replica() is not None:
             # Replicas are threads that wait for each other, so none of them may hold the lock.
             self.require_ready()
             self._for_replicas(backend, list(grads), params, rates, flags)
@@ -81,7 +81,7 @@ class Stepper:
             return
         with self.store.lock:
             self.require_ready()
-            if backend.tracer.trace() is not None:
+            if backend.trace() is not None:
                 self._in_graph(backend, grads, params, rates, flags)
                 then()
             elif self.recipe.policy.capturable:
@@ -210,10 +210,10 @@ class Stepper:
         """Replicas that share this optimizer sum their gradients, and one takes the step."""
         if not flags.get("reduced"):
             pairs = checked_pairs(backend, self.store, grads, params)
-            summed = backend.replicas.reduce(pairs.pick(grads), pairs.weights)
+            summed = backend.reduce(pairs.pick(grads), pairs.weights)
             for place, grad in zip(pairs.places, summed):
                 grads[place] = grad
         once = partial(
             self.step, grads, params, lambda: None, rates, None, **flags | {"reduced": True}
         )
-        backend.replicas.once_for_replicas(once)
+        backend.once_for_replicas(once)

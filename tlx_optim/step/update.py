@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
 from tlx_optim.common.scalars import Traced, bare, where
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Rows
+from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.programs import takes_norms
 from tlx_optim.rule import required_tallies, rule_name
@@ -60,7 +59,7 @@ class Executor(ABC):
         return finite
 
     def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
-        return [index for index, grad in enumerate(grads) if self.backend.sparse.is_sparse(grad)]
+        return [index for index, grad in enumerate(grads) if self.backend.is_sparse(grad)]
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
         """The gradients as the rule can read them while the weights change."""
@@ -68,7 +67,7 @@ class Executor(ABC):
         return [self.backend.copy(grad) if id(grad) in weights else grad for grad in grads]
 
     def global_norm(self, grads: list[Tensor], order: float) -> Any:
-        return self.backend.norms.global_norm(grads, order)
+        return self.backend.global_norm(grads, order)
 
 
 def update(
@@ -84,7 +83,7 @@ def update(
     """One step. `reduced`: the replicas are summed. `scaled`: the loss scale is still in."""
     backend, policy, clipping = executor.backend, recipe.policy, recipe.clipping
     if not reduced:
-        grads = backend.replicas.reduce(grads, weights)
+        grads = backend.reduce(grads, weights)
     if scaled and policy.loss_scale:
         grads = unscaled(backend, grads, weights, bare(state.counters.loss_scale))
     grads, rows = _without_sparse(executor, recipe, grads, weights)
@@ -137,7 +136,7 @@ def _gated(
 
 
 def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Any) -> list[Gradient]:
-    unscale = backend.autodiff.unscale
+    unscale = backend.unscale
     return [
         None if grad is None else unscale(grad, scale, compute_dtype(backend.dtype(weight)))
         for grad, weight in zip(grads, weights)
@@ -148,11 +147,11 @@ def _without_sparse(
     executor: Executor, recipe: Recipe, grads: list[Gradient], weights: Weights
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """Each sparse gradient as a dense one, or else as its rows' values, with their indices."""
-    sparse, pairs = executor.backend.sparse, executor.pairs
+    backend, pairs = executor.backend, executor.pairs
     dense, rows = {}, {}
     for index in executor.sparse_among(grads):
         if recipe.policy.sparse != "rows":
-            dense[index] = sparse.densify(grads[index], weights[index])
+            dense[index] = backend.densify(grads[index], weights[index])
             continue
         rule = recipe.rule_of(pairs.active[index])
         if rule._weight_view() or required_tallies(rule):
@@ -168,12 +167,12 @@ def _without_sparse(
                 "norms of the whole table. Put it in a group with trust_ratio=False, or leave "
                 "sparse= out."
             )
-        rows[index], dense[index] = sparse.rows(grads[index])
+        rows[index], dense[index] = backend.sparse_rows(grads[index])
     return [dense.get(i, grad) for i, grad in enumerate(grads)] if dense else grads, rows
 
 
 def _nonfinite_error(executor: Executor, grads: list[Tensor]) -> NonFiniteGradientError:
-    peaks = [float(executor.backend.norms.norm(grad, math.inf)) for grad in grads]
+    peaks = [float(executor.backend.norm(grad, math.inf)) for grad in grads]
     first = next((index for index, peak in enumerate(peaks) if not math.isfinite(peak)), 0)
     return NonFiniteGradientError(
         f"the gradient of {executor.pairs.label(first)} is not finite; nothing was updated"

@@ -11,7 +11,6 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from tlx_optim.config.catalog import create
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Autodiff
 from tlx_optim.interface.registry import backend_of, get_backend
 from tlx_optim.testing.parity import check_optimizer
 
@@ -103,9 +102,9 @@ def _tensors(backend: Backend) -> None:
 def _norms(backend: Backend) -> None:
     grads = _grads(backend, [3e20, 0], [], [[-4e20]])
     for order, wanted in ((1, 7e20), (2, 5e20), (math.inf, 4e20)):
-        assert_allclose(float(backend.norms.global_norm(grads, order)), wanted, rtol=1e-6)
+        assert_allclose(float(backend.global_norm(grads, order)), wanted, rtol=1e-6)
         assert_equal(
-            float(backend.norms.global_norm(_grads(backend, [1, math.nan, 2], [3]), order)),
+            float(backend.global_norm(_grads(backend, [1, math.nan, 2], [3]), order)),
             math.nan,
         )
 
@@ -129,7 +128,7 @@ def _clips(backend: Backend) -> None:
 
 
 def _gradients(backend: Backend) -> None:
-    if getattr(backend.autodiff.gradients, "__func__", None) is Autodiff.gradients:
+    if type(backend).gradients is Backend.gradients:
         return
     used, unused = weights = _weights(backend, [1, 2], [3])
     optimizer = create("sgd", 0.5, params=weights, backend=backend.name)
@@ -141,7 +140,7 @@ def _gradients(backend: Backend) -> None:
     assert_allclose(backend.to_numpy(value), 5)
     assert_equal(grads[1] is None, True, "an unused weight's gradient must be None")
     with optimizer.record():
-        recorded = loss() if backend.autodiff.takes_tensors else loss
+        recorded = loss() if backend.takes_tensors else loss
     optimizer.backward(recorded)
     optimizer.step(loss)
     assert_allclose(backend.to_numpy(grads[0]), [2, 4], err_msg="an earlier gradient changed")

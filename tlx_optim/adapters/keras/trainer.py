@@ -122,7 +122,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
 
     def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
         backend = get_backend(keras.backend.backend())
-        if backend.tracer.trace() is None and backend.replicas.replica() is None:
+        if backend.trace() is None and backend.replica() is None:
             self.wrapped._fronts.take_edits()
             try:
                 super().apply(grads, trainable_variables)
@@ -138,18 +138,18 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
                 f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
             )
         backend = get_backend(keras.backend.backend())
-        driver, replicas = self._driver, backend.replicas
+        driver = self._driver
         stepper, pairs = self.wrapped._stepper, (list(grads), list(variables))
-        if backend.tracer.trace() is not None:
+        if backend.trace() is not None:
             self._engine.before_trace()
             stepper.step(*pairs, rates=self._schedules.rates)
-        elif replicas.replica() is None:
+        elif backend.replica() is None:
             driver.check_schedules()
             stepper.step(*pairs, then=driver.advance)
         else:
-            replicas.once_for_replicas(driver.check_schedules)
+            backend.once_for_replicas(driver.check_schedules)
             stepper.step(*pairs)
-            replicas.once_for_replicas(driver.advance)
+            backend.once_for_replicas(driver.advance)
             self._iterations_before = None
         if not _APPLY_COUNTS:
             self._iterations.assign_add(1)

@@ -41,7 +41,7 @@ class SavedState:
             if name in self._numbers and self._numbers[name].shape == value.shape:
                 backend.write(self._numbers[name], value)
             else:
-                self._numbers[name] = backend.tracer.variable(value, None)
+                self._numbers[name] = backend.variable(value, None)
                 _register(cell, f"{OWN_STATE}.{name}", self._numbers[name])
         self._iterations = self._driver.optimizer.iterations
         backend.write(cell.global_step, np.array([self._iterations], np.int32))

@@ -99,7 +99,7 @@ def _go_on_from_the_model(optimizer: Optimizer, record: Record, entry: dict[str,
 def _are_near(optimizer: Optimizer, a: Tensor, b: Tensor) -> bool:
     """Not equal, as a run may be resumed on a device that rounds the average in another way."""
     backend: Any = optimizer._store.backend
-    distance, size = (float(backend.norms.global_norm([x], 2)) for x in (a - b, b))
+    distance, size = (float(backend.global_norm([x], 2)) for x in (a - b, b))
     return not distance > max(1e-6, torch.finfo(a.dtype).eps / 16) * size
 
 
@@ -122,4 +122,4 @@ def _writing(optimizer: Optimizer) -> Iterator[None]:
     backend: Any = optimizer._store.backend
     with torch.inference_mode(False), backend.updating():
         yield
-        backend.memory.drop_caches(optimizer._store.weights)
+        backend.drop_caches(optimizer._store.weights)

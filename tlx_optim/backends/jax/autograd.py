@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from tlx_optim.backends.jax import traces
 from tlx_optim.backends.jax.variables import Variable, is_of_flax, is_of_keras, set_value, value_of
 from tlx_optim.common.aliases import Grads, Tensor, Weights
-from tlx_optim.interface.parts import Autodiff
+from tlx_optim.interface.backend import Backend
 
 IMMUTABLE = """\
 is a bare JAX array, which cannot be changed. Either hold the weights in variables:
@@ -34,7 +34,7 @@ def is_stand_in(weight: Any) -> bool:
     return isinstance(weight, jax.ShapeDtypeStruct)
 
 
-class JaxAutodiff(Autodiff):
+class JaxAutodiff(Backend):
     takes_tensors = False
 
     def gradients(
@@ -66,7 +66,7 @@ class JaxAutodiff(Autodiff):
         value, pull_back, updated = jax.vjp(run, list(map(value_of, weights)), has_aux=True)
         seed = jnp.ones_like(value)
         if scale is not None:
-            seed *= self.backend.scalar(scale, self.backend.dtype(value), value)
+            seed *= self.scalar(scale, self.dtype(value), value)
         (grads,) = pull_back(seed)
         for variable, new in zip(changed, updated):
             set_value(variable, new)
@@ -75,7 +75,7 @@ class JaxAutodiff(Autodiff):
         )
 
     def unscale(self, grad: Tensor, scale: Any, dtype: str) -> Tensor:
-        with self.backend.updating():
+        with self.updating():
             return super().unscale(grad, scale, dtype)
 
 

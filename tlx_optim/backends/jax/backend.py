@@ -16,14 +16,13 @@ from tlx_optim.backends.jax.sharding import gathered, sharded_as, where
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import Variable, sharding_of, value_of, whole_beside
 from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Matrices, Memory, Replicas, Tracer
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.interface.matrices import Matrices
 
 T = TypeVar("T")
 
 
-class JaxMemory(Memory):
+class JaxMemory(Backend):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if isinstance(tensor, variables.Place) and not tensor.is_writable:
             kind = type(tensor.container).__name__
@@ -31,7 +30,7 @@ class JaxMemory(Memory):
         return IMMUTABLE if isinstance(tensor, jax.Array) else None
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        if isinstance(grad, jax.core.Tracer) and self.backend.tracer.trace() is None:
+        if isinstance(grad, jax.core.Tracer) and self.trace() is None:
             return f"is being traced by grad or vmap: {traces.PASS_THE_OPTIMIZER}"
         return f"cannot be applied: the weight {IMMUTABLE}" if is_stand_in(weight) else None
 
@@ -68,12 +67,12 @@ class JaxMatrices(Matrices):
         return jnp.pad(vector, (0, count))
 
 
-class JaxReplicas(Replicas):
+class JaxReplicas(Backend):
     def accelerators(self) -> list[str]:
         return [f"{x.platform}:{x.id}" for x in jax.local_devices() if x.platform != "cpu"]
 
 
-class JaxTracer(Tracer):
+class JaxTracer(Backend):
     def trace(self) -> Hashable | None:
         # Keras's step is pure even where it is not compiled.
         scope = traces.keras_scope()
@@ -98,14 +97,16 @@ class JaxTracer(Tracer):
         return variables.WideVariable(array, whole_beside(like))
 
 
-class JaxBackend(Backend):
+class JaxBackend(JaxAutodiff, JaxMemory, JaxNorms, JaxReplicas, JaxTracer):
     name = "jax"
     math = math_of(jnp, where=where)
     read = copy = staticmethod(value_of)
-    _parts = (
-        JaxAutodiff, JaxKernels, JaxMatrices, JaxMemory, JaxModels, JaxNorms, JaxReplicas,
-        JaxTracer,
-    )  # fmt: skip
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels = JaxKernels(self)
+        self.matrices = JaxMatrices(self)
+        self.models = JaxModels(self)
 
     def version(self) -> str:
         return jax.__version__
@@ -155,7 +156,7 @@ class JaxBackend(Backend):
             return jax.lax.convert_element_type(array, dtype)
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        if self.tracer.trace() is not None and not variables.is_carried(target):
+        if self.trace() is not None and not variables.is_carried(target):
             raise RuntimeError(traces.PASS_THE_OPTIMIZER)
         if not isinstance(target, variables.WideVariable):
             value = sharded_as(value_of(value), value_of(target))

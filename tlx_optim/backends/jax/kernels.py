@@ -14,7 +14,6 @@ from tlx_optim.backends.jax.sharding import sharded_as
 from tlx_optim.backends.jax.variables import set_value, value_of
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.programs import Framing
 from tlx_optim.kernels.base import Case, Kernel, Operand, ProgramKernel, Write, cohort_numbers
@@ -99,16 +98,15 @@ def _update(
     return jax.jit(update, donate_argnames=() if is_shared else "slots")
 
 
-class JaxNorms(Norms):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self._norm = jax.jit(partial(Norms.norm, self), static_argnums=1)
-        self._each = jax.jit(partial(Norms.each, self), static_argnums=1)
+class JaxNorms(Backend):
+    def __init__(self) -> None:
+        self._norm = jax.jit(partial(Backend.norm, self), static_argnums=1)
+        self._norms = jax.jit(partial(Backend.norms, self), static_argnums=1)
 
     def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
-        with self.backend.updating():
+        with self.updating():
             return self._norm(value_of(tensor), order)
 
-    def each(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
-        with self.backend.updating():
-            return self._each(list(map(value_of, tensors)), order)
+    def norms(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
+        with self.updating():
+            return self._norms(list(map(value_of, tensors)), order)

@@ -5,12 +5,12 @@ from typing import Any
 
 import jittor as jt
 
+from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import flat
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.interface.parts import Autodiff
 
 
-class JittorAutodiff(Autodiff):
+class JittorAutodiff(JittorReplicas):
     def gradients_enabled(self) -> AbstractContextManager[Any]:
         return jt.enable_grad()
 
@@ -24,11 +24,11 @@ class JittorAutodiff(Autodiff):
             grads = _gradients(scaled, weights, keep_graph=not callable(loss))
         # Computed now, or else each accumulated batch would add its graph to the queue.
         jt.sync([value, *(grad for grad in grads if grad is not None)])
-        grads = self.added_to(totals, self.backend.replicas.agreed(grads, weights))
+        grads = self.added_to(totals, self.agreed(grads, weights))
         return value, grads
 
     def add_gradients(self, a: Tensor, b: Tensor) -> Any:
-        with self.backend.updating():
+        with self.updating():
             return (flat(a) + flat(b)).reshape(a.shape).sync()
 
     def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:

@@ -10,12 +10,9 @@ import numpy as np
 from tlx_optim.backends.jittor import kernels
 from tlx_optim.backends.jittor.autograd import JittorAutodiff
 from tlx_optim.backends.jittor.layers import JittorModels
-from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
 from tlx_optim.common.aliases import Grads, Tensor, Weights
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Memory
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import Backend, math_of
 
 _TRAITS = attrgetter("shape", "dtype")
 
@@ -38,19 +35,15 @@ def _minimum(a: Tensor, b: Tensor) -> Any:
     return _where(b != b, b, jt.minimum(a, b))
 
 
-class JittorMemory(Memory):
+class JittorMemory(Backend):
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
         return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda
 
 
-class JittorBackend(Backend):
+class JittorBackend(JittorAutodiff, JittorMemory, kernels.JittorNorms):
     name = "jittor"
     math = math_of(jt, where=_where, maximum=_maximum, minimum=_minimum)
-    _parts = (
-        JittorAutodiff, kernels.JittorKernels, JittorMemory, JittorModels, kernels.JittorNorms,
-        JittorReplicas,
-    )  # fmt: skip
 
     def __init__(self) -> None:
         if int(np.__version__.partition(".")[0]) >= 2:
@@ -58,6 +51,8 @@ class JittorBackend(Backend):
                 f"Jittor {jt.__version__} silently computes wrong values under NumPy "
                 f"{np.__version__}. Give it an environment of its own: pip install jittor 'numpy<2'"
             )
+        self.kernels = kernels.JittorKernels(self)
+        self.models = JittorModels(self)
 
     def version(self) -> str:
         return jt.__version__

@@ -10,7 +10,7 @@ import numpy as np
 from tlx_optim.backends.jittor import source
 from tlx_optim.backends.jittor.variables import IEEE, constant, exactly, flat, replace
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
-from tlx_optim.interface.parts import Norms
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code
 from tlx_optim.kernels.base import Case, Kernel, ProgramKernel, Unavailable, Write
 from tlx_optim.kernels.choice import Kernels
@@ -38,7 +38,7 @@ class JittorKernels(Kernels):
         return [new.get(GRADIENT, g).reshape(g.shape) for new, g in zip(results, columns[GRADIENT])]
 
 
-class JittorNorms(Norms):
+class JittorNorms(Backend):
     def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
         if jt.flags.use_cuda or not tensor.numel():
             return super().norm(tensor, order)

@@ -11,13 +11,13 @@ import numpy as np
 
 from tlx_optim.backends.jittor.variables import constant, flat
 from tlx_optim.common.aliases import Gradient, Tensor, Weights
-from tlx_optim.interface.parts import Replicas
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import compute_dtype
 
 _DEFAULT_SYNC_ITER = 10000
 
 
-class JittorReplicas(Replicas):
+class JittorReplicas(Backend):
     broadcasts_weights = True
 
     def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
@@ -33,7 +33,7 @@ class JittorReplicas(Replicas):
         if jt.in_mpi and (iterations == 1 or iterations % (sync_iter or _DEFAULT_SYNC_ITER) == 0):
             for weight in weights:
                 first = self._widened(weight).mpi_broadcast(0)
-                self.backend.assign(weight, self.backend.cast(first, self.backend.dtype(weight)))
+                self.assign(weight, self.cast(first, self.dtype(weight)))
 
     def is_chief(self) -> bool:
         return not jt.in_mpi or jt.rank == 0
@@ -53,4 +53,4 @@ class JittorReplicas(Replicas):
         ]
 
     def _widened(self, tensor: Tensor) -> Any:
-        return self.backend.cast(flat(tensor), compute_dtype(self.backend.dtype(tensor)))
+        return self.cast(flat(tensor), compute_dtype(self.dtype(tensor)))

@@ -6,20 +6,20 @@ from typing import Any
 from mindspore import ops
 
 from tlx_optim.backends.mindspore import private
+from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.common.aliases import Grads, Weights
-from tlx_optim.interface.parts import Autodiff
 
 
-class MindSporeAutodiff(Autodiff):
+class MindSporeAutodiff(MindSporeMemory):
     def recording(self) -> AbstractContextManager[Any]:
-        self.backend.memory.written = {}
+        self.written = {}
         return private.recording()
 
     def gradients(
         self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
         if not callable(loss):
-            self.backend.memory.bump_versions()
+            self.bump_versions()
         try:
             with private.recording():
                 value = self.check_loss(loss() if callable(loss) else loss)

@@ -13,26 +13,24 @@ from tlx_optim.backends.mindspore import compiled, private
 from tlx_optim.backends.mindspore.autograd import MindSporeAutodiff
 from tlx_optim.backends.mindspore.kernels import MindSporeKernels
 from tlx_optim.backends.mindspore.layers import MindSporeModels
-from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.common.aliases import Weight
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Matrices, Tracer
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.interface.matrices import Matrices
 
 
-class MindSporeTracer(Tracer):
+class MindSporeTracer(Backend):
     def trace(self) -> Hashable | None:
         return compiled.current_writer()
 
     def graph_ops(self) -> Backend:
-        return compiled.current_writer() or self.backend
+        return compiled.current_writer() or self
 
     def at_trace_end(self, check: Callable[[], None]) -> None:
         compiled.current_writer().final_checks.append(check)
 
     def variable(self, array: np.ndarray, like: Tensor) -> Any:
-        return Parameter(self.backend.from_numpy(array), requires_grad=False)
+        return Parameter(self.from_numpy(array), requires_grad=False)
 
 
 class MindSporeMatrices(Matrices):
@@ -55,7 +53,7 @@ class MindSporeMatrices(Matrices):
         return ops.cat([vector, ops.zeros(count, vector.dtype)])
 
 
-class MindSporeBackend(Backend):
+class MindSporeBackend(MindSporeAutodiff, MindSporeReplicas, MindSporeTracer):
     name = "mindspore"
     # MindSpore's maximum and minimum drop a NaN that comes first.
     math = math_of(
@@ -64,12 +62,11 @@ class MindSporeBackend(Backend):
         minimum=lambda a, b: ops.where(a != a, a, ops.minimum(a, b)),
         max=ops.amax,
     )
-    _parts = (
-        MindSporeAutodiff, MindSporeKernels, MindSporeMatrices, MindSporeMemory, MindSporeModels,
-        MindSporeReplicas, MindSporeTracer,
-    )  # fmt: skip
 
     def __init__(self) -> None:
+        self.kernels = MindSporeKernels(self)
+        self.matrices = MindSporeMatrices(self)
+        self.models = MindSporeModels(self)
         # Under NumPy 2 the first operation of a process can fail, and later ones work.
         with contextlib.suppress(SystemError):
             Tensor([0.0]) + 1

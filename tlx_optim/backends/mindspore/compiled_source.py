@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any
 
 import mindspore
 import numpy as np
@@ -26,7 +26,7 @@ from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.common.aliases import Grads, Weights
 from tlx_optim.interface.backend import Backend, GraphBackend
-from tlx_optim.interface.parts import Autodiff, Matrices, Memory, Tracer
+from tlx_optim.interface.matrices import Matrices
 
 _serial_numbers = itertools.count()
 _VALUE = re.compile(r"\bv\d+\b")
@@ -81,27 +81,6 @@ class Argument:
     name = "argument"
 
 
-class _Autodiff(Autodiff):
-    def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
-        writer = self.backend
-        factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
-        writer.lines += [
-            "def scaled():",
-            f"    loss = {loss.name}()",
-            "    _check_loss(loss.shape)",
-            f"    return loss{factor}, loss",
-        ]
-        wanted = writer.expression(tuple(weights))
-        results = writer.statement(f"mindspore.value_and_grad(scaled, None, {wanted}, True)()")
-        grads = [
-            writer.emit(f"{results}[1][{place}]", writer.dtype(weight), weight.shape)
-            for place, weight in enumerate(weights)
-        ]
-        return writer.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
-
-
 class _Matrices(Matrices):
     def matmul(self, a: Symbol, b: Symbol) -> Symbol:
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
@@ -152,39 +131,14 @@ class _Matrices(Matrices):
         return writer.emit(writer.call(primitive, x.name, str(argument)), x.dtype, shape)
 
 
-class _Memory(Memory):
-    def weight_fault(self, tensor: Any) -> str | None:
-        return self.backend.eager.memory.weight_fault(tensor)
-
-
-class _Replicas(MindSporeReplicas):
-    def _all_reduce(self, grads: list[Any], weights: Weights) -> list[Any]:
-        writer = self.backend
-        mean = mindspore.get_auto_parallel_context("gradients_mean")
-        ranks = mindspore.communication.get_group_size()
-        totals = [writer.elementwise("AllReduce", writer.cast(grad, "float32")) for grad in grads]
-        return [total / ranks for total in totals] if mean else totals
-
-
-class _Tracer(Tracer):
-    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
-        writer = self.backend
-        results = writer.statement(f"{writer.constant(hook.__call__)}({writer.listed(grads)})")
-        form = "ops.cast({0}[{1}], mindspore.{2.dtype}).reshape({2.name}.shape)"
-        return [
-            writer.emit(form.format(results, place, grad), grad.dtype, grad.shape)
-            for place, grad in enumerate(grads)
-        ]
-
-
-class Writer(GraphBackend):
+class Writer(MindSporeReplicas, GraphBackend):
     """Weights and slots are real parameters here too. All else is a `Symbol`."""
 
     name = "mindspore"
-    _parts: ClassVar[Any] = (_Autodiff, _Matrices, _Memory, _Replicas, _Tracer)
 
     def __init__(self, eager: Backend) -> None:
         super().__init__(eager)
+        self.matrices = _Matrices(self)
         self.lines: list[str] = []
         self._constants: dict[Any, tuple[str, Any]] = {}
         self.final_checks: list[Callable[[], None]] = []
@@ -324,6 +278,41 @@ class Writer(GraphBackend):
                 "apply_gradients outside the compiled function"
             )
         self.lines.append(self.call("Assign", self.read(target).name, value.name))
+
+    def gradients(
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+    ) -> tuple[Any, list[Any]]:
+        factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
+        self.lines += [
+            "def scaled():",
+            f"    loss = {loss.name}()",
+            "    _check_loss(loss.shape)",
+            f"    return loss{factor}, loss",
+        ]
+        wanted = self.expression(tuple(weights))
+        results = self.statement(f"mindspore.value_and_grad(scaled, None, {wanted}, True)()")
+        grads = [
+            self.emit(f"{results}[1][{place}]", self.dtype(weight), weight.shape)
+            for place, weight in enumerate(weights)
+        ]
+        return self.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
+
+    def weight_fault(self, tensor: Any) -> str | None:
+        return self.eager.weight_fault(tensor)
+
+    def _all_reduce(self, grads: list[Any], weights: Weights) -> list[Any]:
+        mean = mindspore.get_auto_parallel_context("gradients_mean")
+        ranks = mindspore.communication.get_group_size()
+        totals = [self.elementwise("AllReduce", self.cast(grad, "float32")) for grad in grads]
+        return [total / ranks for total in totals] if mean else totals
+
+    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
+        results = self.statement(f"{self.constant(hook.__call__)}({self.listed(grads)})")
+        form = "ops.cast({0}[{1}], mindspore.{2.dtype}).reshape({2.name}.shape)"
+        return [
+            self.emit(form.format(results, place, grad), grad.dtype, grad.shape)
+            for place, grad in enumerate(grads)
+        ]
 
 
 @functools.cache

@@ -47,10 +47,6 @@ class MindSporeKernels(_WrittenKernels):
         return HostStack(self.backend) if device == "cpu" else super().stack(device, sharded)
 
 
-class _KernelWriter(Writer):
-    _parts = (*Writer._parts, _WrittenKernels)
-
-
 class GraphKernel(Kernel):
     """Another kernel, which runs on symbols once it is specialized. Its numbers are an input."""
 
@@ -87,7 +83,7 @@ class GraphKernel(Kernel):
         inputs = [*grads, *numbers, *([] if global_norm is None else [global_norm])]
         if self._graph is None:
             self._graph = self._compiled(inputs, len(scalars[0]))
-        backend.memory.mark_written(self.weights)
+        backend.mark_written(self.weights)
         return partial(self._graph, *inputs)
 
     def _can_compile(self) -> bool:
@@ -102,7 +98,8 @@ class GraphKernel(Kernel):
         )
 
     def _compiled(self, inputs: list[Any], row: int) -> Any:
-        writer, count = _KernelWriter(self.backend), len(self.weights)
+        writer, count = Writer(self.backend), len(self.weights)
+        writer.kernels = _WrittenKernels(writer)
         symbols = [
             writer.emit(f"{Argument.name}[{place}]", writer.dtype(x), x.shape)
             for place, x in enumerate(inputs)

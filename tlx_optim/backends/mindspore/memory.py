@@ -9,10 +9,10 @@ from mindspore import Parameter
 from tlx_optim.backends import strides
 from tlx_optim.backends.mindspore import private
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.parts import Memory, attributes
+from tlx_optim.interface.backend import Backend, attributes
 
 
-class MindSporeMemory(Memory):
+class MindSporeMemory(Backend):
     has_addresses = True
     #: The weights whose memory was written since the last recording began, by their id.
     written: dict[int, Weight] | None = None
@@ -28,7 +28,7 @@ class MindSporeMemory(Memory):
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         # Tensors move to an accelerator lazily, so a gradient need not be there yet.
-        on_cpu = self.backend.device(weight) == "cpu"
+        on_cpu = self.device(weight) == "cpu"
         return super().gradient_fault(grad, weight) if on_cpu else None
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
@@ -74,7 +74,7 @@ class MindSporeMemory(Memory):
         """Only a copy bumps a version, and that costs more than the update. So it waits until a
         loss that was recorded before the update is differentiated after it.
         """
-        with self.backend.updating():
+        with self.updating():
             while self.written:
                 weight = self.written.popitem()[1]
                 weight.copy_(weight)

@@ -11,14 +11,14 @@ from mindspore import ops
 from mindspore.communication import GlobalComm, get_group_size, get_rank
 
 from tlx_optim.common.aliases import Gradient, Weights
-from tlx_optim.interface.parts import Replicas
+from tlx_optim.interface.backend import Backend
 
 
 def _in_group() -> bool:
     return GlobalComm.INITED and get_group_size() > 1
 
 
-class MindSporeReplicas(Replicas):
+class MindSporeReplicas(Backend):
     def accelerators(self) -> list[str]:
         target = mindspore.get_context("device_target").lower()
         return [] if target == "cpu" else [target]
@@ -51,7 +51,7 @@ class MindSporeReplicas(Replicas):
         sizes = {place: size for place, size in sizes.items() if size}
         if not sizes:
             return grads
-        flat = ops.cat([self.backend.cast(grads[place], "float32").reshape(-1) for place in sizes])
+        flat = ops.cat([self.cast(grads[place], "float32").reshape(-1) for place in sizes])
         total = ops.AllReduce(ops.ReduceOp.SUM, GlobalComm.WORLD_COMM_GROUP)(flat)
         if mindspore.get_auto_parallel_context("gradients_mean"):
             total = total / get_group_size()
@@ -72,5 +72,5 @@ class MindSporeReplicas(Replicas):
             )
 
     def _from_every_rank(self, values: Sequence[int]) -> np.ndarray:
-        own = self.backend.from_numpy(np.array([values], np.float32))
-        return self.backend.to_numpy(ops.AllGather(GlobalComm.WORLD_COMM_GROUP)(own))
+        own = self.from_numpy(np.array([values], np.float32))
+        return self.to_numpy(ops.AllGather(GlobalComm.WORLD_COMM_GROUP)(own))

@@ -8,9 +8,8 @@ import numpy as np
 
 from tlx_optim.backends import strides
 from tlx_optim.common.aliases import Grads, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Matrices, Memory
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.interface.matrices import Matrices
 from tlx_optim.ir.operations import nearest_bfloat16
 from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 
@@ -18,7 +17,7 @@ from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
-class NumPyMemory(Memory):
+class NumPyMemory(Backend):
     has_addresses = True
 
     def weight_fault(self, tensor: Tensor) -> str | None:
@@ -61,10 +60,12 @@ class NumPyMemory(Memory):
         return strides.extent(start, tensor.shape, tensor.strides, tensor.itemsize)
 
 
-class NumPyBackend(Backend):
+class NumPyBackend(NumPyMemory):
     name = "numpy"
     math = math_of(np)
-    _parts = (Matrices, NumPyMemory)
+
+    def __init__(self) -> None:
+        self.matrices = Matrices(self)
 
     def version(self) -> str:
         return np.__version__

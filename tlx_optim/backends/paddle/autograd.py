@@ -10,10 +10,10 @@ import paddle
 from tlx_optim.backends.paddle.replicas import in_group
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.interface.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
+from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
 
 
-class PaddleAutodiff(Autodiff):
+class PaddleAutodiff(Backend):
     hands_over_gradients = uses_grad_attributes = True
 
     def gradients_enabled(self) -> AbstractContextManager[Any]:
@@ -110,7 +110,7 @@ class PaddleAutodiff(Autodiff):
             set_all(saved)
 
 
-def _backward_in_group(autodiff: Autodiff, loss: Any, weights: Weights, totals: Grads) -> list[Any]:
+def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Grads) -> list[Any]:
     """Through `.grad`, since DataParallel does not see `paddle.grad`.
 
     The totals go in first, so that what was summed under `no_sync` is averaged with the rest.
@@ -136,7 +136,7 @@ def _backward_in_group(autodiff: Autodiff, loss: Any, weights: Weights, totals: 
             grads = _take_grads(weights)
     if not reached and any(total is not None for total in totals):
         return [None] * len(weights)
-    return autodiff.added_to(sparse, grads)
+    return backend.added_to(sparse, grads)
 
 
 @contextmanager

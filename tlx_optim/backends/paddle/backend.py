@@ -16,8 +16,7 @@ from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
 from tlx_optim.common.aliases import Tensor, Weight
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import math_of
 from tlx_optim.ir.operations import nearest_bfloat16
 
 _Tensor, _Value = paddle.Tensor, paddle.pir.Value
@@ -28,13 +27,14 @@ def _dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
-class PaddleBackend(Backend):
+class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleSparse, PaddleTracer):
     name = "paddle"
     math = math_of(paddle)
-    _parts = (
-        PaddleAutodiff, PaddleKernels, PaddleMatrices, PaddleMemory, PaddleModels, PaddleReplicas,
-        PaddleSparse, PaddleTracer,
-    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.kernels = PaddleKernels(self)
+        self.matrices = PaddleMatrices(self)
+        self.models = PaddleModels(self)
 
     def version(self) -> str:
         return paddle.__version__

@@ -17,9 +17,7 @@ from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend, GraphBackend
-from tlx_optim.interface.parts import Autodiff, Memory, Tracer
-from tlx_optim.interface.tensors import math_of
+from tlx_optim.interface.backend import Backend, GraphBackend, math_of
 
 if versions.is_at_least("paddle", "3.3"):
     from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
@@ -33,7 +31,7 @@ _serial_numbers = itertools.count()
 _final_checks: list[tuple[Any, Callable[[], None]]] = []
 
 
-class PaddleTracer(Tracer):
+class PaddleTracer(Backend):
     def trace(self) -> Hashable | None:
         program = paddle.static.default_main_program() if compiled.is_tracing() else None
         while _final_checks and _final_checks[0][0] is not program:
@@ -41,7 +39,7 @@ class PaddleTracer(Tracer):
         return None if program is None else id(program)
 
     def graph_ops(self) -> Backend:
-        return ProgramOps(self.backend) if compiled.is_tracing() else self.backend
+        return ProgramOps(self) if compiled.is_tracing() else self
 
     def outside_graph(self, weight: Weight) -> Any:
         # In a layer's own method, Paddle swaps each parameter for its value in the program.
@@ -67,12 +65,12 @@ class PaddleTracer(Tracer):
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         # A program finds tensors by name, and Paddle's own names start again inside `eagerly`.
-        tensor = self.backend.from_numpy(array, like)
+        tensor = self.from_numpy(array, like)
         tensor.name = f"tlx_optim_{next(_serial_numbers)}"
         return tensor
 
 
-class _ProgramAutodiff(Autodiff):
+class _ProgramAutodiff(Backend):
     def gradients(
         self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
     ) -> tuple[Any, list[Any]]:
@@ -81,9 +79,9 @@ class _ProgramAutodiff(Autodiff):
             value = self.check_loss(loss() if callable(loss) else loss)
             if value.stop_gradient:
                 return value, [None] * len(weights)
-            dtype = self.backend.dtype(value)
-            scaled = value if scale is None else value * self.backend.cast(scale, dtype)
-            grads = paddle.static.gradients(scaled, list(map(self.backend.read, weights)))
+            dtype = self.dtype(value)
+            scaled = value if scale is None else value * self.cast(scale, dtype)
+            grads = paddle.static.gradients(scaled, list(map(self.read, weights)))
         return value, self.added_to(totals, grads)
 
 
@@ -96,14 +94,14 @@ class _ProgramMatrices(PaddleMatrices):
         return reinterpreted(self.backend, tensor, dtype, paddle.log, paddle.take)
 
 
-class _ProgramMemory(Memory):
+class _ProgramMemory(GraphBackend):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if isinstance(tensor, Value):
             return (
                 "is an argument or a result of the compiled function, so an update would be lost. "
                 "Use the weight without passing it to the function."
             )
-        return self.backend.eager.memory.weight_fault(tensor)
+        return self.eager.weight_fault(tensor)
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         if isinstance(grad, Value) and grad.is_selected_row_type():
@@ -111,13 +109,16 @@ class _ProgramMemory(Memory):
         return None
 
 
-class ProgramOps(GraphBackend):
+class ProgramOps(_ProgramAutodiff, _ProgramMemory, PaddleReplicas):
     """Weights and slots are eager tensors here too. All else is a `Value` of the program."""
 
     name = "paddle"
     math = math_of(paddle)
-    _parts = (_ProgramAutodiff, _ProgramMatrices, _ProgramMemory, PaddleReplicas)
-    _has_written = False
+
+    def __init__(self, eager: Backend) -> None:
+        super().__init__(eager)
+        self.matrices = _ProgramMatrices(self)
+        self._has_written = False
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, Value) and self.eager.is_trainable(tensor)

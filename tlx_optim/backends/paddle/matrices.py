@@ -7,7 +7,7 @@ import paddle
 
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.interface.parts import Matrices
+from tlx_optim.interface.matrices import Matrices
 
 
 def _defaults_to_tf32() -> bool:

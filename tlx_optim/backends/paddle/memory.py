@@ -9,7 +9,7 @@ import paddle
 
 from tlx_optim.backends import strides
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.parts import Memory, Rows, Sparse
+from tlx_optim.interface.backend import Backend, Rows
 
 _HAS_DEVICES = (
     paddle.is_compiled_with_cuda()
@@ -20,7 +20,7 @@ _Tensor = paddle.Tensor
 _SHAPE, _DTYPE, _FROZEN = map(attrgetter, ("shape", "dtype", "stop_gradient"))
 
 
-class PaddleMemory(Memory):
+class PaddleMemory(Backend):
     has_addresses = True
 
     def weight_fault(self, tensor: Tensor) -> str | None:
@@ -54,7 +54,7 @@ class PaddleMemory(Memory):
 
     def _traits(self, grad: Gradient) -> Any:
         kind = (grad.is_contiguous(),) if grad.is_dense() else grad.is_sparse()
-        return self.backend.shape(grad), grad.dtype, kind
+        return self.shape(grad), grad.dtype, kind
 
     def irregularity(self, weight: Weight) -> str | None:
         if weight.is_dist():
@@ -65,7 +65,7 @@ class PaddleMemory(Memory):
         return weight.is_contiguous()
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:
-        if self.backend.device(tensor) != self.backend.device(weight):
+        if self.device(tensor) != self.device(weight):
             tensor = tensor._copy_to(weight.place, True)
         # `contiguous()` would change the caller's tensor.
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
@@ -84,9 +84,9 @@ class PaddleMemory(Memory):
         return isinstance(tensor, _Tensor) and tensor.is_dense() and tensor.is_contiguous()
 
     def flattened(self, tensor: Tensor) -> Tensor:
-        return self.rows(tensor, 0, tensor.shape[0]).flatten_()
+        return self.slice_rows(tensor, 0, tensor.shape[0]).flatten_()
 
-    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+    def slice_rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
         # An ordinary slice is a copy where Paddle's stride kernels are missing or turned off.
         return tensor._slice(start, stop)
 
@@ -95,15 +95,15 @@ class PaddleMemory(Memory):
             weight._bump_inplace_version()
 
 
-class PaddleSparse(Sparse):
+class PaddleSparse(Backend):
     def is_sparse(self, grad: Gradient) -> bool:
         return grad.is_selected_rows()
 
-    def rows(self, grad: Gradient) -> Rows:
+    def sparse_rows(self, grad: Gradient) -> Rows:
         indices, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
         values = grad._get_tensor_from_selected_rows()
         summed = self._summed(values, places, len(indices))
-        return Rows(self.backend.from_numpy(indices, values), summed)
+        return Rows(self.from_numpy(indices, values), summed)
 
     def densify(self, grad: Gradient, weight: Weight) -> Any:
         values = grad._get_tensor_from_selected_rows()
@@ -111,7 +111,7 @@ class PaddleSparse(Sparse):
 
     def _summed(self, values: Tensor, places: np.ndarray, height: int) -> Any:
         zeros = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
-        return paddle.index_add_(zeros, self.backend.from_numpy(places, values), 0, values)
+        return paddle.index_add_(zeros, self.from_numpy(places, values), 0, values)
 
     def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
         return paddle.gather(tensor, indices)

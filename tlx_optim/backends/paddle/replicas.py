@@ -6,7 +6,7 @@ import paddle
 import paddle.distributed as dist
 
 from tlx_optim.common.aliases import Gradient, Weight, Weights
-from tlx_optim.interface.parts import Replicas
+from tlx_optim.interface.backend import Backend
 
 
 def in_group() -> bool:
@@ -26,7 +26,7 @@ def _is_split(weight: Weight) -> bool:
     return weight.is_dist() or getattr(weight, "is_distributed", False)
 
 
-class PaddleReplicas(Replicas):
+class PaddleReplicas(Backend):
     def accelerators(self) -> list[str]:
         return [f"gpu:{index}" for index in range(paddle.device.cuda.device_count())]
 

@@ -17,9 +17,7 @@ from tlx_optim.backends.tensorflow.layers import TensorFlowModels
 from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.tapes import TensorFlowAutodiff
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Memory, Rows, Sparse, Tracer
-from tlx_optim.interface.tensors import math_of, unwrap_keras
+from tlx_optim.interface.backend import Backend, Rows, math_of, unwrap_keras
 from tlx_optim.lr.base import step_guards
 
 T = TypeVar("T")
@@ -30,7 +28,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 _LARGE = 2**16
 
 
-class TensorFlowMemory(Memory):
+class TensorFlowMemory(Backend):
     def weight_fault(self, tensor: Tensor) -> str | None:
         if not isinstance(tensor, tf.Variable):
             return "is a constant, not a tf.Variable"
@@ -42,7 +40,7 @@ class TensorFlowMemory(Memory):
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         # A variable keeps its shape, dtype and device, and stays trainable or not.
         return [
-            (self.backend.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
+            (self.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
             for g in grads
         ]
 
@@ -50,11 +48,11 @@ class TensorFlowMemory(Memory):
         return replicas.MIRRORED if replicas.is_mirrored(weight) else None
 
 
-class TensorFlowSparse(Sparse):
+class TensorFlowSparse(Backend):
     def is_sparse(self, grad: Gradient) -> bool:
         return isinstance(grad, tf.IndexedSlices)
 
-    def rows(self, grad: Gradient) -> Rows:
+    def sparse_rows(self, grad: Gradient) -> Rows:
         indices, places = tf.unique(grad.indices)
         return Rows(indices, tf.math.unsorted_segment_sum(grad.values, places, tf.size(indices)))
 
@@ -69,7 +67,7 @@ class TensorFlowSparse(Sparse):
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
 
 
-class TensorFlowTracer(Tracer):
+class TensorFlowTracer(Backend):
     def trace(self) -> Hashable | None:
         return None if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
 
@@ -85,18 +83,23 @@ class TensorFlowTracer(Tracer):
         return replicas.single_variable(lambda: array, like)
 
 
-class TensorFlowBackend(Backend):
+class TensorFlowBackend(
+    TensorFlowAutodiff,
+    TensorFlowMemory,
+    TensorFlowNorms,
+    replicas.TensorFlowReplicas,
+    TensorFlowSparse,
+    TensorFlowTracer,
+):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
     math.barrier = lambda x: xla.optimization_barrier(x)[0]
     unwrap = staticmethod(unwrap_keras)
-    _parts = (
-        TensorFlowAutodiff, TensorFlowKernels, TensorFlowMatrices, TensorFlowMemory,
-        TensorFlowModels, TensorFlowNorms, replicas.TensorFlowReplicas, TensorFlowSparse,
-        TensorFlowTracer,
-    )  # fmt: skip
 
     def __init__(self) -> None:
+        self.kernels = TensorFlowKernels(self)
+        self.matrices = TensorFlowMatrices(self)
+        self.models = TensorFlowModels(self)
         step_guards.append(replicas.refuse_step_in_replica)
 
     def version(self) -> str:

@@ -15,7 +15,6 @@ from tlx_optim.backends.tensorflow.native import ResourceOps
 from tlx_optim.backends.tensorflow.replicas import single_variable
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Norms
 from tlx_optim.ir.code import GRADIENT, compute_dtype
 from tlx_optim.ir.passes import keeping_measured
 from tlx_optim.kernels.base import (
@@ -202,7 +201,7 @@ class FunctionKernel(ProgramKernel):
         return function
 
 
-class TensorFlowNorms(Norms):
+class TensorFlowNorms(Backend):
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
         """Eagerly, small tensors of any shapes share a call, and XLA spares large ones a copy."""
         if not tf.executing_eagerly():
@@ -222,10 +221,12 @@ class TensorFlowNorms(Norms):
 
 
 @cache
-def _measure(norms: Norms, order: float, dtype: Any, shape: Any) -> Any:
+def _measure(backend: Backend, order: float, dtype: Any, shape: Any) -> Any:
     """The joint norm of one tensor of `shape`, or of a batch of any shapes."""
     specs = [tf.TensorSpec(shape, dtype)] * (_NORMS_AT_ONCE if shape is None else 1)
-    return _traced(lambda *each: norms.global_norm(each, order), specs, jit_compile=len(specs) == 1)
+    return _traced(
+        lambda *each: backend.global_norm(each, order), specs, jit_compile=len(specs) == 1
+    )
 
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.interface.parts import Matrices
+from tlx_optim.interface.matrices import Matrices
 
 
 class TensorFlowMatrices(Matrices):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from tlx_optim.common.aliases import Gradient, Tensor, Weight, Weights
-from tlx_optim.interface.parts import Replicas
+from tlx_optim.interface.backend import Backend
 
 MIRRORED = "the weight is mirrored by a tf.distribute strategy"
 
@@ -49,7 +49,7 @@ def refuse_step_in_replica() -> None:
         )
 
 
-class TensorFlowReplicas(Replicas):
+class TensorFlowReplicas(Backend):
     def accelerators(self) -> list[str]:
         devices = [each for each in tf.config.list_physical_devices() if each.device_type != "CPU"]
         return [device.name.removeprefix("/physical_device:").lower() for device in devices]

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.interface.parts import Autodiff
+from tlx_optim.interface.backend import Backend
 
 
 class Recorder(threading.local):
@@ -52,7 +52,7 @@ class Recorder(threading.local):
             return tape.gradient(loss, variables, output_gradients=seed)
 
 
-class TensorFlowAutodiff(Autodiff):
+class TensorFlowAutodiff(Backend):
     _recorder = Recorder()
 
     def recording(self) -> AbstractContextManager[Any]:
@@ -70,7 +70,7 @@ class TensorFlowAutodiff(Autodiff):
             tape = self._recorder.tape_for(self.check_loss(loss))
         seed = None
         if scale is not None:
-            seed = tf.ones_like(loss) * self.backend.scalar(scale, self.backend.dtype(loss), loss)
+            seed = tf.ones_like(loss) * self.scalar(scale, self.dtype(loss), loss)
         grads = self._recorder.differentiate(tape, loss, variables, seed)
         return loss, self.added_to(totals, grads)
 

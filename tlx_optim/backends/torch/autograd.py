@@ -18,10 +18,10 @@ from tlx_optim.backends.torch import half_sums, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.parts import BEFORE_THE_AVERAGE, SECOND_PASS, Autodiff
+from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
 
 
-class TorchAutodiff(Autodiff):
+class TorchAutodiff(Backend):
     hands_over_gradients = uses_grad_attributes = True
 
     def gradients_enabled(self) -> AbstractContextManager[Any]:
@@ -70,7 +70,7 @@ class TorchAutodiff(Autodiff):
             _collect(value, weights, None, inputs=list(weights))
         return value
 
-    def versions(self, totals: Grads) -> Any:
+    def gradient_versions(self, totals: Grads) -> Any:
         return _versions(totals)
 
     def has_grad_attributes(self, weights: Weights) -> bool:

@@ -15,17 +15,15 @@ from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.replicas import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.common.aliases import Gradient, Param, Tensor, Weight
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import Rows, Sparse
-from tlx_optim.interface.tensors import math_of, unwrap_keras
+from tlx_optim.interface.backend import Backend, Rows, math_of, unwrap_keras
 from tlx_optim.weights import AlwaysTrained
 
 
-class TorchSparse(Sparse):
+class TorchSparse(Backend):
     def is_sparse(self, grad: Gradient) -> bool:
         return grad.layout != torch.strided
 
-    def rows(self, grad: Gradient) -> Rows:
+    def sparse_rows(self, grad: Gradient) -> Rows:
         if not grad.is_sparse or grad.sparse_dim() != 1:
             raise ValueError(
                 'sparse="rows" takes COO gradients that are sparse in their first axis alone, '
@@ -45,14 +43,15 @@ def _unwrap(tensor: Param) -> Weight:
     return tensor.value if type(tensor) is AlwaysTrained else unwrap_keras(tensor)
 
 
-class TorchBackend(Backend):
+class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchSparse, TorchTracer):
     name = "torch"
     math = math_of(torch)
     unwrap = staticmethod(_unwrap)
-    _parts = (
-        TorchAutodiff, TorchKernels, TorchMatrices, TorchMemory, TorchModels, TorchNorms,
-        TorchReplicas, TorchSparse, TorchTracer,
-    )  # fmt: skip
+
+    def __init__(self) -> None:
+        self.kernels = TorchKernels(self)
+        self.matrices = TorchMatrices(self)
+        self.models = TorchModels(self)
 
     def version(self) -> str:
         return str(torch.__version__)

@@ -11,8 +11,7 @@ import torch
 
 from tlx_optim.backends.torch import small_slots
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
-from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.parts import NORM_VALUES
+from tlx_optim.interface.backend import NORM_VALUES, Backend
 from tlx_optim.ir.blocks import BLOCK, DECODES, ENCODES, block_count
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.in_place import Instruction, read_as_stored, schedule
@@ -45,7 +44,7 @@ class ForeachKernel(OpsKernel):
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
-    """`backend.norms.norm` of each tensor, in one call for all that are alike."""
+    """`backend.norm` of each tensor, in one call for all that are alike."""
     alike = defaultdict(list)
     for place, x in enumerate(tensors):
         is_plain = type(x) in _PLAIN_TYPES
@@ -64,7 +63,7 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
         if places := [place for place, size in zip(places, sizes) if 0 < size <= limit]:
             chosen = [tensors[place] for place in places]
             found.update(zip(places, torch._foreach_norm(chosen, order, dtype=wide)))
-    norm = backend.norms.norm
+    norm = backend.norm
     return [found[i] if i in found else norm(x, order) for i, x in enumerate(tensors)]
 
 

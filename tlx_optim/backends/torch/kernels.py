@@ -12,7 +12,7 @@ from tlx_optim.backends.torch.matrices import GatheredStack, TorchStack
 from tlx_optim.backends.torch.native import FusedOps, has_foreach_optimizer
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
-from tlx_optim.interface.parts import Norms
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import Code
 from tlx_optim.kernels.base import (
     PATHS,
@@ -100,15 +100,15 @@ class TorchKernels(Kernels):
         return foreach.execute(self.backend, code, columns, scalars, global_norm)
 
 
-class TorchNorms(Norms):
+class TorchNorms(Backend):
     def norm(self, tensor: Tensor, order: float = 2) -> Any:
         if shards.is_sharded(tensor):
-            return shards.norms(self.backend, [tensor], order)[0]
+            return shards.norms(self, [tensor], order)[0]
         return super().norm(tensor, order)
 
-    def each(self, tensors: Sequence[Tensor], order: float = 2) -> Any:
+    def norms(self, tensors: Sequence[Tensor], order: float = 2) -> Any:
         measure = shards.norms if any_sharded(tensors) else foreach.norms
-        norms = measure(self.backend, tensors, order)
+        norms = measure(self, tensors, order)
         return torch.stack([norm.to(norms[0].device) for norm in norms])
 
 

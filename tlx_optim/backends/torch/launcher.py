@@ -109,7 +109,7 @@ class TritonKernel(ProgramKernel):
         self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
     ) -> Write:
         numbers = self._scalars(scalars), self._number(global_norm), self._number(skip)
-        self.backend.memory.mark_written(self.weights)
+        self.backend.mark_written(self.weights)
         return keeping_alive(grads, partial(self._launch, self._addresses(grads), *numbers))
 
     def _launch(self, *inputs: Tensor) -> None:

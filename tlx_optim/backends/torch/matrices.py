@@ -8,7 +8,7 @@ import torch
 
 from tlx_optim.backends.torch import shards
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.interface.parts import Matrices
+from tlx_optim.interface.matrices import Matrices
 from tlx_optim.kernels.stacked import Stack
 
 

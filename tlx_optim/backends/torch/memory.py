@@ -12,7 +12,7 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.backends.torch.storages import stand_in_address, watch_storages
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.parts import Memory, attributes
+from tlx_optim.interface.backend import Backend, attributes
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DATA_PTR, _IS_CONTIGUOUS = torch.Tensor.data_ptr, torch.Tensor.is_contiguous
@@ -50,7 +50,7 @@ def _traits_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
         return None
 
 
-class TorchMemory(Memory):
+class TorchMemory(Backend):
     has_addresses = True
 
     def weight_fault(self, tensor: Tensor) -> str | None:
@@ -59,7 +59,7 @@ class TorchMemory(Memory):
         if tensor.layout != torch.strided or tensor.is_meta:
             return "is not a dense tensor with storage"
         if shards.is_sharded(tensor):
-            return shards.weight_fault(self.backend, tensor)
+            return shards.weight_fault(self, tensor)
         if is_freed(tensor):
             return "has had its storage freed, or cut short"
         if getattr(tensor, "_fsdp_flattened", False):

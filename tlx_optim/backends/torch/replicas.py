@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from tlx_optim.backends.torch import shards
 from tlx_optim.common.aliases import Gradient, Tensor, Weight, Weights
-from tlx_optim.interface.parts import Replicas
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import BLOCK
 
 _AVAILABLE = dist.is_available()
@@ -24,7 +24,7 @@ def any_sharded(tensors: Sequence[Tensor]) -> bool:
     return in_group() and any(map(shards.is_sharded, tensors))
 
 
-class TorchReplicas(Replicas):
+class TorchReplicas(Backend):
     def accelerators(self) -> list[str]:
         cuda = range(torch.cuda.device_count())
         found = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in cuda]

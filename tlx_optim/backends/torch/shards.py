@@ -86,7 +86,7 @@ def weight_fault(backend: Backend, weight: Any) -> str | None:
     _require_dtensors(weight.device_mesh.device_type)
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"
-    reason = backend.memory.irregularity(local(weight))
+    reason = backend.irregularity(local(weight))
     return reason and f"is a DTensor whose shard cannot be updated in place: {reason}"
 
 
@@ -168,11 +168,11 @@ class ShardKernel(Kernel):
         grads = list(map(placed_like, grads, self.weights))
         if clip is not None:
             grads = execute(backend, clip.code, [grads, grads], clip.scalars({}), global_norm)
-        backend.memory.mark_written(self.weights)
+        backend.mark_written(self.weights)
         if not self._filled.places:
             return lambda: None
         own = [local(grads[place]) for place in self._filled.places]
-        shards = list(map(backend.memory.align, own, self._kernel.weights))
+        shards = list(map(backend.align, own, self._kernel.weights))
         return self._kernel.prepare(shards, self._filled.scalars(scalars), global_norm)
 
     def may_fail(self, first_run: bool) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.interface.parts import Tracer
+from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import packages_of_class
 
 
@@ -53,7 +53,7 @@ def refuse_new_state() -> None:
         )
 
 
-class TorchTracer(Tracer):
+class TorchTracer(Backend):
     has_captures = True
 
     def trace(self) -> Hashable | None:
@@ -62,7 +62,7 @@ class TorchTracer(Tracer):
     def graph_ops(self) -> Any:
         if torch.compiler.is_dynamo_compiling():
             is_one_graph("a schedule's at()", "2.9")
-        return compiling.backend or self.backend
+        return compiling.backend or self
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         refuse_new_state()

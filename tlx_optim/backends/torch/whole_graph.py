@@ -26,6 +26,7 @@ _serial_numbers = itertools.count()
 
 class _StandIns(TorchBackend):
     def __init__(self, by_id: dict[int, Tensor]) -> None:
+        super().__init__()
         self._by_id = by_id
 
     def read(self, tensor: Tensor) -> Tensor:

@@ -46,7 +46,7 @@ class AxesKernel(HostKernel):
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
         numbers = self._take(grads, scalars)
         table = self._table(self._nest.numbers, numbers, global_norm, {})
-        self.backend.memory.mark_written(self.weights)
+        self.backend.mark_written(self.weights)
         launch = self._launch(self._function, self._tasks, numbers, table, NO_TABLE)
         return keeping_alive(grads, launch)
 

@@ -99,7 +99,7 @@ class HostKernel(ProgramKernel):
         arguments = self._addresses, work, scalars, per_tensor, sums, np.zeros(1, np.int64)
         if self._useful_threads < 2:
             return partial(function, *arguments)
-        threads = min(self._useful_threads, self.backend.memory.thread_count())
+        threads = min(self._useful_threads, self.backend.thread_count())
         return partial(run_on_threads, function, arguments, threads)
 
     def _norms(self, loop: Loop, function: Any, scalars: Any, per_tensor: Any) -> Any:
@@ -139,5 +139,5 @@ class NumbaKernel(HostKernel):
                 known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
         if self._measures:
             self.change_norms = known[len(self.code.nodes) - 1]
-        self.backend.memory.mark_written(self.weights)
+        self.backend.mark_written(self.weights)
         return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, NO_TABLE))
