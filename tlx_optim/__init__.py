@@ -34,7 +34,7 @@ from tlx_optim.rules.radam import RAdam
 from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
 from tlx_optim.rules.sgd import SGD, Momentum
-from tlx_optim.step.update import NonFiniteGradientError
+from tlx_optim.step.pipeline import NonFiniteGradientError
 
 __version__ = "0.2.0"
 

@@ -29,19 +29,19 @@ from tlx_optim.rule import (
     rule_name,
     unknown_argument,
 )
-from tlx_optim.step.algorithms import CLASSES, is_ours, register
+from tlx_optim.state.algorithms import CLASSES, is_ours, register
+from tlx_optim.state.recipe import Policy, Recipe
+from tlx_optim.state.restore import prepare_load, renamed
+from tlx_optim.state.settings import LearningRate, Settings
+from tlx_optim.state.snapshot import as_tensor, config_of, state_of
+from tlx_optim.state.store import NO_NORM, Counters, Store
 from tlx_optim.step.averaging import averaged
 from tlx_optim.step.clipping import checked_hooks
 from tlx_optim.step.explain import explain
-from tlx_optim.step.export import as_tensor, config_of, state_of
 from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.gradients import Gradients
 from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import unzip
-from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.restore import prepare_load, renamed
-from tlx_optim.step.settings import LearningRate, Settings
-from tlx_optim.step.state import NO_NORM, Counters, Store
 from tlx_optim.step.stats import stats_of
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.weights import named_weights

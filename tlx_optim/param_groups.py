@@ -7,8 +7,8 @@ from tlx_optim.common import arguments
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.compilers import refuse_baked_rate
 from tlx_optim.rule import hyperparameters
-from tlx_optim.step.settings import FIXED_ALGORITHM, Group
-from tlx_optim.step.state import Record
+from tlx_optim.state.settings import FIXED_ALGORITHM, Group
+from tlx_optim.state.store import Record
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.weights import check_weights, label, named_weights
 

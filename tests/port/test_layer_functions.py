@@ -310,7 +310,7 @@ def test_the_average_of_a_user_s_rule_needs_its_class(tmp_path):
     try:
         tlx_optim.load(path, None, model)
     finally:
-        del tlx_optim.step.algorithms.CLASSES["summedsgd"]
+        del tlx_optim.state.algorithms.CLASSES["summedsgd"]
     assert model["w"] == -2
 
 

@@ -10,8 +10,8 @@ import tlx_optim
 from tests.support import BACKENDS, apply, weight
 from tlx_optim.backends.numpy.backend import NumPyBackend
 from tlx_optim.common.scalars import Traced, bare
-from tlx_optim.ema import EMA_UPDATE, WithEMA
 from tlx_optim.ir.programs import step_scalars
+from tlx_optim.ir.update import EMA_UPDATE, WithEMA
 
 STEPS = np.unique([*range(1, 50), *np.geomspace(50, 1e6, 60).astype(int)])
 needs_frameworks = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")

@@ -11,10 +11,10 @@ from numpy.testing import assert_allclose, assert_equal
 import tlx_optim
 from tests.support import FRAMEWORKS, apply, values, weight
 from tlx_optim.common.scalars import bare
+from tlx_optim.state.store import Counters, State
 from tlx_optim.step.graph import OpsExecutor
 from tlx_optim.step.pairs import checked_pairs
-from tlx_optim.step.state import Counters, State
-from tlx_optim.step.update import update
+from tlx_optim.step.pipeline import update
 
 NUMPY = tlx_optim.get_backend("numpy")
 

@@ -15,9 +15,9 @@ from tlx_optim.clip import GradClip
 from tlx_optim.common.aliases import Weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import without_idle_options
+from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.settings import Group, LearningRate, Settings
 from tlx_optim.step.fronts import Front
-from tlx_optim.step.rates import PerUpdate
-from tlx_optim.step.settings import Group, LearningRate, Settings
 
 
 @dataclass(frozen=True)

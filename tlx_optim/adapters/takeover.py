@@ -15,8 +15,8 @@ from tlx_optim.interface.registry import TAKEOVERS, backend_of, packages_of
 from tlx_optim.ir.slots import slots_of
 from tlx_optim.layers.view import View, WeightName
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.state.rates import PerUpdate
 from tlx_optim.step.fronts import Front
-from tlx_optim.step.rates import PerUpdate
 from tlx_optim.weights import is_trainable, named_weights
 
 T = TypeVar("T")

@@ -22,8 +22,8 @@ from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
 from tlx_optim.optimizer import OPTIONS, Optimizer
 from tlx_optim.patterns import Names, Selection, merged, partition
-from tlx_optim.step.algorithms import optimizer_class
-from tlx_optim.step.settings import GROUP_KEYS
+from tlx_optim.state.algorithms import optimizer_class
+from tlx_optim.state.settings import GROUP_KEYS
 from tlx_optim.weights import named_weights
 
 _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}

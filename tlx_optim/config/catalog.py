@@ -3,7 +3,7 @@
 from typing import Any
 
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.algorithms import CLASSES, optimizer_class
+from tlx_optim.state.algorithms import CLASSES, optimizer_class
 
 
 def list_optimizers() -> list[str]:

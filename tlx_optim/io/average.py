@@ -13,15 +13,15 @@ from tlx_optim import lr
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.file import Derived, Source
 from tlx_optim.checkpoint.metadata import slot_key, tensor_key
-from tlx_optim.ema import EMA
 from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import RESIDUAL
+from tlx_optim.ir.update import EMA
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.precision import retyped
 from tlx_optim.rule import Rule
-from tlx_optim.step.algorithms import default_rule, optimizer_class
-from tlx_optim.step.settings import Group
+from tlx_optim.state.algorithms import default_rule, optimizer_class
+from tlx_optim.state.settings import Group
 
 _NOTE = "these are the run's averaged weights, which are its model, and not its training point"
 

@@ -12,6 +12,7 @@ from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.common import arguments
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.common.text import printable
+from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.io.report import LoadReport, notes_of, report_of
@@ -26,7 +27,6 @@ from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.pairing import Pairing, by_names_and_order
 from tlx_optim.port.probe import Probe
 from tlx_optim.port.probed import by_probe
-from tlx_optim.step.doubts import warn
 
 _FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
 

@@ -16,7 +16,7 @@ from tlx_optim.ir.slots import SCALES
 from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.transfer import Transfer
-from tlx_optim.step.export import options_of, settings_of
+from tlx_optim.state.snapshot import options_of, settings_of
 
 Record = dict[str, Any]
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}

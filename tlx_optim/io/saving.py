@@ -17,14 +17,14 @@ from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.common import arguments
 from tlx_optim.common.deferred import Deferred
+from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.wrappers import our_optimizer, stores_training
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
 from tlx_optim.port.probe import Probe, record
-from tlx_optim.step.doubts import warn
+from tlx_optim.state.store import between_steps
 from tlx_optim.step.in_backward import STEP_UNDER_WAY
-from tlx_optim.step.state import between_steps
 from tlx_optim.weights import is_trainable
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")

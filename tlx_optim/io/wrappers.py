@@ -5,8 +5,8 @@ from typing import Any
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.state.store import Store, stores_of
 from tlx_optim.step.fronts import PureFront
-from tlx_optim.step.state import Store, stores_of
 
 #: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
 _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")

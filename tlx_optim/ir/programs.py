@@ -5,7 +5,6 @@ from functools import lru_cache
 from types import MappingProxyType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from tlx_optim.ema import EMA_UPDATE, WithEMA
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.rounding import Rounding
@@ -13,6 +12,7 @@ from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
 from tlx_optim.ir.trace import Ops, Trace, Tracer, Value
 from tlx_optim.ir.unequal_parts import in_unequal_parts
+from tlx_optim.ir.update import EMA_UPDATE, WithEMA
 from tlx_optim.layers.view import View
 from tlx_optim.rule import (
     DecayRule,

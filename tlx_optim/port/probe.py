@@ -13,8 +13,8 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry, contiguous
 from tlx_optim.checkpoint.metadata import Call, Record, activation_key, gradient_key
 from tlx_optim.common.signals import interruptibly, uninterrupted
+from tlx_optim.common.warn import warn
 from tlx_optim.port.activations import default_tolerance, gap
-from tlx_optim.step.doubts import warn
 from tlx_optim.weights import is_trainable
 
 Arrays = list[np.ndarray]

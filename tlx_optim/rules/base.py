@@ -6,7 +6,7 @@ from typing import Any
 
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import Rule
-from tlx_optim.step.settings import refuse_weights_as_lr
+from tlx_optim.state.settings import refuse_weights_as_lr
 
 
 class _RuleOptimizer(Optimizer):

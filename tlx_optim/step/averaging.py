@@ -12,8 +12,8 @@ from tlx_optim.ir.code import WEIGHT
 from tlx_optim.ir.programs import average_program, framing_of, has_average, step_scalars
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.rule import Rule
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store, while_averaged
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import Record, Store, while_averaged
 from tlx_optim.weights import label
 
 

@@ -12,8 +12,8 @@ from tlx_optim.ir.programs import stack_clip_program
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import evaluate, shared_values
 from tlx_optim.layers.view import View
+from tlx_optim.state.settings import Settings
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.settings import Settings
 from tlx_optim.weights import check_float, check_shape, check_tensor
 
 _USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."

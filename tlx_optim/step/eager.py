@@ -15,13 +15,13 @@ from tlx_optim.ir.programs import step_scalars
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.kernels.native import is_built_in
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.settings import checked_lr
+from tlx_optim.state.store import State, Store, damage_by
+from tlx_optim.step.pipeline import Applied, Executor
 from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import PlanCache
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.settings import checked_lr
-from tlx_optim.step.state import State, Store, damage_by
 from tlx_optim.step.stats import Changes, norms_of
-from tlx_optim.step.update import Applied, Executor
 from tlx_optim.step.weight_settings import apply_constraints
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory

@@ -5,11 +5,11 @@ from collections import defaultdict
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.rule import rule_name
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.settings import Settings
-from tlx_optim.step.state import Store
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.weights import is_trainable
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tlx_optim.common.signals import uninterrupted
-from tlx_optim.step.state import Store
+from tlx_optim.state.store import Store
 
 
 class Front:

@@ -17,8 +17,8 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.step import grad_attributes
 from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.in_backward import PartialSteps
+from tlx_optim.step.pipeline import NonFiniteGradientError, unscaled
 from tlx_optim.step.stepper import Stepper
-from tlx_optim.step.update import NonFiniteGradientError, unscaled
 from tlx_optim.weights import check_weights, is_trainable, label
 
 T = TypeVar("T")

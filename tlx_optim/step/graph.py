@@ -11,15 +11,15 @@ from tlx_optim.ir.code import Code
 from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_program
 from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
 from tlx_optim.rule import Rule
+from tlx_optim.state.cells import PerWeight
+from tlx_optim.state.overlap import Footprint
+from tlx_optim.state.rates import RateReader, check_graph_rate
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.store import Counters, Record, State, Store
 from tlx_optim.step.averaging import keeps_average
-from tlx_optim.step.cells import PerWeight
-from tlx_optim.step.overlap import Footprint
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.rates import RateReader, check_graph_rate
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.settings import Settings
-from tlx_optim.step.state import Counters, Record, State, Store
-from tlx_optim.step.update import Applied, Executor
+from tlx_optim.step.pipeline import Applied, Executor
 from tlx_optim.step.variables import make_variables, vectors_of
 
 

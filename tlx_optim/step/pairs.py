@@ -7,7 +7,7 @@ from typing import Any
 
 from tlx_optim.common.aliases import Gradient, Grads, Param, Params, Weight
 from tlx_optim.interface.backend import Backend
-from tlx_optim.step.state import Record, Store
+from tlx_optim.state.store import Record, Store
 from tlx_optim.weights import (
     check_float,
     check_shape,

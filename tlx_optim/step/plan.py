@@ -31,10 +31,10 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.choice import choose
 from tlx_optim.rule import Rule
-from tlx_optim.step.overlap import Extent, Footprint
+from tlx_optim.state.overlap import Extent, Footprint
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import Record, Store
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store
 from tlx_optim.step.weight_settings import constrained
 from tlx_optim.storage import FULL, storage_of
 from tlx_optim.weights import AlwaysTrained, is_trainable

@@ -6,11 +6,11 @@ from operator import is_
 
 from tlx_optim.common.aliases import Gradient, Grads, Param, Params
 from tlx_optim.interface.backend import Backend
-from tlx_optim.step.overlap import Footprint
+from tlx_optim.state.overlap import Footprint
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import Record, Store
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store
 from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
 
 _CAPACITY = 16

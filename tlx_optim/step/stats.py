@@ -9,8 +9,8 @@ from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
+from tlx_optim.state.store import MEASURED_AT, NORMS, Store
 from tlx_optim.step.plan import Plan
-from tlx_optim.step.state import MEASURED_AT, NORMS, Store
 
 
 def norms_of(plan: Plan, tensors: list[Tensor]) -> np.ndarray:

@@ -8,16 +8,16 @@ from tlx_optim.common.aliases import Gradient, Grads, Param, Params
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of
-from tlx_optim.step.doubts import Doubts
+from tlx_optim.state.rates import RateReader, read_rates
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import Record, Store, damage_by, while_averaged
+from tlx_optim.step.checks import Doubts
 from tlx_optim.step.eager import DeviceNumbers, EagerStep
 from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import checked_pairs
+from tlx_optim.step.pipeline import update
 from tlx_optim.step.plan_cache import PlanCache
-from tlx_optim.step.rates import RateReader, read_rates
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record, Store, damage_by, while_averaged
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
-from tlx_optim.step.update import update
 from tlx_optim.step.weight_settings import (
     apply_constraints,
     check_weight_settings,

@@ -6,8 +6,8 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
 from tlx_optim.layers.viewing import is_convolution, is_named_as_table
 from tlx_optim.rule import MatrixRule, hyperparameters, rule_name
-from tlx_optim.step.settings import Settings
-from tlx_optim.step.state import Record
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.store import Record
 from tlx_optim.weights import is_trainable, label
 
 _PASS_THE_MODEL = "Pass the model as params, or groups that tlx_optim.groups has made of it"

@@ -2,12 +2,12 @@
 
 from tlx_optim.common.aliases import Params, Tensor
 from tlx_optim.interface.backend import Backend
+from tlx_optim.state.cells import PerWeight
+from tlx_optim.state.rates import GraphRate
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import MEASURED_AT, NORMS, Store
 from tlx_optim.step.averaging import keeps_average
-from tlx_optim.step.cells import PerWeight
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.rates import GraphRate
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import MEASURED_AT, NORMS, Store
 
 
 def vectors_of(recipe: Recipe, store: Store, pairs: Pairs) -> list[dict[str, PerWeight]]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from tlx_optim.common import arguments
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import Record
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import Record
 from tlx_optim.weights import label
 
 

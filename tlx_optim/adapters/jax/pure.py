@@ -27,14 +27,14 @@ from tlx_optim.layers.view import View
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import MatrixRule, rule_name
+from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.settings import LearningRate
+from tlx_optim.state.store import Record
 from tlx_optim.step.fronts import Front
 from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.rates import PerUpdate
-from tlx_optim.step.settings import LearningRate
-from tlx_optim.step.state import Record
+from tlx_optim.step.pipeline import update
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
-from tlx_optim.step.update import update
 from tlx_optim.weights import check_float, check_shape, label
 
 _HANDED_OVER = (

@@ -26,8 +26,8 @@ from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.packing import packed
 from tlx_optim.ir.slots import StoredSlot, slots_of
 from tlx_optim.rule import required_tallies
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import MEASURED_AT, NORMS, Counters, Record, State, Store
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import MEASURED_AT, NORMS, Counters, Record, State, Store
 
 _COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
 #: Besides those: the weights' counts of updates, and the position of each group's schedule.

@@ -12,7 +12,7 @@ from tlx_optim.adapters.keras.engine import Engine
 from tlx_optim.adapters.keras.schedules import Schedules
 from tlx_optim.adapters.trainer import OWN_STATE, Driver
 from tlx_optim.common.scalars import Traced
-from tlx_optim.step.rates import GraphRate, PerUpdate, read_rates
+from tlx_optim.state.rates import GraphRate, PerUpdate, read_rates
 
 
 class GraphSchedules(Schedules):

@@ -9,9 +9,9 @@ from tlx_optim.adapters.trainer import Driver
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.interface.backend import Backend
-from tlx_optim.step.cells import Cell
-from tlx_optim.step.rates import GraphRate, PerUpdate, read_rates
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.state.cells import Cell
+from tlx_optim.state.rates import GraphRate, PerUpdate, read_rates
+from tlx_optim.state.settings import LearningRate
 
 
 class KerasSchedule(PerUpdate):

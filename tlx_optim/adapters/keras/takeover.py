@@ -12,9 +12,9 @@ from tlx_optim.adapters.keras.schedules import KerasSchedule
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.common.aliases import Weights
-from tlx_optim.ema import EMA, EMA_UPDATE
-from tlx_optim.step.doubts import warn
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.common.warn import warn
+from tlx_optim.ir.update import EMA, EMA_UPDATE
+from tlx_optim.state.settings import LearningRate
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
 _ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=_velocity_hats"

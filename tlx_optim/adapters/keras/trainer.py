@@ -14,9 +14,9 @@ from tlx_optim.adapters.keras.engine import engine_for, front_base
 from tlx_optim.adapters.keras.schedules import KerasSchedule, Schedules
 from tlx_optim.adapters.trainer import Driver, NativeFront
 from tlx_optim.common import versions
+from tlx_optim.common.warn import warn
 from tlx_optim.config.building import from_config
 from tlx_optim.interface.registry import get_backend
-from tlx_optim.step.doubts import warn
 
 #: Attributes of every Keras optimizer that this one would not act on.
 _UNUSED = (

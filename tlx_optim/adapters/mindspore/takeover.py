@@ -10,9 +10,9 @@ import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.common.aliases import Weights
-from tlx_optim.step.doubts import warn
-from tlx_optim.step.rates import PerUpdate
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.common.warn import warn
+from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.settings import LearningRate
 
 _BETAS, _MOMENTS = "beta_1=beta1 beta_2=beta2 eps", "mean=moments1 mean_square=moments2"
 _ADADELTA = "rho eps=epsilon", "mean_square=accum mean_square_delta=accum_update"

@@ -13,7 +13,7 @@ from tlx_optim.adapters.takeover import as_written
 from tlx_optim.adapters.trainer import Driver, NativeFront, to_native_step
 from tlx_optim.common import arguments
 from tlx_optim.interface.registry import get_backend
-from tlx_optim.step.update import unscaled
+from tlx_optim.step.pipeline import unscaled
 
 
 class MindSporeOptimizer(nn.Optimizer, NativeFront):

@@ -24,7 +24,7 @@ from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.common import arguments, versions
 from tlx_optim.layers.view import WeightName
 from tlx_optim.rule import unknown_argument
-from tlx_optim.step.settings import LR_OR_SCALE, Group
+from tlx_optim.state.settings import LR_OR_SCALE, Group
 from tlx_optim.weights import named_weights
 
 _OPTIONS = (*OPTIONS, "convention")

@@ -20,11 +20,11 @@ import torch
 
 from tlx_optim.adapters.torch.state import State
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamWRule
+from tlx_optim.state.store import Record
 from tlx_optim.step.averaging import average_writers
-from tlx_optim.step.state import Record
 
 _TRAINED, _AVERAGE = "trained_weight", "ema.set_aside"
 #: The keys that a weight's state has only in eval mode.

@@ -13,8 +13,8 @@ from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import Rule, rule_name
-from tlx_optim.step.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
-from tlx_optim.step.state import Record
+from tlx_optim.state.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
+from tlx_optim.state.store import Record
 from tlx_optim.weights import check_tensor, label
 
 Groups = list[dict[str, Any]]

@@ -11,12 +11,12 @@ import torch
 
 import tlx_optim as ours
 from tlx_optim.common import versions
+from tlx_optim.common.warn import warn
 from tlx_optim.kernels.native import is_built_in
 from tlx_optim.rule import Rule, hyperparameters, without_idle_options
 from tlx_optim.rules.muon import MuonRule
 from tlx_optim.rules.sgd import SGDRule
-from tlx_optim.step.algorithms import default_rule, optimizer_class
-from tlx_optim.step.doubts import warn
+from tlx_optim.state.algorithms import default_rule, optimizer_class
 
 #: The classes that both libraries have.
 SHARED: dict[type, type[ours.Optimizer]] = {

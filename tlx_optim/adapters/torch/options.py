@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.adapters.torch.naming import plain_rate
-from tlx_optim.ema import EMA, EMA_UPDATE
+from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.state.recipe import Policy
+from tlx_optim.state.snapshot import options_of
 from tlx_optim.step.clipping import checked_hooks
-from tlx_optim.step.export import options_of
-from tlx_optim.step.recipe import Policy
 
 #: The keywords that every class of `tlx_optim.torch` takes beyond torch's, besides `convention`.
 OPTIONS = (

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tlx_optim.common.aliases import Gradient, Tensor
-from tlx_optim.step.state import Counters, Store
+from tlx_optim.state.store import Counters, Store
 
 
 def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:

@@ -24,11 +24,11 @@ from tlx_optim.adapters.torch.watched import EVERY_KEY, WatchedEntry, WatchedSta
 from tlx_optim.backends.torch import shards
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.blocks import block_count
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
+from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.rule import MatrixRule, Rule, required_tallies
-from tlx_optim.step.state import Record
+from tlx_optim.state.store import Record
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.storage import FULL, storage_of
 from tlx_optim.weights import label

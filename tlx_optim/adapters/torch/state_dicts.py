@@ -11,15 +11,15 @@ from tlx_optim.adapters.torch.eval_mode import EVAL_KEYS
 from tlx_optim.adapters.torch.groups import Groups
 from tlx_optim.adapters.torch.options import OPTION_KEYS
 from tlx_optim.common.fields import Fields
-from tlx_optim.ema import EMA, EMA_UPDATE
 from tlx_optim.ir.slots import every_slot_of
+from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.layers.anatomies import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule
-from tlx_optim.step.export import view_to_save
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.restore_weights import kept_view
-from tlx_optim.step.state import Record
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.restore_weights import kept_view
+from tlx_optim.state.snapshot import view_to_save
+from tlx_optim.state.store import Record
 from tlx_optim.weights import label
 
 #: The key under which a state dict holds how each weight was seen, where that matters.

@@ -11,7 +11,7 @@ from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import counterpart_of, refuse
 from tlx_optim.adapters.torch.naming import ADAM_CAN_DECOUPLE, SHARED, plain_rate, torch_naming
 from tlx_optim.common.aliases import Weights
-from tlx_optim.step.settings import LearningRate
+from tlx_optim.state.settings import LearningRate
 
 
 class ScheduledRate:

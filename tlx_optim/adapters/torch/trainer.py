@@ -37,15 +37,15 @@ from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeFront, own_state
 from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
-from tlx_optim.ema import EMA_UPDATE
+from tlx_optim.ir.update import EMA_UPDATE
 from tlx_optim.layers.view import View
 from tlx_optim.lr import LRScheduler
 from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.state.restore_options import loaded_options
+from tlx_optim.state.settings import GROUP_KEYS, Group
+from tlx_optim.state.store import Record
 from tlx_optim.step.averaging import keeps_average
 from tlx_optim.step.eager import DeviceNumbers
-from tlx_optim.step.restore_options import loaded_options
-from tlx_optim.step.settings import GROUP_KEYS, Group
-from tlx_optim.step.state import Record
 from tlx_optim.weights import AlwaysTrained
 
 _GRAD = attrgetter("grad")

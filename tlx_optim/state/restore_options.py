@@ -7,11 +7,11 @@ from typing import Any
 from tlx_optim.clip import BUILT_IN_CLIPS, CLIPS_BY_NAME
 from tlx_optim.common.config_reading import build
 from tlx_optim.common.fields import Fields
+from tlx_optim.common.warn import warn
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.step.doubts import warn
-from tlx_optim.step.export import SAVED_POLICIES
-from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.settings import Settings
+from tlx_optim.state.recipe import Policy, Recipe
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.snapshot import SAVED_POLICIES
 
 Hooks = tuple[Callable[..., Any], ...]
 

@@ -13,10 +13,10 @@ from tlx_optim.ir.programs import takes_norms
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
 from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.state.rates import GraphRate, check_graph_rate
+from tlx_optim.state.settings import Group, LearningRate, Settings
+from tlx_optim.state.store import Record
 from tlx_optim.step.clipping import Clipping
-from tlx_optim.step.rates import GraphRate, check_graph_rate
-from tlx_optim.step.settings import Group, LearningRate, Settings
-from tlx_optim.step.state import Record
 from tlx_optim.storage import FULL, SLOT_DTYPES, Storage
 
 

@@ -15,10 +15,10 @@ from tlx_optim.ir.packing import packed
 from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, Rule
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.settings import Settings
-from tlx_optim.step.slots import whole_shape
-from tlx_optim.step.state import Record
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.record import whole_shape
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.store import Record
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.weights import check_weights, label
 

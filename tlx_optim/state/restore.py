@@ -22,14 +22,14 @@ from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.layers.anatomies import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.rule import hyperparameters, required_tallies
-from tlx_optim.step.doubts import BY_ORDER, share_a_shape
-from tlx_optim.step.export import FORMAT_VERSION
+from tlx_optim.state.recipe import Policy
+from tlx_optim.state.restore_options import loaded_options
+from tlx_optim.state.restore_weights import Commit, prepare_weights
+from tlx_optim.state.settings import LearningRate, Settings
+from tlx_optim.state.snapshot import FORMAT_VERSION
+from tlx_optim.state.store import Counters, Record, Store
+from tlx_optim.step.checks import BY_ORDER, share_a_shape
 from tlx_optim.step.fronts import Front
-from tlx_optim.step.recipe import Policy
-from tlx_optim.step.restore_options import loaded_options
-from tlx_optim.step.restore_weights import Commit, prepare_weights
-from tlx_optim.step.settings import LearningRate, Settings
-from tlx_optim.step.state import Counters, Record, Store
 from tlx_optim.step.stepper import Stepper
 from tlx_optim.weights import label
 

@@ -1,24 +1,20 @@
 """Refuse steps that would lose state, and warn once of those that are right but seldom meant."""
 
-import os
-import sys
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
+from tlx_optim.common.warn import warn
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.kernels.base import Broken
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.rule import rule_name
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.settings import Settings
+from tlx_optim.state.store import Record, Store
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.plan import Bucket
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.settings import Settings
-from tlx_optim.step.state import Record, Store
 from tlx_optim.storage import WithStorage
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 #: The steps in a row that may change nothing, with no warning.
 _PATIENCE = 100
 
@@ -28,15 +24,6 @@ BY_ORDER = (
     "in load_state_dict(state, weights=[...]). Or build both optimizers with params=, or use "
     "tlx_optim.save and load."
 )
-
-
-def warn(message: str) -> None:
-    """Warn at the user's line. It comes before any write, since a filter may make it an error."""
-    frame: Any = sys._getframe()
-    level = 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def share_a_shape(records: Sequence[Record]) -> bool:

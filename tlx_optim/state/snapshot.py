@@ -17,11 +17,11 @@ from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
-from tlx_optim.step.rates import PerUpdate
-from tlx_optim.step.recipe import Policy, Recipe
-from tlx_optim.step.settings import LearningRate, Settings, lr_value
-from tlx_optim.step.slots import whole_shape
-from tlx_optim.step.state import Record, Store
+from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.recipe import Policy, Recipe
+from tlx_optim.state.record import whole_shape
+from tlx_optim.state.settings import LearningRate, Settings, lr_value
+from tlx_optim.state.store import Record, Store
 
 FORMAT_VERSION = 1
 #: The options that change a run's results, and so go with its state. `ema` and `loss_scale` do too.

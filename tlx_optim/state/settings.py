@@ -10,7 +10,7 @@ from tlx_optim.common import arguments
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
 from tlx_optim.rule import MatrixRule, Rule, hyperparameters, rule_name, unknown_argument
-from tlx_optim.step.algorithms import default_rule, optimizer_class
+from tlx_optim.state.algorithms import default_rule, optimizer_class
 
 #: A number, an `LRScheduler`, or any function with no arguments.
 LearningRate = float | Callable[[], float]

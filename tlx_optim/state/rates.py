@@ -9,9 +9,9 @@ from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.scalars import Traced, where
 from tlx_optim.interface.backend import Backend
 from tlx_optim.lr.base import LRScheduler
-from tlx_optim.step.cells import Cell
-from tlx_optim.step.settings import Group, LearningRate, lr_value
-from tlx_optim.step.state import Store
+from tlx_optim.state.cells import Cell
+from tlx_optim.state.settings import Group, LearningRate, lr_value
+from tlx_optim.state.store import Store
 
 
 class PerUpdate:

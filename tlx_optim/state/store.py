@@ -20,8 +20,8 @@ from tlx_optim.interface.registry import find_backend, get_backend
 from tlx_optim.ir.programs import Transform, rule_for
 from tlx_optim.layers.view import View, WeightName
 from tlx_optim.rule import MatrixRule, Rule
-from tlx_optim.step.cells import Cell, PerWeight
-from tlx_optim.step.slots import fitted
+from tlx_optim.state.cells import Cell, PerWeight
+from tlx_optim.state.record import fitted
 from tlx_optim.storage import FULL, Storage
 from tlx_optim.weights import label
 

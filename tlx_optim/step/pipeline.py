@@ -15,9 +15,9 @@ from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.programs import takes_norms
 from tlx_optim.rule import required_tallies, rule_name
+from tlx_optim.state.recipe import Recipe
+from tlx_optim.state.store import MEASURED_AT, Counters, State
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.recipe import Recipe
-from tlx_optim.step.state import MEASURED_AT, Counters, State
 
 
 class NonFiniteGradientError(RuntimeError):
