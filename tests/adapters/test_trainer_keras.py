@@ -5,12 +5,14 @@ test_keras_backends.py runs these on torch and on JAX too.
 
 import math
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
 
 import tlx_optim
+import tlx_optim.keras
 from tests.helpers.trainer_kit import (
     START,
     X,
@@ -218,6 +220,17 @@ import keras, tlx_optim.keras
 print(keras.saving.load_model("run.keras").optimizer.wrapped.lr.last_epoch)
 """
     assert python(script, cwd=tmp_path).stdout == "6\n"
+
+
+@on("tensorflow")
+@pytest.mark.parametrize("file", ["version1.keras", "version2.keras"])
+def test_a_released_keras_file_goes_on_training(backend, file):
+    """Each names a module that is gone, and has had two steps of Adam(0.1) from weights of 1."""
+    model = keras.saving.load_model(Path(__file__).parents[1] / "data" / file)
+    assert model.optimizer.wrapped.iterations == 2
+    model.train_on_batch(np.float32([[1, 2]]), np.float32([[0]]))
+    # What the releases themselves gave after a third step.
+    assert_same(backend, model.weights, [[[0.70245665], [0.70245665]], [-0.29754335]])
 
 
 @on("tensorflow")
