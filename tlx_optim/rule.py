@@ -353,7 +353,7 @@ class OptionalDecoupling(DecayRule):
         return self.decoupled_weight_decay or super().decoupled
 
 
-def bounded(default: float, **bounds: Any) -> Any:
+def bounded(default: Any = dataclasses.MISSING, **bounds: Any) -> Any:
     """A hyperparameter within the bounds that `arguments.real` takes."""
     return field(default=default, metadata={"bounds": bounds})
 

@@ -4,8 +4,7 @@
 
 A page has a mark for each object, with the level of its heading, and may list the members to show:
 `<!-- ## tlx_optim.Adam -->`, or `<!-- ### tlx_optim.Backend: cast copy -->`. What follows it,
-up to `<!-- end -->`, is replaced. Signatures come from the live objects, since those of optimizers
-and schedules are made at run time.
+up to `<!-- end -->`, is replaced.
 """
 
 import inspect
@@ -56,7 +55,7 @@ def entry(level, path, listed, links):
 
 def members(value):
     """A class's own, and those of the private classes that it is made of."""
-    if not inspect.isclass(value) or value.__module__.endswith(".drop_in"):
+    if not inspect.isclass(value) or value.__module__ == "tlx_optim.torch":
         return []
     public = {id(x) for module in (tlx_optim, tlx_optim.lr) for x in vars(module).values()}
     shown = [base for base in value.__mro__[1:] if id(base) in public]
@@ -105,7 +104,9 @@ def sections(value, links):
             case "returns":
                 yield f"**Returns.** {linked(section.value[0].description)}"
             case "admonition":
-                yield f"**{section.title}**\n\n{section.value.description}"
+                text = section.value.description
+                text = f"```pycon\n{text}\n```" if section.title == "Example" else text
+                yield f"**{section.title}**\n\n{text}"
             case other:
                 raise ValueError(f"the docstring of {value} has an unknown section, {other!r}")
 

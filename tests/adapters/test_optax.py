@@ -51,10 +51,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:Adafactor has not been shown")
 
 
 @pytest.mark.exhaustive(when=lambda name: name not in ("Nadam", "Muon", "Ftrl", "RAdam"))
-@pytest.mark.parametrize("name", testing.conformance._OPTIMIZERS)
+@pytest.mark.parametrize("name", testing.conformance.built_in_optimizers())
 def test_every_optimizer_is_within_the_usual_tolerance(name):
     scenario = parity.Scenario.of()
-    settings = {"lr": 0.005, "weight_decay": 0.01} | testing.conformance._OPTIMIZERS[name]
+    settings = testing.conformance.settings_to_check(name)
     wanted = parity.run(
         tlx_optim.create(name, kernel="ops", **settings), scenario, "numpy", "float64"
     )

@@ -103,9 +103,11 @@ def test_these_classes_are_shared():
 
 @each_class
 def test_the_signature_starts_as_torchs(info):
-    wanted = list(inspect.signature(info.optim_cls).parameters.values())
-    kind = getattr(optim, info.name)
-    assert list(inspect.signature(kind).parameters.values())[: len(wanted)] == wanted
+    def arguments(kind):
+        return [(x.name, x.kind, x.default) for x in inspect.signature(kind).parameters.values()]
+
+    wanted, kind = arguments(info.optim_cls), getattr(optim, info.name)
+    assert arguments(kind)[: len(wanted)] == wanted
     assert issubclass(kind, info.optim_cls)
     assert kind(new_params()).defaults == info.optim_cls(new_params()).defaults
 

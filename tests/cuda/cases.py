@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import tlx_optim
+from tlx_optim.testing.conformance import built_in_optimizers
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,16 @@ def _built_in(name, **settings):
     return partial(getattr(tlx_optim, name), lr=0.1, weight_decay=0.01, **settings)
 
 
+#: Triton has no kernel for these.
+MATRIX_RULES = {
+    "Muon": _built_in("Muon", use_muon=True),
+    "Adafactor": _built_in("Adafactor", eps=(1e-9, 1e-3)),
+}
+
 #: Each takes the keywords of an optimizer.
 OPTIMIZERS = {
-    **{name: _built_in(name) for name in ("SGD", "Adagrad", "Adam", "AdamW", "Adamax", "Nadam")},
-    **{name: _built_in(name) for name in ("Adan", "AdanBelief", "Lamb", "RAdam", "Lion")},
-    "ScheduleFreeAdamW with an EMA": _built_in("ScheduleFreeAdamW", ema=0.9),
+    **{name: _built_in(name) for name in built_in_optimizers() if name not in MATRIX_RULES},
+    "ScheduleFreeAdamW": _built_in("ScheduleFreeAdamW", ema=0.9),
     "Momentum": _built_in("Momentum", momentum=0.9, nesterov=True),
     "Adadelta": _built_in("Adadelta", eps=0.1),
     "RMSprop": _built_in("RMSprop", momentum=0.5, centered=True),
@@ -39,12 +45,6 @@ OPTIMIZERS = {
     # A kernel that rounds this beta to float32 is far off, unless the bias correction follows it.
     "AMSGrad": _built_in("Adam", amsgrad=True, beta_2=0.9999),
     "a user's rule": partial(tlx_optim.Optimizer, OwnRule(), lr=0.1),
-}
-
-#: Triton has no kernel for these.
-MATRIX_RULES = {
-    "Muon": _built_in("Muon", use_muon=True),
-    "Adafactor": _built_in("Adafactor", eps=(1e-9, 1e-3)),
 }
 
 CLIPS = {

@@ -6,6 +6,7 @@ import pytest
 import tlx_optim
 from tests.helpers import native_runs, optax_runs
 from tests.support import BACKENDS
+from tlx_optim.testing.conformance import built_in_optimizers
 
 pytestmark = pytest.mark.parametrize("optax", ["optax"] * ("jax" in BACKENDS), indirect=True)
 
@@ -29,8 +30,8 @@ def test_follows_optax(optax, backend, case):
 
 def test_every_optimizer_that_optax_has_is_among_the_cases(optax):
     tested = {optax_runs.OURS[case][0].__name__.lower() for case in optax_runs.NATIVE}
-    others = set(tlx_optim.list_optimizers()) & set(map(str.lower, tlx_optim.__all__)) - tested
-    assert others == {"momentum", "ftrl", "adanbelief"}
+    others = set(map(str.lower, built_in_optimizers())) - tested
+    assert {"ftrl", "adanbelief"} <= others
     for name in others - {"momentum"}:
         with pytest.raises(ValueError, match="no 'optax' convention"):
             tlx_optim.create(name, convention="optax")

@@ -8,6 +8,7 @@ import pytest
 import tlx_optim
 from tests.helpers.oracles import CASES, SCENARIO, oracle
 from tlx_optim.rules.adam import AdamRule, AdamWRule
+from tlx_optim.testing.conformance import built_in_optimizers
 from tlx_optim.testing.parity import assert_same, run
 
 ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "AdamW", "Adamax"}
@@ -114,4 +115,4 @@ def test_the_cases_cover_every_argument():
             "convention",
             "maximize",
         }, arguments
-    assert len({name for name, _ in CASES.values()}) == 19
+    assert {name for name, _ in CASES.values()} == built_in_optimizers().keys()

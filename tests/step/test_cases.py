@@ -8,21 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
 from tests.support import apply, snapshot, values, weight
-
-ADAPTIVE = [
-    "Adagrad",
-    "Adadelta",
-    "RMSprop",
-    "Adam",
-    "AdamW",
-    "Adamax",
-    "Nadam",
-    "Ftrl",
-    "Adan",
-    "AdanBelief",
-    "Lamb",
-    "LARS",
-]
+from tlx_optim.testing.conformance import built_in_optimizers
 
 
 def after(optimizer, backend, grads, start=0.0, dtype="float32"):
@@ -152,7 +138,7 @@ def test_nan_and_infinity_spread_alike_on_every_path(backend, kernel, name):
 
 # The pipeline widens, not the rule, and each rule would need a new kernel.
 @pytest.mark.exhaustive(when=lambda name, **_: name != "Adam")
-@pytest.mark.parametrize("name", ADAPTIVE)
+@pytest.mark.parametrize("name", built_in_optimizers())
 def test_float16_stays_finite(backend, name):
     assert math.isfinite(after(tlx_optim.create(name), backend, [0, 1e-4], 1, "float16"))
 

@@ -1,7 +1,15 @@
 """Names for the frameworks' objects, which share no type."""
 
+import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack as Unpack
+elif sys.version_info >= (3, 11):
+    from typing import Unpack as Unpack
+else:  # Only type checkers read `Unpack[Options]`, so on Python 3.10 any generic type will do.
+    Unpack = type
 
 #: A framework's tensor.
 Tensor: TypeAlias = Any

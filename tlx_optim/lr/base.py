@@ -4,7 +4,7 @@ import copy
 import inspect
 import numbers
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
@@ -216,7 +216,13 @@ class LRScheduler:
             return {"last_epoch": step, "last_lr": value}
 
     def _kind(self) -> str:
-        return type(self).__name__
+        """The name in a state: the class's, and those of the schedules inside this one."""
+        inner = [part._kind() for part in self._inner_schedules() if isinstance(part, LRScheduler)]
+        return type(self).__name__ + (f"({', '.join(inner)})" if inner else "")
+
+    def _inner_schedules(self) -> Sequence["float | LRScheduler"]:
+        """The numbers and schedules that this one is built from."""
+        return ()
 
     def _is_built_in(self) -> bool:
         return type(self).__module__.startswith("tlx_optim.lr.")

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sized
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tlx_optim.common.arguments import integer, real
+
+T = TypeVar("T")
 
 
 def scalar(name: str, value: Any) -> float:
@@ -45,8 +47,9 @@ def function_of_step(name: str, value: Any) -> Any:
     return value
 
 
-def optional(check: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda name, value, **options: None if value is None else check(name, value, **options)
+def optional(check: Callable[..., T], name: str, value: object, **options: Any) -> T | None:
+    """Check an argument that may also be None."""
+    return None if value is None else check(name, value, **options)
 
 
 def require_floor(name: str, floor: float, learning_rate: float) -> None:

@@ -4,9 +4,9 @@ import math
 
 from tlx_optim.common.arguments import choice, flag, integer, real
 from tlx_optim.common.scalars import Scalar, Traced, cos, minimum, piecewise, where
+from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import require_floor
 from tlx_optim.lr.decay import line
-from tlx_optim.lr.declaring import Resumable, argument, declared
 
 
 def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:
@@ -16,8 +16,7 @@ def cosine(start: float, end: float, step: Scalar, length: float) -> Scalar:
     return end + (start - end) * (1 + cos(angle)) / 2
 
 
-@declared
-class CosineAnnealingDecay(Resumable):
+class CosineAnnealingDecay(LRScheduler):
     """Half a cosine wave, from `learning_rate` down to `eta_min`. After that it rises again.
 
     `LRScheduler` describes the other arguments.
@@ -25,21 +24,32 @@ class CosineAnnealingDecay(Resumable):
     Args:
         T_max: The step at which it reaches `eta_min`.
         eta_min: The least value, at most `learning_rate`.
+
+    Example:
+        >>> from tlx_optim import lr
+        >>> schedule = lr.CosineAnnealingDecay(1.0, T_max=4)
+        >>> [round(schedule.at(step), 3) for step in range(6)]
+        [1.0, 0.854, 0.5, 0.146, 0.0, 0.146]
     """
 
-    base_lr: float = argument(real, at_least=0, alias="learning_rate")
-    T_max: int = argument(integer, at_least=1)
-    eta_min: float = argument(real, at_least=0, default=0)
-
-    def _check_arguments(self) -> None:
+    def __init__(
+        self,
+        learning_rate: float,
+        T_max: int,
+        eta_min: float = 0,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.T_max = integer("T_max", T_max, at_least=1)
+        self.eta_min = real("eta_min", eta_min, at_least=0)
+        super().__init__(learning_rate, last_epoch, verbose)
         require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
         return cosine(self.base_lr, self.eta_min, step, self.T_max)
 
 
-@declared
-class CosineAnnealingWarmRestarts(Resumable):
+class CosineAnnealingWarmRestarts(LRScheduler):
     """A cosine from `learning_rate` towards `eta_min` that starts again, round after round.
 
     `LRScheduler` describes the other arguments.
@@ -49,17 +59,30 @@ class CosineAnnealingWarmRestarts(Resumable):
         T_mult: A whole number: each round is so many times as long as the one before.
         eta_min: The value that each round falls towards, at most `learning_rate`.
 
+    Example:
+        >>> from tlx_optim import lr
+        >>> schedule = lr.CosineAnnealingWarmRestarts(1.0, T_0=2, T_mult=2)
+        >>> [round(schedule.at(step), 3) for step in range(7)]
+        [1.0, 0.5, 1.0, 0.854, 0.5, 0.146, 1.0]
+
     References:
         Loshchilov and Hutter (2017), "SGDR: Stochastic Gradient Descent with Warm Restarts".
         <https://arxiv.org/abs/1608.03983>
     """
 
-    base_lr: float = argument(real, at_least=0, alias="learning_rate")
-    T_0: int = argument(integer, at_least=1)
-    T_mult: int = argument(integer, at_least=1, default=1)
-    eta_min: float = argument(real, at_least=0, default=0)
-
-    def _check_arguments(self) -> None:
+    def __init__(
+        self,
+        learning_rate: float,
+        T_0: int,
+        T_mult: int = 1,
+        eta_min: float = 0,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.T_0 = integer("T_0", T_0, at_least=1)
+        self.T_mult = integer("T_mult", T_mult, at_least=1)
+        self.eta_min = real("eta_min", eta_min, at_least=0)
+        super().__init__(learning_rate, last_epoch, verbose)
         require_floor("eta_min", self.eta_min, self.base_lr)
 
     def _formula(self, step: Scalar) -> Scalar:
@@ -74,8 +97,7 @@ class CosineAnnealingWarmRestarts(Resumable):
         return cosine(self.base_lr, self.eta_min, step - start, length)
 
 
-@declared
-class OneCycle(Resumable):
+class OneCycle(LRScheduler):
     """Rises to a peak, falls far below its first value, and holds. Momentum is not cycled.
 
     `LRScheduler` describes the other arguments.
@@ -89,22 +111,38 @@ class OneCycle(Resumable):
         final_div_factor: The last value is the first divided by this.
         three_phase: Whether it first falls back to the first value, as fast as it rose.
 
+    Example:
+        >>> from tlx_optim import lr
+        >>> schedule = lr.OneCycle(1.0, total_steps=8, pct_start=0.5)
+        >>> [round(schedule.at(step), 3) for step in range(8)]
+        [0.04, 0.28, 0.76, 1.0, 0.854, 0.5, 0.146, 0.0]
+
     References:
         Smith and Topin (2017), "Super-Convergence: Very Fast Training of Neural Networks Using
         Large Learning Rates". <https://arxiv.org/abs/1708.07120>
     """
 
-    max_lr: float = argument(real, at_least=0)
-    total_steps: int = argument(integer, at_least=1)
-    pct_start: float = argument(real, at_least=0, default=0.3)
-    anneal_strategy: str = argument(choice, options=("cos", "linear"), default="cos")
-    div_factor: float = argument(real, at_least=1, default=25.0)
-    final_div_factor: float = argument(real, above=0, default=1e4)
-    three_phase: bool = argument(flag, default=False)
-
-    def _check_arguments(self) -> None:
+    def __init__(
+        self,
+        max_lr: float,
+        total_steps: int,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+        three_phase: bool = False,
+        last_epoch: int = -1,
+        verbose: bool = False,
+    ) -> None:
+        self.max_lr = real("max_lr", max_lr, at_least=0)
+        self.total_steps = integer("total_steps", total_steps, at_least=1)
+        self.pct_start = real("pct_start", pct_start, at_least=0)
+        self.anneal_strategy = choice("anneal_strategy", anneal_strategy, ("cos", "linear"))
+        self.div_factor = real("div_factor", div_factor, at_least=1)
+        self.final_div_factor = real("final_div_factor", final_div_factor, above=0)
+        self.three_phase = flag("three_phase", three_phase)
         real("pct_start", self.pct_start, at_most=0.5 if self.three_phase else 1)
-        self.base_lr = self.max_lr
+        super().__init__(self.max_lr, last_epoch, verbose)
 
     def _formula(self, step: Scalar) -> Scalar:
         first_lr = self.max_lr / self.div_factor

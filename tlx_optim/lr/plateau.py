@@ -4,15 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tlx_optim.common.arguments import choice, flag, integer, real
+from tlx_optim.common.arguments import choice, integer, real
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.compilers import outside_compilers
+from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import require_floor, scalar
-from tlx_optim.lr.declaring import Declared, argument, declared
 
 
-@declared
-class ReduceOnPlateau(Declared):
+class ReduceOnPlateau(LRScheduler):
     """Cuts the learning rate when a metric has stopped improving.
 
     It has no value for a future step, so it cannot be read with `at()`, plotted or nested.
@@ -28,24 +27,42 @@ class ReduceOnPlateau(Declared):
         cooldown: The metrics that are passed over after a cut.
         min_lr: The least value, at most `learning_rate`.
         epsilon: A cut of this much or less is not made.
+
+    Example:
+        >>> from tlx_optim import lr
+        >>> schedule = lr.ReduceOnPlateau(1.0, factor=0.5, patience=1)
+        >>> for loss in [3.0, 2.0, 2.0, 2.0]:
+        ...     schedule.step(loss)
+        >>> schedule()
+        0.5
     """
 
-    base_lr: float = argument(real, at_least=0, alias="learning_rate")
-    mode: str = argument(choice, options=("min", "max"), default="min")
-    factor: float = argument(real, above=0, below=1, default=0.1)
-    patience: int = argument(integer, at_least=0, default=10)
-    threshold: float = argument(real, at_least=0, default=1e-4)
-    threshold_mode: str = argument(choice, options=("rel", "abs"), default="rel")
-    cooldown: int = argument(integer, at_least=0, default=0)
-    min_lr: float = argument(real, at_least=0, default=0)
-    epsilon: float = argument(real, at_least=0, default=1e-8)
-    verbose: bool = argument(flag, default=False)
-
-    def _check_arguments(self) -> None:
-        require_floor("min_lr", self.min_lr, self.base_lr)
+    def __init__(
+        self,
+        learning_rate: float,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        threshold_mode: str = "rel",
+        cooldown: int = 0,
+        min_lr: float = 0,
+        epsilon: float = 1e-8,
+        verbose: bool = False,
+    ) -> None:
+        self.mode = choice("mode", mode, ("min", "max"))
+        self.factor = real("factor", factor, above=0, below=1)
+        self.patience = integer("patience", patience, at_least=0)
+        self.threshold = real("threshold", threshold, at_least=0)
+        self.threshold_mode = choice("threshold_mode", threshold_mode, ("rel", "abs"))
+        self.cooldown = integer("cooldown", cooldown, at_least=0)
+        self.min_lr = real("min_lr", min_lr, at_least=0)
+        self.epsilon = real("epsilon", epsilon, at_least=0)
         self.best: float | None = None
         self.num_bad_epochs = 0
         self.cooldown_counter = 0
+        super().__init__(learning_rate, verbose=verbose)
+        require_floor("min_lr", self.min_lr, self.base_lr)
 
     def get_lr(self) -> float:
         return self.last_lr

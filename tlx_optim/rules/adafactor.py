@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import minimum
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 #: Where a whole row and a whole column have no gradient, their product underflows in float32.
 _TINY = 1e-37
@@ -15,12 +19,12 @@ _TINY = 1e-37
 _OPTAX_EPS, _OPTAX_LEAST_SIZE = 1e-30, 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdafactorRule(DecoupledRule, MatrixRule):
-    beta_2_decay: float = bounded(-0.8, at_most=0)
+    beta_2_decay: float = bounded(at_most=0)
     #: The least root mean square of a gradient (None for the dtype's epsilon), and of a weight.
-    eps: tuple[float | None, float] = (None, 1e-3)
-    d: float = bounded(1.0, at_least=1)
+    eps: tuple[float | None, float]
+    d: float = bounded(at_least=1)
 
     conventions = ("torch", "keras", "mindspore", "optax")
     _is_symmetric = True
@@ -84,7 +88,7 @@ def _rms(ops: Ops, x: Value) -> Value:
     return ops.sqrt(ops.mean(x * x))
 
 
-class Adafactor(RuleOptimizer, rule=AdafactorRule, lr=0.01):
+class Adafactor(Optimizer):
     """Keeps a mean square for each row and each column of a matrix, and not for each value.
 
     Equal to `torch.optim.Adafactor` on the checkpoint's layout. Pass `params=model`, so that it
@@ -112,7 +116,32 @@ class Adafactor(RuleOptimizer, rule=AdafactorRule, lr=0.01):
             equal parts, or a tuple of sizes. Set it in a group, as for a fused projection.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.ones((4, 3))
+        >>> opt = tlx_optim.Adafactor(lr=0.1)
+        >>> opt.apply_gradients([(np.ones((4, 3)), w)])
+        >>> slots = opt.state_dict()["weights"][0]["slots"]
+        >>> {name: slot.shape for name, slot in slots.items()}
+        {'row_mean_square': (4, 1), 'column_mean_square': (1, 3)}
+
     References:
         Shazeer and Stern (2018), "Adafactor: Adaptive Learning Rates with Sublinear Memory Cost".
         <https://arxiv.org/abs/1804.04235>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.01,
+        beta_2_decay: float = -0.8,
+        eps: tuple[float | None, float] = (None, 0.001),
+        d: float = 1.0,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        split: int | tuple[int, ...] = 1,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(AdafactorRule, locals()), lr, grad_clip, **options)

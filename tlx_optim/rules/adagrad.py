@@ -1,19 +1,22 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, bounded
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdagradRule(DecayRule):
-    initial_accumulator_value: float = bounded(0.1, at_least=0)
-    eps: float = bounded(1e-10, at_least=0)
-    _: KW_ONLY
-    lr_decay: float = bounded(0.0, at_least=0)
+    initial_accumulator_value: float = bounded(at_least=0)
+    eps: float = bounded(at_least=0)
+    lr_decay: float = bounded(at_least=0)
 
     @property
     def _eps_in_root(self) -> bool:
@@ -37,7 +40,7 @@ class AdagradRule(DecayRule):
         return NativeCall("adagrad", lambda k: {"lr": k.step, "eps": self.eps})
 
 
-class Adagrad(RuleOptimizer, rule=AdagradRule):
+class Adagrad(Optimizer):
     """Divides each step by the root of the sum of all squared gradients so far.
 
     Equal to `torch.optim.Adagrad`, which has other defaults.
@@ -55,7 +58,31 @@ class Adagrad(RuleOptimizer, rule=AdagradRule):
         lr_decay: The rate of an inverse-time decay of `lr`.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Adagrad(lr=0.1, initial_accumulator_value=0)
+        >>> for _ in range(2):
+        ...     opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)  # Steps of lr, then lr/√2.
+        array([0.829, 2.171])
+
     References:
         Duchi et al. (2011), "Adaptive Subgradient Methods for Online Learning and Stochastic
         Optimization". <https://jmlr.org/papers/v12/duchi11a.html>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        initial_accumulator_value: float = 0.1,
+        eps: float = 1e-10,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        lr_decay: float = 0.0,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(AdagradRule, locals()), lr, grad_clip, **options)

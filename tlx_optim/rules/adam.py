@@ -1,10 +1,13 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import (
     DecayRule,
     DecoupledRule,
@@ -13,16 +16,17 @@ from tlx_optim.rule import (
     average,
     bounded,
 )
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MomentsRule(DecayRule):
     """What Adam and its relatives share: moving averages of the gradient and of its square."""
 
-    beta_1: float = bounded(0.9, at_least=0, below=1)
-    beta_2: float = bounded(0.999, at_least=0, below=1)
-    eps: float = bounded(1e-8, at_least=0)
+    beta_1: float = bounded(at_least=0, below=1)
+    beta_2: float = bounded(at_least=0, below=1)
+    eps: float = bounded(at_least=0)
 
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "mean_square": 0.0}
@@ -35,11 +39,10 @@ class MomentsRule(DecayRule):
         return one_minus_power(self.beta_1, t), one_minus_power(self.beta_2, t) ** 0.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _AdamRule(MomentsRule):
-    _: KW_ONLY
-    amsgrad: bool = False
-    bias_correction: bool = True
+    amsgrad: bool
+    bias_correction: bool
 
     def corrections(self, t: Any) -> tuple[Any, Any]:
         return super().corrections(t) if self.bias_correction else (1.0, 1.0)
@@ -76,18 +79,18 @@ class _AdamRule(MomentsRule):
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdamRule(OptionalDecoupling, _AdamRule):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdamWRule(DecoupledRule, _AdamRule):
     def corrections(self, t: Any) -> tuple[Any, Any]:
         return (1.0, 1.0) if self.convention == "mindspore" else super().corrections(t)
 
 
-class Adam(RuleOptimizer, rule=AdamRule):
+class Adam(Optimizer):
     """Steps by the mean gradient over the root of its mean square. Equal to `torch.optim.Adam`.
 
     ```text
@@ -107,6 +110,14 @@ class Adam(RuleOptimizer, rule=AdamRule):
         decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Adam(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)  # The first step is lr, whatever the gradient's size.
+        array([0.9, 2.1])
+
     References:
         - Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization".
           <https://arxiv.org/abs/1412.6980>
@@ -114,8 +125,26 @@ class Adam(RuleOptimizer, rule=AdamRule):
           <https://openreview.net/forum?id=ryQu7f-RZ>
     """
 
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        amsgrad: bool = False,
+        bias_correction: bool = True,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(AdamRule, locals()), lr, grad_clip, **options)
 
-class AdamW(Adam, rule=AdamWRule):
+
+class AdamW(Adam):
     """`Adam` with decoupled weight decay.
 
     Equal to `torch.optim.AdamW`, but `weight_decay` is 0 by default, where torch's is 0.01.
@@ -136,7 +165,32 @@ class AdamW(Adam, rule=AdamWRule):
         bias_correction: With False, c1 = c2 = 1.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.AdamW(lr=0.1, weight_decay=0.5)
+        >>> opt.apply_gradients([(np.array([0.0, 0.0]), w)])
+        >>> w.round(3)  # With no gradient, only the decay acts.
+        array([0.95, 1.9 ])
+
     References:
         Loshchilov and Hutter (2019), "Decoupled Weight Decay Regularization".
         <https://arxiv.org/abs/1711.05101>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        amsgrad: bool = False,
+        bias_correction: bool = True,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        Optimizer.__init__(self, rule_from(AdamWRule, locals()), lr, grad_clip, **options)

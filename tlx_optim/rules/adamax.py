@@ -3,13 +3,17 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import NativeCall, average
 from tlx_optim.rules.adam import MomentsRule
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdamaxRule(MomentsRule):
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "peak": 0.0}
@@ -49,7 +53,7 @@ class AdamaxRule(MomentsRule):
         )
 
 
-class Adamax(RuleOptimizer, rule=AdamaxRule):
+class Adamax(Optimizer):
     """`Adam` with a decaying maximum in place of the root mean square.
 
     Equal to `torch.optim.Adamax`, which has another default `lr`.
@@ -68,7 +72,30 @@ class Adamax(RuleOptimizer, rule=AdamaxRule):
         weight_decay: λ, an L2 penalty that joins the gradient.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Adamax(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.9, 2.1])
+
     References:
         Kingma and Ba (2015), "Adam: A Method for Stochastic Optimization".
         <https://arxiv.org/abs/1412.6980>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(AdamaxRule, locals()), lr, grad_clip, **options)

@@ -1,23 +1,26 @@
 """Adan (Xie et al., 2022), and its variant with AdaBelief's second moment."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdanRule(DecayRule):
-    beta_1: float = bounded(0.98, at_least=0, below=1)
-    beta_2: float = bounded(0.92, at_least=0, below=1)
-    beta_3: float = bounded(0.99, at_least=0, below=1)
-    eps: float = bounded(1e-8, at_least=0)
-    _: KW_ONLY
-    max_grad_norm: float = bounded(0.0, at_least=0, finite=False)
-    no_prox: bool = False
+    beta_1: float = bounded(at_least=0, below=1)
+    beta_2: float = bounded(at_least=0, below=1)
+    beta_3: float = bounded(at_least=0, below=1)
+    eps: float = bounded(at_least=0)
+    max_grad_norm: float = bounded(at_least=0, finite=False)
+    no_prox: bool
 
     conventions: ClassVar[tuple[str, ...]] = ("torch", "optax")
 
@@ -59,7 +62,7 @@ class AdanRule(DecayRule):
         return self.max_grad_norm
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AdanBeliefRule(AdanRule):
     conventions = ("torch",)
 
@@ -67,7 +70,7 @@ class AdanBeliefRule(AdanRule):
         return lookahead - mean
 
 
-class Adan(RuleOptimizer, rule=AdanRule):
+class Adan(Optimizer):
     """Adaptive Nesterov momentum, from the differences of gradients. Equal to timm's `Adan`.
 
     ```text
@@ -90,13 +93,41 @@ class Adan(RuleOptimizer, rule=AdanRule):
         no_prox: Whether to decay before the step, as `AdamW` does, and not after it.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Adan(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.9, 2.1])
+
     References:
         Xie et al. (2022), "Adan: Adaptive Nesterov Momentum Algorithm for Faster Optimizing Deep
         Models". <https://arxiv.org/abs/2208.06677>
     """
 
+    _rule_type = AdanRule
 
-class AdanBelief(Adan, rule=AdanBeliefRule):
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.98,
+        beta_2: float = 0.92,
+        beta_3: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        max_grad_norm: float = 0.0,
+        no_prox: bool = False,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(self._rule_type, locals()), lr, grad_clip, **options)
+
+
+class AdanBelief(Adan):
     """`Adan` whose second moment follows the distance from the mean gradient, as AdaBelief's does.
 
     It has the arguments of `Adan`, and its formula but for one line:
@@ -105,8 +136,18 @@ class AdanBelief(Adan, rule=AdanBeliefRule):
     n = β3·n + (1 − β3)·(u − m)²
     ```
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.AdanBelief(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.898, 2.102])
+
     References:
         The combination has no paper that we know of. The second moment is from Zhuang et al.
         (2020), "AdaBelief Optimizer: Adapting Stepsizes by the Belief in Observed Gradients".
         <https://arxiv.org/abs/2010.07468>
     """
+
+    _rule_type = AdanBeliefRule

@@ -3,19 +3,23 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, bounded, is_positive
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FtrlRule(DecayRule):
-    lr_power: float = bounded(-0.5, at_most=0)
-    initial_accumulator_value: float = bounded(0.1, at_least=0)
-    l1_regularization_strength: float = bounded(0.0, at_least=0)
-    l2_regularization_strength: float = bounded(0.0, at_least=0)
-    beta: float = bounded(0.0, at_least=0)
-    l2_shrinkage_regularization_strength: float = bounded(0.0, at_least=0)
+    lr_power: float = bounded(at_most=0)
+    initial_accumulator_value: float = bounded(at_least=0)
+    l1_regularization_strength: float = bounded(at_least=0)
+    l2_regularization_strength: float = bounded(at_least=0)
+    beta: float = bounded(at_least=0)
+    l2_shrinkage_regularization_strength: float = bounded(at_least=0)
 
     conventions = ("torch", "keras", "mindspore")
 
@@ -54,7 +58,7 @@ class FtrlRule(DecayRule):
         return ops.where(k.moving > 0, solved, w), total, linear
 
 
-class Ftrl(RuleOptimizer, rule=FtrlRule):
+class Ftrl(Optimizer):
     """FTRL-Proximal, whose L1 penalty makes weights exactly 0.
 
     Equal to `keras.optimizers.Ftrl`, with weight decay added to the gradient.
@@ -81,7 +85,33 @@ class Ftrl(RuleOptimizer, rule=FtrlRule):
         weight_decay: λ, an L2 penalty that joins the gradient in both.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([0.0, 0.0])
+        >>> opt = tlx_optim.Ftrl(lr=0.1, l1_regularization_strength=1.0)
+        >>> opt.apply_gradients([(np.array([0.5, -4.0]), w)])
+        >>> w.round(3)  # The small gradient leaves its weight at 0.
+        array([0.   , 0.075])
+
     References:
         McMahan et al. (2013), "Ad Click Prediction: a View from the Trenches".
         <https://research.google.com/pubs/archive/41159.pdf>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        lr_power: float = -0.5,
+        initial_accumulator_value: float = 0.1,
+        l1_regularization_strength: float = 0.0,
+        l2_regularization_strength: float = 0.0,
+        beta: float = 0.0,
+        l2_shrinkage_regularization_strength: float = 0.0,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(FtrlRule, locals()), lr, grad_clip, **options)

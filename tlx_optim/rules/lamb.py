@@ -1,19 +1,21 @@
 """Lamb (You et al., 2020)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.rule import NativeCall, bounded, ratio_or_one
+from tlx_optim.optimizer import Optimizer
+from tlx_optim.rule import NativeCall, ratio_or_one
 from tlx_optim.rules.adam import MomentsRule
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LambRule(MomentsRule):
-    eps: float = bounded(1e-6, at_least=0)
-    _: KW_ONLY
-    trust_ratio: bool = True
+    trust_ratio: bool
 
     @property
     def _adapts(self) -> bool:
@@ -41,7 +43,7 @@ class LambRule(MomentsRule):
         return call if self._adapts else None
 
 
-class Lamb(RuleOptimizer, rule=LambRule):
+class Lamb(Optimizer):
     """`Adam` whose step has, for each weight, a norm in proportion to the weight's.
 
     Equal to `optax.lamb`, and to timm's `Lamb(always_adapt=True, max_grad_norm=None)`.
@@ -62,7 +64,31 @@ class Lamb(RuleOptimizer, rule=LambRule):
         trust_ratio: With False, r = 1, as is usual in a group of biases and norms.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([3.0, 4.0])
+        >>> opt = tlx_optim.Lamb(lr=0.1)
+        >>> opt.apply_gradients([(np.array([7.0, 0.0]), w)])
+        >>> w.round(3)  # The step's norm is a tenth of the weight's.
+        array([2.5, 4. ])
+
     References:
         You et al. (2020), "Large Batch Optimization for Deep Learning: Training BERT in 76
         minutes". <https://arxiv.org/abs/1904.00962>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        trust_ratio: bool = True,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(LambRule, locals()), lr, grad_clip, **options)

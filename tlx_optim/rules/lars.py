@@ -1,21 +1,24 @@
 """LARS (You, Gitman and Ginsburg, 2017)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, bounded, ratio_or_one
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LARSRule(DecayRule):
-    momentum: float = bounded(0.9, at_least=0)
-    trust_coefficient: float = bounded(0.001, above=0)
-    eps: float = bounded(1e-8, at_least=0)
-    _: KW_ONLY
-    nesterov: bool = False
-    trust_ratio: bool = True
+    momentum: float = bounded(at_least=0)
+    trust_coefficient: float = bounded(above=0)
+    eps: float = bounded(at_least=0)
+    nesterov: bool
+    trust_ratio: bool
 
     conventions = ("torch", "optax")
 
@@ -42,7 +45,7 @@ class LARSRule(DecayRule):
         return w - (direction if like_optax else k.lr * direction), buffer
 
 
-class LARS(RuleOptimizer, rule=LARSRule):
+class LARS(Optimizer):
     """Momentum on gradients that are scaled to the norm of their weight.
 
     Equal to timm's `Lars(always_adapt=True)`, which has other defaults.
@@ -63,7 +66,32 @@ class LARS(RuleOptimizer, rule=LARSRule):
         trust_ratio: With False, r = 1, as is usual in a group of biases and norms.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([3.0, 4.0])
+        >>> opt = tlx_optim.LARS(lr=1.0, trust_coefficient=0.1)
+        >>> opt.apply_gradients([(np.array([7.0, 0.0]), w)])
+        >>> w.round(3)  # The step's norm is a tenth of the weight's.
+        array([2.5, 4. ])
+
     References:
         You et al. (2017), "Large Batch Training of Convolutional Networks".
         <https://arxiv.org/abs/1708.03888>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.9,
+        trust_coefficient: float = 0.001,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        nesterov: bool = False,
+        trust_ratio: bool = True,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(LARSRule, locals()), lr, grad_clip, **options)

@@ -1,30 +1,33 @@
 """Muon (Jordan et al., 2024), with the scale of Liu et al. (2025)."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import one_minus_power
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
-from tlx_optim.rules.base import RuleOptimizer
-from tlx_optim.rules.nadam import NadamRule
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.rules.nadam import MOMENTUM_DECAY, NadamRule
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MuonRule(DecoupledRule, MatrixRule):
-    momentum: float = bounded(0.95, at_least=0, below=1)
-    _: KW_ONLY
-    nesterov: bool = True
-    ns_steps: int = bounded(5, at_least=0, at_most=99)
-    scale: str = "adamw"
-    beta_1: float = bounded(0.9, at_least=0, below=1)
-    beta_2: float = bounded(0.999, at_least=0, below=1)
-    eps: float = bounded(1e-8, at_least=0)
-    ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
-    ns_eps: float = bounded(1e-7, at_least=0)
-    use_muon: bool | None = None
+    momentum: float = bounded(at_least=0, below=1)
+    nesterov: bool
+    ns_steps: int = bounded(at_least=0, at_most=99)
+    scale: str
+    beta_1: float = bounded(at_least=0, below=1)
+    beta_2: float = bounded(at_least=0, below=1)
+    eps: float = bounded(at_least=0)
+    ns_coefficients: tuple[float, ...]
+    ns_eps: float = bounded(at_least=0)
+    use_muon: bool | None
 
     conventions = ("torch", "keras", "optax")
 
@@ -42,8 +45,8 @@ class MuonRule(DecoupledRule, MatrixRule):
         shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize", "convention"
         settings = {name: getattr(self, name) for name in shared}
         if self.convention == "optax" and self.nesterov:
-            return NadamRule(**settings, decoupled_weight_decay=True)
-        return AdamWRule(**settings)
+            return NadamRule(**settings, momentum_decay=MOMENTUM_DECAY, decoupled_weight_decay=True)
+        return AdamWRule(**settings, amsgrad=False, bias_correction=True)
 
     def _forced_kind(self) -> bool | None:
         return self.use_muon
@@ -91,7 +94,7 @@ class MuonRule(DecoupledRule, MatrixRule):
         return x
 
 
-class Muon(RuleOptimizer, rule=MuonRule):
+class Muon(Optimizer):
     """Orthogonalized momentum for the matrices of hidden layers, and `AdamW` for all else.
 
     On matrices it is `torch.optim.Muon`, with other defaults, and without its bfloat16. Pass
@@ -127,9 +130,40 @@ class Muon(RuleOptimizer, rule=MuonRule):
             every weight with two axes or more.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.zeros((2, 2))
+        >>> opt = tlx_optim.Muon(lr=1.0, scale="original", use_muon=True)
+        >>> opt.apply_gradients([(np.diag([100.0, 1.0]), w)])
+        >>> w.diagonal().round(1)  # Both directions move about as far.
+        array([-0.7, -0.7])
+
     References:
         - Jordan et al. (2024), "Muon: An optimizer for hidden layers in neural networks".
           <https://kellerjordan.github.io/posts/muon/>
         - For `scale="adamw"`: Liu et al. (2025), "Muon is Scalable for LLM Training".
           <https://arxiv.org/abs/2502.16982>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.95,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        split: int | tuple[int, ...] = 1,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+        scale: str = "adamw",
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315),
+        ns_eps: float = 1e-7,
+        use_muon: bool | None = None,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(MuonRule, locals()), lr, grad_clip, **options)

@@ -1,34 +1,38 @@
 """Nadam (Dozat, 2016)."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Traced, one_minus_power, where
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
+MOMENTUM_DECAY = 0.004
 # Each term of the series below is under half of the one before, so this many reach float64's limit.
 _SERIES_TERMS = 48
 #: What float32 can do to the running product.
 _ROUNDING = 2e-7
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NadamRule(OptionalDecoupling, MomentsRule):
-    _: KW_ONLY
-    momentum_decay: float = bounded(0.004, at_least=0)
+    momentum_decay: float = bounded(at_least=0)
 
     conventions = ("torch", "keras", "paddle", "optax")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         owner = {"keras": "Keras", "optax": "optax"}.get(self.convention)
-        if owner and self.momentum_decay != NadamRule.momentum_decay:
+        if owner and self.momentum_decay != MOMENTUM_DECAY:
             raise ValueError(
                 f"{owner}'s Nadam has no momentum_decay: leave it or the convention out"
             )
@@ -79,7 +83,7 @@ class NadamRule(OptionalDecoupling, MomentsRule):
         return w - (k.gradient_step * g + k.mean_step * m) / (ops.sqrt(v) + k.eps), m, v
 
 
-class Nadam(RuleOptimizer, rule=NadamRule):
+class Nadam(Optimizer):
     """`Adam` with Nesterov momentum. Equal to `torch.optim.NAdam`, which has another default `lr`.
 
     ```text
@@ -101,7 +105,32 @@ class Nadam(RuleOptimizer, rule=NadamRule):
             only the default.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Nadam(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.894, 2.106])
+
     References:
         Dozat (2016), "Incorporating Nesterov Momentum into Adam".
         <https://openreview.net/forum?id=OM0jvwB8jIp57ZJjtNEZ>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        decoupled_weight_decay: bool = False,
+        momentum_decay: float = MOMENTUM_DECAY,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(NadamRule, locals()), lr, grad_clip, **options)

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import (
     SMALL_EXPONENT,
     is_float32,
@@ -13,15 +15,17 @@ from tlx_optim.common.scalars import (
     where,
 )
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import OptionalDecoupling
 from tlx_optim.rules.adam import MomentsRule
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 #: Up to this length of the moving average, the variance of Adam's step has no bound.
 _TOO_SHORT = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RAdamRule(OptionalDecoupling, MomentsRule):
     conventions = ("torch", "paddle", "optax")
 
@@ -58,7 +62,7 @@ def _precision(length: Any) -> Any:
     return (length - 4) * (length - 2) / length
 
 
-class RAdam(RuleOptimizer, rule=RAdamRule):
+class RAdam(Optimizer):
     """Rectified `Adam`, which damps the first adaptive steps. Equal to `torch.optim.RAdam`.
 
     ```text
@@ -79,7 +83,31 @@ class RAdam(RuleOptimizer, rule=RAdamRule):
         decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.RAdam(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)  # The first steps are those of SGD with momentum.
+        array([0.7, 2.4])
+
     References:
         Liu et al. (2020), "On the Variance of the Adaptive Learning Rate and Beyond".
         <https://arxiv.org/abs/1908.03265>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        decoupled_weight_decay: bool = False,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(RAdamRule, locals()), lr, grad_clip, **options)

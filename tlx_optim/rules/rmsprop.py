@@ -3,17 +3,21 @@
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RMSpropRule(DecayRule):
-    rho: float = bounded(0.99, at_least=0, at_most=1)
-    momentum: float = bounded(0.0, at_least=0)
-    eps: float = bounded(1e-8, at_least=0)
-    centered: bool = False
+    rho: float = bounded(at_least=0, at_most=1)
+    momentum: float = bounded(at_least=0)
+    eps: float = bounded(at_least=0)
+    centered: bool
 
     def slots(self) -> dict[str, float]:
         slots = {"mean_square": 1.0 if self.convention == "mindspore" else 0.0}
@@ -54,7 +58,7 @@ class RMSpropRule(DecayRule):
         )
 
 
-class RMSprop(RuleOptimizer, rule=RMSpropRule):
+class RMSprop(Optimizer):
     """Divides each gradient by the root of its moving mean square.
 
     Equal to `torch.optim.RMSprop` with `alpha=rho`, which has another default `lr`.
@@ -75,9 +79,33 @@ class RMSprop(RuleOptimizer, rule=RMSpropRule):
         weight_decay: λ, an L2 penalty that joins the gradient.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.RMSprop(lr=0.01, rho=0.99)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.9, 2.1])
+
     References:
         - Tieleman and Hinton (2012), "Neural Networks for Machine Learning", lecture 6.
           <https://www.cs.toronto.edu/~tijmen/csc321/slides/lecture_slides_lec6.pdf>
         - For `centered`: Graves (2013), "Generating Sequences With Recurrent Neural Networks".
           <https://arxiv.org/abs/1308.0850>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        rho: float = 0.99,
+        momentum: float = 0.0,
+        eps: float = 1e-8,
+        centered: bool = False,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(RMSpropRule, locals()), lr, grad_clip, **options)

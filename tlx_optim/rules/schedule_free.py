@@ -4,22 +4,25 @@ z takes the steps, x is its running average, and the model holds y = (1 - beta_1
 which the gradients are taken. x follows from the other two, and is not stored.
 """
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import maximum, minimum, one_minus_power, where
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, average, bounded, lerp
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScheduleFreeAdamWRule(DecayRule):
-    beta_1: float = bounded(0.9, above=0, at_most=1)
-    beta_2: float = bounded(0.999, at_least=0, below=1)
-    eps: float = bounded(1e-8, at_least=0)
-    _: KW_ONLY
-    warmup_steps: int = bounded(0, at_least=0)
+    beta_1: float = bounded(above=0, at_most=1)
+    beta_2: float = bounded(at_least=0, below=1)
+    eps: float = bounded(at_least=0)
+    warmup_steps: int = bounded(at_least=0)
 
     conventions = ("torch", "keras", "optax")
 
@@ -64,7 +67,7 @@ class ScheduleFreeAdamWRule(DecayRule):
         return lerp(y, slots[0], 1 - 1 / self.beta_1)
 
 
-class ScheduleFreeAdamW(RuleOptimizer, rule=ScheduleFreeAdamWRule, lr=0.0025):
+class ScheduleFreeAdamW(Optimizer):
     """AdamW that averages its iterates in place of a decay of `lr`. Evaluate inside `averaged()`.
 
     Equal to the `schedulefree` package's `AdamWScheduleFree`.
@@ -88,6 +91,34 @@ class ScheduleFreeAdamW(RuleOptimizer, rule=ScheduleFreeAdamWRule, lr=0.0025):
         warmup_steps: The length of a linear warm-up of `lr`; 0 for none.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.ScheduleFreeAdamW(lr=0.1)
+        >>> for _ in range(3):
+        ...     opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)  # The weights to train with.
+        array([0.79, 2.21])
+        >>> with opt.averaged():
+        ...     w.round(3)  # The weights to evaluate.
+        array([0.8, 2.2])
+
     References:
         Defazio et al. (2024), "The Road Less Scheduled". <https://arxiv.org/abs/2405.15682>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.0025,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        warmup_steps: int = 0,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(ScheduleFreeAdamWRule, locals()), lr, grad_clip, **options)

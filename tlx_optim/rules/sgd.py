@@ -1,19 +1,22 @@
 """Stochastic gradient descent, with and without momentum."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.clip import Clips
+from tlx_optim.common.aliases import Unpack
 from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, bounded, is_positive
-from tlx_optim.rules.base import RuleOptimizer
+from tlx_optim.rules.base import Options, lr_comes_first, rule_from
+from tlx_optim.state.settings import LearningRate
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SGDRule(DecayRule):
-    momentum: float = bounded(0.0, at_least=0)
-    _: KW_ONLY
-    dampening: float = bounded(0.0, at_least=0, at_most=1)
-    nesterov: bool = False
+    momentum: float = bounded(at_least=0)
+    dampening: float = bounded(at_least=0, at_most=1)
+    nesterov: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +59,7 @@ class SGDRule(DecayRule):
         )
 
 
-class SGD(RuleOptimizer, rule=SGDRule):
+class SGD(Optimizer):
     """Stochastic gradient descent, with optional momentum. Equal to `torch.optim.SGD`.
 
     ```text
@@ -72,13 +75,36 @@ class SGD(RuleOptimizer, rule=SGDRule):
         nesterov: Whether to use Nesterov momentum. Needs momentum, and no dampening.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.SGD(lr=0.1)
+        >>> opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)
+        array([0.7, 2.4])
+
     References:
         Sutskever et al. (2013), "On the importance of initialization and momentum in deep
         learning". <https://proceedings.mlr.press/v28/sutskever13.html>
     """
 
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        grad_clip: Clips = None,
+        *,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        super().__init__(rule_from(SGDRule, locals()), lr, grad_clip, **options)
 
-class Momentum(SGD, rule=SGDRule, before_grad_clip="nesterov"):
+
+class Momentum(SGD):
     """`SGD` with `nesterov` among its positional arguments. `SGD` describes them all.
 
     `momentum` is 0 by default here too. With μ for it, λ for `weight_decay`, and no other option:
@@ -88,7 +114,31 @@ class Momentum(SGD, rule=SGDRule, before_grad_clip="nesterov"):
     w −= lr·b
     ```
 
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> w = np.array([1.0, 2.0])
+        >>> opt = tlx_optim.Momentum(lr=0.1, momentum=0.9)
+        >>> for _ in range(2):
+        ...     opt.apply_gradients([(np.array([3.0, -4.0]), w)])
+        >>> w.round(3)  # The second step is 1.9 times the first.
+        array([0.13, 3.16])
+
     References:
         Sutskever et al. (2013), "On the importance of initialization and momentum in deep
         learning". <https://proceedings.mlr.press/v28/sutskever13.html>
     """
+
+    @lr_comes_first
+    def __init__(
+        self,
+        lr: LearningRate = 0.001,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        grad_clip: Clips = None,
+        *,
+        dampening: float = 0.0,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        Optimizer.__init__(self, rule_from(SGDRule, locals()), lr, grad_clip, **options)

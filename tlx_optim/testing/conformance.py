@@ -8,33 +8,26 @@ from typing import Any
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
+import tlx_optim
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from tlx_optim.config.catalog import create
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of, get_backend
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.testing.parity import check_optimizer
 
-#: Settings under which each optimizer moves its weights well past their size, with decay.
-_OPTIMIZERS: dict[str, dict[str, Any]] = {
-    "SGD": {},
+#: With these, most optimizers move their weights well past their size, with decay.
+_SETTINGS = {"lr": 0.005, "weight_decay": 0.01}
+#: For those that need another rate for that, or that have a slot more to check.
+_OWN_SETTINGS: dict[str, dict[str, Any]] = {
     "Momentum": {"momentum": 0.9, "nesterov": True},
     "Adagrad": {"lr": 0.1},
     "Adadelta": {"lr": 1.0, "eps": 1e-6},
     "RMSprop": {"momentum": 0.5, "centered": True, "lr": 0.001},
     "Adam": {"amsgrad": True},
-    "AdamW": {},
-    "Adamax": {},
-    "Nadam": {},
     "Ftrl": {"lr": 0.1},
-    "Adan": {},
-    "AdanBelief": {},
-    "Lamb": {},
     "LARS": {"lr": 0.5},
-    "Lion": {},
-    "RAdam": {},
-    "ScheduleFreeAdamW": {},
-    "Muon": {},
-    # Its default follows the dtype.
+    # The default of eps follows the dtype.
     "Adafactor": {"lr": 0.05, "eps": (1e-9, 1e-3)},
 }
 
@@ -46,12 +39,25 @@ def backend_checks() -> dict[str, Callable[[str], None]]:
         Each check by name, as a function of the backend's name.
     """
     checks = [_tensors, _norms, _nan, _clips, _gradients, _refusal, _non_finite, _resume]
-    return {check.__name__[1:]: partial(_by_name, check) for check in checks} | {
-        name: partial(
-            check_optimizer, partial(create, name, **{"lr": 0.005, "weight_decay": 0.01, **options})
-        )
-        for name, options in _OPTIMIZERS.items()
+    by_name: dict[str, Callable[[str], None]]
+    by_name = {check.__name__[1:]: partial(_by_name, check) for check in checks}
+    for name, kind in built_in_optimizers().items():
+        by_name[name] = partial(check_optimizer, partial(kind, **settings_to_check(name)))
+    return by_name
+
+
+def built_in_optimizers() -> dict[str, type[Optimizer]]:
+    """Every optimizer that the package exports, by its name."""
+    return {
+        name: kind
+        for name, kind in vars(tlx_optim).items()
+        if isinstance(kind, type) and issubclass(kind, Optimizer) and kind is not Optimizer
     }
+
+
+def settings_to_check(name: str) -> dict[str, Any]:
+    """The arguments with which the checks build the optimizer called `name`."""
+    return _SETTINGS | _OWN_SETTINGS.get(name, {})
 
 
 def check_backend(name: str) -> None:

@@ -13,7 +13,7 @@ import tlx_optim as ours
 from tlx_optim.common import versions
 from tlx_optim.common.warn import warn
 from tlx_optim.kernels.native import is_built_in
-from tlx_optim.rule import Rule, hyperparameters, without_idle_options
+from tlx_optim.rule import Rule, hyperparameters, rule_name, without_idle_options
 from tlx_optim.rules.muon import MuonRule
 from tlx_optim.rules.sgd import SGDRule
 from tlx_optim.state.algorithms import default_rule, optimizer_class
@@ -93,12 +93,16 @@ class Naming:
         renamed = _OWN_KEYS.get(kind, {}) if like_torch else {}
         self._betas = [name for name in BETAS if name in values]
         self._keys = {x: renamed.get(x, x) for x in ["lr", *values] if x not in BETAS}
-        optional = {spec.name for spec in fields(rule) if spec.default is None}
+        if is_built_in(rule):
+            all_defaults = hyperparameters(default_rule(getattr(ours, rule_name(rule))))
+        else:
+            all_defaults = {spec.name: spec.default for spec in fields(rule)}
+        optional = {name for name, default in all_defaults.items() if default is None}
         self._flags = [x for x in values if type(values[x]) is bool and x not in optional]
         self._slots = _SLOTS | _OWN_SLOTS.get(kind, {}) if like_torch else {}
         extras = [*_EXTRAS, *_OWN_EXTRAS.get(kind, ()) * like_torch]
         defaults = {
-            x.name: x.default for x in fields(rule) if x.name in extras and is_built_in(rule)
+            name: x for name, x in all_defaults.items() if name in extras and is_built_in(rule)
         }
         #: Keys that a group may leave out, and what they then are.
         self.implied = {self._keys[x]: value for x, value in defaults.items() if x not in BETAS}
