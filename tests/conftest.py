@@ -9,7 +9,7 @@ import tempfile
 import pytest
 
 import tlx_optim
-from tests.support import BACKENDS, FRAMEWORKS, limit_mindspore_threads
+from tests.helpers.support import BACKENDS, FRAMEWORKS, limit_mindspore_threads
 
 os.environ.pop("TL_BACKEND", None)
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"

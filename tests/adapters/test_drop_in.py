@@ -16,8 +16,8 @@ from torch.distributed.checkpoint import state_dict as dcp_state
 
 import tlx_optim
 import tlx_optim.torch as optim
+from tests.helpers.support import python
 from tests.helpers.trainer_kit import START, X, Y, torch_loop, torch_loss
-from tests.support import python
 
 #: torch's names for the slots, and those under to_native.
 OUR_KEYS = {"exp_avg": "mean", "exp_avg_sq": "mean_square"}

@@ -10,7 +10,7 @@ import pytest
 import tlx_optim
 from tests.helpers import native_runs as runs
 from tests.helpers.native_runs import DECAY, LR, STEPS, TAKEOVER, Loop
-from tests.support import BACKENDS, tensor, weight
+from tests.helpers.support import BACKENDS, tensor, weight
 from tlx_optim import from_native
 
 CASES = runs.cases(*runs.NATIVE)

@@ -10,7 +10,7 @@ import pytest
 
 import tlx_optim
 from tests.helpers import native_runs as runs
-from tests.support import BACKENDS, tensor, values, weight
+from tests.helpers.support import BACKENDS, tensor, values, weight
 from tlx_optim import from_native
 
 SHAPES = {"wide": (3, 5), "tall": (6, 2), "embedding": (7, 3), "bias": (5,), "kernel": (2, 3, 2, 4)}

@@ -23,7 +23,7 @@ from tests.helpers.jax_kit import (
     step_with,
     train,
 )
-from tests.support import create
+from tests.helpers.support import create
 from tlx_optim import ClipByGlobalNorm, groups, lr, testing, to_native
 from tlx_optim.testing import parity
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.support import BACKENDS
+from tests.helpers.support import BACKENDS
 
 if "torch" not in BACKENDS:
     pytest.skip("needs the main environment", allow_module_level=True)

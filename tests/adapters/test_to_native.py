@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tlx_optim
+from tests.helpers.support import values, weight
 from tests.helpers.trainer_kit import (
     adan,
     assert_same,
@@ -15,7 +16,6 @@ from tests.helpers.trainer_kit import (
     torch_loop,
     torch_loss,
 )
-from tests.support import values, weight
 from tlx_optim import Adan, to_native
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import tlx_optim
 import tlx_optim.keras
+from tests.helpers.support import python, values
 from tests.helpers.trainer_kit import (
     START,
     X,
@@ -23,7 +24,6 @@ from tests.helpers.trainer_kit import (
     on,
     own_loop,
 )
-from tests.support import python, values
 from tlx_optim import to_native
 
 

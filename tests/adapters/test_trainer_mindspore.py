@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import tlx_optim
+from tests.helpers.support import values
 from tests.helpers.trainer_kit import START, X, Y, adafactor, adan, assert_same, on, own_loop
-from tests.support import values
 from tlx_optim import to_native
 
 

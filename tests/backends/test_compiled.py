@@ -5,7 +5,7 @@ import pytest
 
 import tlx_optim
 from tests.helpers.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
-from tests.support import tensor, values, weight
+from tests.helpers.support import tensor, values, weight
 from tlx_optim import lr
 
 

@@ -9,7 +9,7 @@ import pytest
 import tlx_optim
 from tests.helpers import compiled_kits as kits
 from tests.helpers.compiled_kits import in_temporary_folder  # noqa: F401
-from tests.support import FRAMEWORKS, tensor, values, weight
+from tests.helpers.support import FRAMEWORKS, tensor, values, weight
 
 
 def on(name):

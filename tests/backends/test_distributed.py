@@ -12,7 +12,7 @@ import tlx_optim
 from tests.distributed import problem
 from tests.distributed.launch import launch
 from tests.distributed.problem import BATCHES, POISONED, SAVED_AT, START, STEPS, OneProcess
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 
 FRAMEWORK_OF = {
     "ddp": "torch",

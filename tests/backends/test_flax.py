@@ -11,7 +11,7 @@ from flax import nnx
 import tlx_optim
 from tests.adapters.test_optax import adan, mixed
 from tests.helpers.jax_kit import Net, X, Y, assert_same, in_numpy, new_params
-from tests.support import python
+from tests.helpers.support import python
 
 
 def step(model, opt, x, y):

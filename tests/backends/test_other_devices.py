@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import BACKENDS, python
+from tests.helpers.support import BACKENDS, python
 
 pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import tlx_optim
 from tests.helpers.porting_kits import BatchNorm, Dense, kit
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim.backends import get_backend
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"

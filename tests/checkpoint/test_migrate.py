@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import tlx_optim
-from tests.support import freeze
+from tests.helpers.support import freeze
 from tlx_optim import Layout
 
 DATA = Path(__file__).parents[1] / "data"

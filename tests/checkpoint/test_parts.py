@@ -10,7 +10,7 @@ from torch import nn
 
 import tlx_optim
 from tests.helpers.porting_kits import BatchNorm, Dense, kit
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.checkpoint.test_parts")

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import tlx_optim
-from tests.support import freeze, values
+from tests.helpers.support import freeze, values
 from tlx_optim.checkpoint import atomic, file, metadata
 from tlx_optim.cli import main
 

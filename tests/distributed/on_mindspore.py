@@ -8,7 +8,7 @@ from mindspore import communication, ops
 import tlx_optim
 from tests.distributed import problem
 from tests.distributed.scenarios import Replicas, Report, train, trained
-from tests.support import apply, is_quick_run, stop_mindspore_queueing, weight
+from tests.helpers.support import apply, is_quick_run, stop_mindspore_queueing, weight
 
 
 def count_all_reduces():

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import tlx_optim
 from tests.distributed import problem
 from tests.distributed.problem import BATCHES, POISONED, SAVED_AT, STEPS
-from tests.support import is_quick_run
+from tests.helpers.support import is_quick_run
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "data_parallel.py"
 

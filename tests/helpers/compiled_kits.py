@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 
 
 @pytest.fixture(autouse=True)

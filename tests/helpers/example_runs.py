@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import tlx_optim
-from tests.support import stop_mindspore_queueing
+from tests.helpers.support import stop_mindspore_queueing
 
 FOLDER = Path(__file__).parents[2] / "examples"
 

@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 import tlx_optim
-from tests.support import BACKENDS, tensor, values, weight
+from tests.helpers.support import BACKENDS, tensor, values, weight
 
 TOLERANCE = 2e-5
 STEPS, TAKEOVER, DROP = 100, 20, 60

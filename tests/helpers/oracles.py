@@ -6,7 +6,7 @@ import numpy as np
 
 import tlx_optim
 from benchmarks.peers.timm_optim import timm_optimizer
-from tests.support import BACKENDS
+from tests.helpers.support import BACKENDS
 from tlx_optim.testing.parity import Outcome, Scenario, run
 
 SCENARIO = Scenario.of()

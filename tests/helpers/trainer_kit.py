@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support import BACKENDS, values, weight
+from tests.helpers.support import BACKENDS, values, weight
 from tlx_optim import Adafactor, Adan, ClipByGlobalNorm
 from tlx_optim.lr import ExponentialDecay
 

@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
+from tests.helpers.support import apply, values, weight
 from tests.plug_in.boxes import BoxBackend
-from tests.support import apply, values, weight
 from tlx_optim import testing
 
 ROOT = Path(__file__).parents[2]

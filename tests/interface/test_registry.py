@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.support import FRAMEWORK_MODULES, apply, python, weight
+from tests.helpers.support import FRAMEWORK_MODULES, apply, python, weight
 
 
 def test_importing_loads_no_framework_prints_nothing_and_writes_nothing(tmp_path):

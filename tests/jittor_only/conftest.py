@@ -1,3 +1,3 @@
-from tests.support import BACKENDS
+from tests.helpers.support import BACKENDS
 
 collect_ignore_glob = [] if "jittor" in BACKENDS else ["*.py"]

@@ -7,7 +7,7 @@ from pathlib import Path
 import jittor as jt
 
 import tlx_optim
-from tests.support import tensor, weight
+from tests.helpers.support import tensor, weight
 
 backend = tlx_optim.get_backend("jittor")
 folder, rank = Path(sys.argv[1]), jt.rank

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
 from tests.cuda.cases import OPTIMIZERS
-from tests.support import apply, tensor, values, weight
+from tests.helpers.support import apply, tensor, values, weight
 from tlx_optim.testing import check_optimizer
 
 JITTOR, NUMPY = tlx_optim.get_backend("jittor"), tlx_optim.get_backend("numpy")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import tlx_optim
-from tests.support import weight
+from tests.helpers.support import weight
 
 ISOLATED = [
     "unshare",

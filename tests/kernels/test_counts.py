@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.common import MODELS
-from tests.support import BACKENDS
+from tests.helpers.support import BACKENDS
 
 if "torch" not in BACKENDS:
     pytest.skip("needs the main environment", allow_module_level=True)

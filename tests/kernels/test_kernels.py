@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.support import apply, weight
+from tests.helpers.support import apply, weight
 from tlx_optim.kernels.cpu.compiler import compiled
 
 NATIVE = {

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import BACKENDS, apply, tensor, values, weight
+from tests.helpers.support import BACKENDS, apply, tensor, values, weight
 from tlx_optim.kernels import pieces
 
 CUTTING = [name for name in ("numpy", "torch", "paddle", "mindspore") if name in BACKENDS]

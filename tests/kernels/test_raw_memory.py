@@ -10,7 +10,7 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
-from tests.support import apply, tensor, values, weight
+from tests.helpers.support import apply, tensor, values, weight
 
 PATHS = ["auto", "native", "ops"]
 

@@ -9,7 +9,7 @@ from flax import linen, nnx
 from numpy.testing import assert_allclose
 
 import tlx_optim
-from tests.support import seen
+from tests.helpers.support import seen
 
 DEPTH, WIDTH, WORDS = 3, 8, 20
 TOKENS = np.random.default_rng(0).integers(0, WORDS, (4, 6))

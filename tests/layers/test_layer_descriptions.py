@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tests.helpers.layer_kits import SEQUENCES, has, kit
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim.checkpoint.contents import contents_of
 
 needs_keras = pytest.mark.skipif("tensorflow" not in FRAMEWORKS, reason="not in TEST_BACKENDS")

@@ -13,7 +13,7 @@ from torch import nn
 
 import tlx_optim
 import tlx_optim.torch
-from tests.support import seen
+from tests.helpers.support import seen
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXT = {**SIZES, "vocab_size": 40, "intermediate_size": 24, "tie_word_embeddings": False}

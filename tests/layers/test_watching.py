@@ -10,7 +10,7 @@ import pytest
 import tlx_optim
 from tests.adapters.test_tensorlayerx import tlx  # noqa: F401
 from tests.helpers.layer_kits import CASES, SEQUENCES, has, kit
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim.interface.registry import models_of
 
 KINDS = ["encoder", "lstm", "stacked_gru", "gru_cell", "prelu"]

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from tests.helpers import compiled_kits
+from tests.helpers.support import FRAMEWORKS, tensor
 from tests.lr.test_schedules import FlooredStep, Sawtooth, draw_arguments
 from tests.plug_in.boxes import Box, BoxBackend
-from tests.support import FRAMEWORKS, tensor
 from tlx_optim import get_backend, lr
 from tlx_optim.backends import math_of
 from tlx_optim.common.scalars import Traced

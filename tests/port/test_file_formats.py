@@ -17,7 +17,7 @@ from torch import nn
 
 import tlx_optim
 from tests.helpers.files_kit import weights
-from tests.support import python
+from tests.helpers.support import python
 from tlx_optim.port.files.reading import open_weights
 
 

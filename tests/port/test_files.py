@@ -15,7 +15,7 @@ from torch import nn
 import tlx_optim
 from tests.adapters.test_tensorlayerx import tlx  # noqa: F401
 from tests.helpers.files_kit import output, randomised, save_natively, weights, zoo
-from tests.support import python
+from tests.helpers.support import python
 from tlx_optim.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")

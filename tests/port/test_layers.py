@@ -12,7 +12,7 @@ import pytest
 import tlx_optim
 from tests.adapters.test_tensorlayerx import tlx  # noqa: F401
 from tests.helpers.layer_kits import CASES, SEQUENCES, has, kit
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 
 CROSSINGS = [
     (case, source, target)

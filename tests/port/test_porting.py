@@ -22,7 +22,7 @@ from tests.helpers.porting_kits import (
     LayerNorm,
     kit,
 )
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim import Layout
 
 PAIRS = list(permutations(FRAMEWORKS, 2))

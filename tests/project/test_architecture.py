@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import tlx_optim
-from tests.support import FRAMEWORK_MODULES
+from tests.helpers.support import FRAMEWORK_MODULES
 
 PACKAGE = Path(tlx_optim.__file__).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path for path in sorted(PACKAGE.rglob("*.py"))}

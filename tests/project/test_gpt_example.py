@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.helpers.example_runs import FOLDER
-from tests.support import FRAMEWORKS, run_in_main_environment, stop_mindspore_queueing
+from tests.helpers.support import FRAMEWORKS, run_in_main_environment, stop_mindspore_queueing
 
 TEXT = FOLDER.parent / "LICENSE"
 TINY = {"batch": 4, "context": 8, "width": 16, "depth": 1}

@@ -10,7 +10,7 @@ import pytest
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from tests.support import python
+from tests.helpers.support import python
 from tlx_optim.common import versions
 
 ROOT = Path(__file__).parents[2]

@@ -8,7 +8,7 @@ import pytest
 import tlx_optim
 from docs.scripts import convention_table
 from tests.helpers import native_runs as runs
-from tests.support import BACKENDS, apply, tensor, values, weight
+from tests.helpers.support import BACKENDS, apply, tensor, values, weight
 
 CASES = runs.cases("keras", "paddle", "mindspore")
 on_mindspore = pytest.mark.parametrize("convention", [c for c in ["mindspore"] if c in BACKENDS])

@@ -16,7 +16,7 @@ from tests.checkpoint.test_safety import document_of, rewrite
 from tests.helpers import layer_kits, porting_kits
 from tests.helpers.layer_kits import SEQUENCES, STEPS, WIDTH, Attention, OnImages, Recurrent, kit
 from tests.helpers.porting_kits import FLATTEN, Conv, Dense, Embedding
-from tests.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS
 from tlx_optim import Layout, MatrixRule, Slot
 from tlx_optim.cli.command import main
 from tlx_optim.io import optimizer_state

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import apply, snapshot, values, weight
+from tests.helpers.support import apply, snapshot, values, weight
 from tlx_optim import MatrixRule, Optimizer, Rule, Slot
 
 

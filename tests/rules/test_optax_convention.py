@@ -5,7 +5,7 @@ import pytest
 
 import tlx_optim
 from tests.helpers import native_runs, optax_runs
-from tests.support import BACKENDS
+from tests.helpers.support import BACKENDS
 from tlx_optim.testing.conformance import built_in_optimizers
 
 pytestmark = pytest.mark.parametrize("optax", ["optax"] * ("jax" in BACKENDS), indirect=True)

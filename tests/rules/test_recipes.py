@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import apply, create, python, snapshot, values, weight
+from tests.helpers.support import apply, create, python, snapshot, values, weight
 
 NAMES = ["Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW"]
 START, *STEPS = [

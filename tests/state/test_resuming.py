@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, apply, snapshot, values, weight
+from tests.helpers.support import FRAMEWORKS, apply, snapshot, values, weight
 
 NUMPY = tlx_optim.get_backend("numpy")
 CLIP, BY_VALUE = tlx_optim.ClipByGlobalNorm(1), tlx_optim.ClipGradByValue(-2, float("inf"))

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
 from tests.cuda.cases import OPTIMIZERS
-from tests.support import BACKENDS, apply, values, weight
+from tests.helpers.support import BACKENDS, apply, values, weight
 from tlx_optim.ir import blocks
 
 pytestmark = pytest.mark.skipif("jittor" in BACKENDS, reason="Jittor has no small slots")

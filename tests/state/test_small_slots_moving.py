@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import tlx_optim
 from tests.helpers.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
-from tests.support import BACKENDS, apply, tensor, weight
+from tests.helpers.support import BACKENDS, apply, tensor, weight
 from tlx_optim.cli.inspect import inspect
 
 pytestmark = pytest.mark.skipif("jittor" in BACKENDS, reason="Jittor has no small slots")

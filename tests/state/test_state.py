@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import apply, snapshot, values, weight
+from tests.helpers.support import apply, snapshot, values, weight
 
 RNG = np.random.default_rng(1)
 START = [RNG.normal(size=(2, 3)), RNG.normal(size=4)]

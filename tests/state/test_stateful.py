@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 from numpy.testing import assert_allclose
 
 import tlx_optim
-from tests.support import tensor, values, weight
+from tests.helpers.support import tensor, values, weight
 
 SHAPES = [(2, 2), (2, 2), (3,), (3,), (1,)]
 GROUP_OF = [0, 0, 1, 1, 2]

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import BACKENDS, apply, values, weight
+from tests.helpers.support import BACKENDS, apply, values, weight
 from tlx_optim.common import versions
 
 pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, apply, python, snapshot, tensor, values, weight
+from tests.helpers.support import FRAMEWORKS, apply, python, snapshot, tensor, values, weight
 from tlx_optim.step import eager
 
 PACKAGE = str(Path(tlx_optim.__file__).parent)

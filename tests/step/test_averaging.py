@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
-from tests.support import apply, snapshot, tensor, values, weight
+from tests.helpers.support import apply, snapshot, tensor, values, weight
 
 GRADS = np.random.default_rng(0).normal(size=(12, 4, 3))
 START = np.random.default_rng(1).normal(size=(4, 3))

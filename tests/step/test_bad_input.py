@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import BACKENDS, apply, snapshot, tensor, weight
+from tests.helpers.support import BACKENDS, apply, snapshot, tensor, weight
 
 
 def foreign(backend):

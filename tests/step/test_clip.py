@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import apply, snapshot, tensor, values, weight
+from tests.helpers.support import apply, snapshot, tensor, values, weight
 from tlx_optim import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 
 

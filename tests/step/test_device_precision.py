@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import tlx_optim
-from tests.support import BACKENDS, apply, weight
+from tests.helpers.support import BACKENDS, apply, weight
 from tlx_optim.backends.numpy.backend import NumPyBackend
 from tlx_optim.common.scalars import Traced, bare
 from tlx_optim.ir.programs import step_scalars

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import freeze, tensor, values, weight
+from tests.helpers.support import freeze, tensor, values, weight
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import apply, tensor, values, weight
+from tests.helpers.support import apply, tensor, values, weight
 
 RNG = np.random.default_rng(0)
 START, GRADS = RNG.normal(size=(3, 4)), RNG.normal(size=(6, 3, 4))

@@ -3,7 +3,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
-from tests.support import apply, snapshot, tensor, values, weight
+from tests.helpers.support import apply, snapshot, tensor, values, weight
 
 HALVES = ["float16", "bfloat16"]
 

@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import BACKENDS, freeze, tensor, values, weight
+from tests.helpers.support import BACKENDS, freeze, tensor, values, weight
 
 pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs torch and Paddle")
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, apply, freeze, snapshot, tensor, values, weight
+from tests.helpers.support import FRAMEWORKS, apply, freeze, snapshot, tensor, values, weight
 
 NUMPY = tlx_optim.get_backend("numpy")
 TESTS = Path(__file__).parents[1]

@@ -4,7 +4,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import values, weight
+from tests.helpers.support import values, weight
 
 
 def checkpoint_of(name):

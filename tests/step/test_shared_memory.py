@@ -10,7 +10,7 @@ import torch.multiprocessing
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import tensor, values, weight
+from tests.helpers.support import tensor, values, weight
 
 PATHS = ["generated", "native", "ops"]
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import tensor, weight
+from tests.helpers.support import tensor, weight
 
 TABLE = np.random.default_rng(0).normal(size=(6, 3))
 LOOKUPS = [[1, 1, 4], [0, 4, 4, 4], [1]]

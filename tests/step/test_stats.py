@@ -6,7 +6,7 @@ from numpy.linalg import norm
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tlx_optim
-from tests.support import apply, create, values, weight
+from tests.helpers.support import apply, create, values, weight
 
 
 def test_the_norms_of_the_last_update(backend):

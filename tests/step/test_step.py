@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, apply, values, weight
+from tests.helpers.support import FRAMEWORKS, apply, values, weight
 from tlx_optim.common.scalars import bare
 from tlx_optim.state.store import Counters, State
 from tlx_optim.step.graph import OpsExecutor

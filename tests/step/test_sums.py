@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, values, weight
+from tests.helpers.support import FRAMEWORKS, values, weight
 
 needs_torch = pytest.mark.skipif("torch" not in FRAMEWORKS, reason="it is about torch")
 

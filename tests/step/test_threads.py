@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_equal
 
 import tlx_optim
-from tests.support import FRAMEWORKS, tensor, values, weight
+from tests.helpers.support import FRAMEWORKS, tensor, values, weight
 
 WITH_IN_BACKWARD = [name for name in FRAMEWORKS if name in ("torch", "paddle")]
 

@@ -23,7 +23,7 @@ def run_in_main_environment(module, *arguments):
     assert python, "set TEST_OTHER_PYTHON to an interpreter that has the other four frameworks"
     if lock := os.environ.get("TEST_OTHER_PYTHON_LOCK"):  # Held while scripts/test installs it.
         subprocess.run(["flock", "--shared", lock, "true"], check=True)
-    subprocess.run([python, "-m", module, *arguments], cwd=Path(__file__).parents[1], check=True)
+    subprocess.run([python, "-m", module, *arguments], cwd=Path(__file__).parents[2], check=True)
 
 
 def is_quick_run():
