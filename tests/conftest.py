@@ -91,3 +91,12 @@ def backend(request):
 def framework(request):
     """Each backend that can differentiate."""
     return tlx_optim.get_backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def tlx(tmp_path_factory):
+    """The module `tensorlayerx`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # It writes its settings there.
+        import tensorlayerx
+    return tensorlayerx

@@ -10,7 +10,7 @@ from torch.distributed.checkpoint import state_dict as dcp_state
 
 import tlx_optim
 import tlx_optim.torch as optim
-from tests.adapters.test_drop_in_recipes import through_a_file
+from tests.helpers.trainer_kit import through_a_file
 from tlx_optim import ClipByGlobalNorm
 
 CLASSES = [name for name in optim.__all__ if name[0].isupper() and name != "Optimizer"]

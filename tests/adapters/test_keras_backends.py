@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.adapters.test_trainer_keras import fit, keras_model
+from tests.helpers.keras_kit import fit, keras_model
 from tests.helpers.support import BACKENDS, is_quick_run
 from tests.helpers.trainer_kit import adan
 from tlx_optim import to_native

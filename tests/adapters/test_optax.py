@@ -15,30 +15,19 @@ from tests.helpers.jax_kit import (
     Net,
     X,
     Y,
+    adan,
     assert_same,
     flat,
     gradient_of,
     in_numpy,
+    mixed,
     new_params,
     step_with,
     train,
 )
 from tests.helpers.support import create
-from tlx_optim import ClipByGlobalNorm, groups, lr, testing, to_native
+from tlx_optim import ClipByGlobalNorm, lr, testing, to_native
 from tlx_optim.testing import parity
-
-
-def adan(weights, **options):
-    """Groups, a schedule, decay and a clip."""
-    params = groups(weights, {"*.bias": {"weight_decay": 0, "lr_scale": 0.5}})
-    schedule, clip = lr.ExponentialDecay(0.1, 0.8), ClipByGlobalNorm(0.5)
-    return tlx_optim.Adan(schedule, weight_decay=0.1, grad_clip=clip, params=params, **options)
-
-
-def mixed(weights):
-    """Slots of other shapes, a second algorithm with tallies, an average and statistics."""
-    params = groups(weights, {"*.bias": {"optimizer": "ScheduleFreeAdamW"}})
-    return tlx_optim.Adafactor(lr.ExponentialDecay(0.1, 0.8), params=params, ema=0.8, stats=True)
 
 
 def adam(rate=0.1, **options):

@@ -10,14 +10,6 @@ import tlx_optim
 from tests.helpers.trainer_kit import START, X, Y, adan, assert_same, own_loop
 
 
-@pytest.fixture(scope="module")
-def tlx(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))  # It writes its settings there.
-        import tensorlayerx
-    return tensorlayerx
-
-
 def linear(tlx):
     model = tlx.nn.Linear(2, in_features=3)
     for weight, start in zip(model.trainable_weights, START):

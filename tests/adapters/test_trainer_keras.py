@@ -13,6 +13,7 @@ import pytest
 
 import tlx_optim
 import tlx_optim.keras
+from tests.helpers.keras_kit import ENGINE, fit, keras_model
 from tests.helpers.support import python, values
 from tests.helpers.trainer_kit import (
     START,
@@ -31,23 +32,11 @@ def on_keras_with(name):
     return on(name if name == keras.backend.backend() else None)
 
 
-def keras_model(**layer):
-    model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, **layer)])
-    model.set_weights(START)
-    return model
-
-
 def for_keras(model):
     """The least that tells `to_native` to make an optimizer of Keras's."""
     return {"backend": ENGINE} if ENGINE == "tensorflow" else {"params": model}
 
 
-def fit(model, *callbacks, epochs=1):
-    data = X.reshape(-1, 3), Y.reshape(-1, 2)
-    model.fit(*data, 4, epochs, verbose=0, shuffle=False, callbacks=list(callbacks))
-
-
-ENGINE = keras.backend.backend()
 on_keras = on(ENGINE)
 #: Each backend's usual one comes first.
 MODES = {

@@ -4,80 +4,24 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.helpers.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
+from tests.helpers.compiled_kits import (  # noqa: F401
+    COMPILERS,
+    Run,
+    assert_follows_eager,
+    each_of,
+    in_temporary_folder,
+    total_of,
+    whole_graphs,
+)
 from tests.helpers.support import tensor, values, weight
 from tlx_optim import lr
 
-
-def each_of(compilers):
-    return pytest.mark.parametrize("compiler", compilers, ids=lambda compiler: compiler.name)
-
-
 every_compiler = each_of(COMPILERS)
-whole_graphs = each_of([each for each in COMPILERS if each.whole_graph])
 broken_graphs = each_of([each for each in COMPILERS if not each.whole_graph])
 # XLA gets the graph that plain tf.function runs.
 in_tensorflow_only_xla = pytest.mark.exhaustive(
     when=lambda compiler: compiler.name == "tf.function"
 )
-
-
-class Run:
-    """A small regression, with its step as a user would write it."""
-
-    def __init__(self, compiler, build, *, compiled=True, dtype="float32"):
-        self.backend = backend = tlx_optim.get_backend(compiler.framework)
-        self.dtype, self.random = dtype, np.random.default_rng(0)
-        w = weight(backend, self.random.normal(size=(3, 2)), dtype)
-        b = weight(backend, self.random.normal(size=2), dtype)
-        self.weights = weights = [w, b]
-        self.opt = opt = build(weights)
-        total = total_of(compiler)
-
-        def step(x):
-            loss, grads = opt.value_and_gradient(lambda: total((w * x + b - x * x) ** 2), weights)
-            opt.apply_gradients(zip(grads, weights))
-            return loss
-
-        self.eager = step
-        self.compiled, self.compilations = compiler.compile(step) if compiled else (step, None)
-
-    def step(self, *, eager=False, factor=1.0):
-        x = tensor(self.backend, self.random.normal(size=(3, 2)) * factor, self.dtype)
-        return float(self.backend.to_numpy((self.eager if eager else self.compiled)(x)))
-
-    def outcome(self):
-        state = self.opt.state_dict()
-        return {
-            "weights": values(self.backend, self.weights),
-            "slots": [slot for each in state["weights"] for slot in each["slots"].values()],
-            "counts": [each["count"] for each in state["weights"]],
-            "counters": [self.opt.iterations, self.opt.skipped_steps, self.opt.current_loss_scale],
-            "grad_norm": [self.opt.grad_norm or 0.0],
-        }
-
-
-def total_of(compiler):
-    """The framework's own sum."""
-    return tlx_optim.get_backend(compiler.framework).math.sum
-
-
-def assert_follows_eager(compiler, build, script, *, dtype="float32", tolerance=2e-5):
-    """Take a step, run `script` and compare. Nothing may compile after the first step."""
-    expected = Run(compiler, build, compiled=False, dtype=dtype)
-    run = Run(compiler, build, dtype=dtype)
-    np.testing.assert_allclose(run.step(), expected.step(), rtol=tolerance)
-    compilations = run.compilations()
-    assert compilations == 1 if compiler.whole_graph else compilations >= 1
-    script(expected)
-    script(run)
-    assert run.compilations() == compilations
-    actual, wanted = run.outcome(), expected.outcome()
-    for key in wanted:
-        assert len(actual[key]) == len(wanted[key]), key
-        for a, b in zip(actual[key], wanted[key]):
-            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * np.abs(b).max(), err_msg=key)
-    return run
 
 
 def steps(count):

@@ -9,8 +9,7 @@ import pytest
 from flax import nnx
 
 import tlx_optim
-from tests.adapters.test_optax import adan, mixed
-from tests.helpers.jax_kit import Net, X, Y, assert_same, in_numpy, new_params
+from tests.helpers.jax_kit import Net, X, Y, adan, assert_same, in_numpy, mixed, new_params
 from tests.helpers.support import python
 
 

@@ -2,12 +2,12 @@
 
 import copy
 import json
-import math
 
 import numpy as np
 import pytest
 
 import tlx_optim
+from tests.helpers.config_kit import by_hand, model
 from tlx_optim import from_config, lr
 from tlx_optim.config.building import _groups
 
@@ -25,19 +25,6 @@ CONFIG = {
     "grad_clip": {"type": "ClipByGlobalNorm", "clip_norm": 1, "norm_type": "inf"},
     "groups": [{"params": ["*.bias"], "weight_decay": 0.25}],
 }
-
-
-def model():
-    return {name: np.ones(2) for name in ("body.weight", "body.bias", "head.weight", "head.bias")}
-
-
-def by_hand(weights):
-    return tlx_optim.AdamW(
-        lr.LinearWarmup(lr.CosineAnnealingDecay(0.001, 10), 2, 0, 0.001),
-        amsgrad=True,
-        grad_clip=tlx_optim.ClipByGlobalNorm(1, math.inf),
-        params=tlx_optim.groups(weights, {"*.bias": {"weight_decay": 0.25}}),
-    )
 
 
 def trained(make):

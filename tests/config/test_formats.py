@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.config.test_config import by_hand, model
+from tests.helpers.config_kit import by_hand, model
 from tlx_optim import from_config, lr
 from tlx_optim.config.files import read_file
 

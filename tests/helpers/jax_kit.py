@@ -6,6 +6,9 @@ import numpy as np
 import optax
 from flax import nnx
 
+import tlx_optim
+from tlx_optim import ClipByGlobalNorm, groups, lr
+
 _random = np.random.default_rng(0)
 X, Y = (_random.normal(size=(6, 8, width)).astype("float32") for width in (4, 2))
 _SHAPES = {"hidden": {"bias": (8,), "kernel": (4, 8)}, "out": {"bias": (2,), "kernel": (8, 2)}}
@@ -78,3 +81,16 @@ def assert_same(got, wanted, atol=3e-6):
     assert got.keys() == wanted.keys()
     for name in got:
         np.testing.assert_allclose(got[name], wanted[name], rtol=0, atol=atol, err_msg=name)
+
+
+def adan(weights, **options):
+    """Groups, a schedule, decay and a clip."""
+    params = groups(weights, {"*.bias": {"weight_decay": 0, "lr_scale": 0.5}})
+    schedule, clip = lr.ExponentialDecay(0.1, 0.8), ClipByGlobalNorm(0.5)
+    return tlx_optim.Adan(schedule, weight_decay=0.1, grad_clip=clip, params=params, **options)
+
+
+def mixed(weights):
+    """Slots of other shapes, a second algorithm with tallies, an average and statistics."""
+    params = groups(weights, {"*.bias": {"optimizer": "ScheduleFreeAdamW"}})
+    return tlx_optim.Adafactor(lr.ExponentialDecay(0.1, 0.8), params=params, ema=0.8, stats=True)

@@ -4,6 +4,8 @@ import gc
 import os
 import subprocess
 import sys
+import warnings
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -108,3 +110,16 @@ def seen(optimizer):
     """The table of `explain()`: each weight's rule, and its shape as the rule sees it."""
     rows = optimizer.explain().partition("seen as\n")[2].splitlines()
     return {name: (rule, shape) for name, rule, shape in (row.split(None, 2) for row in rows)}
+
+
+TESTS = Path(__file__).parents[1]
+
+
+@contextmanager
+def warns_once(*messages):
+    """Exactly these warnings, each at a line of the tests."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    ours = [str(each.message) for each in caught if TESTS in Path(each.filename).parents]
+    assert len(ours) == len(messages) and all(map(str.__contains__, ours, messages)), ours

@@ -1,5 +1,7 @@
 """One small problem for the frameworks' trainers, and how our own loop trains it."""
 
+import io
+
 import numpy as np
 import pytest
 
@@ -65,3 +67,10 @@ def torch_loop(native, weights, steps=range(6), after=lambda: None):
         torch_loss(weights, step).backward()
         native.step()
         after()
+
+
+def through_a_file(state):
+    import torch
+
+    torch.save(state, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)

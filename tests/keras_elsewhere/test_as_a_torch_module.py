@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tlx_optim
-from tests.adapters.test_trainer_keras import ENGINE, fit, keras_model
+from tests.helpers.keras_kit import ENGINE, fit, keras_model
 from tests.helpers.trainer_kit import START, adan, assert_same, own_loop
 
 pytestmark = pytest.mark.skipif(ENGINE != "torch", reason="Keras runs on another backend")

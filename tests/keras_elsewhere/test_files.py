@@ -6,7 +6,7 @@ import keras
 import pytest
 
 import tlx_optim.keras
-from tests.adapters.test_trainer_keras import ENGINE, fit
+from tests.helpers.keras_kit import ENGINE, fit
 from tests.helpers.trainer_kit import assert_same, own_loop
 
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import compiled_kits
+from tests.helpers.schedule_kit import FlooredStep, Sawtooth, draw_arguments
 from tests.helpers.support import FRAMEWORKS, tensor
-from tests.lr.test_schedules import FlooredStep, Sawtooth, draw_arguments
 from tests.plug_in.boxes import Box, BoxBackend
 from tlx_optim import get_backend, lr
 from tlx_optim.backends import math_of

@@ -13,7 +13,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import tlx_optim
-from tests.adapters.test_tensorlayerx import tlx  # noqa: F401
 from tests.helpers.files_kit import output, randomised, save_natively, weights, zoo
 from tests.helpers.support import python
 from tlx_optim.cli import main

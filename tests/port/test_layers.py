@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.adapters.test_tensorlayerx import tlx  # noqa: F401
 from tests.helpers.layer_kits import CASES, SEQUENCES, has, kit
 from tests.helpers.support import FRAMEWORKS
 

@@ -3,21 +3,16 @@
 import re
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.helpers.manual import ROOT, blocks
+
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def label(page):
     return page.relative_to(ROOT).as_posix().removeprefix("docs/")
-
-
-def blocks(page):
-    """Blocks marked `python` run, in order. Those marked `py` are fragments."""
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=label)

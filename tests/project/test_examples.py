@@ -9,8 +9,8 @@ from numpy.testing import assert_allclose
 
 import tlx_optim
 from tests.helpers import example_runs
+from tests.helpers.manual import ROOT, blocks
 from tests.helpers.support import FRAMEWORKS, run_in_main_environment, values
-from tests.project.test_docs import ROOT, blocks
 
 
 @pytest.fixture(autouse=True)

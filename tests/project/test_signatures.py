@@ -83,3 +83,53 @@ def test_a_class_that_torch_lacks_has_our_arguments_and_defaults(kind):
     params, *others = inspect.signature(kind).parameters.values()
     assert params.name == "params"
     assert [(x.name, (x.kind, x.default)) for x in others] == list(wanted.items())
+
+
+#: As released. What follows the * is by keyword only, and more of that may be added.
+SIGNATURES = {
+    "SGD": "momentum=0.0 weight_decay=0.0 grad_clip=None * dampening=0.0 nesterov=False",
+    "Momentum": "momentum=0.0 weight_decay=0.0 nesterov=False grad_clip=None * dampening=0.0",
+    "Adagrad": "initial_accumulator_value=0.1 eps=1e-10 weight_decay=0.0 grad_clip=None",
+    "Adadelta": "rho=0.95 eps=1e-10 weight_decay=0.0 grad_clip=None",
+    "RMSprop": "rho=0.99 momentum=0.0 eps=1e-08 centered=False weight_decay=0.0 grad_clip=None",
+    "Adam AdamW": """beta_1=0.9 beta_2=0.999 eps=1e-08 weight_decay=0.0 grad_clip=None
+        * amsgrad=False""",
+    "Adamax Nadam": "beta_1=0.9 beta_2=0.999 eps=1e-08 weight_decay=0.0 grad_clip=None",
+    "Ftrl": """lr_power=-0.5 initial_accumulator_value=0.1 l1_regularization_strength=0.0
+        l2_regularization_strength=0.0 beta=0.0 l2_shrinkage_regularization_strength=0.0
+        weight_decay=0.0 grad_clip=None""",
+    "Adan AdanBelief": """beta_1=0.98 beta_2=0.92 beta_3=0.99 eps=1e-08 weight_decay=0.0
+        grad_clip=None * max_grad_norm=0.0 no_prox=False""",
+    "Lamb": "beta_1=0.9 beta_2=0.999 eps=1e-06 weight_decay=0.0 grad_clip=None * trust_ratio=True",
+    "LARS": """momentum=0.9 trust_coefficient=0.001 eps=1e-08 weight_decay=0.0 grad_clip=None
+        * nesterov=False trust_ratio=True""",
+}
+
+
+@pytest.mark.parametrize("names", SIGNATURES)
+def test_the_released_signatures(names):
+    for name in names.split():
+        *named, options = inspect.signature(getattr(tlx_optim, name)).parameters.values()
+        named = [x for x in named if x.kind != x.KEYWORD_ONLY or x.name in SIGNATURES[names]]
+        words = [f"{each.name}={each.default}" for each in named]
+        keywords = [each.kind == each.KEYWORD_ONLY for each in named]
+        if True in keywords:
+            words.insert(keywords.index(True), "*")
+        assert words == ["lr=0.001", *SIGNATURES[names].split()]
+        assert options.kind == options.VAR_KEYWORD
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("Muon", "lr=0.001, momentum=0.95, weight_decay=0.0, grad_clip=None"),
+        ("Adafactor", "lr=0.01, beta_2_decay=-0.8, eps=(None, 0.001), d=1.0, weight_decay=0.0"),
+        ("Lion", "lr=0.0001, beta_1=0.9, beta_2=0.99, weight_decay=0.0, grad_clip=None"),
+        ("RAdam", "lr=0.001, beta_1=0.9, beta_2=0.999, eps=1e-08, weight_decay=0.0"),
+        ("ScheduleFreeAdamW", "lr=0.0025, beta_1=0.9, beta_2=0.999, eps=1e-08, weight_decay=0.0"),
+    ],
+)
+def test_the_first_arguments(name, start):
+    parameters = inspect.signature(getattr(tlx_optim, name)).parameters.values()
+    assert ", ".join(f"{x.name}={x.default}" for x in parameters).startswith(start)
+    assert f"lr={tlx_optim.create(name).lr}," in start

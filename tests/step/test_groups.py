@@ -188,3 +188,56 @@ def test_a_shared_lr_that_no_group_follows_cannot_be_set():
     assert optimizer.current_lr == 0.1
     with pytest.raises(ValueError, match="every group has its own lr"):
         optimizer.lr = 0
+
+
+def test_what_a_group_with_another_algorithm_takes_from_its_optimizer():
+    groups = [{"params": [np.ones(1)], "optimizer": name} for name in ("SGD", "Muon")]
+    optimizer = tlx_optim.Muon(0.5, 0.8, 0.1, maximize=True, params=groups)
+    sgd, muon = optimizer.param_groups
+    optimizer.weight_decay, optimizer.momentum = 0.2, 0.7
+    assert [sgd[key] for key in ("optimizer", "lr", "weight_decay", "maximize")] == [
+        "SGD",
+        0.5,
+        0.2,
+        True,
+    ]
+    assert (sgd["momentum"], sgd["nesterov"], muon["momentum"]) == (0, False, 0.7)
+    with pytest.raises(ValueError, match="a group of SGD has no 'ns_steps'"):
+        sgd["ns_steps"] = 3
+    for edit in (lambda: sgd.update(optimizer="Adam"), lambda: sgd.pop("optimizer")):
+        with pytest.raises(ValueError, match="optimizer is fixed"):
+            edit()
+    with pytest.raises(ValueError, match="unknown optimizer 'AdamV'"):
+        tlx_optim.Muon(params=[{"params": [np.ones(1)], "optimizer": "AdamV"}])
+
+
+def test_merged_patterns_combine():
+    names = ["embed", "0.weight", "0.bias", "1.weight", "1.bias", "head"]
+    model = {name: np.ones((2,) if "bias" in name else (2, 2)) for name in names}
+    patterns = {
+        "0.*": {"lr_scale": 0.25},
+        "1.*": {"lr_scale": 0.5},
+        lambda name, weight: weight.ndim < 2: {"weight_decay": 0.0},
+        "1.bias": {"lr_scale": 2.0},
+    }
+
+    def settings(**options):
+        groups = tlx_optim.groups(model, patterns, **options)
+        return {x: (y.get("lr_scale"), y.get("weight_decay")) for y in groups for x in y["params"]}
+
+    plain = {
+        "embed": (None, None),
+        "head": (None, None),
+        "0.weight": (0.25, None),
+        "1.weight": (0.5, None),
+    }
+    assert settings(merge=True) == plain | {"0.bias": (0.25, 0), "1.bias": (2, 0)}
+    assert settings() == plain | {"0.bias": (None, 0), "1.bias": (2, None)}
+    listed = [{"params": "0.*", "lr_scale": 0.25}, {"params": "*.bias", "weight_decay": 0}]
+    config = {"optimizer": "AdamW", "weight_decay": 0.1, "groups": listed, "merge_groups": True}
+    merged = {"params": ["0.bias"], "lr_scale": 0.25, "weight_decay": 0}
+    assert merged in tlx_optim.from_config(config, params=model).get_config()["groups"]
+    with pytest.raises(ValueError, match="'<lambda>' matches no weight"):
+        tlx_optim.groups(model, {lambda *_: False: {}})
+    with pytest.raises(TypeError, match="a pattern is text, or a function"):
+        tlx_optim.groups(model, {3: {}})

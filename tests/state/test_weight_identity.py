@@ -1,31 +1,25 @@
-"""State belongs to its weight, and what trains nothing or drops something says so."""
+"""Each weight keeps its own state through loads, copies and new views."""
 
 import copy
 import pickle
-import warnings
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 import tlx_optim
-from tests.helpers.support import FRAMEWORKS, apply, freeze, snapshot, tensor, values, weight
+from tests.helpers.support import (
+    FRAMEWORKS,
+    apply,
+    snapshot,
+    tensor,
+    values,
+    warns_once,
+    weight,
+)
 
 NUMPY = tlx_optim.get_backend("numpy")
-TESTS = Path(__file__).parents[1]
 WITH_GRAD = [name for name in FRAMEWORKS if name in ("torch", "paddle")]
-
-
-@contextmanager
-def warns_once(*messages):
-    """Exactly these warnings, each at a line of the tests."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    ours = [str(each.message) for each in caught if Path(each.filename).parent == TESTS]
-    assert len(ours) == len(messages) and all(map(str.__contains__, ours, messages)), ours
 
 
 def test_a_late_gradient_in_the_same_order_resumes_rightly(backend):
@@ -65,14 +59,6 @@ def test_a_load_after_a_step_on_some_of_the_weights():
     apply(resumed, NUMPY, [[1]], weights[1:])
     with pytest.raises(ValueError, match="has met only 1 of 2"):
         resumed.load_state_dict(saved.state_dict())
-
-
-def test_a_warning_that_is_an_error_changes_nothing():
-    w, optimizer = np.zeros(1, "float32"), tlx_optim.SGD(slot_dtype="int8")
-    with warnings.catch_warnings(), pytest.raises(UserWarning):
-        warnings.simplefilter("error")
-        apply(optimizer, NUMPY, [[1]], [w])
-    assert (w, optimizer.iterations) == (0, 0)
 
 
 def test_a_copy_that_meets_the_original_weights(backend):
@@ -122,34 +108,6 @@ def test_a_residual_that_the_new_optimizer_has_no_place_for():
     apply(saved, NUMPY, [[1]], [w])
     with pytest.raises(ValueError, match="no place here for its residual"):
         tlx_optim.SGD(params=[np.ones(1)]).load_state_dict(saved.state_dict())
-
-
-def test_gradients_for_frozen_weights_alone(framework):
-    frozen = freeze(framework, weight(framework, [0]))
-    with pytest.raises(ValueError, match="is frozen.*Pass the weights themselves"):
-        apply(tlx_optim.SGD(), framework, [[1]], [frozen])
-    optimizer = tlx_optim.SGD(params=[frozen])
-    with warns_once("every weight that has a gradient is frozen"):
-        for _ in range(2):
-            apply(optimizer, framework, [[1]], [frozen])
-
-
-@pytest.mark.parametrize("stepped", [False, True])
-def test_a_warm_up_that_is_never_stepped(stepped):
-    schedule, w = tlx_optim.lr.LinearWarmup(0.1, 10, 0.0, 0.1), np.zeros(1, "float32")
-    optimizer = tlx_optim.SGD(schedule)
-    with warns_once(*() if stepped else ["still at its first value, 0"]):
-        for _ in range(300):
-            apply(optimizer, NUMPY, [[1]], [w])
-            schedule.step() if stepped else None
-    assert (w < 0) == stepped
-
-
-def test_gradients_that_are_always_none():
-    optimizer, w = tlx_optim.SGD(), np.zeros(1)
-    with warns_once("no trainable weight has had a gradient"):
-        for _ in range(300):
-            optimizer.apply_gradients([(None, w)])
 
 
 def test_a_state_of_tensors_loads_anywhere(backend):

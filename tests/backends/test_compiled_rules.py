@@ -4,8 +4,14 @@ import numpy as np
 import pytest
 
 import tlx_optim
-from tests.backends.test_compiled import Run, assert_follows_eager, each_of, whole_graphs
-from tests.helpers.compiled_kits import COMPILERS, in_temporary_folder  # noqa: F401
+from tests.helpers.compiled_kits import (  # noqa: F401
+    COMPILERS,
+    Run,
+    assert_follows_eager,
+    each_of,
+    in_temporary_folder,
+    whole_graphs,
+)
 from tests.helpers.support import tensor, values, weight
 
 CLIP = tlx_optim.ClipGradByNorm(1.0)

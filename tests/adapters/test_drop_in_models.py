@@ -1,7 +1,6 @@
 """What `tlx_optim.torch` and `to_native` add to torch.optim: models, averages, mixed groups."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 import tlx_optim
 import tlx_optim.torch as optim
+from tests.helpers.trainer_kit import through_a_file
 
 
 def new_model():
@@ -28,11 +28,6 @@ def train(model, optimizer, steps):
         else:
             optimizer.apply_gradients((x.grad, x) for x in model.parameters())
     return model
-
-
-def through_a_file(state):
-    torch.save(state, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def assert_same(a, b):

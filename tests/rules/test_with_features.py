@@ -3,7 +3,6 @@
 tests/rules/test_parity.py holds their arithmetic to the oracles.
 """
 
-import inspect
 import json
 import pickle
 
@@ -37,22 +36,6 @@ def trained(backend, optimizer, weights, steps=STEPS, dtype="float32"):
 
 def fresh(backend, dtype="float32"):
     return [weight(backend, start, dtype) for start in START]
-
-
-@pytest.mark.parametrize(
-    ("name", "start"),
-    [
-        ("Muon", "lr=0.001, momentum=0.95, weight_decay=0.0, grad_clip=None"),
-        ("Adafactor", "lr=0.01, beta_2_decay=-0.8, eps=(None, 0.001), d=1.0, weight_decay=0.0"),
-        ("Lion", "lr=0.0001, beta_1=0.9, beta_2=0.99, weight_decay=0.0, grad_clip=None"),
-        ("RAdam", "lr=0.001, beta_1=0.9, beta_2=0.999, eps=1e-08, weight_decay=0.0"),
-        ("ScheduleFreeAdamW", "lr=0.0025, beta_1=0.9, beta_2=0.999, eps=1e-08, weight_decay=0.0"),
-    ],
-)
-def test_the_signatures(name, start):
-    parameters = inspect.signature(getattr(tlx_optim, name)).parameters.values()
-    assert ", ".join(f"{x.name}={x.default}" for x in parameters).startswith(start)
-    assert f"lr={tlx_optim.create(name).lr}," in start
 
 
 @pytest.mark.parametrize(
@@ -231,62 +214,9 @@ def test_a_group_with_another_algorithm_shares_the_clip_and_the_checkpoint(backe
     assert_allclose(np.concatenate(found, None), np.concatenate(wanted, None), atol=2e-6)
 
 
-def test_what_such_a_group_takes_from_its_optimizer():
-    groups = [{"params": [np.ones(1)], "optimizer": name} for name in ("SGD", "Muon")]
-    optimizer = tlx_optim.Muon(0.5, 0.8, 0.1, maximize=True, params=groups)
-    sgd, muon = optimizer.param_groups
-    optimizer.weight_decay, optimizer.momentum = 0.2, 0.7
-    assert [sgd[key] for key in ("optimizer", "lr", "weight_decay", "maximize")] == [
-        "SGD",
-        0.5,
-        0.2,
-        True,
-    ]
-    assert (sgd["momentum"], sgd["nesterov"], muon["momentum"]) == (0, False, 0.7)
-    with pytest.raises(ValueError, match="a group of SGD has no 'ns_steps'"):
-        sgd["ns_steps"] = 3
-    for edit in (lambda: sgd.update(optimizer="Adam"), lambda: sgd.pop("optimizer")):
-        with pytest.raises(ValueError, match="optimizer is fixed"):
-            edit()
-    with pytest.raises(ValueError, match="unknown optimizer 'AdamV'"):
-        tlx_optim.Muon(params=[{"params": [np.ones(1)], "optimizer": "AdamV"}])
-
-
 def test_adamw_under_muon_is_muons_own():
     optimizer = tlx_optim.Muon(beta_2=0.9, params=[{"params": [np.ones(1)], "optimizer": "AdamW"}])
     assert optimizer.param_groups[0]["beta_2"] == 0.9
-
-
-def test_merged_patterns_combine():
-    names = ["embed", "0.weight", "0.bias", "1.weight", "1.bias", "head"]
-    model = {name: np.ones((2,) if "bias" in name else (2, 2)) for name in names}
-    patterns = {
-        "0.*": {"lr_scale": 0.25},
-        "1.*": {"lr_scale": 0.5},
-        lambda name, weight: weight.ndim < 2: {"weight_decay": 0.0},
-        "1.bias": {"lr_scale": 2.0},
-    }
-
-    def settings(**options):
-        groups = tlx_optim.groups(model, patterns, **options)
-        return {x: (y.get("lr_scale"), y.get("weight_decay")) for y in groups for x in y["params"]}
-
-    plain = {
-        "embed": (None, None),
-        "head": (None, None),
-        "0.weight": (0.25, None),
-        "1.weight": (0.5, None),
-    }
-    assert settings(merge=True) == plain | {"0.bias": (0.25, 0), "1.bias": (2, 0)}
-    assert settings() == plain | {"0.bias": (None, 0), "1.bias": (2, None)}
-    listed = [{"params": "0.*", "lr_scale": 0.25}, {"params": "*.bias", "weight_decay": 0}]
-    config = {"optimizer": "AdamW", "weight_decay": 0.1, "groups": listed, "merge_groups": True}
-    merged = {"params": ["0.bias"], "lr_scale": 0.25, "weight_decay": 0}
-    assert merged in tlx_optim.from_config(config, params=model).get_config()["groups"]
-    with pytest.raises(ValueError, match="'<lambda>' matches no weight"):
-        tlx_optim.groups(model, {lambda *_: False: {}})
-    with pytest.raises(TypeError, match="a pattern is text, or a function"):
-        tlx_optim.groups(model, {3: {}})
 
 
 def test_a_users_own_lion_takes_the_name():
