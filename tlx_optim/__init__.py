@@ -11,7 +11,7 @@ from tlx_optim.config.catalog import create, list_optimizers
 from tlx_optim.io.loading import compare, load
 from tlx_optim.io.report import LoadReport
 from tlx_optim.io.saving import save
-from tlx_optim.layers.users_layers import register_layer
+from tlx_optim.layers.table import register_layer
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.patterns import groups

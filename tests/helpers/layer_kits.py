@@ -130,7 +130,7 @@ class LayerKit:
             id(item.tensor)
             for item in self.describe(model)
             if item.parts and "bias" in item.parts[0].name
-            if item.owner.anatomy.kind in ("lstm", "rnn")
+            if item.owner.description.kind in ("lstm", "rnn")
         }
         # Paddle cannot differentiate some of a recurrent layer's weights alone.
         rest = SimpleNamespace(

@@ -13,9 +13,8 @@ from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.interface.models import Models
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
-from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.description import ModelTensor, check_described
 from tlx_optim.layers.roles import Role
-from tlx_optim.layers.users_layers import check_described
 from tlx_optim.layers.view import View
 
 
@@ -90,18 +89,17 @@ def contents_of(
             shape=shape,
             native_shape=shape,
             axes=(),
-            flipped=item.role.flipped,
+            flipped=item.role.layout.flipped,
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
-        entries.append(arranged(entry, item.role.axes, item.role.shape))
+        entries.append(arranged(entry, item.role.layout.axes, item.role.layout.shape))
     owners, views = {}, {}
     if container == "model":
         check_described(described)
         owners = {item.owner.name: item.owner.layer for item in described}
         views = models.views(model, [item for item in described if not item.is_buffer])
-        settings = {name: models.settings(layer) for name, layer in owners.items()}
         entries = [
-            _in_its_layer(entry, item, settings[item.owner.name], models.keys(item), made)
+            _in_its_layer(entry, item, item.owner.description.settings, models.keys(item), made)
             for entry, item, made in zip(entries, described, _order_made(described))
         ]
     return Contents(
@@ -112,10 +110,10 @@ def contents_of(
 def _in_its_layer(
     entry: Entry, item: ModelTensor, settings: Any, keys: Sequence[str], made: int | None
 ) -> Entry:
-    _, owner, label, anatomy = item.owner
+    _, owner, label, description = item.owner
     return replace(
         entry,
-        parts=tuple(part_of(entry, owner, anatomy.kind, role) for role in item.parts if anatomy),
+        parts=tuple(part_of(entry, owner, description.kind, role) for role in item.parts),
         owner=None if owner == entry.layer else owner,
         label=None if label == owner else label,
         settings=settings,

@@ -1,20 +1,28 @@
-"""The part of a backend that knows its framework's models."""
+"""The part of a backend that walks its framework's models, and watches their calls.
+
+What the layers hold is in the framework's table, in `layers/tables/`.
+"""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from tlx_optim.common.aliases import Param
-from tlx_optim.interface.parts import Part
-from tlx_optim.layers.anatomies import QKV
+from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.layers.description import ModelTensor, Walker
+from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.view import View
-from tlx_optim.layers.viewing import Layers, views_of
+from tlx_optim.layers.viewing import ModelFacts, views_of
 
-Before = Callable[[Sequence[Any]], None]
-After = Callable[[Any], None]
+if TYPE_CHECKING:
+    from tlx_optim.interface.backend import Backend
+
+#: Called with the inputs of a layer's call, and with its output.
+Before = Callable[[Sequence[Tensor]], None]
+After = Callable[[Tensor], None]
 
 
 class WeightSettings(NamedTuple):
@@ -28,154 +36,176 @@ class WeightSettings(NamedTuple):
     #: Whether its gradient is to become its value.
     is_overwritten: bool = False
     #: The function that its value goes through after each update.
-    constraint: Callable[[Any], Any] | None = None
+    constraint: Callable[[Tensor], Tensor] | None = None
 
 
 _NO_SETTINGS = WeightSettings()
 
 
-class Models(Part, Walker):
-    role = "models"
+class Models(Walker):
+    """Reads one framework's models. A subclass gives `model_type` and what `Walker` needs."""
+
     #: The framework whose names and layouts these models have, if it is not the backend.
     library: ClassVar[str | None] = None
-    #: Whether a weight says that it is frozen. Else it is, unless an optimizer has it.
+    #: Whether a weight says that it is frozen. If not, it is frozen unless an optimizer has it.
     marks_frozen: ClassVar[bool] = True
-    #: Whether its dense layers hold their matrices as (in, out).
-    has_inputs_first: ClassVar[bool] = False
-    #: The base of the framework's layers.
+    #: The base class of the framework's layers, and its `Sequential`.
     model_type: ClassVar[Any] = ()
-    #: The framework's `Sequential`.
     chain_type: ClassVar[Any] = ()
     #: The method in which a layer computes.
     forward: ClassVar[str] = "forward"
-    #: The layers that take a query, a key and a value.
-    attention_types: ClassVar[Any] = ()
-    #: Which of those stands in for one that a call leaves out, in turn.
-    attention_defaults: ClassVar[Mapping[str, str]] = {"key": "query", "value": "query"}
 
-    def is_model(self, value: Any) -> bool:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def for_value(self, value: object) -> Models:
+        """Returns the reader for a model, where the backend also runs another library's."""
+        return self
+
+    def is_model(self, value: object) -> bool:
         return isinstance(value, self.model_type)
 
-    def is_chain(self, layer: Any) -> bool:
+    def is_chain(self, layer: Layer) -> bool:
         if not isinstance(layer, self.chain_type):
             return False
         return getattr(type(layer), self.forward) is getattr(self.chain_type, self.forward)
 
-    def why_empty(self, tensor: Any) -> str | None:
-        """For a tensor that has a shape but no memory yet: that, and how to give it some."""
-        return None
-
-    def describe(self, model: Any) -> list[ModelTensor]:
+    def describe(self, model: Layer) -> list[ModelTensor]:
+        """Returns what each parameter and buffer of a model is."""
         if not self.model_type:
             raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
         return self.walk(model)
 
-    def leaves(self, tree: Any, *, with_values: bool) -> list[tuple[str, Param]] | None:
-        """The weights of a nested container by their paths, where the framework has such trees."""
+    def leaves(self, tree: object, *, with_values: bool) -> list[tuple[str, Param]] | None:
+        """Returns the weights of a nested container by their paths, or None if it is no tree."""
         return None
 
-    def for_file(self, names: Sequence[str]) -> "Models":
-        """What described such a model when a checkpoint with these tensors was written."""
+    def why_empty(self, tensor: Tensor) -> str | None:
+        """For a tensor that has a shape but no memory yet, returns what to tell the user."""
+        return None
+
+    def keys(self, item: ModelTensor) -> Sequence[str]:
+        """Returns the names under which the framework's own files hold a tensor."""
+        return item.paths
+
+    def refresh(self, layer: Layer) -> None:
+        """Brings up to date what a layer derives from its tensors, after one was written."""
+
+    def for_file(self, names: Sequence[str]) -> Models:
+        """Returns the reader that described such a model for a checkpoint with these tensors."""
         return self
 
     def by_earlier_names(self, names: Sequence[str], params: list[Param]) -> list[Param] | None:
-        """`params` in the order of `names`, if those are as an earlier release gave them."""
+        """Returns `params` in the order of `names`, if an earlier release named them so."""
         return None
 
-    def views(self, model: Any, described: Sequence[ModelTensor]) -> dict[str, View]:
-        """What each tensor of a model is to a matrix rule, by its name."""
+    # What the optimizer asks.
+
+    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
+        """Returns what each tensor of a model is to a matrix rule, by its name."""
         shapes = {x.name: self.backend.shape(self.backend.unwrap(x.tensor)) for x in described}
-        return views_of(described, shapes, self._facts(self.layers(model)))
+        return views_of(described, shapes, self.facts(model))
 
-    def _facts(self, layers: Mapping[str, Any]) -> Layers:
-        equations = {name: x for name, layer in layers.items() if (x := self.equation(layer))}
-        return Layers(layers, self.output_layers(layers), equations, self.has_inputs_first)
-
-    def output_layers(self, layers: Mapping[str, Any]) -> list[str]:
-        """The names of those that the model declares as its outputs over a vocabulary."""
-        return []
-
-    def equation(self, layer: Any) -> str | None:
-        """The einsum that a layer takes of its input and its kernel, if it is such a layer."""
-        return None
+    def facts(self, model: Layer) -> ModelFacts:
+        """Returns what helps to tell the weights of a model's unknown layers apart."""
+        return ModelFacts(self.layers(model), self.table.has_inputs_first)
 
     def needs_view(self, param: Param, name: str | None) -> bool:
-        """Whether a weight shows that it is a layer's, and that it is no matrix with out first."""
+        """Whether a bare weight shows that it is a layer's table, or holds its inputs first."""
         return False
 
     def weight_settings(self, param: Param) -> WeightSettings:
         return _NO_SETTINGS
 
-    def settings(self, layer: Any) -> dict[str, Any]:
-        """What decides a layer's function besides its tensors. docs/layers.md lists them."""
-        return {}
+    # What a probe asks.
 
-    def keys(self, item: ModelTensor) -> Sequence[str]:
-        """The names under which the framework's own files hold a tensor."""
-        return item.paths
-
-    def buffers(self, model: Any) -> Iterable[tuple[Any, str, Any]]:
-        """The (layer, attribute, tensor) of each buffer that a forward pass could replace."""
+    def buffers(self, model: Layer) -> Iterable[tuple[Layer, str, Tensor]]:
+        """Returns the (layer, attribute, tensor) of each buffer that a call could replace."""
         return ()
 
-    def refresh(self, layer: Any) -> None:
-        """Bring up to date what a layer derives from its tensors, after one was written."""
-
-    def inputs(self, layer: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """What a call gives a layer to work on: one tensor, or attention's query, key and value."""
-        attends = isinstance(layer, self.attention_types)
-        if args and not attends:
-            return args[:1]
-        names = _argument_names(type(layer), self.forward)
-        given = dict(zip(names, args)) | dict(kwargs)
-        first = [*args, *(given[name] for name in names if name in given), *kwargs.values()][:1]
-        if not (attends and first):
-            return first
-        given.setdefault("query", first[0])
-        for name, default in self.attention_defaults.items():
-            if given.get(name) is None:
-                given[name] = given[default]
-        return [given[name] for name in QKV]
-
-    def unfused(self, model: Any) -> AbstractContextManager[Any]:
-        """While it lasts, no layer of `model` does a sublayer's work in place of calling it."""
+    def probing(self) -> AbstractContextManager[object]:
+        """Returns a context in which a model calls each of its layers with real values."""
         return nullcontext()
 
-    def probing(self) -> AbstractContextManager[Any]:
-        """The context in which a model calls each of its layers, with tensors that have values."""
+    def unfused(self, model: Layer) -> AbstractContextManager[object]:
+        """Returns a context in which no layer does a sublayer's work in place of calling it."""
         return nullcontext()
 
-    def watching(self, layer: Any, before: Before, after: After) -> AbstractContextManager[None]:
-        """Show `before` the `inputs` of each call, and `after` the output.
+    def has_values(self) -> bool:
+        """False while the framework calls layers only to find their shapes."""
+        return True
+
+    def watching(self, layer: Layer, before: Before, after: After) -> AbstractContextManager[None]:
+        """Returns a context that shows `before` the `inputs` of each call, and `after` the output.
 
         `before` may write the layer's tensors, and either may raise. Where an activation is an
         argument of the layer, the output is what goes into that.
         """
-        forward = getattr(layer, self.forward)
+        method, activation = self.call_attributes(layer)
+        forward, activate = getattr(layer, method), getattr(layer, activation, None)
 
         @wraps(forward)
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def watched(*args: object, **kwargs: object) -> Tensor:
+            if not self.has_values():
+                return forward(*args, **kwargs)
             before(self.inputs(layer, args, kwargs))
-            after(output := forward(*args, **kwargs))
-            return output
+            is_reported = False
 
-        return replaced(layer, self.forward, watched)
+            def reported(output: Tensor) -> Tensor:
+                nonlocal is_reported
+                if not is_reported:
+                    is_reported = True
+                    after(output)
+                return output
+
+            if activate is None:
+                return reported(forward(*args, **kwargs))
+            with replaced(layer, activation, lambda x: activate(reported(x))):
+                return reported(forward(*args, **kwargs))
+
+        return replaced(layer, method, watched)
+
+    def call_attributes(self, layer: Layer) -> tuple[str, str]:
+        """Returns the names of the method in which a layer computes, and of its activation."""
+        return self.forward, ""
+
+    def inputs(
+        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        """Returns what a call works on: one tensor, or attention's query, key and value."""
+        stand_ins = next((row.inputs for row in self.table.rows_of(layer)), {})
+        if args and not stand_ins:
+            return args[:1]
+        names = _argument_names(type(layer), self.forward)
+        given = dict(zip(names, args)) | dict(kwargs)
+        first = [*args, *(given[name] for name in names if name in given), *kwargs.values()][:1]
+        if not (stand_ins and first):
+            return first
+
+        def argument(name: str) -> Tensor:
+            if given.get(name) is not None:
+                return given[name]
+            return first[0] if stand_ins[name] == name else argument(stand_ins[name])
+
+        return list(map(argument, stand_ins))
 
 
 def _argument_names(layer_type: type, method: str) -> list[str]:
     """A subclass that takes only `*args` and `**kwargs` is assumed to hand them to its base."""
     for base in layer_type.__mro__:
-        if inspect.isfunction(function := vars(base).get(method)):
+        function = vars(base).get(method)
+        if inspect.isfunction(function):
             _, *parameters = inspect.signature(function).parameters.values()
-            if names := [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]:
+            names = [x.name for x in parameters if x.kind <= x.POSITIONAL_OR_KEYWORD]
+            if names:
                 return names
     return []
 
 
 @contextmanager
-def replaced(layer: Any, attribute: str, value: Any) -> Iterator[None]:
-    """Behind the back of `__setattr__`, with which frameworks track what a layer holds."""
-    own = vars(layer)
+def replaced(layer: Layer, attribute: str, value: object) -> Iterator[None]:
+    """Sets an attribute for a while, without the `__setattr__` by which frameworks track layers."""
+    own = layer.__dict__
     earlier = {attribute: own[attribute]} if attribute in own else {}
     own[attribute] = value
     try:

@@ -55,8 +55,8 @@ TAKEOVERS = ("torch", "keras", "paddle", "mindspore")
 _TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax")
 #: The libraries of layers that a backend may be used without.
 _MODEL_LIBRARIES = {
-    "keras": "tlx_optim.backends.keras.layers:KerasModels",
-    "flax": "tlx_optim.backends.jax.flax_layers:FlaxModels",
+    "keras": "tlx_optim.backends.keras.models:KerasModels",
+    "flax": "tlx_optim.backends.jax.flax_models:FlaxModels",
 }
 #: Other packages whose tensors or models are a backend's.
 _COMPANIONS = {"jittor_core": "jittor", "jaxlib": "jax", "flax": "jax"}
@@ -169,7 +169,7 @@ def models_of(backend: Backend, value: Any) -> Models:
     for package in _MODEL_LIBRARIES:
         if package in packages_of(value):
             return _library_models(backend, package)
-    return backend.models
+    return backend.models.for_value(value)
 
 
 def is_model(value: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.ir.trace import Trace, Tracer, Value
-from tlx_optim.layers.arrangement import filled_in
+from tlx_optim.layers.layout import filled_in
 
 Shape = tuple[int, ...]
 

@@ -1,28 +1,49 @@
-"""A framework-free description of a model's parameters and buffers.
+"""Walk a model, and say by its framework's table what each parameter and buffer is."""
 
-Each backend's `layers.py` says how to step through its models and what its layer types mean.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, get_args
 
-from tlx_optim.layers.roles import STATISTICS, Anatomy, Kind, KnownLayer, Role
+from tlx_optim.common.aliases import Param
+from tlx_optim.layers.layer_settings import Layer, Settings
+from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.roles import (
+    CONVOLUTIONS,
+    MAGNITUDE,
+    PARAMETRIZED,
+    RECURRENT,
+    STATISTICS,
+    Kind,
+    Role,
+    dotted,
+)
+from tlx_optim.layers.table import Row, Table, users_row
 
-T = TypeVar("T")
+#: Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
+TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
-#: What `register_layer` has been told.
-users_layers: dict[type, Anatomy] = {}
+
+class Description(NamedTuple):
+    """What its row says about one layer. The default is that of an unknown layer."""
+
+    kind: str = ""
+    #: The roles of each tensor, by its dotted path within the layer.
+    roles: Mapping[str, Sequence[Role]] = {}
+    settings: Settings = {}
+    #: The paths of the tensors that a checkpoint stores in the common layout.
+    rearranged: frozenset[str] = frozenset()
+    channels_last: bool = False
 
 
 class Owner(NamedTuple):
-    """The layer that computes with a tensor: the outermost one whose type tells how."""
+    """The layer that computes with a tensor: the outermost one that has a role for it."""
 
-    layer: Any = None
+    layer: Layer = None
     name: str = ""
     #: Its name with the framework's own in place of positions, such as Keras's "dense_7".
     label: str = ""
-    anatomy: Anatomy | None = None
+    description: Description = Description()
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +51,15 @@ class ModelTensor:
     """One parameter or buffer of a model."""
 
     name: str  # dotted and structural, such as "fc1.weight"
-    tensor: Any  # the object that users hold
+    tensor: Param
     is_buffer: bool
     layer: str  # the dotted name of its layer; "" for the model itself
     layer_type: str  # that layer's class, for messages
-    kind: Kind | None  # None where it is stored as the model holds it
+    kind: str | None  # None where a checkpoint stores it as the model holds it
     role: Role  # named after the attribute where the kind is None
     channels_last: bool = False
     owner: Owner = Owner()
-    #: Its roles in the owner's anatomy.
+    #: Its roles in the owner, where `kind` and `role` do not already say them.
     parts: Sequence[Role] = ()
     #: Every name that it has. A tied tensor has several.
     paths: list[str] = field(default_factory=list)
@@ -49,108 +70,169 @@ class ModelTensor:
 
 
 class _Visit(NamedTuple):
-    owner: Owner
-    above: tuple[Owner, ...]
-    place: tuple[int, ...]
-    is_reordered: bool
+    """One layer of a walk."""
+
+    #: The layers from the model down to this one.
+    owners: tuple[Owner, ...]
+    #: At each level, its place among its siblings in the order of their making.
+    place: tuple[int, ...] = ()
+    is_reordered: bool = False
     chained: tuple[int, ...] = ()
 
 
 class Walker:
-    """Steps through one framework's models."""
+    """Steps through one framework's models. A subclass gives `table`, `children` and `tensors`."""
 
-    #: The layers whose type alone says what they hold, as (types, description).
-    known_layers: ClassVar[Sequence[tuple[Any, KnownLayer]]] = ()
+    table: ClassVar[Table] = Table("", [])
 
-    def children(self, layer: Any) -> Iterable[tuple[str, Any]]:
-        """A layer's (name, sublayer) pairs, with the name "" for the content of a mere wrapper."""
+    def children(self, layer: Layer) -> Iterable[tuple[str, Layer]]:
+        """Returns a layer's (name, sublayer) pairs. The content of a mere wrapper is named ""."""
         raise NotImplementedError
 
-    def tensors(self, layer: Any) -> Iterable[tuple[str, Any, bool]]:
-        """The (name, tensor, is_buffer) that a layer holds directly."""
+    def tensors(self, layer: Layer) -> Iterable[tuple[str, Param, bool]]:
+        """Returns the (name, tensor, is_buffer) of each tensor that a layer holds directly."""
         raise NotImplementedError
 
-    def identify(self, layer: Any) -> KnownLayer | None:
-        """This fixes the layout of stored arrays, so a type that is new belongs in `dissect`."""
-        return by_type(layer, self.known_layers)
+    def options(self, layer: Layer) -> Layer:
+        """Returns the object from which the table's functions read the layer's attributes."""
+        return layer
 
-    def dissect(self, layer: Any) -> Anatomy | None:
+    def weight_norm_dim(self, layer: Layer) -> int | None:
+        """Returns the `dim` of a layer's `weight_norm`: -1 for the whole weight, None for none."""
         return None
 
-    def label(self, layer: Any, name: str, child: Any) -> str:
-        """What the framework calls a sublayer that `children` calls `name`."""
+    def label(self, layer: Layer, name: str, child: Layer) -> str:
+        """Returns what the framework calls the sublayer that `children` calls `name`."""
         return name
 
-    def order_made(self, layer: Any, children: Sequence[tuple[str, Any]]) -> Sequence[int] | None:
-        """Each child's place among those made, if `children` lists them in some other order."""
+    def order_made(self, layer: Layer, children: Sequence[Layer]) -> Sequence[int] | None:
+        """Returns each child's place among those made, if they are listed in another order."""
         return None
 
-    def is_chain(self, layer: Any) -> bool:
+    def is_chain(self, layer: Layer) -> bool:
         """Whether a layer calls its sublayers one after the other, as `children` lists them."""
         return False
 
-    def walk(self, model: Any) -> list[ModelTensor]:
-        """Describe every tensor of `model`, depth first.
+    def walk(self, model: Layer) -> list[ModelTensor]:
+        """Describes every tensor of `model`, depth first.
 
         A tied tensor appears once: under the first layer that knows its layout, or else the first.
         """
         found: dict[int, ModelTensor] = {}
-        for visit in self._visits(_Visit(self._owner(model, "", ""), (), (), False)):
-            known = self.identify(visit.owner.layer)
-            for name, tensor, is_buffer in self.tensors(visit.owner.layer):
-                item = _described(visit, known, name, tensor, is_buffer)
-                if earlier := found.get(id(tensor)):
+        for visit in self._visits(_Visit((Owner(model, "", "", self.description(model)),))):
+            for name, tensor, is_buffer in self.tensors(visit.owners[-1].layer):
+                item = _described(visit, name, tensor, is_buffer)
+                earlier = found.get(id(tensor))
+                if earlier is not None:
                     item = _tied(earlier, item)
                     if item.name != earlier.name:
                         del found[id(tensor)]
                 found[id(tensor)] = item
         return list(found.values())
 
-    def layers(self, model: Any) -> dict[str, Any]:
-        """Every layer of `model` by its dotted name. The model's own name is empty."""
-        visits = self._visits(_Visit(self._owner(model, "", ""), (), (), False))
-        return {visit.owner.name: visit.owner.layer for visit in visits}
+    def layers(self, model: Layer) -> dict[str, Layer]:
+        """Returns every layer of `model` by its dotted name. The model's own name is empty."""
+        owners = (visit.owners[-1] for visit in self._visits(_Visit((Owner(model),))))
+        return {owner.name: owner.layer for owner in owners}
 
-    def _owner(self, layer: Any, name: str, label: str) -> Owner:
-        declared = (users_layers[kind] for kind in type(layer).__mro__ if kind in users_layers)
-        return Owner(layer, name, label, next(declared, None) or self.dissect(layer))
+    def description(self, layer: Layer) -> Description:
+        """Returns what the table says about a layer, with what `register_layer` says over that."""
+        options, rows = self.options(layer), self.table.rows_of(layer)
+        # A layer that no row's `when` accepts still has the settings of its class.
+        fallback = Row("", settings=rows[0].settings) if rows else None
+        row = next((row for row in rows if row.when(options)), fallback)
+        found = Description() if row is None else self._by_row(layer, row)
+        users = users_row(layer)
+        if users is None:
+            return found
+        roles = (dict(found.roles) if found.kind == users.kind else {}) | users.roles()
+        rearranged = found.rearranged & (roles.keys() - users.roles().keys())
+        return found._replace(kind=users.kind, roles=roles, rearranged=rearranged)
+
+    def _by_row(self, layer: Layer, row: Row) -> Description:
+        options, settings = self.options(layer), {}
+        # A subclass may drop or redefine any attribute, and must still be saved.
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            settings = row.settings(options)
+        if row.members:
+            joined = self._joined(layer, row.members(options))
+            return joined._replace(settings=joined.settings | settings)
+        roles = row.roles(options)
+        is_rearranged = row.kind in get_args(Kind) and not row.stored_as_held
+        rearranged = frozenset(roles if is_rearranged else ())
+        if row.kind not in ("dense", *CONVOLUTIONS):
+            return Description(row.kind, roles, settings, rearranged)
+        dim = self.weight_norm_dim(layer) if "weight" in roles else None
+        if dim is not None:
+            rank = 2 + len(getattr(options, "kernel_size", ()))
+            axes = fitted(roles["weight"], (1,) * rank)[0].layout.axes_for((1,) * rank)
+            settings = settings | {"weight_norm": None if dim == -1 else axes.index(dim % rank)}
+            roles |= {"weight_g": [MAGNITUDE], "weight_v": roles["weight"]}
+            roles |= {path: roles[name] for path, name in PARAMETRIZED.items()}
+        channels_last = is_rearranged and self.table.is_channels_last(options)
+        return Description(row.kind, roles, settings, rearranged, channels_last)
+
+    def _joined(self, layer: Layer, parts: Mapping[str, str]) -> Description:
+        """Describes recurrent sublayers as one layer. Unless they are alike, each stands alone."""
+        children = dict(self.children(layer))
+        members = [self.description(children.get(name)) for name in parts]
+        cells = [(x.kind, x.settings | {"direction": None}) for x in members]
+        if not all(x.kind in RECURRENT and x.roles for x in members):
+            return Description()
+        if not cells or any(cell != cells[0] for cell in cells):
+            return Description()
+        roles = {}
+        for (name, part), member in zip(parts.items(), members):
+            for path, each in member.roles.items():
+                # Two stacks that meet at the top are not a stack of bidirectional layers.
+                if part == "reverse" and each[0].part:
+                    return Description()
+                roles[dotted(name, path)] = [replace(x, part=dotted(part, x.part)) for x in each]
+        return Description(members[0].kind, roles, members[0].settings)
 
     def _visits(self, visit: _Visit) -> Iterator[_Visit]:
         yield visit
-        here, above = visit.owner, (*visit.above, visit.owner)
+        here = visit.owners[-1]
         children = list(self.children(here.layer))
-        made, is_chain = self.order_made(here.layer, children), self.is_chain(here.layer)
+        made = self.order_made(here.layer, [child for _, child in children])
+        is_reordered, is_chain = visit.is_reordered or made is not None, self.is_chain(here.layer)
         for place, (name, child) in zip(made or range(len(children)), children):
-            if not any(child is each.layer for each in above):
-                label = dotted(here.label, self.label(here.layer, name, child))
-                owner = self._owner(child, dotted(here.name, name), label)
-                is_reordered = visit.is_reordered or made is not None
-                step = [owner.name.count(".")] if is_chain and name else []
-                places = (*visit.place, place), is_reordered, (*visit.chained, *step)
-                yield from self._visits(_Visit(owner, above, *places))
+            if any(child is owner.layer for owner in visit.owners):
+                continue
+            label = dotted(here.label, self.label(here.layer, name, child))
+            owner = Owner(child, dotted(here.name, name), label, self.description(child))
+            step = (owner.name.count("."),) if is_chain and name else ()
+            owners, places = (*visit.owners, owner), (*visit.place, place)
+            yield from self._visits(_Visit(owners, places, is_reordered, visit.chained + step))
 
 
-def _described(
-    visit: _Visit, known: KnownLayer | None, attribute: str, tensor: Any, is_buffer: bool
-) -> ModelTensor:
-    here = visit.owner
-    name, role = dotted(here.name, attribute), known.roles.get(attribute) if known else None
-    claims = (
-        (owner, owner.anatomy.roles.get(name.removeprefix(owner.name).removeprefix("."), ()))
-        for owner in (*visit.above, here)
-        if owner.anatomy
-    )
-    owner, parts = next((claim for claim in claims if claim[1]), (here, ()))
+def fitted(roles: Sequence[Role], shape: Sizes) -> list[Role]:
+    """Returns the roles with their layouts for a tensor, or none if its shape does not fit them."""
+    found = (role.fitted(shape) for role in roles)
+    return [role for role in found if role is not None]
+
+
+def _described(visit: _Visit, attribute: str, tensor: Param, is_buffer: bool) -> ModelTensor:
+    here, shape = visit.owners[-1], tuple(map(int, tensor.shape))
+    name, own = dotted(here.name, attribute), here.description
+    stored = fitted(own.roles[attribute], shape) if attribute in own.rearranged else []
+    role = stored[0] if stored else Role(attribute)
+    for owner in visit.owners:
+        path = name.removeprefix(owner.name).removeprefix(".")
+        is_part = path in owner.description.roles and path not in owner.description.rearranged
+        parts = fitted(owner.description.roles[path], shape) if is_part else []
+        if parts:
+            break
     return ModelTensor(
         name=name,
         tensor=tensor,
         # Paddle and MindSpore keep running statistics as frozen parameters.
-        is_buffer=is_buffer or (role is not None and role.name in STATISTICS),
-        layer=dotted(here.name, role.part if role else ""),
+        is_buffer=is_buffer or (bool(stored) and role.name in STATISTICS),
+        layer=dotted(here.name, role.part),
         layer_type=type(here.layer).__name__,
-        kind=known.kind if known and role else None,
-        role=role or Role(attribute),
-        channels_last=known.channels_last if known else False,
+        kind=own.kind if stored else None,
+        role=role,
+        channels_last=own.channels_last,
         owner=owner,
         parts=parts,
         paths=[name],
@@ -160,21 +242,32 @@ def _described(
 
 
 def _tied(earlier: ModelTensor, later: ModelTensor) -> ModelTensor:
+    """Merges the descriptions of one tensor that a model lists twice."""
     first, other = (later, earlier) if later.kind and not earlier.kind else (earlier, later)
     tied = replace(first, paths=earlier.paths + later.paths)
     # An output layer may share an embedding's table. Whichever is listed first, the table is that.
     if first.kind == "dense" and other.kind == "embedding":
-        owner = other.owner._replace(anatomy=Anatomy("embedding", {}))
-        return replace(tied, owner=owner, parts=[other.role])
+        return replace(tied, owner=other.owner, parts=[other.role])
     if other.parts and not (first.kind or first.parts):
         return replace(tied, owner=other.owner, parts=other.parts)
     return tied
 
 
-def by_type(layer: Any, table: Iterable[tuple[Any, T]]) -> T | None:
-    """The value of the first row whose class, or tuple of classes, `layer` belongs to."""
-    return next((value for types, value in table if isinstance(layer, types)), None)
+def check_described(items: Iterable[ModelTensor]) -> None:
+    """Refuses a `register_layer` that names a tensor which the layer lacks, and misses another."""
+    for item in items:
+        row, path = users_row(item.owner.layer), item.name.removeprefix(f"{item.owner.name}.")
+        if row is None or path in row.roles():
+            continue
+        for attribute in row.roles():
+            if not hasattr(item.owner.layer, attribute.partition(".")[0]):
+                raise ValueError(
+                    f"register_layer names the attribute {attribute!r}, which "
+                    f"{item.layer_type!r} does not have. It has {item.role.name!r}"
+                )
 
 
-def dotted(*parts: str) -> str:
-    return ".".join(part for part in parts if part)
+def without_wrappers(name: str) -> str:
+    """Returns a weight's name, less the parts that DDP, DataParallel and other wrappers add."""
+    added = ("module", "_layers", *TORCH_WRAPPED)
+    return ".".join(part for part in name.split(".") if part not in added)

@@ -147,10 +147,7 @@ class Layout:
         """
         if self.shape is None:
             return tuple(source[axis] for axis in self.axes_for(source))
-        if -1 not in self.shape:
-            return tuple(self.shape)
-        rest = math.prod(source) // max(-math.prod(self.shape), 1)
-        return tuple(rest if size == -1 else size for size in self.shape)
+        return filled_in(self.shape, math.prod(source))
 
     def apply(self, tensor: np.ndarray) -> np.ndarray:
         """Returns `tensor` rearranged. The result shares its memory where NumPy can.
@@ -222,6 +219,14 @@ def taken_shape(layout: Layout, source: Sizes) -> Sizes:
     if not layout.rows:
         return shape
     return sum(stop - start for start, stop in layout.resolve(source).rows), *shape[1:]
+
+
+def filled_in(shape: Sequence[int], size: int) -> Sizes:
+    """Returns `shape` with a -1 replaced by what is left of `size` values, if they divide."""
+    if -1 not in shape:
+        return tuple(map(int, shape))
+    rest = size // max(math.prod(each for each in shape if each != -1), 1)
+    return tuple(rest if each == -1 else int(each) for each in shape)
 
 
 def inverse_axes(axes: Sequence[int]) -> Sizes:

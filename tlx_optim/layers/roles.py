@@ -1,73 +1,126 @@
-"""What a layer's tensors are to it, in words that no framework owns."""
+"""The kinds of layer and the roles of their tensors, in words that no framework owns.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+docs/layers.md gives the common layout of each role.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
-from tlx_optim.layers.layout import Layout
+from tlx_optim.layers.layout import SAME, Layout, Sizes
 
-#: The kinds of layer whose tensors a checkpoint stores in the common layout.
+#: The kinds of layer whose tensors a checkpoint can store in the common layout.
 Kind = Literal[
     "dense", "conv", "conv_transpose", "embedding", "batch_norm", "layer_norm", "group_norm"
 ]
+CONVOLUTIONS = ("conv", "conv_transpose")
 RECURRENT = ("lstm", "gru", "rnn")
-#: An LSTM's, in the order in which a fused tensor holds them.
+NORMS = ("rms_norm", "layer_norm", "group_norm", "batch_norm")
+#: Besides dense layers, the kinds whose tensors run along the last axis of their input.
+ELEMENTWISE = ("batch_norm", "layer_norm", "rms_norm", "prelu")
+#: The kinds that only scale and shift, and so have no matrix.
+SCALING = (*ELEMENTWISE, "group_norm")
+
+#: The gates of an LSTM, in the order in which a fused tensor holds them.
 GATES = ("input", "forget", "cell", "output")
 STATISTICS = ("mean", "variance", "batches")
+#: The parts of attention that project its inputs.
+QKV = ("query", "key", "value")
 
 
 @dataclass(frozen=True)
 class Role:
     """What a tensor is to its layer, and how it takes the common layout.
 
-    That is `tensor.transpose(axes).reshape(shape)`; None leaves a step out. docs/checkpoints.md
-    lists the roles and the layout of each kind.
+    Attributes:
+        name: Such as "weight" or "bias".
+        pattern: The tensor's axes and the common ones, in einops' notation: "in out -> out in".
+            Empty where the two agree.
+        layout: The steps that a pattern cannot say, such as the rows of a fused tensor. `fitted`
+            adds the pattern's.
+        part: For a layer that does the work of several, such as attention: which of them this is.
     """
 
     name: str
-    axes: tuple[int, ...] | None = None
-    shape: tuple[int, ...] | None = None
-    #: For a layer that does the work of several, such as attention: which of them this is.
+    pattern: str = ""
+    layout: Layout = SAME
     part: str = ""
-    #: Of so many equal blocks along the first axis, the role is these, in this order.
-    blocks: tuple[int, ...] = (0,)
-    of: int = 1
-    #: For a kernel that runs backwards along each of its spatial axes.
-    flipped: bool = False
 
-    @property
-    def layout(self) -> Layout:
-        layout = Layout(self.axes, self.shape, flipped=self.flipped)
-        return layout.of_blocks(self.blocks, self.of) if self.of > 1 else layout
+    def fitted(self, shape: Sizes) -> Role | None:
+        """Returns the role with the whole layout for a tensor, or None if it has other axes."""
+        if not self.pattern:
+            return self
+        layout = layout_of(self.pattern, shape, self.layout)
+        return None if layout is None else Role(self.name, "", layout, self.part)
 
-
-def of_gate(gate: str, role: str) -> str:
-    """The role of a tensor that is only one gate's."""
-    return f"{gate}_gate_{role}"
+    def inverse(self, common_shape: Sizes) -> Layout | None:
+        """Returns the layout that undoes the pattern, or None if the shape does not tell it."""
+        held, _, common = self.pattern.partition("->")
+        return layout_of(f"{common}->{held}", common_shape) if self.pattern else SAME
 
 
 WEIGHT, BIAS, MEAN, VARIANCE, BATCHES = map(Role, ("weight", "bias", *STATISTICS))
-#: Attributes that several frameworks name alike.
-AFFINE = {"weight": WEIGHT, "bias": BIAS}
-RUNNING = {"running_mean": MEAN, "running_var": VARIANCE, "num_batches_tracked": BATCHES}
+#: The weight of a dense layer that holds its inputs first.
+INPUTS_FIRST = Role("weight", "in out -> out in")
+FLATTEN = "... -> (...)"
+#: Under `weight_norm`, a layer computes with `magnitude * weight / norm(weight)`.
+MAGNITUDE = Role("magnitude", FLATTEN)
+#: What torch's newer `weight_norm` calls the two tensors of the older one, and of Paddle's.
+PARAMETRIZED = {
+    "parametrizations.weight.original0": "weight_g",
+    "parametrizations.weight.original1": "weight_v",
+}
 
 
-@dataclass(frozen=True)
-class KnownLayer:
-    """A layer whose type fixes the meaning of its tensors, which `roles` lists by attribute."""
-
-    kind: Kind
-    roles: Mapping[str, Role] = field(default_factory=AFFINE.copy)
-    channels_last: bool = False
+def of_gate(gate: str, role: str) -> str:
+    """Returns the name of a role for a tensor that holds only one gate's share of it."""
+    return f"{gate}_gate_{role}"
 
 
-@dataclass(frozen=True)
-class Anatomy:
-    """The parts of a layer whose tensors a checkpoint stores as the model holds them.
+def recurrent_part(depth: int, is_reverse: bool = False) -> str:
+    """Returns the name of one level and direction of a recurrent layer, such as "l1.reverse"."""
+    return dotted(f"l{depth}" if depth else "", "reverse" if is_reverse else "")
 
-    `roles` goes by the dotted path within the layer, so it may reach into sublayers. A tensor that
-    holds several parts, as a fused query, key and value do, has a role for each.
+
+def einsum_terms(equation: str) -> list[str]:
+    """Returns the letters of an einsum's input, kernel and result, without any "..."."""
+    return re.split(",|->", re.sub(r"[. ]", "", equation))
+
+
+def dotted(*parts: str) -> str:
+    """Joins the parts of a name with dots, leaving out the empty ones."""
+    return ".".join(part for part in parts if part)
+
+
+@lru_cache(maxsize=4096)
+def layout_of(pattern: str, shape: Sizes, others: Layout = SAME) -> Layout | None:
+    """Returns `others` with the transpose and the reshape that `pattern` gives `shape`.
+
+    The result is None if the shape does not fit the pattern's left side. That side names each
+    axis, with `...` for any number of them and `1` for one of that size. The right side may also
+    merge axes in parentheses.
     """
+    left, right = pattern.split("->")
+    named = [group for group in _groups(left) if group != ["..."]]
+    unnamed = " ".join(f"_{index}" for index in range(len(shape) - len(named)))
+    given, made = (_groups(side.replace("...", unnamed)) for side in (left, right))
+    if list(map(len, given)) != [1] * len(shape):
+        return None
+    names = [name for (name,) in given]
+    axes = [names.index(name) for group in made for name in group if name != "1"]
+    for axis, name in enumerate(names):
+        if name == "1":
+            if shape[axis] != 1:
+                return None
+            axes.insert(axis, axis)
+    sizes = dict(zip(names, shape)) | {"1": 1}
+    return replace(others, axes=axes, shape=[math.prod(map(sizes.__getitem__, x)) for x in made])
 
-    kind: str
-    roles: Mapping[str, Sequence[Role]]
+
+def _groups(side: str) -> list[list[str]]:
+    """Turns "(a b) c" into [["a", "b"], ["c"]]."""
+    return [group.strip("()").split() for group in re.findall(r"\(.*?\)|\S+", side)]

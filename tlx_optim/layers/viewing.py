@@ -9,14 +9,14 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tlx_optim.layers.arrangement import Sizes, arrangement
 from tlx_optim.layers.description import ModelTensor
-from tlx_optim.layers.roles import Role
+from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.layout import Layout, Sizes
+from tlx_optim.layers.roles import SCALING, dotted, einsum_terms
 from tlx_optim.layers.view import View
 
-_WITHOUT_MATRICES = ("embedding", "batch_norm", "layer_norm", "group_norm", "rms_norm", "prelu")
 _BIAS_ROLES = ("bias", "input_bias", "hidden_bias", "appended")
 #: No convolution in use has a wider window, and no stacked matrix in use is as small.
 _WIDEST_WINDOW = 32
@@ -25,7 +25,7 @@ _PADDINGS = (8, 16, 32, 64, 128, 256)
 
 
 def _any_of(words: str) -> re.Pattern[str]:
-    """A pattern that finds one of these words in what `_words` returns."""
+    """Returns a pattern that finds one of these words in what `_words` returns."""
     return re.compile(rf"\b({'|'.join(words.split())})\b")
 
 
@@ -47,35 +47,35 @@ _HEAD = re.compile(r"\b(heads?|logits)$")
 _OUTPUT = _any_of(r"out output decoder generator classifier vocab\w* predictions?")
 
 
-class Layers(NamedTuple):
+class ModelFacts(NamedTuple):
     """What a framework tells about one model."""
 
     #: Every layer, by its dotted name.
-    by_name: Mapping[str, Any]
+    layers: Mapping[str, Layer]
+    #: Whether the framework's dense layers hold their matrices as (in, out).
+    has_inputs_first: bool
     #: The names of the output layers over a vocabulary, if the model declares them.
     heads: Collection[str] = ()
     #: The equation of each layer that is an einsum of its input and its kernel.
     equations: Mapping[str, str] = {}
-    #: Whether the framework's dense layers hold their matrices as (in, out).
-    has_inputs_first: bool = False
 
 
 def views_of(
-    weights: Sequence[ModelTensor], shapes: Mapping[str, Sizes], layers: Layers
+    weights: Sequence[ModelTensor], shapes: Mapping[str, Sizes], facts: ModelFacts
 ) -> dict[str, View]:
-    """The view of each weight, by its name."""
+    """Returns the view of each weight, by its name."""
     views: dict[str, View] = {}
     held: dict[str, dict[str, Sizes]] = defaultdict(dict)
     for item in weights:
         if item.kind or item.parts:
             views[item.name] = _of_known_layer(item, shapes[item.name])
         else:
-            holder, own = _holder_of(item.name, layers.by_name)
+            holder, own = _holder_of(item.name, facts.layers)
             held[holder][own] = shapes[item.name]
     for holder, tensors in held.items():
-        for own, view in _of_unknown_layer(holder, tensors, layers).items():
-            views[f"{holder}.{own}" if holder else own] = view
-    for name in _in_output_layers(weights, views, layers):
+        for own, view in _of_unknown_layer(holder, tensors, facts).items():
+            views[dotted(holder, own)] = view
+    for name in _in_output_layers(weights, views, facts):
         views[name] = views[name]._replace(is_matrix=False)
     return views
 
@@ -92,29 +92,29 @@ def is_named_as_table(name: str) -> bool:
 
 
 def _words(name: str) -> str:
-    """The words of a name, in lower case: "loraA_weight.0" has "lora a weight"."""
+    """Returns the words of a name, in lower case: "loraA_weight.0" has "lora a weight"."""
     name = name.replace("MoE", "Moe").replace("LoRA", "Lora")
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
 
 def _kind(item: ModelTensor) -> str | None:
-    return item.owner.anatomy.kind if item.parts and item.owner.anatomy else item.kind
+    return item.owner.description.kind if item.parts else item.kind
 
 
-def _of_known_layer(item: ModelTensor, native: Sizes) -> View:
+def _of_known_layer(item: ModelTensor, shape: Sizes) -> View:
     roles = item.parts or [item.role]
-    is_matrix = _kind(item) not in _WITHOUT_MATRICES and roles[0].name not in _BIAS_ROLES
-    view = _arranged(item.name, native, roles[0])
+    is_matrix = _kind(item) not in ("embedding", *SCALING) and roles[0].name not in _BIAS_ROLES
+    view = _as_matrix(roles[0].layout, shape, item.name)
     return view._replace(is_matrix=is_matrix and len(view.shape) > 1).split(len(roles))
 
 
-def _arranged(name: str, native: Sizes, role: Role) -> View:
-    axes, shape = arrangement(name, native, role.axes, role.shape)
-    return View(native, axes, shape or (1,), is_matrix=True)
+def _as_matrix(layout: Layout, shape: Sizes, name: str = "") -> View:
+    layout = layout.resolve(shape, name)
+    return View(shape, layout.axes_for(shape), layout.shape_for(shape) or (1,), is_matrix=True)
 
 
-def _holder_of(name: str, layers: Mapping[str, Any]) -> tuple[str, str]:
-    """The nearest layer that is no mere list or dict, and the tensor's name within that."""
+def _holder_of(name: str, layers: Mapping[str, Layer]) -> tuple[str, str]:
+    """Returns the nearest layer that is no mere list or dict, and the tensor's name in that."""
     holder = name
     while holder:
         holder = holder.rpartition(".")[0]
@@ -123,8 +123,10 @@ def _holder_of(name: str, layers: Mapping[str, Any]) -> tuple[str, str]:
     return holder, name.removeprefix(holder).removeprefix(".")
 
 
-def _of_unknown_layer(holder: str, shapes: Mapping[str, Sizes], layers: Layers) -> dict[str, View]:
-    views = {own: _by_name(holder, own, shapes, layers) for own in shapes}
+def _of_unknown_layer(
+    holder: str, shapes: Mapping[str, Sizes], facts: ModelFacts
+) -> dict[str, View]:
+    views = {own: _by_name(holder, own, shapes, facts) for own in shapes}
     # The biases of stacked experts are a stack too.
     for stack in {view.stack for view in views.values() if view.stack}:
         for own, view in views.items():
@@ -135,19 +137,19 @@ def _of_unknown_layer(holder: str, shapes: Mapping[str, Sizes], layers: Layers) 
     return views
 
 
-def _by_name(holder: str, own: str, shapes: Mapping[str, Sizes], layers: Layers) -> View:
-    """The view of the tensor `own` of a layer whose type does not say what that is."""
-    layer, shape, words = layers.by_name.get(holder), shapes[own], _words(own)
+def _by_name(holder: str, own: str, shapes: Mapping[str, Sizes], facts: ModelFacts) -> View:
+    """Returns the view of the tensor `own`, in a layer whose type does not say what it is."""
+    layer, shape, words = facts.layers.get(holder), shapes[own], _words(own)
     stored, class_words = View.bare(shape), _words(type(layer).__name__)
     is_named_matrix = bool(_MATRIX.search(words) or _PROJECTION.search(words))
     if _is_no_matrix(words, class_words) or len(shape) < 2:
         return stored._replace(is_matrix=False)
-    if holder in layers.equations and is_named_matrix:
-        return _of_einsum(layers.equations[holder], shape)
+    if holder in facts.equations and is_named_matrix:
+        return _of_einsum(facts.equations[holder], shape)
     context = f"{class_words} {_words(holder.rpartition('.')[2])} {words}"
     if len(shape) == 3 and _EXPERTS.search(context) and not _CONVOLUTION.search(class_words):
         member = View.bare(shape[1:])
-        if _experts_have_inputs_first(layer, shapes, layers):
+        if _experts_have_inputs_first(layer, shapes, facts):
             member = _outputs_last(shape[1:])
         return member.within_stack(shape, [0])
     # A vector with axes to broadcast along, or a table with one for the batch.
@@ -161,7 +163,7 @@ def _by_name(holder: str, own: str, shapes: Mapping[str, Sizes], layers: Layers)
     if "expert" in class_words and isinstance(count, int) and shape[0] > count:
         return stored._replace(is_matrix=None) if shape[0] % count else stored.split(count)
     is_dense = len(shape) == 2 and ("lora" in words or class_words == "linear")
-    if _INPUTS_FIRST.search(words) or (is_dense and layers.has_inputs_first):
+    if _INPUTS_FIRST.search(words) or (is_dense and facts.has_inputs_first):
         return _outputs_last(shape)
     return stored
 
@@ -175,14 +177,16 @@ def _is_no_matrix(words: str, class_words: str) -> bool:
 
 
 def _outputs_last(shape: Sizes) -> View:
-    """A dense kernel (in, out), or a convolution's (*window, in, out)."""
+    """Returns the view of a dense kernel (in, out), or a convolution's (*window, in, out)."""
     last = len(shape) - 1
-    return _arranged("", shape, Role("weight", (last, last - 1, *range(last - 1))))
+    return _as_matrix(Layout((last, last - 1, *range(last - 1))), shape)
 
 
-def _experts_have_inputs_first(layer: Any, shapes: Mapping[str, Sizes], layers: Layers) -> bool:
-    if isinstance(flag := getattr(layer, "is_transposed", None), bool):  # As in transformers.
-        return flag
+def _experts_have_inputs_first(
+    layer: Layer, shapes: Mapping[str, Sizes], facts: ModelFacts
+) -> bool:
+    if isinstance(getattr(layer, "is_transposed", None), bool):  # As in transformers.
+        return bool(layer.is_transposed)
     # A fused gate and up projection has twice as many outputs as the down projection has inputs.
     matrices = [shape[1:] for shape in shapes.values() if len(shape) == 3]
     fused, down = (
@@ -194,12 +198,12 @@ def _experts_have_inputs_first(layer: Any, shapes: Mapping[str, Sizes], layers: 
             return True
         if fused == (2 * down[1], down[0]):
             return False
-    return layers.has_inputs_first
+    return facts.has_inputs_first
 
 
 def _of_einsum(equation: str, shape: Sizes) -> View:
     """An axis that the input, the kernel and the result all have is that of a stack."""
-    given, kernel, result = re.split(",|->", re.sub(r"[. ]", "", equation))
+    given, kernel, result = einsum_terms(equation)
     if len(kernel) != len(shape):
         return View.bare(shape)._replace(is_matrix=None)
     stack = [axis for axis, letter in enumerate(kernel) if letter in given and letter in result]
@@ -209,14 +213,14 @@ def _of_einsum(equation: str, shape: Sizes) -> View:
     if not (made and summed):  # It only scales its input.
         return View.bare(shape)._replace(is_matrix=False)
     member = tuple(shape[axis] for axis in own)
-    role = Role("weight", (*made, *summed), (math.prod(member[place] for place in made), -1))
-    return _arranged("", member, role).within_stack(shape, stack)
+    layout = Layout((*made, *summed), (math.prod(member[place] for place in made), -1))
+    return _as_matrix(layout, member).within_stack(shape, stack)
 
 
 def _in_output_layers(
-    weights: Sequence[ModelTensor], views: Mapping[str, View], layers: Layers
+    weights: Sequence[ModelTensor], views: Mapping[str, View], facts: ModelFacts
 ) -> list[str]:
-    """The weights of the output layers over a vocabulary, with any adapters that those have."""
+    """Returns the weights of the output layers over a vocabulary, and of their adapters."""
     tables = [x for x in weights if _is_vocabulary(x, views[x.name])]
     dense = [
         x for x in weights if views[x.name].is_matrix and _kind(x) in ("dense", None)
@@ -227,7 +231,7 @@ def _in_output_layers(
 
     def is_head(item: ModelTensor) -> bool:
         path, size = item.name.split(".")[:-1], views[item.name].shape[0]
-        if any(_LM_HEAD.search(_words(part)) for part in path) and not layers.heads:
+        if any(_LM_HEAD.search(_words(part)) for part in path) and not facts.heads:
             return True
         own = _words(next((part for part in reversed(path) if not part.isdigit()), item.name))
         is_in_block = any(part.isdigit() for part in path[:-1])
@@ -235,7 +239,7 @@ def _in_output_layers(
         has_room = any(views[table.name].shape[0] <= size for table in tables)
         if has_room and _HEAD.search(own) and not (is_in_block or keeps_width):
             return True
-        if layers.heads:
+        if facts.heads:
             return False
         # Hidden layers of that size would come several times, or feed another.
         is_alone = outputs[size] == 1 and size not in inputs
@@ -249,7 +253,7 @@ def _in_output_layers(
                 return True
         return False
 
-    prefixes = tuple(f"{name}." for name in layers.heads)
+    prefixes = tuple(f"{name}." for name in facts.heads)
     declared = [x.name for x in weights if any(path.startswith(prefixes) for path in x.paths)]
     return declared + [item.name for item in dense if is_head(item)]
 

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tlx_optim.common.text import listed
-from tlx_optim.layers.roles import RECURRENT
+from tlx_optim.layers.roles import ELEMENTWISE, RECURRENT
 from tlx_optim.port.allow import Doubt
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 
 _CONVOLUTIONS = ("conv", "conv_transpose")
-#: Besides dense layers, the kinds whose tensors run along the last axis of their input.
-ELEMENTWISE = ("batch_norm", "layer_norm", "rms_norm", "prelu")
 _COLOURS, _SMALLEST_IMAGE = 3, 8
 #: Far more often the width of a transformer than a colour image of 16 x 16.
 _NO_IMAGE = 768

@@ -19,7 +19,7 @@ from tlx_optim.interface.registry import find_backend, models_of
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS, unpacked
 from tlx_optim.ir.slots import SCALES, every_slot_of
-from tlx_optim.layers.anatomies import without_wrappers
+from tlx_optim.layers.description import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.rule import hyperparameters, required_tallies
 from tlx_optim.state.recipe import Policy

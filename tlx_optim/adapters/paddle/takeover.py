@@ -13,7 +13,7 @@ from paddle import optimizer as optim
 import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, counterpart_of, refuse
-from tlx_optim.backends.paddle.layers import lr_scale
+from tlx_optim.backends.paddle.models import lr_scale
 from tlx_optim.common.aliases import Weights
 from tlx_optim.ir.slots import RESIDUAL
 

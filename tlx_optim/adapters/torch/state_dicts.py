@@ -13,7 +13,7 @@ from tlx_optim.adapters.torch.options import OPTION_KEYS
 from tlx_optim.common.fields import Fields
 from tlx_optim.ir.slots import every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE
-from tlx_optim.layers.anatomies import without_wrappers
+from tlx_optim.layers.description import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule
 from tlx_optim.state.recipe import Recipe

@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import combinations
-from typing import Any
 
 from flax import nnx
 
 from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.layer_settings import Layer
 
 Axes = tuple[int, ...]
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 
 
-def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Any]) -> dict[str, Axes]:
-    """The axes along which each stack holds its members, by the tensor's name.
+def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict[str, Axes]:
+    """Returns the axes along which each stack holds its members, by the tensor's name.
 
     A layer of Flax's has more axes than it was built with. A tensor of the user's own is a stack if
     all the tensors around it are stacked alike.
@@ -22,7 +22,8 @@ def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Any]) -> dict[s
     possible: dict[str, list[Axes]] = {}
     for item in weights:
         holder, _, attribute = item.name.rpartition(".")
-        if (member := _shape_as_built(layers.get(holder), attribute)) is not None:
+        member = _shape_as_built(layers.get(holder), attribute)
+        if member is not None:
             possible[item.name] = _further_axes(item.tensor.shape, member)
     known = _settled(possible)
     if not any(known.values()):
@@ -43,9 +44,9 @@ def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Any]) -> dict[s
     return {name: axes for name, axes in (found | known).items() if axes}
 
 
-def _shape_as_built(layer: Any, attribute: str) -> tuple[int | None, ...] | None:
-    """The shape of one member, with None for a size that the layer does not record."""
-    shapes: dict[str, Any] = {}
+def _shape_as_built(layer: Layer, attribute: str) -> Sequence[int | None] | None:
+    """Returns the shape of one member, with None for a size that the layer does not record."""
+    shapes: dict[str, Sequence[int | None] | None] = {}
     if isinstance(layer, nnx.Linear):
         shapes = {"kernel": (layer.in_features, layer.out_features), "bias": (layer.out_features,)}
     elif isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
@@ -60,11 +61,11 @@ def _shape_as_built(layer: Any, attribute: str) -> tuple[int | None, ...] | None
         shapes = {"lora_a": (layer.in_features, None), "lora_b": (None, layer.out_features)}
     elif isinstance(layer, _NORMS):
         shapes = dict.fromkeys(("scale", "bias"), (getattr(layer, "num_features", None),))
-    return None if shapes.get(attribute) is None else tuple(shapes[attribute])
+    return shapes.get(attribute)
 
 
-def _further_axes(shape: Axes, member: tuple[int | None, ...]) -> list[Axes]:
-    """Each set of axes without which `shape` is `member`. `out_axes` may put them anywhere."""
+def _further_axes(shape: Axes, member: Sequence[int | None]) -> list[Axes]:
+    """Returns each set of axes without which `shape` is `member`. They may lie anywhere."""
     found = []
     for axes in combinations(range(len(shape)), max(len(shape) - len(member), 0)):
         rest = [size for axis, size in enumerate(shape) if axis not in axes]
@@ -88,14 +89,14 @@ def _settled(possible: dict[str, list[Axes]]) -> dict[str, Axes]:
 
 
 def _layers_around(name: str) -> Iterator[str]:
-    """From the tensor's own layer out to the model, whose name is empty."""
+    """Yields the layers from the tensor's own layer out to the model, whose name is empty."""
     while name:
         name = name.rpartition(".")[0]
         yield name
 
 
 def _shared_axes(items: Sequence[ModelTensor], known: dict[str, Axes]) -> Axes:
-    """The stack's axes that all these tensors have, with the same sizes."""
+    """Returns the stack's axes that all these tensors have, with the same sizes."""
     axes = min((known[item.name] for item in items if item.name in known), key=len)
     while axes:
         shapes = [item.tensor.shape for item in items]

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -13,27 +13,31 @@ from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
 from tlx_optim.common.aliases import Param
 from tlx_optim.interface.models import Models
 from tlx_optim.interface.registry import models_of
-from tlx_optim.layers.anatomies import QKV, keras_kernels
-from tlx_optim.layers.arrangement import Sizes
-from tlx_optim.layers.description import ModelTensor, dotted
-from tlx_optim.layers.roles import WEIGHT, Kind, Role
+from tlx_optim.layers.description import ModelTensor, fitted
+from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.roles import INPUTS_FIRST, QKV, WEIGHT, Role, dotted
+from tlx_optim.layers.tables.flax import ATTENTION
+from tlx_optim.layers.tables.keras import KERNEL
 from tlx_optim.layers.view import View
-from tlx_optim.layers.viewing import Layers, views_of
+from tlx_optim.layers.viewing import ModelFacts, views_of
 
+#: Nested containers of arrays, and the keys that lead to one of their leaves.
+Tree: TypeAlias = Any
+KeyPath: TypeAlias = tuple[Any, ...]
 #: Flax's names for what it holds with the outputs last, and for a table.
 _FLAX_NAMES = ("kernel", "embedding")
 
 
 class Leaves(NamedTuple):
-    """A variable counts as one leaf."""
+    """A tree's leaves, with their paths. A variable counts as one leaf."""
 
-    paths: list[Any]
+    paths: list[KeyPath]
     names: tuple[str, ...]
-    values: list[Any]
+    values: list[Param]
     structure: Any
 
     @classmethod
-    def of(cls, tree: Any) -> "Leaves":
+    def of(cls, tree: Tree) -> "Leaves":
         found, structure = jax.tree.flatten_with_path(tree, is_variable)
         paths = [path for path, _ in found]
         names = tuple(keystr(path, simple=True, separator=".") for path in paths)
@@ -41,16 +45,16 @@ class Leaves(NamedTuple):
             raise ValueError(f"two leaves have the path {Counter(names).most_common()[0][0]!r}")
         return cls(paths, names, [leaf for _, leaf in found], structure)
 
-    def by_name(self) -> dict[str, Any]:
+    def by_name(self) -> dict[str, Param]:
         return dict(zip(self.names, self.values))
 
 
 class JaxModels(Models):
-    """Trees. Flax's models and Keras's each have a class of their own."""
+    """Reads plain trees. Flax's models and Keras's each have a class of their own."""
 
     marks_frozen = False
 
-    def leaves(self, tree: Any, *, with_values: bool) -> list[tuple[str, Param]] | None:
+    def leaves(self, tree: Tree, *, with_values: bool) -> list[tuple[str, Param]] | None:
         if _is_plain(tree) or models_of(self.backend, tree).is_model(tree):
             return None
         if not jax.tree_util.is_tree_node(type(tree)):  # Such as a generator of torch's weights.
@@ -60,7 +64,7 @@ class JaxModels(Models):
         if found.paths == [()] or not all(arrays):
             return None
 
-        def weight(path: Any, leaf: Any) -> Param:
+        def weight(path: KeyPath, leaf: Param) -> Param:
             if is_variable(leaf):
                 return leaf
             if with_values:
@@ -86,19 +90,20 @@ class JaxModels(Models):
 def views_in_tree(
     shapes: Mapping[str, Sizes], stacked: Mapping[str, int | None]
 ) -> dict[str, View]:
-    """What the leaves of a tree are, if they have Flax's names. Else the result is empty.
+    """Returns the view of each leaf of a tree that has Flax's names, and else nothing.
 
-    `stacked` has what each leaf's group says of it.
+    `stacked` has the number of stack axes that each leaf's group gives it, or None.
     """
     if not any(name.endswith(_FLAX_NAMES) for name in shapes):
         return {}
     members = {name: shape[stacked[name] or 0 :] for name, shape in shapes.items()}
     items = [_described(name, members, stacked[name] is not None) for name in shapes]
-    views = views_of(items, members, Layers({x.layer: None for x in items}, has_inputs_first=True))
-    return {
-        name: view.within_stack(shapes[name], range(count)) if (count := stacked[name]) else view
-        for name, view in views.items()
-    }
+    facts = ModelFacts({x.layer: None for x in items}, has_inputs_first=True)
+    views = views_of(items, members, facts)
+    for name, count in stacked.items():
+        if count:
+            views[name] = views[name].within_stack(shapes[name], range(count))
+    return views
 
 
 def looks_stacked(name: str, shapes: Mapping[str, Sizes]) -> bool:
@@ -115,37 +120,32 @@ def looks_stacked(name: str, shapes: Mapping[str, Sizes]) -> bool:
 def _described(name: str, shapes: Mapping[str, Sizes], is_one_weight: bool) -> ModelTensor:
     layer, _, own = name.rpartition(".")
     label, shape = layer.rpartition(".")[2].lower(), shapes[name]
-    kind: Kind | None = None
-    role = Role(own)
+    bias = shapes.get(dotted(layer, "bias"))
+    # A stack of matrices has a stack of biases, where a convolution has a vector.
+    is_conv = "conv" in label and len(shape) == 4 if bias is None else len(bias) == 1
+    is_output = f"{layer.removesuffix('out')}query.kernel" in shapes
+    kind, role = None, Role(own)
     if own == "embedding":
         kind, role = "embedding", WEIGHT
     elif own == "kernel" and len(shape) == 2:
-        kind, role = "dense", Role("weight", (1, 0))
-    elif own == "kernel" and len(shape) == 3 and label in QKV:  # (in, heads, a head's size)
-        kind, role = "dense", Role("weight", (1, 2, 0), (-1, shape[0]))
-    elif (
-        own == "kernel" and len(shape) == 3 and f"{layer.removesuffix('out')}query.kernel" in shapes
-    ):
-        kind, role = "dense", Role("weight", (2, 0, 1), (shape[2], -1))
-    elif own == "kernel" and len(shape) > 2:
-        # A stack's bias is a stack too.
-        bias = shapes.get(dotted(layer, "bias"))
-        if is_one_weight or (
-            "conv" in label and len(shape) == 4 if bias is None else len(bias) == 1
-        ):
-            kind, role = "conv", keras_kernels(shape[:-2])[0]
+        kind, role = "dense", INPUTS_FIRST
+    elif own == "kernel" and len(shape) == 3 and (label in QKV or is_output):
+        kind, role = "dense", ATTENTION["query.kernel" if label in QKV else "out.kernel"]
+    elif own == "kernel" and len(shape) > 2 and (is_one_weight or is_conv):
+        kind, role = "conv", KERNEL
+    (role,) = fitted([role], shape)
     return ModelTensor(name, None, False, layer, "", kind, role, paths=[name])
 
 
-def _is_plain(tree: Any) -> bool:
+def _is_plain(tree: Tree) -> bool:
     """Whether it is a list or a dict of variables, as on any backend, and so keeps its order."""
     if type(tree) not in (list, tuple, dict):
         return False
     return all(map(is_variable, tree.values() if isinstance(tree, Mapping) else tree))
 
 
-def _holder(tree: Any, path: Any) -> tuple[Any, Any]:
-    """The container of the leaf at `path`, and its key there."""
+def _holder(tree: Tree, path: KeyPath) -> tuple[Tree, object]:
+    """Returns the container of the leaf at `path`, and its key there."""
     container, key = None, None
     for step in path:
         container = tree

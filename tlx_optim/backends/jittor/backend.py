@@ -9,7 +9,7 @@ import numpy as np
 
 from tlx_optim.backends.jittor import kernels
 from tlx_optim.backends.jittor.autograd import JittorAutodiff
-from tlx_optim.backends.jittor.layers import JittorModels
+from tlx_optim.backends.jittor.models import JittorModels
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
 from tlx_optim.common.aliases import Grads, Tensor, Weights
 from tlx_optim.interface.backend import Backend, math_of

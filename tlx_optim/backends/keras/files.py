@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
+import keras
 from keras.src.saving import saving_lib
 
-from tlx_optim.backends.tensorflow import tensorlayerx
+from tlx_optim.common.aliases import Param
 from tlx_optim.interface.models import replaced
+from tlx_optim.layers.layer_settings import Layer
 
 Place = tuple[str, ...]
 
@@ -17,19 +18,19 @@ class _Recorder(saving_lib.H5IOStore):
 
     def __init__(self) -> None:
         self.names: dict[Place, str] = {}
-        self.variables: dict[Place, dict[str, Any]] = {}
+        self.variables: dict[Place, dict[str, Param]] = {}
 
     def __bool__(self) -> bool:
         return True
 
-    def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+    def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Param]:
         place = tuple(filter(None, path.split("/")))
         self.names[place] = (metadata or {}).get("name", "")
         return self.variables.setdefault(place, {})
 
 
-def places(model: Any) -> tuple[dict[Place, str], dict[Place, dict[str, Any]]]:
-    """By the place of each layer's group: its name, and its variables by their keys."""
+def places(model: Layer) -> tuple[dict[Place, str], dict[Place, dict[str, Param]]]:
+    """Returns each layer's name and its variables by their keys, both by its place in a file."""
     recorder = _Recorder()
     with ExitStack() as stack:
         for layer in model._flatten_layers():
@@ -39,5 +40,6 @@ def places(model: Any) -> tuple[dict[Place, str], dict[Place, dict[str, Any]]]:
     return recorder.names, recorder.variables
 
 
-def tensorlayerx_weights(model: Any) -> list[Any] | None:
-    return list(model.all_weights) if tensorlayerx.is_module(model) else None
+def tensorlayerx_weights(model: Layer) -> list[Param] | None:
+    """Returns the weights as TensorLayerX's files list them, or None for a model of Keras's."""
+    return None if isinstance(model, keras.Layer) else list(model.all_weights)

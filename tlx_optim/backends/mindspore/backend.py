@@ -12,7 +12,7 @@ from mindspore import Parameter, Tensor, ops
 from tlx_optim.backends.mindspore import compiled, private
 from tlx_optim.backends.mindspore.autograd import MindSporeAutodiff
 from tlx_optim.backends.mindspore.kernels import MindSporeKernels
-from tlx_optim.backends.mindspore.layers import MindSporeModels
+from tlx_optim.backends.mindspore.models import MindSporeModels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
 from tlx_optim.common.aliases import Weight
 from tlx_optim.interface.backend import Backend, math_of

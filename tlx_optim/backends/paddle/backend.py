@@ -10,9 +10,9 @@ import paddle
 from tlx_optim.backends.paddle import compiled
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
-from tlx_optim.backends.paddle.layers import PaddleModels
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
+from tlx_optim.backends.paddle.models import PaddleModels
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
 from tlx_optim.common.aliases import Tensor, Weight

@@ -13,8 +13,8 @@ from tensorflow.python.framework.ops import add_exit_callback_to_default_func_gr
 
 from tlx_optim.backends.tensorflow import replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
-from tlx_optim.backends.tensorflow.layers import TensorFlowModels
 from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
+from tlx_optim.backends.tensorflow.models import TensorFlowModels
 from tlx_optim.backends.tensorflow.tapes import TensorFlowAutodiff
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, Rows, math_of, unwrap_keras

@@ -6,7 +6,7 @@ transformers' `Conv1D` is a dense layer that holds (in, out) among others that h
 import re
 from collections.abc import Mapping
 
-from tlx_optim.layers.description import dotted
+from tlx_optim.layers.roles import dotted
 from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.stored import Array
 

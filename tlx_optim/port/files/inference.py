@@ -7,22 +7,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.layout import arranged, part_of
-from tlx_optim.layers.anatomies import MAGNITUDE
-from tlx_optim.layers.roles import STATISTICS, Role
-from tlx_optim.port.files import fused
+from tlx_optim.checkpoint.layout import part_of
+from tlx_optim.layers.description import fitted
+from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
+from tlx_optim.layers.roles import BIAS, MAGNITUDE, STATISTICS, Role, dotted
 from tlx_optim.port.files.dense import Orientations
 from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.origin import LIKE_TORCH
-from tlx_optim.port.files.readings import ATTRIBUTES, Reading, by_name, readings
+from tlx_optim.port.files.readings import PlainLayers, Reading, attention_layers, recurrent_cells
 from tlx_optim.port.files.stored import Array
-from tlx_optim.port.files.weight_norm import is_weight_normed
 from tlx_optim.port.names import spelling
-from tlx_optim.port.pieces import Piece, pieces_of
+from tlx_optim.port.pieces import Piece, layers_of, pieces_of
 
-_ROLES = {name: role for role, names in ATTRIBUTES.items() for name in names.split()}
 #: Buffers that older releases of transformers saved.
 _LEFTOVERS = re.compile("masked_bias|inv_freq|causal_mask|attn_mask")
+#: The kind that a layer's own name suggests. The first match counts.
+_SUGGESTED = {
+    "embedding": r"wte|wpe|shared|embed_(tokens|positions|in)|.*emb(ed(ding)?s?)?",
+    "dense": r".*(proj|head|fc|lin|dense|classifier|score|lora_[ab]).*|w?[qkvo]|w\d",
+    "rms_norm": r".*norm.*|(.*_)?ln.*",
+    "prelu": r".*(relu|act).*",
+}
 _SQUARE = (
     "a square weight may be held as (out, in), or as (in, out) like that of transformers' Conv1D, "
     "and the file does not show which. These would be taken for "
@@ -39,14 +44,19 @@ _KERNEL = "a kernel of such a shape has two readings. These were taken for "
 
 
 @dataclass
-class _Layer:
+class _PlainLayer:
+    """A layer of the file that is neither attention nor recurrent."""
+
     name: str
-    keys: dict[str, str]  # by role
+    keys: dict[str, str]  # by attribute
+    #: The key of its main tensor, which is usually its weight, and that tensor's shape.
+    main: str
+    shape: Sizes
     readings: list[Reading]
-    weight: Entry
 
 
 def bare(key: str, array: Array) -> Entry:
+    """Returns the entry of an array whose layer is not known."""
     (layer, attribute), shape = split(key), array.shape
     is_mask = attribute == "bias" and len(shape) == 4 and shape[:3] == (1, 1, shape[3])
     is_buffer = is_mask or bool(_LEFTOVERS.fullmatch(attribute)) or "float" not in array.dtype
@@ -55,7 +65,15 @@ def bare(key: str, array: Array) -> Entry:
 
 
 class Inference:
-    """`wanted` are the entries of the model, which settles what the file leaves open."""
+    """Describes the arrays of another tool's file by the table of the file's framework.
+
+    Args:
+        arrays: The file's arrays, by their keys.
+        framework: The framework whose names and layouts they have.
+        wanted: The entries of the model, which settles what the file leaves open.
+        is_ordered: Whether the file has its layers in the model's order.
+        is_stated: Whether the user, or a checkpoint of ours, named the framework.
+    """
 
     def __init__(
         self,
@@ -69,7 +87,12 @@ class Inference:
         self._arrays, self._framework, self._is_ordered = arrays, framework, is_ordered
         self._orientations = Orientations(arrays)
         pieces = pieces_of(wanted)
-        self._weights = [x for x in pieces if x.kind and x.role == "weight"]
+        #: The main tensor of each known layer of the model: its weight, or else its first.
+        self._weights = [
+            next((x for x in layer.pieces if x.role == "weight"), layer.pieces[0])
+            for layer in layers_of(pieces)
+            if layer.kind
+        ]
         self._named = {spelling(x.layer): x for x in self._weights}
         self._bare = {spelling(x.name) for x in pieces if not x.is_known and len(x.shape) == 1}
         self._declared = {spelling(x.name) for x in wanted if x.declared}
@@ -83,104 +106,112 @@ class Inference:
         self.guesses: dict[str, str] = {}
         #: The same where the kind of layer is a guess, which a model's layer confirms or refutes.
         self.kinds: dict[str, str] = {}
-        #: The same for those that the rest of the file supports, but cannot prove.
+        #: The same for the layouts that the rest of the file supports, but cannot prove.
         self.assumptions: dict[str, str] = {}
+        for fused in *attention_layers(arrays, framework), *recurrent_cells(arrays, framework):
+            for key, roles in fused.roles.items():
+                self._set(key, fused.owner, fused.kind, roles)
+                if fused.kind == "dense" and roles[0].layout.axes == TRANSPOSED.axes:
+                    self._check_for_compat(key)
         self._layers = self._plain_layers()
         for layer in self._layers:
             self._describe(layer, self._choice(layer))
 
-    def _plain_layers(self) -> list[_Layer]:
+    def _plain_layers(self) -> list[_PlainLayer]:
         grouped: dict[str, dict[str, str]] = defaultdict(dict)
         for key, entry in self.entries.items():
-            if found := fused.meaning(key, self._arrays):
-                self._set(key, *found)
-            elif is_weight_normed(key, self._arrays):
-                grouped[entry.layer]["weight" if entry.role == "weight_v" else "magnitude"] = key
-            elif (role := _ROLES.get(entry.role)) and (role == "batches" or not entry.buffer):
-                grouped[entry.layer].setdefault(role, key)
-                if entry.role == role:  # Then a "scale" or a "beta" beside it is something else.
-                    grouped[entry.layer][role] = key
-        layers = []
+            is_count = not self._arrays[key].shape
+            if not entry.parts and (is_count or not entry.buffer):
+                grouped[entry.layer][entry.role] = key
+        reader, layers = PlainLayers(self._framework), []
         for name, keys in grouped.items():
-            has_statistics = "mean" in keys and "variance" in keys
-            key = keys.get("weight") or (keys["mean"] if has_statistics else "")
-            if not key and "bias" in keys and (known := self._biases.get(spelling(keys["bias"]))):
-                # Its weight has another name, as under `spectral_norm`.
-                self._set(keys["bias"], name, known.kind or "", [Role("bias")])
-            if not key or all(spelling(x) in self._bare for x in keys.values()):
+            if "weight_g" in keys and "weight_v" in keys:
+                keys["weight"] = keys["weight_v"]
+            tensors = {attribute: self._arrays[key] for attribute, key in keys.items()}
+            main = reader.main_attribute(tensors)
+            if main is None:  # The weight may have another name, as under `spectral_norm`.
+                for key in keys.values():
+                    if spelling(key) in self._biases:
+                        self._set(key, name, self._biases[spelling(key)].kind or "", [BIAS])
                 continue
-            bias = self._arrays.get(keys.get("bias", ""))
-            weight, attribute = self._arrays[key], split(key)[1].removesuffix("_v")
-            if options := readings(self._framework, attribute, weight, bias, has_statistics):
-                layers.append(_Layer(name, keys, options, self.entries[key]))
+            options = reader.readings(tensors, main)
+            if options and not all(spelling(keys[x]) in self._bare for x in options[0].roles):
+                layers.append(_PlainLayer(name, keys, keys[main], tensors[main].shape, options))
         return layers
 
-    def _choice(self, layer: _Layer) -> Reading:
-        options, shape = layer.readings, layer.weight.shape
-        if options[0].kind == "dense" and self._framework in LIKE_TORCH and "bias" in layer.keys:
-            return self._square(layer) if shape[0] == shape[1] else options[0]
-        is_square = options[0].kind == "dense" and shape[0] == shape[1]
-        if is_square and self._framework == "paddle" and self._orientations.has_outputs_first:
-            self.guesses[layer.weight.name] = _COMPAT
-        if found := self._in_the_model(layer):
+    def _choice(self, layer: _PlainLayer) -> Reading:
+        options, shape = layer.readings, layer.shape
+        if options[0].kind == "dense":
+            self._check_for_compat(layer.main)
+            if self._framework in LIKE_TORCH and len(options[0].roles) > 1:  # It has a bias.
+                return self._square(layer) if shape[0] == shape[1] else options[0]
+        found = self._in_the_model(layer)
+        if found is not None:
             return found
-        hint = by_name(split(layer.name)[1])
+        own_name = split(layer.name)[1]
+        hint = next(
+            (x for x, words in _SUGGESTED.items() if re.fullmatch(words, own_name, re.I)), ""
+        )
         choice = next((x for x in options if x.kind == hint), options[0])
-        if len(shape) == 2 and len(options) == 2 and choice.kind != hint:
-            self.kinds[layer.weight.name] = _MATRIX + "dense layers"
-        elif choice.kind == "rms_norm" != hint and len(options) > 1:
-            self.kinds[layer.weight.name] = _VECTOR + "RMS norms"
-        elif len({x.weight for x in options}) > 1 and len(shape) > 2 and 1 in shape[-2:]:
-            self.kinds[layer.weight.name] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
+        if choice.kind == "dense" and len(options) > 1 and hint != "dense":
+            self.kinds[layer.main] = _MATRIX + "dense layers"
+        elif choice.kind == "rms_norm" and len(options) > 1 and hint != "rms_norm":
+            self.kinds[layer.main] = _VECTOR + "RMS norms"
+        elif len({x.layout for x in options}) > 1 and len(shape) > 2 and 1 in shape[-2:]:
+            self.kinds[layer.main] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
         return choice
 
-    def _square(self, layer: _Layer) -> Reading:
-        if fused.attention_of(layer.name, self._arrays, self._framework) is not None:
-            return Reading("dense")
-        if "magnitude" in layer.keys:
-            return Reading("dense")
-        if spelling(layer.weight.name) in self._declared:  # `layouts=` says how the file holds it.
-            return Reading("dense")
-        is_transposed, is_shown = self._orientations.of_square(layer.name, self._is_stated)
-        taken = "(out, in), as a Linear has it"
-        if is_transposed:
-            taken = "(in, out), as a Conv1D has it"
-        if self._framework == "torch" and is_shown:
-            self.assumptions[layer.weight.name] = _LIKE_THE_REST + taken
-        elif self._framework == "torch":
-            would_do = self._orientations.of_square(layer.name, True)[1]
-            self.guesses[layer.weight.name] = _SQUARE + taken + _IF_STATED * would_do
-        return Reading("dense", Role("weight", (1, 0) if is_transposed else None))
+    def _check_for_compat(self, key: str) -> None:
+        rows, columns = self._arrays[key].shape
+        if rows == columns and self._framework == "paddle" and self._orientations.has_outputs_first:
+            self.guesses[key] = _COMPAT
 
-    def _in_the_model(self, layer: _Layer) -> Reading | None:
-        """By the model's layer of that name; else by those of that shape, if they tell."""
+    def _square(self, layer: _PlainLayer) -> Reading:
+        """Chooses the layout of a square dense weight that has a bias, in a file like PyTorch's."""
+        linear = layer.readings[0]
+        if layer.keys.get("weight_v") == layer.main:
+            return linear
+        if spelling(layer.main) in self._declared:  # `layouts=` says how the file holds it.
+            return linear
+        is_transposed, is_shown = self._orientations.of_square(layer.name, self._is_stated)
+        taken = (
+            "(in, out), as a Conv1D has it" if is_transposed else "(out, in), as a Linear has it"
+        )
+        if self._framework == "torch" and is_shown:
+            self.assumptions[layer.main] = _LIKE_THE_REST + taken
+        elif self._framework == "torch":
+            _, would_be_shown = self._orientations.of_square(layer.name, is_stated=True)
+            self.guesses[layer.main] = _SQUARE + taken + (_IF_STATED if would_be_shown else "")
+        return replace(linear, layout=TRANSPOSED if is_transposed else SAME)
+
+    def _in_the_model(self, layer: _PlainLayer) -> Reading | None:
+        """Chooses by the model's layer of that name; else by those of that shape, if they tell."""
         namesake = self._named.get(spelling(layer.name))
         found = _fitting(layer, namesake) if namesake else None
         if found and not split(layer.name)[1].isdigit():
             return found
-        fits = [x for piece in self._weights if (x := _fitting(layer, piece))]
+        fits = list(filter(None, (_fitting(layer, piece) for piece in self._weights)))
         if len(set(fits)) == 1:
             return fits[0]
         kinds = {x.kind for x in layer.readings}
-        twins = [
+        alike = [
             x
             for x in self._layers
-            if x.weight.shape == layer.weight.shape and kinds & {y.kind for y in x.readings}
+            if x.shape == layer.shape and kinds & {y.kind for y in x.readings}
         ]
-        if self._is_ordered and len(twins) == len(fits):
-            return next(fit for twin, fit in zip(twins, fits) if twin is layer)
+        if self._is_ordered and len(alike) == len(fits):
+            return next(fit for other, fit in zip(alike, fits) if other is layer)
         return found
 
-    def _describe(self, layer: _Layer, reading: Reading) -> None:
-        owner = fused.attention_of(layer.name, self._arrays, self._framework)
-        for name, key in layer.keys.items():
-            if name not in STATISTICS or "mean" in layer.keys:
-                is_like_weight = name == "weight" or reading.kind == "layer_norm"
-                role = replace(reading.weight, name=name) if is_like_weight else Role(name)
-                role = MAGNITUDE if name == MAGNITUDE.name else role
-                if owner is not None:
-                    role = replace(role, part=split(layer.name)[1])
-                self._set(key, layer.name if owner is None else owner, reading.kind, [role])
+    def _describe(self, layer: _PlainLayer, reading: Reading) -> None:
+        for attribute, role in reading.roles.items():
+            key = layer.keys[attribute]
+            if key == layer.main or reading.kind == "layer_norm":
+                role = replace(role, layout=reading.layout)
+            self._set(key, layer.name, reading.kind, [role])
+        if layer.keys.get("weight_v") == layer.main:
+            key = dotted(layer.name, "weight_g")
+            self._set(key, layer.name, reading.kind, fitted([MAGNITUDE], self._arrays[key].shape))
 
     def _set(self, key: str, owner: str, kind: str, roles: Sequence[Role]) -> None:
         entry = self.entries[key]
@@ -192,13 +223,14 @@ class Inference:
         )
 
 
-def _fitting(layer: _Layer, piece: Piece) -> Reading | None:
-    """The reading by which `layer` has the kind and the shape of the model's piece."""
+def _fitting(layer: _PlainLayer, piece: Piece) -> Reading | None:
+    """Returns the reading by which `layer` has the kind and the shape of the model's piece."""
     for reading in layer.readings:
         if reading.kind == piece.kind:
-            shape = arranged(layer.weight, reading.weight.axes, reading.weight.shape).shape
+            shape = reading.layout.shape_for(layer.shape)
             if shape == piece.shape:
                 return reading
-            if piece.kind == "layer_norm" and shape == (math.prod(piece.shape),):  # Paddle's.
-                return Reading("layer_norm", Role("weight", shape=piece.shape))
+            # Paddle keeps a layer norm's tensors flat.
+            if piece.kind == "layer_norm" and shape == (math.prod(piece.shape),):
+                return replace(reading, layout=Layout(shape=piece.shape))
     return None

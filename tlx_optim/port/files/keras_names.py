@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from tlx_optim.layers.description import dotted
+from tlx_optim.layers.roles import dotted
+from tlx_optim.layers.tables.keras import KERAS
 from tlx_optim.port.files.stored import Array, Refusal
 
 Place = tuple[str, ...]
@@ -23,24 +24,6 @@ class Group(NamedTuple):
 
 
 _NORM = ("gamma", "beta")
-#: Each class, spelled as `_stem` does, with its kind and its variables in their order.
-_CLASSES = {
-    "dense|einsumdense": ("dense", ("kernel", "bias")),
-    "conv.d": ("conv", ("kernel", "bias")),
-    "conv.dtranspose": ("conv_transpose", ("kernel", "bias")),
-    "depthwiseconv.d": ("conv", ("depthwise_kernel", "bias")),
-    "separableconv.d": (
-        "conv",
-        ("depthwise.depthwise_kernel", "pointwise.kernel", "pointwise.bias"),
-    ),
-    "embedding": ("embedding", ("embeddings",)),
-    "batchnormalization": ("batch_norm", (*_NORM, "moving_mean", "moving_variance")),
-    "layernormalization": ("layer_norm", _NORM),
-    "groupnormalization": ("group_norm", _NORM),
-    "rmsnormalization": ("rms_norm", ("gamma",)),
-    "prelu": ("prelu", ("alpha",)),
-    "(lstm|gru|simplernn)cell": (None, ("kernel", "recurrent_kernel", "bias")),
-}
 PROJECTIONS = ("query", "key", "value", "output")
 #: What Keras's own layers call the layers within them, in the order in which they hold them.
 _INNER = (*(f"{x}_dense" for x in PROJECTIONS), "forward_layer", "backward_layer", "cell", "layer")
@@ -80,9 +63,9 @@ def named(groups: Mapping[Place, Group], config: Any) -> tuple[dict[str, Array],
         kind, attributes, doubt = _variables(stem, is_certain, group, settings)
         keys, chained = _keys(layer, attributes), tuple(_positions(place, names, chains))
         if place and place[-1].lstrip("_") in _INNER[:4] and _is_attention(place[:-1], groups):
-            owner, part = layer_name(place[:-1], names), place[-1].lstrip("_").partition("_")[0]
-            keys = [dotted(owner, part, x) for x in ("kernel", "bias")]
-            kind, doubt = "attention", None
+            part = place[-1].lstrip("_").partition("_")[0].replace("output", "attention_output")
+            keys = [dotted(layer_name(place[:-1], names), part, x) for x in ("kernel", "bias")]
+            kind, doubt = None, None
         for key, (index, array) in zip(keys, group.arrays.items()):
             if key in arrays:
                 raise Refusal(f"two of its variables are named {key!r:.200}")
@@ -106,15 +89,15 @@ def _positions(place: Place, names: Mapping[Place, str], chains: Set[Place]) -> 
 def _variables(
     stem: str, is_certain: bool, group: Group, settings: Mapping[str, Any]
 ) -> tuple[str | None, tuple[str, ...], str | None]:
-    """A layer's kind, the names of its variables, and a doubt if those are guessed."""
+    """Returns a layer's class if it is known, its variables' names, and what was guessed."""
     shapes, doubt = [x.shape for x in group.arrays.values()], None
-    known = next((x for pattern, x in _CLASSES.items() if re.fullmatch(pattern, stem)), None)
-    if known is None and not is_certain:
-        known = _by_shapes(shapes)
+    row = next((row for row in KERAS.file_rows() if row.is_named(stem) and not row.inputs), None)
+    attributes = tuple(dotted(x[0].part, name) for name, x in row.roles().items()) if row else ()
+    if row is None and not is_certain:
+        attributes = _by_shapes(shapes)
         doubt = "the file does not tell the class of some layers. These were read by their shapes"
-    kind, attributes = known or (None, ())
     if attributes[:2] == _NORM and len(shapes) == len(attributes) - 1:
-        has_scale = settings.get("config", {}).get("scale", kind != "batch_norm")
+        has_scale = settings.get("config", {}).get("scale", len(attributes) == len(_NORM))
         attributes = tuple(x for x in attributes if x != _NORM[has_scale])
         if not settings:
             doubt = (
@@ -122,16 +105,16 @@ def _variables(
             )
     if len(shapes) > len(attributes) or not all(map(_is_float, group.arrays.values())):
         return None, tuple(f"variable_{index}" for index in group.arrays), None
-    return kind, attributes, doubt
+    return stem if row else None, attributes, doubt
 
 
-def _by_shapes(shapes: list[tuple[int, ...]]) -> tuple[None, tuple[str, ...]] | None:
+def _by_shapes(shapes: list[tuple[int, ...]]) -> tuple[str, ...]:
     match [len(shape) for shape in shapes]:
         case [1, 1] | [1, 1, 1, 1] if len(set(shapes)) == 1:
-            return None, (*_NORM, "moving_mean", "moving_variance")[: len(shapes)]
+            return (*_NORM, "moving_mean", "moving_variance")[: len(shapes)]
         case [rank] | [rank, 1] if rank > 1:
-            return None, ("kernel", "bias")
-    return None
+            return "kernel", "bias"
+    return ()
 
 
 def _keys(layer: str, attributes: tuple[str, ...]) -> list[str]:

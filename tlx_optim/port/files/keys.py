@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.layers.anatomies import TORCH_WRAPPED
+from tlx_optim.layers.description import TORCH_WRAPPED
 from tlx_optim.layers.roles import RECURRENT
 from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling

@@ -1,111 +1,222 @@
-"""The kinds of layer that a weight could belong to, by its name, its rank and its bias."""
+"""Find the rows of a framework's table that a file's keys and shapes could belong to."""
 
 import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from tlx_optim.layers.anatomies import keras_kernels
-from tlx_optim.layers.roles import Role
+from tlx_optim.layers.description import fitted
+from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes, taken_shape
+from tlx_optim.layers.roles import NORMS, RECURRENT, STATISTICS, Role, dotted, recurrent_part
+from tlx_optim.layers.table import Row
+from tlx_optim.layers.tables import OF_FILES, file_rows
+from tlx_optim.layers.tables.paddle import SIDES
 from tlx_optim.port.files.dense import orientation
+from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.stored import Array
 
-#: Each role, and what the frameworks call it.
-ATTRIBUTES = {
-    "weight": "weight kernel depthwise_kernel weights filters embeddings embedding_table gamma "
-    "scale alpha _weight w",
-    "bias": "bias biases beta",
-    "mean": "running_mean moving_mean _mean",
-    "variance": "running_var moving_variance moving_var _variance",
-    "batches": "num_batches_tracked",
-}
-_NORMS = ("layer_norm", "group_norm", "batch_norm")
-_EMBEDDING = re.compile(r"wte|wpe|shared|embed_(tokens|positions|in)|.*emb(ed(ding)?s?)?", re.I)
-_DENSE = re.compile(r".*(proj|head|fc|lin|dense|classifier|score|lora_[ab]).*|w?[qkvo]|w\d", re.I)
+Arrays = Mapping[str, Array]
+
+#: The attribute of a recurrent cell's tensor, its depth in a stack, and its direction.
+_IN_A_STACK = re.compile(r"(.*?)(?:_l(\d+))?(_reverse)?", re.S)
+_GATE_COUNTS = {"rnn": 1, "gru": 3, "lstm": 4}
 
 
-class Reading(NamedTuple):
+class FusedLayer(NamedTuple):
+    """Attention or a recurrent cell, which the names of its tensors give away."""
+
+    #: The layer from which each role's `part` counts.
+    owner: str
     kind: str
-    weight: Role = Role("weight")
+    roles: dict[str, list[Role]]  # by key
 
 
-def readings(
-    framework: str, attribute: str, weight: Array, bias: Array | None, has_statistics: bool
-) -> list[Reading]:
-    """The likeliest comes first. There is none for a tensor of a layer that is not known."""
-    found = _readings(framework, attribute, weight, bias, has_statistics)
-    return [x for x in found if x.kind == weight.kind] or found
+@dataclass(frozen=True)
+class Reading:
+    """One thing that a plain layer of a file could be."""
+
+    kind: str
+    #: That of the layer's main tensor, which is usually its weight.
+    layout: Layout
+    #: The role of each tensor, by its attribute.
+    roles: Mapping[str, Role] = field(compare=False)
 
 
-def by_name(name: str) -> str | None:
-    """What a layer's own name suggests."""
-    if _EMBEDDING.fullmatch(name):
-        return "embedding"
-    if _DENSE.fullmatch(name):
-        return "dense"
-    if re.search(r"norm|(^|_)ln", name, re.I):
-        return "rms_norm"
-    return "prelu" if re.search("relu|act", name, re.I) else None
+def attention_layers(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
+    """Yields each layer that has the names and shapes of the framework's own attention."""
+    for row in (row for row in file_rows(framework) if row.inputs):
+        paths = row.roles()
+        weights = [path for path, roles in paths.items() if roles[0].name == "weight"]
+        ends = ((key, path) for key in arrays for path in weights if key.endswith(path))
+        for owner in dict.fromkeys(key.removesuffix(path).removesuffix(".") for key, path in ends):
+            present = [path for path in weights if dotted(owner, path) in arrays]
+            # Any model may have a layer called "out_proj", so sublayers count only all together.
+            if len(present) < len(weights) and all("." in path for path in present):
+                continue
+            roles = _all_fitted({dotted(owner, path): x for path, x in paths.items()}, arrays)
+            sizes = {
+                (role.part, taken_shape(role.layout, arrays[key].shape)[0])
+                for key, each in roles.items()
+                for role in each
+            }
+            # A bias of another length than the outputs shows a weight that is held otherwise.
+            if roles and len(sizes) == len(dict(sizes)):
+                yield FusedLayer(owner, row.kind, roles)
 
 
-def _readings(
-    framework: str, attribute: str, weight: Array, bias: Array | None, has_statistics: bool
-) -> list[Reading]:
-    shape, is_keras = weight.shape, framework == "tensorflow"
-    if not shape or "float" not in weight.dtype:
-        return []
-    if has_statistics:
-        return [Reading("batch_norm"), Reading("group_norm")]
-    if attribute in ("embeddings", "embedding_table"):
-        return [Reading("embedding")] if len(shape) == 2 else []
-    if attribute in ("alpha", "_weight", "w"):
-        owner = {"alpha": "tensorflow", "_weight": "paddle", "w": "mindspore"}[attribute]
-        is_prelu = framework == owner and not bias and all(size == 1 for size in shape[:-1])
-        return [Reading("prelu", Role("weight", shape=(-1,)))] if is_prelu else []
-    if bias and bias.shape == shape:
-        return list(map(Reading, _NORMS))
-    if len(shape) == 1 and not bias:
-        # Elsewhere, a gamma on its own scales a branch, as in ConvNeXt.
-        is_norm = attribute == "weight" or (attribute == "gamma" and weight.kind)
-        return list(map(Reading, ("rms_norm", "prelu", *_NORMS))) if is_norm else []
-    if attribute in ("gamma", "scale") or is_keras == (attribute == "weight"):
-        return []
-    if bias and len(bias.shape) != 1:
-        return []
-    if len(shape) == 2:
-        if bias and bias.shape[0] not in shape:
+def recurrent_cells(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
+    """Yields each recurrent cell. The shape of its hidden weight tells how many gates it has."""
+    rows = [(row.kind, row.roles()) for row in file_rows(framework) if row.kind in RECURRENT]
+    for key, array in arrays.items():
+        layer, attribute = split(key)
+        name, depth, reverse = _IN_A_STACK.fullmatch(attribute).groups()  # type: ignore[union-attr]
+        for kind, paths in rows:
+            if name not in paths or paths[name][0].name != "hidden_weight":
+                continue
+            suffix = attribute.removeprefix(name)
+            roles = _all_fitted({dotted(layer, x + suffix): paths[x] for x in paths}, arrays)
+            if not roles or len(array.shape) != 2 or 0 in array.shape:
+                continue
+            gates, width = roles[key][0].layout.shape_for(array.shape)
+            is_projected = any(role.name == "projection" for role, *_ in roles.values())
+            if kind == "lstm" if is_projected else gates == _GATE_COUNTS[kind] * width:
+                owner, part = _place_of_cell(layer, depth, bool(reverse), array)
+                roles = {x: [replace(role, part=part) for role in roles[x]] for x in roles}
+                yield FusedLayer(owner, kind, roles)
+                break
+
+
+def _place_of_cell(
+    layer: str, depth: str | None, is_reverse: bool, array: Array
+) -> tuple[str, str]:
+    """Returns the recurrent layer that a cell is in, and the part that the cell plays there."""
+    wrapper, name = split(layer)
+    if depth is None and name in ("cell", *SIDES):  # Paddle has each cell as a sublayer.
+        layer, is_reverse = wrapper, SIDES.get(name) == "reverse"
+        if array.kind == "stacked":
+            layer, depth = split(layer)
+    return layer, recurrent_part(int(depth or 0), is_reverse)
+
+
+def _all_fitted(roles: Mapping[str, Sequence[Role]], arrays: Arrays) -> dict[str, list[Role]]:
+    """Returns the roles of those keys that the file has, or nothing if one does not fit."""
+    found = {key: fitted(each, arrays[key].shape) for key, each in roles.items() if key in arrays}
+    for key, each in found.items():
+        shape = each[0].layout.shape_for(arrays[key].shape) if each else ()
+        if not shape or shape[0] % (each[0].layout.blocks or 1):
+            return {}
+    return found
+
+
+class PlainLayers:
+    """Reads the layers of one framework whose tensors are all their own attributes."""
+
+    def __init__(self, framework: str) -> None:
+        self._every_row = file_rows(*OF_FILES)
+        # All frameworks hold norms and embeddings alike, so anyone's names for those count.
+        self._norm = {
+            attribute: Role(role.name)
+            for row in self._every_row
+            if row.kind in NORMS
+            for attribute, (role,) in row.roles().items()
+        }
+        embeddings = [
+            row
+            for row in self._every_row
+            if row.kind == "embedding" and "weight" not in row.roles()
+        ]
+        self._rows = [
+            (row, {attribute: role for attribute, (role, *_) in row.roles().items()})
+            for row in file_rows(framework) + embeddings
+            if not (row.inputs or row.kind in (*NORMS, *RECURRENT))
+        ]
+        self._main = {name for _, roles in self._rows for name in _main_attributes(roles)}
+        self._main |= set(_main_attributes(self._norm))
+
+    def main_attribute(self, tensors: Arrays) -> str | None:
+        """Returns which of a layer's tensors is its weight, or else its running mean."""
+        means = [name for name in tensors if self._norm.get(name) == Role("mean")]
+        found = [name for name in ("weight", *tensors) if name in tensors and name in self._main]
+        return next(iter(found + means), None)
+
+    def readings(self, tensors: Arrays, main: str) -> list[Reading]:
+        """Returns what a layer with these attributes could be, the likeliest first."""
+        weight = tensors[main]
+        if not weight.shape or "float" not in weight.dtype:
             return []
-        is_transposed = orientation(weight, bias)
-        if is_transposed is None:
-            is_transposed = is_keras or framework == "paddle"
-        dense = Reading("dense", Role("weight", (1, 0) if is_transposed else None))
-        return [dense] if bias else [dense, Reading("embedding")]
-    if not 3 <= len(shape) <= 5:
-        return []
-    found = _keras_convolutions(attribute, weight) if is_keras else _convolutions(framework, shape)
-    return [x for x, outputs in found if not bias or bias.shape[0] in outputs]
+        stated = {row.kind for row in self._every_row if row.is_named(weight.kind)}
+        found = self._as_norm(tensors, main, bool(stated))
+        if not any(x.kind == "batch_norm" and "mean" in _by_role(x.roles) for x in found):
+            rows = [x for x in self._rows if x[0].is_named(weight.kind)] or self._rows
+            found += [x for row, roles in rows for x in _as_row(row, roles, tensors, main)]
+        found = list(dict.fromkeys(found))
+        return [x for x in found if x.kind in stated] or found
+
+    def _as_norm(self, tensors: Arrays, main: str, is_stated: bool) -> list[Reading]:
+        if main not in self._norm:
+            return []
+        roles = _present(self._norm, tensors, main)
+        names = _by_role(roles)
+        kinds: Sequence[str] = NORMS
+        if "mean" in names and "variance" in names:
+            kinds = ("batch_norm", "group_norm")
+        else:
+            roles = {name: role for name, role in roles.items() if role.name not in STATISTICS}
+            if "bias" in names:
+                is_norm = tensors[names["bias"]].shape == tensors[main].shape
+                kinds = tuple(kind for kind in NORMS if kind != "rms_norm")
+            else:  # A lone "gamma" or "scale" may scale a branch, as in ConvNeXt.
+                is_norm = len(tensors[main].shape) == 1 and (main == "weight" or is_stated)
+            if not (is_norm and main in roles):
+                return []
+        return [Reading(kind, SAME.resolve(tensors[main].shape), roles) for kind in kinds]
 
 
-def _convolutions(framework: str, shape: tuple[int, ...]) -> list[tuple[Reading, range]]:
-    """Each with the lengths that its bias can have."""
-    roles = [Role("weight")]
-    if framework == "mindspore" and len(shape) == 4 and shape[2] == 1:  # As Conv1d holds it.
-        roles.append(Role("weight", shape=(*shape[:2], shape[3])))
-    in_groups = range(shape[1], shape[0] * shape[1] + 1, max(shape[1], 1))
-    kinds = {"conv": _only(shape[0]), "conv_transpose": in_groups}
-    return [(Reading(kind, role), outputs) for kind, outputs in kinds.items() for role in roles]
+def _as_row(row: Row, roles: Mapping[str, Role], tensors: Arrays, main: str) -> Iterator[Reading]:
+    """Yields the reading by one row, if the layer's shapes allow it."""
+    present = _present(roles, tensors, main) if main in roles else {}
+    found = {name: x for name in present for x in fitted([present[name]], tensors[name].shape)}
+    if not found or len(found) < len(present):
+        return
+    weight, bias = tensors[main], tensors.get(_by_role(found).get("bias", "bias"))
+    layout = found[main].layout.resolve(weight.shape)
+    if row.kind == "dense" and orientation(weight, bias) is not None:
+        layout = (TRANSPOSED if orientation(weight, bias) else SAME).resolve(weight.shape)
+    if _is_possible(row.kind, layout.shape_for(weight.shape), weight, bias):
+        yield Reading(row.kind, layout, {name: replace(x, part="") for name, x in found.items()})
+        # A file that does not tell a layer's class may have named an embedding as a dense layer.
+        if row.kind == "dense" and bias is None:
+            yield Reading("embedding", SAME.resolve(weight.shape), found)
 
 
-def _keras_convolutions(attribute: str, weight: Array) -> list[tuple[Reading, range]]:
-    shape = weight.shape
-    full, depthwise = keras_kernels(shape[:-2])
-    found = [
-        (Reading("conv", full), _only(shape[-1])),
-        (Reading("conv_transpose", full), _only(shape[-2])),
-        (Reading("conv", depthwise), _only(shape[-2] * shape[-1])),
-    ]
-    if attribute == "depthwise_kernel":
-        return found[2:]
-    return found[:2] if weight.kind else found
+def _is_possible(kind: str, shape: Sizes, weight: Array, bias: Array | None) -> bool:
+    """Whether a layer of this kind can have such a bias, and a weight of the common `shape`."""
+    if kind == "dense":
+        return len(shape) == 2 and (bias is None or bias.shape == shape[:1])
+    if kind == "conv":
+        return 3 <= len(shape) <= 5 and (bias is None or bias.shape == shape[:1])
+    if kind == "conv_transpose" and 3 <= len(shape) <= 5:
+        outputs = [(shape[1] * groups,) for groups in range(1, shape[0] + 1)]
+        return bias is None or bias.shape in outputs
+    if kind == "embedding":
+        return len(shape) == 2 and bias is None
+    if kind == "prelu":
+        return shape == weight.shape[-1:] and bias is None
+    return kind != "conv_transpose"  # For any other kind, only the row's patterns tell.
 
 
-def _only(size: int) -> range:
-    return range(size, size + 1)
+def _main_attributes(roles: Mapping[str, Role]) -> list[str]:
+    return [name for name, role in roles.items() if role.name == "weight"] or list(roles)[:1]
+
+
+def _present(roles: Mapping[str, Role], tensors: Arrays, main: str) -> dict[str, Role]:
+    """Returns the roles of a layer's tensors. Of two with one role, the usual name keeps it."""
+    names = {roles[main].name: main}
+    for name in sorted(tensors, key=lambda name: name != "bias"):
+        if name in roles:
+            names.setdefault(roles[name].name, name)
+    return {name: roles[name] for name in names.values()}
+
+
+def _by_role(roles: Mapping[str, Role]) -> dict[str, str]:
+    return {role.name: attribute for attribute, role in roles.items()}

@@ -18,7 +18,7 @@ class Array:
     dtype: str
     #: Makes the array, with bfloat16 widened to float32.
     read: Callable[[], np.ndarray]
-    #: The kind of its layer, where the file tells; or Keras's "attention", or Paddle's "stacked".
+    #: The class of its layer as the file spells it, if it does; or "stacked" for Paddle's cells.
     kind: str | None = None
     #: What a model of the file's framework knows it by, where that is not its key.
     address: str | None = None

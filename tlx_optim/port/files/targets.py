@@ -1,16 +1,20 @@
-"""The names and layouts under which each framework's own layers hold their tensors."""
+"""Give each tensor the name and the layout that the table of another framework has for it."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.layers.anatomies import CELL, MAGNITUDE, PADDLE_PROJECTIONS
-from tlx_optim.layers.description import dotted
-from tlx_optim.layers.roles import GATES, RECURRENT, of_gate
+from tlx_optim.layers.layout import SAME, Layout
+from tlx_optim.layers.roles import GATES, MAGNITUDE, RECURRENT, dotted, of_gate
+from tlx_optim.layers.table import Row
+from tlx_optim.layers.tables import file_rows
+from tlx_optim.layers.tables.paddle import SIDES
+from tlx_optim.layers.tables.torch import CELL, level_suffix
 from tlx_optim.port.files.keras_names import PROJECTIONS
 from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling
@@ -18,113 +22,100 @@ from tlx_optim.port.pieces import Layer, Piece, layers_of
 
 Read = Callable[[Entry], np.ndarray]
 Named = Iterator[tuple[str, Array]]
+#: A layer's tensors in the common layout, by their part and their role.
+ByRole = dict[tuple[str, str], Array]
 
-_TORCH: dict[object, str | None] = {
-    "mean": "running_mean",
-    "variance": "running_var",
-    "batches": "num_batches_tracked",
-}
-#: By role, or by (kind, role), where that is not the attribute itself. None leaves it out.
-_ATTRIBUTES: dict[str, dict[object, str | None]] = {
-    "torch": _TORCH,
-    "jittor": {**_TORCH, "batches": None},
-    "paddle": {
-        "mean": "_mean",
-        "variance": "_variance",
-        "batches": None,
-        ("prelu", "weight"): "_weight",
-    },
-    "mindspore": {
-        "mean": "moving_mean",
-        "variance": "moving_variance",
-        "batches": None,
-        ("prelu", "weight"): "w",
-        ("embedding", "weight"): "embedding_table",
-        **{(f"{x}_norm", "weight"): "gamma" for x in ("batch", "layer", "group")},
-        **{(f"{x}_norm", "bias"): "beta" for x in ("batch", "layer", "group")},
-    },
-}
-TARGETS = tuple(_ATTRIBUTES)
-_STEMS = {role.name: attribute for attribute, role in CELL.items()}
+TARGETS = ("torch", "jittor", "paddle", "mindspore")
 
 
 def named(pieces: Sequence[Piece], read: Read, target: str) -> Named:
-    """`read` gives an entry's stored array."""
+    """Yields each key and array of a file for `target`. `read` gives an entry's stored array."""
     owners: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers_of(pieces):
         owners[layer.owner].append(layer)
     for owner, layers in owners.items():
         parts = {spelling(x.name.removeprefix(owner)): x for x in layers if x.kind == "dense"}
         if parts.keys() == set(PROJECTIONS):
-            yield from _attention(owner, [parts[x] for x in PROJECTIONS], read, target)
+            yield from _attention(owner, parts, read, target)
             layers = [x for x in layers if x.kind != "dense"]
         is_bidirectional = any(x.name.removeprefix(owner).endswith("reverse") for x in layers)
         for layer in layers:
-            if layer.kind in RECURRENT:
+            if layer.kind is None:
+                yield from ((piece.name, _array(piece, read)) for piece in layer.pieces)
+            elif layer.kind in RECURRENT:
                 yield from _recurrent(layer, is_bidirectional, read, target)
             else:
-                yield from _plain(layer.name, layer.pieces, read, target)
+                yield from _plain(layer.name, layer, read, target)
 
 
-def _plain(layer: str, pieces: Sequence[Piece], read: Read, target: str) -> Named:
-    weight = next((piece for piece in pieces if piece.role == "weight"), None)
-    is_normed = any(piece.kind and piece.role == MAGNITUDE.name for piece in pieces)
-    if is_normed and target not in ("torch", "paddle"):
-        raise ValueError(f"{layer!r} has weight_norm, which must be removed first for {target}")
-    for piece in pieces:
-        kind, role, array = piece.kind, piece.role, _array(piece, read)
-        if kind is None:
-            yield piece.name, array
-            continue
-        if role == "appended":
-            raise ValueError(f"{target}'s attention has no place for {piece.name!r}")
-        attribute = _ATTRIBUTES[target].get((kind, role), _ATTRIBUTES[target].get(role, role))
-        if target == "paddle" and (kind, role) == ("dense", "weight"):
-            array = _transposed(array)
-        elif target == "paddle" and kind == "layer_norm":
-            array = _reshaped(array, (int(np.prod(array.shape)),))
-        elif target == "paddle" and role == "weight" and "InstanceNorm" in piece.layer_type:
-            attribute = "scale"
-        elif target == "mindspore" and kind.startswith("conv") and len(array.shape) == 3:
-            array = _reshaped(array, (*array.shape[:2], 1, array.shape[2]))
-        if is_normed and weight and role == MAGNITUDE.name:
-            attribute, array = "weight_g", _reshaped(array, _magnitude_shape(weight, target))
-        elif is_normed and role == "weight":
-            attribute = "weight_v"
-        if attribute is not None:
-            yield dotted(layer, attribute), array
+def _by_row(row: Row, arrays: ByRole) -> Named:
+    """Yields the attribute and the array of each of a row's tensors, and takes it from `arrays`."""
+    for attribute, roles in row.roles().items():
+        keys = [(spelling(role.part), role.name) for role in roles]
+        if all(key in arrays for key in keys) and len({arrays[key].shape for key in keys}) == 1:
+            whole = _joined([arrays.pop(key) for key in keys])
+            yield attribute, _rearranged(whole, roles[0].inverse(whole.shape) or SAME)
+
+
+def _row_for(layer: Layer, target: str) -> Row:
+    """Returns the target's first row that can hold a layer, and if possible one of its class."""
+    shapes = {piece.role: piece.shape for piece in layer.pieces if piece.role != "batches"}
+    source_class = layer.pieces[0].layer_type.lower()
+
+    def merit(row: Row) -> tuple[int, bool]:
+        roles = [role for role, *_ in row.roles().values() if role.name in shapes]
+        held = {role.name for role in roles if role.inverse(shapes[role.name])}
+        stems = re.sub(r"\dd", "", row.classes.lower()).split()
+        return len(held), any(stem in source_class for stem in stems)
+
+    rows = [row for row in file_rows(target) if row.kind == layer.kind and not row.inputs]
+    return max(rows, key=merit, default=Row(""))
+
+
+def _plain(name: str, layer: Layer, read: Read, target: str) -> Named:
+    pieces = {piece.role: piece for piece in layer.pieces}
+    arrays = {("", role): _array(piece, read) for role, piece in pieces.items()}
+    written = dict(_by_row(_row_for(layer, target), arrays))
+    if MAGNITUDE.name in pieces and "weight" in written:
+        if target not in ("torch", "paddle"):
+            raise ValueError(f"{name!r} has weight_norm, which must be removed first for {target}")
+        shape = _magnitude_shape(pieces["weight"], target)
+        written["weight_g"] = _rearranged(arrays.pop(("", MAGNITUDE.name)), Layout(shape=shape))
+        written["weight_v"] = written.pop("weight")
+    if "appended" in pieces:
+        raise ValueError(f"{target}'s attention has no place for {pieces['appended'].name!r}")
+    # What the row lacks is named after its role. A count of batches changes no output.
+    written |= {role: array for (_, role), array in arrays.items() if role != "batches"}
+    return ((dotted(name, attribute), array) for attribute, array in written.items())
 
 
 def _magnitude_shape(weight: Piece, target: str) -> tuple[int, ...]:
-    if (axis := weight.settings.get("weight_norm")) is None:
+    """PyTorch keeps an axis of size 1 for each that the norm runs over, and Paddle drops those."""
+    axis = weight.settings.get("weight_norm")
+    if axis is None:
         return ()
     sizes = [size if each == axis else 1 for each, size in enumerate(weight.shape)]
-    return tuple(sizes) if target == "torch" else (int(np.prod(sizes)),)
+    return tuple(sizes) if target == "torch" else (math.prod(sizes),)
 
 
-def _attention(owner: str, layers: Sequence[Layer], read: Read, target: str) -> Named:
-    if target == "paddle":
-        for name, layer in zip(PADDLE_PROJECTIONS, layers):
-            yield from _plain(dotted(owner, name), layer.pieces, read, target)
-        return
-    inputs = [{piece.role: _array(piece, read) for piece in x.pieces} for x in layers[:3]]
-    weights = [x["weight"] for x in inputs]
-    if len({x.shape[0] for x in weights} | {weights[0].shape[1]}) > 1:
+def _attention(owner: str, parts: Mapping[str, Layer], read: Read, target: str) -> Named:
+    row = next(row for row in file_rows(target) if row.inputs)
+    sublayers = {spelling(x[0].part): x[0].part for path, x in row.roles().items() if "." in path}
+    own = [part for part in parts if part not in sublayers]
+    arrays = {(part, x.role): _array(x, read) for part in own for x in parts[part].pieces}
+    if any(arrays[part, "weight"].shape[0] != arrays["query", "weight"].shape[1] for part in own):
         raise ValueError(
             f"the heads of {owner!r} do not add up to its width, as {target}'s attention needs"
         )
-    if len({x.shape for x in weights}) == 1:
-        yield dotted(owner, "in_proj_weight"), _joined(weights)
-    else:
-        yield from ((dotted(owner, f"{name}_proj_weight"), x) for name, x in zip("qkv", weights))
-    if any("bias" in x for x in inputs):
-        biases = [x.get("bias") or _zeros(x["weight"]) for x in inputs]
-        yield dotted(owner, "in_proj_bias"), _joined(biases)
-    for name, own in zip("qkv", inputs):
-        if "appended" in own:
-            shape = (1, 1, *own["appended"].shape)
-            yield dotted(owner, f"bias_{name}"), _reshaped(own["appended"], shape)
-    yield from _plain(dotted(owner, "out_proj"), layers[3].pieces, read, target)
+    if any((part, "bias") in arrays for part in own):
+        arrays = {(part, "bias"): _zeros(arrays[part, "weight"]) for part in own} | arrays
+    yield from ((dotted(owner, path), array) for path, array in _by_row(row, arrays))
+    for part, role in arrays:
+        raise ValueError(
+            f"{target}'s attention has no place for the {role} of {parts[part].name!r}"
+        )
+    for part, name in sublayers.items():
+        yield from _plain(dotted(owner, name), parts[part], read, target)
 
 
 def _recurrent(layer: Layer, is_bidirectional: bool, read: Read, target: str) -> Named:
@@ -132,46 +123,46 @@ def _recurrent(layer: Layer, is_bidirectional: bool, read: Read, target: str) ->
     for role in ("input_weight", "hidden_weight", "bias"):
         if all(of_gate(gate, role) in arrays for gate in GATES):
             arrays[role] = _joined([arrays.pop(of_gate(gate, role)) for gate in GATES])
-    if single := arrays.pop("bias", None):
+    if "bias" in arrays:
         if layer.kind == "gru" and not layer.pieces[0].settings.get("reset_after"):
             raise ValueError(f"{layer.owner!r} has reset_after=False, unlike any GRU of {target}")
-        arrays |= {"input_bias": single, "hidden_bias": _zeros(single)}
+        arrays["hidden_bias"] = _zeros(arrays["bias"])
+        arrays["input_bias"] = arrays.pop("bias")
     # Paddle's LSTM lists its weights twice, and under the wrong names if it has other ones.
-    is_listed_twice = arrays.keys() == _STEMS.keys()
-    stems = _STEMS | {"projection": "weight_ho" if target == "paddle" else "weight_hr"}
-    if target == "paddle" and "projection" in arrays:
-        arrays["projection"] = _transposed(arrays["projection"])
+    is_listed_twice = len(arrays) == 4 and "projection" not in arrays
     entry, part = layer.pieces[0].entry, layer.name.removeprefix(layer.owner)
     is_cell = entry.layer == layer.owner and ("Cell" in entry.layer_type or entry.role in CELL)
-    depth, is_reverse = re.sub(r"\D", "", part) or "0", part.endswith("reverse")
-    cell = ("cell_bw" if is_reverse else "cell_fw") if is_bidirectional else "cell"
-    for role, array in arrays.items():
+    depth, is_reverse = int(re.sub(r"\D", "", part) or 0), part.endswith("reverse")
+    cell = list(SIDES)[is_reverse] if is_bidirectional else "cell"
+    by_role = {("", role): array for role, array in arrays.items()}
+    for name, array in _by_row(_row_for(layer, target), by_role):
         if is_cell:
-            yield dotted(layer.owner, stems[role]), array
+            yield dotted(layer.owner, name), array
             continue
         if target != "paddle" or is_listed_twice:
-            yield dotted(layer.owner, f"{stems[role]}_l{depth}{'_reverse' * is_reverse}"), array
+            yield dotted(layer.owner, name + level_suffix(depth, is_reverse)), array
         if target == "paddle":
-            yield dotted(layer.owner, depth, cell, stems[role]), array
+            yield dotted(layer.owner, str(depth), cell, name), array
+    for _, role in by_role:
+        raise ValueError(f"{target}'s {layer.kind} has no place for the {role} of {layer.name!r}")
 
 
 def _array(piece: Piece, read: Read) -> Array:
     return Array(piece.shape, piece.dtype, lambda: piece.take(read(piece.entry)))
 
 
-def _transposed(array: Array) -> Array:
-    return replace(array, shape=array.shape[::-1], read=lambda: array.read().T)
-
-
-def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
-    return replace(array, shape=shape, read=lambda: array.read().reshape(shape))
+def _rearranged(array: Array, layout: Layout) -> Array:
+    shape = layout.shape_for(array.shape)
+    return replace(array, shape=shape, read=lambda: layout.apply(array.read()))
 
 
 def _joined(arrays: Sequence[Array]) -> Array:
+    if len(arrays) == 1:
+        return arrays[0]
     shape = (sum(x.shape[0] for x in arrays), *arrays[0].shape[1:])
     return replace(arrays[0], shape=shape, read=lambda: np.concatenate([x.read() for x in arrays]))
 
 
 def _zeros(like: Array) -> Array:
-    """One for each of its rows."""
+    """Returns a zero for each of an array's rows."""
     return replace(like, shape=like.shape[:1], read=lambda: np.zeros(like.shape[:1], np.float32))

@@ -8,21 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.layers.anatomies import MAGNITUDE, PARAMETRIZED
-from tlx_optim.layers.description import dotted
-from tlx_optim.port.files.keys import split
+from tlx_optim.layers.roles import MAGNITUDE, PARAMETRIZED
 from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Piece, joined, layers_of, pieces_of
 from tlx_optim.port.precision import retyped
 
 AXIS_UNKNOWN = "the file does not show the dim of weight_norm. These would be taken for dim=0"
-_NAMES = ("weight_g", "weight_v")
-
-
-def is_weight_normed(key: str, arrays: Mapping[str, Array]) -> bool:
-    layer, attribute = split(key)
-    return attribute in _NAMES and all(dotted(layer, name) in arrays for name in _NAMES)
 
 
 def with_plain_names(arrays: Mapping[str, Array], wanted: Sequence[Entry]) -> dict[str, Array]:

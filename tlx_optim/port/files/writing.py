@@ -14,7 +14,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.common.text import listed
-from tlx_optim.layers.anatomies import MAGNITUDE
+from tlx_optim.layers.roles import MAGNITUDE
 from tlx_optim.port import feature_maps, lora
 from tlx_optim.port.allow import Doubt, check_allowed, checked_allow
 from tlx_optim.port.doubts import lost_rows, zeroed_row

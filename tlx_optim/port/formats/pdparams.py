@@ -15,15 +15,6 @@ from tlx_optim.port.formats import pickles
 
 #: Lists each tensor's own name, which starts with its layer's class: "linear_0.w_0".
 _NAMES = "StructuredToParameterName@@"
-_KINDS = {
-    "linear": "dense",
-    "embedding": "embedding",
-    "conv.d": "conv",
-    "conv.d_transpose": "conv_transpose",
-    "layer_norm": "layer_norm",
-    "group_norm|instance_norm.d": "group_norm",
-    "rms_norm": "rms_norm",
-}
 
 
 def read(path: Path) -> Stored:
@@ -39,7 +30,7 @@ def read(path: Path) -> Stored:
         match value:
             case (str(name), pickles.Pickled() as tensor):  # Anywhere but in a plain state_dict.
                 is_paddle = True
-                return replace(array(tensor), kind=_kind(name), identity=name)
+                return replace(array(tensor), kind=_layer_class(name), identity=name)
             case pickles.Pickled(value=np.ndarray() as found):
                 return in_memory(found, "bfloat16" if is_paddle and found.dtype == "u2" else None)
         return value
@@ -47,14 +38,16 @@ def read(path: Path) -> Stored:
     arrays, warnings = unwrapped(converted(saved, array))
     for key, name in (names or {}).items():
         if key in arrays:
-            arrays[key] = replace(arrays[key], kind=_kind(name), identity=name)
+            arrays[key] = replace(arrays[key], kind=_layer_class(name), identity=name)
     if is_paddle:
         return Stored("paddle.save", arrays, "paddle", warnings=warnings)
     return Stored("pickle", arrays, warnings=warnings)
 
 
-def _kind(name: str) -> str | None:
-    return next((x for stem, x in _KINDS.items() if re.match(rf"({stem})_\d+\.w_0", name)), None)
+def _layer_class(name: str) -> str | None:
+    """Returns the "linear" of "linear_0.w_0", or None if that is no layer's first tensor."""
+    found = re.match(r"(\w+)_\d+\.w_0", name)
+    return found[1] if found else None
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:

@@ -1,0 +1,133 @@
+"""How to walk the modules of Flax NNX, and watch their calls."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import wraps
+
+import jax
+from flax import nnx
+
+from tlx_optim.backends.jax import flax_stacks, traces
+from tlx_optim.backends.jax.trees import JaxModels
+from tlx_optim.backends.jax.variables import is_transient
+from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.interface.models import After, Before
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.roles import dotted
+from tlx_optim.layers.tables.flax import FLAX
+from tlx_optim.layers.view import View
+from tlx_optim.layers.viewing import ModelFacts, views_of
+
+#: The attribute that marks a watched module, and so also the copies that transformations make.
+_WATCH = "_tlx_optim_watch"
+
+
+@dataclass(eq=False, repr=False)
+class _Watch:
+    layer: Layer
+    before: Before
+    after: After
+
+
+class FlaxModels(JaxModels):
+    table = FLAX
+    model_type = nnx.Module
+    chain_type = nnx.Sequential
+    forward = "__call__"
+
+    def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
+        return ((name, x) for name, x in _members(layer) if isinstance(x, nnx.Pytree))
+
+    def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
+        for name, member in _members(layer):
+            is_learnt = isinstance(member, nnx.Variable) and not is_transient(member)
+            if is_learnt and member.get_raw_value() is not None:
+                yield name, member, not isinstance(member, nnx.Param)
+
+    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
+        stacks = flax_stacks.stack_axes(described, self.layers(model))
+        if not stacks:
+            return super().views(model, described)
+        # A copy of the model in which each stack is one of its members, with no values.
+        single = nnx.clone(model)
+        tensors = {path: item.tensor for item in self.walk(single) for path in item.paths}
+        for name, axes in stacks.items():
+            shape = [size for axis, size in enumerate(tensors[name].shape) if axis not in axes]
+            tensors[name].set_raw_value(jax.ShapeDtypeStruct(shape, tensors[name].dtype))
+        by_path = {path: item for item in self.walk(single) for path in item.paths}
+        members = [replace(by_path[item.name], name=item.name) for item in described]
+        shapes = {item.name: tuple(item.tensor.shape) for item in members}
+        views = views_of(members, shapes, self.facts(single))
+        return views | {
+            item.name: views[item.name].within_stack(item.tensor.shape, stacks[item.name])
+            for item in described
+            if item.name in stacks
+        }
+
+    def facts(self, model: Layer) -> ModelFacts:
+        facts = super().facts(model)
+        einsums = {name: x for name, x in facts.layers.items() if isinstance(x, nnx.Einsum)}
+        return facts._replace(equations={name: x.einsum_str for name, x in einsums.items()})
+
+    def inputs(
+        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        if isinstance(layer, nnx.RNNCellBase):  # The carry comes first.
+            return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
+        return super().inputs(layer, args, kwargs)
+
+    @contextmanager
+    def watching(self, layer: Layer, before: Before, after: After) -> Iterator[None]:
+        # Python looks for `__call__` on the class, so the first layer of each class replaces that.
+        cls = type(layer)
+        with ExitStack() as stack:
+            if callable(layer) and getattr(cls.__call__, "watches", None) is not cls:
+                if "__call__" in vars(cls):
+                    stack.callback(setattr, cls, "__call__", vars(cls)["__call__"])
+                else:
+                    stack.callback(delattr, cls, "__call__")
+                cls.__call__ = self._watched(cls, cls.__call__)
+            layer.__dict__[_WATCH] = _Watch(layer, before, after)
+            stack.callback(lambda: layer.__dict__.pop(_WATCH, None))
+            yield
+
+    def _watched(self, cls: type, call: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @wraps(call)
+        def watched(layer: Layer, *args: Tensor, **kwargs: Tensor) -> Tensor:
+            watch = vars(layer).get(_WATCH)
+            if watch is None or type(layer) is not cls:
+                return call(layer, *args, **kwargs)
+            if not traces.is_outermost():
+                raise ValueError(
+                    f"a probe cannot see the values that reach a {cls.__name__} inside vmap, remat "
+                    "or grad: give it a function that calls the model without those"
+                )
+            watch.before(self.inputs(layer, args, kwargs))
+            if layer is not watch.layer:  # `before` may have written the original's weights.
+                nnx.update(layer, nnx.state(watch.layer, nnx.Any(nnx.Param, nnx.BatchStat)))
+            output = call(layer, *args, **kwargs)
+            has_carry = isinstance(layer, nnx.RNNCellBase | nnx.RNN | nnx.Bidirectional)
+            watch.after(output[-1] if has_carry and isinstance(output, tuple) else output)
+            return output
+
+        watched.watches = cls  # type: ignore[attr-defined]
+        return watched
+
+
+def _members(layer: Layer) -> Iterator[tuple[str, Layer]]:
+    """Yields what a module holds, as it was made. A transformation sorts the attributes."""
+    own = vars(layer)
+    made = [*getattr(layer, "_pytree__nodes", ()), *own]
+    for name in dict.fromkeys(x for x in made if x in own and not x.startswith("_pytree__")):
+        yield from _within(name, own[name])
+
+
+def _within(name: str, value: Layer) -> Iterator[tuple[str, Layer]]:
+    if isinstance(value, nnx.Pytree) or not isinstance(value, Mapping | list | tuple):
+        yield name, value
+        return
+    keys = value if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
+    for key, item in zip(keys, value.values() if isinstance(value, Mapping) else value):
+        yield from _within(dotted(name, str(key)), item)

@@ -1,0 +1,183 @@
+"""How to walk Keras's models, and watch their calls.
+
+Keras numbers unnamed layers across the whole process ("dense_7"), so those names cannot identify
+anything. A layer is named by its attribute, else by the name it was given, else by its position.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import keras
+from keras import activations, layers
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+
+from tlx_optim.common.aliases import Param
+from tlx_optim.interface.models import Models, WeightSettings, replaced
+from tlx_optim.layers.description import Description, ModelTensor
+from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.roles import CONVOLUTIONS
+from tlx_optim.layers.table import users_row
+from tlx_optim.layers.tables.keras import KERAS
+from tlx_optim.layers.viewing import ModelFacts
+
+#: In the torch module that a layer also is, this comes before each variable's path.
+_IN_MODULE = "_torch_params."
+
+
+class KerasModels(Models):
+    table = KERAS
+    library = "tensorflow"  # The name that files have for Keras's layouts.
+    model_type = layers.Layer
+    chain_type = keras.Sequential
+    forward = "call"
+
+    def for_file(self, names: Sequence[str]) -> Models:
+        """Format version 1 has a Keras model on torch as the torch module that it also is."""
+        is_of_module = self.backend.name == "torch" and all(_IN_MODULE in x for x in names)
+        return self.backend.models if is_of_module else self
+
+    def by_earlier_names(self, names: Sequence[str], params: list[Param]) -> list[Param] | None:
+        if self.for_file(names) is self or not all(isinstance(x, keras.Variable) for x in params):
+            return None
+        paths = sorted(names, key=lambda name: name.partition(_IN_MODULE)[2])
+        by_name = dict(zip(paths, sorted(params, key=lambda variable: variable.path)))
+        return [by_name[name] for name in names]
+
+    def describe(self, model: Layer) -> list[ModelTensor]:
+        if not model.built and not model.weights:
+            raise ValueError(
+                f"{type(model).__name__} has no weights yet: call the model on a batch first"
+            )
+        return super().describe(model)
+
+    def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
+        attributes = _attribute_names(layer)
+        children = layer._flatten_layers(include_self=False, recursive=False)
+        for index, child in enumerate(c for c in children if not isinstance(c, layers.InputLayer)):
+            generated = _number(child) is not None
+            yield attributes.get(id(child), str(index) if generated else child.name), child
+
+    def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
+        attributes = _attribute_names(layer)
+        # Freezing a layer does not move its variables from one list to the other.
+        trainable = layer._trainable_variables
+        for index, variable in enumerate([*trainable, *layer._non_trainable_variables]):
+            generated = re.fullmatch(r"variable(_\d+)?", variable.name)
+            name = attributes.get(id(variable), f"variable_{index}" if generated else variable.name)
+            yield name, variable, index >= len(trainable)
+
+    def description(self, layer: Layer) -> Description:
+        found = super().description(layer)
+        settings = dict(found.settings)
+        if getattr(layer, "lora_enabled", False):
+            alpha = getattr(layer, "lora_alpha", layer.lora_rank)  # Since Keras 3.10.
+            settings["lora_scale"] = float(alpha / layer.lora_rank)
+        if "window" in settings and isinstance(layer, layers.MultiHeadAttention):
+            settings["window"] = vars(layer).get("_sliding_window")  # Older releases have none.
+        is_known = found.roles and not users_row(layer)
+        if is_known and any(x.quantization_mode for x in layer._flatten_layers()):
+            return Description(settings=settings)
+        return found._replace(settings=settings)
+
+    def facts(self, model: Layer) -> ModelFacts:
+        facts = super().facts(model)
+        einsums = {name: x for name, x in facts.layers.items() if isinstance(x, layers.EinsumDense)}
+        return facts._replace(equations={name: x.equation for name, x in einsums.items()})
+
+    def label(self, layer: Layer, name: str, child: Layer) -> str:
+        if not name.isdigit():
+            return name
+        # On torch, attributes are kept apart. Stored states have those layers under their numbers.
+        attributes = (key for key, x in vars(layer).get("_modules", {}).items() if x is child)
+        return next((key for key in attributes if not key.startswith("_")), str(child.name))
+
+    def is_chain(self, layer: Layer) -> bool:
+        if isinstance(layer, keras.Function):
+            return all(len(nodes) == 1 for nodes in layer._nodes_by_depth.values())
+        return super().is_chain(layer)
+
+    def order_made(self, layer: Layer, children: Sequence[Layer]) -> Sequence[int] | None:
+        if not isinstance(layer, keras.Function):  # Which a functional model is.
+            return None
+        if self.is_chain(layer):
+            return None  # It has only one order.
+        order = list(range(len(children)))
+        # Layers are built as they are first called, which is all that a given name leaves to go by.
+        _sort_among(order, {index: _when_built(child) for index, child in enumerate(children)})
+        for kind in set(map(type, children)):
+            _sort_among(order, {i: _number(x) for i, x in enumerate(children) if type(x) is kind})
+        places = sorted(range(len(order)), key=order.__getitem__)
+        return None if places == sorted(places) else places
+
+    def refresh(self, layer: Layer) -> None:
+        if isinstance(layer, layers.Normalization):
+            layer.finalize_state()
+
+    def probing(self) -> AbstractContextManager[object]:
+        return self.backend.models.probing()
+
+    @contextmanager
+    def unfused(self, model: Layer) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in model._flatten_layers() if isinstance(model, keras.Layer) else ():
+                if isinstance(layer, layers.LSTM | layers.GRU):  # Their kernels call no cell.
+                    stack.enter_context(replaced(layer, "use_cudnn", False))
+            yield
+
+    def call_attributes(self, layer: Layer) -> tuple[str, str]:
+        method = "quantized_call" if getattr(layer, "quantization_mode", None) else self.forward
+        kinds = {row.kind for row in KERAS.rows_of(layer) if not row.inputs}
+        activates = kinds & {"dense", *CONVOLUTIONS} and layer.activation is not activations.linear
+        return method, "activation" if activates else ""
+
+    def has_values(self) -> bool:
+        return not in_symbolic_scope()
+
+    def needs_view(self, param: Param, name: str | None) -> bool:
+        layer, _, own = getattr(param, "path", "").rpartition("/")
+        return bool(layer) and own.endswith(("kernel", "embeddings"))
+
+    def weight_settings(self, param: Param) -> WeightSettings:
+        return WeightSettings(
+            is_overwritten=getattr(param, "overwrite_with_gradient", False),
+            constraint=getattr(param, "constraint", None),
+        )
+
+
+def _number(layer: Layer) -> int | None:
+    """Returns the 7 of "dense_7", or None for a name that Keras did not make up."""
+    stem = re.sub(r"_\d+$", "", layer.name)
+    if stem.replace("_", "") != type(layer).__name__.lower().replace("_", ""):
+        return None
+    return int(layer.name[len(stem) + 1 :] or 0)
+
+
+def _when_built(layer: Layer) -> int | None:
+    """TensorFlow ends the identifier of each variable with a number that only rises."""
+    names = (getattr(weight.value, "_unique_id", "") for weight in layer.weights)
+    return min((int(x) for name in names for x in re.findall(r"_(\d+)$", name)), default=None)
+
+
+def _sort_among(order: list[int], keys: Mapping[int, int | None]) -> None:
+    """Sorts the items that have a key, within the places that they hold."""
+    known = {item: key for item, key in keys.items() if key is not None}
+    ranked = iter(sorted(known, key=known.__getitem__))
+    order[:] = [next(ranked) if item in known else item for item in order]
+
+
+def _attribute_names(layer: Layer) -> dict[int, str]:
+    """Returns the public attribute paths of a layer's sublayers and variables, by their id."""
+    names: dict[int, str] = {}
+
+    def visit(path: str, value: object, depth: int) -> None:
+        if isinstance(value, layers.Layer | keras.Variable):
+            names.setdefault(id(value), path)
+        elif depth and isinstance(value, Mapping | list | tuple):
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                visit(f"{path}.{key}", item, depth - 1)
+
+    for attribute, value in vars(layer).items():
+        if not attribute.startswith("_"):
+            visit(attribute, value, depth=3)
+    return names

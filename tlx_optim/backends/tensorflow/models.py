@@ -1,0 +1,96 @@
+"""How to walk and watch the models of TensorFlow: Keras's and TensorLayerX's."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+
+import tensorflow as tf
+
+from tlx_optim.backends.keras.models import KerasModels
+from tlx_optim.common.aliases import Param
+from tlx_optim.interface.models import After, Before, Models, replaced
+from tlx_optim.layers.description import ModelTensor
+from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.tables.tensorlayerx import TENSORLAYERX
+
+
+class TensorFlowModels(KerasModels):
+    def for_value(self, value: object) -> Models:
+        return TensorLayerXModels(self.backend) if _is_tensorlayerx_module(value) else self
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        with _functions(are_eager=True), warnings.catch_warnings(), ExitStack() as stack:
+            # By default a GPU rounds the factors of a float32 product to TF32.
+            config = tf.config.experimental
+            allow = config.enable_tensor_float_32_execution
+            stack.callback(allow, config.tensor_float_32_execution_enabled())
+            allow(False)
+            # `predict` makes a dataset, which warns that it is not eager too.
+            warnings.filterwarnings("ignore", "Even though the `tf.config")
+            yield
+
+    @contextmanager
+    def watching(self, layer: Layer, before: Before, after: After) -> Iterator[None]:
+        with super().watching(layer, before, after), ExitStack() as stack:
+            if hasattr(layer, "convolution_op"):
+                # On a CPU, a grouped convolution has gradients only because Keras compiles it.
+                compiled = _functions(are_eager=False)(layer.convolution_op)
+                stack.enter_context(replaced(layer, "convolution_op", compiled))
+            yield
+
+    def has_values(self) -> bool:
+        return tf.executing_eagerly()
+
+
+class TensorLayerXModels(Models):
+    """On TensorFlow, TensorLayerX's modules are plain objects that hold variables."""
+
+    table = TENSORLAYERX
+
+    def is_model(self, value: object) -> bool:
+        return _is_tensorlayerx_module(value)
+
+    def describe(self, model: Layer) -> list[ModelTensor]:
+        return self.walk(model)
+
+    def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
+        yield from layer.name_layers().items()
+
+    def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
+        # `_built` alone is false for ever in a module that builds nothing, or does so by itself.
+        is_due = not layer._built and "_get_weights" in layer.build.__code__.co_names
+        if is_due and not any(each._params for _, each in layer.layers_and_names()):
+            raise ValueError(
+                f"{type(layer).__name__} has no weights yet: call the model on a batch first"
+            )
+        for name, variable in layer._params.items():
+            if variable is not None:
+                is_trained = variable.trainable and layer._params_status.get(name, True)
+                yield name, variable, not is_trained
+
+    def probing(self) -> AbstractContextManager[object]:
+        return self.backend.models.probing()
+
+    def has_values(self) -> bool:
+        return tf.executing_eagerly()
+
+    def call_attributes(self, layer: Layer) -> tuple[str, str]:
+        # A recurrent layer's `act` is the name of its own nonlinearity.
+        return self.forward, "act" if self.description(layer).rearranged else ""
+
+
+def _is_tensorlayerx_module(value: object) -> bool:
+    core = sys.modules.get("tensorlayerx.nn.core.core_tensorflow")
+    return core is not None and isinstance(value, core.Module)
+
+
+@contextmanager
+def _functions(are_eager: bool) -> Iterator[None]:
+    were_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(are_eager)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(were_eager)
