@@ -126,9 +126,9 @@ def test_a_flatten_is_refused_or_reordered(tmp_path):
         tlx_optim.export(path, model)
     layouts = {"2": tlx_optim.Layout.after_flatten(2, channels_last=True)}
     tlx_optim.export(path, model, layouts=layouts)
-    twin = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1))
-    twin.load_state_dict(torch.load(path))
-    np.testing.assert_allclose(twin(x).detach(), model(x.movedim(1, -1).numpy()), atol=1e-5)
+    in_torch = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(8, 1))
+    in_torch.load_state_dict(torch.load(path))
+    np.testing.assert_allclose(in_torch(x).detach(), model(x.movedim(1, -1).numpy()), atol=1e-5)
 
 
 def test_a_refusal_leaves_the_old_file(tmp_path):

@@ -27,7 +27,7 @@ def is_slow_to_train(case, source, target):
 
 
 def is_slow_to_probe(case, source, target):
-    """The quick run takes each kind of anatomy from torch."""
+    """The quick run takes each kind of layer from torch."""
     kinds = ("encoder", "lstm", "rms_norm", "instance_norm", "prelu", "odd_dense")
     return source != "torch" or case not in kinds
 

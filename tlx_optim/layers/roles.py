@@ -110,14 +110,14 @@ def layout_of(pattern: str, shape: Sizes, others: Layout = SAME) -> Layout | Non
     given, made = (_groups(side.replace("...", unnamed)) for side in (left, right))
     if list(map(len, given)) != [1] * len(shape):
         return None
-    names = [name for (name,) in given]
-    axes = [names.index(name) for group in made for name in group if name != "1"]
-    for axis, name in enumerate(names):
+    places = {name: axis for axis, (name,) in enumerate(given)}
+    axes = [places[name] for group in made for name in group if name != "1"]
+    for axis, (name,) in enumerate(given):
         if name == "1":
             if shape[axis] != 1:
                 return None
             axes.insert(axis, axis)
-    sizes = dict(zip(names, shape)) | {"1": 1}
+    sizes = {name: shape[axis] for name, axis in places.items()} | {"1": 1}
     return replace(others, axes=axes, shape=[math.prod(map(sizes.__getitem__, x)) for x in made])
 
 

@@ -43,18 +43,15 @@ def _is_one_layer(layer: Layer) -> bool:
     for holder in layer, *vars(layer).values():
         if hasattr(holder, "kernel"):
             sides = [getattr(holder, name, 1) for name in ("in_features", "out_features")]
-            return bool(
-                holder.kernel.ndim == len(getattr(holder, "kernel_shape", np.hstack(sides)))
-            )
+            built_shape = getattr(holder, "kernel_shape", np.hstack(sides))
+            return bool(holder.kernel.ndim == len(built_shape))
     return False
 
 
 def _general(layer: Layer) -> Tensors:
     outputs = " ".join(f"out{axis}" for axis in range(len(layer.out_features)))
-    return {
-        "kernel": Role("weight", f"... {outputs} -> ({outputs}) (...)"),
-        "bias": keras.FLAT_BIAS,
-    }
+    kernel = Role("weight", f"... {outputs} -> ({outputs}) (...)")
+    return {"kernel": kernel, "bias": keras.FLAT_BIAS}
 
 
 def _einsum(layer: Layer) -> Tensors:
