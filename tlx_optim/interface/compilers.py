@@ -1,14 +1,17 @@
-"""Keep the frameworks' compilers from reading the optimizer's own Python.
+"""Hide the optimizer's own Python from the frameworks' compilers.
 
-They would bake the learning rate and the step counts into their graph, or compile again for each
-new value. Compilers that read bytecode break their graph at a shielded function, which then runs
-as it does eagerly. Those that build one whole graph get the update from `step.graph`.
+A compiler would bake the learning rate and the step counts into its graph, or compile again for
+each new value. So the optimizer's methods are marked `@outside_compilers`. A compiler that reads
+bytecode breaks its graph at such a function, which then runs as it does eagerly. One that builds a
+whole graph gets the update from `step.graph`.
 
-Each framework's backend has a module `compiled` with some of these:
+The backend of a framework with a compiler has a module `compiled`, with some of these functions:
 
-- `shield(function)` tells the compiler of one shielded function. It may add to its `stand_ins` a
-  test that is true only for the compiler, and a function for that to read instead.
-- `swap_frame_hook(hook)` sets the hook by which it sees Python frames, and returns the last one.
+- `hide(function)` tells the compiler not to read one marked function. It may append to the
+  function's `stand_ins` a pair: a test that is true only while the compiler reads, and a function
+  for the compiler to read instead.
+- `swap_frame_hook(hook)` sets the hook by which the compiler sees Python frames, and returns the
+  one that it replaces.
 - `admit(kind)` lets compiled functions take optimizers of that class as arguments.
 - `is_dynamo_compiling()` is true only for torch's compiler, which checks on each call that the
   Python values that it has read are the same.
@@ -28,38 +31,39 @@ from tlx_optim.interface.registry import WITH_COMPILERS
 Function = TypeVar("Function", bound=Callable[..., Any])
 SwapHook = Callable[[Any], Any]
 
-_unmet = set(WITH_COMPILERS)
-_faults: dict[str, Exception] = {}
-_frameworks: list[ModuleType] = []
+#: The frameworks whose compilers have not been told of the marked functions yet.
+_waiting = set(WITH_COMPILERS)
+_set_up_errors: dict[str, Exception] = {}
+_compilers: list[ModuleType] = []
 _hook_swappers: list[SwapHook] = []
 _reading_tests: list[Callable[[], bool]] = []
-_shielded: list[Callable[..., Any]] = []
+_hidden: list[Callable[..., Any]] = []
 
 
 class _Paused(threading.local):
-    #: The frame hook that a shielded function has taken away, and the function that sets it.
+    #: The frame hook that a marked function has taken away, and the function that sets it.
     hook: tuple[SwapHook, Any] | None = None
 
 
 _paused = _Paused()
 
 
-def meet_frameworks() -> None:
-    """Introduce the shielded functions to the compilers of the frameworks imported so far."""
-    for name in [name for name in _unmet if sys.modules.get(name) is not None]:
-        _unmet.discard(name)
+def _set_up_compilers() -> None:
+    """Tell the compilers of the frameworks imported so far which functions not to read."""
+    for name in [name for name in _waiting if sys.modules.get(name) is not None]:
+        _waiting.discard(name)
         try:
             compiled = importlib.import_module(f"tlx_optim.backends.{name}.compiled")
-            for function in _shielded if hasattr(compiled, "shield") else ():
-                compiled.shield(function)
+            for function in _hidden if hasattr(compiled, "hide") else ():
+                compiled.hide(function)
         except Exception as error:
             # An old or a stand-in framework may have nothing to do with this run.
-            _faults[name] = error
+            _set_up_errors[name] = error
             continue
         except BaseException:
-            _unmet.add(name)
+            _waiting.add(name)
             raise
-        _frameworks.append(compiled)
+        _compilers.append(compiled)
         if hasattr(compiled, "swap_frame_hook"):
             _hook_swappers.append(compiled.swap_frame_hook)
         if hasattr(compiled, "is_dynamo_compiling"):
@@ -67,33 +71,36 @@ def meet_frameworks() -> None:
 
 
 def admit(kind: type) -> None:
-    meet_frameworks()
-    for each in _frameworks:
+    """Let compiled functions take optimizers of this class as arguments."""
+    _set_up_compilers()
+    for each in _compilers:
         if hasattr(each, "admit"):
             each.admit(kind)
 
 
 def require_met(name: str) -> None:
-    """For a framework that is about to be used: its compiler must not see the optimizer."""
-    if _faults.pop(name, None):
-        _unmet.add(name)
-    meet_frameworks()
-    if name in _faults:
-        raise RuntimeError(f"tlx_optim cannot work with this version of {name}") from _faults[name]
+    """Raise unless the optimizer could be hidden from the compiler of the framework `name`."""
+    if _set_up_errors.pop(name, None):
+        _waiting.add(name)
+    _set_up_compilers()
+    if name in _set_up_errors:
+        raise RuntimeError(
+            f"tlx_optim cannot work with this version of {name}"
+        ) from _set_up_errors[name]
 
 
 def outside_compilers(function: Function) -> Function:
-    """Shield a function of this package. It must be defined when the package is imported."""
+    """Mark a function that no compiler may read. It must be defined as the package is imported."""
     imported = sys.modules.keys()
     stand_ins: list[tuple[Callable[[], bool], Callable[..., Any]]] = []
 
     @functools.wraps(function)
-    def shielded(*args: Any, **kwargs: Any) -> Any:
+    def marked(*args: Any, **kwargs: Any) -> Any:
         for is_being_read, stand_in in stand_ins:
             if is_being_read():
                 return stand_in(*args, **kwargs)
-        if not imported.isdisjoint(_unmet):
-            meet_frameworks()
+        if not imported.isdisjoint(_waiting):
+            _set_up_compilers()
         for swap in _hook_swappers:
             if (hook := swap(None)) is not None:
                 outer, _paused.hook = _paused.hook, (swap, hook)
@@ -104,9 +111,9 @@ def outside_compilers(function: Function) -> Function:
                     swap(hook)
         return function(*args, **kwargs)
 
-    shielded.stand_ins = stand_ins  # type: ignore[attr-defined]
-    _shielded.append(shielded)
-    return cast(Function, shielded)
+    marked.stand_ins = stand_ins  # type: ignore[attr-defined]
+    _hidden.append(marked)
+    return cast(Function, marked)
 
 
 def inside_compilers(loss: Any) -> Any:
@@ -125,18 +132,19 @@ def _call_with_hook(swap: SwapHook, hook: Any, function: Callable[[], Any]) -> A
 
 
 def _is_tracing() -> bool:
-    if not sys.modules.keys().isdisjoint(_unmet):
-        meet_frameworks()
-    return any(each.is_tracing() for each in _frameworks if hasattr(each, "is_tracing"))
+    if not sys.modules.keys().isdisjoint(_waiting):
+        _set_up_compilers()
+    return any(each.is_tracing() for each in _compilers if hasattr(each, "is_tracing"))
 
 
 def require_eager(action: str) -> None:
+    """Raise inside a compiled step. `action` is what the user did, as in "reading stats()"."""
     if _is_tracing():
         raise RuntimeError(only_once(action))
 
 
 def refuse_baked_rate(what: str) -> None:
-    """For a learning rate that the user's own code reads as a Python number."""
+    """Raise if a compiler would keep for ever a rate that the user reads as a Python number."""
     for is_reading in _reading_tests:
         if is_reading():
             return
@@ -148,6 +156,7 @@ def refuse_baked_rate(what: str) -> None:
 
 
 def only_once(action: str) -> str:
+    """The message of `require_eager`."""
     return (
         f"{action} inside a compiled step would happen once, while the step is traced, and never "
         "again. Do it outside the step."

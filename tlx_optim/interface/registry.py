@@ -28,7 +28,7 @@ class _Entry:
     #: For our own backends: the framework's module, and its name on PyPI.
     module: str | None = None
     package: str | None = None
-    #: Whether its package has the module `compiled`, for a compiler that must be shielded from.
+    #: Whether its backend has the module `compiled`: see `interface.compilers`.
     has_compiler: bool = False
 
 

@@ -1,6 +1,5 @@
 """Gradients of a function with no arguments, which reads the weights from their variables."""
 
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from tlx_optim.backends.jax import traces
+from tlx_optim.backends.jax import private, traces
 from tlx_optim.backends.jax.variables import Variable, is_of_flax, is_of_keras, set_value, value_of
 from tlx_optim.common.aliases import Grads, Tensor, Weights
 from tlx_optim.interface.backend import Backend
@@ -99,9 +98,8 @@ def _holding(
     pairs = list(zip(weights, values))
     with ExitStack() as stack:
         if "flax.nnx" in sys.modules:
-            closures = importlib.import_module("tlx_optim.backends.jax.flax_closures")
             own = [pair for pair in pairs if is_of_flax(pair[0])]
-            stack.enter_context(closures.holding(own, outside, updates))
+            stack.enter_context(_in_flax(own, outside, updates))
         if (keras := sys.modules.get("keras")) and keras.backend.backend() == "jax":
             own = [pair for pair in pairs if is_of_keras(pair[0])]
             stack.enter_context(_in_keras(keras, own, updates))
@@ -113,9 +111,20 @@ def _holding(
 
 
 @contextmanager
+def _in_flax(pairs: Updates, outside: Any, updates: Updates) -> Iterator[None]:
+    with private.flax_allowing_changes(outside) as assigned:
+        for variable, value in pairs:
+            variable.set_raw_value(value)
+        yield
+        # A transformation inside the loss hands back even the weights that it left alone.
+        weights = {id(variable) for variable, _ in pairs}
+        updates += [(x, x.get_raw_value()) for x, _ in assigned.values() if id(x) not in weights]
+
+
+@contextmanager
 def _in_keras(keras: Any, pairs: Updates, updates: Updates) -> Iterator[None]:
     outer, scope = traces.keras_scope(), keras.StatelessScope(pairs, collect_losses=True)
-    scope.state_mapping = {**getattr(outer, "state_mapping", {}), **scope.state_mapping}
+    scope.state_mapping = (outer.state_mapping if outer else {}) | scope.state_mapping
     scope.updated, add_update = {}, scope.add_update
 
     def noted(update: tuple[Any, Tensor]) -> None:

@@ -1,40 +1,38 @@
 """Which of JAX's traces is running, and the Flax variables that it has been given."""
 
+import importlib
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
 from typing import Any
 
-from jax.extend.core import find_top_trace
+from tlx_optim.backends.jax import private
 
 PASS_THE_OPTIMIZER = (
     "a compiled function changes only what it is given, and this one was not given the optimizer "
     "and its weights. Build the optimizer with params=model, and pass both to a function of "
     "nnx.jit, as in step(model, opt, batch). For jax.jit, use tlx_optim.to_native(opt)."
 )
-
-
-def current() -> Any:
-    return find_top_trace(())
+current, staging = private.current_trace, private.graph_trace
 
 
 def is_outermost() -> bool:
-    return getattr(current(), "parent_trace", None) is None
-
-
-def staging() -> Any:
-    """The innermost trace that builds a graph. Those of `grad` and `vmap` only pass values on."""
-    trace = current()
-    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
-        trace = getattr(trace, "parent_trace", None)
-    return trace
+    return private.parent_of(current()) is None
 
 
 def keras_scope() -> Any:
-    """The `keras.StatelessScope` that is open."""
-    module = sys.modules.get("keras.src.backend.common.stateless_scope")
-    return module and module.get_stateless_scope()
+    """The `keras.StatelessScope` that is open, or None."""
+    uses_keras_3 = hasattr(sys.modules.get("keras"), "StatelessScope")
+    return keras_private().open_stateless_scope() if uses_keras_3 else None
+
+
+@cache
+def keras_private() -> ModuleType:
+    """Only for a process that has imported Keras."""
+    return importlib.import_module("tlx_optim.backends.keras.private")
 
 
 @dataclass

@@ -190,4 +190,4 @@ def _here(variable: Any) -> Any:
 def _is_with_keras(variable: Any) -> bool:
     if (scope := traces.keras_scope()) and scope.get_current_value(variable) is not None:
         return False
-    return variable._value is None and variable._initializer is None
+    return traces.keras_private().has_no_value(variable)

@@ -27,7 +27,7 @@ class _Writing(threading.local):
 _writing = _Writing()
 
 
-def shield(function: Any) -> None:
+def hide(function: Any) -> None:
     function.__signature__ = inspect.signature(function)
     function.__wrapped__ = _STAND_INS.get(function.__qualname__) or _refusal(function.__qualname__)
 

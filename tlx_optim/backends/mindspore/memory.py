@@ -33,8 +33,8 @@ class MindSporeMemory(Backend):
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
         return (
-            attributes(weights, "_shape", "_dtype", "requires_grad"),
-            attributes(grads, "_shape", "_dtype", "device"),
+            attributes(weights, private.SHAPE, private.DTYPE, "requires_grad"),
+            attributes(grads, private.SHAPE, private.DTYPE, "device"),
             list(map(private.is_contiguous, (*weights, *grads))),
             self.addresses(weights),
             [weight.untyped_storage().nbytes() for weight in weights],

@@ -1,4 +1,4 @@
-"""The parts of MindSpore that we need and that it does not make public."""
+"""The parts of MindSpore that tlx_optim needs and that MindSpore does not make public."""
 
 import dis
 import sys
@@ -28,6 +28,7 @@ except ImportError as error:
 
 # The public methods only pass on to these, and take several times as long.
 address_of, is_contiguous = TensorPy._data_ptr, TensorPy.is_contiguous
+SHAPE, DTYPE = "_shape", "_dtype"
 
 _COMPILE = (_JitExecutor.compile.__code__, _CellGraphExecutor.compile.__code__)
 
@@ -125,3 +126,15 @@ def backward(loss: Any, weights: Weights, seed: Any, *, keep_graph: bool) -> lis
     arguments = (loss,), None if seed is None else (seed,), keep_graph, False, tuple(weights), True
     with recording():
         return list(run_backward(*arguments, accumulate_grad=False))
+
+
+# Cells
+
+
+def is_saved_buffer(cell: mindspore.nn.Cell, name: str) -> bool:
+    return name not in cell._non_persistent_buffers_set
+
+
+def parameter_lists(cell: mindspore.nn.Cell) -> dict[str, Any]:
+    """The tuples of parameters that a cell keeps apart from `vars(cell)`, by attribute."""
+    return dict(cell._params_list)

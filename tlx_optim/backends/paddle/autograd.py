@@ -7,6 +7,7 @@ from typing import Any
 
 import paddle
 
+from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.replicas import in_group
 from tlx_optim.backends.recomputation import refuse_reentrant
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
@@ -46,7 +47,7 @@ class PaddleAutodiff(Backend):
 
         def when_ready(place: int, grad: Gradient) -> Any:
             # Paddle would turn an error into one of its own.
-            if not errors and grad is not None and grad._is_initialized():
+            if not errors and grad is not None and private.has_memory(grad):
                 try:
                     take(place, grad)
                 except BaseException as error:
@@ -65,11 +66,11 @@ class PaddleAutodiff(Backend):
         return value
 
     def has_grad_attributes(self, weights: Weights) -> bool:
-        grads = [grad for each in weights if (grad := each._grad_ivar()) is not None]
+        grads = [grad for grad in map(private.grad_of, weights) if grad is not None]
         return any(
             grad.is_selected_rows() or bool(grad.astype("bool").any())
             for grad in grads
-            if grad._is_initialized()
+            if private.has_memory(grad)
         )
 
     def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
@@ -169,4 +170,6 @@ def _put_grads(weights: Weights, grads: Grads) -> None:
             elif grad is not None:
                 # Assigning would fail if the last `.grad` was sparse. This shares memory instead.
                 is_alike = grad.dtype == weight.dtype
-                weight._copy_gradient_from(grad.clone() if is_alike else grad.astype(weight.dtype))
+                private.share_as_grad(
+                    weight, grad.clone() if is_alike else grad.astype(weight.dtype)
+                )

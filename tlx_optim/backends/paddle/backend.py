@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from tlx_optim.backends.paddle import compiled
+from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
@@ -40,7 +40,9 @@ class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleSparse, 
         return paddle.__version__
 
     def is_tensor(self, value: Any) -> bool:
-        return isinstance(value, _Tensor) or (isinstance(value, _Value) and compiled.is_tracing())
+        return isinstance(value, _Tensor) or (
+            isinstance(value, _Value) and private.is_building_program()
+        )
 
     def dtype(self, tensor: Tensor) -> str:
         return _dtype_name(tensor.dtype)

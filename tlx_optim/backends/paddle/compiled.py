@@ -1,19 +1,7 @@
 """`paddle.jit.to_static` breaks its graph at the optimizer, unless `full_graph=True`."""
 
-from typing import Any
+from tlx_optim.backends.paddle import private
 
-import paddle
-from paddle.base.dygraph.base import in_to_static_mode
-from paddle.jit import marker
-
-swap_frame_hook = paddle.framework.core.set_eval_frame
-
-
-def shield(function: Any) -> None:
-    marker.force_dynamic(function)
-    marker.not_to_static(function)
-    paddle.framework.core.eval_frame_skip_file_prefix((function.__code__.co_filename,))
-
-
-def is_tracing() -> bool:
-    return not paddle.in_dynamic_mode() and in_to_static_mode()
+hide = private.break_graph_at
+swap_frame_hook = private.swap_frame_hook
+is_tracing = private.is_building_program

@@ -7,22 +7,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import paddle
-from paddle.base.dygraph.base import to_static_mode_guard
 from paddle.pir import Value
-from paddle.pir.core import _convert_into_value
 
 from tlx_optim.backends.float_bits import reinterpreted
-from tlx_optim.backends.paddle import compiled
+from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
-from tlx_optim.common import versions
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, GraphBackend, math_of
-
-if versions.is_at_least("paddle", "3.3"):
-    from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
-else:
-    from paddle.jit.pir_dy2static.parameter_recorder import _global_parameter_recorder
 
 T = TypeVar("T")
 
@@ -33,28 +25,27 @@ _final_checks: list[tuple[Any, Callable[[], None]]] = []
 
 class PaddleTracer(Backend):
     def trace(self) -> Hashable | None:
-        program = paddle.static.default_main_program() if compiled.is_tracing() else None
+        program = paddle.static.default_main_program() if private.is_building_program() else None
         while _final_checks and _final_checks[0][0] is not program:
             _final_checks.pop(0)[1]()
         return None if program is None else id(program)
 
     def graph_ops(self) -> Backend:
-        return ProgramOps(self) if compiled.is_tracing() else self
+        return ProgramOps(self) if private.is_building_program() else self
 
     def outside_graph(self, weight: Weight) -> Any:
         # In a layer's own method, Paddle swaps each parameter for its value in the program.
         if isinstance(weight, Value) and weight.persistable:
-            for tensors in _global_parameter_recorder.params_dict.values():
-                for tensor in tensors:
-                    if tensor.name == weight.name:
-                        return tensor
+            for tensor in private.tensors_in_programs():
+                if tensor.name == weight.name:
+                    return tensor
         return weight
 
     def eagerly(self, action: Callable[[], T]) -> T:
         waiting = _final_checks[:]
         _final_checks.clear()
         try:
-            with to_static_mode_guard(False), paddle.base.dygraph.guard():
+            with private.outside_program():
                 return action()
         finally:
             _final_checks[:] = waiting
@@ -127,7 +118,7 @@ class ProgramOps(_ProgramAutodiff, _ProgramMemory, PaddleReplicas):
         return paddle.no_grad()
 
     def read(self, tensor: Tensor) -> Any:
-        return _convert_into_value(tensor)
+        return private.as_program_value(tensor)
 
     def cast(self, tensor: Tensor, dtype: str) -> Any:
         return self.eager.cast(self.read(tensor), dtype)

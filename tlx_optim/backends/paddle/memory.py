@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 
 from tlx_optim.backends import strides
+from tlx_optim.backends.paddle import private
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, Rows
 
@@ -28,14 +29,14 @@ class PaddleMemory(Backend):
             return "is the result of an operation, not a leaf tensor, so an update would be lost"
         if not (tensor.is_dense() or tensor.is_dist()):
             return "is not a dense tensor"
-        if 0 not in tensor.shape and tensor.is_dense() and not tensor._is_initialized():
+        if 0 not in tensor.shape and tensor.is_dense() and not private.has_memory(tensor):
             return "has had its storage freed"
         return strides.self_overlap(tensor.shape, tensor.strides)
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         if grad.is_sparse():
             return "is a paddle.sparse tensor: call to_dense() on it"
-        if 0 not in grad.shape and not grad._is_initialized():
+        if 0 not in grad.shape and not private.has_memory(grad):
             return "has been cleared"
         return super().gradient_fault(grad, weight)
 
@@ -46,7 +47,7 @@ class PaddleMemory(Backend):
         return (
             [*map(_SHAPE, tensors), *map(_DTYPE, tensors), *map(_Tensor.is_contiguous, tensors)],
             [*map(_Tensor.data_ptr, weights), *map(_FROZEN, weights)],
-            [*map(_Tensor._is_initialized, grads)],
+            [*map(private.has_memory, grads)],
             dense or list(map(self._traits, grads)),
             # The slowest of these to read, and of no use in a build that has only the CPU.
             _HAS_DEVICES and [str(grad.place) for grad in grads],
@@ -66,7 +67,7 @@ class PaddleMemory(Backend):
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if self.device(tensor) != self.device(weight):
-            tensor = tensor._copy_to(weight.place, True)
+            tensor = private.copy_to(tensor, weight.place)
         # `contiguous()` would change the caller's tensor.
         return tensor if tensor.is_contiguous() else tensor.detach().contiguous()
 
@@ -87,12 +88,11 @@ class PaddleMemory(Backend):
         return self.slice_rows(tensor, 0, tensor.shape[0]).flatten_()
 
     def slice_rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        # An ordinary slice is a copy where Paddle's stride kernels are missing or turned off.
-        return tensor._slice(start, stop)
+        return private.view_of_rows(tensor, start, stop)
 
     def mark_written(self, weights: Weights) -> None:
         for weight in weights:
-            weight._bump_inplace_version()
+            private.mark_written(weight)
 
 
 class PaddleSparse(Backend):
@@ -101,12 +101,12 @@ class PaddleSparse(Backend):
 
     def sparse_rows(self, grad: Gradient) -> Rows:
         indices, places = np.unique(np.array(grad.rows(), np.int64), return_inverse=True)
-        values = grad._get_tensor_from_selected_rows()
+        values = private.values_of_rows(grad)
         summed = self._summed(values, places, len(indices))
         return Rows(self.from_numpy(indices, values), summed)
 
     def densify(self, grad: Gradient, weight: Weight) -> Any:
-        values = grad._get_tensor_from_selected_rows()
+        values = private.values_of_rows(grad)
         return self._summed(values, np.array(grad.rows(), np.int64), weight.shape[0])
 
     def _summed(self, values: Tensor, places: np.ndarray, height: int) -> Any:

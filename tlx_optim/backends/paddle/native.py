@@ -6,8 +6,9 @@ from functools import cached_property
 from typing import Any
 
 import paddle
-from paddle import _C_ops
 
+from tlx_optim.backends.paddle import private
+from tlx_optim.backends.paddle.private import kernels
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
@@ -52,22 +53,22 @@ class PaddleOps(NativeOps):
         rate, rows = self._tensor(k["lr"]), zip(self.weights, grads, *self.slots)
         if self.kernel == "sgd":
             for weight, grad in rows:
-                _C_ops.sgd_(weight, rate, grad, None, False)
+                kernels.sgd_(weight, rate, grad, None, False)
         elif self.kernel == "adagrad":
             for row in rows:
-                _C_ops.adagrad_(*row, rate, None, k["eps"], False)
+                kernels.adagrad_(*row, rate, None, k["eps"], False)
         elif self.kernel == "adadelta":
             for row in rows:
-                _C_ops.adadelta_(*row, rate, None, k["rho"], k["eps"], False)
+                kernels.adadelta_(*row, rate, None, k["rho"], k["eps"], False)
         elif self.kernel == "adamax":
             numbers = self._zero_power, None, k["beta_1"], 1.0, 0.0, False
             for weight, grad, *slots in rows:
-                _C_ops.adamax_(weight, grad, rate, *slots, *numbers)
+                kernels.adamax_(weight, grad, rate, *slots, *numbers)
         elif self.kernel == "lamb":
             self._lamb(grads, rate, k)
         else:
             count, l2, nesterov = len(grads), k.get("l2", 0.0), self.kernel == "nesterov"
-            _C_ops.merged_momentum_(
+            kernels.merged_momentum_(
                 self.weights, grads, *self.slots, [rate] * count, None, k["momentum"], nesterov,
                 ["l2_decay" if l2 else ""] * count, [l2] * count, False, 1.0,
             )  # fmt: skip
@@ -77,12 +78,12 @@ class PaddleOps(NativeOps):
         power = self._tensor(1 - 1 / k["correction"])
         numbers = k.get("l2", 0.0), k["beta_1"], k["beta_2"], k["eps"], True, False
         for weight, grad, *slots in zip(self.weights, grads, *self.slots):
-            powers = _C_ops.assign(power), self._zero_power
-            _C_ops.lamb_(weight, grad, rate, *slots, *powers, None, None, *numbers)
+            powers = kernels.assign(power), self._zero_power
+            kernels.lamb_(weight, grad, rate, *slots, *powers, None, None, *numbers)
 
     def _checked_rate_dtype(self, k: Mapping[str, Any]) -> str:
-        backend, like, flags = self.backend, self.weights[0], paddle.base.core.globals()
-        is_compatible = _COMPATIBLE in flags and flags[_COMPATIBLE]
+        backend, like = self.backend, self.weights[0]
+        is_compatible = private.is_flag_set(_COMPATIBLE)
         form = self.kernel, bool(k.get("decay")), bool(k["beta_1"]), is_compatible
         key = backend.device(like), backend.dtype(like), form
         if key not in _rate_dtypes:
@@ -118,12 +119,12 @@ class PaddleOps(NativeOps):
         if k.get("decay"):
             rows = zip(self.weights, grads, means, squares, peaks or [None] * count)
             for weight, grad, *slots in rows:
-                _C_ops.adamw_(
+                kernels.adamw_(
                     weight, grad, rate, *slots, power, power, None, None, *numbers, 1.0,
                     k["decay"], True, False, 1000, False, True, amsgrad,
                 )  # fmt: skip
         else:
-            _C_ops.merged_adam_(
+            kernels.merged_adam_(
                 self.weights, grads, [rate] * count, means, squares, peaks, [power] * count,
                 [power] * count, None, *numbers, False, True, amsgrad,
             )  # fmt: skip

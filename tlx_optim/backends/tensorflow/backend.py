@@ -8,10 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
-from tensorflow.python.framework.ops import add_exit_callback_to_default_func_graph
 
-from tlx_optim.backends.tensorflow import replicas
+from tlx_optim.backends.tensorflow import private, replicas
 from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
 from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.models import TensorFlowModels
@@ -77,7 +75,7 @@ class TensorFlowTracer(Backend):
 
     def at_trace_end(self, check: Callable[[], None]) -> None:
         if tf.inside_function():
-            add_exit_callback_to_default_func_graph(check)
+            private.at_end_of_graph(check)
 
     def variable(self, array: np.ndarray, like: Tensor) -> Any:
         return replicas.single_variable(lambda: array, like)
@@ -93,7 +91,7 @@ class TensorFlowBackend(
 ):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
-    math.barrier = lambda x: xla.optimization_barrier(x)[0]
+    math.barrier = private.optimization_barrier
     unwrap = staticmethod(unwrap_keras)
 
     def __init__(self) -> None:

@@ -10,6 +10,6 @@ def is_tracing() -> bool:
     return inside_function() and not executing_eagerly()
 
 
-def shield(function: Any) -> None:
+def hide(function: Any) -> None:
     # AutoGraph would rewrite all that the optimizer calls, though none of it branches on a tensor.
     function.autograph_info__ = None

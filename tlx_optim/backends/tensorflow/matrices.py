@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
+from tlx_optim.backends.tensorflow import private
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.matrices import Matrices
 
@@ -44,19 +44,11 @@ def _may_round_factors() -> bool:
 @cache
 def _float32_product(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Any:
     """TensorFlow's switch for TF32 holds for the whole process. XLA has one for each product."""
-    from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers, PrecisionConfig
-
     batch = tuple(tf.broadcast_static_shape(*map(tf.TensorShape, (a_shape[:-2], b_shape[:-2]))))
-    axes = DotDimensionNumbers(
-        lhs_batch_dimensions=range(len(batch)),
-        rhs_batch_dimensions=range(len(batch)),
-        lhs_contracting_dimensions=[len(batch) + 1],
-        rhs_contracting_dimensions=[len(batch)],
-    )
-    precision = PrecisionConfig(operand_precision=[PrecisionConfig.HIGHEST] * 2)
+    matmul = private.exact_matmul(len(batch))
 
     def product(a: Tensor, b: Tensor) -> Tensor:
         a, b = (tf.broadcast_to(x, (*batch, *x.shape[-2:])) for x in (a, b))
-        return xla.dot_general(a, b, axes, precision)
+        return matmul(a, b)
 
     return tf.function(product, autograph=False, jit_compile=True)

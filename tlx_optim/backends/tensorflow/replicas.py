@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
+from tlx_optim.backends.tensorflow import private
 from tlx_optim.common.aliases import Gradient, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend
 
@@ -38,7 +38,7 @@ def weight_fault(weight: Weight) -> str | None:
 def single_variable(value: Callable[[], Any], like: Tensor) -> Any:
     """A variable beside the first copy of `like`. `tf.Variable` would let a strategy mirror it."""
     with tf.device(copies(like)[0].device):
-        return ResourceVariable(value(), trainable=False)
+        return private.UnmirroredVariable(value(), trainable=False)
 
 
 def refuse_step_in_replica() -> None:

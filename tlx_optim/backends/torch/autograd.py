@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tlx_optim.backends.recomputation import refuse_reentrant
-from tlx_optim.backends.torch import half_sums, shards
+from tlx_optim.backends.torch import half_sums, private, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
@@ -77,7 +77,9 @@ class TorchAutodiff(Backend):
         grads = [each.grad for each in weights if each.is_leaf and each.grad is not None]
         # Asking a whole DTensor would take a collective.
         grads = [shards.local(grad) if shards.is_sharded(grad) else grad for grad in grads]
-        return any((grad._values() if grad.is_sparse else grad).any() for grad in grads)
+        return any(
+            (private.sparse_values(grad) if grad.is_sparse else grad).any() for grad in grads
+        )
 
     def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
         grads = list(map(attrgetter("grad"), weights))
@@ -95,7 +97,7 @@ class TorchAutodiff(Backend):
         if not (exact.is_sparse or shown.is_sparse):
             return super().unless_edited(exact, shown)
         is_same = exact.is_sparse == shown.is_sparse and torch.equal(
-            exact._values().to(shown.dtype), shown._values()
+            private.sparse_values(exact).to(shown.dtype), private.sparse_values(shown)
         )
         return exact if is_same else shown.to(exact.dtype)
 
@@ -167,17 +169,18 @@ def _collect(loss: Any, weights: Weights, totals: Grads | None, **options: Any) 
 def _versions(grads: Grads) -> list[Any]:
     # FSDP2 adds to the shard, which the DTensor's own version does not show.
     return [
-        None if grad is None else (id(grad), grad._version, _shard_version(grad)) for grad in grads
+        None if grad is None else (id(grad), private.version_of(grad), _shard_version(grad))
+        for grad in grads
     ]
 
 
 def _shard_version(grad: Gradient) -> int:
     sharded = type(grad) is not torch.Tensor and shards.is_sharded(grad)
-    return shards.local(grad)._version if sharded else 0
+    return private.version_of(shards.local(grad)) if sharded else 0
 
 
 def _owns_memory(grad: Gradient) -> bool:
     """DDP can hand out views of its buckets, which the next backward pass overwrites."""
     if grad.is_sparse or type(grad).__name__ != "Tensor":
         return True
-    return grad.untyped_storage().nbytes() == grad.nbytes and not grad._is_view()
+    return grad.untyped_storage().nbytes() == grad.nbytes and not private.is_view(grad)

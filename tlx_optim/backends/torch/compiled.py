@@ -7,33 +7,28 @@ takes seconds, and could not hand the loss function back to it.
 import importlib
 from typing import Any
 
-from torch._C._dynamo import eval_frame
 from torch.compiler import is_dynamo_compiling
 
-from tlx_optim.backends.torch.tracer import is_one_graph, while_compiling
+from tlx_optim.backends.torch import private
+from tlx_optim.backends.torch.tracer import is_one_graph
 
-swap_frame_hook = eval_frame.set_eval_frame
+swap_frame_hook = private.swap_frame_hook
 _WHOLE_GRAPH = "tlx_optim.backends.torch.whole_graph"
 
 
-def shield(function: Any) -> None:
+def hide(function: Any) -> None:
     if function.__qualname__ == "Optimizer.apply_gradients":
         function.stand_ins.append((is_dynamo_compiling, _apply_gradients))
     else:
         _disable(function)
-    if hasattr(eval_frame, "set_code_exec_strategy"):
-        action = eval_frame._FrameAction
-        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
-        eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    else:
-        eval_frame.skip_code(function.__code__)
+    private.never_compile(function.__code__)
 
 
 def _disable(function: Any) -> Any:
-    function._torchdynamo_disable = True
-    function._torchdynamo_disable_msg = (
+    private.break_graph_at(
+        function,
         "of an optimizer of tlx_optim, only apply_gradients(pairs) can be part of a graph: leave "
-        "out fullgraph=True, or take the gradients outside it or with torch.func"
+        "out fullgraph=True, or take the gradients outside it or with torch.func",
     )
     return function
 
@@ -59,7 +54,7 @@ def _break_the_graph(optimizer: Any, *args: Any) -> Any:
     return Optimizer.apply_gradients(optimizer, *args)
 
 
-@while_compiling
+@private.run_while_compiling
 def _register(optimizer: Any, has_grads: Any, identities: Any, *weights: Any) -> str:
     """Asking for the weights' identities has made the compiler check them on each call."""
     return importlib.import_module(_WHOLE_GRAPH).register(optimizer, weights, has_grads)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch import private, shards
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 
 HALF = (torch.float16, torch.bfloat16)
@@ -25,20 +25,21 @@ class _HalfSum:
         self._weight, self._outside = weight, _averaged.get(weight, 0)
         self._own = total.float() - self._outside
         self.passed = self._own.to(weight.dtype)
-        self._local = self.passed, self.passed._version
+        self._local = self.passed, private.version_of(self.passed)
 
     def watch(self, hooks: ExitStack) -> None:
         def add(grad: Tensor) -> None:
             self._own += grad
 
         def note(weight: Weight) -> None:
-            self._local = weight.grad, weight.grad._version
+            self._local = weight.grad, private.version_of(weight.grad)
 
         hooks.enter_context(self._weight.register_hook(add))
         hooks.enter_context(self._weight.register_post_accumulate_grad_hook(note))
 
     def result(self, grad: Tensor) -> Tensor:
-        if grad is self._local[0] and grad._version == self._local[1]:  # DDP has left it alone.
+        local, version = self._local
+        if grad is local and private.version_of(grad) == version:  # DDP has left it alone.
             return self._own + self._outside
         total = grad.float() + self._outside
         _averaged[self._weight] = total.to(grad.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch import private, shards
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.kernels.stacked import Stack
@@ -54,7 +54,7 @@ class TorchMatrices(Matrices):
 
 class TorchStack(Stack):
     def store(self, targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        torch._foreach_copy_(list(targets), list(values))
+        private.foreach_copy_(list(targets), list(values))
 
 
 class GatheredStack(Stack):

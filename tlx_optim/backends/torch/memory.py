@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tlx_optim.backends import strides
-from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch import private, shards
 from tlx_optim.backends.torch.replicas import any_sharded
 from tlx_optim.backends.torch.storages import stand_in_address, watch_storages
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
@@ -29,25 +29,10 @@ def is_freed(tensor: Tensor) -> bool:
     """Whether its storage is too short. Autograd's zero gradients have none, but can be read."""
     if type(tensor) not in _PLAIN_TYPES or tensor.layout != torch.strided:
         return False
-    if not tensor.numel() or tensor._is_zerotensor():
+    if not tensor.numel() or private.is_zero_tensor(tensor):
         return False
     end = strides.extent(tensor.storage_offset(), tensor.shape, tensor.stride(), 1)[1]
     return tensor.untyped_storage().nbytes() < end * tensor.element_size()
-
-
-def _traits_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
-    """One call that compares type, dtype, device, shape, strides and `requires_grad` of them all.
-
-    It may say no without cause, such as when a tensor comes twice. The class is private to torch,
-    so where it is missing or has changed there is no guard, and the caller compares in Python.
-    """
-    if not all(type(each) in _PLAIN_TYPES and each.layout == torch.strided for each in tensors):
-        return None
-    try:
-        guards = torch._C._dynamo.guards.TensorGuards
-        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-    except (AttributeError, TypeError):
-        return None
 
 
 class TorchMemory(Backend):
@@ -62,7 +47,7 @@ class TorchMemory(Backend):
             return shards.weight_fault(self, tensor)
         if is_freed(tensor):
             return "has had its storage freed, or cut short"
-        if getattr(tensor, "_fsdp_flattened", False):
+        if private.is_flattened_by_fsdp1(tensor):
             return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             return "was made in inference mode, and cannot be updated outside it"
@@ -93,7 +78,9 @@ class TorchMemory(Backend):
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
     ) -> Callable[[Grads], bool]:
-        same_traits = _traits_guard([*weights, *grads])
+        tensors = [*weights, *grads]
+        are_plain = all(type(x) in _PLAIN_TYPES and x.layout == torch.strided for x in tensors)
+        same_traits = private.traits_guard(tensors) if are_plain else None
         if same_traits is None:
             return super().watch([*weights, *slots], (), grads)
         # A slot that no user holds moves only with its storage, which is quicker to ask. A storage
@@ -181,7 +168,7 @@ class TorchMemory(Backend):
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         if all(type(each) in _PLAIN_TYPES for each in tensors):
-            return torch._foreach_mul(tensors, 1)
+            return private.foreach_mul(tensors, 1)
         return super().copies(tensors)
 
     def thread_count(self) -> int:

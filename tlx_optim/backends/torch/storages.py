@@ -16,6 +16,8 @@ import numpy as np
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from tlx_optim.backends.torch import private
+
 #: Fewer words than any release's object has: a table, counts, a pointer with its owner, a size.
 _WORDS, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
 _MANY = 4
@@ -68,11 +70,14 @@ def _addresses_and_sizes(tensors: Sequence[Any]) -> list[tuple[int, int]]:
 def _address_and_size_words() -> list[int] | None:
     """None unless one word is seen to follow a storage's address, and another its size."""
     storage = torch.UntypedStorage(72, device="cpu")
-    words, follows = _words(storage._cdata, _WORDS), np.ones((2, _WORDS), bool)
+    words, follows = _words(private.storage_object(storage), _WORDS), np.ones((2, _WORDS), bool)
     for size in (136, 264):
         storage.resize_(size)
         follows &= words == np.array([[storage.data_ptr()], [size]])
-    return follows.argmax(axis=1).tolist() if follows.any(axis=1).all() else None
+    if not follows.any(axis=1).all():
+        private.warn_of_slower_steps("the layout of a storage")
+        return None
+    return follows.argmax(axis=1).tolist()
 
 
 def _words(address: int, count: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """The two ways in which torch records a step: a CUDA graph, and `torch.compile(fullgraph=True)`."""
 
-import sys
 import threading
 from collections.abc import Hashable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tlx_optim.backends.torch import private
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.backend import Backend
@@ -22,22 +22,17 @@ class _Compiling(threading.local):
 compiling = _Compiling()
 
 
-def while_compiling(function: Any) -> Any:
-    """The compiler calls it with real arguments, and takes the result for a constant."""
-    function._dynamo_marked_constant = True
-    return function
+# A schedule's at() finds its tensor's backend by it.
+private.run_while_compiling(packages_of_class)
 
 
-while_compiling(packages_of_class)  # A schedule's at() finds its tensor's backend by it.
-
-
-@while_compiling
+@private.run_while_compiling
 def is_one_graph(feature: str, release: str) -> bool:
-    """Whether the graph may not break. If so, it takes that release of torch to trace `feature`."""
-    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
-    if is_one := bool(translator.one_graph or getattr(translator, "error_on_graph_break", False)):
-        versions.require(f"{feature} under fullgraph=True", "torch", release, "leave fullgraph out")
-    return is_one
+    """Whether the graph must not break. If so, `feature` needs at least `release` of torch."""
+    if not private.forbids_graph_breaks():
+        return False
+    versions.require(f"{feature} under fullgraph=True", "torch", release, "leave fullgraph out")
+    return True
 
 
 def is_capturing() -> bool:

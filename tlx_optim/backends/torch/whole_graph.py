@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.backend import TorchBackend
 from tlx_optim.backends.torch.tracer import compiling
 from tlx_optim.common.aliases import Grads, Tensor, Weights
@@ -61,7 +62,7 @@ def register(optimizer: Any, weights: Weights, has_grads: tuple[bool, ...]) -> s
         )
     name, step = f"step_{next(_serial_numbers)}", _Step(optimizer._stepper, weights, has_grads)
     for tensor in step.state():
-        torch._dynamo.mark_static_address(tensor, guard=False)  # A CUDA graph may write to those.
+        private.mark_static_address(tensor)
     setattr(steps, name, step)
     weakref.finalize(optimizer._stepper, delattr, steps, name)
     return name

@@ -1,0 +1,457 @@
+"""Each private part of a framework that tlx_optim uses still does what private.py says.
+
+A failure here means that the framework has changed, and names what has.
+"""
+
+import importlib
+import inspect
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+from tests.helpers.support import BACKENDS
+from tlx_optim.common import versions
+
+
+def modules(framework, name=None):
+    """A fixture for a framework's module, and one for its private.py."""
+
+    def importing(path):
+        if framework not in BACKENDS:
+            pytest.skip(f"needs {framework}")
+        return importlib.import_module(path)
+
+    name = name or framework
+    return (
+        pytest.fixture(lambda: importing(name), name=name),
+        pytest.fixture(lambda: importing(f"tlx_optim.backends.{name}.private"), name=f"in_{name}"),
+    )
+
+
+_torch, _in_torch = modules("torch")
+_paddle, _in_paddle = modules("paddle")
+_tensorflow, _in_tensorflow = modules("tensorflow")
+_keras, _in_keras = modules("tensorflow", "keras")
+_jax, _in_jax = modules("jax")
+_mindspore, _in_mindspore = modules("mindspore")
+
+
+# torch
+
+
+def test_torch_tensors(torch, in_torch):
+    x = torch.zeros(4)
+    before = in_torch.version_of(x)
+    assert in_torch.version_of(x.add_(1)) > before
+    assert in_torch.is_view(x[:2]) and not in_torch.is_view(x)
+    assert in_torch.is_zero_tensor(torch._efficientzerotensor(2)) and not in_torch.is_zero_tensor(x)
+    repeated = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], (2,))
+    assert in_torch.sparse_values(repeated).tolist() == [1, 2]
+    objects = [in_torch.storage_object(each.untyped_storage()) for each in (x, x[:2], x + 1)]
+    assert objects[0] == objects[1] != objects[2]
+
+
+@pytest.mark.filterwarnings("error")
+def test_torch_compares_many_tensors_in_one_call(torch, in_torch):
+    is_alike = in_torch.traits_guard([torch.zeros(2, 3)])
+    assert is_alike(torch.ones(2, 3))
+    others = [torch.ones(3, 2), torch.ones(3, 2).T, torch.ones(2, 3).double()]
+    assert not any(map(is_alike, [*others, torch.ones(2, 3, requires_grad=True)]))
+
+
+def test_torch_without_that_comparison_is_a_warning(torch, in_torch, monkeypatch):
+    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    with pytest.warns(UserWarning, match="has changed TensorGuards, so steps .* are slower"):
+        assert in_torch.traits_guard([torch.zeros(1)]) is None
+    with pytest.warns(UserWarning, match="has changed this"):
+        in_torch.warn_of_slower_steps("this")
+
+
+def test_torch_operations_on_lists(torch, in_torch):
+    xs = [torch.zeros(1)]
+    in_torch.foreach_copy_(xs, [torch.ones(1)])
+    in_torch.foreach_add_(xs, [7.0])
+    in_torch.foreach_mul_(xs, 2)
+    in_torch.foreach("sqrt_")(xs)
+    assert in_torch.foreach_norm(in_torch.foreach_mul(xs, -2), 1, dtype=torch.float64)[0] == 8
+
+
+def test_torch_fused_kernels(torch, in_torch):
+    assert in_torch.has_fused_kernel("adam", "cpu") and not in_torch.has_fused_kernel("adam", "xla")
+    shared = {"lr": 0.5, "weight_decay": 0.0, "maximize": False}
+    adam = {"beta1": 0.0, "beta2": 0.0, "eps": 0.0, "amsgrad": False, **shared}
+    w, g, late = [torch.zeros(1)], [torch.ones(1)], [torch.tensor(1e30)]
+    in_torch.fused_adam_(w, g, [torch.zeros(1)], [torch.zeros(1)], [], late, **adam)
+    in_torch.fused_adamw_(w, g, [torch.zeros(1)], [torch.zeros(1)], [], late, **adam)
+    in_torch.fused_adagrad_(w, g, [torch.zeros(1)], late, lr_decay=0.0, eps=0.0, **shared)
+    plain = {"momentum": 0.0, "dampening": 0.0, "nesterov": False, "is_first_step": False}
+    in_torch.fused_sgd_(w, g, [], **plain, **shared)
+    assert w[0].item() == -2
+
+
+def test_torch_sharded_tensors(torch, in_torch, monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import _common_utils
+
+    versions.require("FSDP2 on a CPU", "torch", "2.9")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        layer, mesh = torch.nn.Linear(2, 2), init_device_mesh("cpu", (1,))
+        sys.modules[in_torch.FSDP2].fully_shard(layer, mesh=mesh)
+        assert layer in in_torch.sharded_modules()
+        shard = in_torch.local_shard(layer.weight)
+        assert type(shard) is torch.Tensor and shard is in_torch.local_shard(layer.weight)
+        wide = in_torch.as_shard_of(layer.weight, shard.double())
+        assert (wide.dtype, wide.placements) == (torch.float64, layer.weight.placements)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert not in_torch.is_flattened_by_fsdp1(shard)
+    _common_utils._set_fsdp_flattened(shard)
+    assert in_torch.is_flattened_by_fsdp1(shard)
+
+
+def test_torch_compiler(torch, in_torch):
+    seen, graphs = [], []
+
+    def compile_(function, **options):
+        return torch.compile(function, backend=lambda g, _: graphs.append(g) or g, **options)
+
+    @in_torch.run_while_compiling
+    def look():
+        seen.append(in_torch.forbids_graph_breaks())
+        return 1
+
+    def unread(x):
+        seen.append(torch.compiler.is_compiling())
+        in_torch.swap_frame_hook(hook := in_torch.swap_frame_hook(None))
+        seen.append(hook is not None)
+        return x.sin()
+
+    in_torch.never_compile(unread.__code__)
+    in_torch.break_graph_at(unread, "our reason")
+    x = torch.ones(1)
+    in_torch.mark_static_address(x)
+    compile_(lambda x: x + look(), fullgraph=True)(x)
+    compile_(lambda x: unread(x + look()) * 2)(x)
+    assert (seen[:2], seen[-2:], len(graphs)) == ([True, False], [False, True], 3)
+    assert in_torch.is_compiler_imported() and in_torch.has_compiled_code()
+    with pytest.raises(Exception, match="our reason|torch._dynamo.disable"):
+        compile_(lambda x: unread(x), fullgraph=True)(x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_torch_modules(torch, in_torch):
+    layer = torch.nn.Linear(1, 1)
+    layer.register_buffer("saved", torch.ones(1))
+    layer.register_buffer("unsaved", torch.ones(1), persistent=False)
+    assert in_torch.is_saved_buffer(layer, "saved") and not in_torch.is_saved_buffer(
+        layer, "unsaved"
+    )
+    layer.register_forward_pre_hook(print)
+    assert list(in_torch.forward_pre_hooks(layer)) == [print]
+    other = in_torch.with_parameters(layer, {"weight": torch.full((1, 1), 9.0)})
+    assert other.weight == 9 != layer.weight
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1))
+    assert in_torch.is_weight_norm(normed.parametrizations.weight[0])
+    with in_torch.unlocked_backend_flags():
+        assert not torch.backends.flags_frozen()
+
+
+# Paddle
+
+
+def test_paddle_tensors(paddle, in_paddle):
+    w = paddle.create_parameter([3, 1], "float32")
+    assert in_paddle.grad_of(w) is None and in_paddle.has_memory(w)
+    in_paddle.share_as_grad(w, grad := paddle.ones([3, 1]))
+    assert in_paddle.grad_of(w).data_ptr() == grad.data_ptr()
+    assert in_paddle.view_of_rows(grad, 1, 3).data_ptr() == grad.data_ptr() + 4
+    assert in_paddle.copy_to(grad, w.place).tolist() == grad.tolist()
+    before = w.inplace_version
+    in_paddle.mark_written(w)
+    assert w.inplace_version > before
+    w.clear_gradient(False)
+    assert not in_paddle.has_memory(grad)
+    table = paddle.nn.Embedding(4, 1, sparse=True)
+    table(paddle.to_tensor([2, 2])).sum().backward()
+    assert in_paddle.values_of_rows(table.weight.grad).tolist() == [[1], [1]]
+
+
+def test_paddle_kernels_and_flags(paddle, in_paddle):
+    """tests/rules/test_parity.py checks what each kernel computes."""
+    w = paddle.zeros([1])
+    in_paddle.kernels.sgd_(w, paddle.to_tensor([0.5]), paddle.ones([1]), None, False)
+    assert w.item() == -0.5
+    assert in_paddle.is_flag_set("FLAGS_enable_pir_api") and not in_paddle.is_flag_set("FLAGS_none")
+
+
+def test_paddle_programs(paddle, in_paddle):
+    w, seen = paddle.create_parameter([1], "float32"), []
+
+    def look(x):
+        value = in_paddle.as_program_value(w)
+        seen.append(isinstance(value, paddle.pir.Value) and in_paddle.is_building_program())
+        seen.append(any(each is w for each in in_paddle.tensors_in_programs()))
+        with in_paddle.outside_program():
+            seen.append(not in_paddle.is_building_program() and paddle.ones([1]).item() == 1)
+        return x + value
+
+    def step(x):
+        return look(x)
+
+    in_paddle.break_graph_at(look)
+    paddle.jit.to_static(step, full_graph=True)(paddle.ones([1]))
+    assert seen == [True] * 3 and not in_paddle.is_building_program()
+    assert in_paddle.swap_frame_hook(None) is None
+    paddle.jit.enable_to_static(False)
+    try:
+        assert not in_paddle.is_to_static_enabled()
+    finally:
+        paddle.jit.enable_to_static(True)
+    assert in_paddle.is_to_static_enabled()
+
+
+def test_paddle_layers(paddle, in_paddle):
+    nn = paddle.nn
+    layer = nn.utils.weight_norm(nn.Linear(1, 1))
+    layer.register_buffer("saved", paddle.ones([1]))
+    layer.register_buffer("unsaved", paddle.ones([1]), persistable=False)
+    assert [in_paddle.is_saved_buffer(layer, x) for x in ("saved", "unsaved")] == [True, False]
+    assert list(map(type, in_paddle.forward_pre_hooks(layer))) == [in_paddle.WeightNorm]
+    assert issubclass(nn.LSTM, in_paddle.RNNBase)
+    with paddle.LazyGuard():
+        lazy = nn.Linear(1, 1)
+    assert in_paddle.is_lazy(lazy.weight) and not in_paddle.is_lazy(layer.bias)
+    assert in_paddle.l2_coefficient(paddle.regularizer.L2Decay(0.25)) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "given"),
+    [
+        ("BatchNorm2D", [2], {"epsilon": 0.5, "momentum": 0.25}),
+        ("InstanceNorm2D", [], {"num_features": 2, "epsilon": 0.5}),
+        ("GroupNorm", [], {"num_groups": 2, "num_channels": 4, "epsilon": 0.5}),
+        ("LayerNorm", [], {"normalized_shape": [2, 3], "epsilon": 0.5}),
+        ("Conv1D", [2, 2], {"kernel_size": [3], "stride": [2], "dilation": [3], "groups": 2}),
+        ("Conv1D", [2, 2, 3], {"padding": 1, "padding_mode": "reflect", "data_format": "NLC"}),
+        ("Embedding", [], {"num_embeddings": 3, "embedding_dim": 1, "padding_idx": 1}),
+        ("Embedding", [3, 1], {"max_norm": 2.0, "norm_type": 1.0}),
+    ],
+)
+def test_paddle_layers_keep_their_arguments(paddle, in_paddle, kind, first, given):
+    options = in_paddle.Options(getattr(paddle.nn, kind)(*first, **given))
+    assert {name: getattr(options, name) for name in given} == given
+    assert not hasattr(options, "nonsense")
+
+
+# TensorFlow
+
+
+def test_tensorflow_variables_and_calls(tensorflow, in_tensorflow):
+    tf = tensorflow
+    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
+        variable = in_tensorflow.UnmirroredVariable(tf.ones([2, 3]), trainable=False)
+    assert isinstance(variable, tf.Variable)
+    assert not isinstance(variable, tf.distribute.DistributedValues)
+    assert in_tensorflow.element_count(x := tf.ones([2, 3])) == 6
+    function = tf.function(lambda x: x + variable).get_concrete_function(x)
+    assert_equal(in_tensorflow.call_unchecked(function, [x]).numpy(), 2)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_tensorflow_graphs(tensorflow, in_tensorflow, xla):
+    seen = []
+
+    @tensorflow.function(jit_compile=xla, autograph=False)
+    def square(x):
+        in_tensorflow.at_end_of_graph(lambda: seen.append("end"))
+        seen.append(in_tensorflow.is_in_xla())
+        return in_tensorflow.exact_matmul(1)(in_tensorflow.optimization_barrier(x), x) if xla else x
+
+    result = square(x := np.float32([[[1, 2], [3, 4]]]))
+    assert seen == [xla, "end"]
+    assert_equal(result.numpy(), x @ x if xla else x)
+
+
+def test_tensorflow_marks_what_autograph_leaves_alone(tensorflow):
+    assert tensorflow.autograph.experimental.do_not_convert(lambda: 0).autograph_info__ is None
+
+
+def test_tensorlayerx_modules(in_tensorflow, tlx):
+    norm = tlx.nn.BatchNorm(num_features=2)
+    assert in_tensorflow.is_tensorlayerx_module(norm)
+    assert not in_tensorflow.is_tensorlayerx_module(tlx)
+    trained = {name: x for name, _, x in in_tensorflow.tensorlayerx_variables(norm)}
+    assert trained == {"gamma": True, "beta": True, "moving_mean": False, "moving_var": False}
+    assert in_tensorflow.is_unbuilt(tlx.nn.Linear(2)) and not in_tensorflow.is_unbuilt(norm)
+
+
+# Keras
+
+
+def test_keras_scopes_and_variables(keras, in_keras):
+    seen = []
+
+    class Looking(keras.Layer):
+        def call(self, x):
+            seen.append(in_keras.in_symbolic_scope())
+            return x
+
+    Looking()(keras.Input([1]))
+    assert seen[-1] and not in_keras.in_symbolic_scope()
+    with keras.StatelessScope() as scope:
+        assert in_keras.open_stateless_scope() is scope and scope.state_mapping == {}
+    assert in_keras.open_stateless_scope() is None
+    first, second = (keras.Variable(np.ones(1)) for _ in range(2))
+    numbers = [int(in_keras.unique_id(each).rpartition("_")[2]) for each in (first, second)]
+    assert numbers[0] < numbers[1] and not in_keras.has_no_value(first)
+    first._value = None  # As JAX's trainer does.
+    assert in_keras.has_no_value(first)
+    assert "_value = None" in inspect.getsource(importlib.import_module(_JAX_TRAINER))
+
+
+_JAX_TRAINER = "keras.src.backend.jax.trainer"
+
+
+def test_keras_layers(keras, in_keras):
+    norm = keras.layers.BatchNormalization(name="norm")
+    inner, x = keras.Sequential([norm]), keras.Input([2])
+    model = keras.Model(x, inner(x))
+    assert inner in in_keras.sublayers(model) and norm not in in_keras.sublayers(model)
+    assert {model, inner, norm} <= set(in_keras.all_layers(model))
+    assert list(map(len, in_keras.nodes_by_depth(model))) == [1, 1]
+    assert in_keras.torch_submodules(model) == {}
+    norm.trainable = False
+    trainable, others = in_keras.own_variables(norm)
+    assert [x.name for x in (trainable[0], others[0])] == ["gamma", "moving_mean"]
+    variables = in_keras.file_places(inner)[1]
+    assert variables["layers", "batch_normalization"]["0"] is norm.gamma
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"), [("MultiHeadAttention", (1, 2)), ("GroupQueryAttention", (2, 1, 1))]
+)
+def test_keras_attention_windows(keras, in_keras, kind, sizes):
+    kind = getattr(keras.layers, kind)
+    assert in_keras.sliding_window(kind(*sizes)) is None
+    if "sliding_window" in inspect.signature(kind.__init__).parameters:
+        assert in_keras.sliding_window(kind(*sizes, sliding_window=3)) == 3
+
+
+# JAX and Flax
+
+
+def test_jax_traces(jax, in_jax):
+    seen = []
+
+    def look(x):
+        seen.append((in_jax.current_trace(), in_jax.graph_trace()))
+        return x
+
+    look(1.0), jax.grad(look)(1.0), jax.jit(jax.vmap(jax.grad(look)))(np.ones(1))
+    (outermost, none), (_, none_in_grad), (innermost, graph) = seen
+    assert none is None and none_in_grad is None and in_jax.parent_of(outermost) is None
+    assert graph not in (None, innermost) and in_jax.parent_of(graph) is not None
+
+
+def test_flax_modules(jax, in_jax):
+    from flax import nnx
+
+    class Unsorted(nnx.Module):
+        def __init__(self):
+            self.b, self.a = nnx.Param(np.ones(1)), nnx.Param(np.ones(1))
+
+    seen = []
+
+    @nnx.jit
+    def look(model):
+        seen.append((list(in_jax.attributes_as_made(model)), in_jax.is_in_flax_transformation()))
+
+    look(Unsorted())
+    assert seen == [(["b", "a"], True)] and not in_jax.is_in_flax_transformation()
+
+
+def test_flax_takes_a_new_kind_of_node(jax, in_jax):
+    from flax import nnx
+
+    class Box:
+        pass
+
+    def flatten(box):
+        return list(vars(box).items()), None
+
+    def fill(box, items):
+        vars(box).update(items)
+
+    in_jax.register_graph_node(Box, flatten, setattr, delattr, lambda _: Box(), id, fill)
+    fill(box := Box(), {"w": nnx.Param(np.ones(1))})
+    assert nnx.clone(box).w is not box.w
+
+
+def test_flax_allows_changes_under_grad(jax, in_jax):
+    from flax import nnx
+
+    count, outside = nnx.BatchStat(jax.numpy.zeros(())), in_jax.current_trace()
+
+    def loss(x):
+        with in_jax.flax_allowing_changes(outside) as assigned:
+            count.set_value(x + 1)
+            assert list(assigned) == [id(count)]
+            return count.get_value()
+
+    assert jax.grad(loss)(1.0) == 1 and count.get_value() == 0
+
+
+# MindSpore
+
+
+def test_mindspore_tensors(mindspore, in_mindspore):
+    x = mindspore.Tensor.from_numpy(array := np.ones((2, 3), "float32"))
+    in_mindspore.wait()
+    assert in_mindspore.address_of(x) == array.ctypes.data
+    assert in_mindspore.is_contiguous(x) and not in_mindspore.is_contiguous(x.T)
+    assert tuple(getattr(x, in_mindspore.SHAPE)) == (2, 3)
+    assert getattr(x, in_mindspore.DTYPE) == mindspore.float32
+
+
+def test_mindspore_gradients(mindspore, in_mindspore):
+    used, unused = (mindspore.Parameter(np.float32([3])) for _ in range(2))
+    with in_mindspore.recording(False):
+        assert not in_mindspore.was_recorded(used * used)
+    with in_mindspore.recording():
+        loss = used * used
+    assert in_mindspore.was_recorded(loss)
+    grads = in_mindspore.backward(loss, [used, unused], None, keep_graph=False)
+    assert grads[0].asnumpy() == 6 and grads[1] is None
+
+
+def test_mindspore_compiler(mindspore, in_mindspore, tmp_path, monkeypatch):
+    """test_compiled_frameworks.py checks that the other two modes of `jit` are recognized."""
+    monkeypatch.chdir(tmp_path)
+    seen = []
+
+    @mindspore.ops.constexpr(reuse_result=False, check=False)
+    def look():
+        seen.append((in_mindspore.is_compiling(), in_mindspore.compiled_code_assigns("lr")))
+        return 2
+
+    def double(x):
+        return x * look()
+
+    x = mindspore.Tensor([1.0])
+    assert_allclose(in_mindspore.compiled(double, [x])(x).asnumpy(), 2)
+    assert seen[0] == (True, False) and not in_mindspore.is_compiling()
+    assert not in_mindspore.is_reading_bytecode() and not in_mindspore.stop_recording_graph()
+
+
+def test_mindspore_cells(mindspore, in_mindspore):
+    cell = mindspore.nn.Cell()
+    cell.register_buffer("saved", mindspore.Tensor([1.0]))
+    cell.register_buffer("unsaved", mindspore.Tensor([1.0]), persistent=False)
+    assert [in_mindspore.is_saved_buffer(cell, x) for x in ("saved", "unsaved")] == [True, False]
+    cell.listed = mindspore.ParameterTuple([mindspore.Parameter(np.ones(1), name="w")])
+    assert "listed" in vars(cell) | in_mindspore.parameter_lists(cell)

@@ -1,0 +1,86 @@
+"""The parts of Keras that tlx_optim needs and that Keras does not make public."""
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import keras
+from keras.src.backend.common import stateless_scope, symbolic_scope
+from keras.src.saving import saving_lib
+
+#: The names of the groups that lead to a layer in a weights file.
+Place = tuple[str, ...]
+
+#: Whether Keras is calling layers with no values, to find their shapes.
+in_symbolic_scope = symbolic_scope.in_symbolic_scope
+#: The `keras.StatelessScope` that is open, or None.
+open_stateless_scope = stateless_scope.get_stateless_scope
+
+
+def has_no_value(variable: keras.Variable) -> bool:
+    """Whether Keras has taken the value out, as it does during an epoch on JAX."""
+    return variable._value is None and variable._initializer is None
+
+
+def unique_id(variable: keras.Variable) -> str:
+    """TensorFlow's identifier of a variable, which ends in a rising number; "" elsewhere."""
+    return variable.value._unique_id if keras.backend.backend() == "tensorflow" else ""
+
+
+# Layers
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    """`model`, and the layers at every depth inside it."""
+    return model._flatten_layers()
+
+
+def own_variables(layer: keras.Layer) -> tuple[list[keras.Variable], list[keras.Variable]]:
+    """Those that were made trainable, and the others. Freezing a layer moves none of them."""
+    return layer._trainable_variables, layer._non_trainable_variables
+
+
+def nodes_by_depth(function: keras.Function) -> Iterable[list[Any]]:
+    """The calls in a functional model, grouped by their distance from its outputs."""
+    return function._nodes_by_depth.values()
+
+
+def torch_submodules(layer: keras.Layer) -> Mapping[str, Any]:
+    """On torch, the layers that are attributes are kept here and not in `vars(layer)`."""
+    return layer._modules if keras.backend.backend() == "torch" else {}
+
+
+def sliding_window(attention: keras.Layer) -> int | None:
+    """An attention layer's argument of that name, which earlier releases lack."""
+    is_multi_head = isinstance(attention, keras.layers.MultiHeadAttention)
+    kind = keras.layers.MultiHeadAttention if is_multi_head else keras.layers.GroupQueryAttention
+    if "sliding_window" not in inspect.signature(kind.__init__).parameters:
+        return None
+    return attention._sliding_window if is_multi_head else attention.sliding_window
+
+
+class _RecordingStore(saving_lib.H5IOStore):
+    """Lets Keras's own saver lay out a file, and writes none."""
+
+    def __init__(self) -> None:
+        self.names: dict[Place, str] = {}
+        self.variables: dict[Place, dict[str, Any]] = {}
+
+    def __bool__(self) -> bool:
+        return True
+
+    def make(self, path: str, metadata: Mapping[str, str] | None = None) -> dict[str, Any]:
+        place = tuple(filter(None, path.split("/")))
+        self.names[place] = (metadata or {}).get("name", "")
+        return self.variables.setdefault(place, {})
+
+
+def file_places(model: keras.Layer) -> tuple[dict[Place, str], dict[Place, dict[str, Any]]]:
+    """By the place of each layer in a weights file: its name, and its variables by their keys."""
+    store = _RecordingStore()
+    saving_lib._save_state(model, store, None, "", set())
+    return store.names, store.variables

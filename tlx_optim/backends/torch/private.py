@@ -1,0 +1,181 @@
+"""The parts of torch that tlx_optim needs and that torch does not make public.
+
+Those that run on every step are bound here once, so that a call costs no more than torch's own.
+"""
+
+import copy
+import dataclasses
+import importlib
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from operator import attrgetter
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame
+from torch.nn.utils.parametrizations import _WeightNorm
+
+from tlx_optim.common import versions
+from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.warn import warn
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Tensors
+
+#: A count that each write in place raises.
+version_of = attrgetter("_version")
+is_view = torch.Tensor._is_view
+#: Whether it is one of autograd's zero gradients, which can be read but have no storage.
+is_zero_tensor = torch.Tensor._is_zerotensor
+#: The values of a sparse tensor. The public `values()` refuses one with repeated indices.
+sparse_values = torch.Tensor._values
+#: The address of a storage's C++ object.
+storage_object = attrgetter("_cdata")
+
+
+def traits_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:
+    """A function that tells in one call whether other tensors are like `tensors`.
+
+    It compares types, dtypes, devices, shapes, strides and `requires_grad`. It may say no without
+    cause, such as when a tensor comes twice. If torch has changed it, this warns and returns None.
+    """
+    try:
+        guards = torch._C._dynamo.guards.TensorGuards
+        return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        warn_of_slower_steps("TensorGuards")
+        return None
+
+
+def warn_of_slower_steps(part: str) -> None:
+    warn(
+        f"torch {torch.__version__} has changed {part}, so steps on many small weights are slower. "
+        "The results are the same. A later release of tlx_optim may mend it."
+    )
+
+
+# Operations on lists of tensors
+
+foreach_add_, foreach_copy_ = torch._foreach_add_, torch._foreach_copy_
+foreach_mul, foreach_mul_ = torch._foreach_mul, torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+fused_sgd_, fused_adagrad_ = torch._fused_sgd_, torch._fused_adagrad_
+fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
+
+
+def foreach(operation: str) -> Callable[..., Any]:
+    """The form for lists of an operation such as "sqrt" or "sqrt_"."""
+    return getattr(torch, f"_foreach_{operation}")
+
+
+def has_fused_kernel(optimizer: str, device_type: str) -> bool:
+    key = torch._C._dispatch_key_for_device(device_type)
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{optimizer}_", key)
+
+
+# Sharded tensors. Their modules are slow to import, and whoever has such a tensor has done so.
+
+#: This rank's shard of a DTensor. `to_local()` would give a new view whenever autograd is on.
+local_shard = attrgetter("_local_tensor")
+#: The module that has `FSDPModule`.
+FSDP2 = "torch.distributed." + (
+    "fsdp" if versions.is_at_least("torch", "2.6") else "_composable.fsdp"
+)
+
+
+def as_shard_of(whole: Tensor, shard: Tensor) -> Tensor:
+    """A DTensor cut like `whole`. `from_local` would move a shard that is offloaded to the GPU."""
+    meta = whole._spec.tensor_meta._replace(dtype=shard.dtype)
+    spec = dataclasses.replace(whole._spec, tensor_meta=meta)
+    return sys.modules["torch.distributed.tensor"].DTensor(shard, spec, requires_grad=False)
+
+
+def sharded_modules() -> list[torch.nn.Module]:
+    """Every module of this process that `fully_shard` has been applied to."""
+    if FSDP2 not in sys.modules:
+        return []
+    states = importlib.import_module("torch.distributed._composable_state")
+    return list(states._module_state_mapping)
+
+
+def is_flattened_by_fsdp1(tensor: Tensor) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and fsdp._common_utils._is_fsdp_flattened(tensor)
+
+
+# torch.compile. The public forms of these would import the whole compiler, which takes seconds.
+
+#: Sets the hook by which the compiler sees Python frames, and returns the one that it replaces.
+swap_frame_hook = eval_frame.set_eval_frame
+
+
+def is_compiler_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
+def has_compiled_code() -> bool:
+    return bool(torch._dynamo.convert_frame.output_codes.seen)
+
+
+def never_compile(code: CodeType) -> None:
+    """The compiler will not begin a graph in `code`. It still may in the functions it calls."""
+    if hasattr(eval_frame, "set_code_exec_strategy"):
+        action = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        eval_frame.set_code_exec_strategy(code, strategy)
+    else:  # Earlier releases.
+        eval_frame.skip_code(code)
+
+
+def break_graph_at(function: Callable[..., Any], reason: str) -> None:
+    """Mark `function` as `torch.compiler.disable` would."""
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=reason)
+
+
+def run_while_compiling(function: Function) -> Function:
+    """Mark `function` as `assume_constant_result` would: the compiler calls it with real values."""
+    vars(function).update(_dynamo_marked_constant=True)
+    return function
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether the function that is being compiled now must become one graph."""
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    if translator.one_graph:
+        return True
+    return versions.is_at_least("torch", "2.9") and bool(translator.error_on_graph_break)
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    """Let a CUDA graph that the compiler records write to `tensor`."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+# Modules
+
+
+def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Callable[..., Any]]:
+    return module._forward_pre_hooks.values()
+
+
+def with_parameters(module: torch.nn.Module, parameters: dict[str, Tensor]) -> torch.nn.Module:
+    """A shallow copy of `module` that has `parameters` in place of its own."""
+    other = copy.copy(module)
+    other._parameters = module._parameters | parameters
+    return other
+
+
+def is_weight_norm(parametrization: torch.nn.Module) -> bool:
+    return isinstance(parametrization, _WeightNorm)
+
+
+def unlocked_backend_flags() -> AbstractContextManager[None]:
+    """A block in which the flags of `torch.backends` can be set. torch's test helpers lock them."""
+    return torch.backends.__allow_nonbracketed_mutation()
