@@ -4,19 +4,19 @@ from tlx_optim import lr
 from tlx_optim.adapters.takeover import from_native
 from tlx_optim.adapters.trainer import to_native
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
-from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config.building import from_config
 from tlx_optim.config.catalog import create, list_optimizers
+from tlx_optim.io.exporting import export
 from tlx_optim.io.loading import compare, load
 from tlx_optim.io.report import LoadReport
 from tlx_optim.io.saving import save
+from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.table import register_layer
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.patterns import groups
-from tlx_optim.port.comparison import Comparison, PortError
-from tlx_optim.port.files.writing import export
+from tlx_optim.port.probe.comparison import Comparison, PortError
 from tlx_optim.rule import MatrixRule, Rule, Slot
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor

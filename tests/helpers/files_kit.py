@@ -105,7 +105,7 @@ def randomised(model, seed):
     contents, rng = contents_of(model, None), np.random.default_rng(seed)
     for entry in contents.entries:
         if "float" in entry.dtype:
-            value = rng.normal(0, 0.5, entry.native_shape).astype("float32")
+            value = rng.normal(0, 0.5, entry.model_shape).astype("float32")
             contents.write(entry, 1 + abs(value) if entry.role == "variance" else value)
     return model
 

@@ -141,7 +141,7 @@ def test_a_convolution_computes_what_its_settings_say(name):
 
         contents = contents_of(layer, None)
         tensors = {
-            e.role: torch.tensor(e.to_stored(contents.read(e)).copy()) for e in contents.entries
+            e.role: torch.tensor(e.layout.apply(contents.read(e)).copy()) for e in contents.entries
         }
         options = {key: settings(layer)[key] for key in ("stride", "dilation", "groups")}
         pads = [size for pair in reversed(settings(layer)["padding"]) for size in pair]

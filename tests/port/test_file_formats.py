@@ -18,7 +18,7 @@ from torch import nn
 import tlx_optim
 from tests.helpers.files_kit import weights
 from tests.helpers.support import python
-from tlx_optim.port.files.reading import open_weights
+from tlx_optim.port.files.reading import describe, open_file
 
 
 @pytest.mark.parametrize("name", ["a.pt", "a.ckpt", "a.safetensors"])
@@ -28,7 +28,8 @@ def test_a_file_that_is_written_over_while_it_is_open(name, size, tmp_path):
     for each in (path, other):
         tlx_optim.export(each, nn.Linear(300, 300))
     os.utime(path, (0, 0))
-    with open_weights(path) as file:
+    with open_file(path) as opened:
+        file = describe(opened, None)
         path.write_bytes(b"" if size == "shorter" else other.read_bytes())
         for key in file.metadata.arrays():
             with pytest.raises(ValueError, match="changed while it was being read"):

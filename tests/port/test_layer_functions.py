@@ -320,7 +320,7 @@ def test_ctrl_c_at_any_line_after_a_probe_s_pass_leaves_the_model_as_it_was(call
     path, x = tmp_path / "f", torch.tensor(X)
     tlx_optim.save(path, None, source, probe=lambda: source(x).sum())
     before = {name: value.clone() for name, value in model.state_dict().items()}
-    watched = ("probe.py", "probed.py", "scratch.py")
+    watched = ("recording.py", "search.py", "trial.py")
 
     def is_interrupted(line):
         lines, passes = iter(range(line, -1, -1)), []

@@ -245,7 +245,7 @@ def test_keras_names_do_not_depend_on_what_was_built_before():
         inputs = keras.Input((2,))
         model = keras.Model(inputs, keras.layers.Dense(2, name="head")(inner(inputs)))
         model.trainable = False
-        return [(t.name, t.is_buffer) for t in kit("tensorflow").backend.describe(model)]
+        return [(t.name, t.is_buffer) for t in kit("tensorflow").describe(model)]
 
     parameters = ["0.0.kernel", "0.0.bias", "0.1.gamma", "0.1.beta", "head.kernel", "head.bias"]
     assert names() == names()

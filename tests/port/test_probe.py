@@ -11,7 +11,7 @@ from torch import nn
 
 import tlx_optim
 from tlx_optim import PortError
-from tlx_optim.port import search
+from tlx_optim.port.probe import search
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.port.test_probe")
 

@@ -20,6 +20,7 @@ from tests.helpers.support import FRAMEWORKS
 from tlx_optim import Layout, MatrixRule, Slot
 from tlx_optim.cli.command import main
 from tlx_optim.io import optimizer_state
+from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.step.stepper import Stepper
 
 pytestmark = [
@@ -506,7 +507,7 @@ def test_muon_refuses_a_layers_weights_that_come_without_the_model(name):
 @exhaustive(when=lambda network: network != "gru")
 def test_a_tensor_counts_as_unchanged_only_if_it_is(network, path, monkeypatch):
     seen, prepare = [], optimizer_state.prepare
-    monkeypatch.setattr(optimizer_state, "prepare", lambda *x: seen.extend(x[3]) or prepare(*x))
+    monkeypatch.setattr(optimizer_state, "prepare", lambda *x: seen.append(x) or prepare(*x))
     names = ["torch", *others_for(network)]
     runs = [Run(name, "muon", network, seed=i) for i, name in enumerate(names)]
     orders = [None, True, False] if network == "flatten" else [None]
@@ -516,11 +517,12 @@ def test_a_tensor_counts_as_unchanged_only_if_it_is(network, path, monkeypatch):
         values = old.kit.values(old.model)
         seen.clear()
         new.load(old.save(path, layouts=on_save), ["flatten"], layouts=on_load)
-        for move in seen:
-            found.add(move._is_unchanged)
-            if move._is_unchanged and move.matches[0].summed is None:
-                arrived = new.kit.values(new.model)[move.wanted.name]
-                np.testing.assert_array_equal(arrived, values[move.matches[0].saved.entry.name])
+        [(_, file, _, mapping, _)] = seen
+        for entry in mapping.entries:
+            found.add(is_unchanged := StateTransfer(file, entry).is_unchanged)
+            if is_unchanged and entry.matches[0].summed is None:
+                arrived = new.kit.values(new.model)[entry.target.name]
+                np.testing.assert_array_equal(arrived, values[entry.matches[0].saved.entry.name])
     assert True in found
 
 

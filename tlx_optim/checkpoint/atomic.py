@@ -1,4 +1,4 @@
-"""Replace a file in one step, and only by a complete one."""
+"""Replaces a file in one step, and only by a complete one."""
 
 import errno
 import os
@@ -15,7 +15,7 @@ _REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTS
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Where to write the new file. It takes the place of `path` if the block raises nothing."""
+    """Yields the path to write to. That file replaces `path` if the block raises nothing."""
     path = path.resolve()  # Keep a symbolic link, and replace the file that it points to.
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")

@@ -1,7 +1,7 @@
 """The safetensors container, read and written an array at a time.
 
-The package checks a file. Its own reader would keep a second copy of the file resident and cannot
-give NumPy bfloat16, and its writer needs every array in memory at once.
+The safetensors package only checks a file. Its own reader would keep a second copy of the file in
+memory and cannot give NumPy bfloat16, and its writer needs every array in memory at once.
 """
 
 import json
@@ -14,7 +14,6 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import contiguous
 from tlx_optim.common import versions
 from tlx_optim.common.text import printable
 from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
@@ -35,6 +34,8 @@ _UNKNOWN_DTYPE = "InvalidHeaderDeserialization|unknown variant"
 
 
 class Spec(NamedTuple):
+    """What the header says of an array that is to be written."""
+
     #: The header's name for the dtype, such as "F32".
     code: str
     shape: tuple[int, ...]
@@ -62,6 +63,7 @@ class Container:
 
 @contextmanager
 def opened(path: Path) -> Iterator[Container]:
+    """Opens a safetensors file. A damaged one is a ValueError."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -78,17 +80,17 @@ def opened(path: Path) -> Iterator[Container]:
 
 
 def encoding(dtype: str) -> np.dtype:
-    """What holds an array of `dtype` as a file has it. NumPy has no bfloat16, but has its bits."""
+    """Returns the NumPy dtype that holds the bytes of `dtype`. For bfloat16 that is uint16."""
     return np.dtype("uint16" if dtype == "bfloat16" else dtype)
 
 
 def decoded(array: np.ndarray, dtype: str) -> np.ndarray:
-    """The values of an array in the `encoding` of `dtype`. bfloat16 is widened to float32."""
+    """Returns the values of an array in the `encoding` of `dtype`. bfloat16 becomes float32."""
     return from_bits(array) if dtype == "bfloat16" else array.astype(dtype, copy=False)
 
 
 def encoded(values: np.ndarray, dtype: str) -> np.ndarray:
-    """The inverse of `decoded`."""
+    """Returns `values` in the `encoding` of `dtype`: the inverse of `decoded`."""
     if dtype == "bfloat16":
         return bits_of_bfloat16(np.asarray(values, np.float32))
     return np.asarray(values, dtype)
@@ -101,23 +103,24 @@ def require_complex_arrays() -> None:
 
 
 def in_order(itemsizes: Mapping[str, int]) -> list[str]:
-    """Wide dtypes come first, so that all arrays are aligned."""
+    """Returns the keys in the order of writing: wide dtypes first, so that all are aligned."""
     return sorted(itemsizes, key=lambda key: -itemsizes[key])
 
 
 def header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    """The bytes before the arrays, which follow in the order of `specs`."""
+    """Returns the bytes that come before the arrays, which follow in the order of `specs`."""
     items: dict[str, Any] = {"__metadata__": metadata}
     start = 0
     for key, (code, shape, itemsize) in specs.items():
-        offsets = start, (start := start + math.prod(shape) * itemsize)
-        items[key] = {"dtype": code, "shape": shape, "data_offsets": offsets}
+        stop = start + math.prod(shape) * itemsize
+        items[key] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
+        start = stop
     data = json.dumps(items, separators=(",", ":"), ensure_ascii=False).encode()
     data += b" " * (-len(data) % 8)
     return len(data).to_bytes(8, "little") + data
 
 
 def raw(array: np.ndarray) -> Any:
-    """Its bytes as the file has them: a view, if they lie so already."""
+    """Returns the array's bytes as a file has them. It copies only if they lie otherwise."""
     little = array.astype(array.dtype.newbyteorder("<"), copy=False)
-    return contiguous(little).reshape(-1).view(np.uint8)
+    return np.asarray(little, order="C").reshape(-1).view(np.uint8)

@@ -8,44 +8,47 @@ import numpy as np
 
 from tlx_optim.backends import Backend
 from tlx_optim.checkpoint.container import CODES
-from tlx_optim.checkpoint.entry import Entry, contiguous
-from tlx_optim.checkpoint.layout import Layout, arranged, declare, part_of
-from tlx_optim.checkpoint.metadata import Metadata
+from tlx_optim.checkpoint.entry import Entry, declare
+from tlx_optim.checkpoint.metadata import Json, Metadata
+from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.interface.models import Models
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described
+from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.roles import Role
 from tlx_optim.layers.view import View
 
 
 @dataclass(frozen=True)
 class Contents:
+    """The entries of a live model, dict or list, and the means to read and write its tensors."""
+
     backend: Backend
     model: Any
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
-    params: dict[str, Any]  # the objects that the user holds, by name
-    owners: dict[str, Any]  # the layers that compute with them, by name
-    views: dict[str, View]  # how a matrix rule sees them, if they are a model's
-    models: Models  # what knows the model, or else the tensors
+    params: dict[str, Param]  # The objects that the user holds, by the tensor's name.
+    owners: dict[str, Any]  # The layers that compute with the tensors, by the layer's name.
+    views: dict[str, View]  # How a matrix rule sees each weight of a model.
+    models: Models  # The part of a backend that described the model.
 
     @property
     def framework(self) -> str:
-        """Whose names and layouts the tensors have."""
+        """The framework whose names and layouts the tensors have."""
         return self.models.library or self.backend.name
 
-    def metadata(self, optimizer: dict[str, Any] | None = None) -> Metadata:
+    def metadata(self, optimizer: Json | None = None) -> Metadata:
         backend = None if self.backend.name == self.framework else self.backend.name
         return Metadata(self.framework, self.container, self.entries, optimizer, backend=backend)
 
-    def tensor(self, entry: Entry) -> Any:
+    def tensor(self, entry: Entry) -> Tensor:
         return self.backend.unwrap(self.params[entry.name])
 
     def read(self, entry: Entry) -> np.ndarray:
         return self.backend.to_numpy(self.tensor(entry))
 
-    def write(self, entry: Entry, native: np.ndarray) -> None:
-        self.backend.write(self.tensor(entry), contiguous(native))
+    def write(self, entry: Entry, value: np.ndarray) -> None:
+        self.backend.write(self.tensor(entry), np.asarray(value, order="C"))
         if entry.owner_name in self.owners:
             self.models.refresh(self.owners[entry.owner_name])
 
@@ -53,7 +56,7 @@ class Contents:
 def contents_of(
     model: Any, layouts: Mapping[str, Layout] | None, models: Models | None = None
 ) -> Contents:
-    """`models` describes the model in place of what usually does."""
+    """Describes a model, dict or list. `models` describes it in place of its own backend."""
     container, described = ("model", models.describe(model)) if models else _describe(model)
     if not described:
         raise ValueError(f"the {container} has no weights")
@@ -86,13 +89,11 @@ def contents_of(
             role=item.role.name,
             buffer=item.is_buffer,
             dtype=dtype,
-            shape=shape,
-            native_shape=shape,
-            axes=(),
-            flipped=item.role.layout.flipped,
+            model_shape=shape,
+            layout=item.role.layout.resolve(shape, item.name),
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
-        entries.append(arranged(entry, item.role.layout.axes, item.role.layout.shape))
+        entries.append(entry)
     owners, views = {}, {}
     if container == "model":
         check_described(described)
@@ -108,12 +109,12 @@ def contents_of(
 
 
 def _in_its_layer(
-    entry: Entry, item: ModelTensor, settings: Any, keys: Sequence[str], made: int | None
+    entry: Entry, item: ModelTensor, settings: Json, keys: Sequence[str], made: int | None
 ) -> Entry:
     _, owner, label, description = item.owner
     return replace(
         entry,
-        parts=tuple(part_of(entry, owner, description.kind, role) for role in item.parts),
+        parts=tuple(entry.as_part(owner, description.kind, role) for role in item.parts),
         owner=None if owner == entry.layer else owner,
         label=None if label == owner else label,
         settings=settings,
@@ -124,7 +125,7 @@ def _in_its_layer(
 
 
 def _order_made(described: Sequence[ModelTensor]) -> list[int | None]:
-    """The tensors whose layers are listed out of order change places among themselves."""
+    """Returns each tensor's place in the order of making, where the model lists it in another."""
     moved = [index for index, item in enumerate(described) if item.made is not None]
     places = dict(zip(sorted(moved, key=lambda index: described[index].made or ()), moved))
     return list(map(places.get, range(len(described))))
@@ -150,7 +151,7 @@ def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
     return "model", models_of(backend, model).describe(model)
 
 
-def _bare(name: str, tensor: Any) -> ModelTensor:
+def _bare(name: str, tensor: Param) -> ModelTensor:
     return ModelTensor(name, tensor, False, layer="", layer_type="", kind=None, role=Role(name))
 
 

@@ -1,39 +1,30 @@
-"""The description of one tensor, in a file or in a model, and its moves between the two."""
+"""`Entry`: the description of one tensor, in a file or in a model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from tlx_optim.layers.description import dotted
+from tlx_optim.common import arguments
+from tlx_optim.layers.layout import Layout, Sizes, taken_shape
+from tlx_optim.layers.roles import Role, dotted
+from tlx_optim.patterns import matches
 
 
 @dataclass(frozen=True)
-class Part:
-    """What some or all of a tensor is to a layer: `native.transpose(axes).reshape(shape)[rows]`."""
+class TensorPart:
+    """What a tensor, or some of its rows, is to a layer: a fused projection has three parts."""
 
     layer: str
     kind: str
     role: str
-    axes: tuple[int, ...]
-    shape: tuple[int, ...]
-    #: The starts and stops of ranges along the first axis, in turn. Empty for the whole.
-    rows: tuple[int, ...] = ()
-
-    @property
-    def ranges(self) -> list[slice]:
-        return list(map(slice, self.rows[::2], self.rows[1::2]))
-
-    @property
-    def own_shape(self) -> tuple[int, ...]:
-        size = sum(self.rows[1::2]) - sum(self.rows[::2])
-        return (size, *self.shape[1:]) if self.rows else self.shape
+    #: Takes the part from the model's tensor, in the layout that all frameworks share.
+    layout: Layout
 
 
 @dataclass(frozen=True)
 class Entry:
-    """These fields are part of the file format: docs/checkpoints.md explains each."""
+    """Describes one tensor. docs/checkpoints.md explains each field, as a file stores them all."""
 
     name: str
     layer: str
@@ -42,23 +33,33 @@ class Entry:
     role: str
     buffer: bool
     dtype: str
-    shape: tuple[int, ...]  # as stored
-    native_shape: tuple[int, ...]  # as the model holds it
-    axes: tuple[int, ...]
+    #: The shape that the model gives it. A file calls this "native_shape".
+    model_shape: Sizes
+    #: Turns the model's tensor into the array that a checkpoint stores.
+    layout: Layout
+    #: Whether the user gave `layout`, with `layouts=`.
     declared: bool = False
-    channels: int | None = None
     channels_last: bool = False
-    parts: tuple[Part, ...] = ()
-    owner: str | None = None  # None for `layer`
-    label: str | None = None  # None for the owner's name
+    parts: tuple[TensorPart, ...] = ()
+    owner: str | None = None  # None means `layer`.
+    label: str | None = None  # None means the owner's name.
     settings: Mapping[str, Any] = field(default_factory=dict)
-    keys: tuple[str, ...] = ()  # empty for `name` alone
+    keys: tuple[str, ...] = ()  # Empty means `name` alone.
     made: int | None = None
-    #: For a frozen weight that the file leaves out: the sums by which it is known again.
+    #: For a frozen weight that the file leaves out: the sums that recognize it in a model.
     left_out: tuple[float, ...] = ()
-    flipped: bool = False
-    #: The places of the parts of its dotted name that name a step of a chain of layers.
+    #: Which parts of its dotted name, by index, name a step of a chain of layers.
     chained: tuple[int, ...] = ()
+
+    @cached_property
+    def shape(self) -> Sizes:
+        """The shape after `layout`."""
+        return taken_shape(self.layout, self.model_shape)
+
+    @property
+    def channels(self) -> int | None:
+        """The number of feature maps, if the user declared that the layer reads them flattened."""
+        return self.layout.channels
 
     @property
     def is_dense_weight(self) -> bool:
@@ -66,55 +67,69 @@ class Entry:
 
     @property
     def is_optional(self) -> bool:
-        """Only some frameworks count the batches that a batch norm has seen."""
+        """Whether it is a batch norm's count of batches, which only some frameworks keep."""
         return self.role == "batches" and self.kind == "batch_norm"
 
     @property
     def owner_name(self) -> str:
+        """The name of the layer whose call uses the tensor."""
         return self.layer if self.owner is None else self.owner
 
     def labelled(self, name: str) -> str:
-        """The name of this tensor or of its layer, as its framework would give it."""
+        """Returns the name of this tensor or of its layer as its framework would spell it."""
         if self.label is None or not f"{name}.".startswith(f"{self.owner_name}."):
             return name
         return dotted(self.label, name[len(self.owner_name) + 1 :])
 
-    def to_stored(self, native: np.ndarray) -> np.ndarray:
-        stored = self._unflipped(native.transpose(self.axes).reshape(self.shape))
-        if self.channels and self.channels_last:
-            return channels_to_front(stored, self.channels)
-        return stored
+    def with_layout(self, layout: Layout) -> "Entry":
+        """Returns this entry with another layout. It is a ValueError if that does not fit."""
+        return replace(self, layout=layout.resolve(self.model_shape, self.name))
 
-    def to_native(self, stored: np.ndarray) -> np.ndarray:
-        if self.channels and self.channels_last:
-            stored = channels_to_back(stored, self.channels)
-        return unarranged(self._unflipped(stored), self.axes, self.native_shape)
-
-    def _unflipped(self, kernel: np.ndarray) -> np.ndarray:
-        return np.flip(kernel, tuple(range(2, kernel.ndim))) if self.flipped else kernel
+    def as_part(self, owner: str, kind: str, role: Role) -> TensorPart:
+        """Returns the part that this tensor is if it has `role` in the layer named `owner`."""
+        layout = role.layout.resolve(self.model_shape, self.name)
+        return TensorPart(dotted(owner, role.part), kind, role.name, layout)
 
 
-def unarranged(array: np.ndarray, axes: Sequence[int], native_shape: Sequence[int]) -> np.ndarray:
-    """The inverse of `native.transpose(axes).reshape(array.shape)`."""
-    permuted = array.reshape([native_shape[axis] for axis in axes])
-    return permuted.transpose(sorted(range(len(axes)), key=axes.__getitem__))
+def plain_entry(name: str, shape: Sizes, dtype: str) -> Entry:
+    """Returns the entry of a tensor that belongs to no layer, and is stored as it is."""
+    return Entry(name, "", "", None, name, False, dtype, shape, Layout().resolve(shape))
 
 
-def channels_to_front(weight: np.ndarray, channels: int) -> np.ndarray:
-    """Reorder a dense (out, in) weight's inputs from (position, channel) to (channel, position)."""
-    return swap_inputs(weight, weight.shape[-1] // channels)
+def declare(entries: Sequence[Entry], layouts: Mapping[str, Layout] | None) -> list[Entry]:
+    """Applies the user's `layouts=` to the entries that its patterns match. The last match wins."""
+    if layouts is not None and not isinstance(layouts, Mapping):
+        raise TypeError(f"layouts must be a dict of name pattern -> Layout, got {layouts!r}")
+    result = list(entries)
+    for pattern, layout in (layouts or {}).items():
+        if not isinstance(pattern, str) or not isinstance(layout, Layout):
+            raise TypeError(
+                f"layouts must map name patterns to Layouts, got {pattern!r}: {layout!r}"
+            )
+        if layout.rows or (layout.channels and (layout.axes or layout.shape or layout.flipped)):
+            raise ValueError(
+                f"layouts takes a Layout(axes, shape) or a Layout.after_flatten(...), got {layout}"
+            )
+        selected = [i for i, entry in enumerate(entries) if _selects(pattern, layout, entry)]
+        if not selected:
+            what = "dense layer" if layout.channels else "tensor"
+            hint = arguments.suggestion(pattern, (entry.name for entry in entries))
+            raise ValueError(f"the layout pattern {pattern!r} matches no {what}. {hint}")
+        for index in selected:
+            result[index] = _declared(entries[index], layout)
+    return result
 
 
-def channels_to_back(weight: np.ndarray, channels: int) -> np.ndarray:
-    return swap_inputs(weight, channels)
+def _selects(pattern: str, layout: Layout, entry: Entry) -> bool:
+    """A flatten is declared for a dense layer or its weight, and any other layout for a tensor."""
+    if layout.channels and not entry.is_dense_weight:
+        return False
+    names = [entry.name, entry.layer] if layout.channels else [entry.name]
+    return any(matches(name, pattern) or matches(entry.labelled(name), pattern) for name in names)
 
 
-def swap_inputs(array: np.ndarray, outer: int) -> np.ndarray:
-    """Reorder a last axis that runs over (outer, inner) to run over (inner, outer)."""
-    split = array.reshape(*array.shape[:-1], outer, array.shape[-1] // outer)
-    return split.swapaxes(-1, -2).reshape(array.shape)
-
-
-def contiguous(array: np.ndarray) -> np.ndarray:
-    """`np.ascontiguousarray` would turn a scalar into a vector."""
-    return np.asarray(array, order="C")
+def _declared(entry: Entry, layout: Layout) -> Entry:
+    if not layout.channels:
+        return replace(entry.with_layout(layout), declared=True)
+    after_flatten = replace(layout, axes=entry.layout.axes, shape=entry.layout.shape)
+    return replace(entry.with_layout(after_flatten), channels_last=layout.channels_last)

@@ -4,32 +4,48 @@ import json
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import MISSING, asdict, dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
 from tlx_optim.checkpoint.container import CODES
-from tlx_optim.checkpoint.entry import Entry, Part
+from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.common.fields import Fields
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.slots import SCALES
+from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.layers.roles import Kind
 from tlx_optim.layers.view import View
 
 FORMAT_VERSION = 3
 MAX_NESTING = 64
 MAX_AXES = 32
-#: A file leaves out the fields of an entry that have these values.
-_DEFAULTS: dict[str, Any] = {"settings": {}} | {
-    x.name: x.default for x in fields(Entry) if x.default is not MISSING
+
+#: A JSON object, such as the optimizer's state or what that says of one weight.
+Json = dict[str, Any]
+
+#: A file leaves out the fields of a tensor that have these values.
+_DEFAULTS: Json = {
+    **dict.fromkeys(("declared", "channels_last", "flipped"), False),
+    **dict.fromkeys(("channels", "owner", "label", "made"), None),
+    **dict.fromkeys(("keys", "left_out", "chained"), ()),
+    "parts": [],
+    "settings": {},
 }
 
 
-class Call(NamedTuple):
-    """A layer's first call. Its numbers are places in `Record.shapes`."""
+class ArraySpec(NamedTuple):
+    """The shape that an array of a checkpoint must have, and the dtypes that it may have."""
+
+    shape: Sizes
+    codes: tuple[str, ...]
+
+
+class LayerCall(NamedTuple):
+    """The first call of a layer. Its inputs and outputs are indices of activations."""
 
     layer: str
     inputs: tuple[int, ...]
@@ -37,54 +53,59 @@ class Call(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
-    """What a probe saw."""
+class ProbeRecord:
+    """What a probe saw when the model was saved."""
 
-    shapes: list[tuple[int, ...]]  # of each activation
-    calls: list[Call]
-    result: tuple[int, ...]
-    gradients: list[str]  # the tensors that have one
+    shapes: list[Sizes]  # The shape of each activation.
+    calls: list[LayerCall]
+    result: tuple[int, ...]  # The indices of the activations that the probe returned.
+    gradients: list[str]  # The names of the tensors whose gradients were recorded.
 
 
 @dataclass(frozen=True)
 class Metadata:
+    """Describes the tensors of a file or of a model, and the optimizer that trained them."""
+
     framework: str
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
-    # The optimizer's state_dict, in which each weight names its "tensor" and lists its "slots".
-    optimizer: dict[str, Any] | None = None
-    probe: Record | None = None
-    version: int = FORMAT_VERSION
-    #: False for another tool's file that does not list its tensors as the model did.
-    is_ordered: bool = True
-    is_foreign: bool = False
+    #: The optimizer's state dict, in which each weight names its "tensor" and lists its "slots".
+    optimizer: Json | None = None
+    probe: ProbeRecord | None = None
     #: What ran the model, if that is not the framework whose layouts it has.
     backend: str | None = None
+    #: False for another tool's file that does not list its tensors as the model did.
+    is_ordered: bool = True
+    #: Whether another tool wrote the file, so that its entries are guesses from names and shapes.
+    is_foreign: bool = False
+    #: The fields of `Entry`, and the layer settings, that the file's writer never recorded.
+    unrecorded: frozenset[str] = frozenset()
 
     @cached_property
-    def tracked(self) -> dict[str, dict[str, Any]]:
+    def tracked(self) -> dict[str, Json]:
         """The optimizer's record of each weight that it knows, by the tensor's name."""
         return {item["tensor"]: item for item in (self.optimizer or {}).get("weights", [])}
 
     def slots(self, entry: Entry) -> Sequence[str]:
+        """Returns the names of a tensor's slots."""
         return self.tracked.get(entry.name, {}).get("slots", ())
 
-    def slot_shapes(self, entry: Entry) -> dict[str, tuple[int, ...]]:
-        """Those of the slots that are not laid out as the tensor is."""
+    def slot_shapes(self, entry: Entry) -> dict[str, Sizes]:
+        """Returns the shape of each slot that is not laid out as its tensor is."""
         shapes = self.tracked.get(entry.name, {}).get("slot_shapes", {})
         return {slot: tuple(map(int, shape)) for slot, shape in shapes.items()}
 
     def slot_dtypes(self, entry: Entry) -> dict[str, str]:
-        """Those of the small slots."""
+        """Returns the dtype of each slot that is stored in 8 or 16 bits."""
         return self.tracked.get(entry.name, {}).get("slot_dtypes", {})
 
     def view(self, entry: Entry) -> View | None:
-        """How a matrix rule saw the tensor."""
+        """Returns how a matrix rule saw the tensor, or None if no such rule trained it."""
         saved = self.tracked.get(entry.name, {}).get("view")
         return None if saved is None else View.read(Fields(saved, f"the view of {entry.name!r}"))
 
     def split(self, group: int) -> int:
-        """Into how many equal parts a group's matrix rule cuts each weight."""
+        """Returns into how many equal parts the matrix rule of a group cuts each weight."""
         state = Fields(self.optimizer, "optimizer")
         settings = {"split": 1, **state.get("hyperparameters")}
         for own in state.each("groups")[group : group + 1]:
@@ -95,26 +116,28 @@ class Metadata:
         sizes = fields.sizes("split")
         return len(sizes) if len(set(sizes)) == 1 else 1
 
-    def arrays(self) -> dict[str, tuple[tuple[int, ...], tuple[str, ...]]]:
-        """The key of every array that the file must hold, with its shape and possible dtypes."""
-        arrays: dict[str, tuple[tuple[int, ...], tuple[str, ...]]] = {}
-        floats, probe = ("F32", "F64"), self.probe or Record([], [], (), [])
+    def arrays(self) -> dict[str, ArraySpec]:
+        """Returns every array that a checkpoint with this metadata holds, by its key."""
+        arrays, floats = {}, ("F32", "F64")
+        probe = self.probe or ProbeRecord([], [], (), [])
         with_gradients = set(probe.gradients)
-        codes = CODES if self.version >= 3 else CODES | {"bfloat16": "F32"}
         for entry in self.entries:
+            name, shape = entry.name, entry.shape
             if not entry.left_out:
-                arrays[tensor_key(entry.name)] = entry.shape, (codes[entry.dtype],)
+                arrays[tensor_key(name)] = ArraySpec(shape, (CODES[entry.dtype],))
             own_shapes = self.slot_shapes(entry)
             for slot in self.slots(entry):
-                arrays[slot_key(entry.name, slot)] = own_shapes.get(slot, entry.shape), floats
+                arrays[slot_key(name, slot)] = ArraySpec(own_shapes.get(slot, shape), floats)
             for slot, dtype in self.slot_dtypes(entry).items():
-                arrays[slot_key(entry.name, slot)] = entry.shape, (CODES[HELD_AS[dtype]],)
+                arrays[slot_key(name, slot)] = ArraySpec(shape, (CODES[HELD_AS[dtype]],))
                 if dtype in TOP_CODES:
-                    blocks = (block_count(math.prod(entry.shape)),)
-                    arrays[slot_key(entry.name, slot + SCALES)] = blocks, floats
-            if entry.name in with_gradients:
-                arrays[gradient_key(entry.name)] = entry.shape, floats
-        return arrays | {activation_key(i): (x, floats) for i, x in enumerate(probe.shapes)}
+                    blocks = block_count(math.prod(shape))
+                    arrays[slot_key(name, slot + SCALES)] = ArraySpec((blocks,), floats)
+            if name in with_gradients:
+                arrays[gradient_key(name)] = ArraySpec(shape, floats)
+        for index, shape in enumerate(probe.shapes):
+            arrays[activation_key(index)] = ArraySpec(shape, floats)
+        return arrays
 
 
 def tensor_key(name: str) -> str:
@@ -134,41 +157,53 @@ def activation_key(index: int) -> str:
 
 
 def encode(metadata: Metadata) -> str:
-    document: dict[str, Any] = {
+    """Returns the JSON text that a checkpoint holds for `metadata`."""
+    document: Json = {
         "format_version": FORMAT_VERSION,
         "framework": metadata.framework,
         **({"backend": metadata.backend} if metadata.backend else {}),
         "container": metadata.container,
-        "tensors": [
-            {key: x for key, x in asdict(entry).items() if _DEFAULTS.get(key, MISSING) != x}
-            for entry in metadata.entries
-        ],
+        "tensors": [_encode_entry(entry) for entry in metadata.entries],
         "optimizer": metadata.optimizer,
     }
-    if probe := metadata.probe:
+    if metadata.probe is not None:
         document["probe"] = {
-            "activations": [{"shape": shape} for shape in probe.shapes],
-            "calls": [call._asdict() for call in probe.calls],
-            "result": probe.result,
-            "gradients": probe.gradients,
+            "activations": [{"shape": shape} for shape in metadata.probe.shapes],
+            "calls": [call._asdict() for call in metadata.probe.calls],
+            "result": metadata.probe.result,
+            "gradients": metadata.probe.gradients,
         }
     return json.dumps(document, separators=(",", ":"))
 
 
-def decode(text: str) -> Metadata:
-    """Parse and check `text`. Whatever it holds, the only error is a ValueError."""
+def _encode_entry(entry: Entry) -> Json:
+    item = {name: getattr(entry, name) for name in Entry.__dataclass_fields__}
+    item["native_shape"] = item.pop("model_shape")
+    layout = item.pop("layout")
+    item |= {name: getattr(layout, name) for name in ("shape", "axes", "flipped", "channels")}
+    item["parts"] = [
+        {
+            **{name: getattr(part, name) for name in ("layer", "kind", "role")},
+            **{name: getattr(part.layout, name) for name in ("axes", "shape")},
+            "rows": [edge for edges in part.layout.rows for edge in edges],
+        }
+        for part in entry.parts
+    ]
+    return {key: x for key, x in item.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
+
+
+def parse(text: str) -> Fields:
+    """Returns the JSON object in `text`, which may be anything that a file holds."""
     if _nesting(text) > MAX_NESTING:
         raise ValueError(f"its metadata is nested more than {MAX_NESTING} levels deep")
     try:
-        document = Fields(json.loads(text), "the metadata")
+        return Fields(json.loads(text), "the metadata")
     except json.JSONDecodeError as error:
         raise ValueError(f"its metadata is not JSON ({error})") from None
-    version = document.integer("format_version", at_least=1)
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version}, and this tlx_optim reads up to {FORMAT_VERSION}: "
-            "upgrade tlx_optim"
-        )
+
+
+def decode(document: Fields) -> Metadata:
+    """Checks a parsed document and returns its metadata. Any fault in it is a ValueError."""
     entries = [_entry(item) for item in document.each("tensors")]
     _no_repeats("tensor", [entry.name for entry in entries])
     optimizer = document.get("optimizer", dict | None)
@@ -180,14 +215,13 @@ def decode(text: str) -> Metadata:
         container=document.choice("container", ("model", "dict", "list")),
         entries=entries,
         optimizer=optimizer,
-        probe=None if probe is None else _record(Fields(probe, "probe")),
-        version=version,
+        probe=None if probe is None else _probe_record(Fields(probe, "probe")),
         backend=document.get("backend", str) if "backend" in document.value else None,
     )
 
 
 def _nesting(text: str) -> int:
-    """Measured before parsing, since the parser recurses."""
+    """Returns how deep the JSON nests. This runs before the parser, which would recurse."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     codes = np.frombuffer(unescaped.encode(errors="replace"), np.uint8)
     outside = ~np.logical_xor.accumulate(codes == ord('"'))
@@ -198,55 +232,65 @@ def _nesting(text: str) -> int:
 
 
 def _entry(given: Fields) -> Entry:
-    item = Fields({**_DEFAULTS, "parts": [], **given.value}, given.where)
-    plain = {key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")}
-    plain |= {
-        key: item.get(key, bool) for key in ("buffer", "declared", "channels_last", "flipped")
-    }
-    plain |= {key: item.sizes(key, most=MAX_AXES) for key in ("shape", "native_shape", "axes")}
-    plain |= {key: item.get(key, str | None) for key in ("owner", "label")}
-    plain |= {key: item.get(key, int | None) for key in ("channels", "made")}
+    item = Fields({**_DEFAULTS, **given.value}, given.where)
+    model_shape = item.sizes("native_shape", most=MAX_AXES)
+    channels, channels_last = item.get("channels", int | None), item.get("channels_last", bool)
+    flatten: Json = {"channels": channels, "channels_last": channels_last} if channels else {}
     entry = Entry(
+        **{key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")},
+        **{key: item.get(key, bool) for key in ("buffer", "declared")},
+        **{key: item.get(key, str | None) for key in ("owner", "label")},
         kind=item.choice("kind", (*get_args(Kind), None)),
         dtype=item.choice("dtype", tuple(CODES)),
-        parts=tuple(map(_part, item.each("parts"))),
+        model_shape=model_shape,
+        layout=_layout(item, model_shape, flipped=item.get("flipped", bool), **flatten),
+        channels_last=channels_last,
+        parts=tuple(_part(part, model_shape) for part in item.each("parts")),
         settings=item.get("settings", dict),
         keys=item.items("keys", str),
+        made=item.get("made", int | None),
         left_out=item.items("left_out", float),
         chained=item.items("chained", int),
-        **plain,
     )
-    layouts: list[Entry | Part] = [entry, *entry.parts]
-    for layout in layouts:
-        if sorted(layout.axes) != list(range(len(entry.native_shape))):
-            raise item.fault("axes", "an order of the axes of native_shape")
-        if math.prod(layout.shape) != math.prod(entry.native_shape):
-            raise item.fault("shape", "of the same size as native_shape")
-    if entry.parts and not _cover(entry.parts):
+    if entry.parts and not _cover_once([part.layout for part in entry.parts]):
         raise item.fault("parts", "of one layout, and hold each of its rows once")
-    if entry.channels is not None and not (
-        entry.is_dense_weight and entry.channels > 0 and entry.shape[1] % entry.channels == 0
+    if channels is not None and not (
+        entry.is_dense_weight and channels > 0 and entry.shape[1] % channels == 0
     ):
         raise item.fault("channels", "a divisor of a dense weight's inputs")
     return entry
 
 
-def _part(item: Fields) -> Part:
+def _layout(item: Fields, model_shape: Sizes, **more: Any) -> Layout:
+    axes, shape = item.sizes("axes", most=MAX_AXES), item.sizes("shape", most=MAX_AXES)
+    if sorted(axes) != list(range(len(model_shape))):
+        raise item.fault("axes", "an order of the axes of native_shape")
+    if math.prod(shape) != math.prod(model_shape):
+        raise item.fault("shape", "of the same size as native_shape")
+    return Layout(axes, shape, **more)
+
+
+def _part(item: Fields, model_shape: Sizes) -> TensorPart:
     layer, kind, role = (item.get(key, str) for key in ("layer", "kind", "role"))
-    axes, shape = (item.sizes(key, most=MAX_AXES) for key in ("axes", "shape"))
-    return Part(layer, kind, role, axes, shape, item.sizes("rows"))
+    edges = item.sizes("rows")
+    if len(edges) % 2:
+        raise item.fault("rows", "starts and stops in turn")
+    rows = tuple(zip(edges[::2], edges[1::2]))
+    return TensorPart(layer, kind, role, _layout(item, model_shape, rows=rows))
 
 
-def _cover(parts: tuple[Part, ...]) -> bool:
-    if not all(part.rows for part in parts):
-        return len(parts) == 1
-    if len({(x.axes, x.shape) for x in parts}) > 1 or any(len(x.rows) % 2 for x in parts):
+def _cover_once(layouts: Sequence[Layout]) -> bool:
+    """Returns whether the parts of a tensor, together, hold each of its values exactly once."""
+    if not all(layout.rows for layout in layouts):
+        return len(layouts) == 1
+    shape = layouts[0].shape
+    if not shape or len({(layout.axes, layout.shape) for layout in layouts}) > 1:
         return False
-    starts, stops = zip(*sorted((x.start, x.stop) for part in parts for x in part.ranges))
-    return (*starts, *parts[0].shape[:1]) == (0, *stops) and list(stops) == sorted(stops)
+    starts, stops = zip(*sorted(edges for layout in layouts for edges in layout.rows))
+    return (*starts, shape[0]) == (0, *stops) and list(stops) == sorted(stops)
 
 
-def _record(probe: Fields) -> Record:
+def _probe_record(probe: Fields) -> ProbeRecord:
     shapes = [item.sizes("shape", most=MAX_AXES) for item in probe.each("activations")]
 
     def places(item: Fields, key: str) -> tuple[int, ...]:
@@ -256,14 +300,15 @@ def _record(probe: Fields) -> Record:
         return found
 
     calls = [
-        Call(item.get("layer", str), places(item, "inputs"), places(item, "outputs"))
+        LayerCall(item.get("layer", str), places(item, "inputs"), places(item, "outputs"))
         for item in probe.each("calls")
     ]
-    return Record(shapes, calls, places(probe, "result"), list(probe.items("gradients", str)))
+    gradients = list(probe.items("gradients", str))
+    return ProbeRecord(shapes, calls, places(probe, "result"), gradients)
 
 
 def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
-    """Check what ties the state to the file. The optimizer checks the rest as it loads."""
+    """Checks what ties the state to the file. The optimizer checks the rest as it loads."""
     state.get("optimizer", str)
     state.get("hyperparameters", dict)
     state.integer("iterations")
@@ -292,7 +337,7 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
 
 def _check_view(weight: Fields, entry: Entry) -> None:
     view = View.read(Fields(weight.get("view"), f"the view of {weight.where}"))
-    if view.native_shape != entry.native_shape:
+    if view.native_shape != entry.model_shape:
         raise weight.fault("view", "of the tensor's native_shape")
     shapes = Fields(weight.value.get("slot_shapes", {}), f"slot_shapes of {weight.where}")
     if not shapes.value.keys() <= set(weight.get("slots")):

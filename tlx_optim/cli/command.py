@@ -1,4 +1,4 @@
-"""The command line, and the exit status: 0 for all well, 1 for a finding, 2 for an error."""
+"""Parses the command line, runs a subcommand, and prints what it found."""
 
 import argparse
 import os
@@ -15,6 +15,21 @@ from tlx_optim.common.text import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the `tlx-optim` command, which prints its result.
+
+    Args:
+        argv: The words after the command's name; by default those of this process.
+
+    Returns:
+        The exit status: 0 if all is well, 1 for a finding such as a difference, 2 for an error.
+
+    Example:
+        >>> import numpy as np, tlx_optim, tlx_optim.cli
+        >>> tlx_optim.save("a.safetensors", None, {"w": np.ones(3)})
+        >>> tlx_optim.cli.main(["diff", "a.safetensors", "a.safetensors"])
+        a.safetensors and a.safetensors agree
+        0
+    """
     options = _parser().parse_args(argv)
     try:
         outcome = options.run(options)

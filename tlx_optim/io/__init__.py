@@ -1,1 +1,1 @@
-"""`save`, `load` and `compare`, which join an optimizer, a model and a file."""
+"""`save`, `load`, `compare` and `export`, which join an optimizer, a model and a file."""

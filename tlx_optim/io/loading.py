@@ -1,14 +1,13 @@
 """`load` and `compare`."""
 
 import os
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from tlx_optim.checkpoint.contents import Contents, contents_of
-from tlx_optim.checkpoint.file import Derived, Source
-from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.common import arguments
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.common.text import printable
@@ -17,16 +16,21 @@ from tlx_optim.io import optimizer_state
 from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.io.report import LoadReport, notes_of, report_of
 from tlx_optim.io.wrappers import our_optimizer, stores_training
+from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.port import frozen, gates, lora
-from tlx_optim.port.allow import Doubt, check_allowed, checked_allow, refusal
-from tlx_optim.port.comparison import Comparison, PortError
-from tlx_optim.port.doubts import of_padding_rows
-from tlx_optim.port.files.reading import open_weights
+from tlx_optim.port import by_key, frozen, lora
+from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
+from tlx_optim.port.by_name import match_by_name
+from tlx_optim.port.files.reading import failing_as, framework_name, open_file
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.matches import Sides
 from tlx_optim.port.names import checked_names, checked_skip, skipped
-from tlx_optim.port.pairing import Pairing, by_names_and_order
-from tlx_optim.port.probe import Probe
-from tlx_optim.port.probed import by_probe
+from tlx_optim.port.probe.comparison import Comparison
+from tlx_optim.port.probe.recording import Probe
+from tlx_optim.port.probe.search import match_by_probe
+from tlx_optim.port.risks import of_padding_rows
+from tlx_optim.port.transfer import with_residual
 
 _FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
 
@@ -44,7 +48,7 @@ def load(
     tolerance: float | None = None,
     allow: Collection[str] | None = None,
 ) -> LoadReport:
-    """Restore a model and its optimizer from a file of `save`, or a model from another tool's.
+    """Restores a model and its optimizer from a file of `save`, or a model from another tool's.
 
     Layers are matched by name, by order in two chains of layers, or with a probe by what they
     compute. Whatever may make the result wrong is an error that names the argument which settles
@@ -78,6 +82,16 @@ def load(
         ValueError: If the file is damaged, or does not fit the model or the optimizer.
         OSError: If the file cannot be read. Should that happen after the checks, the message says
             that the model is partly loaded.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> opt, weights = tlx_optim.SGD(lr=0.5), {"w": np.ones(2)}
+        >>> opt.apply_gradients([(np.ones(2), weights["w"])])
+        >>> tlx_optim.save("run.safetensors", opt, weights)
+        >>> opt, weights = tlx_optim.SGD(), {"w": np.zeros(2)}
+        >>> report = tlx_optim.load("run.safetensors", opt, weights)
+        >>> weights["w"].tolist(), opt.iterations
+        ([0.5, 0.5], 1)
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
@@ -90,48 +104,51 @@ def load(
     if tolerance is not None and prober is None:
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
     notes: list[str] = []
-    with open_weights(path, source, contents) as file:
-        models = contents.models.for_file([entry.name for entry in file.metadata.entries])
+    source, commit = framework_name("source", source), None
+    with open_file(Path(path)) as opened:
+        with failing_as(f"cannot read {os.fspath(path)!r}"):
+            file = by_key.described_for(contents, opened, source)
+        metadata = file.metadata
+        models = contents.models.for_file([entry.name for entry in metadata.entries])
         if models is not contents.models and contents.container == "model":
             contents = contents_of(model, layouts, models)
             prober = None if probe is None else Probe(probe, contents)
-        with _naming(path, "load"):
-            if optimizer is not None and file.metadata.optimizer is None:
-                cause = _FOREIGN if file.metadata.is_foreign else "it holds no optimizer"
+        with failing_as(f"cannot load {os.fspath(path)!r}"):
+            if optimizer is not None and metadata.optimizer is None:
+                cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"
                 raise ValueError(f"{cause}. Pass optimizer=None to load the model")
-            # A probe saw the training point, so the average takes its place only after the pairing.
-            final = file
-            if optimizer is None:
-                final = _for(contents, with_averaged_weights(file))
-                file = _for(contents, file)
-            metadata, commit = file.metadata, None
-            left_alone = skipped(patterns, metadata.entries, contents.entries)
-            pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
-            pairing.check()
-            pairing.transfers = [move.reading(final) for move in pairing.transfers]
-            doubts = _doubts(final, contents, pairing)
+            mapping, left_alone = _match(
+                file, contents, names, patterns, prober, tolerance, with_state=optimizer is not None
+            )
+            mapping.check(file)
+            if prober is None:  # A probe has verified it already. It takes long, so it comes last.
+                file.verify()
+            # A probe saw the training point, so the average takes its place only after matching.
+            final = with_averaged_weights(file) if optimizer is None else file
+            risks = _risks(final, contents, mapping)
             if optimizer is not None:
                 commit, seen_otherwise = optimizer_state.prepare(
-                    optimizer, metadata, contents, pairing.transfers, left_alone
+                    optimizer, file, contents, mapping, left_alone
                 )
-                doubts += [Doubt("matrices", finding) for finding in seen_otherwise]
+                risks += [Risk("matrices", finding) for finding in seen_otherwise]
                 notes += optimizer_state.overrides(optimizer, metadata)
-            check_allowed(doubts, allow)
-            for move in pairing.transfers:
-                if move.has_value and (move.is_retyped or isinstance(final, Derived)):
-                    move.value(with_state=commit is not None)  # It may overflow.
+            check_allowed(risks, allow)
+            read = final.tensor if optimizer is None else partial(with_residual, file)
+            for entry in mapping.entries:
+                if entry.step and (entry.is_rounded or final is not file):
+                    entry.value(read, contents.read)  # An overflow must show before any write.
         for warning in file.warnings:
             warn(printable(warning))
         pinned_before = _pinned_groups(optimizer)
-        _write(contents, pairing, commit)
+        _write(contents, mapping, final, commit)
     if pinned := sorted(_pinned_groups(optimizer) - pinned_before):
         notes.append(
             f"the groups {pinned} have rates of their own, which opt.lr, a schedule or a callback "
             'does not move. To make one follow, replace its "lr" with "lr_scale" in param_groups'
         )
-    notes = [*map(str, doubts), *file.warnings, *final.notes, *notes]
-    notes += notes_of(metadata, contents, pairing, left_alone)
-    return report_of(metadata, contents, pairing, notes, with_state=optimizer is not None)
+    notes = [*map(str, risks), *file.warnings, *final.notes, *notes]
+    notes += notes_of(metadata, contents, mapping, left_alone)
+    return report_of(file, contents, mapping, notes, with_state=optimizer is not None)
 
 
 def compare(
@@ -145,7 +162,9 @@ def compare(
     tolerance: float | None = None,
     allow: Collection[str] | None = None,
 ) -> Comparison:
-    """How a model would agree with the saved one if it had the file's weights. It loads nothing.
+    """Shows how far a model with the file's weights would agree with the saved one.
+
+    It matches layers as `load` does with a probe, but loads nothing.
 
     Args:
         path: A file that `save` wrote with a probe.
@@ -160,78 +179,84 @@ def compare(
 
     Returns:
         The errors, layer by layer. Models that differ raise nothing here: see its `agrees`.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> from torch import nn
+        >>> x = torch.linspace(-2, 2, 32).reshape(4, 8)
+        >>> old = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2))
+        >>> tlx_optim.save("old.safetensors", None, old, probe=lambda: old(x))
+        >>> new = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 2))
+        >>> tlx_optim.compare("old.safetensors", new, lambda: new(x)).first
+        '2'
     """
     names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
     allow, contents = checked_allow(allow), _writable(contents_of(model, layouts))
     prober = Probe(probe, contents)
-    with open_weights(path, None, contents) as file, _naming(path, "compare with"):
-        file = _for(contents, file)
-        left_alone = skipped(patterns, file.metadata.entries, contents.entries)
-        pairing = _pairing(file, contents, left_alone, names, prober, tolerance)
-        assert pairing.comparison is not None
-        if pairing.comparison.agrees and (
-            cause := refusal(_doubts(file, contents, pairing), allow)
-        ):
-            return pairing.comparison._with_note(f"but load would refuse: {cause}")
-    return pairing.comparison
+    with open_file(Path(path)) as opened, failing_as(f"cannot compare with {os.fspath(path)!r}"):
+        file = by_key.described_for(contents, opened, None)
+        mapping, _ = _match(file, contents, names, patterns, prober, tolerance, with_state=False)
+        comparison = mapping.comparison
+        assert comparison is not None
+        cause = refusal(_risks(file, contents, mapping), allow) if comparison.agrees else ""
+    return comparison._with_note(f"but load would refuse: {cause}") if cause else comparison
 
 
-def _for(contents: Contents, file: Source) -> Source:
-    """A model that has no LoRA adapters gets the file's added to its weights."""
-    entries, read = lora.merged(file.metadata.entries, file.array)
-    has_adapters = any("lora" in entry.name.lower() for entry in contents.entries)
-    if len(entries) == len(file.metadata.entries) or has_adapters:
-        return file
-    notes = [*file.notes, "the file's LoRA adapters were merged into their weights"]
-    metadata = replace(file.metadata, entries=entries)
-    return Derived(metadata, read, file.verify, file.doubts, file.warnings, notes)
-
-
-def _doubts(file: Source, contents: Contents, pairing: Pairing) -> list[Doubt]:
-    """A guess about a tensor of the file does not count if it is skipped, or has a `Layout`."""
-    guessed = {x.saved.entry.name for x in pairing.matches if not x.wanted.declared}
-    doubts = []
-    for doubt in file.doubts:
-        tensors = tuple(name for name in doubt.tensors if name in guessed)
-        if tensors or not doubt.tensors:
-            doubts.append(doubt._replace(tensors=tensors))
-    doubts += pairing.doubts
-    doubts += of_padding_rows(pairing.matches, file, contents.framework)
-    return [*doubts, *frozen.doubts(contents, pairing.transfers)]
-
-
-def _pairing(
-    file: Source,
+def _match(
+    file: WeightFile,
     contents: Contents,
-    left_alone: Sequence[set[str]],
     names: Mapping[str, str],
+    patterns: Sequence[str],
     probe: Probe | None,
     tolerance: float | None,
-) -> Pairing:
-    sides = (
-        [entry for entry in side if entry.name not in alone]
-        for side, alone in zip((file.metadata.entries, contents.entries), left_alone)
-    )
-    saved, wanted = gates.cut_alike(*sides)
-    if not wanted:
+    with_state: bool,
+) -> tuple[WeightMapping, list[set[str]]]:
+    """Returns the mapping, and the names that `skip=` leaves out of the file and of the model."""
+    saved = file.metadata
+    # A model that has no LoRA adapters gets those of the file added to its weights.
+    if not with_state and not any("lora" in entry.name.lower() for entry in contents.entries):
+        saved = replace(saved, entries=lora.merged(saved.entries))
+    left_alone = skipped(patterns, saved.entries, contents.entries)
+    sides = Sides.of(saved, contents.metadata(), left_alone)
+    if not sides.wanted.entries:
         raise ValueError("skip= leaves out every tensor of the model")
-    if file.metadata.version < 3:  # It does not say what the tensors of a `weight_norm` are.
-        wanted = [replace(x, parts=()) if "weight_norm" in x.settings else x for x in wanted]
     if probe is None:
-        pairing = by_names_and_order(file, contents, saved, wanted, names)
+        mapping = match_by_name(sides, names)
+    else:
         file.verify()
-        return pairing
-    file.verify()
-    return by_probe(file, contents, saved, wanted, names, probe, tolerance)
+        mapping = match_by_probe(sides, names, file, contents, probe, tolerance)
+    if len(saved.entries) < len(file.metadata.entries):
+        mapping.notes.insert(0, "the file's LoRA adapters were merged into their weights")
+    return mapping, left_alone
 
 
-def _write(contents: Contents, pairing: Pairing, commit: Callable[[], None] | None) -> None:
-    """Each array is read again as it is needed, so that the state is never held twice."""
+def _risks(file: WeightFile, contents: Contents, mapping: WeightMapping) -> list[Risk]:
+    """Returns all that may make a load wrong: in the file, in the mapping and in the model."""
+    matches = mapping.matches
+    # A guess about a tensor of the file does not count if it is skipped, or has a `Layout`.
+    guessed = {match.saved.entry.name for match in matches if not match.wanted.declared}
+    risks = []
+    for risk in file.risks:
+        tensors = tuple(name for name in risk.tensors if name in guessed)
+        if tensors or not risk.tensors:
+            risks.append(risk._replace(tensors=tensors))
+    risks += mapping.risks
+    risks += of_padding_rows(matches, file, contents.framework)
+    return [*risks, *frozen.risks(contents, mapping)]
+
+
+def _write(
+    contents: Contents, mapping: WeightMapping, file: WeightFile, commit: Callable[[], None] | None
+) -> None:
+    """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
     with uninterrupted():
         try:
-            for move in pairing.transfers:
-                if move.has_value:
-                    contents.write(move.wanted, move.value(with_state=commit is not None))
+            for entry in mapping.entries:
+                if entry.step:
+                    # A value that changes its dtype is rounded from the optimizer's exact one.
+                    is_exact = commit is not None and entry.is_rounded
+                    read = partial(with_residual, file) if is_exact else file.tensor
+                    contents.write(entry.target, entry.value(read, contents.read))
             if commit is not None:
                 commit()
         except (OSError, ValueError) as error:
@@ -239,18 +264,6 @@ def _write(contents: Contents, pairing: Pairing, commit: Callable[[], None] | No
                 f"the file passed every check, but then changed or could not be read ({error}). "
                 "The model and the optimizer are partly loaded: load again"
             ) from error
-
-
-@contextmanager
-def _naming(path: str | os.PathLike[str], verb: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        message = f"cannot {verb} {os.fspath(path)!r}: {printable(str(error))}"
-        if isinstance(error, PortError):
-            raise PortError(message, error.comparison) from None
-        # The traceback stays, since it may lead into the user's probe.
-        raise ValueError(message).with_traceback(error.__traceback__) from None
 
 
 def _checked(tolerance: float | None) -> float | None:

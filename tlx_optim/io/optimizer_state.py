@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from tlx_optim.checkpoint.contents import Contents
@@ -15,7 +14,9 @@ from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import SCALES
 from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.port.transfer import Transfer
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.mapping import MappingEntry, WeightMapping
+from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of
 
 Record = dict[str, Any]
@@ -57,46 +58,44 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
         if has_average(optimizer._recipe.settings.groups[record["group"]].rule):
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
-        for name, slot in slots.items():
-            has_own_shape = name in record.get("slot_shapes", ()) or name.endswith(SCALES)
-            arrays[slot_key(entry.name, name)] = slot if has_own_shape else as_stored(entry, slot)
+        arrays |= {slot_key(entry.name, name): slot for name, slot in slots.items()}
     return state, arrays
-
-
-def as_stored(entry: Entry, native: Deferred) -> Deferred:
-    return replace(native, shape=entry.shape, read=lambda: entry.to_stored(native.read()))
 
 
 def prepare(
     optimizer: Optimizer,
-    metadata: Metadata,
+    file: WeightFile,
     contents: Contents,
-    transfers: Sequence[Transfer],
+    mapping: WeightMapping,
     skipped: Sequence[Collection[str]],
 ) -> tuple[Callable[[], None], list[str]]:
-    """Check the state. Returns what loads it, and doubts. `skipped` is the file's and ours."""
-    tracked = metadata.tracked
-    used = {x.entry.name for move in transfers for m in move.matches for x in (m.saved, *m.terms)}
+    """Checks the file's state, and returns the function that loads it, with any warnings of views.
+
+    `skipped` has the names that `skip=` leaves out of the file, and then of the model.
+    """
+    metadata, tracked = file.metadata, file.metadata.tracked
+    used = {x.entry.name for m in mapping.matches for x in (m.saved, *m.terms)}
     for name, record in tracked.items():
         if record["count"] and name not in used and name not in skipped[0]:
             raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
     known = set(map(id, optimizer._store.weights))
     place = {name: index for index, name in enumerate(tracked)}
     loaded, seen_otherwise = [], []
-    for move in transfers:
-        sources = list(dict.fromkeys(match.saved.entry.name for match in move.matches))
+    for mapped in mapping.entries:
+        move, target = StateTransfer(file, mapped), mapped.target
+        sources = [source.name for source in move.sources]
         records = [tracked.get(name) for name in sources]
-        is_weight = not move.wanted.buffer or id(contents.tensor(move.wanted)) in known
+        is_weight = not target.buffer or id(contents.tensor(target)) in known
         # Paddle and MindSpore list their running statistics among the parameters.
         if any(record and (is_weight or record["count"]) for record in records):
-            record = _joined(move, sources, records)
+            record = _joined(mapped, sources, records) | {"slots": move.slots()}
             if "view" in record:
-                here = _view_here(optimizer, contents, move.wanted)
+                here = _view_here(optimizer, contents, target)
                 view = move.view(here, metadata.split(record["group"]))
                 record.update(view=view.as_data(), slots=record["slots"] | move.shaped_slots(view))
                 if record["count"] and not move.is_seen_alike(view):
-                    seen_otherwise.append(move.wanted.name)
-            loaded.append((place[record.pop("tensor")], move.wanted, record))
+                    seen_otherwise.append(target.name)
+            loaded.append((place[record.pop("tensor")], target, record))
     loaded.sort(key=lambda item: item[0])
     pairs = [(entry, record) for _, entry, record in loaded]
     state = dict(metadata.optimizer or {})
@@ -149,7 +148,10 @@ def _settings(state: Record, count: int) -> Record:
     return {"lr": rate(state["lr"]), "ema": state["ema"], **state["hyperparameters"], **groups}
 
 
-def _joined(move: Transfer, sources: list[str], records: list[Record | None]) -> Record:
+def _joined(mapped: MappingEntry, sources: list[str], records: list[Record | None]) -> Record:
+    """Returns the record of a tensor of the model, from those of the `sources` that make it."""
+    target = mapped.target
+
     def history(record: Record | None) -> object:
         if record is None or not (record["count"] or record["slots"]):
             return None
@@ -158,7 +160,7 @@ def _joined(move: Transfer, sources: list[str], records: list[Record | None]) ->
     groups = {record["group"] for record in records if record}
     if len(groups) > 1 or any(history(x) != history(records[0]) for x in records):
         raise ValueError(
-            f"{listed(sources)} become the one tensor {move.wanted.name!r}, but they differ in "
+            f"{listed(sources)} become the one tensor {target.name!r}, but they differ in "
             "their groups or their counts of updates. Pass optimizer=None to load the model alone"
         )
     record = dict(next(filter(None, records)))
@@ -167,13 +169,13 @@ def _joined(move: Transfer, sources: list[str], records: list[Record | None]) ->
     elif len({("view" in x, *sorted(x.get("slot_shapes", ()))) for x in records if x}) > 1:
         raise ValueError(f"the views or slot_shapes of {listed(sources)} do not go together")
     if record.get("name") == record["tensor"]:
-        record["name"] = move.wanted.name
-    elif any(len(x.parts) > 1 for match in move.matches for x in (match.saved, match.wanted)):
+        record["name"] = target.name
+    elif any(len(x.parts) > 1 for match in mapped.matches for x in (match.saved, match.wanted)):
         record["name"] = None
-    return record | {"shape": list(move.wanted.native_shape), "slots": move.slots()}
+    return record | {"shape": list(target.model_shape)}
 
 
 def _view_here(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
     record = optimizer._store.records.get(id(contents.tensor(entry)))
     own = contents.views.get(entry.name) or (record and record.view)
-    return own or View.bare(entry.native_shape)
+    return own or View.bare(entry.model_shape)

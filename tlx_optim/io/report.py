@@ -1,4 +1,4 @@
-"""What `load` did."""
+"""`LoadReport`, which tells what `load` did."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,15 +7,19 @@ from typing import NamedTuple
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed, printable, table
-from tlx_optim.port.comparison import Comparison
-from tlx_optim.port.pairing import Pairing, is_spare
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.probe.comparison import Comparison
+from tlx_optim.port.transfer import StateTransfer
 
 
 class LoadedTensor(NamedTuple):
+    """One row of a `LoadReport`, whose docstring explains the fields."""
+
     saved_name: str
     name: str
-    matched_by: str  # "name", "order", "probe" or "names="
-    layout: str  # how it changed on the way, in words
+    matched_by: str
+    layout: str
     slots: tuple[str, ...]
 
 
@@ -33,15 +37,23 @@ class LoadReport:
             it changed on the way, in words) and `slots` (the names of those that came with it).
         notes: What `allow=` let through, and whatever else was not simply copied.
         comparison: What the probe showed; None without one.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> tlx_optim.save("weights.safetensors", None, {"old": np.ones(3)})
+        >>> tlx_optim.load("weights.safetensors", None, {"new": np.zeros(3)}, {"old": "new"})
+        numpy -> numpy: 1 tensors
+        file  model  matched by  layout     slots
+        old   new    names=      unchanged
     """
 
-    source: str  # the framework that saved
-    target: str  # the framework that loaded
-    optimizer: str | None  # None where only the model was loaded
+    source: str
+    target: str
+    optimizer: str | None
     iterations: int | None
     tensors: tuple[LoadedTensor, ...]
     notes: tuple[str, ...]
-    comparison: Comparison | None = field(default=None, compare=False)  # what a probe showed
+    comparison: Comparison | None = field(default=None, compare=False)
     #: The framework's own names, where a name is only a position: in the file, and in the model.
     _labels: tuple[Mapping[str, str], Mapping[str, str]] = field(default=({}, {}), compare=False)
 
@@ -63,22 +75,27 @@ class LoadReport:
 
 
 def report_of(
-    metadata: Metadata, contents: Contents, pairing: Pairing, notes: Sequence[str], with_state: bool
+    file: WeightFile,
+    contents: Contents,
+    mapping: WeightMapping,
+    notes: Sequence[str],
+    with_state: bool,
 ) -> LoadReport:
-    rows = []
-    for move in pairing.transfers:
-        slots = tuple(move.slots()) if with_state else ()
-        for match, (_, layout) in zip(move.matches, move.conversions):
+    metadata, rows = file.metadata, []
+    for entry in mapping.entries:
+        slots = tuple(StateTransfer(file, entry).slots()) if with_state else ()
+        for conversion in entry.conversions:
+            match, layout = conversion.match, conversion.description
             if match.summed is not None:
                 layout = "added to another bias" if match.summed else "zeros"
-            if match.saved.dtype != move.wanted.dtype:
-                layout += f", {match.saved.dtype} -> {move.wanted.dtype}"
+            if match.saved.dtype != entry.target.dtype:
+                layout += f", {match.saved.dtype} -> {entry.target.dtype}"
             rows += [
-                LoadedTensor(piece.entry.name, move.wanted.name, match.by, layout, slots)
+                LoadedTensor(piece.entry.name, entry.target.name, match.by, layout, slots)
                 for piece in match.terms or [match.saved]
                 if not piece.left_out
             ]
-    state = metadata.optimizer or {} if with_state else {}
+    state = (metadata.optimizer if with_state else None) or {}
     in_file, in_model = (
         {x.name: x.labelled(x.name) for x in side if x.label}
         for side in (metadata.entries, contents.entries)
@@ -90,17 +107,20 @@ def report_of(
         iterations=state.get("iterations"),
         tensors=tuple(dict.fromkeys(rows)),
         notes=tuple(notes),
-        comparison=pairing.comparison,
+        comparison=mapping.comparison,
         _labels=(in_file, in_model),
     )
 
 
 def notes_of(
-    metadata: Metadata, contents: Contents, pairing: Pairing, skipped: Sequence[Collection[str]]
+    metadata: Metadata,
+    contents: Contents,
+    mapping: WeightMapping,
+    skipped: Sequence[Collection[str]],
 ) -> Iterator[str]:
-    """What was not simply copied, and is no cause for doubt."""
+    """Yields a note for all that was not simply copied, but is no risk either."""
     summed = {
-        x.wanted.labelled(x.wanted.owner_name) for x in pairing.matches if x.summed is not None
+        x.wanted.labelled(x.wanted.owner_name) for x in mapping.matches if x.summed is not None
     }
     notes = {
         "skip= left out the file's {}": [x.name for x in metadata.entries if x.name in skipped[0]],
@@ -108,26 +128,24 @@ def notes_of(
             x.labelled(x.name) for x in contents.entries if x.name in skipped[1]
         ],
         "these were frozen and are not in the file, so they were left alone: {}": [
-            move.wanted.labelled(move.wanted.name)
-            for move in pairing.transfers
-            if not move.has_value
+            x.target.labelled(x.target.name) for x in mapping.entries if x.step is None
         ],
         "{}: two biases on one side are one on the other. The outputs carry over, but training "
         "will differ, since two biases move twice as far as one": sorted(summed),
         "only one side has these buffers, so they were left out: {}": [
-            x.name for x in (*pairing.unused, *pairing.unfilled) if is_spare(x)
+            x.name for x in (*mapping.unused, *mapping.unfilled) if x.is_loose_buffer
         ],
         "the model keeps no batch counts, so these were skipped: {}": [
-            x.name for x in pairing.unused if x.is_optional
+            x.name for x in mapping.unused if x.is_optional
         ],
         "the file has no batch counts, so these were left alone: {}": [
-            x.name for x in pairing.unfilled if x.is_optional
+            x.name for x in mapping.unfilled if x.is_optional
         ],
     }
-    yield from pairing.notes
+    yield from mapping.notes
     yield from (text.format(listed(names)) for text, names in notes.items() if names)
     bare = not metadata.container == contents.container == "model"
     if bare and metadata.framework != contents.framework:
         yield "bare weights have no known layout, so only declared layouts were converted"
-    if pairing.comparison is not None:
-        yield pairing.comparison._verdict()
+    if mapping.comparison is not None:
+        yield mapping.comparison._verdict()

@@ -13,16 +13,16 @@ import numpy as np
 from tlx_optim.checkpoint import container, file
 from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.layout import Layout
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.common import arguments
 from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.wrappers import our_optimizer, stores_training
+from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
-from tlx_optim.port.probe import Probe, record
+from tlx_optim.port.probe.recording import Probe, record
 from tlx_optim.state.store import between_steps
 from tlx_optim.step.in_backward import STEP_UNDER_WAY
 from tlx_optim.weights import is_trainable
@@ -39,7 +39,7 @@ def save(
     probe: Callable[[], Any] | None = None,
     trainable_only: bool = False,
 ) -> None:
-    """Write a model and its optimizer to one safetensors file that `load` reads on any framework.
+    """Writes a model and its optimizer to one safetensors file that `load` reads on any framework.
 
     In a distributed run every process calls this, and the first one writes. Steps in other threads
     wait until it is done. While sums of `backward` wait for a step, it is an error.
@@ -54,6 +54,14 @@ def save(
         probe: Runs the model on one batch, as `lambda: model(x)` does. The file then records each
             layer's input and output, by which `load` matches and checks another model.
         trainable_only: Whether to leave frozen weights out. Buffers stay.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> opt, weights = tlx_optim.Adam(lr=0.1), {"w": np.zeros(3)}
+        >>> opt.apply_gradients([(np.ones(3), weights["w"])])
+        >>> tlx_optim.save("run.safetensors", opt, weights)
+        >>> tlx_optim.load("run.safetensors", tlx_optim.Adam(), weights).iterations
+        1
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
     optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
@@ -91,8 +99,8 @@ def _gathered(
     for entry in metadata.entries:
         if not entry.left_out:
             dtype = container.encoding(entry.dtype)
-            native = Deferred(entry.native_shape, dtype, partial(_encoded, contents, entry))
-            arrays[tensor_key(entry.name)] = optimizer_state.as_stored(entry, native)
+            read = partial(_encoded, contents, entry)
+            arrays[tensor_key(entry.name)] = Deferred(entry.model_shape, dtype, read)
     if probe is not None:
         seen, recorded = record(Probe(probe, contents), contents)
         metadata = replace(metadata, probe=seen)

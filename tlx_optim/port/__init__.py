@@ -1,1 +1,6 @@
-"""Which tensor of a file goes where in a model, in which layout, and whether that is right."""
+"""Ports weights between files and models. See docs/porting.md.
+
+A matcher (`by_name`, or `probe`) returns a `WeightMapping`, whose entries say by which `steps` each
+tensor of the model is made from those of the file. `files` and `formats` read and write the files
+of other tools.
+"""

@@ -1,4 +1,4 @@
-"""What may make a port wrong, and `allow=`, with which users say that they mean it."""
+"""`Risk`, a reason why a port may be wrong, and `allow=`, with which users accept one."""
 
 import json
 from collections.abc import Collection, Iterable
@@ -7,21 +7,21 @@ from typing import NamedTuple
 from tlx_optim.common import arguments
 from tlx_optim.common.text import listed
 
-#: docs/porting.md explains each.
+#: The words that `allow=` takes. docs/porting.md explains each.
 WORDS = ("order", "layout", "flatten", "layer_type", "base", "tied", "matrices", "average")
-#: docs/layers.md explains each.
+#: The layer settings that `allow=` takes too. docs/layers.md explains each.
 SETTINGS = (
     *("eps", "axes", "groups", "stride", "dilation", "input_dilation", "padding", "padding_mode"),
     *("mask", "direction", "merge", "window", "padding_idx", "max_norm", "mode", "lora_scale"),
 )
 
 
-class Doubt(NamedTuple):
+class Risk(NamedTuple):
     """A reason why a result may be wrong. It is an error, unless `allow=` has its word."""
 
     word: str
     finding: str
-    #: How to settle it without `allow=`.
+    #: What the user can do about it without `allow=`.
     remedy: str = ""
     #: The file's tensors that it is about. Their names complete `finding`.
     tensors: tuple[str, ...] = ()
@@ -38,19 +38,19 @@ def checked_allow(allow: Collection[str] | None) -> list[str]:
     return [arguments.choice("word of allow=", word, WORDS + SETTINGS) for word in allow]
 
 
-def refusal(doubts: Iterable[Doubt], allow: Collection[str], *, in_command: bool = False) -> str:
-    """The message for the doubts that `allow` does not cover; empty if there are none."""
-    refused = [doubt for doubt in doubts if doubt.word not in allow]
+def refusal(risks: Iterable[Risk], allow: Collection[str], *, in_command: bool = False) -> str:
+    """Returns the error message for the risks that `allow` does not cover, or "" for none."""
+    refused = [risk for risk in risks if risk.word not in allow]
     if not refused:
         return ""
-    words = list(dict.fromkeys([*allow, *(doubt.word for doubt in refused)]))
+    words = list(dict.fromkeys([*allow, *(risk.word for risk in refused)]))
     argument = f"--allow {','.join(words)}" if in_command else f"allow={json.dumps(words)}"
-    texts = [f"{doubt}. {doubt.remedy}." if doubt.remedy else f"{doubt}." for doubt in refused]
+    texts = [f"{risk}. {risk.remedy}." if risk.remedy else f"{risk}." for risk in refused]
     return f"{' Also, '.join(texts)} To accept it as it is, pass {argument}"
 
 
 def check_allowed(
-    doubts: Iterable[Doubt], allow: Collection[str], *, in_command: bool = False
+    risks: Iterable[Risk], allow: Collection[str], *, in_command: bool = False
 ) -> None:
-    if message := refusal(doubts, allow, in_command=in_command):
+    if message := refusal(risks, allow, in_command=in_command):
         raise ValueError(message)

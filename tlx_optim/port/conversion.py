@@ -1,142 +1,156 @@
-"""How a piece of a file becomes the one that the loading model holds."""
+"""Chooses the steps that turn a piece of the file into the piece of the model that it matches."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
-from tlx_optim.checkpoint.entry import Entry, channels_to_front, swap_inputs
-from tlx_optim.port.matches import Match
-from tlx_optim.port.matching import Rules
+from tlx_optim.layers.layout import SAME, Layout, Sizes
+from tlx_optim.port import lora
+from tlx_optim.port.matches import Match, Sides
 from tlx_optim.port.pieces import Piece
+from tlx_optim.port.steps import Add, Rearrange, Step, Zeros
 
 UNCHANGED = "unchanged"
 
 
 class Conversion(NamedTuple):
-    apply: Callable[[np.ndarray], np.ndarray]
-    description: str
+    """Says that `step` makes what `layout` takes from the model's tensor."""
+
+    match: Match
+    step: Step
+    layout: Layout
+    #: How the tensor changes, in words for the report.
+    description: str = UNCHANGED
+    #: Why the two pieces cannot be converted, if so. The step then takes the piece as stored.
+    problem: str = ""
 
 
-def plan(match: Match, rules: Rules) -> Conversion:
-    """Decide from the layers' types and the declarations. Shapes only confirm the decision."""
+def convert(match: Match, sides: Sides) -> Conversion:
+    """Decides from the layers' types and the declared layouts. Shapes only confirm the decision."""
     saved, wanted = match.saved, match.wanted
+    step = saved.step
+    if match.summed is not None:
+        terms = tuple(piece.step for piece in match.summed)
+        step = Add(terms) if terms else Zeros(step, saved.shape)
+    plain = Conversion(match, step, wanted.layout, _described(saved, wanted))
     if match.axes is not None:
-        return _as_found(saved, wanted, match.axes)
-    if (outer := match.outer) is not None:
-        description = _and(_described(saved, wanted), "another flatten order")
-        return Conversion(lambda x: wanted.to_native(swap_inputs(x, outer)), description)
-    bare = rules.containers != ("model", "model")
-    if _keeps_native_layout(saved, wanted, rules.same_framework, bare) and not saved.part:
-        _check_shape(saved, wanted, saved.native_shape, wanted.native_shape)
-        return Conversion(saved.to_native, UNCHANGED)
-    if not wanted.declared and not (saved.is_known and (wanted.kind or bare)):
-        return _by_shape(saved, wanted)
-    _check_shape(saved, wanted, saved.shape, wanted.shape)
+        return _with_axes(plain, match.axes)
+    if match.outer is not None:
+        return _with_inputs_swapped(plain, match.outer, "another flatten order")
+    if _keeps_model_layout(saved, wanted, sides):
+        if saved.model_shape != wanted.model_shape:
+            return _wrong_shape(plain, saved.model_shape, wanted.model_shape)
+        return Conversion(match, lora.read_step(saved.entry), SAME)
+    if not wanted.declared and not (saved.is_known and (wanted.kind or not sides.are_models)):
+        return _by_shape(plain)
+    if saved.shape != wanted.shape:
+        return _wrong_shape(plain, saved.shape, wanted.shape)
     channels = wanted.channels or saved.channels
-    if channels:
-        return _after_flatten(saved, wanted, channels, rules.same_framework)
-    return Conversion(wanted.to_native, _described(saved, wanted))
+    return _after_flatten(plain, channels, sides.same_framework) if channels else plain
 
 
-def _by_shape(saved: Piece, wanted: Piece) -> Conversion:
-    """A tensor of an unknown layer moves only if its shape leaves one way to take it."""
-    ours, theirs = ([size for size in x.shape if size != 1] for x in (saved, wanted))
-    is_plain = all(x.part or not x.parts for x in (saved, wanted))
-    if ours != theirs or len(set(ours)) < len(ours) or not is_plain:
-        if saved.sizes != wanted.sizes and len(ours) == len(theirs) <= 1:
-            _check_shape(saved, wanted, saved.shape, wanted.shape)
-        if saved.is_known:
-            raise _unknown_layout(wanted, "the model's", wanted)
-        raise _unknown_layout(saved, "the file's", wanted)
-    return _as_found(saved, wanted, tuple(range(len(ours))))
-
-
-def _as_found(saved: Piece, wanted: Piece, axes: tuple[int, ...]) -> Conversion:
-    def apply(stored: np.ndarray) -> np.ndarray:
-        return wanted.to_native(stored.squeeze().transpose(axes).reshape(wanted.shape))
-
-    if list(axes) == sorted(axes):
-        description = _described(saved, wanted)
-        orders = {x.channels if x.channels_last else None for x in (saved, wanted)}
-        if len(orders) > 1:  # One side's declared flatten reorders the inputs.
-            description = _and(description, "another flatten order")
-        return Conversion(apply, description)
-    return Conversion(apply, f"axes {axes} of {saved.shape}")
-
-
-def _and(description: str, more: str) -> str:
-    return more if description is UNCHANGED else f"{description}, {more}"
-
-
-def _keeps_native_layout(saved: Entry, wanted: Entry, same_framework: bool, bare: bool) -> bool:
-    """Whether the model gets the array exactly as the saving side held it."""
+def _keeps_model_layout(saved: Piece, wanted: Piece, sides: Sides) -> bool:
+    """Returns whether the model gets the whole tensor exactly as the saved model held it."""
+    if saved.part or wanted.part:
+        return False
     if wanted.declared:
         # A script may declare layouts for one port, and later resume from files of its own.
-        same_type = bare or saved.layer_type == wanted.layer_type
-        return same_framework and same_type and not saved.declared
-    if bare:
-        return same_framework or not saved.declared
-    return same_framework and saved.kind == wanted.kind and (saved.declared or not saved.kind)
+        same_type = not sides.are_models or saved.layer_type == wanted.layer_type
+        return sides.same_framework and same_type and not saved.declared
+    if not sides.are_models:
+        return sides.same_framework or not saved.declared
+    return sides.same_framework and saved.kind == wanted.kind and (saved.declared or not saved.kind)
 
 
-def _after_flatten(saved: Piece, wanted: Piece, channels: int, same_framework: bool) -> Conversion:
+def _by_shape(plain: Conversion) -> Conversion:
+    """A tensor of an unknown layer moves only if its shape leaves one way to take it."""
+    saved, wanted = plain.match.saved, plain.match.wanted
+    found, needed = squeezed(saved.shape), squeezed(wanted.shape)
+    hides_parts = any(piece.parts and not piece.part for piece in (saved, wanted))
+    if found == needed and len(set(found)) == len(found) and not hides_parts:
+        return _with_axes(plain, tuple(range(len(found))))
+    if found != needed and len(found) == len(needed) <= 1:
+        return _wrong_shape(plain, saved.shape, wanted.shape)
+    whose, unknown = ("the model's", wanted) if saved.is_known else ("the file's", saved)
+    return plain._replace(
+        problem=f"the layout of {whose} {unknown.name!r}, in a layer of type "
+        f"{unknown.layer_type!r}, is unknown, so it cannot move to another framework or kind of "
+        f"layer. Declare it: load with layouts={{{wanted.name!r}: tlx_optim.Layout()}} if the "
+        "model takes it as the file holds it, or give Layout the axes that turn the model's tensor "
+        "into the file's. Or describe the layer with tlx_optim.register_layer, or save and load "
+        "with probe="
+    )
+
+
+def squeezed(shape: Sizes) -> Sizes:
+    return tuple(size for size in shape if size != 1)
+
+
+def _with_axes(plain: Conversion, axes: tuple[int, ...]) -> Conversion:
+    """Takes the saved piece's axes in this order, not counting those of size 1."""
+    saved, wanted = plain.match.saved, plain.match.wanted
+    step = Rearrange(plain.step, Layout(shape=squeezed(saved.shape)))
+    step = Rearrange(step, Layout(axes, wanted.shape))
+    description = plain.description
+    if list(axes) != sorted(axes):
+        description = f"axes {axes} of {saved.shape}"
+    elif len({x.channels if x.channels_last else None for x in (saved, wanted)}) > 1:
+        description = _and(description, "another flatten order")  # One side has declared it.
+    return plain._replace(step=step, description=description)
+
+
+def _with_inputs_swapped(plain: Conversion, outer: int, words: str) -> Conversion:
+    """Reorders a last axis that runs over (outer, inner) to run over (inner, outer)."""
+    swap = Layout(channels=plain.match.saved.shape[-1] // outer, channels_last=True)
+    description = _and(plain.description, words)
+    return plain._replace(step=Rearrange(plain.step, swap), description=description)
+
+
+def _after_flatten(plain: Conversion, channels: int, same_framework: bool) -> Conversion:
+    """Converts a dense weight for which either side has declared a flatten of `channels` maps."""
+    saved, wanted = plain.match.saved, plain.match.wanted
     if saved.channels not in (None, channels):
-        raise ValueError(
-            f"{wanted.name!r} is declared to read {channels} channels, but {saved.name!r} was "
-            f"saved with {saved.channels}"
+        return plain._replace(
+            problem=f"{wanted.name!r} is declared to read {channels} channels, but {saved.name!r} "
+            f"was saved with {saved.channels}"
         )
-    if same_framework and not (saved.channels and wanted.channels):
-        # One declaration within one framework: both sides are taken to flatten alike.
-        order = (saved if saved.channels else wanted).channels_last
-        saved, wanted = replace(saved, channels_last=order), replace(wanted, channels_last=order)
-    target = replace(wanted, channels=channels)
+    as_held = plain._replace(
+        step=replace(saved, layout=replace(saved.layout, channels=None)).step,
+        layout=replace(wanted.layout, channels=None),
+    )
+    # With one declaration within one framework, both sides are taken to flatten alike.
+    is_assumed_alike = same_framework and not (saved.channels and wanted.channels)
+    if is_assumed_alike or saved.channels_last == wanted.channels_last:
+        return as_held
+    if wanted.channels_last:
+        return _with_inputs_swapped(as_held, channels, "inputs to channels last")
+    return _with_inputs_swapped(as_held, saved.shape[-1] // channels, "inputs to channels first")
 
-    def apply(stored: np.ndarray) -> np.ndarray:
-        if saved.channels_last and not saved.channels:
-            stored = channels_to_front(stored, channels)
-        return target.to_native(stored)
 
-    description = _described(saved, wanted)
-    if saved.channels_last != wanted.channels_last:
-        moved = f"inputs to channels {'last' if wanted.channels_last else 'first'}"
-        description = _and(description, moved)
-    return Conversion(apply, description)
+def _wrong_shape(plain: Conversion, found: Sizes, needed: Sizes) -> Conversion:
+    saved, wanted = plain.match.saved, plain.match.wanted
+    where = "" if wanted.part or needed == wanted.model_shape else " in the file's layout"
+    return plain._replace(
+        problem=f"{saved.name!r} has the shape {found} in the file, but the model's "
+        f"{wanted.name!r} needs {needed}{where}. To keep a new layer as it is, name it in skip="
+    )
 
 
 def _described(saved: Piece, wanted: Piece) -> str:
-    """What happens to the whole tensors."""
-    layouts = [(x.entry.native_shape, (x.part or x).axes) for x in (saved, wanted)]
-    rows = [x.part.rows if x.part else () for x in (saved, wanted)]
-    if layouts[0] == layouts[1] and rows[0] == rows[1]:
-        return UNCHANGED if saved.flipped == wanted.flipped else "flipped"
-    verb = "reshaped" if all(list(axes) == sorted(axes) for _, axes in layouts) else "transposed"
-    if any(rows):
-        counts = [len(x.parts) for x in (saved, wanted)]
-        verb = (
-            "split" if counts[0] > counts[1] else "joined" if counts[0] < counts[1] else "reordered"
-        )
-    verb = verb if saved.flipped == wanted.flipped else f"flipped and {verb}"
-    return f"{verb} {layouts[0][0]} -> {layouts[1][0]}"
+    """Returns what the two layouts do to the whole tensor, in words."""
+    old, new = saved.layout, wanted.layout
+    if (saved.model_shape, old.axes, old.rows) == (wanted.model_shape, new.axes, new.rows):
+        return UNCHANGED if old.flipped == new.flipped else "flipped"
+    if not (old.rows or new.rows):
+        keeps_axes = all(list(x.axes or ()) == sorted(x.axes or ()) for x in (old, new))
+        verb = "reshaped" if keeps_axes else "transposed"
+    elif len(saved.parts) == len(wanted.parts):
+        verb = "reordered"
+    else:
+        verb = "split" if len(saved.parts) > len(wanted.parts) else "joined"
+    if old.flipped != new.flipped:
+        verb = f"flipped and {verb}"
+    return f"{verb} {saved.model_shape} -> {wanted.model_shape}"
 
 
-def _check_shape(
-    saved: Entry, wanted: Entry, found: tuple[int, ...], needed: tuple[int, ...]
-) -> None:
-    if found != needed:
-        layout = "" if needed == wanted.native_shape else " in the file's layout"
-        raise ValueError(
-            f"{saved.name!r} has the shape {found} in the file, but the model's {wanted.name!r} "
-            f"needs {needed}{layout}. To keep a new layer as it is, name it in skip="
-        )
-
-
-def _unknown_layout(entry: Entry, whose: str, wanted: Entry) -> ValueError:
-    return ValueError(
-        f"the layout of {whose} {entry.name!r}, in a layer of type {entry.layer_type!r}, is "
-        "unknown, so it cannot move to another framework or kind of layer. Declare it: load with "
-        f"layouts={{{wanted.name!r}: tlx_optim.Layout()}} if the model takes it as the file holds "
-        "it, or give Layout the axes that turn the model's tensor into the file's. Or describe the "
-        "layer with tlx_optim.register_layer, or save and load with probe="
-    )
+def _and(description: str, more: str) -> str:
+    return more if description == UNCHANGED else f"{description}, {more}"

@@ -1,4 +1,4 @@
-"""Dense layers beside feature maps, which frameworks flatten in different orders."""
+"""Finds dense layers that read or write feature maps, which frameworks flatten differently."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tlx_optim.common.text import listed
 from tlx_optim.layers.roles import ELEMENTWISE, RECURRENT
-from tlx_optim.port.allow import Doubt
+from tlx_optim.port.allow import Risk
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 
@@ -19,9 +19,12 @@ _PROBE = "save and load with probe="
 
 def with_norms_reordered(
     matches: Sequence[Match], same_framework: bool
-) -> tuple[list[Match], list[Doubt]]:
-    """A norm between a declared flatten and its dense layer takes the same order; and doubts."""
-    result, doubts = list(matches), []
+) -> tuple[list[Match], list[Risk]]:
+    """Reorders each norm that lies between a declared flatten and its dense layer.
+
+    Returns the new matches, and a risk for each norm that may as well lie somewhere else.
+    """
+    result, risks = list(matches), []
     kinds = ("dense", *_CONVOLUTIONS)
     widths = {x.wanted.shape[0] for x in matches if x.wanted.kind in kinds}
     for dense in matches:
@@ -43,39 +46,41 @@ def with_norms_reordered(
                 f"{names} keep the file's order, which is wrong if they lie between the flatten "
                 f"and {wanted.name!r}"
             )
-            doubts.append(Doubt("flatten", finding, f"To find out, {_PROBE}"))
-        for place in () if size in widths else norms:
+            risks.append(Risk("flatten", finding, f"To find out, {_PROBE}"))
+            continue
+        for place in norms:
             outer = size // channels if saved.channels_last else channels
             result[place] = replace(matches[place], outer=outer)
-    return result, doubts
+    return result, risks
 
 
-def doubts(matches: Sequence[Match]) -> Iterator[Doubt]:
-    """One for each layer that seems to read or write them in another order of channels."""
+def risks(matches: Sequence[Match]) -> Iterator[Risk]:
+    """Yields a risk for each layer that seems to use feature maps in another order of channels."""
     by_name = {x.wanted.name: x for x in matches}
     pieces = [x.wanted for x in matches]
     weights = _weights(pieces)
-    for piece, channels, sign in readers(pieces):
+    for piece, channels, evidence in readers(pieces):
         match, saved = by_name[piece.name], by_name[piece.name].saved
         is_settled = match.outer or any(x.channels or x.declared for x in (saved, piece))
         differ = saved.kind == piece.kind and saved.channels_last != piece.channels_last
         if differ and not is_settled:
-            yield _flatten(piece, channels, sign)
+            yield _flatten(piece, channels, evidence)
     for first, second in zip(weights, weights[1:]):
         if first.is_dense_weight and second.kind in _CONVOLUTIONS:
             yield from _unflatten(first, by_name[second.name])
 
 
 def readers(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, int, str]]:
-    """Each weight that may read flattened feature maps, with their channels and what shows it."""
+    """Yields each weight that may read flattened maps, with their channels and the evidence."""
     weights = _weights(pieces)
     convolutions = [x for x in weights if x.kind in _CONVOLUTIONS]
     if weights and weights[0].is_dense_weight:
-        pixels, rest = divmod(size := weights[0].shape[1], _COLOURS)
+        size = weights[0].shape[1]
+        pixels, rest = divmod(size, _COLOURS)
         is_square = not rest and math.isqrt(pixels) ** 2 == pixels >= _SMALLEST_IMAGE**2
         if is_square and size != _NO_IMAGE:
             yield weights[0], _COLOURS, "has the inputs of a colour image"
-    # What other layers give: also half of a gated one's output, and both directions of an RNN.
+    # The widths that other layers put out, with half of a gated one's, and both of an RNN's.
     widths = {x.shape[0] // n for x in weights if x.is_dense_weight for n in (1, 2)}
     widths |= {x.shape[1] for x in weights if x.kind == "embedding"}
     widths |= {x.shape[1] * n for x in pieces if _is_hidden(x) for n in (1, 2)}
@@ -91,7 +96,7 @@ def readers(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, int, str]]:
 
 
 def _weights(pieces: Sequence[Piece]) -> list[Piece]:
-    """Those that multiply a layer's input."""
+    """Returns the pieces that multiply a layer's input."""
     return [
         x for x in pieces if len(x.shape) > 1 and (x.role == "weight" or "input_weight" in x.role)
     ]
@@ -102,7 +107,7 @@ def _is_hidden(piece: Piece) -> bool:
 
 
 def _channels(conv: Piece) -> int:
-    """Those of its output."""
+    """Returns the number of a convolution's output channels."""
     groups = conv.settings.get("groups")
     if conv.kind == "conv":
         return conv.shape[0]
@@ -110,27 +115,28 @@ def _channels(conv: Piece) -> int:
 
 
 def declaration(dense: Piece, channels: int) -> str:
+    """Returns the argument with which a user declares that `dense` follows a flatten."""
     layout = f"tlx_optim.Layout.after_flatten({channels}, channels_last={dense.channels_last})"
     return f"layouts={{{dense.labelled(dense.entry.name)!r}: {layout}}}"
 
 
-def _flatten(piece: Piece, channels: int, sign: str) -> Doubt:
+def _flatten(piece: Piece, channels: int, evidence: str) -> Risk:
     finding = (
-        f"{piece.labelled(piece.name)!r} {sign}, and the two models order their channels "
+        f"{piece.labelled(piece.name)!r} {evidence}, and the two models order their channels "
         "differently. If it reads flattened feature maps, its inputs arrive in the wrong order"
     )
     if piece.entry.is_dense_weight:
         remedy = f"To reorder them, pass {declaration(piece, channels)}, or {_PROBE}"
     else:
         remedy = f"Flatten them as the saved model did, and {_PROBE}"
-    return Doubt("flatten", finding, remedy)
+    return Risk("flatten", finding, remedy)
 
 
-def _unflatten(dense: Piece, conv: Match) -> Iterator[Doubt]:
-    channels = conv.wanted.shape[conv.wanted.kind == "conv"]
+def _unflatten(dense: Piece, conv: Match) -> Iterator[Risk]:
+    channels = conv.wanted.shape[1 if conv.wanted.kind == "conv" else 0]
     differ = conv.saved.channels_last != conv.wanted.channels_last
     if differ and _is_multiple(dense.shape[0], channels):
-        yield Doubt(
+        yield Risk(
             "flatten",
             f"{dense.labelled(dense.layer)!r} comes before a convolution, and the two models order "
             "their channels differently. If its outputs become feature maps, the model must "

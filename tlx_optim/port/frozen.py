@@ -1,7 +1,7 @@
-"""Frozen weights that a file leaves out, and the sums by which it knows them again."""
+"""Frozen weights that a file leaves out, and the sums by which a model's are recognized as them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,34 +9,38 @@ import numpy as np
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.text import listed
-from tlx_optim.port.allow import Doubt
+from tlx_optim.port.allow import Risk
+from tlx_optim.port.mapping import MappingEntry, WeightMapping
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece, pieces_of
-from tlx_optim.port.transfer import Transfer
 
+#: The sum and the norm of some values, which no layout changes.
 Sums = tuple[float, float]
-#: Shares of the norm: for the same dtype, and for a copy that was rounded to another.
+#: By what share of the norm the sums may differ: in one dtype, and after rounding to another.
 _EXACT, _ROUNDED = 1e-6, 2e-2
 
 
-def left_out(entry: Entry, native: np.ndarray) -> Entry:
-    """With the sum and the norm of each of its parts, which no layout changes."""
+def left_out(entry: Entry, value: np.ndarray) -> Entry:
+    """Returns the entry for a file that leaves the tensor out: it has the sums of each part."""
     pieces = sorted(pieces_of([entry]), key=_index)
-    return replace(entry, left_out=tuple(x for p in pieces for x in _sums(p.take_native(native))))
+    sums = [number for piece in pieces for number in _sums(piece.layout.apply(value))]
+    return replace(entry, left_out=tuple(sums))
 
 
-def doubts(contents: Contents, moves: Sequence[Transfer]) -> Iterator[Doubt]:
-    if other := [move.wanted.name for move in moves if not _is_the_same(contents, move)]:
-        yield Doubt(
+def risks(contents: Contents, mapping: WeightMapping) -> Iterator[Risk]:
+    """Yields a risk if the model has other values than the saved one where the file has none."""
+    changed = [entry.target.name for entry in mapping.entries if not _is_the_same(contents, entry)]
+    if changed:
+        yield Risk(
             "base",
-            f"the file leaves out the frozen {listed(other)}, and the model has other values there "
-            "than the saved one had",
+            f"the file leaves out the frozen {listed(changed)}, and the model has other values "
+            "there than the saved one had",
             "Load the weights of the base model first",
         )
 
 
 def sums_of(piece: Piece) -> Sums | None:
-    """None for a share that a probe has cut, and so has checked."""
+    """Returns the recorded sums of a piece; None for one that a probe has cut, and so checked."""
     sums = piece.left_out
     if piece.part:
         if len(sums) != 2 * len(piece.parts):
@@ -46,16 +50,16 @@ def sums_of(piece: Piece) -> Sums | None:
 
 
 def agree(saved: Sums | None, found: Sums | None, match: Match) -> bool:
+    if saved is None or found is None:
+        return True
     share = _EXACT if match.saved.dtype == match.wanted.dtype else _ROUNDED
-    return not (saved and found) or all(
-        abs(a - b) <= share * saved[1] for a, b in zip(saved, found)
-    )
+    return all(abs(a - b) <= share * saved[1] for a, b in zip(saved, found))
 
 
-def _is_the_same(contents: Contents, move: Transfer) -> bool:
-    matches = [x for x in move.matches if x.saved.left_out and x.summed is None]
-    native = contents.read(move.wanted) if matches else np.empty(0)
-    return all(agree(sums_of(x.saved), _sums(x.wanted.take_native(native)), x) for x in matches)
+def _is_the_same(contents: Contents, entry: MappingEntry) -> bool:
+    matches = [x for x in entry.matches if x.saved.left_out and x.summed is None]
+    value = contents.read(entry.target) if matches else np.empty(0)
+    return all(agree(sums_of(x.saved), _sums(x.wanted.layout.apply(value)), x) for x in matches)
 
 
 def _index(piece: Piece) -> int:

@@ -1,20 +1,27 @@
 """Keras's `enable_lora`, whose layer computes with `kernel + lora_scale * a @ b`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-
-import numpy as np
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.metadata import tensor_key
-from tlx_optim.layers.description import dotted
-from tlx_optim.port.precision import retyped
+from tlx_optim.layers.roles import dotted
+from tlx_optim.port.steps import MergeAdapter, Read, Step
 
-Read = Callable[[str], np.ndarray]
+
+@dataclass(frozen=True, kw_only=True)
+class MergedEntry(Entry):
+    """A weight of a file that is to be read with its adapter added to it."""
+
+    step: MergeAdapter
+
+
+def read_step(entry: Entry) -> Step:
+    """Returns the step that gives the whole value of a file's tensor."""
+    return entry.step if isinstance(entry, MergedEntry) else Read(entry)
 
 
 def factors(entries: Sequence[Entry]) -> dict[str, tuple[Entry, Entry]]:
-    """The adapter's two matrices, by the name of each weight that has one."""
+    """Returns the adapter's two matrices, by the name of each weight that has an adapter."""
     by_name, found = {entry.name: entry for entry in entries}, {}
     for entry in entries:
         attribute = entry.name.rpartition(".")[2]
@@ -24,30 +31,22 @@ def factors(entries: Sequence[Entry]) -> dict[str, tuple[Entry, Entry]]:
     return found
 
 
-def merged(entries: Sequence[Entry], read: Read) -> tuple[list[Entry], Read]:
-    """The entries without adapters, and a `read` that adds each adapter to its weight."""
-    by_name = {entry.name: entry for entry in entries}
-    adapted = {
-        tensor_key(name): (by_name[name], a, b)
-        for name, (a, b) in factors(entries).items()
-        if "lora_scale" in a.settings and not any(x.left_out for x in (by_name[name], a, b))
-    }
-
-    def read_merged(key: str) -> np.ndarray:
-        if key not in adapted:
-            return read(key)
-        base, first, _ = adapted[key]
-        weight, a, b = (x.to_native(read(tensor_key(x.name))) for x in adapted[key])
-        scale = first.settings["lora_scale"]
-        if type(scale) is not float or (*a.shape[:-1], *b.shape[1:]) != weight.shape:
-            raise ValueError(f"the LoRA adapter of {base.name!r} does not fit it")
-        return base.to_stored(retyped(weight + scale * (a @ b), base, base))
-
-    gone = {x.name for _, *adapter in adapted.values() for x in adapter}
-    plain = {base.layer for base, *_ in adapted.values()}
-    return [
-        _without_scale(x) if x.layer in plain else x for x in entries if x.name not in gone
-    ], read_merged
+def merged(entries: Sequence[Entry]) -> list[Entry]:
+    """Returns a file's entries as a model without adapters has them."""
+    result = {entry.name: entry for entry in entries}
+    layers = set()
+    for name, (a, b) in factors(entries).items():
+        weight, scale = result[name], a.settings.get("lora_scale")
+        if scale is None or weight.left_out or a.left_out or b.left_out:
+            continue
+        product_shape = (*a.model_shape[:-1], *b.model_shape[1:])
+        if type(scale) is not float or product_shape != weight.model_shape:
+            raise ValueError(f"the LoRA adapter of {name!r} does not fit it")
+        fields = {field: getattr(weight, field) for field in Entry.__dataclass_fields__}
+        result[name] = MergedEntry(**fields, step=MergeAdapter(Read(weight), a, b, scale))
+        del result[a.name], result[b.name]
+        layers.add(weight.layer)
+    return [_without_scale(x) if x.layer in layers else x for x in result.values()]
 
 
 def _without_scale(entry: Entry) -> Entry:

@@ -1,13 +1,12 @@
-"""Names of layers: how frameworks spell them, and what users say with `names=` and `skip=`."""
+"""Names of layers: how frameworks spell them, and the arguments `names=` and `skip=`."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common import arguments
-from tlx_optim.common.text import listed
 from tlx_optim.patterns import matches
 
 _PROJECTION = r"\.(?:proj|lin|dense)"
@@ -21,7 +20,7 @@ _SYNONYMS = {
 
 @lru_cache(maxsize=2**16)
 def spelling(name: str) -> str:
-    """The same for "layer1.0.q_proj" and "Layer1_0/query"."""
+    """Returns a form of a name that is the same for "layer1.0.q_proj" and "Layer1_0/query"."""
     name = re.sub(r"[._/-]+|(?<=[a-z])(?=\d)", ".", name.lower()).strip(".")
     for word, pattern in _SYNONYMS.items():
         name = re.sub(rf"(^|\.)(?:{pattern})$", rf"\1{word}", name)
@@ -29,21 +28,31 @@ def spelling(name: str) -> str:
 
 
 def stem(name: str) -> str:
-    """The last part of a name, less its numbers. A mere position has none."""
+    """Returns the last part of a name without its numbers: "fc" for "head.fc2", "" for "3"."""
     return re.sub(r"[\d.]", "", spelling(name.rpartition(".")[2]))
 
 
-def words(name: str, chained: Collection[int] = ()) -> tuple[str, ...]:
-    """The parts of a name that are more than a position. A step of a chain is only that."""
-    parts = (part for place, part in enumerate(name.split(".")) if place not in chained)
+def words(name: str, left_out: Collection[int] = ()) -> tuple[str, ...]:
+    """Returns the parts of a dotted name that are no numbers, less those at `left_out`."""
+    parts = (part for place, part in enumerate(name.split(".")) if place not in left_out)
     return tuple(spelling(part) for part in parts if part and not part.isdigit())
 
 
-def sequence(name: str) -> tuple[str, str, bool] | None:
-    """For "blocks.2.conv": the container "blocks", the position "2", and that more follows."""
+class Numbered(NamedTuple):
+    """For the name "blocks.2.conv": the container "blocks", the position "2", and True."""
+
+    container: str
+    position: str
+    is_nested: bool
+
+
+def sequence(name: str) -> Numbered | None:
+    """Splits a dotted name at its first number. Returns None if it has no number."""
     parts = name.split(".")
-    numbered = (i for i, part in enumerate(parts) if part.isdigit())
-    return next(((".".join(parts[:i]), parts[i], i + 1 < len(parts)) for i in numbered), None)
+    for index, part in enumerate(parts):
+        if part.isdigit():
+            return Numbered(".".join(parts[:index]), part, index + 1 < len(parts))
+    return None
 
 
 def checked_names(names: Mapping[str, str] | None) -> Mapping[str, str]:
@@ -56,39 +65,6 @@ def checked_names(names: Mapping[str, str] | None) -> Mapping[str, str]:
     return names
 
 
-def renamed(
-    saved: Mapping[str, str], wanted: Mapping[str, str], prefixes: Mapping[str, str]
-) -> dict[str, str]:
-    """The model's name for each saved name under one of `prefixes`. The longest prefix wins.
-
-    Both sides map their names to their labels, which users may give too.
-    """
-    in_model = {spelling(alias): name for name, label in wanted.items() for alias in (label, name)}
-    result, used = {}, set()
-    for name, label in saved.items() if prefixes else ():
-        under = [(old, x) for old in prefixes for x in (name, label) if _is_under(x, old)]
-        if under:
-            old, alias = max(under, key=lambda pair: len(pair[0]))
-            new = f"{prefixes[old]}.{alias[len(old) :].lstrip('.')}".strip(".")
-            if new in wanted or spelling(new) in in_model:
-                result[name] = new if new in wanted else in_model[spelling(new)]
-                used.add(old)
-    for old, new in prefixes.items():
-        if old not in used:
-            raise ValueError(
-                f"names= sends {old!r} to {new!r}, which pairs nothing up. The file has "
-                f"{listed(list(saved.values()))}, and the model {listed(list(wanted.values()))}"
-            )
-    check_distinct(result.values())
-    return result
-
-
-def check_distinct(targets: Iterable[str]) -> None:
-    for target, count in Counter(targets).items():
-        if count > 1:
-            raise ValueError(f"names= sends {count} things of the file to {target!r}")
-
-
 def checked_skip(skip: Sequence[str] | None) -> Sequence[str]:
     if skip is None:
         return ()
@@ -98,7 +74,7 @@ def checked_skip(skip: Sequence[str] | None) -> Sequence[str]:
 
 
 def skipped(patterns: Sequence[str], *sides: Sequence[Entry]) -> list[set[str]]:
-    """On each side, the tensors that a pattern names, or whose layer or container it names.
+    """Returns each side's tensors that a pattern names, or whose layer or container it names.
 
     A tied tensor goes by any of its names.
     """
@@ -118,7 +94,3 @@ def skipped(patterns: Sequence[str], *sides: Sequence[Entry]) -> list[set[str]]:
 def _selects(pattern: str, entry: Entry) -> bool:
     names = (name.split(".") for name in (entry.name, entry.labelled(entry.name), *entry.keys))
     return any(matches(".".join(x[: i + 1]), pattern) for x in names for i in range(len(x)))
-
-
-def _is_under(name: str, container: str) -> bool:
-    return not container or f"{name}.".startswith(f"{container}.")

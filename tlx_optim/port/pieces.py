@@ -1,40 +1,45 @@
-"""Tensors cut into what each is to a layer, so that a fused one can meet several split ones."""
+"""Cuts tensors into what each is to a layer, so that a fused one can match several split ones."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
-from tlx_optim.checkpoint.entry import Entry, Part, unarranged
+from tlx_optim.checkpoint.entry import Entry, TensorPart
+from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.roles import GATES, of_gate
+from tlx_optim.port import lora
+from tlx_optim.port.steps import Rearrange, Step
 
 
 @dataclass(frozen=True, kw_only=True)
 class Piece(Entry):
-    """A part of `entry`, described as if it were a tensor in the common layout; or all of it."""
+    """One part of the tensor `entry`, or all of it, described as if it were a tensor of its own.
+
+    Its `layout` takes it from the whole tensor, and its `shape` is the shape of the result.
+    """
 
     entry: Entry
-    part: Part | None = None
+    part: TensorPart | None = None
 
     @property
     def is_known(self) -> bool:
+        """Whether its layer's type or the user tells how it is laid out."""
         return bool(self.kind or self.declared)
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        """What no transposing or squeezing changes."""
+    def is_loose_buffer(self) -> bool:
+        """Whether it is a buffer such as a mask, which another model may make on the fly."""
+        return self.buffer and not self.kind
+
+    @property
+    def sizes(self) -> Sizes:
+        """Its shape, in a form that no transposing or squeezing changes."""
         return tuple(sorted(size for size in self.shape if size != 1))
 
-    def take(self, stored: np.ndarray) -> np.ndarray:
-        """This piece of the stored array of `entry`."""
-        return stored if self.part is None else self.take_native(self.entry.to_native(stored))
-
-    def take_native(self, native: np.ndarray) -> np.ndarray:
-        if self.part is None:
-            return self.entry.to_stored(native)
-        common = native.transpose(self.part.axes).reshape(self.part.shape)
-        return np.concatenate([common[x] for x in self.part.ranges]) if self.part.rows else common
+    @property
+    def step(self) -> Step:
+        """The step that takes this piece from a file."""
+        return Rearrange(lora.read_step(self.entry), self.layout)
 
 
 @dataclass(eq=False)
@@ -47,11 +52,12 @@ class Layer:
 
     @property
     def label(self) -> str:
+        """The layer's name as its framework would spell it."""
         return self.pieces[0].labelled(self.name)
 
     @property
     def title(self) -> str:
-        """For messages. The tensors of the model itself are in no named layer."""
+        """Its name in messages. Tensors that the model holds directly are in no named layer."""
         return self.label or ", ".join(piece.name for piece in self.pieces)
 
     @property
@@ -59,17 +65,22 @@ class Layer:
         return self.pieces[0].owner_name
 
     @property
-    def sizes(self) -> tuple[tuple[int, ...], ...]:
-        """Those of its tensors, less biases and statistics, which frameworks count differently."""
-        main = [x for x in self.pieces if not self.kind or x.role.endswith("weight")]
-        return tuple(sorted(x.sizes for x in main or self.pieces[:1]))
+    def is_in_graph(self) -> bool:
+        """Whether its model lists layers as a graph runs them, and not as they were made."""
+        return self.pieces[0].made is not None
+
+    @property
+    def sizes(self) -> tuple[Sizes, ...]:
+        """Its weights' sizes. Biases and statistics do not count, as frameworks differ in those."""
+        weights = [x for x in self.pieces if not self.kind or x.role.endswith("weight")]
+        return tuple(sorted(x.sizes for x in weights or self.pieces[:1]))
 
 
-def pieces_of(entries: Iterable[Entry], *, cut_declared: bool = True) -> list[Piece]:
-    """Each layer's pieces together, and layers in the order of their first tensors."""
+def pieces_of(entries: Iterable[Entry], uncut: Collection[str] = ()) -> list[Piece]:
+    """Returns the pieces of `entries`, layer by layer. The tensors named in `uncut` stay whole."""
     pieces = []
     for entry in entries:
-        if entry.parts and not entry.channels and (cut_declared or not entry.declared):
+        if entry.parts and not entry.channels and entry.name not in uncut:
             pieces += [_cut(entry, part) for part in entry.parts]
         else:
             pieces.append(whole(entry))
@@ -77,10 +88,12 @@ def pieces_of(entries: Iterable[Entry], *, cut_declared: bool = True) -> list[Pi
 
 
 def whole(entry: Entry) -> Piece:
+    """Returns the piece that is all of a tensor, in the layout that a checkpoint stores."""
     return Piece(**_fields(entry), entry=entry)
 
 
 def layers_of(pieces: Iterable[Piece]) -> list[Layer]:
+    """Groups pieces into layers, which come in the order of their first pieces."""
     layers: dict[tuple[str, str | None], Layer] = {}
     for piece in pieces:
         key = (piece.layer, piece.kind)
@@ -88,35 +101,39 @@ def layers_of(pieces: Iterable[Piece]) -> list[Layer]:
     return list(layers.values())
 
 
-def joined(filled: Sequence[tuple[Piece, np.ndarray]], rest: np.ndarray | None) -> np.ndarray:
-    """The native tensor that has these pieces, and elsewhere the values of `rest`."""
-    entry, part = filled[0][0].entry, filled[0][0].part
-    if part is None:
-        return filled[0][1]
-    if not part.rows:
-        return unarranged(filled[0][1], part.axes, entry.native_shape)
-    common = np.empty(part.shape, np.result_type(*(array for _, array in filled)))
-    if rest is not None:
-        common[:] = rest.transpose(part.axes).reshape(part.shape)
-    for piece, array in filled:
-        assert piece.part
-        common[np.r_[tuple(piece.part.ranges)]] = array
-    return unarranged(common, part.axes, entry.native_shape)
+def in_order_made(layers: Sequence[Layer]) -> list[Layer]:
+    """Sorts layers by their kinds, and those of one kind in the order in which they were made."""
+    in_graph = [x for x in layers if x.is_in_graph]
+    made = iter(sorted(in_graph, key=lambda x: min(piece.made or 0 for piece in x.pieces)))
+    ordered = [next(made) if x.is_in_graph else x for x in layers]
+    return sorted(ordered, key=lambda x: x.kind or "")
 
 
-def is_whole(pieces: Sequence[Piece]) -> bool:
-    """Whether these pieces of one tensor are all of it."""
-    return sum(math.prod(x.shape) for x in pieces) == math.prod(pieces[0].entry.shape)
+def is_one_gate(part: TensorPart) -> bool:
+    """Returns whether a part belongs to one gate of an LSTM, as each tensor of Flax's does."""
+    return part.kind == "lstm" and part.role.startswith(tuple(of_gate(x, "") for x in GATES))
 
 
-def _cut(entry: Entry, part: Part) -> Piece:
-    shape, name = part.own_shape, entry.name
+def cut_into_gates(entry: Entry) -> Entry:
+    """Returns the entry with a part for each gate, if it is an LSTM's and holds all four."""
+    parts = []
+    for part in entry.parts:
+        if part.kind != "lstm" or part.role == "projection" or is_one_gate(part):
+            parts.append(part)
+            continue
+        for index, gate in enumerate(GATES):
+            layout = part.layout.of_blocks([index], len(GATES)).resolve(entry.model_shape)
+            parts.append(replace(part, role=of_gate(gate, part.role), layout=layout))
+    return replace(entry, parts=tuple(parts))
+
+
+def _cut(entry: Entry, part: TensorPart) -> Piece:
+    name = entry.name
     if len(entry.parts) > 1:
         is_one_layer = len({x.layer for x in entry.parts}) == 1
         name += f"[{part.role if is_one_layer else part.layer.rpartition('.')[2]}]"
-    own = {"name": name, "layer": part.layer, "kind": part.kind, "role": part.role}
-    layout = {"shape": shape, "native_shape": shape, "axes": tuple(range(len(shape)))}
-    fields: Any = _fields(entry) | own | layout | {"declared": False, "owner": entry.owner_name}
+    fields = _fields(entry) | vars(part)
+    fields.update(name=name, declared=False, owner=entry.owner_name)
     return Piece(**fields, entry=entry, part=part)
 
 

@@ -1,15 +1,18 @@
-"""Differences in what decides a layer's function besides its tensors."""
+"""Compares the settings of matched layers, such as a norm's eps or a convolution's stride."""
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tlx_optim.checkpoint.metadata import Metadata
+from tlx_optim.common.text import listed
 from tlx_optim.layers.layer_settings import RARE
+from tlx_optim.port.allow import Risk
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 
-#: With another of these, no weights can make a layer compute the same function.
+#: If one of these differs, no weights can make the two layers compute the same function.
 _DECISIVE = ("heads", "zero_attention", "activation", "recurrent_activation", "reset_after",
              "rms_scaling", "weight_norm")  # fmt: skip
 #: These change no output, only how the statistics or the padding row move in later training.
@@ -18,19 +21,13 @@ _OF_TRAINING = ("momentum", "padding_idx")
 _BEYOND_A_PROBE = ("eps", "window", "max_norm", *_OF_TRAINING)
 
 
-class Difference(NamedTuple):
-    layer: str  # the model's name for it
+class SettingDifference(NamedTuple):
+    """A setting that has one value in the file and another in the model."""
+
+    layer: str  # The model's name for the layer.
     setting: str
-    saved: Any
-    wanted: Any
-
-    @property
-    def is_decisive(self) -> bool:
-        return self.setting in _DECISIVE
-
-    @property
-    def is_of_training(self) -> bool:
-        return self.setting in _OF_TRAINING
+    saved: object
+    wanted: object
 
     @property
     def is_beyond_a_probe(self) -> bool:
@@ -46,7 +43,8 @@ class Difference(NamedTuple):
         return f"{what.get(self.setting, self.setting)} is {saved} in the file and {wanted} here"
 
 
-def differences(matches: Iterable[Match]) -> list[Difference]:
+def differences(matches: Iterable[Match]) -> list[SettingDifference]:
+    """Returns the settings in which the layers of `matches` differ."""
     found = {}
     for match in matches:
         saved, wanted = _own(match.saved), _own(match.wanted)
@@ -55,17 +53,55 @@ def differences(matches: Iterable[Match]) -> list[Difference]:
             saved, wanted = (dict.fromkeys(RARE) | side for side in (saved, wanted))
         for key in wanted:
             if key in saved and not _agree(saved[key], wanted[key]):
-                found[layer, key] = Difference(layer, key, saved[key], wanted[key])
+                found[layer, key] = SettingDifference(layer, key, saved[key], wanted[key])
     return list(found.values())
 
 
+def decisive_problems(matches: Sequence[Match]) -> Iterator[str]:
+    """Yields an error message for each difference that `allow=` cannot accept."""
+    for match in matches:
+        # Tensors that move whole were matched with no regard to the kinds of their parts.
+        saved, wanted = (x.parts[0].kind if x.parts else None for x in (match.saved, match.wanted))
+        if (
+            saved
+            and wanted
+            and saved != wanted
+            and not (match.wanted.declared or match.by == "names=")
+        ):
+            yield (
+                f"{match.saved.name!r} is of a {saved} layer in the file, but "
+                f"{match.wanted.name!r} is of a {wanted} layer in the model"
+            )
+    for each in differences(matches):
+        if each.setting in _DECISIVE:
+            yield f"{each.layer or 'the model'!r} cannot compute what the file's layer did: {each}"
+
+
+def judge(found: Iterable[SettingDifference], file: Metadata) -> tuple[list[Risk], list[str]]:
+    """Returns a risk for each difference that changes an output, and a note for each other."""
+    by_text: dict[str, list[SettingDifference]] = {}
+    for difference in found:
+        if difference.setting not in file.unrecorded:
+            by_text.setdefault(str(difference), []).append(difference)
+    risks, notes = [], []
+    for text, same in by_text.items():
+        finding = f"in {listed([x.layer or 'the model' for x in same], 4)}, {text}"
+        if same[0].setting in _OF_TRAINING:
+            notes.append(finding)
+        else:
+            risks.append(Risk(same[0].setting, finding))
+    return risks, notes
+
+
 def _own(piece: Piece) -> dict[str, Any]:
-    """A setting such as "depthwise.stride" holds for that part of its layer alone."""
+    """Returns a piece's settings. One such as "depthwise.stride" holds for that part alone."""
     part = f"{piece.layer.rpartition('.')[2]}."
     settings = {key.removeprefix(part): value for key, value in piece.settings.items()}
     return {key: value for key, value in settings.items() if "." not in key}
 
 
-def _agree(a: Any, b: Any) -> bool:
+def _agree(a: object, b: object) -> bool:
     # Some frameworks keep a setting in float32, or as one minus the momentum.
-    return math.isclose(a, b, rel_tol=1e-6) if type(a) is type(b) is float else a == b
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=1e-6)
+    return a == b

@@ -1,213 +1,197 @@
-"""How one tensor of a model, with its slots, is made from the arrays of a file."""
+"""Applies a mapping's entry to a file: a tensor's value, and the slots that follow it.
 
-import copy
-from collections.abc import Callable, Iterable, Sequence
+Most slots have their weight's shape, and simply take its steps. One with a shape of its own, such
+as a factor of Adafactor's, is spread over its whole weight, takes the steps, and is folded again.
+"""
+
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from tlx_optim.checkpoint.contents import Contents
-from tlx_optim.checkpoint.entry import Entry, contiguous
-from tlx_optim.checkpoint.file import Source
-from tlx_optim.checkpoint.metadata import gradient_key, slot_key, tensor_key
+from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.deferred import Deferred
-from tlx_optim.common.text import listed
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
+from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.layers.view import View
-from tlx_optim.port import conversion, gates, shaped_slots
-from tlx_optim.port.matches import Match
-from tlx_optim.port.matching import Rules
-from tlx_optim.port.pieces import Piece, is_whole, joined
-from tlx_optim.port.precision import retyped
-
-Read = Callable[[Entry], np.ndarray]
+from tlx_optim.port.conversion import UNCHANGED
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.mapping import MappingEntry
 
 
-class Transfer:
-    """Making one checks the shapes. Arrays are read only when they are asked for."""
+def with_residual(file: WeightFile, entry: Entry) -> np.ndarray:
+    """Returns the float32 value that the optimizer keeps of a tensor, if it is more exact."""
+    value = file.tensor(entry)
+    return value + file.slot(entry, RESIDUAL) if RESIDUAL in file.metadata.slots(entry) else value
 
-    def __init__(
-        self, file: Source, contents: Contents, matches: Sequence[Match], rules: Rules
-    ) -> None:
-        self.wanted, self.matches = matches[0].wanted.entry, matches
-        self.conversions = [conversion.plan(match, rules) for match in matches]
-        self._file, self._contents = file, contents
-        for match in matches:
-            gates.check_bias(match, lambda entry: file.array(tensor_key(entry.name)))
-            if len({bool(piece.left_out) for piece in match.terms}) > 1:
-                raise ValueError(
-                    f"{self.wanted.name!r} is the sum of {listed([x.name for x in match.terms])}, "
-                    "and the file leaves one of them out. Save without trainable_only=True"
-                )
-        self._stored = [
-            (match, convert.apply)
-            for match, convert in zip(matches, self.conversions)
-            if not match.saved.left_out
-        ]
-        #: Whether the values must be rounded to the model's dtype, which they may not fit.
-        self.is_retyped = any(x.summed or x.saved.dtype != self.wanted.dtype for x in matches)
-        self._slot_dtype = np.dtype("float64" if self.wanted.dtype == "float64" else "float32")
-        self._sources = list({x.saved.entry.name: x.saved.entry for x in matches}.values())
+
+class StateTransfer:
+    """Makes the optimizer's state for one tensor of the model. Arrays are read only on demand."""
+
+    def __init__(self, file: WeightFile, entry: MappingEntry) -> None:
+        self._file, self._entry = file, entry
+        #: The file's tensors whose state it takes.
+        self.sources = list({x.saved.entry.name: x.saved.entry for x in entry.matches}.values())
         #: Whether every value has the place in the model's tensor that it had in the saved one.
-        self._is_unchanged = len(self._sources) == 1 and all(
-            each.description is conversion.UNCHANGED for each in self.conversions
+        self.is_unchanged = len(self.sources) == 1 and all(
+            conversion.description == UNCHANGED for conversion in entry.conversions
         )
-
-    @property
-    def has_value(self) -> bool:
-        return bool(self._stored)
-
-    def reading(self, file: Source) -> "Transfer":
-        """The same transfer, from a file that has the same tensors with other values."""
-        twin = copy.copy(self)
-        twin._file = file
-        return twin
-
-    def value(self, with_state: bool = False) -> np.ndarray:
-        if not self.is_retyped:
-            return self._summed(lambda entry: self._file.array(tensor_key(entry.name)))
-        return retyped(self._exact_value(with_state), self.matches[0].saved, self.wanted)
+        self._dtype = np.dtype("float64" if entry.target.dtype == "float64" else "float32")
 
     def slots(self) -> dict[str, Deferred]:
-        """A half-precision weight's residual follows the dtype, so no float32 value is lost."""
-        names = self._file.metadata.slots(self.matches[0].saved.entry)
+        """Returns the slots, as if each had its weight's shape: see `shaped_slots`."""
+        target, names = self._entry.target, self._file.metadata.slots(self.sources[0])
         reads: dict[str, Callable[[], np.ndarray]] = {
-            name: partial(self._slot, name) for name in names
+            name: partial(self._slot, name) for name in names if name != RESIDUAL
         }
-        if self.is_retyped or RESIDUAL in reads:
-            reads.pop(RESIDUAL, None)
-            if names and (self.wanted.dtype in HALF_DTYPES or not self.is_retyped):
-                reads[RESIDUAL] = self._residual
-        shape = self.wanted.native_shape
-        return {name: Deferred(shape, self._slot_dtype, x) for name, x in reads.items()}
+        # The residual follows the model's dtype, so that no float32 value is lost.
+        if self._entry.is_rounded:
+            if names and target.dtype in HALF_DTYPES:
+                reads[RESIDUAL] = self._new_residual
+        elif RESIDUAL in names:
+            reads[RESIDUAL] = partial(self._entry.exact_value, self._reader(RESIDUAL))
+        return {name: Deferred(target.model_shape, self._dtype, x) for name, x in reads.items()}
 
     def view(self, in_model: View, split: int) -> View:
-        """How a matrix rule is to see the tensor: as it did, as far as this layout allows."""
-        saved: Any = self._file.metadata.view(self._sources[0])
-        if self._is_unchanged:
+        """Returns how a matrix rule is to see the tensor: as before, where the layout allows."""
+        saved = self._saved_view(self.sources[0])
+        if self.is_unchanged:
             return saved
-        # The run keeps its choice of which weights are matrices, as its slots go with that.
+        # The run keeps its choice of which weights are matrices, since its slots depend on that.
         in_model = in_model._replace(is_matrix=saved.is_matrix)
         # Only some layers know that they hold a query, a key and a value.
         is_alike = saved.stack == in_model.stack and saved.whole_shape == in_model.whole_shape
-        if len(self._sources) == 1 and is_alike:
+        if len(self.sources) == 1 and is_alike:
             return in_model._replace(shape=saved.shape, parts=saved.parts)
         return in_model.split(split)
 
     def is_seen_alike(self, view: View) -> bool:
-        """Whether `view` shows the saved run's matrices, if in another order of rows or columns."""
-        if self._is_unchanged:
+        """Returns whether `view` shows the saved run's matrices, with rows in whatever order."""
+        if self.is_unchanged:
             return True
-        for match in self.matches:
-            saved: Any = self._file.metadata.view(match.saved.entry)
-            sides = (saved, match.saved), (view, match.wanted)
+        for match in self._entry.matches:
+            saved = self._saved_view(match.saved.entry)
             if (saved.is_matrix or view.is_matrix) and (
                 (saved.shape, saved.is_matrix) != (view.shape, view.is_matrix)
-                or any(seen.axes != (x.part or x.entry).axes for seen, x in sides)
+                or (saved.axes, view.axes) != (match.saved.layout.axes, match.wanted.layout.axes)
                 or list(match.axes or ()) != sorted(match.axes or ())
             ):
                 return False
         return True
 
     def shaped_slots(self, view: View) -> dict[str, Deferred]:
-        """One that moves may not fit, so it is made now as a check, and again when it is needed."""
-        first, slots = self._sources[0], {}
+        """Returns the slots that have shapes of their own, as a rule with `view` needs them."""
+        first, slots = self.sources[0], {}
         for name, shape in self._file.metadata.slot_shapes(first).items():
-            read: Any = partial(self._file.array, slot_key(first.name, name))
-            if not self._is_unchanged:
+            read = partial(self._file.slot, first, name)
+            if not self.is_unchanged:
                 read = partial(self._shaped_slot, name, view)
-                shape = read().shape
-            slots[name] = Deferred(shape, self._slot_dtype, read)
+                shape = read().shape  # It is made once now, as it may not fit the new layout.
+            slots[name] = Deferred(shape, self._dtype, read)
         return slots
 
-    def gradient(self) -> np.ndarray:
-        return self._state(gradient_key)
+    def _reader(self, slot: str) -> Callable[[Entry], np.ndarray]:
+        return partial(self._file.slot, slot=slot)
 
-    def _shaped_slot(self, name: str, view: View) -> np.ndarray:
-        slot = shaped_slots.moved(self._file, self._sources, name, self._joined, view)
-        if slot is None:
-            raise ValueError(
-                f"the slot {name!r} of {self._sources[0].name!r} cannot become that of "
-                f"{self.wanted.name!r}: the saved optimizer saw that weight in another layout or "
-                "order than this model gives it. If it had bare weights, train with params=model. "
-                "If it had the model, this slot cannot be ported to this layer. optimizer=None "
-                "loads the model alone"
-            )
-        return slot
+    def _saved_view(self, entry: Entry) -> View:
+        view = self._file.metadata.view(entry)
+        assert view is not None
+        return view
 
     def _slot(self, name: str) -> np.ndarray:
         metadata = self._file.metadata
-        adds_up = name in metadata.tracked[self._sources[0].name].get("slots_of_weights", ())
-        if not adds_up or all(x.summed is None for x in self.matches):
-            return self._state(partial(slot_key, slot=name))
+        holds_weights = name in metadata.tracked[self.sources[0].name].get("slots_of_weights", ())
+        if not holds_weights or all(match.summed is None for match in self._entry.matches):
+            return self._entry.state(self._reader(name))
 
         def read(entry: Entry) -> np.ndarray:
             # A weight that was never trained is its own average.
-            is_kept = name in metadata.slots(entry) and metadata.tracked[entry.name]["count"]
-            key = slot_key(entry.name, name) if is_kept else tensor_key(entry.name)
-            return self._file.array(key)
+            is_trained = name in metadata.slots(entry) and metadata.tracked[entry.name]["count"]
+            return self._file.slot(entry, name) if is_trained else self._file.tensor(entry)
 
-        return self._summed(read)
+        return self._entry.exact_value(read)  # Averages of biases add up as the biases do.
 
-    def _residual(self) -> np.ndarray:
-        if not self.is_retyped:
-            return self._summed(lambda entry: self._file.array(slot_key(entry.name, RESIDUAL)))
-        exact = self._exact_value(with_state=True)
-        return np.asarray(exact - retyped(exact, self.matches[0].saved, self.wanted), np.float32)
+    def _new_residual(self) -> np.ndarray:
+        exact = self._entry.exact_value(partial(with_residual, self._file))
+        return np.asarray(exact - self._entry.rounded(exact), np.float32)
 
-    def _exact_value(self, with_state: bool) -> np.ndarray:
-        def read(entry: Entry) -> np.ndarray:
-            value = self._file.array(tensor_key(entry.name))
-            if with_state and RESIDUAL in self._file.metadata.slots(entry):
-                return value + self._file.array(slot_key(entry.name, RESIDUAL))
-            return value
+    def _shaped_slot(self, name: str, view: View) -> np.ndarray:
+        shapes = self._file.metadata.slot_shapes
+        axes, *others = (_reduced_axes(shapes(x)[name], self._saved_view(x)) for x in self.sources)
+        if axes is None or len(axes) != len(view.shape) or any(x != axes for x in others):
+            slot = self._by_whole_parts(name, view)
+        else:
+            slot = self._by_spreading(name, view, axes)
+        if slot is None:
+            raise ValueError(
+                f"the slot {name!r} of {self.sources[0].name!r} cannot become that of "
+                f"{self._entry.target.name!r}: the saved optimizer saw that weight in another "
+                "layout or order than this model gives it. If it had bare weights, train with "
+                "params=model. If it had the model, this slot cannot be ported to this layer. "
+                "optimizer=None loads the model alone"
+            )
+        return slot
 
-        return self._summed(read)
+    def _by_spreading(self, name: str, view: View, reduced: list[bool]) -> np.ndarray | None:
+        """Returns the slot, or None if it does not stay constant along its `reduced` axes."""
+        whole = _seen(view, self._entry.state(lambda x: np.asarray(spread(self._file, x, name))))
+        folded = whole[(..., *(slice(1 if is_reduced else None) for is_reduced in reduced))]
+        is_constant = (whole == folded) | (np.isnan(whole) & np.isnan(folded))
+        return np.array(folded, order="C") if is_constant.all() else None
 
-    def _summed(self, read: Read) -> np.ndarray:
-        read = _remembering(read)
+    def _by_whole_parts(self, name: str, view: View) -> np.ndarray | None:
+        """Returns a slot whose axes mean nothing to us, or None unless each part arrives as it was.
 
-        def piece(match: Match) -> np.ndarray:
-            terms = [x.take(read(x.entry)) for x in match.terms]
-            if not terms:
-                return np.zeros_like(match.saved.take(read(match.saved.entry)))
-            return sum(terms[1:], terms[0])
+        To find that out, the values of all parts are numbered, and the numbers take the steps.
+        """
+        size, first_part, parts = math.prod(view.shape), {}, list[np.ndarray]()
+        for entry in self.sources:
+            saved, array = self._saved_view(entry), self._file.slot(entry, name)
+            if saved.shape != view.shape:
+                return None
+            first_part[entry.name] = len(parts)
+            parts += list(array) if saved.parts > 1 else [array]
+        dtype = np.min_scalar_type(size * len(parts))
 
-        filled = [(match.wanted, convert(piece(match))) for match, convert in self._stored]
-        is_all = is_whole([piece for piece, _ in filled])
-        return contiguous(joined(filled, None if is_all else self._contents.read(self.wanted)))
+        def numbers(entry: Entry) -> np.ndarray:
+            saved, start = self._saved_view(entry), first_part[entry.name] * size
+            return _unseen(saved, np.arange(start, start + saved.parts * size, dtype=dtype))
 
-    def _state(self, key: Callable[[str], str]) -> np.ndarray:
-        return self._joined(lambda entry: self._file.array(key(entry.name)))
-
-    def _joined(self, read: Read) -> np.ndarray:
-        read = _remembering(read)
-        filled: list[tuple[Piece, np.ndarray]] = [
-            (match.wanted, convert(match.saved.take(read(match.saved.entry))))
-            for match, convert in self._stored
-        ]
-        return contiguous(joined(filled, None))
-
-
-def transfers(
-    file: Source, contents: Contents, matches: Iterable[Match], rules: Rules
-) -> list[Transfer]:
-    by_tensor: dict[str, list[Match]] = {}
-    for match in matches:
-        by_tensor.setdefault(match.wanted.entry.name, []).append(match)
-    return [Transfer(file, contents, each, rules) for each in by_tensor.values()]
+        found = _seen(view, self._entry.state(numbers)).reshape(view.parts, size)
+        starts = found[:, :1]
+        if (starts % size).any() or (found - starts != np.arange(size, dtype=dtype)).any():
+            return None
+        chosen = [parts[start // size] for start in starts.ravel().tolist()]
+        if len({part.shape for part in chosen}) > 1:
+            return None
+        return np.stack(chosen).reshape(view.slot_shape(chosen[0].shape))
 
 
-def _remembering(read: Read) -> Read:
-    """A fused tensor is read once for all of its pieces."""
-    last: dict[str, np.ndarray] = {}
+def spread(file: WeightFile, entry: Entry, slot: str) -> np.ndarray | None:
+    """Returns a slot in the shape of its weight, or None if its axes are not the weight's."""
+    array, view = file.slot(entry, slot), file.metadata.view(entry)
+    if view is None or slot not in file.metadata.slot_shapes(entry):
+        return array
+    if _reduced_axes(array.shape, view) is None:
+        return None
+    return _unseen(view, np.broadcast_to(array, view.slot_shape(view.shape)))
 
-    def remembered(entry: Entry) -> np.ndarray:
-        if entry.name not in last:
-            last.clear()
-            last[entry.name] = read(entry)
-        return last[entry.name]
 
-    return remembered
+def _reduced_axes(stored: Sizes, view: View) -> list[bool] | None:
+    """Returns along which of its weight's axes a slot has size 1, or None if it has other axes."""
+    own, whole = stored[1:] if view.parts > 1 else stored, view.shape
+    # A square of the weight's own shape may just as well have the same axis twice.
+    is_ambiguous = own == whole and len(own) > 1 and own[-1] == own[-2] > 1
+    if is_ambiguous or len(own) != len(whole) or any(a not in (1, b) for a, b in zip(own, whole)):
+        return None
+    return [size == 1 for size in own]
+
+
+def _seen(view: View, tensor: np.ndarray) -> np.ndarray:
+    return tensor.transpose(view.axes).reshape(view.slot_shape(view.shape))
+
+
+def _unseen(view: View, seen: np.ndarray) -> np.ndarray:
+    return Layout(view.axes).undo(seen, view.native_shape)

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.layout import part_of
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
 from tlx_optim.layers.roles import BIAS, MAGNITUDE, STATISTICS, Role, dotted
@@ -60,8 +59,8 @@ def bare(key: str, array: Array) -> Entry:
     (layer, attribute), shape = split(key), array.shape
     is_mask = attribute == "bias" and len(shape) == 4 and shape[:3] == (1, 1, shape[3])
     is_buffer = is_mask or bool(_LEFTOVERS.fullmatch(attribute)) or "float" not in array.dtype
-    axes = tuple(range(len(shape)))
-    return Entry(key, layer, "", None, attribute, is_buffer, array.dtype, shape, shape, axes)
+    layout = SAME.resolve(shape)
+    return Entry(key, layer, "", None, attribute, is_buffer, array.dtype, shape, layout)
 
 
 class Inference:
@@ -217,7 +216,7 @@ class Inference:
         entry = self.entries[key]
         self.entries[key] = replace(
             entry,
-            parts=tuple(part_of(entry, owner, kind, role) for role in roles),
+            parts=tuple(entry.as_part(owner, kind, role) for role in roles),
             owner=None if owner == entry.layer else owner,
             buffer=roles[0].name in STATISTICS,
         )

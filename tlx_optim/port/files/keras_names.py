@@ -69,7 +69,7 @@ def named(groups: Mapping[Place, Group], config: Any) -> tuple[dict[str, Array],
         for key, (index, array) in zip(keys, group.arrays.items()):
             if key in arrays:
                 raise Refusal(f"two of its variables are named {key!r:.200}")
-            array = replace(array, kind=kind, doubt=doubt, made=made.get(place))
+            array = replace(array, kind=kind, guess=doubt, made=made.get(place))
             arrays[key] = replace(array, address=f"{layer}/{index}", chained=chained)
     # A subclass's attributes are written in the order of the alphabet.
     steps = {step.lstrip("_") for x in places for i, step in enumerate(x) if x[:i] in names}

@@ -1,12 +1,11 @@
-"""Whose layouts a file has."""
+"""Works out from a file's keys and shapes which framework's layouts it has."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
-from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.port.files.dense import orientation
 from tlx_optim.port.files.keys import split
-from tlx_optim.port.files.stored import Array, Refusal, Stored
+from tlx_optim.port.files.stored import Array, Stored
 
 UNKNOWN = "unknown"
 #: These hold every tensor alike, and differ only in some names.
@@ -27,32 +26,27 @@ NEEDS_SOURCE = (
 )
 
 
-def framework_of(stored: Stored, source: str | None, contents: Contents | None) -> str:
+def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
+    """Returns those that the file may be of. A `source` that it contradicts is a ValueError."""
     if stored.framework:
         check_source(source, stored.framework)
-        return stored.framework
-    if source is not None and source not in FRAMEWORKS:
+        return [stored.framework]
+    signs = _signs(stored.arrays)
+    if source is None:
+        possible = [name for name in FRAMEWORKS if all(name in each for each in signs.values())]
+        return [] if is_of_flax(stored.arrays) else possible
+    if source not in FRAMEWORKS:
         raise ValueError(f"source= must be one of {', '.join(FRAMEWORKS)}, got {source!r}")
-    if source is None and _is_of_flax(stored.arrays):
-        if contents is None or contents.container != "model":
-            return UNKNOWN
-        raise Refusal(
-            "it has Flax's names, which do not tell its layouts. Load it into its Flax model, and "
-            "write that with tlx_optim.save"
-        )
-    possible = list(FRAMEWORKS)
-    for sign, frameworks in _signs(stored.arrays).items():
-        if source is not None and source not in frameworks:
-            raise ValueError(f"source={source!r}, but {sign!r:.200} is as {frameworks[0]} has it")
-        possible = [name for name in possible if name in frameworks]
-    if source is not None:
-        return source
-    own = contents.framework if contents else None
-    if contents and own in possible and _can_only_be_its_own(stored.arrays, contents):
-        return contents.framework
-    if len(possible) == 1 or (possible and set(possible) <= set(LIKE_TORCH)):
-        return possible[0]
-    return UNKNOWN
+    for key, frameworks in signs.items():
+        if source not in frameworks:
+            raise ValueError(f"source={source!r}, but {key!r:.200} is as {frameworks[0]} has it")
+    return [source]
+
+
+def framework_among(possible: Sequence[str]) -> str:
+    """Returns the first of some frameworks if they all have the same layouts, or else UNKNOWN."""
+    are_alike = len(possible) == 1 or set(possible) <= set(LIKE_TORCH)
+    return possible[0] if possible and are_alike else UNKNOWN
 
 
 def check_source(source: str | None, stated: str) -> None:
@@ -61,19 +55,20 @@ def check_source(source: str | None, stated: str) -> None:
 
 
 def is_state_dict(arrays: Mapping[str, Array], framework: str) -> bool:
-    """Whether a dict has keys that the layers of `framework` give, and none of another's."""
+    """Returns whether a dict has keys that `framework`'s layers give, and none of another's."""
     signs = _signs(arrays).values()
     return bool(signs) and all(framework in frameworks for frameworks in signs)
 
 
-def _is_of_flax(arrays: Mapping[str, Array]) -> bool:
-    """Its kernels would pass for Keras's, though a transposed convolution's is another."""
+def is_of_flax(arrays: Mapping[str, Array]) -> bool:
+    """Flax's kernels would pass for Keras's, but a transposed convolution's differs."""
     attributes = {split(key)[1] for key in arrays}
     is_of_keras = bool(attributes & {"gamma", "embeddings"})
     return "kernel" in attributes and not is_of_keras and bool(attributes & {"scale", "embedding"})
 
 
 def _signs(arrays: Mapping[str, Array]) -> dict[str, tuple[str, ...]]:
+    """Returns each key that only some frameworks could have written, with those frameworks."""
     signs: dict[str, tuple[str, ...]] = {}
     for key, array in arrays.items():
         layer, attribute = split(key)
@@ -85,13 +80,3 @@ def _signs(arrays: Mapping[str, Array]) -> dict[str, tuple[str, ...]]:
             if is_transposed is False or (is_transposed and layer.endswith(("c_attn", "c_fc"))):
                 signs[key] = LIKE_TORCH
     return signs
-
-
-def _can_only_be_its_own(arrays: Mapping[str, Array], contents: Contents) -> bool:
-    """Its tensors are the model's, and no square matrix leaves open which way round they are."""
-    shapes = {key: x.native_shape for x in contents.entries for key in (x.name, *x.keys)}
-    shared = [x for x in contents.entries if arrays.keys() & {x.name, *x.keys}]
-    if not shared or any(shapes.get(key, x.shape) != x.shape for key, x in arrays.items()):
-        return False
-    dense = [x.shape for x in shared if x.is_dense_weight]
-    return not dense or any(rows != columns for rows, columns in dense)

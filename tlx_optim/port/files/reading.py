@@ -1,27 +1,25 @@
-"""Open any file of weights, ours or another tool's."""
+"""Opens any file of weights, ours or another tool's."""
 
 import errno
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from tlx_optim.checkpoint import file
-from tlx_optim.checkpoint.contents import Contents
+from tlx_optim.checkpoint.file import Checkpoint, open_if_ours
 from tlx_optim.common.text import printable
 from tlx_optim.interface.registry import canonical_name
-from tlx_optim.port.files.foreign import Foreign, faults
-from tlx_optim.port.files.origin import check_source, is_state_dict
-from tlx_optim.port.files.state_dicts import StateDict, arrays_of
+from tlx_optim.port.files import foreign
+from tlx_optim.port.files.origin import check_source
+from tlx_optim.port.files.stored import Refusal, Stored, WeightFile, encoding
 from tlx_optim.port.formats import detection
+from tlx_optim.port.probe.comparison import PortError
 
 
 @contextmanager
-def open_weights(
-    path: str | os.PathLike[str], source: str | None = None, contents: Contents | None = None
-) -> Iterator[file.Source]:
-    """The `contents` of the model settle what a file's names and shapes leave open."""
-    path, source = Path(path), framework_name("source", source)
+def open_file(path: Path) -> Iterator[Checkpoint | Stored]:
+    """Opens a checkpoint, or else another tool's file, whose arrays are not yet described."""
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
         hint = "No such file. For a model on the hub, pass the path that hf_hub_download gives"
         raise FileNotFoundError(errno.ENOENT, hint, str(path))
@@ -34,24 +32,43 @@ def open_weights(
             "weights in it, or the index of its shards"
             + "".join(f", such as {name!r}" for name in found[:1])
         )
-    with ExitStack() as stack:
-        try:
-            ours = stack.enter_context(file.read(path))
-        except file.ForeignFileError:
-            ours = None
-        try:
-            if ours is None:
-                with faults():
-                    stored = detection.read(path, stack)
-                opened: file.Source = Foreign(stored, source, contents)
-            else:
-                opened = _as_of(source, ours, contents)
-        except ValueError as error:
-            raise ValueError(f"cannot read {str(path)!r}: {printable(str(error))}") from None
-        yield opened
+    with open_if_ours(path) as checkpoint, ExitStack() as stack:
+        yield checkpoint or _open_foreign(path, stack)
+
+
+def _open_foreign(path: Path, stack: ExitStack) -> Stored:
+    with failing_as(f"cannot read {str(path)!r}"):
+        with _as_damage():
+            stored = detection.read(path, stack)
+        if not stored.arrays:
+            raise ValueError("it holds no weights")
+        for array in stored.arrays.values():
+            encoding(array.dtype)
+    arrays = {key: replace(x, read=_as_damage()(x.read)) for key, x in stored.arrays.items()}
+    return replace(stored, arrays=arrays, check=_as_damage()(stored.check))
+
+
+def describe(opened: Checkpoint | Stored, source: str | None) -> WeightFile:
+    """Describes a file with no model at hand. `source` is the framework that the user names."""
+    if isinstance(opened, Stored):
+        return foreign.describe(opened, source)
+    file = of_checkpoint(opened, source)
+    if source is not None and file.metadata.container == "dict":
+        return foreign.by_its_keys(file, partial(foreign.describe, source=source))
+    return file
+
+
+def of_checkpoint(checkpoint: Checkpoint, source: str | None = None) -> WeightFile:
+    """Returns a checkpoint as it describes itself. `source` must not contradict that."""
+    metadata = checkpoint.metadata
+    if (metadata.container, metadata.framework) != ("dict", "numpy"):
+        check_source(source, metadata.framework)
+    arrays = {key: partial(checkpoint.array, key) for key in checkpoint.keys}
+    return WeightFile(metadata, arrays, checkpoint.verify)
 
 
 def framework_name(argument: str, name: str | None) -> str | None:
+    """Returns the framework that the user's `source=` or `to=` names."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{argument} must be the name of a framework, got {name!r}")
     if name is None or name.strip().lower() in ("keras", "tensorlayerx"):
@@ -62,19 +79,26 @@ def framework_name(argument: str, name: str | None) -> str | None:
         raise ValueError(f"{argument}= names no framework: {error}") from None
 
 
-def _as_of(source: str | None, ours: file.Source, contents: Contents | None) -> file.Source:
-    metadata = ours.metadata
-    is_dict = metadata.container == "dict"
-    if not (is_dict and metadata.framework == "numpy"):
-        check_source(source, metadata.framework)
-    crosses = contents is not None and contents.framework != metadata.framework
-    if (
-        source is None
-        and is_dict
-        and crosses
-        and is_state_dict(arrays_of(ours), metadata.framework)
-    ):
-        source = metadata.framework
-    if source is None or not is_dict or (contents and contents.container != "model"):
-        return ours
-    return StateDict(ours, source, contents)
+@contextmanager
+def failing_as(start: str) -> Iterator[None]:
+    """Begins the message of any ValueError with `start`, such as "cannot load 'model.pt'"."""
+    try:
+        yield
+    except ValueError as error:
+        message = f"{start}: {printable(str(error))}"
+        if isinstance(error, PortError):
+            raise PortError(message, error.comparison) from None
+        # The traceback stays, since it may lead into the user's probe.
+        raise ValueError(message).with_traceback(error.__traceback__) from None
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
+    """Turns the errors of a parser, which may be of any class, into a ValueError."""
+    try:
+        yield
+    except (MemoryError, PermissionError, Refusal):
+        raise
+    except Exception as error:
+        cause = printable(f"{type(error).__name__}: {error}")
+        raise ValueError(f"it is truncated or damaged ({cause:.200})") from error

@@ -1,31 +1,37 @@
-"""What another tool's file holds, before anything is known of what its arrays mean."""
+"""An open file: as `Stored` arrays of unknown meaning, or as a described `WeightFile`."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
 from tlx_optim.checkpoint import container
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
+from tlx_optim.port.allow import Risk
 
 
 class Refusal(ValueError):
-    """It says why a file cannot be read. Any other error in reading one is a parser's."""
+    """Says why a file cannot be read. Any other error of a parser means that it is damaged."""
 
 
 @dataclass(frozen=True)
 class Array:
+    """One array of another tool's file, which is read only on demand."""
+
     shape: tuple[int, ...]
     dtype: str
     #: Makes the array, with bfloat16 widened to float32.
     read: Callable[[], np.ndarray]
     #: The class of its layer as the file spells it, if it does; or "stacked" for Paddle's cells.
     kind: str | None = None
-    #: What a model of the file's framework knows it by, where that is not its key.
+    #: How a model of the file's own framework finds it, if not by its key.
     address: str | None = None
     #: Equal for arrays that were one tensor.
     identity: Hashable = None
     #: What was guessed to give it its key.
-    doubt: str | None = None
+    guess: str | None = None
     #: Its place among the arrays as their layers were made, where the file has another order.
     made: int | None = None
     #: The places of the parts of its key that are no more than a position in the model.
@@ -34,15 +40,45 @@ class Array:
 
 @dataclass
 class Stored:
+    """What another tool's file holds."""
+
     format: str
     arrays: dict[str, Array]
-    #: Only where the file says so.
+    #: Whose layouts the arrays have, if the file says so.
     framework: str | None = None
     is_ordered: bool = True
     #: What was left unread, or read by position. Each becomes a warning.
     warnings: list[str] = field(default_factory=list)
     #: Tests the checksums that reading an array does not.
     check: Callable[[], None] = lambda: None
+    #: For an index of shards: the files that hold the arrays.
+    shards: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class WeightFile:
+    """An open file whose tensors are described, whichever tool wrote it."""
+
+    metadata: Metadata
+    #: Reads each array, under its key in a checkpoint, as the saved model held it.
+    arrays: Mapping[str, Callable[[], np.ndarray]]
+    #: Raises a ValueError if some array cannot be read, or is not as it was written.
+    verify: Callable[[], None] = lambda: None
+    #: What had to be guessed to describe the file.
+    risks: Sequence[Risk] = ()
+    #: What it holds besides the weights, and was not read.
+    warnings: Sequence[str] = ()
+    #: What was assumed with good reason. Each becomes a note in the report.
+    notes: Sequence[str] = ()
+
+    def array(self, key: str) -> np.ndarray:
+        return self.arrays[key]()
+
+    def tensor(self, entry: Entry) -> np.ndarray:
+        return self.array(tensor_key(entry.name))
+
+    def slot(self, entry: Entry, slot: str) -> np.ndarray:
+        return self.array(slot_key(entry.name, slot))
 
 
 def in_memory(value: np.ndarray, dtype: str | None = None) -> Array:

@@ -3,12 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 
-import numpy as np
-
-from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.layout import SAME, Layout
 from tlx_optim.layers.roles import GATES, MAGNITUDE, RECURRENT, dotted, of_gate
 from tlx_optim.layers.table import Row
@@ -16,45 +12,44 @@ from tlx_optim.layers.tables import file_rows
 from tlx_optim.layers.tables.paddle import SIDES
 from tlx_optim.layers.tables.torch import CELL, level_suffix
 from tlx_optim.port.files.keras_names import PROJECTIONS
-from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, layers_of
+from tlx_optim.port.steps import Rearrange, Step, Zeros, concatenated, shape_of
 
-Read = Callable[[Entry], np.ndarray]
-Named = Iterator[tuple[str, Array]]
+Named = Iterator[tuple[str, Step]]
 #: A layer's tensors in the common layout, by their part and their role.
-ByRole = dict[tuple[str, str], Array]
+ByRole = dict[tuple[str, str], Step]
 
 TARGETS = ("torch", "jittor", "paddle", "mindspore")
 
 
-def named(pieces: Sequence[Piece], read: Read, target: str) -> Named:
-    """Yields each key and array of a file for `target`. `read` gives an entry's stored array."""
+def named(pieces: Sequence[Piece], target: str) -> Named:
+    """Yields each key of a file for `target`, with the step that makes its tensor."""
     owners: dict[str, list[Layer]] = defaultdict(list)
     for layer in layers_of(pieces):
         owners[layer.owner].append(layer)
     for owner, layers in owners.items():
         parts = {spelling(x.name.removeprefix(owner)): x for x in layers if x.kind == "dense"}
         if parts.keys() == set(PROJECTIONS):
-            yield from _attention(owner, parts, read, target)
+            yield from _attention(owner, parts, target)
             layers = [x for x in layers if x.kind != "dense"]
         is_bidirectional = any(x.name.removeprefix(owner).endswith("reverse") for x in layers)
         for layer in layers:
             if layer.kind is None:
-                yield from ((piece.name, _array(piece, read)) for piece in layer.pieces)
+                yield from ((piece.name, piece.step) for piece in layer.pieces)
             elif layer.kind in RECURRENT:
-                yield from _recurrent(layer, is_bidirectional, read, target)
+                yield from _recurrent(layer, is_bidirectional, target)
             else:
-                yield from _plain(layer.name, layer, read, target)
+                yield from _plain(layer.name, layer, target)
 
 
 def _by_row(row: Row, arrays: ByRole) -> Named:
     """Yields the attribute and the array of each of a row's tensors, and takes it from `arrays`."""
     for attribute, roles in row.roles().items():
         keys = [(spelling(role.part), role.name) for role in roles]
-        if all(key in arrays for key in keys) and len({arrays[key].shape for key in keys}) == 1:
-            whole = _joined([arrays.pop(key) for key in keys])
-            yield attribute, _rearranged(whole, roles[0].inverse(whole.shape) or SAME)
+        if all(key in arrays for key in keys) and len({shape_of(arrays[key]) for key in keys}) == 1:
+            whole = concatenated([arrays.pop(key) for key in keys])
+            yield attribute, Rearrange(whole, roles[0].inverse(shape_of(whole)) or SAME)
 
 
 def _row_for(layer: Layer, target: str) -> Row:
@@ -72,15 +67,15 @@ def _row_for(layer: Layer, target: str) -> Row:
     return max(rows, key=merit, default=Row(""))
 
 
-def _plain(name: str, layer: Layer, read: Read, target: str) -> Named:
+def _plain(name: str, layer: Layer, target: str) -> Named:
     pieces = {piece.role: piece for piece in layer.pieces}
-    arrays = {("", role): _array(piece, read) for role, piece in pieces.items()}
+    arrays = {("", role): piece.step for role, piece in pieces.items()}
     written = dict(_by_row(_row_for(layer, target), arrays))
     if MAGNITUDE.name in pieces and "weight" in written:
         if target not in ("torch", "paddle"):
             raise ValueError(f"{name!r} has weight_norm, which must be removed first for {target}")
         shape = _magnitude_shape(pieces["weight"], target)
-        written["weight_g"] = _rearranged(arrays.pop(("", MAGNITUDE.name)), Layout(shape=shape))
+        written["weight_g"] = Rearrange(arrays.pop(("", MAGNITUDE.name)), Layout(shape=shape))
         written["weight_v"] = written.pop("weight")
     if "appended" in pieces:
         raise ValueError(f"{target}'s attention has no place for {pieces['appended'].name!r}")
@@ -98,12 +93,15 @@ def _magnitude_shape(weight: Piece, target: str) -> tuple[int, ...]:
     return tuple(sizes) if target == "torch" else (math.prod(sizes),)
 
 
-def _attention(owner: str, parts: Mapping[str, Layer], read: Read, target: str) -> Named:
+def _attention(owner: str, parts: Mapping[str, Layer], target: str) -> Named:
     row = next(row for row in file_rows(target) if row.inputs)
     sublayers = {spelling(x[0].part): x[0].part for path, x in row.roles().items() if "." in path}
     own = [part for part in parts if part not in sublayers]
-    arrays = {(part, x.role): _array(x, read) for part in own for x in parts[part].pieces}
-    if any(arrays[part, "weight"].shape[0] != arrays["query", "weight"].shape[1] for part in own):
+    arrays = {(part, x.role): x.step for part in own for x in parts[part].pieces}
+    if any(
+        shape_of(arrays[part, "weight"])[0] != shape_of(arrays["query", "weight"])[1]
+        for part in own
+    ):
         raise ValueError(
             f"the heads of {owner!r} do not add up to its width, as {target}'s attention needs"
         )
@@ -115,14 +113,14 @@ def _attention(owner: str, parts: Mapping[str, Layer], read: Read, target: str) 
             f"{target}'s attention has no place for the {role} of {parts[part].name!r}"
         )
     for part, name in sublayers.items():
-        yield from _plain(dotted(owner, name), parts[part], read, target)
+        yield from _plain(dotted(owner, name), parts[part], target)
 
 
-def _recurrent(layer: Layer, is_bidirectional: bool, read: Read, target: str) -> Named:
-    arrays = {piece.role: _array(piece, read) for piece in layer.pieces}
+def _recurrent(layer: Layer, is_bidirectional: bool, target: str) -> Named:
+    arrays = {piece.role: piece.step for piece in layer.pieces}
     for role in ("input_weight", "hidden_weight", "bias"):
         if all(of_gate(gate, role) in arrays for gate in GATES):
-            arrays[role] = _joined([arrays.pop(of_gate(gate, role)) for gate in GATES])
+            arrays[role] = concatenated([arrays.pop(of_gate(gate, role)) for gate in GATES])
     if "bias" in arrays:
         if layer.kind == "gru" and not layer.pieces[0].settings.get("reset_after"):
             raise ValueError(f"{layer.owner!r} has reset_after=False, unlike any GRU of {target}")
@@ -147,22 +145,6 @@ def _recurrent(layer: Layer, is_bidirectional: bool, read: Read, target: str) ->
         raise ValueError(f"{target}'s {layer.kind} has no place for the {role} of {layer.name!r}")
 
 
-def _array(piece: Piece, read: Read) -> Array:
-    return Array(piece.shape, piece.dtype, lambda: piece.take(read(piece.entry)))
-
-
-def _rearranged(array: Array, layout: Layout) -> Array:
-    shape = layout.shape_for(array.shape)
-    return replace(array, shape=shape, read=lambda: layout.apply(array.read()))
-
-
-def _joined(arrays: Sequence[Array]) -> Array:
-    if len(arrays) == 1:
-        return arrays[0]
-    shape = (sum(x.shape[0] for x in arrays), *arrays[0].shape[1:])
-    return replace(arrays[0], shape=shape, read=lambda: np.concatenate([x.read() for x in arrays]))
-
-
-def _zeros(like: Array) -> Array:
-    """Returns a zero for each of an array's rows."""
-    return replace(like, shape=like.shape[:1], read=lambda: np.zeros(like.shape[:1], np.float32))
+def _zeros(like: Step) -> Step:
+    """Returns a zero for each of a tensor's rows."""
+    return Zeros(like, shape_of(like)[:1])

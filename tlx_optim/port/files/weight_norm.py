@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.layers.layout import SAME
 from tlx_optim.layers.roles import MAGNITUDE, PARAMETRIZED
 from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling
-from tlx_optim.port.pieces import Piece, joined, layers_of, pieces_of
-from tlx_optim.port.precision import retyped
+from tlx_optim.port.pieces import Piece, layers_of, pieces_of
+from tlx_optim.port.steps import retyped
 
 AXIS_UNKNOWN = "the file does not show the dim of weight_norm. These would be taken for dim=0"
 
@@ -40,13 +41,12 @@ class Normed(NamedTuple):
     @property
     def axes(self) -> list[int]:
         """Those of the common layout along which the magnitude may run, Paddle's default first."""
-        shape, native = self.magnitude.entry.native_shape, self.weight.entry.native_shape
+        shape, native = self.magnitude.entry.model_shape, self.weight.entry.model_shape
         if len(shape) == len(native):  # torch keeps the other axes, and Paddle drops them.
             found = [axis for axis, size in enumerate(shape) if size == native[axis] > 1]
         else:
             found = [axis for axis, size in enumerate(native) if shape == (size,)]
-        assert self.weight.part
-        return [self.weight.part.axes.index(axis) for axis in found]
+        return [self.weight.layout.axes_for(native).index(axis) for axis in found]
 
     @property
     def axis(self) -> int | None:
@@ -75,21 +75,20 @@ def for_the_model(
         return [(g, arrays[g.name]), (v, arrays[v.name])]
     weight = partial(_weight, layer, arrays[g.name], arrays[v.name])
     shape = (1 if axis is None else layer.weight.shape[axis],)
-    part = replace(g.parts[0], axes=(0,), shape=shape)
-    g = replace(g, shape=shape, native_shape=shape, axes=(0,), parts=(part,))
+    layout = SAME.resolve(shape)
+    g = replace(g, model_shape=shape, layout=layout, parts=(replace(g.parts[0], layout=layout),))
+
+    def direction() -> np.ndarray:
+        return retyped(layer.weight.layout.undo(weight(), v.model_shape), v, v)
+
     return [
         (g, Array(shape, g.dtype, lambda: retyped(_norm(weight(), axis).reshape(shape), g, g))),
-        (
-            v,
-            Array(
-                v.shape, v.dtype, lambda: retyped(joined([(layer.weight, weight())], None), v, v)
-            ),
-        ),
+        (v, Array(v.shape, v.dtype, direction)),
     ]
 
 
 def _weight(layer: Normed, magnitude: Array, direction: Array) -> np.ndarray:
-    value = layer.weight.take_native(direction.read()).astype("float64")
+    value = layer.weight.layout.apply(direction.read()).astype("float64")
     norm = _norm(value, layer.axis)
     return value * magnitude.read().reshape(norm.shape) / norm
 

@@ -1,7 +1,7 @@
-"""Find the model's weights among what a training script saved with them."""
+"""Finds the model's weights among what a training script saved with them."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tlx_optim.common.text import listed
@@ -15,7 +15,7 @@ _MOST_ENTRIES = 500_000
 
 
 def unwrapped(saved: Any) -> tuple[dict[str, Array], list[str]]:
-    """The one dict of arrays in `saved`, and a doubt if that leaves something behind."""
+    """Returns the one dict of arrays in `saved`, and a warning if that leaves something behind."""
     if not isinstance(saved, Mapping):
         what = "one tensor" if isinstance(saved, Array) else f"a {type(saved).__name__}"
         raise Refusal(f"it holds {what}, and not a dict of named weights")
@@ -54,11 +54,11 @@ def _candidates(
             yield from _candidates(value, (*path, key))
 
 
-def converted(saved: Any, convert: Any) -> Any:
-    """`saved` with `convert` applied to whatever is not a dict, as deep as weights are sought."""
+def converted(saved: object, convert: Callable[[Any], object]) -> object:
+    """Applies `convert` to all in `saved` that is no dict, as deep as weights are looked for."""
     entries = 0
 
-    def visit(value: Any, depth: int) -> Any:
+    def visit(value: object, depth: int) -> object:
         nonlocal entries
         if not (isinstance(value, Mapping) and depth):
             return convert(value)

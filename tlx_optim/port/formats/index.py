@@ -41,4 +41,5 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
 
     arrays = {key: shards[name].arrays[key] for key, name in places.items()}
     warnings = [warning for shard in shards.values() for warning in shard.warnings]
-    return Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check)
+    paths = [path.parent / name for name in names]
+    return Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check, paths)

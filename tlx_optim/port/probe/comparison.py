@@ -1,4 +1,4 @@
-"""What a probe shows of a model against the one that a file recorded."""
+"""`Comparison` and `PortError`: how far a model agrees with the one that a file recorded."""
 
 import math
 import os
@@ -7,26 +7,26 @@ from typing import Any, NamedTuple
 
 from tlx_optim.common.plotting import new_axes
 from tlx_optim.common.text import listed, printable, table
-from tlx_optim.port.settings import Difference
+from tlx_optim.port.settings import SettingDifference
 
 OUTPUT = "output"
-#: An input this near to the output's error explains it, even within the tolerance.
+#: A layer may multiply its input's error by this, so such an input explains the output's error.
 _AMPLIFICATION = 10
 _LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 
 
-class Row(NamedTuple):
-    """One layer's first call. Errors are shares of the largest value; None where there is none."""
+class LayerCheck(NamedTuple):
+    """The errors at a layer's first call, as shares of the largest value. None is unmeasured."""
 
     layer: str
     saved: tuple[str, ...]
     kind: str | None
     input_error: float | None
     error: float | None
-    limit: float  # the tolerance here
-    #: False where the outputs need not be meant to agree, such as a sequence and its last step.
-    is_firm: bool
-    settings: Sequence[Difference]
+    limit: float  # The tolerance at this layer.
+    #: False if the outputs may not be meant to agree, such as a sequence and its last step.
+    is_conclusive: bool
+    settings: Sequence[SettingDifference]
     fault: str
 
     @property
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
     @property
     def remarks(self) -> list[str]:
-        """A padding that differs is no fault where the model pads before the layer instead."""
+        """The settings to show. Another padding does not count if the outputs still agree."""
         is_inside = self.differs and (self.input_error or 0) <= self.limit
         return [str(each) for each in self.settings if is_inside or each.is_beyond_a_probe]
 
@@ -49,11 +49,19 @@ class Comparison:
         agrees (bool): Whether every output agrees, and every gradient that both sides have.
         first (str | None): This model's name for the first layer that differs, "output" if only the
             probe's result does, and None if the model agrees.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> x, old, new = torch.randn(4, 3), torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+        >>> tlx_optim.save("old.safetensors", None, old, probe=lambda: old(x))
+        >>> comparison = tlx_optim.compare("old.safetensors", new, lambda: new(x))
+        >>> comparison.agrees, comparison.first
+        (True, None)
     """
 
     def __init__(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[LayerCheck],
         gradients: Sequence[tuple[str, float]] = (),
         causes: Sequence[str] = (),
         notes: Sequence[str] = (),
@@ -71,20 +79,16 @@ class Comparison:
         self.agrees = self.first is None
 
     def __repr__(self) -> str:
-        rows = [
-            (
-                row.layer,
-                _shortened(row.saved),
-                *("-" if x is None else f"{x:.1e}" for x in (row.input_error, self._shown(row))),
-                "; ".join(["first to differ"] * (place == self._place) + row.remarks),
-            )
-            for place, row in enumerate(self._rows)
-        ]
+        errors, rows = self._errors(), []
+        for place, row in enumerate(self._rows):
+            shown = ["-" if x is None else f"{x:.1e}" for x in (row.input_error, errors.get(place))]
+            remarks = ["first to differ", *row.remarks] if place == self._place else row.remarks
+            rows.append((row.layer, _shortened(row.saved), *shown, "; ".join(remarks)))
         lines = table(("model", "file", "input error", "output error", ""), rows)
         return "\n".join([*lines, printable(self._verdict())])
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
-        """Draw the error along the model. Needs matplotlib.
+        """Draws the error along the model. Needs matplotlib.
 
         Args:
             path: A file to write the picture to.
@@ -92,11 +96,17 @@ class Comparison:
 
         Returns:
             The Axes.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> x, model = torch.randn(4, 3), torch.nn.Linear(3, 2)
+            >>> tlx_optim.save("model.safetensors", None, model, probe=lambda: model(x))
+            >>> comparison = tlx_optim.compare("model.safetensors", model, lambda: model(x))
+            >>> axes = comparison.plot("errors.png")
         """
         if ax is None:
             ax = new_axes("Comparison.plot", for_screen=path is None)
-        errors = {i: x for i, row in enumerate(self._rows) if (x := self._shown(row)) is not None}
-        drawn = {i: min(max(error, _LEAST_DRAWN), _MOST_DRAWN) for i, error in errors.items()}
+        drawn = {i: min(max(x, _LEAST_DRAWN), _MOST_DRAWN) for i, x in self._errors().items()}
         ax.plot(list(drawn), list(drawn.values()), marker=".", label="error of the output")
         ax.plot([row.limit for row in self._rows], color="gray", linestyle="--", label="tolerance")
         if self._place is not None:
@@ -112,21 +122,29 @@ class Comparison:
     def _with_note(self, note: str) -> "Comparison":
         return Comparison(self._rows, self._gradients, self._causes, [*self._notes, note])
 
-    def _shown(self, row: Row) -> float | None:
-        is_first = self._place is not None and row is self._rows[self._place]
-        return row.error if row.is_firm or is_first or not row.differs else None
+    def _errors(self) -> dict[int, float]:
+        """Returns the error of each row to show: not one between outputs that need not agree."""
+        return {
+            place: row.error
+            for place, row in enumerate(self._rows)
+            if row.error is not None
+            and (row.is_conclusive or place == self._place or not row.differs)
+        }
 
     def _first_place(self) -> int | None:
-        """A doubtful difference counts if no agreement lies between it and a firm one."""
-        doubtful = None
+        """Returns the index of the first row that differs.
+
+        An inconclusive difference counts only if the next conclusive row differs too.
+        """
+        inconclusive = None
         for place, row in enumerate(self._rows):
             if not row.differs:
-                doubtful = None if row.is_firm else doubtful
-            elif row.is_firm:
+                inconclusive = None if row.is_conclusive else inconclusive
+            elif row.is_conclusive:
                 has_same_input = row.input_error is not None and row.input_error <= row.limit
-                return place if doubtful is None or has_same_input else doubtful
-            elif doubtful is None:
-                doubtful = place
+                return place if inconclusive is None or has_same_input else inconclusive
+            elif inconclusive is None:
+                inconclusive = place
         return None
 
     def _verdict(self) -> str:
@@ -144,7 +162,7 @@ class Comparison:
                 f"The outputs agree, but the gradient of {layer!r} differs by {error:.1e} of its "
                 "norm. The cause is in that layer or after it, such as a stopped gradient."
             )
-        worst = max((x for row in self._rows if (x := self._shown(row)) is not None), default=0)
+        worst = max(self._errors().values(), default=0)
         also = ", and so do their gradients" if self._gradients else ""
         return f"The models agree{also}: the largest error of an output is {worst:.1e}."
 
@@ -189,7 +207,7 @@ class Comparison:
 
 
 def _shortened(names: Sequence[str]) -> str:
-    """Several layers of the file may make up one of the model."""
+    """Returns "attn.{q, k, v}" for several layers of the file that make one of the model."""
     start = os.path.commonprefix([name.rpartition(".")[0] + "." for name in names]).lstrip(".")
     start = start[: start.rfind(".") + 1]
     if len(names) < 2:
@@ -203,6 +221,16 @@ class PortError(ValueError):
     Args:
         message: Where the models first differ, and the likely cause.
         comparison: The errors, layer by layer. It is kept as the attribute `comparison`.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> x, old, new = torch.randn(4, 3), torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+        >>> tlx_optim.save("old.safetensors", None, old, probe=lambda: old(x))
+        >>> try:
+        ...     tlx_optim.load("old.safetensors", None, new, probe=lambda: 2 * new(x))
+        ... except tlx_optim.PortError as error:
+        ...     print(error.comparison.first)
+        output
     """
 
     def __init__(self, message: str, comparison: Comparison | None = None) -> None:

@@ -1,4 +1,4 @@
-"""Running a user's probe, and recording what goes into and comes out of each layer."""
+"""Runs a user's probe, and records what goes into and comes out of each layer."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
-from tlx_optim.checkpoint.entry import Entry, contiguous
-from tlx_optim.checkpoint.metadata import Call, Record, activation_key, gradient_key
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import LayerCall, ProbeRecord, activation_key, gradient_key
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.common.warn import warn
-from tlx_optim.port.activations import default_tolerance, gap
+from tlx_optim.port.probe.activations import default_tolerance, gap
 from tlx_optim.weights import is_trainable
 
 Arrays = list[np.ndarray]
@@ -23,7 +23,9 @@ Watcher = Callable[[str, Arrays], None]
 
 
 class Probe:
-    def __init__(self, function: Any, contents: Contents) -> None:
+    """A user's function that runs the model on one batch. Running it leaves the model as it was."""
+
+    def __init__(self, function: Callable[[], Any], contents: Contents) -> None:
         if not callable(function) or contents.models.is_model(function):
             raise TypeError(
                 "probe must be a function of no arguments that runs the model on one batch, such "
@@ -35,17 +37,18 @@ class Probe:
         self._is_differentiable = False
 
     def run(self, before: Watcher, after: Watcher) -> Arrays:
-        """The result. The watchers see the first call of each layer that has tensors."""
+        """Returns the result. The watchers see the first call of each layer that has tensors."""
         backend, owners = self._contents.backend, self._contents.owners
         started: set[str] = set()
         ended: set[str] = set()
 
-        def start(name: str, inputs: Sequence[Any]) -> None:
+        def start(name: str, inputs: Sequence[object]) -> None:
             if name not in started:
                 started.add(name)
+                # The inputs count up to the first one that holds no tensor.
                 before(name, [first for (first,) in takewhile(bool, map(self._first, inputs))])
 
-        def end(name: str, output: Any) -> None:
+        def end(name: str, output: object) -> None:
             if name not in ended:
                 ended.add(name)
                 after(name, self._first(output))
@@ -61,14 +64,15 @@ class Probe:
                 "the probe calls no layer of this model. It runs another one, or uses only the "
                 "layers' tensors"
             )
-        if not (result := list(self._arrays(value))):
+        result = list(self._arrays(value))
+        if not result:
             raise ValueError(f"the probe must return the model's output, got {value!r:.200}")
         is_tensor = backend.is_tensor(value) and "float" in backend.dtype(value)
         self._is_differentiable = is_tensor and result[0].size == 1
         return result
 
     def gradients(self) -> dict[str, np.ndarray]:
-        """By the names of trainable weights, if the last result was one number."""
+        """Returns each trainable weight's gradient by its name, if the result was one number."""
         contents, backend = self._contents, self._contents.backend
         trained = (x for x in contents.entries if is_trainable(backend, contents.params[x.name]))
         weights = {entry.name: contents.tensor(entry) for entry in trained if not entry.buffer}
@@ -86,7 +90,7 @@ class Probe:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """Afterwards the model holds the same buffers, with the same values. Signals must wait."""
+        """Puts the model's buffers back afterwards. The caller must hold off signals meanwhile."""
         contents, backend = self._contents, self._contents.backend
         held = list(contents.models.buffers(contents.model))
         tensors = [tensor for *_, tensor in held]
@@ -98,19 +102,20 @@ class Probe:
         finally:
             for layer, name, tensor in held:
                 now = getattr(layer, name)
-                # One that has grown is a cache, whose size the layer has noted elsewhere.
+                # A buffer that has grown is a cache, whose size the layer has noted elsewhere.
                 if now is not tensor and getattr(now, "shape", None) == tensor.shape:
                     setattr(layer, name, tensor)
             for tensor, value in values:
                 if not np.array_equal(backend.to_numpy(tensor), value):
                     backend.write(tensor, value)
 
-    def _first(self, value: Any) -> Arrays:
+    def _first(self, value: object) -> Arrays:
         return list(islice(self._arrays(value), 1))
 
-    def _arrays(self, value: Any) -> Iterator[np.ndarray]:
+    def _arrays(self, value: object) -> Iterator[np.ndarray]:
         backend = self._contents.backend
-        if backend.is_tensor(tensor := backend.unwrap(value)):
+        tensor = backend.unwrap(value)
+        if backend.is_tensor(tensor):
             value = np.asarray(backend.to_numpy(tensor))
         if isinstance(value, np.ndarray | np.number | float | int):
             if np.asarray(value).dtype.kind in "biufc":
@@ -120,8 +125,8 @@ class Probe:
                 yield from self._arrays(item)
 
 
-def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarray]]:
-    """What the probe sees, and the arrays of that by their keys in a file."""
+def record(probe: Probe, contents: Contents) -> tuple[ProbeRecord, dict[str, np.ndarray]]:
+    """Returns the record of a probe for a checkpoint, and its arrays by their keys."""
     places: dict[tuple[tuple[int, ...], bytes], int] = {}
     activations: Arrays = []
     inputs: dict[str, tuple[int, ...]] = {}
@@ -146,7 +151,7 @@ def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarr
             "Turn dropout off, as with model.eval(), and give it one fixed batch"
         )
     gradients = probe.gradients()
-    calls = [Call(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
+    calls = [LayerCall(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
     if has_constant_batch(calls, contents.entries, activations.__getitem__):
         warn(
             "the probe's batch has the same value everywhere, which hides mistakes such as the "
@@ -156,16 +161,16 @@ def record(probe: Probe, contents: Contents) -> tuple[Record, dict[str, np.ndarr
     final: dict[str, tuple[int, ...]] = {}
     keep(final, "result", result)
     arrays = {activation_key(index): array for index, array in enumerate(activations)}
-    for entry in contents.entries:
-        if entry.name in gradients:
-            arrays[gradient_key(entry.name)] = entry.to_stored(gradients[entry.name])
-    return Record([x.shape for x in activations], calls, final["result"], list(gradients)), arrays
+    arrays |= {gradient_key(name): gradient for name, gradient in gradients.items()}
+    return ProbeRecord(
+        [x.shape for x in activations], calls, final["result"], list(gradients)
+    ), arrays
 
 
 def has_constant_batch(
-    calls: Sequence[Call], entries: Sequence[Entry], activation: Callable[[int], np.ndarray]
+    calls: Sequence[LayerCall], entries: Sequence[Entry], activation: Callable[[int], np.ndarray]
 ) -> bool:
-    """Whether the first layer got one value everywhere. An embedding's input may well be that."""
+    """Returns whether the first layer, unless it is an embedding, got one value everywhere."""
     if not calls or any(x.kind == "embedding" and x.owner_name == calls[0].layer for x in entries):
         return False
     return any(x.size > 1 and x.min() == x.max() for x in map(activation, calls[0].inputs))
@@ -174,4 +179,4 @@ def has_constant_batch(
 def _floats(array: np.ndarray) -> np.ndarray:
     if array.dtype.kind == "c":
         array = np.stack([array.real, array.imag], -1)
-    return contiguous(array.astype("float64" if array.dtype == "float64" else "float32"))
+    return array.astype("float64" if array.dtype == "float64" else "float32", order="C")

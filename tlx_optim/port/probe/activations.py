@@ -1,4 +1,4 @@
-"""How far apart two activations are, whichever way each model lays its axes out."""
+"""Measures how far apart two activations are, in whatever order each model has their axes."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import Entry, swap_inputs
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.layers.layout import swap_inputs
 
-#: The least and the most that the default allows. docs/probe.md has the errors that they part.
+#: The least and the most error that a layer may have by default. See docs/probe.md.
 _HALF_TOLERANCES = {"bfloat16": (5e-2, 1e-1), "float16": (1e-2, 2e-2)}
 _TOLERANCES = (2e-5, 1e-4)
 _GROWTH = 10
@@ -18,14 +19,14 @@ _MOST_ORDERS = 24
 
 
 class Gap(NamedTuple):
-    """Differences, as shares of the largest value."""
+    """The largest and the mean difference of two arrays, as shares of the largest value."""
 
     largest: float
     mean: float
-    #: False where the shapes differ so much that the two need not be meant to agree.
-    is_firm: bool = True
-    #: True where they have one shape, and agree only in another order of its axes.
-    is_turned: bool = False
+    #: False if the shapes differ so much that the two may not be meant to agree at all.
+    is_conclusive: bool = True
+    #: True if they have the same shape, but agree only with its axes in another order.
+    is_transposed: bool = False
 
 
 class Tolerance(NamedTuple):
@@ -35,7 +36,7 @@ class Tolerance(NamedTuple):
     most: float
 
     def after(self, error: float) -> float:
-        """For a layer, given the largest error of those before it."""
+        """Returns the error that a layer may have, given the largest error of those before it."""
         return min(max(self.least, _GROWTH * error), self.most)
 
 
@@ -44,27 +45,27 @@ def default_tolerance(entries: Iterable[Entry]) -> Tolerance:
 
 
 def gap(expected: np.ndarray, found: np.ndarray, tolerance: float) -> Gap:
-    """The least gap over the orders of axes that fit."""
-    best = Gap(math.inf, math.inf, is_firm=False)
-    for place, (a, b, is_firm) in enumerate(_alignments(expected, found)):
-        each = Gap(*_distance(a, b), is_firm)
+    """Returns the least gap between two arrays, over the orders of axes that fit."""
+    best = Gap(math.inf, math.inf, is_conclusive=False)
+    for place, (a, b, is_conclusive) in enumerate(_alignments(expected, found)):
+        each = Gap(*_distance(a, b), is_conclusive)
         if each.largest <= tolerance:
             return each._replace(
-                is_firm=True, is_turned=place > 0 and expected.shape == found.shape
+                is_conclusive=True, is_transposed=place > 0 and expected.shape == found.shape
             )
-        best = min(best, each, key=lambda x: (not x.is_firm, x.largest))
+        best = min(best, each, key=lambda x: (not x.is_conclusive, x.largest))
     return best
 
 
 def profile(array: np.ndarray) -> np.ndarray:
-    """A few numbers that neither the order of the values nor a padding with zeros changes."""
+    """Returns the norm and the extreme values, which neither order nor zero padding changes."""
     values = np.sort(np.concatenate([array[np.isfinite(array)], np.zeros(_EXTREMES, array.dtype)]))
     norm = math.sqrt(np.square(values, dtype="float64").sum())
     return np.array([norm, *values[:_EXTREMES], *values[-_EXTREMES:]])
 
 
 def profile_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
-    """From one profile to another, or to each of a stack of them."""
+    """Returns the gap from the profile `found` to another, or to each of a stack of them."""
     errors, sizes = np.abs(expected - found), np.maximum(np.abs(expected), np.abs(found)) + 1e-300
     return np.maximum(
         errors[..., 0] / sizes[..., 0], errors[..., 1:].max(-1) / sizes[..., 1:].max(-1)
@@ -72,11 +73,12 @@ def profile_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
 
 
 def flatten_order(expected: np.ndarray, found: np.ndarray, tolerance: float) -> int | None:
-    """The `outer` with which `swap_inputs` turns one into the other, if they differ just so."""
+    """Returns the `outer` with which `swap_inputs` turns `expected` into `found`, if one does."""
     if not expected.ndim or expected.shape != found.shape:
         return None
     size = expected.shape[-1]
-    if (plain := _distance(expected, found)[0]) <= tolerance:
+    plain = _distance(expected, found)[0]
+    if plain <= tolerance:
         return None
     outers = [outer for outer in range(2, size // 2 + 1) if size % outer == 0]
     gaps = {outer: _distance(swap_inputs(expected, outer), found)[0] for outer in outers}
@@ -85,6 +87,7 @@ def flatten_order(expected: np.ndarray, found: np.ndarray, tolerance: float) -> 
 
 
 def _alignments(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray, bool]]:
+    """Yields each way to lay `a` beside `b`, and whether a difference in it is conclusive."""
     x, y = a.squeeze(), b.squeeze()
     if sorted(x.shape) == sorted(y.shape) and x.ndim <= 6:
         turned = (y.transpose(axes) for axes in permutations(range(y.ndim)))

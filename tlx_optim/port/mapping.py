@@ -1,0 +1,175 @@
+"""`WeightMapping`: what every matcher returns, and what `load`, `export` and the commands apply."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.common.text import listed
+from tlx_optim.port import lora, settings, steps
+from tlx_optim.port.allow import Risk
+from tlx_optim.port.conversion import Conversion, convert
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.matches import HINT, Match, Sides, unmatched
+from tlx_optim.port.pieces import Piece
+from tlx_optim.port.probe.comparison import Comparison, PortError
+from tlx_optim.port.steps import Join, Reader, Step
+
+
+@dataclass(frozen=True)
+class MappingEntry:
+    """Says how one tensor of the model is made from those of a file. It holds no values."""
+
+    target: Entry
+    #: None if the file leaves the tensor out, as a frozen one, so that the model keeps its own.
+    step: Step | None
+    #: The matches that it was made from, for checks and reports.
+    conversions: Sequence[Conversion] = ()
+
+    @property
+    def matches(self) -> list[Match]:
+        return [conversion.match for conversion in self.conversions]
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether its values must be rounded to the target's dtype, which they may not fit."""
+        if self.step is None:
+            return False
+        dtypes = {source.dtype for source in steps.sources_of(self.step)}
+        return dtypes != {self.target.dtype} or steps.does_arithmetic(self.step)
+
+    def value(self, read: Reader, own: Reader | None = None) -> np.ndarray:
+        """Returns the model's tensor. `read` reads the file's tensors, and `own` the model's."""
+        return self.rounded(self.exact_value(read, own))
+
+    def exact_value(self, read: Reader, own: Reader | None = None) -> np.ndarray:
+        """Returns the model's tensor before it is rounded to its dtype."""
+        assert self.step is not None
+        return np.asarray(steps.run(self.step, read, own), order="C")
+
+    def rounded(self, value: np.ndarray) -> np.ndarray:
+        if self.step is None or not self.is_rounded:
+            return value
+        return steps.retyped(value, steps.sources_of(self.step)[0], self.target)
+
+    def state(self, read: Reader) -> np.ndarray:
+        """Returns a slot or the gradient of the model's tensor, if `read` reads the file's."""
+        assert self.step is not None
+        return np.asarray(steps.run(self.step, read, is_state=True), order="C")
+
+    def check(self, file: WeightFile) -> None:
+        """Raises a ValueError if the steps cannot make the tensor from this file."""
+        for match, *_, problem in self.conversions:
+            if problem:
+                raise ValueError(problem)
+            if len({bool(piece.left_out) for piece in match.terms}) > 1:
+                raise ValueError(
+                    f"{self.target.name!r} is the sum of {listed([x.name for x in match.terms])}, "
+                    "and the file leaves one of them out. Save without trainable_only=True"
+                )
+            if match.saved.kind == "gru" and match.summed and not match.saved.left_out:
+                _check_gru_bias(match.summed[-1], match.wanted, file)
+
+
+def _check_gru_bias(hidden_bias: Piece, wanted: Piece, file: WeightFile) -> None:
+    """A GRU's reset gate scales the last third of its hidden bias, so no sum can stand for that."""
+    if np.split(steps.run(hidden_bias.step, file.tensor), 3)[-1].any():
+        raise ValueError(
+            f"{wanted.owner_name or 'the model'!r} cannot compute what the file's layer did: it "
+            f"has no hidden bias, and that of the new gate in {hidden_bias.name!r} is not 0"
+        )
+
+
+def entries_of(matches: Iterable[Match], sides: Sides) -> list[MappingEntry]:
+    """Returns an entry for each tensor of the model that some of `matches` fill."""
+    by_tensor: dict[str, list[Conversion]] = {}
+    for match in matches:
+        by_tensor.setdefault(match.wanted.entry.name, []).append(convert(match, sides))
+    entries = []
+    for conversions in by_tensor.values():
+        target = conversions[0].match.wanted.entry
+        stored = [x for x in conversions if not x.match.saved.left_out]
+        is_full = sum(math.prod(x.match.wanted.shape) for x in stored) == math.prod(target.shape)
+        parts = tuple((x.layout, x.step) for x in stored)
+        step = Join(parts, target.model_shape, None if is_full else target) if parts else None
+        entries.append(MappingEntry(target, step, conversions))
+    return entries
+
+
+@dataclass
+class WeightMapping:
+    """Says how each tensor of a model is made from those of a file, and what speaks against it."""
+
+    entries: list[MappingEntry]
+    #: The pieces that found no partner: in the file, and in the model.
+    unused: list[Piece] = field(default_factory=list)
+    unfilled: list[Piece] = field(default_factory=list)
+    #: Why some layers could not be matched.
+    problems: list[str] = field(default_factory=list)
+    #: What may make the result wrong. Each is an error unless `allow=` accepts it.
+    risks: list[Risk] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    #: What a probe showed, if one made the mapping.
+    comparison: Comparison | None = None
+
+    @classmethod
+    def of(
+        cls, matches: Sequence[Match], saved: Sequence[Piece], wanted: Sequence[Piece], sides: Sides
+    ) -> "WeightMapping":
+        """Returns the mapping that `matches` make of the pieces `saved` and `wanted`."""
+        return cls(entries_of(matches, sides), *unmatched(saved, wanted, matches))
+
+    @property
+    def matches(self) -> list[Match]:
+        return [match for entry in self.entries for match in entry.matches]
+
+    def check(self, file: WeightFile) -> None:
+        """Raises a ValueError unless the model can compute what the saved one did."""
+        if self.comparison is not None and not self.comparison.agrees:
+            raise PortError(self.comparison._verdict(), self.comparison)
+        leftovers = self.leftovers(is_probed=self.comparison is not None)
+        for problem in (*self.problems, *settings.decisive_problems(self.matches), leftovers):
+            if problem:
+                raise ValueError(problem)
+        for entry in self.entries:
+            entry.check(file)
+        # A probe shows whether buffers matter, and another tool's file does not mark them all.
+        buffers = [x.name for x in self.unused if x.is_loose_buffer]
+        if buffers and self.comparison is None and not file.metadata.is_foreign:
+            raise ValueError(
+                f"the model has no place for the buffers {listed(buffers)}. If it needs none, pass "
+                f"skip={json.dumps(buffers[:8])}"
+            )
+
+    def leftovers(self, is_probed: bool) -> str:
+        """Returns the error message for the pieces that need a partner, or "" if all have one."""
+        unused = [x for x in self.unused if not (x.is_optional or x.is_loose_buffer)]
+        unfilled = [x for x in self.unfilled if not x.is_optional]
+        if is_probed:  # The probe shows whether the model's own buffers will do.
+            unfilled = [x for x in unfilled if not x.is_loose_buffer]
+        found = {"the file has no value for": unfilled, "the model has no place for": unused}
+        faults = [
+            f"{fault} {listed([x.labelled(x.name) for x in pieces])}"
+            for fault, pieces in found.items()
+            if pieces
+        ]
+        if not faults:
+            return ""
+        lines = [f"{', and '.join(faults)}."]
+        if unused and unfilled:
+            shapes = f"{unfilled[0].shape} and {unused[0].shape}"
+            lines.append(f"The first of each have the shapes {shapes}.")
+            if {x.sizes for x in unused} & {x.sizes for x in unfilled} and not is_probed:
+                lines.append(HINT)
+        tied = {x.sizes for m in self.matches for x in (m.saved, m.wanted) if len(x.keys) > 1}
+        if any(piece.sizes in tied for piece in (*self.unused, *self.unfilled)):
+            lines.append("Weights that are tied on one side must be tied on the other.")
+        if unused and lora.factors([*(x.saved for x in self.matches), *unused]):
+            lines.append(
+                "The file has LoRA adapters, which skip= would lose. To merge them, save the whole "
+                "model, and load it with optimizer=None."
+            )
+        return " ".join([*lines, "To leave tensors out on purpose, pass skip="])

@@ -1,0 +1,193 @@
+"""The steps that make one tensor from those of a file, as plain data, and the code that runs them.
+
+A step holds the steps that it takes its input from, so the last one describes the whole way. Keras
+gets the key of PyTorch's fused attention by taking a third of the rows, and then undoing the layout
+of its own kernel:
+
+    key = Rearrange(Read(in_proj_weight), Layout(rows=((8, 16),)))
+    Join(((Layout(axes=(1, 2, 0), shape=(8, 8)), key),), shape=(8, 2, 4))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.ir.operations import nearest_bfloat16
+from tlx_optim.layers.layout import Layout, Sizes, join, taken_shape
+
+#: Returns a tensor, or one of its slots, in the layout that its model gives it.
+Reader = Callable[[Entry], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Read:
+    """A tensor of the file, as the saved model held it."""
+
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Rearrange:
+    """Transposes and reshapes its source, or splits some rows off it."""
+
+    source: Step
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Join:
+    """The reverse of `Rearrange`: the tensor of `shape` from which each layout takes its source."""
+
+    parts: tuple[tuple[Layout, Step], ...]
+    shape: Sizes
+    #: If the parts leave rows open: the model's tensor, which keeps its own values there.
+    rest: Entry | None = None
+
+
+@dataclass(frozen=True)
+class Add:
+    """Folds biases into their sum. They had one gradient, so the sum takes the first's slots."""
+
+    terms: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """A second bias that adds nothing. It has the gradient of `source`, and so takes its slots."""
+
+    source: Step
+    shape: Sizes
+
+
+@dataclass(frozen=True)
+class MergeAdapter:
+    """Folds a LoRA adapter into its weight: `source + scale * a @ b`."""
+
+    source: Step
+    a: Entry
+    b: Entry
+    scale: float
+
+
+Step = Read | Rearrange | Join | Add | Zeros | MergeAdapter
+
+
+def run(step: Step, read: Reader, own: Reader | None = None, is_state: bool = False) -> np.ndarray:
+    """Returns the array that `step` makes.
+
+    Args:
+        step: The last step.
+        read: Reads the file's tensors, or else one slot of each, or their gradients.
+        own: Reads the model's tensors, for rows that the file does not fill.
+        is_state: Whether `read` gives slots or gradients, which move with values but never add up.
+    """
+    return _run(step, _remembering_the_last(read), own, is_state)
+
+
+def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.ndarray:
+    if isinstance(step, Read):
+        return read(step.entry)
+    if is_state and isinstance(step, Add | Zeros | MergeAdapter):
+        return _run(inputs_of(step)[0], read, own, is_state)
+    arrays = [_run(each, read, own, is_state) for each in inputs_of(step)]
+    match step:
+        case Rearrange(_, layout):
+            return layout.apply(arrays[0])
+        case Join(parts, shape, rest):
+            filled = [(layout, array) for (layout, _), array in zip(parts, arrays)]
+            return join(filled, shape, own(rest) if own and rest else None)
+        case Add():
+            return sum(arrays[1:], arrays[0])
+        case Zeros(_, shape):
+            return np.zeros(shape, arrays[0].dtype)
+        case MergeAdapter(_, a, b, scale):
+            return arrays[0] + scale * (read(a) @ read(b))
+
+
+def _remembering_the_last(read: Reader) -> Reader:
+    """Returns a reader with which the parts of a fused tensor cost one read together."""
+    last: dict[str, np.ndarray] = {}
+
+    def remembered(entry: Entry) -> np.ndarray:
+        if entry.name not in last:
+            last.clear()
+            last[entry.name] = read(entry)
+        return last[entry.name]
+
+    return remembered
+
+
+def inputs_of(step: Step) -> Sequence[Step]:
+    """Returns the steps whose results `step` takes."""
+    if isinstance(step, Join):
+        return [source for _, source in step.parts]
+    if isinstance(step, Add):
+        return step.terms
+    return [] if isinstance(step, Read) else [step.source]
+
+
+def shape_of(step: Step) -> Sizes:
+    """Returns the shape of the array that `step` makes."""
+    if isinstance(step, Read):
+        return step.entry.model_shape
+    if isinstance(step, Join | Zeros):
+        return step.shape
+    shape = shape_of(inputs_of(step)[0])
+    return taken_shape(step.layout, shape) if isinstance(step, Rearrange) else shape
+
+
+def sources_of(step: Step) -> list[Entry]:
+    """Returns the file's tensors that `step` starts from, less any adapters."""
+    if isinstance(step, Read):
+        return [step.entry]
+    return [entry for each in inputs_of(step) for entry in sources_of(each)]
+
+
+def does_arithmetic(step: Step) -> bool:
+    """Returns whether `step` computes new values, which must then be rounded."""
+    return isinstance(step, Add | MergeAdapter) or any(map(does_arithmetic, inputs_of(step)))
+
+
+def concatenated(sources: Sequence[Step]) -> Step:
+    """Returns the step that puts `sources` one below the other."""
+    if len(sources) == 1:
+        return sources[0]
+    edges = list(accumulate((shape_of(source)[0] for source in sources), initial=0))
+    layouts = [Layout(rows=(rows,)) for rows in pairwise(edges)]
+    return Join(tuple(zip(layouts, sources)), (edges[-1], *shape_of(sources[0])[1:]))
+
+
+def retyped(value: np.ndarray, saved: Entry, wanted: Entry) -> np.ndarray:
+    """Returns the value of `saved`, rounded to the dtype of `wanted`. Overflow is a ValueError."""
+    if "float" not in wanted.dtype and value.dtype.kind in "biu":
+        result = value.astype(wanted.dtype)
+        fits = np.array_equal(result, value)
+    elif "float" in wanted.dtype and value.dtype.kind == "f":
+        result = _rounded(value, wanted.dtype)
+        fits = not np.any(np.isinf(result) & np.isfinite(value))
+    else:
+        raise ValueError(
+            f"{saved.name!r} is {saved.dtype!r} in the file, but the model's {wanted.name!r} is "
+            f"{wanted.dtype!r}"
+        )
+    if not fits:
+        raise ValueError(
+            f"{saved.name!r} holds values that do not fit the model's {wanted.name!r}, which is "
+            f"{wanted.dtype}"
+        )
+    return result
+
+
+def _rounded(value: np.ndarray, dtype: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        if dtype != "bfloat16":
+            return np.asarray(value, dtype)
+        # NumPy has no bfloat16, which is the upper half of a float32.
+        bits = np.asarray(value, np.float32).view(np.uint32)
+        nearest = np.asarray(nearest_bfloat16(bits) << 16, np.uint32)
+    return np.where(np.isnan(value), np.float32("nan"), nearest.view(np.float32))
