@@ -132,8 +132,16 @@ class Walker:
 
     def layers(self, model: Layer) -> dict[str, Layer]:
         """Returns every layer of `model` by its dotted name. The model's own name is empty."""
-        owners = (visit.owners[-1] for visit in self._visits(_Visit((Owner(model),))))
-        return {owner.name: owner.layer for owner in owners}
+        found = {}
+
+        def add(name: str, *path: Layer) -> None:
+            found[name] = path[-1]
+            for own, child in self.children(path[-1]):
+                if not any(child is layer for layer in path):
+                    add(dotted(name, own), *path, child)
+
+        add("", model)
+        return found
 
     def description(self, layer: Layer) -> Description:
         """Returns what the table says about a layer, with what `register_layer` says over that."""

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
+from functools import lru_cache
 
 import numpy as np
 
 from tlx_optim.common import arguments
 
 Sizes = tuple[int, ...]
+Ranges = tuple[tuple[int, int], ...]
 
 
 def _integers(name: str, values: Sequence[int] | None, at_least: int) -> Sizes | None:
@@ -52,7 +54,7 @@ class Layout:
     channels: int | None = None
     channels_last: bool = False
     #: For one part of a fused tensor: the (start, stop) ranges of the first axis that it takes.
-    rows: tuple[tuple[int, int], ...] = ()
+    rows: Ranges = ()
     #: If set, `rows` counts in blocks, of which the first axis holds this many.
     blocks: int | None = None
 
@@ -125,7 +127,7 @@ class Layout:
             )
         size = shape[0] // self.blocks if self.blocks else 1
         rows = tuple((start * size, stop * size) for start, stop in self.rows)
-        return replace(self, axes=axes, shape=shape, rows=rows, blocks=None)
+        return _resolved(self, axes, shape, rows)
 
     def axes_for(self, source: Sizes) -> Sizes:
         """Returns `axes`, or the axes of the shape `source` in their own order if that is None.
@@ -183,6 +185,12 @@ class Layout:
             array = np.flip(array, tuple(range(2, array.ndim)))
         axes = self.axes_for(source)
         return array.reshape([source[axis] for axis in axes]).transpose(inverse_axes(axes))
+
+
+@lru_cache(maxsize=4096)
+def _resolved(layout: Layout, axes: Sizes, shape: Sizes, rows: Ranges) -> Layout:
+    """A model repeats a few layouts many times, and finding one is quicker than making it."""
+    return replace(layout, axes=axes, shape=shape, rows=rows, blocks=None)
 
 
 #: Leaves a tensor as it is.

@@ -6,8 +6,9 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, TypeAlias, get_args
+from functools import cache
+from types import ModuleType
+from typing import TypeAlias, get_args
 
 from tlx_optim.common import arguments
 from tlx_optim.layers.layer_settings import Layer, Settings
@@ -77,8 +78,8 @@ class Table:
 
     def rows_of(self, layer: Layer) -> list[Row]:
         """Returns the rows that name the class of `layer`, whatever their `when` says."""
-        cls: type = type(layer)
-        return [x for x in self.rows if _is_subclass(cls, x.module or self.module, x.classes)]
+        modules = ((row, sys.modules.get(row.module or self.module)) for row in self.rows)
+        return [row for row, module in modules if isinstance(layer, _classes(module, row.classes))]
 
     def file_rows(self) -> list[Row]:
         """Returns the rows by which this framework's own files are read and written."""
@@ -91,16 +92,10 @@ class Table:
         return any(role.pattern for row in dense for (role,) in row.roles().values())
 
 
-def loaded(module: str, name: str) -> Any:
-    """Returns an attribute of a module that is already imported, or else None."""
-    return getattr(sys.modules.get(module), name, None)
-
-
-@lru_cache(maxsize=16384)
-def _is_subclass(layer_type: type, module: str, classes: str) -> bool:
-    # A class that this release of the framework lacks is passed over.
-    bases = filter(None, (loaded(module, name) for name in classes.split()))
-    return issubclass(layer_type, tuple(bases))
+@cache
+def _classes(module: ModuleType | None, names: str) -> tuple[type, ...]:
+    """Leaves out those that this release lacks. A module that is not imported has no layers yet."""
+    return tuple(getattr(module, name) for name in names.split() if hasattr(module, name))
 
 
 _users_rows: dict[type, Row] = {}

@@ -1,6 +1,7 @@
 """Keras's layers. A row lists its variables in the order in which Keras's files number them."""
 
 import math
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +18,7 @@ from tlx_optim.layers.roles import (
     einsum_terms,
     recurrent_part,
 )
-from tlx_optim.layers.table import Row, Table, Tensors, loaded
+from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables.mindspore import NORM, RUNNING
 
 DENSE = {"kernel": INPUTS_FIRST, "bias": BIAS}
@@ -68,7 +69,7 @@ def einsum(equation: str, bias_axes: str | None = None) -> Tensors:
 
 
 def _is_channels_last(layer: Layer) -> bool:
-    default = loaded("keras.config", "image_data_format")()
+    default = sys.modules["keras"].config.image_data_format()
     return bool(getattr(layer, "data_format", default) == "channels_last")
 
 
