@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 import tlx_optim
-from tlx_optim.adapters.torch.drop_in import CommonArguments, DropIn, Options, Params, Rate
+from tlx_optim.adapters.torch.drop_in import CommonArguments, DropIn, DropInOptions, Params, Rate
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Unpack
 
@@ -74,7 +74,7 @@ class SGD(DropIn, torch.optim.SGD):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -105,7 +105,7 @@ class Adagrad(DropIn, torch.optim.Adagrad):
         maximize: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -135,7 +135,7 @@ class Adadelta(DropIn, torch.optim.Adadelta):
         capturable: bool = False,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -166,7 +166,7 @@ class RMSprop(DropIn, torch.optim.RMSprop):
         foreach: bool | None = None,
         maximize: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -200,7 +200,7 @@ class Adam(DropIn, torch.optim.Adam):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         bias_correction: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -233,7 +233,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         bias_correction: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -263,7 +263,7 @@ class Adamax(DropIn, torch.optim.Adamax):
         maximize: bool = False,
         differentiable: bool = False,
         capturable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -295,7 +295,7 @@ class NAdam(DropIn, torch.optim.NAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -326,7 +326,7 @@ class RAdam(DropIn, torch.optim.RAdam):
         maximize: bool = False,
         capturable: bool = False,
         differentiable: bool = False,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -356,7 +356,7 @@ class Adafactor(DropIn, torch.optim.Adafactor):
         foreach: bool | None = None,
         maximize: bool = False,
         split: int | tuple[int, ...] = 1,
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         self._build(locals())
 
@@ -396,7 +396,7 @@ class Muon(DropIn, getattr(torch.optim, "Muon", Optimizer)):  # type: ignore[mis
         adamw_eps: float = 1e-8,
         use_muon: bool | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
-        **options: Unpack[Options],
+        **options: Unpack[DropInOptions],
     ) -> None:
         if not hasattr(torch.optim, "Muon"):
             raise RuntimeError(

@@ -62,7 +62,7 @@ def test_every_optimizer_is_within_the_usual_tolerance(name):
         {key: np.array(x[i]) for key, x in state.slots.items() if x[i] is not None}
         for i in range(6)
     ]
-    parity.assert_same(scenario, parity.Outcome(list(map(np.array, end)), slots), wanted)
+    parity.assert_same(scenario, parity.RunResult(list(map(np.array, end)), slots), wanted)
 
 
 @each_recipe

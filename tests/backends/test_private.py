@@ -157,6 +157,8 @@ def test_torch_modules(torch, in_torch):
     assert other.weight == 9 != layer.weight
     normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1))
     assert in_torch.is_weight_norm(normed.parametrizations.weight[0])
+    (hook,) = in_torch.forward_pre_hooks(torch.nn.utils.weight_norm(torch.nn.Linear(1, 1)))
+    assert isinstance(hook, in_torch.WeightNormHook)
     with in_torch.unlocked_backend_flags():
         assert not torch.backends.flags_frozen()
 
@@ -222,11 +224,10 @@ def test_paddle_layers(paddle, in_paddle):
     layer.register_buffer("unsaved", paddle.ones([1]), persistable=False)
     assert [in_paddle.is_saved_buffer(layer, x) for x in ("saved", "unsaved")] == [True, False]
     assert list(map(type, in_paddle.forward_pre_hooks(layer))) == [in_paddle.WeightNorm]
-    assert issubclass(nn.LSTM, in_paddle.RNNBase)
     with paddle.LazyGuard():
         lazy = nn.Linear(1, 1)
     assert in_paddle.is_lazy(lazy.weight) and not in_paddle.is_lazy(layer.bias)
-    assert in_paddle.l2_coefficient(paddle.regularizer.L2Decay(0.25)) == 0.25
+    assert in_paddle.Attributes(paddle.regularizer.L2Decay(0.25)).coeff == 0.25
 
 
 @pytest.mark.parametrize(
@@ -243,7 +244,7 @@ def test_paddle_layers(paddle, in_paddle):
     ],
 )
 def test_paddle_layers_keep_their_arguments(paddle, in_paddle, kind, first, given):
-    options = in_paddle.Options(getattr(paddle.nn, kind)(*first, **given))
+    options = in_paddle.Attributes(getattr(paddle.nn, kind)(*first, **given))
     assert {name: getattr(options, name) for name in given} == given
     assert not hasattr(options, "nonsense")
 
@@ -332,14 +333,11 @@ def test_keras_layers(keras, in_keras):
     assert variables["layers", "batch_normalization"]["0"] is norm.gamma
 
 
-@pytest.mark.parametrize(
-    ("kind", "sizes"), [("MultiHeadAttention", (1, 2)), ("GroupQueryAttention", (2, 1, 1))]
-)
-def test_keras_attention_windows(keras, in_keras, kind, sizes):
-    kind = getattr(keras.layers, kind)
-    assert in_keras.sliding_window(kind(*sizes)) is None
+def test_keras_attention_windows(keras, in_keras):
+    kind = keras.layers.MultiHeadAttention
+    assert in_keras.sliding_window(kind(1, 2)) is None
     if "sliding_window" in inspect.signature(kind.__init__).parameters:
-        assert in_keras.sliding_window(kind(*sizes, sliding_window=3)) == 3
+        assert in_keras.sliding_window(kind(1, 2, sliding_window=3)) == 3
 
 
 # JAX and Flax

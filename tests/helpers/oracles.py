@@ -7,7 +7,7 @@ import numpy as np
 import tlx_optim
 from benchmarks.peers.timm_optim import timm_optimizer
 from tests.helpers.support import BACKENDS
-from tlx_optim.testing.parity import Outcome, Scenario, run
+from tlx_optim.testing.parity import RunResult, Scenario, run
 
 SCENARIO = Scenario.of()
 
@@ -175,7 +175,7 @@ def _torch(name, options):
         }
         for param, like in zip(params, SCENARIO.weights)
     ]
-    return Outcome([array(x, x, like) for x, like in zip(params, SCENARIO.weights)], slots)
+    return RunResult([array(x, x, like) for x, like in zip(params, SCENARIO.weights)], slots)
 
 
 def _torch_optimizer(name, options, params):
@@ -245,7 +245,7 @@ def _keras_ftrl(lr, lr_power=-0.5, weight_decay=0.0, **options):
         {"accumulator": np.array(total), "linear": np.array(linear)}
         for total, linear in zip(optimizer._accumulators, optimizer._linears)
     ]
-    return Outcome([np.array(variable) for variable in variables], slots)
+    return RunResult([np.array(variable) for variable in variables], slots)
 
 
 def _uncorrected_adam(lr, bias_correction, weight_decay=0.0):
@@ -263,7 +263,7 @@ def _uncorrected_adam(lr, bias_correction, weight_decay=0.0):
             param.grad = torch.tensor(grad).double()
         optimizer.step()
     slots = [{"mean": optimizer.state[param]["exp_avg"].numpy()} for param in params]
-    return Outcome([param.detach().numpy() for param in params], slots)
+    return RunResult([param.detach().numpy() for param in params], slots)
 
 
 def _adan_belief(lr, weight_decay, b1=0.98, b2=0.92, b3=0.99, eps=1e-8):
@@ -282,4 +282,4 @@ def _adan_belief(lr, weight_decay, b1=0.98, b2=0.92, b3=0.99, eps=1e-8):
         weights.append(np.array(w))
         named = {"mean": m, "mean_difference": d, "mean_square": n, "previous_gradient": previous}
         slots.append({name: np.array(value) for name, value in named.items()})
-    return Outcome(weights, slots)
+    return RunResult(weights, slots)

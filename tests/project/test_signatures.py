@@ -63,7 +63,7 @@ def test_mypy_takes_right_calls_and_rejects_wrong_ones(tmp_path):
 def test_the_typed_options_are_those_that_are_taken():
     parameters = inspect.signature(tlx_optim.Optimizer).parameters.values()
     assert set(Options.__annotations__) == {x.name for x in parameters if x.kind == x.KEYWORD_ONLY}
-    assert set(drop_in.Options.__annotations__) == {*DROP_IN_OPTIONS, "convention"}
+    assert set(drop_in.DropInOptions.__annotations__) == {*DROP_IN_OPTIONS, "convention"}
 
 
 def test_every_optimizer_is_in_tlx_optim_torch():

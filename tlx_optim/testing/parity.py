@@ -52,12 +52,12 @@ class Scenario:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     weights: list[np.ndarray]
     slots: list[dict[str, np.ndarray]]
 
 
-def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str) -> Outcome:
+def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str) -> RunResult:
     backend, lr = get_backend(backend_name), optimizer.current_lr
     weights = [backend.new_weight(array.astype(dtype)) for array in scenario.weights]
     if "use_muon" in (group := optimizer.param_groups[0]):  # No weight here is a table or a stack.
@@ -73,11 +73,11 @@ def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str)
         if array.shape == () and backend.shape(backend.from_numpy(array)) == (1,):
             ends[index] = ends[index].reshape(())
             slots[index] = {name: slot.reshape(()) for name, slot in slots[index].items()}
-    return Outcome(ends, slots)
+    return RunResult(ends, slots)
 
 
 def assert_same(
-    scenario: Scenario, outcome: Outcome, reference: Outcome, tolerance: float = TOLERANCE
+    scenario: Scenario, outcome: RunResult, reference: RunResult, tolerance: float = TOLERANCE
 ) -> None:
     """Each weight must be within `tolerance` of the distance that it moved, and each slot of its
     own size. A weight that is larger than that distance is held to its size instead.
@@ -91,7 +91,7 @@ def assert_same(
             _assert_close(what, outcome.slots[index][slot], values, tolerance * _peak(values))
 
 
-def weight_error(scenario: Scenario, outcome: Outcome, reference: Outcome) -> float:
+def weight_error(scenario: Scenario, outcome: RunResult, reference: RunResult) -> float:
     """The least tolerance at which `assert_same` would accept the weights."""
     runs = zip(scenario.weights, outcome.weights, reference.weights)
     shares = [

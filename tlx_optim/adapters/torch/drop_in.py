@@ -46,14 +46,14 @@ Params: TypeAlias = Iterable[Any] | torch.nn.Module
 Rate: TypeAlias = float | torch.Tensor
 
 
-class Options(StepOptions, total=False):
+class DropInOptions(StepOptions, total=False):
     """The keywords that every class takes beyond torch's. `tlx_optim.Optimizer` describes them."""
 
     grad_clip: Clips
 
 
-class CommonArguments(Options, total=False):
-    """For a class that torch lacks: `Options`, and the keywords that most of torch's take."""
+class CommonArguments(DropInOptions, total=False):
+    """For a class that torch lacks: `DropInOptions`, and the keywords that most of torch's take."""
 
     maximize: bool
     foreach: bool | None

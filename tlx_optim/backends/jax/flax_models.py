@@ -8,7 +8,7 @@ from functools import wraps
 import jax
 from flax import nnx
 
-from tlx_optim.backends.jax import flax_stacks, traces
+from tlx_optim.backends.jax import flax_stacks, private, traces
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
@@ -117,11 +117,9 @@ class FlaxModels(JaxModels):
 
 
 def _members(layer: Layer) -> Iterator[tuple[str, Layer]]:
-    """Yields what a module holds, as it was made. A transformation sorts the attributes."""
-    own = vars(layer)
-    made = [*getattr(layer, "_pytree__nodes", ()), *own]
-    for name in dict.fromkeys(x for x in made if x in own and not x.startswith("_pytree__")):
-        yield from _within(name, own[name])
+    """Yields what a module holds, in the order in which it was made."""
+    for name, value in private.attributes_as_made(layer).items():
+        yield from _within(name, value)
 
 
 def _within(name: str, value: Layer) -> Iterator[tuple[str, Layer]]:

@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import keras
 from keras import activations, layers
-from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 
+from tlx_optim.backends.keras import private
 from tlx_optim.common.aliases import Param
 from tlx_optim.interface.models import Models, WeightSettings, replaced
 from tlx_optim.layers.description import Description, ModelTensor
@@ -53,7 +53,7 @@ class KerasModels(Models):
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         attributes = _attribute_names(layer)
-        children = layer._flatten_layers(include_self=False, recursive=False)
+        children = private.sublayers(layer)
         for index, child in enumerate(c for c in children if not isinstance(c, layers.InputLayer)):
             generated = _number(child) is not None
             yield attributes.get(id(child), str(index) if generated else child.name), child
@@ -61,8 +61,8 @@ class KerasModels(Models):
     def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
         attributes = _attribute_names(layer)
         # Freezing a layer does not move its variables from one list to the other.
-        trainable = layer._trainable_variables
-        for index, variable in enumerate([*trainable, *layer._non_trainable_variables]):
+        trainable, others = private.own_variables(layer)
+        for index, variable in enumerate([*trainable, *others]):
             generated = re.fullmatch(r"variable(_\d+)?", variable.name)
             name = attributes.get(id(variable), f"variable_{index}" if generated else variable.name)
             yield name, variable, index >= len(trainable)
@@ -74,9 +74,9 @@ class KerasModels(Models):
             alpha = getattr(layer, "lora_alpha", layer.lora_rank)  # Since Keras 3.10.
             settings["lora_scale"] = float(alpha / layer.lora_rank)
         if "window" in settings and isinstance(layer, layers.MultiHeadAttention):
-            settings["window"] = vars(layer).get("_sliding_window")  # Older releases have none.
+            settings["window"] = private.sliding_window(layer)
         is_known = found.roles and not users_row(layer)
-        if is_known and any(x.quantization_mode for x in layer._flatten_layers()):
+        if is_known and any(x.quantization_mode for x in private.all_layers(layer)):
             return Description(settings=settings)
         return found._replace(settings=settings)
 
@@ -89,12 +89,12 @@ class KerasModels(Models):
         if not name.isdigit():
             return name
         # On torch, attributes are kept apart. Stored states have those layers under their numbers.
-        attributes = (key for key, x in vars(layer).get("_modules", {}).items() if x is child)
+        attributes = (key for key, x in private.torch_submodules(layer).items() if x is child)
         return next((key for key in attributes if not key.startswith("_")), str(child.name))
 
     def is_chain(self, layer: Layer) -> bool:
         if isinstance(layer, keras.Function):
-            return all(len(nodes) == 1 for nodes in layer._nodes_by_depth.values())
+            return all(len(nodes) == 1 for nodes in private.nodes_by_depth(layer))
         return super().is_chain(layer)
 
     def order_made(self, layer: Layer, children: Sequence[Layer]) -> Sequence[int] | None:
@@ -120,7 +120,7 @@ class KerasModels(Models):
     @contextmanager
     def unfused(self, model: Layer) -> Iterator[None]:
         with ExitStack() as stack:
-            for layer in model._flatten_layers() if isinstance(model, keras.Layer) else ():
+            for layer in private.all_layers(model) if isinstance(model, keras.Layer) else ():
                 if isinstance(layer, layers.LSTM | layers.GRU):  # Their kernels call no cell.
                     stack.enter_context(replaced(layer, "use_cudnn", False))
             yield
@@ -132,7 +132,7 @@ class KerasModels(Models):
         return method, "activation" if activates else ""
 
     def has_values(self) -> bool:
-        return not in_symbolic_scope()
+        return not private.in_symbolic_scope()
 
     def needs_view(self, param: Param, name: str | None) -> bool:
         layer, _, own = getattr(param, "path", "").rpartition("/")
@@ -155,7 +155,7 @@ def _number(layer: Layer) -> int | None:
 
 def _when_built(layer: Layer) -> int | None:
     """TensorFlow ends the identifier of each variable with a number that only rises."""
-    names = (getattr(weight.value, "_unique_id", "") for weight in layer.weights)
+    names = map(private.unique_id, layer.weights)
     return min((int(x) for name in names for x in re.findall(r"_(\d+)$", name)), default=None)
 
 

@@ -55,12 +55,9 @@ def torch_submodules(layer: keras.Layer) -> Mapping[str, Any]:
 
 
 def sliding_window(attention: keras.Layer) -> int | None:
-    """An attention layer's argument of that name, which earlier releases lack."""
-    is_multi_head = isinstance(attention, keras.layers.MultiHeadAttention)
-    kind = keras.layers.MultiHeadAttention if is_multi_head else keras.layers.GroupQueryAttention
-    if "sliding_window" not in inspect.signature(kind.__init__).parameters:
-        return None
-    return attention._sliding_window if is_multi_head else attention.sliding_window
+    """A `MultiHeadAttention`'s argument of that name, which earlier releases lack."""
+    arguments = inspect.signature(keras.layers.MultiHeadAttention.__init__).parameters
+    return attention._sliding_window if "sliding_window" in arguments else None
 
 
 class _RecordingStore(saving_lib.H5IOStore):

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from mindspore import Parameter, nn
 
+from tlx_optim.backends.mindspore import private
 from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.interface.models import Models
 from tlx_optim.layers.description import ModelTensor
@@ -28,7 +29,7 @@ class MindSporeModels(Models):
         # The members of a ParameterTuple are registered under generated names, a list's not at all.
         listed = {
             id(item): (f"{attribute}.{index}", item, False)
-            for attribute, value in (vars(layer) | dict(layer._params_list)).items()
+            for attribute, value in (vars(layer) | private.parameter_lists(layer)).items()
             if isinstance(value, tuple | list)
             for index, item in enumerate(value)
             if isinstance(item, Parameter)
@@ -37,7 +38,7 @@ class MindSporeModels(Models):
             yield listed.pop(id(parameter), (name, parameter, False))
         yield from listed.values()
         for name, buffer in layer.named_buffers(recurse=False):
-            if name not in layer._non_persistent_buffers_set:
+            if private.is_saved_buffer(layer, name):
                 yield name, buffer, True
 
     def why_empty(self, tensor: Tensor) -> str | None:

@@ -7,23 +7,12 @@ from typing import Any
 
 import paddle
 from paddle import nn
-from paddle.jit.dy2static.program_translator import ProgramTranslator
-from paddle.nn.utils.weight_norm_hook import WeightNorm
 
+from tlx_optim.backends.paddle import private
 from tlx_optim.common.aliases import Param, Tensor, Weight
 from tlx_optim.interface.models import Models, WeightSettings
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.tables.paddle import PADDLE
-
-
-class _Options:
-    """Reads a layer's arguments, most of which Paddle keeps under names such as `_epsilon`."""
-
-    def __init__(self, layer: Layer) -> None:
-        self._layer = layer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, f"_{name}" if f"_{name}" in vars(self._layer) else name)
 
 
 class PaddleModels(Models):
@@ -39,20 +28,20 @@ class PaddleModels(Models):
         for name, parameter in layer.named_parameters(include_sublayers=False):
             yield name, parameter, False
         for name, buffer in layer.named_buffers(include_sublayers=False):
-            if name not in layer._non_persistable_buffer_names_set:
+            if private.is_saved_buffer(layer, name):
                 yield name, buffer, True
 
     def options(self, layer: Layer) -> Layer:
-        return _Options(layer)
+        return private.Attributes(layer)
 
     def weight_norm_dim(self, layer: Layer) -> int | None:
-        hooks = layer._forward_pre_hooks.values()
+        hooks = private.forward_pre_hooks(layer)
         return next(
-            (x.dim for x in hooks if isinstance(x, WeightNorm) and x.name == "weight"), None
+            (x.dim for x in hooks if isinstance(x, private.WeightNorm) and x.name == "weight"), None
         )
 
     def why_empty(self, tensor: Tensor) -> str | None:
-        if getattr(tensor, "_init_func", None) is None or tensor._is_initialized():
+        if not private.is_lazy(tensor):
             return None
         return "was made under LazyGuard, and holds no values. Call each parameter's initialize()"
 
@@ -62,7 +51,7 @@ class PaddleModels(Models):
 
     @contextmanager
     def probing(self) -> Iterator[None]:
-        was_enabled = ProgramTranslator().enable_to_static
+        was_enabled = private.is_to_static_enabled()
         paddle.jit.enable_to_static(False)
         try:
             yield
@@ -74,10 +63,11 @@ class PaddleModels(Models):
 
     def weight_settings(self, param: Param) -> WeightSettings:
         penalty: Any = getattr(param, "regularizer", None)
+        is_l2 = type(penalty) is paddle.regularizer.L2Decay
         return WeightSettings(
             lr_scale=lr_scale(param),
             regularizer=None if penalty is None else type(penalty).__name__,
-            l2_penalty=penalty._coeff if type(penalty) is paddle.regularizer.L2Decay else None,
+            l2_penalty=private.Attributes(penalty).coeff if is_l2 else None,
             is_clipped=getattr(param, "need_clip", True),
         )
 

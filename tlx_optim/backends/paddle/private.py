@@ -10,7 +10,6 @@ from paddle.base.dygraph.base import in_to_static_mode, to_static_mode_guard
 from paddle.base.framework import EagerParamBase
 from paddle.jit import marker
 from paddle.jit.dy2static.program_translator import ProgramTranslator
-from paddle.nn.layer import rnn
 from paddle.nn.utils import weight_norm_hook
 from paddle.pir.core import _convert_into_value
 
@@ -87,20 +86,20 @@ def is_to_static_enabled() -> bool:
 
 # Layers and optimizers
 
-RNNBase, WeightNorm = rnn.RNNBase, weight_norm_hook.WeightNorm
+WeightNorm = weight_norm_hook.WeightNorm
 
 
-class Options:
-    """The arguments that a layer was built with: `Options(layer).epsilon` is its `_epsilon`.
+class Attributes:
+    """Reads what Paddle keeps under an underscore: `Attributes(layer).epsilon` is its `_epsilon`.
 
-    Paddle's layers keep most of them under an underscore. One that is missing is an AttributeError.
+    Layers and optimizers keep most of their arguments so, and a few under the plain name.
     """
 
-    def __init__(self, layer: Any) -> None:
-        self._layer = layer
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name if hasattr(self._layer, name) else f"_{name}")
+        return getattr(self._owner, f"_{name}" if f"_{name}" in vars(self._owner) else name)
 
 
 def is_saved_buffer(layer: paddle.nn.Layer, name: str) -> bool:
@@ -115,7 +114,3 @@ def is_lazy(tensor: Tensor) -> bool:
     """Whether it is a parameter that was made under `LazyGuard`, and has no values yet."""
     is_deferred = isinstance(tensor, EagerParamBase) and tensor._init_func is not None
     return is_deferred and not has_memory(tensor)
-
-
-def l2_coefficient(regularizer: paddle.regularizer.L2Decay) -> float:
-    return float(regularizer._coeff)

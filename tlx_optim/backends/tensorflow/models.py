@@ -1,6 +1,5 @@
 """How to walk and watch the models of TensorFlow: Keras's and TensorLayerX's."""
 
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -8,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import tensorflow as tf
 
 from tlx_optim.backends.keras.models import KerasModels
+from tlx_optim.backends.tensorflow import private
 from tlx_optim.common.aliases import Param
 from tlx_optim.interface.models import After, Before, Models, replaced
 from tlx_optim.layers.description import ModelTensor
@@ -17,7 +17,7 @@ from tlx_optim.layers.tables.tensorlayerx import TENSORLAYERX
 
 class TensorFlowModels(KerasModels):
     def for_value(self, value: object) -> Models:
-        return TensorLayerXModels(self.backend) if _is_tensorlayerx_module(value) else self
+        return TensorLayerXModels(self.backend) if private.is_tensorlayerx_module(value) else self
 
     @contextmanager
     def probing(self) -> Iterator[None]:
@@ -50,7 +50,7 @@ class TensorLayerXModels(Models):
     table = TENSORLAYERX
 
     def is_model(self, value: object) -> bool:
-        return _is_tensorlayerx_module(value)
+        return private.is_tensorlayerx_module(value)
 
     def describe(self, model: Layer) -> list[ModelTensor]:
         return self.walk(model)
@@ -59,16 +59,12 @@ class TensorLayerXModels(Models):
         yield from layer.name_layers().items()
 
     def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
-        # `_built` alone is false for ever in a module that builds nothing, or does so by itself.
-        is_due = not layer._built and "_get_weights" in layer.build.__code__.co_names
-        if is_due and not any(each._params for _, each in layer.layers_and_names()):
+        if private.is_unbuilt(layer):
             raise ValueError(
                 f"{type(layer).__name__} has no weights yet: call the model on a batch first"
             )
-        for name, variable in layer._params.items():
-            if variable is not None:
-                is_trained = variable.trainable and layer._params_status.get(name, True)
-                yield name, variable, not is_trained
+        for name, variable, is_trained in private.tensorlayerx_variables(layer):
+            yield name, variable, not is_trained
 
     def probing(self) -> AbstractContextManager[object]:
         return self.backend.models.probing()
@@ -79,11 +75,6 @@ class TensorLayerXModels(Models):
     def call_attributes(self, layer: Layer) -> tuple[str, str]:
         # A recurrent layer's `act` is the name of its own nonlinearity.
         return self.forward, "act" if self.description(layer).rearranged else ""
-
-
-def _is_tensorlayerx_module(value: object) -> bool:
-    core = sys.modules.get("tensorlayerx.nn.core.core_tensorflow")
-    return core is not None and isinstance(value, core.Module)
 
 
 @contextmanager

@@ -1,15 +1,12 @@
 """How to walk PyTorch's modules, and watch their calls."""
 
-import copy
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 from torch import nn
-from torch.nn.utils.weight_norm import WeightNorm
 
-from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch import private, shards
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.interface.models import After, Before, Models
@@ -43,7 +40,7 @@ class TorchModels(Models):
                 )
             yield name, parameter, False
         for name, buffer in layer.named_buffers(recurse=False):
-            if name not in layer._non_persistent_buffers_set:
+            if private.is_saved_buffer(layer, name):
                 yield name, buffer, True
 
     def description(self, layer: Layer) -> Description:
@@ -57,10 +54,11 @@ class TorchModels(Models):
     def weight_norm_dim(self, layer: Layer) -> int | None:
         if nn.utils.parametrize.is_parametrized(layer, "weight"):
             chain = list(layer.parametrizations.weight)
-            return chain[0].dim if [type(x).__name__ for x in chain] == ["_WeightNorm"] else None
-        hooks = layer._forward_pre_hooks.values()
+            return chain[0].dim if len(chain) == 1 and private.is_weight_norm(chain[0]) else None
+        hooks = private.forward_pre_hooks(layer)
         return next(
-            (x.dim for x in hooks if isinstance(x, WeightNorm) and x.name == "weight"), None
+            (x.dim for x in hooks if isinstance(x, private.WeightNormHook) and x.name == "weight"),
+            None,
         )
 
     def why_empty(self, tensor: Tensor) -> str | None:
@@ -105,7 +103,7 @@ class TorchModels(Models):
             mha = torch.backends.mha
             stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
             mha.set_fastpath_enabled(False)
-            if "torch._dynamo" in sys.modules:  # Or nothing is compiled, and its import is slow.
+            if private.is_compiler_imported():  # Or nothing is compiled, and its import is slow.
                 stack.enter_context(_uncompiled())
             stack.enter_context(_without_tf32())
             yield
@@ -134,8 +132,7 @@ class TorchModels(Models):
 def _without_tf32() -> Iterator[None]:
     """cuDNN rounds float32 factors to TF32 by default, which a probe would take for a mistake."""
     cudnn = torch.backends.cudnn
-    # Importing torch's test helpers locks these switches. `cudnn.flags` unlocks them like this.
-    with getattr(torch.backends, "__allow_nonbracketed_mutation")(), ExitStack() as stack:
+    with private.unlocked_backend_flags(), ExitStack() as stack:
         try:
             switches: list[tuple[object, str, object]] = []
             if cudnn.allow_tf32:
@@ -166,7 +163,7 @@ def _uncompiled() -> Iterator[None]:
 
 
 def _refuse_compiled_code() -> None:
-    if torch._dynamo.convert_frame.output_codes.seen:
+    if private.has_compiled_code():
         versions.require(
             "a probe in a process that runs torch.compile",
             "torch",
@@ -186,7 +183,7 @@ def _eps_of_rms_norm(layer: Layer) -> float | None:
     eps = getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
     if (
         not isinstance(eps, float)
-        or list(layer._parameters) != ["weight"]
+        or [name for name, _ in layer.named_parameters()] != ["weight"]
         or list(layer.children())
     ):
         return None
@@ -194,8 +191,7 @@ def _eps_of_rms_norm(layer: Layer) -> float | None:
         (size,) = layer.weight.shape
         weight = torch.linspace(0.5, 1.5, size, dtype=torch.float32, device="cpu")
         rows = torch.stack([weight, weight * eps**0.5])  # The second shows where eps is added.
-        trial = copy.copy(layer)
-        vars(trial)["_parameters"] = {"weight": weight}
+        trial = private.with_parameters(layer, {"weight": weight})
         expected = weight * rows * (rows.square().mean(-1, keepdim=True) + eps).rsqrt()
         agrees = torch.allclose(type(layer).forward(trial, rows), expected, rtol=1e-4)
     except Exception:  # It needs more arguments, or a GPU: then it is not known.

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame
 from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
@@ -155,6 +156,9 @@ def mark_static_address(tensor: Tensor) -> None:
 
 
 # Modules
+
+#: The hook of `torch.nn.utils.weight_norm`, the older of torch's two.
+WeightNormHook = WeightNorm
 
 
 def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
