@@ -124,7 +124,7 @@ def weights(model):
     return [contents.read(entry) for entry in contents.entries]
 
 
-def save_natively(framework, model, path):
+def framework_save(framework, model, path):
     if framework == "torch":
         import safetensors.torch
         import torch
@@ -148,7 +148,7 @@ def save_natively(framework, model, path):
     return path
 
 
-def load_natively(framework, model, path):
+def framework_load(framework, model, path):
     """Every key must have a place, and every tensor a key."""
     is_plain = path.suffix == ".safetensors"
     if framework == "torch":

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tlx_optim
-from tests.helpers.files_kit import load_natively, randomised, save_natively
+from tests.helpers.files_kit import framework_load, framework_save, randomised
 from tests.helpers.support import FRAMEWORKS, python
 from tlx_optim.checkpoint.contents import contents_of
 from tlx_optim.cli import main
@@ -86,7 +86,7 @@ def test_a_new_row_lets_a_run_cross(add_bilinear, tmp_path):
 def test_a_new_row_reads_and_writes_the_frameworks_files(add_bilinear, source, target, tmp_path):
     names = {"torch": "a.pt", "paddle": "a.pdparams"}
     models = {source: bilinear(source, 1), target: bilinear(target, 2)}
-    theirs = save_natively(source, models[source], tmp_path / names[source])
+    theirs = framework_save(source, models[source], tmp_path / names[source])
     exported = tmp_path / names[target]
     with pytest.raises(ValueError, match="unknown"):
         tlx_optim.load(theirs, None, models[target])
@@ -96,7 +96,7 @@ def test_a_new_row_reads_and_writes_the_frameworks_files(add_bilinear, source, t
     tlx_optim.load(theirs, None, models[target])
     assert_alike(models["torch"], models["paddle"])
     tlx_optim.export(exported, models[source])
-    models[target] = load_natively(target, bilinear(target, 3), exported)
+    models[target] = framework_load(target, bilinear(target, 3), exported)
     assert_alike(models["torch"], models["paddle"])
 
 
@@ -125,9 +125,9 @@ def test_a_file_of_paddles_compat_attention_has_the_layouts_of_its_row(tmp_path)
     import paddle
 
     old = randomised(paddle.compat.nn.MultiheadAttention(4, 2), 1)
-    path = save_natively("paddle", old, tmp_path / "a.pdparams")
+    path = framework_save("paddle", old, tmp_path / "a.pdparams")
     assert main(["convert", str(path), str(tmp_path / "a.pt")]) == 0
-    new = load_natively("torch", torch.nn.MultiheadAttention(4, 2), tmp_path / "a.pt")
+    new = framework_load("torch", torch.nn.MultiheadAttention(4, 2), tmp_path / "a.pt")
     for name, weight in new.state_dict().items():
         np.testing.assert_array_equal(weight, old.state_dict()[name].numpy())
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import tlx_optim
-from tests.helpers.files_kit import load_natively, output, randomised, save_natively, weights, zoo
+from tests.helpers.files_kit import framework_load, framework_save, output, randomised, weights, zoo
 from tlx_optim.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests")
@@ -40,7 +40,7 @@ def test_the_frameworks_own_loader_takes_it(source, target, tmp_path):
     model, expected = trained(source)
     path = tmp_path / f"out{EXTENSIONS[target]}"
     tlx_optim.export(path, model)
-    assert_computes(load_natively(target, zoo(target, seed=2), path), expected)
+    assert_computes(framework_load(target, zoo(target, seed=2), path), expected)
 
 
 @pytest.mark.exhaustive(when=lambda target: target == "mindspore")
@@ -48,7 +48,7 @@ def test_the_frameworks_own_loader_takes_it(source, target, tmp_path):
 def test_plain_safetensors_say_whose_layouts_they_have(target, tmp_path):
     model, expected = trained("paddle")
     tlx_optim.export(path := tmp_path / "out.safetensors", model, to=target)
-    assert_computes(load_natively(target, zoo(target, seed=2), path), expected)
+    assert_computes(framework_load(target, zoo(target, seed=2), path), expected)
     tlx_optim.load(path, None, back := zoo("torch", seed=2))
     assert_computes(back, expected)
 
@@ -65,9 +65,9 @@ def test_stacks_cells_and_attention_of_other_widths(tmp_path):
     first, last = (build(i, nn, nn.MultiheadAttention, bidirectional=True) for i in range(2))
     tlx_optim.export(tmp_path / "a.pdparams", first)
     middle = build(2, paddle.nn, paddle.nn.MultiHeadAttention, direction="bidirect")
-    tlx_optim.export(tmp_path / "b.pt", load_natively("paddle", middle, tmp_path / "a.pdparams"))
+    tlx_optim.export(tmp_path / "b.pt", framework_load("paddle", middle, tmp_path / "a.pdparams"))
     np.testing.assert_equal(
-        weights(load_natively("torch", last, tmp_path / "b.pt")), weights(first)
+        weights(framework_load("torch", last, tmp_path / "b.pt")), weights(first)
     )
 
 
@@ -169,14 +169,14 @@ def test_convert(source, name, target, tmp_path, capsys):
     if name.startswith("ours"):
         tlx_optim.save(tmp_path / name, None, model)
     else:
-        save_natively(source, model, tmp_path / name)
+        framework_save(source, model, tmp_path / name)
     status, found = convert(capsys, tmp_path / name, out := tmp_path / f"b{EXTENSIONS[target]}")
     assert (status, found["source"], found["to"]) == (0, source, target)
-    assert_computes(load_natively(target, zoo(target, seed=2), out), expected)
+    assert_computes(framework_load(target, zoo(target, seed=2), out), expected)
 
 
 def test_convert_names_what_it_had_to_guess(tmp_path, capsys):
-    path = save_natively("torch", trained("torch")[0], tmp_path / "a.pt")
+    path = framework_save("torch", trained("torch")[0], tmp_path / "a.pt")
     status, found = convert(capsys, path, out := tmp_path / "b.pdparams")
     assert (status, found["error"].endswith("pass --allow layout"), out.exists()) == (
         2,

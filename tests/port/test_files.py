@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import tlx_optim
-from tests.helpers.files_kit import output, randomised, save_natively, weights, zoo
+from tests.helpers.files_kit import framework_save, output, randomised, weights, zoo
 from tests.helpers.support import python
 from tlx_optim.cli import main
 
@@ -36,7 +36,7 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("files")
     models = {framework: zoo(framework, seed=1) for framework in dict.fromkeys(FILES.values())}
     outputs = {framework: output(model) for framework, model in models.items()}
-    return {x: (save_natively(y, models[y], folder / x), outputs[y]) for x, y in FILES.items()}
+    return {x: (framework_save(y, models[y], folder / x), outputs[y]) for x, y in FILES.items()}
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_the_content_tells_the_format(files, tmp_path):
 
 def test_unnamed_keras_layers_keep_their_order(tmp_path):
     model, name = zoo("tensorflow", seed=1, named=False), "a.weights.h5"
-    save_natively("tensorflow", model, tmp_path / name)
+    framework_save("tensorflow", model, tmp_path / name)
     assert_close(output(load(tmp_path / name, zoo("tensorflow", 2, named=False))), output(model))
     assert_close(output(load(tmp_path / name, zoo("torch", 2), allow=["order"])), output(model))
 

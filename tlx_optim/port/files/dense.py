@@ -20,7 +20,7 @@ _LINEAR_NAMES = re.compile(
 
 
 def orientation(weight: Array, bias: Array | None) -> bool | None:
-    """Whether its bias shows that a matrix is (in, out). None if it shows nothing."""
+    """Returns whether a matrix is (in, out), by its bias's length. None if that cannot tell."""
     if bias is None or len(weight.shape) != 2 or len(bias.shape) != 1:
         return None
     rows, columns = (size == bias.shape[0] for size in weight.shape)
@@ -28,10 +28,11 @@ def orientation(weight: Array, bias: Array | None) -> bool | None:
 
 
 class Orientations:
-    """In a file of PyTorch's layouts, a square matrix goes by its name and its neighbours."""
+    """Judges a square matrix, in a file like PyTorch's, by its name and by the other layers."""
 
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self._arrays = arrays
+        #: The orientations that biases show, for layers with and without the names of a `Conv1D`.
         self._seen: dict[bool, set[bool | None]] = {False: set(), True: set()}
         for key, array in arrays.items():
             layer, attribute = split(key)
@@ -41,17 +42,18 @@ class Orientations:
 
     @property
     def has_outputs_first(self) -> bool:
+        """Whether a bias shows that some layer without such a name holds (out, in)."""
         return False in self._seen[False]
 
     def of_square(self, layer: str, is_stated: bool) -> tuple[bool, bool]:
-        """Whether it is (in, out), and whether the file gives a reason to think so.
+        """Returns whether a layer's square weight is (in, out), and whether the file supports that.
 
         `is_stated` says that the user, or our own checkpoint, has named the file's framework.
         """
         is_named_conv1d = _has_conv1d_name(layer)
         seen = self._seen[is_named_conv1d] - {None}
         if len(seen) == 1 and (is_named_conv1d or True in seen):
-            return bool(*seen), True
+            return seen == {True}, True
         # A model that has a Conv1D may have another under any name.
         if is_named_conv1d or True in seen | self._seen[True]:
             return is_named_conv1d, False

@@ -44,7 +44,7 @@ def _by_cells(arrays: Arrays) -> Arrays:
     )
     both = set(cells.values()) & set(stacks.values())
     return {
-        key: replace(array, kind="stacked") if cells.get(key) in both else array
+        key: replace(array, is_in_stack=True) if cells.get(key) in both else array
         for key, array in arrays.items()
         if stacks.get(key) not in both
     }

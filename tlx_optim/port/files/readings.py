@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes, taken_shape
-from tlx_optim.layers.roles import NORMS, RECURRENT, STATISTICS, Role, dotted, recurrent_part
+from tlx_optim.layers.roles import (
+    CONVOLUTIONS,
+    NORMS,
+    RECURRENT,
+    STATISTICS,
+    Role,
+    dotted,
+    recurrent_part,
+)
 from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables import OF_FILES, file_rows
 from tlx_optim.layers.tables.paddle import SIDES
@@ -18,7 +26,7 @@ from tlx_optim.port.files.stored import Array
 Arrays = Mapping[str, Array]
 
 #: The attribute of a recurrent cell's tensor, its depth in a stack, and its direction.
-_IN_A_STACK = re.compile(r"(.*?)(?:_l(\d+))?(_reverse)?", re.S)
+_IN_A_STACK = re.compile(r"(.*?)(?:_l(\d+))?(_reverse)?\Z", re.S)
 _GATE_COUNTS = {"rnn": 1, "gru": 3, "lstm": 4}
 
 
@@ -69,7 +77,7 @@ def recurrent_cells(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
     rows = [(row.kind, row.roles()) for row in file_rows(framework) if row.kind in RECURRENT]
     for key, array in arrays.items():
         layer, attribute = split(key)
-        name, depth, reverse = _IN_A_STACK.fullmatch(attribute).groups()  # type: ignore[union-attr]
+        name, depth, reverse = _IN_A_STACK.findall(attribute)[0]
         for kind, paths in rows:
             if name not in paths or paths[name][0].name != "hidden_weight":
                 continue
@@ -79,21 +87,20 @@ def recurrent_cells(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
                 continue
             gates, width = roles[key][0].layout.shape_for(array.shape)
             is_projected = any(role.name == "projection" for role, *_ in roles.values())
-            if kind == "lstm" if is_projected else gates == _GATE_COUNTS[kind] * width:
+            has_gates = kind == "lstm" if is_projected else gates == _GATE_COUNTS[kind] * width
+            if has_gates:
                 owner, part = _place_of_cell(layer, depth, bool(reverse), array)
                 roles = {x: [replace(role, part=part) for role in roles[x]] for x in roles}
                 yield FusedLayer(owner, kind, roles)
                 break
 
 
-def _place_of_cell(
-    layer: str, depth: str | None, is_reverse: bool, array: Array
-) -> tuple[str, str]:
+def _place_of_cell(layer: str, depth: str, is_reverse: bool, array: Array) -> tuple[str, str]:
     """Returns the recurrent layer that a cell is in, and the part that the cell plays there."""
     wrapper, name = split(layer)
-    if depth is None and name in ("cell", *SIDES):  # Paddle has each cell as a sublayer.
+    if not depth and name in ("cell", *SIDES):  # Paddle has each cell as a sublayer.
         layer, is_reverse = wrapper, SIDES.get(name) == "reverse"
-        if array.kind == "stacked":
+        if array.is_in_stack:
             layer, depth = split(layer)
     return layer, recurrent_part(int(depth or 0), is_reverse)
 
@@ -144,15 +151,17 @@ class PlainLayers:
         weight = tensors[main]
         if not weight.shape or "float" not in weight.dtype:
             return []
-        stated = {row.kind for row in self._every_row if row.is_named(weight.kind)}
+        stated = {row.kind for row in self._every_row if row.is_named(weight.layer_class)}
         found = self._as_norm(tensors, main, bool(stated))
-        if not any(x.kind == "batch_norm" and "mean" in _by_role(x.roles) for x in found):
-            rows = [x for x in self._rows if x[0].is_named(weight.kind)] or self._rows
+        has_statistics = any("mean" in _by_role(x.roles) for x in found)
+        if not has_statistics:
+            rows = [x for x in self._rows if x[0].is_named(weight.layer_class)] or self._rows
             found += [x for row, roles in rows for x in _as_row(row, roles, tensors, main)]
         found = list(dict.fromkeys(found))
         return [x for x in found if x.kind in stated] or found
 
     def _as_norm(self, tensors: Arrays, main: str, is_stated: bool) -> list[Reading]:
+        """Returns the norms that a layer could be. `is_stated`: the file names its class."""
         if main not in self._norm:
             return []
         roles = _present(self._norm, tensors, main)
@@ -178,7 +187,9 @@ def _as_row(row: Row, roles: Mapping[str, Role], tensors: Arrays, main: str) -> 
     found = {name: x for name in present for x in fitted([present[name]], tensors[name].shape)}
     if not found or len(found) < len(present):
         return
-    weight, bias = tensors[main], tensors.get(_by_role(found).get("bias", "bias"))
+    # An "alpha" beside a "beta", as in the Snake activation, is no PReLU's.
+    names = [name for name, role in roles.items() if role.name == "bias"] or ["bias", "beta"]
+    weight, bias = tensors[main], next((tensors[x] for x in names if x in tensors), None)
     layout = found[main].layout.resolve(weight.shape)
     if row.kind == "dense" and orientation(weight, bias) is not None:
         layout = (TRANSPOSED if orientation(weight, bias) else SAME).resolve(weight.shape)
@@ -193,19 +204,22 @@ def _is_possible(kind: str, shape: Sizes, weight: Array, bias: Array | None) -> 
     """Whether a layer of this kind can have such a bias, and a weight of the common `shape`."""
     if kind == "dense":
         return len(shape) == 2 and (bias is None or bias.shape == shape[:1])
+    if kind in CONVOLUTIONS and not 3 <= len(shape) <= 5:
+        return False
     if kind == "conv":
-        return 3 <= len(shape) <= 5 and (bias is None or bias.shape == shape[:1])
-    if kind == "conv_transpose" and 3 <= len(shape) <= 5:
-        outputs = [(shape[1] * groups,) for groups in range(1, shape[0] + 1)]
-        return bias is None or bias.shape in outputs
+        return bias is None or bias.shape == shape[:1]
+    if kind == "conv_transpose":
+        in_groups = range(shape[1], shape[0] * shape[1] + 1, max(shape[1], 1))
+        return bias is None or (len(bias.shape) == 1 and bias.shape[0] in in_groups)
     if kind == "embedding":
         return len(shape) == 2 and bias is None
     if kind == "prelu":
         return shape == weight.shape[-1:] and bias is None
-    return kind != "conv_transpose"  # For any other kind, only the row's patterns tell.
+    return True  # For any other kind, only the row's patterns tell.
 
 
 def _main_attributes(roles: Mapping[str, Role]) -> list[str]:
+    """Returns the attributes of a row's weights, or else its first."""
     return [name for name, role in roles.items() if role.name == "weight"] or list(roles)[:1]
 
 
@@ -219,4 +233,5 @@ def _present(roles: Mapping[str, Role], tensors: Arrays, main: str) -> dict[str,
 
 
 def _by_role(roles: Mapping[str, Role]) -> dict[str, str]:
+    """Returns the attribute that has each role."""
     return {role.name: attribute for attribute, role in roles.items()}

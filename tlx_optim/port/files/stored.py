@@ -24,8 +24,10 @@ class Array:
     dtype: str
     #: Makes the array, with bfloat16 widened to float32.
     read: Callable[[], np.ndarray]
-    #: The class of its layer as the file spells it, if it does; or "stacked" for Paddle's cells.
-    kind: str | None = None
+    #: The class of its layer as the file spells it, if it does.
+    layer_class: str | None = None
+    #: Whether it is a cell's within one of Paddle's stacked recurrent layers.
+    is_in_stack: bool = False
     #: How a model of the file's own framework finds it, if not by its key.
     address: str | None = None
     #: Equal for arrays that were one tensor.

@@ -5,7 +5,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from tlx_optim.layers.layout import SAME, Layout
+from tlx_optim.common.text import listed
+from tlx_optim.layers.description import fitted
+from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.roles import GATES, MAGNITUDE, RECURRENT, dotted, of_gate
 from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables import file_rows
@@ -14,7 +16,7 @@ from tlx_optim.layers.tables.torch import CELL, level_suffix
 from tlx_optim.port.files.keras_names import PROJECTIONS
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, layers_of
-from tlx_optim.port.steps import Rearrange, Step, Zeros, concatenated, shape_of
+from tlx_optim.port.steps import Join, Rearrange, Step, Zeros, concatenated, shape_of
 
 Named = Iterator[tuple[str, Step]]
 #: A layer's tensors in the common layout, by their part and their role.
@@ -43,13 +45,21 @@ def named(pieces: Sequence[Piece], target: str) -> Named:
                 yield from _plain(layer.name, layer, target)
 
 
-def _by_row(row: Row, arrays: ByRole) -> Named:
-    """Yields the attribute and the array of each of a row's tensors, and takes it from `arrays`."""
+def _by_row(row: Row, steps: ByRole) -> Named:
+    """Yields each of a row's attributes that `steps` can fill, and takes its parts from those."""
     for attribute, roles in row.roles().items():
         keys = [(spelling(role.part), role.name) for role in roles]
-        if all(key in arrays for key in keys) and len({shape_of(arrays[key]) for key in keys}) == 1:
-            whole = concatenated([arrays.pop(key) for key in keys])
-            yield attribute, Rearrange(whole, roles[0].inverse(shape_of(whole)) or SAME)
+        shapes = {shape_of(steps[key]) if key in steps else None for key in keys}
+        shape = shapes.pop()
+        if shapes or shape is None:  # The parts of a fused tensor must all be there, and be alike.
+            continue
+        common = shape if len(roles) == 1 else (len(roles) * shape[0], *shape[1:])
+        inverse = roles[0].inverse(common)
+        if inverse is None:
+            raise ValueError(f"{attribute!r} of {row.classes} cannot hold the shape {common}")
+        held = inverse.shape_for(common)
+        layouts = [role.layout for role in fitted(roles, held)]
+        yield attribute, Join(tuple(zip(layouts, map(steps.pop, keys))), held)
 
 
 def _row_for(layer: Layer, target: str) -> Row:
@@ -69,19 +79,19 @@ def _row_for(layer: Layer, target: str) -> Row:
 
 def _plain(name: str, layer: Layer, target: str) -> Named:
     pieces = {piece.role: piece for piece in layer.pieces}
-    arrays = {("", role): piece.step for role, piece in pieces.items()}
-    written = dict(_by_row(_row_for(layer, target), arrays))
+    steps = {("", role): piece.step for role, piece in pieces.items()}
+    written = dict(_by_row(_row_for(layer, target), steps))
     if MAGNITUDE.name in pieces and "weight" in written:
         if target not in ("torch", "paddle"):
             raise ValueError(f"{name!r} has weight_norm, which must be removed first for {target}")
         shape = _magnitude_shape(pieces["weight"], target)
-        written["weight_g"] = Rearrange(arrays.pop(("", MAGNITUDE.name)), Layout(shape=shape))
+        written["weight_g"] = Rearrange(steps.pop(("", MAGNITUDE.name)), Layout(shape=shape))
         written["weight_v"] = written.pop("weight")
     if "appended" in pieces:
         raise ValueError(f"{target}'s attention has no place for {pieces['appended'].name!r}")
     # What the row lacks is named after its role. A count of batches changes no output.
-    written |= {role: array for (_, role), array in arrays.items() if role != "batches"}
-    return ((dotted(name, attribute), array) for attribute, array in written.items())
+    written |= {role: step for (_, role), step in steps.items() if role != "batches"}
+    return ((dotted(name, attribute), step) for attribute, step in written.items())
 
 
 def _magnitude_shape(weight: Piece, target: str) -> tuple[int, ...]:
@@ -94,55 +104,56 @@ def _magnitude_shape(weight: Piece, target: str) -> tuple[int, ...]:
 
 
 def _attention(owner: str, parts: Mapping[str, Layer], target: str) -> Named:
+    """The target holds each projection either in a sublayer, or in a tensor of its own."""
     row = next(row for row in file_rows(target) if row.inputs)
     sublayers = {spelling(x[0].part): x[0].part for path, x in row.roles().items() if "." in path}
     own = [part for part in parts if part not in sublayers]
-    arrays = {(part, x.role): x.step for part in own for x in parts[part].pieces}
-    if any(
-        shape_of(arrays[part, "weight"])[0] != shape_of(arrays["query", "weight"])[1]
-        for part in own
-    ):
+    steps = {(part, x.role): x.step for part in own for x in parts[part].pieces}
+    weights = [shape_of(steps[part, "weight"]) for part in PROJECTIONS if part in own]
+    if any(outputs != weights[0][1] for outputs, _ in weights):
         raise ValueError(
             f"the heads of {owner!r} do not add up to its width, as {target}'s attention needs"
         )
-    if any((part, "bias") in arrays for part in own):
-        arrays = {(part, "bias"): _zeros(arrays[part, "weight"]) for part in own} | arrays
-    yield from ((dotted(owner, path), array) for path, array in _by_row(row, arrays))
-    for part, role in arrays:
-        raise ValueError(
-            f"{target}'s attention has no place for the {role} of {parts[part].name!r}"
-        )
+    if any((part, "bias") in steps for part in own):
+        steps = {(part, "bias"): _zeros(steps[part, "weight"]) for part in own} | steps
+    yield from ((dotted(owner, path), step) for path, step in _by_row(row, steps))
+    _refuse_the_rest(steps, owner, target)
     for part, name in sublayers.items():
         yield from _plain(dotted(owner, name), parts[part], target)
 
 
 def _recurrent(layer: Layer, is_bidirectional: bool, target: str) -> Named:
-    arrays = {piece.role: piece.step for piece in layer.pieces}
+    steps = {piece.role: piece.step for piece in layer.pieces}
     for role in ("input_weight", "hidden_weight", "bias"):
-        if all(of_gate(gate, role) in arrays for gate in GATES):
-            arrays[role] = concatenated([arrays.pop(of_gate(gate, role)) for gate in GATES])
-    if "bias" in arrays:
+        if all(of_gate(gate, role) in steps for gate in GATES):
+            steps[role] = concatenated([steps.pop(of_gate(gate, role)) for gate in GATES])
+    if "bias" in steps:
         if layer.kind == "gru" and not layer.pieces[0].settings.get("reset_after"):
             raise ValueError(f"{layer.owner!r} has reset_after=False, unlike any GRU of {target}")
-        arrays["hidden_bias"] = _zeros(arrays["bias"])
-        arrays["input_bias"] = arrays.pop("bias")
+        steps["hidden_bias"] = _zeros(steps["bias"])
+        steps["input_bias"] = steps.pop("bias")
     # Paddle's LSTM lists its weights twice, and under the wrong names if it has other ones.
-    is_listed_twice = len(arrays) == 4 and "projection" not in arrays
+    is_listed_twice = len(steps) == 4 and "projection" not in steps
     entry, part = layer.pieces[0].entry, layer.name.removeprefix(layer.owner)
     is_cell = entry.layer == layer.owner and ("Cell" in entry.layer_type or entry.role in CELL)
     depth, is_reverse = int(re.sub(r"\D", "", part) or 0), part.endswith("reverse")
     cell = list(SIDES)[is_reverse] if is_bidirectional else "cell"
-    by_role = {("", role): array for role, array in arrays.items()}
-    for name, array in _by_row(_row_for(layer, target), by_role):
+    by_role = {("", role): step for role, step in steps.items()}
+    for name, step in _by_row(_row_for(layer, target), by_role):
         if is_cell:
-            yield dotted(layer.owner, name), array
+            yield dotted(layer.owner, name), step
             continue
         if target != "paddle" or is_listed_twice:
-            yield dotted(layer.owner, name + level_suffix(depth, is_reverse)), array
+            yield dotted(layer.owner, name + level_suffix(depth, is_reverse)), step
         if target == "paddle":
-            yield dotted(layer.owner, str(depth), cell, name), array
-    for _, role in by_role:
-        raise ValueError(f"{target}'s {layer.kind} has no place for the {role} of {layer.name!r}")
+            yield dotted(layer.owner, str(depth), cell, name), step
+    _refuse_the_rest(by_role, layer.name, target)
+
+
+def _refuse_the_rest(steps: ByRole, layer: str, target: str) -> None:
+    if steps:
+        names = [dotted(layer, *key) for key in steps]
+        raise ValueError(f"the layers of {target} have no place for {listed(names)}")
 
 
 def _zeros(like: Step) -> Step:

@@ -19,7 +19,7 @@ AXIS_UNKNOWN = "the file does not show the dim of weight_norm. These would be ta
 
 
 def with_plain_names(arrays: Mapping[str, Array], wanted: Sequence[Entry]) -> dict[str, Array]:
-    """torch's newer keys become the older ones, unless the model has the newer too."""
+    """Returns `arrays` with torch's older keys for its newer ones, unless the model has those."""
     known = {entry.name for entry in wanted}
 
     def plain(key: str) -> str:
@@ -32,39 +32,40 @@ def with_plain_names(arrays: Mapping[str, Array], wanted: Sequence[Entry]) -> di
     return renamed if len(renamed) == len(arrays) else dict(arrays)
 
 
-class Normed(NamedTuple):
-    """One such layer of a file."""
+class NormedLayer(NamedTuple):
+    """The two tensors of a file's layer that is under `weight_norm`."""
 
     magnitude: Piece
     weight: Piece
 
     @property
     def axes(self) -> list[int]:
-        """Those of the common layout along which the magnitude may run, Paddle's default first."""
-        shape, native = self.magnitude.entry.model_shape, self.weight.entry.model_shape
-        if len(shape) == len(native):  # torch keeps the other axes, and Paddle drops them.
-            found = [axis for axis, size in enumerate(shape) if size == native[axis] > 1]
+        """The common axes along which the magnitude may run, with Paddle's default first."""
+        shape, held = self.magnitude.entry.model_shape, self.weight.entry.model_shape
+        if len(shape) == len(held):  # torch keeps the other axes, and Paddle drops them.
+            found = [axis for axis, size in enumerate(shape) if size == held[axis] > 1]
         else:
-            found = [axis for axis, size in enumerate(native) if shape == (size,)]
-        return [self.weight.layout.axes_for(native).index(axis) for axis in found]
+            found = [axis for axis, size in enumerate(held) if shape == (size,)]
+        return [self.weight.layout.axes_for(held).index(axis) for axis in found]
 
     @property
     def axis(self) -> int | None:
-        """None where one number scales the whole weight."""
+        """The likeliest of `axes`, or None where one number scales the whole weight."""
         return next(iter(self.axes), None)
 
 
-def normed_layers(entries: Sequence[Entry]) -> Iterator[Normed]:
+def normed_layers(entries: Sequence[Entry]) -> Iterator[NormedLayer]:
+    """Yields the layers among a file's entries that are under `weight_norm`."""
     for layer in layers_of(pieces_of(entries)):
         roles = {piece.role: piece for piece in layer.pieces}
         if MAGNITUDE.name in roles and "weight" in roles:
-            yield Normed(roles[MAGNITUDE.name], roles["weight"])
+            yield NormedLayer(roles[MAGNITUDE.name], roles["weight"])
 
 
 def for_the_model(
-    layer: Normed, arrays: Mapping[str, Array], wanted: Sequence[Entry]
+    layer: NormedLayer, arrays: Mapping[str, Array], wanted: Sequence[Entry]
 ) -> list[tuple[Entry, Array]]:
-    """The layer's two tensors, with the same weight, along the axis that the model's layer has.
+    """Returns the layer's two tensors, made to give the same weight along the model's axis.
 
     A dense layer's default axis is that of the outputs in torch, and of the inputs in Paddle.
     """
@@ -87,7 +88,8 @@ def for_the_model(
     ]
 
 
-def _weight(layer: Normed, magnitude: Array, direction: Array) -> np.ndarray:
+def _weight(layer: NormedLayer, magnitude: Array, direction: Array) -> np.ndarray:
+    """Returns the weight that the layer computes with, in the common layout."""
     value = layer.weight.layout.apply(direction.read()).astype("float64")
     norm = _norm(value, layer.axis)
     return value * magnitude.read().reshape(norm.shape) / norm

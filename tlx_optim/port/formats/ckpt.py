@@ -1,5 +1,6 @@
 """MindSpore's .ckpt: protocol buffers of (name, (dims, type, bytes)), one after another.
 
+Fields go by number. A record has its name (1) and its tensor (2), which has the three in turn.
 MindSpore's own loader reads all of a file at once, and cannot be imported after Paddle.
 """
 
@@ -33,6 +34,7 @@ _OF_TRAINING = re.compile(
 
 
 def starts_like(start: bytes) -> bool:
+    """Whether the first bytes of a file are those of a record."""
     return re.match(rb"\n[\x80-\xff]{0,5}[^\x80-\xff]\n(?s:.)+\x12", start) is not None
 
 
@@ -67,7 +69,8 @@ def read(path: Path, stack: ExitStack) -> Stored:
     for key, tensors in records.items():
         if key in left:
             continue
-        if (dtype := data(tensors[0][2][0]).decode().lower() if tensors else "str") == "str":
+        dtype = data(tensors[0][2][0]).decode().lower() if tensors else "str"
+        if dtype == "str":
             left[key] = None
             continue
         slices = [place for tensor in tensors for place in tensor[3]]
@@ -81,18 +84,17 @@ def read(path: Path, stack: ExitStack) -> Stored:
 
 
 def of_training(keys: Collection[str]) -> dict[str, None]:
-    """The keys of a training cell that are its optimizer's and not its model's, in their order."""
+    """Returns the keys that belong to a training cell's optimizer, in their order."""
     # A model may have a layer called "linear" too, but only an optimizer has a step.
-    return dict.fromkeys(
-        key
-        for key in keys
-        if (found := _OF_TRAINING.fullmatch(key))
-        and (found["weight"] is None or (found["weight"] in keys and "global_step" in keys))
-    )
+    return {
+        found[0]: None
+        for found in filter(None, map(_OF_TRAINING.fullmatch, keys))
+        if found["weight"] is None or (found["weight"] in keys and "global_step" in keys)
+    }
 
 
 def _fields(stream: BinaryIO, within: slice) -> dict[int, list[Any]]:
-    """A message's values by field number: integers, and the places of everything else."""
+    """Returns a message's values by field number: each an integer, or a slice of the file."""
     fields: dict[int, list[Any]] = defaultdict(list)
     at = within.start
     for _ in range(_MOST_FIELDS):
@@ -115,6 +117,7 @@ def _fields(stream: BinaryIO, within: slice) -> dict[int, list[Any]]:
 
 
 def _integer(stream: BinaryIO, at: int) -> tuple[int, int]:
+    """Returns the integer of variable length that starts at byte `at`, and where it ends."""
     value = 0
     stream.seek(at)
     for index, byte in enumerate(stream.read(10)):
@@ -125,7 +128,8 @@ def _integer(stream: BinaryIO, at: int) -> tuple[int, int]:
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
-    if empty := [key for key, array in arrays.items() if 0 in array.shape]:
+    empty = [key for key, array in arrays.items() if 0 in array.shape]
+    if empty:
         raise ValueError(
             f"MindSpore cannot read a tensor with no values from a .ckpt, and {empty[0]!r} is one. "
             'Write a .safetensors file with to="mindspore"'

@@ -28,7 +28,7 @@ _REFUSED = {
 
 
 def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
-    """`stack` closes what is left open for the arrays to be read."""
+    """Lists a file's arrays, whatever its format. The file stays open until `stack` closes."""
     stream = stack.enter_context(path.open("rb"))
     version = version_of(stream)
 

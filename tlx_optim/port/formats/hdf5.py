@@ -7,15 +7,20 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
 from tlx_optim.port.files import keras_names
-from tlx_optim.port.files.keras_names import Group, Place
+from tlx_optim.port.files.keras_names import Config, LayerGroup, Place
 from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded
 from tlx_optim.port.files.wrappers import left_behind
 
+#: One of h5py's groups or datasets.
+Node: TypeAlias = Any
+#: The member of a .keras archive that has the weights.
 WEIGHTS = "model.weights.h5"
 
 
@@ -27,7 +32,7 @@ def read_archive(archive: zipfile.ZipFile, stack: ExitStack) -> Stored:
     return read(copy, stack, json.loads(archive.read("config.json")))
 
 
-def read(source: Any, stack: ExitStack, config: Any = None) -> Stored:
+def read(source: Path | IO[bytes], stack: ExitStack, config: Config = None) -> Stored:
     try:
         import h5py
     except ImportError:
@@ -49,22 +54,24 @@ def read(source: Any, stack: ExitStack, config: Any = None) -> Stored:
     return Stored("Keras", arrays, "tensorflow", is_ordered, warnings)
 
 
-def _groups(h5py: Any, group: Any, place: Place, seen: set[Any]) -> Iterator[tuple[Place, Group]]:
+def _groups(
+    h5py: ModuleType, group: Node, place: Place, seen: set[object]
+) -> Iterator[tuple[Place, LayerGroup]]:
     for name, member in _members(h5py, group, seen).items():
         if isinstance(member, h5py.Group) and name != "vars":
             yield from _groups(h5py, member, (*place, name), seen)
         elif isinstance(member, h5py.Group):
             datasets = _members(h5py, member, seen)
-            arrays = {key: _array(datasets[key]) for key in sorted(datasets, key=_natural)}
+            arrays = {key: _array(datasets[key]) for key in sorted(datasets, key=_by_number)}
             written = max((h5py.h5o.get_info(x.id).addr for x in datasets.values()), default=0)
-            yield place, Group(str(member.attrs.get("name", "")), arrays, written)
+            yield place, LayerGroup(str(member.attrs.get("name", "")), arrays, written)
 
 
-def _natural(key: str) -> tuple[int, str]:
+def _by_number(key: str) -> tuple[int, str]:
     return len(key), key
 
 
-def _members(h5py: Any, group: Any, seen: set[Any]) -> dict[str, Any]:
+def _members(h5py: ModuleType, group: Node, seen: set[object]) -> dict[str, Node]:
     links = (group.get(name, getlink=True) for name in group)
     if group.id in seen or not all(isinstance(link, h5py.HardLink) for link in links):
         raise Refusal(f"its group {group.name!r:.200} has a link, which Keras never writes")
@@ -72,12 +79,12 @@ def _members(h5py: Any, group: Any, seen: set[Any]) -> dict[str, Any]:
     return dict(group.items())
 
 
-def _array(dataset: Any) -> Array:
+def _array(dataset: Node) -> Array:
     if dataset.external or dataset.is_virtual:
         raise Refusal(f"its array {dataset.name!r:.200} is a link to another file")
     dtype = "bfloat16" if dataset.attrs.get("dtype") == "bfloat16" else dataset.dtype.name
     return Array(dataset.shape, dtype, partial(_value, dataset, dtype))
 
 
-def _value(dataset: Any, dtype: str) -> np.ndarray:
+def _value(dataset: Node, dtype: str) -> np.ndarray:
     return decoded(np.asarray(dataset[()]), dtype)

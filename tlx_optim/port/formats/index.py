@@ -29,7 +29,8 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
         except Exception as error:
             raise Refusal(f"its shard {name!r:.200} cannot be read: {error}") from None
         expected = {key for key, place in places.items() if place == name}
-        if odd := sorted(expected ^ shards[name].arrays.keys()):
+        odd = sorted(expected ^ shards[name].arrays.keys())
+        if odd:
             raise Refusal(f"it and its shard {name!r:.200} disagree about {listed(odd)}")
     stated = {shard.framework for shard in shards.values()} - {None}
     if len(stated) > 1:

@@ -1,4 +1,7 @@
-"""What `paddle.save` writes: a pickle of NumPy arrays. `paddle.load` would run any code in it."""
+"""What `paddle.save` writes: a pickle of NumPy arrays.
+
+It is read here and not by `paddle.load`, which would run any code in it.
+"""
 
 import pickle
 import re
@@ -13,7 +16,7 @@ from tlx_optim.port.files.stored import Array, Refusal, Stored, encoded, in_memo
 from tlx_optim.port.files.wrappers import converted, unwrapped
 from tlx_optim.port.formats import pickles
 
-#: Lists each tensor's own name, which starts with its layer's class: "linear_0.w_0".
+#: Holds each tensor's own name, which starts with its layer's class: "linear_0.w_0".
 _NAMES = "StructuredToParameterName@@"
 
 
@@ -25,12 +28,12 @@ def read(path: Path) -> Stored:
         raise Refusal("it holds tensors in slices. Save it with protocol=4")
     is_paddle = names is not None
 
-    def array(value: Any) -> Any:
+    def array(value: object) -> Any:
         nonlocal is_paddle
         match value:
             case (str(name), pickles.Pickled() as tensor):  # Anywhere but in a plain state_dict.
                 is_paddle = True
-                return replace(array(tensor), kind=_layer_class(name), identity=name)
+                return replace(array(tensor), layer_class=_layer_class(name), identity=name)
             case pickles.Pickled(value=np.ndarray() as found):
                 return in_memory(found, "bfloat16" if is_paddle and found.dtype == "u2" else None)
         return value
@@ -38,7 +41,7 @@ def read(path: Path) -> Stored:
     arrays, warnings = unwrapped(converted(saved, array))
     for key, name in (names or {}).items():
         if key in arrays:
-            arrays[key] = replace(arrays[key], kind=_layer_class(name), identity=name)
+            arrays[key] = replace(arrays[key], layer_class=_layer_class(name), identity=name)
     if is_paddle:
         return Stored("paddle.save", arrays, "paddle", warnings=warnings)
     return Stored("pickle", arrays, warnings=warnings)
@@ -51,6 +54,6 @@ def _layer_class(name: str) -> str | None:
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
-    saved: dict[str, Any] = {key: encoded(x.read(), x.dtype) for key, x in arrays.items()}
+    saved: dict[str, object] = {key: encoded(x.read(), x.dtype) for key, x in arrays.items()}
     with path.open("wb") as stream:
         pickle.dump(saved | {_NAMES: {key: key for key in arrays}}, stream, protocol=4)

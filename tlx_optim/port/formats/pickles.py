@@ -18,7 +18,7 @@ _FILLING = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD")
 
 
 class _Dtype:
-    def __init__(self, code: str, *flags: Any) -> None:
+    def __init__(self, code: str, *flags: object) -> None:
         self.code = code
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -26,11 +26,11 @@ class _Dtype:
 
 
 class Pickled:
-    """An array's `value`: a list, for an array of objects."""
+    """Stands in for a NumPy array. Its `value` is the array, or a list for an array of objects."""
 
     value: Any = None
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: object) -> None:
         pass
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
@@ -43,7 +43,7 @@ class Pickled:
             self.value = flat.reshape(shape, order="F" if is_fortran else "C")
 
 
-def _from_buffer(data: Any, dtype: _Dtype, shape: Any, order: str) -> Pickled:
+def _from_buffer(data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> Pickled:
     array = Pickled()
     array.__setstate__((shape, dtype, order == "F", data))
     return array
@@ -71,6 +71,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load(stream: IO[bytes]) -> Any:
+    """Returns what a pickle holds, with a `Pickled` for each array."""
     try:
         start = stream.tell()
         check_nesting(stream)
@@ -81,10 +82,10 @@ def load(stream: IO[bytes]) -> Any:
 
 
 def check_nesting(stream: IO[bytes]) -> None:
-    """Read one pickle without building it. Python crashes when it hashes a very deep tuple."""
+    """Refuses a pickle that nests too deeply, since Python crashes hashing a very deep tuple."""
     # The depth of each object, in a list so that the memo sees it grow. None is a mark.
     stack: list[Any] = []
-    memo: dict[Any, list[int]] = {}
+    memo: dict[object, list[int]] = {}
     for opcode, argument, _ in pickletools.genops(stream):
         name = opcode.name
         if name == "MARK":
@@ -108,6 +109,7 @@ def check_nesting(stream: IO[bytes]) -> None:
 
 
 def needs_code(name: str) -> Refusal:
+    """Returns the error for a file that names a class or a function."""
     return Refusal(
         f"loading it would run code ({name:.200}), which is not safe. If you trust the file, load "
         "it with its framework, and save the state_dict() alone"

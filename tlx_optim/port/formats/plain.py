@@ -36,7 +36,8 @@ def read(path: Path, stack: ExitStack) -> Stored:
     framework = _FRAMEWORKS.get(stated or "")
     left = of_training(arrays) if framework == "mindspore" else {}
     arrays = {key: array for key, array in arrays.items() if key not in left}
-    return Stored("safetensors", arrays, framework, False, [left_behind(list(left))] * bool(left))
+    warnings = [left_behind(list(left))] if left else []
+    return Stored("safetensors", arrays, framework, is_ordered=False, warnings=warnings)
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:

@@ -7,7 +7,8 @@ import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO
+from types import ModuleType
+from typing import BinaryIO
 
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.port.files.stored import Array, Refusal, Stored
@@ -22,7 +23,8 @@ _PICKLES_OF_OLD_FORMAT = 5
 def read(path: Path, archive: zipfile.ZipFile | None, stack: ExitStack) -> Stored:
     def check() -> None:
         # PyTorch never tests these, and can be told to leave them at zero.
-        if archive and any(x.CRC for x in archive.infolist()) and (name := archive.testzip()):
+        name = archive.testzip() if archive and any(x.CRC for x in archive.infolist()) else None
+        if name:
             raise Refusal(f"it is damaged: {name!r:.200} does not have its checksum")
 
     stream = stack.enter_context(path.open("rb"))
@@ -38,7 +40,7 @@ def read(path: Path, archive: zipfile.ZipFile | None, stack: ExitStack) -> Store
 
 
 def _first_storage(stream: BinaryIO, archive: zipfile.ZipFile) -> int | None:
-    """Where the first tensor's bytes lie in the file. None if they cannot be read in place."""
+    """Returns where the first tensor's bytes lie, or None if they cannot be read in place."""
     members = archive.infolist()
     orders = [archive.read(x) for x in members if x.filename.endswith("/byteorder")]
     storages = [x for x in members if x.filename.split("/")[1:2] == ["data"] and x.file_size]
@@ -54,7 +56,7 @@ def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
     _torch_files().save(path, arrays)
 
 
-def _torch_files() -> Any:
+def _torch_files() -> ModuleType:
     try:
         get_backend("torch")
     except RuntimeError as error:

@@ -6,12 +6,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import torch
 
 from tlx_optim.common import versions
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.port.files.stored import Array, Refusal
 from tlx_optim.port.files.wrappers import converted
 from tlx_optim.port.formats.pickles import needs_code
@@ -27,10 +28,12 @@ _UNREAD = (
 
 
 class _Unread:
-    def __init__(self, *arguments: Any) -> None:
+    """Stands in for an object that is passed over, so that its class never runs."""
+
+    def __init__(self, *arguments: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         pass
 
 
@@ -38,8 +41,8 @@ def _stand_ins() -> list[tuple[type, str]]:
     return [(type(name, (_Unread,), {}), name) for name in _UNREAD]
 
 
-def load(path: Path, stream: BinaryIO, first_storage: int | None) -> Any:
-    """What the file holds, with an `Array` for each tensor.
+def load(path: Path, stream: BinaryIO, first_storage: int | None) -> object:
+    """Returns what the file holds, with an `Array` for each tensor.
 
     Given where the first storage lies in `stream`, each tensor is read only when it is needed.
     """
@@ -53,7 +56,7 @@ def load(path: Path, stream: BinaryIO, first_storage: int | None) -> Any:
     mapped = first_storage is not None and path.suffix != ".safetensors"
     addresses = []
 
-    def on_cpu(storage: Any, location: str) -> Any:
+    def on_cpu(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
         if storage.nbytes():
             addresses.append(storage.data_ptr())
         return storage
@@ -63,7 +66,8 @@ def load(path: Path, stream: BinaryIO, first_storage: int | None) -> Any:
         with torch.serialization.safe_globals(_stand_ins()):
             saved = torch.load(path if mapped else stream, on_cpu, weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
-        if needed := re.search(r"GLOBAL (\S+)", str(error)):
+        needed = re.search(r"GLOBAL (\S+)", str(error))
+        if needed:
             raise needs_code(needed[1]) from None
         cause = str(error).rpartition("WeightsUnpickler error:")[2].strip().partition("\n")[0]
         raise Refusal(f"PyTorch's safe loader refuses it ({cause:.200})") from None
@@ -74,7 +78,7 @@ def load(path: Path, stream: BinaryIO, first_storage: int | None) -> Any:
     return converted(saved, partial(_array, read))
 
 
-def _array(read: Callable[[Any], np.ndarray], value: Any) -> Any:
+def _array(read: Callable[[Tensor], np.ndarray], value: Tensor) -> object:
     if not isinstance(value, torch.Tensor):
         return value
     if value.is_meta or value.layout != torch.strided:
@@ -84,12 +88,12 @@ def _array(read: Callable[[Any], np.ndarray], value: Any) -> Any:
     return Array(shape, dtype, partial(read, value), identity=identity)
 
 
-def _value(tensor: Any) -> np.ndarray:
+def _value(tensor: Tensor) -> np.ndarray:
     wide = torch.float32 if tensor.dtype == torch.bfloat16 else tensor.dtype
     return tensor.detach().to(wide, copy=True).numpy()
 
 
-def _from_file(stream: BinaryIO, mapped_at: int, tensor: Any) -> np.ndarray:
+def _from_file(stream: BinaryIO, mapped_at: int, tensor: Tensor) -> np.ndarray:
     if not tensor.numel():
         return _value(tensor)
     span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))

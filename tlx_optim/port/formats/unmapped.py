@@ -14,7 +14,7 @@ CHANGED = "it changed while it was being read. Wait until it is written, and loa
 
 
 def read_at(stream: BinaryIO, start: int, size: int) -> np.ndarray:
-    """So many bytes, in an array that can be written."""
+    """Returns `size` bytes from `start` on, in an array that can be written."""
     data = np.empty(size, np.uint8)
     stream.seek(start)
     if stream.readinto(data) != size:  # type: ignore[attr-defined]
@@ -23,6 +23,6 @@ def read_at(stream: BinaryIO, start: int, size: int) -> np.ndarray:
 
 
 def version_of(stream: BinaryIO) -> tuple[int, int]:
-    """It differs once the open file has been written to."""
+    """Returns the size and the time of an open file, which change when it is written to."""
     status = os.fstat(stream.fileno())
     return status.st_size, status.st_mtime_ns
