@@ -8,16 +8,15 @@ import signal
 import stat
 import subprocess
 import sys
-import zlib
 from functools import reduce
 from operator import getitem
 
 import numpy as np
 import pytest
-from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import tlx_optim
+from tests.helpers.checkpoint_kit import document_of, rewrite
 from tests.helpers.support import freeze, values
 from tlx_optim.checkpoint import atomic, file, metadata
 from tlx_optim.cli import main
@@ -43,20 +42,6 @@ def assert_refused(path, message, run=None):
     with pytest.raises(ValueError, match=message):
         tlx_optim.load(path, opt, weights)
     np.testing.assert_equal(snapshot(opt, weights), before)
-
-
-def document_of(path):
-    with safe_open(path, "np") as handle:
-        return json.loads(handle.metadata()["tlx_optim"])
-
-
-def rewrite(path, document, arrays=None):
-    """Write a file whose checksums are right, so that only the later checks can refuse it."""
-    text = document if isinstance(document, str) else json.dumps(document)
-    arrays = load_file(path) if arrays is None else arrays
-    pieces = [text.encode(), *(arrays[key].tobytes() for key in sorted(arrays))]
-    checksums = "".join(f"{zlib.crc32(piece):08x}" for piece in pieces)
-    save_file(arrays, path, {"tlx_optim": text, "tlx_optim_crc32": checksums})
 
 
 def header_end(data):
@@ -223,7 +208,7 @@ def places(node, trail=()):
             yield from places(node[key], (*trail, key))
 
 
-def spoil(document, rng, targets=places):
+def corrupt(document, rng, targets=places):
     """Remove one of the values, or put an odd one in its place."""
     *trail, key = rng.choice(list(targets(document)))
     parent = reduce(getitem, trail, document)
@@ -263,7 +248,7 @@ def test_fuzzed_metadata_loads_or_is_refused_cleanly(path, capsys):
     for _ in range(800):
         document = json.loads(text)
         for _ in range(rng.choice([1, 1, 2])):
-            spoil(document, rng)
+            corrupt(document, rng)
         rewrite(path, document, arrays)
         outcomes.append(assert_loads_or_changes_nothing(path, capsys))
     assert 0 < sum(outcomes) < len(outcomes) / 2
@@ -348,7 +333,7 @@ def test_fuzzed_descriptions_load_or_are_refused_cleanly(described, field, round
     path = str(described)
     for index in range(rounds):
         document, run = copy.deepcopy(start), runs[index % 2]
-        rng.choice([spoil, misplace])(document, rng, in_the_field)
+        rng.choice([corrupt, misplace])(document, rng, in_the_field)
         rewrite(described, document, arrays)
         for probe in (None, run.probe):
             run.opt.step(run.probe)  # So that it has something to lose.

@@ -11,8 +11,8 @@ import numpy as np
 import tlx_optim
 from tests.helpers import layer_kits
 from tests.helpers.porting_kits import kit
+from tests.helpers.porting_runs import MODELS, flatten, optimizer, run, training_output
 from tests.helpers.support import stop_mindspore_queueing
-from tests.port.test_porting import MODELS, flatten, optimizer, run, training_output
 
 # MindSpore cannot be imported after Paddle.
 OTHERS = ("mindspore", "paddle", "tensorflow", "torch")

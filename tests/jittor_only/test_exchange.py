@@ -6,9 +6,9 @@ import pytest
 import tlx_optim
 from tests.helpers import porting_kits
 from tests.helpers.layer_kits import CASES, kit
+from tests.helpers.porting_runs import MODELS
 from tests.helpers.support import run_in_main_environment
 from tests.jittor_only.exchange import BLOCKS, CROSSINGS, SLOW_CROSSINGS, leave, resume
-from tests.port.test_porting import MODELS
 
 
 def exchange(path, crossings, *options):

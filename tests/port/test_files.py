@@ -46,14 +46,14 @@ def paddle():
     return paddle
 
 
-def load(path, model, *doubts, **options):
-    """Each of `doubts` is in a warning, and there is no other."""
+def load(path, model, *warned, **options):
+    """Each of `warned` is in a warning, and there is no other."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         tlx_optim.load(path, None, model, **options)
     texts = [str(x.message) for x in caught if x.category is UserWarning]
     texts = [text for text in texts if "two biases" not in text]
-    assert [any(x in text for x in doubts) for text in texts] == [True] * len(doubts), texts
+    assert [any(x in text for x in warned) for text in texts] == [True] * len(warned), texts
     return model
 
 
@@ -123,10 +123,12 @@ def test_a_file_of_keras_before_3_6_has_no_names(tmp_path):
     assert_close(model(torch.tensor(X)), saved(X))
 
 
-def test_unnamed_keras_twins_that_were_made_in_another_order(tmp_path):
+def test_unnamed_keras_lookalikes_that_were_made_in_another_order(tmp_path):
     def build(step):
-        x, twins = keras.Input((4,)), [keras.layers.Dense(4) for _ in range(2)]
-        return keras.Model(x, keras.layers.Add()([twin(x) for twin in twins[::step]]))
+        x, lookalikes = keras.Input((4,)), [keras.layers.Dense(4) for _ in range(2)]
+        return keras.Model(
+            x, keras.layers.Add()([counterpart(x) for counterpart in lookalikes[::step]])
+        )
 
     for saved in (1, -1):
         build(saved).save_weights(tmp_path / "a.weights.h5")
@@ -157,19 +159,19 @@ def test_keras_convolutions_and_a_norm_without_a_scale(tmp_path):
     stack += [layers.SeparableConv2D(3, 2), layers.BatchNormalization(scale=False)]
     model = randomised(keras.Sequential([keras.Input((4, 4, 2)), *stack]), 1)
     model.save(tmp_path / "a.keras")
-    twin = nn.Sequential(
+    counterpart = nn.Sequential(
         *(nn.Conv2d(2, 4, 2, groups=2), nn.ConvTranspose2d(4, 4, 2)),
         *(nn.Conv2d(4, 4, 2, groups=4, bias=False), nn.Conv2d(4, 3, 1), nn.BatchNorm2d(3, 1e-3)),
     )
-    twin[4].weight = None
-    load(tmp_path / "a.keras", twin.eval())
+    counterpart[4].weight = None
+    load(tmp_path / "a.keras", counterpart.eval())
     x = torch.randn(1, 2, 4, 4)
-    twin[4].weight = nn.Parameter(torch.ones(3))
-    assert_close(twin(x).permute(0, 2, 3, 1), model(x.permute(0, 2, 3, 1).numpy()))
+    counterpart[4].weight = nn.Parameter(torch.ones(3))
+    assert_close(counterpart(x).permute(0, 2, 3, 1), model(x.permute(0, 2, 3, 1).numpy()))
     model.save_weights(tmp_path / "a.weights.h5")
-    twin[4].weight = None
+    counterpart[4].weight = None
     assert "only one of gamma and beta" in str(
-        tlx_optim.load(tmp_path / "a.weights.h5", None, twin)
+        tlx_optim.load(tmp_path / "a.weights.h5", None, counterpart)
     )
 
 
@@ -185,12 +187,12 @@ def test_tensorlayerx(tlx, form, tmp_path):  # noqa: F811
     else:
         model.save_weights(str(path), format=form)
     assert_close(load(path, build(2))(X), model(X))
-    twin = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    counterpart = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     if form == "npz_dict":
-        assert_close(load(path, twin)(torch.tensor(X)), model(X))
+        assert_close(load(path, counterpart)(torch.tensor(X)), model(X))
     else:
         with pytest.raises(ValueError, match="positions in place of names"):
-            load(path, twin)
+            load(path, counterpart)
 
 
 @pytest.mark.parametrize("extension", ["safetensors", "bin"])
@@ -216,19 +218,19 @@ def test_shards(extension, tmp_path):
 def test_what_training_scripts_put_around_the_weights(paddle, tmp_path):
     model, path = mlp(1), tmp_path / "a.ckpt"
     state, optimizer = model.state_dict(), {"state": {0: {"exp_avg": torch.ones(5)}}}
-    twin = paddle.nn.Sequential(("a", paddle.nn.Linear(4, 5)), ("b", paddle.nn.Linear(5, 5)))
+    counterpart = paddle.nn.Sequential(("a", paddle.nn.Linear(4, 5)), ("b", paddle.nn.Linear(5, 5)))
     rest = {"optimizer": optimizer, "loss": torch.ones(())}
-    for saved, *doubts in [
+    for saved, *warned in [
         ({"state_dict": state},),
         ({"model": state} | rest, "and not 'optimizer', 'loss'"),
         ({f"module._orig_mod.{key}": value for key, value in state.items()},),
         ({f"bert.{key}": value for key, value in state.items()},),
     ]:
         torch.save(saved, path)
-        load(path, randomised(twin, 2), *doubts, source="torch")
-        assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
+        load(path, randomised(counterpart, 2), *warned, source="torch")
+        assert_close(counterpart(paddle.to_tensor(X)), model(torch.tensor(X)))
     load(path, mlp(2), names={"bert.b": "b"})
-    paddle.save({"model": twin.state_dict(), "epoch": 3}, str(path))
+    paddle.save({"model": counterpart.state_dict(), "epoch": 3}, str(path))
     nested = load(path, named(base=mlp(2)), "and not 'epoch'")
     np.testing.assert_equal(weights(nested), weights(model))
 
@@ -239,8 +241,8 @@ def test_a_mindspore_callbacks_file_has_the_optimizer_too(tmp_path):
     model = mindspore.nn.Dense(4, 3)
     step = mindspore.nn.TrainOneStepCell(model, mindspore.nn.Adam(model.trainable_params()))
     mindspore.save_checkpoint(step, str(tmp_path / "a.ckpt"), append_dict={"note": "text"})
-    twin = load(tmp_path / "a.ckpt", nn.Linear(4, 3), "'moment1.weight'")
-    np.testing.assert_equal(weights(twin), weights(model))
+    counterpart = load(tmp_path / "a.ckpt", nn.Linear(4, 3), "'moment1.weight'")
+    np.testing.assert_equal(weights(counterpart), weights(model))
 
 
 def test_tied_weights(paddle, tmp_path):
@@ -254,8 +256,8 @@ def test_tied_weights(paddle, tmp_path):
     torch.save(model.state_dict(), twice := tmp_path / "a.pt")
     save_file({"head.weight": model.head.weight}, once := tmp_path / "b", {"format": "pt"})
     alone = paddle.nn.Sequential(("table", paddle.nn.Embedding(5, 3)))
-    for path, twin in [(twice, build(2)), (once, build(2)), (twice, build(2, False))]:
-        assert all((x == table).all() for x in weights(load(path, twin)))
+    for path, counterpart in [(twice, build(2)), (once, build(2)), (twice, build(2, False))]:
+        assert all((x == table).all() for x in weights(load(path, counterpart)))
     np.testing.assert_equal(weights(load(twice, alone)), [table])
     torch.save(build(1, tied=False).state_dict(), twice)
     with pytest.raises(ValueError, match="is tied, and the file has different values"):
@@ -266,13 +268,13 @@ def test_what_older_releases_of_transformers_saved(paddle, tmp_path):
     gamma, beta, mask = torch.randn(4), torch.randn(4), torch.ones(1, 1, 3, 3).tril()
     old = {"LayerNorm.gamma": gamma, "LayerNorm.beta": beta, "attn.bias": mask}
     torch.save(old | {"position_ids": torch.arange(3)[None]}, tmp_path / "a.bin")
-    for twin in (
+    for counterpart in (
         named(LayerNorm=nn.LayerNorm(4)),
         paddle.nn.Sequential(("LayerNorm", paddle.nn.LayerNorm(4))),
     ):
-        report = tlx_optim.load(tmp_path / "a.bin", None, load(tmp_path / "a.bin", twin))
+        report = tlx_optim.load(tmp_path / "a.bin", None, load(tmp_path / "a.bin", counterpart))
         assert "buffers, so they were left out: 'attn.bias', 'position_ids'" in str(report)
-        np.testing.assert_equal(weights(twin), [gamma.numpy(), beta.numpy()])
+        np.testing.assert_equal(weights(counterpart), [gamma.numpy(), beta.numpy()])
 
 
 @pytest.mark.parametrize("names", [("c_fc", "c_proj"), ("a", "b")])
@@ -281,9 +283,9 @@ def test_a_square_conv1d_goes_by_the_layers_beside_it(names, tmp_path):
     first, second = (f"{x}.weight" for x in names)
     state |= {first: torch.randn(4, 5), second: torch.randn(5, 5)}
     torch.save(state, tmp_path / "a.pt")
-    twin = load(tmp_path / "a.pt", named(**dict(zip(names, mlp(1)))))
-    assert_close(twin[0].weight, state[first].T)
-    assert_close(twin[1].weight, state[second].T)
+    counterpart = load(tmp_path / "a.pt", named(**dict(zip(names, mlp(1)))))
+    assert_close(counterpart[0].weight, state[first].T)
+    assert_close(counterpart[1].weight, state[second].T)
 
 
 def test_a_square_weight_goes_by_its_name_or_is_refused(paddle, tmp_path, capsys):
@@ -292,9 +294,9 @@ def test_a_square_weight_goes_by_its_name_or_is_refused(paddle, tmp_path, capsys
 
     path, square = tmp_path / "a.pt", nn.Linear(5, 5)
     torch.save(named(query=square).state_dict(), path)
-    (note,) = tlx_optim.load(path, None, twin := build(query=(5, 5))).notes
+    (note,) = tlx_optim.load(path, None, counterpart := build(query=(5, 5))).notes
     assert note.endswith("taken for (out, in), as a Linear has it: 'query.weight'")
-    assert_close(twin.query.weight.numpy(), square.weight.T)
+    assert_close(counterpart.query.weight.numpy(), square.weight.T)
     for command in (["inspect", str(path)], ["convert", str(path), str(tmp_path / "a.pdparams")]):
         assert main(command) == 0 and note in capsys.readouterr().out
     torch.save(named(mix=square).state_dict(), path)
@@ -315,24 +317,26 @@ def test_a_square_conv1d_beside_a_linear_needs_its_layout(name, is_conv1d, paddl
 
     square = (Conv1D if is_conv1d else nn.Linear)(5, 5)
     model = randomised(named(fc=nn.Linear(4, 5), **{name: square}), 1)
-    twin = paddle.nn.Sequential(("fc", paddle.nn.Linear(4, 5)), (name, paddle.nn.Linear(5, 5)))
+    counterpart = paddle.nn.Sequential(
+        ("fc", paddle.nn.Linear(4, 5)), (name, paddle.nn.Linear(5, 5))
+    )
     torch.save(model.state_dict(), path := tmp_path / "a.pt")
     for source in (None, "torch"):
         with pytest.raises(ValueError, match=f"Conv1D.*'{name}.weight'.*layouts="):
-            load(path, twin, source=source)
+            load(path, counterpart, source=source)
     layout = tlx_optim.Layout(axes=None if is_conv1d else (1, 0))
-    load(path, twin, layouts={f"{name}.weight": layout})
-    assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
+    load(path, counterpart, layouts={f"{name}.weight": layout})
+    assert_close(counterpart(paddle.to_tensor(X)), model(torch.tensor(X)))
 
 
 def test_a_square_weight_on_its_own(paddle, tmp_path):
     model, plain = nn.Linear(4, 4), tmp_path / "a.safetensors"
     save_file(model.state_dict(), plain)
-    for twin in (nn.Linear(4, 4), paddle.nn.Linear(4, 4)):
+    for counterpart in (nn.Linear(4, 4), paddle.nn.Linear(4, 4)):
         with pytest.raises(ValueError, match='source="torch"'):
-            load(plain, twin)
-    load(plain, twin, source="pytorch")
-    assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
+            load(plain, counterpart)
+    load(plain, counterpart, source="pytorch")
+    assert_close(counterpart(paddle.to_tensor(X)), model(torch.tensor(X)))
     np.testing.assert_equal(weights(load(plain, nn.Linear(4, 4), source="torch")), weights(model))
 
 
@@ -348,8 +352,10 @@ def test_a_layer_of_an_unknown_type_and_a_new_head(tmp_path):
         return randomised(named(a=nn.Bilinear(3, 3, 3), head=nn.Linear(3, classes)), seed)
 
     torch.save(build(1, 5).state_dict(), tmp_path / "a.pt")
-    twin = load(tmp_path / "a.pt", build(2, 2), skip=["head"])
-    np.testing.assert_equal(weights(twin), weights(build(1, 5))[:2] + weights(build(2, 2))[2:])
+    counterpart = load(tmp_path / "a.pt", build(2, 2), skip=["head"])
+    np.testing.assert_equal(
+        weights(counterpart), weights(build(1, 5))[:2] + weights(build(2, 2))[2:]
+    )
 
 
 def test_a_checkpoint_of_a_state_dict_keeps_its_slots(paddle, tmp_path):
@@ -359,13 +365,13 @@ def test_a_checkpoint_of_a_state_dict_keeps_its_slots(paddle, tmp_path):
         optimizer.backward(loss), optimizer.step(), optimizer.zero_grad()
 
     model = mlp(1)
-    twin = paddle.nn.Sequential(("a", paddle.nn.Linear(4, 5)), ("b", paddle.nn.Linear(5, 5)))
-    first, second = tlx_optim.Adam(0.1, params=model), tlx_optim.Adam(0.1, params=twin)
+    counterpart = paddle.nn.Sequential(("a", paddle.nn.Linear(4, 5)), ("b", paddle.nn.Linear(5, 5)))
+    first, second = tlx_optim.Adam(0.1, params=model), tlx_optim.Adam(0.1, params=counterpart)
     step(model, first, torch.tensor(X))
     tlx_optim.save(tmp_path / "a", first, model.state_dict(keep_vars=True))
-    tlx_optim.load(tmp_path / "a", second, twin, source="torch")
-    step(model, first, torch.tensor(X)), step(twin, second, paddle.to_tensor(X))
-    assert_close(twin(paddle.to_tensor(X)), model(torch.tensor(X)))
+    tlx_optim.load(tmp_path / "a", second, counterpart, source="torch")
+    step(model, first, torch.tensor(X)), step(counterpart, second, paddle.to_tensor(X))
+    assert_close(counterpart(paddle.to_tensor(X)), model(torch.tensor(X)))
 
 
 @pytest.mark.exhaustive

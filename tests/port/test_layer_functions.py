@@ -13,11 +13,10 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import tlx_optim
+from tests.helpers.checkpoint_kit import chain, refused
 from tests.helpers.files_kit import randomised
-from tests.port.test_refusals import chain, keras, paddle, port, refused  # noqa: F401
 from tlx_optim.cli import main
 
-# ruff: noqa: F811
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.port.test_layer_functions")
 X = np.random.default_rng(0).normal(size=(2, 4, 4)).astype("float32")
 WORDS = np.arange(4)
@@ -49,8 +48,8 @@ def test_an_unknown_layer_does_not_go_unchecked_into_a_known_one(port, tmp_path,
         advice = refused("GemmaRMSNorm.*only one of the two layers is of a known", port, *pair)
         assert advice == {"allow": ["layer_type"]}
     assert plain.scale[...].tolist() == [1] * 4
-    port(gemma, twin := GemmaRMSNorm(4))
-    assert_agree(twin, gemma)
+    port(gemma, counterpart := GemmaRMSNorm(4))
+    assert_agree(counterpart, gemma)
     tlx_optim.save(tmp_path / "f", None, gemma, probe=lambda: gemma(torch.tensor(X)))
     with pytest.raises(tlx_optim.PortError):
         tlx_optim.load(tmp_path / "f", None, plain, probe=lambda: plain(X), **advice)
@@ -136,8 +135,8 @@ def test_keras_s_lora_resumes_and_is_never_dropped(keras, tmp_path):
     tlx_optim.save(path, tlx_optim.Adam(params=source), source)
     source.save_weights(own := tmp_path / "f.weights.h5")
     for file in (path, own):
-        tlx_optim.load(file, None, twin := adapted(keras, 2))
-        assert_agree(twin, source, x)
+        tlx_optim.load(file, None, counterpart := adapted(keras, 2))
+        assert_agree(counterpart, source, x)
     refused("lora_scale is 1.0", tlx_optim.load, path, None, adapted(keras, 2, lora_alpha=4))
     refused("LoRA adapters", tlx_optim.load, path, tlx_optim.Adam(), adapted(keras, 2, False))
 
@@ -245,12 +244,14 @@ def test_the_model_of_a_schedule_free_run_is_its_average(ema, paddle, tmp_path):
     theirs.eval()
     tlx_optim.save(path, ours, model, probe=lambda: model(x))
 
-    twin = paddle.nn.Sequential(("fc", paddle.nn.Linear(4, 3)), ("head", paddle.nn.Linear(3, 2)))
-    assert "averaged weights" in str(tlx_optim.load(path, None, twin))
+    counterpart = paddle.nn.Sequential(
+        ("fc", paddle.nn.Linear(4, 3)), ("head", paddle.nn.Linear(3, 2))
+    )
+    assert "averaged weights" in str(tlx_optim.load(path, None, counterpart))
     tlx_optim.load(path, None, probed := network(2), probe=lambda: probed(x))
     assert main(["convert", str(path), str(tmp_path / "a.pt")]) == 0
     (converted := network(2)).load_state_dict(torch.load(tmp_path / "a.pt"))
-    for each in (twin, probed, converted):
+    for each in (counterpart, probed, converted):
         assert_agree(each, expected)
     tlx_optim.load(path, tlx_optim.ScheduleFreeAdamW(), resumed := network(2))
     np.testing.assert_array_equal(output(resumed), output(model))
@@ -259,23 +260,23 @@ def test_the_model_of_a_schedule_free_run_is_its_average(ema, paddle, tmp_path):
 
 @pytest.mark.parametrize("options", [{}, {"slot_dtype": "bfloat16"}])
 def test_the_average_of_half_precision_weights_is_the_one_that_the_run_shows(options, tmp_path):
-    model, twin = network(1).bfloat16(), network(2).bfloat16()
+    model, counterpart = network(1).bfloat16(), network(2).bfloat16()
     schedule = tlx_optim.lr.StepDecay(0.01, step_size=2)
     opt = tlx_optim.ScheduleFreeAdamW(schedule, params=model, **options)
     for _ in range(4):
         opt.step(model(torch.tensor(X).bfloat16()).square().mean())
     tlx_optim.save(tmp_path / "f", opt, model)
-    tlx_optim.load(tmp_path / "f", None, twin)
+    tlx_optim.load(tmp_path / "f", None, counterpart)
     with opt.averaged():
-        torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(counterpart.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_ema_alone_leaves_the_model_as_it_trained(tmp_path):
     model = network(1)
     (opt := tlx_optim.Adam(0.1, params=model, ema=0.9)).step(model(torch.tensor(X)).sum())
     tlx_optim.save(tmp_path / "f", opt, model)
-    tlx_optim.load(tmp_path / "f", None, twin := network(2))
-    np.testing.assert_array_equal(output(twin), output(model))
+    tlx_optim.load(tmp_path / "f", None, counterpart := network(2))
+    np.testing.assert_array_equal(output(counterpart), output(model))
 
 
 def test_the_average_of_a_user_s_rule_needs_its_class(tmp_path):

@@ -63,7 +63,7 @@ def test_layers_listed_in_another_order_match_when_each_is_one_of_a_kind(port):
     assert found == {"a": ("x", "order"), "b": ("y", "order"), "n": ("m", "order")}
 
 
-def test_twins_listed_in_another_order_need_names(port):
+def test_lookalikes_listed_in_another_order_need_names(port):
     source = model(a=square(), b=square(), n=nn.LayerNorm(3))
     target = model(x=square(), m=nn.LayerNorm(3), y=square())
     with pytest.raises(ValueError, match="cannot tell which of the file's layers 'a', 'b'"):

@@ -79,7 +79,7 @@ def port(path, x):
     return save_and_load
 
 
-def test_twins_that_were_made_in_another_order_are_found(port):
+def test_lookalikes_that_were_made_in_another_order_are_found(port):
     source = Net(
         lambda m, x: m.down(m.up(x) * m.gate(x).sigmoid()), **squares(["gate", "up", "down"])
     )
@@ -519,7 +519,7 @@ def test_layers_that_a_skip_leaves_unchecked_are_named(path, x):
     assert "2 of the layers and the result went unchecked" in str(report)
 
 
-def test_the_search_leaves_frozen_twins_their_own_weights(path, x):
+def test_the_search_leaves_frozen_lookalikes_their_own_weights(path, x):
     source, target = attention_block("qkv"), attention_block("kqv")
     target.a.load_state_dict(source.b.requires_grad_(False).state_dict())
     tlx_optim.save(path, None, source, probe=lambda: source(x), trainable_only=True)

@@ -1,7 +1,6 @@
 """Ports without a probe: each is right, or is refused with the argument that settles it."""
 
 import argparse
-import importlib
 import re
 from collections import OrderedDict
 
@@ -11,50 +10,20 @@ import torch
 from torch import nn
 
 import tlx_optim
+from tests.helpers.checkpoint_kit import chain, refused
 from tlx_optim import Layout
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.port.test_refusals")
 X = np.random.default_rng(0).normal(size=(4, 8)).astype("float32")
 
 
-def chain(**layers):
-    return nn.Sequential(OrderedDict(layers))
-
-
 def output(model):
     return model(torch.tensor(X)).detach().numpy()
-
-
-def refused(message, call, *args, **options):
-    """Returns the keywords that the error spells out, as a user would paste them."""
-    with pytest.raises(ValueError, match=message) as caught:
-        call(*args, **options)
-    pattern = r"(names|layouts|allow|skip)=(\{.*?\}|\[.*?\])"
-    return {key: eval(text) for key, text in re.findall(pattern, str(caught.value))[::-1]}
 
 
 def apart(**layers):
     """A model that may call its layers in any order."""
     return nn.ModuleDict(layers)
-
-
-@pytest.fixture
-def keras():
-    return importlib.import_module("keras")
-
-
-@pytest.fixture
-def paddle():
-    return importlib.import_module("paddle")
-
-
-@pytest.fixture
-def port(tmp_path):
-    def save_and_load(source, target, /, on_save=None, **options):
-        tlx_optim.save(tmp_path / "f", None, source, layouts=on_save)
-        return tlx_optim.load(tmp_path / "f", None, target, **options)
-
-    return save_and_load
 
 
 class Gated(nn.Module):
@@ -90,7 +59,7 @@ def test_keras_names_can_confirm_the_pairs(port, keras):
     np.testing.assert_allclose(target(X), output(source), atol=1e-6)
 
 
-def test_two_keras_models_go_by_their_graphs_and_say_if_that_is_in_doubt(port, keras):
+def test_two_keras_models_go_by_their_graphs_and_say_if_that_is_unsure(port, keras):
     source, same, other = (
         keras_gated(keras, x)[0] for x in [("gate", "up", "down")] * 2 + [("up", "gate", "down")]
     )
@@ -425,7 +394,7 @@ def test_any_part_of_a_name_that_differs_is_refused(port, saved, wanted):
 @pytest.mark.parametrize(
     ("saved", "wanted"), [("net.0 net.2", "0 1"), ("fc", "net.0"), ("w1 w3", "w_3 w_1")]
 )
-def test_mere_positions_and_spellings_are_no_doubt(port, saved, wanted):
+def test_mere_positions_and_spellings_are_no_risk(port, saved, wanted):
     source, target = nested(*saved.split()), nested(*wanted.split())
     port(source, target)
     first = wanted.split()[0] if "0" in wanted else "w_1"

@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import load_file
 
 import tlx_optim
-from tests.checkpoint.test_safety import document_of, rewrite
 from tests.helpers import layer_kits, porting_kits
+from tests.helpers.checkpoint_kit import document_of, rewrite
 from tests.helpers.layer_kits import SEQUENCES, STEPS, WIDTH, Attention, OnImages, Recurrent, kit
 from tests.helpers.porting_kits import FLATTEN, Conv, Dense, Embedding
 from tests.helpers.support import FRAMEWORKS

@@ -10,7 +10,7 @@ from tlx_optim.cli.convert import convert
 from tlx_optim.cli.diff import diff
 from tlx_optim.cli.doctor import doctor
 from tlx_optim.cli.inspect import inspect
-from tlx_optim.cli.outcome import Outcome
+from tlx_optim.cli.result import CommandResult
 from tlx_optim.common.text import printable
 
 
@@ -32,14 +32,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """
     options = _parser().parse_args(argv)
     try:
-        outcome = options.run(options)
+        result = options.run(options)
     except (OSError, ValueError) as error:
         print(f"tlx-optim: {printable(str(error))}", file=sys.stderr)
         if options.json:
-            _print(Outcome(False, {"error": str(error)}, []).json())
+            _print(CommandResult(False, {"error": str(error)}, []).json())
         return 2
-    _print(outcome.json() if options.json else outcome.text())
-    return 0 if outcome.ok else 1
+    _print(result.json() if options.json else result.text())
+    return 0 if result.ok else 1
 
 
 def _print(text: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tlx_optim.cli.outcome import Outcome
+from tlx_optim.cli.result import CommandResult
 from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.port.allow import check_allowed, checked_allow
 from tlx_optim.port.files import foreign, writing
@@ -14,7 +14,7 @@ from tlx_optim.port.files.stored import Stored
 
 def convert(
     path: Path, out: Path, to: str | None, source: str | None, allow: Sequence[str]
-) -> Outcome:
+) -> CommandResult:
     """Writes the weights of the file at `path` to `out`, for the loader of the framework `to`."""
     allow = checked_allow([word for words in allow for word in words.split(",")])
     source = framework_name("source", source)
@@ -48,4 +48,4 @@ def convert(
     keys = [entry.target.name for entry in mapping.entries]
     data = {"source": framework, "to": target, "keys": keys, "warnings": remarks}
     summary = f"{out}: {len(keys)} tensors, from {framework} for {target}"
-    return Outcome(True, data, [summary, *(f"note: {remark}" for remark in remarks)])
+    return CommandResult(True, data, [summary, *(f"note: {remark}" for remark in remarks)])

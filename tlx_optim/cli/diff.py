@@ -11,7 +11,7 @@ import numpy as np
 
 from tlx_optim.checkpoint import file
 from tlx_optim.checkpoint.metadata import Json, Metadata
-from tlx_optim.cli.outcome import Outcome
+from tlx_optim.cli.result import CommandResult
 from tlx_optim.common import arguments
 from tlx_optim.common.text import table
 from tlx_optim.layers.layout import taken_shape
@@ -46,7 +46,7 @@ class Difference:
     relative: float = math.inf
 
 
-def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> Outcome:
+def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> CommandResult:
     """Compares two checkpoints, or two folders of them step by step."""
     rtol = arguments.real("--rtol", rtol, at_least=0)
     tolerance = DiffTolerance(rtol, arguments.real("--atol", atol, at_least=0))
@@ -63,20 +63,20 @@ def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> Ou
     return (_folders if a.is_dir() else _files)(a, b, tolerance, names)
 
 
-def _files(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> Outcome:
+def _files(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> CommandResult:
     found = differences(a, b, tolerance, names)
     data = {"a": str(a), "b": str(b), "same": not found, "differences": list(map(asdict, found))}
     if not found:
-        return Outcome(True, data, [f"{a} and {b} agree"])
+        return CommandResult(True, data, [f"{a} and {b} agree"])
     rows = [
         (f"{d.relative:.2e}" if math.isfinite(d.relative) else "-", d.what, d.name, d.detail)
         for d in found
     ]
     lines = table(("relative", "what", "name", "difference"), rows)
-    return Outcome(False, data, [f"{a} and {b} differ, worst first:", *lines])
+    return CommandResult(False, data, [f"{a} and {b} differ, worst first:", *lines])
 
 
-def _folders(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> Outcome:
+def _folders(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> CommandResult:
     ours, theirs = _by_step(a), _by_step(b)
     shared = sorted(ours.keys() & theirs.keys())
     if not shared:
@@ -87,15 +87,15 @@ def _folders(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str
     notes = [f"steps only in {side.upper()}: {x}" for side, x in alone.items() if x]
     data: dict[str, object] = {f"steps_only_in_{side}": x for side, x in alone.items()}
     for index, step in enumerate(shared):
-        outcome = _files(ours[step], theirs[step], tolerance, names)
-        if not outcome.ok:
+        result = _files(ours[step], theirs[step], tolerance, names)
+        if not result.ok:
             before = f"they last agree at step {shared[index - 1]}" if index else "their first"
             data |= {"first_step": step, "agreeing_steps": shared[:index]}
-            lines = [f"the runs part at step {step} ({before})", *outcome.lines, *notes]
-            return Outcome(False, outcome.data | data, lines)
+            lines = [f"the runs part at step {step} ({before})", *result.lines, *notes]
+            return CommandResult(False, result.data | data, lines)
     data |= {"first_step": None, "agreeing_steps": shared}
     lines = [f"the runs agree at every shared step, from {shared[0]} to {shared[-1]}", *notes]
-    return Outcome(True, outcome.data | {"a": str(a), "b": str(b)} | data, lines)
+    return CommandResult(True, result.data | {"a": str(a), "b": str(b)} | data, lines)
 
 
 def _by_step(folder: Path) -> dict[int, Path]:

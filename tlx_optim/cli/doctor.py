@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import tlx_optim
-from tlx_optim.cli.outcome import Outcome
+from tlx_optim.cli.result import CommandResult
 from tlx_optim.common import arguments
 from tlx_optim.common.text import table
 from tlx_optim.interface.registry import FRAMEWORKS, available_backends, canonical_name
 
 
-def doctor(asked: Sequence[str], timeout: float) -> Outcome:
+def doctor(asked: Sequence[str], timeout: float) -> CommandResult:
     timeout = arguments.real("--timeout", timeout, above=0, at_most=1e6)
     installed = available_backends()
     names = dict.fromkeys(map(canonical_name, asked) if asked else (*FRAMEWORKS, *installed))
@@ -32,7 +32,7 @@ def doctor(asked: Sequence[str], timeout: float) -> Outcome:
         *table(("backend", "status", "version", "devices", "parity error"), map(_row, results)),
         *(f"{result['name']}: {result['problem']}" for result in results if result["problem"]),
     ]
-    return Outcome(ok, {"ok": ok, **versions, "backends": results}, lines)
+    return CommandResult(ok, {"ok": ok, **versions, "backends": results}, lines)
 
 
 def _check(name: str, timeout: float) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, slot_key, tensor_key
-from tlx_optim.cli.outcome import Outcome
+from tlx_optim.cli.result import CommandResult
 from tlx_optim.common.text import table
 from tlx_optim.port.files.origin import UNKNOWN
 from tlx_optim.port.files.reading import describe, failing_as, framework_name, open_file
@@ -17,7 +17,7 @@ from tlx_optim.port.files.stored import Stored, WeightFile
 _COLUMNS = ("kind", "shape", "dtype", "max_abs", "group", "count", "slots")
 
 
-def inspect(path: Path, source: str | None = None) -> Outcome:
+def inspect(path: Path, source: str | None = None) -> CommandResult:
     """Lists the settings and the tensors of a file. It is a finding if some are not finite."""
     source = framework_name("source", source)
     with open_file(path) as opened, failing_as(f"cannot read {str(path)!r}"):
@@ -54,7 +54,7 @@ def inspect(path: Path, source: str | None = None) -> Outcome:
         "tensors": tensors,
         "notes": notes,
     }
-    return Outcome(not nonfinite, data, lines)
+    return CommandResult(not nonfinite, data, lines)
 
 
 def _tensor(file: WeightFile, entry: Entry) -> Json:

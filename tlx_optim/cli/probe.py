@@ -28,7 +28,7 @@ def probe(name: str) -> dict[str, Any]:
     off = [optimizer for optimizer, error in errors.items() if not error <= TOLERANCE]
     return {
         "version": backend.version(),
-        "devices": ["cpu", *backend.replicas.accelerators()],
+        "devices": ["cpu", *backend.accelerators()],
         "errors": errors,
         "problem": f"{', '.join(off)}: further than {TOLERANCE} from float64" if off else None,
     }

@@ -51,7 +51,7 @@ def export(
         (3, 2)
     """
     path, allow, contents = Path(path), checked_allow(allow), contents_of(model, layouts)
-    replicas = contents.backend.replicas
+    backend = contents.backend
     with failing_as(f"cannot export to {str(path)!r}"):
         if contents.container == "list":
             raise ValueError("the weights are in a list, and have no names")
@@ -64,7 +64,7 @@ def export(
         mapping = writing.mapping_for(file, target)
         check_allowed(mapping.risks, allow)
     try:
-        if replicas.is_chief():
+        if backend.is_chief():
             writing.write(path, mapping, file, target)
     finally:
-        replicas.barrier()
+        backend.barrier()

@@ -291,7 +291,7 @@ def _refuse_averaged(contents: Contents) -> None:
 def _writable(contents: Contents) -> Contents:
     for entry in contents.entries:
         # A model's buffers can be written, though they need not be fit to be weights.
-        fault = not entry.buffer and contents.backend.memory.weight_fault(contents.tensor(entry))
+        fault = not entry.buffer and contents.backend.weight_fault(contents.tensor(entry))
         if fault:
             raise ValueError(f"cannot load into {entry.name!r}: it {fault}")
     return contents

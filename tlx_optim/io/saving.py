@@ -141,7 +141,7 @@ def _write(
 
     `check` runs after the last array has been read, and before the file replaces another.
     """
-    replicas, unread = contents.backend.replicas, dict.fromkeys(file.in_order(arrays))
+    backend, unread = contents.backend, dict.fromkeys(file.in_order(arrays))
 
     def read(key: str) -> np.ndarray:
         del unread[key]
@@ -155,8 +155,8 @@ def _write(
             read(key)
 
     with ExitStack() as at_the_end:
-        at_the_end.callback(replicas.barrier)
+        at_the_end.callback(backend.barrier)
         at_the_end.callback(read_the_rest)
-        if replicas.is_chief():
+        if backend.is_chief():
             counted = {key: replace(x, read=partial(read, key)) for key, x in arrays.items()}
             file.write(path, metadata, counted)

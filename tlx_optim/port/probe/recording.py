@@ -79,10 +79,10 @@ class Probe:
         if not (self._is_differentiable and weights):
             return {}
         with uninterrupted(), self._running():
-            differentiate = backend.autodiff.gradients
+            differentiate = backend.gradients
             _, grads = interruptibly(differentiate, self._function, list(weights.values()))
         dense = {
-            name: backend.sparse.densify(grad, weight) if backend.sparse.is_sparse(grad) else grad
+            name: backend.densify(grad, weight) if backend.is_sparse(grad) else grad
             for (name, weight), grad in zip(weights.items(), grads)
             if grad is not None
         }

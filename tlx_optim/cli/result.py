@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tlx_optim.common.text import printable
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     ok: bool
     data: dict[str, Any]
     lines: list[str]
