@@ -9,6 +9,8 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+import tlx_optim
+
 
 def document_of(path):
     with safe_open(path, "np") as handle:
@@ -35,4 +37,5 @@ def refused(message, call, *args, **options):
     with pytest.raises(ValueError, match=message) as caught:
         call(*args, **options)
     pattern = r"(names|layouts|allow|skip)=(\{.*?\}|\[.*?\])"
-    return {key: eval(text) for key, text in re.findall(pattern, str(caught.value))[::-1]}
+    found = re.findall(pattern, str(caught.value))[::-1]
+    return {key: eval(text, {"tlx_optim": tlx_optim}) for key, text in found}
