@@ -1,4 +1,4 @@
-"""The only modules that import a framework, and the registry that loads them on demand."""
+"""A folder for each framework, loaded on demand. The names here are for writing another."""
 
 from tlx_optim.interface.backend import Backend, math_of
 from tlx_optim.interface.registry import available_backends, get_backend, register_backend

@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
 
 _OCTAVE = 1 << 23
 _POWERS = np.ldexp(np.float32(1), np.arange(-127, 128))
 
 
 def reinterpreted(
-    backend: Any,
+    backend: Backend,
     tensor: Tensor,
     dtype: str,
     log: Callable[[Tensor], Tensor],

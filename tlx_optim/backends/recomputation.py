@@ -1,15 +1,21 @@
 """Find activation checkpointing that hides weights from a backward pass for chosen weights."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+from tlx_optim.common.aliases import Grads
+
+#: A node of torch's or Paddle's backward graph.
+Node: TypeAlias = Any
 
 
 def refuse_reentrant(
-    grads: Sequence[Any], root: Any, earlier: Callable[[Any], Iterable[Any]], marker: str
+    grads: Grads, root: Node, earlier: Callable[[Node], Iterable[Node]], marker: str
 ) -> None:
     """Raise if a gradient is missing and a node of the graph has `marker` in its name.
 
-    The weights inside such a block are not in the graph, so they would pass for unused.
+    The weights inside a reentrant checkpoint are not in the graph, so they would seem unused.
+    `root` is the loss's node, and `earlier(node)` gives the nodes of its inputs.
     """
     if root is None or all(grad is not None for grad in grads):
         return

@@ -9,7 +9,7 @@ GAPS = "the weight is a view with gaps in its memory"
 
 def is_gapless(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> bool:
     """Whether the elements fill one block, in any order of the axes. `step` is one element."""
-    for stride, size in sorted((b, a) for a, b in zip(shape, strides) if a > 1):
+    for stride, size in sorted((stride, size) for size, stride in zip(shape, strides) if size > 1):
         if stride != step:
             return 0 in shape
         step *= size
@@ -17,18 +17,18 @@ def is_gapless(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> b
 
 
 def same_order(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether the strides `a` and `b` lay a tensor of `shape` out alike."""
     return all(size < 2 or x == y for size, x, y in zip(shape, a, b))
 
 
 def self_overlap(shape: Sequence[int], strides: Sequence[int], step: int = 1) -> str | None:
-    """The fault of a view whose elements share memory, if this is one. `step` is one element."""
+    """A `weight_fault` if elements of this view share memory, else None. `step` is one element."""
     axes = sorted((abs(stride), size) for size, stride in zip(shape, strides) if size > 1)
-    reach = step
-    for stride, size in () if 0 in shape else axes:
-        if stride < reach:
-            break
+    reach, is_nested = step, True
+    for stride, size in axes:
+        is_nested = is_nested and stride >= reach
         reach += stride * (size - 1)
-    else:
+    if is_nested or 0 in shape:
         return None
     # Axes can interleave and still not collide.
     if axes[0][0]:

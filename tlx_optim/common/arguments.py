@@ -19,7 +19,7 @@ def real(
     below: float | None = None,
     finite: bool = True,
 ) -> float:
-    """Return `value` as a float within the given bounds. A NaN is never one."""
+    """Return `value` as a float within the given bounds. A NaN is always refused."""
     if type(value) is not float and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):
@@ -52,7 +52,7 @@ def integer(
 
 
 def is_list(value: Any) -> bool:
-    """Whether it is a list, a tuple or a config library's likeness of one, such as OmegaConf's."""
+    """Whether it is a list, a tuple or a config library's sequence, such as OmegaConf's."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
 

@@ -12,7 +12,7 @@ T = TypeVar("T")
 #: Converts a value, given its place in the config.
 Reader = Callable[[Any, str], Any]
 
-#: Sets of keys that give another library's schema away.
+#: Sets of keys by which a config is recognized as another library's.
 _FOREIGN = {
     "Keras": ["class_name config", "name clipnorm", "initial_learning_rate"],
     "DeepSpeed": [
@@ -34,11 +34,13 @@ def build(config: Any, where: str, types: Mapping[str, type[T]], read: Reader | 
 
 
 def construct(cls: type[T], config: Mapping[Any, Any], where: str, read: Reader | None = None) -> T:
+    """Call `cls` with the entries of `config`. `where` is that config's place, for errors."""
     parameters = inspect.signature(cls).parameters
     with located(where):
         entries = with_known_keys(config, parameters)
         required = [name for name, p in parameters.items() if p.default is p.empty]
-        if missing := [repr(name) for name in required if name not in entries]:
+        missing = [repr(name) for name in required if name not in entries]
+        if missing:
             raise ValueError(f"{cls.__name__} needs {' and '.join(missing)}")
     arguments = {
         key: read(value, f"{where}.{key}") if read else plain(value)
@@ -49,7 +51,7 @@ def construct(cls: type[T], config: Mapping[Any, Any], where: str, read: Reader 
 
 
 def split_off(config: Any, key: str, names: Iterable[str]) -> tuple[Any, dict[Any, Any]]:
-    """The entry that says which of `names` a config describes, and the other entries."""
+    """Return `config[key]`, which says which of `names` it describes, and the other entries."""
     if not isinstance(config, Mapping):
         raise TypeError(f"expected a dict with the key {key!r}, got {config!r}")
     found = [written for written in config if _folded(written) == key]
@@ -73,7 +75,7 @@ def split_off(config: Any, key: str, names: Iterable[str]) -> tuple[Any, dict[An
 
 
 def with_known_keys(config: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
-    """The entries under their proper spellings."""
+    """The entries, with each key spelled as in `known`. Any other key is an error."""
     spellings = {key.lower(): key for key in known}
     entries = {}
     for written, value in config.items():
@@ -87,7 +89,8 @@ def with_known_keys(config: Mapping[Any, Any], known: Collection[str]) -> dict[s
 
 
 def _advice(key: str, known: Collection[str]) -> str:
-    if ours := our_spelling(key, known):
+    ours = our_spelling(key, known)
+    if ours:
         return f"Use {', '.join(map(repr, ours))}."
     # Optimizers say lr, and schedules learning_rate.
     return suggestion("learning_rate" if key == "lr" else key, known)

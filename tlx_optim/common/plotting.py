@@ -1,4 +1,4 @@
-"""The one way in to matplotlib, which is optional."""
+"""Axes to draw on. matplotlib is optional, and only this module imports it."""
 
 from typing import Any
 

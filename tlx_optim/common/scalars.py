@@ -26,7 +26,10 @@ def _both_ways(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Traced:
-    """A tensor in the widest dtype. A bare one may round the floats that it meets to float32."""
+    """A number of a compiled step: a tensor in the device's widest dtype.
+
+    The floats that it is combined with get that dtype too. A framework might round them to float32.
+    """
 
     tensor: Any
     backend: Any
@@ -69,7 +72,7 @@ class Traced:
         return Traced(tensor, self.backend, self.like)
 
     def apply(self, name: str) -> Traced:
-        """One of the functions that a backend's `math` may lack."""
+        """Apply the function `name` of the backend's `math`, which is one of the optional ones."""
         if not hasattr(self.backend.math, name):
             raise TypeError(f"the {self.backend.name} backend needs math.{name} for this schedule")
         return self.wrap(getattr(self.backend.math, name)(self.tensor))
@@ -120,7 +123,7 @@ def one_minus_power(base: float, t: Scalar) -> Scalar:
 
 
 def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    """The constant term comes first."""
+    """The value of a polynomial at `x`. `coefficients` starts with the constant term."""
     value: Scalar = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         value = coefficient + x * value
@@ -149,5 +152,5 @@ def minimum(a: Any, b: Any) -> Any:
 
 
 def bare(value: Any) -> Any:
-    """The float or the tensor itself."""
+    """The tensor inside a `Traced`. Any other value is returned as it is."""
     return value.tensor if isinstance(value, Traced) else value

@@ -18,7 +18,7 @@ _waiting = False
 
 
 def uninterrupted() -> AbstractContextManager[None]:
-    """Handlers run after the block, so one that raises or saves never meets half of it."""
+    """A block after which signals are handled, so that no handler sees its work half done."""
     return nullcontext() if _waiting or current_thread() is not main_thread() else _deferring()
 
 
@@ -30,7 +30,7 @@ def _deferring() -> Iterator[None]:
     arrived: dict[int, Any] = {}
     restoring = False
     # Setting a handler drops what C code, such as faulthandler, has put over it. For Ctrl-C that
-    # is as well: MindSpore's would end the process before a run could be saved.
+    # is welcome: MindSpore's would end the process before a run could be saved.
     kept = handlers.keys() - {_signal.SIGINT} if _sigaction else ()
     actions = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in kept}
     for number, action in actions.items():

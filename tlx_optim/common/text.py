@@ -1,4 +1,4 @@
-"""Text for people, made from names that a file may have chosen."""
+"""Tables and lists for people to read. The names in them may come from an untrusted file."""
 
 from collections.abc import Iterable, Sequence
 

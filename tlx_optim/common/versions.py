@@ -18,23 +18,26 @@ OLDEST = {
 
 
 def is_at_least(module: str, release: str) -> bool:
-    """Of a module that has been imported. Paddle numbers its development builds 0.0.0."""
+    """Whether an imported module has that release. Paddle's development builds, 0.0.0, do."""
     installed = _numbers(sys.modules[module].__version__)
     return installed >= _numbers(release) or not any(installed)
 
 
 def shortfall(feature: str, module: str, release: str) -> str:
+    """A sentence that says that `feature` needs a later release of `module`."""
     installed = sys.modules[module].__version__
     return f"{feature} needs {module} {release} or later, and {installed} is installed"
 
 
 def require(feature: str, module: str, release: str, instead: str = "") -> None:
+    """Raise if `module` is too old for `feature`. `instead` is what else the user could do."""
     if not is_at_least(module, release):
-        raise RuntimeError(shortfall(feature, module, release) + (instead and f". Or {instead}"))
+        advice = f". Or {instead}" if instead else ""
+        raise RuntimeError(shortfall(feature, module, release) + advice)
 
 
 def warn_if_untested(module: str) -> None:
-    """pip holds to the floors only where an extra is asked for."""
+    """Warn of a release older than `OLDEST`. pip checks that only if an extra is installed."""
     if module in OLDEST and not is_at_least(module, OLDEST[module]):
         message = shortfall("tlx_optim", module, OLDEST[module])
         warnings.warn(f"{message}. It is untested: run `tlx-optim doctor`", stacklevel=2)

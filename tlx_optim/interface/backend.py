@@ -1,4 +1,8 @@
-"""`Backend`: all that the optimizer asks of a framework."""
+"""`Backend`: all that the optimizer asks of a framework.
+
+Its methods come in sections: tensors, gradients, memory, norms, sparse gradients, replicas and
+compiled steps. A framework with much to say on one of them has a mixin for it, in its own file.
+"""
 
 from __future__ import annotations
 
@@ -21,18 +25,17 @@ from tlx_optim.ir.code import HALF_DTYPES
 
 T = TypeVar("T")
 
-#: The error of a backend whose framework averages gradients in the backward pass.
+#: Two error messages for frameworks that average the replicas' gradients in the backward pass.
 SECOND_PASS = (
     "this forward pass has been differentiated already, and the replicas would not average a "
     "second backward pass. Take the gradients of all the weights in one call, or run the model "
     "again."
 )
-#: The same, for a gradient that is handed over during that pass.
 BEFORE_THE_AVERAGE = (
     "in_backward=True would apply each gradient before the replicas have averaged it: leave it out "
     "in a distributed run"
 )
-#: A norm makes float64 copies, so that of a larger tensor is taken in pieces.
+#: A norm copies its tensor to float64, so a tensor with more values is measured in pieces.
 NORM_VALUES = 1 << 23
 _MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 
@@ -45,21 +48,29 @@ def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
     that is given a tensor needs them, and small slots need `floor`.
 
     Args:
-        module: What has them as attributes.
+        module: A module or other object that has these functions as attributes.
         **overrides: Those that `module` lacks, or has with another meaning, by name.
+
+    Example:
+        >>> import numpy as np
+        >>> from tlx_optim.backends import math_of
+        >>> math = math_of(np, sum=np.add.reduce)
+        >>> float(math.sum(math.sqrt(np.array([9.0, 16.0]))))
+        7.0
     """
-    names = [*_MATH, *(n for n in ("floor", "cos") if n in overrides or hasattr(module, n))]
+    optional = [name for name in ("floor", "cos") if name in overrides or hasattr(module, name)]
+    names = [*_MATH, *optional]
     return SimpleNamespace(**{name: overrides.get(name) or getattr(module, name) for name in names})
 
 
 def unwrap_keras(tensor: Param) -> Weight:
-    """A Keras 3 variable stands for a variable of the framework that Keras runs on."""
+    """The framework's own variable inside a Keras variable. Any other tensor is returned as is."""
     is_keras = type(tensor).__module__.startswith("keras.")
     return getattr(tensor, "value", tensor) if is_keras else tensor
 
 
 def attributes(tensors: Sequence[Tensor], *names: str) -> list[list[Any]]:
-    """A list for each attribute: far cheaper than a tuple for each tensor."""
+    """For each name, that attribute of every tensor. A tuple for each tensor is far slower."""
     return [list(map(attrgetter(name), tensors)) for name in names]
 
 
@@ -80,6 +91,14 @@ class Backend(ABC):
     Attributes:
         name (str): What `backend=` and `TL_BACKEND` call it.
         math (SimpleNamespace): Its functions with NumPy's names, from `math_of`.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> backend = tlx_optim.get_backend("torch")
+        >>> w = backend.new_weight(np.zeros(2, "float32"))
+        >>> backend.write(w, np.array([1.0, 2.0]))
+        >>> backend.dtype(w), backend.to_numpy(w)
+        ('float32', array([1., 2.], dtype=float32))
     """
 
     name: ClassVar[str]
@@ -153,7 +172,7 @@ class Backend(ABC):
         return "cpu"
 
     def widest_dtype(self, like: Tensor) -> str:
-        """The dtype of norms on the device of `like`."""
+        """The most precise float dtype on the device of `like`. Norms are computed in it."""
         return "float64"
 
     def is_trainable(self, tensor: Tensor) -> bool:
@@ -203,12 +222,12 @@ class Backend(ABC):
         return self.cast(self.cast(tensor, dtype), "float32")
 
     def updating(self) -> AbstractContextManager[Any]:
-        """The context of every update: no gradient is recorded in it."""
+        """The context that every update runs in. No gradient may be recorded in it."""
         return nullcontext()
 
     # ---- Gradients -------------------------------------------------------------------------------
 
-    #: Whether a loss that has been computed can be differentiated, and not only a function.
+    #: Whether `gradients` takes a loss that has been computed. If not, it takes only a function.
     takes_tensors = True
     #: Whether `hand_over` works.
     hands_over_gradients = False
@@ -220,7 +239,7 @@ class Backend(ABC):
         return nullcontext()
 
     def gradients_enabled(self) -> AbstractContextManager[Any]:
-        """The context of a closure."""
+        """The context that the closure of `apply_gradients` runs in."""
         return self.recording()
 
     def gradients(
@@ -247,7 +266,10 @@ class Backend(ABC):
     def hand_over(
         self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]
     ) -> Tensor:
-        """Call `take(place, gradient)` as soon as each is whole, and keep none. Gives the loss."""
+        """Differentiate a loss, and return it, without ever holding all the gradients.
+
+        As soon as the gradient of `weights[i]` is complete, it goes to `take(i, gradient)`.
+        """
         raise NotImplementedError
 
     def gradient_versions(self, totals: Grads) -> Any:
@@ -255,6 +277,7 @@ class Backend(ABC):
         return None
 
     def check_loss(self, loss: Any) -> Tensor:
+        """Return `loss` if it is a tensor of one element, and else raise."""
         if not self.is_tensor(loss):
             raise TypeError(
                 f"the loss must be a {self.name} tensor or a function that returns one, "
@@ -268,19 +291,23 @@ class Backend(ABC):
         return loss
 
     def add_gradients(self, a: Gradient, b: Gradient) -> Gradient:
+        """The sum of two gradients of one weight. Either may be sparse."""
         return a + b
 
     def added_to(self, totals: Grads | None, grads: Grads) -> list[Any]:
-        """`grads` added to `totals`, as `gradients` returns them."""
+        """Each of `grads` plus its total, for `gradients` to return. A None counts as zero."""
         if totals is None or all(grad is None for grad in grads):
             return list(grads)
-        return [
-            b if a is None else a if b is None else self.add_gradients(*map(self.widened, (a, b)))
-            for a, b in zip(totals, grads)
-        ]
+        sums = []
+        for total, grad in zip(totals, grads):
+            if total is None or grad is None:
+                sums.append(grad if total is None else total)
+            else:
+                sums.append(self.add_gradients(self.widened(total), self.widened(grad)))
+        return sums
 
     def widened(self, grad: Gradient) -> Gradient:
-        """A half-precision gradient in float32, in which a long sum goes on growing."""
+        """`grad` in float32 if it has half precision, where a long sum would stop growing."""
         if self.dtype(grad) not in HALF_DTYPES:
             return grad
         return self.unscale(grad, 1.0, "float32")
@@ -294,19 +321,23 @@ class Backend(ABC):
         return False
 
     def take_grad_attributes(self, weights: Weights) -> list[Gradient]:
-        """The `.grad` of each weight, which is None afterwards."""
+        """Return the `.grad` of each weight, and set it to None."""
         raise NotImplementedError
 
     def set_grad_attributes(self, weights: Weights, grads: Grads) -> None:
-        """Each weight has no `.grad` now, and each gradient has its weight's dtype or is None."""
+        """Set `.grad` of weights that have none. A gradient has its weight's dtype, or is None."""
         raise NotImplementedError
 
     def fills_other_grad_attributes(self, handing_over: bool) -> bool:
-        """Whether `gradients`, or else `hand_over`, adds to `.grad` of weights not asked about."""
+        """Whether `gradients` (or `hand_over`) also adds to `.grad` of weights not in its list."""
         return False
 
     def unless_edited(self, exact: Gradient, shown: Gradient) -> Gradient:
-        """`shown` was `exact` in half precision. Where it has been edited since, it counts."""
+        """A float32 sum of gradients, with the edits that the user has made to `.grad`.
+
+        `shown` is the `.grad`, which began as `exact` rounded to half precision. The result has the
+        values of `exact` where `shown` still agrees with it, and those of `shown` elsewhere.
+        """
         cast, dtype = self.cast, self.dtype
         rounded, now = cast(cast(exact, dtype(shown)), dtype(exact)), cast(shown, dtype(exact))
         return self.math.where(rounded == now, exact, now)
@@ -314,7 +345,7 @@ class Backend(ABC):
     def edit_grad_attributes(
         self, hook: Callable[[], None], weights: Weights, grads: Sequence[Tensor]
     ) -> list[Gradient]:
-        """What `hook` leaves in `.grad` of the weights, when it finds copies of `grads` there."""
+        """Run `hook` with copies of `grads` in `.grad`, and return what it leaves there."""
         raise TypeError(
             f"{self.name} weights have no .grad for a bare grad_clip function to edit. "
             "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
@@ -326,19 +357,20 @@ class Backend(ABC):
     has_addresses = False
 
     def weight_fault(self, tensor: Tensor) -> str | None:
-        """Why `tensor` cannot be updated in place, as in "is read-only"."""
+        """Why `tensor` cannot be updated in place, as in "is read-only"; None if it can."""
         return None
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        """Why `grad` does not suit `weight`, beyond its shape and dtype."""
+        """Why `grad` cannot be applied to `weight`, or None. The caller checks shape and dtype."""
         there, here = map(self.device, (grad, weight))
         return None if there == here else f"is on {there}, but the weight is on {here}"
 
     def fingerprint(self, weights: Weights, grads: Grads) -> Any:
-        """A value that changes whenever a check or choice made for `weights` and `grads` might.
+        """A summary of `weights` and `grads`, such as their shapes and dtypes, to compare by `==`.
 
-        It is taken on every step. With `has_addresses` it must cover the weights' addresses and
-        every tensor's memory order.
+        The optimizer takes it on every step, and while it stays equal, repeats no checks and keeps
+        its kernels. With `has_addresses` it must cover the weights' addresses and every tensor's
+        memory order.
         """
         return (
             [(self.shape(x), self.dtype(x), self.device(x)) for x in (*weights, *grads)],
@@ -349,7 +381,7 @@ class Backend(ABC):
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
     ) -> Callable[[Grads], bool]:
-        """A test of whether the weights, later gradients and the slots' addresses are as now."""
+        """A function of later gradients: whether the fingerprint and slots are unchanged."""
 
         def taken(grads: Grads) -> Any:
             return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)
@@ -358,11 +390,11 @@ class Backend(ABC):
         return lambda later: taken(later) == expected
 
     def irregularity(self, weight: Weight) -> str | None:
-        """Why `weight` is not one plain block of memory, as in "the weight has gaps"."""
+        """Why `weight` is not one plain block of memory, as in "the weight has gaps"; or None."""
         return None
 
     def is_row_major(self, weight: Weight) -> bool:
-        """Whether a regular weight is known to lie in memory in the order of its axes."""
+        """Whether a weight with no `irregularity` is known to be contiguous in C order."""
         return False
 
     def align(self, tensor: Tensor, weight: Weight) -> Tensor:
@@ -370,7 +402,7 @@ class Backend(ABC):
         return tensor
 
     def has_address(self, tensor: Tensor) -> bool:
-        """If not, `addresses` only shows whether `tensor` has moved, and not where it is."""
+        """Whether `addresses` gives a real address for `tensor`, and not only a handle."""
         return self.has_addresses
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
@@ -394,10 +426,11 @@ class Backend(ABC):
         return tensor.reshape((-1,))
 
     def slice_rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        """A view of some places along the first axis."""
         return tensor[start:stop]
 
     def pieces(self, tensors: Sequence[Tensor], limit: int, multiple: int) -> list[list[Tensor]]:
-        """Cut tensors of one shape alike, into views of up to `limit` values.
+        """Cut tensors of one shape at the same places, into views of up to `limit` values.
 
         Each piece starts at a multiple of `multiple` values. Tensors that are not row-major are cut
         between the rows of their first axis, so their pieces can be larger.
@@ -417,12 +450,13 @@ class Backend(ABC):
         return [[self.slice_rows(x, i, min(i + step, height)) for x in tensors] for i in starts]
 
     def mark_written(self, weights: Weights) -> None:
-        """Tell autograd that the memory of `weights` is written behind its back."""
+        """Tell autograd that a kernel has written to `weights` through their addresses."""
 
     def drop_caches(self, weights: Weights) -> None:
-        """Forget the copies of weights that the framework keeps until the next backward pass."""
+        """Drop the framework's cached copies of weights, such as autocast's casts of them."""
 
     def copies(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """`copy` of each tensor."""
         return list(map(self.copy, tensors))
 
     def thread_count(self) -> int:
@@ -437,7 +471,7 @@ class Backend(ABC):
     # ---- Norms -----------------------------------------------------------------------------------
 
     def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
-        """The 1-, 2- or infinity-norm, in the widest dtype, with no overflow on the way."""
+        """The norm of `order` 1, 2 or infinity, in the widest dtype. No square overflows."""
         ops, wide = self.math, self.widest_dtype(tensor)
         if 0 in self.shape(tensor):
             return self.scalar(0.0, wide, tensor)
@@ -455,6 +489,7 @@ class Backend(ABC):
         if order == math.inf:
             # Not every framework's max passes a NaN on.
             return peak + ops.sum(ops.where(x != x, x, zero))
+        # In units of the largest value, the squares cannot overflow.
         unit = ops.minimum(ops.maximum(peak, one), largest)
         x = x / unit
         return unit * ops.sqrt(ops.sum(x * x))
@@ -470,19 +505,23 @@ class Backend(ABC):
     # ---- Sparse gradients ------------------------------------------------------------------------
 
     def is_sparse(self, grad: Gradient) -> bool:
+        """Whether `grad` holds only some rows. If it can, the next two methods must work."""
         return False
 
     def sparse_rows(self, grad: Gradient) -> Rows:
-        """A sparse gradient, with the values of repeated rows summed."""
+        """The rows of a sparse gradient. The values of a row that comes twice are summed."""
         raise NotImplementedError
 
     def densify(self, grad: Gradient, weight: Weight) -> Tensor:
+        """A sparse gradient as a dense tensor with the shape of `weight`."""
         raise NotImplementedError
 
     def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
+        """A copy of the rows at `indices`."""
         return tensor[indices]
 
     def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        """Overwrite the rows at `indices`, in place."""
         target[indices] = values
 
     # ---- Replicas --------------------------------------------------------------------------------
@@ -495,10 +534,11 @@ class Backend(ABC):
         return []
 
     def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
-        """`grads`, those of `weights`, combined across replicas if the backward pass has not."""
+        """Combine `grads`, those of `weights`, across replicas, unless the backward pass has."""
         return grads
 
     def is_sharded(self, weight: Weight) -> bool:
+        """Whether each rank holds only a part of `weight`."""
         return False
 
     def cuts_blocks(self, weight: Weight) -> bool:
@@ -506,7 +546,7 @@ class Backend(ABC):
         return False
 
     def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
-        """For a sharded weight: each rank's part of a vector that has a value for each block."""
+        """Shard the scales of an 8-bit slot, one for each block, as `weight` is sharded."""
         raise NotImplementedError
 
     def may_hold_back_gradients(self, weights: Weights) -> bool:
@@ -514,11 +554,11 @@ class Backend(ABC):
         return False
 
     def replica(self) -> Hashable | None:
-        """Which replica is running, where several share this process and so one optimizer."""
+        """Which replica is running, if several share this process and its optimizer; else None."""
         return None
 
     def once_for_replicas(self, action: Callable[[], None]) -> None:
-        """Wait for every `replica` to get here, and run the first one's `action` outside them."""
+        """Wait until every `replica` gets here. Then run `action` once, outside all of them."""
         action()
 
     def after_update(self, weights: Weights, iterations: int, sync_iter: int | None) -> None:
@@ -541,15 +581,15 @@ class Backend(ABC):
         return None
 
     def graph_ops(self) -> Backend:
-        """The backend whose operations go into the graph being traced, if there is one."""
+        """The backend that adds operations to the graph being traced. Eagerly it is this one."""
         return self
 
     def outside_graph(self, weight: Param) -> Param:
-        """The weight itself, where the graph being traced holds a stand-in for it."""
+        """The real weight, given what stands for it in the graph being traced."""
         return weight
 
     def call_hook(self, hook: Callable[[list[Tensor]], Any], grads: list[Tensor]) -> Any:
-        """Run a user's `GradClip`."""
+        """Call a user's `GradClip` on `grads`. A graph's backend may have to do more for that."""
         return hook(grads)
 
     def eagerly(self, action: Callable[[], T]) -> T:
@@ -570,7 +610,7 @@ class GraphBackend(Backend):
     def __init__(self, eager: Backend) -> None:
         self.eager = eager
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return self.eager.is_tensor(value)
 
     def dtype(self, tensor: Any) -> str:
@@ -581,3 +621,9 @@ class GraphBackend(Backend):
 
     def new_weight(self, array: Any, dtype: str | None = None) -> Any:
         return self.eager.new_weight(array, dtype)
+
+    def is_trainable(self, tensor: Tensor) -> bool:
+        return self.eager.is_trainable(tensor)
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        return self.eager.weight_fault(tensor)

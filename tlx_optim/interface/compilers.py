@@ -117,7 +117,7 @@ def outside_compilers(function: Function) -> Function:
 
 
 def inside_compilers(loss: Any) -> Any:
-    """Hand a user's function back to the compiler that is paused, so that the model is compiled."""
+    """Wrap a user's loss function so that the paused compiler sees it, and compiles the model."""
     if _paused.hook is None or not callable(loss):
         return loss
     return functools.partial(_call_with_hook, *_paused.hook, loss)

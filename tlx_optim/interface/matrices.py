@@ -13,18 +13,19 @@ class Matrices:
 
     #: Whether `mean` needs no wider dtype: it adds in a tree, so that errors stay small.
     has_accurate_mean = False
-    #: Whether one weight is to come with no batch axes, which would hide from a compiler that its
-    #: products are plain ones, and that it can be updated in place.
+    #: Whether a batch of one weight comes without its batch axis. That axis would keep a compiler
+    #: from using plain matrix products, and from updating the weight in place.
     drops_batch_of_one = False
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        """In the dtype of both, whatever automatic mixed precision is on."""
+        """`a @ b` in their own dtype, even under automatic mixed precision."""
         return a @ b
 
     def product_sum(self, a: Tensor, b: Tensor, c: Tensor, beta: float, alpha: float = 1) -> Tensor:
+        """`beta * c + alpha * (a @ b)`."""
         product = self.matmul(a, b)
         return beta * c + (product if alpha == 1 else alpha * product)
 
@@ -35,7 +36,7 @@ class Matrices:
         return tensor.reshape(tuple(shape))
 
     def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
-        """The axes stay, with the length 1."""
+        """The mean along `axes`, which stay with the length 1."""
         return tensor.mean(tuple(axes), keepdims=True)
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
@@ -55,9 +56,10 @@ class Matrices:
         return matrix.max(1)
 
     def resize(self, vector: Tensor, length: int) -> Tensor:
-        """Cut short, or followed by zeros."""
+        """`vector`, cut to `length` or padded to it with zeros."""
         missing = length - self.backend.shape(vector)[0]
         return self.with_zeros(vector, missing) if missing > 0 else vector[:length]
 
     def with_zeros(self, vector: Tensor, count: int) -> Tensor:
+        """`vector`, followed by `count` zeros."""
         return np.pad(vector, (0, count))

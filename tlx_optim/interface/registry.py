@@ -32,28 +32,26 @@ class _Entry:
     has_compiler: bool = False
 
 
-def _own(name: str, kind: str, package: str, *more: Any) -> tuple[str, _Entry]:
-    return name, _Entry(f"tlx_optim.backends.{name}.backend:{kind}", name, package, *more)
+def _own(name: str, kind: str, package: str, *, has_compiler: bool = True) -> _Entry:
+    return _Entry(f"tlx_optim.backends.{name}.backend:{kind}", name, package, has_compiler)
 
 
-_entries = dict(
-    [
-        _own("torch", "TorchBackend", "torch", True),
-        _own("tensorflow", "TensorFlowBackend", "tensorflow", True),
-        _own("paddle", "PaddleBackend", "paddlepaddle", True),
-        _own("mindspore", "MindSporeBackend", "mindspore", True),
-        _own("jax", "JaxBackend", "jax", True),
-        _own("jittor", "JittorBackend", "jittor 'numpy<2'"),
-        _own("numpy", "NumPyBackend", "numpy"),
-    ]
-)
+_entries = {
+    "torch": _own("torch", "TorchBackend", "torch"),
+    "tensorflow": _own("tensorflow", "TensorFlowBackend", "tensorflow"),
+    "paddle": _own("paddle", "PaddleBackend", "paddlepaddle"),
+    "mindspore": _own("mindspore", "MindSporeBackend", "mindspore"),
+    "jax": _own("jax", "JaxBackend", "jax"),
+    "jittor": _own("jittor", "JittorBackend", "jittor 'numpy<2'", has_compiler=False),
+    "numpy": _own("numpy", "NumPyBackend", "numpy", has_compiler=False),
+}
 #: The frameworks that have a backend here, and those with a compiler.
 FRAMEWORKS = [name for name in _entries if name != "numpy"]
 WITH_COMPILERS = [name for name, entry in _entries.items() if entry.has_compiler]
-#: The packages that have a namesake here with the module `takeover`, and those with `trainer`.
+#: The folders of `adapters` that have the module `takeover`, and the backends with a `trainer`.
 TAKEOVERS = ("torch", "keras", "paddle", "mindspore")
 _TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax")
-#: The libraries of layers that a backend may be used without.
+#: What reads the models of a library that runs on a framework, and is loaded only if it is used.
 _MODEL_LIBRARIES = {
     "keras": "tlx_optim.backends.keras.models:KerasModels",
     "flax": "tlx_optim.backends.jax.flax_models:FlaxModels",
@@ -74,6 +72,14 @@ def register_backend(
         name: Its name, in any letter case. It cannot be another's.
         factory: A `Backend` subclass, or its path as "module:Class", which is imported when needed.
         aliases: Other names for it.
+
+    Example:
+        >>> import tlx_optim
+        >>> class Logged(type(tlx_optim.get_backend("numpy"))):
+        ...     name = "logged"
+        >>> tlx_optim.register_backend("logged", Logged, aliases=["log"])
+        >>> tlx_optim.get_backend("log").name
+        'logged'
     """
     if not (isinstance(factory, str) or callable(factory)):
         raise TypeError(f"factory must be a Backend subclass or 'module:Class', got {factory!r}")
@@ -89,7 +95,13 @@ def register_backend(
 
 
 def available_backends() -> list[str]:
-    """The names of the backends whose framework is installed. Imports no framework."""
+    """The names of the backends whose framework is installed. Imports no framework.
+
+    Example:
+        >>> import tlx_optim
+        >>> "numpy" in tlx_optim.available_backends()
+        True
+    """
     _add_entry_points()
     return [name for name, entry in _entries.items() if _is_installed(entry)]
 
@@ -102,6 +114,11 @@ def get_backend(name: str | None = None) -> Backend:
 
     Raises:
         RuntimeError: If the framework is not installed, or cannot be imported.
+
+    Example:
+        >>> import tlx_optim
+        >>> tlx_optim.get_backend("PyTorch").name
+        'torch'
     """
     if name is None:
         name = environment_choice()
@@ -114,10 +131,12 @@ def get_backend(name: str | None = None) -> Backend:
 
 
 def environment_choice() -> str | None:
+    """The name in `TL_BACKEND`, or None."""
     return os.environ.get("TL_BACKEND", "").strip() or None
 
 
 def canonical_name(name: str) -> str:
+    """A backend's own name, given any alias of it in any letter case."""
     if not isinstance(name, str) or name.strip().lower() not in {*_entries, *_aliases}:
         _add_entry_points()
     key = _aliases.get(name.strip().lower(), name) if isinstance(name, str) else name
@@ -135,6 +154,7 @@ def backend_of(value: Any) -> Backend:
 
 
 def find_backend(value: Any) -> Backend | None:
+    """The backend whose tensor or model `value` is, or None."""
     packages = set(packages_of(value))
     if packages == {"builtins"}:
         return None
@@ -148,12 +168,12 @@ def find_backend(value: Any) -> Backend | None:
 
 
 def packages_of(value: Any) -> tuple[str, ...]:
-    """Those that define its class and the bases. A backend's classes count as its framework's."""
+    """The top-level packages that define the class of `value` and its bases."""
     return packages_of_class(type(value))
 
 
 def packages_of_class(kind: type) -> tuple[str, ...]:
-    """A plain function, which a compiler can be told to call. It would look through the cache."""
+    """A plain function that a compiler can be told to call. It would ignore an `lru_cache`."""
     return _cached_packages(kind)
 
 
@@ -165,7 +185,7 @@ def _cached_packages(kind: type) -> tuple[str, ...]:
 
 
 def models_of(backend: Backend, value: Any) -> Models:
-    """What knows a model or a weight. Keras's have Keras's layouts, whatever runs them."""
+    """What reads this model or weight. Keras and Flax have their own, whatever runs them."""
     for package in _MODEL_LIBRARIES:
         if package in packages_of(value):
             return _library_models(backend, package)
@@ -185,7 +205,7 @@ def _library_models(backend: Backend, package: str) -> Models:
 
 
 def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None:
-    """`Models.leaves`, of the backend whose tensors a container holds."""
+    """The named tensors in nested containers, if their backend takes such trees; else None."""
     leaf = tree
     while isinstance(leaf, Mapping | list | tuple) and leaf:
         leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
@@ -201,7 +221,8 @@ def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None
 def backends_in_use() -> list[Backend]:
     """The backends whose framework this process has imported.
 
-    One that cannot be loaded may have nothing to do with this run. If it has, its weights say so.
+    One that fails to load is left out, since the run may not use it. If the run does, the error is
+    raised when its first weight is seen.
     """
     for name, entry in _entries.items():
         if name not in _loaded and entry.module in sys.modules:
@@ -211,7 +232,7 @@ def backends_in_use() -> list[Backend]:
 
 
 def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
-    """The package whose `trainer` suits these weights, and whether it must be told of them."""
+    """The folder of `adapters` for `to_native` with these weights, and whether it needs params=."""
     if any("keras" in packages_of(param) for param in params):
         return "keras", False
     name = None if backend is None else backend.name

@@ -14,8 +14,8 @@ from tlx_optim.interface.compilers import outside_compilers, refuse_baked_rate, 
 from tlx_optim.interface.registry import find_backend
 from tlx_optim.lr.checks import scalar
 
-# step() calls each of these first. A backend adds one that raises where step() would not run once
-# for each step.
+#: step() calls each of these first. A backend adds one to refuse a step() that would run once for
+#: each replica.
 step_guards: list[Callable[[], None]] = []
 
 
@@ -40,6 +40,16 @@ class LRScheduler:
     Attributes:
         base_lr: `learning_rate`, as a float.
         last_epoch: The step now.
+
+    Example:
+        >>> from tlx_optim import lr
+        >>> class Halving(lr.LRScheduler):
+        ...     def get_lr(self):
+        ...         return self.base_lr / 2**self.last_epoch
+        >>> schedule = Halving(0.1)
+        >>> schedule.step()
+        >>> schedule(), schedule.at(2)
+        (0.05, 0.025)
     """
 
     _watchers: tuple[weakref.WeakMethod, ...] = ()
@@ -56,7 +66,7 @@ class LRScheduler:
 
     @property
     def last_lr(self) -> float:
-        """The value now. Reading it is an error where a compiler would keep it for ever."""
+        """The value now. It cannot be read inside a compiled step, which would keep it for ever."""
         refuse_baked_rate("a schedule's value")
         if "last_lr" not in self.__dict__:
             raise AttributeError("this schedule has no last_lr yet", name="last_lr")
@@ -67,7 +77,8 @@ class LRScheduler:
         # The watchers are called here and not in step(), which a subclass may replace.
         self.__dict__["last_lr"] = value
         for ref in self._watchers:
-            if (method := ref()) is not None:
+            method = ref()
+            if method is not None:
                 method()
 
     def get_lr(self) -> float:
@@ -84,6 +95,13 @@ class LRScheduler:
 
         Args:
             epoch: The step to go to; by default the next.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> schedule = lr.ExponentialDecay(1.0, gamma=0.5)
+            >>> schedule.step()
+            >>> schedule()
+            0.5
         """
         step, before = self._next_step(epoch), (self.last_epoch, self.__dict__["last_lr"])
         try:
@@ -106,15 +124,21 @@ class LRScheduler:
         Raises:
             RuntimeError: If the value depends on earlier ones, as that of `ReduceOnPlateau` does.
             TypeError: If `step` is a tensor, and the schedule has a `get_lr()` of its own.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> schedule = lr.ExponentialDecay(1.0, gamma=0.5)
+            >>> schedule.at(3), schedule()
+            (0.125, 1.0)
         """
         if not isinstance(step, numbers.Real):
             return _as_written(self, step)
-        probe = copy.copy(self)
-        probe.last_epoch = integer("step", step, at_least=0)
+        moved = copy.copy(self)
+        moved.last_epoch = integer("step", step, at_least=0)
         # A get_lr() that builds on the last value would give a wrong answer here: make it fail.
-        del probe.__dict__["last_lr"]
+        del moved.__dict__["last_lr"]
         try:
-            return probe._evaluate()
+            return moved._evaluate()
         except AttributeError as error:
             if error.name != "last_lr":
                 raise
@@ -125,7 +149,13 @@ class LRScheduler:
             ) from None
 
     def state_dict(self) -> dict[str, Any]:
-        """The position, as JSON data. The arguments are in `get_config()`."""
+        """The position, as JSON data. The arguments are in `get_config()`.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> lr.Constant(0.1).state_dict()
+            {'kind': 'Constant', 'last_epoch': 0, 'last_lr': 0.1}
+        """
         return {"kind": self._kind(), "last_epoch": self.last_epoch, "last_lr": self.last_lr}
 
     @outside_compilers
@@ -135,6 +165,14 @@ class LRScheduler:
         Args:
             state: The `state_dict()` of a schedule of the same kind. Its arguments may have been
                 others: the value is computed anew from this one's, where the step alone gives it.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> first, second = lr.Linear(1.0, 0.0, steps=4), lr.Linear(1.0, 0.0, steps=4)
+            >>> first.step()
+            >>> second.load_state_dict(first.state_dict())
+            >>> second()
+            0.75
         """
         require_eager("loading a schedule's state")
         if not isinstance(state, Mapping):
@@ -150,7 +188,13 @@ class LRScheduler:
             setattr(self, name, value)
 
     def get_config(self) -> dict[str, Any]:
-        """The type and the arguments, as JSON data that `tlx_optim.lr.from_config` reads."""
+        """The type and the arguments, as JSON data that `tlx_optim.lr.from_config` reads.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> lr.StepDecay(0.1, step_size=30).get_config()
+            {'type': 'StepDecay', 'learning_rate': 0.1, 'step_size': 30, 'gamma': 0.1}
+        """
         kind = type(self).__name__
         if not self._is_built_in():
             raise ValueError(
@@ -264,8 +308,10 @@ _as_written.autograph_info__ = None
 
 
 def _traced(step: Any) -> Traced:
+    """A tensor that holds a step, as a number that formulas can compute with."""
     host = find_backend(step)
-    if host is None or not host.is_tensor(step := host.unwrap(step)):
+    step = step if host is None else host.unwrap(step)
+    if host is None or not host.is_tensor(step):
         raise TypeError(f"step must be a number or a tensor, got {type(step).__name__} {step!r}")
     backend = host.graph_ops()
     dtype, shape = backend.dtype(step), backend.shape(step)

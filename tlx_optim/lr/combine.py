@@ -19,9 +19,10 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 
 
 def _as_parts(name: str, schedules: Any) -> list[float | LRScheduler]:
-    if parts := listed(name, schedules, as_part):
-        return parts
-    raise ValueError(f"{name} must not be empty")
+    parts = listed(name, schedules, as_part)
+    if not parts:
+        raise ValueError(f"{name} must not be empty")
+    return parts
 
 
 class Composed(LRScheduler):

@@ -24,6 +24,12 @@ def from_config(config: Mapping[str, Any]) -> LRScheduler:
     Args:
         config: `{"type": name, argument: value, ...}`, as `get_config()` gives it. A dict among the
             values is a schedule too.
+
+    Example:
+        >>> from tlx_optim import lr
+        >>> schedule = lr.from_config({"type": "StepDecay", "learning_rate": 1.0, "step_size": 2})
+        >>> schedule.at(2)
+        0.1
     """
     return build(config, "schedule", _SCHEDULES, read_value)
 

@@ -245,7 +245,7 @@ class InverseTimeDecay(LRScheduler):
         return self.base_lr / (1 + self.gamma * step)
 
 
-#: The constructor knows it by its identity, so that an `end_lr=1e-4` of the user's is another.
+#: The constructor compares with it by `is`, to tell it from an `end_lr=1e-4` that the user passes.
 _DEFAULT_END_LR = 0.0001
 
 

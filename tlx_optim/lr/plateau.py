@@ -20,11 +20,11 @@ class ReduceOnPlateau(LRScheduler):
     Args:
         mode: Whether a lower metric is better, "min", or a higher one, "max".
         factor: What a cut multiplies the value by, between 0 and 1.
-        patience: The steps without progress that are borne. The next one brings a cut.
+        patience: How many steps without progress are allowed. The next one brings a cut.
         threshold: By how much a metric must beat the best so far, to be progress.
         threshold_mode: Whether `threshold` is a share of the best metric's absolute value, "rel",
             or an amount, "abs".
-        cooldown: The metrics that are passed over after a cut.
+        cooldown: How many steps after a cut are ignored.
         min_lr: The least value, at most `learning_rate`.
         epsilon: A cut of this much or less is not made.
 
@@ -84,7 +84,7 @@ class ReduceOnPlateau(LRScheduler):
         self._stepped()
 
     def _take(self, metric: float) -> float:
-        """Returns the rate that follows."""
+        """Note one metric, and return the learning rate from now on."""
         if self.cooldown_counter:
             self.cooldown_counter -= 1
         elif self._is_progress(metric):

@@ -31,6 +31,12 @@ def plot(
 
     Returns:
         The Axes.
+
+    Example:
+        >>> from tlx_optim import lr
+        >>> axes = lr.plot({"cosine": lr.CosineAnnealingDecay(0.1, 100)}, 100, "rates.png")
+        >>> axes.get_xlabel()
+        'step'
     """
     last = integer("steps", steps, at_least=2) - 1
     log = flag("log", log)

@@ -37,6 +37,10 @@ def backend_checks() -> dict[str, Callable[[str], None]]:
 
     Returns:
         Each check by name, as a function of the backend's name.
+
+    Example:
+        >>> from tlx_optim import testing
+        >>> testing.backend_checks()["norms"]("torch")
     """
     checks = [_tensors, _norms, _nan, _clips, _gradients, _refusal, _non_finite, _resume]
     by_name: dict[str, Callable[[str], None]]
@@ -68,6 +72,10 @@ def check_backend(name: str) -> None:
 
     Raises:
         AssertionError: With every check that fails.
+
+    Example:
+        >>> from tlx_optim import testing
+        >>> testing.check_backend("numpy")
     """
     get_backend(name)
     failures = []

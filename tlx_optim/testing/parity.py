@@ -60,7 +60,8 @@ class RunResult:
 def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str) -> RunResult:
     backend, lr = get_backend(backend_name), optimizer.current_lr
     weights = [backend.new_weight(array.astype(dtype)) for array in scenario.weights]
-    if "use_muon" in (group := optimizer.param_groups[0]):  # No weight here is a table or a stack.
+    group = optimizer.param_groups[0]
+    if "use_muon" in group:  # No weight here is a table or a stack.
         group.update(stacked=0, use_muon=group["use_muon"] is not False)
     for step, arrays in enumerate(scenario.grads):
         optimizer.lr = lr * scenario.lr_factor(step)
@@ -79,8 +80,10 @@ def run(optimizer: Optimizer, scenario: Scenario, backend_name: str, dtype: str)
 def assert_same(
     scenario: Scenario, outcome: RunResult, reference: RunResult, tolerance: float = TOLERANCE
 ) -> None:
-    """Each weight must be within `tolerance` of the distance that it moved, and each slot of its
-    own size. A weight that is larger than that distance is held to its size instead.
+    """Raise unless `outcome` is near `reference`.
+
+    A slot may be off by `tolerance` times its own size. A weight may be off by `tolerance` times
+    the distance that it moved, or its first size if that is larger.
     """
     for index, name in enumerate(_TENSORS):
         wanted = reference.weights[index]
@@ -117,6 +120,11 @@ def check_optimizer(
     Raises:
         AssertionError: If a weight is off by more than 2e-5 of the distance that it moved, or of
             its first size if that is larger; or a slot by 2e-5 of its size.
+
+    Example:
+        >>> from functools import partial
+        >>> import tlx_optim.testing
+        >>> tlx_optim.testing.check_optimizer(partial(tlx_optim.Adam, 0.01), "torch")
     """
     scenario = Scenario.of()
     reference = run(build(backend="numpy", kernel="ops"), scenario, "numpy", "float64")

@@ -29,7 +29,7 @@ Updates = list[tuple[Any, Tensor]]
 
 
 def is_stand_in(weight: Any) -> bool:
-    """An optimizer knows the arrays of a tree only by their names and shapes."""
+    """Whether it has only a shape and a dtype, as an optimizer keeps the arrays of a tree."""
     return isinstance(weight, jax.ShapeDtypeStruct)
 
 

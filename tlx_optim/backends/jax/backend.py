@@ -16,39 +16,10 @@ from tlx_optim.backends.jax.sharding import gathered, sharded_as, where
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import Variable, sharding_of, value_of, whole_beside
 from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.interface.backend import math_of
 from tlx_optim.interface.matrices import Matrices
 
 T = TypeVar("T")
-
-
-class JaxMemory(Backend):
-    def weight_fault(self, tensor: Tensor) -> str | None:
-        if isinstance(tensor, variables.Place) and not tensor.is_writable:
-            kind = type(tensor.container).__name__
-            return f"is in a {kind}, which cannot be changed. Keep the weights in dicts and lists"
-        return IMMUTABLE if isinstance(tensor, jax.Array) else None
-
-    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        if isinstance(grad, jax.core.Tracer) and self.trace() is None:
-            return f"is being traced by grad or vmap: {traces.PASS_THE_OPTIMIZER}"
-        return f"cannot be applied: the weight {IMMUTABLE}" if is_stand_in(weight) else None
-
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
-        arrays = map(value_of, (*weights, *grads))
-        return (
-            [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays],
-            [x.trainable for x in weights if variables.is_of_keras(x)],
-        )
-
-    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
-        wanted, found = sharding_of(weight), sharding_of(tensor)
-        if wanted is None or not isinstance(value_of(tensor), jax.Array):
-            return tensor
-        found = found or value_of(tensor).sharding
-        if found.is_equivalent_to(wanted, len(weight.shape)):
-            return tensor
-        return jax.device_put(value_of(tensor), wanted)
 
 
 class JaxMatrices(Matrices):
@@ -67,37 +38,7 @@ class JaxMatrices(Matrices):
         return jnp.pad(vector, (0, count))
 
 
-class JaxReplicas(Backend):
-    def accelerators(self) -> list[str]:
-        return [f"{x.platform}:{x.id}" for x in jax.local_devices() if x.platform != "cpu"]
-
-
-class JaxTracer(Backend):
-    def trace(self) -> Hashable | None:
-        # Keras's step is pure even where it is not compiled.
-        scope = traces.keras_scope()
-        return traces.staging() or (None if hasattr(scope, "updated") else scope)
-
-    def outside_graph(self, weight: Param) -> Param:
-        if frame := traces.frames.now():
-            weight = frame.outer.get(id(weight), weight)
-        if variables.is_variable(weight) and not variables.is_carried(weight):
-            raise RuntimeError(traces.PASS_THE_OPTIMIZER)
-        return weight
-
-    def eagerly(self, action: Callable[[], T]) -> T:
-        with jax.core.eval_context():
-            return action()
-
-    def at_trace_end(self, check: Callable[[], None]) -> None:
-        if frame := traces.frames.by_trace.get(traces.staging()):
-            frame.checks.append(check)
-
-    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
-        return variables.WideVariable(array, whole_beside(like))
-
-
-class JaxBackend(JaxAutodiff, JaxMemory, JaxNorms, JaxReplicas, JaxTracer):
+class JaxBackend(JaxAutodiff, JaxNorms):
     name = "jax"
     math = math_of(jnp, where=where)
     read = copy = staticmethod(value_of)
@@ -132,7 +73,8 @@ class JaxBackend(JaxAutodiff, JaxMemory, JaxNorms, JaxReplicas, JaxTracer):
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, variables.WideVariable):
             return variables.host_from_bits(tensor.stored(), tensor.dtype)
-        if is_stand_in(array := value_of(tensor)):
+        array = value_of(tensor)
+        if is_stand_in(array):
             raise ValueError("this weight has a shape and no values, as from eval_shape")
         if isinstance(array, jax.core.Tracer) and traces.staging() is None:
             array = jax.lax.stop_gradient(array)
@@ -150,7 +92,8 @@ class JaxBackend(JaxAutodiff, JaxMemory, JaxNorms, JaxReplicas, JaxTracer):
         return importlib.import_module("flax.nnx").Param(value)
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        if str((array := value_of(tensor)).dtype) == dtype:
+        array = value_of(tensor)
+        if str(array.dtype) == dtype:
             return array
         with self.updating():
             return jax.lax.convert_element_type(array, dtype)
@@ -196,3 +139,56 @@ class JaxBackend(JaxAutodiff, JaxMemory, JaxNorms, JaxReplicas, JaxTracer):
     def _full(self, shape: tuple[int, ...], value: float, dtype: str, sharding: Any) -> Variable:
         with self.updating():
             return Variable(jnp.full(shape, value, dtype, device=sharding))
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if isinstance(tensor, variables.Place) and not tensor.is_writable:
+            kind = type(tensor.container).__name__
+            return f"is in a {kind}, which cannot be changed. Keep the weights in dicts and lists"
+        return IMMUTABLE if isinstance(tensor, jax.Array) else None
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        if isinstance(grad, jax.core.Tracer) and self.trace() is None:
+            return f"is being traced by grad or vmap: {traces.PASS_THE_OPTIMIZER}"
+        return f"cannot be applied: the weight {IMMUTABLE}" if is_stand_in(weight) else None
+
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+        arrays = map(value_of, (*weights, *grads))
+        return (
+            [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays],
+            [x.trainable for x in weights if variables.is_of_keras(x)],
+        )
+
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
+        wanted, found = sharding_of(weight), sharding_of(tensor)
+        if wanted is None or not isinstance(value_of(tensor), jax.Array):
+            return tensor
+        found = found or value_of(tensor).sharding
+        if found.is_equivalent_to(wanted, len(weight.shape)):
+            return tensor
+        return jax.device_put(value_of(tensor), wanted)
+
+    def accelerators(self) -> list[str]:
+        return [f"{x.platform}:{x.id}" for x in jax.local_devices() if x.platform != "cpu"]
+
+    def trace(self) -> Hashable | None:
+        # Keras's step is pure even where it is not compiled.
+        scope = traces.keras_scope()
+        return traces.staging() or (None if hasattr(scope, "updated") else scope)
+
+    def outside_graph(self, weight: Param) -> Param:
+        if frame := traces.frames.now():
+            weight = frame.outer.get(id(weight), weight)
+        if variables.is_variable(weight) and not variables.is_carried(weight):
+            raise RuntimeError(traces.PASS_THE_OPTIMIZER)
+        return weight
+
+    def eagerly(self, action: Callable[[], T]) -> T:
+        with jax.core.eval_context():
+            return action()
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        if frame := traces.frames.by_trace.get(traces.staging()):
+            frame.checks.append(check)
+
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
+        return variables.WideVariable(array, whole_beside(like))

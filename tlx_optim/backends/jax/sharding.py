@@ -18,7 +18,7 @@ def gathered(tensor: Tensor) -> Tensor:
 
 
 def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """A matrix rule's result is whole on each device, and a skipped step's is in shards."""
+    """`jnp.where`, where `a` may be whole on each device while `b` is sharded."""
     if isinstance(b, jax.core.Tracer) and is_explicit(b) and jnp.shape(a) == b.shape:
         a = jax.reshard(a, jax.typeof(b).sharding)
     return jnp.where(condition, a, b)
@@ -27,9 +27,9 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def sharded_as(new: Tensor, old: Tensor) -> Tensor:
     if not isinstance(new, jax.core.Tracer):
         is_placed = isinstance(old, jax.Array) and old.committed
-        return (
-            jax.device_put(new, old.sharding) if is_placed and new.sharding != old.sharding else new
-        )
+        if is_placed and new.sharding != old.sharding:
+            return jax.device_put(new, old.sharding)
+        return new
     sharding = jax.typeof(old).sharding
     if sharding.mesh.explicit_axes:
         new = jax.reshard(new, sharding)

@@ -37,10 +37,12 @@ def keras_private() -> ModuleType:
 
 @dataclass
 class Frame:
-    """Flax copies each variable that goes into a transformation. These go by each other's id."""
+    """One of Flax's transformations, which works on copies of the variables passed to it."""
 
+    #: Each copy by the id of its original, and each original by the id of its copy.
     inner: dict[int, Any] = field(default_factory=dict)
     outer: dict[int, Any] = field(default_factory=dict)
+    #: What to call when the transformation's function has ended.
     checks: list[Callable[[], None]] = field(default_factory=list)
 
 

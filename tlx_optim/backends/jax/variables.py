@@ -1,6 +1,6 @@
 """JAX's arrays never change, so a weight or a slot is a variable that holds one.
 
-It is Flax's, Keras's, or one of those here.
+That is a variable of Flax, of Keras, or of one of the classes here.
 """
 
 import sys
@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import AbstractMesh
 
 from tlx_optim.backends.jax import traces
 from tlx_optim.common.aliases import Tensor
@@ -21,7 +22,11 @@ _WITH_KERAS = (
 
 
 class Variable:
-    """Ours. It keeps its array in a `home` of Flax's or Keras's once their graphs carry it."""
+    """Holds an array that can be replaced.
+
+    Once it goes in and out of compiled steps, it keeps the array in its `home`: a variable of Flax
+    or Keras, which those know how to pass.
+    """
 
     def __init__(self, array: Tensor) -> None:
         self.shape, self.dtype = array.shape, array.dtype
@@ -50,7 +55,7 @@ class Variable:
 
 
 class WideVariable(Variable):
-    """float64, kept as bits: a function that is compiled without x64 would round its arguments."""
+    """Holds float64 as bits, since a function that is compiled without x64 would round it."""
 
     def __init__(self, array: np.ndarray, sharding: Any) -> None:
         super().__init__(jax.device_put(bits_of(array), sharding))
@@ -117,7 +122,7 @@ def is_trainable(tensor: Tensor) -> bool:
 
 
 def is_transient(variable: Any) -> bool:
-    """Whether it is one of Flax's that is no part of what a model has learnt."""
+    """Whether it is a Flax variable that a model has not learnt, such as a cache or a seed."""
     if not is_of_flax(variable):
         return False
     nnx = sys.modules["flax.nnx"]
@@ -150,8 +155,10 @@ def is_carried(variable: Tensor) -> bool:
     """Whether the graph being traced returns what is assigned to `variable`."""
     home = variable.home if isinstance(variable, Variable) else variable
     if is_of_keras(home):
-        return bool(scope := traces.keras_scope()) and scope.get_current_value(home) is not None
-    return (frame := traces.frames.now()) is not None and id(home) in frame.inner
+        scope = traces.keras_scope()
+        return bool(scope) and scope.get_current_value(home) is not None
+    frame = traces.frames.now()
+    return frame is not None and id(home) in frame.inner
 
 
 def has_value(tensor: Tensor) -> bool:
@@ -160,13 +167,13 @@ def has_value(tensor: Tensor) -> bool:
 
 
 def sharding_of(tensor: Tensor) -> Any:
-    """None for one that JAX may place as it likes, or whose place is not known while tracing."""
+    """The sharding of `tensor`; None if JAX may place it freely, or while it is traced."""
     if not has_value(tensor):
         return None
     array = tensor.stored() if isinstance(tensor, Variable) else value_of(tensor)
     if isinstance(array, jax.ShapeDtypeStruct):
         sharding = array.sharding
-        return None if isinstance(getattr(sharding, "mesh", None), _ABSTRACT) else sharding
+        return None if isinstance(getattr(sharding, "mesh", None), AbstractMesh) else sharding
     is_placed = not isinstance(array, jax.core.Tracer) and getattr(array, "committed", False)
     return array.sharding if is_placed else None
 
@@ -179,15 +186,15 @@ def whole_beside(tensor: Tensor) -> Any:
     return sharding
 
 
-_ABSTRACT = jax.sharding.AbstractMesh
-
-
 def _here(variable: Any) -> Any:
+    """Flax's copy of `variable` in the transformation that is running, or else `variable`."""
     frame = traces.frames.now()
     return frame.inner.get(id(variable), variable) if frame else variable
 
 
 def _is_with_keras(variable: Any) -> bool:
-    if (scope := traces.keras_scope()) and scope.get_current_value(variable) is not None:
+    """Whether Keras's trainer has taken the value out of `variable`."""
+    scope = traces.keras_scope()
+    if scope and scope.get_current_value(variable) is not None:
         return False
     return traces.keras_private().has_no_value(variable)

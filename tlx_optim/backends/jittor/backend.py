@@ -8,11 +8,11 @@ import jittor as jt
 import numpy as np
 
 from tlx_optim.backends.jittor import kernels
-from tlx_optim.backends.jittor.autograd import JittorAutodiff
 from tlx_optim.backends.jittor.models import JittorModels
+from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
-from tlx_optim.common.aliases import Grads, Tensor, Weights
-from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.interface.backend import math_of
 
 _TRAITS = attrgetter("shape", "dtype")
 
@@ -35,13 +35,16 @@ def _minimum(a: Tensor, b: Tensor) -> Any:
     return _where(b != b, b, jt.minimum(a, b))
 
 
-class JittorMemory(Backend):
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
-        traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
-        return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda
+def _gradients(loss: Any, weights: Weights, *, keep_graph: bool) -> list[Any]:
+    """Gradients that have no history, and are not computed yet."""
+    # Jittor makes the zeros last, in the order of the targets, and numbers its variables as it
+    # makes them. So the zeros for a target that is surely unused divide the two kinds.
+    with jt.flag_scope(log_silent=1):
+        divider, *grads = jt.grad(loss, [jt.empty((2,)), *weights], keep_graph)
+    return [grad.stop_grad() if grad.id < divider.id else None for grad in grads]
 
 
-class JittorBackend(JittorAutodiff, JittorMemory, kernels.JittorNorms):
+class JittorBackend(kernels.JittorNorms, JittorReplicas):
     name = "jittor"
     math = math_of(jt, where=_where, maximum=_maximum, minimum=_minimum)
 
@@ -98,3 +101,30 @@ class JittorBackend(JittorAutodiff, JittorMemory, kernels.JittorNorms):
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return not tensor.is_stop_grad()
+
+    def gradients_enabled(self) -> AbstractContextManager[Any]:
+        return jt.enable_grad()
+
+    def gradients(
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+    ) -> tuple[Any, list[Any]]:
+        with jt.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            scaled = value if scale is None else value * scale
+            # The caller who holds the loss may differentiate it again.
+            grads = _gradients(scaled, weights, keep_graph=not callable(loss))
+        # Computed now, or else each accumulated batch would add its graph to the queue.
+        jt.sync([value, *(grad for grad in grads if grad is not None)])
+        grads = self.added_to(totals, self.with_all_ranks_weights(grads, weights))
+        return value, grads
+
+    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+        with self.updating():
+            return (flat(a) + flat(b)).reshape(a.shape).sync()
+
+    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+        return super().unscale(flat(grad), scale, dtype).reshape(grad.shape)
+
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+        traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
+        return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda

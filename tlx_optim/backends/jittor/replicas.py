@@ -42,8 +42,8 @@ class JittorReplicas(Backend):
         if jt.in_mpi:
             jt.mpi.mpi_barrier()
 
-    def agreed(self, grads: list[Gradient], weights: Weights) -> list[Any]:
-        """Zeros for a weight that only other ranks used, so that all reduce the same list."""
+    def with_all_ranks_weights(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+        """`grads`, with zeros for weights that only other ranks used, so that all lists match."""
         if not jt.in_mpi:
             return grads
         used = constant(np.array([grad is not None for grad in grads], np.float32))

@@ -10,27 +10,13 @@ import numpy as np
 from mindspore import Parameter, Tensor, ops
 
 from tlx_optim.backends.mindspore import compiled, private
-from tlx_optim.backends.mindspore.autograd import MindSporeAutodiff
 from tlx_optim.backends.mindspore.kernels import MindSporeKernels
+from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.models import MindSporeModels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.common.aliases import Weight
+from tlx_optim.common.aliases import Grads, Weight, Weights
 from tlx_optim.interface.backend import Backend, math_of
 from tlx_optim.interface.matrices import Matrices
-
-
-class MindSporeTracer(Backend):
-    def trace(self) -> Hashable | None:
-        return compiled.current_writer()
-
-    def graph_ops(self) -> Backend:
-        return compiled.current_writer() or self
-
-    def at_trace_end(self, check: Callable[[], None]) -> None:
-        compiled.current_writer().final_checks.append(check)
-
-    def variable(self, array: np.ndarray, like: Tensor) -> Any:
-        return Parameter(self.from_numpy(array), requires_grad=False)
 
 
 class MindSporeMatrices(Matrices):
@@ -53,7 +39,7 @@ class MindSporeMatrices(Matrices):
         return ops.cat([vector, ops.zeros(count, vector.dtype)])
 
 
-class MindSporeBackend(MindSporeAutodiff, MindSporeReplicas, MindSporeTracer):
+class MindSporeBackend(MindSporeMemory, MindSporeReplicas):
     name = "mindspore"
     # MindSpore's maximum and minimum drop a NaN that comes first.
     math = math_of(
@@ -138,3 +124,40 @@ class MindSporeBackend(MindSporeAutodiff, MindSporeReplicas, MindSporeTracer):
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, Parameter) and tensor.requires_grad
+
+    def recording(self) -> AbstractContextManager[Any]:
+        self.written = {}
+        return private.recording()
+
+    def gradients(
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+    ) -> tuple[Any, list[Any]]:
+        if not callable(loss):
+            self.bump_versions()
+        try:
+            with private.recording():
+                value = self.check_loss(loss() if callable(loss) else loss)
+            if not private.was_recorded(value):
+                return value, [None] * len(weights)
+            seed = None if scale is None else ops.full(value.shape, scale, dtype=value.dtype)
+            grads = private.backward(value, weights, seed, keep_graph=not callable(loss))
+        except RuntimeError as error:
+            if "top_cell" not in str(error):
+                raise
+            raise RuntimeError(
+                "MindSpore differentiates a cell with recompute() only in its own "
+                "value_and_grad: use that, and pass its gradients to apply_gradients()"
+            ) from error
+        return value, self.added_to(totals, grads)
+
+    def trace(self) -> Hashable | None:
+        return compiled.current_writer()
+
+    def graph_ops(self) -> Backend:
+        return compiled.current_writer() or self
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        compiled.current_writer().final_checks.append(check)
+
+    def variable(self, array: np.ndarray, like: Tensor) -> Any:
+        return Parameter(self.from_numpy(array), requires_grad=False)

@@ -199,7 +199,7 @@ def _known_weights(optimizer: Any) -> list[Any]:
 
 
 def _weights_named(optimizer: Any, names: Any) -> list[Any]:
-    """A graph refuses two parameters of one name, so a stranger cannot pass for one of ours."""
+    """The optimizer's weights with these names. In a graph, no two parameters share a name."""
     known = _known_weights(optimizer)
     by_name = {weight.name: weight for weight in known}
     if len(by_name) < len(known):

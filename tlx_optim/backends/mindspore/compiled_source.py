@@ -132,7 +132,7 @@ class _Matrices(Matrices):
 
 
 class Writer(MindSporeReplicas, GraphBackend):
-    """Weights and slots are real parameters here too. All else is a `Symbol`."""
+    """A backend that writes lines of source. Its tensors are `Symbol`s, or real parameters."""
 
     name = "mindspore"
 
@@ -170,7 +170,7 @@ class Writer(MindSporeReplicas, GraphBackend):
         return self.emit(call, dtype or operands[-1].dtype, shape)
 
     def call(self, primitive: str, *arguments: str) -> str:
-        """A primitive compiles far faster than an operator or a function of `ops`."""
+        """The source of a call of a primitive, which compiles far faster than an operator."""
         name = self.constant(getattr(ops, primitive)(), primitive)
         return f"{name}({', '.join(arguments)})"
 
@@ -246,9 +246,6 @@ class Writer(MindSporeReplicas, GraphBackend):
     def widest_dtype(self, like: Any) -> str:
         return self.eager.widest_dtype(like)
 
-    def is_trainable(self, tensor: Any) -> bool:
-        return self.eager.is_trainable(tensor)
-
     def read(self, tensor: Any) -> Symbol:
         if isinstance(tensor, Symbol):
             return tensor
@@ -297,9 +294,6 @@ class Writer(MindSporeReplicas, GraphBackend):
         ]
         return self.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
 
-    def weight_fault(self, tensor: Any) -> str | None:
-        return self.eager.weight_fault(tensor)
-
     def _all_reduce(self, grads: list[Any], weights: Weights) -> list[Any]:
         mean = mindspore.get_auto_parallel_context("gradients_mean")
         ranks = mindspore.communication.get_group_size()
@@ -321,7 +315,7 @@ def _folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def _without_unused(lines: list[str]) -> list[str]:
-    """The compiler takes a value that nothing reads for a side effect, and warns of it."""
+    """Drop the lines whose value nothing reads. The compiler would warn of each."""
     needed, kept = set(), []
     for line in reversed(lines):
         target = _VALUE.match(line)

@@ -71,8 +71,10 @@ class MindSporeMemory(Backend):
             self.written.update(zip(map(id, weights), weights))
 
     def bump_versions(self) -> None:
-        """Only a copy bumps a version, and that costs more than the update. So it waits until a
-        loss that was recorded before the update is differentiated after it.
+        """Tell autograd of the weights that kernels have written to.
+
+        Only a copy raises a weight's version, and that costs more than the update. So this runs
+        only when a loss that was recorded before an update is differentiated after it.
         """
         with self.updating():
             while self.written:

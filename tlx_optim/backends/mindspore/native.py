@@ -40,7 +40,8 @@ class ApplyOps(NativeOps):
             raise Unavailable("off the CPU, ApplyAdagradV2 adds eps inside the root")
 
     def _call(self, op: Any, *arguments: Tensor) -> None:
-        if isinstance(writer := self.backend, Writer):
+        writer = self.backend
+        if isinstance(writer, Writer):
             writer.lines.append(f"{writer.constant(op)}{writer.expression(arguments)}")
         else:
             op(*arguments)
@@ -97,11 +98,12 @@ class ApplyOps(NativeOps):
             vectors = self._vectors.setdefault(id(targets[0]), [])
             vectors += [backend.full((1,), 0.0, "float32", x) for x in targets[len(vectors) :]]
             for target, vector in zip(targets, vectors):
-                backend.assign(
-                    vector, backend.matrices.reshape(backend.copy(backend.read(target)), (1,))
-                )
+                self._assign_reshaped(vector, target)
             self._call(op, *vectors, *scalars, backend.matrices.reshape(grad, (1,)))
             for target, vector in zip(targets, vectors):
-                backend.assign(
-                    target, backend.matrices.reshape(backend.copy(backend.read(vector)), ())
-                )
+                self._assign_reshaped(target, vector)
+
+    def _assign_reshaped(self, target: Tensor, source: Tensor) -> None:
+        backend: Any = self.backend
+        values = backend.copy(backend.read(source))
+        backend.assign(target, backend.matrices.reshape(values, target.shape))

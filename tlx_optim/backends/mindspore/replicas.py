@@ -45,7 +45,7 @@ class MindSporeReplicas(Backend):
             self._from_every_rank([0])
 
     def _all_reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
-        """One collective for all. In float32, as in MindSpore's own reducer: it has no wider."""
+        """Sum all gradients in one collective, in float32, as MindSpore's own reducer does."""
         self._check_agreement(weights)
         sizes = {place: math.prod(grad.shape) for place, grad in enumerate(grads)}
         sizes = {place: size for place, size in sizes.items() if size}
@@ -62,7 +62,7 @@ class MindSporeReplicas(Backend):
         ]
 
     def _check_agreement(self, weights: Weights) -> None:
-        """Else the all-reduce would hang, or add the gradient of one weight to another's."""
+        """Raise unless all ranks have these weights. The all-reduce would hang, or mix them up."""
         digest = zlib.crc32(repr([(weight.name, weight.shape) for weight in weights]).encode())
         digests = self._from_every_rank(divmod(digest, 1 << 16))
         if (digests != digests[0]).any():

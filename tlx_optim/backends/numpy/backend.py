@@ -17,8 +17,64 @@ from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 _BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 
 
-class NumPyMemory(Backend):
+class NumPyBackend(Backend):
+    name = "numpy"
+    math = math_of(np)
     has_addresses = True
+
+    def __init__(self) -> None:
+        self.matrices = Matrices(self)
+
+    def version(self) -> str:
+        return np.__version__
+
+    def is_tensor(self, value: Any) -> bool:
+        # Arithmetic on an array with no axes gives a NumPy scalar.
+        return isinstance(value, np.ndarray | np.generic)
+
+    def dtype(self, tensor: Tensor) -> str:
+        return "bfloat16" if tensor.dtype == _BFLOAT16 else tensor.dtype.name
+
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        is_narrow = self.dtype(tensor) == "bfloat16"
+        return np.array(self.cast(tensor, "float32") if is_narrow else tensor, order="C")
+
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+        return np.array(array)
+
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+        return np.array(array, dtype)
+
+    def cast(self, tensor: Tensor, dtype: str) -> Any:
+        tensor = np.asarray(tensor)
+        if self.dtype(tensor) == dtype == "bfloat16":
+            return tensor
+        if dtype == "bfloat16":
+            rounded = self.round_to(self.cast(tensor, "float32"), dtype)
+            return bits_of_bfloat16(rounded).view(_BFLOAT16)
+        if tensor.dtype == _BFLOAT16:
+            tensor = from_bits(tensor.view(np.uint16))
+        return np.asarray(tensor, dtype)
+
+    def copy(self, tensor: Tensor) -> Any:
+        return tensor.copy("K")
+
+    def assign(self, target: Tensor, value: Any) -> None:
+        target[...] = value.view(target.dtype) if self.dtype(target) == "bfloat16" else value
+
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+        first = self.cast(np.array(value), dtype)
+        return np.full_like(weight, first, first.dtype, subok=False)
+
+    def round_to(self, tensor: Tensor, dtype: str) -> Any:
+        if dtype != "bfloat16":
+            return super().round_to(tensor, dtype)
+        # By its bits, since NumPy itself has no such dtype.
+        bits = np.asarray(nearest_bfloat16(np.asarray(tensor).view(np.uint32)) << 16, np.uint32)
+        return np.where(tensor != tensor, tensor, bits.view(np.float32))
+
+    def updating(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
 
     def weight_fault(self, tensor: Tensor) -> str | None:
         if not tensor.flags.writeable or isinstance(tensor, np.generic):
@@ -58,63 +114,3 @@ class NumPyMemory(Backend):
     def extent(self, tensor: Tensor) -> tuple[int, int]:
         start = self.addresses([tensor])[0]
         return strides.extent(start, tensor.shape, tensor.strides, tensor.itemsize)
-
-
-class NumPyBackend(NumPyMemory):
-    name = "numpy"
-    math = math_of(np)
-
-    def __init__(self) -> None:
-        self.matrices = Matrices(self)
-
-    def version(self) -> str:
-        return np.__version__
-
-    def is_tensor(self, value: Any) -> bool:
-        # Arithmetic on an array with no axes gives a NumPy scalar.
-        return isinstance(value, np.ndarray | np.generic)
-
-    def dtype(self, tensor: Tensor) -> str:
-        return "bfloat16" if tensor.dtype == _BFLOAT16 else tensor.dtype.name
-
-    def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        is_narrow = self.dtype(tensor) == "bfloat16"
-        return np.array(self.cast(tensor, "float32") if is_narrow else tensor, order="C")
-
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
-        return np.array(array)
-
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
-        return np.array(array, dtype)
-
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
-        tensor = np.asarray(tensor)
-        if self.dtype(tensor) == dtype == "bfloat16":
-            return tensor
-        if dtype == "bfloat16":
-            rounded = self.round_to(self.cast(tensor, "float32"), dtype)
-            return bits_of_bfloat16(rounded).view(_BFLOAT16)
-        return np.asarray(
-            from_bits(tensor.view(np.uint16)) if tensor.dtype == _BFLOAT16 else tensor, dtype
-        )
-
-    def copy(self, tensor: Tensor) -> Any:
-        return tensor.copy("K")
-
-    def assign(self, target: Tensor, value: Any) -> None:
-        target[...] = value.view(target.dtype) if self.dtype(target) == "bfloat16" else value
-
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
-        return np.full_like(
-            weight, first := self.cast(np.array(value), dtype), first.dtype, subok=False
-        )
-
-    def round_to(self, tensor: Tensor, dtype: str) -> Any:
-        if dtype != "bfloat16":
-            return super().round_to(tensor, dtype)
-        # By its bits, since NumPy itself has no such dtype.
-        bits = np.asarray(nearest_bfloat16(np.asarray(tensor).view(np.uint32)) << 16, np.uint32)
-        return np.where(tensor != tensor, tensor, bits.view(np.float32))
-
-    def updating(self) -> AbstractContextManager[Any]:
-        return np.errstate(all="ignore")

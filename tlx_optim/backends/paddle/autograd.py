@@ -112,12 +112,13 @@ class PaddleAutodiff(Backend):
 
 
 def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Grads) -> list[Any]:
-    """Through `.grad`, since DataParallel does not see `paddle.grad`.
+    """Take the gradients through `.grad`, since DataParallel does not see `paddle.grad`.
 
     The totals go in first, so that what was summed under `no_sync` is averaged with the rest.
     Sparse ones cannot, and need not: Paddle has no `no_sync` for them.
     """
     sparse = [total if total is not None and total.is_selected_rows() else None for total in totals]
+    dense = [total if rows is None else None for total, rows in zip(totals, sparse)]
     reached = []
 
     def contiguous(grad: Gradient) -> Any:
@@ -127,7 +128,7 @@ def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Gr
 
     with _hooked(weights, [contiguous] * len(weights)):
         try:
-            _put_grads(weights, [None if t is s else t for t, s in zip(totals, sparse)])
+            _put_grads(weights, dense)
             loss.backward()
         except SystemError as error:
             if "backward twice" not in str(error):

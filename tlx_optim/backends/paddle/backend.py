@@ -11,7 +11,7 @@ from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
-from tlx_optim.backends.paddle.memory import PaddleMemory, PaddleSparse
+from tlx_optim.backends.paddle.memory import PaddleMemory
 from tlx_optim.backends.paddle.models import PaddleModels
 from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.backends.paddle.replicas import PaddleReplicas
@@ -27,7 +27,7 @@ def _dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
-class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleSparse, PaddleTracer):
+class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleTracer):
     name = "paddle"
     math = math_of(paddle)
 

@@ -61,21 +61,6 @@ class PaddleTracer(Backend):
         return tensor
 
 
-class _ProgramAutodiff(Backend):
-    def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
-        refuse_gradients_in_graph()
-        with paddle.enable_grad():
-            value = self.check_loss(loss() if callable(loss) else loss)
-            if value.stop_gradient:
-                return value, [None] * len(weights)
-            dtype = self.dtype(value)
-            scaled = value if scale is None else value * self.cast(scale, dtype)
-            grads = paddle.static.gradients(scaled, list(map(self.read, weights)))
-        return value, self.added_to(totals, grads)
-
-
 class _ProgramMatrices(PaddleMatrices):
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         # A program refuses to assign to a tensor that has had a view taken.
@@ -85,22 +70,7 @@ class _ProgramMatrices(PaddleMatrices):
         return reinterpreted(self.backend, tensor, dtype, paddle.log, paddle.take)
 
 
-class _ProgramMemory(GraphBackend):
-    def weight_fault(self, tensor: Tensor) -> str | None:
-        if isinstance(tensor, Value):
-            return (
-                "is an argument or a result of the compiled function, so an update would be lost. "
-                "Use the weight without passing it to the function."
-            )
-        return self.eager.weight_fault(tensor)
-
-    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        if isinstance(grad, Value) and grad.is_selected_row_type():
-            return "is sparse, which full_graph=True cannot apply: leave full_graph out"
-        return None
-
-
-class ProgramOps(_ProgramAutodiff, _ProgramMemory, PaddleReplicas):
+class ProgramOps(PaddleReplicas, GraphBackend):
     """Weights and slots are eager tensors here too. All else is a `Value` of the program."""
 
     name = "paddle"
@@ -112,7 +82,7 @@ class ProgramOps(_ProgramAutodiff, _ProgramMemory, PaddleReplicas):
         self._has_written = False
 
     def is_trainable(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, Value) and self.eager.is_trainable(tensor)
+        return not isinstance(tensor, Value) and super().is_trainable(tensor)
 
     def updating(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()
@@ -137,9 +107,35 @@ class ProgramOps(_ProgramAutodiff, _ProgramMemory, PaddleReplicas):
             self._has_written = True
         self.eager.assign(self.read(target), value)
 
+    def gradients(
+        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+    ) -> tuple[Any, list[Any]]:
+        refuse_gradients_in_graph()
+        with paddle.enable_grad():
+            value = self.check_loss(loss() if callable(loss) else loss)
+            if value.stop_gradient:
+                return value, [None] * len(weights)
+            dtype = self.dtype(value)
+            scaled = value if scale is None else value * self.cast(scale, dtype)
+            grads = paddle.static.gradients(scaled, list(map(self.read, weights)))
+        return value, self.added_to(totals, grads)
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if isinstance(tensor, Value):
+            return (
+                "is an argument or a result of the compiled function, so an update would be lost. "
+                "Use the weight without passing it to the function."
+            )
+        return super().weight_fault(tensor)
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        if isinstance(grad, Value) and grad.is_selected_row_type():
+            return "is sparse, which full_graph=True cannot apply: leave full_graph out"
+        return None
+
 
 def _detach_results() -> None:
-    """Else Paddle differentiates the whole step once more, which many operations do not allow."""
+    """Stop Paddle from differentiating the whole step again, which many operations refuse."""
     for operation in paddle.static.default_main_program().global_block().ops:
         if operation.num_operands():
             for result in operation.results():

@@ -94,8 +94,6 @@ class PaddleMemory(Backend):
         for weight in weights:
             private.mark_written(weight)
 
-
-class PaddleSparse(Backend):
     def is_sparse(self, grad: Gradient) -> bool:
         return grad.is_selected_rows()
 

@@ -91,9 +91,9 @@ class PaddleOps(NativeOps):
         return _rate_dtypes[key]
 
     def _rate_dtype(self, k: Mapping[str, Any]) -> str:
-        """Releases differ in the dtype of Adam's rate, and in what they make of a power of 0.
+        """The dtype in which Adam's kernel wants its rate, found by a step with a known result.
 
-        So the kernel first takes a step whose result is known.
+        Releases differ in that dtype, and in what they make of a power of 0.
         """
         beta_1, decay = 0.5 * bool(k["beta_1"]), 0.25 * bool(k.get("decay"))
         numbers = {"lr": 0.5, "beta_1": beta_1, "beta_2": 0.75, "eps": 1.0, "decay": decay}

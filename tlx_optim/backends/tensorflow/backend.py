@@ -15,7 +15,7 @@ from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.models import TensorFlowModels
 from tlx_optim.backends.tensorflow.tapes import TensorFlowAutodiff
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend, Rows, math_of, unwrap_keras
+from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.lr.base import step_guards
 
 T = TypeVar("T")
@@ -26,69 +26,7 @@ _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform =
 _LARGE = 2**16
 
 
-class TensorFlowMemory(Backend):
-    def weight_fault(self, tensor: Tensor) -> str | None:
-        if not isinstance(tensor, tf.Variable):
-            return "is a constant, not a tf.Variable"
-        return replicas.weight_fault(tensor)
-
-    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
-        return None
-
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
-        # A variable keeps its shape, dtype and device, and stays trainable or not.
-        return [
-            (self.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
-            for g in grads
-        ]
-
-    def irregularity(self, weight: Weight) -> str | None:
-        return replicas.MIRRORED if replicas.is_mirrored(weight) else None
-
-
-class TensorFlowSparse(Backend):
-    def is_sparse(self, grad: Gradient) -> bool:
-        return isinstance(grad, tf.IndexedSlices)
-
-    def sparse_rows(self, grad: Gradient) -> Rows:
-        indices, places = tf.unique(grad.indices)
-        return Rows(indices, tf.math.unsorted_segment_sum(grad.values, places, tf.size(indices)))
-
-    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
-        return tf.gather(tensor, indices)
-
-    def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
-        for copy in replicas.copies(target):
-            tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=indices, updates=values)
-
-    def densify(self, grad: Gradient, weight: Weight) -> Any:
-        return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
-
-
-class TensorFlowTracer(Backend):
-    def trace(self) -> Hashable | None:
-        return None if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
-
-    def eagerly(self, action: Callable[[], T]) -> T:
-        with tf.init_scope():
-            return action()
-
-    def at_trace_end(self, check: Callable[[], None]) -> None:
-        if tf.inside_function():
-            private.at_end_of_graph(check)
-
-    def variable(self, array: np.ndarray, like: Tensor) -> Any:
-        return replicas.single_variable(lambda: array, like)
-
-
-class TensorFlowBackend(
-    TensorFlowAutodiff,
-    TensorFlowMemory,
-    TensorFlowNorms,
-    replicas.TensorFlowReplicas,
-    TensorFlowSparse,
-    TensorFlowTracer,
-):
+class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlowReplicas):
     name = "tensorflow"
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
     math.barrier = private.optimization_barrier
@@ -161,3 +99,52 @@ class TensorFlowBackend(
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, tf.Variable) and tensor.trainable
+
+    def weight_fault(self, tensor: Tensor) -> str | None:
+        if not isinstance(tensor, tf.Variable):
+            return "is a constant, not a tf.Variable"
+        return replicas.weight_fault(tensor)
+
+    def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
+        return None
+
+    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+        # A variable keeps its shape, dtype and device, and stays trainable or not.
+        return [
+            (self.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
+            for g in grads
+        ]
+
+    def irregularity(self, weight: Weight) -> str | None:
+        return replicas.MIRRORED if replicas.is_mirrored(weight) else None
+
+    def is_sparse(self, grad: Gradient) -> bool:
+        return isinstance(grad, tf.IndexedSlices)
+
+    def sparse_rows(self, grad: Gradient) -> Rows:
+        indices, places = tf.unique(grad.indices)
+        return Rows(indices, tf.math.unsorted_segment_sum(grad.values, places, tf.size(indices)))
+
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+        return tf.gather(tensor, indices)
+
+    def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
+        for copy in replicas.copies(target):
+            tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=indices, updates=values)
+
+    def densify(self, grad: Gradient, weight: Weight) -> Any:
+        return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
+
+    def trace(self) -> Hashable | None:
+        return None if tf.executing_eagerly() else id(tf.compat.v1.get_default_graph())
+
+    def eagerly(self, action: Callable[[], T]) -> T:
+        with tf.init_scope():
+            return action()
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        if tf.inside_function():
+            private.at_end_of_graph(check)
+
+    def variable(self, array: np.ndarray, like: Tensor) -> Any:
+        return replicas.single_variable(lambda: array, like)

@@ -6,7 +6,7 @@ from tensorflow import executing_eagerly, inside_function
 
 
 def is_tracing() -> bool:
-    """Not in `tf.init_scope`, which is for what is meant to happen only once."""
+    """False inside `tf.init_scope`, where users put what is meant to happen only once."""
     return inside_function() and not executing_eagerly()
 
 

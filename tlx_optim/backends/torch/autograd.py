@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.recomputation import refuse_reentrant
+from tlx_optim.backends.recomputation import Node, refuse_reentrant
 from tlx_optim.backends.torch import half_sums, private, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
@@ -33,20 +33,20 @@ class TorchAutodiff(Backend):
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
-        # Autograd adds in place, which spares memory, but only in the weight's own dtype.
-        apart = any(
+        # Autograd adds in place, which saves memory, but only in the weight's own dtype.
+        adds_in_float32 = any(
             x is not None and w.dtype in half_sums.HALF for x, w in zip(totals or (), weights)
         )
         if in_group():
             half_sums.forget(weights, totals)
             backward = partial(_backward_in_group, scaled, weights)
-            if totals is not None and apart:
+            if totals is not None and adds_in_float32:
                 return value, list(half_sums.summed(backward, weights, totals))
             return value, backward(totals)
         # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
         options = {"inputs": list(weights), "retain_graph": not callable(loss)}
-        grads = _collect(scaled, weights, None if apart else totals, **options)
-        grads = self.added_to(totals, grads) if apart else grads
+        grads = _collect(scaled, weights, None if adds_in_float32 else totals, **options)
+        grads = self.added_to(totals, grads) if adds_in_float32 else grads
         refuse_reentrant(grads, scaled.grad_fn, _earlier_nodes, "CheckpointFunction")
         return value, grads
 
@@ -115,13 +115,13 @@ class TorchAutodiff(Backend):
 
 
 def _with_grad_attributes(action: Callable[[], None], weights: Weights, grads: Grads) -> list[Any]:
-    """What `action` leaves in `.grad` of each weight, when it finds `grads` there."""
+    """Run `action` with `grads` in `.grad`, return what it leaves there, and restore `.grad`."""
     restoring = map(setattr, weights, repeat("grad"), [weight.grad for weight in weights])
     try:
         for weight, grad in zip(weights, grads):
             weight.grad = grad
         action()
-        # On Python 3.12, Ctrl-C in a comprehension can pass the `finally` by.
+        # No comprehension: on Python 3.12, Ctrl-C inside one can skip the `finally`.
         left = list(map(attrgetter("grad"), weights))
         # Here too, so that Ctrl-C cannot fall between the backward pass and the restoring.
         list(restoring)
@@ -130,7 +130,7 @@ def _with_grad_attributes(action: Callable[[], None], weights: Weights, grads: G
     return left
 
 
-def _earlier_nodes(node: Any) -> list[Any]:
+def _earlier_nodes(node: Node) -> list[Node]:
     return [each for each, _ in node.next_functions]
 
 
@@ -156,6 +156,7 @@ def _backward_in_group(loss: Any, weights: Weights, totals: Grads | None) -> lis
 
 
 def _collect(loss: Any, weights: Weights, totals: Grads | None, **options: Any) -> list[Any]:
+    """`totals` plus the gradients of `loss`; all None if it reaches none of the weights."""
     nothing = [None] * len(weights)
     if not loss.requires_grad:
         return nothing

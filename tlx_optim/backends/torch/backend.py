@@ -15,35 +15,15 @@ from tlx_optim.backends.torch.models import TorchModels
 from tlx_optim.backends.torch.replicas import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.common.aliases import Gradient, Param, Tensor, Weight
-from tlx_optim.interface.backend import Backend, Rows, math_of, unwrap_keras
+from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.weights import AlwaysTrained
-
-
-class TorchSparse(Backend):
-    def is_sparse(self, grad: Gradient) -> bool:
-        return grad.layout != torch.strided
-
-    def sparse_rows(self, grad: Gradient) -> Rows:
-        if not grad.is_sparse or grad.sparse_dim() != 1:
-            raise ValueError(
-                'sparse="rows" takes COO gradients that are sparse in their first axis alone, '
-                "as those of an Embedding are"
-            )
-        summed = grad.coalesce()
-        return Rows(summed.indices()[0], summed.values())
-
-    def densify(self, grad: Gradient, weight: Weight) -> Any:
-        return grad.to_dense()
-
-    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
-        return tensor.index_select(0, indices)  # Far faster than indexing.
 
 
 def _unwrap(tensor: Param) -> Weight:
     return tensor.value if type(tensor) is AlwaysTrained else unwrap_keras(tensor)
 
 
-class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchSparse, TorchTracer):
+class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchTracer):
     name = "torch"
     math = math_of(torch)
     unwrap = staticmethod(_unwrap)
@@ -105,7 +85,7 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchS
                 target.copy_(source)
 
     def _fill(self, target: Tensor, value: float) -> None:
-        """The number is a kernel's argument. A copy from the host would wait for the queue."""
+        """Write one number without a copy from the host, which would wait for the GPU."""
         if is_capturing():
             raise RuntimeError(
                 "a CUDA graph would keep this learning rate or count for ever. Step the schedule, "
@@ -140,3 +120,21 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchS
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return tensor.requires_grad and tensor.is_leaf
+
+    def is_sparse(self, grad: Gradient) -> bool:
+        return grad.layout != torch.strided
+
+    def sparse_rows(self, grad: Gradient) -> Rows:
+        if not grad.is_sparse or grad.sparse_dim() != 1:
+            raise ValueError(
+                'sparse="rows" takes COO gradients that are sparse in their first axis alone, '
+                "as those of an Embedding are"
+            )
+        summed = grad.coalesce()
+        return Rows(summed.indices()[0], summed.values())
+
+    def densify(self, grad: Gradient, weight: Weight) -> Any:
+        return grad.to_dense()
+
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+        return tensor.index_select(0, indices)  # Far faster than indexing.

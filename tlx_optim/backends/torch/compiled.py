@@ -56,5 +56,5 @@ def _break_the_graph(optimizer: Any, *args: Any) -> Any:
 
 @private.run_while_compiling
 def _register(optimizer: Any, has_grads: Any, identities: Any, *weights: Any) -> str:
-    """Asking for the weights' identities has made the compiler check them on each call."""
+    """`identities` is not read: computing it makes the compiler check the weights on each call."""
     return importlib.import_module(_WHOLE_GRAPH).register(optimizer, weights, has_grads)

@@ -48,14 +48,14 @@ class _HalfSum:
 
 def summed(backward: Callable[[Grads], list[Gradient]], weights: Weights, totals: Grads) -> Grads:
     """`backward` adds the loss's gradients to those that it is given, in their weights' dtypes."""
-    passed, sums, apart = list(totals), {}, []
+    passed, sums, sharded = list(totals), {}, []
     with ExitStack() as hooks:
         for place, (weight, total) in enumerate(zip(weights, totals)):
             if total is None or weight.dtype not in HALF:
                 continue
             if shards.is_sharded(weight):  # FSDP2 keeps what it has not yet averaged itself.
                 passed[place] = None
-                apart.append(place)
+                sharded.append(place)
             elif total.is_sparse:
                 passed[place] = total.to(weight.dtype)
             else:
@@ -65,7 +65,7 @@ def summed(backward: Callable[[Grads], list[Gradient]], weights: Weights, totals
         grads = backward(passed)
     for place, each in sums.items():
         grads[place] = None if grads[place] is None else each.result(grads[place])
-    for place in apart:
+    for place in sharded:
         grads[place] = None if grads[place] is None else totals[place].float() + grads[place]
     return grads
 

@@ -21,7 +21,7 @@ _WITH_ADDRESSES = ("cpu", "cuda")
 
 
 def _holds_its_values(tensor: Tensor) -> bool:
-    """A negated view does not, nor does a lazy tensor such as XLA's, which has no memory."""
+    """False for a negated view, and for a lazy tensor such as XLA's, which has no memory."""
     return not tensor.is_neg() and bool(tensor.data_ptr() or not tensor.numel())
 
 
@@ -73,7 +73,11 @@ class TorchMemory(Backend):
             with suppress(RuntimeError):
                 if all(map(_IS_CONTIGUOUS, (*weights, *grads))):
                     return traits, self.addresses(weights), self.storage_ends(weights)
-        return traits, list(map(self._memory, weights)), [self._memory(g, False) for g in grads]
+        return (
+            traits,
+            list(map(self._placement, weights)),
+            [self._placement(g, False) for g in grads],
+        )
 
     def watch(
         self, weights: Weights, slots: Sequence[Tensor], grads: Grads
@@ -93,7 +97,7 @@ class TorchMemory(Backend):
             and storages_stay()
         )
 
-    def _memory(self, tensor: Tensor, with_address: bool = True) -> Any:
+    def _placement(self, tensor: Tensor, with_address: bool = True) -> Any:
         if tensor.layout != torch.strided:
             return tensor.layout
         return (
@@ -115,7 +119,8 @@ class TorchMemory(Backend):
 
     def align(self, tensor: Tensor, weight: Weight) -> Any:
         if shards.is_sharded(tensor) and tensor.placements == getattr(weight, "placements", None):
-            aligned = self.align(own := shards.local(tensor), shards.local(weight))
+            own = shards.local(tensor)
+            aligned = self.align(own, shards.local(weight))
             return tensor if aligned is own else shards.as_shard_of(weight, aligned)
         if self.irregularity(weight):
             return tensor.to(weight.device)

@@ -41,14 +41,14 @@ class TorchReplicas(Backend):
         return shards.is_sharded(weight)
 
     def cuts_blocks(self, weight: Weight) -> bool:
-        """It does not depend on the number of ranks, so that a checkpoint loads at any."""
+        """The answer ignores the number of ranks, so that a checkpoint loads at any number."""
         if not shards.is_sharded(weight):
             return False
         by_rows = all(x.is_replicate() or getattr(x, "dim", None) == 0 for x in weight.placements)
         return not by_rows or math.prod(weight.shape[1:]) % BLOCK != 0
 
     def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
-        """With a row for each of the weight's, so that both are cut at the same places."""
+        """They get a row for each row of the weight, so that both are cut at the same places."""
         from torch.distributed.tensor import empty
 
         shape = weight.shape[0], math.prod(weight.shape[1:]) // BLOCK

@@ -45,18 +45,20 @@ stand_in_address = _StandInAddresses()
 
 
 def watch_storages(tensors: Sequence[Any]) -> Callable[[], bool]:
-    """A test of whether the storages of `tensors` have their addresses and their sizes still.
+    """A function that tells whether the storages of `tensors` have kept address and size.
 
-    It does not keep their memory alive, so a weight that moves off a card frees its room there.
+    It does not keep their memory alive, so a weight that moves off a GPU frees its memory there.
     """
     expected = _addresses_and_sizes(tensors)
-    if len(tensors) >= _MANY and (fields := _address_and_size_words()):
+    fields = _address_and_size_words() if len(tensors) >= _MANY else None
+    if fields:
         # A weak reference keeps the C++ object readable, and not its memory.
         references = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
         starts = np.array([reference.cdata for reference in references], np.intp) // _WORD
         first, offsets = int(starts.min()), np.add.outer(starts - starts.min(), fields).ravel()
         words = _words(first * _WORD, int(offsets.max()) + 1)
-        if (found := words[offsets]).tolist() == list(chain.from_iterable(expected)):
+        found = words[offsets]
+        if found.tolist() == list(chain.from_iterable(expected)):
             as_bytes = found.tobytes()
             return lambda alive=references: words[offsets].tobytes() == as_bytes  # type: ignore[misc]
     return lambda: _addresses_and_sizes(tensors) == expected
@@ -68,7 +70,7 @@ def _addresses_and_sizes(tensors: Sequence[Any]) -> list[tuple[int, int]]:
 
 @cache
 def _address_and_size_words() -> list[int] | None:
-    """None unless one word is seen to follow a storage's address, and another its size."""
+    """Which words of a storage's C++ object hold its address and its size; None if none does."""
     storage = torch.UntypedStorage(72, device="cpu")
     words, follows = _words(private.storage_object(storage), _WORDS), np.ones((2, _WORDS), bool)
     for size in (136, 264):

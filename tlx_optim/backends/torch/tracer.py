@@ -40,7 +40,7 @@ def is_capturing() -> bool:
 
 
 def refuse_new_state() -> None:
-    """In a capture, the making of a tensor would be recorded and not run."""
+    """Raise during the capture of a CUDA graph, where a new tensor would not be filled."""
     if is_capturing():
         raise RuntimeError(
             "a CUDA graph needs the state of this step to be on the device already. Build the "
@@ -52,7 +52,9 @@ class TorchTracer(Backend):
     has_captures = True
 
     def trace(self) -> Hashable | None:
-        return "compile" if compiling.backend else "capture" if is_capturing() else None
+        if compiling.backend:
+            return "compile"
+        return "capture" if is_capturing() else None
 
     def graph_ops(self) -> Any:
         if torch.compiler.is_dynamo_compiling():
