@@ -16,6 +16,8 @@ from safetensors.numpy import load_file
 import tlx_optim
 from tests.helpers.support import freeze
 from tlx_optim import Layout
+from tlx_optim.checkpoint import file
+from tlx_optim.cli import main
 
 DATA = Path(__file__).parents[1] / "data"
 SLOTS = ("mean", "mean_square")
@@ -338,3 +340,24 @@ def test_version_2_with_weight_norm_resumes(with_probe):
     )
     probe = (lambda: model(torch.eye(3))) if with_probe else None
     assert_arrives("version2_weight_norm", model, dict(model.named_parameters()), probe=probe)
+
+
+@pytest.mark.parametrize("path", sorted(DATA.glob("*.safetensors")), ids=lambda path: path.stem)
+def test_every_stored_file_opens_whole(path):
+    with file.read(path) as checkpoint:
+        checkpoint.verify()
+        for entry in checkpoint.metadata.entries:
+            if not entry.left_out:
+                assert checkpoint.array(f"model/{entry.name}").shape == entry.model_shape
+    assert checkpoint.format_version == int(path.stem[len("version")])
+    assert bool(checkpoint.metadata.unrecorded) == (checkpoint.format_version < 3)
+    assert main(["diff", str(path), str(path)]) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("version2_schedule_free", True), ("version2", False)]
+)
+def test_version_2_is_told_which_weights_have_an_average(name, expected):
+    with file.read(DATA / f"{name}.safetensors") as checkpoint:
+        records = checkpoint.metadata.tracked.values()
+    assert {record.get("has_average", False) for record in records} == {expected}

@@ -7,10 +7,11 @@ memory and cannot give NumPy bfloat16, and its writer needs every array in memor
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -29,17 +30,19 @@ CODES = {
 }
 DTYPES = {code: name for name, code in CODES.items()}
 #: The release of safetensors that first knows "C64".
-_COMPLEX = "0.7"
+COMPLEX_SINCE = "0.7"
 _UNKNOWN_DTYPE = "InvalidHeaderDeserialization|unknown variant"
 
 
-class Spec(NamedTuple):
-    """What the header says of an array that is to be written."""
+@dataclass(frozen=True)
+class LazyArray:
+    """An array of a file, which is made only when it is needed."""
 
-    #: The header's name for the dtype, such as "F32".
-    code: str
     shape: tuple[int, ...]
-    itemsize: int
+    #: The dtype's name, which may be "bfloat16".
+    dtype: str
+    #: Makes the array, with bfloat16 widened to float32.
+    read: Callable[[], np.ndarray]
 
 
 class Container:
@@ -71,9 +74,11 @@ def opened(path: Path) -> Iterator[Container]:
             pass
     except SafetensorError as error:
         cause = f"it is truncated or damaged ({printable(str(error)):.200})"
-        knows_complex = versions.is_at_least("safetensors", _COMPLEX)
+        knows_complex = versions.is_at_least("safetensors", COMPLEX_SINCE)
         if not knows_complex and re.search(_UNKNOWN_DTYPE, str(error)):
-            cause += f", or it holds a complex array, which takes safetensors {_COMPLEX} or later"
+            cause += (
+                f", or it holds a complex array, which takes safetensors {COMPLEX_SINCE} or later"
+            )
         raise ValueError(cause) from None
     with path.open("rb") as stream:
         yield Container(stream)
@@ -96,31 +101,34 @@ def encoded(values: np.ndarray, dtype: str) -> np.ndarray:
     return np.asarray(values, dtype)
 
 
-def require_complex_arrays() -> None:
-    import safetensors  # noqa: F401
-
-    versions.require("a complex array in a checkpoint", "safetensors", _COMPLEX)
-
-
-def in_order(itemsizes: Mapping[str, int]) -> list[str]:
+def in_order(arrays: Mapping[str, LazyArray]) -> list[str]:
     """Returns the keys in the order of writing: wide dtypes first, so that all are aligned."""
-    return sorted(itemsizes, key=lambda key: -itemsizes[key])
+    return sorted(arrays, key=lambda key: -encoding(arrays[key].dtype).itemsize)
 
 
-def header(specs: Mapping[str, Spec], metadata: Mapping[str, str]) -> bytes:
-    """Returns the bytes that come before the arrays, which follow in the order of `specs`."""
-    items: dict[str, Any] = {"__metadata__": metadata}
+def header(arrays: Mapping[str, LazyArray], metadata: Mapping[str, str]) -> bytes:
+    """Returns the bytes that come before the arrays, which follow `in_order`."""
+    items: dict[str, object] = {"__metadata__": metadata}
     start = 0
-    for key, (code, shape, itemsize) in specs.items():
-        stop = start + math.prod(shape) * itemsize
-        items[key] = {"dtype": code, "shape": shape, "data_offsets": (start, stop)}
+    for key in in_order(arrays):
+        shape, dtype = arrays[key].shape, arrays[key].dtype
+        stop = start + math.prod(shape) * encoding(dtype).itemsize
+        items[key] = {"dtype": CODES[dtype], "shape": shape, "data_offsets": (start, stop)}
         start = stop
     data = json.dumps(items, separators=(",", ":"), ensure_ascii=False).encode()
     data += b" " * (-len(data) % 8)
     return len(data).to_bytes(8, "little") + data
 
 
-def raw(array: np.ndarray) -> Any:
+def bytes_of(key: str, array: LazyArray) -> memoryview:
+    """Makes an array, and returns its bytes as a file has them."""
+    value = encoded(array.read(), array.dtype)
+    if value.shape != array.shape:
+        raise ValueError(f"{key!r} has the shape {value.shape}, not {array.shape}")
+    return raw(value)
+
+
+def raw(array: np.ndarray) -> memoryview:
     """Returns the array's bytes as a file has them. It copies only if they lie otherwise."""
     little = array.astype(array.dtype.newbyteorder("<"), copy=False)
-    return np.asarray(little, order="C").reshape(-1).view(np.uint8)
+    return np.asarray(little, order="C").reshape(-1).view(np.uint8).data

@@ -11,9 +11,10 @@ import numpy as np
 
 from tlx_optim.checkpoint import container, migrate
 from tlx_optim.checkpoint.atomic import replacing
+from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, encode, gradient_key, slot_key, tensor_key
-from tlx_optim.common.deferred import Deferred
+from tlx_optim.common import versions
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
 
@@ -117,23 +118,20 @@ def read(path: Path) -> Iterator[Checkpoint]:
         yield checkpoint
 
 
-def in_order(arrays: Mapping[str, Deferred]) -> list[str]:
-    """Returns the keys in the order in which `write` reads their arrays."""
-    return container.in_order({key: array.dtype.itemsize for key, array in arrays.items()})
-
-
-def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> None:
+def write(path: Path, metadata: Metadata, arrays: Mapping[str, LazyArray]) -> None:
     """Replaces `path` in one step, and only by a complete file that `read` accepts.
 
-    The arrays come as the model holds them, and the model's own in their `container.encoding`.
+    The arrays come as the model holds them. They are read once each, in `container.in_order`.
     """
-    if any(array.dtype.kind == "c" for array in arrays.values()):
-        container.require_complex_arrays()
+    if any(array.dtype == "complex64" for array in arrays.values()):
+        import safetensors  # noqa: F401
+
+        versions.require("a complex array in a checkpoint", "safetensors", container.COMPLEX_SINCE)
+    entries = _laid_out_arrays(metadata)
+    arrays = {key: _laid_out(x, entries[key]) if key in entries else x for key, x in arrays.items()}
     with replacing(path) as draft:
-        entries = _laid_out_arrays(metadata)
-        text, specs = encode(metadata), _specs(metadata, arrays, entries)
-        checksums = dict.fromkeys(sorted(arrays), "0" * _DIGITS)
-        size = len(_header(text, specs, checksums))
+        text, checksums = encode(metadata), dict.fromkeys(sorted(arrays), "0" * _DIGITS)
+        size = len(_header(text, arrays, checksums))
         if size - 8 > MAX_HEADER_BYTES:
             raise ValueError(
                 f"its header would have {size - 8} bytes for {len(metadata.entries)} tensors, over "
@@ -141,34 +139,24 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, Deferred]) -> Non
             )
         with draft.open("wb") as stream:
             stream.seek(size)
-            for key in specs:
-                data = arrays[key].read()
-                data = container.raw(entries[key].layout.apply(data) if key in entries else data)
+            for key in container.in_order(arrays):
+                data = container.bytes_of(key, arrays[key])
                 checksums[key] = _checksum(data)
                 stream.write(data)
-                del data
+                del data  # It must not be held while the next array is made.
             stream.seek(0)
-            stream.write(_header(text, specs, checksums))
+            stream.write(_header(text, arrays, checksums))
         with read(draft):
             pass
 
 
-def _specs(
-    metadata: Metadata, arrays: Mapping[str, Deferred], entries: Mapping[str, Entry]
-) -> dict[str, container.Spec]:
-    # Only its entry tells a bfloat16 tensor from one of uint16.
-    dtypes, specs = {tensor_key(entry.name): entry.dtype for entry in metadata.entries}, {}
-    for key in in_order(arrays):
-        array = arrays[key]
-        code = container.CODES[dtypes.get(key, array.dtype.name)]
-        shape = entries[key].shape if key in entries else array.shape
-        specs[key] = container.Spec(code, shape, array.dtype.itemsize)
-    return specs
+def _laid_out(array: LazyArray, entry: Entry) -> LazyArray:
+    return LazyArray(entry.shape, array.dtype, lambda: entry.layout.apply(array.read()))
 
 
-def _header(text: str, specs: Mapping[str, container.Spec], checksums: Mapping[str, str]) -> bytes:
+def _header(text: str, arrays: Mapping[str, LazyArray], checksums: Mapping[str, str]) -> bytes:
     sums = "".join([_checksum(text.encode()), *checksums.values()])
-    return container.header(specs, {METADATA_KEY: text, CHECKSUMS_KEY: sums})
+    return container.header(arrays, {METADATA_KEY: text, CHECKSUMS_KEY: sums})
 
 
 def _checksum(data: bytes | memoryview) -> str:

@@ -100,8 +100,8 @@ def load(
     contents = _writable(contents_of(model, layouts))
     _refuse_averaged(contents)
     optimizer = optimizer_of(contents)
-    prober, tolerance = None if probe is None else Probe(probe, contents), _checked(tolerance)
-    if tolerance is not None and prober is None:
+    tolerance = _checked(tolerance)
+    if tolerance is not None and probe is None:
         raise TypeError("tolerance= is for the check that a probe makes: pass probe= too")
     notes: list[str] = []
     source, commit = framework_name("source", source), None
@@ -109,10 +109,11 @@ def load(
         with failing_as(f"cannot read {os.fspath(path)!r}"):
             file = by_key.described_for(contents, opened, source)
         metadata = file.metadata
+        # The first release described a Keras model on torch as the torch module that it also is.
         models = contents.models.for_file([entry.name for entry in metadata.entries])
         if models is not contents.models and contents.container == "model":
             contents = contents_of(model, layouts, models)
-            prober = None if probe is None else Probe(probe, contents)
+        prober = None if probe is None else Probe(probe, contents)
         with failing_as(f"cannot load {os.fspath(path)!r}"):
             if optimizer is not None and metadata.optimizer is None:
                 cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"

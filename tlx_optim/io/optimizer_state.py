@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
+from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, slot_key
-from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.text import listed
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.programs import has_average
@@ -28,7 +28,7 @@ _SEEN_OTHERWISE = (
 )
 
 
-def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, Deferred]]:
+def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, LazyArray]]:
     """The state less its slots, and those by their keys."""
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
@@ -40,7 +40,7 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
             "the optimizer has not yet met the weights of the state_dict that it loaded. Build it "
             "with params=, or take a step before saving"
         )
-    arrays: dict[str, Deferred] = {}
+    arrays: dict[str, LazyArray] = {}
     for index, (weight, record) in enumerate(zip(weights, state["weights"])):
         if id(weight) not in entries:
             raise ValueError(
@@ -58,7 +58,8 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
         if has_average(optimizer._recipe.settings.groups[record["group"]].rule):
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
-        arrays |= {slot_key(entry.name, name): slot for name, slot in slots.items()}
+        for name, slot in slots.items():
+            arrays[slot_key(entry.name, name)] = LazyArray(slot.shape, slot.dtype.name, slot.read)
     return state, arrays
 
 

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.checkpoint import container, file
+from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.common import arguments
-from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.wrappers import our_optimizer, stores_training
@@ -91,25 +91,20 @@ def _gathered(
     contents: Contents,
     probe: Callable[[], Any] | None,
     trainable_only: bool,
-) -> tuple[Metadata, dict[str, Deferred]]:
+) -> tuple[Metadata, dict[str, LazyArray]]:
     state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
     metadata = contents.metadata(state)
     if trainable_only:
         metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
     for entry in metadata.entries:
         if not entry.left_out:
-            dtype = container.encoding(entry.dtype)
-            read = partial(_encoded, contents, entry)
-            arrays[tensor_key(entry.name)] = Deferred(entry.model_shape, dtype, read)
+            read = partial(contents.read, entry)
+            arrays[tensor_key(entry.name)] = LazyArray(entry.model_shape, entry.dtype, read)
     if probe is not None:
         seen, recorded = record(Probe(probe, contents), contents)
         metadata = replace(metadata, probe=seen)
-        arrays |= {key: Deferred(x.shape, x.dtype, x.view) for key, x in recorded.items()}
+        arrays |= {key: LazyArray(x.shape, x.dtype.name, x.view) for key, x in recorded.items()}
     return metadata, arrays
-
-
-def _encoded(contents: Contents, entry: Entry) -> np.ndarray:
-    return container.encoded(contents.read(entry), entry.dtype)
 
 
 def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
@@ -133,7 +128,7 @@ def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
 def _write(
     path: Path,
     metadata: Metadata,
-    arrays: dict[str, Deferred],
+    arrays: dict[str, LazyArray],
     contents: Contents,
     check: Callable[[], None],
 ) -> None:
@@ -141,7 +136,7 @@ def _write(
 
     `check` runs after the last array has been read, and before the file replaces another.
     """
-    backend, unread = contents.backend, dict.fromkeys(file.in_order(arrays))
+    backend, unread = contents.backend, dict.fromkeys(container.in_order(arrays))
 
     def read(key: str) -> np.ndarray:
         del unread[key]

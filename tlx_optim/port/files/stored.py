@@ -17,13 +17,9 @@ class Refusal(ValueError):
 
 
 @dataclass(frozen=True)
-class Array:
-    """One array of another tool's file, which is read only on demand."""
+class Array(container.LazyArray):
+    """One array of another tool's file, with what the file tells about it."""
 
-    shape: tuple[int, ...]
-    dtype: str
-    #: Makes the array, with bfloat16 widened to float32.
-    read: Callable[[], np.ndarray]
     #: The class of its layer as the file spells it, if it does.
     layer_class: str | None = None
     #: Whether it is a cell's within one of Paddle's stacked recurrent layers.

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tlx_optim.checkpoint import container
-from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded, encoded, encoding
+from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded, encoding
 from tlx_optim.port.files.wrappers import left_behind
 from tlx_optim.port.formats.ckpt import of_training
 
@@ -41,15 +41,8 @@ def read(path: Path, stack: ExitStack) -> Stored:
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
-    itemsizes = {key: encoding(arrays[key].dtype).itemsize for key in sorted(arrays)}
-    specs = {
-        key: container.Spec(container.CODES[arrays[key].dtype], arrays[key].shape, itemsizes[key])
-        for key in container.in_order(itemsizes)
-    }
+    arrays = dict(sorted(arrays.items()))
     with path.open("wb") as stream:
-        stream.write(container.header(specs, {"format": _FORMATS.get(framework, "np")}))
-        for key, spec in specs.items():
-            value = encoded(arrays[key].read(), arrays[key].dtype)
-            if value.shape != spec.shape:
-                raise ValueError(f"{key!r} has the shape {value.shape}, not {spec.shape}")
-            stream.write(container.raw(value))
+        stream.write(container.header(arrays, {"format": _FORMATS.get(framework, "np")}))
+        for key in container.in_order(arrays):
+            stream.write(container.bytes_of(key, arrays[key]))

@@ -39,7 +39,8 @@ _QUIET_SECONDS = 5.0
 #: A gradient this far below the largest may be only rounding, as that of a key's bias is.
 _NEGLIGIBLE = 1e-3
 
-Options = Mapping[Unit, Candidate]
+#: The candidate that each unit of the model is to try.
+Picks = Mapping[Unit, Candidate]
 
 
 def match_by_probe(
@@ -70,7 +71,7 @@ def match_by_probe(
     result = list(map(candidates.activation, record.result))
     limits = Tolerance(tolerance, tolerance) if tolerance else default_tolerance([*saved, *wanted])
 
-    def find(model: TrialModel) -> tuple[WeightMapping, Trial, list[tuple[str, float]], list[str]]:
+    def find(model: TrialModel) -> WeightMapping:
         search = Search(SearchSetup(probe, model, candidates, by_owner, skipped, result, limits))
         trial = search.best()
         unconfirmed = set(search.unconfirmed(trial, pins.layers) if trial.agrees else ())
@@ -82,23 +83,23 @@ def match_by_probe(
         if record.gradients and trial.agrees and trial.has_checked_the_result:
             model.write(matches)
             gradients = _gradient_errors(probe.gradients(), mapping, file, trial)
-        return mapping, trial, gradients, list(search.notes(trial))
+        # A layer that has not got its weights explains any difference, so that is said first.
+        other_bases = () if trial.agrees else frozen.risks(contents, mapping)
+        causes, notes = [f"{x}. {x.remedy}" for x in other_bases], list(search.notes(trial))
+        if leftovers := mapping.leftovers(is_probed=True):
+            is_cause = any(not piece.buffer for piece in mapping.unfilled)
+            (causes if is_cause else notes).append(leftovers)
+        mapping.comparison = Comparison(trial.rows, gradients, causes, notes)
+        return mapping
 
     # A signal may end the search, but must wait while the model's own weights are put back.
     with uninterrupted(), tempfile.TemporaryFile(buffering=0) as backup:
         model = TrialModel(file, contents, sides, backup)
         try:
-            mapping, trial, gradients, notes = interruptibly(find, model)
+            return interruptibly(find, model)
         finally:
             for entry in contents.entries:
                 model.put_back(entry)
-    # A layer that has not got its weights explains any difference, so that is said first.
-    causes = [] if trial.agrees else [f"{x}. {x.remedy}" for x in frozen.risks(contents, mapping)]
-    if leftovers := mapping.leftovers(is_probed=True):
-        is_cause = any(not piece.buffer for piece in mapping.unfilled)
-        (causes if is_cause else notes).append(leftovers)
-    mapping.comparison = Comparison(trial.rows, gradients, causes, notes)
-    return mapping
 
 
 class Search:
@@ -110,7 +111,7 @@ class Search:
         self._idle = list(setup.units)
         self.passes = 0
         self.gave_up = False
-        self._last_word = time.monotonic()
+        self._last_printed = time.monotonic()
 
     def best(self) -> Trial:
         """Returns a pass that agrees, or else the first of those that got furthest."""
@@ -143,12 +144,12 @@ class Search:
     def unconfirmed(self, trial: Trial, pinned: Collection[Layer]) -> Iterator[Unit]:
         """Yields each unit whose match no name supports, and that the result does not confirm."""
         holders = {choice.option.saved: unit for unit, choice in trial.choices.items()}
-        heads = list(trial.choices)[-_COUNTER_TESTS:] if trial.has_checked_the_result else []
+        last_units = list(trial.choices)[-_COUNTER_TESTS:] if trial.has_checked_the_result else []
         for unit, choice in trial.choices.items():
             if self._setup.candidates.is_its_own(choice.option, unit):
                 continue
             others = choice.others
-            may_be_unused = unit in heads or not (choice.is_called and unit.layer.kind)
+            may_be_unused = unit in last_units or not (choice.is_called and unit.layer.kind)
             if unit.layer in pinned or is_named(choice.option.saved, unit):
                 others = [x for x in others if x.saved is choice.option.saved]
             elif unit in trial.unchecked or (
@@ -175,19 +176,17 @@ class Search:
                 "the same input, pair some of them with names="
             )
 
-    def run(
-        self, options: Options, to_the_end: bool = False, perturbed: Unit | None = None
-    ) -> Trial:
+    def run(self, options: Picks, to_the_end: bool = False, perturbed: Unit | None = None) -> Trial:
         self.passes += 1
         trial = Trial(self._setup, options, self._idle, to_the_end=to_the_end, perturbed=perturbed)
-        if time.monotonic() - self._last_word > _QUIET_SECONDS:
-            self._last_word = time.monotonic()
+        if time.monotonic() - self._last_printed > _QUIET_SECONDS:
+            self._last_printed = time.monotonic()
             reached = f"{len(trial.choices)} of {self._layers} layers"
             print(f"tlx_optim: matching, pass {self.passes} reached {reached}", file=sys.stderr)
         return trial
 
 
-def _swapped(trial: Trial, unit: Unit, option: Candidate) -> Options:
+def _swapped(trial: Trial, unit: Unit, option: Candidate) -> Picks:
     """Returns the trial's choices with `option` for `unit`. Its last holder gets that of `unit`."""
     old = Candidate(trial.choices[unit].option.saved)
     swapped = {x: old if each.saved is option.saved else each for x, each in trial.options.items()}

@@ -1,7 +1,7 @@
 """One forward pass, in which each layer gets its weights as it is called, and is then checked."""
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
@@ -28,13 +28,13 @@ _SLACK, _MOST_DRIFT = 10, 0.05
 
 
 class TrialModel:
-    """Writes a file's tensors into a model to try them. Its own wait in the file `backup`."""
+    """Writes a file's tensors into a model to try them. Its own values wait in `backup`."""
 
     def __init__(
         self, file: WeightFile, contents: Contents, sides: Sides, backup: IO[bytes]
     ) -> None:
         self._file, self._contents, self._sides, self._backup = file, contents, sides, backup
-        self._written: dict[str, Hashable] = {}
+        self._written: dict[str, object] = {}
         self._offsets = {}
         # Every tensor is kept, since a forward pass may change even a weight.
         for entry in contents.entries:
@@ -45,12 +45,9 @@ class TrialModel:
         """Gives the model the tensors of `matches`, or wrong values if `perturbed` is set."""
         for entry in entries_of(matches, self._sides):
             target = entry.target
-            key = (
-                perturbed,
-                tuple((x.saved.name, x.wanted.name, x.axes, x.outer) for x in entry.matches),
-            )
+            pairs = [(x.saved.name, x.wanted.name, x.axes, x.outer) for x in entry.matches]
             # A weight stays as it was written, but each pass puts the buffers back.
-            if self._written.get(target.name) == key and not target.buffer:
+            if self._written.get(target.name) == (pairs, perturbed) and not target.buffer:
                 continue
             entry.check(self._file)
             if any(match.saved.left_out for match in entry.matches):
@@ -60,7 +57,7 @@ class TrialModel:
             if perturbed and value.dtype.kind == "f":
                 value = 0.1 - 0.5 * value  # No norm or symmetry undoes all three changes.
             self._contents.write(target, value)
-            self._written[target.name] = key
+            self._written[target.name] = pairs, perturbed
 
     def put_back(self, entry: Entry) -> None:
         self._backup.seek(self._offsets[entry.name])
@@ -90,7 +87,6 @@ class Trial:
     """Runs one pass, and keeps what it showed. Each unit tries its `preferred` candidate first.
 
     The `idle` owners are not expected to be called, so they get their weights beforehand.
-
     A `perturbed` layer gets wrong weights, to show whether anything after it depends on them.
     """
 
