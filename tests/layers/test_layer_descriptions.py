@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 
+import tlx_optim
 from tests.helpers.layer_kits import SEQUENCES, has, kit
 from tests.helpers.support import FRAMEWORKS
 from tlx_optim.checkpoint.contents import contents_of
@@ -238,6 +239,16 @@ def test_only_those_rms_norms_of_transformers_that_compute_one_are_known():
         assert (kinds(layer), settings(layer)) == ({"rms_norm"}, {"eps": 1e-5})
         assert layer.weight.tolist() == [1] * 4
     assert not kinds(GemmaRMSNorm(4))
+
+
+@pytest.mark.skipif("jax" not in FRAMEWORKS, reason="not in TEST_BACKENDS")
+def test_an_optimizer_takes_a_model_whose_buffers_have_no_shape():
+    from flax import nnx
+
+    counting = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    counting.calls = nnx.Variable(0)
+    for model in counting, nn.Sequential(nn.Linear(2, 2), nn.LazyBatchNorm1d(affine=False)):
+        assert len(tlx_optim.SGD(0.1, params=model).param_groups[0]["params"]) == 2
 
 
 def test_an_odd_subclass_has_no_settings_but_is_still_described():

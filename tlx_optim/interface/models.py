@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 #: Called with the inputs of a layer's call, and with its output.
 Before = Callable[[Sequence[Tensor]], None]
 After = Callable[[Tensor], None]
+#: By the path of each layer's group in a file: the layer's name, and its tensors by their keys.
+FilePlaces = tuple[dict[tuple[str, ...], str], dict[tuple[str, ...], dict[str, Param]]]
 
 
 class WeightSettings(NamedTuple):
@@ -87,6 +89,10 @@ class Models(Walker):
     def keys(self, item: ModelTensor) -> Sequence[str]:
         """Returns the names under which the framework's own files hold a tensor."""
         return item.paths
+
+    def file_places(self, model: Layer) -> FilePlaces | None:
+        """Returns where the framework's own files hold each tensor, if they number them."""
+        return None
 
     def refresh(self, layer: Layer) -> None:
         """Brings up to date what a layer derives from its tensors, after one was written."""

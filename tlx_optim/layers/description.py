@@ -221,14 +221,18 @@ def fitted(roles: Sequence[Role], shape: Sizes) -> list[Role]:
 
 
 def _described(visit: _Visit, attribute: str, tensor: Param, is_buffer: bool) -> ModelTensor:
-    here, shape = visit.owners[-1], tuple(map(int, tensor.shape))
+    def of_tensor(roles: Sequence[Role]) -> list[Role]:
+        # A buffer may have no shape, or none yet, so only a pattern asks for it.
+        return fitted(roles, tuple(map(int, tensor.shape))) if roles[0].pattern else list(roles)
+
+    here = visit.owners[-1]
     name, own = dotted(here.name, attribute), here.description
-    stored = fitted(own.roles[attribute], shape) if attribute in own.rearranged else []
+    stored = of_tensor(own.roles[attribute]) if attribute in own.rearranged else []
     role = stored[0] if stored else Role(attribute)
     for owner in visit.owners:
         path = name.removeprefix(owner.name).removeprefix(".")
         is_part = path in owner.description.roles and path not in owner.description.rearranged
-        parts = fitted(owner.description.roles[path], shape) if is_part else []
+        parts = of_tensor(owner.description.roles[path]) if is_part else []
         if parts:
             break
     return ModelTensor(

@@ -29,6 +29,7 @@ def norm(layer: Layer) -> Settings:
 
 
 def layer_norm(layer: Layer) -> Settings:
+    """Only Keras has `rms_scaling`, with which a layer norm does not subtract the mean."""
     return norm(layer) | {"rms_scaling": bool(getattr(layer, "rms_scaling", False))}
 
 
@@ -64,6 +65,7 @@ def plain_embedding(layer: Layer) -> Settings:
 
 
 def embedding(layer: Layer) -> Settings:
+    """For an embedding with PyTorch's `padding_idx` and `max_norm`."""
     row, most = layer.padding_idx, getattr(layer, "max_norm", None)
     if row is not None and row < 0:
         row += layer.weight.shape[0]
@@ -102,6 +104,7 @@ def name_of(function: object) -> str:
 
 
 def direction(both: bool, backward: bool = False, merge: str | None = "concat") -> Settings:
+    """For a recurrent layer. `merge` is how the outputs of `both` directions are combined."""
     if both:
         return {"direction": "both", "merge": merge}
     return {"direction": "backward" if backward else "forward"}

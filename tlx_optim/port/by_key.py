@@ -4,7 +4,6 @@ Such a file has only keys and shapes. So a prefix is dropped or added, a tied we
 often as the model has it, and a key that the model's own framework would write gets its entry.
 """
 
-import importlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -219,13 +218,13 @@ def _idle_adapters(known: Known, contents: Contents) -> Iterator[tuple[Entry, Ar
 
 
 def _of_tensorflow(arrays: Arrays, contents: Contents) -> Known:
-    files = importlib.import_module("tlx_optim.backends.keras.files")
     entries = {id(contents.params[x.name]): x for x in contents.entries}
-    weights = files.tensorlayerx_weights(contents.model)
-    if weights is not None:
+    places = contents.models.file_places(contents.model)
+    if places is None:  # It is TensorLayerX's.
+        weights = list(contents.model.all_weights)
         keys = _tensorlayerx_keys(arrays, weights)
         return {key: entries[id(x)] for key, x in zip(keys, weights) if id(x) in entries}
-    names, variables = files.places(contents.model)
+    names, variables = places
     known = {
         f"{layer_name(place, names)}/{index}": entries.get(id(variable))
         for place, own in variables.items()

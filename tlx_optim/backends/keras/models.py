@@ -13,7 +13,7 @@ from keras import activations, layers
 
 from tlx_optim.backends.keras import private
 from tlx_optim.common.aliases import Param
-from tlx_optim.interface.models import Models, WeightSettings, replaced
+from tlx_optim.interface.models import FilePlaces, Models, WeightSettings, replaced
 from tlx_optim.layers.description import Description, ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import CONVOLUTIONS
@@ -33,7 +33,7 @@ class KerasModels(Models):
     forward = "call"
 
     def for_file(self, names: Sequence[str]) -> Models:
-        """Format version 1 has a Keras model on torch as the torch module that it also is."""
+        """Format 1 described a Keras model on torch as the torch module that it also is."""
         is_of_module = self.backend.name == "torch" and all(_IN_MODULE in x for x in names)
         return self.backend.models if is_of_module else self
 
@@ -109,6 +109,14 @@ class KerasModels(Models):
             _sort_among(order, {i: _number(x) for i, x in enumerate(children) if type(x) is kind})
         places = sorted(range(len(order)), key=order.__getitem__)
         return None if places == sorted(places) else places
+
+    def file_places(self, model: Layer) -> FilePlaces:
+        with ExitStack() as stack:
+            for layer in private.all_layers(model):
+                # With LoRA it would give a sum, and not its variable.
+                if getattr(layer, "lora_enabled", False):
+                    stack.enter_context(replaced(layer, "lora_enabled", False))
+            return private.file_places(model)
 
     def refresh(self, layer: Layer) -> None:
         if isinstance(layer, layers.Normalization):

@@ -36,9 +36,8 @@ class PaddleModels(Models):
 
     def weight_norm_dim(self, layer: Layer) -> int | None:
         hooks = private.forward_pre_hooks(layer)
-        return next(
-            (x.dim for x in hooks if isinstance(x, private.WeightNorm) and x.name == "weight"), None
-        )
+        norms = (hook for hook in hooks if isinstance(hook, private.WeightNorm))
+        return next((norm.dim for norm in norms if norm.name == "weight"), None)
 
     def why_empty(self, tensor: Tensor) -> str | None:
         if not private.is_lazy(tensor):

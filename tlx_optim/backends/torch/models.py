@@ -56,10 +56,8 @@ class TorchModels(Models):
             chain = list(layer.parametrizations.weight)
             return chain[0].dim if len(chain) == 1 and private.is_weight_norm(chain[0]) else None
         hooks = private.forward_pre_hooks(layer)
-        return next(
-            (x.dim for x in hooks if isinstance(x, private.WeightNormHook) and x.name == "weight"),
-            None,
-        )
+        norms = (hook for hook in hooks if isinstance(hook, private.WeightNormHook))
+        return next((norm.dim for norm in norms if norm.name == "weight"), None)
 
     def why_empty(self, tensor: Tensor) -> str | None:
         if not tensor.is_meta:
@@ -73,9 +71,8 @@ class TorchModels(Models):
         views = super().views(model, described)
         # GPT-2 has its query, key and value in one dense layer; in cross-attention only two.
         for item in described:
-            if item.layer.rpartition(".")[2] == "c_attn" and CONV1D in TORCH.rows_of(
-                item.owner.layer
-            ):
+            is_named_so = item.layer.rpartition(".")[2] == "c_attn"
+            if is_named_so and CONV1D in TORCH.rows_of(item.owner.layer):
                 inputs, outputs = item.owner.layer.weight.shape
                 if outputs == 3 * inputs:
                     views[item.name] = views[item.name].split(3)
@@ -86,9 +83,8 @@ class TorchModels(Models):
         heads: set[int] = set()
         for layer in facts.layers.values():
             if _is_from_transformers(layer, "PreTrainedModel"):
-                with suppress(
-                    AttributeError, NotImplementedError
-                ):  # Some ask a part that has none.
+                # Some models hand the question to a part that has no such layer.
+                with suppress(AttributeError, NotImplementedError):
                     found = layer.get_output_embeddings()
                     heads.update(map(id, found if isinstance(found, list | tuple) else [found]))
         return facts._replace(heads=[name for name, x in facts.layers.items() if id(x) in heads])

@@ -16,15 +16,13 @@ def _conv1d(layer: Layer) -> Settings:
     return settings.conv(window, layer.groups, layer.padding[0])
 
 
-JITTOR = Table(
-    "jittor.nn",
-    [
-        Row("Conv1d", "conv", AFFINE, _conv1d),
-        # Its `padding_idx` only sets that row's first value.
-        Row("Embedding", "embedding", {"weight": WEIGHT}, settings.plain_embedding),
-        Row("BatchNorm", "batch_norm", RUNNING, settings.taking_batch_norm),
-        Row("InstanceNorm", "group_norm", RUNNING, settings.instance_norm, stored_as_held=True),
-        replace(torch.ATTENTION, module="jittor.attention"),
-        *torch.ROWS,
-    ],
-)
+_ROWS = [
+    Row("Conv1d", "conv", AFFINE, _conv1d),
+    # Its `padding_idx` only sets that row's first value.
+    Row("Embedding", "embedding", {"weight": WEIGHT}, settings.plain_embedding),
+    Row("BatchNorm", "batch_norm", RUNNING, settings.taking_batch_norm),
+    Row("InstanceNorm", "group_norm", RUNNING, settings.instance_norm, stored_as_held=True),
+    replace(torch.ATTENTION, module="jittor.attention"),
+    *torch.ROWS,
+]
+JITTOR = Table("jittor.nn", _ROWS)

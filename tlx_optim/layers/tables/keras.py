@@ -34,9 +34,8 @@ _SEPARABLE = {
 }
 FLAT_WEIGHT, FLAT_BIAS = Role("weight", FLATTEN), Role("bias", FLATTEN)
 
-INPUT_WEIGHT, HIDDEN_WEIGHT = (
-    replace(INPUTS_FIRST, name=f"{x}_weight") for x in ("input", "hidden")
-)
+INPUT_WEIGHT = replace(INPUTS_FIRST, name="input_weight")
+HIDDEN_WEIGHT = replace(INPUTS_FIRST, name="hidden_weight")
 _CELL = {"kernel": INPUT_WEIGHT, "recurrent_kernel": HIDDEN_WEIGHT, "bias": BIAS}
 # A GRU's gates are (update, reset, new) here, and (reset, update, new) everywhere else.
 _GRU = {name: replace(x, layout=SAME.of_blocks((1, 0, 2), of=3)) for name, x in _CELL.items()}
@@ -105,11 +104,8 @@ def _transposed(layer: Layer) -> Settings:
 
 
 def _cell(kind: str, cell: Layer) -> Settings:
-    gates, reset_after = (
-        getattr(cell, "recurrent_activation", ""),
-        getattr(cell, "reset_after", True),
-    )
-    return settings.cell(kind, cell.activation, gates, reset_after)
+    gates = getattr(cell, "recurrent_activation", "")
+    return settings.cell(kind, cell.activation, gates, getattr(cell, "reset_after", True))
 
 
 def _one_way(layer: Layer) -> Settings:

@@ -25,9 +25,8 @@ def _conv(layer: Layer) -> Settings:
 
 def _transposed(layer: Layer) -> Settings:
     extra = None if isinstance(layer.padding, str) else getattr(layer, "output_padding", 0)
-    return settings.conv_transpose(
-        _window(layer), getattr(layer, "groups", 1), layer.padding, extra
-    )
+    groups = getattr(layer, "groups", 1)
+    return settings.conv_transpose(_window(layer), groups, layer.padding, extra)
 
 
 def _cell(kind: str, layer: Layer) -> Settings:

@@ -148,9 +148,8 @@ class Inference:
         if found is not None:
             return found
         own_name = split(layer.name)[1]
-        hint = next(
-            (x for x, words in _SUGGESTED.items() if re.fullmatch(words, own_name, re.I)), ""
-        )
+        hints = (kind for kind, words in _SUGGESTED.items() if re.fullmatch(words, own_name, re.I))
+        hint = next(hints, None)
         choice = next((x for x in options if x.kind == hint), options[0])
         if choice.kind == "dense" and len(options) > 1 and hint != "dense":
             self.kinds[layer.main] = _MATRIX + "dense layers"
@@ -173,9 +172,9 @@ class Inference:
         if spelling(layer.main) in self._declared:  # `layouts=` says how the file holds it.
             return linear
         is_transposed, is_shown = self._orientations.of_square(layer.name, self._is_stated)
-        taken = (
-            "(in, out), as a Conv1D has it" if is_transposed else "(out, in), as a Linear has it"
-        )
+        taken = "(out, in), as a Linear has it"
+        if is_transposed:
+            taken = "(in, out), as a Conv1D has it"
         if self._framework == "torch" and is_shown:
             self.assumptions[layer.main] = _LIKE_THE_REST + taken
         elif self._framework == "torch":
