@@ -14,7 +14,7 @@ from tlx_optim.kernels.choice import choose
 
 
 def path_on_a_gpu(framework, name):
-    rule = tlx_optim.create(name, **OPTIONS.get(name, {}))._recipe.settings.rule
+    rule = tlx_optim.create(name, **OPTIONS.get(name, {}))._store.settings.rule
     case = Case(rule, None, "float32", "float32", "gpu:0", None)
     return choose(tlx_optim.get_backend(framework), "auto", case)[0]
 

@@ -120,7 +120,7 @@ def count_default(shapes, name, dtype, **options):
     ):
         optimizer.apply_gradients(zip(grads, weights))
         launches.clear()
-        in_use = {id(x.kernel._tables): x.kernel for x in optimizer._stepper.plans.plans[0].filled}
+        in_use = {id(x.kernel._tables): x.kernel for x in optimizer._store.plans.plans[0].filled}
         for kernel in in_use.values():
             kernel._gradients = b"", None
         with Counter() as seen:

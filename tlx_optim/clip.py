@@ -11,7 +11,7 @@ from tlx_optim.common import arguments
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of
-from tlx_optim.ir.programs import clip_program
+from tlx_optim.ir.programs import JOINT_NORM, clip_program
 from tlx_optim.ir.trace import Ops, Value
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.weights import check_float, check_tensor
@@ -79,7 +79,7 @@ class TracedClip(GradClip):
         for places in alike.values():
             column = [grads[place] for place in places]
             results = kernels_of(backend).execute(
-                program.code, [column, column], program.scalars({}), global_norm
+                program.code, [column, column], program.scalars({JOINT_NORM: global_norm})
             )
             clipped.update(zip(places, results))
         return [clipped[place] for place in range(len(grads))]

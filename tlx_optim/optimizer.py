@@ -9,7 +9,7 @@ from typing import Any
 
 from tlx_optim.clip import ClipByGlobalNorm, Clips
 from tlx_optim.common import arguments
-from tlx_optim.common.aliases import Gradient, Param, Params, Tensor
+from tlx_optim.common.aliases import Gradient, Loss, Param, Params, Tensor, WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import (
@@ -30,43 +30,25 @@ from tlx_optim.rule import (
     unknown_argument,
 )
 from tlx_optim.state.algorithms import CLASSES, is_ours, register
-from tlx_optim.state.recipe import Policy, Recipe
-from tlx_optim.state.restore import prepare_load, renamed
+from tlx_optim.state.recipe import FixedOptions, Recipe, checked_hooks
+from tlx_optim.state.restore import prepare_restore, renamed
 from tlx_optim.state.settings import LearningRate, Settings
-from tlx_optim.state.snapshot import as_tensor, config_of, state_of
+from tlx_optim.state.snapshot import Data, as_tensor, config_of, snapshot
 from tlx_optim.state.store import NO_NORM, Counters, Store
 from tlx_optim.step.averaging import averaged
-from tlx_optim.step.clipping import checked_hooks
 from tlx_optim.step.explain import explain
-from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.gradients import Gradients
-from tlx_optim.step.graph import check_recipe
 from tlx_optim.step.pairs import unzip
 from tlx_optim.step.stats import stats_of
-from tlx_optim.step.stepper import Stepper
-from tlx_optim.weights import named_weights
+from tlx_optim.step.taking import StepRequest, take_step
+from tlx_optim.weights import NamedWeight, named_weights
 
 #: The keyword arguments that every optimizer takes. `Optimizer` describes them.
-OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(Policy)))
-#: Those that users' subclasses may have had as attributes of their own before we did.
-_LATER_OPTIONS = ("ema", "stats", "slot_dtype", "residual", "in_backward", "capturable")
+OPTIONS = ("params", "backend", "convention", *(x.name for x in dataclasses.fields(FixedOptions)))
 _ALL_AT_ONCE = (
     "in_backward=True saves no memory here, since all these gradients exist already: call "
     "opt.step(loss)"
 )
-
-
-class _UnlessHyperparameter:
-    """A method whose name a user's rule may have given to a hyperparameter before we had it."""
-
-    def __init__(self, method: Callable[..., Any]) -> None:
-        self._method = method
-
-    def __get__(self, optimizer: Optimizer | None, owner: type) -> Any:
-        name = self._method.__name__
-        if optimizer is not None and name in hyperparameters(optimizer._recipe.settings.rule):
-            return getattr(optimizer._recipe.settings.rule, name)
-        return self._method.__get__(optimizer, owner)
 
 
 class Optimizer:
@@ -106,6 +88,16 @@ class Optimizer:
         capturable: On torch, keep the counts and rates on the device, for a CUDA graph. All the
             weights must be on one device.
         **unknown: Any other keyword is a TypeError, which gives our name for another library's.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> model = torch.nn.Linear(2, 1)
+        >>> opt = tlx_optim.AdamW(0.01, grad_clip=tlx_optim.ClipByGlobalNorm(1.0))
+        >>> weights = list(model.parameters())
+        >>> grads = opt.gradient(lambda: model(torch.ones(2)).square().sum(), weights)
+        >>> opt.apply_gradients(zip(grads, weights))
+        >>> opt.iterations
+        1
     """
 
     def __init__(
@@ -114,7 +106,7 @@ class Optimizer:
         lr: LearningRate = 0.001,
         grad_clip: Clips = None,
         *,
-        params: Any = None,
+        params: WeightSource = None,
         backend: str | None = None,
         kernel: str = "auto",
         convention: str | None = None,
@@ -131,34 +123,29 @@ class Optimizer:
         **unknown: Any,
     ) -> None:
         check_rule(rule)
-        self._name = rule_name(rule) if type(self) is Optimizer else type(self).__name__
+        name = rule_name(rule) if type(self) is Optimizer else type(self).__name__
         for key in unknown:
-            raise TypeError(unknown_argument(self._name, key, _argument_names(rule)))
+            raise TypeError(unknown_argument(name, key, _argument_names(rule)))
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
-        policy = Policy(
+        options = FixedOptions(
             kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats,  # type: ignore[arg-type]
             slot_dtype, residual, in_backward, capturable,
         )  # fmt: skip
-        name = environment_choice() if backend is None else backend
-        chosen = None if name is None else policy.checked_backend(get_backend(name))
-        self._recipe = Recipe(settings, hooks, policy)
-        if policy.capturable:
-            check_recipe(self._recipe, settings)
-        self._start(chosen)
+        backend = environment_choice() if backend is None else backend
+        chosen = None if backend is None else options.checked_backend(get_backend(backend))
+        recipe = Recipe(settings, hooks, options)
+        if options.capturable:
+            recipe.check_for_graph(settings)
+        self._use_store(Store(name, recipe, chosen))
         admit(type(self))
         if params is not None:
-            add_params(self._stepper, params)
+            add_params(self._store, params)
 
-    def _start(self, backend: Backend | None) -> None:
-        """Take a new state, with no weights."""
-        loss_scale = self._recipe.policy.loss_scale
-        self._store = Store(backend, loss_scale.initial_scale if loss_scale else 1.0)
-        self._stepper = Stepper(self._recipe, self._store)
-        self._views: list[ParamGroup] = []
-        self._fronts = Fronts(self._store)
-        self._gradients = Gradients(self._stepper, self._fronts)
+    def _use_store(self, store: Store) -> None:
+        self._store, self._gradients = store, Gradients(store)
+        self._groups: list[ParamGroup] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -175,7 +162,7 @@ class Optimizer:
         return self._on_each_backend(lambda backend: backend.recording())
 
     @outside_compilers
-    def gradient(self, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
+    def gradient(self, loss: Loss, weights: WeightSource = None, return_grad: bool = True) -> Any:
         """Differentiate a loss. No `.grad` is changed.
 
         Args:
@@ -194,7 +181,9 @@ class Optimizer:
         return grads if return_grad else None
 
     @outside_compilers
-    def value_and_gradient(self, fn: Any, weights: Any = None) -> tuple[Tensor, list[Gradient]]:
+    def value_and_gradient(
+        self, fn: Loss, weights: WeightSource = None
+    ) -> tuple[Tensor, list[Gradient]]:
         """As `gradient`, but it gives the loss too.
 
         Args:
@@ -225,20 +214,18 @@ class Optimizer:
         """
         loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
-        self._fronts.take_edits()
-        if pairs is not None:
-            if self._recipe.policy.in_backward:
-                self._stepper.doubts.warn_once("in_backward", _ALL_AT_ONCE)
-            self._stepper.step(*pairs, then=self._gradients.forget_last)
-        else:
+        if pairs is None:
             self._gradients.with_sums(self._apply_sums)
-        self._fronts.show()
+            return loss
+        if self._store.options.in_backward:
+            self._store.warn_once("in_backward", _ALL_AT_ONCE)
+        take_step(self._store, StepRequest(*pairs, then=self._gradients.forget_last))
         return loss
 
     # The stepping style
 
     @outside_compilers
-    def backward(self, loss: Any) -> Any:
+    def backward(self, loss: Loss) -> Tensor:
         """Add a loss's gradients to those kept for `step`. Needs `params`.
 
         On torch and Paddle the sums show in `.grad` until the step, with no loss scale, and an edit
@@ -253,7 +240,7 @@ class Optimizer:
         return self._gradients.with_sums(self._gradients.accumulate, inside_compilers(loss))
 
     @outside_compilers
-    def step(self, loss: Any = None) -> Any:
+    def step(self, loss: Loss | None = None) -> Tensor | None:
         """Apply and clear what `backward` has summed. Needs `params`.
 
         If the update raises, the sums are dropped where a retry would count `loss` twice, or would
@@ -267,14 +254,11 @@ class Optimizer:
             The loss as a tensor, or None if none was passed.
         """
         gradients = self._gradients
-        if self._recipe.policy.in_backward and loss is not None:
-            with self._fronts.changing():
-                return gradients.with_sums(gradients.apply_as_they_come, inside_compilers(loss))
-        value = gradients.with_sums(
+        if self._store.options.in_backward and loss is not None:
+            return gradients.with_sums(gradients.apply_as_they_come, inside_compilers(loss))
+        return gradients.with_sums(
             gradients.step, lambda: None if loss is None else self.backward(loss)
         )
-        self._fronts.show()
-        return value
 
     @outside_compilers
     def zero_grad(self) -> None:
@@ -282,7 +266,7 @@ class Optimizer:
         self._gradients.with_sums(self._gradients.zero)
 
     @outside_compilers
-    def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Any:
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2) -> Tensor:
         """Scale what `backward` has summed, as `ClipByGlobalNorm` does.
 
         Args:
@@ -293,12 +277,9 @@ class Optimizer:
             The joint norm before the clip, as a tensor.
         """
         max_norm = arguments.real("max_norm", max_norm, above=0, finite=False)
-        norm = self._gradients.with_sums(
+        return self._gradients.with_sums(
             self._gradients.clip, ClipByGlobalNorm(max_norm, norm_type)
         )
-        if self._store.trace() is None:
-            self._store.cells.grad_norm.set(norm)
-        return norm
 
     @outside_compilers
     def find_grad(self, weight: Param) -> Gradient:
@@ -312,10 +293,10 @@ class Optimizer:
     @property
     def param_groups(self) -> list[ParamGroup]:
         """Each group as a live mapping of "params", "lr", "lr_scale" and the hyperparameters."""
-        self._fronts.take_edits()
-        count = len(self._recipe.settings.groups)
-        self._views += [ParamGroup(self._stepper, i) for i in range(len(self._views), count)]
-        return self._views[:count]
+        self._store.take_edits()
+        count = len(self._store.settings.groups)
+        self._groups += [ParamGroup(self._store, i) for i in range(len(self._groups), count)]
+        return self._groups[:count]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Add a group of weights, which start at step 1.
@@ -324,12 +305,10 @@ class Optimizer:
             group: A dict of "params" and the settings to override: "lr" or "lr_scale", any
                 hyperparameter, and "optimizer" for another algorithm.
         """
-        with self._fronts.changing():
-            add_group(self._stepper, group)
+        add_group(self._store, group)
 
     # Averages and statistics
 
-    @_UnlessHyperparameter
     @outside_compilers
     def averaged(self) -> AbstractContextManager[None]:
         """A block in which the model holds its averaged weights: `ema=`'s, or else the rule's.
@@ -338,10 +317,9 @@ class Optimizer:
         Buffers are neither averaged nor put back: a batch norm keeps the statistics that it took
         with the trained weights, unless you run the model in training mode inside the block.
         """
-        self._fronts.take_edits()
-        return averaged(self._recipe, self._store)
+        self._store.take_edits()
+        return averaged(self._store)
 
-    @_UnlessHyperparameter
     @outside_compilers
     def stats(self) -> dict[str, dict[str, float]]:
         """The 2-norms of each weight in the last update. Needs `stats=True`.
@@ -350,7 +328,7 @@ class Optimizer:
             For each weight, by its name or else its position: "weight_norm" before the update,
             "grad_norm" before any clip, and "update_norm".
         """
-        if not self._recipe.policy.stats:
+        if not self._store.options.stats:
             raise RuntimeError("nothing is measured unless the optimizer is built with stats=True")
         self._store.require_eager("reading stats()")
         return stats_of(self._store)
@@ -360,36 +338,34 @@ class Optimizer:
     @property
     def lr(self) -> LearningRate:
         """The learning rate, schedule or function that groups share."""
-        self._fronts.take_edits()
-        if not callable(lr := self._recipe.settings.lr):
+        self._store.take_edits()
+        if not callable(self._store.settings.lr):
             refuse_baked_rate("opt.lr")
-        return lr
+        return self._store.settings.lr
 
     @lr.setter
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
-        with self._fronts.changing():
-            self._set_settings(self._recipe.settings.with_shared_lr(lr))
-            self._store.stopped_rates.pop(None, None)
+        with self._store.edit() as edit:
+            edit.set_lr(lr)
 
     @property
     @outside_compilers
     def current_lr(self) -> float:
         """The value of `lr` now, or the first group's if every group has its own."""
         self._store.require_eager("reading current_lr")
-        self._fronts.take_edits()
-        return self._recipe.settings.current_lr()
+        self._store.take_edits()
+        return self._store.settings.current_lr()
 
     @property
     def grad_clip(self) -> Clips:
         """The clip or hook, a list if there are several, or None. It may be set between steps."""
-        hooks = self._recipe.clipping.hooks
-        return list(hooks) if len(hooks) > 1 else next(iter(hooks), None)
+        return self._store.recipe.clipping.as_argument()
 
     @grad_clip.setter
     def grad_clip(self, grad_clip: Clips) -> None:
-        self._store.require_eager("changing grad_clip")
-        self._recipe.set_hooks(checked_hooks(grad_clip))
+        with self._store.edit() as edit:
+            edit.set_hooks(checked_hooks(grad_clip))
 
     @property
     def iterations(self) -> int:
@@ -418,68 +394,71 @@ class Optimizer:
         Under a matrix rule, or with stacks, it also lists each weight's rule and its shape as that
         rule sees it.
         """
-        self._fronts.take_edits()
-        # In a backward pass, each weight has a plan of its own.
-        last = (
-            None if self._recipe.policy.in_backward else next(iter(self._stepper.plans.plans), None)
-        )
-        return explain(self._name, self._recipe, self._store, last)
+        self._store.take_edits()
+        return explain(self._store)
 
     def __getattr__(self, name: str) -> Any:
-        if "_recipe" in vars(self) and name in hyperparameters(self._recipe.settings.rule):
-            return getattr(self._recipe.settings.rule, name)
-        if "_recipe" in vars(self) and name == "ema":
-            return self._recipe.policy.ema
+        if "_store" in vars(self):
+            store = self._store
+            if name in hyperparameters(store.settings.rule):
+                return getattr(store.settings.rule, name)
+            if name == "ema":
+                return store.options.ema
+            if name in store.recipe.first_shared_numbers():
+                return self._shared_number(name)
         hint = ". For optax's form, call tlx_optim.to_native(opt)" * (name in ("init", "update"))
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}{hint}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_recipe" in vars(self):
-            settings = self._recipe.settings
-            if name in hyperparameters(settings.rule):
-                with self._fronts.changing():
-                    self._set_settings(self._recipe.settings.with_shared(**{name: value}))
-                return
-            ours = is_ours(type(self))
-            if name in OPTIONS and (ours or name not in _LATER_OPTIONS):
-                raise ValueError(f"{name} is fixed when the optimizer is built")
-            # A subclass may have attributes of its own. On ours, a new one is a slip.
-            is_new = ours and not name.startswith("_") and not hasattr(type(self), name)
-            if is_new or our_spelling(name, _argument_names(settings.rule)):
-                raise ValueError(unknown_argument(self._name, name, _argument_names(settings.rule)))
+    def __setattr__(self, name: str, value: object) -> None:
+        if "_store" not in vars(self) or name.startswith("_"):
+            super().__setattr__(name, value)
+            return
+        store, known = self._store, _argument_names(self._store.settings.rule)
+        if name in hyperparameters(store.settings.rule):
+            with store.edit() as edit:
+                edit.set_settings(store.settings.with_shared(**{name: value}))
+            return
+        if name in OPTIONS:
+            raise ValueError(f"{name} is fixed when the optimizer is built")
+        if name in store.recipe.first_shared_numbers():
+            raise ValueError(f"{name} is state that {store.name} computes, so it cannot be set")
+        # A user's subclass may have attributes of its own. On our classes, a new one is a slip.
+        if (is_ours(type(self)) and not hasattr(type(self), name)) or our_spelling(name, known):
+            raise ValueError(unknown_argument(store.name, name, known))
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        self._fronts.take_edits()
-        settings = {"lr": self._recipe.settings.lr, **hyperparameters(self._recipe.settings.rule)}
-        return f"{self._name}({', '.join(f'{key}={value!r}' for key, value in settings.items())})"
+        self._store.take_edits()
+        settings = {"lr": self._store.settings.lr, **hyperparameters(self._store.settings.rule)}
+        listed = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        return f"{self._store.name}({listed})"
 
     # State
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self) -> Data:
         """How to build this optimizer, as JSON data that `tlx_optim.from_config` reads."""
-        self._fronts.take_edits()
-        return self._config(self._recipe.settings)
+        self._store.take_edits()
+        return self._config(self._store.settings)
 
-    def _config(self, settings: Settings) -> dict[str, Any]:
+    def _config(self, settings: Settings) -> Data:
         if type(self) is Optimizer:
             raise ValueError(
-                f"a config cannot hold {self._name}: give the rule an Optimizer subclass"
+                f"a config cannot hold {self._store.name}: give the rule an Optimizer subclass"
             )
-        named = CLASSES.get(self._name.lower(), type(self))
+        named = CLASSES.get(self._store.name.lower(), type(self))
         if named is not type(self) and (is_ours(named) or is_ours(type(self))):
             owner = "tlx_optim" if is_ours(named) else named.__module__
             raise ValueError(
                 f"a config with this class's name would build {owner}.{named.__name__}: give your "
                 "own class another name"
             )
-        config = config_of(self._name, settings, self._recipe, self._store)
+        config = config_of(self._store, settings)
         # JSON has no tuples. A user's class may need its own as they are.
         for entries in [config, *config.get("groups", ())] if is_ours(type(self)) else ():
             entries.update({key: list(x) for key, x in entries.items() if type(x) is tuple})
         return config
 
-    def state_dict(self, *, as_tensors: bool = False) -> dict[str, Any]:
+    def state_dict(self, *, as_tensors: bool = False) -> Data:
         """Settings, schedule positions, counts and slots, as plain data and NumPy arrays.
 
         It holds the built-in clips, and only the names of your own hooks. While sums of `backward`
@@ -490,8 +469,7 @@ class Optimizer:
                 takes: `torch.load` refuses NumPy arrays.
         """
         with self._store.lock:
-            self._gradients.require_no_sums("the state")
-            state, backend = self._deferred_state(), self._store.backend
+            state, backend = self._snapshot("the state"), self._store.backend
             for entry in state["weights"]:
                 entry["slots"] = {name: slot.read() for name, slot in entry["slots"].items()}
             self._store.require_no_step_since(state["iterations"])
@@ -507,7 +485,7 @@ class Optimizer:
         state: Mapping[str, Any],
         *,
         names: Mapping[str, str] | None = None,
-        weights: Any = None,
+        weights: WeightSource = None,
     ) -> None:
         """Go on from a saved state. One that is refused changes nothing.
 
@@ -523,31 +501,27 @@ class Optimizer:
         """
         if names is not None and weights is not None:
             raise TypeError("pass names= or weights=, and not both")
-        params = None if weights is None else [x for _, x in named_weights(weights, "weights")]
-        self._prepare_load(state if names is None else renamed(state, names), params)()
+        params = None if weights is None else [x.param for x in named_weights(weights, "weights")]
+        self._prepare_restore(state if names is None else renamed(state, names), params)()
 
-    def _deferred_state(self) -> dict[str, Any]:
-        self._fronts.take_edits()
-        state = state_of(self._name, self._recipe, self._store)
-        if self._stepper.stopped_groups() or any(x._is_scheduled() for x in self._fronts.all()):
-            state["lr_scheduler"] = True
-        return state
+    def _snapshot(self, what: str) -> Data:
+        """Returns `snapshot` of the store, unless that would lose sums. Errors call it `what`."""
+        self._gradients.require_no_sums(what)
+        return snapshot(self._store)
 
-    def _prepare_load(self, state: Mapping[str, Any], params: Params | None) -> Callable[[], None]:
-        self._fronts.take_edits()
-        load = prepare_load(self._name, self._stepper, state, params, self._fronts.all())
+    def _prepare_restore(self, state: object, params: Params | None) -> Callable[[], None]:
+        """Returns `prepare_restore` of the store, made to drop the gradients that wait, too."""
+        restore = prepare_restore(self._store, state, params)
 
-        def commit() -> None:
-            with self._store.lock:
-                load()
-                self._fronts.show(loaded=True)
+        def restore_and_clear() -> None:
+            restore()
             self._gradients.clear()
 
-        def commit_alone() -> None:
+        def commit() -> None:
             with uninterrupted():
-                self._gradients.with_sums(commit)
+                self._gradients.with_sums(restore_and_clear)
 
-        return commit_alone
+        return commit
 
     def _apply_sums(self) -> None:
         if not self._gradients.has_accumulated():
@@ -562,9 +536,11 @@ class Optimizer:
         self._store.require_eager("reading an optimizer's state")
         return self._store.counters()
 
-    def _set_settings(self, settings: Settings) -> None:
-        self._store.require_eager("changing an optimizer's settings")
-        self._recipe.set_settings(settings)
+    @outside_compilers
+    def _shared_number(self, name: str) -> float:
+        self._store.require_eager("reading an optimizer's state")
+        self._store.take_edits()
+        return self._store.shared_numbers()[name]
 
     @contextmanager
     def _on_each_backend(
@@ -577,14 +553,14 @@ class Optimizer:
                 stack.enter_context(context(each))
             yield
 
-    def _differentiate(self, loss: Any, weights: Any) -> tuple[Tensor, list[Gradient]]:
+    def _differentiate(self, loss: Loss, weights: WeightSource) -> tuple[Tensor, list[Gradient]]:
         store = self._store
         if weights is not None:
             return self._gradients.fresh(loss, named_weights(weights, "weights"))
         if not store.closed:
             raise TypeError("pass the weights, or build the optimizer with params=")
         return self._gradients.fresh(
-            loss, [(record.name, record.param) for record in store.records.values()]
+            loss, [NamedWeight(record.name, record.param) for record in store.records.values()]
         )
 
     def _run_closure(self, closure: Callable[[], Any]) -> Any:
@@ -592,6 +568,14 @@ class Optimizer:
             raise TypeError(f"closure must be a function with no arguments, got {closure!r}")
         with self._on_each_backend(lambda backend: backend.gradients_enabled()):
             return closure()
+
+
+class FunctionalAdapter:
+    """An optimizer as pure functions. Their caller holds the state, and passes it in and out."""
+
+    def _as_optimizer(self, state: Any, weights: Mapping[str, Param]) -> Optimizer:
+        """Returns an optimizer of `weights` with `state`. A load into it is written to `state`."""
+        raise NotImplementedError
 
 
 def _argument_names(rule: Rule) -> list[str]:

@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from tlx_optim.common import arguments
-from tlx_optim.common.aliases import Param, Weights
-from tlx_optim.weights import named_weights
+from tlx_optim.common.aliases import Param, Weights, WeightSource
+from tlx_optim.weights import ModelWeights, named_weights
 
 Pattern = str | Callable[[str, Param], bool]
 #: The places of a group's weights, and its settings.
@@ -28,15 +28,16 @@ class Names:
                 self.places.setdefault(name, []).append(place)
 
     def matching(self, pattern: str) -> list[int]:
-        """The places of the names that `pattern` matches. There must be one."""
+        """Returns the places of the names that `pattern` matches, and raises if there is none."""
         found = {pattern, *(x for x in self._candidates(pattern) if fnmatchcase(x, pattern))}
-        if places := sorted(place for name in found for place in self.places.get(name, ())):
+        places = sorted(place for name in found for place in self.places.get(name, ()))
+        if places:
             return places
         advice = arguments.suggestion(pattern, self.places)
         raise ValueError(f"the pattern {pattern!r} matches no weight. {advice}")
 
     def _candidates(self, pattern: str) -> Collection[str]:
-        """The names that have the rarest run of plain characters in the pattern."""
+        """Returns the names that have the rarest run of plain characters in the pattern."""
         plain = re.split(r"[*?]", pattern.partition("[")[0])
         runs = [run for text in plain for run in _runs(text)]
         return min((self._by_run.get(run, ()) for run in runs), key=len, default=self.places)
@@ -56,7 +57,7 @@ def _runs(text: str) -> set[str]:
 
 
 def groups(
-    model: Any, patterns: Mapping[Pattern, Mapping[str, Any]], merge: bool = False
+    model: WeightSource, patterns: Mapping[Pattern, Mapping[str, Any]], merge: bool = False
 ) -> list[dict[str, Any]]:
     """Make groups for `params=` from patterns over the names of weights.
 
@@ -70,10 +71,19 @@ def groups(
 
     Returns:
         The groups. Weights that no pattern matches come first, in a group with no overrides.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> model = {"fc.weight": np.ones((2, 2)), "fc.bias": np.zeros(2)}
+        >>> groups = tlx_optim.groups(model, {"*.bias": {"weight_decay": 0}})
+        >>> opt = tlx_optim.AdamW(weight_decay=0.1, params=groups)
+        >>> [group["weight_decay"] for group in opt.param_groups]
+        [0.1, 0.0]
     """
     if not isinstance(patterns, Mapping):
         raise TypeError(f"patterns must be a dict of pattern to settings, got {patterns!r}")
-    weights = {name: weight for name, weight in named_weights(model, "model") if name is not None}
+    named = {each.name: each for each in named_weights(model, "model") if each.name is not None}
+    weights = {name: each.param for name, each in named.items()}
     if not weights:
         raise TypeError("patterns need names: pass a model, or a dict of name to weight")
     selections: list[Selection] = []
@@ -84,8 +94,8 @@ def groups(
         selections.append((_selected(pattern, weights, names), settings))
     if arguments.flag("merge", merge):
         selections = merged(selections)
-    built = partition(list(weights.items()), selections)
-    return [group | {"params": dict(group["params"])} for group in built]
+    built = partition(list(named.values()), selections)
+    return [group | {"params": ModelWeights(group["params"])} for group in built]
 
 
 def _selected(pattern: Pattern, weights: Mapping[str, Param], names: Names) -> list[int]:
@@ -93,13 +103,14 @@ def _selected(pattern: Pattern, weights: Mapping[str, Param], names: Names) -> l
         return names.matching(pattern)
     if not callable(pattern):
         raise TypeError(f"a pattern is text, or a function of (name, weight); got {pattern!r}")
-    if places := [place for place, named in enumerate(weights.items()) if pattern(*named)]:
+    places = [place for place, named in enumerate(weights.items()) if pattern(*named)]
+    if places:
         return places
     raise ValueError(f"the pattern {getattr(pattern, '__name__', pattern)!r} matches no weight")
 
 
 def merged(selections: Sequence[Selection]) -> list[Selection]:
-    """One selection for each set of patterns that some weight matches."""
+    """Returns one selection for each set of patterns that some weight matches."""
     matched: dict[int, tuple[int, ...]] = defaultdict(tuple)
     for index, (places, _) in enumerate(selections):
         for place in places:

@@ -7,17 +7,18 @@ import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, ClassVar, NamedTuple
 
 from tlx_optim.common import arguments
-from tlx_optim.ir.trace import Ops, Value
-from tlx_optim.layers.view import View
-
-R = TypeVar("R", bound="Rule")
+from tlx_optim.common.aliases import Numbers, Shape
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
 
-_PRIVATE_FIELDS = ("_stacked", "_view")
+#: These are keys of a group or methods of an optimizer, so no hyperparameter can have them.
+_TAKEN_NAMES = frozenset(["optimizer", "stacked", "averaged", "stats"])
 
 #: What other libraries call our arguments.
 _OTHER_SPELLINGS = {
@@ -52,10 +53,16 @@ class Slot(NamedTuple):
         first_value: What each element starts as.
         shape: Its sizes. If each is the weight's or 1, the slot follows the weight into any other
             layout of a checkpoint.
+
+    Example:
+        >>> import tlx_optim
+        >>> class RowsRule(tlx_optim.MatrixRule):
+        ...     def slots(self):
+        ...         return {"row_squares": tlx_optim.Slot(0.0, shape=(self.shape[0], 1))}
     """
 
     first_value: float
-    shape: tuple[int, ...]
+    shape: Shape
 
 
 @dataclass(frozen=True)
@@ -76,58 +83,107 @@ class Rule:
     Attributes:
         conventions: Those that the rule can follow, of "torch", "keras", "paddle", "mindspore" and
             "optax". By default only the first.
+
+    Example:
+        >>> from dataclasses import dataclass
+        >>> import numpy as np, tlx_optim
+        >>> @dataclass(frozen=True)
+        ... class SignumRule(tlx_optim.Rule):
+        ...     momentum: float = 0.9
+        ...     def slots(self):
+        ...         return {"mean": 0.0}
+        ...     def update(self, ops, k, w, g, m):
+        ...         m = self.momentum * m + (1 - self.momentum) * g
+        ...         return w - k.lr * ops.sign(m), m
+        >>> w = np.zeros(2)
+        >>> tlx_optim.Optimizer(SignumRule(), lr=0.5).apply_gradients([(np.array([4.0, -4.0]), w)])
+        >>> w.tolist()
+        [-0.5, 0.5]
     """
 
     convention: str = field(default="torch", kw_only=True)
-    #: A group's `stacked`, on that group's copy of the rule.
-    _stacked: int | None = field(default=None, init=False, repr=False)
-    #: Set on the copy that serves one shape of weight: of a matrix rule, or for a stack.
-    _view: View | None = field(default=None, init=False, repr=False)
 
     #: The frameworks whose own arithmetic this rule can follow.
     conventions: ClassVar[tuple[str, ...]] = ("torch",)
 
     def slots(self) -> Mapping[str, float | Slot]:
-        """The name and first value of each tensor kept per weight, in `update`'s order."""
+        """Returns the name and first value of each tensor kept per weight, in `update`'s order."""
         return {}
 
     def slots_of_weights(self) -> tuple[str, ...]:
-        """The slots that hold a version of the weight. Where a port adds two weights, they add."""
+        """Returns the names of the slots that hold a version of the weight, such as an average.
+
+        Where a port adds two weights, it adds these slots too.
+        """
         return ()
 
     def exact_slots(self) -> tuple[str, ...]:
-        """The slots that rounding would spoil, and that `slot_dtype` leaves as they are.
+        """Returns the names of the slots that `slot_dtype` must not round.
 
-        It leaves `slots_of_weights` too.
+        It never rounds `slots_of_weights` either.
         """
         return ()
 
     def tallies(self) -> tuple[str, ...]:
-        """The names of numbers that are kept per weight, in float64, and start at 0.
+        """Returns the names of numbers that are kept per weight, in float64, and start at 0.
 
         `scalars` gets them after `lr`, and returns their new values under these names.
         """
         return ()
 
-    def scalars(self, t: Any, lr: Any) -> Mapping[str, Any]:
-        """Numbers for one step, such as bias corrections, in float64.
+    def scalars(self, t: Any, lr: Any, *numbers: Any, **shared: Any) -> Numbers:
+        """Returns numbers for one step by name, such as bias corrections, in float64.
 
-        Use only arithmetic operators on `t` and `lr`: in a compiled step they are tensors.
+        `update` reads each as `k.name`. Use only arithmetic operators on the arguments: in a
+        compiled step they are tensors.
 
         Args:
             t: The weight's step, from 1.
             lr: Its group's learning rate.
-
-        Returns:
-            The numbers by name. `update` reads each as `k.name`.
+            *numbers: The values of `tallies`, if the rule has any.
+            **shared: If the rule has `shared_numbers`, the keyword `shared` has them as attributes,
+                with the values from before the step.
         """
         return {}
 
     #: `update(ops, k, w, g, *slots)` returns the new weight, then the new slots.
     update: ClassVar[Callable[..., Any]]
 
-    def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
-        """The weight that `Optimizer.averaged()` shows; None if the rule has no average.
+    def sums(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
+    ) -> Mapping[str, Value]:
+        """Returns tensors by name. Each is summed over all values of all weights, before `update`.
+
+        The sums span every group that has this rule, and every rank's shards. The arguments are
+        those of `update`, and the arithmetic must be element by element.
+        """
+        return {}
+
+    def shared_numbers(self) -> Mapping[str, float]:
+        """Returns the name and first value of each number that is kept for the whole optimizer.
+
+        They are saved with its state, and can be read as its attributes.
+        """
+        return {}
+
+    def next_shared(self, shared: SimpleNamespace, sums: SimpleNamespace) -> Numbers:
+        """Returns the new `shared_numbers`, and any other numbers that `update` reads as `k.name`.
+
+        It runs once in each step, and by default passes both arguments on. Use only arithmetic
+        operators, as in `scalars`.
+
+        Args:
+            shared: The shared numbers from before the step, as attributes.
+            sums: The result of each of `sums`, as attributes.
+        """
+        return vars(shared) | vars(sums)
+
+    def shared_settings(self) -> Mapping[str, object]:
+        """Returns the settings that `next_shared` reads. All groups must agree on them."""
+        return {}
+
+    def averaged_weight(self, ops: Ops, k: StepScalars, w: Value, *slots: Value) -> Value | None:
+        """Returns the weight that `Optimizer.averaged()` shows, or None if the rule has no average.
 
         Args:
             ops: The functions that `update` has.
@@ -147,12 +203,6 @@ class Rule:
         for name, value in values.items():
             object.__setattr__(self, name, value)
 
-    def _with(self: R, **private: Any) -> R:
-        """A copy with other values in the fields that the constructor does not take."""
-        rule = copy.copy(self)
-        rule._set(**private)
-        return rule
-
     def _checked_convention(self) -> str:
         convention = arguments.choice("convention", self.convention, CONVENTIONS)
         if convention not in self.conventions:
@@ -163,27 +213,9 @@ class Rule:
             )
         return convention
 
-    def _scalars(self, t: Any, lr: Any, past: Mapping[str, Any]) -> dict[str, Any]:
-        """`past` has the tallies and the optimizer's "iterations". What it lacks is 0."""
-        if not (names := self.tallies()):  # The usual case, for each cohort of each step.
-            return {"lr": lr, **self.scalars(t, lr)}
-        return {"lr": lr, **self.scalars(t, lr, *[past.get(name, 0.0) for name in names])}
-
-    def _weight_view(self) -> View | None:
-        """How the rule sees its weight. None if that is element by element, as it is stored."""
-        return self._view
-
-    def _optional_tallies(self) -> tuple[str, ...]:
-        """Those that a state may lack, as the count gives them while no hyperparameter changes."""
+    def _optional_numbers(self) -> tuple[str, ...]:
+        """Returns the `tallies` that a saved state may lack, since the step count implies them."""
         return ()
-
-    def _overrides_of_model(self) -> tuple[Any, ...]:
-        """The settings that say what a weight is, in place of its layer."""
-        return (self._stacked,)
-
-    def _inner(self) -> Rule:
-        """The algorithm itself, where this rule only adds to it."""
-        return self
 
     def _native(self) -> NativeCall | None:
         """How a standard optimizer kernel computes this rule exactly, if one does."""
@@ -209,10 +241,21 @@ class MatrixRule(Rule):
     Args:
         split: Cuts each weight along its first axis into parts, each a weight of its own. It is the
             number of equal parts, or a tuple of their sizes or proportions, such as (4, 1, 1).
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> class CenteredRule(tlx_optim.MatrixRule):
+        ...     def update(self, ops, k, w, g):
+        ...         return w - k.lr * (g - ops.mean(g, axis=1))
+        >>> w = np.zeros((1, 2))
+        >>> tlx_optim.Optimizer(CenteredRule(), 1.0).apply_gradients([(np.array([[1.0, 3.0]]), w)])
+        >>> w.tolist()
+        [[1.0, -1.0]]
     """
 
     split: int | tuple[int, ...] = field(default=1, kw_only=True)
-    _view: View = field(default=View.bare((2, 2)), init=False, repr=False)
+    #: Set on the copy of the rule that serves weights of one shape.
+    _shape: Shape = field(default=(2, 2), init=False, repr=False)
 
     #: Whether the update of a transposed matrix is the transposed update.
     _is_symmetric: ClassVar[bool] = False
@@ -228,14 +271,14 @@ class MatrixRule(Rule):
         self._set(split=sizes)
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        """The weight's, with out first. One with no axes has the shape (1,)."""
-        return self._view.shape
+    def shape(self) -> Shape:
+        """The weight's shape, with its outputs first. A weight with no axes has the shape (1,)."""
+        return self._shape
 
     def rule_for_others(self) -> Rule | None:
-        """The rule of all that is no hidden layer's matrix, if it is not this one.
+        """Returns the rule for each weight that is no hidden layer's matrix, or None for this rule.
 
-        That is embeddings, the output layer over a vocabulary, norms, biases and other vectors.
+        Those are embeddings, the output layer over a vocabulary, norms, biases and other vectors.
         """
         return None
 
@@ -243,45 +286,10 @@ class MatrixRule(Rule):
         """Whether the user has said that the weights are hidden matrices, or that they are not."""
         return None
 
-    def _overrides_of_model(self) -> tuple[Any, ...]:
-        return self._stacked, self._forced_kind()
-
-
-@dataclass(frozen=True)
-class Wrapper(Rule):
-    """A rule that adds something to another. By default it passes every call on."""
-
-    rule: Rule
-
-    def slots(self) -> Mapping[str, float | Slot]:
-        return self.rule.slots()
-
-    def slots_of_weights(self) -> tuple[str, ...]:
-        return self.rule.slots_of_weights()
-
-    def exact_slots(self) -> tuple[str, ...]:
-        return self.rule.exact_slots()
-
-    def tallies(self) -> tuple[str, ...]:
-        return self.rule.tallies()
-
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> Any:
-        return self.rule.update(ops, k, w, g, *slots)
-
-    def averaged_weight(self, ops: Ops, k: Any, w: Value, *slots: Value) -> Value | None:
-        return self.rule.averaged_weight(ops, k, w, *slots)
-
-    def _optional_tallies(self) -> tuple[str, ...]:
-        return self.rule._optional_tallies()
-
-    def _weight_view(self) -> View | None:
-        return self._view or self.rule._weight_view()
-
-    def _descended(self, g: Value) -> Value:
-        return self.rule._descended(g)
-
-    def _inner(self) -> Rule:
-        return self.rule._inner()
+    def _for_shape(self, shape: Shape) -> MatrixRule:
+        rule = copy.copy(self)
+        rule._set(_shape=shape)
+        return rule
 
 
 def check_fields(frozen: Any) -> None:
@@ -292,15 +300,15 @@ def check_fields(frozen: Any) -> None:
 
 @cache
 def _checks(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
-    checks: dict[str, Any] = {"bool": arguments.flag, "float": arguments.real}
-    # An int with no bounds is a user's, and may hold whatever it likes.
-    with_bounds = checks | {"int": arguments.integer}
-    return [
-        (spec.name, partial(check, spec.name, **spec.metadata.get("bounds", {})))
-        for spec in dataclasses.fields(kind)
-        for known in [with_bounds if "bounds" in spec.metadata else checks]
-        if (check := known.get(getattr(spec.type, "__name__", str(spec.type))))
-    ]
+    checks: list[tuple[str, Callable[[Any], Any]]] = []
+    for spec in dataclasses.fields(kind):
+        by_type: dict[str, Callable[..., Any]] = {"bool": arguments.flag, "float": arguments.real}
+        if "bounds" in spec.metadata:  # An int with no bounds is a user's, and may hold anything.
+            by_type["int"] = arguments.integer
+        check = by_type.get(getattr(spec.type, "__name__", str(spec.type)))
+        if check:
+            checks.append((spec.name, partial(check, spec.name, **spec.metadata.get("bounds", {}))))
+    return checks
 
 
 @dataclass(frozen=True)
@@ -328,7 +336,7 @@ class DecayRule(Rule):
     def decoupled(self) -> bool:
         return self.convention == "keras"
 
-    def decay(self, k: Any, w: Value, g: Value) -> tuple[Value, Value]:
+    def decay(self, k: StepScalars, w: Value, g: Value) -> tuple[Value, Value]:
         if self.decoupled:
             return w * (1 - k.lr * self.weight_decay), g
         return w, g + self.weight_decay * w
@@ -368,7 +376,7 @@ def lerp(start: Value, end: Value, share: Any) -> Value:
     return start + share * (end - start)
 
 
-def is_positive(x: Any) -> Any:
+def is_positive(x: Scalar) -> Scalar:
     """1 for x > 0 and 0 for x = 0, with no branch, so that `x` may be a tensor."""
     return 1 - 0.0**x
 
@@ -380,8 +388,10 @@ def ratio_or_one(ops: Ops, ratio: Value, *norms: Value) -> Value:
     return ratio
 
 
-def required_tallies(rule: Rule) -> list[str]:
-    return [name for name in rule.tallies() if name not in rule._optional_tallies()]
+def spans_weights(rule: Rule) -> bool:
+    """Whether a weight's update depends on the others, through sums or through shared numbers."""
+    kind = type(rule)
+    return kind.sums is not Rule.sums or kind.shared_numbers is not Rule.shared_numbers
 
 
 def check_rule(rule: Any) -> None:
@@ -394,12 +404,17 @@ def check_rule(rule: Any) -> None:
             f"{type(rule).__name__} must be a @dataclass(frozen=True) that keeps all its settings "
             "in fields, as numbers, strings or tuples"
         )
+    for name in _TAKEN_NAMES.intersection(hyperparameters(rule)):
+        raise TypeError(
+            f"{type(rule).__name__} has a hyperparameter {name!r}, but an optimizer or its groups "
+            "use that name already. Rename the field."
+        )
 
 
 def results_of(
-    rule: Rule, ops: Ops, k: Any, w: Value, g: Value, slots: Sequence[Value]
-) -> Sequence[Value]:
-    """The new weight and slots."""
+    rule: Rule, ops: Ops, k: StepScalars, w: Value, g: Value, slots: Sequence[Value]
+) -> list[Value]:
+    """Calls the rule's `update`, and returns the new weight and slots."""
     results = rule.update(ops, k, w, g, *slots)
     results = results if isinstance(results, tuple | list) else (results,)
     if len(results) != 1 + len(slots):
@@ -407,16 +422,16 @@ def results_of(
             f"{rule_name(rule)}'s update() must return the weight and its {len(slots)} slots, "
             f"but returned {len(results)} values"
         )
-    return results
+    return list(results)
 
 
 def rule_name(rule: Rule) -> str:
-    return type(rule._inner()).__name__.removesuffix("Rule")
+    return type(rule).__name__.removesuffix("Rule")
 
 
 @cache
 def _field_names(kind: Any) -> tuple[str, ...]:
-    return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name not in _PRIVATE_FIELDS)
+    return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name != "_shape")
 
 
 def hyperparameters(rule: Rule) -> dict[str, Any]:
@@ -424,7 +439,10 @@ def hyperparameters(rule: Rule) -> dict[str, Any]:
 
 
 def without_idle_options(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Frameworks accept these with no momentum, where they do nothing. We call that an error."""
+    """Switches `nesterov` and `dampening` off if there is no momentum.
+
+    Frameworks accept and ignore them in that case, and our rules refuse them.
+    """
     idle = () if values.get("momentum") else ("nesterov", "dampening")
     return {name: type(value)(0) if name in idle else value for name, value in values.items()}
 

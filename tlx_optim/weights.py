@@ -1,50 +1,80 @@
 """Read the forms in which users pass weights, and check them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from tlx_optim.common.aliases import Param, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Param, Tensor, Weight, Weights, WeightSource
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.ir.code import FLOAT_DTYPES
-from tlx_optim.layers.view import WeightName
+from tlx_optim.layers.view import View
+
+
+class NamedWeight(NamedTuple):
+    name: str | None
+    param: Param
+    #: What the weight is to its layer, if it came with its model.
+    view: View | None = None
+
+
+class ModelWeights(dict[str, Param]):
+    """Some weights of a model by name, as `tlx_optim.groups` gives them, with their views."""
+
+    def __init__(self, weights: Iterable[NamedWeight] = ()) -> None:
+        named = {str(each.name): each for each in weights}
+        super().__init__({name: each.param for name, each in named.items()})
+        self.views = {name: each.view for name, each in named.items()}
 
 
 def named_weights(
-    source: Any, argument: str, *, may_be_empty: bool = False
-) -> list[tuple[str | None, Param]]:
-    """The weights of a model, a dict of name to weight, a tree, an iterable, or one weight."""
-    items: Any = tree_leaves(source, with_values=False)
-    if items is not None:
-        pass
-    elif isinstance(source, list | tuple):
-        items = source
-    elif isinstance(source, Mapping) and not is_model(source):
-        items = [(name if isinstance(name, str) else str(name), x) for name, x in source.items()]
-    elif (backend := find_backend(source)) is not None:
-        models = models_of(backend, source)
-        if not models.is_model(source):
-            return [(None, source)]
-        described = [each for each in models.describe(source) if not each.is_buffer]
-        views = models.views(source, described)
-        items = [(WeightName.of(each.name, views[each.name]), each.tensor) for each in described]
-    elif isinstance(source, Iterable) and not isinstance(source, str | bytes | set | frozenset):
-        items = list(source)
-    else:
-        raise TypeError(
-            f"{argument} must be a list of weights, a dict of name to weight, or a model; "
-            f"got {type(source).__name__}"
-        )
+    source: WeightSource, argument: str, *, may_be_empty: bool = False
+) -> list[NamedWeight]:
+    """Returns the weights of a model, a dict of name to weight, a tree, an iterable, or one weight.
+
+    Errors call `source` by the name `argument`.
+    """
+    items = _items_of(source, argument)
     if not items and not may_be_empty:
         raise ValueError(
             f"{argument} holds no weights. If it is an iterator, it may be used up: make it a "
             "list. If it is a model, it may not be built yet."
         )
-    return [item if _is_named(item) else (None, item) for item in items]
+    return list(map(_as_named, items))
 
 
-def _is_named(item: Any) -> bool:
-    return type(item) is tuple and len(item) == 2 and isinstance(item[0], str)
+def _items_of(source: WeightSource, argument: str) -> Sequence[object]:
+    if isinstance(source, ModelWeights):
+        return [NamedWeight(name, param, source.views.get(name)) for name, param in source.items()]
+    if isinstance(source, list) and source and isinstance(source[0], NamedWeight):
+        return source
+    leaves = tree_leaves(source, with_values=False)
+    if leaves is not None:
+        return leaves
+    if isinstance(source, list | tuple):
+        return source
+    if isinstance(source, Mapping) and not is_model(source):
+        return [NamedWeight(str(name), param) for name, param in source.items()]
+    backend = find_backend(source)
+    if backend is not None:
+        models = models_of(backend, source)
+        if not models.is_model(source):
+            return [NamedWeight(None, source)]
+        described = [each for each in models.describe(source) if not each.is_buffer]
+        views = models.views(source, described)
+        return [NamedWeight(each.name, each.tensor, views[each.name]) for each in described]
+    if isinstance(source, Iterable) and not isinstance(source, str | bytes | set | frozenset):
+        return list(source)
+    raise TypeError(
+        f"{argument} must be a list of weights, a dict of name to weight, or a model; "
+        f"got {type(source).__name__}"
+    )
+
+
+def _as_named(item: object) -> NamedWeight:
+    if isinstance(item, NamedWeight):
+        return item
+    is_pair = type(item) is tuple and len(item) == 2 and isinstance(item[0], str)
+    return NamedWeight(*item) if is_pair else NamedWeight(None, item)  # type: ignore[misc]
 
 
 def label(name: str | None, position: int) -> str:
@@ -71,7 +101,8 @@ def check_weights(backend: Backend, weights: Weights, labels: Sequence[str]) -> 
         if id(weight) in seen:
             raise ValueError(f"{what} is listed twice: it is the same tensor as {seen[id(weight)]}")
         seen[id(weight)] = what
-        if fault := backend.weight_fault(weight):
+        fault = backend.weight_fault(weight)
+        if fault:
             raise ValueError(f"{what} {fault}")
 
 
@@ -83,7 +114,7 @@ def check_float(backend: Backend, tensor: Tensor, what: str) -> None:
         )
 
 
-def check_shape(backend: Backend, tensor: Tensor, wanted: Sequence[Any], what: str) -> None:
+def check_shape(backend: Backend, tensor: Tensor, wanted: Sequence[int | None], what: str) -> None:
     shape, unknown = backend.shape(tensor), (None, -1)
     if len(shape) != len(wanted) or any(
         a != b and a not in unknown and b not in unknown for a, b in zip(shape, wanted)

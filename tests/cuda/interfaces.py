@@ -60,7 +60,7 @@ def _miscompiled(right, wrong):
 
     def forget():
         launcher._passes.cache_clear()
-        launcher._joint_norm.cache_clear()
+        launcher._joint_norms.cache_clear()
         self_test._verdicts.clear()
 
     compiled = launcher.compiled

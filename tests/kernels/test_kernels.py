@@ -79,7 +79,7 @@ def test_the_native_kernel_is_what_runs(framework_name, name):
 
 
 def kernel_of(optimizer):
-    return optimizer._stepper.plans.plans[0].buckets[0].kernel
+    return optimizer._store.plans.plans[0].buckets[0].kernel
 
 
 def code_of(optimizer):

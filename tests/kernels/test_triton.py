@@ -15,6 +15,7 @@ import pytest
 import tlx_optim
 from tests.cuda.ahead_of_time import binary, grids, ptx
 from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Unavailable
 
 ROOT = Path(__file__).parents[2]
@@ -111,8 +112,8 @@ def test_compiles_with_no_writable_home(tmp_path):
 
 
 def on_a_card(irregularity=None):
-    rule = tlx_optim.Adam()._recipe.settings.rule
-    return Case(rule, None, "float32", "float32", "cuda:0", irregularity)
+    update = Update(tlx_optim.Adam()._store.settings.rule)
+    return Case(update, None, "float32", "float32", "cuda:0", irregularity)
 
 
 def test_refusals_name_their_cause(monkeypatch):

@@ -24,7 +24,7 @@ def test_follows_the_native_optimizer(backend, convention, case):
 
 def _has_standard_kernel(convention, case):
     kind, arguments = runs.OURS[case]
-    return kind(**arguments, convention=convention)._recipe.settings.rule._native() is not None
+    return kind(**arguments, convention=convention)._store.settings.rule._native() is not None
 
 
 @pytest.mark.parametrize("name", [name for name in ["paddle"] if name in BACKENDS])

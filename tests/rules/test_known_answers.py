@@ -80,7 +80,7 @@ def test_centered_rmsprop_survives_a_steady_gradient(backend):
 
 
 def test_nadam_follows_the_running_product_late_in_a_run():
-    rule, product = tlx_optim.Nadam(beta_1=0.9999)._recipe.settings.rule, 1.0
+    rule, product = tlx_optim.Nadam(beta_1=0.9999)._store.settings.rule, 1.0
     for t in range(1, 6001):
         mu = 0.9999 * (1 - 0.5 * 0.96 ** (0.004 * t))
         product *= mu

@@ -21,7 +21,6 @@ from tlx_optim import Layout, MatrixRule, Slot
 from tlx_optim.cli.command import main
 from tlx_optim.io import optimizer_state
 from tlx_optim.port.transfer import StateTransfer
-from tlx_optim.step.stepper import Stepper
 
 pytestmark = [
     pytest.mark.skipif("torch" not in FRAMEWORKS, reason="torch's run is the one to follow"),
@@ -479,7 +478,7 @@ def test_a_run_with_bare_weights_goes_on_or_says_why_not(
     optimizer, network, names, path, monkeypatch
 ):
     # Most such runs are refused now, but earlier releases have saved them.
-    monkeypatch.setattr(Stepper, "refuse_unknown_weights", lambda *_: None)
+    monkeypatch.setattr("tlx_optim.step.taking.refuse_unknown_weights", lambda *_: None)
     old = Run(names[0], optimizer, network, "bare")
     new = Run(names[1], optimizer, network, seed=2)
     before = new.snapshot()

@@ -143,7 +143,7 @@ def test_threads_do_not_change_the_result(monkeypatch):
     assert_equal(run("1"), run("2"))
 
 
-def rule_of(base, update, slots=lambda self: {}):
+def update_of(base, update, slots=lambda self: {}):
     return dataclass(frozen=True)(type("Own", (base,), {"update": update, "slots": slots}))()
 
 
@@ -163,14 +163,14 @@ def rule_of(base, update, slots=lambda self: {}):
 )
 def test_a_faulty_rule_is_refused_before_anything_changes(base, formula, message):
     w = np.ones((2, 3))
-    optimizer = Optimizer(rule_of(base, lambda self, ops, k, w, g: formula(ops, w, g)))
+    optimizer = Optimizer(update_of(base, lambda self, ops, k, w, g: formula(ops, w, g)))
     with pytest.raises((TypeError, ValueError), match=message):
         optimizer.apply_gradients([(w * 2, w)])
     assert (w == 1).all()
 
 
 def test_only_a_matrix_rule_has_slots_of_other_shapes():
-    rule = rule_of(Rule, lambda self, ops, k, w, g, s: (w, s), lambda self: {"s": Slot(0, (2,))})
+    rule = update_of(Rule, lambda self, ops, k, w, g, s: (w, s), lambda self: {"s": Slot(0, (2,))})
     with pytest.raises(TypeError, match="'s' of Own has a shape of its own.*MatrixRule"):
         Optimizer(rule).apply_gradients([(np.ones(2), np.ones(2))])
 

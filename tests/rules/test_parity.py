@@ -104,9 +104,9 @@ def test_maximize_descends_the_negated_gradients(backend, case, kernel):
 def test_the_cases_cover_every_argument():
     covered = {}
     for name, options in CASES.values():
-        covered.setdefault(
-            getattr(tlx_optim, name)()._recipe.settings.rule.__class__, set()
-        ).update(options)
+        covered.setdefault(getattr(tlx_optim, name)()._store.settings.rule.__class__, set()).update(
+            options
+        )
     covered[AdamWRule] |= covered[AdamRule]  # They differ only in their decay.
     elsewhere = {"split", "use_muon"}  # They say what a weight is: tests/layers/test_viewing.py.
     for rule_type, arguments in covered.items():

@@ -316,7 +316,10 @@ def test_averages_statistics_and_a_skipped_step():
     [
         ({"slot_dtype": "float16"}, "slot_dtype.*bfloat16"),
         ({"slot_dtype": "int8", "sparse": "rows"}, 'use slot_dtype="bfloat16"'),
-        ({"params": [{"params": [np.zeros(1)], "slot_dtype": "int8"}]}, "spans all groups"),
+        (
+            {"params": [{"params": [np.zeros(1)], "slot_dtype": "int8"}]},
+            "cannot be set for one parameter group",
+        ),
         ({"slot_dtype": "bfloat16", "kernel": "native", "backend": "numpy"}, "cannot update"),
     ],
 )

@@ -181,7 +181,7 @@ def test_bad_uses():
             tlx_optim.Adam(ema=ema)
     with pytest.raises(ValueError, match="ema is fixed"):
         tlx_optim.Adam().ema = 0.9
-    with pytest.raises(ValueError, match="ema spans all groups"):
+    with pytest.raises(ValueError, match="ema cannot be set for one parameter group"):
         tlx_optim.Adam(params=[{"params": [np.ones(1)], "ema": 0.9}])
     assert tlx_optim.from_config(tlx_optim.Adam(ema=0.9).get_config()).ema == 0.9
 

@@ -10,8 +10,7 @@ import tlx_optim
 from tests.helpers.support import BACKENDS, apply, weight
 from tlx_optim.backends.numpy.backend import NumPyBackend
 from tlx_optim.common.scalars import Traced, bare
-from tlx_optim.ir.programs import step_scalars
-from tlx_optim.ir.update import EMA_UPDATE, WithEMA
+from tlx_optim.ir.update import StepContext, Update
 
 STEPS = np.unique([*range(1, 50), *np.geomspace(50, 1e6, 60).astype(int)])
 needs_frameworks = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main environment")
@@ -39,12 +38,11 @@ RULES = {
 @pytest.mark.parametrize("case", RULES)
 def test_a_rules_scalars_keep_their_digits_in_float32(case, beta):
     name, key, options = RULES[case]
-    shared = tlx_optim.create(name, **{key: beta}, **options)._recipe.settings.rule
-    rule = shared if name == "Muon" else WithEMA(shared, beta or 0.5)
+    shared = tlx_optim.create(name, **{key: beta}, **options)._store.settings.rule
+    update = Update(shared, ema=None if name == "Muon" else beta or 0.5)
 
     def scalars(t):
-        past = dict.fromkeys(rule.tallies(), 1.0) | {"iterations": t, EMA_UPDATE: 1.0}
-        return step_scalars(rule, t, 0.1, past)
+        return update.scalars(t, 0.1, StepContext(t, dict.fromkeys(update.number_names, 1.0)))
 
     expected = [scalars(float(t)) for t in STEPS]
     for key, found in scalars(in_float32(STEPS)).items():

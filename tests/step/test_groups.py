@@ -100,7 +100,7 @@ def test_patterns_build_groups_and_the_last_match_wins():
         ({"beta_1": 1.5}, "beta_1 must be below 1"),
         ({"lr": 1, "lr_scale": 2}, "not both"),
         ({"lr_scale": -1}, "lr_scale must be at least 0"),
-        ({"grad_clip": None}, "spans all groups"),
+        ({"grad_clip": None}, "cannot be set for one parameter group"),
     ],
 )
 def test_a_bad_group_is_refused_whole(overrides, message):

@@ -10,10 +10,10 @@ from numpy.testing import assert_allclose, assert_equal
 import tlx_optim
 from tests.helpers.support import FRAMEWORKS, apply, values, weight
 from tlx_optim.common.scalars import bare
-from tlx_optim.state.store import Counters, State
+from tlx_optim.state.store import Counters
 from tlx_optim.step.graph import OpsExecutor
 from tlx_optim.step.pairs import checked_pairs
-from tlx_optim.step.pipeline import update
+from tlx_optim.step.pipeline import StepState, run_pipeline
 
 NUMPY = tlx_optim.get_backend("numpy")
 
@@ -30,19 +30,19 @@ def test_the_update_runs_on_arrays_that_cannot_change():
     optimizer = tlx_optim.Adam(
         schedule, grad_clip=tlx_optim.ClipByGlobalNorm(1), on_nonfinite="skip", params=[w]
     )
-    recipe, pairs = optimizer._recipe, checked_pairs(NUMPY, optimizer._store, [w], [w])
-    rates, weights = {}, [constant(w)]
-    pure = OpsExecutor(NUMPY, recipe, pairs, rates, lambda backend, old, rows, new: constant(new))
+    recipe, pairs = optimizer._store.recipe, checked_pairs(NUMPY, optimizer._store, [w], [w])
+    pairs.weights = [constant(w)]
+    pure = OpsExecutor(NUMPY, recipe, pairs, lambda backend, old, rows, new: constant(new))
     slots = [{"mean": constant([0, 0]), "mean_square": constant([0, 0])}]
-    counters = Counters._make(pure.traced(constant(each)) for each in Counters())
-    state = State(slots, pure.traced(constant([0])), counters)
+    counters = Counters._make(pure.number(constant(each)) for each in Counters())
+    state = StepState(slots, pure.number(constant([0])), counters)
     for grad in map(constant, [[3, 4], [math.nan, 1], [1, -2], [0, 5]]):
-        rates[0] = schedule.at(state.counters.iterations)
+        pure.state, pure.rates = state, {0: schedule.at(state.counters.iterations)}
         with NUMPY.updating():
-            weights, state = update(pure, recipe, state, weights, [grad])
+            pairs.weights, state = run_pipeline(pure, recipe, state, [grad])
         optimizer.apply_gradients([(grad, w)])
         schedule.step(optimizer.iterations)
-    assert_allclose(weights[0], w, rtol=1e-12)
+    assert_allclose(pairs.weights[0], w, rtol=1e-12)
     assert [float(bare(each)) for each in state.counters] == [3, 1, 1, 0, 5]
 
 

@@ -12,19 +12,19 @@ from types import ModuleType
 from typing import Any
 
 from tlx_optim.clip import GradClip
-from tlx_optim.common.aliases import Weights
+from tlx_optim.common.aliases import Param, Weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import without_idle_options
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.settings import Group, LearningRate, Settings
-from tlx_optim.step.fronts import Front
+from tlx_optim.state.store import Adapter, Edit
 
 
 @dataclass(frozen=True)
 class TakenWeight:
     """What the framework's optimizer holds for one weight, under our names."""
 
-    param: Any
+    param: Param
     hyperparameters: Mapping[str, Any]
     lr: LearningRate
     count: int
@@ -35,8 +35,8 @@ class TakenWeight:
     group: int = 0
     #: The class that `hyperparameters` are for, if this weight's group has another algorithm.
     optimizer: str | None = None
-    #: Those that are left out are 0.
-    tallies: Mapping[str, float] = field(default_factory=dict)
+    #: The numbers that the rule keeps for each weight. Those that are left out are 0.
+    numbers: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,17 @@ class Takeover:
     ema: float | None = None
 
 
-class Origin(Front):
-    """`reader` is a backend's `takeover`.
+class Origin(Adapter):
+    """Follows the settings of the framework's optimizer, through a framework's `takeover` module.
 
-    Its `settings_of` changes whenever its `read` would, and its `progress_of` with each step. A
-    load changes its `loaded_state_of`, or if that is None, its `progress_of`, which is then a
-    count. It may have a `stand_in_for`, which is followed once the optimizer has been dropped.
+    Each function of that module, the `reader`, takes the framework's optimizer:
+
+    - `read` describes it as a `Takeover`.
+    - `settings_of` returns a value that changes whenever the result of `read` would.
+    - `progress_of` returns a value that changes with each step.
+    - `loaded_state_of` returns a value that changes with each load. If it returns None, a load
+      shows in `progress_of` instead.
+    - `stand_in_for` is optional. Its result is followed once the optimizer has been dropped.
     """
 
     def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
@@ -74,21 +79,20 @@ class Origin(Front):
         ]
         return replace(takeover, weights=weights)
 
-    def lead(self, ours: Optimizer, takeover: Takeover) -> None:
-        self._recipe, self._store = ours._recipe, ours._store
-        self._doubts = ours._stepper.doubts
+    def attach_to(self, ours: Optimizer, takeover: Takeover) -> None:
+        self._store = ours._store
         self._progress = self._reader.progress_of(self._native())
         self._loaded_state = self._reader.loaded_state_of(self._native())
         self._note(takeover)
-        ours._fronts.kept.append(self)
-        ours._fronts.add(self)
-        ours._recipe.groups_have_weight_rates = True
+        with self._store.edit() as edit:
+            edit.leave_weight_rates_to_groups()
+        self._store.attach(self, owned=True)
 
     def _note(self, takeover: Takeover) -> None:
         self._fixed, self._values = _fixed(takeover), list(map(_values, takeover.weights))
         self._seen = self._reader.settings_of(self._followed())
 
-    def _take_edits(self) -> None:
+    def _take_edits(self, edit: Edit) -> None:
         native = self._followed()
         if native is None or (native is not self._stand_in and self._is_another_run(native)):
             return
@@ -100,11 +104,12 @@ class Origin(Front):
             raise _cannot_follow(native, "its weights, its clip, its EMA or the kind of its decay")
         edits: dict[int, dict[str, Any]] = {}
         for weight, old in zip(takeover.weights, self._values):
-            if record := self._store.records.get(id(backend.unwrap(weight.param))):
-                edit = {k: v for k, v in _values(weight).items() if not _is_same(v, old[k])}
-                if edits.setdefault(record.group, edit) != edit:
+            record = self._store.records.get(id(backend.unwrap(weight.param)))
+            if record:
+                changes = {k: v for k, v in _values(weight).items() if not _is_same(v, old[k])}
+                if edits.setdefault(record.group, changes) != changes:
                     raise _cannot_follow(native, "a setting for only some weights of one group")
-        self._recipe.set_settings(self._edited(self._recipe.settings, edits))
+        edit.set_settings(self._edited(self._store.settings, edits))
         self._note(takeover)
 
     def _is_another_run(self, native: Any) -> bool:
@@ -118,7 +123,7 @@ class Origin(Front):
             )
         if has_moved:
             self._stand_in = None
-            self._doubts.warn_once(
+            self._store.warn_once(
                 "origin",
                 f"the {name} that from_native took over has since taken a step of its own, "
                 "so it is a separate run, whose settings are no longer followed. To go on from "
@@ -130,14 +135,15 @@ class Origin(Front):
         shared, groups = edits[0].get("lr", settings.lr), []
         for index, (overrides, rule) in enumerate(settings.groups):
             edit = dict(edits.get(index, {}))
-            if isinstance(lr := edit.pop("lr", overrides.get("lr", settings.lr)), PerUpdate):
-                lr.follows = self._store
+            lr = edit.pop("lr", overrides.get("lr", settings.lr))
+            if isinstance(lr, PerUpdate):
+                lr.follows = self._store.cells.iterations
             own = {key: value for key, value in overrides.items() if key != "lr"}
             groups.append(Group(own, rule).edited(edit if lr == shared else edit | {"lr": lr}))
         return Settings(settings.rule, shared, groups)
 
 
-def _fixed(takeover: Takeover) -> Any:
+def _fixed(takeover: Takeover) -> object:
     weights = [(id(x.param), x.group, x.optimizer) for x in takeover.weights]
     return takeover.kind, takeover.grad_clip, takeover.ema, weights
 

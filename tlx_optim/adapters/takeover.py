@@ -1,6 +1,6 @@
 """Take over a framework's optimizer in mid-run.
 
-Each backend's `takeover.read` describes that optimizer, weight by weight. The rest is here.
+Each framework's `takeover.read` describes that optimizer, weight by weight. The rest is here.
 """
 
 import importlib
@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tlx_optim.adapters.origin import Origin, TakenWeight
+from tlx_optim.common.aliases import WeightSource
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import TAKEOVERS, backend_of, packages_of
 from tlx_optim.ir.slots import slots_of
-from tlx_optim.layers.view import View, WeightName
+from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.state.rates import PerUpdate
-from tlx_optim.step.fronts import Front
-from tlx_optim.weights import is_trainable, named_weights
+from tlx_optim.state.store import Adapter
+from tlx_optim.weights import NamedWeight, is_trainable, named_weights
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ class Counterpart:
         )
 
 
-def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
+def from_native(optimizer: Any, model: WeightSource, **options: Any) -> Optimizer:
     """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
@@ -61,10 +62,20 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
 
     Raises:
         ValueError: If one of its options cannot be carried over. The message names it.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> model = torch.nn.Linear(2, 1)
+        >>> theirs = torch.optim.AdamW(model.parameters(), lr=0.01)
+        >>> model(torch.ones(2)).sum().backward()
+        >>> theirs.step()
+        >>> opt = tlx_optim.from_native(theirs, model)
+        >>> opt.iterations, opt.weight_decay
+        (1, 0.01)
     """
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
-    if isinstance(optimizer, Front):
+    if isinstance(optimizer, Adapter):
         raise TypeError(
             "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
         )
@@ -76,7 +87,7 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         )
     named = named_weights(model, "model")
     reader = importlib.import_module(f"tlx_optim.adapters.{package}.takeover")
-    origin = Origin(reader, optimizer, [weight for _, weight in named])
+    origin = Origin(reader, optimizer, [each.param for each in named])
     takeover = origin.read()
     backend = backend_of(takeover.weights[0].param)
     groups = _grouped(backend, takeover.weights, named)
@@ -91,7 +102,7 @@ def from_native(optimizer: Any, model: Any, **options: Any) -> Optimizer:
         **{"ema": takeover.ema} | options,
     )
     _load(ours, backend, weights, has_ema=takeover.ema is not None)
-    origin.lead(ours, takeover)
+    origin.attach_to(ours, takeover)
     return ours
 
 
@@ -108,7 +119,8 @@ def counterpart_of(optimizer: Any, counterparts: Mapping[type, T]) -> T:
 
 def refuse(optimizer: Any, options: Mapping[str, Any]) -> None:
     """Raise if any of `options`, which have no counterpart here, is in use."""
-    if used := [name for name, in_use in options.items() if in_use]:
+    used = [name for name, in_use in options.items() if in_use]
+    if used:
         raise ValueError(
             f"from_native cannot carry over {' or '.join(used)} of this "
             f"{type(optimizer).__name__}: tlx_optim has nothing that does the same"
@@ -120,25 +132,23 @@ def as_written(array: Any) -> float:
     return float(str(np.asarray(array).reshape(-1)[0]))
 
 
-_Members = list[tuple[str | None, TakenWeight]]
+_Members = list[tuple[NamedWeight, TakenWeight]]
 
 
 def _grouped(
-    backend: Backend, weights: Sequence[TakenWeight], named: Sequence[tuple[str | None, Any]]
+    backend: Backend, weights: Sequence[TakenWeight], named: Sequence[NamedWeight]
 ) -> list[_Members]:
-    # The framework's optimizer does not know the layers, and the run goes on as it began.
-    names = {
-        id(backend.unwrap(x)): name
-        and WeightName.of(name, View.bare(backend.shape(backend.unwrap(x))))
-        for name, x in named
-    }
+    names = {id(backend.unwrap(each.param)): each.name for each in named}
     groups: dict[Any, _Members] = {}
     for place, weight in enumerate(weights):
         key = id(backend.unwrap(weight.param))
         if key in names:
             rate = weight.lr, weight.lr_scale
             settings = weight.group, weight.optimizer, *rate, *weight.hyperparameters.items()
-            groups.setdefault(settings, []).append((names[key], weight))
+            # The framework's optimizer does not know the layers, and the run goes on as it began.
+            view = View.bare(backend.shape(backend.unwrap(weight.param))) if names[key] else None
+            member = NamedWeight(names[key], weight.param, view), weight
+            groups.setdefault(settings, []).append(member)
         # Paddle and MindSpore list a batch norm's statistics among the parameters, as frozen ones.
         elif is_trainable(backend, weight.param):
             raise ValueError(
@@ -160,19 +170,18 @@ def _as_group(members: _Members, first: TakenWeight) -> dict[str, Any]:
         group["lr"] = own.lr
     if own.lr_scale != 1:
         group["lr_scale"] = own.lr_scale
-    params = [weight.param if name is None else (name, weight.param) for name, weight in members]
-    return {"params": params, **group}
+    return {"params": [named for named, _ in members], **group}
 
 
 def _load(
     ours: Optimizer, backend: Backend, weights: Sequence[TakenWeight], *, has_ema: bool
 ) -> None:
-    state, settings = ours.state_dict(), ours._recipe.settings
+    state, settings = ours.state_dict(), ours._store.settings
     if not has_ema:
         state.pop("ema", None)  # An average that the run lacked starts now.
     for entry, weight, record in zip(state["weights"], weights, ours._store.records.values()):
-        rule = record.rule(settings.groups[record.group].rule, ours.ema)
-        kept = slots_of(rule, backend.dtype(backend.unwrap(weight.param)))
+        update = record.update_in(settings.groups[record.group], ours.ema)
+        kept = slots_of(update, backend.dtype(backend.unwrap(weight.param)))
         slots = {
             name: slot if isinstance(slot, np.ndarray) else backend.to_numpy(backend.unwrap(slot))
             for name, slot in weight.slots.items()
@@ -182,10 +191,10 @@ def _load(
             # Some frameworks drop the axis that a mean was taken along.
             if kept[name].own_shape is not None:
                 slots[name] = slots[name].reshape(kept[name].shape)
-        tallies = {name: weight.tallies.get(name, 0.0) for name in entry.get("tallies", ())}
-        entry.update(count=weight.count, slots=slots, tallies=tallies)
+        numbers = {name: weight.numbers.get(name, 0.0) for name in entry.get("tallies", ())}
+        entry.update(count=weight.count, slots=slots, tallies=numbers)
     state["iterations"] = max(weight.count for weight in weights)
     ours.load_state_dict(state)
     for source in settings.lr_sources():
         if isinstance(source, PerUpdate):
-            source.follows = ours._store
+            source.follows = ours._store.cells.iterations

@@ -1,25 +1,25 @@
 """Our optimizer in the shape that a framework's trainer accepts.
 
-Each backend's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
+Each framework's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 from tlx_optim.common import arguments
-from tlx_optim.common.aliases import Params
-from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.aliases import Grads, Params
 from tlx_optim.interface.compilers import outside_compilers
 from tlx_optim.interface.registry import trainer_for
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.state.store import Adapter, Edit, Store
 from tlx_optim.step.eager import DeviceNumbers
-from tlx_optim.step.fronts import Front
+from tlx_optim.step.taking import StepRequest, take_step
 
-#: The key of our state in the state dict of a front.
+#: The key of our state in the state dict of an adapter.
 OWN_STATE = "tlx_optim"
 IN_BACKWARD = (
     "this optimizer never sees the loss, so in_backward=True cannot work. Build one of tlx_optim's "
@@ -30,9 +30,8 @@ IN_BACKWARD = (
 def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
     """An optimizer of ours, in the form that its framework's trainers accept.
 
-    The result is a front for `optimizer`, which keeps all the state and does the updates, and which
-    is its `wrapped`. Only optax's differs: its state is a tree that you hold, and `optimizer` is
-    not used again.
+    `optimizer` still keeps all the state and does the updates, and is the result's `wrapped`. Only
+    optax's form differs: its state is a tree that you hold, and `optimizer` is not used again.
 
     Args:
         optimizer: Built with `params=`, and with neither `loss_scale` nor `in_backward`. For optax
@@ -43,6 +42,15 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
     Returns:
         A `torch.optim.Optimizer`; an optimizer of Keras, Paddle or MindSpore; or an
         `optax.GradientTransformation`.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = tlx_optim.to_native(tlx_optim.Lion(params=model))
+        >>> model(torch.ones(2)).sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.wrapped.iterations
+        1
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"to_native takes a tlx_optim optimizer, got {type(optimizer).__name__}")
@@ -59,61 +67,53 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
 
 @outside_compilers
 def uncompiled(action: Callable[..., None], *args: Any) -> None:
-    """For a front whose module is imported too late to be shielded itself."""
+    """Calls `action` outside any compiler, for a module that is imported too late to say so."""
     action(*args)
 
 
 @outside_compilers
-def to_native_step(front: Any, *args: Any) -> None:
+def to_native_step(adapter: Any, *args: Any) -> None:
     """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
-    fronts = front.wrapped._fronts
-    with uninterrupted():
-        fronts.take_edits()
-        front._update(*args)
-        fronts.show()
+    with adapter._driver.store.edit() as edit:
+        adapter._update(edit, *args)
 
 
 class Driver:
     """Does for a trainer what the user's own loop would do."""
 
     def __init__(self, optimizer: Optimizer, step_schedules: bool) -> None:
-        if optimizer._recipe.policy.loss_scale:
+        if optimizer._store.options.loss_scale:
             raise ValueError(
                 "a trainer takes the gradients itself, so loss_scale would never see the loss. "
                 "Build the optimizer without it, and use the trainer's own loss scaling."
             )
-        if optimizer._recipe.policy.in_backward:
+        if optimizer._store.options.in_backward:
             raise ValueError(IN_BACKWARD)
         self.optimizer, self.step_schedules = optimizer, step_schedules
+        self.store: Store = optimizer._store
         #: The count of updates, and each schedule's position, as `advance` left them.
         self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
 
-    def attach(self, front: Front) -> None:
-        self.optimizer._fronts.add(front)
-
-    def weights(self) -> list[Any]:
-        return self.optimizer._store.params
-
     def schedules(self) -> list[LRScheduler]:
         """The schedules that are ours to step. A plateau needs a metric, which we do not have."""
-        sources = self.optimizer._recipe.settings.lr_sources() if self.step_schedules else []
+        sources = self.store.settings.lr_sources() if self.step_schedules else []
         return [
             source
             for source in {id(source): source for source in sources}.values()
             if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
         ]
 
-    def update(
-        self, grads: Sequence[Any], params: Params, on_device: DeviceNumbers | None = None
-    ) -> None:
+    def update(self, grads: Grads, params: Params, on_device: DeviceNumbers | None = None) -> None:
         """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
         self.check_schedules()
-        self.optimizer._stepper.step(
-            grads, params, then=self.advance, on_device=on_device, reduced=True
-        )
+        request = StepRequest(grads, params, self.advance, reduced=True, on_device=on_device)
+        take_step(self.store, request)
 
     def check_schedules(self, iterations: int | None = None) -> None:
-        """`iterations` is the count that the schedules stand at, if not the optimizer's own."""
+        """Raises if something else has stepped a schedule since `advance` did.
+
+        `iterations` is the count that the schedules stand at, if that is not the optimizer's own.
+        """
         # A load, or the user's own loop, moves a schedule too, but along with the count.
         left_at, positions = self._left
         moved = any(schedule.last_epoch != position for schedule, position in positions)
@@ -125,33 +125,40 @@ class Driver:
             )
 
     def advance(self, steps: int = 1, iterations: int | None = None) -> None:
-        """`iterations` is the count that they then stand at, if not the optimizer's own."""
-        if schedules := self.schedules():
+        """Steps the schedules, which then stand at `iterations` or at the optimizer's count."""
+        schedules = self.schedules()
+        if schedules:
             for schedule in schedules * steps:
                 schedule.step()
             positions = [(each, each.last_epoch) for each in schedules]
             self._left = self._iterations(iterations), positions
 
     def _iterations(self, given: int | None) -> int:
-        return int(self.optimizer._store.cells.iterations.get()) if given is None else given
+        return int(self.store.cells.iterations.get()) if given is None else given
 
-    def set_lr(self, lr: Any) -> None:
-        """A schedule may take the place of another. A number would be a second scheduler's."""
+    def set_lr(self, edit: Edit, lr: object) -> None:
+        """Refuses a number while `lr` is a schedule, since a second scheduler has set it."""
         if not callable(lr):
-            refuse_second_schedule(self.optimizer._recipe.settings.lr)
-        self.optimizer._set_settings(self.optimizer._recipe.settings.with_shared_lr(lr))
+            refuse_second_schedule(self.store.settings.lr)
+        edit.set_settings(self.store.settings.with_shared_lr(lr))
 
     def refuse_hyperparameter(self, name: str) -> None:
-        """For an attribute that is set on a front, as it would be on the framework's optimizer."""
-        known, bare = hyperparameters(self.optimizer._recipe.settings.rule), name.lstrip("_")
-        if ours := [bare] if bare in known else our_spelling(bare, known):
+        """Raises if `name`, which is being set on an adapter, is a hyperparameter."""
+        known, bare = hyperparameters(self.store.settings.rule), name.lstrip("_")
+        ours = [bare] if bare in known else our_spelling(bare, known)
+        if ours:
             raise ValueError(f"{name} has no effect here: set optimizer.wrapped.{ours[0]} instead")
 
 
-class NativeFront(Front):
+class NativeAdapter(Adapter):
     """What every result of `to_native` has, whichever framework's optimizer it also is."""
 
     _driver: Driver
+    _takes_gradients = True
+
+    @property
+    def _store(self) -> Store:
+        return self._driver.store
 
     @property
     def wrapped(self) -> Optimizer:

@@ -1,7 +1,7 @@
 """Names for the frameworks' objects, which share no type."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -19,10 +19,17 @@ Weight: TypeAlias = Any
 Param: TypeAlias = Any
 #: A dense or sparse tensor, or None for a weight that the loss did not reach.
 Gradient: TypeAlias = Any
+#: A tensor of one element, or a function with no arguments that computes one.
+Loss: TypeAlias = Tensor | Callable[[], Tensor]
+#: A framework's model, a dict of name to weight, a tree or a list of weights, or one weight.
+WeightSource: TypeAlias = Any
 
 Weights: TypeAlias = Sequence[Weight]
 Params: TypeAlias = Sequence[Param]
 Grads: TypeAlias = Sequence[Gradient]
+Shape: TypeAlias = tuple[int, ...]
+#: Numbers by name. In a graph, or where one has been measured on a device, it is a tensor.
+Numbers: TypeAlias = Mapping[str, Any]
 #: A number or a tensor for each scalar that a program reads.
 Scalars: TypeAlias = Sequence[Any]
 #: A list of tensors for each input of a program: the weights, their gradients, and each slot.

@@ -98,7 +98,7 @@ def _groups(
     if params is None:
         raise ValueError("this config has groups: pass their weights, as in params=model")
     weights = named_weights(params, "params")
-    names = Names([name for name, _ in weights])
+    names = Names([each.name for each in weights])
     selections: list[Selection] = []
     for index, config in enumerate(configs):
         with located(f"groups[{index}]"):
@@ -113,7 +113,7 @@ def _groups(
             places = [place for each in selectors for place in _select(each, names)]
             selections.append((places, {key: _setting(key, v) for key, v in entries.items()}))
     selections = merged(selections) if merge else selections
-    return partition([w if name is None else (name, w) for name, w in weights], selections)
+    return partition(weights, selections)
 
 
 def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:

@@ -238,7 +238,9 @@ def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | N
     name = None if backend is None else backend.name
     if name not in (None, *_TRAINERS):
         raise ValueError(f"to_native has no trainer for {name}. It has: {', '.join(_TRAINERS)}.")
-    return name, name not in ("tensorflow", "jax")
+    if name == "tensorflow":  # Its trainer is Keras.
+        return "keras", False
+    return name, name != "jax"
 
 
 def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:

@@ -14,7 +14,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, tensor_key
 from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import RESIDUAL
-from tlx_optim.ir.update import EMA
+from tlx_optim.ir.update import EMA, Update
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
@@ -37,7 +37,7 @@ def with_averaged_weights(file: WeightFile) -> WeightFile:
     for group in {tracked[entry.name]["group"] for entry in trained}:
         if (rule := _rule_of(state, group)) is None:
             unknown.add(group)
-        elif has_average(rule):
+        elif has_average(Update(rule)):
             rules[group] = rule
 
     def average(entry: Entry) -> np.ndarray:

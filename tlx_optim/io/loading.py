@@ -273,9 +273,9 @@ def _checked(tolerance: float | None) -> float | None:
 
 def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
     """Those with a number as their own rate, where no scheduler sets each group's."""
-    if optimizer is None or any(front._has_scheduler for front in optimizer._fronts.all()):
+    if optimizer is None or any(x._takes_schedulers for x in optimizer._store.adapters()):
         return set()
-    overrides = optimizer._recipe.settings.overrides
+    overrides = optimizer._store.settings.overrides
     return {i for i, own in enumerate(overrides) if isinstance(own.get("lr"), float)}
 
 

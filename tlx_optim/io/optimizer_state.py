@@ -12,12 +12,13 @@ from tlx_optim.common.text import listed
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import SCALES
+from tlx_optim.ir.update import Update
 from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, WeightMapping
 from tlx_optim.port.transfer import StateTransfer
-from tlx_optim.state.snapshot import options_of, settings_of
+from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 
 Record = dict[str, Any]
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}
@@ -32,8 +33,7 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
     """The state less its slots, and those by their keys."""
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
-    optimizer._gradients.require_no_sums("the file")
-    state, weights = optimizer._deferred_state(), optimizer._store.weights
+    state, weights = optimizer._snapshot("the file"), optimizer._store.weights
     state.pop("order_varied", None)  # A file ties each weight to a tensor, and not to a place.
     if len(weights) != len(state["weights"]):
         raise ValueError(
@@ -55,7 +55,7 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
         }:
             record["slot_dtypes"] = small
         # For a process that lacks the rule, and must not take the training point for the model.
-        if has_average(optimizer._recipe.settings.groups[record["group"]].rule):
+        if has_average(Update(optimizer._store.settings.groups[record["group"]].rule)):
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
         for name, slot in slots.items():
@@ -101,7 +101,7 @@ def prepare(
     pairs = [(entry, record) for _, entry, record in loaded]
     state = dict(metadata.optimizer or {})
     left_alone = {id(contents.tensor(x)): x for x in contents.entries if x.name in skipped[1]}
-    own = optimizer._deferred_state() if left_alone else {"weights": []}
+    own = snapshot(optimizer._store) if left_alone else {"weights": []}
     held = list(zip(map(id, optimizer._store.weights), own["weights"]))
     pairs += [(left_alone[weight], record) for weight, record in held if weight in left_alone]
     state["weights"] = [record for _, record in pairs]
@@ -111,7 +111,7 @@ def prepare(
     if left_alone and isinstance(groups, list) and needed <= len(groups):
         state["groups"] = groups + own["groups"][len(groups) :]
     try:
-        commit = optimizer._prepare_load(state, [contents.params[x.name] for x, _ in pairs])
+        commit = optimizer._prepare_restore(state, [contents.params[x.name] for x, _ in pairs])
     except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
         raise ValueError(str(error)) from None
     return commit, [_SEEN_OTHERWISE.format(listed(seen_otherwise))] if seen_otherwise else []
@@ -119,21 +119,21 @@ def prepare(
 
 def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
     """Notes of the settings that the file's will replace, and of one that it will not."""
-    ema: Record = {"ema": optimizer._recipe.policy.ema}
-    states = ema | settings_of(optimizer._recipe.settings), ema | (metadata.optimizer or {})
+    ema: Record = {"ema": optimizer._store.options.ema}
+    states = ema | settings_of(optimizer._store.settings), ema | (metadata.optimizer or {})
     shared = min(len(state["groups"]) for state in states)
     ours, theirs = (_settings(state, shared) for state in states)
     shown = {key: [json.dumps(x.get(key)) for x in (ours, theirs)] for key in ours | theirs}
     if changed := [f"{key} {a} -> {b}" for key, (a, b) in shown.items() if a != b]:
         yield f"the file's settings replace the optimizer's: {', '.join(changed):.2000}"
-    own, saved = options_of(optimizer._recipe), metadata.optimizer or {}
+    own, saved = options_of(optimizer._store.recipe), metadata.optimizer or {}
     if "grad_clip" in own and saved.get("grad_clip") not in (None, own["grad_clip"]):
         yield (
             f"the file's clips {json.dumps(saved['grad_clip']):.500} replace the optimizer's: to "
             "change them, set opt.grad_clip after the load"
         )
     was_small = any("slot_dtypes" in record for record in metadata.tracked.values())
-    if was_small and optimizer._recipe.policy.slot_dtype == "float32":
+    if was_small and optimizer._store.options.slot_dtype == "float32":
         yield "the saved run's small slots are float32 here: pass slot_dtype= to keep them small"
 
 

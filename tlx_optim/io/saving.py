@@ -18,13 +18,12 @@ from tlx_optim.checkpoint.metadata import Metadata, tensor_key
 from tlx_optim.common import arguments
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
-from tlx_optim.io.wrappers import our_optimizer, stores_training
+from tlx_optim.io.wrappers import our_optimizer
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
 from tlx_optim.port.probe.recording import Probe, record
 from tlx_optim.state.store import between_steps
-from tlx_optim.step.in_backward import STEP_UNDER_WAY
 from tlx_optim.weights import is_trainable
 
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")
@@ -71,18 +70,8 @@ def save(
             f"{path.name!r} will be a safetensors file that only tlx_optim.load reads, whatever "
             "its name. For a file that a framework's own loader takes, use tlx_optim.export"
         )
-    stores = {*stores_training(contents), *([optimizer._store] if optimizer else [])}
-    with between_steps(stores):
-        for store in stores:
-            if store.damage == STEP_UNDER_WAY:
-                raise RuntimeError(store.damage)
-            store.settle()
-        counts = {store: int(store.cells.iterations.get()) for store in stores}
-
-        def check() -> None:
-            for store, count in counts.items():
-                store.require_no_step_since(count)
-
+    weights = map(contents.tensor, contents.entries)
+    with between_steps(weights, optimizer._store if optimizer else None) as check:
         _write(path, *_gathered(optimizer, contents, probe, trainable_only), contents, check)
 
 

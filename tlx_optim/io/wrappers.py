@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tlx_optim.checkpoint.contents import Contents
-from tlx_optim.optimizer import Optimizer
+from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.state.store import Store, stores_of
-from tlx_optim.step.fronts import PureFront
 
-#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, and our fronts.
+#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, our adapters.
 _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
 
 
@@ -18,11 +17,11 @@ def stores_training(contents: Contents) -> list[Store]:
 
 
 def our_optimizer(given: Any) -> Callable[[Contents], Optimizer | None]:
-    """Checks `given` now. A pure front's state becomes an optimizer only with its weights."""
+    """Checks `given` now. An optax state becomes an optimizer only with its weights."""
     # Flax's optimizers and train states hold both.
     pair = given if type(given) is tuple else (getattr(given, "tx", None), given)
-    if len(pair) == 2 and isinstance(front := pair[0], PureFront):
-        return lambda contents: front._lend(pair[1], _by_every_name(contents))
+    if len(pair) == 2 and isinstance(pair[0], FunctionalAdapter):
+        return lambda contents: pair[0]._as_optimizer(pair[1], _by_every_name(contents))
     optimizer = given
     for attribute in _WRAPPED:
         if not isinstance(optimizer, Optimizer):
@@ -37,7 +36,7 @@ def our_optimizer(given: Any) -> Callable[[Contents], Optimizer | None]:
             "an nnx.Optimizer."
         )
     if optimizer is not None:
-        optimizer._fronts.take_edits()  # Now, as `given` may be the last reference to a front.
+        optimizer._store.take_edits()  # Now, as `given` may be the last reference to an adapter.
     return lambda contents: optimizer
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 #: Where a program finds its tensors. The slots follow.
 WEIGHT, GRADIENT = 0, 1
 
+SCALARS = ("scalar", "wide_scalar", "device_scalar")
+
 HALF_DTYPES = ("float16", "bfloat16")
 FLOAT_DTYPES = (*HALF_DTYPES, "float32", "float64")
 
@@ -29,7 +31,7 @@ class Node(NamedTuple):
     dtype, but for "scalar" and "narrow", which elementwise nodes read.
 
     Leaves: "input" (a tensor, in the compute dtype), "scalar" and "wide_scalar" (a number from
-    the host), each found at `position`, and "global_norm" (that of all gradients). "scale" is a
+    the host) and "device_scalar" (one that may be a tensor), each found at `position`. "scale" is a
     product that is 0 when its first argument is 0, whatever the second. "round" rounds to the
     weight's dtype. "copy" keeps an input's value from being overwritten. `rounding.py` and
     `blocks.py` have the operations of small slots.
@@ -77,7 +79,12 @@ class Code:
 
     @cached_property
     def scalar_count(self) -> int:
-        return sum(node.op in ("scalar", "wide_scalar") for node in self.nodes)
+        return sum(node.op in SCALARS for node in self.nodes)
+
+    @cached_property
+    def device_scalars(self) -> list[int]:
+        """The positions of the scalars that may be tensors."""
+        return [node.position for node in self.nodes if node.op == "device_scalar"]
 
 
 def ancestors(

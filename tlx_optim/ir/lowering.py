@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from tlx_optim.ir.code import GRADIENT, Code, Node, ancestors
+from tlx_optim.ir.code import GRADIENT, SCALARS, Code, Node, ancestors
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
 from tlx_optim.ir.trace import FIXED, NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
@@ -57,8 +57,10 @@ def _lowered(form: Form, simplify: bool) -> tuple[Code, Any]:
     for op, *args in form.entries:
         if op == "scalar":
             terms.append(_Term(-1, f"step[{args[0]!r}]"))
-        elif op in ("input", "global_norm"):
-            terms.append(builder.add(Node(op, (), op == "input", *args)))
+        elif op == "device_scalar":
+            terms.append(builder.scalar(op, f"step[{args[0]!r}]"))
+        elif op == "input":
+            terms.append(builder.add(Node(op, (), True, *args)))
         elif op in ON_AXES:
             terms.append(builder.on_axes(op, args[0], [terms[entry] for entry in args[1:]]))
         else:
@@ -78,6 +80,10 @@ class _Builder:
     def add(self, node: Node) -> _Term:
         self._nodes.append(node)
         return _Term(len(self._nodes) - 1)
+
+    def scalar(self, op: str, formula: str, literal: str | None = None) -> _Term:
+        self._formulas.append(formula)
+        return self.add(Node(op, position=len(self._formulas) - 1, literal=literal))
 
     def on_axes(self, op: str, axes: tuple[int, ...], terms: Sequence[_Term]) -> _Term:
         return self.add(Node(op, tuple(self._operand(x, True) for x in terms), True, axes=axes))
@@ -122,7 +128,7 @@ class _Builder:
         formulas = []
         for index in ancestors(self._nodes, outputs.values()):
             node = self._nodes[index]
-            if node.op in ("scalar", "wide_scalar"):
+            if node.op in SCALARS:
                 formulas.append(self._formulas[node.position])
                 node = node._replace(position=len(formulas) - 1)
             renumbered[index] = len(nodes)
@@ -144,9 +150,8 @@ class _Builder:
         if self._is_condition(term):
             term = self.apply("where", term, _ONE, _ZERO)
         if term.formula is not None:
-            self._formulas.append(term.formula)
             op = "scalar" if elementwise else "wide_scalar"
-            return self.add(Node(op, position=len(self._formulas) - 1, literal=term.literal)).node
+            return self.scalar(op, term.formula, term.literal).node
         if elementwise and not self._nodes[term.node].elementwise:
             return self.add(Node("narrow", (term.node,))).node
         return term.node

@@ -1,7 +1,7 @@
 """Split code into passes over memory, for the generators of compiled kernels.
 
-A norm must be complete before anything that reads it can start. So each depth of norms gets a
-pass that writes nothing, and the last pass computes the update afresh and writes it.
+A rule that needs a tensor's norm, such as Lamb, reads the tensor once more to compute it. That pass
+writes nothing. The last pass computes the update afresh, and writes it.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors, pruned
 from tlx_optim.ir.operations import function_of
 
 #: Code whose first pass measures the norm of the gradient.
@@ -68,11 +68,37 @@ def split(code: Code) -> tuple[Pass, ...]:
 
 
 @lru_cache(maxsize=256)
-def measuring_change(code: Code) -> Code:
-    """For code that hands on the weight's change: its last node is the norm of that instead."""
+def measuring(code: Code, positions: tuple[int, ...]) -> Code:
+    """Returns code that takes the norms of the outputs at `positions`, in place of writing them.
+
+    The norms are its last nodes, in the order of `positions`.
+    """
     outputs = dict(code.outputs)
-    norm = Node("norm", (outputs.pop(GRADIENT),))
-    return Code((*code.nodes, norm), tuple(outputs.items()))
+    norms = [Node("norm", (outputs.pop(position),)) for position in positions]
+    return Code((*code.nodes, *norms), tuple(outputs.items()))
+
+
+@lru_cache(maxsize=256)
+def given_norms(code: Code) -> Code:
+    """Returns `code` with each norm read as one more scalar, after its own."""
+    return pruned(_with_norms_as_scalars(code), code.outputs)
+
+
+@lru_cache(maxsize=256)
+def measured_tensors(code: Code) -> list[Code]:
+    """Returns, for each norm, code that outputs the measured tensor in the gradient's place.
+
+    It reads any earlier norm as `given_norms` does.
+    """
+    nodes = _with_norms_as_scalars(code)
+    return [pruned(nodes, [(GRADIENT, code.nodes[index].args[0])]) for index in code.norms]
+
+
+def _with_norms_as_scalars(code: Code) -> list[Node]:
+    nodes = list(code.nodes)
+    for position, index in enumerate(code.norms, code.scalar_count):
+        nodes[index] = Node("wide_scalar", position=position)
+    return nodes
 
 
 @lru_cache(maxsize=256)

@@ -55,7 +55,7 @@ def _with_constants(trace: Trace) -> list[tuple[str, list[_Operand]]]:
         (
             op,
             []
-            if op in ("input", "scalar")
+            if op in ("input", "scalar", "device_scalar")
             else [x if type(x) is int else next(constants) for x in args if type(x) is not tuple],
         )
         for op, *args in trace.form.entries

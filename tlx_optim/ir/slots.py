@@ -3,19 +3,19 @@
 import math
 from collections.abc import Mapping
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Shape
 from tlx_optim.ir.blocks import TOP_CODES, block_count, pack
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slot_roles import divisors, never_negative
-from tlx_optim.ir.trace import Ops, Tracer, Value
-from tlx_optim.rule import Rule, Slot, results_of, rule_name
-from tlx_optim.storage import storage_of
+from tlx_optim.ir.trace import Ops, Tracer
+from tlx_optim.ir.update import Update
+from tlx_optim.rule import Slot
 
 #: The slot of a half-precision weight that holds what rounding took from its float32 value.
 RESIDUAL = "residual"
@@ -27,17 +27,17 @@ class StoredSlot(NamedTuple):
     """A tensor that is kept for a weight. Whatever makes, checks or reads one asks `slots_of`."""
 
     first_value: float
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
     #: The shape that the program sees, unless the slot is laid out as its weight is.
-    own_shape: tuple[int, ...] | None = None
+    own_shape: Shape | None = None
 
 
-def slots_of(rule: Rule, dtype: str, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
-    """In the order that programs take them: the rule's, any residual, and any scales."""
-    wide, small = compute_dtype(dtype), small_dtypes(rule)
-    slots = {name: _declared(rule, name, x, shape, wide) for name, x in rule.slots().items()}
-    if has_residual(rule, dtype):
+def slots_of(update: Update, dtype: str, shape: Shape = ()) -> dict[str, StoredSlot]:
+    """Returns a weight's slots as programs take them: the update's, any residual, any scales."""
+    wide, small = compute_dtype(dtype), small_dtypes(update)
+    slots = {name: _declared(update, name, x, shape, wide) for name, x in update.slots.items()}
+    if has_residual(update, dtype):
         slots[RESIDUAL] = StoredSlot(0.0, shape, wide)
     for name, stored in small.items():
         first = slots[name].first_value
@@ -55,39 +55,40 @@ def _packed_number(value: float, dtype: str) -> tuple[int, float]:
     return codes.item(), scales.item()
 
 
-def every_slot_of(rule: Rule, shape: tuple[int, ...] = ()) -> dict[str, StoredSlot]:
-    """All that a weight of any dtype can have, unpacked."""
-    declared: dict[str, Any] = {**rule.slots(), RESIDUAL: 0.0}
-    return {name: _declared(rule, name, x, shape, "float32") for name, x in declared.items()}
+def every_slot_of(update: Update, shape: Shape = ()) -> dict[str, StoredSlot]:
+    """Returns every slot that a weight of any dtype can have, each in float32."""
+    declared: dict[str, Any] = {**update.slots, RESIDUAL: 0.0}
+    return {name: _declared(update, name, x, shape, "float32") for name, x in declared.items()}
 
 
-def has_residual(rule: Rule, dtype: str) -> bool:
-    return dtype in HALF_DTYPES and storage_of(rule).residual
+def has_residual(update: Update, dtype: str) -> bool:
+    return dtype in HALF_DTYPES and update.storage.residual
 
 
-def small_dtypes(rule: Rule) -> Mapping[str, str]:
+def small_dtypes(update: Update) -> Mapping[str, str]:
     """The dtype of each slot that is not as wide as the arithmetic."""
-    return {} if storage_of(rule).slot_dtype == "float32" else _small_dtypes(rule)
+    return {} if update.storage.slot_dtype == "float32" else _small_dtypes(update)
 
 
 @lru_cache(maxsize=1024)
-def _small_dtypes(rule: Rule) -> dict[str, str]:
-    exact, declared = {*rule.slots_of_weights(), *rule.exact_slots()}, rule.slots()
-    if unknown := exact - declared.keys():
-        raise ValueError(f"{rule_name(rule)} names {min(unknown)!r} as exact, but has no such slot")
+def _small_dtypes(update: Update) -> dict[str, str]:
+    exact, declared = {*update.slots_of_weights, *update.rule.exact_slots()}, update.slots
+    unknown = exact - declared.keys()
+    if unknown:
+        raise ValueError(f"{update.name} names {min(unknown)!r} as exact, but has no such slot")
     names = {
         position: name
         for position, (name, slot) in enumerate(declared.items(), 2)
         if name not in exact and not isinstance(slot, Slot)
     }
-    if storage_of(rule).slot_dtype == "bfloat16":
+    if update.storage.slot_dtype == "bfloat16":
         return dict.fromkeys(names.values(), "bfloat16")
-    view = rule._weight_view()
+    view = update.view
     tracer = Tracer() if view is None else ShapedTracer("float32", view.shape)
     shapes = [None, None, *(x.shape if isinstance(x, Slot) else None for x in declared.values())]
     inputs = [tracer.input(*each) for each in enumerate(shapes)]
-    k = SimpleNamespace(**{x: Value(tracer, ("scalar", x)) for x in rule._scalars(1, 1.0, {})})
-    _, *new = results_of(rule, Ops(tracer), k, inputs[0], inputs[1], inputs[2:])
+    k = tracer.scalars(update.scalars(1, 1.0))
+    _, *new = update.apply(Ops(tracer), k, inputs[0], inputs[1], inputs[2:])
     trace = tracer.finish(dict(enumerate([inputs[0], inputs[1], *new])))
     firsts: Any = declared
     unsigned = never_negative(trace, {at for at, name in names.items() if firsts[name] >= 0})
@@ -100,14 +101,14 @@ def _small_dtypes(rule: Rule) -> dict[str, str]:
 
 
 def _declared(
-    rule: Rule, name: str, slot: float | Slot, shape: tuple[int, ...], dtype: str
+    update: Update, name: str, slot: float | Slot, shape: Shape, dtype: str
 ) -> StoredSlot:
     if not isinstance(slot, Slot):
         return StoredSlot(slot, shape, dtype)
-    if (view := rule._weight_view()) is None:
+    if update.view is None:
         raise TypeError(
-            f"the slot {name!r} of {rule_name(rule)} has a shape of its own: make the rule a "
+            f"the slot {name!r} of {update.name} has a shape of its own: make the rule a "
             "subclass of tlx_optim.MatrixRule"
         )
     own = tuple(arguments.integer(f"a size of {name!r}", x, at_least=0) for x in slot.shape)
-    return StoredSlot(slot.first_value, view.slot_shape(own), dtype, own)
+    return StoredSlot(slot.first_value, update.view.slot_shape(own), dtype, own)

@@ -7,17 +7,21 @@ the numbers, so that `lowering` runs once for each formula.
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
 #: these three, or the value of one that is `Fixed`, after an "=".
-#: The leaves are ("input", position), ("scalar", name) and ("global_norm",). An
+#: The leaves are ("input", position), ("scalar", name) and ("device_scalar", name). An
 #: operation on axes has a tuple of axes or sizes before its operands.
 Entry = tuple[Any, ...]
 ZERO, ONE, NUMBER, FIXED = "0", "1", "number", "="
+
+#: The `k` that a rule gets. It has a symbol for each of the step's scalars, such as `k.lr`.
+StepScalars = SimpleNamespace
 
 NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
 
@@ -157,6 +161,13 @@ class Tracer:
     def input(self, position: int, shape: tuple[int, ...] | None = None) -> Value:
         """`shape` is that of a slot which has its own."""
         return Value(self, ("input", position))
+
+    def scalars(self, names: Iterable[str]) -> StepScalars:
+        return StepScalars(**{name: Value(self, ("scalar", name)) for name in names})
+
+    def device_scalar(self, name: str) -> Value:
+        """A scalar that may be a tensor on a device, so that the host must not compute with it."""
+        return Value(self, ("device_scalar", name))
 
     def norm(self, x: Value, of_each_part: bool) -> Value:
         return self.apply("norm", x)

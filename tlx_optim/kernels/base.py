@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
 from typing import Any, NamedTuple
@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.scalars import Scalar
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
+from tlx_optim.ir.code import Code
 from tlx_optim.ir.lowering import Program
-from tlx_optim.ir.programs import Framing, Transform, step_scalars, update_program
+from tlx_optim.ir.programs import Batching, Transform, update_program
 from tlx_optim.ir.slots import slots_of
-from tlx_optim.rule import Rule
+from tlx_optim.ir.update import StepContext, Update
 
 PATHS = ("generated", "native", "ops")
 
-#: The numbers that a kernel reads, from the step count, the learning rate and the rule's past.
-Formula = Callable[[int, float, Mapping[str, float]], list[float]]
+#: Gives the numbers that a kernel reads, from the step count, the learning rate and the context.
+Formula = Callable[[int, Scalar, StepContext], Scalars]
 #: Changes weights and slots in place.
 Write = Callable[[], None]
 
@@ -39,7 +41,7 @@ class Broken(Unavailable):
 class Case(NamedTuple):
     """All that the choice of a kernel depends on."""
 
-    rule: Rule
+    update: Update
     clip: Transform | None
     dtype: str
     grad_dtype: str
@@ -54,7 +56,7 @@ class Case(NamedTuple):
     @property
     def input_dtypes(self) -> tuple[str, ...]:
         """How the weight, the gradient and each slot are stored."""
-        slots = slots_of(self.rule, self.dtype).values()
+        slots = slots_of(self.update, self.dtype).values()
         return self.dtype, self.grad_dtype, *[slot.dtype for slot in slots]
 
     @property
@@ -69,7 +71,7 @@ class Operand(NamedTuple):
     size: int
     #: Where each of them starts, if the backend tells. The plan confirms these on every step.
     addresses: list[int]
-    framing: Framing | None = None
+    batching: Batching | None = None
 
     @classmethod
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
@@ -97,8 +99,10 @@ class Kernel(ABC):
     """
 
     description: str
+    #: The code that it runs. A kernel that wraps another has that one's.
+    code: Code
     change_norms: np.ndarray
-    #: Whether it has `joint_norm`.
+    #: Whether it has `joint_norms`.
     takes_norms = False
     #: Whether a scalar may be `Traced`, and `prepare` takes a flag on the device as `skip=`.
     takes_device_numbers = False
@@ -110,16 +114,16 @@ class Kernel(ABC):
         """Take the tensors, and compile.
 
         The weights of a cohort share a group and a step count, and so their scalars. Under a
-        matrix rule they share their framing too.
+        matrix rule they share their batching too.
         """
         self.operands, self.cohorts = operands, cohorts
         self.weights, *self.slots = map(list, zip(*[each.tensors for each in operands]))
 
     @abstractmethod
-    def formula(self, rule: Rule) -> Formula: ...
+    def formula(self, update: Update) -> Formula: ...
 
     @abstractmethod
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         """Do all that comes before the first write. `scalars` has a row for each cohort."""
 
     def may_fail(self, first_run: bool) -> bool:
@@ -127,11 +131,13 @@ class Kernel(ABC):
         return False
 
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray | None:
-        """Of its weights or their gradients, where the kernel has a faster way than the backend."""
+        """Returns each tensor's norm, or None if the kernel has no faster way than the backend."""
         return None
 
-    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> Any:
-        """The norm of its weights' gradients together with `earlier`, a norm or None."""
+    def joint_norms(
+        self, code: Code, grads: Grads, scalars: Sequence[Scalars], order: float, earlier: Scalars
+    ) -> list[Tensor]:
+        """Returns each norm of `code` over its weights, joined with one of `earlier` or None."""
         raise NotImplementedError
 
     def measure_changes(self) -> bool:
@@ -139,7 +145,7 @@ class Kernel(ABC):
         return False
 
     def specialize(self) -> None:
-        """The plan has proved to last, so work that speeds up later runs now pays."""
+        """Called once the plan has proved to last, so that work which speeds up later runs pays."""
         return
 
     def columns(self, grads: Grads, cohort: slice) -> list[Sequence[Any]]:
@@ -156,15 +162,31 @@ class ProgramKernel(Kernel):
 
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
-        self.code = self._program(case.rule).code
+        self.code = self._program(case.update).code
 
-    def _program(self, rule: Rule) -> Program:
+    def _program(self, update: Update) -> Program:
         clip, dtype = self.case.clip, self.case.dtype
-        return update_program(rule, clip, dtype, simplify=self.simplify, by_bits=self.by_bits)
+        return update_program(update, clip, dtype, simplify=self.simplify, by_bits=self.by_bits)
 
-    def formula(self, rule: Rule) -> Formula:
-        program = self._program(rule)
-        return lambda t, lr, past: program.scalars(step_scalars(rule, t, lr, past))
+    def formula(self, update: Update) -> Formula:
+        program = self._program(update)
+        return lambda t, lr, context: program.scalars(update.scalars(t, lr, context))
+
+
+def host_table(code: Code, scalars: Sequence[Scalars]) -> tuple[np.ndarray, dict[int, Tensor]]:
+    """Returns the cohorts' scalars as an array, and by position those that may be on a device.
+
+    The latter are the same for every cohort, and the array has zeros in their places.
+    """
+    on_device = {position: scalars[0][position] for position in code.device_scalars}
+    if on_device:
+        scalars = [with_device_scalars(row, dict.fromkeys(on_device, 0.0)) for row in scalars]
+    return np.array(scalars, np.float64), on_device
+
+
+def with_device_scalars(row: Iterable[Tensor], on_device: Mapping[int, Tensor]) -> Scalars:
+    """Returns one cohort's scalars, from the two results of `host_table`."""
+    return [on_device.get(position, value) for position, value in enumerate(row)]
 
 
 def size_of(backend: Backend, weight: Tensor) -> int:

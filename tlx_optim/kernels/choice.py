@@ -20,7 +20,6 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.native import NativeKernel, NativeOps
 from tlx_optim.kernels.stacked import HostStack, Stack, StackedKernel
-from tlx_optim.rule import rule_name
 
 
 class Kernels:
@@ -48,7 +47,7 @@ class Kernels:
 
     def for_matrix_rule(self, path: str, case: Case) -> Kernel:
         if path == "native":
-            raise Unavailable(f"no standard kernel equals {rule_name(case.rule)}")
+            raise Unavailable(f"no standard kernel equals {case.update.name}")
         if path == "ops":
             return StackedKernel(self.backend, case, self.stack(case.device, case.sharded))
         return self._numba(case, "axes_kernel").AxesKernel(self.backend, case)
@@ -57,11 +56,9 @@ class Kernels:
         """How a matrix rule runs in ordinary operations."""
         return (Stack if self.backend.matrices else HostStack)(self.backend)
 
-    def execute(
-        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
-    ) -> list[Tensor]:
+    def execute(self, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
         """Run `code` in ordinary operations, as `interpreter.execute` does."""
-        return interpreter.execute(self.backend, code, columns, scalars, global_norm)
+        return interpreter.execute(self.backend, code, columns, scalars)
 
     def in_turn(self, writes: Sequence[Write]) -> None:
         """Each must have ended before the next begins, so that their temporaries never meet."""
@@ -93,7 +90,7 @@ def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict
     with uninterrupted():
         for path in kernels.preference(case) if wanted == "auto" else [wanted]:
             try:
-                if case.rule._weight_view() is not None:
+                if case.update.view is not None:
                     return path, kernels.for_matrix_rule(path, case), passed_over
                 return path, getattr(kernels, path)(case), passed_over
             except Unavailable as reason:

@@ -8,10 +8,10 @@ from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of
-from tlx_optim.ir.programs import Framing
+from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
-from tlx_optim.kernels.matrices import batch_shape, framed, on_axes, unframed
+from tlx_optim.kernels.matrices import batch_shape, batched, on_axes, unbatched
 from tlx_optim.kernels.small_slots import decoded, encoded, places, places_of_rows
 
 #: `keep(backend, target, rows, value)` gives the tensor that holds the new value of `target`.
@@ -19,23 +19,21 @@ Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
 
 
 def shared_values(
-    backend: Backend, code: Code, scalars: Scalars, global_norm: Any, like: Weight
+    backend: Backend, code: Code, scalars: Scalars, like: Weight
 ) -> dict[int, Tensor]:
     """The nodes that read no tensor, computed once for all weights that are like `like`."""
     values: dict[int, Tensor] = {}
     dtype = backend.dtype(like)
     for index, node in enumerate(code.nodes):
         if not node.args and node.op != "input":
-            values[index] = leaf_value(backend, node, scalars, global_norm, like)
+            values[index] = leaf_value(backend, node, scalars, like)
         elif node.args and all(arg in values for arg in node.args):
             values[index] = compute(backend, node, [values[arg] for arg in node.args], dtype)
     return values
 
 
-def leaf_value(
-    backend: Backend, node: Node, scalars: Scalars, global_norm: Any, like: Weight
-) -> Tensor:
-    number = global_norm if node.op == "global_norm" else scalars[node.position]
+def leaf_value(backend: Backend, node: Node, scalars: Scalars, like: Weight) -> Tensor:
+    number = scalars[node.position]
     if node.op == "host_scalar":
         return number
     is_narrow = node.op == "scalar"
@@ -75,12 +73,12 @@ def evaluate(
     code: Code,
     shared: Mapping[int, Tensor],
     inputs: Sequence[Tensor],
-    framing: Framing | None = None,
+    batching: Batching | None = None,
 ) -> dict[int, Tensor]:
     """The new value of each input that `code` replaces, in the compute dtype. Writes nothing."""
     dtype = backend.dtype(inputs[WEIGHT])
-    if framing is not None:
-        results = evaluate_batch(backend, code, shared, [[x] for x in inputs], framing, dtype)
+    if batching is not None:
+        results = evaluate_batch(backend, code, shared, [[x] for x in inputs], batching, dtype)
         return {position: column[0] for position, column in results.items()}
     return _run(backend, code, shared, lambda place: _input(backend, inputs[place], dtype), dtype)
 
@@ -90,12 +88,12 @@ def evaluate_batch(
     code: Code,
     shared: Mapping[int, Tensor],
     columns: Columns,
-    framing: Framing,
+    batching: Batching,
     dtype: str,
 ) -> dict[int, Sequence[Tensor]]:
     """`evaluate` a matrix rule for several weights of `dtype` at once, stacked."""
 
-    # Blocks lie in the order of the stored weight, so they are coded outside the rule's frame.
+    # Blocks lie in the order of the stored weight, so they are coded outside the batch.
     code, coded = without_coding(code)
 
     def read(place: int) -> Tensor:
@@ -103,11 +101,11 @@ def evaluate_batch(
         if slot := coded.get(place):
             pairs = zip(tensors, map(backend.read, columns[slot.scales]))
             tensors = [decoded(backend, *pair, slot.dtype) for pair in pairs]
-        return framed(backend, framing, place, tensors)
+        return batched(backend, batching, place, tensors)
 
     count = len(columns[WEIGHT])
-    stacks = _run(backend, code, shared, read, dtype, batch_shape(backend, framing, count))
-    results = {place: unframed(backend, framing, place, x, count) for place, x in stacks.items()}
+    stacks = _run(backend, code, shared, read, dtype, batch_shape(backend, batching, count))
+    results = {place: unbatched(backend, batching, place, x, count) for place, x in stacks.items()}
     for place, slot in coded.items():
         pairs = [encoded(backend, x, shared[slot.offset], slot.dtype) for x in results[place]]
         results[place], results[slot.scales] = zip(*pairs)
@@ -166,7 +164,7 @@ def update_one(
     targets: Sequence[Any],
     gate: Tensor = None,
     keep: Keep = in_place,
-    framing: Framing | None = None,
+    batching: Batching | None = None,
 ) -> list[Any]:
     """Run `code` on one weight, its gradient and its slots, and return what they have become.
 
@@ -181,7 +179,7 @@ def update_one(
             table = targets[WEIGHT]
             like = _widened(backend, grad.values, backend.dtype(table))
             shared = {**shared, index: places_of_rows(backend, backend.shape(table), rows, like)}
-    for position, value in evaluate(backend, code, shared, inputs, framing).items():
+    for position, value in evaluate(backend, code, shared, inputs, batching).items():
         if position != GRADIENT:
             dtype, wide = backend.dtype(targets[position]), backend.dtype(value)
             if gate is not None:  # Before the cast: not every framework selects in half precision.
@@ -191,13 +189,11 @@ def update_one(
     return results
 
 
-def execute(
-    backend: Backend, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
-) -> list[Tensor]:
+def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
     """Update weights of one dtype and device in place, and return their new gradients."""
 
     def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
-        shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
+        shared = shared_values(backend, code, scalars, columns[WEIGHT][0])
         return lambda batch: [update_one(backend, code, shared, x)[GRADIENT] for x in zip(*batch)]
 
     return pieces.execute(backend, runner_for, code, columns, scalars)
@@ -210,15 +206,15 @@ class OpsKernel(ProgramKernel):
         super().__init__(backend, case)
         self.description = f"{backend.name} operations"
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         def write() -> None:
             for cohort, numbers in zip(self.cohorts, scalars):
-                self.execute(self.columns(grads, cohort), numbers, global_norm)
+                self.execute(self.columns(grads, cohort), numbers)
 
         return write
 
-    def execute(self, columns: Columns, scalars: Scalars, norm: Any) -> None:
-        execute(self.backend, self.code, columns, scalars, norm)
+    def execute(self, columns: Columns, scalars: Scalars) -> None:
+        execute(self.backend, self.code, columns, scalars)
 
     def may_fail(self, first_run: bool) -> bool:
         return True

@@ -6,31 +6,31 @@ from typing import Any
 
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.code import Node
-from tlx_optim.ir.programs import Framing
+from tlx_optim.ir.programs import Batching
 
 
-def batch_shape(backend: Any, framing: Framing, count: int) -> tuple[int, ...]:
+def batch_shape(backend: Any, batching: Batching, count: int) -> tuple[int, ...]:
     """The axes before those that the rule sees. The members of a stack join the batch."""
-    shape = (count * framing.view.members, framing.view.cuts)
+    shape = (count * batching.view.members, batching.view.cuts)
     return () if shape == (1, 1) and backend.matrices.drops_batch_of_one else shape
 
 
-def framed(backend: Any, framing: Framing, position: int, tensors: Sequence[Tensor]) -> Tensor:
+def batched(backend: Any, batching: Batching, position: int, tensors: Sequence[Tensor]) -> Tensor:
     """One input of several weights, as (*batch, *shape)."""
-    matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
+    matrices, view, own = backend.matrices, batching.view, batching.own_shapes[position]
     x = backend.math.stack(tensors) if len(tensors) > 1 else tensors[0]
     if own is None and view.is_transposed:
         x = matrices.reshape(x, (len(tensors), *view.native_shape))
         x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes)))
-    batch = batch_shape(backend, framing, len(tensors))
+    batch = batch_shape(backend, batching, len(tensors))
     return matrices.reshape(x, (*batch, *(view.shape if own is None else own)))
 
 
-def unframed(
-    backend: Any, framing: Framing, position: int, x: Tensor, count: int
+def unbatched(
+    backend: Any, batching: Batching, position: int, x: Tensor, count: int
 ) -> Sequence[Tensor]:
-    """The inverse of `framed`."""
-    matrices, view, own = backend.matrices, framing.view, framing.own_shapes[position]
+    """The inverse of `batched`."""
+    matrices, view, own = backend.matrices, batching.view, batching.own_shapes[position]
     shape = view.native_shape if own is None else view.slot_shape(own)
     if own is None and view.is_transposed:
         x = matrices.reshape(x, (count, *view.transposed_shape))

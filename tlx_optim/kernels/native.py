@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
-from tlx_optim.common.scalars import Traced
+from tlx_optim.common.scalars import Scalar, Traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
-from tlx_optim.ir.programs import preparation_program, step_scalars
+from tlx_optim.ir.programs import preparation_program
+from tlx_optim.ir.update import FULL, StepContext, Update
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import (
     Case,
@@ -23,7 +24,7 @@ from tlx_optim.kernels.base import (
     Write,
     require_regular,
 )
-from tlx_optim.rule import DecayRule, Rule, rule_name
+from tlx_optim.rule import DecayRule, NativeCall, Rule
 
 
 class NativeOps:
@@ -79,17 +80,27 @@ def is_built_in(rule: Rule) -> bool:
     return type(rule).__module__.startswith("tlx_optim.rules.")
 
 
-def is_one_call(rule: Rule) -> bool:
-    """Whether a standard kernel computes the rule with nothing else to do or to keep."""
-    call = rule._native() if is_built_in(rule) else None
+def plain_rule(update: Update) -> Rule | None:
+    """Returns the update's rule, if it is a built-in one with no average and no small slots."""
+    is_plain = update.ema is None and update.storage == FULL and is_built_in(update.rule)
+    return update.rule if is_plain else None
+
+
+def _native_call(update: Update) -> NativeCall | None:
+    return update.rule._native() if plain_rule(update) else None
+
+
+def is_one_call(update: Update) -> bool:
+    """Whether a standard kernel computes the update with nothing else to do or to keep."""
+    call = _native_call(update)
     if call is None or call.scratch_slot:
         return False
-    return not preparation_program(rule, call, None, decay=True).code.outputs
+    return not preparation_program(update.rule, call, None, decay=True).code.outputs
 
 
 def is_whole_update(ops: Any, case: Case) -> bool:
     """Whether a kernel of the class `ops` computes all of the case, with nothing before it."""
-    call = case.rule._native() if is_built_in(case.rule) else None
+    call = _native_call(case.update)
     if call is None or call.kernel not in ops.names or case.dtype in HALF_DTYPES:
         return False
     return not call.scratch_slot and not _mapping(ops, case).preparation.code.outputs
@@ -101,17 +112,16 @@ class NativeKernel(Kernel):
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
         ops = self._ops = backend.kernels.native_ops
-        call = case.rule._native() if is_built_in(case.rule) else None
+        call = _native_call(case.update)
         if call is None or call.kernel not in ops.names:
             raise Unavailable(
-                f"{backend.name} has no kernel that equals {rule_name(case.rule)} with these "
-                "settings"
+                f"{backend.name} has no kernel that equals {case.update.name} with these settings"
             )
         require_plain_floats(case)
         ops.check(call.kernel, case)
         self.description, self._mapping = ops.names[call.kernel], _mapping(ops, case)
-        self._code = self._mapping.preparation.code
-        self.takes_device_numbers = ops.takes_device_numbers and not self._code.outputs
+        self.code = self._mapping.preparation.code
+        self.takes_device_numbers = ops.takes_device_numbers and not self.code.outputs
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -119,8 +129,8 @@ class NativeKernel(Kernel):
         if call.scratch_slot:
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
         # Prepared gradients are copies, so they are made for a batch at a time.
-        sizes, copies = [each.size for each in operands], GRADIENT in dict(self._code.outputs)
-        limit = pieces.values_at_once(self._code, self.case.dtype, self.case.device, copies=0)
+        sizes, copies = [each.size for each in operands], GRADIENT in dict(self.code.outputs)
+        limit = pieces.values_at_once(self.code, self.case.dtype, self.case.device, copies=0)
         self._limit = limit if copies else sum(sizes)
         self._batches = [
             (cohort, slice(span.start + part.start, span.start + part.stop))
@@ -132,17 +142,15 @@ class NativeKernel(Kernel):
             for _, each in self._batches
         ]
 
-    def formula(self, rule: Rule) -> Formula:
-        return _mapping(self._ops, self.case._replace(rule=rule)).scalars
+    def formula(self, update: Update) -> Formula:
+        return _mapping(self._ops, self.case._replace(update=update)).scalars
 
-    def prepare(
-        self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
-    ) -> Write:
-        backend, code, names = self.backend, self._code, self._mapping.argument_names
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], skip: Tensor = None) -> Write:
+        backend, code, names = self.backend, self.code, self._mapping.argument_names
         flags = {} if skip is None else {"skip": skip}
 
         def runner_for(code: Code, numbers: Scalars) -> pieces.Runner:
-            return lambda columns: backend.kernels.execute(code, columns, numbers, global_norm)
+            return lambda columns: backend.kernels.execute(code, columns, numbers)
 
         def call(ops: NativeOps, run: pieces.Runner, columns: Columns, numbers: Scalars) -> None:
             given = list(columns[GRADIENT])
@@ -179,21 +187,22 @@ class _Mapping:
     """A rule's numbers, as those of the preparation and then the arguments of the kernel."""
 
     def __init__(self, ops: type[NativeOps], case: Case) -> None:
-        rule = case.rule
+        rule = case.update.rule
         if case.device not in ops.exact_beta_devices and case.dtype == "float32":
             rule = _with_float32_betas(rule)
         call = rule._native()
         assert call is not None and isinstance(rule, DecayRule)
-        self._rule, self.call = rule, call
+        self._rule, self._update, self.call = rule, Update(rule), call
         takes_decay = ops.with_decay if rule.decoupled else ops.with_l2
         self._decays = bool(rule.weight_decay) and call.kernel in takes_decay and not call.prepare
         self.preparation = preparation_program(rule, call, case.clip, decay=not self._decays)
-        self.argument_names = list(self._arguments(*[step_scalars(rule, 1, 1.0)] * 2))
+        first = self._update.scalars(1, 1.0)
+        self.argument_names = list(self._arguments(first, first))
 
-    def scalars(self, t: int, lr: float, past: Mapping[str, float]) -> list[float]:
-        step = step_scalars(self._rule, t, lr, past)
+    def scalars(self, t: int, lr: Scalar, context: StepContext) -> Scalars:
+        step = self._update.scalars(t, lr, context)
         # The kernel's decay must be on the host, and is the same at any rate.
-        on_host = step_scalars(self._rule, t, 1.0, past) if isinstance(lr, Traced) else step
+        on_host = self._update.scalars(t, 1.0, context) if isinstance(lr, Traced) else step
         return [*self.preparation.scalars(step), *self._arguments(step, on_host).values()]
 
     def _arguments(self, step: Mapping[str, Any], on_host: Mapping[str, float]) -> dict[str, float]:

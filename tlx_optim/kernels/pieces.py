@@ -5,12 +5,12 @@ that needs a tensor's norm, such as Lamb, first reads a large weight's pieces on
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import BLOCK, block_count, scale_positions
-from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype, item_size, pruned
+from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype, item_size
+from tlx_optim.ir.passes import given_norms, measured_tensors
 from tlx_optim.ir.rounding import NOISE_RANGE
 from tlx_optim.kernels.base import size_of
 
@@ -128,23 +128,9 @@ def after_measuring(
     whole_norms: WholeNorms = not_sharded,
 ) -> Runner:
     """Take the norms that `code` needs of a whole weight, and return the runner for its pieces."""
-    *measuring, last = _without_norms(code)
     numbers = list(scalars[: code.scalar_count])
-    for each in measuring:
+    for each in measured_tensors(code):
         run = runner_for(each, tuple(numbers))
         parts = backend.math.stack([backend.norms(run(piece))[0] for piece in pieces])
         numbers.append(whole_norms(backend.math.stack([backend.norm(parts)]))[0])
-    return runner_for(last, numbers)
-
-
-@lru_cache(maxsize=256)
-def _without_norms(code: Code) -> list[Code]:
-    """For each norm, code that returns the measured tensor as its gradient; and then the update.
-
-    All of them read a norm as one more scalar, after those of `code`.
-    """
-    nodes = list(code.nodes)
-    for position, index in enumerate(code.norms, code.scalar_count):
-        nodes[index] = Node("wide_scalar", position=position)
-    measured = [((GRADIENT, code.nodes[index].args[0]),) for index in code.norms]
-    return [pruned(nodes, outputs) for outputs in (*measured, code.outputs)]
+    return runner_for(given_norms(code), numbers)

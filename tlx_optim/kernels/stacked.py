@@ -8,7 +8,7 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.code import WEIGHT, Code
 from tlx_optim.ir.products import with_fused_products
-from tlx_optim.ir.programs import Framing
+from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.interpreter import evaluate_batch, shared_values
 
@@ -32,15 +32,13 @@ class Stack:
         for target, value in zip(targets, values):
             backend.assign(target, backend.cast(value, backend.dtype(target)))
 
-    def execute(
-        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any, framing: Framing
-    ) -> None:
+    def execute(self, code: Code, columns: Columns, scalars: Scalars, batching: Batching) -> None:
         backend, dtype = self.computing, self.backend.dtype(columns[WEIGHT][0])
         code = with_fused_products(code)
         inputs = [list(map(self.fetch, column)) for column in columns]
         with backend.updating():
-            shared = shared_values(backend, code, scalars, global_norm, inputs[WEIGHT][0])
-            results = evaluate_batch(backend, code, shared, inputs, framing, dtype)
+            shared = shared_values(backend, code, scalars, inputs[WEIGHT][0])
+            results = evaluate_batch(backend, code, shared, inputs, batching, dtype)
         for position, values in results.items():
             self.store(columns[position], values)
 
@@ -60,12 +58,8 @@ class HostStack(Stack):
         for target, value in zip(targets, values):
             self.backend.write(target, value)
 
-    def execute(
-        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any, framing: Framing
-    ) -> None:
-        super().execute(
-            code, columns, scalars, None if global_norm is None else float(global_norm), framing
-        )
+    def execute(self, code: Code, columns: Columns, scalars: Scalars, batching: Batching) -> None:
+        super().execute(code, columns, list(map(float, scalars)), batching)
 
 
 class StackedKernel(ProgramKernel):
@@ -77,13 +71,13 @@ class StackedKernel(ProgramKernel):
         self.description = f"{stack.computing.name} operations, stacked by shape{stack.note}"
         self._limit = _CPU_BATCH_VALUES if case.device == "cpu" else _BATCH_VALUES
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         def write() -> None:
             for cohort, numbers in zip(self.cohorts, scalars):
-                framing: Any = self.operands[cohort.start].framing
+                batching: Any = self.operands[cohort.start].batching
                 for batch in self._batches(cohort):
                     columns = self.columns(grads, batch)
-                    self._stack.execute(self.code, columns, numbers, global_norm, framing)
+                    self._stack.execute(self.code, columns, numbers, batching)
 
         return write
 

@@ -126,15 +126,3 @@ class View(NamedTuple):
     def slot_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """How a slot is stored that has `shape` for each part."""
         return (self.parts, *shape) if self.parts > 1 else shape
-
-
-class WeightName(str):
-    """The name of a model's weight. It carries the view through dicts and lists of groups."""
-
-    view: View
-
-    @classmethod
-    def of(cls, name: str, view: View) -> WeightName:
-        named = cls(name)
-        named.view = view
-        return named

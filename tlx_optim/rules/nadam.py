@@ -48,7 +48,7 @@ class NadamRule(OptionalDecoupling, MomentsRule):
     def tallies(self) -> tuple[str, ...]:
         return () if self.convention == "optax" else ("mu_product",)
 
-    def _optional_tallies(self) -> tuple[str, ...]:
+    def _optional_numbers(self) -> tuple[str, ...]:
         return self.tallies()
 
     def _steady_product(self, t: Any) -> Any:

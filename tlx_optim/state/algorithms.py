@@ -9,16 +9,11 @@ from tlx_optim.rule import Rule
 #: By their names in lower case.
 CLASSES: dict[str, Any] = {}
 
-#: These always mean our classes. Any later name of ours yields to a user's class, which may have
-#: had it first.
-_RESERVED = """adadelta adagrad adam adamax adamw adan adanbelief ftrl lamb lars momentum nadam
-    rmsprop sgd"""
-
 
 def register(cls: type) -> None:
-    name = cls.__name__.lower()
-    if not name.startswith("_") and not (name in CLASSES and name in _RESERVED.split()):
-        CLASSES[name] = cls
+    """A later class takes the name, so a user's class is never hidden by one of ours."""
+    if not cls.__name__.startswith("_"):
+        CLASSES[cls.__name__.lower()] = cls
 
 
 def optimizer_class(name: str) -> Any:
@@ -31,8 +26,9 @@ def is_ours(cls: type) -> bool:
 
 @cache
 def default_rule(cls: type) -> Rule:
+    """Returns the rule of an optimizer class that is built with no arguments."""
     try:
-        return (cls(backend="numpy") if is_ours(cls) else cls())._recipe.settings.rule
+        return (cls(backend="numpy") if is_ours(cls) else cls())._store.settings.rule
     except TypeError as error:
         raise TypeError(
             f"to be a group's optimizer, {cls.__name__} needs a default for each argument: {error}"

@@ -81,7 +81,8 @@ class PerWeight:
 
     def move_to(self, backend: Backend, like: Tensor, indices: Sequence[int]) -> None:
         moved = {index for block, _ in self.blocks for index in block}
-        if new := [index for index in indices if index not in moved]:
+        new = [index for index in indices if index not in moved]
+        if new:
             self._on_host = self.get(max(new) + 1)
             cell = Cell(self._on_host[new])
             cell.move_to(backend, like)

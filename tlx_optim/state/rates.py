@@ -11,7 +11,6 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.state.cells import Cell
 from tlx_optim.state.settings import Group, LearningRate, lr_value
-from tlx_optim.state.store import Store
 
 
 class PerUpdate:
@@ -22,14 +21,15 @@ class PerUpdate:
 
     def __init__(self, schedule: Callable[[Any], Any], as_tensor: Callable[[int], Tensor]) -> None:
         self.schedule, self._as_tensor = schedule, as_tensor
-        self.follows: Store | None = None
+        #: The optimizer's count of updates.
+        self.follows: Cell | None = None
 
     def __repr__(self) -> str:
         return type(self.schedule).__name__
 
     def __call__(self) -> float:
         assert self.follows is not None
-        return float(self.schedule(self._as_tensor(int(self.follows.cells.iterations.get()))))
+        return float(self.schedule(self._as_tensor(int(self.follows.get()))))
 
 
 class GraphRate:
@@ -59,7 +59,8 @@ class GraphRate:
         return lr_value(self.source) * self._scale
 
     def read(self, iterations: Traced) -> Traced:
-        if isinstance(self.source, PerUpdate) and (formula := self.source.in_graph):
+        formula = self.source.in_graph if isinstance(self.source, PerUpdate) else None
+        if formula is not None:
             return self._computed(iterations, lambda position: formula(iterations))
         return self._current(iterations)
 
@@ -73,7 +74,7 @@ class GraphRate:
         return like.wrap(like.backend.read(self._value.variable))
 
     def _computed(self, like: Traced, formula: Callable[[Traced], Traced]) -> Traced:
-        """Once the source has been replaced, the graph goes back to the variable."""
+        """Returns the formula's value, or the variable's once the source has been replaced."""
         self._backend.eagerly(self.expect_formula)
         facts = like.backend.read(self._facts.variable)
         place, position, scale = (like.wrap(facts[index]) for index in range(3))
@@ -114,5 +115,5 @@ def check_graph_rate(source: LearningRate, traced: GraphRate | None = None) -> N
 
 
 def _tells_of_changes(source: LearningRate) -> bool:
-    """A schedule tells of a new `last_lr`. One that computes its value when called cannot."""
+    """Whether we learn of each new value. A function that computes it when called cannot say."""
     return not callable(source) or type(source).__call__ is LRScheduler.__call__

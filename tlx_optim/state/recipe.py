@@ -1,28 +1,30 @@
-"""All that a step does besides reading its state: settings, clips and fixed choices."""
+"""How an optimizer steps: its settings, its clips, and the options that it was built with."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
+from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import require_met
-from tlx_optim.ir.programs import takes_norms
+from tlx_optim.ir.programs import has_average, takes_norms
+from tlx_optim.ir.update import FULL, SLOT_DTYPES, Storage, Update
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
-from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.state.rates import GraphRate, check_graph_rate
-from tlx_optim.state.settings import Group, LearningRate, Settings
-from tlx_optim.state.store import Record
-from tlx_optim.step.clipping import Clipping
-from tlx_optim.storage import FULL, SLOT_DTYPES, Storage
+from tlx_optim.state.record import Record
+from tlx_optim.state.settings import Arithmetic, Group, LearningRate, Settings
+
+#: What `grad_clip=` holds: clips, `GradClip`s and bare functions, in the order that they run.
+Hooks = tuple[Callable[..., Any], ...]
 
 
 @dataclass
-class Policy:
-    """The choices that are fixed when an optimizer is built."""
+class FixedOptions:
+    """The keywords of `Optimizer` that cannot be set once it is built."""
 
     kernel: str = "auto"
     on_nonfinite: str = "propagate"
@@ -108,69 +110,163 @@ def _needs_all(what: str) -> ValueError:
     )
 
 
+def checked_hooks(grad_clip: Clips) -> Hooks:
+    if grad_clip is None:
+        return ()
+    listed = isinstance(grad_clip, Iterable) and not isinstance(grad_clip, str)
+    hooks: tuple[Any, ...] = tuple(grad_clip) if listed else (grad_clip,)  # type: ignore[arg-type]
+    for hook in hooks:
+        if isinstance(hook, type):
+            raise TypeError(f"grad_clip takes an instance, not the class {hook.__name__}")
+        if not callable(hook):
+            raise TypeError(
+                f"grad_clip takes a clip such as ClipByGlobalNorm(1.0), or a list of them; "
+                f"got {hook!r}"
+            )
+    return hooks
+
+
+class Clipping:
+    """The hooks of one update. A built-in clip that comes last is folded into the kernels."""
+
+    def __init__(self, hooks: Hooks, max_grad_norm: float, has_sums: bool) -> None:
+        self.hooks, self.inputs = hooks, (max_grad_norm, has_sums)
+        #: The hooks that run before the kernels, and make new gradients.
+        self.early: list[Any] = list(hooks)
+        if max_grad_norm:
+            self.early.append(ClipByGlobalNorm(max_grad_norm))
+        last = type(self.early[-1]) if self.early else None
+        # A rule's sums are taken in one pass, which has no time to take each gradient's norm first.
+        can_fold = last in BUILT_IN_CLIPS and not (has_sums and last is ClipGradByNorm)
+        self.folded = self.early.pop() if can_fold else None
+        self.transform = self.folded._transform if self.folded else None
+
+    def as_argument(self) -> Clips:
+        """Returns the hooks as `grad_clip=` takes them: None, one hook, or a list."""
+        return list(self.hooks) if len(self.hooks) > 1 else next(iter(self.hooks), None)
+
+
 class Recipe:
+    """Once a compiled step holds the recipe, it refuses each change that the step would miss."""
+
     #: Whether `from_native` has turned the rates that weights carry into those of groups.
     groups_have_weight_rates = False
 
-    def __init__(
-        self, settings: Settings, hooks: Sequence[Callable[..., Any]], policy: Policy
-    ) -> None:
-        self.settings, self.policy = settings, policy
-        self.clipping = self._clipping(hooks, settings)
-        #: The rule of each group that a compiled step holds.
-        self.traced_rules: dict[int, Rule] = {}
+    def __init__(self, settings: Settings, hooks: Hooks, options: FixedOptions) -> None:
+        self.settings, self.options = settings, options
+        self._check_in_backward(hooks, settings)
+        self.clipping = Clipping(hooks, *_clipping_inputs(settings))
+        #: The arithmetic of each group that a compiled step holds.
+        self.traced: dict[int, Arithmetic] = {}
         self.graph_rates: dict[int, GraphRate] = {}
         #: Whether a compiled step holds the rates themselves, or their formulas.
         self.has_fixed_rates = False
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # No graph holds a copy.
-        return Recipe, (self.settings, self.clipping.hooks, self.policy)
+        return Recipe, (self.settings, self.clipping.hooks, self.options)
 
-    def rule_of(self, record: Record) -> Rule:
-        policy, shared = self.policy, self.settings.groups[record.group].rule
-        return record.rule(shared, policy.ema, policy.storage, self.clipping.transform)
+    def update_of(self, record: Record) -> Update:
+        options, group = self.options, self.settings.groups[record.group]
+        return record.update_in(group, options.ema, options.storage, self.clipping.transform)
 
-    def tells_members_apart(self, shared: Rule) -> bool:
+    def keeps_average(self) -> bool:
+        rules = (group.rule for group in self.settings.groups)
+        return self.options.ema is not None or any(has_average(Update(rule)) for rule in rules)
+
+    def tells_members_apart(self, rule: Rule) -> bool:
         """Whether a stack in a group with this rule trains otherwise than one weight would."""
         if ClipGradByNorm in map(type, self.clipping.hooks):
             return True
-        if isinstance(shared, MatrixRule):
-            return shared._forced_kind() is not False
-        return takes_norms(shared)
+        if isinstance(rule, MatrixRule):
+            return rule._forced_kind() is not False
+        return takes_norms(Update(rule))
+
+    @property
+    def has_sums(self) -> bool:
+        """Whether some group's rule takes sums over all weights, or keeps shared numbers."""
+        return self.clipping.inputs[1]
+
+    def first_shared_numbers(self) -> dict[str, float]:
+        return dict(self._summing_rules()[0].shared_numbers()) if self.has_sums else {}
+
+    def summing_rule(self) -> Rule:
+        """Returns the rule that turns the sums over all weights into the next shared numbers."""
+        first, *others = self._summing_rules()
+        settings = first.shared_settings()
+        for other in others:
+            if type(other) is not type(first):
+                raise ValueError(
+                    f"{rule_name(first)} and {rule_name(other)} both keep numbers for the whole "
+                    "optimizer, so they cannot be groups of one. Build an optimizer for each."
+                )
+            for name, value in other.shared_settings().items():
+                if value != settings[name]:
+                    raise ValueError(
+                        f"{rule_name(first)} has one {name} for all weights, but its groups have "
+                        f"{settings[name]} and {value}. Set it on the optimizer, not on a group."
+                    )
+        return first
+
+    def _summing_rules(self) -> list[Rule]:
+        return [group.rule for group in self.settings.groups if spans_weights(group.rule)]
 
     def check(self, settings: Settings) -> None:
-        if self.policy.in_backward:
-            self._clipping(self.clipping.hooks, settings)
+        """Raises if the optimizer cannot take on `settings`."""
+        self._check_in_backward(self.clipping.hooks, settings)
         if self.has_fixed_rates:
-            if _fixed(settings) != _fixed(self.settings):
+            if _as_traced(settings) != _as_traced(self.settings):
                 raise RuntimeError(
                     "these settings are not those that this optimizer's update was traced with. "
                     "Load before the first update, or build the optimizer as the saved run had it."
                 )
             return
-        for index in self.traced_rules:
-            self._check_group(index, next(iter(settings.groups[index:][:1]), None), settings.lr)
+        for index in self.traced:
+            group = settings.groups[index] if index < len(settings.groups) else None
+            self._check_traced_group(index, group, settings.lr)
+
+    def check_for_graph(self, settings: Settings) -> None:
+        """Raises if a step with `settings` needs Python, which a graph does not run."""
+        step = "a step with capturable=True" if self.options.capturable else "a compiled step"
+        if self.options.on_nonfinite == "raise":
+            raise ValueError(
+                f'{step} cannot raise from inside its graph: use on_nonfinite="skip" and read '
+                "opt.skipped_steps"
+            )
+        if self.options.kernel not in ("auto", "ops"):
+            raise ValueError(
+                f"kernel={self.options.kernel!r} does not exist inside {step}, where the "
+                'rule becomes part of your graph: use kernel="auto"'
+            )
+        for source in settings.lr_sources():
+            check_graph_rate(source)
 
     def set_settings(self, settings: Settings) -> None:
         self.check(settings)
-        if settings.rule._max_grad_norm() != self.settings.rule._max_grad_norm():
-            self.clipping = self._clipping(self.clipping.hooks, settings)
+        inputs = _clipping_inputs(settings)
+        if inputs != self.clipping.inputs:
+            self.clipping = Clipping(self.clipping.hooks, *inputs)
         self.settings = settings
         for index, rate in self.graph_rates.items():
             rate.follow(settings.groups[index], settings.lr)
 
     def set_group(self, index: int, group: Group) -> None:
-        if index in self.traced_rules:
-            self._check_group(index, group, self.settings.lr)
+        if index in self.traced:
+            self._check_traced_group(index, group, self.settings.lr)
         self.settings.groups[index] = group
         if index in self.graph_rates:
             self.graph_rates[index].follow(group, self.settings.lr)
 
-    def set_hooks(self, hooks: Sequence[Callable[..., Any]]) -> None:
-        if self.traced_rules:
+    def set_hooks(self, hooks: Hooks) -> None:
+        if self.traced:
             raise RuntimeError("grad_clip cannot change once a compiled step holds it")
-        self.clipping = self._clipping(hooks, self.settings)
+        self._check_in_backward(hooks, self.settings)
+        self.clipping = Clipping(hooks, *self.clipping.inputs)
+
+    def note_traced(self, groups: Iterable[int], *, fixes_rates: bool = False) -> None:
+        """Records that a compiled step now holds the arithmetic of these groups."""
+        self.traced |= {index: self.settings.groups[index].arithmetic for index in groups}
+        self.has_fixed_rates |= fixes_rates
 
     def graph_rate(self, index: int, backend: Backend, like: Tensor) -> GraphRate:
         if index not in self.graph_rates:
@@ -179,25 +275,32 @@ class Recipe:
             self.graph_rates[index] = rate
         return self.graph_rates[index]
 
-    def _clipping(self, hooks: Sequence[Callable[..., Any]], settings: Settings) -> Clipping:
-        if self.policy.in_backward:
-            if settings.rule._max_grad_norm():
-                raise _needs_all("max_grad_norm")
-            for hook in hooks:
-                if type(hook) not in (ClipGradByValue, ClipGradByNorm):
-                    raise _needs_all(f"grad_clip={hook!r}")
-        return Clipping(hooks, settings.rule._max_grad_norm())
+    def _check_in_backward(self, hooks: Hooks, settings: Settings) -> None:
+        if not self.options.in_backward:
+            return
+        if settings.rule._max_grad_norm():
+            raise _needs_all("max_grad_norm")
+        for group in settings.groups:
+            if spans_weights(group.rule):
+                raise _needs_all(rule_name(group.rule))
+        for hook in hooks:
+            if type(hook) not in (ClipGradByValue, ClipGradByNorm):
+                raise _needs_all(f"grad_clip={hook!r}")
 
-    def _check_group(self, index: int, group: Group | None, shared: LearningRate) -> None:
-        if group is None or group.rule != self.traced_rules[index]:
+    def _check_traced_group(self, index: int, group: Group | None, shared: LearningRate) -> None:
+        if group is None or group.arithmetic != self.traced[index]:
+            note = " With capturable=True, every step is one." if self.options.capturable else ""
             raise RuntimeError(
                 "this optimizer runs in a compiled step, which holds its hyperparameters as "
-                "they were when it was traced. Only learning rates can change now."
-                + " With capturable=True, every step is one."
-                * self.policy.capturable
+                f"they were when it was traced. Only learning rates can change now.{note}"
             )
         check_graph_rate(group.overrides.get("lr", shared), self.graph_rates[index])
 
 
-def _fixed(settings: Settings) -> Any:
-    return settings.scaled_sources(), [group.rule for group in settings.groups]
+def _clipping_inputs(settings: Settings) -> tuple[float, bool]:
+    has_sums = any(spans_weights(group.rule) for group in settings.groups)
+    return settings.rule._max_grad_norm(), has_sums
+
+
+def _as_traced(settings: Settings) -> object:
+    return settings.scaled_sources(), [group.arithmetic for group in settings.groups]

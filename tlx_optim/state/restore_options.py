@@ -1,7 +1,7 @@
 """The clips and options with which a loaded run goes on. Nothing is changed here."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tlx_optim.clip import BUILT_IN_CLIPS, CLIPS_BY_NAME
@@ -9,41 +9,39 @@ from tlx_optim.common.config_reading import build
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.warn import warn
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.state.recipe import Policy, Recipe
+from tlx_optim.state.recipe import FixedOptions, Hooks, Recipe
 from tlx_optim.state.settings import Settings
-from tlx_optim.state.snapshot import SAVED_POLICIES
-
-Hooks = tuple[Callable[..., Any], ...]
+from tlx_optim.state.snapshot import SAVED_OPTIONS
 
 
 def loaded_options(
     recipe: Recipe, settings: Settings, state: Fields, has_trainer: bool
-) -> tuple[Policy, Hooks]:
-    """What the saved run had goes on. What only this optimizer has starts now."""
-    changes, hooks = _policy_changes(recipe.policy, state, has_trainer), _hooks(recipe, state)
+) -> tuple[FixedOptions, Hooks]:
+    """Returns the saved run's options and clips, together with any that only this optimizer has."""
+    changes, hooks = _option_changes(recipe.options, state, has_trainer), _hooks(recipe, state)
     differences = changes | ({"grad_clip": list(hooks)} if hooks != recipe.clipping.hooks else {})
     if not differences:
-        return recipe.policy, hooks
+        return recipe.options, hooks
     listed = ", ".join(f"{name}={value!r}" for name, value in differences.items())
-    if recipe.traced_rules:
+    if recipe.traced:
         raise RuntimeError(
             f"the state has {listed}, but a compiled step holds this optimizer as it was built. "
             "Load before the first step, or build the optimizer as the saved run had it."
         )
     try:
-        policy = dataclasses.replace(recipe.policy, **changes)
-        Recipe(settings, hooks, policy)  # It checks that they go together.
+        options = dataclasses.replace(recipe.options, **changes)
+        Recipe(settings, hooks, options)  # It checks that they go together.
     except ValueError as error:
         raise ValueError(
             f"the saved run had {listed}, which this optimizer cannot take on: {error} To drop a "
             "saved option, set its key in the state_dict() to None before you load that."
         ) from None
-    return policy, hooks
+    return options, hooks
 
 
-def _policy_changes(own: Policy, state: Fields, has_trainer: bool) -> dict[str, Any]:
+def _option_changes(own: FixedOptions, state: Fields, has_trainer: bool) -> dict[str, Any]:
     """Options are fixed once an optimizer is built, so one that the user has passed stays."""
-    saved = {name: state.value.get(name) for name in SAVED_POLICIES}
+    saved = {name: state.value.get(name) for name in SAVED_OPTIONS}
     changes = {}
     if state.value.get("ema") not in (None, own.ema):
         changes["ema"] = state.get("ema")  # The saved averages were taken with this decay.
@@ -58,7 +56,7 @@ def _policy_changes(own: Policy, state: Fields, has_trainer: bool) -> dict[str, 
             names = [field.name for field in dataclasses.fields(LossScale)]
             changes["loss_scale"] = LossScale(**{x: scaling[x] for x in names if x in scaling})
     for name, value in saved.items():
-        if value is not None and getattr(own, name) == getattr(Policy, name) != value:
+        if value is not None and getattr(own, name) == getattr(FixedOptions, name) != value:
             changes[name] = value
     return changes
 

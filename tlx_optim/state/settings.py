@@ -32,7 +32,7 @@ LR_OR_SCALE = "a group takes lr, which is absolute, or lr_scale, but not both"
 FIXED_ALGORITHM = "a group's optimizer is fixed when the group is added, since its slots go with it"
 
 
-def refuse_weights_as_lr(lr: Any) -> None:
+def refuse_weights_as_lr(lr: object) -> None:
     if hasattr(lr, "parameters") or isinstance(lr, Iterator | list | tuple | dict):
         raise TypeError(
             "the first argument is lr. Pass weights as params=, or not at all. For a loop that "
@@ -58,15 +58,29 @@ def lr_value(lr: LearningRate) -> float:
     return arguments.real("lr", scalar("lr", lr()), at_least=0) if callable(lr) else lr
 
 
+#: All that decides a group's update, apart from its learning rate: its rule and its `stacked`.
+Arithmetic = tuple[Rule, int | None]
+
+
 class Group(NamedTuple):
+    """The settings of one parameter group."""
+
     overrides: Mapping[str, Any]
     #: The optimizer's rule, with the overrides.
     rule: Rule
 
+    @property
+    def stacked(self) -> int | None:
+        return self.overrides.get("stacked")
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.rule, self.stacked
+
     @classmethod
     def of(cls, shared: Rule, overrides: Mapping[str, Any]) -> Group:
         edits = dict(overrides)
-        if "optimizer" not in edits or "optimizer" in hyperparameters(shared):
+        if "optimizer" not in edits:
             return cls({}, shared).edited(edits)
         kind = optimizer_class(edits.pop("optimizer"))
         rule = default_rule(kind)
@@ -95,7 +109,10 @@ class Group(NamedTuple):
             elif key == "stacked":
                 overrides[key] = arguments.integer(key, value, at_least=0)
             elif key in _SPANS_ALL_GROUPS:
-                raise ValueError(f"{key} spans all groups: set it on the optimizer")
+                raise ValueError(
+                    f"{key} cannot be set for one parameter group. Pass it to the optimizer: "
+                    f"{rule_name(rule)}(..., {key}=...)."
+                )
             elif key == "optimizer":
                 raise ValueError(FIXED_ALGORITHM)
             else:
@@ -106,13 +123,12 @@ class Group(NamedTuple):
         if changed:
             rule = dataclasses.replace(rule, **changed)
             overrides.update({key: getattr(rule, key) for key in changed})
-        stacked = overrides.get("stacked")
-        if stacked != rule._stacked and "stacked" not in hyperparameters(rule):
-            rule = rule._with(_stacked=stacked)
         return Group(overrides, rule)
 
 
 class Settings(NamedTuple):
+    """The rule and the learning rate that the groups share, and the groups."""
+
     rule: Rule
     lr: LearningRate
     groups: list[Group]
@@ -129,7 +145,7 @@ class Settings(NamedTuple):
     def shares_lr(self) -> bool:
         return any("lr" not in group.overrides for group in self.groups)
 
-    def with_shared_lr(self, lr: Any) -> Settings:
+    def with_shared_lr(self, lr: object) -> Settings:
         if not self.shares_lr:
             raise ValueError(
                 'every group has its own lr, so opt.lr would have no effect: set group["lr"], or '

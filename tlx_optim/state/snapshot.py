@@ -1,7 +1,7 @@
-"""An optimizer as plain data: its config says how to build it, and its state where it is."""
+"""An optimizer as plain data: its config says how to build it, and its snapshot where it is now."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,23 +18,27 @@ from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.state.rates import PerUpdate
-from tlx_optim.state.recipe import Policy, Recipe
-from tlx_optim.state.record import whole_shape
+from tlx_optim.state.recipe import FixedOptions, Recipe
+from tlx_optim.state.record import Record, whole_shape
 from tlx_optim.state.settings import LearningRate, Settings, lr_value
-from tlx_optim.state.store import Record, Store
+from tlx_optim.state.store import Progress, Store
+
+#: Dicts, lists, text and numbers.
+Data = dict[str, Any]
 
 FORMAT_VERSION = 1
 #: The options that change a run's results, and so go with its state. `ema` and `loss_scale` do too.
-SAVED_POLICIES = ("on_nonfinite", "sparse")
+SAVED_OPTIONS = ("on_nonfinite", "sparse")
 
 
-def config_of(name: str, settings: Settings, recipe: Recipe, store: Store) -> dict[str, Any]:
-    config = {"optimizer": name, "lr": _lr_config("lr", settings.lr)}
+def config_of(store: Store, settings: Settings) -> Data:
+    config = {"optimizer": store.name, "lr": _lr_config("lr", settings.lr)}
     config |= without_infinities(hyperparameters(settings.rule))
-    if clips := list(map(_clip_config, recipe.clipping.hooks)):
+    clips = list(map(_clip_config, store.recipe.clipping.hooks))
+    if clips:
         config["grad_clip"] = clips if len(clips) > 1 else clips[0]
-    defaults, policy = dataclasses.asdict(Policy()), dataclasses.asdict(recipe.policy)
-    config |= {key: value for key, value in policy.items() if value != defaults[key]}
+    defaults, options = dataclasses.asdict(FixedOptions()), dataclasses.asdict(store.options)
+    config |= {key: value for key, value in options.items() if value != defaults[key]}
     if settings.overrides != [{}]:
         config["groups"] = groups = [{"params": [], **each} for each in settings.overrides]
         names = [record.name for record in store.records.values()]
@@ -55,42 +59,52 @@ def _lr_config(what: str, source: LearningRate) -> Any:
     return source
 
 
-def _clip_config(hook: Callable[..., Any]) -> dict[str, Any]:
+def _clip_config(hook: Callable[..., Any]) -> Data:
     if isinstance(hook, TracedClip) and type(hook) in BUILT_IN_CLIPS:
         return hook._config()
     raise ValueError(f"a config cannot hold grad_clip={hook!r}, which is your own code")
 
 
-def state_of(name: str, recipe: Recipe, store: Store) -> dict[str, Any]:
-    """Its slots are `Deferred`, and must be read before the next step."""
+def snapshot(store: Store) -> Data:
+    """Returns the state as `Optimizer.state_dict` does, but with each slot `Deferred`.
+
+    The caller holds the store's lock until it has read those.
+    """
+    store.take_edits()
     store.require_whole("reading an optimizer's state")
-    counters = store.counters()
-    records = [*store.records.values(), *store.waiting]
-    counts = store.counts.get(len(records)).tolist()
-    tallies = {name: each.get(len(records)).tolist() for name, each in store.tallies.items()}
-    scaling = {"scale": float(counters.loss_scale), "good_steps": int(counters.good_steps)}
-    scaling |= dataclasses.asdict(recipe.policy.loss_scale) if recipe.policy.loss_scale else {}
-    return {
+    progress, scaling = store.progress(), store.options.loss_scale
+    counters, records = progress.counters, [*store.records.values(), *store.waiting]
+    state = {
         "format_version": FORMAT_VERSION,
-        "optimizer": name,
-        **settings_of(recipe.settings),
+        "optimizer": store.name,
+        **settings_of(store.settings),
         "iterations": int(counters.iterations),
         "skipped_steps": int(counters.skipped_steps),
-        "loss_scale": scaling if recipe.policy.loss_scale else None,
-        **({} if recipe.policy.ema is None else {"ema": recipe.policy.ema}),
-        **options_of(recipe),
-        "weights": [_export_weight(recipe, store, *each, tallies) for each in zip(records, counts)],
-        **({"order_varied": store.order_varied} if store.order_varied else {}),
+        "loss_scale": None,
+        **options_of(store.recipe),
+        "weights": [_weight_entry(store, record, progress) for record in records],
     }
+    if scaling:
+        now = {"scale": float(counters.loss_scale), "good_steps": int(counters.good_steps)}
+        state["loss_scale"] = now | dataclasses.asdict(scaling)
+    if progress.shared:
+        state["shared_numbers"] = dict(progress.shared)
+    if store.order_varied:
+        state["order_varied"] = store.order_varied
+    if store.stopped_groups() or any(adapter._is_scheduled() for adapter in store.adapters()):
+        state["lr_scheduler"] = True
+    return state
 
 
-def options_of(recipe: Recipe) -> dict[str, Any]:
-    """The clips and the saved options, less those that have their defaults."""
+def options_of(recipe: Recipe) -> Data:
+    """Returns the clips and the options that go with a state, less those with their defaults."""
     options = {
-        name: getattr(recipe.policy, name)
-        for name in SAVED_POLICIES
-        if getattr(recipe.policy, name) != getattr(Policy, name)
+        name: getattr(recipe.options, name)
+        for name in SAVED_OPTIONS
+        if getattr(recipe.options, name) != getattr(FixedOptions, name)
     }
+    if recipe.options.ema is not None:
+        options["ema"] = recipe.options.ema
     if recipe.clipping.hooks:
         options["grad_clip"] = [
             _clip_config(hook) if type(hook) in BUILT_IN_CLIPS else _named_function(hook)
@@ -99,22 +113,22 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
     return options
 
 
-def _named_function(function: Callable[..., Any]) -> dict[str, Any]:
+def _named_function(function: Callable[..., Any]) -> Data:
     return {"function": getattr(function, "__name__", type(function).__name__)}
 
 
-def settings_of(settings: Settings) -> dict[str, Any]:
+def settings_of(settings: Settings) -> Data:
     return {
         "hyperparameters": hyperparameters(settings.rule),
-        "lr": _export_lr(settings.lr),
+        "lr": _lr_state(settings.lr),
         "groups": [
-            {key: _export_lr(value) if key == "lr" else value for key, value in overrides.items()}
+            {key: _lr_state(value) if key == "lr" else value for key, value in overrides.items()}
             for overrides in settings.overrides
         ],
     }
 
 
-def _export_lr(source: LearningRate) -> dict[str, Any]:
+def _lr_state(source: LearningRate) -> Data:
     if not callable(source):
         return {"value": source}
     if not isinstance(source, lr.LRScheduler):
@@ -129,18 +143,44 @@ def _export_lr(source: LearningRate) -> dict[str, Any]:
     return {"schedule": config, "state": source.state_dict()}
 
 
-def _export_weight(
-    recipe: Recipe, store: Store, record: Record, count: int, tallies: Mapping[str, list[float]]
-) -> dict[str, Any]:
-    """The slots are those of the rule as it is now, which may have changed since the last step."""
-    backend: Any = store.backend
-    rule = recipe.rule_of(record)
+def _weight_entry(store: Store, record: Record, progress: Progress) -> Data:
+    update, count = store.recipe.update_of(record), int(progress.counts[record.index])
+    slots, shape = _slots_to_save(store, record, has_begun=count > 0), record.shape
+    if store.backend and record.weight is not None and not (record.slots or record.loaded):
+        shape = store.backend.shape(record.weight)  # With no state, it is free to be resized.
+    entry: Data = {"name": record.name, "group": record.group, "shape": list(shape)}
+    if update.number_names:
+        entry["tallies"] = {
+            x: float(progress.numbers[x][record.index]) for x in update.number_names
+        }
+    if update.slots_of_weights:
+        entry["slots_of_weights"] = list(update.slots_of_weights)
+    view = view_to_save(store.recipe, record) if record.view or count or slots else None
+    if view:
+        entry["view"] = view.as_data()
+        own_shapes = {
+            name: list(slot.shape)
+            for name, slot in every_slot_of(update, record.shape).items()
+            if name in slots and slot.own_shape is not None
+        }
+        if own_shapes:
+            entry["slot_shapes"] = own_shapes
+    return entry | {"count": count, "slots": slots}
+
+
+def _slots_to_save(store: Store, record: Record, has_begun: bool) -> dict[str, Deferred]:
+    """Returns the slots of the rule as it is now, which may have changed since the last step."""
+    backend, update, kept = (
+        store.backend,
+        store.recipe.update_of(record),
+        record.slots or record.loaded,
+    )
     dtype = "float64" if backend is None or record.weight is None else backend.dtype(record.weight)
-    kept, declared = record.slots or record.loaded, every_slot_of(rule, record.shape)
+    names = list(update.slots) if kept or has_begun else []
     slots = {}
-    for name in [*(rule.slots() if kept or count else ()), *kept.keys() & {RESIDUAL}]:
+    for name in names + [RESIDUAL] * (RESIDUAL in kept):
         if name not in kept:
-            slot, wide = declared[name], np.dtype(compute_dtype(dtype))
+            slot, wide = every_slot_of(update, record.shape)[name], np.dtype(compute_dtype(dtype))
             read = partial(np.full, slot.shape, slot.first_value, wide)
             slots[name] = Deferred(slot.shape, wide, read)
         elif record.slots and backend is not None:
@@ -148,29 +188,16 @@ def _export_weight(
             slots |= {key: _deferred(backend, kept[key], key) for key in keys}
         else:
             slots[name] = Deferred(kept[name].shape, kept[name].dtype, kept[name].copy)
-    shape = record.shape if kept or record.weight is None else backend.shape(record.weight)
-    entry: dict[str, Any] = {"name": record.name, "group": record.group, "shape": list(shape)}
-    if names := rule.tallies():
-        entry["tallies"] = {x: tallies[x][record.index] if x in tallies else 0.0 for x in names}
-    if names := rule.slots_of_weights():
-        entry["slots_of_weights"] = list(names)
-    if (record.view or count or slots) and (view := view_to_save(recipe, record)):
-        entry["view"] = view.as_data()
-        if shaped := [
-            x for x, slot in declared.items() if x in slots and slot.own_shape is not None
-        ]:
-            entry["slot_shapes"] = {name: list(declared[name].shape) for name in shaped}
-    return entry | {"count": count, "slots": slots}
+    return slots
 
 
 def view_to_save(recipe: Recipe, record: Record) -> View | None:
-    """How a weight is seen, with its group's settings, if its update may depend on that."""
-    shared = recipe.settings.groups[record.group].rule
-    if not record.needs_view(shared):
+    """Returns how a weight is seen under its group's settings, if its update may depend on that."""
+    group = recipe.settings.groups[record.group]
+    if not record.needs_view(group):
         return None
-    rule = recipe.rule_of(record)
-    is_matrix_rule = isinstance(rule._inner(), MatrixRule)
-    return rule._weight_view() if is_matrix_rule else record.view_under(shared)
+    update = recipe.update_of(record)
+    return update.view if isinstance(update.rule, MatrixRule) else record.view_in(group)
 
 
 def _deferred(backend: Backend, slot: Tensor, name: str) -> Deferred:

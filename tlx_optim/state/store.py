@@ -1,134 +1,98 @@
-"""What an optimizer remembers, and the one place where it is held."""
+"""`Store`, the one owner of an optimizer's state, and `Edit`, by which others change it."""
 
-import math
+from __future__ import annotations
+
 import threading
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Param, Tensor, Weight
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.warn import warn
 from tlx_optim.interface import compilers
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.registry import find_backend, get_backend
-from tlx_optim.ir.programs import Transform, rule_for
-from tlx_optim.layers.view import View, WeightName
-from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.interface.registry import backend_of, get_backend, models_of
+from tlx_optim.layers.view import View
 from tlx_optim.state.cells import Cell, PerWeight
-from tlx_optim.state.record import fitted
-from tlx_optim.storage import FULL, Storage
-from tlx_optim.weights import label
+from tlx_optim.state.overlap import Footprint
+from tlx_optim.state.recipe import FixedOptions, Hooks, Recipe
+from tlx_optim.state.record import Record
+from tlx_optim.state.settings import Group, Settings
 
+#: Stands in `Counters.grad_norm` until a clip has measured one.
 NO_NORM = -1.0
-#: What `stats=True` keeps for each weight: three norms, and the update that they are of.
+#: What `stats=True` keeps for each weight: three norms, and the update that they belong to.
 NORMS = ("weight_norm", "grad_norm", "update_norm")
 MEASURED_AT = "update"
+STEP_UNDER_WAY = (
+    "a step with in_backward=True is under way, and only some weights have had it. Wait until "
+    "opt.step(loss) has returned."
+)
 
 
 class Counters(NamedTuple):
+    """The numbers that every optimizer keeps. A store holds each in a `Cell`."""
+
     iterations: Any = 0
     skipped_steps: Any = 0
     loss_scale: Any = 1.0
     good_steps: Any = 0
-    #: Eagerly, it may be a tensor that stays on its device until someone asks for it.
+    #: After an eager step it may be a tensor, which stays on its device until someone asks for it.
     grad_norm: Any = NO_NORM
 
 
-class State(NamedTuple):
-    """What one step reads and replaces: a tree of arrays, with the state of the step's weights."""
+class Progress(NamedTuple):
+    """Every number that a step changes, on the host. Vectors have an entry for each record."""
 
-    slots: Sequence[Mapping[str, Tensor]]
-    #: A vector of the updates that each weight has had.
-    counts: Any
+    counts: np.ndarray
+    #: The numbers that rules and `ema=` keep for each weight.
+    numbers: Mapping[str, np.ndarray]
+    #: Those that a rule keeps for the whole optimizer.
+    shared: Mapping[str, float]
     counters: Counters
-    #: A vector over the weights for each tally of their rules, and for each of the statistics.
-    tallies: Mapping[str, Any] = MappingProxyType({})
-    stats: Mapping[str, Any] = MappingProxyType({})
+
+    def at_iteration(self, iterations: int) -> Progress:
+        return self._replace(counters=self.counters._replace(iterations=iterations))
 
 
-@dataclass(eq=False)
-class Record:
-    """A weight that an optimizer knows, and its slots."""
+class Adapter:
+    """Shows an optimizer in a framework's own form, where users and trainers may change it.
 
-    param: Param
-    weight: Weight
-    shape: tuple[int, ...]
-    index: int
-    name: str | None = None
-    group: int = 0
-    slots: dict[str, Tensor] = field(default_factory=dict)
-    #: A factor on its group's rate, where a framework's weights carry one. Plans hold it.
-    lr_scale: float = 1.0
-    #: Whether the slots themselves have been handed to the user.
-    lent: bool = False
-    #: Loaded values that wait for the slots to be made.
-    loaded: Mapping[str, np.ndarray] = field(default_factory=dict)
-    #: What the weight is, if its model or a loaded state has told.
-    view: View | None = None
-    #: Whether a step has checked that its rule knows enough about it.
-    is_understood: bool = False
+    The store takes an adapter's edits before it is read or changed, and then shows it the result.
+    """
 
-    def take_name(self, name: str | None) -> None:
-        if name is not None:
-            self.name = str(name)
-        if isinstance(name, WeightName):
-            self.view = name.view
+    #: Whether a scheduler of the framework can set each group's rate, and relies on their number.
+    _takes_schedulers = False
+    #: Whether a trainer computes the gradients, as it does for each result of `to_native`.
+    _takes_gradients = False
 
-    def rule(
-        self,
-        shared: Rule,
-        ema: float | None,
-        storage: Storage = FULL,
-        clip: Transform | None = None,
-    ) -> Rule:
-        """What updates this weight, in a group that has the rule `shared`."""
-        needs_view = self.needs_view(shared)
-        if ema is None and storage == FULL and not needs_view:
-            return shared
-        shape = self.shape if self.weight is None else tuple(self.weight.shape)
-        owner = find_backend(self.weight) if storage.slot_dtype == "int8" else None
-        has_cut_blocks = owner is not None and owner.cuts_blocks(self.weight)
-        storage = storage.for_weight(math.prod(size or 0 for size in shape), has_cut_blocks)
-        if not needs_view:
-            return rule_for(shared, None, ema, storage, None)
-        view, what = self.view or View.bare(shape), label(self.name, self.index)
-        if view.native_shape != shape:
-            raise ValueError(
-                f"{what} was resized from {view.native_shape} to {shape}. Build a new optimizer."
-            )
-        try:
-            return rule_for(shared, view, ema, storage, clip)
-        except ValueError as error:
-            raise ValueError(f"{what}: {error}") from None
+    def _is_scheduled(self) -> bool:
+        """Whether a scheduler of the framework is attached now."""
+        return False
 
-    def needs_view(self, shared: Rule) -> bool:
-        """Whether the update may depend on what the weight is: a matrix, or a stack."""
-        is_stack = shared._stacked or (self.view and self.view.stack)
-        return isinstance(shared, MatrixRule) or bool(is_stack)
+    def _take_edits(self, edit: Edit) -> None:
+        """Passes on what has been changed here since it was last shown."""
 
-    def view_under(self, shared: Rule) -> View:
-        """The weight's view with its group's `stacked`."""
-        return (self.view or View.bare(self.shape)).stacked(shared._stacked)
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
+        """Brings the framework's form up to date. `loaded`: the whole state has been replaced."""
 
-    def fitted_slots(self, backend: Backend, rule: Rule, what: str) -> dict[str, Tensor]:
-        """The slots that `rule` needs, to suit the weight as it is now. Nothing is changed."""
-        return fitted(backend, self.weight, rule, self.slots, self.loaded, what)
 
-    def set_slots(self, backend: Backend, slots: dict[str, Tensor]) -> None:
-        self.slots, self.loaded, self.shape = slots, {}, backend.shape(self.weight)
+class Cache(Protocol):
+    def clear(self) -> None: ...
 
 
 class Store:
-    """An optimizer's whole state. Its weights are in the order that it met them."""
+    """An optimizer's settings, weights, slots and counts. Weights are in the order it met them."""
 
-    def __init__(self, backend: Backend | None, loss_scale: float) -> None:
-        self.backend = backend
+    def __init__(self, name: str, recipe: Recipe, backend: Backend | None) -> None:
+        self.name, self.recipe, self.backend = name, recipe, backend
         #: By the id of the weight.
         self.records: dict[int, Record] = {}
         #: Loaded records with no weight yet. The next new weights take them, in order.
@@ -138,8 +102,6 @@ class Store:
         #: Set if steps have listed the weights in more than one order. It is a random token, by
         #: which this store and its copies recognize their own state dicts.
         self.order_varied: str | None = None
-        #: Whether any record is `lent`.
-        self.has_lent_slots = False
         #: Whether this is a copy that has not yet taken a step.
         self.copied = False
         #: Why the weights and the state no longer belong together, if that is so.
@@ -151,29 +113,109 @@ class Store:
         self.handed_over: str | None = None
         #: Corrects the counts, while only the device knows whether it took the last step.
         self.correction: Callable[[Store], None] | None = None
+        #: The kinds of warning that have been given, and the steps in a row that trained nothing.
+        self.warned: set[str] = set()
+        self.idle_steps = 0
+
         self.counts = PerWeight(dtype=np.int64)
-        self.tallies: dict[str, PerWeight] = defaultdict(PerWeight)
+        self.numbers: dict[str, PerWeight] = defaultdict(PerWeight)
         self.stats: dict[str, PerWeight] = defaultdict(PerWeight)
+        self.shared: dict[str, Cell] = {}
+        scaling = recipe.options.loss_scale
+        first = Counters(loss_scale=scaling.initial_scale if scaling else 1.0)
+        self.cells = Counters._make(map(Cell, first))
         #: Whether the weights are replaced by their averages; and the same as 0 or 1, for graphs.
         self.is_paused, self.paused = False, Cell(0.0)
-        self.cells = Counters._make(map(Cell, Counters(loss_scale=loss_scale)))
-        self._register()
+        self._has_exposed_slots = False
+        self._start_transient()
 
-    def _register(self) -> None:
+    def _start_transient(self) -> None:
+        """Makes the attributes that a copy of the store does not take along."""
         #: Held by the thread that steps, reads or loads the state.
         self.lock = threading.RLock()
+        #: The plans of recent steps. Every change of a weight's record clears them.
+        self.plans: Cache | None = None
+        #: The adapters that only this store keeps alive. Any other keeps its optimizer alive.
+        self.owned_adapters: list[Adapter] = []
+        self._adapters: list[weakref.ref[Adapter]] = []
+        self._is_syncing = False
+        self._by_group: dict[int, list[Param]] | None = None
         with _stores_lock:
             _stores.add(self)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.require_whole("copying an optimizer")
+        transient = dict.fromkeys(["lock", "plans", "owned_adapters", "_adapters", "_by_group"])
         backend = self.backend and self.backend.name
-        return vars(self) | {"backend": backend, "copied": True, "lock": None}
+        return vars(self) | transient | {"backend": backend, "copied": True}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, backend=fields["backend"] and get_backend(fields["backend"]))
         self.records = {id(record.weight): record for record in self.records.values()}
-        self._register()
+        self._start_transient()
+
+    # Changing
+
+    @contextmanager
+    def edit(self, *, sync: bool = True, loaded: bool = False) -> Iterator[Edit]:
+        """A block that holds the lock, and keeps the plans and the adapters right.
+
+        It first takes the adapters' edits, and at its end shows them the result. A block inside
+        another leaves that to the outer one.
+
+        Args:
+            sync: False for an adapter that changes the store in its own bookkeeping.
+            loaded: Whether the block replaces the whole state, so that there are no edits to take.
+        """
+        with self.lock:
+            adapters = self.adapters() if loaded or (sync and not self._is_syncing) else ()
+            if not adapters:
+                yield Edit(self)
+                return
+            with uninterrupted():
+                was_syncing, self._is_syncing, edit = self._is_syncing, True, Edit(self)
+                try:
+                    if not loaded:
+                        self._take_edits(adapters, edit)
+                    yield edit
+                    for adapter in adapters:
+                        adapter._show(edit, loaded)
+                finally:
+                    self._is_syncing = was_syncing
+
+    def take_edits(self) -> None:
+        """Takes what has been changed through the adapters. Call it before reading the store."""
+        adapters = self.adapters()
+        if adapters:
+            with self.lock, uninterrupted():
+                if not self._is_syncing:
+                    self._is_syncing = True
+                    try:
+                        self._take_edits(adapters, Edit(self))
+                    finally:
+                        self._is_syncing = False
+
+    def _take_edits(self, adapters: Sequence[Adapter], edit: Edit) -> None:
+        self.settle()
+        for adapter in adapters:
+            adapter._take_edits(edit)
+            if self.stopped_rates and adapter._is_scheduled():
+                self.stopped_rates = {}
+
+    def attach(self, adapter: Adapter, *, owned: bool = False) -> None:
+        alive = [each for each in self._adapters if each() is not None]
+        self._adapters = [*alive, weakref.ref(adapter)]
+        if owned:
+            self.owned_adapters.append(adapter)
+
+    def adapters(self) -> list[Adapter]:
+        """Empty while a graph is traced, since what an adapter did then would happen only once."""
+        if not self._adapters or self.trace() is not None:
+            return []
+        found = [reference() for reference in self._adapters]
+        return [adapter for adapter in found if adapter is not None]
+
+    # Reading
 
     @property
     def weights(self) -> list[Weight]:
@@ -183,24 +225,73 @@ class Store:
     def params(self) -> list[Param]:
         return [record.param for record in self.records.values()]
 
+    @property
+    def settings(self) -> Settings:
+        return self.recipe.settings
+
+    @property
+    def options(self) -> FixedOptions:
+        return self.recipe.options
+
+    def backend_for(self, param: Param) -> Backend:
+        return self.backend or self.options.checked_backend(backend_of(param))
+
+    def params_of_group(self, group: int) -> list[Param]:
+        """The lists are kept until a weight joins or moves, so a loop over the groups is linear."""
+        if self._by_group is None:
+            self._by_group = defaultdict(list)
+            for record in self.records.values():
+                self._by_group[record.group].append(record.param)
+        return list(self._by_group.get(group, ()))
+
+    def counters(self) -> Counters:
+        return Counters._make(map(Cell.get, self.cells))
+
+    def shared_numbers(self) -> dict[str, float]:
+        """Returns the numbers that rules keep for the whole optimizer, such as Prodigy's `d`."""
+        first = self.recipe.first_shared_numbers()
+        return {
+            name: float(self.shared[name].get()) if name in self.shared else value
+            for name, value in first.items()
+        }
+
+    def progress(self, size: int | None = None) -> Progress:
+        """Returns a copy of the numbers. Its vectors have at least `size` entries."""
+        size = len(self.records) + len(self.waiting) if size is None else size
+        numbers = defaultdict(
+            lambda: np.zeros(size), {x: y.get(size) for x, y in self.numbers.items()}
+        )
+        return Progress(self.counts.get(size), numbers, self.shared_numbers(), self.counters())
+
+    def history(self, indices: np.ndarray) -> np.ndarray:
+        """Returns a row for each of these weights. Those with equal rows have the same scalars."""
+        counts = self.counts.at(indices)
+        if not self.numbers:
+            return counts
+        return np.array([counts, *(each.at(indices) for each in self.numbers.values())]).T
+
+    def stopped_groups(self) -> list[int]:
+        """Returns the groups whose rate is still the one at which a loaded schedule stopped."""
+        settings, stopped = self.settings, self.stopped_rates
+        return [
+            index
+            for index, (lr, own) in enumerate(zip(settings.lr_sources(), settings.overrides))
+            if not callable(lr) and lr == stopped.get(index if "lr" in own else None)
+        ]
+
+    def trace(self) -> Hashable | None:
+        return None if self.backend is None else self.backend.trace()
+
+    # For a step, which holds the lock and keeps its own plans right
+
     def add(self, records: Iterable[Record]) -> None:
         new = [record for record in records if id(record.weight) not in self.records]
         self.records.update((id(record.weight), record) for record in new)
         del self.waiting[: len(new)]
-
-    def replace(self, records: Sequence[Record]) -> None:
-        """Hold these weights and no others, in this order. Known ones keep their counts."""
-        known, size = set(self.records.values()), len(self.records)
-        old = [record.index if record in known else None for record in records]
-        self.counts = self.counts.reordered(old, size)
-        for vectors in (self.tallies, self.stats):
-            vectors.update({name: each.reordered(old, size) for name, each in vectors.items()})
-        for index, record in enumerate(records):
-            record.index = index
-        self.records = {id(record.weight): record for record in records}
+        self._by_group = None
 
     def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
-        """Take in the weights of a step that lists them in a new way."""
+        """Takes in the weights of a step that lists them in a new way."""
         indices = [record.index for record in listed]
         expected = sorted(indices)
         if max(indices) >= len(self.records):
@@ -210,33 +301,69 @@ class Store:
         if not (self.closed or self.order_varied or indices == expected):
             self.order_varied = uuid.uuid4().hex
 
-    def history(self, indices: np.ndarray) -> np.ndarray:
-        """A row for each of these weights. Those whose rows are equal have the same scalars."""
-        counts = self.counts.at(indices)
-        if not self.tallies:
-            return counts
-        return np.array([counts, *(each.at(indices) for each in self.tallies.values())]).T
-
-    def clear_stats(self) -> None:
-        for numbers in self.stats.values():
-            numbers.set(np.zeros_like(numbers.get()))
-
-    def counters(self) -> Counters:
-        return Counters._make(map(Cell.get, self.cells))
-
     def set_counters(self, counters: Counters) -> None:
         for cell, value in zip(self.cells, counters):
             cell.set(value)
 
+    def set_shared(self, numbers: Mapping[str, float]) -> None:
+        for name, value in numbers.items():
+            self.shared.setdefault(name, Cell(value)).set(value)
+
+    def take_weight_rates(self, backend: Backend, records: Iterable[Record]) -> bool:
+        """Gives each record the factor on the rate that its weight carries, as Paddle's may.
+
+        Returns whether any factor has changed.
+        """
+        if self.recipe.groups_have_weight_rates:
+            return False
+        has_changed = False
+        for record in records:
+            scale = models_of(backend, record.param).weight_settings(record.param).lr_scale
+            if scale == self.settings.groups[record.group].overrides.get("lr_scale"):
+                scale = 1.0  # The group was made to stand for it.
+            if scale != record.lr_scale:
+                what = f"the learning_rate of {record.label}"
+                record.lr_scale, has_changed = arguments.real(what, scale, at_least=0), True
+        return has_changed
+
+    def unshare_slots(self, backend: Backend) -> bool:
+        """Copies each slot that a user has given another tensor's memory. True if there was one."""
+        if not self._has_exposed_slots:
+            return False
+        owners, extents = [], []
+        for record in self.records.values():
+            for name, tensor in [(None, record.weight), *record.slots.items()]:
+                extent = None if backend.weight_fault(tensor) else backend.extent(tensor)
+                if extent:
+                    owners.append((record, name))
+                    extents.append(extent)
+        overlapping = [owners[place] for place in Footprint(extents).shared]
+        slots = [(record, name) for record, name in overlapping if name is not None]
+        for record, name in slots:
+            self.forget_plans()
+            record.slots = record.slots | {name: backend.copy(record.slots[name])}
+        return bool(slots)
+
+    def forget_plans(self) -> None:
+        self._by_group = None
+        if self.plans is not None:
+            self.plans.clear()
+
     def settle(self) -> None:
+        """Waits to learn whether the device took the last step, and corrects the counts if not."""
         correct, self.correction = self.correction, None
         if correct is not None:
             correct(self)
 
-    def trace(self) -> Any:
-        return None if self.backend is None else self.backend.trace()
+    def warn_once(self, kind: str, message: str) -> None:
+        if kind not in self.warned:
+            self.warned.add(kind)
+            warn(message)
+
+    # Checks. Each takes the words for the action that would be refused.
 
     def require_eager(self, action: str) -> None:
+        """Raises inside a compiled step, where `action` would happen only once."""
         if self.handed_over:
             raise RuntimeError(f"{action} is not possible: {self.handed_over}")
         compilers.require_eager(action)
@@ -245,9 +372,16 @@ class Store:
         self.settle()
 
     def require_own_weights(self, action: str) -> None:
+        """Also raises while the model holds the averaged weights."""
         self.require_eager(action)
         if self.is_paused:
             raise RuntimeError(while_averaged(action))
+
+    def require_whole(self, action: str) -> None:
+        """Also raises after a step that only some weights have had."""
+        self.require_own_weights(action)
+        if self.damage:
+            raise RuntimeError(self.damage)
 
     def require_no_step_since(self, iterations: int) -> None:
         """A compiled step runs no Python, so the lock does not keep it out."""
@@ -257,30 +391,158 @@ class Store:
                 "would mix two steps. Save between steps, from the thread that takes them."
             )
 
-    def require_whole(self, action: str) -> None:
-        self.require_own_weights(action)
-        if self.damage:
-            raise RuntimeError(self.damage)
+
+class Edit:
+    """The changes that `Store.edit` allows. Each drops the plans that it makes wrong."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def set_settings(self, settings: Settings) -> None:
+        self.store.require_eager("changing an optimizer's settings")
+        self.store.recipe.set_settings(settings)
+
+    def set_lr(self, lr: object) -> None:
+        """Sets the rate that the groups share, at the user's word."""
+        self.set_settings(self.store.settings.with_shared_lr(lr))
+        self.store.stopped_rates.pop(None, None)
+
+    def set_group(self, index: int, group: Group, *, sets_lr: bool = False) -> None:
+        self.store.require_eager("changing an optimizer's settings")
+        self.store.recipe.set_group(index, group)
+        if sets_lr:
+            self.store.stopped_rates.pop(index, None)
+
+    def set_hooks(self, hooks: Hooks) -> None:
+        self.store.require_eager("changing grad_clip")
+        self.store.recipe.set_hooks(hooks)
+
+    def set_options(self, options: FixedOptions) -> None:
+        self.store.recipe.options = options
+        self.store.forget_plans()
+
+    def add_weights(self, backend: Backend | None, records: Sequence[Record], close: bool) -> None:
+        """With `close`, the optimizer refuses all other weights from now on."""
+        self.store.backend = backend
+        self.store.closed |= close
+        self.store.add(records)
+        self.store.forget_plans()
+
+    def set_weights(self, members: Sequence[tuple[Record, int, str | None]]) -> None:
+        """Holds exactly these records, each with its group and any name. Known ones keep counts."""
+        store = self.store
+        known, size = set(store.records.values()), len(store.records)
+        old = [record.index if record in known else None for record, _, _ in members]
+        store.counts = store.counts.reordered(old, size)
+        for vectors in (store.numbers, store.stats):
+            vectors.update({name: each.reordered(old, size) for name, each in vectors.items()})
+        for index, (record, group, name) in enumerate(members):
+            record.index, record.group, record.name = index, group, name or record.name
+        store.records = {id(record.weight): record for record, _, _ in members}
+        store.forget_plans()
+
+    def set_slots(self, record: Record, slots: dict[str, Tensor], *, fit: bool = True) -> None:
+        """`fit` says that the slots have the shape that the weight has now."""
+        if fit and self.store.backend:
+            record.set_slots(self.store.backend, slots)
+        else:
+            record.slots = slots
+        self.store.forget_plans()
+
+    def set_view(self, record: Record, view: View | None) -> None:
+        record.view = view
+        self.store.forget_plans()
+
+    def unwrap_params(self) -> None:
+        """Knows each weight by the framework's tensor from now on, and not by its wrapper."""
+        for record in self.store.records.values():
+            record.param = record.weight
+        self.store.forget_plans()
+
+    def take_weight_rates(self, backend: Backend) -> None:
+        if self.store.take_weight_rates(backend, self.store.records.values()):
+            self.store.forget_plans()
+
+    def leave_weight_rates_to_groups(self) -> None:
+        """Says that the groups' rates already hold the factors that weights carry."""
+        self.store.recipe.groups_have_weight_rates = True
+
+    def expose_slots(self) -> list[Record]:
+        """Returns the records, to a caller that lets users reach their slots."""
+        for record in self.store.records.values():
+            if not record.is_exposed:
+                record.is_exposed = self.store._has_exposed_slots = True
+                self.store.forget_plans()
+        return list(self.store.records.values())
+
+    def set_progress(self, progress: Progress) -> None:
+        """A plan checks the counts on each step, so it needs no telling."""
+        store = self.store
+        store.counts.set(np.array(progress.counts, np.int64))
+        for name, values in progress.numbers.items():
+            store.numbers[name].set(np.array(values, np.float64))
+        store.set_shared(progress.shared)
+        store.set_counters(progress.counters)
+
+    def set_stats(self, stats: Mapping[str, np.ndarray]) -> None:
+        for name, values in stats.items():
+            self.store.stats[name].set(values)
+
+    def finish_load(self) -> None:
+        """Forgets the damage and the statistics of the run that a load has replaced."""
+        self.store.damage = None
+        self.set_stats({x: np.zeros_like(each.get()) for x, each in self.store.stats.items()})
+        self.store.forget_plans()
+
+    def set_stopped_rates(self, rates: dict[int | None, float]) -> None:
+        self.store.stopped_rates = rates
+
+    def pause(self, is_paused: bool) -> None:
+        """Says whether the model holds its averaged weights, so that no step may be taken."""
+        self.store.is_paused = is_paused
+        self.store.paused.set(float(is_paused))
+
+    def correct_later(self, correction: Callable[[Store], None]) -> None:
+        """Has `correction` called before the state is next used."""
+        self.store.correction = correction
+
+    def hand_over(self, advice: str) -> None:
+        """Ends this store's run, which goes on in a state that the user holds."""
+        self.store.handed_over = advice
 
 
-_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+_stores: weakref.WeakSet[Store] = weakref.WeakSet()
 _stores_lock = threading.RLock()
 
 
 def stores_of(weights: Iterable[Weight]) -> list[Store]:
-    """Those of all the optimizers that train any of `weights`."""
+    """Returns the store of every optimizer that trains one of `weights`."""
     ids = set(map(id, weights))
     with _stores_lock:
         return [store for store in list(_stores) if not ids.isdisjoint(store.records)]
 
 
 @contextmanager
-def between_steps(stores: Iterable[Store]) -> Iterator[None]:
-    """Wait for the steps that other threads are taking, and keep them from starting new ones."""
+def between_steps(weights: Iterable[Weight], also: Store | None) -> Iterator[Callable[[], None]]:
+    """Waits for the steps of every optimizer that trains one of `weights`, and holds back new ones.
+
+    No lock holds back a compiled step. So the block gets a function that raises if one has run.
+    """
+    stores = {*stores_of(weights), *([also] if also else [])}
     with ExitStack() as locks:
         for store in sorted(stores, key=id):  # In one order, so that two callers cannot deadlock.
             locks.enter_context(store.lock)
-        yield
+        for store in stores:
+            if store.damage == STEP_UNDER_WAY:
+                raise RuntimeError(store.damage)
+            store.settle()
+        counts = [int(store.cells.iterations.get()) for store in stores]
+
+        def require_no_step() -> None:
+            for store, count in zip(stores, counts):
+                store.require_no_step_since(count)
+
+        yield require_no_step
 
 
 def damage_by(error: BaseException) -> str:

@@ -1,10 +1,10 @@
 """Run an optimizer's `grad_clip` hooks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, ClipGradByNorm, Clips, GradClip
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.clip import BUILT_IN_CLIPS, ClipGradByNorm, GradClip
+from tlx_optim.common.aliases import Grads, Tensor
 from tlx_optim.common.signals import interruptibly
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import WEIGHT, compute_dtype
@@ -12,6 +12,7 @@ from tlx_optim.ir.programs import stack_clip_program
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import evaluate, shared_values
 from tlx_optim.layers.view import View
+from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.settings import Settings
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.weights import check_float, check_shape, check_tensor
@@ -19,62 +20,27 @@ from tlx_optim.weights import check_float, check_shape, check_tensor
 _USE_GRAD_CLIP = "Use tlx_optim.GradClip(fn), where fn takes and returns a list of gradients."
 
 
-def checked_hooks(grad_clip: Clips) -> tuple[Callable[..., Any], ...]:
-    if grad_clip is None:
-        return ()
-    listed = isinstance(grad_clip, Iterable) and not isinstance(grad_clip, str)
-    hooks: tuple[Any, ...] = tuple(grad_clip) if listed else (grad_clip,)  # type: ignore[arg-type]
-    for hook in hooks:
-        if isinstance(hook, type):
-            raise TypeError(f"grad_clip takes an instance, not the class {hook.__name__}")
-        if not callable(hook):
-            raise TypeError(
-                f"grad_clip takes a clip such as ClipByGlobalNorm(1.0), or a list of them; "
-                f"got {hook!r}"
-            )
-    return hooks
-
-
-class Clipping:
-    """The hooks of one update. A built-in clip that comes last is folded into the kernels."""
-
-    def __init__(self, hooks: Sequence[Callable[..., Any]], max_grad_norm: float) -> None:
-        self.hooks = tuple(hooks)
-        early: list[Any] = [*hooks, *([ClipByGlobalNorm(max_grad_norm)] if max_grad_norm else [])]
-        self.folded = early.pop() if early and type(early[-1]) in BUILT_IN_CLIPS else None
-        self.early = early
-        self.transform = self.folded._transform if self.folded else None
-
-    def run_early(
-        self,
-        backend: Backend,
-        settings: Settings,
-        pairs: Pairs,
-        grads: list[Tensor],
-        *,
-        has_rows: bool,
-    ) -> tuple[list[Tensor], Any]:
-        """The gradients after the hooks that are not folded, and the last global norm taken."""
-        last_norm = None
-        for hook in self.early:
-            if type(hook) is ClipGradByNorm:
-                grads = _clipped_by_norm(backend, settings, pairs, hook, grads)
-                continue
-            if type(hook) in BUILT_IN_CLIPS:
-                norm = hook._measure(backend.global_norm, grads)
-                grads = hook._apply(backend, grads, norm)
-                last_norm = last_norm if norm is None else norm
-                continue
-            if isinstance(hook, GradClip):
-                # A hook may work in place, and the caller's gradients must stay as they are.
-                copies = list(map(backend.copy, grads))
-                results = interruptibly(backend.call_hook, hook, copies)
-            elif has_rows:
-                raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
-            else:
-                results = _run_bare(backend, hook, pairs, grads)
+def run_early_hooks(
+    backend: Backend, recipe: Recipe, pairs: Pairs, grads: list[Tensor], has_rows: bool
+) -> tuple[list[Tensor], Tensor | None]:
+    """Returns the gradients after the hooks that run before the kernels, and any joint norm."""
+    last_norm = None
+    for hook in recipe.clipping.early:
+        if type(hook) is ClipGradByNorm:
+            grads = _clipped_by_norm(backend, recipe.settings, pairs, hook, grads)
+        elif type(hook) in BUILT_IN_CLIPS:
+            norm = hook._measure(backend.global_norm, grads)
+            grads = hook._apply(backend, grads, norm)
+            last_norm = last_norm if norm is None else norm
+        elif isinstance(hook, GradClip):
+            # A hook may work in place, and the caller's gradients must stay as they are.
+            results = interruptibly(backend.call_hook, hook, list(map(backend.copy, grads)))
             grads = _checked_results(backend, pairs, grads, results)
-        return grads, last_norm
+        elif has_rows:
+            raise TypeError(f'a bare grad_clip cannot go with sparse="rows". {_USE_GRAD_CLIP}')
+        else:
+            grads = _checked_results(backend, pairs, grads, _run_bare(backend, hook, pairs, grads))
+    return grads, last_norm
 
 
 def _clipped_by_norm(
@@ -83,8 +49,9 @@ def _clipped_by_norm(
     """Each member of a stack is clipped on its own."""
     clipped = {}
     for index, (record, grad) in enumerate(zip(pairs.active, grads)):
-        shared = settings.groups[record.group].rule
-        if record.needs_view(shared) and (view := record.view_under(shared)).members > 1:
+        group = settings.groups[record.group]
+        view = record.view_in(group) if record.needs_view(group) else None
+        if view and view.members > 1:
             if backend.shape(grad) != view.native_shape:
                 raise ValueError(
                     f'sparse="rows" cannot update {pairs.label(index)}, which is a stack, under '
@@ -97,15 +64,15 @@ def _clipped_by_norm(
 
 
 def _clipped_stack(backend: Backend, clip: ClipGradByNorm, view: View, grad: Tensor) -> Tensor:
-    program, framing = stack_clip_program(clip._transform, view)
+    program, batching = stack_clip_program(clip._transform, view)
     grad = backend.cast(backend.read(grad), compute_dtype(backend.dtype(grad)))
     code, scalars, is_sharded = program.code, program.scalars({}), backend.is_sharded(grad)
     if backend.matrices and not is_sharded:
-        shared = shared_values(backend, code, scalars, None, grad)
-        return evaluate(backend, code, shared, [grad, grad], framing)[WEIGHT]
+        shared = shared_values(backend, code, scalars, grad)
+        return evaluate(backend, code, shared, [grad, grad], batching)[WEIGHT]
     # These compute on other tensors, in host memory or gathered, and write the result back.
     result, runner = backend.copy(grad), kernels_of(backend).stack(backend.device(grad), is_sharded)
-    runner.execute(code, [[result], [grad]], scalars, None, framing)
+    runner.execute(code, [[result], [grad]], scalars, batching)
     return result
 
 
@@ -120,7 +87,7 @@ def _run_bare(backend: Backend, hook: Callable[..., Any], pairs: Pairs, grads: l
     return backend.edit_grad_attributes(edit, pairs.weights, grads)
 
 
-def _checked_results(backend: Backend, pairs: Pairs, grads: list[Any], results: Any) -> list[Any]:
+def _checked_results(backend: Backend, pairs: Pairs, grads: Grads, results: object) -> list[Tensor]:
     if backend.is_tensor(results) or not isinstance(results, Iterable):
         raise TypeError(f"a GradClip must return a list of gradients, got {type(results).__name__}")
     results = list(results)

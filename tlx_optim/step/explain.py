@@ -4,25 +4,27 @@ from collections import defaultdict
 
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.slots import small_dtypes
-from tlx_optim.rule import rule_name
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.settings import Settings
 from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.plan import Bucket, Member, Plan, footprint_of
+from tlx_optim.step.plan_cache import plans_of
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.weights import is_trainable
 
 _NAMED = 4
 
 
-def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
-    backend = store.backend
+def explain(store: Store) -> str:
+    name, backend, recipe = store.name, store.backend, store.recipe
+    # With in_backward=True each weight has a plan of its own, which would say little.
+    last = None if recipe.options.in_backward else next(iter(plans_of(store).plans), None)
     if backend is None or not store.records:
         where = "" if backend is None else f" on {backend.name} {backend.version()}"
         return f"{name}{where}: no weights yet. Take a step first, or pass params=."
-    lines = [f"{name} on {backend.name} {backend.version()}, kernel={recipe.policy.kernel!r}"]
-    if last is None and (recipe.traced_rules or store.handed_over):
+    lines = [f"{name} on {backend.name} {backend.version()}, kernel={recipe.options.kernel!r}"]
+    if last is None and (recipe.traced or store.handed_over):
         lines.append(f"ops: {backend.name} operations inside your compiled step")
     else:
         plan = last or _likely_plan(backend, recipe, store)
@@ -32,18 +34,17 @@ def explain(name: str, recipe: Recipe, store: Store, last: Plan | None) -> str:
 
 
 def _each_weight(backend: Backend, recipe: Recipe, store: Store) -> list[str]:
-    """A table, if some weight's update depends on what that weight is."""
+    """Returns the lines of a table, if some weight's update depends on what that weight is."""
     records, groups = store.records.values(), recipe.settings.groups
-    if not any(record.needs_view(groups[record.group].rule) for record in records):
+    if not any(record.needs_view(groups[record.group]) for record in records):
         return []
     rows = [("weight", "rule", "seen as")]
     for record in records:
-        shared, rule = groups[record.group].rule, recipe.rule_of(record)
-        view, name = rule._weight_view() or record.view_under(shared).as_stored(), rule_name(rule)
+        update = recipe.update_of(record)
+        view, name = update.view or record.view_in(groups[record.group]).as_stored(), update.name
         seen = str(view.shape) if view.parts == 1 else f"{view.parts} of {view.shape}"
-        split = getattr(rule._inner(), "split", 1)
-        if isinstance(split, tuple) and view.cuts == 1:
-            seen += f", split as {split}"
+        if update.parts:
+            seen += f", split as {update.parts.rules[0].split}"
         if not is_trainable(backend, record.param):
             name = "frozen"
         rows.append((record.name or str(record.index), name, seen))
@@ -52,12 +53,12 @@ def _each_weight(backend: Backend, recipe: Recipe, store: Store) -> list[str]:
 
 
 def _likely_plan(backend: Backend, recipe: Recipe, store: Store) -> Plan:
-    """For gradients like the weights. It makes no slots."""
+    """Returns the plan that gradients like the weights would get. It makes no slots."""
     grads = [w if is_trainable(backend, p) else None for p, w in zip(store.params, store.weights)]
     pairs = checked_pairs(backend, store, grads, store.params)
     refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
     members = [Member(backend, recipe, record, record.weight) for record in pairs.active]
-    return Plan(backend, recipe, pairs, members, store, footprint_of(members))
+    return Plan(backend, store, pairs, members, footprint_of(members))
 
 
 def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
@@ -65,9 +66,10 @@ def _describe(plan: Plan, bucket: Bucket, settings: Settings) -> list[str]:
     by_group: dict[int, list[int]] = defaultdict(list)
     for use, indices in bucket.cohorts:
         by_group[use.record.group] += indices
-    if type(case.rule._inner()) is not type(settings.rule):
-        lines[0] += f", as {rule_name(case.rule)}"
-    if small := small_dtypes(case.rule):
+    if type(case.update.rule) is not type(settings.rule):
+        lines[0] += f", as {case.update.name}"
+    small = small_dtypes(case.update)
+    if small:
         lines[0] += f", with {', '.join(f'{name} in {dtype}' for name, dtype in small.items())}"
     for group, indices in by_group.items():
         values = sum(plan.members[index].size for index in indices)

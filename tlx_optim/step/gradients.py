@@ -11,15 +11,15 @@ from operator import is_
 from typing import Any, TypeVar
 
 from tlx_optim.clip import ClipByGlobalNorm
-from tlx_optim.common.aliases import Gradient, Grads, Param, Params, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Param, Params, Tensor, Weight, Weights
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.interface.backend import Backend
+from tlx_optim.state.store import Store
 from tlx_optim.step import grad_attributes
-from tlx_optim.step.fronts import Fronts
 from tlx_optim.step.in_backward import PartialSteps
 from tlx_optim.step.pipeline import NonFiniteGradientError, unscaled
-from tlx_optim.step.stepper import Stepper
-from tlx_optim.weights import check_weights, is_trainable, label
+from tlx_optim.step.taking import StepRequest, take_step
+from tlx_optim.weights import NamedWeight, check_weights, is_trainable, label
 
 T = TypeVar("T")
 
@@ -43,9 +43,10 @@ _REACHES_NONE = (
 
 
 def _trainable(backend: Backend, params: Params) -> list[int]:
-    if places := [place for place, param in enumerate(params) if is_trainable(backend, param)]:
-        return places
-    raise ValueError("every weight is frozen, so the loss reaches none of them")
+    places = [place for place, param in enumerate(params) if is_trainable(backend, param)]
+    if not places:
+        raise ValueError("every weight is frozen, so the loss reaches none of them")
+    return places
 
 
 @dataclass
@@ -70,15 +71,15 @@ _sets_lock = threading.RLock()
 
 
 class Gradients:
-    """The methods that read or change the sums are called through `with_sums`."""
+    """One optimizer's gradients. Call each method that uses the sums through `with_sums`."""
 
-    def __init__(self, stepper: Stepper, fronts: Fronts) -> None:
-        self._stepper, self._store, self._fronts = stepper, stepper.store, fronts
+    def __init__(self, store: Store) -> None:
+        self._store = store
         # The tensors of a graph being traced must not meet those of another, or eager ones.
         # Within a trace, each replica has its own.
         self._by_trace: dict[Hashable | None, dict[Hashable | None, _Pending]] = {}
         self._by_trace[None] = defaultdict(_Pending)
-        #: Those outside any graph or replica.
+        #: The gradients outside any graph or replica.
         self._eager = self._by_trace[None][None]
         self._checked: Weights = ()
         #: The weights whose `.grad` has their eager sums now, in place of `_Pending`.
@@ -93,7 +94,7 @@ class Gradients:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.require_no_sums("a copy of the optimizer")
-        return Gradients, (self._stepper, self._fronts)
+        return Gradients, (self._store,)
 
     def require_no_sums(self, what: str) -> None:
         shown = [each.weight for each in self._shown]
@@ -136,14 +137,14 @@ class Gradients:
             raise
 
     def _holders(self) -> list["Gradients"]:
-        """Those with sums in a `.grad` that this optimizer uses."""
+        """Returns each `Gradients` that shows a sum in the `.grad` of one of our weights."""
         own = self._store.records.keys()
         with _sets_lock:
             return [x for x in list(_showing) if not own.isdisjoint(x._store.records)]
 
     def _show(self, backend: Backend) -> None:
         pending, sums = self._eager, self._eager.sums
-        if pending.clipped or self._stepper.recipe.policy.loss_scale:
+        if pending.clipped or self._store.options.loss_scale:
             sums = self._true_gradients(backend, pending, reduce=False)
         taken = {id(x.weight) for each in self._holders() for x in each._shown} if _showing else ()
         with _sets_lock:
@@ -156,7 +157,7 @@ class Gradients:
 
     def _take_back(self, backend: Backend) -> None:
         sums, self._shown = grad_attributes.take_back(backend, self._shown), []
-        if self._stepper.recipe.policy.loss_scale:
+        if self._store.options.loss_scale:
             weights = list(map(self._store.weights.__getitem__, sums))
             inverse = 1 / float(self._store.cells.loss_scale.get())
             sums = dict(zip(sums, unscaled(backend, list(sums.values()), weights, inverse)))
@@ -165,8 +166,8 @@ class Gradients:
             _showing.discard(self)
 
     @contextmanager
-    def _sparing_others(self, backend: Backend, weights: Weights) -> Iterator[None]:
-        """For a pass that adds to every `.grad`: put back those of our optimizers' weights."""
+    def _keeping_other_grads(self, backend: Backend, weights: Weights) -> Iterator[None]:
+        """Wraps a pass that adds to every `.grad`, and puts back other optimizers' ones."""
         asked = set(map(id, weights))
         with _sets_lock:
             stores = [
@@ -175,29 +176,27 @@ class Gradients:
                 if each._store.backend is backend
                 and each._store.closed
                 # An optimizer from to_native reads `.grad`.
-                and not any(front._takes_gradients() for front in each._fronts.all())
+                and not any(adapter._takes_gradients for adapter in each._store.adapters())
             ]
         others = {id(x): x for store in stores for x in store.weights if id(x) not in asked}
-        spared = list(filter(backend.is_trainable, others.values()))
-        before = backend.take_grad_attributes(spared)
+        kept = list(filter(backend.is_trainable, others.values()))
+        before = backend.take_grad_attributes(kept)
         try:
             yield
         finally:
-            backend.take_grad_attributes(spared)
-            backend.set_grad_attributes(spared, before)
+            backend.take_grad_attributes(kept)
+            backend.set_grad_attributes(kept, before)
 
-    def fresh(
-        self, loss: Any, named: Sequence[tuple[str | None, Param]]
-    ) -> tuple[Tensor, list[Gradient]]:
-        params = [param for _, param in named]
-        host = self._stepper.backend_for(params[0])
+    def fresh(self, loss: Loss, named: Sequence[NamedWeight]) -> tuple[Tensor, list[Gradient]]:
+        params = [each.param for each in named]
+        host = self._store.backend_for(params[0])
         backend = host.graph_ops()
         if host.trace() is not None:
             params = list(map(host.outside_graph, params))
         weights = list(map(backend.unwrap, params))
         # On many small weights the check costs more than an update, which checks again anyway.
         if len(weights) != len(self._checked) or not all(map(is_, weights, self._checked)):
-            labels = [label(name, place) for place, (name, _) in enumerate(named)]
+            labels = [label(each.name, place) for place, each in enumerate(named)]
             check_weights(backend, weights, labels)
             self._checked = weights
         self._store.backend = host
@@ -213,7 +212,7 @@ class Gradients:
     def forget_last(self) -> None:
         self._pending().last = None
 
-    def accumulate(self, loss: Any) -> Tensor:
+    def accumulate(self, loss: Loss) -> Tensor:
         backend, pending = self._summing("backward")
         if pending is not self._eager and self._store.trace() is not None:
             self.require_no_sums("a compiled step")
@@ -238,7 +237,6 @@ class Gradients:
         try:
             self._is_one_step = not had_sums and pending is self._eager
             value = backward()
-            self._fronts.take_edits()
             self.apply_accumulated()
         except BaseException as error:
             if isinstance(error, NonFiniteGradientError):
@@ -251,20 +249,20 @@ class Gradients:
             self._is_one_step = False
         return value
 
-    def apply_as_they_come(self, loss: Any) -> Tensor:
+    def apply_as_they_come(self, loss: Loss) -> Tensor:
         backend, store = self._backend("step"), self._store
         params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
         weights = list(map(backend.unwrap, params))
         spills = backend.fills_other_grad_attributes(handing_over=True)
         # From the first update to the last, signals and other threads must wait.
-        with store.lock, uninterrupted():
+        with store.edit(), uninterrupted():
             store.require_whole("a step with in_backward=True")
             self._refuse_other_gradients(backend)
             self.forget_last()
             loss = partial(interruptibly, loss) if callable(loss) else loss
             with (
-                self._sparing_others(backend, weights) if spills else nullcontext(),
-                PartialSteps(self._stepper, backend, params) as parts,
+                self._keeping_other_grads(backend, weights) if spills else nullcontext(),
+                PartialSteps(store, backend, params) as parts,
             ):
                 value = backend.hand_over(loss, weights, parts.take)
         if not parts.done:
@@ -276,7 +274,8 @@ class Gradients:
 
     def accumulated(self, param: Param) -> Gradient:
         backend, pending = self._summing("find_grad")
-        if (record := self._store.records.get(id(backend.unwrap(param)))) is None:
+        record = self._store.records.get(id(backend.unwrap(param)))
+        if record is None:
             raise ValueError("find_grad got a weight that is not among this optimizer's params")
         (new,) = self._unscaled(backend, [pending.sums.get(record.index)], [record.weight])
         clipped = pending.clipped.get(record.index)
@@ -287,7 +286,10 @@ class Gradients:
         ready = bool(pending.clipped)
         found = self._true_gradients(backend, pending) if ready else pending.sums
         grads = list(map(found.get, range(len(self._store.records))))
-        self._stepper.step(grads, self._store.params, self.clear, reduced=ready, scaled=not ready)
+        request = StepRequest(
+            grads, self._store.params, self.clear, reduced=ready, scaled=not ready
+        )
+        take_step(self._store, request)
 
     def clip(self, clip: ClipByGlobalNorm) -> Tensor:
         backend, pending = self._require_accumulated("clip_grad_norm")
@@ -295,7 +297,7 @@ class Gradients:
         with uninterrupted(), backend.updating():
             for place, grad in found.items():
                 if backend.is_sparse(grad):
-                    if self._stepper.recipe.policy.sparse == "rows":
+                    if self._store.options.sparse == "rows":
                         raise ValueError(
                             'with sparse="rows", pass grad_clip=ClipByGlobalNorm(...) instead'
                         )
@@ -303,6 +305,8 @@ class Gradients:
             grads = list(found.values())
             norm = clip._measure(backend.global_norm, grads)
             pending.sums, pending.clipped = {}, dict(zip(found, clip._apply(backend, grads, norm)))
+        if self._store.trace() is None:
+            self._store.cells.grad_norm.set(norm)
         return norm
 
     def clear(self) -> None:
@@ -335,12 +339,13 @@ class Gradients:
         return self._store.backend.graph_ops()
 
     def _summing(self, method: str) -> tuple[Backend, _Pending]:
-        if self._stepper.recipe.policy.in_backward:
+        if self._store.options.in_backward:
             raise RuntimeError(
                 f"{method}() needs all the gradients to be kept, and in_backward=True frees each "
                 "as soon as it has been applied. Call opt.step(loss), or leave in_backward out."
             )
-        if (pending := self._pending()).is_lost:
+        pending = self._pending()
+        if pending.is_lost:
             raise RuntimeError(_SUMS_LOST)
         return self._backend(method), pending
 
@@ -362,9 +367,10 @@ class Gradients:
     def _true_gradients(
         self, backend: Backend, pending: _Pending, reduce: bool = True
     ) -> dict[int, Gradient]:
-        """The first stages of an update, for a clip that comes between backward() and step()."""
+        """Returns the sums reduced and unscaled, for a clip between backward() and step()."""
         weights = self._store.weights
-        if not (places := sorted(pending.sums)):
+        places = sorted(pending.sums)
+        if not places:
             return dict(pending.clipped)
         reached = [weights[place] for place in places]
         with uninterrupted(), backend.updating():
@@ -396,13 +402,13 @@ class Gradients:
             )
 
     def _differentiate(
-        self, backend: Backend, loss: Any, params: Params, totals: Grads | None
+        self, backend: Backend, loss: Loss, params: Params, totals: Grads | None
     ) -> tuple[Tensor, list[Gradient]]:
         places = _trainable(backend, params)
         weights = [backend.unwrap(params[place]) for place in places]
         scale = self._loss_scale(backend, weights[0])
         spills = backend.fills_other_grad_attributes(handing_over=False)
-        with self._sparing_others(backend, weights) if spills else nullcontext():
+        with self._keeping_other_grads(backend, weights) if spills else nullcontext():
             value, grads = backend.gradients(
                 loss, weights, scale, totals and [totals[i] for i in places]
             )
@@ -413,16 +419,17 @@ class Gradients:
         return value, list(map(dict(zip(places, grads)).get, range(len(params))))
 
     def _unscaled(self, backend: Backend, grads: Grads, weights: Weights) -> list[Gradient]:
-        if (scale := self._loss_scale(backend, weights[0])) is None:
+        scale = self._loss_scale(backend, weights[0])
+        if scale is None:
             return list(grads)
         with uninterrupted(), backend.updating():
             return unscaled(backend, grads, weights, scale)
 
     def _loss_scale(self, backend: Backend, like: Weight) -> Any:
         """What to multiply the loss by: None, a float, or a tensor in a compiled step."""
-        if self._stepper.recipe.policy.loss_scale is None:
+        if self._store.options.loss_scale is None:
             return None
-        cell, host = self._store.cells.loss_scale, self._stepper.backend_for(like)
+        cell, host = self._store.cells.loss_scale, self._store.backend_for(like)
         if host.trace() is None:
             return float(cell.get())
         host.eagerly(lambda: cell.move_to(host, like))

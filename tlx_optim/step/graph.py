@@ -1,129 +1,151 @@
 """A step that is added to the graph that a framework is tracing. A skipped step is a select."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from tlx_optim.common.aliases import Grads, Params, Tensor, Weights
-from tlx_optim.common.scalars import Traced, bare, where
+from tlx_optim.common.aliases import Grads, Numbers, Params, Tensor
+from tlx_optim.common.scalars import Scalar, Traced, bare, where
 from tlx_optim.interface.backend import Backend, Rows
-from tlx_optim.ir.code import Code
-from tlx_optim.ir.programs import Framing, framing_of, step_scalars, update_program
-from tlx_optim.kernels.interpreter import Keep, in_place, shared_values, update_one
-from tlx_optim.rule import Rule
+from tlx_optim.ir.code import GRADIENT, Code
+from tlx_optim.ir.lowering import Program
+from tlx_optim.ir.passes import measured_tensors
+from tlx_optim.ir.programs import Batching, batching_of, update_program
+from tlx_optim.ir.update import StepContext, Update
+from tlx_optim.kernels.interpreter import Keep, evaluate, in_place, shared_values, update_one
 from tlx_optim.state.cells import PerWeight
 from tlx_optim.state.overlap import Footprint
-from tlx_optim.state.rates import RateReader, check_graph_rate
+from tlx_optim.state.rates import RateReader
 from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.settings import Settings
-from tlx_optim.state.store import Counters, Record, State, Store
-from tlx_optim.step.averaging import keeps_average
+from tlx_optim.state.store import Counters, Store
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.pipeline import Applied, Executor
+from tlx_optim.step.pipeline import Applied, Executor, ProgramOf, StepState
 from tlx_optim.step.variables import make_variables, vectors_of
 
 
-class _Prepared(NamedTuple):
-    """A rule as it serves weights of one group and dtype."""
+class _Alike(NamedTuple):
+    """Weights of one group, update and dtype, which run the same code."""
 
-    code: Code
-    shared: Mapping[int, Tensor]
-    framing: Framing | None
-    tallies: Mapping[str, Traced]
+    update: Update
+    dtype: str
+    #: The step's scalars. Those that depend on the step count are vectors, as the counts are.
+    step: Numbers
+    #: The weights' indices, by the place of their count in the state's vectors.
+    by_place: Mapping[int, list[int]]
 
 
 class OpsExecutor(Executor):
     """Runs the rule in ordinary operations, with the counts and rates as tensors.
 
     `keep` says what becomes of each new value. If it only returns it, the whole step is pure.
-    `places` says where each weight's count and tallies are in the state's vectors, if some share.
+    `places` says where each weight's count is in the state's vectors, if some weights share one.
+    Set `state` and `rates` before each step.
     """
 
+    state: StepState
+    rates: Mapping[int, Scalar]
+
     def __init__(
-        self,
-        backend: Backend,
-        recipe: Recipe,
-        pairs: Pairs,
-        rates: Mapping[int, Any],
-        keep: Keep,
-        places: Sequence[int] = (),
+        self, backend: Backend, recipe: Recipe, pairs: Pairs, keep: Keep, places: Sequence[int] = ()
     ) -> None:
-        self.backend, self.pairs = backend, pairs
+        self.backend, self.pairs, self._recipe, self._keep = backend, pairs, recipe, keep
         self._places = places or range(len(pairs.active))
-        self._recipe, self._rates, self._keep = recipe, rates, keep
 
-    def traced(self, tensor: Tensor) -> Traced:
-        return Traced(tensor, self.backend, self.pairs.weights[0])
-
-    def is_finite(self, grads: list[Tensor]) -> Traced:
-        return self.traced(self.global_norm(grads, 2)) < math.inf
+    def number(self, value: Tensor) -> Traced:
+        return Traced(value, self.backend, self.pairs.weights[0])
 
     def norms(self, tensors: Sequence[Tensor]) -> Traced:
-        return self.traced(self.backend.norms(list(map(self.backend.read, tensors))))
+        return self.number(self.backend.norms(list(map(self.backend.read, tensors))))
+
+    def gradient_norm(self, grads: Grads, order: float) -> Tensor:
+        return self.backend.global_norm(grads, order)
+
+    def joint_norms(
+        self, program_of: ProgramOf, order: float, grads: Grads, context: StepContext
+    ) -> list[Tensor]:
+        measured = defaultdict(list)
+        for alike in self._alike(context):
+            program = program_of(alike.update, alike.dtype)
+            for place, code in enumerate(measured_tensors(program.code) if program else ()):
+                assert program is not None
+                for shared, indices in self._cohorts(program._replace(code=code), alike):
+                    for inputs in self._inputs(indices, grads):
+                        measured[place].append(
+                            evaluate(self.backend, code, shared, inputs)[GRADIENT]
+                        )
+        return [self.backend.global_norm(tensors, order) for tensors in measured.values()]
 
     def apply_rule(
-        self,
-        weights: Weights,
-        grads: list[Tensor | Rows],
-        state: State,
-        global_norm: Any,
-        gate: bool | Traced,
+        self, grads: Sequence[Tensor | Rows], context: StepContext, gate: bool | Traced
     ) -> Applied:
-        backend, condition = self.backend, gate.tensor if isinstance(gate, Traced) else None
-        new_weights, new_slots, changes = list(weights), list(state.slots), list(weights)
-        prepared: dict[Any, _Prepared] = {}
-        by_place: dict[int, _Prepared] = {}
-        alike: dict[Any, list[int]] = {}
-        for index, (record, weight) in enumerate(zip(self.pairs.active, weights)):
-            rule, dtype = self._recipe.rule_of(record), backend.dtype(weight)
-            if (key := (record.group, rule, dtype, record.lr_scale)) not in prepared:
-                prepared[key] = self._prepare(record, rule, state, global_norm)
-            by_place[self._places[index]] = prepared[key]
-            if 0 not in backend.shape(weight):
-                alike.setdefault((key, self._places[index]), []).append(index)
-        for (key, place), indices in alike.items():
-            code, shared, framing, _ = prepared[key]
-            # What depends on the step count is a vector, as the counts are.
-            own = {node: x[place] if backend.shape(x) else x for node, x in shared.items()}
-            members = [[weights[i], grads[i], *state.slots[i].values()] for i in indices]
-            results = self.update_alike(code, framing, own, members, condition)
-            for index, values in zip(indices, results):
-                new_weights[index], changes[index], *slots = values
-                new_slots[index] = dict(zip(state.slots[index], slots))
-        tallies = {name: self._tally(name, old, by_place) for name, old in state.tallies.items()}
-        norms = self.norms(changes) if self._recipe.policy.stats else None
-        return Applied(new_weights, new_slots, tallies, norms)
+        clip, has_stats = self._recipe.clipping.transform, self._recipe.options.stats
+        condition = gate.tensor if isinstance(gate, Traced) else None
+        weights, slots = list(self.pairs.weights), list(self.state.slots)
+        changes, numbers_at = list(weights), {}
+        for alike in self._alike(context):
+            update, dtype = alike.update, alike.dtype
+            program = update_program(update, clip, dtype, simplify=True, with_change=has_stats)
+            # A new number may be the same for all the weights, and so not yet a vector.
+            numbers = {x: 0 * self.state.counts + alike.step[x] for x in update.number_names}
+            numbers_at.update(dict.fromkeys(alike.by_place, numbers))
+            for shared, indices in self._cohorts(program, alike):
+                inputs, batching = self._inputs(indices, grads), batching_of(update, dtype)
+                results = self.update_alike(program.code, batching, shared, inputs, condition)
+                for index, values in zip(indices, results):
+                    weights[index], changes[index], *new_slots = values
+                    slots[index] = dict(zip(slots[index], new_slots))
+        vectors = {x: self._vector(x, old, numbers_at) for x, old in context.numbers.items()}
+        return Applied(weights, slots, vectors, self.norms(changes) if has_stats else None)
 
     def update_alike(
         self,
         code: Code,
-        framing: Framing | None,
+        batching: Batching | None,
         shared: Mapping[int, Tensor],
-        members: list[list[Any]],
+        members: list[list[Tensor]],
         gate: Tensor,
     ) -> list[list[Tensor]]:
-        """`update_one` for each of some weights that differ in their tensors alone."""
+        """Runs `update_one` for each of some weights that differ in their tensors alone."""
         backend, keep = self.backend, self._keep
-        return [update_one(backend, code, shared, x, gate, keep, framing) for x in members]
+        return [update_one(backend, code, shared, x, gate, keep, batching) for x in members]
 
-    def _prepare(self, record: Record, rule: Rule, state: State, global_norm: Any) -> _Prepared:
-        recipe, dtype = self._recipe, self.backend.dtype(record.weight)
-        clip, with_change = recipe.clipping.transform, recipe.policy.stats
-        program = update_program(rule, clip, dtype, simplify=True, with_change=with_change)
-        rate, scale = self._rates[record.group], record.lr_scale
-        past = {**state.tallies, "iterations": state.counters.iterations}
-        step = step_scalars(rule, state.counts + 1, rate if scale == 1 else rate * scale, past)
-        scalars = list(map(bare, program.scalars(step)))
-        shared = shared_values(self.backend, program.code, scalars, global_norm, record.weight)
-        # A new tally may be one number for all the weights.
-        tallies = {name: 0 * state.counts + step[name] for name in rule.tallies()}
-        return _Prepared(program.code, shared, framing_of(rule, dtype), tallies)
+    def _alike(self, context: StepContext) -> Iterator[_Alike]:
+        found: dict[tuple[int, Update, str, float], dict[int, list[int]]] = defaultdict(dict)
+        for index, record in enumerate(self.pairs.active):
+            update, dtype = self._recipe.update_of(record), self.backend.dtype(record.weight)
+            by_place = found[record.group, update, dtype, record.lr_scale]
+            by_place.setdefault(self._places[index], []).append(index)
+        for (group, update, dtype, scale), by_place in found.items():
+            rate = self.rates[group] if scale == 1 else self.rates[group] * scale
+            yield _Alike(
+                update, dtype, update.scalars(self.state.counts + 1, rate, context), by_place
+            )
 
-    def _tally(self, name: str, old: Traced, by_place: Mapping[int, _Prepared]) -> Traced:
-        vectors = [by_place[place].tallies.get(name, old) for place in sorted(by_place)]
+    def _cohorts(
+        self, program: Program, alike: _Alike
+    ) -> Iterator[tuple[dict[int, Tensor], list[int]]]:
+        """Yields the values that the weights of one count share, and those weights unless empty."""
+        backend, weights = self.backend, self.pairs.weights
+        like = weights[next(iter(alike.by_place.values()))[0]]
+        scalars = list(map(bare, program.scalars(alike.step)))
+        shared = shared_values(backend, program.code, scalars, like)
+        for place, indices in alike.by_place.items():
+            filled = [index for index in indices if 0 not in backend.shape(weights[index])]
+            if filled:
+                yield (
+                    {node: x[place] if backend.shape(x) else x for node, x in shared.items()},
+                    filled,
+                )
+
+    def _inputs(self, indices: list[int], grads: Grads) -> list[list[Tensor]]:
+        return [[self.pairs.weights[i], grads[i], *self.state.slots[i].values()] for i in indices]
+
+    def _vector(self, name: str, old: Traced, numbers_at: Mapping[int, Numbers]) -> Traced:
+        """Returns the new vector of one number, with each place from the rule of its weights."""
+        vectors = [numbers_at[place].get(name, old) for place in sorted(numbers_at)]
         if all(each is vectors[0] for each in vectors):
             return vectors[0]
-        return self.traced(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))
+        return self.number(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))
 
 
 class _Vector:
@@ -155,70 +177,73 @@ class _Vector:
 class GraphStep(OpsExecutor):
     """For a framework whose graphs read and assign variables. The state moves into those."""
 
-    def __init__(
-        self, host: Backend, recipe: Recipe, store: Store, grads: Grads, params: Params
-    ) -> None:
-        check_recipe(recipe, recipe.settings)
+    def __init__(self, host: Backend, store: Store, grads: Grads, params: Params) -> None:
+        store.recipe.check_for_graph(store.settings)
         backend = host.graph_ops()
         pairs = checked_pairs(backend, store, grads, list(map(host.outside_graph, params)))
-        if recipe.policy.capturable:
+        if store.options.capturable:
             _check_one_device(host, store, pairs)
         # Each value is assigned as soon as it is known, so that the graph need not hold them all.
-        super().__init__(backend, recipe, pairs, {}, self._assign)
+        super().__init__(backend, store.recipe, pairs, self._assign)
         self._host, self._store = host, store
         self.grads, self.has_written = pairs.pick(grads), False
 
-    def _assign(self, *where_and_what: Any) -> Tensor:
+    def _assign(self, backend: Backend, target: Tensor, rows: Tensor, value: Tensor) -> Tensor:
         self.has_written = True
-        return in_place(*where_and_what)
+        return in_place(backend, target, rows, value)
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
-        """Where the step runs on the tensors themselves, a view of a weight can be told too."""
+        """Where the step runs on the tensors themselves, a view of a weight is copied too."""
         backend, grads = self.backend, super().readable(grads)
         if not backend.has_addresses or backend is not self._host:
             return grads
         written = [x for each in self.pairs.active for x in (each.weight, *each.slots.values())]
-        footprint = Footprint([at for x in written if (at := backend.extent(x))])
+        footprint = Footprint(list(filter(None, map(backend.extent, written))))
         return [
-            backend.copy(x) if (at := backend.extent(x)) and footprint.touches(*at) else x
-            for x in grads
+            backend.copy(grad) if extent and footprint.touches(*extent) else grad
+            for grad, extent in zip(grads, map(backend.extent, grads))
         ]
 
     def gate(self, finite: bool | Traced) -> bool | Traced:
-        if not keeps_average(self._recipe):
+        if not self._recipe.keeps_average():
             return finite
-        paused = self.traced(self.backend.read(self._store.paused.variable))
+        paused = self.number(self.backend.read(self._store.paused.variable))
         return where(finite, 1 - paused, 0) > 0
 
-    def enter(self, read_rates: RateReader) -> State:
-        """Make the slots and the variables, outside the graph, and read them inside it."""
-        read, parts = self.backend.read, (self._recipe, self._store, self.pairs)
-        rates = self._host.eagerly(lambda: make_variables(self._host, *parts))
-        indices = [record.index for record in self.pairs.active]
+    def enter(self, read_rates: RateReader) -> StepState:
+        """Makes the slots and the variables outside the graph, and reads them inside it."""
+        store, pairs = self._store, self.pairs
+        rates = self._host.eagerly(lambda: make_variables(self._host, store, pairs))
+        indices = [record.index for record in pairs.active]
         self._vectors = [
             {name: _Vector(self.backend, numbers, indices) for name, numbers in each.items()}
-            for each in vectors_of(*parts)
+            for each in vectors_of(store, pairs)
         ]
-        counts, tallies, stats = (
-            {name: self.traced(vector.value) for name, vector in each.items()}
+        counts, numbers, stats = (
+            {name: self.number(vector.value) for name, vector in each.items()}
             for each in self._vectors
         )
-        self._counters = Counters._make(self.traced(read(x.variable)) for x in self._store.cells)
-        self._rates = read_rates(rates, self._counters.iterations)
-        slots = [each.slots for each in self.pairs.active]
-        return State(slots, counts["counts"], self._counters, tallies, stats)
+        counters = Counters._make(self.number(self.backend.read(x.variable)) for x in store.cells)
+        shared = {
+            name: self.number(self.backend.read(store.shared[name].variable))
+            for name in store.recipe.first_shared_numbers()
+        }
+        self.rates = read_rates(rates, counters.iterations)
+        slots = [record.slots for record in pairs.active]
+        self.state = StepState(slots, counts["counts"], counters, numbers, stats, shared)
+        return self.state
 
-    def commit(self, state: State) -> None:
-        backend, groups = self.backend, self._recipe.settings.groups
-        for vectors, new in zip(
-            self._vectors, ({"counts": state.counts}, state.tallies, state.stats)
-        ):
+    def commit(self, new: StepState) -> None:
+        store, old = self._store, self.state
+        for vectors, values in zip(self._vectors, [{"counts": new.counts}, new.numbers, new.stats]):
             for name, vector in vectors.items():
-                vector.assign(new[name].tensor)
-        for cell, before, after in zip(self._store.cells, self._counters, state.counters):
+                vector.assign(values[name].tensor)
+        cells = list(zip(store.cells, old.counters, new.counters))
+        cells += [(store.shared[name], old.shared[name], new.shared[name]) for name in old.shared]
+        for cell, before, after in cells:
             if after is not before:
-                backend.assign(cell.variable, before.operand(after))
-        self._recipe.traced_rules |= {group: groups[group].rule for group in self._rates}
+                self.backend.assign(cell.variable, before.operand(after))
+        store.recipe.note_traced(self.rates)
 
 
 def _check_one_device(host: Backend, store: Store, pairs: Pairs) -> None:
@@ -235,19 +260,3 @@ def _check_one_device(host: Backend, store: Store, pairs: Pairs) -> None:
                 f"{host.device(weight)} and {other} on {device}. Build an optimizer for each "
                 "device. To move a run, load its state_dict() into a new optimizer."
             )
-
-
-def check_recipe(recipe: Recipe, settings: Settings) -> None:
-    step = "a step with capturable=True" if recipe.policy.capturable else "a compiled step"
-    if recipe.policy.on_nonfinite == "raise":
-        raise ValueError(
-            f'{step} cannot raise from inside its graph: use on_nonfinite="skip" and read '
-            "opt.skipped_steps"
-        )
-    if recipe.policy.kernel not in ("auto", "ops"):
-        raise ValueError(
-            f"kernel={recipe.policy.kernel!r} does not exist inside {step}, where the "
-            'rule becomes part of your graph: use kernel="auto"'
-        )
-    for source in settings.lr_sources():
-        check_graph_rate(source)

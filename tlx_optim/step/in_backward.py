@@ -1,24 +1,20 @@
 """One update, taken a weight at a time while the backward pass runs."""
 
 from threading import Lock
-from typing import Any
 
 from tlx_optim.common.aliases import Gradient, Params
 from tlx_optim.interface.backend import Backend
-from tlx_optim.step.stepper import Stepper
-
-STEP_UNDER_WAY = (
-    "a step with in_backward=True is under way, and only some weights have had it. Wait until "
-    "opt.step(loss) has returned."
-)
+from tlx_optim.state.store import STEP_UNDER_WAY, Store
+from tlx_optim.step.checks import require_ready
+from tlx_optim.step.taking import StepRequest, step_eagerly
 
 
 class PartialSteps:
-    """All have the same rates and counters. From the first to the last, the store is not whole."""
+    """A step for each weight, all with the same rates and counters. They count as one update."""
 
-    def __init__(self, stepper: Stepper, backend: Backend, params: Params) -> None:
-        self._stepper, self._backend, self._params = stepper, backend, params
-        self._store, self._lock = stepper.store, Lock()  # Each device has a thread of its own.
+    def __init__(self, store: Store, backend: Backend, params: Params) -> None:
+        self._store, self._backend, self._params = store, backend, params
+        self._lock = Lock()  # Each device has a thread of its own.
         self.done: set[int] = set()
 
     def __enter__(self) -> "PartialSteps":
@@ -36,14 +32,15 @@ class PartialSteps:
                     "a weight got a second gradient after its update, as under reentrant "
                     "activation checkpointing. Checkpoint with use_reentrant=False."
                 )
-            if is_first := not self.done:  # Not before: the loss function may set the rate.
-                self._stepper.require_ready()
-                self._rates = self._stepper.recipe.settings.rates()
+            is_first = not self.done
+            if is_first:  # Not before: the loss function may set the rate.
+                require_ready(self._store)
+                self._rates = self._store.settings.rates()
                 self._counters = self._store.counters()
-            pair = [grad], (self._params[place],)
-            self._stepper.step_now(self._backend, *pair, self._rates, then, {}, is_first=is_first)
+            request = StepRequest([grad], (self._params[place],), then)
+            step_eagerly(self._backend, self._store, request, self._rates, is_first)
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not self.done:
             return
         if error is None:
@@ -52,8 +49,8 @@ class PartialSteps:
             return
         self._store.damage = (
             f"with in_backward=True, {len(self.done)} of {len(self._params)} weights were updated "
-            f"before the backward pass raised {kind.__name__}: {error}\nLoad a checkpoint, or a "
-            "state and its weights. If a tensor was modified in place, the model also uses a "
-            "weight detached, and cannot have in_backward."
+            f"before the backward pass raised {type(error).__name__}: {error}\nLoad a "
+            "checkpoint, or a state and its weights. If a tensor was modified in place, the model "
+            "also uses a weight detached, and cannot have in_backward."
         )
         raise RuntimeError(self._store.damage) from error

@@ -7,7 +7,8 @@ from typing import Any
 
 from tlx_optim.common.aliases import Gradient, Grads, Param, Params, Weight
 from tlx_optim.interface.backend import Backend
-from tlx_optim.state.store import Record, Store
+from tlx_optim.state.record import Record
+from tlx_optim.state.store import Store
 from tlx_optim.weights import (
     check_float,
     check_shape,
@@ -67,7 +68,7 @@ def checked_pairs(
     params: Params,
     passed_before: Callable[[Record, Param, Gradient], bool] = lambda *_: False,
 ) -> Pairs:
-    """`passed_before` spares the checks of a pair that is like one that was active before."""
+    """A pair for which `passed_before` is true is like an earlier one, and is not checked."""
     weights = list(map(backend.unwrap, params))
     listed: list[Any] = list(map(store.records.get, map(id, weights)))
     repeats = len(set(map(id, weights))) < len(weights)
@@ -94,8 +95,8 @@ def checked_pairs(
     )
 
 
-def _check_order(backend: Backend, grad: Any, weight: Any, what: str) -> None:
-    def trainable(value: Any) -> bool:
+def _check_order(backend: Backend, grad: Gradient, weight: Weight, what: str) -> None:
+    def trainable(value: object) -> bool:
         return backend.is_tensor(value) and backend.is_trainable(value)
 
     if trainable(grad) and (
@@ -109,7 +110,9 @@ def _check_order(backend: Backend, grad: Any, weight: Any, what: str) -> None:
 
 def _new_record(backend: Backend, store: Store, param: Param, number: int, what: str) -> Record:
     if store.closed:
-        advice = "copy the model in the same call, or " * store.copied + "use add_param_group()"
+        advice = "use add_param_group()"
+        if store.copied:
+            advice = f"copy the model in the same call, or {advice}"
         raise ValueError(f"{what} is not among this optimizer's params: {advice}")
     weight = backend.unwrap(param)
     if number >= len(store.waiting):
@@ -123,17 +126,19 @@ def _new_record(backend: Backend, store: Store, param: Param, number: int, what:
     return dataclasses.replace(loaded, param=param, weight=weight)
 
 
-def _check_gradient(backend: Backend, grad: Any, weight: Weight, what: str) -> None:
+def _check_gradient(backend: Backend, grad: Gradient, weight: Weight, what: str) -> None:
     check_tensor(backend, grad, what)
     check_float(backend, grad, what)
-    if fault := backend.gradient_fault(grad, weight):
+    fault = backend.gradient_fault(grad, weight)
+    if fault:
         raise ValueError(f"{what} {fault}")
     check_shape(backend, grad, backend.shape(weight), what)
 
 
 def _check_active(backend: Backend, record: Record, what: str) -> None:
     check_float(backend, record.weight, what)
-    if (shape := backend.shape(record.weight)) != record.shape and (record.slots or record.loaded):
+    shape = backend.shape(record.weight)
+    if shape != record.shape and (record.slots or record.loaded):
         raise ValueError(
             f"{what} was resized from {record.shape} to {shape}, so its slots no longer fit. "
             "Build a new optimizer for it."

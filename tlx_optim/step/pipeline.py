@@ -1,35 +1,66 @@
-"""The pipeline, written once: reduce, unscale, check, clip, apply the rule, average, count.
+"""The stages of a step, written once: reduce, unscale, check, clip, sum, apply the rule, count.
 
-`update` does not branch on a tensor, and assigns nothing itself. An `Executor` gives it the few
-operations that differ between a step that runs now and one that is added to a graph.
+`run_pipeline` does not branch on a tensor, and assigns nothing itself. An `Executor` gives it the
+few operations that differ between a step that runs now and one that is added to a graph.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
+from typing import NamedTuple
 
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
-from tlx_optim.common.scalars import Traced, bare, where
+from tlx_optim.common.aliases import Gradient, Grads, Numbers, Tensor, Weights
+from tlx_optim.common.scalars import Scalar, Traced, bare, where
 from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.code import compute_dtype
-from tlx_optim.ir.programs import takes_norms
-from tlx_optim.rule import required_tallies, rule_name
+from tlx_optim.ir.lowering import Program
+from tlx_optim.ir.programs import JOINT_NORM, sums_program, takes_norms
+from tlx_optim.ir.update import StepContext, Update
 from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.store import MEASURED_AT, Counters, State
+from tlx_optim.state.store import MEASURED_AT, Counters
+from tlx_optim.step.clipping import run_early_hooks
 from tlx_optim.step.pairs import Pairs
+
+#: Gives the program for the weights of an update and a dtype, or None if they take no part.
+ProgramOf = Callable[[Update, str], Program | None]
+_EMPTY: Numbers = MappingProxyType({})
 
 
 class NonFiniteGradientError(RuntimeError):
-    """A gradient holds a NaN or an infinity, and `on_nonfinite="raise"`."""
+    """A gradient holds a NaN or an infinity, and `on_nonfinite="raise"`.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> opt = tlx_optim.SGD(0.1, on_nonfinite="raise")
+        >>> try:
+        ...     opt.apply_gradients([(np.array([np.nan]), np.zeros(1))])
+        ... except tlx_optim.NonFiniteGradientError as error:
+        ...     print(error)
+        the gradient of weight 0 is not finite; nothing was updated
+    """
+
+
+class StepState(NamedTuple):
+    """What one step reads and replaces. Each vector has an entry for each weight of the step."""
+
+    slots: Sequence[Mapping[str, Tensor]]
+    #: A vector of the updates that each weight has had.
+    counts: Tensor
+    counters: Counters
+    #: A vector for each number that is kept per weight, and for each of the statistics.
+    numbers: Numbers = _EMPTY
+    stats: Numbers = _EMPTY
+    #: The numbers of the whole optimizer, if a rule of this step keeps any.
+    shared: Numbers = _EMPTY
 
 
 class Applied(NamedTuple):
     weights: Weights
     slots: Sequence[Mapping[str, Tensor]]
-    tallies: Mapping[str, Any]
+    numbers: Numbers
     #: With `stats=True`: the norm of each weight's change, unless only the commit will tell.
-    update_norms: Any = None
+    update_norms: Traced | None = None
 
 
 class Executor(ABC):
@@ -37,85 +68,98 @@ class Executor(ABC):
     pairs: Pairs
 
     @abstractmethod
-    def is_finite(self, grads: list[Tensor]) -> bool | Traced: ...
+    def number(self, value: Tensor) -> Scalar:
+        """Returns a measured value as a number that `common/scalars.py` can compute with."""
+
+    @abstractmethod
+    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """Returns a vector of each tensor's norm, in the form that the state's vectors have."""
+
+    @abstractmethod
+    def joint_norms(
+        self, program_of: ProgramOf, order: float, grads: Grads, context: StepContext
+    ) -> list[Tensor]:
+        """Returns each norm of a measuring program, taken over all the weights together."""
 
     @abstractmethod
     def apply_rule(
-        self,
-        weights: Weights,
-        grads: list[Tensor | Rows],
-        state: State,
-        global_norm: Any,
-        gate: bool | Traced,
+        self, grads: Sequence[Tensor | Rows], context: StepContext, gate: bool | Traced
     ) -> Applied:
-        """What the last clip, the rule, the average and the rounding give, if `gate`."""
+        """Returns what the last clip, the rule, the average and the rounding give, if `gate`."""
 
     @abstractmethod
-    def norms(self, tensors: Sequence[Tensor]) -> Any:
-        """A vector of each tensor's norm, in the form that the state's vectors have."""
+    def gradient_norm(self, grads: Grads, order: float) -> Tensor:
+        """Returns the norm of all the gradients together. It may stay on its device."""
 
     def gate(self, finite: bool | Traced) -> bool | Traced:
-        """Whether the step is taken."""
+        """Returns whether the step is taken."""
         return finite
 
     def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
         return [index for index, grad in enumerate(grads) if self.backend.is_sparse(grad)]
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
-        """The gradients as the rule can read them while the weights change."""
+        """Returns the gradients in a form that the rule can read while the weights change."""
         weights = set(map(id, self.pairs.weights))
         return [self.backend.copy(grad) if id(grad) in weights else grad for grad in grads]
 
-    def global_norm(self, grads: list[Tensor], order: float) -> Any:
-        return self.backend.global_norm(grads, order)
 
-
-def update(
+def run_pipeline(
     executor: Executor,
     recipe: Recipe,
-    state: State,
-    weights: Weights,
+    state: StepState,
     grads: list[Gradient],
     *,
     reduced: bool = False,
     scaled: bool = False,
-) -> tuple[Weights, State]:
-    """One step. `reduced`: the replicas are summed. `scaled`: the loss scale is still in."""
-    backend, policy, clipping = executor.backend, recipe.policy, recipe.clipping
+) -> tuple[Weights, StepState]:
+    """Returns the new weights and the new state.
+
+    `reduced` says that the replicas' gradients have been summed already, and `scaled` that they
+    still hold the loss scale.
+    """
+    backend, options, clipping = executor.backend, recipe.options, recipe.clipping
+    weights: Weights = executor.pairs.weights
     if not reduced:
         grads = backend.reduce(grads, weights)
-    if scaled and policy.loss_scale:
+    if scaled and options.loss_scale:
         grads = unscaled(backend, grads, weights, bare(state.counters.loss_scale))
-    grads, rows = _without_sparse(executor, recipe, grads, weights)
+    grads, rows = _without_sparse(executor, recipe, grads)
     grads = executor.readable(grads)
 
-    finite = executor.is_finite(grads) if policy.checks_finite else True
-    if finite is False and policy.on_nonfinite == "raise":
+    finite: bool | Traced = True
+    if options.checks_finite:
+        finite = executor.number(executor.gradient_norm(grads, 2)) < math.inf
+    if finite is False and options.on_nonfinite == "raise":
         raise _nonfinite_error(executor, grads)
 
     finite, old = executor.gate(finite), state.counters
-    slots, tallies, norm = state.slots, state.tallies, None
-    stats: dict[str, Any] = {}
+    slots, numbers, shared, norm = state.slots, state.numbers, state.shared, None
+    stats: dict[str, Tensor] = {}
     if finite is not False:
-        if policy.stats:
+        if options.stats:
             stats = {"weight_norm": executor.norms(weights), "grad_norm": executor.norms(grads)}
         if clipping.early:
-            grads, norm = clipping.run_early(
-                backend, recipe.settings, executor.pairs, grads, has_rows=bool(rows)
-            )
+            grads, norm = run_early_hooks(backend, recipe, executor.pairs, grads, bool(rows))
             grads = executor.readable(grads, after_hooks=True)
-        last = clipping.folded and clipping.folded._measure(executor.global_norm, grads)
-        norm = norm if last is None else last
+        measured = {}
+        last = clipping.folded and clipping.folded._measure(executor.gradient_norm, grads)
+        if last is not None:
+            norm = measured[JOINT_NORM] = last
+        context = StepContext(old.iterations, numbers, shared, measured)
+        if recipe.has_sums:
+            measured.update(_next_shared(executor, recipe, grads, context))
+            shared = {name: measured.get(name, value) for name, value in shared.items()}
         if rows:
             grads = [Rows(rows[i], grad) if i in rows else grad for i, grad in enumerate(grads)]
-        weights, slots, tallies, changes = executor.apply_rule(weights, grads, state, last, finite)
-        if policy.stats:
+        weights, slots, numbers, changes = executor.apply_rule(grads, context, finite)
+        if options.stats:
             stats |= {"update_norm": changes, MEASURED_AT: 0 * state.counts + old.iterations + 1}
 
     taken = where(finite, 1, 0)
     scale, good_steps = old.loss_scale, old.good_steps
-    if policy.loss_scale:
-        scale, good_steps = policy.loss_scale._next(scale, good_steps, finite)
+    if options.loss_scale:
+        scale, good_steps = options.loss_scale._next(scale, good_steps, finite)
     counters = Counters(
         iterations=old.iterations + taken,
         skipped_steps=old.skipped_steps + (1 - taken),
@@ -123,52 +167,73 @@ def update(
         good_steps=good_steps,
         grad_norm=old.grad_norm if norm is None else where(finite, norm, old.grad_norm),
     )
-    vectors = _gated(finite, tallies, state.tallies), _gated(finite, stats, state.stats)
-    return weights, State(slots, state.counts + taken, counters, *vectors)
+    if isinstance(finite, Traced):
+        numbers, shared = (
+            _gated(finite, numbers, state.numbers),
+            _gated(finite, shared, state.shared),
+        )
+        stats = _gated(finite, stats, state.stats)
+    return weights, StepState(slots, state.counts + taken, counters, numbers, stats, shared)
 
 
-def _gated(
-    gate: bool | Traced, new: Mapping[str, Any], old: Mapping[str, Any]
-) -> Mapping[str, Any]:
-    if not isinstance(gate, Traced):
-        return new
+def _gated(gate: Traced, new: Numbers, old: Numbers) -> dict[str, Traced]:
     return {name: where(gate, value, old[name]) for name, value in new.items()}
 
 
-def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Any) -> list[Gradient]:
-    unscale = backend.unscale
+def _next_shared(executor: Executor, recipe: Recipe, grads: Grads, context: StepContext) -> Numbers:
+    """Takes the rule's sums over all weights, and returns what its `next_shared` makes of them."""
+    rule, groups = recipe.summing_rule(), recipe.settings.groups
+    stepped = {record.group for record in executor.pairs.active}
+    if not any(type(groups[index].rule) is type(rule) for index in stepped):
+        return {}
+
+    def program_of(update: Update, dtype: str) -> Program | None:
+        return sums_program(update, recipe.clipping.transform, dtype)
+
+    norms = list(map(executor.number, executor.joint_norms(program_of, 1, grads, context)))
+    sums = dict.fromkeys(Update(rule).sum_names, 0.0)  # They stay 0 if every weight is empty.
+    for name, positive, negative in zip(sums, norms[::2], norms[1::2]):
+        sums[name] = positive - negative
+    return rule.next_shared(SimpleNamespace(**context.shared), SimpleNamespace(**sums))
+
+
+def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Tensor) -> list[Gradient]:
     return [
-        None if grad is None else unscale(grad, scale, compute_dtype(backend.dtype(weight)))
+        None if grad is None else backend.unscale(grad, scale, compute_dtype(backend.dtype(weight)))
         for grad, weight in zip(grads, weights)
     ]
 
 
 def _without_sparse(
-    executor: Executor, recipe: Recipe, grads: list[Gradient], weights: Weights
+    executor: Executor, recipe: Recipe, grads: list[Gradient]
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
-    """Each sparse gradient as a dense one, or else as its rows' values, with their indices."""
+    """Makes each sparse gradient dense, or with `sparse="rows"` the values of its rows.
+
+    Returns the gradients, and the indices of those rows by each gradient's place.
+    """
     backend, pairs = executor.backend, executor.pairs
     dense, rows = {}, {}
     for index in executor.sparse_among(grads):
-        if recipe.policy.sparse != "rows":
-            dense[index] = backend.densify(grads[index], weights[index])
-            continue
-        rule = recipe.rule_of(pairs.active[index])
-        if rule._weight_view() or required_tallies(rule):
-            is_rules_own = rule._weight_view() or required_tallies(rule._inner())
-            whose = rule_name(rule) if is_rules_own else "ema="
-            raise ValueError(
-                f'sparse="rows" cannot update {pairs.label(index)}: {whose} changes the whole '
-                "table on every step. Leave sparse= out."
-            )
-        if takes_norms(rule):
-            raise ValueError(
-                f'sparse="rows" cannot update {pairs.label(index)}: {rule_name(rule)} takes '
-                "norms of the whole table. Put it in a group with trust_ratio=False, or leave "
-                "sparse= out."
-            )
-        rows[index], dense[index] = backend.sparse_rows(grads[index])
+        if recipe.options.sparse == "rows":
+            _check_by_rows(recipe.update_of(pairs.active[index]), pairs.label(index))
+            rows[index], dense[index] = backend.sparse_rows(grads[index])
+        else:
+            dense[index] = backend.densify(grads[index], pairs.weights[index])
     return [dense.get(i, grad) for i, grad in enumerate(grads)] if dense else grads, rows
+
+
+def _check_by_rows(update: Update, what: str) -> None:
+    needs_all = update.view or update.spans_weights or Update(update.rule).required_number_names
+    if needs_all or update.ema is not None:
+        raise ValueError(
+            f'sparse="rows" cannot update {what}: {update.name if needs_all else "ema="} changes '
+            "the whole table on every step. Leave sparse= out."
+        )
+    if takes_norms(update):
+        raise ValueError(
+            f'sparse="rows" cannot update {what}: {update.name} takes norms of the whole table. '
+            "Put it in a group with trust_ratio=False, or leave sparse= out."
+        )
 
 
 def _nonfinite_error(executor: Executor, grads: list[Tensor]) -> NonFiniteGradientError:

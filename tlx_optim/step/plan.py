@@ -17,9 +17,11 @@ import numpy as np
 
 from tlx_optim.common.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import models_of
 from tlx_optim.ir.code import compute_dtype, item_size
-from tlx_optim.ir.programs import form_of, framing_of
+from tlx_optim.ir.programs import batching_of, form_of
 from tlx_optim.ir.slots import slots_of
+from tlx_optim.ir.update import FULL, Update
 from tlx_optim.kernels.base import (
     Case,
     Formula,
@@ -30,20 +32,25 @@ from tlx_optim.kernels.base import (
     size_of,
 )
 from tlx_optim.kernels.choice import choose
-from tlx_optim.rule import Rule
+from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.state.overlap import Extent, Footprint
 from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.store import Record, Store
+from tlx_optim.state.record import Record
+from tlx_optim.state.settings import Arithmetic
+from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.weight_settings import constrained
-from tlx_optim.storage import FULL, storage_of
 from tlx_optim.weights import AlwaysTrained, is_trainable
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
 _SHARED = "the weight shares memory with another"
-#: The fields of a `Case` after its rule and its clip.
+#: The number of fields of a `Case` after its update and its clip.
 _TRAITS = len(Case._fields) - 2
 _TRAINABLE, _LR_SCALE = attrgetter("trainable"), attrgetter("lr_scale")
+
+
+def has_constraint(backend: Backend, record: Record) -> bool:
+    """Whether the weight has a constraint of Keras's or TensorFlow's."""
+    return bool(models_of(backend, record.param).weight_settings(record.param).constraint)
 
 
 class Member:
@@ -53,10 +60,10 @@ class Member:
         weight = record.weight
         self.record, self._backend = record, backend
         self.is_sparse = backend.is_sparse(grad)
-        self.by_rows = self.is_sparse and recipe.policy.sparse == "rows"
+        self.by_rows = self.is_sparse and recipe.options.sparse == "rows"
         self.size = size_of(backend, weight)
         dtype = backend.dtype(weight)
-        widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.policy.loss_scale
+        widens = backend.dtype(grad) != dtype or recipe.clipping.early or recipe.options.loss_scale
         self.grad_dtype = compute_dtype(dtype) if widens else dtype
         self.irregularity = _BY_ROWS if self.by_rows else backend.irregularity(weight)
         sharded = backend.is_sharded(weight)
@@ -67,8 +74,8 @@ class Member:
         self.slots: dict[str, Tensor] = {}
         #: Those of the weight and then of each slot, if its memory is known.
         self.extents = self._extents()
-        self.is_constrained = bool(constrained(backend, [record]))
-        self.is_new, self.rule = True, recipe.rule_of(record)
+        self.is_constrained = has_constraint(backend, record)
+        self.is_new, self.update = True, recipe.update_of(record)
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
@@ -87,15 +94,15 @@ class Member:
     def holds(self, grad: Gradient) -> bool:
         return type(grad) is self._grad_type and self._watch((grad,))
 
-    def suits(self, rule: Rule) -> bool:
-        """Whether its slots are those that `rule` keeps."""
-        if rule is not self.rule and _slot_shapes(rule) == _slot_shapes(self.rule):
-            self.rule = rule
-        return rule is self.rule
+    def suits(self, update: Update) -> bool:
+        """Whether its slots are those that `update` keeps."""
+        if update is not self.update and _slot_shapes(update) == _slot_shapes(self.update):
+            self.update = update
+        return update is self.update
 
-    def layout_traits(self) -> tuple[Any, ...]:
-        """The last field of a `Case`, and then all else that tells its rule from its group's."""
-        view, storage = self.rule._weight_view(), storage_of(self.rule)
+    def layout_traits(self) -> tuple[Hashable, ...]:
+        """Returns the last field of a `Case`, and what else sets its update apart in its group."""
+        view, storage = self.update.view, self.update.storage
         has_axes = view is not None or storage.slot_dtype == "int8"
         return has_axes and self._row_major, view, view and self.record.view, storage
 
@@ -111,17 +118,17 @@ class Member:
         return [] if None in extents else extents
 
 
-def _slot_shapes(rule: Rule) -> list[tuple[Any, ...]]:
-    return [(name, slot.shape, slot.dtype) for name, slot in slots_of(rule, "float32").items()]
+def _slot_shapes(update: Update) -> list[tuple[Any, ...]]:
+    return [(name, slot.shape, slot.dtype) for name, slot in slots_of(update, "float32").items()]
 
 
 @dataclass(eq=False)
 class Use:
-    """A group's rule, for weights of one kind. Under a matrix rule, they have one shape too."""
+    """The update of one group's weights of one kind. Under a matrix rule, of one shape too."""
 
     #: One of those weights.
     record: Record
-    rule: Rule
+    update: Update
     bucket: "Bucket"
     formula: Formula
 
@@ -147,7 +154,7 @@ class Bucket:
     #: With `stats=True`: whether the kernel measures how far each weight will move.
     measures: bool = False
 
-    def pick(self, values: list[Any]) -> list[Any]:
+    def pick(self, values: Sequence[Tensor]) -> Sequence[Tensor]:
         return values if self.is_whole else [values[index] for index in self.indices]
 
 
@@ -155,21 +162,21 @@ class Plan:
     def __init__(
         self,
         backend: Backend,
-        recipe: Recipe,
+        store: Store,
         pairs: Pairs,
         members: list[Member],
-        store: Store,
         footprint: Footprint,
     ) -> None:
+        recipe = store.recipe
         self.backend, self.pairs, self.members = backend, pairs, members
         self._footprint = footprint
         self._clip = recipe.clipping.transform
-        self._rules: dict[int, Rule] = {}
+        self._arithmetic: dict[int, Arithmetic] = {}
         self._of_group: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
         self.buckets = self._buckets(recipe, store.history(self.indices).tolist())
-        rules = [use.rule for uses in self._of_group.values() for use in uses]
-        self.tallies = list(dict.fromkeys(name for rule in rules for name in rule.tallies()))
+        updates = [use.update for uses in self._of_group.values() for use in uses]
+        self.number_names = list(dict.fromkeys(x for each in updates for x in each.number_names))
         self.uses = 0
 
     def bind(self, grads: Grads, params: Params) -> None:
@@ -180,13 +187,14 @@ class Plan:
         for bucket in self.buckets:
             kernel, spans, operands = bucket.kernel, [], []
             for use, indices in bucket.cohorts:
-                if filled := list(filter(sizes.__getitem__, indices)):
+                filled = list(filter(sizes.__getitem__, indices))
+                if filled:
                     spans.append(slice(len(bucket.indices), len(bucket.indices) + len(filled)))
                     bucket.indices += filled
                     bucket.leaders.append((use, filled[0]))
                     own = [members[index].operand for index in filled]
-                    framing = framing_of(use.rule, kernel.case.dtype)
-                    operands += [x._replace(framing=framing) for x in own] if framing else own
+                    batching = batching_of(use.update, kernel.case.dtype)
+                    operands += [x._replace(batching=batching) for x in own] if batching else own
             if bucket.indices:
                 kernel.bind(operands, spans)
                 leaders = np.array([index for _, index in bucket.leaders])
@@ -212,31 +220,35 @@ class Plan:
     def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
         """The conformed gradients that would change while they are read, or have no memory."""
         backend, footprint, blocks = self.backend, self._footprint, self._blocks
-        hides = backend.has_addresses
-        unsafe = [
-            index
-            for index in self._others
-            if id(grads[index]) in self._ids
-            # One that wraps other tensors does not tell where it lies.
-            or (footprint.touches(*at) if (at := backend.extent(grads[index])) else hides)
-        ]
+        unsafe = [index for index in self._others if self._may_be_written(grads[index])]
         plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
-        if plain and (addresses := backend.addresses(plain)) != self._safe_addresses:
+        addresses = backend.addresses(plain) if plain else self._safe_addresses
+        if addresses != self._safe_addresses:
             starts = np.array(addresses, np.int64)
             ends = starts + self._block_bytes
             hits = footprint.touches(starts, ends) | (starts == 0)
-            if starts.all() and (limits := backend.storage_ends(plain)):
+            limits = backend.storage_ends(plain) if starts.all() else None
+            if limits:
                 hits |= ends > limits
             unsafe += [blocks[place] for place in hits.nonzero()[0]]
             self._safe_addresses = [] if unsafe else addresses
             self.gradient_addresses = starts if plain is grads and not unsafe else None
         return unsafe
 
+    def _may_be_written(self, grad: Tensor) -> bool:
+        if id(grad) in self._ids:
+            return True
+        extent = self.backend.extent(grad)
+        # A tensor that wraps others does not tell where it lies.
+        return bool(self._footprint.touches(*extent)) if extent else self.backend.has_addresses
+
     def holds(self, grads: Grads) -> bool:
         """Whether the active weights, their slots and these gradients are as they were."""
         if self._watch is not None:
             unchanged = self._watch(grads)
-        elif unchanged := all(map(Member.holds, self.members, grads)):
+        else:
+            unchanged = all(map(Member.holds, self.members, grads))
+        if unchanged and self._watch is None:
             listed = zip(self.pairs.pick(self.params), self.pairs.weights)
             wrappers = [param for param, weight in listed if param is not weight]
             self._wrappers = [each for each in wrappers if type(each) is not AlwaysTrained]
@@ -247,27 +259,31 @@ class Plan:
             and not any(is_trainable(self.backend, self.params[i]) for i in self.pairs.frozen)
         )
 
-    def follow(self, recipe: Recipe, store: Store) -> bool:
-        """Take up new hyperparameters. False if they, or the histories, need other buckets."""
+    def follow(self, store: Store) -> bool:
+        """Takes up new hyperparameters. False if they, or the histories, need other buckets."""
         own = store.history(self.indices)
         if own.tobytes() != own[self.leader_of].tobytes():
             return False
-        groups = recipe.settings.groups
-        for group, old in self._rules.items():
-            if groups[group].rule is not old:
-                if groups[group].rule._overrides_of_model() != old._overrides_of_model():
+        groups = store.settings.groups
+        for index, (rule, stacked) in self._arithmetic.items():
+            group = groups[index]
+            if group.stacked != stacked:
+                return False
+            if group.rule is not rule:
+                if _forced_kind(group.rule) != _forced_kind(rule):
                     return False
-                for use in self._of_group[group]:
-                    rule, kernel = recipe.rule_of(use.record), use.bucket.kernel
-                    if form_of(rule, self._clip, kernel.case.dtype) != use.bucket.form:
-                        return False
-                    if (
-                        rule._weight_view() != use.rule._weight_view()
-                        or rule.tallies() != use.rule.tallies()
-                    ):
-                        return False
-                    use.rule, use.formula = rule, kernel.formula(rule)
-                self._rules[group] = groups[group].rule
+                if not all(self._follow_one(store.recipe, use) for use in self._of_group[index]):
+                    return False
+                self._arithmetic[index] = group.arithmetic
+        return True
+
+    def _follow_one(self, recipe: Recipe, use: Use) -> bool:
+        update, kernel = recipe.update_of(use.record), use.bucket.kernel
+        if form_of(update, self._clip, kernel.case.dtype) != use.bucket.form:
+            return False
+        if (update.view, update.number_names) != (use.update.view, use.update.number_names):
+            return False
+        use.update, use.formula = update, kernel.formula(update)
         return True
 
     def _buckets(self, recipe: Recipe, history: list[Any]) -> list[Bucket]:
@@ -275,47 +291,61 @@ class Plan:
         for index in self._sharing_memory():
             *start, irregularity, sharded = kinds[index]
             kinds[index] = *start, irregularity or _SHARED, sharded
-        # Else each weight has its group's rule, or that with an average around it.
-        if recipe.policy.storage != FULL or any(
-            record.needs_view(groups[record.group].rule) for record in self.pairs.active
+        # Otherwise all weights of a group have the same update.
+        if recipe.options.storage != FULL or any(
+            record.needs_view(groups[record.group]) for record in self.pairs.active
         ):
             kinds = [(*kind, *each.layout_traits()) for kind, each in zip(kinds, self.members)]
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):
             alike[kind].append(index)
         buckets: dict[Any, Bucket] = {}
-        wanted = recipe.policy.kernel
+        wanted = recipe.options.kernel
         cohort_of = list(zip(history, map(_LR_SCALE, self.pairs.active))).__getitem__
         for (group, *traits), indices in alike.items():
-            self._rules[group], record = groups[group].rule, self.pairs.active[indices[0]]
-            case = Case(recipe.rule_of(record), self._clip, *traits[:_TRAITS])
-            form = form_of(case.rule, case.clip, case.dtype)
-            if (bucket := buckets.get(key := (form, *traits[:_TRAITS]))) is None:
+            self._arithmetic[group], record = (
+                groups[group].arithmetic,
+                self.pairs.active[indices[0]],
+            )
+            case = Case(recipe.update_of(record), self._clip, *traits[:_TRAITS])
+            form = form_of(case.update, case.clip, case.dtype)
+            key = form, *traits[:_TRAITS]
+            bucket = buckets.get(key)
+            if bucket is None:
                 try:
                     bucket = buckets[key] = Bucket(form, *choose(self.backend, wanted, case))
                 except Unavailable as reason:
                     what = self.pairs.label(indices[0])
                     raise ValueError(f"kernel={wanted!r} cannot update {what}: {reason}") from None
-                bucket.measures = recipe.policy.stats and bucket.kernel.measure_changes()
+                bucket.measures = recipe.options.stats and bucket.kernel.measure_changes()
             # Weak, so that a plan which is dropped frees its slots without the garbage collector.
-            use = Use(record, case.rule, weakref.proxy(bucket), bucket.kernel.formula(case.rule))
+            use = Use(
+                record, case.update, weakref.proxy(bucket), bucket.kernel.formula(case.update)
+            )
             self._of_group[group].append(use)
             indices.sort(key=cohort_of)
             bucket.cohorts += [(use, list(x)) for _, x in groupby(indices, cohort_of)]
         return list(buckets.values())
 
     def _sharing_memory(self) -> set[int]:
-        if not (shared := self._footprint.shared):
+        shared = self._footprint.shared
+        if not shared:
             return shared
         owners = [index for index, member in enumerate(self.members) for _ in member.extents]
         return {owners[place] for place in shared}
 
 
+def _forced_kind(rule: Rule) -> bool | None:
+    return rule._forced_kind() if isinstance(rule, MatrixRule) else None
+
+
 def _watch(backend: Backend, members: list[Member], grads: Grads) -> Callable[[Grads], bool]:
     """A slot that users can reach may change as a weight may. Any other can only move."""
-    slots = [(each.record.lent, slot) for each in members for slot in each.slots.values()]
-    reachable = [each.record.weight for each in members] + [slot for lent, slot in slots if lent]
-    return backend.watch(reachable, [slot for lent, slot in slots if not lent], grads)
+    reachable = [each.record.weight for each in members]
+    hidden: list[Tensor] = []
+    for each in members:
+        (reachable if each.record.is_exposed else hidden).extend(each.slots.values())
+    return backend.watch(reachable, hidden, grads)
 
 
 def footprint_of(members: Sequence[Member]) -> Footprint:

@@ -7,11 +7,12 @@ from operator import is_
 from tlx_optim.common.aliases import Gradient, Grads, Param, Params
 from tlx_optim.interface.backend import Backend
 from tlx_optim.state.overlap import Footprint
-from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.store import Record, Store
+from tlx_optim.state.recipe import Clipping
+from tlx_optim.state.record import Record
+from tlx_optim.state.store import Store
+from tlx_optim.step.checks import check_weight_settings
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
-from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
 
 _CAPACITY = 16
 #: The uses after which a plan's kernels are specialized: soon for an optimizer's first plans, and
@@ -24,14 +25,19 @@ def _key(params: Params, grad_types: list[type]) -> Hashable:
     return tuple(map(id, params)), tuple(grad_types)
 
 
-class PlanCache:
-    def __init__(self, recipe: Recipe, store: Store) -> None:
-        self._recipe, self._store = recipe, store
-        self._specialized = 0
-        self.clear()
+def plans_of(store: Store) -> "PlanCache":
+    if not isinstance(store.plans, PlanCache):
+        store.plans = PlanCache()
+    return store.plans
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return PlanCache, (self._recipe, self._store)
+
+class PlanCache:
+    """It does not hold its store, so that dropping an optimizer frees the slots at once."""
+
+    def __init__(self) -> None:
+        self._specialized = 0
+        self._clipping: Clipping | None = None
+        self.clear()
 
     def clear(self) -> None:
         #: By their weights and the types of their gradients. The one used last comes last.
@@ -40,8 +46,7 @@ class PlanCache:
         self._members: dict[Record, Member] = {}
         #: Plans that were made under another token no longer hold.
         self.token = object()
-        self._clipping = self._recipe.clipping
-        #: That of all the members, made when a plan first needs it.
+        #: The footprint of all the members, made when a plan first needs it.
         self._footprint: Footprint | None = None
 
     @property
@@ -49,8 +54,9 @@ class PlanCache:
         """The one used last comes first."""
         return list(reversed(self._plans.values()))
 
-    def plan_for(self, backend: Backend, grads: Grads, params: Params) -> Plan:
-        if self._clipping is not self._recipe.clipping:
+    def plan_for(self, backend: Backend, store: Store, grads: Grads, params: Params) -> Plan:
+        if self._clipping is not store.recipe.clipping:
+            self._clipping = store.recipe.clipping
             self.clear()
         types, plan = list(map(type, grads)), self._last
         # Most steps repeat the last one, which is quicker to confirm than to look up.
@@ -61,16 +67,16 @@ class PlanCache:
         ):
             plan = self._plans.get(_key(params, types))
         if plan:
-            if plan.holds(plan.pairs.pick(grads)) and plan.follow(self._recipe, self._store):
+            if plan.holds(plan.pairs.pick(grads)) and plan.follow(store):
                 self._specialize(plan)
                 return plan
             del self._plans[_key(params, types)]
             self._last = None
-        plan = self._new_plan(backend, grads, params)
+        plan = self._new_plan(backend, store, grads, params)
         plan.bind(grads, params)
         return plan
 
-    def keep(self, plan: Plan) -> None:
+    def keep(self, store: Store, plan: Plan) -> None:
         """Make the weights and slots of `plan` the optimizer's."""
         if not plan.uses:
             for member in plan.new_members:
@@ -79,32 +85,15 @@ class PlanCache:
                 member.record.set_slots(plan.backend, member.slots)
                 self._members[member.record], member.is_new = member, False
                 self._footprint = None
-            self._store.note_step(plan.backend, plan.pairs.listed)
+            store.note_step(plan.backend, plan.pairs.listed)
         plan.uses += 1
         if plan is not self._last:
             key = _key(plan.params, plan.grad_types)
             self._plans[key] = self._last = plan
             self._plans.move_to_end(key)
-            capacity = _CAPACITY + len(self._store.records) * self._recipe.policy.in_backward
+            capacity = _CAPACITY + len(store.records) * store.options.in_backward
             if len(self._plans) > capacity:
                 self._plans.popitem(last=False)
-
-    def unshare_slots(self, backend: Backend) -> bool:
-        """A slot belongs to its weight alone, so one that a user gave shared memory is copied."""
-        if not self._store.has_lent_slots:
-            return False
-        found = [
-            (record, name, extent)
-            for record in self._store.records.values()
-            for name, tensor in [(None, record.weight), *record.slots.items()]
-            if not backend.weight_fault(tensor) and (extent := backend.extent(tensor))
-        ]
-        shared = [found[place] for place in Footprint([each[2] for each in found]).shared]
-        slots = [(record, name) for record, name, _ in shared if name is not None]
-        for record, name in slots:
-            self.clear()
-            record.slots = record.slots | {name: backend.copy(record.slots[name])}
-        return bool(slots)
 
     def _specialize(self, plan: Plan) -> None:
         if plan.uses == _LASTING or (plan.uses == _SOON and self._specialized < _FIRST_PLANS):
@@ -112,37 +101,40 @@ class PlanCache:
             for bucket in plan.filled:
                 bucket.kernel.specialize()
 
-    def _new_plan(self, backend: Backend, grads: Grads, params: Params) -> Plan:
-        recipe, store = self._recipe, self._store
+    def _new_plan(self, backend: Backend, store: Store, grads: Grads, params: Params) -> Plan:
+        recipe = store.recipe
         confirmed: dict[Record, Member] = {}
 
         def passed_before(record: Record, param: Param, grad: Gradient) -> bool:
             member = self._members.get(record)
             if member is None or not (param is record.weight or param.trainable):
                 return False
-            if passed := member.holds(grad) and member.suits(recipe.rule_of(record)):
+            if member.holds(grad) and member.suits(recipe.update_of(record)):
                 confirmed[record] = member
-            return passed
+            return record in confirmed
 
         pairs = checked_pairs(backend, store, grads, params, passed_before)
         unseen = [record for record in pairs.active if record not in confirmed]
         check_weight_settings(backend, recipe, unseen)
-        take_weight_rates(backend, recipe, unseen)
-        if len(confirmed) < len(active := pairs.pick(grads)) and self.unshare_slots(backend):
+        store.take_weight_rates(backend, unseen)
+        active = pairs.pick(grads)
+        if len(confirmed) < len(active) and store.unshare_slots(backend):
             confirmed.clear()
         members = [
-            confirmed.get(record) or self._new_member(backend, pairs, index, grad)
+            confirmed.get(record) or _new_member(backend, store, pairs, index, grad)
             for index, (record, grad) in enumerate(zip(pairs.active, active))
         ]
-        if all_known := len(confirmed) == len(members):
+        all_known = len(confirmed) == len(members)
+        if all_known:
             self._footprint = self._footprint or footprint_of(list(self._members.values()))
         footprint = self._footprint
         if not (all_known and footprint and not footprint.shared):
             footprint = footprint_of(members)
-        return Plan(backend, recipe, pairs, members, store, footprint)
+        return Plan(backend, store, pairs, members, footprint)
 
-    def _new_member(self, backend: Backend, pairs: Pairs, index: int, grad: Gradient) -> Member:
-        record = pairs.active[index]
-        member = Member(backend, self._recipe, record, grad)
-        member.take(record.fitted_slots(backend, member.rule, pairs.label(index)), grad)
-        return member
+
+def _new_member(backend: Backend, store: Store, pairs: Pairs, index: int, grad: Gradient) -> Member:
+    record = pairs.active[index]
+    member = Member(backend, store.recipe, record, grad)
+    member.take(record.fitted_slots(backend, member.update, pairs.label(index)), grad)
+    return member

@@ -1,6 +1,7 @@
 """The norms that `stats=True` keeps of each weight's last update."""
 
 from collections import Counter
+from collections.abc import Sequence
 from operator import attrgetter
 
 import numpy as np
@@ -14,7 +15,7 @@ from tlx_optim.step.plan import Plan
 
 
 def norms_of(plan: Plan, tensors: list[Tensor]) -> np.ndarray:
-    """Of a plan's weights, or of their conformed gradients."""
+    """Returns the norm of each of a plan's weights, or of each of their conformed gradients."""
     norms = np.zeros(len(tensors))
     for bucket in plan.filled:
         own = bucket.pick(tensors)
@@ -47,14 +48,12 @@ class Changes:
         backend, weight = self._plan.backend, self._plan.pairs.weights[index]
         if backend.dtype(weight) not in HALF_DTYPES:
             return backend.read(weight)
-        wide, residual = (
-            backend.cast(backend.read(weight), "float32"),
-            self._plan.slots[index].get(RESIDUAL),
-        )
+        wide = backend.cast(backend.read(weight), "float32")
+        residual = self._plan.slots[index].get(RESIDUAL)
         return wide if residual is None else wide + backend.read(residual)
 
 
-def _on_host(backend: Backend, tensors: list[Tensor]) -> np.ndarray:
+def _on_host(backend: Backend, tensors: Sequence[Tensor]) -> np.ndarray:
     return backend.to_numpy(backend.norms(list(map(backend.read, tensors)))).reshape(-1)
 
 
@@ -64,7 +63,9 @@ def stats_of(store: Store) -> dict[str, dict[str, float]]:
     uses = Counter(record.name for record in records)
 
     def key(name: str | None, index: int) -> str:
-        return str(index) if name is None else name if uses[name] == 1 else f"{name}#{index}"
+        if name is None:
+            return str(index)
+        return name if uses[name] == 1 else f"{name}#{index}"
 
     return {
         key(record.name, index): {norm: values[index] for norm, values in zip(NORMS, norms)}

@@ -6,9 +6,9 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
 from tlx_optim.layers.viewing import is_convolution, is_named_as_table
 from tlx_optim.rule import MatrixRule, hyperparameters, rule_name
-from tlx_optim.state.settings import Settings
-from tlx_optim.state.store import Record
-from tlx_optim.weights import is_trainable, label
+from tlx_optim.state.record import Record
+from tlx_optim.state.settings import Group, Settings
+from tlx_optim.weights import is_trainable
 
 _PASS_THE_MODEL = "Pass the model as params, or groups that tlx_optim.groups has made of it"
 
@@ -22,24 +22,25 @@ def refuse_unknown_weights(
     records = [*stepped, *(x for x in others if is_trainable(backend, x.param))]
     unsorted = []
     for record in records:
-        rule = settings.groups[record.group].rule
+        group = settings.groups[record.group]
+        rule = group.rule
         if not isinstance(rule, MatrixRule) or rule._forced_kind() is False:
             continue
         if record.view is None:
-            _check_layout(backend, rule, record)
+            _check_layout(backend, rule, group, record)
         # Other rules suit any matrix, and a user's own takes a bare weight as it is stored.
         if "use_muon" in hyperparameters(rule):
-            _check_kind(rule, record)
-            if record.view is None and not (rule._forced_kind() or rule._stacked):
+            _check_kind(rule, group, record)
+            if record.view is None and not (rule._forced_kind() or group.stacked):
                 unsorted.append(record)
     _check_matrices_alone(unsorted)
     for record in records:
         record.is_understood = True
 
 
-def _check_layout(backend: Backend, rule: MatrixRule, record: Record) -> None:
+def _check_layout(backend: Backend, rule: MatrixRule, group: Group, record: Record) -> None:
     """A weight of Keras, Paddle or Flax may show that it belongs to a layer, with outputs last."""
-    if rule._is_symmetric and (len(record.shape) < 3 or rule._stacked is not None):
+    if rule._is_symmetric and (len(record.shape) < 3 or group.stacked is not None):
         return
     if models_of(backend, record.param).needs_view(record.param, record.name):
         raise ValueError(
@@ -48,9 +49,9 @@ def _check_layout(backend: Backend, rule: MatrixRule, record: Record) -> None:
         )
 
 
-def _check_kind(rule: MatrixRule, record: Record) -> None:
+def _check_kind(rule: MatrixRule, group: Group, record: Record) -> None:
     is_bare = record.view is None
-    if rule._stacked is not None or (record.view and record.view.is_matrix is not None):
+    if group.stacked is not None or (record.view and record.view.is_matrix is not None):
         return
     if len(record.shape) > 2 and not (is_bare and is_convolution(record.shape)):
         give = f"{_PASS_THE_MODEL}. Or give" if is_bare else "Give"
@@ -90,4 +91,4 @@ def _check_matrices_alone(records: Sequence[Record]) -> None:
 
 
 def _described(record: Record) -> str:
-    return f"{label(record.name, record.index)} of the shape {record.shape}"
+    return f"{record.label} of the shape {record.shape}"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.code import WEIGHT, Code, compute_dtype
-from tlx_optim.ir.programs import Framing
+from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.interpreter import update_one
 from tlx_optim.step.graph import OpsExecutor
 
@@ -23,13 +23,13 @@ class PureExecutor(OpsExecutor):
     def update_alike(
         self,
         code: Code,
-        framing: Framing | None,
+        batching: Batching | None,
         shared: Mapping[int, Tensor],
         members: list[list[Any]],
         gate: Tensor,
     ) -> list[list[Tensor]]:
         def update(inputs: list[Tensor]) -> list[Tensor]:
-            return self._update_one(code, framing, shared, inputs, gate)
+            return self._update_one(code, batching, shared, inputs, gate)
 
         if not _is_worth_a_loop(code, [each[WEIGHT] for each in members]):
             return list(map(update, members))
@@ -40,10 +40,12 @@ class PureExecutor(OpsExecutor):
     def _update_one(self) -> Any:
         """Traced once for all weights of one shape. The compiler inlines it."""
 
-        def update(code: Code, framing: Framing | None, shared: Any, inputs: Any, gate: Any) -> Any:
-            descent = None if framing else _with_descent(code)
+        def update(
+            code: Code, batching: Batching | None, shared: Any, inputs: Any, gate: Any
+        ) -> Any:
+            descent = None if batching else _with_descent(code)
             new, *others = update_one(
-                self.backend, descent or code, shared, inputs, gate, self._keep, framing
+                self.backend, descent or code, shared, inputs, gate, self._keep, batching
             )
             if descent is None:
                 return [_difference(new, inputs[WEIGHT]), *others]
@@ -55,7 +57,8 @@ class PureExecutor(OpsExecutor):
 def _with_descent(code: Code) -> Code | None:
     """If the new weight is the old less some tensor, the code that gives that tensor instead."""
     outputs = dict(code.outputs)
-    if (node := code.nodes[outputs[WEIGHT]]).op != "sub":
+    node = code.nodes[outputs[WEIGHT]]
+    if node.op != "sub":
         return None
     old, descent = (code.nodes[index] for index in node.args)
     if (old.op, old.position) != ("input", WEIGHT) or not descent.elementwise:

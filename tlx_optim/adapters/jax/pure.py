@@ -3,9 +3,9 @@
 import copy
 import inspect
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -26,14 +26,14 @@ from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.layers.view import View
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import MatrixRule, rule_name
+from tlx_optim.rule import MatrixRule
 from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.record import Record
 from tlx_optim.state.settings import LearningRate
-from tlx_optim.state.store import Record
-from tlx_optim.step.fronts import Front
-from tlx_optim.step.graph import check_recipe
+from tlx_optim.state.store import Adapter, Edit, Store
+from tlx_optim.step.checks import require_rates, warn_of_unused_slot_dtype
 from tlx_optim.step.pairs import Pairs
-from tlx_optim.step.pipeline import update
+from tlx_optim.step.pipeline import run_pipeline
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 from tlx_optim.weights import check_float, check_shape, label
 
@@ -58,23 +58,23 @@ class PureOptimizer:
     """The optimizer's own state stays as it is, and is where `init` starts from."""
 
     def __init__(self, driver: Driver) -> None:
-        self.optimizer = optimizer = driver.optimizer
-        self._backend, self._recipe, store = get_backend("jax"), optimizer._recipe, optimizer._store
-        if not store.handed_over:
-            optimizer._fronts.take_edits()
-            store.require_whole("to_native")
-            settings = self._recipe.settings.with_each_lr(cache(_adopted))
-        else:
-            settings = self._recipe.settings
-        if not driver.step_schedules and any(map(callable, settings.lr_sources())):
-            raise ValueError("step_schedules=False is not possible: the state counts the steps")
-        for source in settings.lr_sources():
-            _check_formula(source)
-        check_recipe(self._recipe, settings)
-        self._recipe.set_settings(settings)
-        store.handed_over = _HANDED_OVER
+        self.optimizer, self._store = driver.optimizer, driver.store
+        self._backend, self._recipe, store = get_backend("jax"), driver.store.recipe, driver.store
+        with store.edit() as edit:
+            settings = store.settings
+            if not store.handed_over:
+                store.require_whole("to_native")
+                settings = settings.with_each_lr(cache(_adopted))
+            if not driver.step_schedules and any(map(callable, settings.lr_sources())):
+                raise ValueError("step_schedules=False is not possible: the state counts the steps")
+            for source in settings.lr_sources():
+                _check_formula(source)
+            self._recipe.check_for_graph(settings)
+            if not store.handed_over:
+                edit.set_settings(settings)
+                edit.hand_over(_HANDED_OVER)
         positions = [getattr(source, "last_epoch", 0) for source in settings.lr_sources()]
-        self._positions = _first_positions.setdefault(optimizer, positions)
+        self._positions = _first_positions.setdefault(self.optimizer, positions)
         #: Each weight's group and view, and its place in the optimizer's own state, by its name.
         self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
         #: The trees that it has met, with no values, and their cohorts, by their leaves' names.
@@ -82,13 +82,13 @@ class PureOptimizer:
         self._update = jax.jit(self._traced_update)
 
     def init(self, params: Any) -> OptimizerState:
-        weights, store = Leaves.of(params), self.optimizer._store
+        weights, store = Leaves.of(params), self._store
         for name, leaf in zip(weights.names, weights.values):
-            if record := store.records.get(id(leaf)):  # It may be unnamed, or tied.
-                self._known[name] = record
+            if id(leaf) in store.records:  # It may be unnamed, or tied.
+                self._known[name] = store.records[id(leaf)]
         records = self._records(weights, weights.values)
         return tree_state.from_store(
-            self._backend, self._recipe, store, weights, records, self._start_positions()
+            self._backend, store, weights, records, self._start_positions()
         )
 
     def update(self, grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, Any]:
@@ -99,64 +99,64 @@ class PureOptimizer:
             )
         return self._update(grads, state, params)
 
-    def lend(self, holder: Any, weights: Mapping[str, Any]) -> Optimizer:
+    def as_optimizer(self, holder: Any, weights: Mapping[str, Any]) -> Optimizer:
         """An optimizer of these variables, with the state that `holder` has, and gets back."""
         state = _state_in(holder)
         tree = self._tree_of(state, weights)
         tree = tree._replace(values=[weights[name] for name in tree.names])
-        lent = copy.copy(self.optimizer)
-        lent._start(self._backend)
-        lent._store.stopped_rates = self.optimizer._store.stopped_rates
+        copied = copy.copy(self.optimizer)
+        store = Store(self._store.name, self._recipe, self._backend)
+        copied._use_store(store)
         records = [
             replace(record, index=place, slots={}, loaded={})
             for place, record in enumerate(self._records(tree, tree.values))
         ]
-        tree_state.into_store(state, self._recipe, lent._store, records)
+        with store.edit() as edit:
+            edit.set_stopped_rates(self._store.stopped_rates)
+            tree_state.into_store(state, edit, records)
         positions = value_of(state.counters[POSITIONS]).tolist()
-        for source, position in zip(self._recipe.settings.lr_sources(), positions, strict=True):
+        for source, position in zip(store.settings.lr_sources(), positions, strict=True):
             if isinstance(source, LRScheduler):
                 source.load_state_dict(source.state_dict() | {"last_epoch": position})
             elif isinstance(source, PerUpdate):
-                source.follows = lent._store
-        step = getattr(holder, "step", None)
-        lent._fronts.kept.append(front := _WriteBack(self, lent, state, tree, step))
-        lent._fronts.add(front)
-        return lent
+                source.follows = store.cells.iterations
+        write_back = partial(self.take_load, store, state, tree, getattr(holder, "step", None))
+        store.attach(_WriteBack(write_back), owned=True)
+        return copied
 
     def with_copies(self, holder: Any, params: Any) -> tuple[Optimizer, dict[str, Variable]]:
         copies = {key: Variable(value_of(x)) for key, x in Leaves.of(params).by_name().items()}
-        return self.lend(holder, copies), copies
+        return self.as_optimizer(holder, copies), copies
 
     def averaged(self, holder: Any, params: Any) -> Any:
-        lent, copies = self.with_copies(holder, params)
-        with lent.averaged():
+        copied, copies = self.with_copies(holder, params)
+        with copied.averaged():
             return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
 
-    def take_load(self, lent: Optimizer, state: OptimizerState, tree: Leaves, step: Any) -> None:
-        """`step` is the count that an `nnx.Optimizer` keeps beside the state."""
-        records, sources = list(lent._store.records.values()), self._recipe.settings.lr_sources()
+    def take_load(self, store: Store, state: OptimizerState, tree: Leaves, step: Any) -> None:
+        """Writes what `store` has loaded into `state`. `step` is an `nnx.Optimizer`'s own count."""
+        records, sources = list(store.records.values()), self._store.settings.lr_sources()
         for new, old in zip(records, self._records(tree, tree.values)):
             kept = {"param": None, "weight": None, "group": new.group, "view": new.view}
             self._known[new.name] = replace(old, **kept)  # type: ignore[arg-type]
         positions = [getattr(source, "last_epoch", 0) for source in sources]
         plain = tree._replace(values=list(map(value_of, tree.values)))
         self._records(tree, tree.values)  # The cohorts may be others now.
-        new_state = tree_state.from_store(
-            self._backend, self._recipe, lent._store, plain, records, positions
-        )
+        new_state = tree_state.from_store(self._backend, store, plain, records, positions)
         tree_state.overwrite(state, new_state)
-        self.optimizer._store.stopped_rates = lent._store.stopped_rates
+        with self._store.edit(sync=False) as edit:
+            edit.set_stopped_rates(store.stopped_rates)
         if is_variable(step):
             calls = new_state.counters["iterations"] + new_state.counters["skipped_steps"]
             set_value(step, calls.astype(step.dtype))
 
     def _start_positions(self) -> list[int]:
         """A load may have brought more groups."""
-        count = len(self._recipe.settings.groups)
+        count = len(self._store.settings.groups)
         return (self._positions + self._positions[:1] * count)[:count]
 
     def _records(self, tree: Leaves, weights: Sequence[Tensor]) -> list[Record]:
-        store, records = self.optimizer._store, []
+        store, records = self._store, []
         unused = len(store.records) + len(store.waiting)
         for name, weight in zip(tree.names, weights):
             what = label(name, 0)
@@ -186,15 +186,16 @@ class PureOptimizer:
 
     def _view_by_names(self, records: list[Record]) -> None:
         """A tree has no layers, but Flax's names for its leaves say what most of them are."""
-        rules = {str(x.name): self._recipe.settings.groups[x.group].rule for x in records}
+        groups = {str(x.name): self._store.settings.groups[x.group] for x in records}
         shapes = {str(record.name): record.shape for record in records}
         views = {}
-        if any(isinstance(rule, MatrixRule) for rule in rules.values()):
-            views = views_in_tree(shapes, {name: rule._stacked for name, rule in rules.items()})
-        for record, (name, rule) in zip(records, rules.items()):
+        if any(isinstance(group.rule, MatrixRule) for group in groups.values()):
+            views = views_in_tree(shapes, {name: group.stacked for name, group in groups.items()})
+        for record, (name, group) in zip(records, groups.items()):
+            rule = group.rule
             if record.view is not None:
                 continue
-            is_unsettled = rule._stacked is None and looks_stacked(name, shapes)
+            is_unsettled = group.stacked is None and looks_stacked(name, shapes)
             if is_unsettled and self._recipe.tells_members_apart(rule):
                 raise ValueError(
                     f"{label(name, 0)} of the shape {record.shape} seems to be a stack of layers, "
@@ -204,12 +205,13 @@ class PureOptimizer:
                 )
             if views and isinstance(rule, MatrixRule):
                 # Adafactor factors a tree's leaves as they are stored, as optax's does.
-                record.view = View.bare(record.shape) if rule._is_symmetric else views[name]
-                if name in self._known:  # For `explain()`.
-                    self._known[name].view = record.view
+                view = View.bare(record.shape) if rule._is_symmetric else views[name]
+                with self._store.edit(sync=False) as edit:
+                    edit.set_view(record, view)
+                    edit.set_view(self._known.get(name, record), view)  # For `explain()`.
 
     def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
-        """The latest that the state can be of."""
+        """Returns the tree that `state` was made for: the latest that fits it and `weights`."""
         with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
         trees = [
             tree
@@ -236,21 +238,18 @@ class PureOptimizer:
             _weights(tree, params) if params is not None else [*map(jnp.zeros_like, gradients)]
         )
         pairs = Pairs(self._records(tree, weights), list(range(len(weights))), set())
-        rules = list(map(recipe.rule_of, pairs.active))
-        for index, (grad, weight, rule) in enumerate(zip(gradients, weights, rules)):
+        updates = list(map(recipe.update_of, pairs.active))
+        for index, (grad, weight, update) in enumerate(zip(gradients, weights, updates)):
             check_shape(backend, grad, weight.shape, f"the gradient of {pairs.label(index)}")
-            is_enough = (
-                params is not None
-                or not recipe.policy.stats
-                and only_adds_to_weight(rule, backend.dtype(weight))
-            )
-            if not is_enough:
+            if params is None and (
+                recipe.options.stats or not only_adds_to_weight(update, backend.dtype(weight))
+            ):
                 raise ValueError(
-                    f"{rule_name(rule)} needs the weights here: call update(grads, state, params)"
+                    f"{update.name} needs the weights here: call update(grads, state, params)"
                 )
         refuse_unknown_weights(backend, recipe.settings, pairs.active, ())
-        self.optimizer._stepper.doubts.check_slot_dtype(recipe)
-        self.optimizer._stepper.require_rates()
+        warn_of_unused_slot_dtype(self._store)
+        require_rates(self._store)
         with backend.updating():
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])
             old, places = graph.read(recipe, pairs.active)
@@ -260,24 +259,25 @@ class PureOptimizer:
                 * _rate(source, graph.traced(positions[group]), old.counters.iterations)
                 for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
             }
-            executor = PureExecutor(backend, recipe, pairs, rates, returned, places)
-            updates, new = update(executor, recipe, old, weights, gradients)
-            result = jax.tree.structure(grads).unflatten(updates), graph.written(new)
-        recipe.traced_rules = dict(enumerate(group.rule for group in recipe.settings.groups))
-        recipe.has_fixed_rates = True
+            executor = PureExecutor(backend, recipe, pairs, returned, places)
+            executor.state, executor.rates = old, rates
+            changes, new = run_pipeline(executor, recipe, old, gradients)
+            result = jax.tree.structure(grads).unflatten(changes), graph.written(new)
+        recipe.note_traced(range(len(recipe.settings.groups)), fixes_rates=True)
         return result
 
 
-class _WriteBack(Front):
-    def __init__(self, pure: PureOptimizer, *load: Any) -> None:
-        self._pure, self._load = pure, load
+class _WriteBack(Adapter):
+    """Passes a load on to the state that the user holds."""
 
-    def _takes_gradients(self) -> bool:
-        return True
+    _takes_gradients = True
 
-    def _show(self, loaded: bool = False) -> None:
+    def __init__(self, write_back: Callable[[], None]) -> None:
+        self._write_back = write_back
+
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
         if loaded:
-            self._pure.take_load(*self._load)
+            self._write_back()
 
 
 def _adopted(source: LearningRate) -> LearningRate:
@@ -318,7 +318,8 @@ def _rate(source: LearningRate, position: Traced, iterations: Traced) -> Traced:
 def _weights(grads: Leaves, params: Any) -> list[Tensor]:
     """`params` may have more leaves, as a model of Equinox has."""
     given = Leaves.of(params).by_name()
-    if missing := [name for name in grads.names if name not in given]:
+    missing = [name for name in grads.names if name not in given]
+    if missing:
         raise ValueError(f"there is a gradient for {missing[0]!r}, and params has no such weight")
     return [value_of(given[name]) for name in grads.names]
 

@@ -8,11 +8,10 @@ import optax
 
 from tlx_optim.adapters.jax.pure import PureOptimizer, others_in
 from tlx_optim.adapters.trainer import Driver
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.step.fronts import PureFront
+from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 
 
-class Transformation(optax.GradientTransformation, PureFront):
+class Transformation(optax.GradientTransformation, FunctionalAdapter):
     """`init(params)` gives a state, and `update(grads, state, params)` the updates and the next.
 
     Where a method takes `state`, that may also be a chain's state, or an `nnx.Optimizer`.
@@ -38,14 +37,15 @@ class Transformation(optax.GradientTransformation, PureFront):
     def _pure(self) -> PureOptimizer:
         return self.init.__self__
 
-    def _lend(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
-        if left_out := others_in(state):
+    def _as_optimizer(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
+        left_out = others_in(state)
+        if left_out:
             raise ValueError(
                 "a checkpoint holds only the state of tlx_optim's transformation, and would lose "
                 f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax. "
                 "To leave the rest out, pass only that part of the state which tx.init made."
             )
-        return self._pure.lend(state, weights)
+        return self._pure.as_optimizer(state, weights)
 
 
 def wrap(driver: Driver) -> Transformation:

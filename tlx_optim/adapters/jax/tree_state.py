@@ -25,13 +25,16 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.packing import packed
 from tlx_optim.ir.slots import StoredSlot, slots_of
-from tlx_optim.rule import required_tallies
 from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.store import MEASURED_AT, NORMS, Counters, Record, State, Store
+from tlx_optim.state.record import Record
+from tlx_optim.state.store import MEASURED_AT, NORMS, Counters, Edit, Progress, Store
+from tlx_optim.step.pipeline import StepState
 
 _COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
 #: Besides those: the weights' counts of updates, and the position of each group's schedule.
 COUNTS, POSITIONS = "counts", "schedule_positions"
+#: Before the name of a number of the whole optimizer, which is held as `tallies` are.
+_SHARED = "shared_"
 
 
 class OptimizerState(NamedTuple):
@@ -40,7 +43,8 @@ class OptimizerState(NamedTuple):
     #: For each slot, a tree like the weights', with None for a weight that has no such slot.
     slots: dict[str, Any]
     counters: dict[str, Tensor]
-    #: Vectors of float64 as pairs of uint32, which a program without x64 leaves as they are.
+    #: The numbers that rules keep for each weight. Each is a vector of float64 held as pairs of
+    #: uint32, which a program without x64 leaves as they are.
     tallies: dict[str, Tensor]
     stats: dict[str, Tensor]
 
@@ -48,12 +52,12 @@ class OptimizerState(NamedTuple):
 def cohorts_of(recipe: Recipe, records: Sequence[Record]) -> list[int]:
     """Each weight's cohort: those that a step treats alike, numbered as they first appear."""
     numbers: dict[Any, int] = {}
-    keys = [(record.group, recipe.rule_of(record), record.lr_scale) for record in records]
+    keys = [(record.group, recipe.update_of(record), record.lr_scale) for record in records]
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
 
 def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
-    """Where each weight's count and tallies are. None if the state cannot be of these weights.
+    """Where each weight's count and numbers are. None if the state cannot be of these weights.
 
     A cohort shares them, so that XLA compiles one kernel for all its weights of one shape. Only a
     run in which some weights have missed steps has them for each weight.
@@ -66,19 +70,18 @@ def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
 
 def from_store(
     backend: Backend,
-    recipe: Recipe,
     store: Store,
     weights: Leaves,
     records: Sequence[Record],
     positions: Sequence[int],
 ) -> OptimizerState:
-    """A record whose index is past the store's weights has not begun."""
-    size = 1 + max((record.index for record in records), default=0)
+    """Returns the store's state as a tree. A record past the store's weights starts afresh."""
+    recipe, progress = store.recipe, store.progress(1 + max((x.index for x in records), default=0))
     indices, like = [record.index for record in records], next(iter(weights.values), None)
-    rules = list(map(recipe.rule_of, records))
+    updates = list(map(recipe.update_of, records))
     slots: dict[str, list[Any]] = {}
-    for place, (record, rule, leaf) in enumerate(zip(records, rules, weights.values)):
-        wanted = slots_of(rule, backend.dtype(leaf), record.shape)
+    for place, (record, update, leaf) in enumerate(zip(records, updates, weights.values)):
+        wanted = slots_of(update, backend.dtype(leaf), record.shape)
         saved = _saved_slots(backend, record, wanted)
         for name, slot in wanted.items():
             column = slots.setdefault(name, [None] * len(records))
@@ -89,21 +92,21 @@ def from_store(
     def whole(values: Any, dtype: Any) -> Tensor:
         return backend.from_numpy(np.array(values, dtype), like)
 
-    counters = {key: whole(getattr(store.counters(), key), x) for key, x in _COUNTERS.items()}
-    names = sorted({name for rule in rules for name in required_tallies(rule)})
-    vectors = np.array(
-        [x.get(size)[indices] for x in (store.counts, *map(store.tallies.__getitem__, names))]
-    )
+    counters = {key: whole(getattr(progress.counters, key), x) for key, x in _COUNTERS.items()}
+    names = sorted({name for update in updates for name in update.required_number_names})
+    vectors = np.array([progress.counts[indices], *(progress.numbers[x][indices] for x in names)])
     cohorts = cohorts_of(recipe, records)
     shared = vectors[:, np.unique(cohorts, return_index=True)[1]]
-    counts, *sums = shared if np.array_equal(shared[:, cohorts], vectors) else vectors
+    counts, *rows = shared if np.array_equal(shared[:, cohorts], vectors) else vectors
     counters[COUNTS] = whole(counts, np.int32)
     counters[POSITIONS] = whole(positions, np.int32)
     wide = backend.widest_dtype(like)
-    tallies = {name: whole(bits_of(x.astype(wide)), np.uint32) for name, x in zip(names, sums)}
-    stats = {name: whole([0] * len(records), np.float32) for name in NORMS if recipe.policy.stats}
+    numbers = {name: whole(bits_of(x.astype(wide)), np.uint32) for name, x in zip(names, rows)}
+    for name, value in progress.shared.items():
+        counters[_SHARED + name] = whole(bits_of(np.array([value], wide)), np.uint32)
+    stats = {name: whole([0] * len(records), np.float32) for name in NORMS if recipe.options.stats}
     trees = {name: weights.structure.unflatten(column) for name, column in slots.items()}
-    return OptimizerState(trees, counters, tallies, stats)
+    return OptimizerState(trees, counters, numbers, stats)
 
 
 def _saved_slots(
@@ -131,32 +134,29 @@ def _first_slot(backend: Backend, saved: np.ndarray | None, slot: StoredSlot, le
     return jax.tree.map(lambda _: array, leaf) if jax.tree.leaves(leaf)[0] is not leaf else array
 
 
-def into_store(
-    state: OptimizerState, recipe: Recipe, store: Store, records: Sequence[Record]
-) -> None:
-    """`store` is new, and its slots are the arrays of `state` themselves."""
-    for name, tree in state.slots.items():
-        arrays = Leaves.of(tree).by_name()
-        for record in records:
-            if record.name in arrays:
-                record.slots[name] = Variable(value_of(arrays[record.name]))
-    store.add(records)
-    store.closed = True
+def into_store(state: OptimizerState, edit: Edit, records: Sequence[Record]) -> None:
+    """Fills a new store. Its slots are the arrays of `state` themselves."""
+    store = edit.store
+    edit.add_weights(store.backend, records, close=True)
+    trees = {name: Leaves.of(tree).by_name() for name, tree in state.slots.items()}
+    for record in records:
+        own = {name: arrays[record.name] for name, arrays in trees.items() if record.name in arrays}
+        edit.set_slots(record, {name: Variable(value_of(x)) for name, x in own.items()}, fit=False)
     counters = {key: np.array(value_of(x)) for key, x in state.counters.items()}
-    places = places_in(state, cohorts_of(recipe, records))
-    store.counts.set(counters[COUNTS][places].astype(np.int64))
-    store.set_counters(Counters(**{key: counters[key].item() for key in _COUNTERS}))
+    places = places_in(state, cohorts_of(store.recipe, records))
     wide = store.backend and store.backend.widest_dtype(None)
-    for name, bits in state.tallies.items():
-        store.tallies[name].set(host_from_bits(value_of(bits), wide)[places].astype(float))
-    for name, norms in state.stats.items():
-        store.stats[name].set(np.array(value_of(norms), float))
-        is_measured = bool(np.any(store.stats[name].get())) or store.stats[MEASURED_AT].get().any()
-        store.stats[MEASURED_AT].set(np.full(len(records), counters["iterations"] * is_measured))
+    numbers = {name: host_from_bits(value_of(x), wide)[places] for name, x in state.tallies.items()}
+    shared = {x: host_from_bits(counters[_SHARED + x], wide).item() for x in store.shared_numbers()}
+    totals = Counters(**{key: counters[key].item() for key in _COUNTERS})
+    edit.set_progress(Progress(counters[COUNTS][places], numbers, shared, totals))
+    if state.stats:
+        norms = {name: np.array(value_of(x), float) for name, x in state.stats.items()}
+        measured_at = totals.iterations if any(map(np.any, norms.values())) else 0
+        edit.set_stats(norms | {MEASURED_AT: np.full(len(records), measured_at)})
 
 
 def overwrite(state: OptimizerState, new: OptimizerState) -> None:
-    """Through its dicts, so that whatever holds `state` has the new values."""
+    """Writes `new` into the dicts of `state`, so that whatever holds `state` has the new values."""
     boxed = state.counters["iterations"]  # `nnx.Optimizer` keeps each array in a variable.
     for own, other in zip(state, new):
         old, leaves = Leaves.of(own).by_name(), Leaves.of(other)
@@ -172,7 +172,7 @@ def overwrite(state: OptimizerState, new: OptimizerState) -> None:
 
 
 class InGraph:
-    """An `OptimizerState` as the `State` that a step reads, and back."""
+    """An `OptimizerState` as the `StepState` that a step reads, and back."""
 
     def __init__(
         self, backend: Backend, state: OptimizerState, names: Sequence[str], like: Tensor
@@ -184,11 +184,11 @@ class InGraph:
         backend, like = self._backend, self._like
         return Traced(backend.cast(tensor, backend.widest_dtype(like)), backend, like)
 
-    def read(self, recipe: Recipe, records: Sequence[Record]) -> tuple[State, list[int]]:
-        """With each weight's place in the vectors."""
-        rules = list(map(recipe.rule_of, records))
-        wanted = [slots_of(rule, str(x.weight.dtype), x.shape) for rule, x in zip(rules, records)]
-        tallies = {name for rule in rules for name in required_tallies(rule)}
+    def read(self, recipe: Recipe, records: Sequence[Record]) -> tuple[StepState, list[int]]:
+        """Returns the state, and each weight's place in its vectors."""
+        updates = list(map(recipe.update_of, records))
+        wanted = [slots_of(each, str(x.weight.dtype), x.shape) for each, x in zip(updates, records)]
+        numbers = {name for update in updates for name in update.required_number_names}
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
@@ -201,32 +201,38 @@ class InGraph:
             key: (x.shape, str(x.dtype) in TOP_CODES and str(x.dtype)) for key, x in found.items()
         }
         places = places_in(given, cohorts_of(recipe, records))
-        if not is_its_own or tallies != given.tallies.keys() or places is None:
+        if not is_its_own or numbers != given.tallies.keys() or places is None:
             raise ValueError(
                 "this state is of other weights, or of another optimizer. Pass a gradient for "
                 "each weight that init() got, and zeros for one that is not used."
             )
         counters = {key: self.traced(given.counters[key]) for key in _COUNTERS}
         counts = self.traced(given.counters[COUNTS])
-        state = State(
+        state = StepState(
             [{x: value_of(found[key, x]) for x in own} for key, own in zip(self._names, wanted)],
             counts,
             Counters(**counters),
             {name: self.traced(from_bits(value_of(x), wide)) for name, x in given.tallies.items()},
             {MEASURED_AT: counts} | {name: self.traced(x) for name, x in given.stats.items()},
+            {
+                name: self.traced(from_bits(value_of(given.counters[_SHARED + name]), wide)[0])
+                for name in recipe.first_shared_numbers()
+            },
         )
         return state, places
 
-    def written(self, new: State) -> OptimizerState:
-        """It has the structure, the dtypes and the shardings of the one that was read."""
+    def written(self, new: StepState) -> OptimizerState:
+        """Returns `new` with the structure, dtypes and shardings of the state that was read."""
         given = self._given
         counters = {key: bare(getattr(new.counters, key)) for key in _COUNTERS}
         counters |= {COUNTS: bare(new.counts), POSITIONS: value_of(given.counters[POSITIONS]) + 1}
+        for name, value in new.shared.items():
+            counters[_SHARED + name] = bits_of(new.counts.operand(value).reshape(1))
         slots = dict(zip(self._names, new.slots))
         arrays = OptimizerState(
             {name: [slots[key][name] for key in x.names] for name, x in self._slots.items()},
             counters,
-            {name: bits_of(bare(x)) for name, x in new.tallies.items()},
+            {name: bits_of(bare(x)) for name, x in new.numbers.items()},
             {name: bare(new.stats[name]) for name in given.stats},
         )
         old, structure = jax.tree.flatten(given)

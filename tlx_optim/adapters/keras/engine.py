@@ -8,16 +8,16 @@ import keras
 
 from tlx_optim.adapters.keras.schedules import Schedules
 from tlx_optim.adapters.trainer import Driver
-from tlx_optim.step.fronts import Front
+from tlx_optim.state.store import Adapter
 
 
 class Engine:
-    """Each backend's package has a subclass, in `keras_engine.py`."""
+    """Each framework that runs Keras has a subclass, as in `on_jax.py`."""
 
     schedules_type = Schedules
 
-    def __init__(self, front: Any, driver: Driver) -> None:
-        self.front, self.driver = front, driver
+    def __init__(self, adapter: Any, driver: Driver) -> None:
+        self.adapter, self.driver = adapter, driver
         self.schedules = self.schedules_type(driver)
 
     def run(self, action: Callable[..., None], *args: Any) -> None:
@@ -39,16 +39,16 @@ class Engine:
         """Called as an update begins to be added to a graph."""
 
 
-def engine_for(front: Any, driver: Driver) -> Engine:
-    name, backend = keras.backend.backend(), driver.optimizer._store.backend
+def engine_for(adapter: Any, driver: Driver) -> Engine:
+    name, backend = keras.backend.backend(), driver.store.backend
     if backend is not None and backend.name != name:
         raise ValueError(f"this optimizer works on {backend.name}, but Keras runs on {name}")
-    return _engine_module().create(front, driver)
+    return _engine_module().create(adapter, driver)
 
 
-def front_base() -> Any:
+def adapter_base() -> Any:
     """What else the Keras optimizer is, on this backend."""
-    return getattr(_engine_module(), "FrontBase", Front)
+    return getattr(_engine_module(), "AdapterBase", Adapter)
 
 
 def _engine_module() -> Any:

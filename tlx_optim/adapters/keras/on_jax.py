@@ -13,25 +13,25 @@ from tlx_optim.common.aliases import Tensor
 
 
 class JaxEngine(Engine):
-    def __init__(self, front: Any, driver: Driver) -> None:
-        super().__init__(front, driver)
-        self._carried = Carried(driver.optimizer._stepper, _new_home)
+    def __init__(self, adapter: Any, driver: Driver) -> None:
+        super().__init__(adapter, driver)
+        self._carried = Carried(driver.store, _new_home)
         self._variables: list[Any] = []
 
     def variables(self) -> list[Any]:
         """Keras asks before each run of updates, which is the last chance to get ready for them."""
-        if self.front.built and self.is_at_rest():
-            optimizer, weights = self.driver.optimizer, self.front._trainable_variables
-            optimizer._fronts.take_edits()
+        if self.adapter.built and self.is_at_rest():
+            store, weights = self.driver.store, self.adapter._trainable_variables
+            store.take_edits()
             self._carried.make(weights)
-            self.schedules.make_variables(optimizer._stepper.backend_for(weights[0]), weights[0])
+            self.schedules.make_variables(store.backend_for(weights[0]), weights[0])
             self.driver.check_schedules()
             self.driver.advance(0)  # From here on, any other step of a schedule is noticed.
             self._variables = self._carried.homes([x.variable for x in self.schedules.cells])
         return self._variables
 
     def is_at_rest(self) -> bool:
-        count = self.front._iterations
+        count = self.adapter._iterations
         is_inside = traces.keras_scope() or not traces.is_outermost()
         return not is_inside and has_value(count) and not count.value.is_deleted()
 

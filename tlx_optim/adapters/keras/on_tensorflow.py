@@ -23,7 +23,7 @@ class GraphSchedules(Schedules):
     def rates(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
         with tf.init_scope():
             self.make_variables(iterations.backend, iterations.like)
-        needs_python = self._driver.schedules() or self._driver.optimizer._fronts.kept
+        needs_python = self._driver.schedules() or self._driver.store.owned_adapters
         if needs_python and not GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
             return read_rates(rates, iterations) | self._from_python(rates, iterations)
         found = super().rates(rates, iterations)
@@ -37,8 +37,9 @@ class GraphSchedules(Schedules):
         def read_and_advance(updates: Any, before: Any) -> Any:
             # The graph's count, as the variable may be assigned at any moment of this call.
             self.before_update(int(before))
-            for origin in self._driver.optimizer._fronts.kept:
-                origin._take_edits()
+            with self._driver.store.edit(sync=False) as edit:
+                for origin in self._driver.store.owned_adapters:
+                    origin._take_edits(edit)
             values = np.array([rate.now() for rate in own.values()], np.float64)
             self._driver.advance(iterations=int(before) + 1)
             return values
@@ -54,8 +55,8 @@ class GraphSchedules(Schedules):
 class CheckpointState(tf.train.experimental.PythonState):
     """Without it, a `tf.train.Checkpoint` would find only Keras's own variables."""
 
-    def __init__(self, front: Any) -> None:
-        self._save, self._load = front.save_own_variables, front.load_own_variables
+    def __init__(self, adapter: Any) -> None:
+        self._save, self._load = adapter.save_own_variables, adapter.load_own_variables
 
     def serialize(self) -> bytes:
         arrays: dict[str, Any] = {}
@@ -70,16 +71,16 @@ class CheckpointState(tf.train.experimental.PythonState):
 class TensorFlowEngine(Engine):
     schedules_type = GraphSchedules
 
-    def __init__(self, front: Any, driver: Driver) -> None:
-        super().__init__(front, driver)
-        self._state = CheckpointState(front)
+    def __init__(self, adapter: Any, driver: Driver) -> None:
+        super().__init__(adapter, driver)
+        self._state = CheckpointState(adapter)
 
     def trackables(self) -> dict[str, Any]:
         return {OWN_STATE: self._state}
 
     def before_trace(self) -> None:
         with tf.init_scope():
-            self.driver.optimizer._fronts.take_edits()
+            self.driver.store.take_edits()
 
 
 create = TensorFlowEngine

@@ -15,9 +15,9 @@ class TorchEngine(Engine):
     run = staticmethod(uncompiled)
 
     @cached_property
-    def torch_front(self) -> TorchOptimizer:
-        for record in self.driver.optimizer._store.records.values():
-            record.param = record.weight  # It has the `.grad`, which Keras's variable lacks.
+    def torch_adapter(self) -> TorchOptimizer:
+        with self.driver.store.edit(sync=False) as edit:
+            edit.unwrap_params()  # The tensor has the `.grad`, which Keras's variable lacks.
         return TorchOptimizer(self.driver)
 
 
@@ -26,12 +26,12 @@ create = TorchEngine
 
 def _forwarded(name: str) -> Any:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(self._engine.torch_front, name)(*args, **kwargs)
+        return getattr(self._engine.torch_adapter, name)(*args, **kwargs)
 
     return method
 
 
-class FrontBase(torch.optim.Optimizer):
+class AdapterBase(torch.optim.Optimizer):
     """A Keras model on torch is a torch module, so its optimizer is one of torch's as well."""
 
     step, zero_grad, add_param_group, state_dict, load_state_dict = map(
@@ -40,7 +40,7 @@ class FrontBase(torch.optim.Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
-            return getattr(self._engine.torch_front, name)
+            return getattr(self._engine.torch_adapter, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 
     def __repr__(self) -> str:

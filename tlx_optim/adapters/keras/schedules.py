@@ -12,6 +12,7 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.state.cells import Cell
 from tlx_optim.state.rates import GraphRate, PerUpdate, read_rates
 from tlx_optim.state.settings import LearningRate
+from tlx_optim.state.store import Edit
 
 
 class KerasSchedule(PerUpdate):
@@ -44,25 +45,26 @@ class Schedules:
     def adopt(self, source: Any) -> LearningRate:
         if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
             source = KerasSchedule(source)
-            source.follows = self._driver.optimizer._store
+            source.follows = self._driver.store.cells.iterations
         return source
 
-    def adopt_all(self) -> None:
+    def adopt_all(self, edit: Edit) -> None:
         """A schedule of Keras's, given as `lr`, takes the count of updates as its argument."""
-        recipe = self._driver.optimizer._recipe
-        sources = [recipe.settings.lr, *recipe.settings.lr_sources()]
+        settings = self._driver.store.settings
+        sources = [settings.lr, *settings.lr_sources()]
         if any(self.adopt(source) is not source for source in sources):
-            recipe.set_settings(recipe.settings.with_each_lr(self.adopt))
+            edit.set_settings(settings.with_each_lr(self.adopt))
 
     def updates(self) -> int:
         return int(self._updates.get())
 
     def catch_up(self) -> None:
         """Step the schedules for the updates that have not done so."""
-        if not (lag := int(self._lag.get())):
+        lag = int(self._lag.get())
+        if not lag:
             return
         self._lag.set(0.0)
-        self._driver.check_schedules(int(self._driver.optimizer._store.counters().iterations) - lag)
+        self._driver.check_schedules(int(self._driver.store.counters().iterations) - lag)
         self._driver.advance(lag)
         missed = [x for x in self._driver.schedules() if self._computed.get(x) != repr(x)]
         if missed and lag > 1:

@@ -90,14 +90,14 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         shared["beta_1"] = 1.0
     lr, count, ema = _learning_rate(optimizer), progress_of(optimizer), _ema(optimizer)
     # Keras's schedule-free average gives each step the weight 1.
-    tallies = {"weight_sum": count, EMA_UPDATE: count}
+    numbers = {"weight_sum": count, EMA_UPDATE: count}
     weights = []
     for place, variable in enumerate(variables):
         values = shared | {"weight_decay": _decay(optimizer, variable, optimizer.weight_decay)}
         slots = _slots(optimizer, counterpart, place)
         if ema is not None:
             slots[EMA] = optimizer._model_variables_moving_average[place]
-        taken = TakenWeight(variable, values, lr, count, slots, tallies=tallies)
+        taken = TakenWeight(variable, values, lr, count, slots, numbers=numbers)
         weights.append(_of_muon(optimizer, taken) if counterpart.kind is ours.Muon else taken)
     return Takeover(counterpart.kind, weights, _clip(optimizer), ema)
 

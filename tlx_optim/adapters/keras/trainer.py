@@ -10,13 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from tlx_optim.adapters.keras.engine import engine_for, front_base
+from tlx_optim.adapters.keras.engine import adapter_base, engine_for
 from tlx_optim.adapters.keras.schedules import KerasSchedule, Schedules
-from tlx_optim.adapters.trainer import Driver, NativeFront
+from tlx_optim.adapters.trainer import Driver, NativeAdapter
 from tlx_optim.common import versions
 from tlx_optim.common.warn import warn
 from tlx_optim.config.building import from_config
 from tlx_optim.interface.registry import get_backend
+from tlx_optim.state.settings import Group
+from tlx_optim.state.store import Edit
+from tlx_optim.step.taking import StepRequest, take_step
 
 #: Attributes of every Keras optimizer that this one would not act on.
 _UNUSED = (
@@ -54,21 +57,21 @@ class _CatchUp(keras.callbacks.Callback):
 class _Rate(keras.Variable):
     """A view of the optimizer's rate, to read and to assign."""
 
-    def __init__(self, front: KerasOptimizer) -> None:
-        self._front = front
-        super().__init__(front.wrapped.current_lr, dtype="float32", trainable=False)
+    def __init__(self, adapter: KerasOptimizer) -> None:
+        self._adapter = adapter
+        super().__init__(adapter.wrapped.current_lr, dtype="float32", trainable=False)
 
     @property
     def value(self) -> Any:
-        return keras.ops.convert_to_tensor(self._front.wrapped.current_lr, "float32")
+        return keras.ops.convert_to_tensor(self._adapter.wrapped.current_lr, "float32")
 
     def assign(self, value: Any) -> Any:
-        self._front.learning_rate = value
+        self._adapter.learning_rate = value
         return self.value
 
 
 @keras.saving.register_keras_serializable("tlx_optim")
-class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # type: ignore[misc]
+class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):  # type: ignore[misc]
     """What `to_native` gives for Keras; it is not built directly.
 
     Keras still applies constraints and counts calls. Clips, decay and the update are ours.
@@ -84,9 +87,10 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         self.__dict__["_engine"] = engine = engine_for(self, driver)
         self._schedules = engine.schedules
         self._callback = _CatchUp(self._schedules)
-        self._schedules.adopt_all()
-        self._show(loaded=True)
-        driver.attach(self)
+        with driver.store.edit(sync=False) as edit:
+            self._schedules.adopt_all(edit)
+            self._show(edit, loaded=True)
+        driver.store.attach(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_driver" in vars(self) and name not in _UNUSED:
@@ -108,47 +112,41 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
 
     @learning_rate.setter
     def learning_rate(self, lr: Any) -> None:
-        self.wrapped._store.require_eager("setting the learning rate")
-        self.wrapped._fronts.take_edits()
-        self._driver.set_lr(self._schedules.adopt(lr) if callable(lr) else float(lr))
+        with self._store.edit() as edit:
+            self._store.require_eager("setting the learning rate")
+            self._driver.set_lr(edit, self._schedules.adopt(lr) if callable(lr) else float(lr))
 
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
-        stepper = self.wrapped._stepper
-        stepper.calls_of_keras += 1
-        try:
-            self._engine.run(self._apply, grads, trainable_variables)
-        finally:
-            stepper.calls_of_keras -= 1
+        self._engine.run(self._apply, grads, trainable_variables)
 
     def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
         backend = get_backend(keras.backend.backend())
         if backend.trace() is None and backend.replica() is None:
-            self.wrapped._fronts.take_edits()
-            try:
-                super().apply(grads, trainable_variables)
-            finally:
-                self._note_iterations()
-            self.wrapped._fronts.show()
+            with self._store.edit():
+                try:
+                    super().apply(grads, trainable_variables)
+                finally:
+                    self._note_iterations()
         else:
             super().apply(grads, trainable_variables)
 
     def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
-        if used := [name for name in _UNUSED if getattr(self, name)]:
+        used = [name for name in _UNUSED if getattr(self, name)]
+        if used:
             raise ValueError(
                 f"{used[0]} has no effect here: set up the tlx_optim optimizer instead"
             )
-        backend = get_backend(keras.backend.backend())
-        driver = self._driver
-        stepper, pairs = self.wrapped._stepper, (list(grads), list(variables))
+        backend, driver = get_backend(keras.backend.backend()), self._driver
+        request = StepRequest(list(grads), list(variables), constrain=False)  # Keras does that.
         if backend.trace() is not None:
             self._engine.before_trace()
-            stepper.step(*pairs, rates=self._schedules.rates)
+            take_step(self._store, request._replace(graph_rates=self._schedules.rates))
         elif backend.replica() is None:
             driver.check_schedules()
-            stepper.step(*pairs, then=driver.advance)
+            take_step(self._store, request._replace(then=driver.advance))
         else:
             backend.once_for_replicas(driver.check_schedules)
-            stepper.step(*pairs)
+            take_step(self._store, request)
             backend.once_for_replicas(driver.advance)
             self._iterations_before = None
         if not _APPLY_COUNTS:
@@ -162,7 +160,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
     def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
         """`fit` calls this at its end, also when an error is on its way out."""
         if self._engine.is_at_rest():
-            self.wrapped._fronts.take_edits()
+            self._store.take_edits()
 
     def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
         raise ValueError(
@@ -175,8 +173,8 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
             "use optimizer.wrapped.load_state_dict"
         )
 
-    def _take_edits(self) -> None:
-        self._schedules.adopt_all()
+    def _take_edits(self, edit: Edit) -> None:
+        self._schedules.adopt_all(edit)
         self._schedules.catch_up()
         before = self._iterations_before
         if self._note_iterations() != before and before is not None:
@@ -188,7 +186,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
                 "its whole state, as load_model, load_weights and tlx_optim.load do."
             )
 
-    def _show(self, loaded: bool = False) -> None:
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
         if loaded:
             self._set_iterations(self.wrapped.iterations)
 
@@ -210,15 +208,15 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         return children | (self._engine.trackables() if save_type == "checkpoint" else {})
 
     def get_config(self) -> dict[str, Any]:
-        self.wrapped._fronts.take_edits()
-        settings, more = self.wrapped._recipe.settings, {}
+        self._store.take_edits()
+        settings, more = self._store.settings, {}
         if isinstance(settings.lr, KerasSchedule):
             more["schedule"] = keras.optimizers.schedules.serialize(settings.lr.schedule)
         config = self.wrapped._config(settings._replace(lr=0.0) if more else settings)
         # Groups and views come back with the state, which knows weights by their places.
-        records = self.wrapped._store.records.values()
-        has_views = any(x.view and x.needs_view(settings.rule) for x in records) and (
-            self.wrapped._recipe.tells_members_apart(settings.rule)
+        records = self._store.records.values()
+        has_views = any(x.view and x.needs_view(Group({}, settings.rule)) for x in records) and (
+            self._store.recipe.tells_members_apart(settings.rule)
         )
         if (config.pop("groups", None) or has_views) and not self.built:
             raise ValueError(
@@ -238,13 +236,13 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
 
     def save_own_variables(self, store: Any) -> None:
         # Keras has begun to write, so an error would cost the file.
-        if self.wrapped._store.is_paused:
+        if self._store.is_paused:
             store[_AVERAGED] = np.ones(1, np.uint8)
             return
         state = self.wrapped.state_dict()
         state["calls"] = self._calls()
         places = {id(variable): place for place, variable in enumerate(self._trainable_variables)}
-        for entry, weight in zip_longest(state["weights"], self._driver.weights()):
+        for entry, weight in zip_longest(state["weights"], self._store.params):
             entry["place"] = places.get(id(weight))
         for index, entry in enumerate(state["weights"]):
             for name, slot in entry["slots"].items():
@@ -267,13 +265,13 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeFront, front_base()):  # 
         for index, entry in enumerate(state["weights"]):
             entry["slots"] = {name: np.asarray(store[f"{index}.{name}"]) for name in entry["slots"]}
         weights = None
-        if not self.wrapped._store.closed:
+        if not self._store.closed:
             # With no params, it only ever meets the variables that Keras trains.
             state["weights"] = [e for e in state["weights"] if e["count"] or e["place"] is not None]
             places = [entry["place"] for entry in state["weights"]]
             if self.built and None not in places:
                 weights = [self._trainable_variables[place] for place in places]
-        self.wrapped._prepare_load(state, weights)()
+        self.wrapped._prepare_restore(state, weights)()
         self._set_iterations(state.get("calls", self.wrapped.iterations))
 
 

@@ -7,33 +7,36 @@ from typing import Any
 import numpy as np
 
 from tlx_optim.adapters.trainer import OWN_STATE, Driver
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.lr import LRScheduler
-from tlx_optim.weights import label
+from tlx_optim.state.store import Edit, Progress
 
 #: For a schedule's state as JSON. A parameter loads only into one of the same shape.
 _SCHEDULE_BYTES = 4096
-_TALLY = "tally_"
+#: Before the names of the numbers of each weight and of the whole optimizer, in checkpoints.
+_PER_WEIGHT, _SHARED = "tally_", "shared_"
 
 
 class SavedState:
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._stepper = driver, driver.optimizer._stepper
+        self._driver, self._store = driver, driver.store
         #: The parameters that hold numbers, and the values that they were last given.
         self._numbers: dict[str, Any] = {}
         self._shown: dict[str, np.ndarray] = {}
         self._slots: list[dict[str, Any]] = []
         self._slot_names: list[str] = []
-        self._tallies: list[str] = []
+        self._number_names: list[str] = []
 
-    def show(self, cell: Any) -> None:
-        backend, store = get_backend("mindspore"), self._stepper.store
+    def show(self, edit: Edit, cell: Any) -> None:
+        backend, store = get_backend("mindspore"), self._store
         slots = [record.slots for record in store.records.values()]
         if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
-            self._show_slots(cell)
-        size = len(store.records)
-        self._shown = {"counts": store.counts.get(size)}
-        self._shown |= {_TALLY + name: store.tallies[name].get(size) for name in self._tallies}
+            self._show_slots(edit, cell)
+        progress = store.progress()
+        self._shown = {"counts": progress.counts}
+        self._shown |= {_PER_WEIGHT + name: progress.numbers[name] for name in self._number_names}
+        self._shown |= {_SHARED + name: np.array([x]) for name, x in progress.shared.items()}
         for name, schedule in self._schedules().items():
             self._shown[name] = _as_bytes(schedule)
             schedule._watch(self._show_schedules)
@@ -46,27 +49,25 @@ class SavedState:
         self._iterations = self._driver.optimizer.iterations
         backend.write(cell.global_step, np.array([self._iterations], np.int32))
 
-    def take_edits(self, global_step: Any) -> bool:
-        """Whether a checkpoint has been loaded. Its slots are in place already."""
-        store, iterations = self._stepper.store, int(global_step.asnumpy()[0])
-        if not (found := self._loaded()) and iterations == self._iterations:
+    def take_edits(self, edit: Edit, global_step: Tensor) -> bool:
+        """Returns whether a checkpoint has been loaded. Its slots are in place already."""
+        iterations, found = int(global_step.asnumpy()[0]), self._loaded()
+        if not found and iterations == self._iterations:
             return False
-        if found:
-            for name, schedule in self._schedules().items():
-                if name in found:
-                    schedule.load_state_dict(json.loads(found[name].tobytes()))
-            store.counts.set(found["counts"])
-            for name in self._tallies:
-                store.tallies[name].set(found[_TALLY + name])
-            self._stepper.plans.clear()
-        else:
+        if not found:
             get_backend("mindspore").write(global_step, np.array([self._iterations], np.int32))
             raise ValueError(
                 f"global_step was set to {iterations} without the slots, their counts and the "
                 "schedule, so it has been set back. To go on from a checkpoint of one of "
                 "MindSpore's optimizers, load it into that, and pass that to tlx_optim.from_native."
             )
-        store.cells.iterations.set(iterations)
+        for name, schedule in self._schedules().items():
+            if name in found:
+                schedule.load_state_dict(json.loads(found[name].tobytes()))
+        numbers = {name: found[_PER_WEIGHT + name] for name in self._number_names}
+        shared = {name: found[_SHARED + name].item() for name in self._store.shared_numbers()}
+        loaded = Progress(found["counts"], numbers, shared, self._store.counters())
+        edit.set_progress(loaded.at_iteration(iterations))
         return True
 
     def _loaded(self) -> dict[str, np.ndarray]:
@@ -75,7 +76,7 @@ class SavedState:
         return {} if all(map(np.array_equal, found.values(), self._shown.values())) else found
 
     def _schedules(self) -> dict[str, LRScheduler]:
-        sources = {id(x): x for x in self._stepper.recipe.settings.lr_sources()}.values()
+        sources = {id(x): x for x in self._store.recipe.settings.lr_sources()}.values()
         schedules = [source for source in sources if isinstance(source, LRScheduler)]
         return {f"schedule_{place}": schedule for place, schedule in enumerate(schedules)}
 
@@ -87,24 +88,25 @@ class SavedState:
             self._shown[name] = _as_bytes(schedules[name])
             get_backend("mindspore").write(self._numbers[name], self._shown[name])
 
-    def _show_slots(self, cell: Any) -> None:
+    def _show_slots(self, edit: Edit, cell: Any) -> None:
         """They are made now, so that a checkpoint can be loaded before the first step."""
-        backend, rule_of = get_backend("mindspore"), self._stepper.recipe.rule_of
-        records = self._stepper.lend_slots()
+        backend, update_of = get_backend("mindspore"), self._store.recipe.update_of
+        records = edit.expose_slots()
         for name in self._slot_names:
             del cell._params[name]
         self._slot_names = []
         for record in records:
             if not record.slots and backend.is_trainable(record.weight):
-                what = label(record.name, record.index)
                 with backend.updating():
-                    slots = record.fitted_slots(backend, rule_of(record), what)
-                record.set_slots(backend, slots)
+                    slots = record.fitted_slots(backend, update_of(record), record.label)
+                edit.set_slots(record, slots)
             for name, slot in record.slots.items():
                 self._slot_names.append(f"{OWN_STATE}.{name}.{record.weight.name}")
                 _register(cell, self._slot_names[-1], slot)
         self._slots = [record.slots for record in records]
-        self._tallies = sorted({name for record in records for name in rule_of(record).tallies()})
+        self._number_names = sorted(
+            {name for record in records for name in update_of(record).number_names}
+        )
 
 
 def _as_bytes(schedule: LRScheduler) -> np.ndarray:

@@ -10,13 +10,14 @@ from mindspore import nn
 
 from tlx_optim.adapters.mindspore.saved_state import SavedState
 from tlx_optim.adapters.takeover import as_written
-from tlx_optim.adapters.trainer import Driver, NativeFront, to_native_step
+from tlx_optim.adapters.trainer import Driver, NativeAdapter, to_native_step
 from tlx_optim.common import arguments
 from tlx_optim.interface.registry import get_backend
+from tlx_optim.state.store import Edit
 from tlx_optim.step.pipeline import unscaled
 
 
-class MindSporeOptimizer(nn.Optimizer, NativeFront):
+class MindSporeOptimizer(nn.Optimizer, NativeAdapter):
     """Callbacks read and assign the `learning_rate` parameter. Each call passes an edit on."""
 
     _shown: Any
@@ -28,10 +29,11 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
                 "to_native needs MindSpore's PYNATIVE_MODE: its update is Python code, which "
                 "GRAPH_MODE would not run on each step. The network may still use mindspore.jit."
             )
-        super().__init__(0.0, [weight for weight in driver.weights() if weight.requires_grad])
+        super().__init__(0.0, [weight for weight in driver.store.params if weight.requires_grad])
         self._driver, self._saved = driver, SavedState(driver)
-        self._show(loaded=True)
-        driver.attach(self)
+        with driver.store.edit(sync=False) as edit:
+            self._show(edit, loaded=True)
+        driver.store.attach(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_driver" in vars(self):
@@ -44,16 +46,18 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
         to_native_step(self, gradients)
         return True
 
-    def _update(self, gradients: Sequence[Any]) -> None:
+    def _update(self, edit: Edit, gradients: Sequence[Any]) -> None:
         if len(gradients) != len(self.parameters):
             raise ValueError(
                 f"got {len(gradients)} gradients for {len(self.parameters)} parameters"
             )
-        if (scale := self._loss_scale()) != 1:
-            with (backend := get_backend("mindspore")).updating():
+        scale, backend = self._loss_scale(), get_backend("mindspore")
+        if scale != 1:
+            with backend.updating():
                 gradients = unscaled(backend, gradients, self.parameters, scale)
-        by_weight, weights = dict(zip(map(id, self.parameters), gradients)), self._driver.weights()
-        if left_out := [x.name for x in weights if x.requires_grad and id(x) not in by_weight]:
+        by_weight, weights = dict(zip(map(id, self.parameters), gradients)), self._store.params
+        left_out = [x.name for x in weights if x.requires_grad and id(x) not in by_weight]
+        if left_out:
             raise ValueError(
                 f"{left_out[0]} was added or thawed after to_native, so the trainer takes no "
                 "gradient for it. Call to_native again, and build a new Model with the result."
@@ -69,7 +73,8 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
         if self._was_told_loss_scale:
             return arguments.real("loss_scale", self.loss_scale, above=0)
         cell = _caller("construct", nn.TrainOneStepCell)
-        if cell is None or (sens := float(cell.sens)) <= 1:  # No loss scale is below 1.
+        sens = 1.0 if cell is None else float(cell.sens)
+        if sens <= 1:  # No loss scale is below 1.
             return 1.0
         model = _caller("train", mindspore.train.Model) or _caller("fit", mindspore.train.Model)
         if model is None or model._loss_scale_manager is None:
@@ -79,29 +84,30 @@ class MindSporeOptimizer(nn.Optimizer, NativeFront):
             )
         return sens
 
-    def _take_edits(self) -> None:
-        restored = self._saved.take_edits(self.global_step)
+    def _take_edits(self, edit: Edit) -> None:
+        restored = self._saved.take_edits(edit, self.global_step)
         rate = self.learning_rate.asnumpy()
         # A checkpoint brings back the rate along with the schedule that gave it.
-        if rate != self._shown and not (restored and callable(self.wrapped._recipe.settings.lr)):
-            self._driver.set_lr(as_written(rate))
+        if rate != self._shown and not (restored and callable(self._store.settings.lr)):
+            self._driver.set_lr(edit, as_written(rate))
         self._shown = np.float32(rate)
         if restored:
-            self._show()
+            self._show(edit)
 
-    def _show(self, loaded: bool = False) -> None:
-        self._shown = np.float32(self.wrapped._recipe.settings.current_lr())
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
+        self._shown = np.float32(self._store.settings.current_lr())
         get_backend("mindspore").write(self.learning_rate, np.array(self._shown))
-        self._saved.show(self)
+        self._saved.show(edit, self)
 
 
 def _caller(method: str, kind: type) -> Any:
     """The innermost object of `kind` whose `method` is running, or None."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    while frame is not None:
         # The name first, as reading a frame's locals is slow.
         if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), kind):
             return frame.f_locals["self"]
+        frame = frame.f_back
     return None
 
 

@@ -129,8 +129,8 @@ def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
         decays = group.get("apply_decay_param_fun")
         return float(group.get("weight_decay")) if decays is None or decays(weight.name) else 0.0
     if isinstance(optimizer, optim.Lamb):
-        spared = group.get("exclude_from_weight_decay_fn")
-        return 0.0 if spared and spared(weight) else float(group.get("lamb_weight_decay"))
+        excluded = group.get("exclude_from_weight_decay_fn")
+        return 0.0 if excluded and excluded(weight) else float(group.get("lamb_weight_decay"))
     if penalty is None:
         return float(group.get("regularization_coeff", 0.0))
     unknown = type(penalty) is not regularizer.L2Decay
@@ -169,14 +169,14 @@ def _count(accumulators: Mapping[str, Any], hyperparameters: Mapping[str, Any]) 
 
 def _clip(optimizer: Any, groups: Sequence[_Group]) -> ours.GradClip | None:
     clip, *others = {_our_clip(optimizer, group.clip) for group in groups}
-    spared = any(
+    excluded = any(
         not (getattr(weight, "need_clip", True) or weight.stop_gradient)
         for group in groups
         for weight in group.weights
     )
     unsupported = {
         "a grad_clip that differs between groups": others,
-        "need_clip=False": clip and spared,
+        "need_clip=False": clip and excluded,
         "a ClipGradByGlobalNorm that measures each group on its own": len(groups) > 1
         and isinstance(clip, ours.ClipByGlobalNorm),
     }

@@ -6,23 +6,24 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler
 
-from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
+from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
 from tlx_optim.common.aliases import Gradient, Weight
 from tlx_optim.interface.registry import get_backend
-from tlx_optim.step.weight_settings import check_weight_settings, take_weight_rates
+from tlx_optim.state.store import Edit
+from tlx_optim.step.checks import check_weight_settings
 
 _SCHEDULER = "LR_Scheduler"
 #: Attributes of every Paddle optimizer that this one would not act on, and ours for the same.
 _UNUSED = {"_grad_clip": "grad_clip", "regularization": "weight_decay"}
 
 
-class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
+class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
     def __init__(self, driver: Driver) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
-        super().__init__(0.0, driver.weights())
+        super().__init__(0.0, driver.store.params)
         self._driver = driver
-        driver.attach(self)
+        driver.store.attach(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_driver" in vars(self):
@@ -35,7 +36,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
-        self._driver.attach(self)
+        self._store.attach(self)
 
     @property
     def _learning_rate(self) -> Any:
@@ -46,10 +47,11 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
     @_learning_rate.setter
     def _learning_rate(self, lr: Any) -> None:
         if hasattr(self, "_driver"):
-            self._driver.set_lr(lr)
+            with self._store.edit() as edit:
+                self._driver.set_lr(edit, lr)
 
     def step(self) -> None:
-        weights = self._driver.weights()
+        weights = self._store.params
         to_native_step(self, list(map(_gradient, weights)), weights)
 
     def apply_gradients(self, params_grads: Sequence[tuple[Weight, Gradient]]) -> None:
@@ -68,24 +70,22 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
             "_add_param_group has no effect here: use optimizer.wrapped.add_param_group"
         )
 
-    def _update(self, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
+    def _update(self, edit: Edit, grads: Sequence[Gradient], weights: Sequence[Weight]) -> None:
         # A GradScaler leaves it to the optimizer to skip a step that overflowed.
         if not self._get_auxiliary_var("found_inf"):
-            records = self.wrapped._store.records.values()
+            records = self._store.records.values()
             trained = (record for record in records if not record.weight.stop_gradient)
-            check_weight_settings(get_backend("paddle"), self.wrapped._recipe, trained)
+            check_weight_settings(get_backend("paddle"), self._store.recipe, trained)
             self._driver.update(grads, weights)
 
-    def _take_edits(self) -> None:
-        """The rate that a `ParamAttr` has left on each weight. Paddle reads it on every step."""
-        stepper = self.wrapped._stepper
-        if take_weight_rates(get_backend("paddle"), stepper.recipe, stepper.store.records.values()):
-            stepper.plans.clear()
+    def _take_edits(self, edit: Edit) -> None:
+        """Takes the rate that a `ParamAttr` has left on a weight, as Paddle does on each step."""
+        edit.take_weight_rates(get_backend("paddle"))
 
-    def _show(self, loaded: bool = False) -> None:
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
         # A GradScaler unscales the gradients of these.
-        if len(self._parameter_list) != len(self.wrapped._store.records):
-            self._parameter_list[:] = self._driver.weights()
+        if len(self._parameter_list) != len(self._store.records):
+            self._parameter_list[:] = self._store.params
 
     def minimize(
         self,
@@ -98,11 +98,11 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
         if any(each is not None for each in (startup_program, parameters, no_grad_set)):
             raise ValueError("minimize() takes only the loss: params= gives the weights")
         self.step()
-        pairs = [(weight, _gradient(weight)) for weight in self._driver.weights()]
+        pairs = [(weight, _gradient(weight)) for weight in self._store.params]
         return None, [pair for pair in pairs if pair[1] is not None]
 
     def clear_grad(self, set_to_zero: bool = True) -> None:
-        for weight in self._driver.weights():
+        for weight in self._store.params:
             if not weight.stop_gradient:
                 weight.clear_gradient(set_to_zero)
 
@@ -113,7 +113,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeFront):
         return state
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        commit = self._driver.optimizer._prepare_load(own_state(state_dict, "Paddle"), None)
+        commit = self._driver.optimizer._prepare_restore(own_state(state_dict, "Paddle"), None)
         if isinstance(self._learning_rate, LRScheduler):
             if _SCHEDULER not in state_dict:
                 raise ValueError("lr is a scheduler of Paddle's here, and was not in the saved run")

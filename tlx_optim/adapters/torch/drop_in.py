@@ -17,12 +17,11 @@ from tlx_optim.adapters.torch.naming import (
     warn_of_newer_settings,
 )
 from tlx_optim.adapters.torch.options import OPTIONS
-from tlx_optim.adapters.torch.trainer import TorchFront
+from tlx_optim.adapters.torch.trainer import TorchAdapter
 from tlx_optim.adapters.trainer import IN_BACKWARD, Driver
 from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
-from tlx_optim.layers.view import WeightName
 from tlx_optim.rule import unknown_argument
 from tlx_optim.rules.base import StepOptions
 from tlx_optim.state.settings import LR_OR_SCALE, Group
@@ -62,7 +61,7 @@ class CommonArguments(DropInOptions, total=False):
     differentiable: bool
 
 
-class DropIn(TorchFront):
+class DropIn(TorchAdapter):
     """A `torch.optim.Optimizer` that builds the tlx_optim optimizer which does its updates.
 
     A subclass either has one of torch's classes as its second base, or names one of ours, as in
@@ -94,19 +93,21 @@ class DropIn(TorchFront):
         known_to_torch = values if self._torch_class is None else self._torch_arguments()
         extras = {key: values.pop(key) for key in list(values) if key not in known_to_torch}
         self._own_defaults = {key: x for key, x in extras.items() if x != naming.implied[key]}
-        if (convention := options.pop("convention", None)) is not None:
+        convention = options.pop("convention", None)
+        if convention is not None:
             self._own_defaults["convention"] = convention
         self._views, self._all_groups = {}, []
         is_model = isinstance(params, torch.nn.Module)
         self._set_up([{"params": params}] if is_model else params, values)
         self.param_groups = self.__dict__.pop("_all_groups")
-        # A GradScaler then leaves its work to step(), which on a card spares it a wait.
+        # A GradScaler then leaves its work to step(), which on a card saves a wait.
         devices = {str(x.device) for group in self.param_groups for x in group["params"]}
         self._step_supports_amp_scaling = bool(values.get("fused")) and any(map(is_card, devices))
         for group in self.param_groups:
             naming.of(group).read(group)
         optimizer = self._kind(backend="torch", **naming.read(self._defaults_of({})), **options)
-        optimizer._store.closed = True
+        with optimizer._store.edit() as edit:
+            edit.add_weights(optimizer._store.backend, [], close=True)
         # So that `type(optimizer)(params, **optimizer.defaults)` builds the same optimizer.
         declared = signature(ours.Optimizer).parameters
         keywords = {key: x for key, x in options.items() if x != declared[key].default}
@@ -178,7 +179,7 @@ class DropIn(TorchFront):
             self.param_groups = groups
 
     def _in_torchs_form(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-        """One such as `tlx_optim.groups` makes. It has no keys of a user's, so none is ignored."""
+        """Converts a group such as `tlx_optim.groups` makes, and refuses an unknown key."""
         named = named_weights(group["params"], "a group's params", may_be_empty=True)
         known = [
             *defaults,
@@ -192,11 +193,11 @@ class DropIn(TorchFront):
             raise ValueError(
                 unknown_argument(f"a group of tlx_optim.torch.{type(self).__name__}", key, known)
             )
-        self._views.update({x: name.view for name, x in named if isinstance(name, WeightName)})
+        self._views.update({each.param: each.view for each in named if each.view})
         self._has_named_group = True
-        group = group | {"params": [weight for _, weight in named]}
+        group = group | {"params": [each.param for each in named]}
         if named:  # torch takes pairs only from 2.6 on.
-            group["param_names"] = [str(name) for name, _ in named]
+            group["param_names"] = [str(each.name) for each in named]
         if "lr_scale" in group:
             if "lr" in group:
                 raise ValueError(LR_OR_SCALE)
@@ -209,7 +210,8 @@ class DropIn(TorchFront):
         """What a new group starts with. Options are the whole optimizer's, and stay out of it."""
         shared = {k: x for k, x in self.defaults.items() if k not in (*OPTIONS, _ADAMW_BETAS)}
         shared |= self._own_defaults
-        if (naming := self._naming.of(group)) == self._naming:
+        naming = self._naming.of(group)
+        if naming == self._naming:
             return shared
         values, defaults = self._naming.read(shared), dict[str, Any]()
         lr = values.pop("lr")

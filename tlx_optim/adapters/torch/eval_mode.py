@@ -21,9 +21,9 @@ import torch
 from tlx_optim.adapters.torch.state import State
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.update import EMA, EMA_UPDATE
-from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamWRule
-from tlx_optim.state.store import Record
+from tlx_optim.state.record import Record
+from tlx_optim.state.store import Store
 from tlx_optim.step.averaging import average_writers
 
 _TRAINED, _AVERAGE = "trained_weight", "ema.set_aside"
@@ -39,13 +39,13 @@ def is_in_eval_mode(entry: Any) -> bool:
     return _TRAINED in entry or (mark is not None and math.copysign(1, float(mark)) < 0)
 
 
-def enter(optimizer: Optimizer, state: State) -> None:
-    with _writing(optimizer):
-        for record, write_average in average_writers(optimizer._recipe, optimizer._store).items():
+def enter(store: Store, state: State) -> None:
+    with _writing(store):
+        for record, write_average in average_writers(store).items():
             entry = state[record.param]
-            if optimizer.ema is not None and EMA not in entry:
+            if store.options.ema is not None and EMA not in entry:
                 continue  # Its average starts at the next step.
-            key = _TRAINED if optimizer.ema is None else EMA
+            key = _TRAINED if store.options.ema is None else EMA
             trained = _copy(record.param, entry.get(key, record.param))
             write_average()
             if key == EMA:
@@ -54,14 +54,14 @@ def enter(optimizer: Optimizer, state: State) -> None:
             _flip_mark(entry)
 
 
-def leave(optimizer: Optimizer, state: State) -> None:
+def leave(store: Store, state: State) -> None:
     """Weights that were overwritten in eval mode, as by `load_best_model_at_end`, are kept."""
-    store, to_confirm = optimizer._store, {}
-    with _writing(optimizer):
+    to_confirm = {}
+    with _writing(store):
         for record in store.records.values():
-            if not is_in_eval_mode(entry := state.get(record.param)):
+            entry = state.get(record.param, {})
+            if not is_in_eval_mode(entry):
                 continue
-            assert entry is not None
             _flip_mark(entry)
             if _TRAINED in entry:
                 to_confirm[record] = entry.pop(_TRAINED)
@@ -69,26 +69,26 @@ def leave(optimizer: Optimizer, state: State) -> None:
                 to_confirm[record], entry[EMA] = entry[EMA], entry.pop(_AVERAGE)
             elif EMA in entry:
                 trained, entry[EMA] = entry[EMA], _copy(record.param, entry[EMA])
-                entry[EMA_UPDATE].fill_(optimizer.iterations)
+                entry[EMA_UPDATE].fill_(int(store.counters().iterations))
                 record.param.copy_(trained)
             else:
-                _go_on_from_the_model(optimizer, record, entry)
-        optimizer._fronts.take_edits()
-        writers = average_writers(optimizer._recipe, store)
+                _go_on_from_the_model(store, record, entry)
+        store.take_edits()
+        writers = average_writers(store)
         for record, trained in to_confirm.items():
             found = record.weight.clone()
             record.param.copy_(trained)
             writers[record]()
-            if _are_near(optimizer, record.weight, found):
+            if _are_near(store, record.weight, found):
                 record.param.copy_(trained)
             else:
                 record.weight.copy_(found)
-                _go_on_from_the_model(optimizer, record, state[record.param])
+                _go_on_from_the_model(store, record, state[record.param])
 
 
-def _go_on_from_the_model(optimizer: Optimizer, record: Record, entry: dict[str, Any]) -> None:
+def _go_on_from_the_model(store: Store, record: Record, entry: dict[str, Any]) -> None:
     """Take the weight that the model holds for the average."""
-    weight, rule = record.param, optimizer._recipe.rule_of(record)._inner()
+    weight, rule = record.param, store.recipe.update_of(record).rule
     if EMA in entry:
         entry[EMA] = _copy(weight, entry[EMA])
     elif isinstance(rule, ScheduleFreeAdamWRule):
@@ -96,9 +96,9 @@ def _go_on_from_the_model(optimizer: Optimizer, record: Record, entry: dict[str,
         weight.copy_(torch.lerp(weight.to(z.dtype), z, 1 - rule.beta_1))
 
 
-def _are_near(optimizer: Optimizer, a: Tensor, b: Tensor) -> bool:
+def _are_near(store: Store, a: Tensor, b: Tensor) -> bool:
     """Not equal, as a run may be resumed on a device that rounds the average in another way."""
-    backend: Any = optimizer._store.backend
+    backend: Any = store.backend
     distance, size = (float(backend.global_norm([x], 2)) for x in (a - b, b))
     return not distance > max(1e-6, torch.finfo(a.dtype).eps / 16) * size
 
@@ -108,7 +108,8 @@ def _mark(entry: Mapping[str, Any]) -> Any:
 
 
 def _flip_mark(entry: Mapping[str, Any]) -> None:
-    if (mark := _mark(entry)) is not None:
+    mark = _mark(entry)
+    if mark is not None:
         mark.neg_()
 
 
@@ -117,9 +118,9 @@ def _copy(weight: Tensor, like: Tensor) -> Tensor:
 
 
 @contextmanager
-def _writing(optimizer: Optimizer) -> Iterator[None]:
+def _writing(store: Store) -> Iterator[None]:
     # Lightning evaluates in inference mode, whose tensors a later step could not write.
-    backend: Any = optimizer._store.backend
+    backend: Any = store.backend
     with torch.inference_mode(False), backend.updating():
         yield
-        backend.drop_caches(optimizer._store.weights)
+        backend.drop_caches(store.weights)

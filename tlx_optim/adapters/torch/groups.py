@@ -11,10 +11,10 @@ from tlx_optim.adapters.torch.naming import Naming, plain_rate, values_of
 from tlx_optim.adapters.trainer import refuse_second_schedule
 from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.layers.view import View
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import Rule, rule_name
+from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
+from tlx_optim.state.record import Record
 from tlx_optim.state.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
-from tlx_optim.state.store import Record
+from tlx_optim.state.store import Edit, Store
 from tlx_optim.weights import check_tensor, label
 
 Groups = list[dict[str, Any]]
@@ -40,7 +40,8 @@ class _Seen:
     _read: dict[str, Any] = field(default_factory=dict)
 
     def read(self, shared: Naming, with_rate: bool) -> dict[str, Any]:
-        if (naming := self.naming) != shared.of(self.entries):
+        naming = self.naming
+        if naming != shared.of(self.entries):
             raise ValueError(FIXED_ALGORITHM)
         given = list(map(self.entries.get, naming.hyperparameter_keys))
         if "lr" not in self.entries or not same(given, self._given):
@@ -50,9 +51,9 @@ class _Seen:
         return {"stacked": self.entries.get("stacked"), **self._read, "lr": rate}
 
 
-def _values(rate: float, rule: Rule) -> dict[str, Any]:
-    """All that `_Seen.read` gives."""
-    return {"stacked": rule._stacked, **values_of(rate, rule)}
+def _values(rate: float, group: Group) -> dict[str, Any]:
+    """Returns a group's settings as `_Seen.read` gives them."""
+    return {"stacked": group.stacked, **values_of(rate, group.rule)}
 
 
 def _is_immutable(value: Any) -> bool:
@@ -62,12 +63,14 @@ def _is_immutable(value: Any) -> bool:
 
 
 class GroupsLink:
-    def __init__(self, optimizer: Optimizer, naming: Naming, views: dict[Any, View]) -> None:
+    def __init__(self, store: Store, naming: Naming, views: dict[Any, View]) -> None:
         """`views` has those of the weights that came with their model."""
-        self._optimizer, self._naming, self._views = optimizer, naming, views
+        self._store, self._naming, self._views = store, naming, views
         self._seen: list[_Seen] = []
         #: The records whose weights the groups list.
         self.records: list[Record] = []
+        #: The numbers of the whole optimizer, such as Prodigy's "d", as the groups last had them.
+        self._shared: Mapping[str, float] = {}
 
     def has_other_weights(self, groups: Groups) -> bool:
         return len(groups) != len(self._seen) or not all(
@@ -75,9 +78,9 @@ class GroupsLink:
             for each, seen in zip(groups, self._seen)
         )
 
-    def take_weights(self, groups: Groups) -> None:
+    def take_weights(self, edit: Edit, groups: Groups) -> None:
         """Give the optimizer these groups and weights. Those that it has keep their state."""
-        optimizer, settings = self._optimizer, self._optimizer._recipe.settings
+        settings = self._store.settings
         if not groups:
             raise ValueError("param_groups is empty")
         members = self._members(groups)
@@ -91,32 +94,27 @@ class GroupsLink:
             if before is None or naming != self._seen[before].naming:
                 algorithm = {} if naming == self._naming else {"optimizer": entries["optimizer"]}
                 kept.append(Group.of(settings.rule, algorithm))
-                values = _values(lr_value(settings.lr), kept[-1].rule)
+                values = _values(lr_value(settings.lr), kept[-1])
             else:
                 kept.append(settings.groups[before])
                 values = self._seen[before].values
             seen.append(_Seen(entries, list(entries["params"]), values, None, naming))
-        optimizer._set_settings(settings._replace(groups=kept))
+        edit.set_settings(settings._replace(groups=kept))
         self._seen, self.records = seen, [record for record, _, _ in members]
-        for record, group, name in members:
-            record.group = group
-            record.take_name(name or None)
-        optimizer._store.replace(self.records)
-        optimizer._stepper.plans.clear()
+        edit.set_weights(members)
 
     def rates_on_cards(self) -> dict[int, Any]:
         """The groups' learning rates that are tensors on a card. A step leaves them there."""
-        rates = {
-            place: rate
-            for place, seen in enumerate(self._seen)
-            if isinstance(rate := seen.entries.get("lr"), torch.Tensor)
-            and is_card(str(rate.device))
-        }
+        rates = {}
+        for place, seen in enumerate(self._seen):
+            rate = seen.entries.get("lr")
+            if isinstance(rate, torch.Tensor) and is_card(str(rate.device)):
+                rates[place] = rate
         # Beside a schedule of ours, an edit must be seen so that it can be refused.
-        sources = self._optimizer._recipe.settings.lr_sources() if rates else []
+        sources = self._store.settings.lr_sources() if rates else []
         return {} if any(map(callable, sources)) else rates
 
-    def take_settings(self, for_a_step: bool = False) -> None:
+    def take_settings(self, edit: Edit, for_a_step: bool = False) -> None:
         unread = self.rates_on_cards() if for_a_step else {}
         found = [seen.read(self._naming, i not in unread) for i, seen in enumerate(self._seen)]
         if found == [seen.values for seen in self._seen]:
@@ -125,28 +123,53 @@ class GroupsLink:
             {name: value for name, value in values.items() if value != seen.values[name]}
             for values, seen in zip(found, self._seen)
         ]
-        self._optimizer._set_settings(_edited(self._optimizer._recipe.settings, edits))
+        edit.set_settings(_edited(self._store.settings, edits))
         for seen, values in zip(self._seen, found):
             seen.values = values
 
+    def take_shared_numbers(self, edit: Edit) -> None:
+        edited = {
+            name: float(entries[name])
+            for entries in self._summing_groups()
+            for name, value in self._shared.items()
+            if entries.get(name, value) != value
+        }
+        if edited:
+            edit.set_progress(self._store.progress()._replace(shared=edited))
+        self._show_shared_numbers()
+
+    def _show_shared_numbers(self) -> None:
+        self._shared = self._store.shared_numbers()
+        for entries in self._summing_groups():
+            entries.update(self._shared)
+
+    def _summing_groups(self) -> Groups:
+        pairs = zip(self._seen, self._store.settings.groups)
+        return [seen.entries for seen, group in pairs if spans_weights(group.rule)]
+
     def show(self, groups: Groups, everything: bool) -> None:
-        settings, records = self._optimizer._recipe.settings, self._optimizer._store.records
+        settings, records = self._store.settings, self._store.records
         has_same_weights = list(records.values()) == self.records  # Records compare by identity.
         if len(settings.groups) != len(self._seen) or not has_same_weights:
             self._show_weights(groups)
-        for seen, rate, (own, rule) in zip(self._seen, settings.rates(), settings.groups):
-            if everything or rule is not seen.rule or rate != seen.values["lr"]:
+        for seen, rate, group in zip(self._seen, settings.rates(), settings.groups):
+            own, rule = group
+            is_same = rule is seen.rule and rate == seen.values["lr"]
+            if everything or not is_same or group.stacked != seen.values["stacked"]:
                 if "optimizer" in own or seen.naming != self._naming:
                     self._show_algorithm(seen, own)
                 values, old = values_of(rate, rule), seen.values
                 changed = [name for name in values if name not in old or values[name] != old[name]]
                 seen.naming.write(seen.entries, values, None if everything else changed)
-                if "stacked" not in values and seen.entries.get("stacked") != rule._stacked:
-                    seen.entries["stacked"] = rule._stacked
-                seen.values, seen.rule = _values(rate, rule), rule
+                if seen.entries.get("stacked") != group.stacked:
+                    seen.entries["stacked"] = group.stacked
+                seen.values, seen.rule = _values(rate, group), rule
+        if self._store.recipe.has_sums:
+            self._show_shared_numbers()
 
     def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
-        if (naming := self._naming.of(overrides)) != seen.naming:
+        naming = self._naming.of(overrides)
+        if naming != seen.naming:
             for key in ("optimizer", *seen.naming.hyperparameter_keys):
                 seen.entries.pop(key, None)
             seen.naming, seen.values = naming, {}
@@ -154,8 +177,8 @@ class GroupsLink:
             seen.entries.setdefault("optimizer", overrides["optimizer"])
 
     def _show_weights(self, groups: Groups) -> None:
-        count = len(self._optimizer._recipe.settings.groups)
-        self.records = list(self._optimizer._store.records.values())
+        count = len(self._store.settings.groups)
+        self.records = list(self._store.records.values())
         groups[:] = groups[:count] + [{} for _ in range(len(groups), count)]
         old = [seen.values for seen in self._seen] + [{}] * count
         self._seen = [
@@ -168,8 +191,8 @@ class GroupsLink:
 
     def _members(self, groups: Groups) -> list[tuple[Record, int, str | None]]:
         """Each weight's record, group and name. The rest is checked once it has a gradient."""
-        backend: Any = self._optimizer._store.backend
-        known = {id(record.param): record for record in self._optimizer._store.records.values()}
+        backend: Any = self._store.backend
+        known = {id(record.param): record for record in self._store.records.values()}
         members: dict[int, tuple[Record, int, str | None]] = {}
         self._pass_views_on(groups, known)
         for group, entries in enumerate(groups):
@@ -182,14 +205,15 @@ class GroupsLink:
                 check_tensor(backend, param, what)
                 if id(param) in members:
                     raise ValueError(f"{what} is listed twice, and would be updated twice")
-                if param.is_complex() and rule._weight_view():
+                if param.is_complex() and isinstance(rule, MatrixRule):
                     raise RuntimeError(
                         f"{rule_name(rule)} does not support complex parameters, such as {what}"
                     )
-                if (record := known.get(id(param))) is None:
+                record = known.get(id(param))
+                if record is None:
                     weight = as_real(param.detach()) if param.is_complex() else param
-                    record = Record(param, weight, backend.shape(weight), len(members))
-                    record.view = self._views.get(param)
+                    view = self._views.get(param)
+                    record = Record(param, weight, backend.shape(weight), len(members), view=view)
                 members[id(param)] = record, group, name
         return list(members.values())
 
@@ -217,7 +241,10 @@ def as_real(tensor: Any) -> Any:
 
 
 def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
-    """The first group that follows the shared rate as it is sets that rate for those like it."""
+    """Returns `settings` with each group's edits.
+
+    The first group that follows the shared rate sets it. A group that then differs gets its own.
+    """
     sources, overrides = settings.lr_sources(), settings.overrides
     plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
     shared = next(plain, {}).get("lr", settings.lr)
@@ -228,7 +255,8 @@ def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
         changes = {key: value for key, value in edit.items() if key != "lr"}
         if not callable(source):
             scale = own.get("lr_scale", 1.0)
-            if (wanted := edit.get("lr", source * scale)) != own.get("lr", shared) * scale:
+            wanted = edit.get("lr", source * scale)
+            if wanted != own.get("lr", shared) * scale:
                 own = {key: value for key, value in own.items() if key != "lr_scale"}
                 changes["lr"] = wanted
         groups.append(Group(own, rule).edited(changes))

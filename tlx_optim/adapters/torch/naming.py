@@ -121,15 +121,15 @@ class Naming:
         return isinstance(other, Naming) and type(other.rule) is type(self.rule)
 
     def of(self, group: Mapping[str, Any]) -> "Naming":
-        """That of a group, which may have another algorithm."""
-        if "optimizer" not in group or "optimizer" in self._keys:
+        """Returns the naming of a group, which may have another algorithm."""
+        if "optimizer" not in group:
             return self
         own = _naming(optimizer_class(group["optimizer"]), self.like_torch)
         return self if own == self else own
 
     def has_step(self, rule: Rule) -> bool:
         """Whether the state of a weight with this rule has a "step". Two of torch's have none."""
-        return not (self._is_torchs and type(rule._inner()) in (SGDRule, MuonRule))
+        return not (self._is_torchs and type(rule) in (SGDRule, MuonRule))
 
     def slot(self, name: str) -> str:
         return self._slots.get(name, name)
@@ -193,7 +193,8 @@ def warn_of_newer_settings(kind: Any, groups: Iterable[Mapping[str, Any]]) -> No
 def _as_ours(key: str, value: Any) -> Any:
     if key not in _SPELLINGS:
         return tuple(value) if type(value) is list else _plain(value)
-    if known := [own for own, theirs in _SPELLINGS[key] if theirs == value]:
+    known = [own for own, theirs in _SPELLINGS[key] if theirs == value]
+    if known:
         return known[0]
     raise ValueError(f"{key} must be one of {[x for _, x in _SPELLINGS[key]]}, got {value!r}")
 

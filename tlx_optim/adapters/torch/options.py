@@ -12,10 +12,8 @@ import numpy as np
 
 from tlx_optim.adapters.torch.naming import plain_rate
 from tlx_optim.ir.update import EMA, EMA_UPDATE
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.state.recipe import Policy
-from tlx_optim.state.snapshot import options_of
-from tlx_optim.step.clipping import checked_hooks
+from tlx_optim.state.recipe import checked_hooks
+from tlx_optim.state.store import Edit, Store
 
 #: The keywords that every class of `tlx_optim.torch` takes beyond torch's, besides `convention`.
 OPTIONS = (
@@ -38,8 +36,8 @@ _EDITABLE = ("grad_clip", "ema")
 class GroupOptions:
     """Keeps the options that stand in the groups equal to the optimizer's."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+    def __init__(self, store: Store) -> None:
+        self._store = store
         #: What the groups held when they were last read. Any other value is an edit.
         self._seen: dict[str, Any] = {}
         self._checked_scales = {1.0}
@@ -47,9 +45,11 @@ class GroupOptions:
     def check_new_group(self, group: Mapping[str, Any]) -> None:
         for name in OPTION_KEYS.intersection(group):
             if not _is_same(name, group[name], self._value(name)):
-                raise _not_for_a_group(name, self._optimizer)
+                raise _not_for_a_group(name, self._store)
 
-    def take_edits(self, groups: Sequence[dict[str, Any]], state: Mapping[Any, Any]) -> None:
+    def take_edits(
+        self, edit: Edit, groups: Sequence[dict[str, Any]], state: Mapping[Any, Any]
+    ) -> None:
         for name in OPTION_KEYS.intersection(key for group in groups for key in group):
             now = self._value(name)
             seen = self._seen.get(name, now)
@@ -58,9 +58,9 @@ class GroupOptions:
                 for group in groups
             ]
             if not all(_is_same(name, other, wanted) for other in others):
-                raise _not_for_a_group(name, self._optimizer)
+                raise _not_for_a_group(name, self._store)
             if not _is_same(name, wanted, now):
-                self._set(name, wanted, state)
+                self._set(edit, name, wanted, state)
             now = self._seen[name] = self._value(name)
             for group in groups:
                 if name in group:
@@ -87,36 +87,29 @@ class GroupOptions:
         if any(rates):  # At the start of a warm-up there is nothing to tell by.
             self._checked_scales.update(scales)
 
-    def _value(self, name: str) -> Any:
-        optimizer = self._optimizer
-        return optimizer.grad_clip if name == "grad_clip" else vars(optimizer._recipe.policy)[name]
-
-    def _set(self, name: str, value: Any, state: Mapping[Any, Any]) -> None:
-        optimizer, store = self._optimizer, self._optimizer._store
-        if name not in _EDITABLE:
-            raise _not_for_a_group(name, optimizer)
+    def _value(self, name: str) -> object:
         if name == "grad_clip":
-            optimizer.grad_clip = value
+            return self._store.recipe.clipping.as_argument()
+        return getattr(self._store.options, name)
+
+    def _set(self, edit: Edit, name: str, value: Any, state: Mapping[Any, Any]) -> None:
+        store = self._store
+        if name not in _EDITABLE:
+            raise _not_for_a_group(name, store)
+        if name == "grad_clip":
+            edit.set_hooks(checked_hooks(value))
             return
         store.require_own_weights("changing ema")
-        set_policy(optimizer, replace(optimizer._recipe.policy, ema=value))
+        edit.set_options(replace(store.options, ema=value))
         if value is None:  # An average that is switched on again must start afresh.
             for entry in filter(lambda entry: isinstance(entry, dict), state.values()):
                 entry.pop(EMA, None)
                 entry.pop(EMA_UPDATE, None)
             for record in store.records.values():
-                record.slots = {key: slot for key, slot in record.slots.items() if key != EMA}
-            store.tallies[EMA_UPDATE].set(np.zeros(len(store.records)))
-
-
-def set_policy(optimizer: Optimizer, policy: Policy) -> None:
-    optimizer._recipe.policy = policy
-    optimizer._stepper.plans.clear()
-
-
-def saved_options(optimizer: Optimizer) -> dict[str, Any]:
-    """The options that a resumed run must have, as our own state has them."""
-    return options_of(optimizer._recipe) | ({} if optimizer.ema is None else {"ema": optimizer.ema})
+                others = {key: slot for key, slot in record.slots.items() if key != EMA}
+                edit.set_slots(record, others, fit=False)
+            never = {EMA_UPDATE: np.zeros(len(store.records))}
+            edit.set_progress(store.progress()._replace(numbers=never))
 
 
 def _is_same(name: str, a: Any, b: Any) -> bool:
@@ -125,9 +118,9 @@ def _is_same(name: str, a: Any, b: Any) -> bool:
     return checked_hooks(a) == checked_hooks(b) if name == "grad_clip" else bool(a == b)
 
 
-def _not_for_a_group(name: str, optimizer: Optimizer) -> ValueError:
+def _not_for_a_group(name: str, store: Store) -> ValueError:
     where = "for one parameter group" if name in _EDITABLE else "in a parameter group"
     return ValueError(
         f"{name} cannot be set {where}. Pass it to the optimizer: "
-        f"{type(optimizer).__name__}(..., {name}=...). If the key is your own, rename it."
+        f"{store.name}(..., {name}=...). If the key is your own, rename it."
     )

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tlx_optim.common.aliases import Gradient, Tensor
-from tlx_optim.state.store import Counters, Store
+from tlx_optim.state.store import Edit, Progress, Store
 
 
 def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:
@@ -27,20 +26,6 @@ def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:
             torch._foreach_mul_(alike, scale.reciprocal().reshape(()).to(device))
 
 
-class Progress(NamedTuple):
-    """The numbers of a store that a step changes."""
-
-    counts: np.ndarray
-    tallies: dict[str, np.ndarray]
-    counters: Counters
-
-    @classmethod
-    def of(cls, store: Store) -> "Progress":
-        size = len(store.records)
-        tallies = {name: each.get(size) for name, each in store.tallies.items()}
-        return cls(store.counts.get(size), tallies, store.counters())
-
-
 class Correction:
     """Takes back the counts of a step that the host has counted, if the device has skipped it.
 
@@ -53,7 +38,7 @@ class Correction:
         skip: Tensor,
         before: Progress,
         after: Progress,
-        editing: Callable[[], AbstractContextManager[None]],
+        editing: Callable[[Edit], AbstractContextManager[None]],
     ) -> None:
         self._flag = skip.to("cpu", non_blocking=True, copy=True)
         self._arrival = (
@@ -66,12 +51,15 @@ class Correction:
             self._arrival.synchronize()
         if not self._flag.numpy().any():
             return
-        with self._editing():
-            before, after, now = self._before, self._after, Progress.of(store)
+        with store.edit(sync=False) as edit, self._editing(edit):
+            before, after, now = self._before, self._after, store.progress()
             # A count that the user has set since then stays.
             unedited = now.counts == after.counts
-            store.counts.set(np.where(unedited, before.counts, now.counts))
-            for name, values in now.tallies.items():
-                store.tallies[name].set(np.where(unedited, before.tallies.get(name, 0.0), values))
-            if now.counters.iterations == after.counters.iterations:
-                store.set_counters(before.counters)
+            counts = np.where(unedited, before.counts, now.counts)
+            numbers = {
+                name: np.where(unedited, before.numbers.get(name, 0.0), values)
+                for name, values in now.numbers.items()
+            }
+            is_same_step = now.counters.iterations == after.counters.iterations
+            counters = before.counters if is_same_step else now.counters
+            edit.set_progress(Progress(counts, numbers, now.shared, counters))

@@ -26,12 +26,10 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.blocks import block_count
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
-from tlx_optim.ir.update import EMA, EMA_UPDATE
-from tlx_optim.rule import MatrixRule, Rule, required_tallies
-from tlx_optim.state.store import Record
-from tlx_optim.step.stepper import Stepper
-from tlx_optim.storage import FULL, storage_of
-from tlx_optim.weights import label
+from tlx_optim.ir.update import EMA, EMA_UPDATE, FULL, Update
+from tlx_optim.rule import MatrixRule, Rule
+from tlx_optim.state.record import Record
+from tlx_optim.state.store import Edit, Store
 
 State = dict[Any, Any]
 
@@ -43,7 +41,7 @@ _BUFFER = "momentum_buffer"
 _SAME_FORM = "Pass params in the form that the saved run did: as the model, or as its parameters."
 
 
-class _Snapshot:
+class _Fingerprint:
     """Tells quickly whether anything in `state` has been added, replaced, moved or dropped."""
 
     def __init__(self, state: State, numbers: list[Tensor]) -> None:
@@ -67,31 +65,31 @@ class StateLink:
     #: Whether `eval()` has put the averaged weights into the model, and the trained ones here.
     is_in_eval_mode = False
 
-    def __init__(self, stepper: Stepper, naming: Naming) -> None:
-        self._stepper, self._store, self._naming = stepper, stepper.store, naming
+    def __init__(self, store: Store, naming: Naming) -> None:
+        self._store, self._naming = store, naming
         #: For the key of each number that a weight may have: those of all the weights.
         self._table: dict[str, np.ndarray] = {}
         self._table_shown = b""
-        self.is_lent = False
+        self.is_exposed = False
         #: The tensors that each weight's entry was given, and the slots and counts behind them.
         self._shown: dict[Record, dict[str, Tensor]] = {}
         self._slots: list[dict[str, Tensor]] = []
         self._counts = np.zeros(0, np.int64)
         self._rules: list[Rule] = []
-        self._snapshot: _Snapshot | None = None
-        #: The front's `state`. For each weight in it: its record, and the slot behind each key.
+        self._fingerprint: _Fingerprint | None = None
+        #: The adapter's `state`. For each weight in it: its record, and the slot behind each key.
         self._state: State = {}
         self._watched: dict[Tensor, tuple[Record, dict[str, str]]] = {}
         self._has_released = False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """The optimizer may outlive its front, and must not keep the counts of released slots."""
+        """The optimizer may outlive its adapter, and must not keep the counts of released slots."""
         if vars(self).get("_has_released") and not is_finalizing():
-            with suppress(TypeError, ValueError):
-                self.take_edits(self._state)
+            with suppress(TypeError, ValueError), self._store.edit(sync=False) as edit:
+                self.take_edits(edit, self._state)
 
     def watch(self, state: State) -> None:
-        """Take `state` as the front's, in place of the one before."""
+        """Take `state` as the adapter's, in place of the one before."""
         self._state = state
         if isinstance(state, WatchedState):
             state.on_edit = partial(_on_edit, weakref.ref(self))
@@ -115,14 +113,15 @@ class StateLink:
             lost = [(key, name) for key, name in names.items() if entry.get(key) is not shown[key]]
             for key, name in lost:
                 shown[key] = _RELEASED
-                if isinstance(given := entry.get(key), torch.Tensor):
+                given = entry.get(key)
+                if isinstance(given, torch.Tensor):
                     slots[name] = as_real(given) if given.is_complex() else given
                 else:
                     slots.pop(name, None)
             if lost:
-                record.slots, self._has_released = slots, True
-                self._slots, self._snapshot = [], None
-                self._stepper.plans.clear()
+                self._has_released, self._slots, self._fingerprint = True, [], None
+                with self._store.edit(sync=False) as edit:
+                    edit.set_slots(record, slots, fit=False)
 
     def keys(self, record: Record) -> list[str]:
         """The keys of an entry that are ours, and not the user's."""
@@ -136,9 +135,9 @@ class StateLink:
 
     def _slot_keys(self, record: Record) -> dict[str, str]:
         """Each key that a slot may have under any `slot_dtype`, and our name of its tensor."""
-        naming, rule = self.naming_of(record), self._stepper.recipe.rule_of(record)
+        naming, update = self.naming_of(record), self._store.recipe.update_of(record)
         forms = ("", ""), (_CODES, ""), (SCALES, SCALES)
-        keys = {naming.slot(x) + key: x + name for x in rule.slots() for key, name in forms}
+        keys = {naming.slot(x) + key: x + name for x in update.slots for key, name in forms}
         return keys | {naming.slot(RESIDUAL): RESIDUAL}
 
     def slots_in(self, record: Record, entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -147,61 +146,65 @@ class StateLink:
         return self.naming_of(record).slots_in(plain)
 
     def naming_of(self, record: Record) -> Naming:
-        return self._naming.of(self._stepper.recipe.settings.groups[record.group].overrides)
+        return self._naming.of(self._store.settings.groups[record.group].overrides)
 
     def _numbers(self, record: Record) -> list[str]:
-        rule = self._stepper.recipe.rule_of(record)
-        has_step = self.naming_of(record).has_step(rule)
+        update = self._store.recipe.update_of(record)
+        has_step = self.naming_of(record).has_step(update.rule)
         # The noise of stochastic rounding depends on the count too.
-        has_step |= storage_of(rule) != FULL
-        return [*["step"] * has_step, *rule.tallies()]
+        has_step |= update.storage != FULL
+        return [*["step"] * has_step, *update.number_names]
 
-    def lend(self, state: State) -> None:
-        if not self.is_lent:
-            self.is_lent = True
+    def expose(self, state: State) -> None:
+        """Fills `state`, and keeps it up to date from now on."""
+        if not self.is_exposed:
+            self.is_exposed = True
             self.show(state, everything=True)
 
     def look_again(self) -> None:
-        self._snapshot = None
+        self._fingerprint = None
 
-    def take_edits(self, state: State, *, loaded: bool = False) -> None:
+    def take_edits(self, edit: Edit, state: State, *, loaded: bool = False) -> None:
         """`loaded`: every entry must be whole, and its tensors are not ours to overwrite."""
-        rules = [rule for _, rule in self._stepper.recipe.settings.groups]
+        rules = [rule for _, rule in self._store.settings.groups]
         if not same(rules, self._rules):
             self._follow(rules, state)
-        if not self.is_lent or self._is_unchanged(state):
+        if not self.is_exposed or self._is_unchanged(state):
             return
         store = self._store
-        backend: Any = store.backend
-        counts = store.counts.get(len(store.records))
-        old_counts, taken = counts.copy(), []
-        tallies: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
+        old = store.progress()
+        counts, taken = old.counts.copy(), []
+        numbers: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
         for record in store.records.values():
-            rule, entry = self._stepper.recipe.rule_of(record), state.get(record.param) or {}
+            update, entry = store.recipe.update_of(record), state.get(record.param) or {}
             if isinstance(entry.get(_BUFFER), dict):  # See `saved_entry`.
                 del entry[_BUFFER]
-            for name in rule.tallies():
-                tallies[name][record.index] = float(entry.get(name, 0))
-            counts[record.index] = self._count(record, rule, entry, counts[record.index], loaded)
-            if (slots := self._edited_slots(record, rule, entry, loaded)) is not None:
+            for name in update.number_names:
+                numbers[name][record.index] = float(entry.get(name, 0))
+            counts[record.index] = self._count(
+                record, update.rule, entry, counts[record.index], loaded
+            )
+            slots = self._edited_slots(record, update, entry, loaded)
+            if slots is not None:
                 taken.append((record, slots))
         for record, slots in taken:
-            record.set_slots(backend, slots)
-        for name, values in tallies.items():
-            store.tallies[name].set(values)
-        if recounted := (counts != old_counts).any():
-            store.counts.set(counts)
-            store.cells.iterations.set(int(counts.max()))
-        # The counts may not tell the number of updates, by which an average catches up.
-        # It is negative in eval mode.
-        if (loaded or recounted) and (last := int(np.max(np.abs(tallies.get(EMA_UPDATE, 0))))):
-            store.cells.iterations.set(last)
-        if taken:
-            self._stepper.plans.clear()
+            edit.set_slots(record, slots)
+        new, is_recounted = (
+            old._replace(counts=counts, numbers=numbers),
+            (counts != old.counts).any(),
+        )
+        # The counts may not tell the number of updates, by which an average catches up. Its own
+        # number does, and is negative in eval mode.
+        last_average = int(np.max(np.abs(numbers.get(EMA_UPDATE, 0))))
+        if last_average and (loaded or is_recounted):
+            new = new.at_iteration(last_average)
+        elif is_recounted:
+            new = new.at_iteration(int(counts.max()))
+        edit.set_progress(new)
         self.show(state, everything=True)
 
     def show(self, state: State, everything: bool) -> None:
-        if not self.is_lent:
+        if not self.is_exposed:
             return
         records = self._store.records.values()
         counts = self._store.counts.get(len(records))
@@ -212,7 +215,7 @@ class StateLink:
         ):
             self._show_entries(state, counts)
         for key, row in self._table.items():
-            row[:] = counts if key == "step" else self._store.tallies[key].get(len(records))
+            row[:] = counts if key == "step" else self._store.numbers[key].get(len(records))
         self._counts, self._table_shown = counts, self._table_bytes()
 
     def _table_bytes(self) -> bytes:
@@ -220,8 +223,8 @@ class StateLink:
 
     def _is_unchanged(self, state: State) -> bool:
         return (
-            self._snapshot is not None
-            and self._snapshot.holds(state)
+            self._fingerprint is not None
+            and self._fingerprint.holds(state)
             and self._table_bytes() == self._table_shown
         )
 
@@ -232,18 +235,18 @@ class StateLink:
             for new, old in zip(rules, self._rules)
         )
         if other_slots and self._naming.like_torch:
-            self.lend(state)
+            self.expose(state)
         if other_slots:
             self.look_again()
         self._rules = rules
 
     def _count(
-        self, record: Record, rule: Any, entry: Mapping[str, Any], old: int, loaded: bool
+        self, record: Record, rule: Rule, entry: Mapping[str, Any], old: int, loaded: bool
     ) -> int:
-        what, naming = f"the state of {label(record.name, record.index)}", self.naming_of(record)
+        what, naming = f"the state of {record.label}", self.naming_of(record)
         # An average that a state lacks starts now.
-        rule, numbers = rule._inner(), self._numbers(record)
-        needed = [*map(naming.slot, rule.slots()), *required_tallies(rule)]
+        numbers, needed = self._numbers(record), list(map(naming.slot, rule.slots()))
+        needed += Update(rule).required_number_names
         found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
         if loaded and needed and not found and self._has_other_slots(record, entry):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
@@ -266,23 +269,24 @@ class StateLink:
 
     def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:
         """Which slots a matrix rule keeps depends on how it saw the weight."""
-        shared = self._stepper.recipe.settings.groups[record.group].rule
+        shared = self._store.settings.groups[record.group].rule
         return isinstance(shared, MatrixRule) and bool(self.naming_of(record).slots_in(entry))
 
     def _edited_slots(
-        self, record: Record, rule: Rule, entry: Mapping[str, Any], loaded: bool
+        self, record: Record, update: Update, entry: Mapping[str, Any], loaded: bool
     ) -> dict[str, Tensor] | None:
         """The slots that `entry` stands for, if they are not those that were shown."""
         backend: Any = self._store.backend
-        shown, what = self._shown.get(record, {}), label(record.name, record.index)
+        shown, what = self._shown.get(record, {}), record.label
         keys = self._slot_keys(record)
         if all(entry.get(key) is shown.get(key) for key in keys):
             return None
         slots: dict[str, Tensor] = {}
-        declared = every_slot_of(rule)
+        declared = every_slot_of(update)
         with backend.updating(), torch.inference_mode(False):
             for key, name in keys.items():
-                if (given := entry.get(key)) is not None:
+                given = entry.get(key)
+                if given is not None:
                     copy = loaded and given is not shown.get(key)
                     where = f"{key!r} in the state of {what}"
                     if name in slots:
@@ -302,10 +306,11 @@ class StateLink:
             is_idle = not loaded and any(x.device != record.weight.device for x in slots.values())
             if not slots or is_idle:
                 return slots
-            return dataclasses.replace(record, slots=slots).fitted_slots(backend, rule, what)
+            return dataclasses.replace(record, slots=slots).fitted_slots(backend, update, what)
 
     def _show_entries(self, state: State, counts: np.ndarray) -> None:
-        records = self._stepper.lend_slots()
+        with self._store.edit(sync=False) as edit:
+            records = edit.expose_slots()
         # A weight that was taken out keeps its numbers, in the former table.
         if not same(self._shown, records):
             self._table = {}
@@ -324,14 +329,15 @@ class StateLink:
                 names = {self.key_of(record, name, x): name for name, x in record.slots.items()}
                 shown |= {key: view(record.slots[name]) for key, name in names.items()}
                 watched[record.param] = record, names
-            if entry := state.get(record.param):
+            entry = state.get(record.param)
+            if entry:
                 for key in set(self.keys(record)) - shown.keys():
                     entry.pop(key, None)
             if shown:
                 state.setdefault(record.param, WatchedEntry()).update(shown)
                 self._watch_entry(state[record.param], record.param)
         self._watched = watched
-        self._slots, self._snapshot = list(map(_SLOTS, records)), _Snapshot(state, numbers)
+        self._slots, self._fingerprint = list(map(_SLOTS, records)), _Fingerprint(state, numbers)
 
     def _number(self, key: str, record: Record, before: Tensor | None) -> Tensor:
         """A tensor of one value in the table, so that one assignment updates them all."""
@@ -357,7 +363,8 @@ def saved_entry(entry: Any) -> Any:
 
 def _on_edit(link: weakref.ref[StateLink], param: Any, *_: Any) -> None:
     """The reference is weak, or else `del optimizer` would wait for the garbage collector."""
-    if (alive := link()) is not None:
+    alive = link()
+    if alive is not None:
         alive.release(param)
 
 
@@ -366,8 +373,9 @@ def _step_dtype() -> Any:
 
 
 def _as_scales(given: Tensor, record: Record, copy: bool, what: str) -> Tensor:
-    """Those of a sharded weight are a matrix that is cut as the weight is. Others are a vector."""
-    if given.numel() != (needed := block_count(record.weight.numel())):
+    """Returns scales as a vector, or for a sharded weight as a matrix that is cut like it."""
+    needed = block_count(record.weight.numel())
+    if given.numel() != needed:
         raise ValueError(
             f"{what} has the shape {tuple(given.shape)}, but {needed} values are needed"
         )

@@ -1,8 +1,8 @@
 """Make a state dict in torch's form fit the optimizer that loads it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,14 +13,12 @@ from tlx_optim.adapters.torch.options import OPTION_KEYS
 from tlx_optim.common.fields import Fields
 from tlx_optim.ir.slots import every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE
-from tlx_optim.layers.description import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule
 from tlx_optim.state.recipe import Recipe
-from tlx_optim.state.restore_weights import kept_view
+from tlx_optim.state.record import Record
+from tlx_optim.state.restore_weights import comparable_names, kept_view
 from tlx_optim.state.snapshot import view_to_save
-from tlx_optim.state.store import Record
-from tlx_optim.weights import label
 
 #: The key under which a state dict holds how each weight was seen, where that matters.
 SAVED_VIEWS = "tlx_optim_views"
@@ -56,26 +54,14 @@ def fitted_groups(saved: Groups, groups: Groups) -> Groups:
     return fitted
 
 
-def _comparable_names(*sides: Groups) -> list[list[list[str]]]:
-    """The names of each side's groups, less what wrappers such as DDP or PEFT have added."""
-    given: list[list[list[str]]] = [
-        [x[_NAMES] if len(x.get(_NAMES, ())) == len(x["params"]) > 0 else [] for x in groups]
-        for groups in sides
+def _comparable_names(saved: Groups, groups: Groups) -> list[list[list[str]]]:
+    """Returns `comparable_names` of both sides, with a list for each group."""
+    sides: list[list[list[str]]] = [
+        [x[_NAMES] if len(x.get(_NAMES, ())) == len(x["params"]) else [] for x in side]
+        for side in (saved, groups)
     ]
-    unwrapped = [_renamed(groups, without_wrappers) for groups in given]
-    for old, new in (given, unwrapped, map(_without_prefix, unwrapped)):
-        if sorted(sum(old, [])) == sorted(sum(new, [])):
-            return [old, new]
-    return unwrapped
-
-
-def _renamed(groups: list[list[str]], rename: Callable[[str], str]) -> list[list[str]]:
-    return [list(map(rename, names)) for names in groups]
-
-
-def _without_prefix(groups: list[list[str]]) -> list[list[str]]:
-    length = commonprefix([name for names in groups for name in names]).rfind(".") + 1
-    return _renamed(groups, lambda name: name[length:])
+    spelled = map(iter, comparable_names(*(list(chain.from_iterable(side)) for side in sides)))
+    return [[list(islice(names, len(x))) for x in side] for side, names in zip(sides, spelled)]
 
 
 def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[int]:
@@ -96,7 +82,7 @@ def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[
 
 
 def saved_views(recipe: Recipe, records: Sequence[Record]) -> dict[int, Any]:
-    """Nothing if each weight is seen as torch sees it, so that such a state is exactly torch's."""
+    """Returns each weight's view, or nothing if all are torch's, so that such a state is too."""
     if all(x.view is None or x.view == View.bare(x.shape) for x in records):
         return {}
     views = {place: view_to_save(recipe, x) for place, x in enumerate(records) if x.slots}
@@ -104,7 +90,7 @@ def saved_views(recipe: Recipe, records: Sequence[Record]) -> dict[int, Any]:
 
 
 def groups_with_stacks(recipe: Recipe, records: Sequence[Record]) -> set[int]:
-    """Those in which the model has shown a stack, and the update depends on that."""
+    """Returns the groups in which the model has shown a stack, and the update depends on that."""
     groups = {record.group for record in records if record.view and record.view.stack}
     return {i for i in groups if recipe.tells_members_apart(recipe.settings.groups[i].rule)}
 
@@ -113,20 +99,20 @@ def loaded_view(
     recipe: Recipe, record: Record, slots: Mapping[str, Any], saved: Any | None, saw_stacks: bool
 ) -> View | None:
     """How the saved run saw a weight. A state that does not record it shows it by its slots."""
-    shared = recipe.settings.groups[record.group].rule
+    group = recipe.settings.groups[record.group]
     if saved is not None:
-        view = View.read(Fields(saved, f"the view of {label(record.name, record.index)}"))
+        view = View.read(Fields(saved, f"the view of {record.label}"))
         if view.native_shape != record.shape:
             return record.view  # The slots do not fit either, and their error says so.
-        return kept_view(recipe, shared, record, replace(record, view=view), has_begun=True)
+        return kept_view(recipe, group, record, replace(record, view=view), has_begun=True)
     own = record.view
     if not saw_stacks:
-        own = kept_view(recipe, shared, record, replace(record, view=None), has_begun=True)
-    if not (slots and isinstance(shared, MatrixRule)):
+        own = kept_view(recipe, group, record, replace(record, view=None), has_begun=True)
+    if not (slots and isinstance(group.rule, MatrixRule)):
         return own
     own = own or View.bare(record.shape)
     for view in (own, own._replace(is_matrix=not own.is_matrix), View.bare(record.shape)):
-        wanted = every_slot_of(replace(record, view=view).rule(shared, None), record.shape)
+        wanted = every_slot_of(replace(record, view=view).update_in(group), record.shape)
         shapes = {name: getattr(slot, "shape", None) for name, slot in slots.items()}
         if all(name in wanted and x in (None, wanted[name].shape) for name, x in shapes.items()):
             return view

@@ -56,9 +56,9 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
             slots = naming.slots_in(state)
             # SGD keeps no count. All that it needs to know is whether it has made a step.
             count = int(state.get("step", bool(slots)))
-            tallies = {"mu_product": float(state.get("mu_product", 0))}
+            numbers = {"mu_product": float(state.get("mu_product", 0))}
             weights.append(
-                TakenWeight(weight, hyperparameters, lr, count, slots, group=index, tallies=tallies)
+                TakenWeight(weight, hyperparameters, lr, count, slots, group=index, numbers=numbers)
             )
     return Takeover(kind, weights)
 

@@ -18,8 +18,6 @@ from tlx_optim.adapters.torch.options import (
     OPTION_KEYS,
     SAVED_OPTIONS,
     GroupOptions,
-    saved_options,
-    set_policy,
 )
 from tlx_optim.adapters.torch.state import State, StateLink, saved_entry
 from tlx_optim.adapters.torch.state_dicts import (
@@ -33,7 +31,7 @@ from tlx_optim.adapters.torch.state_dicts import (
 )
 from tlx_optim.adapters.torch.watched import watched
 from tlx_optim.adapters.torch.wrappers import WrapperCheck
-from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeFront, own_state, to_native_step
+from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
 from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
@@ -41,10 +39,11 @@ from tlx_optim.ir.update import EMA_UPDATE
 from tlx_optim.layers.view import View
 from tlx_optim.lr import LRScheduler
 from tlx_optim.rule import hyperparameters, our_spelling
+from tlx_optim.state.record import Record
 from tlx_optim.state.restore_options import loaded_options
 from tlx_optim.state.settings import GROUP_KEYS, Group
-from tlx_optim.state.store import Record
-from tlx_optim.step.averaging import keeps_average
+from tlx_optim.state.snapshot import options_of
+from tlx_optim.state.store import Edit
 from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.weights import AlwaysTrained
 
@@ -55,7 +54,7 @@ _RARE_KEYS = OPTION_KEYS | {"lr_scale"}
 
 
 def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
-    """Our own load writes them. torch would make a second copy on the weights' devices."""
+    """Drops the slots, which our own load writes. torch would copy them to the devices too."""
     state = dict(given["state"])
     for place, weight in enumerate(given[OWN_STATE]["weights"]):
         if place in state:
@@ -65,7 +64,7 @@ def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _unshared(value: Any) -> Any:
-    """The numbers of a weight's state are changed in place."""
+    """Copies a number of a weight's state, since a step changes those in place."""
     return value.clone() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
 
 
@@ -90,15 +89,15 @@ class _Weights:
         grads = list(map(_GRAD, self._params))
         for record in self._complex:
             record.weight.data = as_real(record.param.detach())  # It may have been moved.
-            if (grad := grads[record.index]) is not None:
-                grads[record.index] = as_real(grad.detach())
+            if grads[record.index] is not None:
+                grads[record.index] = as_real(grads[record.index].detach())
         return grads
 
 
-class TorchFront(NativeFront, torch.optim.Optimizer):
+class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     """`param_groups` and `state` are a list and a dict. Each step passes their edits on."""
 
-    _has_scheduler = True
+    _takes_schedulers = True
     _is_stepping = False
     param_groups: Groups
     _views: dict[Any, View]
@@ -108,12 +107,12 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if "state" not in vars(self):
             # Lightning's wrapper has this class too, and then asks the optimizer that it wraps.
             raise AttributeError("state")
-        self._lend_state()
+        self._expose_state()
         return vars(self)["state"]
 
     @state.setter
     def state(self, state: State) -> None:
-        self._lend_state()
+        self._expose_state()
         self.__dict__["state"] = state
         if "_state_link" in vars(self):
             self._state_link.watch(state)
@@ -129,7 +128,7 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         announced = torch.optim.Optimizer.profile_hook_step(func)
 
         @wraps(func)
-        def step(self: TorchFront, *args: Any, **kwargs: Any) -> Any:
+        def step(self: TorchAdapter, *args: Any, **kwargs: Any) -> Any:
             has_listener = (
                 self._optimizer_step_pre_hooks
                 or self._optimizer_step_post_hooks
@@ -158,51 +157,52 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
 
         They are those of `ema=`, or else of schedule-free AdamW. With neither, nothing happens.
         """
-        optimizer = self.wrapped
-        optimizer._fronts.take_edits()
-        if optimizer._store.is_paused or not keeps_average(optimizer._recipe):
+        store = self._store
+        store.take_edits()
+        if store.is_paused or not store.recipe.keeps_average():
             return
-        optimizer._store.require_whole("calling eval()")
-        self._wrapper_check.check(self._driver)
-        optimizer._fronts.show()
-        with optimizer._store.lock, uninterrupted():
-            self._set_eval_mode(True)
-            eval_mode.enter(optimizer, self.state)
+        with store.edit():  # It shows the state, which is then changed in place.
+            store.require_whole("calling eval()")
+            self._wrapper_check.check(self._driver)
+        with store.edit(sync=False) as edit, uninterrupted():
+            self._set_eval_mode(edit, True)
+            eval_mode.enter(store, self.state)
 
     def train(self) -> None:
         """Put the trained weights back into the model, after `eval()`."""
         if self._state_link.is_in_eval_mode:
-            with self.wrapped._store.lock, uninterrupted():
-                self.wrapped._fronts.take_edits()
-                eval_mode.leave(self.wrapped, self.state)
-                self._set_eval_mode(False)
+            with self._store.edit(sync=False) as edit, uninterrupted():
+                self._store.take_edits()
+                eval_mode.leave(self._store, self.state)
+                self._set_eval_mode(edit, False)
 
     def averaged(self) -> AbstractContextManager[None]:
         """A block in which the model holds its averaged weights: see `Optimizer.averaged`."""
-        self.wrapped._fronts.take_edits()
+        self._store.take_edits()
         self._wrapper_check.check(self._driver)
         return nullcontext() if self._state_link.is_in_eval_mode else super().averaged()
 
-    def _set_eval_mode(self, is_on: bool) -> None:
-        self._state_link.is_in_eval_mode = self.wrapped._store.is_paused = is_on
+    def _set_eval_mode(self, edit: Edit, is_on: bool) -> None:
+        self._state_link.is_in_eval_mode = is_on
+        edit.pause(is_on)
 
     @contextmanager
-    def _allowed_in_eval_mode(self) -> Iterator[None]:
-        """torch's form of the state has the trained weights, so it can be saved and loaded."""
-        if self._state_link.is_in_eval_mode:
-            self.wrapped._store.is_paused = False
-        try:
-            yield
-        finally:
+    def _saving_or_loading(self) -> Iterator[Edit]:
+        """Allows that in eval mode too, since torch's form of the state has the trained weights."""
+        with self._store.edit(sync=False) as edit:
             if self._state_link.is_in_eval_mode:
-                self.wrapped._store.is_paused = True
+                edit.pause(False)
+            try:
+                yield edit
+            finally:
+                if self._state_link.is_in_eval_mode:
+                    edit.pause(True)
 
     def state_dict(self) -> dict[str, Any]:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
-        with self.wrapped._store.lock, self._allowed_in_eval_mode():
-            self.wrapped._store.require_whole("reading an optimizer's state")
-            self.wrapped._fronts.take_edits()
-            self.wrapped._fronts.show()
+        with self._saving_or_loading():
+            with self._store.edit():  # It brings `state` and `param_groups` up to date.
+                self._store.require_whole("reading an optimizer's state")
             with self.register_state_dict_post_hook(self._complete, prepend=True):
                 return super().state_dict()
 
@@ -216,10 +216,9 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         if self._needs_own_state():
             self._add_own_state(packed)
             return
-        if options := saved_options(self.wrapped):
-            packed[SAVED_OPTIONS] = options
-        if views := saved_views(self.wrapped._recipe, self._groups_link.records):
-            packed[SAVED_VIEWS] = views
+        recipe, records = self._store.recipe, self._groups_link.records
+        extras = {SAVED_OPTIONS: options_of(recipe), SAVED_VIEWS: saved_views(recipe, records)}
+        packed.update({key: value for key, value in extras.items() if value})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """A state that is refused changes nothing. Weights that have names go by them."""
@@ -232,27 +231,26 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             nonlocal finish, loaded
             loaded = given | {"param_groups": fitted_groups(given["param_groups"], before[1])}
             if OWN_STATE in loaded:
-                finish = self._load_own(loaded)
+                finish = self._load_own(edit, loaded)
                 return _without_slots(loaded)
-            finish = self._load_plain(loaded)
+            finish = self._load_plain(edit, loaded)
             return loaded
 
         def commit(_: Any) -> None:
             nonlocal is_loaded
             finish()
             is_loaded = True
-            self._load_eval_mode(loaded)
+            self._load_eval_mode(edit, loaded)
             self._watch_state()
 
         # Hooks, so that the user's own come before and after, as they do in torch.
         with (
-            self.wrapped._store.lock,
             uninterrupted(),
-            self._allowed_in_eval_mode(),
+            self._saving_or_loading() as edit,
             self.register_load_state_dict_pre_hook(prepare),
             self.register_load_state_dict_post_hook(commit, prepend=True),
         ):
-            self.wrapped._store.require_own_weights("loading a state")
+            self._store.require_own_weights("loading a state")
             try:
                 super().load_state_dict(state_dict)
             finally:
@@ -273,23 +271,24 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         self.param_groups = groups
         if "_driver" in state:
             self._weights = _Weights([], False)
-            self._driver.attach(self)
+            self._store.attach(self)
             self._wrapper_check.note(groups)
             self._watch_state()
 
     def _link(self, driver: Driver, naming: Naming) -> None:
         self._driver, self._naming, self._weights = driver, naming, _Weights([], False)
-        self._groups_link = GroupsLink(driver.optimizer, naming, self._views)
-        self._state_link = StateLink(driver.optimizer._stepper, naming)
-        self._state_link.is_lent |= bool(vars(self)["state"])
-        self._group_options = GroupOptions(driver.optimizer)
+        self._groups_link = GroupsLink(driver.store, naming, self._views)
+        self._state_link = StateLink(driver.store, naming)
+        self._state_link.is_exposed |= bool(vars(self)["state"])
+        self._group_options = GroupOptions(driver.store)
         self._wrapper_check = WrapperCheck(naming)
-        driver.attach(self)
+        driver.store.attach(self)
         self._watch_state()
 
     def _check_groups(self) -> None:
         """When the optimizer is built, and when a group is added."""
-        self._group_options.take_edits(self.param_groups, vars(self)["state"])
+        with self._store.edit(sync=False) as edit:
+            self._group_options.take_edits(edit, self.param_groups, vars(self)["state"])
         self._wrapper_check.note(self.param_groups)
         self._wrapper_check.check(self._driver)
 
@@ -298,12 +297,12 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
         state = self.__dict__["state"] = watched(vars(self)["state"])
         self._state_link.watch(state)
 
-    def _lend_state(self) -> None:
+    def _expose_state(self) -> None:
         if "_state_link" in vars(self):
-            self.wrapped._store.settle()
-            self._state_link.lend(vars(self)["state"])
+            self._store.settle()
+            self._state_link.expose(vars(self)["state"])
 
-    def _update(self) -> None:
+    def _update(self, edit: Edit) -> None:
         if is_capturing():
             raise RuntimeError(
                 "step() cannot be captured in a CUDA graph, which would keep this step's learning "
@@ -312,19 +311,21 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             )
         if self._wrapper_check.limits is not None:
             self._wrapper_check.check(self._driver)
-        if (records := self._groups_link.records) is not self._weights.records:
-            if self.wrapped._recipe.policy.slot_dtype != "float32" and any(
+        records = self._groups_link.records
+        if records is not self._weights.records:
+            if self._store.options.slot_dtype != "float32" and any(
                 record.param.is_complex() for record in records
             ):
                 raise ValueError("torch has no small complex dtypes: leave slot_dtype out")
             self._weights = _Weights(records, self._naming.like_torch)
         if records:
-            self._apply(self._weights.grads())
+            self._apply(edit, self._weights.grads())
 
-    def _apply(self, grads: list[Any]) -> None:
+    def _apply(self, edit: Edit, grads: list[Any]) -> None:
         """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
-        store, rates = self.wrapped._store, self._groups_link.rates_on_cards()
-        if (scale := vars(self).get("grad_scale")) is not None:
+        store, rates = self._store, self._groups_link.rates_on_cards()
+        scale = vars(self).get("grad_scale")
+        if scale is not None:
             scaler.unscale(grads, scale)
         skip = vars(self).get("found_inf")
         if not isinstance(skip, torch.Tensor):  # With no gradients it is the number 0.
@@ -333,48 +334,54 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             )
         # A schedule of ours cannot take a step back, so it has to wait for the flag.
         elif not (self._driver.schedules() and skip):
-            before, editing = scaler.Progress.of(store), partial(_editing, weakref.ref(self))
+            before, editing = store.progress(), partial(_editing, weakref.ref(self))
             self._driver.update(grads, self._weights.trained, DeviceNumbers(rates, skip))
-            store.correction = scaler.Correction(skip, before, scaler.Progress.of(store), editing)
+            edit.correct_later(scaler.Correction(skip, before, store.progress(), editing))
 
-    def _take_edits(self) -> None:
-        self.wrapped._store.settle()
-        self._take_groups()
-        self._state_link.take_edits(vars(self)["state"])
+    def _take_edits(self, edit: Edit) -> None:
+        self._take_groups(edit)
+        self._state_link.take_edits(edit, vars(self)["state"])
 
-    def _take_groups(self) -> None:
-        if has_other_weights := self._groups_link.has_other_weights(self.param_groups):
+    def _is_scheduled(self) -> bool:
+        """torch's schedulers leave "initial_lr" in each group."""
+        return any("initial_lr" in group for group in self.param_groups)
+
+    def _take_groups(self, edit: Edit) -> None:
+        has_other_weights = self._groups_link.has_other_weights(self.param_groups)
+        if has_other_weights:
             if self._groups_link.records:
-                self._lend_state()  # It keeps the state of a weight that is taken out.
-            self._groups_link.take_weights(self.param_groups)
+                self._expose_state()  # It keeps the state of a weight that is taken out.
+            self._groups_link.take_weights(edit, self.param_groups)
             self._state_link.look_again()
             self._wrapper_check.note(self.param_groups)
         if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
-            self._group_options.take_edits(self.param_groups, vars(self)["state"])
+            self._group_options.take_edits(edit, self.param_groups, vars(self)["state"])
             if self._is_stepping:
                 # torch's schedulers mark `step`, and apply no scale to the rate they start from.
                 key = "initial_lr" if hasattr(self.step, "_wrapped_by_lr_sched") else "lr"
                 self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"], key)
-        self._groups_link.take_settings(self._is_stepping)
+        self._groups_link.take_settings(edit, self._is_stepping)
+        if self._store.recipe.has_sums:
+            self._groups_link.take_shared_numbers(edit)
         if has_other_weights:
             self._mark_stacks()
 
     def _mark_stacks(self) -> None:
-        for place in groups_with_stacks(self.wrapped._recipe, self._groups_link.records):
+        for place in groups_with_stacks(self._store.recipe, self._groups_link.records):
             self.param_groups[place][SEES_STACKS] = True
 
-    def _show(self, loaded: bool = False) -> None:
+    def _show(self, edit: Edit, loaded: bool = False) -> None:
         records = self._groups_link.records
         self._groups_link.show(self.param_groups, loaded)
         if records and records is not self._groups_link.records and not loaded:
             # A weight that has joined may have state here from before.
             self._state_link.look_again()
-            self._state_link.take_edits(vars(self)["state"])
+            self._state_link.take_edits(edit, vars(self)["state"])
         self._state_link.show(vars(self)["state"], loaded)
 
     def _needs_own_state(self) -> bool:
         """torch's form has no place for a schedule of ours, which `tlx_optim.load` may bring."""
-        return any(map(callable, self.wrapped._recipe.settings.lr_sources()))
+        return any(map(callable, self._store.settings.lr_sources()))
 
     def _add_own_state(self, packed: dict[str, Any]) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
@@ -382,11 +389,12 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             key_of = self._state_link.key_of
             slots = {key_of(record, name, slot): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
-            if entry := packed["state"].get(place, {}) | slots:
+            entry = packed["state"].get(place, {}) | slots
+            if entry:
                 numbers = entry.keys() & {"step", *weight.get("tallies", ())}
                 packed["state"][place] = entry | {key: entry[key].clone() for key in numbers}
 
-    def _load_own(self, given: Mapping[str, Any]) -> Callable[[], None]:
+    def _load_own(self, edit: Edit, given: Mapping[str, Any]) -> Callable[[], None]:
         own, weights = given[OWN_STATE], []
         for place, weight in enumerate(own["weights"]):
             entry = given["state"].get(place, {})
@@ -395,84 +403,81 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
             slots = {name: entry[key] for name, key in keys.items() if key in entry}
             count = int(entry.get("step", weight["count"]))
             weights.append({**weight, "count": count, "slots": slots})
-        commit = self.wrapped._prepare_load({**own, "weights": weights}, None)
+        commit = self.wrapped._prepare_restore({**own, "weights": weights}, None)
 
         def finish() -> None:
             saved = list(map(dict, self.param_groups))
-            self._groups_link.take_weights(self.param_groups)
+            self._groups_link.take_weights(edit, self.param_groups)
             commit()
             # Whoever has edited the dict's groups means that to count.
-            sources = self.wrapped._recipe.settings.lr_sources()
+            sources = self._store.settings.lr_sources()
             for group, entries, source in zip(self.param_groups, saved, sources):
                 group.update(entries, **{"lr": group["lr"]} if callable(source) else {})
 
         return finish
 
-    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
-        for source in self.wrapped._recipe.settings.lr_sources():
+    def _load_plain(self, edit: Edit, given: dict[str, Any]) -> Callable[[], None]:
+        for source in self._store.settings.lr_sources():
             if isinstance(source, LRScheduler):
                 raise ValueError(
                     f"this state has no position for lr={source!r}, as when it has been through "
                     "torch.distributed.checkpoint. Make lr a number, and use a torch scheduler."
                 )
-        optimizer, recipe = self.wrapped, self.wrapped._recipe
+        recipe = self._store.recipe
         keys = _weight_keys(given["param_groups"])
         given["state"] = state = without_stale_average(
             given["state"],
             dict(zip(keys, _weight_keys(self.param_groups))),
             has_steps=self._naming.has_step(self._naming.rule),
         )
-        options = Fields(
-            {"loss_scale": None, **given.get(SAVED_OPTIONS, {})}, "this state's options"
-        )
-        own_policy = recipe.policy
-        policy, hooks = loaded_options(recipe, recipe.settings, options, has_trainer=True)
-        if policy.ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
+        saved = Fields({"loss_scale": None, **given.get(SAVED_OPTIONS, {})}, "this state's options")
+        own_options = recipe.options
+        options, hooks = loaded_options(recipe, recipe.settings, saved, has_trainer=True)
+        if options.ema is None and any(EMA_UPDATE in (state.get(key) or ()) for key in keys):
             raise ValueError(
                 "this state has an average of the weights, but not its decay. Pass the saved "
                 "run's ema= to the optimizer that loads it."
             )
 
         def finish() -> None:
-            self._take_groups()
-            set_policy(optimizer, policy)
+            self._take_groups(edit)
+            edit.set_options(options)
             records = self._groups_link.records
             views = [record.view for record in records]
             try:
-                self._load_views(given, keys)
+                self._load_views(edit, given, keys)
                 # torch has cast each tensor to its weight's dtype, and ours may be wider.
                 for record, key in zip(records, keys):
                     entry = state.get(key, {})
                     for name in entry.keys() & self._state_link.keys(record):
                         self.state[record.param][name] = entry[name]
-                self._state_link.take_edits(self.state, loaded=True)
+                self._state_link.take_edits(edit, self.state, loaded=True)
             except BaseException:
-                set_policy(optimizer, own_policy)
+                edit.set_options(own_options)
                 for record, view in zip(records, views):
-                    record.view = view
+                    edit.set_view(record, view)
                 raise
-            optimizer.grad_clip = hooks
-            optimizer._store.damage = None
-            optimizer._store.clear_stats()
+            edit.set_hooks(hooks)
+            edit.finish_load()
 
         return finish
 
-    def _load_views(self, given: Mapping[str, Any], keys: list[Any]) -> None:
+    def _load_views(self, edit: Edit, given: Mapping[str, Any], keys: list[Any]) -> None:
         """A resumed run keeps its choices: which weights are matrices, and which are stacks."""
-        recipe, records = self.wrapped._recipe, self._groups_link.records
+        recipe, records = self._store.recipe, self._groups_link.records
         had_stacks = groups_with_stacks(recipe, records)
         for record, key in zip(records, keys):
-            if entry := given["state"].get(key):
+            entry = given["state"].get(key)
+            if entry:
                 slots = self._state_link.slots_in(record, entry)
                 saw_stacks = given["param_groups"][record.group].get(SEES_STACKS, False)
                 saved = given.get(SAVED_VIEWS, {}).get(key)
-                record.view = loaded_view(recipe, record, slots, saved, saw_stacks)
+                edit.set_view(record, loaded_view(recipe, record, slots, saved, saw_stacks))
         has_stacks = groups_with_stacks(recipe, records)
         for place in had_stacks | has_stacks:
             self.param_groups[place][SEES_STACKS] = place in has_stacks
-        self.wrapped._stepper.plans.clear()
 
-    def _load_eval_mode(self, given: Mapping[str, Any]) -> None:
+    def _load_eval_mode(self, edit: Edit, given: Mapping[str, Any]) -> None:
         """Take on the mode of a state that has just been loaded."""
         records, keys = self._groups_link.records, _weight_keys(given["param_groups"])
         if OWN_STATE in given:
@@ -485,25 +490,26 @@ class TorchFront(NativeFront, torch.optim.Optimizer):
                 entry.pop(name, None)
                 if name in saved:  # torch has cast its copy to the weight's dtype.
                     entry[name] = saved[name].to(record.param.device, copy=True)
-        self._set_eval_mode(any(map(eval_mode.is_in_eval_mode, self.state.values())))
+        self._set_eval_mode(edit, any(map(eval_mode.is_in_eval_mode, self.state.values())))
 
 
 @contextmanager
-def _editing(reference: weakref.ref[TorchFront]) -> Iterator[None]:
-    """A block that changes the counts behind a front's `state`, if the front is still alive."""
-    if (front := reference()) is not None:
-        front._state_link.take_edits(vars(front)["state"])
+def _editing(reference: weakref.ref[TorchAdapter], edit: Edit) -> Iterator[None]:
+    """A block that changes the counts behind an adapter's `state`, if it is still alive."""
+    adapter = reference()
+    if adapter is not None:
+        adapter._state_link.take_edits(edit, vars(adapter)["state"])
     yield
-    if front is not None:
-        front._state_link.show(vars(front)["state"], False)
+    if adapter is not None:
+        adapter._state_link.show(vars(adapter)["state"], False)
 
 
-class TorchOptimizer(TorchFront):
+class TorchOptimizer(TorchAdapter):
     """What `to_native` gives. Groups and state have our names."""
 
     def __init__(self, driver: Driver) -> None:
-        optimizer, rule = driver.optimizer, driver.optimizer._recipe.settings.rule
-        if optimizer._recipe.traced_rules or optimizer._recipe.policy.capturable:
+        optimizer, rule = driver.optimizer, driver.store.settings.rule
+        if optimizer._store.recipe.traced or optimizer._store.options.capturable:
             raise ValueError(
                 "to_native cannot take an optimizer that is capturable or that a whole graph "
                 "holds, since the graph would miss the edits of param_groups"
@@ -513,7 +519,8 @@ class TorchOptimizer(TorchFront):
         super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)
         self._views = {}
         self._link(driver, naming)
-        self._show()
+        with driver.store.edit(sync=False) as edit:
+            self._show(edit)
         self._mark_stacks()
         self._check_groups()
 
@@ -525,7 +532,7 @@ class TorchOptimizer(TorchFront):
         self._group_options.check_new_group(param_group)
         algorithm = {key: param_group[key] for key in param_group.keys() & {"optimizer"}}
         known = [*GROUP_KEYS]
-        known += hyperparameters(Group.of(self.wrapped._recipe.settings.rule, algorithm).rule)
+        known += hyperparameters(Group.of(self._store.settings.rule, algorithm).rule)
         # Another library's name for a setting of ours is passed on too, to be refused.
         ours = {k: v for k, v in param_group.items() if k in known or our_spelling(k, known)}
         others = {key: value for key, value in param_group.items() if key not in ours}
@@ -540,10 +547,10 @@ class TorchOptimizer(TorchFront):
     def _needs_own_state(self) -> bool:
         return True
 
-    def _load_plain(self, given: dict[str, Any]) -> Callable[[], None]:
+    def _load_plain(self, edit: Edit, given: dict[str, Any]) -> Callable[[], None]:
         if not all("convention" in group for group in given.get("param_groups", [{}])):
             own_state(given, "torch.optim")
-        return super()._load_plain(given)
+        return super()._load_plain(edit, given)
 
 
 wrap = TorchOptimizer

@@ -18,7 +18,8 @@ from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.torch.replicas import in_group
 from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
 from tlx_optim.ir.programs import takes_norms
-from tlx_optim.rule import Rule, rule_name
+from tlx_optim.ir.update import Update
+from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
 
 _WHOLE_TENSORS, _ALL_GRADIENTS = "whole tensors", "all the gradients at once"
 _MODEL, _ONE_STEP = "the model's own weights, for its average", "one step() for each update"
@@ -87,9 +88,10 @@ class WrapperCheck:
 
     def check(self, driver: Driver) -> None:
         """Raise if the optimizer needs something that the wrapper takes from it."""
-        if (limits := self.limits) is None:
+        limits = self.limits
+        if limits is None:
             return
-        rules = [rule for _, rule in driver.optimizer._recipe.settings.groups]
+        rules = [rule for _, rule in driver.store.settings.groups]
         # DeepSpeed shows one group at a time. The others count before the first one is written.
         rules += map(self._rule_of, self._groups)
         for feature, need, remedy in _needs(driver, rules, limits):
@@ -106,24 +108,28 @@ class WrapperCheck:
 
 def _needs(driver: Driver, rules: list[Rule], limits: Limits) -> Iterator[tuple[str, str, str]]:
     """Each feature in use that a wrapper could break: its name, what it needs, and the remedy."""
-    recipe, other_engine = driver.optimizer._recipe, "Use DDP or FSDP2"
+    recipe, other_engine = driver.store.recipe, "Use DDP or FSDP2"
     other_rule = f"{other_engine}, or an elementwise optimizer such as AdamW"
     for rule in rules:
-        if _WHOLE_TENSORS in limits.lacks and (rule._weight_view() or _takes_norms(rule)):
+        if _WHOLE_TENSORS in limits.lacks and (
+            isinstance(rule, MatrixRule) or _takes_norms(Update(rule))
+        ):
             yield rule_name(rule), _WHOLE_TENSORS, other_rule
         if type(rule).averaged_weight is not Rule.averaged_weight:
             yield rule_name(rule), _MODEL, other_engine
+        if spans_weights(rule):
+            yield rule_name(rule), _ALL_GRADIENTS, other_engine
         if rule._max_grad_norm():
             yield "max_grad_norm", _ALL_GRADIENTS, limits.clip
     for hook in recipe.clipping.hooks:
         if type(hook) is not ClipGradByValue:
             need = _WHOLE_TENSORS if type(hook) is ClipGradByNorm else _ALL_GRADIENTS
             yield f"grad_clip={hook!r}", need, limits.clip
-    if recipe.policy.checks_finite:
-        yield f"on_nonfinite={recipe.policy.on_nonfinite!r}", _ALL_GRADIENTS, limits.skip
-    if recipe.policy.ema is not None:
+    if recipe.options.checks_finite:
+        yield f"on_nonfinite={recipe.options.on_nonfinite!r}", _ALL_GRADIENTS, limits.skip
+    if recipe.options.ema is not None:
         yield "ema=", _MODEL, f"{other_engine}, or leave ema= out"
-    if recipe.policy.stats:
+    if recipe.options.stats:
         yield "stats=True", _WHOLE_TENSORS, "Leave it out"
     if driver.schedules():
         yield "a schedule of tlx_optim.lr", _ONE_STEP, "Make lr a number, and use a torch scheduler"

@@ -33,7 +33,7 @@ def _children(optimizer: Any) -> dict[str, list[Any]]:
     if not (store.closed and all(map(is_of_flax, store.weights))) or store.handed_over:
         raise ValueError(traces.PASS_THE_OPTIMIZER)
     if optimizer not in _carried:
-        _carried[optimizer] = Carried(optimizer._stepper, nnx.OptState)
+        _carried[optimizer] = Carried(store, nnx.OptState)
     if traces.is_outermost():
         _carried[optimizer].make(store.params)
     return {"state": _carried[optimizer].homes(), "weights": store.weights}
@@ -61,7 +61,7 @@ def _before_leaving(optimizer: Any) -> None:
     optimizer._gradients.require_no_sums("a compiled function")
     if optimizer in _exposed:
         _exposed.remove(optimizer)
-        for rate in optimizer._recipe.graph_rates.values():
+        for rate in optimizer._store.recipe.graph_rates.values():
             rate.refresh()
 
 

@@ -8,15 +8,23 @@ from functools import lru_cache, partial
 from typing import Any
 
 import jax
-import numpy as np
 
 from tlx_optim.backends.jax.sharding import sharded_as
 from tlx_optim.backends.jax.variables import set_value, value_of
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import Code
-from tlx_optim.ir.programs import Framing
-from tlx_optim.kernels.base import Case, Kernel, Operand, ProgramKernel, Write, cohort_numbers
+from tlx_optim.ir.programs import Batching
+from tlx_optim.kernels.base import (
+    Case,
+    Kernel,
+    Operand,
+    ProgramKernel,
+    Write,
+    cohort_numbers,
+    host_table,
+    with_device_scalars,
+)
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import shared_values, update_one
 
@@ -43,19 +51,18 @@ class XlaKernel(ProgramKernel):
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        self._members = [*zip(cohort_numbers(cohorts).tolist(), (x.framing for x in operands))]
+        self._members = [*zip(cohort_numbers(cohorts).tolist(), (x.batching for x in operands))]
         self._cut(1)
 
     def specialize(self) -> None:
         if len(self.operands) >= _MANY:
             self._cut(len(self.operands))
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        norm = np.float64(0) if global_norm is None else global_norm
-        numbers = np.array(scalars, np.float64)
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
+        numbers = host_table(self.code, scalars)
         weights = list(map(value_of, self.weights))
         slots = [list(map(value_of, each.tensors[1:])) for each in self.operands]
-        inputs = [(numbers, norm, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
+        inputs = [(*numbers, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
         if not self._is_compiled:
             for (function, _), arguments in zip(self._calls, inputs):
                 function.lower(*arguments).compile()
@@ -81,17 +88,20 @@ class XlaKernel(ProgramKernel):
 
 @lru_cache(maxsize=512)
 def _update(
-    backend: Backend, code: Code, members: tuple[tuple[int, Framing | None], ...], is_shared: bool
+    backend: Backend, code: Code, members: tuple[tuple[int, Batching | None], ...], is_shared: bool
 ) -> Any:
-    """`members` has the cohort and the framing of each weight."""
+    """`members` has the cohort and the batching of each weight."""
 
-    def update(numbers: Tensor, norm: Tensor, weights: Any, grads: Any, slots: Any) -> Any:
+    def update(
+        table: Tensor, on_device: dict[int, Tensor], weights: Any, grads: Any, slots: Any
+    ) -> Any:
         shared, results = {}, []
-        for (cohort, framing), weight, grad, own in zip(members, weights, grads, slots):
+        for (cohort, batching), weight, grad, own in zip(members, weights, grads, slots):
             if cohort not in shared:
-                shared[cohort] = shared_values(backend, code, [*numbers[cohort]], norm, weight)
+                scalars = with_device_scalars(table[cohort], on_device)
+                shared[cohort] = shared_values(backend, code, scalars, weight)
             inputs = [weight, grad, *own]
-            new = update_one(backend, code, shared[cohort], inputs, None, returned, framing)
+            new = update_one(backend, code, shared[cohort], inputs, None, returned, batching)
             results.append([new[0], *new[2:]])
         return results
 

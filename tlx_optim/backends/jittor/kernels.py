@@ -26,12 +26,10 @@ class JittorKernels(Kernels):
     def ops(self, case: Case) -> Kernel:
         return _OpsKernel(self.backend, case)
 
-    def execute(
-        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
-    ) -> list[Tensor]:
+    def execute(self, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
         """For clips, and for the averaged weights."""
         backend = self.backend
-        results = _evaluated(backend, code, columns, scalars, global_norm)
+        results = _evaluated(backend, code, columns, scalars)
         for new, weight in zip(results, columns[WEIGHT]):
             if WEIGHT in new:
                 backend.assign(weight, backend.cast(new[WEIGHT], backend.dtype(weight)))
@@ -48,14 +46,14 @@ class JittorNorms(Backend):
 
 class _Kernel(ProgramKernel):
     @abstractmethod
-    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars) -> list[list[Tensor]]:
         """The outputs of the code for each weight."""
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         targets, values = [], []
         for cohort, numbers in zip(self.cohorts, scalars):
             columns = self.columns(grads, cohort)
-            for inputs, results in zip(zip(*columns), self.results(columns, numbers, global_norm)):
+            for inputs, results in zip(zip(*columns), self.results(columns, numbers)):
                 targets += [inputs[position] for position, _ in self.code.outputs]
                 values += results
         jt.sync(values)
@@ -74,10 +72,10 @@ class _CodeKernel(_Kernel):
     description = "a jt.code kernel"
     simplify = False
 
-    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars) -> list[list[Tensor]]:
         text, stored = source.update_source(self.code, self.case.dtype), self.case.input_dtypes
         dtypes = [stored[position] for position, _ in self.code.outputs]
-        numbers = constant(np.array([*scalars, 0.0 if norm is None else float(norm)]))
+        numbers = constant(np.array([*map(float, scalars), 0.0]))
         rows = [list(map(flat, inputs)) for inputs in zip(*columns)] if dtypes else []
         return [_operation(text, [numbers, *inputs], inputs[0].shape, dtypes) for inputs in rows]
 
@@ -86,7 +84,7 @@ class _OpsKernel(_Kernel):
     description = "jittor operations"
     simplify = True
 
-    def results(self, columns: Columns, scalars: Scalars, norm: Any) -> list[list[Tensor]]:
+    def results(self, columns: Columns, scalars: Scalars) -> list[list[Tensor]]:
         backend, code, dtypes = self.backend, self.code, self.case.input_dtypes
 
         def stored(value: Tensor, position: int, index: int) -> Tensor:
@@ -96,15 +94,15 @@ class _OpsKernel(_Kernel):
 
         return [
             [stored(results[position], position, index) for position, index in code.outputs]
-            for results in _evaluated(backend, code, columns, scalars, norm)
+            for results in _evaluated(backend, code, columns, scalars)
         ]
 
 
 def _evaluated(
-    backend: Any, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
+    backend: Any, code: Code, columns: Columns, scalars: Scalars
 ) -> list[dict[int, Tensor]]:
     with exactly():
-        shared = shared_values(backend, code, scalars, global_norm, columns[WEIGHT][0])
+        shared = shared_values(backend, code, scalars, columns[WEIGHT][0])
         return [evaluate(backend, code, shared, list(map(flat, row))) for row in zip(*columns)]
 
 

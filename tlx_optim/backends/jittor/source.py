@@ -105,7 +105,7 @@ def update_source(code: Code, dtype: str) -> str:
             "input": f"{real}(in{1 + node.position}_p[i])",
             "scalar": f"{real}(in0_p[{node.position}])",
             "wide_scalar": f"in0_p[{node.position}]",
-            "global_norm": "in0_p[in0_shape0 - 1]",
+            "device_scalar": f"in0_p[{node.position}]",
             "narrow": f"{real}({{0}})",
             "round": _ROUND.get(dtype, ""),
         }

@@ -17,13 +17,13 @@ from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
 from tlx_optim.backends.mindspore.native import ApplyOps
 from tlx_optim.common.aliases import Grads, Scalars
 from tlx_optim.interface.backend import Backend
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Write
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import OpsKernel
 from tlx_optim.kernels.native import NativeKernel
 from tlx_optim.kernels.pieces import cast_inputs, values_at_once
 from tlx_optim.kernels.stacked import HostStack, Stack
-from tlx_optim.rule import Rule
 
 #: For fewer weights, a graph saves less than its compilation costs.
 _MANY = 8
@@ -62,8 +62,8 @@ class GraphKernel(Kernel):
         super().bind(operands, cohorts)
         self._kernel.bind(operands, cohorts)
 
-    def formula(self, rule: Rule) -> Formula:
-        return self._kernel.formula(rule)
+    def formula(self, update: Update) -> Formula:
+        return self._kernel.formula(update)
 
     def may_fail(self, first_run: bool) -> bool:
         return first_run or (self._graph is None and self._kernel.may_fail(first_run))
@@ -73,14 +73,18 @@ class GraphKernel(Kernel):
             self._lasts = True
             self.description += ", in one graph"
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         if not self._lasts:
-            return self._kernel.prepare(grads, scalars, global_norm)
+            return self._kernel.prepare(grads, scalars)
         backend, wide = self.backend, self.backend.widest_dtype(self.weights[0])
-        numbers = [backend.from_numpy(np.array(x, wide)) for row in scalars for x in row]
+        numbers = [
+            x if backend.is_tensor(x) else backend.from_numpy(np.array(x, wide))
+            for row in scalars
+            for x in row
+        ]
         # The graph would hold a constant for good, and take a parameter for one of its own.
         grads = [backend.copy(x) if type(x) is not Tensor or x.const_arg else x for x in grads]
-        inputs = [*grads, *numbers, *([] if global_norm is None else [global_norm])]
+        inputs = [*grads, *numbers]
         if self._graph is None:
             self._graph = self._compiled(inputs, len(scalars[0]))
         backend.mark_written(self.weights)
@@ -108,7 +112,7 @@ class GraphKernel(Kernel):
         scalars = [list(islice(numbers, row)) for _ in self.cohorts]
         kernel = self._kind(writer, self.case)
         kernel.bind(self.operands, self.cohorts)
-        kernel.prepare(grads, scalars, next(numbers, None))()
+        kernel.prepare(grads, scalars)()
         return private.compiled(writer.function(None, is_root=True), inputs)
 
 
@@ -132,9 +136,9 @@ class GraphOrPiecesKernel(OpsKernel):
             if places
         ]
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         writes = [
-            kernel.prepare([grads[i] for i in own.places], own.scalars(scalars), global_norm)
+            kernel.prepare([grads[i] for i in own.places], own.scalars(scalars))
             for kernel, own in self._parts
         ]
         return partial(self.backend.kernels.in_turn, writes)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from tlx_optim.backends.tensorflow.native import ResourceOps
@@ -17,6 +16,7 @@ from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, compute_dtype
 from tlx_optim.ir.passes import keeping_measured
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import (
     PATHS,
     Case,
@@ -26,12 +26,13 @@ from tlx_optim.kernels.base import (
     ProgramKernel,
     Write,
     cohort_numbers,
+    host_table,
     require_regular,
+    with_device_scalars,
 )
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import shared_values, update_one
 from tlx_optim.kernels.native import is_one_call
-from tlx_optim.rule import Rule
 
 _NORMS_AT_ONCE, _SMALL_VALUES = 64, 1 << 16
 
@@ -43,7 +44,7 @@ class TensorFlowKernels(Kernels):
 
     def preference(self, case: Case) -> Sequence[str]:
         # A native kernel that needs no pass before it is as fast as XLA's, and is not compiled.
-        is_all = case.clip is None and is_one_call(case.rule)
+        is_all = case.clip is None and is_one_call(case.update)
         return ("native", "generated", "ops") if is_all else PATHS
 
     def generated(self, case: Case) -> Kernel:
@@ -82,15 +83,15 @@ class GraphKernel(Kernel):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel.backend, kernel.case)
         self.description = f"{kernel.description}, in one graph while the weights stay the same"
-        self._kernel, self._lasts = kernel, False
+        self._kernel, self.code, self._lasts = kernel, kernel.code, False
         self.graph: Any = None
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         self._kernel.bind(operands, cohorts)
 
-    def formula(self, rule: Rule) -> Formula:
-        return self._kernel.formula(rule)
+    def formula(self, update: Update) -> Formula:
+        return self._kernel.formula(update)
 
     def specialize(self) -> None:
         self._lasts = True
@@ -98,28 +99,29 @@ class GraphKernel(Kernel):
     def may_fail(self, first_run: bool) -> bool:
         return first_run
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         device = self.weights[0].device
         if not self._lasts:
             with tf.device(device):
-                write = self._kernel.prepare(grads, scalars, global_norm)
+                write = self._kernel.prepare(grads, scalars)
         else:
-            inputs = [tf.constant(np.array(scalars, np.float64)), *grads]
-            inputs += [] if global_norm is None else [global_norm]
+            table, on_device = host_table(self.code, scalars)
+            inputs = [tf.constant(table), *grads, *on_device.values()]
             if self.graph is None:
                 self.graph = _traced(self._update, list(map(tf.TensorSpec.from_tensor, inputs)))
             write = partial(_call, self.graph, inputs)
 
-        def on_device() -> None:
+        def write_on_device() -> None:
             with tf.device(device):
                 write()
 
-        return on_device
+        return write_on_device
 
     def _update(self, scalars: Tensor, *tensors: Tensor) -> None:
         count = len(self.weights)
-        rows = list(map(tf.unstack, tf.unstack(scalars)))
-        self._kernel.prepare(tensors[:count], rows, next(iter(tensors[count:]), None))()
+        on_device = dict(zip(self.code.device_scalars, tensors[count:]))
+        rows = [with_device_scalars(tf.unstack(row), on_device) for row in tf.unstack(scalars)]
+        self._kernel.prepare(tensors[:count], rows)()
 
 
 class FunctionKernel(ProgramKernel):
@@ -145,7 +147,7 @@ class FunctionKernel(ProgramKernel):
         super().bind(operands, cohorts)
         case, weights = self.case, self.weights
         by_shape = _functions.setdefault((self.code, case.input_dtypes, case.device, self._xla), {})
-        shapes = [each.framing or tuple(weight.shape) for each, weight in zip(operands, weights)]
+        shapes = [each.batching or tuple(weight.shape) for each, weight in zip(operands, weights)]
         for shape, operand, weight in zip(shapes, operands, weights):
             if shape not in by_shape:
                 with tf.device(weight.device):
@@ -159,9 +161,8 @@ class FunctionKernel(ProgramKernel):
             for shape, cohort in zip(shapes, cohort_numbers(cohorts).tolist())
         ]
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        norm = np.float64(0) if global_norm is None else global_norm
-        numbers = [tf.convert_to_tensor([*row, norm], tf.float64) for row in scalars]
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
+        numbers = [tf.convert_to_tensor(list(row), tf.float64) for row in scalars]
 
         def write() -> None:
             for (function, cohort, scratch), weight, grad, *slots in zip(
@@ -174,12 +175,11 @@ class FunctionKernel(ProgramKernel):
 
     def _compiled(self, operand: Operand) -> Any:
         backend, code, like = self.backend, self.code, operand.tensors[0]
-        framing = operand.framing  # The function is kept for good, and must not hold the tensors.
+        batching = operand.batching  # The function is kept for good, and must not hold the tensors.
 
         def update(numbers: Tensor, *inputs: Tensor) -> None:
-            *scalars, global_norm = tf.unstack(numbers)
-            shared = shared_values(backend, code, scalars, global_norm, inputs[0])
-            update_one(backend, code, shared, inputs, framing=framing)
+            shared = shared_values(backend, code, tf.unstack(numbers), inputs[0])
+            update_one(backend, code, shared, inputs, batching=batching)
 
         dtypes = [*self.case.input_dtypes, *self._scratch_dtypes]
         shapes = [
@@ -188,7 +188,7 @@ class FunctionKernel(ProgramKernel):
         zeros = [partial(tf.zeros, *each) for each in zip(shapes, dtypes)]
         weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
         numbers, grad = (
-            tf.ones([code.scalar_count + 1], tf.float64),
+            tf.ones([code.scalar_count], tf.float64),
             backend.cast(backend.read(like), dtypes[GRADIENT]),
         )
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)

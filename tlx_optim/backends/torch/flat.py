@@ -52,21 +52,19 @@ class FlatKernel(ProgramKernel):
             return [scales._version for scales in self._scales]
         return None
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         backend, code = self.backend, self.code
         like, inputs = self.weights[0], (self.weights, grads, *self.slots)
         # Only a load can bring old codes back, once this kernel has coded the slots itself.
         was_loaded = self._left_at is None or self._left_at != self._versions()
-        numbers = [
-            foreach.Numbers(backend, code, x, global_norm, like, was_loaded) for x in scalars
-        ]
+        numbers = [foreach.Numbers(backend, code, x, like, was_loaded) for x in scalars]
 
         def columns(places: list[int]) -> list[list[Tensor]]:
             return [[column[i] for i in places] for column in inputs]
 
         def write() -> None:
             for cohort, places in self._alone:
-                given = columns(places), scalars[cohort], global_norm
+                given = columns(places), scalars[cohort]
                 foreach.execute(backend, code, *given, reads_version_2=was_loaded)
             if self._flat:
                 with self._buffer.allocated() as copies:

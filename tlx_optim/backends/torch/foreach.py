@@ -39,8 +39,8 @@ class ForeachKernel(OpsKernel):
     def may_fail(self, first_run: bool) -> bool:
         return first_run or not self._native
 
-    def execute(self, columns: Columns, scalars: Scalars, norm: Any) -> None:
-        self.backend.kernels.execute(self.code, columns, scalars, norm)
+    def execute(self, columns: Columns, scalars: Scalars) -> None:
+        self.backend.kernels.execute(self.code, columns, scalars)
 
 
 def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
@@ -72,7 +72,6 @@ def execute(
     code: Code,
     columns: Columns,
     scalars: Scalars,
-    global_norm: Any,
     sizes: Sequence[int] | None = None,
     whole_norms: pieces.WholeNorms = pieces.not_sharded,
     reads_version_2: bool = True,
@@ -80,7 +79,7 @@ def execute(
     """`pieces.execute`, with foreach operations."""
 
     def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
-        numbers = Numbers(backend, code, scalars, global_norm, columns[WEIGHT][0], reads_version_2)
+        numbers = Numbers(backend, code, scalars, columns[WEIGHT][0], reads_version_2)
         return lambda batch: Batch(numbers, list(map(list, batch)), whole_norms).run()
 
     sizes = sizes or list(map(torch.Tensor.numel, columns[WEIGHT]))
@@ -129,7 +128,6 @@ class Numbers:
     backend: Backend
     code: Code
     scalars: Scalars
-    global_norm: Any
     like: Tensor
     #: Whether an 8-bit slot may hold the codes of format version 2, which take 8 more passes.
     reads_version_2: bool = True
@@ -143,7 +141,7 @@ class Numbers:
                     backend, node, [self[x] for x in node.args], backend.dtype(self.like)
                 )
             else:
-                value = leaf_value(backend, node, self.scalars, self.global_norm, self.like)
+                value = leaf_value(backend, node, self.scalars, self.like)
             self._made[index] = value
         return self._made[index]
 

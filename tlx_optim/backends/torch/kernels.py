@@ -68,7 +68,7 @@ class TorchKernels(Kernels):
     def native(self, case: Case) -> Kernel:
         if case.sharded:
             return shards.ShardKernel(self.backend, case, self.native)
-        if not has_foreach_optimizer(case.rule):
+        if not has_foreach_optimizer(case.update):
             return super().native(case)
         require_plain_floats(case)
         return foreach.ForeachKernel(self.backend, case, native=True)
@@ -90,14 +90,12 @@ class TorchKernels(Kernels):
             raise Unavailable("the rule needs whole tensors, and this rank has shards")
         return super().for_matrix_rule(path, case)
 
-    def execute(
-        self, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
-    ) -> list[Tensor]:
+    def execute(self, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
         if any_sharded(columns[0]):
-            return shards.execute(self.backend, code, columns, scalars, global_norm)
+            return shards.execute(self.backend, code, columns, scalars)
         if not set(map(type, columns[0])) <= {torch.Tensor, torch.nn.Parameter}:
-            return super().execute(code, columns, scalars, global_norm)
-        return foreach.execute(self.backend, code, columns, scalars, global_norm)
+            return super().execute(code, columns, scalars)
+        return foreach.execute(self.backend, code, columns, scalars)
 
 
 class TorchNorms(Backend):

@@ -11,7 +11,7 @@ import torch
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.code import Code
-from tlx_optim.ir.passes import GRADIENT_NORM, split
+from tlx_optim.ir.passes import split
 from tlx_optim.kernels.base import (
     Operand,
     ProgramKernel,
@@ -19,6 +19,7 @@ from tlx_optim.kernels.base import (
     addresses_of,
     cohort_numbers,
     keeping_alive,
+    with_device_scalars,
 )
 from tlx_optim.kernels.cuda.compiler import compiled
 from tlx_optim.kernels.cuda.source import TILE_VALUES, Grid
@@ -59,8 +60,10 @@ def _passes(code: Code, dtypes: tuple[str, ...], device: str) -> list[tuple[Any,
 
 
 @cache
-def _joint_norm(dtypes: tuple[str, ...], order: float, device: str) -> tuple[Launcher, Launcher]:
-    grid = Grid(GRADIENT_NORM, split(GRADIENT_NORM)[0], dtypes, order)
+def _joint_norms(
+    code: Code, dtypes: tuple[str, ...], order: float, device: str
+) -> tuple[Launcher, Launcher]:
+    grid = Grid(code, split(code)[0], dtypes, order)
     return Launcher(grid.source(), **grid.options()), Launcher(grid.joint_norm_source())
 
 
@@ -95,20 +98,24 @@ class TritonKernel(ProgramKernel):
         self._zero = self._new(1).zero_()
         self._passes = _passes(self.code, self._dtypes, self.case.device)
 
-    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> Tensor:
-        measure, join = _joint_norm(self._dtypes, order, self.case.device)
-        parts, zero, norm = self._counts[1], self._zero, self._new(())
-        tables = self._tables, self._addresses(grads), zero, zero, zero, zero, self._partials
-        earlier = self._number(earlier)
+    def joint_norms(
+        self, code: Code, grads: Grads, scalars: Sequence[Scalars], order: float, earlier: Scalars
+    ) -> list[Tensor]:
+        measure, join = _joint_norms(code, self._dtypes, order, self.case.device)
+        parts, zero, norms = self._counts[1], self._zero, [self._new(()) for _ in earlier]
+        if len(self._partials) < len(norms) * parts:
+            self._partials = self._new(len(norms) * parts)
+        numbers = self._scalars(code, scalars) if scalars else (zero, zero)
+        tables = self._tables, self._addresses(grads), *numbers, zero, zero, self._partials
+        earlier = list(map(self._number, earlier))
         with self._on_device():
             measure(parts, *tables, *self._counts)
-            join(1, self._partials, earlier, norm, parts)
-        return norm
+            for row, (before, norm) in enumerate(zip(earlier, norms)):
+                join(1, self._partials, before, norm, row * parts, (row + 1) * parts)
+        return norms
 
-    def prepare(
-        self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any, skip: Tensor = None
-    ) -> Write:
-        numbers = self._scalars(scalars), self._number(global_norm), self._number(skip)
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars], skip: Tensor = None) -> Write:
+        numbers = *self._scalars(self.code, scalars), self._number(skip)
         self.backend.mark_written(self.weights)
         return keeping_alive(grads, partial(self._launch, self._addresses(grads), *numbers))
 
@@ -128,15 +135,17 @@ class TritonKernel(ProgramKernel):
             self._gradients = key, self._upload(addresses)
         return self._gradients[1]
 
-    def _scalars(self, rows: Sequence[Scalars]) -> Tensor:
-        numbers = [x for row in rows for x in row] or [0.0]
-        on_device = {i: x.tensor for i, x in enumerate(numbers) if type(x) is Traced}
-        table = self._upload(
-            np.array([0.0 if i in on_device else x for i, x in enumerate(numbers)], np.float64)
-        )
-        if on_device:
-            torch._foreach_copy_([table[i] for i in on_device], list(on_device.values()))
-        return table
+    def _scalars(self, code: Code, rows: Sequence[Scalars]) -> tuple[Tensor, Tensor]:
+        """Returns the tables `scalars` and `device_scalars`."""
+        measured = [self._number(rows[0][position]) for position in code.device_scalars]
+        unread = dict.fromkeys(code.device_scalars, 0.0)
+        numbers = [x for row in rows for x in with_device_scalars(row, unread)] or [0.0]
+        rates = {i: x.tensor for i, x in enumerate(numbers) if type(x) is Traced}
+        on_host = [0.0 if i in rates else x for i, x in enumerate(numbers)]
+        table = self._upload(np.array(on_host, np.float64))
+        if rates:
+            torch._foreach_copy_([table[i] for i in rates], list(rates.values()))
+        return table, torch.stack(measured) if len(measured) > 1 else (measured or [self._zero])[0]
 
     def _number(self, value: Any) -> Tensor:
         return self._zero if value is None else self.backend.scalar(value, "float64", self._zero)

@@ -8,14 +8,14 @@ import torch
 
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.scalars import Traced
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Unavailable
-from tlx_optim.kernels.native import NativeOps, is_built_in
-from tlx_optim.rule import Rule, rule_name
+from tlx_optim.kernels.native import NativeOps, plain_rule
 
 
-def has_foreach_optimizer(rule: Rule) -> bool:
+def has_foreach_optimizer(update: Update) -> bool:
     """Whether torch's own fastest form of this rule is a series of foreach operations."""
-    return is_built_in(rule) and rule_name(rule) in ("RMSprop", "Adadelta", "Adamax", "Nadam")
+    return bool(plain_rule(update)) and update.name in ("RMSprop", "Adadelta", "Adamax", "Nadam")
 
 
 class FusedOps(NativeOps):

@@ -11,13 +11,15 @@ import numpy as np
 import torch
 
 from tlx_optim.backends.torch.launcher import TritonKernel
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Numbers, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir import blocks
 from tlx_optim.ir.code import GRADIENT, WEIGHT
-from tlx_optim.ir.programs import form_of, step_scalars, update_program
+from tlx_optim.ir.passes import GRADIENT_NORM, measured_tensors
+from tlx_optim.ir.programs import JOINT_NORM, form_of, sums_program, update_program
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of
+from tlx_optim.ir.update import StepContext
 from tlx_optim.kernels import interpreter
 from tlx_optim.kernels.base import Case, Operand
 from tlx_optim.kernels.cuda.source import TILE_VALUES
@@ -41,7 +43,7 @@ class _Overrun(RuntimeError):
 
 def fault_of(backend: Backend, case: Case) -> str | None:
     """Why the kernel of this case cannot be trusted, or None. Each is tested once in a process."""
-    key = form_of(case.rule, case.clip, case.dtype), case.input_dtypes, case.device, _order(case)
+    key = form_of(case.update, case.clip, case.dtype), case.input_dtypes, case.device, _order(case)
     if key not in _verdicts:
         try:
             with torch.no_grad(), np.errstate(all="ignore"):
@@ -61,9 +63,9 @@ def _order(case: Case) -> float:
 
 
 def _first_fault(backend: Backend, case: Case) -> str | None:
-    rng, rule, dtypes = np.random.default_rng(0), case.rule, case.input_dtypes
-    names = [_WEIGHT, "the gradient", *slots_of(rule, case.dtype)]
-    is_split = has_residual(rule, case.dtype)
+    rng, update, dtypes = np.random.default_rng(0), case.update, case.input_dtypes
+    names = [_WEIGHT, "the gradient", *slots_of(update, case.dtype)]
+    is_split = has_residual(update, case.dtype)
     gaps = {name: _GAPS.get(dtype, 0.0) for name, dtype in zip(names, dtypes)}
     gaps[_WEIGHT] *= not is_split
     buffers, weights = zip(*(_new_inputs(case, *each) for each in _WEIGHTS))
@@ -73,7 +75,7 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
     kernel.most_parts = 2  # As in a large model, a program then takes several tiles.
     operands = [Operand.of(backend, weight, *slots) for weight, _, *slots in weights]
     kernel.bind(operands, [slice(i, i + 1) for i in range(len(weights))])
-    grads, past = [inputs[GRADIENT] for inputs in weights], dict.fromkeys(rule.tallies(), 0.0)
+    grads, context = [inputs[GRADIENT] for inputs in weights], StepContext()
 
     for t in range(1, _STEPS + 1):
         for grad in grads:
@@ -82,23 +84,43 @@ def _first_fault(backend: Backend, case: Case) -> str | None:
         values = np.concatenate([x[GRADIENT] for x in before], dtype="float64")
         for order in dict.fromkeys((2, _order(case))):
             norm = float(np.linalg.norm(values, order))
-            if not math.isclose(float(kernel.joint_norm(grads, order, None)), norm, rel_tol=1e-9):
+            (found,) = kernel.joint_norms(GRADIENT_NORM, grads, (), order, [None])
+            if not math.isclose(float(found), norm, rel_tol=1e-9):
                 return "the norm of the gradients differs from NumPy's"
-        scalars = [kernel.formula(rule)(t, lr, past) for lr in _RATES]
-        kernel.prepare(grads, scalars, norm, skip=1.0)()
-        kernel.prepare(grads, scalars, norm)()
+        context = context._replace(measured={JOINT_NORM: norm})
+        steps = [update.scalars(t, lr, context) for lr in _RATES]
+        if not _sums_agree(kernel, grads, before, steps):
+            return "a sum over all weights differs from NumPy's"
+        scalars = [kernel.formula(update)(t, lr, context) for lr in _RATES]
+        kernel.prepare(grads, scalars, skip=1.0)()
+        kernel.prepare(grads, scalars)()
         for whole, inputs in zip(buffers, weights):
             _check_margins(whole, inputs)
-        for inputs, old, lr in zip(weights, before, _RATES):
-            new = _in_numpy(case, old, step_scalars(rule, t, lr, past), norm)
+        for inputs, old, step in zip(weights, before, steps):
+            new = _in_numpy(case, old, step)
             found = list(map(backend.to_numpy, inputs))
             runs = [_values(dict(zip(names, x)), is_split) for x in (old, new, found)]
             for name in runs[0]:
                 if not _agree(runs[0][name], runs[1][name], runs[2][name], gaps[name]):
                     return f"{name} differs from NumPy's, for a weight of {len(old[WEIGHT])} values"
-        step = step_scalars(rule, t, _RATES[0], past)
-        past = {name: step[name] for name in rule.tallies()} | {"iterations": t}
+        context = StepContext(t, {name: steps[0][name] for name in update.number_names})
     return None
+
+
+def _sums_agree(
+    kernel: TritonKernel, grads: list[Tensor], arrays: list[list[np.ndarray]], steps: list[Numbers]
+) -> bool:
+    case, numpy = kernel.case, get_backend("numpy")
+    program = sums_program(case.update, case.clip, case.dtype)
+    if program is None:
+        return True
+    scalars, parts = list(map(program.scalars, steps)), measured_tensors(program.code)
+    found = kernel.joint_norms(program.code, grads, scalars, 1, [None] * len(parts))
+    expected = np.zeros(len(parts))
+    for own, row in zip(arrays, scalars):
+        columns = [[numpy.cast(x, dtype)] for x, dtype in zip(own, case.input_dtypes)]
+        expected += [np.sum(interpreter.execute(numpy, x, columns, row)[0]) for x in parts]
+    return bool(np.allclose(list(map(float, found)), expected, rtol=1e-3, atol=0, equal_nan=True))
 
 
 def _check_margins(buffers: list[Tensor], inputs: list[Tensor]) -> None:
@@ -113,7 +135,7 @@ def _check_margins(buffers: list[Tensor], inputs: list[Tensor]) -> None:
 
 def _new_inputs(case: Case, size: int, shift: int) -> tuple[list[Tensor], list[Tensor]]:
     """A buffer for each input of one weight, and the input inside it."""
-    slots = slots_of(case.rule, case.dtype, (size,)).values()
+    slots = slots_of(case.update, case.dtype, (size,)).values()
     firsts = [(0.0, size), (0.0, size), *((x.first_value, x.shape[0]) for x in slots)]
     buffers, inputs = [], []
     for (first, length), dtype in zip(firsts, case.input_dtypes):
@@ -124,14 +146,12 @@ def _new_inputs(case: Case, size: int, shift: int) -> tuple[list[Tensor], list[T
     return buffers, inputs
 
 
-def _in_numpy(
-    case: Case, arrays: list[np.ndarray], step: dict[str, Any], norm: float
-) -> list[np.ndarray]:
+def _in_numpy(case: Case, arrays: list[np.ndarray], step: Numbers) -> list[np.ndarray]:
     """The inputs after one step."""
     numpy = get_backend("numpy")
-    program = update_program(case.rule, case.clip, case.dtype, simplify=True)
+    program = update_program(case.update, case.clip, case.dtype, simplify=True)
     inputs = [numpy.cast(x.copy(), dtype) for x, dtype in zip(arrays, case.input_dtypes)]
-    interpreter.execute(numpy, program.code, [[x] for x in inputs], program.scalars(step), norm)
+    interpreter.execute(numpy, program.code, [[x] for x in inputs], program.scalars(step))
     return list(map(numpy.to_numpy, inputs))
 
 

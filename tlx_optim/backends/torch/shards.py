@@ -20,8 +20,8 @@ from tlx_optim.common.aliases import Columns, Grads, Scalars
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Unavailable, Write
-from tlx_optim.rule import Rule
 
 _FSDP2 = "torch.distributed" + (
     ".fsdp" if versions.is_at_least("torch", "2.6") else "._composable.fsdp"
@@ -112,9 +112,7 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
     return [found[place] for place in range(len(tensors))]
 
 
-def execute(
-    backend: Backend, code: Code, columns: Columns, scalars: Scalars, global_norm: Any
-) -> list[Any]:
+def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) -> list[Any]:
     """`Kernels.execute`, where some of the tensors are DTensors."""
     weights = list(map(_summed, columns[WEIGHT]))
     grads = list(columns[GRADIENT])
@@ -129,12 +127,12 @@ def execute(
                     shards[at] = [scales.view(-1) for scales in shards[at]]
             combine = partial(_across_ranks, wholes[0], 2)
             sizes = list(map(_largest_shard, wholes))
-            results = foreach.execute(backend, code, shards, scalars, global_norm, sizes, combine)
+            results = foreach.execute(backend, code, shards, scalars, sizes, combine)
             if GRADIENT not in dict(code.outputs):
                 continue
             results = list(map(as_shard_of, wholes, results))
         else:
-            results = backend.kernels.execute(code, chosen, scalars, global_norm)
+            results = backend.kernels.execute(code, chosen, scalars)
         for place, result in zip(places, results):
             grads[place] = result
     return grads
@@ -145,7 +143,7 @@ class ShardKernel(Kernel):
 
     def __init__(self, backend: Backend, case: Case, path: Callable[[Case], Kernel]) -> None:
         super().__init__(backend, case)
-        if takes_norms(case.rule):
+        if takes_norms(case.update):
             raise Unavailable("the rule takes norms of whole tensors, and this rank has shards")
         self._clip = None
         if clips_by_norm(case.clip):
@@ -160,20 +158,20 @@ class ShardKernel(Kernel):
         filled = [place for place, each in enumerate(shards) if each.size]
         self._filled = Selection(self._kernel, shards, cohorts, filled)
 
-    def formula(self, rule: Rule) -> Formula:
-        return self._kernel.formula(rule)
+    def formula(self, update: Update) -> Formula:
+        return self._kernel.formula(update)
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         backend, clip = self.backend, self._clip
         grads = list(map(placed_like, grads, self.weights))
         if clip is not None:
-            grads = execute(backend, clip.code, [grads, grads], clip.scalars({}), global_norm)
+            grads = execute(backend, clip.code, [grads, grads], clip.scalars({}))
         backend.mark_written(self.weights)
         if not self._filled.places:
             return lambda: None
         own = [local(grads[place]) for place in self._filled.places]
         shards = list(map(backend.align, own, self._kernel.weights))
-        return self._kernel.prepare(shards, self._filled.scalars(scalars), global_norm)
+        return self._kernel.prepare(shards, self._filled.scalars(scalars))
 
     def may_fail(self, first_run: bool) -> bool:
         return self._kernel.may_fail(first_run)

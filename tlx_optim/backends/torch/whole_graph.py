@@ -15,10 +15,10 @@ from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.backend import TorchBackend
 from tlx_optim.backends.torch.tracer import compiling
 from tlx_optim.common.aliases import Grads, Tensor, Weights
-from tlx_optim.step.graph import check_recipe
+from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import checked_pairs
-from tlx_optim.step.stepper import Stepper
-from tlx_optim.step.variables import make_variables, numbers_of
+from tlx_optim.step.taking import StepRequest, take_step
+from tlx_optim.step.variables import make_variables, number_variables
 
 #: An attribute for each step. Those are read when they are needed, and a dict would be read once.
 steps = SimpleNamespace()
@@ -38,15 +38,15 @@ class _StandIns(TorchBackend):
 
 
 class _Step:
-    def __init__(self, stepper: Stepper, weights: Weights, has_grads: tuple[bool, ...]) -> None:
-        recipe, store, host = stepper.recipe, stepper.store, stepper.backend_for(weights[0])
-        check_recipe(recipe, recipe.settings)
+    def __init__(self, store: Store, weights: Weights, has_grads: tuple[bool, ...]) -> None:
+        host = store.backend_for(weights[0])
+        store.recipe.check_for_graph(store.settings)
         grads = [weight if has else None for weight, has in zip(weights, has_grads)]
         pairs = checked_pairs(host, store, grads, weights)
         if pairs.active:
-            make_variables(host, recipe, store, pairs)
-        self.stepper, self.weights, self.records = weakref.ref(stepper), weights, pairs.active
-        self.numbers = numbers_of(recipe, store)
+            make_variables(host, store, pairs)
+        self.store, self.weights, self.records = weakref.ref(store), weights, pairs.active
+        self.numbers = number_variables(store)
 
     def state(self) -> list[Tensor]:
         """The compiler reads this, and so finds the slots afresh on each call."""
@@ -55,16 +55,16 @@ class _Step:
 
 def register(optimizer: Any, weights: Weights, has_grads: tuple[bool, ...]) -> str:
     """Make what a step needs, and return its name in `steps`."""
-    if optimizer._fronts.all():
+    if optimizer._store.adapters():
         raise RuntimeError(
             "a whole graph would miss the edits of the torch optimizer that stands for this one: "
             "leave out fullgraph=True"
         )
-    name, step = f"step_{next(_serial_numbers)}", _Step(optimizer._stepper, weights, has_grads)
+    name, step = f"step_{next(_serial_numbers)}", _Step(optimizer._store, weights, has_grads)
     for tensor in step.state():
         private.mark_static_address(tensor)
     setattr(steps, name, step)
-    weakref.finalize(optimizer._stepper, delattr, steps, name)
+    weakref.finalize(optimizer._store, delattr, steps, name)
     return name
 
 
@@ -76,6 +76,6 @@ def run(name: str, grads: Grads, tensors: list[Tensor]) -> None:
     grads = [None if grad is None else grad.clone() for grad in grads]
     compiling.backend = _StandIns(dict(zip(map(id, [*step.weights, *step.state()]), tensors)))
     try:
-        step.stepper().step(grads, step.weights)
+        take_step(step.store(), StepRequest(grads, step.weights))
     finally:
         compiling.backend = None

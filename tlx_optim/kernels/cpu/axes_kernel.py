@@ -11,7 +11,7 @@ import numpy as np
 
 from tlx_optim.common.aliases import Grads, Scalars
 from tlx_optim.interface.backend import Backend
-from tlx_optim.ir.programs import framing_of
+from tlx_optim.ir.programs import batching_of
 from tlx_optim.kernels.base import Case, Operand, Unavailable, Write, keeping_alive
 from tlx_optim.kernels.cpu.axes_source import AXES, Nest
 from tlx_optim.kernels.cpu.compiler import compiled
@@ -25,15 +25,15 @@ class AxesKernel(HostKernel):
         super().__init__(backend, case)
         if case.has_blocks:
             raise Unavailable("a generated kernel of a matrix rule has no 8-bit slots")
-        framing: Any = framing_of(case.rule, case.dtype)
-        self._nest = Nest(self.code, framing, case.input_dtypes)
+        batching: Any = batching_of(case.update, case.dtype)
+        self._nest = Nest(self.code, batching, case.input_dtypes)
         if not case.row_major:
             raise Unavailable("the weight does not lie in memory in the order of its axes")
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         nest, self._function = self._nest, compiled(self._nest.source)
-        sizes = np.array([_sizes(each.framing) for each in operands], np.int64)
+        sizes = np.array([_sizes(each.batching) for each in operands], np.int64)
         spans = [[axis in nest.spans[index] for axis in AXES] for index in nest.reductions]
         lengths = np.where(np.reshape(spans, (-1, len(AXES))), sizes[:, None], 1).prod(axis=2)
         self._sums = np.empty(lengths.sum())
@@ -43,14 +43,14 @@ class AxesKernel(HostKernel):
         # The largest first, so that the threads finish together.
         self._tasks = np.ascontiguousarray(tasks[np.argsort(-sizes.prod(axis=1), kind="stable")])
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        numbers = self._take(grads, scalars)
-        table = self._table(self._nest.numbers, numbers, global_norm, {})
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
+        numbers = self._take(self.code, grads, scalars)
+        table = self._table(self.code, self._nest.numbers, numbers, {})
         self.backend.mark_written(self.weights)
         launch = self._launch(self._function, self._tasks, numbers, table, NO_TABLE)
         return keeping_alive(grads, launch)
 
 
-def _sizes(framing: Any) -> tuple[int, ...]:
-    shape = (1,) + framing.view.shape
-    return framing.view.members, framing.view.cuts, math.prod(shape[:-2]), *shape[-2:]
+def _sizes(batching: Any) -> tuple[int, ...]:
+    shape = (1,) + batching.view.shape
+    return batching.view.members, batching.view.cuts, math.prod(shape[:-2]), *shape[-2:]

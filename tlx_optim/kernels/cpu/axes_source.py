@@ -13,7 +13,7 @@ from itertools import groupby
 from tlx_optim.ir.code import Code, ancestors, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, REDUCTIONS
 from tlx_optim.ir.passes import indented
-from tlx_optim.ir.programs import Framing
+from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.base import Unavailable
 from tlx_optim.kernels.cpu.source import HEADER, element, store
 
@@ -32,9 +32,9 @@ class Nest:
     `per_tensor` has a row for each of `numbers`.
     """
 
-    def __init__(self, code: Code, framing: Framing, dtypes: tuple[str, ...]) -> None:
-        self._code, self._framing, self._dtypes = code, framing, dtypes
-        view, nodes = framing.view, code.nodes
+    def __init__(self, code: Code, batching: Batching, dtypes: tuple[str, ...]) -> None:
+        self._code, self._batching, self._dtypes = code, batching, dtypes
+        view, nodes = batching.view, code.nodes
         if others := [x.op for x in nodes if x.op in ON_AXES and x.op not in REDUCTIONS]:
             raise Unavailable(f"the rule has a {others[-1]}, which the framework does best")
         if view.is_transposed and not view.is_transposed_matrix:
@@ -144,13 +144,13 @@ class Nest:
         return element(node, self._dtypes, self._place(node.position) if node.op == "input" else "")
 
     def _place(self, position: int) -> str:
-        order = self._memory_order if self._framing.own_shapes[position] is None else AXES
+        order = self._memory_order if self._batching.own_shapes[position] is None else AXES
         return _index(order, self._input_span(position))
 
     def _input_span(self, position: int) -> set[str]:
-        if self._framing.own_shapes[position] is None:
+        if self._batching.own_shapes[position] is None:
             return {"s", *self._names}
-        spans = self._framing.spans[position]
+        spans = self._batching.spans[position]
         if len(spans) != len(self._names) - 1 or spans[0] == "shape":
             raise Unavailable("the rule has a slot whose axes are not the weight's")
         return {"s", "p"} | self._named([i - len(spans) for i, along in enumerate(spans) if along])

@@ -10,7 +10,7 @@ import numpy as np
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
-from tlx_optim.ir.passes import GRADIENT_NORM, measuring_change, per_tensor_values, split
+from tlx_optim.ir.passes import GRADIENT_NORM, Pass, measuring, per_tensor_values, split
 from tlx_optim.ir.programs import update_program
 from tlx_optim.kernels.base import (
     Operand,
@@ -35,11 +35,15 @@ NO_TABLE = np.empty((0, 0))
 
 
 @lru_cache(maxsize=256)
-def _passes(code: Code, dtypes: tuple[str, ...], order: float = 2) -> list[tuple[Loop, Any]]:
-    parts = [part for part in split(code) if part.norms or code is not GRADIENT_NORM]
+def _compiled(code: Code, part: Pass, dtypes: tuple[str, ...], order: float) -> tuple[Loop, Any]:
     kind = Loop if TOP_CODES.keys().isdisjoint(dtypes) else TiledLoop
-    loops = [kind(code, part, dtypes, order) for part in parts]
-    return [(loop, compiled(loop.source())) for loop in loops]
+    loop = kind(code, part, dtypes, order)
+    return loop, compiled(loop.source())
+
+
+@lru_cache(maxsize=256)
+def _passes(code: Code, dtypes: tuple[str, ...]) -> list[tuple[Loop, Any]]:
+    return [_compiled(code, part, dtypes, 2) for part in split(code)]
 
 
 class HostKernel(ProgramKernel):
@@ -63,34 +67,48 @@ class HostKernel(ProgramKernel):
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
 
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
-        dtype = self.backend.dtype(tensors[0])
-        ((loop, function),) = _passes(GRADIENT_NORM, (compute_dtype(dtype), dtype), order)
-        self._addresses[GRADIENT] = addresses_of(self.backend, tensors)
-        return self._norms(loop, function, NO_TABLE, NO_TABLE)[0]
+        return self._measure(GRADIENT_NORM, tensors, (), order)[0]
 
-    def joint_norm(self, grads: Grads, order: float, earlier: Any) -> float:
-        return combine_norms([*self.norms(grads, order).tolist(), float(earlier or 0)], order)
+    def joint_norms(
+        self, code: Code, grads: Grads, scalars: Sequence[Scalars], order: float, earlier: Scalars
+    ) -> list[float]:
+        rows = self._measure(code, grads, scalars, order).tolist()
+        return [combine_norms([*row, float(x or 0)], order) for row, x in zip(rows, earlier)]
 
-    def _take(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
-        """Note where this step's gradients are, and return its table of scalars."""
+    def _measure(
+        self, code: Code, grads: Grads, scalars: Sequence[Scalars], order: float
+    ) -> np.ndarray:
+        """Returns a row for each norm of `code`, with a column for each weight."""
+        if code is GRADIENT_NORM:  # It may be given the weights, and reads no slot.
+            dtype = self.backend.dtype(grads[0])
+            dtypes: tuple[str, ...] = compute_dtype(dtype), dtype
+        else:
+            dtypes = self.case.input_dtypes
+        loop, function = _compiled(code, split(code)[0], dtypes, order)
+        numbers = self._take(code, grads, scalars)
+        return self._norms(
+            loop, function, numbers, self._table(code, loop.part.per_tensor, numbers, {})
+        )
+
+    def _take(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
+        """Notes where this step's gradients are, and returns its table of scalars."""
         self._addresses[GRADIENT] = addresses_of(self.backend, grads)
-        return np.array(scalars, np.float64)
+        if code.device_scalars:
+            scalars = [list(map(float, row)) for row in scalars]
+        return np.array(scalars, np.float64) if scalars else NO_TABLE
 
     def _table(
-        self, nodes: Sequence[int], numbers: np.ndarray, global_norm: Any, known: dict[int, Any]
+        self, code: Code, nodes: Sequence[int], numbers: np.ndarray, known: dict[int, np.ndarray]
     ) -> np.ndarray:
-        """A row for each of `nodes`, which hold a number for each tensor."""
+        """Returns a row for each of `nodes`, which hold a number for each tensor."""
 
-        def leaf(index: int) -> Any:
-            node = self.code.nodes[index]
-            if node.op == "global_norm":
-                return np.float64(float(global_norm))
-            return numbers[self._cohort_numbers, node.position]
+        def leaf(index: int) -> np.ndarray:
+            return numbers[self._cohort_numbers, code.nodes[index].position]
 
         table = np.empty((len(nodes), len(self.weights)))
         if nodes:
             with np.errstate(all="ignore"):
-                rows = per_tensor_values(np, self.code, nodes, known, leaf)
+                rows = per_tensor_values(np, code, nodes, known, leaf)
             for row, values in zip(table, rows):
                 row[:] = values
         return table
@@ -122,19 +140,19 @@ class NumbaKernel(HostKernel):
     _measures = False
 
     def measure_changes(self) -> bool:
-        rule, clip, dtype, *_ = self.case
-        program = update_program(rule, clip, dtype, simplify=False, with_change=True)
-        self.code, self._measures = measuring_change(program.code), True
+        update, clip, dtype, *_ = self.case
+        program = update_program(update, clip, dtype, simplify=False, with_change=True)
+        self.code, self._measures = measuring(program.code, (GRADIENT,)), True
         return True
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
         self._passes = _passes(self.code, self.case.input_dtypes)
 
-    def prepare(self, grads: Grads, scalars: Sequence[Scalars], global_norm: Any) -> Write:
-        numbers, known = self._take(grads, scalars), dict[int, Any]()
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
+        numbers, known = self._take(self.code, grads, scalars), dict[int, np.ndarray]()
         for loop, function in self._passes:
-            table = self._table(loop.part.per_tensor, numbers, global_norm, known)
+            table = self._table(self.code, loop.part.per_tensor, numbers, known)
             if loop.part.norms:
                 known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
         if self._measures:

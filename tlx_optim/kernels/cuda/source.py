@@ -7,6 +7,7 @@ grid takes one part, a tile at a time. It finds its part through these tables on
   of each of its inputs but the gradient. After the rows comes the tensor of each part.
 - `gradients`, int64: the address of each gradient.
 - `scalars`, float64: a row for each cohort.
+- `device_scalars`, float64: those that were measured on the device, such as a clip's norm.
 - `norms`, float64: a row for each norm of the code, with a column for each tensor.
 - `partials`, float64: a row for each norm that the pass measures, with a column for each part.
 """
@@ -69,7 +70,7 @@ def to_bfloat16(x):
 
 @triton.jit(do_not_specialize=["tensor_count", "part_count", "part_tiles"])
 def kernel(
-    tables, gradients, scalars, global_norm, skip, norms, partials,
+    tables, gradients, scalars, device_scalars, skip, norms, partials,
     tensor_count, part_count, part_tiles,
 ):
     part = tl.program_id(0)
@@ -98,9 +99,9 @@ def kernel(tables, partials, norms, tensor_count, part_count):
 """
 
 _JOINT_NORM = """
-@triton.jit(do_not_specialize=["part_count"])
-def kernel(partials, earlier, norm, part_count):
-    tl.store(norm, joined(partials, part_count * 0, part_count, tl.load(earlier), {order}))
+@triton.jit(do_not_specialize=["start", "end"])
+def kernel(partials, earlier, norm, start, end):
+    tl.store(norm, joined(partials, start, end, tl.load(earlier), {order}))
 """
 
 
@@ -199,8 +200,8 @@ class Grid(TypedPass):
             return f"tl.load(scalars + {node.position})" + narrowed * (node.op == "scalar")
         if node.op == "narrow":
             return f"x{node.args[0]}{narrowed}"
-        if node.op == "global_norm":
-            return "tl.load(global_norm)"
+        if node.op == "device_scalar":
+            return f"tl.load(device_scalars + {self.code.device_scalars.index(node.position)})"
         if node.op == "norm":
             return f"tl.load(norms + {self.code.norms.index(index)} * tensor_count + tensor)"
         return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
