@@ -5,13 +5,15 @@ A failure here means that the framework has changed, and names what has.
 
 import importlib
 import inspect
+import pkgutil
+import re
 import sys
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_equal
 
-from tests.helpers.support import BACKENDS
+from tests.helpers.support import BACKENDS, PROTECTED
 from tlx_optim.common import versions
 
 
@@ -163,6 +165,32 @@ def test_torch_modules(torch, in_torch):
         assert not torch.backends.flags_frozen()
 
 
+def test_torch_optimizers(torch, in_torch):
+    from torch.optim.optimizer import register_optimizer_step_post_hook as after_every_step
+    from torch.optim.optimizer import register_optimizer_step_pre_hook as before_every_step
+
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    own = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+    for register in (*own, before_every_step, after_every_step):
+        with register(print):
+            assert in_torch.is_step_observed(optimizer)
+            assert in_torch.step_hooks(optimizer) == [print] * (register in own)
+    with torch.autograd.profiler.profile():
+        assert in_torch.is_step_observed(optimizer)
+    assert not in_torch.is_step_observed(optimizer) and not in_torch.has_scheduler(optimizer)
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    assert in_torch.has_scheduler(optimizer)
+    assert all(x.startswith(in_torch.HOOKS_PREFIX) for x in vars(optimizer) if "hooks" in x)
+
+
+def test_torch_trees(in_torch):
+    class Entry(dict):
+        pass
+
+    in_torch.register_pytree_like(Entry, dict)
+    assert in_torch.tree_leaves([Entry(a=1), {"b": (2, 3)}]) == [1, 2, 3]
+
+
 # Paddle
 
 
@@ -247,6 +275,18 @@ def test_paddle_layers_keep_their_arguments(paddle, in_paddle, kind, first, give
     options = in_paddle.Attributes(getattr(paddle.nn, kind)(*first, **given))
     assert {name: getattr(options, name) for name in given} == given
     assert not hasattr(options, "nonsense")
+
+
+def test_paddle_optimizers(paddle, in_paddle):
+    w, clip = paddle.create_parameter([1], "float32"), paddle.nn.ClipGradByNorm(1.0)
+    optimizer = paddle.optimizer.Adam(0.5, parameters=[{"params": [w]}], grad_clip=clip, name="a")
+    w.sum().backward()
+    optimizer.step()
+    kept = in_paddle.Attributes(optimizer)
+    assert (kept.learning_rate, kept.grad_clip, kept.name) == (0.5, clip, "a")
+    assert kept.param_groups[0]["params"][0] is w and kept.default_dict["beta1"] == 0.9
+    assert list(kept.accumulators["a_moment1"]) == [w.name]
+    assert kept.master_weights == kept.accumulators_holder == {}
 
 
 # TensorFlow
@@ -338,6 +378,23 @@ def test_keras_attention_windows(keras, in_keras):
     assert in_keras.sliding_window(kind(1, 2)) is None
     if "sliding_window" in inspect.signature(kind.__init__).parameters:
         assert in_keras.sliding_window(kind(1, 2, sliding_window=3)) == 3
+
+
+def test_keras_optimizers(keras, in_keras):
+    kernel, bias = keras.Variable(np.ones((2, 2)), name="k"), keras.Variable(np.ones(2), name="b")
+    schedule = keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
+    optimizer = keras.optimizers.AdamW(schedule, use_ema=True)
+    optimizer.exclude_from_weight_decay(var_names=["b"])
+    assert in_keras.rate_as_given(optimizer) is schedule
+    for count in (0, 2):  # Before and after it is built.
+        assert [in_keras.decays(optimizer, x) for x in (kernel, bias)] == [True, False]
+        assert len(in_keras.trained_variables(optimizer)) == count
+        assert len(in_keras.moving_averages(optimizer)) == count
+        optimizer.build([kernel, bias])
+    assert in_keras.call_count(optimizer).numpy() == 0
+    if hasattr(keras.optimizers, "Muon"):
+        muon = keras.optimizers.Muon()
+        assert [in_keras.muon_leaves_to_adam(muon, x) for x in (kernel, bias)] == [False, True]
 
 
 # JAX and Flax
@@ -453,3 +510,28 @@ def test_mindspore_cells(mindspore, in_mindspore):
     assert [in_mindspore.is_saved_buffer(cell, x) for x in ("saved", "unsaved")] == [True, False]
     cell.listed = mindspore.ParameterTuple([mindspore.Parameter(np.ones(1), name="w")])
     assert "listed" in vars(cell) | in_mindspore.parameter_lists(cell)
+
+
+def test_mindspore_training(mindspore, in_mindspore):
+    nn, train = mindspore.nn, mindspore.train
+    cell = nn.Dense(1, 1)
+    groups = [{"params": [cell.weight], "lr": 0.5}, {"params": [cell.bias]}]
+    optimizer = nn.SGD(groups, nn.ExponentialDecayLR(0.1, 0.5, 1))
+    assert isinstance(optimizer.learning_rate[0], in_mindspore.ConstantRateCell)
+    manager = mindspore.amp.FixedLossScaleManager(drop_overflow_update=False)
+    scaled = train.Model(cell, nn.MSELoss(), optimizer, loss_scale_manager=manager)
+    assert in_mindspore.has_loss_scale_manager(scaled)
+    assert not in_mindspore.has_loss_scale_manager(train.Model(cell))
+
+
+# Protected members, which our subclasses of the frameworks' optimizers override or use
+
+
+@pytest.mark.parametrize("owner", PROTECTED)
+def test_the_frameworks_still_use_what_our_subclasses_override(owner):
+    framework = owner.partition(".")[0].replace("keras", "tensorflow")
+    if framework not in BACKENDS:
+        pytest.skip(f"needs {framework}")
+    classes = pkgutil.resolve_name(owner).__mro__[:-1]
+    source = "".join(map(inspect.getsource, classes))
+    assert [name for name in PROTECTED[owner] if not re.search(rf'[."]{name}\b', source)] == []

@@ -123,3 +123,17 @@ def warns_once(*messages):
         yield
     ours = [str(each.message) for each in caught if TESTS in Path(each.filename).parents]
     assert len(ours) == len(messages) and all(map(str.__contains__, ours, messages)), ours
+
+
+#: The protected members that our subclasses override or use, by the class that has them.
+PROTECTED = {
+    "keras.Optimizer": (
+        *("_backend_apply_gradients", "_iterations", "_trainable_variables"),
+        "_trackable_children",
+    ),
+    "paddle.optimizer.Optimizer": (
+        *("_add_param_group", "_apply_optimize", "_get_auxiliary_var"),
+        *("_grad_clip", "_learning_rate", "_parameter_list"),
+    ),
+    "torch.amp.GradScaler": ("_step_supports_amp_scaling",),
+}

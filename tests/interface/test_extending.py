@@ -17,6 +17,7 @@ import tlx_optim
 from tests.helpers.support import apply, values, weight
 from tests.plug_in.boxes import BoxBackend
 from tlx_optim import testing
+from tlx_optim.state.algorithms import CLASSES
 
 ROOT = Path(__file__).parents[2]
 NUMPY = tlx_optim.get_backend("numpy")
@@ -225,9 +226,13 @@ def test_a_slot_named_residual_serves_all_but_half_precision():
         optimizer.apply_gradients([(np.ones_like(half), half)])
 
 
-def test_a_config_that_would_build_our_class_of_the_same_name():
+def test_a_users_class_takes_the_name_of_ours(monkeypatch):
+    monkeypatch.setitem(CLASSES, "sgd", tlx_optim.SGD)  # To be put back afterwards.
+
     class SGD(tlx_optim.Optimizer):
         pass
 
-    with pytest.raises(ValueError, match=r"would build tlx_optim\.SGD"):
-        SGD(ErrorFeedback()).get_config()
+    assert type(tlx_optim.create("sgd", ErrorFeedback())) is SGD
+    with pytest.raises(ValueError, match=rf"would build {__name__}\.SGD"):
+        tlx_optim.SGD().get_config()
+    testing.backend_checks()["clips"]("numpy")  # The checks still mean ours.

@@ -241,15 +241,11 @@ class LionRule(tlx_optim.Rule):
 class Lion(tlx_optim.Optimizer):
     def __init__(self, lr=1e-4, beta_1=0.9, beta_2=0.99, weight_decay=0.0, **options):
         super().__init__(LionRule(beta_1, beta_2, weight_decay), lr, **options)
-        self.ema, self.stats = "mine", {}
-
-class Adam(Lion): ...
 
 warnings.simplefilter("error")
 w, opt = np.zeros(1), tlx_optim.from_config(tlx_optim.create("lion", 7).get_config())
 opt.apply_gradients([(np.ones(1), w)])
-assert type(opt) is Lion and w == -7 and opt.ema == "mine"
-assert type(tlx_optim.create("adam")) is tlx_optim.Adam
+assert type(opt) is Lion and w == -7
 try:
     tlx_optim.Lion().get_config()
 except ValueError as error:

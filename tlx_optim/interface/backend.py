@@ -118,10 +118,6 @@ class Backend(ABC):
         """The framework's own optimizer kernels, or None if it has none."""
         return self.kernels and self.kernels.native_ops
 
-    # The old spelling of the methods below, until every caller has dropped it.
-    autodiff: Any = property(lambda self: self)
-    memory = replicas = sparse = tracer = autodiff
-
     # ---- Tensors ---------------------------------------------------------------------------------
 
     @abstractmethod

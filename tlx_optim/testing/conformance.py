@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
-from tlx_optim.config.catalog import create
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of, get_backend
 from tlx_optim.optimizer import Optimizer
@@ -136,7 +135,7 @@ def _clips(backend: Backend) -> None:
         (ClipByGlobalNorm(1), [3 / 13, 4 / 13, -12 / 13]),
     ):
         weights = _weights(backend, [0, 0], [0])
-        optimizer = create("sgd", 1.0, grad_clip=clip, backend=backend.name)
+        optimizer = tlx_optim.SGD(1.0, grad_clip=clip, backend=backend.name)
         optimizer.apply_gradients(zip(_grads(backend, [3, 4], [-12]), weights))
         assert_allclose(-np.concatenate(list(map(backend.to_numpy, weights))), wanted, rtol=1e-5)
 
@@ -145,7 +144,7 @@ def _gradients(backend: Backend) -> None:
     if type(backend).gradients is Backend.gradients:
         return
     used, unused = weights = _weights(backend, [1, 2], [3])
-    optimizer = create("sgd", 0.5, params=weights, backend=backend.name)
+    optimizer = tlx_optim.SGD(0.5, params=weights, backend=backend.name)
 
     def loss() -> Any:
         return backend.math.sum(backend.read(used) * backend.read(used))
@@ -165,7 +164,7 @@ def _gradients(backend: Backend) -> None:
 def _refusal(backend: Backend) -> None:
     weights = _weights(backend, [1, 2], [3])
     with np.testing.assert_raises_regex(ValueError, "shape"):
-        create("adam", backend=backend.name).apply_gradients(
+        tlx_optim.Adam(backend=backend.name).apply_gradients(
             zip(_grads(backend, [1, 1], [1, 1]), weights)
         )
     assert_array_equal(backend.to_numpy(weights[0]), [1, 2])
@@ -173,7 +172,7 @@ def _refusal(backend: Backend) -> None:
 
 def _non_finite(backend: Backend) -> None:
     weights = _weights(backend, [0], [0])
-    optimizer = create("sgd", 1.0, on_nonfinite="skip", backend=backend.name)
+    optimizer = tlx_optim.SGD(1.0, on_nonfinite="skip", backend=backend.name)
     for last in (math.nan, math.inf, 2):
         optimizer.apply_gradients(zip(_grads(backend, [1], [last]), weights))
     assert_array_equal(list(map(backend.to_numpy, weights)), [[-1], [-2]])
@@ -183,9 +182,9 @@ def _non_finite(backend: Backend) -> None:
 def _resume(backend: Backend) -> None:
     """A run that starts in NumPy and ends here equals one that stays in NumPy."""
     numpy = get_backend("numpy")
-    (weight,), first = _weights(numpy, [1, -2]), create("adam", 0.1, backend="numpy")
+    (weight,), first = _weights(numpy, [1, -2]), tlx_optim.Adam(0.1, backend="numpy")
     first.apply_gradients(zip(_grads(numpy, [1, 3]), [weight]))
-    moved, second = backend.new_weight(weight), create("adam", backend=backend.name)
+    moved, second = backend.new_weight(weight), tlx_optim.Adam(backend=backend.name)
     second.load_state_dict(first.state_dict())
     first.apply_gradients(zip(_grads(numpy, [-2, 1]), [weight]))
     second.apply_gradients(zip(_grads(backend, [-2, 1]), [moved]))

@@ -9,6 +9,7 @@ from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.jax import traces
 from tlx_optim.backends.jax.carried import Carried
 from tlx_optim.backends.jax.variables import has_value, sharding_of
+from tlx_optim.backends.keras import private
 from tlx_optim.common.aliases import Tensor
 
 
@@ -21,7 +22,7 @@ class JaxEngine(Engine):
     def variables(self) -> list[Any]:
         """Keras asks before each run of updates, which is the last chance to get ready for them."""
         if self.adapter.built and self.is_at_rest():
-            store, weights = self.driver.store, self.adapter._trainable_variables
+            store, weights = self.driver.store, private.trained_variables(self.adapter)
             store.take_edits()
             self._carried.make(weights)
             self.schedules.make_variables(store.backend_for(weights[0]), weights[0])
@@ -31,7 +32,7 @@ class JaxEngine(Engine):
         return self._variables
 
     def is_at_rest(self) -> bool:
-        count = self.adapter._iterations
+        count = private.call_count(self.adapter)
         is_inside = traces.keras_scope() or not traces.is_outermost()
         return not is_inside and has_value(count) and not count.value.is_deleted()
 

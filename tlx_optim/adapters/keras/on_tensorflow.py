@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.ops.control_flow_util import GraphOrParentsInXlaContext
 
 from tlx_optim.adapters.keras.engine import Engine
 from tlx_optim.adapters.keras.schedules import Schedules
 from tlx_optim.adapters.trainer import OWN_STATE, Driver
+from tlx_optim.backends.tensorflow import private
 from tlx_optim.common.scalars import Traced
 from tlx_optim.state.rates import GraphRate, PerUpdate, read_rates
 
@@ -24,7 +24,7 @@ class GraphSchedules(Schedules):
         with tf.init_scope():
             self.make_variables(iterations.backend, iterations.like)
         needs_python = self._driver.schedules() or self._driver.store.owned_adapters
-        if needs_python and not GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()):
+        if needs_python and not private.is_in_xla():
             return read_rates(rates, iterations) | self._from_python(rates, iterations)
         found = super().rates(rates, iterations)
         with tf.init_scope():

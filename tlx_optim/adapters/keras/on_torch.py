@@ -8,6 +8,7 @@ import torch
 from tlx_optim.adapters.keras.engine import Engine
 from tlx_optim.adapters.torch.trainer import TorchOptimizer
 from tlx_optim.adapters.trainer import uncompiled
+from tlx_optim.backends.torch import private
 
 
 class TorchEngine(Engine):
@@ -39,7 +40,7 @@ class AdapterBase(torch.optim.Optimizer):
     )
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
+        if name in ("param_groups", "state", "defaults") or name.startswith(private.HOOKS_PREFIX):
             return getattr(self._engine.torch_adapter, name)
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
 

@@ -11,6 +11,7 @@ import tlx_optim as ours
 from tlx_optim.adapters.keras.schedules import KerasSchedule
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
+from tlx_optim.backends.keras import private
 from tlx_optim.common.aliases import Weights
 from tlx_optim.common.warn import warn
 from tlx_optim.ir.update import EMA, EMA_UPDATE
@@ -58,7 +59,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
             "loss_scale=tlx_optim.LossScale(...)"
         )
     counterpart = counterpart_of(optimizer, _counterparts_with(type(optimizer)))
-    variables = list(optimizer._trainable_variables) or [w for w in model_weights if w.trainable]
+    variables = private.trained_variables(optimizer) or [w for w in model_weights if w.trainable]
     if not variables:
         raise ValueError("the model has no trainable weights")
     options = ("gradient_accumulation_steps", "loss_scale_factor")
@@ -96,7 +97,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         values = shared | {"weight_decay": _decay(optimizer, variable, optimizer.weight_decay)}
         slots = _slots(optimizer, counterpart, place)
         if ema is not None:
-            slots[EMA] = optimizer._model_variables_moving_average[place]
+            slots[EMA] = private.moving_averages(optimizer)[place]
         taken = TakenWeight(variable, values, lr, count, slots, numbers=numbers)
         weights.append(_of_muon(optimizer, taken) if counterpart.kind is ours.Muon else taken)
     return Takeover(counterpart.kind, weights, _clip(optimizer), ema)
@@ -104,7 +105,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
 
 def settings_of(optimizer: Any) -> Any:
     plain = [x for x in vars(optimizer).values() if isinstance(x, float | int | None)]
-    source = optimizer._learning_rate
+    source = private.rate_as_given(optimizer)
     return plain, id(source) if callable(source) else _learning_rate(optimizer)
 
 
@@ -126,7 +127,7 @@ def _counterparts_with(kind: type) -> dict[type, Counterpart]:
 
 
 def _learning_rate(optimizer: Any) -> LearningRate:
-    source = optimizer._learning_rate
+    source = private.rate_as_given(optimizer)
     if isinstance(source, optimizers.schedules.LearningRateSchedule):
         return KerasSchedule(source)
     return source if callable(source) else as_written(keras.ops.convert_to_numpy(source))
@@ -157,7 +158,7 @@ def _ema(optimizer: Any) -> float | None:
         "ema_momentum=1": optimizer.ema_momentum == 1,
     }
     refuse(optimizer, unsupported)
-    if not (progress_of(optimizer) and hasattr(optimizer, "_model_variables_moving_average")):
+    if not (progress_of(optimizer) and private.moving_averages(optimizer)):
         raise ValueError(
             "from_native cannot carry over use_ema before Keras has begun its average: that starts "
             "from the weights after the first step, and ours from those before it. Leave use_ema "
@@ -169,7 +170,7 @@ def _ema(optimizer: Any) -> float | None:
 def _of_muon(optimizer: Any, taken: TakenWeight) -> TakenWeight:
     """Keras's Muon gives some weights to its Adam, and scales the steps but not the decay."""
     variable, values = taken.param, dict(taken.hyperparameters)
-    to_adam = optimizer._should_use_adamw(variable)
+    to_adam = private.muon_leaves_to_adam(optimizer, variable)
     if to_adam:
         values["weight_decay"] = _decay(optimizer, variable, optimizer.adam_weight_decay)
     if optimizer.built:  # A later change of the exclusions moves only the decay.
@@ -189,12 +190,7 @@ def _of_muon(optimizer: Any, taken: TakenWeight) -> TakenWeight:
 
 
 def _decay(optimizer: Any, variable: Any, rate: float | None) -> float:
-    # Newer versions of Keras settle the exclusions when the optimizer is built.
-    if optimizer.built or not hasattr(optimizer, "_is_excluded_from_weight_decay"):
-        decays = optimizer._use_weight_decay(variable)
-    else:
-        decays = not optimizer._is_excluded_from_weight_decay(variable)
-    return (rate or 0.0) if decays else 0.0
+    return (rate or 0.0) if private.decays(optimizer, variable) else 0.0
 
 
 def _slots(optimizer: Any, counterpart: Counterpart, place: int) -> dict[str, Any]:

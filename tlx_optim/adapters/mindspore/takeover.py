@@ -4,11 +4,11 @@ from typing import Any
 
 import mindspore
 from mindspore import Tensor, nn
-from mindspore.nn.optim.optimizer import _ConvertToCell
 
 import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
+from tlx_optim.backends.mindspore import private
 from tlx_optim.common.aliases import Weights
 from tlx_optim.common.warn import warn
 from tlx_optim.state.rates import PerUpdate
@@ -81,7 +81,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
 
 def settings_of(optimizer: Any) -> Any:
     rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate]
-    rates = [x.learning_rate if isinstance(x, _ConvertToCell) else x for x in rates]
+    rates = [x.learning_rate if isinstance(x, private.ConstantRateCell) else x for x in rates]
     names = [*_COUNTERPARTS[type(optimizer)].hyperparameters.values(), "weight_decay", "loss_scale"]
     values = {id(x): x for x in (*rates, *(getattr(optimizer, name) for name in names))}
     return [_plain(x) if isinstance(x, Tensor | float) else key for key, x in values.items()]
@@ -126,7 +126,7 @@ def _warmup(updates: int) -> float:
 
 
 def _rate(source: Any) -> LearningRate:
-    if isinstance(source, _ConvertToCell):
+    if isinstance(source, private.ConstantRateCell):
         source = source.learning_rate
     if isinstance(source, Tensor):
         return _plain(source)

@@ -11,6 +11,7 @@ from mindspore import nn
 from tlx_optim.adapters.mindspore.saved_state import SavedState
 from tlx_optim.adapters.takeover import as_written
 from tlx_optim.adapters.trainer import Driver, NativeAdapter, to_native_step
+from tlx_optim.backends.mindspore import private
 from tlx_optim.common import arguments
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.state.store import Edit
@@ -77,7 +78,7 @@ class MindSporeOptimizer(nn.Optimizer, NativeAdapter):
         if sens <= 1:  # No loss scale is below 1.
             return 1.0
         model = _caller("train", mindspore.train.Model) or _caller("fit", mindspore.train.Model)
-        if model is None or model._loss_scale_manager is None:
+        if model is None or not private.has_loss_scale_manager(model):
             raise ValueError(
                 f"the training cell's sens={sens:g} may be a loss scale, which must be divided "
                 f"out. Set optimizer.loss_scale to {sens:g} if it is one, and to 1 if it is not."

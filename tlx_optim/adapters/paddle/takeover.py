@@ -1,5 +1,6 @@
 """Read an optimizer of paddle.optimizer."""
 
+import inspect
 import math
 import re
 from collections import defaultdict
@@ -14,6 +15,7 @@ import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, counterpart_of, refuse
 from tlx_optim.backends.paddle.models import lr_scale
+from tlx_optim.backends.paddle.private import Attributes
 from tlx_optim.common.aliases import Weights
 from tlx_optim.ir.slots import RESIDUAL
 
@@ -47,21 +49,28 @@ class _Group:
 
     def __init__(self, optimizer: Any, entries: Mapping[str, Any] | None) -> None:
         self._optimizer, self._entries = optimizer, entries
-        self.weights = optimizer._param_groups if entries is None else entries["params"]
-        self.clip = optimizer._grad_clip if entries is None else entries["grad_clip"]
+        self.weights = Attributes(optimizer).param_groups if entries is None else entries["params"]
+        self.clip = Attributes(optimizer).grad_clip if entries is None else entries["grad_clip"]
 
     def get(self, key: str, default: Any = None) -> Any:
         optimizer = self._optimizer
-        if self._entries is not None and key in optimizer._default_dict:
-            return self._entries.get(key, optimizer._default_dict[key])
-        return getattr(optimizer, f"_{key}", getattr(optimizer, key, default))
+        if self._entries is not None and key in Attributes(optimizer).default_dict:
+            return self._entries.get(key, Attributes(optimizer).default_dict[key])
+        # Only a class that takes no such argument may lack it.
+        if key in inspect.signature(type(optimizer)).parameters:
+            return getattr(Attributes(optimizer), key)
+        return getattr(Attributes(optimizer), key, default)
 
 
 def read(optimizer: Any, model_weights: Weights) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
-    if not optimizer._param_groups:
+    if not Attributes(optimizer).param_groups:
         raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")
-    listed = optimizer._param_groups if isinstance(optimizer._param_groups[0], dict) else [None]
+    listed = (
+        Attributes(optimizer).param_groups
+        if isinstance(Attributes(optimizer).param_groups[0], dict)
+        else [None]
+    )
     groups = [_Group(optimizer, entries) for entries in listed]
     accumulators = _accumulators(optimizer, [each for group in groups for each in group.weights])
     weights = []
@@ -70,17 +79,17 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         for weight in group.weights:
             own = accumulators[weight.name]
             slots = {name: own[key] for name, key in counterpart.slots.items() if key in own}
-            if (master := optimizer._master_weights.get(weight.name)) is not None:
+            if (master := Attributes(optimizer).master_weights.get(weight.name)) is not None:
                 slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
             values = shared | {"weight_decay": _weight_decay(optimizer, group, weight)}
-            lr, count = optimizer._learning_rate, _count(own, shared)
+            lr, count = Attributes(optimizer).learning_rate, _count(own, shared)
             weights.append(TakenWeight(weight, values, lr, count, slots, lr_scale(weight), index))
     return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
 
 
 def settings_of(optimizer: Any) -> Any:
-    groups = [each for each in optimizer._param_groups if isinstance(each, dict)]
-    weights = [x for group in groups for x in group["params"]] or optimizer._param_groups
+    groups = [each for each in Attributes(optimizer).param_groups if isinstance(each, dict)]
+    weights = [x for group in groups for x in group["params"]] or Attributes(optimizer).param_groups
     values = [x for each in (vars(optimizer), *groups) for x in each.values()]
     parts = nn.clip.ClipGradBase, regularizer.WeightDecayRegularizer
     values += [getattr(x, "regularizer", None) for x in weights]
@@ -88,7 +97,11 @@ def settings_of(optimizer: Any) -> Any:
     return (
         # A beta may be a tensor, which its owner sets between steps.
         [x.tolist() if isinstance(x, Tensor) else x for x in values if isinstance(x, _PLAIN)],
-        [id(optimizer._learning_rate), id(optimizer._grad_clip), id(optimizer.regularization)],
+        [
+            id(Attributes(optimizer).learning_rate),
+            id(Attributes(optimizer).grad_clip),
+            id(optimizer.regularization),
+        ],
         [
             (lr_scale(x), id(getattr(x, "regularizer", 0)), getattr(x, "need_clip", 1))
             for x in weights
@@ -102,7 +115,7 @@ def progress_of(optimizer: Any) -> Any:
 
 
 def loaded_state_of(optimizer: Any) -> int:
-    return id(optimizer._accumulators_holder)
+    return id(Attributes(optimizer).accumulators_holder)
 
 
 def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:
@@ -135,22 +148,22 @@ def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
         return float(group.get("regularization_coeff", 0.0))
     unknown = type(penalty) is not regularizer.L2Decay
     refuse(optimizer, {f"the regularizer {type(penalty).__name__} of {weight.name}": unknown})
-    return float(penalty._coeff)
+    return float(Attributes(penalty).coeff)
 
 
 def _accumulators(optimizer: Any, weights: Weights) -> dict[str, dict[str, Any]]:
     """Each weight's slots, by the weight's name and then by Paddle's name for the slot."""
     owners = {weight.name: weight.name for weight in weights}
-    owners |= {master.name: name for name, master in optimizer._master_weights.items()}
-    prefix = "" if optimizer._name is None else f"{optimizer._name}_"
+    owners |= {master.name: name for name, master in Attributes(optimizer).master_weights.items()}
+    prefix = "" if Attributes(optimizer).name is None else f"{Attributes(optimizer).name}_"
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     # What set_state_dict() loads before the first step waits here, as "<weight>_<slot>_<number>".
     pattern = re.compile(rf"({'|'.join(map(re.escape, sorted(owners)[::-1]))})_(.+)_\d+")
-    for key, value in optimizer._accumulators_holder.items():
+    for key, value in Attributes(optimizer).accumulators_holder.items():
         if not (match := pattern.fullmatch(key)):
             raise ValueError(f"the state loaded into this optimizer has {key!r}, of no weight here")
         found[owners[match[1]]][match[2].removeprefix(prefix)] = value
-    for slot, by_owner in optimizer._accumulators.items():
+    for slot, by_owner in Attributes(optimizer).accumulators.items():
         for owner, value in by_owner.items():
             found[owners[owner]][slot.removeprefix(prefix)] = value
     return found

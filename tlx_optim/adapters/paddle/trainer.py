@@ -7,6 +7,7 @@ import paddle
 from paddle.optimizer.lr import LRScheduler
 
 from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
+from tlx_optim.backends.paddle import private
 from tlx_optim.common.aliases import Gradient, Weight
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.state.store import Edit
@@ -126,7 +127,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
 def _gradient(weight: Weight) -> Gradient:
     """Paddle's mixed precision may sum a weight's gradients in float32, beside its `.grad`."""
     main = getattr(weight, "main_grad", None)
-    return weight._grad_ivar() if main is None else main
+    return private.grad_of(weight) if main is None else main
 
 
 wrap = PaddleOptimizer

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 import torch
 
+from tlx_optim.backends.torch import private
 from tlx_optim.common.aliases import Gradient, Tensor
 from tlx_optim.state.store import Edit, Progress, Store
 
@@ -23,7 +24,7 @@ def unscale(grads: Sequence[Gradient], scale: Tensor) -> None:
             by_device.setdefault(grad.device, []).append(grad)
     with torch.no_grad():
         for device, alike in by_device.items():
-            torch._foreach_mul_(alike, scale.reciprocal().reshape(()).to(device))
+            private.foreach_mul_(alike, scale.reciprocal().reshape(()).to(device))
 
 
 class Correction:

@@ -4,12 +4,12 @@ from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, finfo
-from torch.utils._pytree import tree_leaves
 
 import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import counterpart_of, refuse
 from tlx_optim.adapters.torch.naming import ADAM_CAN_DECOUPLE, SHARED, plain_rate, torch_naming
+from tlx_optim.backends.torch import private
 from tlx_optim.common.aliases import Weights
 from tlx_optim.state.settings import LearningRate
 
@@ -86,7 +86,7 @@ def settings_of(optimizer: Any) -> Any:
 
 def progress_of(optimizer: Any) -> int:
     """SGD keeps no count, so a hook counts the steps from the first call on."""
-    for hook in optimizer._optimizer_step_post_hooks.values():
+    for hook in private.step_hooks(optimizer):
         if isinstance(hook, _StepCounter):
             return hook.steps
     optimizer.register_step_post_hook(_StepCounter())
@@ -95,7 +95,7 @@ def progress_of(optimizer: Any) -> int:
 
 def stand_in_for(optimizer: Any) -> Any:
     """A copy without the state, if a setting is a tensor, which the user may go on filling."""
-    values = tree_leaves(
+    values = private.tree_leaves(
         [group.get(k) for group in optimizer.param_groups for k in optimizer.defaults]
     )
     if not any(isinstance(value, Tensor) for value in values):
@@ -129,8 +129,7 @@ def _adafactor_eps(optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _has_hooks(optimizer: Any) -> bool:
-    hooks = optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
-    return not all(isinstance(hook, _StepCounter) for hook in hooks.values())
+    return not all(isinstance(hook, _StepCounter) for hook in private.step_hooks(optimizer))
 
 
 def _rates(optimizer: Any) -> list[LearningRate]:

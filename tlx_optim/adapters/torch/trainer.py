@@ -9,7 +9,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from tlx_optim.adapters.torch import eval_mode, scaler
 from tlx_optim.adapters.torch.groups import Groups, GroupsLink, as_real
@@ -32,6 +31,7 @@ from tlx_optim.adapters.torch.state_dicts import (
 from tlx_optim.adapters.torch.watched import watched
 from tlx_optim.adapters.torch.wrappers import WrapperCheck
 from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
+from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
@@ -129,14 +129,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
 
         @wraps(func)
         def step(self: TorchAdapter, *args: Any, **kwargs: Any) -> Any:
-            has_listener = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or _global_optimizer_pre_hooks
-                or _global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
-            return (announced if has_listener else func)(self, *args, **kwargs)
+            return (announced if private.is_step_observed(self) else func)(self, *args, **kwargs)
 
         return step
 
@@ -357,8 +350,8 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
             self._group_options.take_edits(edit, self.param_groups, vars(self)["state"])
             if self._is_stepping:
-                # torch's schedulers mark `step`, and apply no scale to the rate they start from.
-                key = "initial_lr" if hasattr(self.step, "_wrapped_by_lr_sched") else "lr"
+                # torch's schedulers apply no scale to the rate they start from.
+                key = "initial_lr" if private.has_scheduler(self) else "lr"
                 self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"], key)
         self._groups_link.take_settings(edit, self._is_stepping)
         if self._store.recipe.has_sums:

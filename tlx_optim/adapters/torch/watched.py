@@ -9,7 +9,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils import _pytree
+from tlx_optim.backends.torch import private
 
 #: In place of a key, for an edit that may have changed any of them.
 EVERY_KEY = object()
@@ -69,9 +69,5 @@ def watched(state: dict[Any, Any]) -> WatchedState:
     )
 
 
-# `tree_map` goes by exact types, and would pass over these and their tensors.
-for _ours, _plain in [(WatchedEntry, dict), (WatchedState, defaultdict)]:
-    _node = _pytree.SUPPORTED_NODES[_plain]
-    _pytree.register_pytree_node(
-        _ours, _node.flatten_fn, _node.unflatten_fn, flatten_with_keys_fn=_node.flatten_with_keys_fn
-    )
+private.register_pytree_like(WatchedEntry, dict)
+private.register_pytree_like(WatchedState, defaultdict)

@@ -10,9 +10,8 @@ from functools import cache
 from typing import Any
 
 from flax import nnx
-from flax.nnx import graphlib
 
-from tlx_optim.backends.jax import traces
+from tlx_optim.backends.jax import private, traces
 from tlx_optim.backends.jax.carried import Carried
 from tlx_optim.backends.jax.variables import is_of_flax
 
@@ -23,7 +22,7 @@ _exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 @cache
 def register(kind: type) -> None:
-    graphlib.register_graph_node_type(
+    private.register_graph_node(
         kind, _flatten, _refuse, _refuse, lambda reference: reference(), lambda _: None, _init
     )
 
@@ -55,7 +54,7 @@ def _flatten(optimizer: Any) -> tuple[list[tuple[str, Any]], Any]:
 
 
 def _before_leaving(optimizer: Any) -> None:
-    if not _is_in_transformation():
+    if not private.is_in_flax_transformation():
         _exposed.add(optimizer)
         return
     optimizer._gradients.require_no_sums("a compiled function")
@@ -76,7 +75,7 @@ def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
             "Flax can copy an optimizer only into a compiled function, and not with nnx.clone or "
             "nnx.merge outside one, or under jax.disable_jit. Use nnx.update, or save and load."
         )
-    if not _is_in_transformation():
+    if not private.is_in_flax_transformation():
         raise RuntimeError(
             "an optimizer that nnx.merge makes inside jax.jit would never see a new learning "
             "rate. Use nnx.jit, or tlx_optim.to_native(opt) with nnx.Optimizer."
@@ -85,11 +84,6 @@ def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
     own = [variable for each in _children(optimizer).values() for variable in each]
     for outer, inner in zip(own, given, strict=True):
         frame.inner[id(outer)], frame.outer[id(inner)] = inner, outer
-
-
-def _is_in_transformation() -> bool:
-    """One of Flax's own, which reads the variables afresh on each call and writes them back."""
-    return bool(graphlib.GRAPH_CONTEXT.update_context_stacks)
 
 
 def _refuse(optimizer: Any, key: str, *value: Any) -> None:

@@ -81,3 +81,38 @@ def file_places(model: keras.Layer) -> tuple[dict[Place, str], dict[Place, dict[
     store = _RecordingStore()
     saving_lib._save_state(model, store, None, "", set())
     return store.names, store.variables
+
+
+# Optimizers
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """The variables that it was built for; none before it is built."""
+    return list(optimizer._trainable_variables)
+
+
+def call_count(optimizer: keras.Optimizer) -> keras.Variable:
+    """The variable that counts calls of `apply`. The public `iterations` may be a quotient."""
+    return optimizer._iterations
+
+
+def rate_as_given(optimizer: keras.Optimizer) -> Any:
+    """Its schedule, function or variable. The public `learning_rate` is the value now."""
+    return optimizer._learning_rate
+
+
+def moving_averages(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Those of `use_ema`, or none if it has not been built with that."""
+    return getattr(optimizer, "_model_variables_moving_average", [])
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    """Whether `exclude_from_weight_decay` has left `variable` its decay."""
+    # Later releases settle that when the optimizer is built, and refuse to tell before.
+    if optimizer.built or not hasattr(optimizer, "_is_excluded_from_weight_decay"):
+        return optimizer._use_weight_decay(variable)
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def muon_leaves_to_adam(muon: keras.Optimizer, variable: keras.Variable) -> bool:
+    return muon._should_use_adamw(variable)

@@ -20,6 +20,7 @@ try:
     from mindspore.graph.api import _CellGraphExecutor, _JitExecutor
     from mindspore.graph.api import _pynative_executor as _executor
     from mindspore.graph.jit_context import jit_context
+    from mindspore.nn.optim.optimizer import _ConvertToCell
 except ImportError as error:
     raise RuntimeError(
         f"MindSpore {mindspore.__version__} lacks a function that tlx_optim needs ({error}). "
@@ -138,3 +139,13 @@ def is_saved_buffer(cell: mindspore.nn.Cell, name: str) -> bool:
 def parameter_lists(cell: mindspore.nn.Cell) -> dict[str, Any]:
     """The tuples of parameters that a cell keeps apart from `vars(cell)`, by attribute."""
     return dict(cell._params_list)
+
+
+# Training
+
+#: The cell in which an optimizer wraps a group's constant rate, as its `learning_rate`.
+ConstantRateCell = _ConvertToCell
+
+
+def has_loss_scale_manager(model: mindspore.train.Model) -> bool:
+    return model._loss_scale_manager is not None

@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tlx_optim.backends.tensorflow import private
 from tlx_optim.backends.tensorflow.native import ResourceOps
 from tlx_optim.backends.tensorflow.replicas import single_variable
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
@@ -109,7 +110,7 @@ class GraphKernel(Kernel):
             inputs = [tf.constant(table), *grads, *on_device.values()]
             if self.graph is None:
                 self.graph = _traced(self._update, list(map(tf.TensorSpec.from_tensor, inputs)))
-            write = partial(_call, self.graph, inputs)
+            write = partial(private.call_unchecked, self.graph, inputs)
 
         def write_on_device() -> None:
             with tf.device(device):
@@ -169,7 +170,7 @@ class FunctionKernel(ProgramKernel):
                 self._calls, self.weights, grads, *self.slots
             ):
                 handles = [each.handle for each in (*slots, *scratch)]
-                _call(function, [numbers[cohort], weight.handle, grad, *handles])
+                private.call_unchecked(function, [numbers[cohort], weight.handle, grad, *handles])
 
         return write
 
@@ -193,7 +194,9 @@ class FunctionKernel(ProgramKernel):
         )
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
         # It is compiled when it is first called, and that must not be after a write.
-        _call(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])
+        private.call_unchecked(
+            function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)]
+        )
         for variable in (weight, *slots):  # The function holds on to them.
             tf.raw_ops.AssignVariableOp(
                 resource=variable.handle, value=tf.zeros([0], variable.dtype)
@@ -208,15 +211,19 @@ class TensorFlowNorms(Backend):
             return super().global_norm(tensors, order)
         small, norms = defaultdict(list), []
         for tensor in map(tf.convert_to_tensor, tensors):
-            if tensor._num_elements() > _SMALL_VALUES:
-                norms.append(_call(_measure(self, order, tensor.dtype, tensor.shape), [tensor]))
+            if private.element_count(tensor) > _SMALL_VALUES:
+                norms.append(
+                    private.call_unchecked(
+                        _measure(self, order, tensor.dtype, tensor.shape), [tensor]
+                    )
+                )
             else:
                 small[tensor.dtype].append(tensor)
         for dtype, alike in small.items():
             alike += [tf.zeros([1], dtype)] * (-len(alike) % _NORMS_AT_ONCE)
             for start in range(0, len(alike), _NORMS_AT_ONCE):
                 batch = alike[start : start + _NORMS_AT_ONCE]
-                norms.append(_call(_measure(self, order, dtype, None), batch))
+                norms.append(private.call_unchecked(_measure(self, order, dtype, None), batch))
         return norms[0] if len(norms) == 1 else self.global_norm(norms, order)
 
 
@@ -231,8 +238,3 @@ def _measure(backend: Backend, order: float, dtype: Any, shape: Any) -> Any:
 
 def _traced(function: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Any:
     return tf.function(function, autograph=False, **options).get_concrete_function(*inputs)
-
-
-def _call(function: Any, inputs: list[Tensor]) -> Any:
-    # The plan has checked the inputs. Doing so again would cost more than the update.
-    return function._call_flat(inputs, function.captured_inputs)

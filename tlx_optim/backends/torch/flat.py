@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch import foreach
+from tlx_optim.backends.torch import foreach, private
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weights
 from tlx_optim.ir.blocks import BLOCK, TOP_CODES, block_count, scale_positions
 from tlx_optim.ir.code import Code, compute_dtype
@@ -49,7 +49,7 @@ class FlatKernel(ProgramKernel):
     def _versions(self) -> list[int] | None:
         """torch counts the writes to a tensor, unless that was made in inference mode."""
         with suppress(RuntimeError):
-            return [scales._version for scales in self._scales]
+            return [private.version_of(scales) for scales in self._scales]
         return None
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
@@ -98,7 +98,7 @@ class _Layout:
     def for_each_row(self, numbers: list[int]) -> Tensor:
         """A column with the number of each row's weight. An upload would wait for the device."""
         column = self.weights[0].new_zeros((self.rows, 1), dtype=torch.int32)
-        torch._foreach_add_(column.split(self.counts), numbers)
+        private.foreach_add_(column.split(self.counts), numbers)
         return column
 
 
@@ -198,10 +198,10 @@ class _FlatBatch(foreach.Batch):
     def update(self, columns: Columns) -> None:
         views = self._views
         for position in [node.position for node in self._code.nodes if node.op == "input"]:
-            torch._foreach_copy_(views[position], columns[position])
+            private.foreach_copy_(views[position], columns[position])
         self.run()
         for position, _ in self._code.outputs:
-            torch._foreach_copy_(columns[position], views[position])
+            private.foreach_copy_(columns[position], views[position])
 
     def _norms(self, tensors: list[Any]) -> Any:
         return super()._norms(tensors[0].view(-1).split_with_sizes(self._layout.lengths)[::2])

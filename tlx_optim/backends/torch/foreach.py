@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch import small_slots
+from tlx_optim.backends.torch import private, small_slots
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
 from tlx_optim.interface.backend import NORM_VALUES, Backend
 from tlx_optim.ir.blocks import BLOCK, DECODES, ENCODES, block_count
@@ -62,7 +62,7 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
         limit = max(sizes) if is_contiguous and device.type in _FUSED_NORMS else NORM_VALUES
         if places := [place for place, size in zip(places, sizes) if 0 < size <= limit]:
             chosen = [tensors[place] for place in places]
-            found.update(zip(places, torch._foreach_norm(chosen, order, dtype=wide)))
+            found.update(zip(places, private.foreach_norm(chosen, order, dtype=wide)))
     norm = backend.norm
     return [found[i] if i in found else norm(x, order) for i, x in enumerate(tensors)]
 
@@ -88,8 +88,8 @@ def execute(
 
 def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -> list[Any]:
     if not in_place:
-        return list(getattr(torch, f"_foreach_{op}")(first, *others, **options))
-    getattr(torch, f"_foreach_{op}_")(first, *others, **options)
+        return list(private.foreach(op)(first, *others, **options))
+    private.foreach(f"{op}_")(first, *others, **options)
     return first
 
 
@@ -98,7 +98,7 @@ def _copy(targets: list[Any], values: list[Any]) -> None:
     if len(targets) == 1:
         targets[0].copy_(values[0])
     else:
-        torch._foreach_copy_(targets, values)
+        private.foreach_copy_(targets, values)
 
 
 @lru_cache(maxsize=256)

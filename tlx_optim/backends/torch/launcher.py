@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tlx_optim.backends.torch import private
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.code import Code
@@ -144,7 +145,7 @@ class TritonKernel(ProgramKernel):
         on_host = [0.0 if i in rates else x for i, x in enumerate(numbers)]
         table = self._upload(np.array(on_host, np.float64))
         if rates:
-            torch._foreach_copy_([table[i] for i in rates], list(rates.values()))
+            private.foreach_copy_([table[i] for i in rates], list(rates.values()))
         return table, torch.stack(measured) if len(measured) > 1 else (measured or [self._zero])[0]
 
     def _number(self, value: Any) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tlx_optim.backends.torch import private
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.update import Update
@@ -33,8 +34,7 @@ class FusedOps(NativeOps):
     def check(cls, kernel: str, case: Case) -> None:
         device = torch.device(case.device).type
         op = {"momentum": "sgd", "nesterov": "sgd", "amsgrad": "adam"}.get(kernel, kernel)
-        key = torch._C._dispatch_key_for_device(device)
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::_fused_{op}_", key):
+        if not private.has_fused_kernel(op, device):
             raise Unavailable(f"this torch has no _fused_{op}_ for {device}")
 
     @cached_property
@@ -51,19 +51,19 @@ class FusedOps(NativeOps):
         if "skip" in k:
             shared["found_inf"] = k["skip"].to(weights[0].device, torch.float32)
         if self.kernel == "adagrad":
-            torch._fused_adagrad_(
+            private.fused_adagrad_(
                 weights, grads, *slots, self._late_steps, lr_decay=0.0, eps=k["eps"], **shared
             )
         elif self.kernel in ("adam", "amsgrad"):
-            fused, (means, squares, *peaks) = torch._fused_adam_, slots
+            fused, (means, squares, *peaks) = private.fused_adam_, slots
             if k.get("decay"):
-                fused, shared["weight_decay"] = torch._fused_adamw_, k["decay"]
+                fused, shared["weight_decay"] = private.fused_adamw_, k["decay"]
             fused(
                 weights, grads, means, squares, peaks[0] if peaks else [], self._late_steps,
                 beta1=k["beta_1"], beta2=k["beta_2"], eps=k["eps"], amsgrad=bool(peaks), **shared,
             )  # fmt: skip
         else:
-            torch._fused_sgd_(
+            private.fused_sgd_(
                 weights, grads, slots[0] if slots else [], momentum=k.get("momentum", 0.0),
                 dampening=0.0, nesterov=self.kernel == "nesterov", is_first_step=False, **shared,
             )  # fmt: skip

@@ -9,6 +9,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from operator import attrgetter
 from types import CodeType
 from typing import Any, TypeVar
@@ -17,6 +18,8 @@ import torch
 from torch._C._dynamo import eval_frame
 from torch.nn.utils.parametrizations import _WeightNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils import _pytree
 
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
@@ -67,6 +70,7 @@ fused_sgd_, fused_adagrad_ = torch._fused_sgd_, torch._fused_adagrad_
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
 
 
+@cache
 def foreach(operation: str) -> Callable[..., Any]:
     """The form for lists of an operation such as "sqrt" or "sqrt_"."""
     return getattr(torch, f"_foreach_{operation}")
@@ -183,3 +187,40 @@ def is_weight_norm(parametrization: torch.nn.Module) -> bool:
 def unlocked_backend_flags() -> AbstractContextManager[None]:
     """A block in which the flags of `torch.backends` can be set. torch's test helpers lock them."""
     return torch.backends.__allow_nonbracketed_mutation()
+
+
+# Optimizers
+
+#: An optimizer's attributes that start with this hold its hooks.
+HOOKS_PREFIX = "_optimizer_"
+tree_leaves = _pytree.tree_leaves
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """The hooks that run before or after this optimizer's `step`."""
+    hooks = optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
+    return list(hooks.values())
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook, its own or a global one, or the profiler must be told of each step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
+
+
+def has_scheduler(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether one of torch's schedulers has been built for it. They all mark its `step`."""
+    return hasattr(optimizer.step, "_wrapped_by_lr_sched")
+
+
+def register_pytree_like(kind: type, plain: type) -> None:
+    """Make `tree_map`, which goes by exact types, look into `kind` as it does into `plain`."""
+    node = _pytree.SUPPORTED_NODES[plain]
+    _pytree.register_pytree_node(
+        kind, node.flatten_fn, node.unflatten_fn, flatten_with_keys_fn=node.flatten_with_keys_fn
+    )

@@ -4,7 +4,6 @@ A rank's shard may be shorter than another's, or empty. So whatever decides on a
 read from the whole tensors, which look the same on every rank.
 """
 
-import dataclasses
 import math
 import sys
 from collections import defaultdict
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tlx_optim.backends.torch import foreach
+from tlx_optim.backends.torch import foreach, private
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Columns, Grads, Scalars
 from tlx_optim.interface.backend import Backend
@@ -23,9 +22,7 @@ from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
 from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Formula, Kernel, Operand, Selection, Unavailable, Write
 
-_FSDP2 = "torch.distributed" + (
-    ".fsdp" if versions.is_at_least("torch", "2.6") else "._composable.fsdp"
-)
+local, as_shard_of = private.local_shard, private.as_shard_of
 
 
 @cache
@@ -39,11 +36,6 @@ def is_sharded(tensor: Any) -> bool:
     # The module is slow to import, and whoever has a DTensor has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Any) -> Any:
-    """This rank's shard itself: `to_local()` gives a new view whenever autograd is on."""
-    return tensor._local_tensor
 
 
 def placed_like(tensor: Any, weight: Any) -> Any:
@@ -69,17 +61,16 @@ def write(target: Any, whole: Any) -> None:
 
 def reshard(model: Any) -> None:
     """After a forward pass FSDP2 may leave gathered copies in the places of the weights."""
-    if fsdp := sys.modules.get(_FSDP2):
+    if fsdp := sys.modules.get(private.FSDP2):
         for module in model.modules():
             if isinstance(module, fsdp.FSDPModule):
                 module.reshard()
 
 
 def reshard_all() -> None:
-    """For a caller that has the weights, and not their model. torch lists the sharded modules."""
-    if states := sys.modules.get("torch.distributed._composable_state"):
-        for module in list(states._module_state_mapping):
-            reshard(module)
+    """`reshard` every model, for a caller that has only the weights."""
+    for module in private.sharded_modules():
+        reshard(module)
 
 
 def weight_fault(backend: Backend, weight: Any) -> str | None:
@@ -202,13 +193,6 @@ def _summed(tensor: Any) -> Any:
 
     placements = [Replicate() if each.is_partial() else each for each in tensor.placements]
     return tensor.redistribute(placements=placements)
-
-
-def as_shard_of(whole: Any, shard: Any) -> Any:
-    """Not by `from_local`, which would move a shard that is offloaded to the CPU to the card."""
-    meta = whole._spec.tensor_meta._replace(dtype=shard.dtype)
-    spec = dataclasses.replace(whole._spec, tensor_meta=meta)
-    return sys.modules["torch.distributed.tensor"].DTensor(shard, spec, requires_grad=False)
 
 
 def _across_ranks(like: Any, order: float, own: Any) -> Any:
