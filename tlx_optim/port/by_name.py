@@ -47,22 +47,22 @@ def _pieces(sides: Sides, names: Mapping[str, str]) -> tuple[list[Piece], list[P
     A layer moves whole if the user has declared the layout of one of its tensors, or if its own
     framework takes it back and only one side says what its parts are.
     """
-    saved, wanted = list(map(whole, sides.saved.entries)), list(map(whole, sides.wanted.entries))
+    saved, wanted = sides.saved.entries, sides.wanted.entries
     if not sides.are_models:
-        return saved, wanted
+        return list(map(whole, saved)), list(map(whole, wanted))
     uncut_in_file, uncut_in_model = set[str](), {x.name for x in wanted if x.declared}
+    has_unknown = any(not (x.kind or x.parts) for x in (*saved, *wanted))
     by_owner: dict[str, list[Match]] = defaultdict(list)
-    if (uncut_in_model or sides.same_framework) and any(x.parts for x in (*saved, *wanted)):
-        for match in _Matcher(saved, wanted, sides, names).matches:
+    if uncut_in_model or (sides.same_framework and has_unknown):
+        as_stored = _Matcher(list(map(whole, saved)), list(map(whole, wanted)), sides, names)
+        for match in as_stored.matches:
             by_owner[match.wanted.owner_name].append(match)
     for matches in by_owner.values():
         needs_whole = any(_must_move_whole(match, sides) for match in matches)
         if needs_whole and not any(convert(match, sides).problem for match in matches):
             uncut_in_file.update(match.saved.name for match in matches)
             uncut_in_model.update(match.wanted.name for match in matches)
-    return pieces_of(sides.saved.entries, uncut_in_file), pieces_of(
-        sides.wanted.entries, uncut_in_model
-    )
+    return pieces_of(saved, uncut_in_file), pieces_of(wanted, uncut_in_model)
 
 
 def _must_move_whole(match: Match, sides: Sides) -> bool:

@@ -1,5 +1,6 @@
 """Chooses the steps that turn a piece of the file into the piece of the model that it matches."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,6 +47,12 @@ def convert(match: Match, sides: Sides) -> Conversion:
         return _wrong_shape(plain, saved.shape, wanted.shape)
     channels = wanted.channels or saved.channels
     return _after_flatten(plain, channels, sides.same_framework) if channels else plain
+
+
+def is_unchanged(conversions: Sequence[Conversion]) -> bool:
+    """Returns whether the pieces come from one tensor, and each value keeps its place in it."""
+    sources = {conversion.match.saved.entry.name for conversion in conversions}
+    return len(sources) == 1 and all(x.description == UNCHANGED for x in conversions)
 
 
 def _keeps_model_layout(saved: Piece, wanted: Piece, sides: Sides) -> bool:

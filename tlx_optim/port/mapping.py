@@ -11,7 +11,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.text import listed
 from tlx_optim.port import lora, settings, steps
 from tlx_optim.port.allow import Risk
-from tlx_optim.port.conversion import Conversion, convert
+from tlx_optim.port.conversion import Conversion, convert, is_unchanged
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import HINT, Match, Sides, unmatched
 from tlx_optim.port.pieces import Piece
@@ -88,15 +88,21 @@ def entries_of(matches: Iterable[Match], sides: Sides) -> list[MappingEntry]:
     by_tensor: dict[str, list[Conversion]] = {}
     for match in matches:
         by_tensor.setdefault(match.wanted.entry.name, []).append(convert(match, sides))
-    entries = []
-    for conversions in by_tensor.values():
-        target = conversions[0].match.wanted.entry
-        stored = [x for x in conversions if not x.match.saved.left_out]
-        is_full = sum(math.prod(x.match.wanted.shape) for x in stored) == math.prod(target.shape)
-        parts = tuple((x.layout, x.step) for x in stored)
-        step = Join(parts, target.model_shape, None if is_full else target) if parts else None
-        entries.append(MappingEntry(target, step, conversions))
-    return entries
+    return [_entry(conversions) for conversions in by_tensor.values()]
+
+
+def _entry(conversions: Sequence[Conversion]) -> MappingEntry:
+    """Joins the converted pieces of one tensor. If no value moves, it is simply read."""
+    target = conversions[0].match.wanted.entry
+    stored = [x for x in conversions if not x.match.saved.left_out]
+    if not stored:
+        return MappingEntry(target, None, conversions)
+    is_full = sum(math.prod(x.match.wanted.shape) for x in stored) == math.prod(target.shape)
+    if is_full and is_unchanged(stored) and all(x.match.summed is None for x in stored):
+        return MappingEntry(target, lora.read_step(stored[0].match.saved.entry), conversions)
+    parts = tuple((x.layout, x.step) for x in stored)
+    step = Join(parts, target.model_shape, rest=None if is_full else target)
+    return MappingEntry(target, step, conversions)
 
 
 @dataclass

@@ -16,7 +16,7 @@ from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.layers.view import View
-from tlx_optim.port.conversion import UNCHANGED
+from tlx_optim.port.conversion import is_unchanged
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry
 
@@ -34,10 +34,7 @@ class StateTransfer:
         self._file, self._entry = file, entry
         #: The file's tensors whose state it takes.
         self.sources = list({x.saved.entry.name: x.saved.entry for x in entry.matches}.values())
-        #: Whether every value has the place in the model's tensor that it had in the saved one.
-        self.is_unchanged = len(self.sources) == 1 and all(
-            conversion.description == UNCHANGED for conversion in entry.conversions
-        )
+        self.is_unchanged = is_unchanged(entry.conversions)
         self._dtype = np.dtype("float64" if entry.target.dtype == "float64" else "float32")
 
     def slots(self) -> dict[str, Deferred]:
