@@ -10,7 +10,7 @@ from tlx_optim.backends import Backend
 from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, declare
 from tlx_optim.checkpoint.metadata import Json, Metadata
-from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.common.aliases import Param, Tensor, WeightSource
 from tlx_optim.interface.models import Models
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described
@@ -24,7 +24,7 @@ class Contents:
     """The entries of a live model, dict or list, and the means to read and write its tensors."""
 
     backend: Backend
-    model: Any
+    model: WeightSource
     container: str  # "model", "dict" or "list"
     entries: list[Entry]
     params: dict[str, Param]  # The objects that the user holds, by the tensor's name.
@@ -54,7 +54,7 @@ class Contents:
 
 
 def contents_of(
-    model: Any, layouts: Mapping[str, Layout] | None, models: Models | None = None
+    model: WeightSource, layouts: Mapping[str, Layout] | None, models: Models | None = None
 ) -> Contents:
     """Describes a model, dict or list. `models` describes it in place of its own backend."""
     container, described = ("model", models.describe(model)) if models else _describe(model)
@@ -131,7 +131,7 @@ def _order_made(described: Sequence[ModelTensor]) -> list[int | None]:
     return list(map(places.get, range(len(described))))
 
 
-def _describe(model: Any) -> tuple[str, Sequence[ModelTensor]]:
+def _describe(model: WeightSource) -> tuple[str, Sequence[ModelTensor]]:
     if (leaves := tree_leaves(model, with_values=True)) is not None:
         is_list = [name for name, _ in leaves] == list(map(str, range(len(leaves))))
         return "list" if is_list else "dict", [_bare(*leaf) for leaf in leaves]

@@ -35,7 +35,8 @@ def with_averaged_weights(file: WeightFile) -> WeightFile:
     trained = [x for x in file.metadata.entries if tracked.get(x.name, {}).get("count")]
     rules, unknown = {}, set()
     for group in {tracked[entry.name]["group"] for entry in trained}:
-        if (rule := _rule_of(state, group)) is None:
+        rule = _rule_of(state, group)
+        if rule is None:
             unknown.add(group)
         elif has_average(Update(rule)):
             rules[group] = rule

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from tlx_optim.checkpoint.contents import contents_of
 from tlx_optim.checkpoint.metadata import tensor_key
+from tlx_optim.common.aliases import WeightSource
 from tlx_optim.layers.layout import Layout
 from tlx_optim.port.allow import check_allowed, checked_allow
 from tlx_optim.port.files import writing
@@ -16,7 +16,7 @@ from tlx_optim.port.files.stored import WeightFile
 
 def export(
     path: str | os.PathLike[str],
-    model: Any,
+    model: WeightSource,
     *,
     to: str | None = None,
     layouts: Mapping[str, Layout] | None = None,

@@ -5,17 +5,17 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.common.text import printable
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.io.report import LoadReport, notes_of, report_of
-from tlx_optim.io.wrappers import our_optimizer, stores_training
+from tlx_optim.io.wrappers import our_optimizer
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import by_key, frozen, lora
@@ -31,18 +31,19 @@ from tlx_optim.port.probe.recording import Probe
 from tlx_optim.port.probe.search import match_by_probe
 from tlx_optim.port.risks import of_padding_rows
 from tlx_optim.port.transfer import with_residual
+from tlx_optim.state.store import stores_of
 
 _FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
 
 
 def load(
     path: str | os.PathLike[str],
-    optimizer: Any,
-    model: Any,
+    optimizer: object,
+    model: WeightSource,
     names: Mapping[str, str] | None = None,
     *,
     layouts: Mapping[str, Layout] | None = None,
-    probe: Callable[[], Any] | None = None,
+    probe: Callable[[], object] | None = None,
     source: str | None = None,
     skip: Sequence[str] | None = None,
     tolerance: float | None = None,
@@ -128,10 +129,10 @@ def load(
             final = with_averaged_weights(file) if optimizer is None else file
             risks = _risks(final, contents, mapping)
             if optimizer is not None:
-                commit, seen_otherwise = optimizer_state.prepare(
+                commit, of_state = optimizer_state.prepare(
                     optimizer, file, contents, mapping, left_alone
                 )
-                risks += [Risk("matrices", finding) for finding in seen_otherwise]
+                risks += of_state
                 notes += optimizer_state.overrides(optimizer, metadata)
             check_allowed(risks, allow)
             read = final.tensor if optimizer is None else partial(with_residual, file)
@@ -154,8 +155,8 @@ def load(
 
 def compare(
     path: str | os.PathLike[str],
-    model: Any,
-    probe: Callable[[], Any],
+    model: WeightSource,
+    probe: Callable[[], object],
     *,
     names: Mapping[str, str] | None = None,
     layouts: Mapping[str, Layout] | None = None,
@@ -272,7 +273,7 @@ def _checked(tolerance: float | None) -> float | None:
 
 
 def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
-    """Those with a number as their own rate, where no scheduler sets each group's."""
+    """Returns the groups that have a fixed rate of their own, unless a scheduler sets them all."""
     if optimizer is None or any(x._takes_schedulers for x in optimizer._store.adapters()):
         return set()
     overrides = optimizer._store.settings.overrides
@@ -280,8 +281,8 @@ def _pinned_groups(optimizer: Optimizer | None) -> set[int]:
 
 
 def _refuse_averaged(contents: Contents) -> None:
-    """Whichever optimizer has put its averages into the model will overwrite them again."""
-    if any(store.is_paused for store in stores_training(contents)):
+    """Refuses a model that holds an optimizer's averages, as that will overwrite them again."""
+    if any(x.is_paused for x in stores_of(map(contents.tensor, contents.entries))):
         raise RuntimeError(
             "the model holds an optimizer's averaged weights, so a load would be undone when "
             "it gets its trained weights back. Load outside `with opt.averaged():`, and after "
@@ -290,6 +291,7 @@ def _refuse_averaged(contents: Contents) -> None:
 
 
 def _writable(contents: Contents) -> Contents:
+    """Returns `contents`, or raises a ValueError if one of its weights cannot be written."""
     for entry in contents.entries:
         # A model's buffers can be written, though they need not be fit to be weights.
         fault = not entry.buffer and contents.backend.weight_fault(contents.tensor(entry))

@@ -1,13 +1,12 @@
-"""An optimizer's state on its way between a file, where it goes by tensors, and the optimizer."""
+"""Moves an optimizer's state to and from a file, in which it is tied to the model's tensors."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.metadata import Metadata, slot_key
+from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key
 from tlx_optim.common.text import listed
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.programs import has_average
@@ -15,22 +14,17 @@ from tlx_optim.ir.slots import SCALES
 from tlx_optim.ir.update import Update
 from tlx_optim.layers.view import View
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, WeightMapping
 from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 
-Record = dict[str, Any]
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}
-_SEEN_OTHERWISE = (
-    "the saved optimizer saw {} as other matrices than this one does, so training may differ. "
-    "Build both optimizers with params=model, and give a dense layer that holds a query, a key "
-    "and a value a group with split=3"
-)
 
 
-def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[str, LazyArray]]:
-    """The state less its slots, and those by their keys."""
+def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Json, dict[str, LazyArray]]:
+    """Returns the optimizer's state without its arrays, and the slots by their keys in a file."""
     # Reversed, so that a tensor which a dict lists twice goes by its first name.
     entries = {id(contents.tensor(entry)): entry for entry in reversed(contents.entries)}
     state, weights = optimizer._snapshot("the file"), optimizer._store.weights
@@ -50,11 +44,10 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Record, dict[s
             )
         entry, slots = entries[id(weight)], record["slots"]
         record.update(tensor=entry.name, slots=[x for x in slots if not x.endswith(SCALES)])
-        if small := {
-            x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"
-        }:
+        small = {x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"}
+        if small:
             record["slot_dtypes"] = small
-        # For a process that lacks the rule, and must not take the training point for the model.
+        # A process that lacks the rule must not mistake the training point for the model.
         if has_average(Update(optimizer._store.settings.groups[record["group"]].rule)):
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
@@ -69,8 +62,8 @@ def prepare(
     contents: Contents,
     mapping: WeightMapping,
     skipped: Sequence[Collection[str]],
-) -> tuple[Callable[[], None], list[str]]:
-    """Checks the file's state, and returns the function that loads it, with any warnings of views.
+) -> tuple[Callable[[], None], list[Risk]]:
+    """Checks the file's state, and returns the function that loads it, and its risks.
 
     `skipped` has the names that `skip=` leaves out of the file, and then of the model.
     """
@@ -80,46 +73,60 @@ def prepare(
         if record["count"] and name not in used and name not in skipped[0]:
             raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
     known = set(map(id, optimizer._store.weights))
-    place = {name: index for index, name in enumerate(tracked)}
     loaded, seen_otherwise = [], []
     for mapped in mapping.entries:
-        move, target = StateTransfer(file, mapped), mapped.target
-        sources = [source.name for source in move.sources]
-        records = [tracked.get(name) for name in sources]
-        is_weight = not target.buffer or id(contents.tensor(target)) in known
+        transfer, target = StateTransfer(file, mapped), mapped.target
+        records = {source.name: tracked.get(source.name) for source in transfer.sources}
         # Paddle and MindSpore list their running statistics among the parameters.
-        if any(record and (is_weight or record["count"]) for record in records):
-            record = _joined(mapped, sources, records) | {"slots": move.slots()}
-            if "view" in record:
-                here = _view_here(optimizer, contents, target)
-                view = move.view(here, metadata.split(record["group"]))
-                record.update(view=view.as_data(), slots=record["slots"] | move.shaped_slots(view))
-                if record["count"] and not move.is_seen_alike(view):
-                    seen_otherwise.append(target.name)
-            loaded.append((place[record.pop("tensor")], target, record))
-    loaded.sort(key=lambda item: item[0])
-    pairs = [(entry, record) for _, entry, record in loaded]
+        is_weight = not target.buffer or id(contents.tensor(target)) in known
+        if not any(record and (is_weight or record["count"]) for record in records.values()):
+            continue
+        record = _joined(mapped, records) | {"slots": transfer.slots()}
+        if "view" in record:
+            in_model = _view_in_model(optimizer, contents, target)
+            view = transfer.view(in_model, metadata.split(record["group"]))
+            record.update(view=view.as_data(), slots=record["slots"] | transfer.shaped_slots(view))
+            if record["count"] and not transfer.is_seen_alike(view):
+                seen_otherwise.append(target.name)
+        loaded.append((target, record))
+    place = {name: index for index, name in enumerate(tracked)}
+    loaded.sort(key=lambda pair: place[pair[1]["tensor"]])
     state = dict(metadata.optimizer or {})
-    left_alone = {id(contents.tensor(x)): x for x in contents.entries if x.name in skipped[1]}
-    own = snapshot(optimizer._store) if left_alone else {"weights": []}
-    held = list(zip(map(id, optimizer._store.weights), own["weights"]))
-    pairs += [(left_alone[weight], record) for weight, record in held if weight in left_alone]
-    state["weights"] = [record for _, record in pairs]
-    # What is left alone keeps its state, and a last group that has nothing else keeps its settings.
-    groups = state.get("groups")
-    needed = 1 + max((x["group"] for weight, x in held if weight not in left_alone), default=0)
-    if left_alone and isinstance(groups, list) and needed <= len(groups):
-        state["groups"] = groups + own["groups"][len(groups) :]
+    if skipped[1]:
+        loaded += _left_alone(optimizer, contents, skipped[1], state)
+    state["weights"] = [{k: x for k, x in record.items() if k != "tensor"} for _, record in loaded]
     try:
-        commit = optimizer._prepare_restore(state, [contents.params[x.name] for x, _ in pairs])
+        commit = optimizer._prepare_restore(state, [contents.params[x.name] for x, _ in loaded])
     except (TypeError, OverflowError) as error:  # The fault is in the file, not in an argument.
         raise ValueError(str(error)) from None
-    return commit, [_SEEN_OTHERWISE.format(listed(seen_otherwise))] if seen_otherwise else []
+    finding = (
+        f"the saved optimizer saw {listed(seen_otherwise)} as other matrices than this one does, "
+        "so training may differ. Build both optimizers with params=model, and give a dense layer "
+        "that holds a query, a key and a value a group with split=3"
+    )
+    return commit, [Risk("matrices", finding)] if seen_otherwise else []
+
+
+def _left_alone(
+    optimizer: Optimizer, contents: Contents, names: Collection[str], state: Json
+) -> list[tuple[Entry, Json]]:
+    """Returns the optimizer's present records of the skipped tensors, which keep their state.
+
+    Any last groups that hold only such tensors are added to `state`, and so keep their settings.
+    """
+    skipped = {id(contents.tensor(x)): x for x in contents.entries if x.name in names}
+    own = snapshot(optimizer._store)
+    records = list(zip(map(id, optimizer._store.weights), own["weights"]))
+    last_needed = max((x["group"] for weight, x in records if weight not in skipped), default=0)
+    groups = state.get("groups")
+    if isinstance(groups, list) and last_needed < len(groups):
+        state["groups"] = groups + own["groups"][len(groups) :]
+    return [(skipped[weight], record) for weight, record in records if weight in skipped]
 
 
 def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
-    """Notes of the settings that the file's will replace, and of one that it will not."""
-    ema: Record = {"ema": optimizer._store.options.ema}
+    """Yields notes on the optimizer's settings that differ from those of the file."""
+    ema: Json = {"ema": optimizer._store.options.ema}
     states = ema | settings_of(optimizer._store.settings), ema | (metadata.optimizer or {})
     shared = min(len(state["groups"]) for state in states)
     ours, theirs = (_settings(state, shared) for state in states)
@@ -137,8 +144,10 @@ def overrides(optimizer: Optimizer, metadata: Metadata) -> Iterator[str]:
         yield "the saved run's small slots are float32 here: pass slot_dtype= to keep them small"
 
 
-def _settings(state: Record, count: int) -> Record:
-    def rate(value: Any) -> Any:
+def _settings(state: Json, count: int) -> Json:
+    """Returns the settings of a state and of its first `count` groups."""
+
+    def rate(value: Json) -> object:
         return value.get("value", "a function" if "function" in value else "a schedule")
 
     groups = {
@@ -149,11 +158,11 @@ def _settings(state: Record, count: int) -> Record:
     return {"lr": rate(state["lr"]), "ema": state["ema"], **state["hyperparameters"], **groups}
 
 
-def _joined(mapped: MappingEntry, sources: list[str], records: list[Record | None]) -> Record:
-    """Returns the record of a tensor of the model, from those of the `sources` that make it."""
-    target = mapped.target
+def _joined(mapped: MappingEntry, by_source: Mapping[str, Json | None]) -> Json:
+    """Returns the record of a model's tensor, from those of the file's tensors that make it."""
+    target, sources, records = mapped.target, list(by_source), list(by_source.values())
 
-    def history(record: Record | None) -> object:
+    def history(record: Json | None) -> object:
         if record is None or not (record["count"] or record["slots"]):
             return None
         return record["count"], record["group"], sorted(record["slots"]), record.get("tallies")
@@ -166,7 +175,7 @@ def _joined(mapped: MappingEntry, sources: list[str], records: list[Record | Non
         )
     record = dict(next(filter(None, records)))
     if not record["slots"] and None in records:
-        record.pop("view", None)  # It has not begun, and takes the model's word.
+        record.pop("view", None)  # It was never updated, so the model's own view will do.
     elif len({("view" in x, *sorted(x.get("slot_shapes", ()))) for x in records if x}) > 1:
         raise ValueError(f"the views or slot_shapes of {listed(sources)} do not go together")
     if record.get("name") == record["tensor"]:
@@ -176,7 +185,8 @@ def _joined(mapped: MappingEntry, sources: list[str], records: list[Record | Non
     return record | {"shape": list(target.model_shape)}
 
 
-def _view_here(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
+def _view_in_model(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:
+    """Returns how a matrix rule would see the model's tensor in a new run."""
     record = optimizer._store.records.get(id(contents.tensor(entry)))
     own = contents.views.get(entry.name) or (record and record.view)
     return own or View.bare(entry.model_shape)

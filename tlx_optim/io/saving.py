@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,8 +13,9 @@ from tlx_optim.checkpoint import container, file
 from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.contents import Contents, contents_of
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.metadata import Metadata, tensor_key
+from tlx_optim.checkpoint.metadata import Json, Metadata, tensor_key
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.wrappers import our_optimizer
@@ -31,11 +31,11 @@ _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", 
 
 def save(
     path: str | os.PathLike[str],
-    optimizer: Any,
-    model: Any,
+    optimizer: object,
+    model: WeightSource,
     *,
     layouts: Mapping[str, Layout] | None = None,
-    probe: Callable[[], Any] | None = None,
+    probe: Callable[[], object] | None = None,
     trainable_only: bool = False,
 ) -> None:
     """Writes a model and its optimizer to one safetensors file that `load` reads on any framework.
@@ -78,9 +78,10 @@ def save(
 def _gathered(
     optimizer: Optimizer | None,
     contents: Contents,
-    probe: Callable[[], Any] | None,
+    probe: Callable[[], object] | None,
     trainable_only: bool,
 ) -> tuple[Metadata, dict[str, LazyArray]]:
+    """Returns all that the file is to hold."""
     state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
     metadata = contents.metadata(state)
     if trainable_only:
@@ -96,7 +97,8 @@ def _gathered(
     return metadata, arrays
 
 
-def _less_frozen(contents: Contents, tracked: Mapping[str, Any]) -> list[Entry]:
+def _less_frozen(contents: Contents, tracked: Mapping[str, Json]) -> list[Entry]:
+    """Returns the model's entries, with each frozen weight marked as left out."""
     stateful = {name for name, x in tracked.items() if x["count"] or x["slots"]}
     if not (contents.models.marks_frozen or tracked):
         raise ValueError(
@@ -121,8 +123,9 @@ def _write(
     contents: Contents,
     check: Callable[[], None],
 ) -> None:
-    """Reading a sharded tensor takes every process, so each reads them all, in the same order.
+    """Writes the file in the first process.
 
+    Reading a sharded tensor takes every process, so each reads them all, in the same order.
     `check` runs after the last array has been read, and before the file replaces another.
     """
     backend, unread = contents.backend, dict.fromkeys(container.in_order(arrays))

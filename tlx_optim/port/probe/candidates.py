@@ -72,6 +72,7 @@ class Candidates:
                 self._by_sizes.setdefault(sizes, []).append(unit)
 
     def input_of(self, saved: Unit) -> int | None:
+        """Returns the index of the activation that a unit of the file got as its input."""
         call = self._calls.get(saved.layer.owner)
         return call.inputs[saved.input] if call and saved.input < len(call.inputs) else None
 
@@ -106,7 +107,9 @@ class Candidates:
         best = min((evidence for evidence in found if found[evidence]), default=Evidence.NONE)
         likely = []
         for evidence in found:
+            # Without good evidence for any unit, a few with worse evidence are tried too.
             if evidence == best or Evidence.OTHER_INPUT <= best < evidence:
+                # With nothing else to go by, the likeliest is the one after the last match.
                 start = last + 1 if evidence == Evidence.NONE and unit.layer.kind else 0
                 found[evidence].sort(key=partial(self._rank, unit, start))
                 likely += found[evidence][: _WORTH_TRYING.get(evidence)]
@@ -241,7 +244,8 @@ class Chooser:
         self._provisional: dict[Layer, Unit] = {}
         self._offered: dict[Unit, int] = {}
         self._clock = count()
-        self._habits: dict[object, int] = {}
+        #: Which candidate, by its index, was last taken in each kind of situation.
+        self._last_taken: dict[object, int] = {}
 
     def choose(
         self, unit: Unit, inputs: list[np.ndarray] | None, tolerance: float, slack: float
@@ -262,8 +266,8 @@ class Chooser:
         situation = (unit.layer.sizes, evidence, len(options))
         option = self._preferred.get(unit)
         if option not in options:
-            option = options[self._habits.get(situation, 0)]
-        self._habits[situation] = options.index(option)
+            option = options[self._last_taken.get(situation, 0)]
+        self._last_taken[situation] = options.index(option)
         saved, now = option.saved, next(self._clock)
         if holder := self._provisional.pop(saved.layer, None):
             del self.choices[holder]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice, takewhile
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ Watcher = Callable[[str, Arrays], None]
 class Probe:
     """A user's function that runs the model on one batch. Running it leaves the model as it was."""
 
-    def __init__(self, function: Callable[[], Any], contents: Contents) -> None:
+    def __init__(self, function: Callable[[], object], contents: Contents) -> None:
         if not callable(function) or contents.models.is_model(function):
             raise TypeError(
                 "probe must be a function of no arguments that runs the model on one batch, such "

@@ -35,10 +35,12 @@ class Unit:
 
 
 def all_sizes(layer: Layer) -> tuple[Sizes, ...]:
+    """Returns the sizes of all of a layer's tensors, where `Layer.sizes` has only its weights'."""
     return tuple(sorted(piece.sizes for piece in layer.pieces if not piece.is_optional))
 
 
 def singles(layer: Layer) -> list[Layer]:
+    """Returns a layer of unknown kind for each of a layer's tensors."""
     return [Layer(piece.name, None, [piece]) for piece in layer.pieces]
 
 
@@ -88,10 +90,13 @@ def _units(
         elif _is_splittable(layer) and layer not in pinned and _dense_shape(layer) in splits:
             yield from _shares(layer, splits[_dense_shape(layer)])
         else:
-            family = owned[layer.owner]
-            place = family.index(layer)
+            siblings = owned[layer.owner]
+            place = siblings.index(layer)
+            # Attention's parts read the query, key and value. Both directions of an RNN read one.
             reads = 0 if layer.name.removeprefix(layer.owner).strip(".") == "reverse" else place
-            yield Unit(layer, reads, layer is family[-1], None, tuple(family[:place]), len(family))
+            yield Unit(
+                layer, reads, layer is siblings[-1], None, tuple(siblings[:place]), len(siblings)
+            )
 
 
 def _dense_shape(layer: Layer) -> Sizes:
@@ -153,10 +158,10 @@ class PinnedLayers:
         given.check()
         self.layers = {layer for pair in pairs for layer in pair}
         counts = Counter(layer for pair in pairs for layer in pair)
-        if torn := [layer.title for layer, count in counts.items() if count > 1]:
+        if divided := [layer.title for layer, count in counts.items() if count > 1]:
             raise ValueError(
-                f"names= pairs the tensors of {listed(sorted(torn))} with those of several layers, "
-                "which a probe cannot follow. Name whole layers, or leave them to the probe"
+                f"names= pairs the tensors of {listed(sorted(divided))} with those of several "
+                "layers, which a probe cannot follow. Name whole layers, or leave them to the probe"
             )
         self._pairs = pairs
         self._tensors = {x.saved.name: x.wanted.name for x in given.tensors}
@@ -171,7 +176,7 @@ class PinnedLayers:
 def _parted(layers: list[Layer], named: Collection[str]) -> list[Layer]:
     """Cuts each unknown layer that has a `named` tensor into its single tensors."""
 
-    def is_torn(layer: Layer) -> bool:
+    def is_named(layer: Layer) -> bool:
         return not layer.kind and any(piece.name in named for piece in layer.pieces)
 
-    return [x for layer in layers for x in (singles(layer) if is_torn(layer) else [layer])]
+    return [x for layer in layers for x in (singles(layer) if is_named(layer) else [layer])]
