@@ -1,5 +1,8 @@
 """One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore, JAX, Jittor and NumPy."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tlx_optim import lr
 from tlx_optim.adapters.takeover import from_native
 from tlx_optim.adapters.trainer import to_native
@@ -7,16 +10,11 @@ from tlx_optim.backends import Backend, available_backends, get_backend, registe
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config.building import from_config
 from tlx_optim.config.catalog import create, list_optimizers
-from tlx_optim.io.exporting import export
-from tlx_optim.io.loading import compare, load
-from tlx_optim.io.report import LoadReport
-from tlx_optim.io.saving import save
 from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.table import register_layer
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.patterns import groups
-from tlx_optim.port.probe.comparison import Comparison, PortError
 from tlx_optim.rule import MatrixRule, Rule, Slot
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
@@ -24,23 +22,53 @@ from tlx_optim.rules.adagrad import Adagrad
 from tlx_optim.rules.adam import Adam, AdamW
 from tlx_optim.rules.adamax import Adamax
 from tlx_optim.rules.adan import Adan, AdanBelief
+from tlx_optim.rules.ademamix import AdEMAMix
 from tlx_optim.rules.ftrl import Ftrl
 from tlx_optim.rules.lamb import Lamb
 from tlx_optim.rules.lars import LARS
 from tlx_optim.rules.lion import Lion
 from tlx_optim.rules.muon import Muon
 from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.prodigy import Prodigy
 from tlx_optim.rules.radam import RAdam
 from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
 from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.step.pipeline import NonFiniteGradientError
 
+if TYPE_CHECKING:
+    from tlx_optim.io.exporting import export
+    from tlx_optim.io.loading import compare, load
+    from tlx_optim.io.report import LoadReport
+    from tlx_optim.io.saving import save
+    from tlx_optim.port.probe.comparison import Comparison, PortError
+else:
+    # A program that only trains never loads the code for files and porting.
+    _ON_FIRST_USE = {
+        "export": "tlx_optim.io.exporting",
+        "compare": "tlx_optim.io.loading",
+        "load": "tlx_optim.io.loading",
+        "LoadReport": "tlx_optim.io.report",
+        "save": "tlx_optim.io.saving",
+        "Comparison": "tlx_optim.port.probe.comparison",
+        "PortError": "tlx_optim.port.probe.comparison",
+    }
+
+    def __getattr__(name):
+        if name not in _ON_FIRST_USE:
+            raise AttributeError(f"module 'tlx_optim' has no attribute {name!r}")
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
+
+    def __dir__():
+        return sorted({*globals(), *_ON_FIRST_USE})
+
+
 __version__ = "0.2.0"
 
 __all__ = [
     "LARS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -68,6 +96,7 @@ __all__ = [
     "NonFiniteGradientError",
     "Optimizer",
     "PortError",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "Rule",

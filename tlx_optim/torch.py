@@ -3,6 +3,7 @@
 Each class only spells out its arguments, for editors and type checkers. `DropIn` does the work.
 """
 
+import math
 import sys
 from typing import Any
 
@@ -17,6 +18,7 @@ from tlx_optim.common.aliases import Unpack
 __all__ = [
     "LARS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -32,6 +34,7 @@ __all__ = [
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
     "ScheduleFreeAdamW",
@@ -617,6 +620,68 @@ class ScheduleFreeAdamW(DropIn, kind=tlx_optim.ScheduleFreeAdamW):
         weight_decay: float = 0.0,
         *,
         warmup_steps: int = 0,
+        **options: Unpack[CommonArguments],
+    ) -> None:
+        self._build(locals())
+
+
+class AdEMAMix(DropIn, kind=tlx_optim.AdEMAMix):
+    """`tlx_optim.AdEMAMix` as a `torch.optim.Optimizer`.
+
+    Example:
+        >>> import torch, tlx_optim.torch as optim
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> optimizer = optim.AdEMAMix([w], lr=0.1, betas=(0.9, 0.999, 0.9999))
+        >>> w.sum().backward()
+        >>> optimizer.step()
+        >>> w.detach().round(decimals=2)
+        tensor([0.9000, 0.9000])
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 0.001,
+        betas: tuple[float, float, float] = (0.9, 0.999, 0.9999),
+        alpha: float = 5.0,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        eps_root: float = 0.0,
+        warmup_steps: int = 0,
+        **options: Unpack[CommonArguments],
+    ) -> None:
+        self._build(locals())
+
+
+class Prodigy(DropIn, kind=tlx_optim.Prodigy):
+    """`tlx_optim.Prodigy` as a `torch.optim.Optimizer`. Each group shows the estimate as "d".
+
+    Example:
+        >>> import torch, tlx_optim.torch as optim
+        >>> w = torch.ones(2, requires_grad=True)
+        >>> optimizer = optim.Prodigy([w], safeguard_warmup=True)
+        >>> w.sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.param_groups[0]["d"]
+        1e-06
+    """
+
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        beta3: float | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        decouple: bool = True,
+        use_bias_correction: bool = False,
+        safeguard_warmup: bool = False,
+        d0: float = 1e-6,
+        d_coef: float = 1.0,
+        growth_rate: float = math.inf,
         **options: Unpack[CommonArguments],
     ) -> None:
         self._build(locals())

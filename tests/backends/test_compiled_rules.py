@@ -1,4 +1,4 @@
-"""Matrix rules, tallies, averages and statistics inside each framework's compiler."""
+"""Matrix rules, sums, averages and statistics inside each framework's compiler."""
 
 import numpy as np
 import pytest
@@ -28,6 +28,17 @@ BUILDS = {
     "Adafactor": lambda x: tlx_optim.Adafactor(
         0.1, grad_clip=CLIP, params=[{"params": x[:1], "split": 3}, {"params": x[1:]}]
     ),
+    "Prodigy": lambda x: tlx_optim.Prodigy(
+        d0=0.1,
+        weight_decay=3.0,
+        decouple=False,
+        d_coef=10.0,
+        use_bias_correction=True,
+        grad_clip=tlx_optim.ClipByGlobalNorm(1.0),
+        on_nonfinite="skip",
+        params=[{"params": x[:1]}, {"params": x[1:], "lr_scale": 0.5}],
+    ),
+    "AdEMAMix": lambda x: tlx_optim.AdEMAMix(0.1, warmup_steps=4, params=x),
     "Lion": lambda x: tlx_optim.Lion(0.1, params=x),
     "RAdam": lambda x: tlx_optim.RAdam(0.1, params=x),
     "ScheduleFreeAdamW": lambda x: tlx_optim.ScheduleFreeAdamW(
@@ -40,7 +51,7 @@ BUILDS = {
 
 
 def is_slow(compiler, name):
-    return name in ("Lion", "RAdam", "stack", "unequal parts") or compiler.name in (
+    return name in ("Lion", "RAdam", "AdEMAMix", "stack", "unequal parts") or compiler.name in (
         "tf.function",
         "paddle.sot",
     )
@@ -55,12 +66,15 @@ def test_it_follows_the_eager_run(compiler, name):
     def script(run):
         for step in range(7):
             run.opt.lr = [0.1, 0.2, 0.05][step % 3]
-            skips = step == 4 and name == "ScheduleFreeAdamW"
+            skips = step == 4 and name in ("ScheduleFreeAdamW", "Prodigy")
             run.step(eager=step == 2, factor=np.nan if skips else 1.0)
         found = [[*each.values()] for each in run.opt.stats().values()] if name == "Muon" else []
         if name in ("Muon", "ScheduleFreeAdamW"):
             with run.opt.averaged():
                 found += values(run.backend, run.weights)
+        if name == "Prodigy":
+            assert run.opt.d > 0.1
+            found.append(run.opt.d)
         extras.append(np.concatenate([[], *found], None))
 
     assert_follows_eager(compiler, BUILDS[name], script)

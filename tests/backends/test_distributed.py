@@ -200,7 +200,7 @@ def test_a_sharded_checkpoint_resumes_on_two_processes_and_on_one(runs, name, re
     + [
         f"{engine} {each}"
         for engine in ("mirrored", "mirrored_function")
-        for each in ("Muon global", "Adafactor tensor")
+        for each in ("Muon global", "Adafactor tensor", "Prodigy global")
     ],
 )
 @pytest.mark.exhaustive(when=problem.is_exhaustive)

@@ -156,7 +156,7 @@ def main():
     mirrored = tf.distribute.MirroredStrategy(DEVICES, tf.distribute.ReductionToOneDevice())
     for name, compiled in (("mirrored", False), ("mirrored_function", True)):
         report.add_common(name, partial(Mirrored, compiled))
-        for optimizer in ("Muon global", "Adafactor tensor"):
+        for optimizer in ("Muon global", "Adafactor tensor", "Prodigy global"):
             report.add_recipe(name, partial(Mirrored, compiled), optimizer)
         for sparse in ("dense", "rows"):
             report.add(f"{name} embedding {sparse}", partial(embedding, mirrored, compiled, sparse))

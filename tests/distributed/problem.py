@@ -40,9 +40,11 @@ def bare(kind):
     return {"use_muon": True} if kind == "Muon" else {}
 
 
-#: Each also keeps an average and statistics. The five have every kind of slot and of tally.
-KINDS = ("Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW")
+#: Each also keeps an average and statistics. They have every kind of slot and of number.
+KINDS = ("Muon", "Adafactor", "Lion", "RAdam", "ScheduleFreeAdamW", "Prodigy")
 CLIPS = {"global": ClipByGlobalNorm(0.5), "tensor": ClipGradByNorm(0.2)}
+#: With these, the sums over both ranks raise Prodigy's estimate within the few steps.
+_GROWING = {"d0": 0.1, "d_coef": 30.0}
 RECIPES = {
     f"{kind} {name}": partial(
         getattr(tlx_optim, kind),
@@ -51,6 +53,7 @@ RECIPES = {
         ema=None if (kind, name) == ("ScheduleFreeAdamW", "global") else 0.5,
         stats=True,
         **bare(kind),
+        **_GROWING if kind == "Prodigy" else {},
     )
     for kind in KINDS
     for name, clip in CLIPS.items()
@@ -58,6 +61,7 @@ RECIPES = {
 _QUICK = {
     *("fsdp Muon global", "fsdp Adafactor tensor", "fsdp Lion tensor", "fsdp RAdam global"),
     *("fsdp ScheduleFreeAdamW global", "fsdp drop-in Muon", "fsdp drop-in Adafactor"),
+    *("fsdp Prodigy global", "fsdp Prodigy tensor", "mirrored Prodigy global"),
     *("fsdp attention Muon 0", "mirrored Muon global", "mirrored Adafactor tensor"),
 }
 

@@ -105,6 +105,22 @@ CASES = {
             **BETAS,
         },
     ),
+    "AdEMAMix": ("AdEMAMix", {"lr": 0.005}),
+    "AdEMAMix-warmup": (
+        "AdEMAMix",
+        {"lr": 0.005, "beta_3": 0.99, "alpha": 2.0, "eps": 1e-7, "eps_root": 1e-15}
+        | {"warmup_steps": 30, "weight_decay": 0.1, **BETAS},
+    ),
+    "Prodigy": ("Prodigy", {"lr": 0.1}),
+    "Prodigy-warmup": (
+        "Prodigy",
+        {"lr": 1.0, "use_bias_correction": True, "safeguard_warmup": True, "growth_rate": 1.1}
+        | {"beta3": 0.9, "d0": 1e-4, "d_coef": 0.5, "eps": 1e-7, **BETAS, **DECAY},
+    ),
+    "Prodigy-coupled": (
+        "Prodigy",
+        {"lr": 0.1, "beta_1": 0.0, "beta_2": 0.99, "decouple": False, **DECAY},
+    ),
     # The default of eps[0] follows the dtype, and these runs are in two.
     "Adafactor": ("Adafactor", {"lr": 0.05, "eps": (2**-23, 1e-3)}),
     "Adafactor-decay": (
@@ -117,7 +133,7 @@ _TORCH_SLOTS = {
     "momentum_buffer": "momentum", "sum": "accumulator", "square_avg": "mean_square",
     "acc_delta": "mean_square_delta", "grad_avg": "mean", "exp_avg": "mean",
     "exp_avg_sq": "mean_square", "max_exp_avg_sq": "max_mean_square", "exp_inf": "peak",
-    "exp_avg_diff": "mean_difference", "z": "z", "variance": "mean_square",
+    "exp_avg_diff": "mean_difference", "z": "z", "s": "s", "variance": "mean_square",
     "row_var": "row_mean_square", "col_var": "column_mean_square",
 }  # fmt: skip
 
@@ -130,6 +146,8 @@ def oracle(case):
         return run(tlx_optim.create(name, kernel="ops", **options), SCENARIO, "numpy", "float64")
     if name == "Ftrl":
         return _keras_ftrl(**options)
+    if name == "AdEMAMix":
+        return _optax_ademamix(**options)
     if name == "AdanBelief":
         return _adan_belief(**options)
     if not options.get("bias_correction", True):
@@ -164,7 +182,9 @@ def _torch(name, options):
         return (
             tensor.detach()
             .numpy()
-            .reshape(like.shape if tensor.shape == param.shape else tensor.shape)
+            .reshape(
+                like.shape if tensor.shape in (param.shape, (param.numel(),)) else tensor.shape
+            )
         )
 
     slots = [
@@ -199,6 +219,10 @@ def _torch_optimizer(name, options, params):
         optimizer = AdamWScheduleFree(params, **options)
         optimizer.train()
         return optimizer
+    if name == "Prodigy":
+        from prodigyopt import Prodigy
+
+        return Prodigy(params, **options)
     if name == "Adafactor":
         options["beta2_decay"] = options.pop("beta_2_decay", -0.8)
     if name == "Lion":
@@ -246,6 +270,39 @@ def _keras_ftrl(lr, lr_power=-0.5, weight_decay=0.0, **options):
         for total, linear in zip(optimizer._accumulators, optimizer._linears)
     ]
     return RunResult([np.array(variable) for variable in variables], slots)
+
+
+def _optax_ademamix(
+    lr, beta_1=0.9, beta_2=0.999, beta_3=0.9999, alpha=5.0, warmup_steps=0, **options
+):
+    import jax
+    import optax
+
+    def share(count):
+        return min((int(count) + 1) / warmup_steps, 1) if warmup_steps else 1
+
+    def half_life(beta):
+        return np.log(0.5) / np.log(beta)
+
+    def slow_beta(count):
+        return 0.5 ** (1 / np.interp(share(count), [0, 1], [half_life(beta_1), half_life(beta_3)]))
+
+    with jax.enable_x64():
+        tx = optax.contrib.ademamix(
+            lambda count: lr * SCENARIO.lr_factor(int(count)),
+            *(beta_1, beta_2, slow_beta, lambda count: alpha * share(count)),
+            **options,
+        )
+        weights = [jax.numpy.array(w, "float64") for w in SCENARIO.weights]
+        state = tx.init(weights)
+        for grads in SCENARIO.grads:
+            updates, state = tx.update([g.astype("float64") for g in grads], state, weights)
+            weights = optax.apply_updates(weights, updates)
+    slots = [
+        dict(zip(("mean", "slow_mean", "mean_square"), map(np.array, each)))
+        for each in zip(state[0].m1, state[0].m2, state[0].nu)
+    ]
+    return RunResult(list(map(np.array, weights)), slots)
 
 
 def _uncorrected_adam(lr, bias_correction, weight_decay=0.0):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.helpers.support import BACKENDS, values, weight
-from tlx_optim import Adafactor, Adan, ClipByGlobalNorm
+from tlx_optim import Adafactor, Adan, ClipByGlobalNorm, Prodigy
 from tlx_optim.lr import ExponentialDecay
 
 _random = np.random.default_rng(0)
@@ -27,9 +27,15 @@ def adan(weights, lr=None, **options):
 
 
 def adafactor(weights):
-    """Slots of other shapes, a second algorithm with tallies, and an average."""
+    """Slots of other shapes, a second algorithm with numbers of its own, and an average."""
     groups = [{"params": weights[:1]}, {"params": weights[1:], "optimizer": "ScheduleFreeAdamW"}]
     return Adafactor(ExponentialDecay(0.1, 0.8), params=groups, ema=0.8)
+
+
+def prodigy(weights, params=None):
+    """Numbers of the whole optimizer, from sums over two groups."""
+    groups = params or [{"params": weights[:1]}, {"params": weights[1:], "lr_scale": 0.5}]
+    return Prodigy(d0=0.01, weight_decay=0.1, grad_clip=ClipByGlobalNorm(1.0), params=groups)
 
 
 def own_loop(build=adan, rates=None, epochs=1):

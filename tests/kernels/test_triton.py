@@ -17,6 +17,7 @@ from tests.cuda.ahead_of_time import binary, grids, ptx
 from tests.cuda.cases import CLIPS, MATRIX_RULES, OPTIMIZERS
 from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Unavailable
+from tlx_optim.testing.conformance import built_in_optimizers
 
 ROOT = Path(__file__).parents[2]
 #: The sums of a norm do fuse their products, in float64.
@@ -55,7 +56,7 @@ def test_the_card_command_fails_without_a_card():
 
 def test_the_checks_cover_every_optimizer():
     ours = {type(build()).__name__ for build in (OPTIMIZERS | MATRIX_RULES).values()}
-    assert len(ours - {"Optimizer"}) == 19
+    assert len(ours - {"Optimizer"}) == len(built_in_optimizers())
 
 
 @pytest.mark.exhaustive(when=lambda capability, name, **_: capability == 80 and name != "AMSGrad")

@@ -113,6 +113,8 @@ class DropIn(TorchAdapter):
         keywords = {key: x for key, x in options.items() if x != declared[key].default}
         for key, value in (self._own_defaults | keywords).items():
             self.defaults[_ADAMW_BETAS if key == "betas" else key] = value
+        for group in self.param_groups:  # Loggers read Prodigy's "d" before the first step too.
+            group.update(optimizer._store.shared_numbers() if naming.of(group) == naming else {})
         self._link(Driver(optimizer, step_schedules=True), naming)
         self._check_groups()
 

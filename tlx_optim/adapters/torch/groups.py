@@ -128,10 +128,11 @@ class GroupsLink:
             seen.values = values
 
     def take_shared_numbers(self, edit: Edit) -> None:
+        shown = self._shared or self._store.shared_numbers()
         edited = {
             name: float(entries[name])
             for entries in self._summing_groups()
-            for name, value in self._shared.items()
+            for name, value in shown.items()
             if entries.get(name, value) != value
         }
         if edited:
