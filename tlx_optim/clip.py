@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Gradient, Tensor
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of
@@ -28,14 +29,22 @@ class GradClip:
     Args:
         fn: Takes that list, and returns one dense tensor of the same shape for each. A subclass
             with its own `__call__` needs none.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> centered = tlx_optim.GradClip(lambda grads: [g - g.mean() for g in grads])
+        >>> w = np.zeros(2)
+        >>> tlx_optim.SGD(1.0, grad_clip=centered).apply_gradients([(np.array([1.0, 3.0]), w)])
+        >>> w
+        array([ 1., -1.])
     """
 
-    def __init__(self, fn: Callable[[list[Any]], Iterable[Any]] | None = None) -> None:
+    def __init__(self, fn: Callable[[list[Gradient]], Iterable[Gradient]] | None = None) -> None:
         if not callable(fn) and type(self).__call__ is GradClip.__call__:
             raise TypeError(f"GradClip takes a function of a list of gradients, got {fn!r}")
         self._fn = fn
 
-    def __call__(self, grads: list[Any]) -> Any:
+    def __call__(self, grads: list[Gradient]) -> Iterable[Gradient]:
         assert self._fn is not None
         return self._fn(grads)
 
@@ -46,7 +55,7 @@ class TracedClip(GradClip):
     def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:
         raise NotImplementedError
 
-    def __call__(self, grads: Iterable[Any]) -> list[Any]:
+    def __call__(self, grads: Iterable[Gradient]) -> list[Gradient]:
         """Clipped copies, in the same dtypes. A None stays None."""
         result = list(grads)
         places = [place for place, grad in enumerate(result) if grad is not None]
@@ -65,17 +74,21 @@ class TracedClip(GradClip):
                 result[place] = backend.cast(clipped, backend.dtype(result[place]))
         return result
 
-    def _measure(self, global_norm: Callable[[list[Any], float], Any], grads: list[Any]) -> Any:
+    def _measure(
+        self, global_norm: Callable[[list[Gradient], float], Tensor], grads: list[Gradient]
+    ) -> Tensor:
         """The global norm that `_transform` reads, if it reads one."""
         return None
 
-    def _apply(self, backend: Backend, grads: list[Any], global_norm: Any) -> list[Any]:
+    def _apply(
+        self, backend: Backend, grads: list[Gradient], global_norm: Tensor
+    ) -> list[Gradient]:
         """The clipped gradients, in the dtype that they are computed in."""
         program = clip_program(self._transform)
         alike = defaultdict(list)
         for place, grad in enumerate(grads):
             alike[backend.dtype(grad), backend.device(grad)].append(place)
-        clipped: dict[int, Any] = {}
+        clipped: dict[int, Gradient] = {}
         for places in alike.values():
             column = [grads[place] for place in places]
             results = kernels_of(backend).execute(
@@ -88,7 +101,7 @@ class TracedClip(GradClip):
         return {"type": type(self).__name__} | without_infinities(dataclasses.asdict(self))
 
     def _set(self, name: str, **bounds: float) -> None:
-        """An infinite threshold is no limit, and is the usual way to only measure the norm."""
+        """Check the field `name`. It may be infinite, the usual way to only measure the norm."""
         value = arguments.real(name, getattr(self, name), finite=False, **bounds)
         object.__setattr__(self, name, value)
 
@@ -111,6 +124,11 @@ class ClipGradByValue(TracedClip):
     Args:
         clip_min: The lower bound; `-math.inf` for none.
         clip_max: The upper bound; `math.inf` for none.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> tlx_optim.ClipGradByValue(-1, 1)([np.array([0.5, -3.0])])
+        [array([ 0.5, -1. ])]
     """
 
     clip_min: float = -1.0
@@ -130,6 +148,12 @@ class ClipGradByNorm(TracedClip):
 
     Args:
         clip_norm: The largest 2-norm that a gradient may have.
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> clip = tlx_optim.ClipGradByNorm(1.0)
+        >>> [g.round(3) for g in clip([np.array([3.0, 4.0]), np.array([0.5])])]
+        [array([0.6, 0.8]), array([0.5])]
     """
 
     clip_norm: float = 0.1
@@ -150,6 +174,14 @@ class ClipByGlobalNorm(TracedClip):
     Args:
         clip_norm: The largest joint norm. With `math.inf` it only measures.
         norm_type: The order of the norm: 1, 2, or `math.inf`, also as "inf".
+
+    Example:
+        >>> import numpy as np, tlx_optim
+        >>> opt = tlx_optim.SGD(1.0, grad_clip=tlx_optim.ClipByGlobalNorm(1.0))
+        >>> weights = [np.zeros(1), np.zeros(1)]
+        >>> opt.apply_gradients(zip([np.array([3.0]), np.array([4.0])], weights))
+        >>> opt.grad_norm, np.round(weights, 3).tolist()
+        (5.0, [[-0.6], [-0.8]])
     """
 
     clip_norm: float
@@ -164,7 +196,9 @@ class ClipByGlobalNorm(TracedClip):
             raise ValueError(f"norm_type must be 1, 2 or inf, got {self.norm_type!r}")
         object.__setattr__(self, "norm_type", order if order == math.inf else int(order))
 
-    def _measure(self, global_norm: Callable[[list[Any], float], Any], grads: list[Any]) -> Any:
+    def _measure(
+        self, global_norm: Callable[[list[Gradient], float], Tensor], grads: list[Gradient]
+    ) -> Tensor:
         return global_norm(grads, self.norm_type)
 
     def _transform(self, ops: Ops, g: Value, global_norm: Value) -> Value:

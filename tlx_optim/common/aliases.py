@@ -21,6 +21,8 @@ Param: TypeAlias = Any
 Gradient: TypeAlias = Any
 #: A tensor of one element, or a function with no arguments that computes one.
 Loss: TypeAlias = Tensor | Callable[[], Tensor]
+#: A Python number, or a tensor of one element.
+Number: TypeAlias = Any
 #: A framework's model, a dict of name to weight, a tree or a list of weights, or one weight.
 WeightSource: TypeAlias = Any
 
@@ -29,8 +31,8 @@ Params: TypeAlias = Sequence[Param]
 Grads: TypeAlias = Sequence[Gradient]
 Shape: TypeAlias = tuple[int, ...]
 #: Numbers by name. In a graph, or where one has been measured on a device, it is a tensor.
-Numbers: TypeAlias = Mapping[str, Any]
+Numbers: TypeAlias = Mapping[str, Number]
 #: A number or a tensor for each scalar that a program reads.
-Scalars: TypeAlias = Sequence[Any]
+Scalars: TypeAlias = Sequence[Number]
 #: A list of tensors for each input of a program: the weights, their gradients, and each slot.
 Columns: TypeAlias = Sequence[Sequence[Tensor]]

@@ -51,7 +51,7 @@ def integer(
     return int(value)
 
 
-def is_list(value: Any) -> bool:
+def is_list(value: object) -> bool:
     """Whether it is a list, a tuple or a config library's sequence, such as OmegaConf's."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes)
 
@@ -62,13 +62,13 @@ def several(name: str, value: Any, count: int) -> tuple[Any, ...]:
     return tuple(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
 
-def choice(name: str, value: Any, options: Iterable[str]) -> str:
+def choice(name: str, value: object, options: Iterable[str]) -> str:
     """Return the option that `value` spells, in any letter case and with spaces trimmed."""
     known = {option.lower(): option for option in options}
     if not isinstance(value, str):

@@ -25,7 +25,9 @@ _FOREIGN = {
 }
 
 
-def build(config: Any, where: str, types: Mapping[str, type[T]], read: Reader | None = None) -> T:
+def build(
+    config: object, where: str, types: Mapping[str, type[T]], read: Reader | None = None
+) -> T:
     """Construct what {"type": name, argument: value, ...} describes."""
     with located(where):
         name, arguments = split_off(config, "type", types)
@@ -50,7 +52,7 @@ def construct(cls: type[T], config: Mapping[Any, Any], where: str, read: Reader 
         return cls(**arguments)
 
 
-def split_off(config: Any, key: str, names: Iterable[str]) -> tuple[Any, dict[Any, Any]]:
+def split_off(config: object, key: str, names: Iterable[str]) -> tuple[Any, dict[Any, Any]]:
     """Return `config[key]`, which says which of `names` it describes, and the other entries."""
     if not isinstance(config, Mapping):
         raise TypeError(f"expected a dict with the key {key!r}, got {config!r}")
@@ -116,5 +118,5 @@ def located(where: str) -> Iterator[None]:
         raise kind(f"{where}: {error}").with_traceback(error.__traceback__) from None
 
 
-def _folded(key: Any) -> str:
+def _folded(key: object) -> str:
     return str(key).strip().lower()

@@ -10,7 +10,7 @@ from typing import Any, get_args
 class Fields:
     """A dict whose fields are checked as they are read. A fault is a ValueError."""
 
-    def __init__(self, value: Any, where: str) -> None:
+    def __init__(self, value: object, where: str) -> None:
         if not isinstance(value, Mapping):
             raise ValueError(f"{where} must be a dict, got {value!r:.60}")
         self.value, self.where = value, where

@@ -12,15 +12,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tlx_optim.common.aliases import Number, Tensor
+
 #: Below this size, an exponent's power series has all of float32's digits within a few terms.
 SMALL_EXPONENT = 0.25
 
 
-def _forward(operation: Callable[[Any, Any], Any]) -> Callable[[Traced, Any], Traced]:
+def _forward(operation: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Traced, Number], Traced]:
     return lambda a, b: a.wrap(operation(a.tensor, a.operand(b)))
 
 
-def _both_ways(operation: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def _both_ways(operation: Callable[[Tensor, Tensor], Tensor]) -> tuple[Any, Any]:
     return _forward(operation), _forward(lambda a, b: operation(b, a))
 
 
@@ -31,10 +33,10 @@ class Traced:
     The floats that it is combined with get that dtype too. A framework might round them to float32.
     """
 
-    tensor: Any
+    tensor: Tensor
     backend: Any
     #: A tensor on the device that computes.
-    like: Any
+    like: Tensor
 
     __add__, __radd__ = _both_ways(operator.add)
     __sub__, __rsub__ = _both_ways(operator.sub)
@@ -44,19 +46,19 @@ class Traced:
     __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
     __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
 
-    def __rpow__(self, base: Any) -> Traced:
+    def __rpow__(self, base: Number) -> Traced:
         if is_float32(self) and _is_near_one(base):
             # Rounding such a base would change its logarithm, and each step would add to the error.
             return math.e ** (self * math.log(base))
         return self.wrap(self.operand(base) ** self.tensor)
 
-    def __floordiv__(self, other: Any) -> Traced:
+    def __floordiv__(self, other: Number) -> Traced:
         # A compiler may multiply by the reciprocal, and 49 * (1 / 49) is under 1. For other > 0.
         guess = (self / other).apply("floor")
         rest = self - guess * other
         return where(rest < 0, guess - 1, where(rest < other, guess, guess + 1))
 
-    def __mod__(self, other: Any) -> Traced:
+    def __mod__(self, other: Number) -> Traced:
         return self - self // other * other
 
     def __neg__(self) -> Traced:
@@ -68,7 +70,7 @@ class Traced:
     def __bool__(self) -> bool:
         raise TypeError("a compiled step cannot branch on the step count or the learning rate")
 
-    def wrap(self, tensor: Any) -> Traced:
+    def wrap(self, tensor: Tensor) -> Traced:
         return Traced(tensor, self.backend, self.like)
 
     def apply(self, name: str) -> Traced:
@@ -77,7 +79,7 @@ class Traced:
             raise TypeError(f"the {self.backend.name} backend needs math.{name} for this schedule")
         return self.wrap(getattr(self.backend.math, name)(self.tensor))
 
-    def operand(self, value: Any) -> Any:
+    def operand(self, value: Number) -> Number:
         """A number or a tensor, as a tensor that combines with this one."""
         if isinstance(value, Traced):
             return value.tensor
@@ -87,7 +89,7 @@ class Traced:
 Scalar = float | Traced
 
 
-def where(condition: bool | Traced, a: Any, b: Any) -> Any:
+def where(condition: bool | Traced, a: Number, b: Number) -> Number:
     """`a` if `condition` else `b`. Both are computed, so neither may raise."""
     if not isinstance(condition, Traced):
         return a if condition else b
@@ -95,7 +97,7 @@ def where(condition: bool | Traced, a: Any, b: Any) -> Any:
     return condition.wrap(choose(condition.tensor, condition.operand(a), condition.operand(b)))
 
 
-def piecewise(x: Scalar, boundaries: Sequence[float], piece: Callable[[int], Any]) -> Any:
+def piecewise(x: Scalar, boundaries: Sequence[float], piece: Callable[[int], Number]) -> Number:
     """`piece(k)`, where k counts the rising `boundaries` up to `x`. A tensor computes them all."""
     if not isinstance(x, Traced):
         return piece(bisect_right(boundaries, x))
@@ -130,27 +132,27 @@ def polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
     return value
 
 
-def is_float32(x: Any) -> bool:
+def is_float32(x: object) -> bool:
     """Whether `x` is in a graph for a device with no float64: a TPU, Apple's GPU or an Ascend."""
     return isinstance(x, Traced) and x.backend.widest_dtype(x.like) == "float32"
 
 
-def _is_near_one(base: Any) -> bool:
+def _is_near_one(base: Number) -> bool:
     return isinstance(base, float) and base > 0 and abs(math.log(base)) < SMALL_EXPONENT
 
 
-def total(values: Sequence[Any]) -> Scalar:
+def total(values: Sequence[Number]) -> Scalar:
     return sum(values) if any(isinstance(x, Traced) for x in values) else math.fsum(values)
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Number, b: Number) -> Number:
     return where(a < b, b, a)
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Number, b: Number) -> Number:
     return where(a > b, b, a)
 
 
-def bare(value: Any) -> Any:
+def bare(value: Number) -> Number:
     """The tensor inside a `Traced`. Any other value is returned as it is."""
     return value.tensor if isinstance(value, Traced) else value

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import compress
 from threading import current_thread, main_thread
+from types import FrameType
 from typing import Any
 
 _SIGNALS = sorted(_signal.valid_signals())
@@ -27,7 +28,7 @@ def _deferring() -> Iterator[None]:
     global _waiting
     handled = compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
     handlers: dict[int, Callable[..., Any]] = {each: _signal.getsignal(each) for each in handled}
-    arrived: dict[int, Any] = {}
+    arrived: dict[int, FrameType | None] = {}
     restoring = False
     # Setting a handler drops what C code, such as faulthandler, has put over it. For Ctrl-C that
     # is welcome: MindSpore's would end the process before a run could be saved.
@@ -36,7 +37,7 @@ def _deferring() -> Iterator[None]:
     for number, action in actions.items():
         _sigaction(number, None, action)
 
-    def defer(number: int, frame: Any) -> None:
+    def defer(number: int, frame: FrameType | None) -> None:
         if _waiting or restoring:
             arrived[number] = frame
         else:

@@ -2,12 +2,13 @@
 
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from tlx_optim.clip import CLIPS_BY_NAME
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.config_reading import (
     build,
     construct,
@@ -36,6 +37,16 @@ def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides:
         config: A dict such as `get_config()` gives, or the path of a JSON, YAML or TOML file of it.
         **overrides: Arguments of the constructor, in place of the config's values. A config with
             "groups" needs `params=`: the model, dict or list whose weights the groups name.
+
+    Example:
+        >>> import tlx_optim
+        >>> opt = tlx_optim.from_config({
+        ...     "optimizer": "AdamW",
+        ...     "lr": {"type": "CosineAnnealingDecay", "learning_rate": "3e-4", "T_max": 1000},
+        ...     "grad_clip": {"type": "ClipByGlobalNorm", "clip_norm": 1.0},
+        ... })
+        >>> opt.current_lr, opt.grad_clip
+        (0.0003, ClipByGlobalNorm(clip_norm=1.0, norm_type=2))
     """
     if isinstance(config, Mapping):
         return _optimizer(config, overrides)
@@ -45,7 +56,7 @@ def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides:
         return _optimizer(read_file(Path(config)), overrides)
 
 
-def _optimizer(config: Any, overrides: dict[str, Any]) -> Optimizer:
+def _optimizer(config: object, overrides: dict[str, Any]) -> Optimizer:
     name, others = split_off(config, "optimizer", catalog.list_optimizers())
     cls = optimizer_class(name)
     keys = _setting_names(cls)
@@ -86,12 +97,12 @@ def _setting(key: str, value: Any) -> Any:
     return list(map(plain, value)) if is_list else plain(value)
 
 
-def _clip(clip: Any, where: str) -> Any:
+def _clip(clip: object, where: str) -> Callable[..., object]:
     return clip if callable(clip) else build(clip, where, CLIPS_BY_NAME)
 
 
 def _groups(
-    configs: Any, keys: list[str], params: Any, merge: bool = False
+    configs: Any, keys: list[str], params: WeightSource, merge: bool = False
 ) -> list[dict[str, Any]]:
     if not arguments.is_list(configs):
         raise TypeError(f'groups must be a list of dicts with the key "params", got {configs!r}')
@@ -117,7 +128,7 @@ def _groups(
 
 
 def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
-    """`keys` are the optimizer's. A group with another algorithm has that one's."""
+    """A group's entries, which may be among the optimizer's `keys`, or its own optimizer's."""
     if any(str(key).strip().lower() == "optimizer" for key in config):
         name, _ = split_off(config, "optimizer", catalog.list_optimizers())
         keys = _setting_names(optimizer_class(name))
@@ -125,7 +136,7 @@ def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]
     return with_known_keys(config, [*GROUP_KEYS, *own])
 
 
-def _select(selector: Any, names: Names) -> list[int]:
+def _select(selector: object, names: Names) -> list[int]:
     """The places of the weights that a name, a pattern or a position stands for."""
     if isinstance(selector, str) and len(names.places.get(selector, ())) == 1:
         return names.places[selector]

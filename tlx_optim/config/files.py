@@ -11,12 +11,12 @@ from typing import Any
 from tlx_optim.common.config_reading import plain
 
 
-def read_file(path: Path) -> Any:
+def read_file(path: Path) -> object:
     parse = {".yaml": _yaml, ".yml": _yaml, ".toml": _toml}.get(path.suffix.lower(), _json)
     return parse(path.read_bytes())
 
 
-def _json(data: bytes) -> Any:
+def _json(data: bytes) -> object:
     try:
         # Given bytes, json finds the encoding itself: UTF-8, 16 or 32, with or without a BOM.
         return json.loads(data, object_pairs_hook=_without_duplicates)
@@ -24,7 +24,7 @@ def _json(data: bytes) -> Any:
         raise ValueError(f"not valid JSON: {error}") from None
 
 
-def _toml(data: bytes) -> Any:
+def _toml(data: bytes) -> object:
     toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "tomli")
     try:
         return toml.loads(data.decode("utf-8-sig"))
@@ -32,7 +32,7 @@ def _toml(data: bytes) -> Any:
         raise ValueError(f"not valid TOML in UTF-8: {error}") from None
 
 
-def _yaml(data: bytes) -> Any:
+def _yaml(data: bytes) -> object:
     try:
         yaml = importlib.import_module("yaml")
     except ImportError as error:

@@ -18,7 +18,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
-from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.interface.models import Models
 from tlx_optim.ir.code import HALF_DTYPES
@@ -40,7 +40,7 @@ NORM_VALUES = 1 << 23
 _MATH = ("sqrt", "abs", "maximum", "minimum", "where", "sum", "max", "stack")
 
 
-def math_of(module: Any, **overrides: Callable[..., Any]) -> SimpleNamespace:
+def math_of(module: object, **overrides: Callable[..., Tensor]) -> SimpleNamespace:
     """Make a backend's `math`: the functions with NumPy's names and meanings.
 
     They are `sqrt`, `abs`, `maximum`, `minimum`, `where`, `sum`, `max` and `stack`. `maximum` and
@@ -121,7 +121,7 @@ class Backend(ABC):
     # ---- Tensors ---------------------------------------------------------------------------------
 
     @abstractmethod
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         """Whether `value`, which may be any object, is a tensor or a weight of this framework."""
 
     @abstractmethod
@@ -199,7 +199,7 @@ class Backend(ABC):
         """
         return self.variable(np.full(shape, value, dtype), like)
 
-    def scalar(self, value: Any, dtype: str, like: Tensor) -> Tensor:
+    def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         """`value`, a number or a tensor, as a tensor of `dtype` that combines with `like`."""
         if self.is_tensor(value):
             return self.cast(value, dtype)
@@ -217,7 +217,7 @@ class Backend(ABC):
         """A float32 `tensor`, with its values rounded to those that `dtype` has."""
         return self.cast(self.cast(tensor, dtype), "float32")
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         """The context that every update runs in. No gradient may be recorded in it."""
         return nullcontext()
 
@@ -230,16 +230,16 @@ class Backend(ABC):
     #: Whether weights have a `.grad`, and so `take_grad_attributes` and `set_grad_attributes` work.
     uses_grad_attributes = False
 
-    def recording(self) -> AbstractContextManager[Any]:
+    def recording(self) -> AbstractContextManager[object]:
         """The context in which a loss must be computed to be differentiated later."""
         return nullcontext()
 
-    def gradients_enabled(self) -> AbstractContextManager[Any]:
+    def gradients_enabled(self) -> AbstractContextManager[object]:
         """The context that the closure of `apply_gradients` runs in."""
         return self.recording()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
     ) -> tuple[Tensor, list[Gradient]]:
         """Differentiate a loss.
 
@@ -260,7 +260,7 @@ class Backend(ABC):
         )
 
     def hand_over(
-        self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]
+        self, loss: Loss, weights: Weights, take: Callable[[int, Gradient], None]
     ) -> Tensor:
         """Differentiate a loss, and return it, without ever holding all the gradients.
 
@@ -268,11 +268,11 @@ class Backend(ABC):
         """
         raise NotImplementedError
 
-    def gradient_versions(self, totals: Grads) -> Any:
+    def gradient_versions(self, totals: Grads) -> object:
         """A value that changes when `gradients` overwrites one of `totals`."""
         return None
 
-    def check_loss(self, loss: Any) -> Tensor:
+    def check_loss(self, loss: Tensor) -> Tensor:
         """Return `loss` if it is a tensor of one element, and else raise."""
         if not self.is_tensor(loss):
             raise TypeError(
@@ -290,7 +290,7 @@ class Backend(ABC):
         """The sum of two gradients of one weight. Either may be sparse."""
         return a + b
 
-    def added_to(self, totals: Grads | None, grads: Grads) -> list[Any]:
+    def added_to(self, totals: Grads | None, grads: Grads) -> list[Gradient]:
         """Each of `grads` plus its total, for `gradients` to return. A None counts as zero."""
         if totals is None or all(grad is None for grad in grads):
             return list(grads)
@@ -308,7 +308,7 @@ class Backend(ABC):
             return grad
         return self.unscale(grad, 1.0, "float32")
 
-    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Gradient:
+    def unscale(self, grad: Gradient, scale: Number, dtype: str) -> Gradient:
         """A dense or sparse gradient divided by `scale`, computed and returned in `dtype`."""
         return self.cast(grad, dtype) / self.scalar(scale, dtype, grad)
 
@@ -361,7 +361,7 @@ class Backend(ABC):
         there, here = map(self.device, (grad, weight))
         return None if there == here else f"is on {there}, but the weight is on {here}"
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         """A summary of `weights` and `grads`, such as their shapes and dtypes, to compare by `==`.
 
         The optimizer takes it on every step, and while it stays equal, repeats no checks and keeps
@@ -379,7 +379,7 @@ class Backend(ABC):
     ) -> Callable[[Grads], bool]:
         """A function of later gradients: whether the fingerprint and slots are unchanged."""
 
-        def taken(grads: Grads) -> Any:
+        def taken(grads: Grads) -> object:
             return self.fingerprint(weights, grads), self.has_addresses and self.addresses(slots)
 
         expected = taken(grads)
@@ -584,7 +584,7 @@ class Backend(ABC):
         """The real weight, given what stands for it in the graph being traced."""
         return weight
 
-    def call_hook(self, hook: Callable[[list[Tensor]], Any], grads: list[Tensor]) -> Any:
+    def call_hook(self, hook: Callable[[list[Tensor]], Grads], grads: list[Tensor]) -> Grads:
         """Call a user's `GradClip` on `grads`. A graph's backend may have to do more for that."""
         return hook(grads)
 
@@ -609,13 +609,13 @@ class GraphBackend(Backend):
     def is_tensor(self, value: object) -> bool:
         return self.eager.is_tensor(value)
 
-    def dtype(self, tensor: Any) -> str:
+    def dtype(self, tensor: Tensor) -> str:
         return self.eager.dtype(tensor)
 
-    def to_numpy(self, tensor: Any) -> Any:
+    def to_numpy(self, tensor: Tensor) -> np.ndarray:
         return self.eager.to_numpy(tensor)
 
-    def new_weight(self, array: Any, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         return self.eager.new_weight(array, dtype)
 
     def is_trainable(self, tensor: Tensor) -> bool:

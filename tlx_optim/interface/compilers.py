@@ -26,10 +26,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
+from tlx_optim.common.aliases import Loss, Tensor
 from tlx_optim.interface.registry import WITH_COMPILERS
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-SwapHook = Callable[[Any], Any]
+SwapHook = Callable[[object], object]
 
 #: The frameworks whose compilers have not been told of the marked functions yet.
 _waiting = set(WITH_COMPILERS)
@@ -42,7 +43,7 @@ _hidden: list[Callable[..., Any]] = []
 
 class _Paused(threading.local):
     #: The frame hook that a marked function has taken away, and the function that sets it.
-    hook: tuple[SwapHook, Any] | None = None
+    hook: tuple[SwapHook, object] | None = None
 
 
 _paused = _Paused()
@@ -116,14 +117,14 @@ def outside_compilers(function: Function) -> Function:
     return cast(Function, marked)
 
 
-def inside_compilers(loss: Any) -> Any:
+def inside_compilers(loss: Loss) -> Loss:
     """Wrap a user's loss function so that the paused compiler sees it, and compiles the model."""
     if _paused.hook is None or not callable(loss):
         return loss
     return functools.partial(_call_with_hook, *_paused.hook, loss)
 
 
-def _call_with_hook(swap: SwapHook, hook: Any, function: Callable[[], Any]) -> Any:
+def _call_with_hook(swap: SwapHook, hook: object, function: Callable[[], Tensor]) -> Tensor:
     before = swap(hook)
     try:
         return function()

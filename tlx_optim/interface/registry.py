@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
 
 from tlx_optim.common import arguments, versions
+from tlx_optim.common.aliases import Param, Tensor, WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.models import Models
@@ -143,7 +143,7 @@ def canonical_name(name: str) -> str:
     return arguments.choice("backend", key, _entries)
 
 
-def backend_of(value: Any) -> Backend:
+def backend_of(value: object) -> Backend:
     """The backend whose tensor or model `value` is."""
     backend = find_backend(value)
     if backend is None:
@@ -153,7 +153,7 @@ def backend_of(value: Any) -> Backend:
     return backend
 
 
-def find_backend(value: Any) -> Backend | None:
+def find_backend(value: object) -> Backend | None:
     """The backend whose tensor or model `value` is, or None."""
     packages = set(packages_of(value))
     if packages == {"builtins"}:
@@ -167,7 +167,7 @@ def find_backend(value: Any) -> Backend | None:
     return _first_owner(value, own) or _first_owner(value, _plug_ins())
 
 
-def packages_of(value: Any) -> tuple[str, ...]:
+def packages_of(value: object) -> tuple[str, ...]:
     """The top-level packages that define the class of `value` and its bases."""
     return packages_of_class(type(value))
 
@@ -184,7 +184,7 @@ def _cached_packages(kind: type) -> tuple[str, ...]:
     return tuple({module.partition(".")[0] for module in modules})
 
 
-def models_of(backend: Backend, value: Any) -> Models:
+def models_of(backend: Backend, value: object) -> Models:
     """What reads this model or weight. Keras and Flax have their own, whatever runs them."""
     for package in _MODEL_LIBRARIES:
         if package in packages_of(value):
@@ -192,7 +192,7 @@ def models_of(backend: Backend, value: Any) -> Models:
     return backend.models.for_value(value)
 
 
-def is_model(value: Any) -> bool:
+def is_model(value: object) -> bool:
     backend = find_backend(value)
     return backend is not None and models_of(backend, value).is_model(value)
 
@@ -204,7 +204,7 @@ def _library_models(backend: Backend, package: str) -> Models:
     return backend.models if isinstance(backend.models, kind) else kind(backend)
 
 
-def tree_leaves(tree: Any, *, with_values: bool) -> list[tuple[str, Any]] | None:
+def tree_leaves(tree: WeightSource, *, with_values: bool) -> list[tuple[str, Tensor]] | None:
     """The named tensors in nested containers, if their backend takes such trees; else None."""
     leaf = tree
     while isinstance(leaf, Mapping | list | tuple) and leaf:
@@ -231,7 +231,7 @@ def backends_in_use() -> list[Backend]:
     return list(_loaded.values())
 
 
-def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | None, bool]:
+def trainer_for(backend: Backend | None, params: Iterable[Param]) -> tuple[str | None, bool]:
     """The folder of `adapters` for `to_native` with these weights, and whether it needs params=."""
     if any("keras" in packages_of(param) for param in params):
         return "keras", False
@@ -243,7 +243,7 @@ def trainer_for(backend: Backend | None, params: Iterable[Any]) -> tuple[str | N
     return name, name != "jax"
 
 
-def _first_owner(value: Any, names: Iterable[str]) -> Backend | None:
+def _first_owner(value: object, names: Iterable[str]) -> Backend | None:
     for name in names:
         backend = get_backend(name)
         if backend.is_tensor(backend.unwrap(value)) or models_of(backend, value).is_model(value):

@@ -14,19 +14,22 @@ run them, each with its own `BlockOps`.
 
 import math
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tlx_optim.ir.code import Code, Node
 from tlx_optim.ir.rounding import NOISE_RANGE
 
+#: Rows of `BLOCK` values, or a column with a value for each row, as a `BlockOps` holds them.
+Block: TypeAlias = Any
+
 BLOCK = 64
 TOP_CODES = {"int8": 127, "uint8": 255}
 #: The operations of a program that stand for `decode` and for `encode`, with the codes' dtype.
 DECODES = {f"decode_{dtype}": dtype for dtype in TOP_CODES}
 ENCODES = {f"encode_{dtype}": dtype for dtype in TOP_CODES}
-#: Those that take the two results of `encode` apart.
+#: The operations that take the two results of `encode` apart.
 PICKS = ("codes", "scales")
 
 #: Sizes below are in the bits of a float32, where this much is a factor of 2.
@@ -48,43 +51,43 @@ class BlockOps:
     This class computes in NumPy.
     """
 
-    def apply(self, name: str, *operands: Any) -> Any:
+    def apply(self, name: str, *operands: Block) -> Block:
         """abs, minimum, maximum or where, with NumPy's meaning."""
         return getattr(np, name)(*operands)
 
-    def cast(self, x: Any, dtype: str) -> Any:
-        """A float loses its fraction."""
+    def cast(self, x: Block, dtype: str) -> Block:
+        """`x` in the other type. A float is rounded towards 0."""
         return x.astype(dtype)
 
-    def reinterpret(self, x: Any, dtype: str) -> Any:
+    def reinterpret(self, x: Block, dtype: str) -> Block:
         """The same bits in the other type. `x` is not negative."""
         return x.view(dtype)
 
-    def row_maxima(self, rows: Any) -> Any:
-        """Of integers."""
+    def row_maxima(self, rows: Block) -> Block:
+        """A column with the largest integer of each row."""
         return rows.max(1, keepdims=True)
 
-    def masked(self, condition: Any, x: Any) -> Any:
+    def masked(self, condition: Block, x: Block) -> Block:
         """`x` where the condition holds, and 0 elsewhere."""
         return np.where(condition, x, x.dtype.type(0))
 
-    def positive(self, x: Any) -> Any:
-        """0 in the place of a negative float or a NaN."""
+    def positive(self, x: Block) -> Block:
+        """`x`, with 0 in the place of each negative float or NaN."""
         return self.masked(x > 0.0, x)
 
-    def multiply_add(self, rows: Any, factors: Any, terms: Any, dtype: str) -> Any:
+    def multiply_add(self, rows: Block, factors: Block, terms: Block, dtype: str) -> Block:
         """`rows * factors + terms`, for rows of integers and two columns of `dtype`."""
         return self.cast(rows, dtype) * factors + terms
 
-    def with_sign(self, sizes: Any, is_negative: Any) -> Any:
+    def with_sign(self, sizes: Block, is_negative: Block) -> Block:
         return self.apply("where", is_negative, -sizes, sizes)
 
-    def times_sign(self, sizes: Any, codes: Any) -> Any:
+    def times_sign(self, sizes: Block, codes: Block) -> Block:
         """Finite `sizes` times -1, 0 or 1, as their codes are."""
         return self.with_sign(self.masked(self.apply("abs", codes) > 0, sizes), codes < 0)
 
 
-def decode(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
+def decode(ops: BlockOps, codes: Block, scales: Block, dtype: str) -> Block:
     """The values that rows of integer `codes` stand for."""
     word = ops.reinterpret(ops.apply("abs", scales), "int32")
     units = word % _HALF
@@ -95,8 +98,8 @@ def decode(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
     return ops.times_sign(sizes, codes) if dtype == "int8" else ops.masked(codes > 0, sizes)
 
 
-def decode_version_2(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
-    """The same for a block whose scale is positive, as format version 2 stored them.
+def decode_version_2(ops: BlockOps, codes: Block, scales: Block, dtype: str) -> Block:
+    """`decode`, for a block whose scale is positive, as format version 2 stored them.
 
     torch's state dicts, Orbax and MindSpore put such blocks straight into the slots, so a step must
     read them. A kernel that can tell the two versions apart ahead calls only one of these.
@@ -106,14 +109,14 @@ def decode_version_2(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
     return x * x if dtype == "uint8" else x
 
 
-def decode_either(ops: BlockOps, codes: Any, scales: Any, dtype: str) -> Any:
+def decode_either(ops: BlockOps, codes: Block, scales: Block, dtype: str) -> Block:
     values, earlier = (each(ops, codes, scales, dtype) for each in (decode, decode_version_2))
     return ops.apply("where", scales < 0.0, values, earlier)
 
 
 def encode(
-    ops: BlockOps, values: Any, noise: Any, dtype: str, least: int = _LEAST
-) -> tuple[Any, Any]:
+    ops: BlockOps, values: Block, noise: Block, dtype: str, least: int = _LEAST
+) -> tuple[Block, Block]:
     """Integer codes and scales for rows of `values`, rounded so that they are right on average.
 
     `noise` has an integer below `NOISE_RANGE` for each row. A NaN becomes 0.
@@ -145,7 +148,7 @@ def block_count(size: int) -> int:
 
 
 def scale_positions(code: Code) -> set[int]:
-    """The inputs that have a value for each block."""
+    """The positions of the inputs that are the scales of 8-bit slots."""
     return {slot.scales for slot in coded_slots(code).values()}
 
 
@@ -161,7 +164,7 @@ class CodedSlot(NamedTuple):
 
 
 def coded_slots(code: Code) -> dict[int, CodedSlot]:
-    """By the input position of their codes."""
+    """The 8-bit slots that `code` writes, by the input position of their codes."""
     picked = {code.nodes[index][:2]: position for position, index in code.outputs}
     return {
         picked["codes", (i,)]: CodedSlot(ENCODES[node.op], picked["scales", (i,)], *node.args)

@@ -40,6 +40,7 @@ class Instruction(NamedTuple):
 
 @lru_cache(maxsize=256)
 def schedule(code: Code) -> tuple[Instruction, ...]:
+    """Returns the nodes as instructions, fused where they can be, and in place where safe."""
     instructions = _fused(code)
     last_read = {arg: each.result for each in instructions.values() for arg in each.args}
     last_read |= {index: len(code.nodes) for _, index in code.outputs}

@@ -3,11 +3,15 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tlx_optim.common.aliases import Number, Numbers
 from tlx_optim.ir.code import GRADIENT, SCALARS, Code, Node, ancestors
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
 from tlx_optim.ir.trace import FIXED, NOT_A_TENSOR, ONE, ZERO, Form, Trace
+
+#: Gives the scalars of some code, from those of the step and the trace's constants.
+ScalarFormula = Callable[[Numbers, Sequence[float]], list[Number]]
 
 _EXPRESSIONS = expressions(where="")
 
@@ -16,15 +20,15 @@ class Program(NamedTuple):
     """Code, and how to work out its scalars from those of a step."""
 
     code: Code
-    formula: Callable[[Mapping[str, Any], Sequence[float]], list[Any]]
+    formula: ScalarFormula
     constants: tuple[float, ...]
 
-    def scalars(self, step: Mapping[str, Any]) -> list[Any]:
+    def scalars(self, step: Numbers) -> list[Number]:
         return self.formula(step, self.constants)
 
 
 def lower(trace: Trace, *, simplify: bool) -> Program:
-    """Arithmetic on numbers alone stays on the host, in float64.
+    """Returns the program of a trace. Arithmetic on numbers alone stays on the host, in float64.
 
     With `simplify`, terms that a constant 0 or 1 switches off are left out. Without it the code
     does not depend on any number, so a new hyperparameter needs no new kernel.
@@ -50,7 +54,7 @@ _ZERO, _ONE = _Term(-1, "0.0", ZERO), _Term(-1, "1.0", ONE)
 
 
 @lru_cache(maxsize=256)
-def _lowered(form: Form, simplify: bool) -> tuple[Code, Any]:
+def _lowered(form: Form, simplify: bool) -> tuple[Code, ScalarFormula]:
     builder = _Builder(simplify, keeps_shapes=form.has_shapes)
     constants = map("constants[{}]".format, itertools.count())
     terms: list[_Term] = []

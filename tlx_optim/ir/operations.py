@@ -4,17 +4,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from tlx_optim.common.aliases import Tensor
+
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "pow": "**"}
 _COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 ARITHMETIC = (*_ARITHMETIC, "neg")
 COMPARISONS = tuple(_COMPARISONS)
-#: Those of matrix rules alone. A reduction keeps its axes, with the length 1.
+#: The operations that only matrix rules have. A reduction keeps its axes, with the length 1.
 REDUCTIONS = ("mean", "norm_over")
 ON_AXES = (*REDUCTIONS, "matmul", "product_sum", "transpose", "reshape", "rows", "join")
 
 
-def function_of(op: str, math: Any = None) -> Callable[..., Any]:
+def function_of(op: str, math: object = None) -> Callable[..., Any]:
     """Python's operator, or else the function of `math`, which has NumPy's names."""
     if op in ARITHMETIC or op in COMPARISONS:
         return getattr(operator, "truediv" if op == "div" else op)
@@ -22,7 +24,10 @@ def function_of(op: str, math: Any = None) -> Callable[..., Any]:
 
 
 def expressions(*, where: str, **others: str) -> dict[str, str]:
-    """A format for each operation in a language like C or Python, from those that are its own."""
+    """A format string for each operation, in a language like C or Python.
+
+    The arguments give the formats that differ between such languages.
+    """
     shared = {op: f"{{0}} {sign} {{1}}" for op, sign in (_ARITHMETIC | _COMPARISONS).items()}
     return {
         **shared,
@@ -37,7 +42,7 @@ def expressions(*, where: str, **others: str) -> dict[str, str]:
     }
 
 
-def nearest_bfloat16(bits: Any) -> Any:
+def nearest_bfloat16(bits: Tensor) -> Tensor:
     """The bits of the bfloat16 nearest to the float32 with these bits. A tie goes to the even one.
 
     It must not be given a NaN.
@@ -45,7 +50,7 @@ def nearest_bfloat16(bits: Any) -> Any:
     return (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
 
 
-def _written(sign: str) -> Any:
+def _written(sign: str) -> Callable[..., Any]:
     return lambda a, b: _Source(f"({a} {sign} {b})")
 
 

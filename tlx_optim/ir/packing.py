@@ -12,7 +12,7 @@ HELD_AS = {"bfloat16": "uint16", "int8": "int8", "uint8": "uint8"}
 
 
 def bits_of_bfloat16(values: np.ndarray) -> np.ndarray:
-    """`values` are float32, and rounded already."""
+    """The upper halves of float32 `values`, which have been rounded to bfloat16."""
     return np.asarray(values.view(np.uint32) >> 16, np.uint16)
 
 
@@ -30,7 +30,7 @@ def unpacked(array: np.ndarray, scales: Callable[[], np.ndarray]) -> np.ndarray:
 def packed(
     name: str, values: np.ndarray, wanted: Mapping[str, StoredSlot]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """What to write to the tensors of one slot. Writing it rounds to bfloat16."""
+    """Yields the arrays to write for one slot, by name: its values, or codes and scales."""
     if name + SCALES not in wanted:
         yield name, values
         return

@@ -1,14 +1,15 @@
-"""Split code into passes over memory, for the generators of compiled kernels.
+"""Rewrite code for the kernels that run it, and split it into passes over memory.
 
 A rule that needs a tensor's norm, such as Lamb, reads the tensor once more to compute it. That pass
 writes nothing. The last pass computes the update afresh, and writes it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
 
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, ancestors, pruned
 from tlx_optim.ir.operations import function_of
 
@@ -57,6 +58,7 @@ def indented(lines: Sequence[str], spaces: int) -> str:
 
 @lru_cache(maxsize=256)
 def split(code: Code) -> tuple[Pass, ...]:
+    """Returns a pass for each level of norms that depend on norms, and last the writing one."""
     depths: list[int] = []
     for node in code.nodes:
         depths.append(max((depths[arg] for arg in node.args), default=0) + (node.op == "norm"))
@@ -103,13 +105,12 @@ def _with_norms_as_scalars(code: Code) -> list[Node]:
 
 @lru_cache(maxsize=256)
 def keeping_measured(code: Code, first_position: int) -> Code:
-    """Each temporary that a norm is taken of becomes one more output.
+    """Returns `code` with one more output for each temporary tensor that a norm is taken of.
 
     A "barrier" follows it, so that a compiler reads it again and does not keep its operands too.
     """
-    measured = {code.nodes[index].args[0] for index in code.norms} - set(
-        dict(code.outputs).values()
-    )
+    measured = {code.nodes[index].args[0] for index in code.norms}
+    measured -= {index for _, index in code.outputs}
     nodes: list[Node] = []
     places, kept = list[int](), []
     for index, node in enumerate(code.nodes):
@@ -122,9 +123,44 @@ def keeping_measured(code: Code, first_position: int) -> Code:
     return Code(tuple(nodes), (*outputs, *enumerate(kept, first_position)))
 
 
+@lru_cache(maxsize=256)
+def with_fused_products(code: Code) -> Code:
+    """beta·c + alpha·(a @ b) becomes a "product_sum" of a, b, c, beta and, unless it is 1, alpha.
+
+    Its factors are "host_scalar" leaves, which stay Python's numbers.
+    """
+    readers = Counter([arg for node in code.nodes for arg in node.args])
+    readers.update(index for _, index in code.outputs)
+    nodes: list[Node] = []
+    places: list[int] = []
+
+    def factored(index: int) -> tuple[list[int], int]:
+        node = code.nodes[index]
+        is_scaled = node.op == "mul" and code.nodes[node.args[0]].op == "scalar"
+        return ([node.args[0]], node.args[1]) if is_scaled and readers[index] == 1 else ([], index)
+
+    for node in code.nodes:
+        args = [places[arg] for arg in node.args]
+        if node.op == "add":
+            (beta, base), (alpha, product) = map(factored, node.args)
+            if beta and code.nodes[product].op == "matmul" and readers[product] == 1:
+                args = [places[arg] for arg in (*code.nodes[product].args, base)]
+                for factor in (*beta, *alpha):
+                    args.append(len(nodes))
+                    nodes.append(code.nodes[factor]._replace(op="host_scalar"))
+                node = node._replace(op="product_sum")
+        places.append(len(nodes))
+        nodes.append(node._replace(args=tuple(args)))
+    return pruned(nodes, [(position, places[index]) for position, index in code.outputs])
+
+
 def per_tensor_values(
-    math: Any, code: Code, wanted: Sequence[int], known: dict[int, Any], leaf: Callable[[int], Any]
-) -> list[Any]:
+    math: object,
+    code: Code,
+    wanted: Sequence[int],
+    known: dict[int, Tensor],
+    leaf: Callable[[int], Tensor],
+) -> list[Tensor]:
     """Compute the `wanted` nodes for all tensors at once, in the widest dtype.
 
     `known` has a vector for each norm measured so far, and `leaf(index)` gives a leaf's number.

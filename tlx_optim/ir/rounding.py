@@ -6,8 +6,8 @@ leaves a third less error in Adam's weights than independent draws do.
 """
 
 import math
-from typing import Any
 
+from tlx_optim.common.scalars import Scalar
 from tlx_optim.ir.trace import Fixed, Ops, Tracer, Value
 
 NOISE_RANGE = 1 << 16
@@ -21,15 +21,16 @@ _STEP_FACTORS = [
 _GAPS = {"bfloat16": (1.2 * 2.0**-8, 0.0), "float16": (1.2 * 2.0**-11, 2.0**-24)}
 
 
-def noise_offset(t: Any, position: int) -> Any:
+def noise_offset(t: Scalar, position: int) -> Scalar:
     """What step `t` adds to the noise of the program's input at `position`."""
     return t % NOISE_RANGE * _STEP_FACTORS[position % len(_STEP_FACTORS)] % NOISE_RANGE
 
 
 class Rounding:
-    """`by_bits` leaves to a generator what it does in a few integer instructions.
+    """Traces stochastic rounding.
 
-    Without it the same values come from operations on floats, which every framework has.
+    With `by_bits` it is one operation, which a generator writes in a few integer instructions.
+    Otherwise the same values come from operations on floats, which every framework has.
     """
 
     def __init__(self, tracer: Tracer, like: Value, *, by_bits: bool) -> None:

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from tlx_optim.common.aliases import Shape
 from tlx_optim.ir.trace import Trace, Tracer, Value
 from tlx_optim.layers.layout import filled_in
-
-Shape = tuple[int, ...]
 
 
 class ShapedTracer(Tracer):
@@ -22,7 +21,7 @@ class ShapedTracer(Tracer):
     def __init__(self, dtype: str, weight_shape: Shape) -> None:
         super().__init__(dtype)
         self._weight_shape = weight_shape
-        #: By entry. A number has none.
+        #: The shape of each entry that is a tensor.
         self._shapes: dict[int, Shape] = {}
         self._inputs: dict[int, Shape] = {}
 
@@ -48,7 +47,8 @@ class ShapedTracer(Tracer):
 
     def norm(self, x: Value, of_each_part: bool) -> Value:
         rank = len(self.shape(x))
-        axes = tuple(range(-rank - (not of_each_part), 0))
+        first = -rank if of_each_part else -rank - 1
+        axes = tuple(range(first, 0))
         return self._on_axes("norm_over", axes, (1,) * rank, x) if axes else abs(x)
 
     def mean(self, x: Value, axis: int | tuple[int, ...] | None) -> Value:
@@ -103,7 +103,8 @@ class ShapedTracer(Tracer):
         return type(x) is Value and x._entry in self._shapes
 
     def _matrix_shape(self, x: Value, feature: str) -> Shape:
-        if len(shape := self.shape(x)) < 2:
+        shape = self.shape(x)
+        if len(shape) < 2:
             raise ValueError(
                 f"{feature} needs two axes or more, and got the shape {shape}. Look at self.shape, "
                 "or give vectors another rule in rule_for_others()."

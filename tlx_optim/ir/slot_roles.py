@@ -1,4 +1,4 @@
-"""What the arithmetic of a rule tells of its slots, and so how few bits they can do with."""
+"""Find out from a rule's arithmetic which 8-bit form each of its slots can have."""
 
 from collections import Counter
 
@@ -10,7 +10,7 @@ _NORMS = ("norm", "norm_over")
 
 
 def never_negative(trace: Trace, candidates: set[int]) -> set[int]:
-    """The input positions, among those that start at 0 or more, that no step takes below 0."""
+    """Those of the inputs `candidates`, which start at 0 or more, that no step takes below 0."""
     entries, outputs = _with_constants(trace), dict(trace.form.outputs)
     known: list[bool] = []
 
@@ -43,27 +43,26 @@ def divisors(trace: Trace) -> set[int]:
         is_square = op == "mul" and len(tensors) == 2 and tensors[0] == tensors[1]
         if index in reached and op not in _NORMS and not is_square:
             reached.update(tensors)
-        elif op in ("div", "pow") and type(operand := args[op == "div"]) is int:
-            reached.add(operand)
+        elif op in ("div", "pow"):
+            operand = args[1] if op == "div" else args[0]  # A power may be negative.
+            if type(operand) is int:
+                reached.add(operand)
     leaves = enumerate(trace.form.entries)
     return {entry[1] for index, entry in leaves if entry[0] == "input" and index in reached}
 
 
 def _with_constants(trace: Trace) -> list[tuple[str, list[_Operand]]]:
-    constants = iter(trace.constants)
-    return [
-        (
-            op,
-            []
-            if op in ("input", "scalar", "device_scalar")
-            else [x if type(x) is int else next(constants) for x in args if type(x) is not tuple],
-        )
-        for op, *args in trace.form.entries
-    ]
+    """Each entry's operation and operands, with the value of each constant filled in."""
+    constants, entries = iter(trace.constants), []
+    for op, *args in trace.form.entries:
+        is_leaf = op in ("input", "scalar", "device_scalar")
+        operands = [] if is_leaf else [x for x in args if type(x) is not tuple]
+        entries.append((op, [x if type(x) is int else next(constants) for x in operands]))
+    return entries
 
 
 def _factors(entries: list[tuple[str, list[_Operand]]], x: _Operand) -> list[tuple[type, _Operand]]:
-    """With their types, since the entry 2 is not the constant 2."""
+    """The factors of a product, each with its type, since the entry 2 is not the constant 2."""
     if type(x) is not int or entries[x][0] != "mul":
         return [(type(x), x)]
     return [factor for arg in entries[x][1] for factor in _factors(entries, arg)]

@@ -19,7 +19,7 @@ from tlx_optim.rule import Slot
 
 #: The slot of a half-precision weight that holds what rounding took from its float32 value.
 RESIDUAL = "residual"
-#: After the name of an 8-bit slot, it makes the name of that slot's scales.
+#: The scales of an 8-bit slot are a slot too, named with this suffix.
 SCALES = ".scales"
 
 
@@ -93,9 +93,9 @@ def _small_dtypes(update: Update) -> dict[str, str]:
     firsts: Any = declared
     unsigned = never_negative(trace, {at for at, name in names.items() if firsts[name] >= 0})
     # A signed code may round to 0, which a divisor must not.
-    delicate = divisors(trace)
+    divided_by = divisors(trace)
     return {
-        name: "uint8" if at in unsigned else "bfloat16" if at in delicate else "int8"
+        name: "uint8" if at in unsigned else "bfloat16" if at in divided_by else "int8"
         for at, name in names.items()
     }
 

@@ -50,7 +50,7 @@ _form = cache(Form)
 
 
 def _binary(op: str, *, swapped: bool = False) -> Callable[[Value, Any], Any]:
-    def method(self: Value, other: Any) -> Value:
+    def method(self: Value, other: Value | float) -> Value:
         tracer = self._tracer
         if tracer.has_shapes:
             return tracer.apply(op, other, self) if swapped else tracer.apply(op, self, other)
@@ -95,11 +95,11 @@ class Value:
 
     @property
     def T(self) -> Value:
-        """With the last two axes swapped."""
+        """The tensor with its last two axes swapped."""
         return self._tracer.shaped(".T").transpose(self)
 
     def reshape(self, *shape: Any) -> Value:
-        """One size may be -1."""
+        """The same values in another shape. One size may be -1."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape
         return self._tracer.shaped("reshape").reshape(self, tuple(sizes))
 
@@ -146,7 +146,7 @@ class Ops:
         return self._tracer.norm(x, self._sees_parts)
 
     def mean(self, x: Value, axis: int | tuple[int, ...] | None = None) -> Value:
-        """Along one axis, several or all. They stay, with the length 1."""
+        """The mean along one axis, several or all. They stay, with the length 1."""
         return self._tracer.shaped("ops.mean").mean(x, axis)
 
 
@@ -159,7 +159,7 @@ class Tracer:
         self.epsilon = 2.0**-52 if dtype == "float64" else 2.0**-23
 
     def input(self, position: int, shape: tuple[int, ...] | None = None) -> Value:
-        """`shape` is that of a slot which has its own."""
+        """A symbol for the input at `position`. Only a slot with a shape of its own passes one."""
         return Value(self, ("input", position))
 
     def scalars(self, names: Iterable[str]) -> StepScalars:
@@ -173,17 +173,17 @@ class Tracer:
         return self.apply("norm", x)
 
     def shaped(self, feature: str) -> Any:
-        """The tracer, if it knows shapes."""
+        """Returns this tracer if it knows shapes, as `feature` needs, and else raises."""
         raise TypeError(
             f"{feature} depends on how a framework lays its weights out: make the rule a subclass "
             "of tlx_optim.MatrixRule"
         )
 
-    def apply(self, op: str, *operands: Any) -> Value:
+    def apply(self, op: str, *operands: Value | float) -> Value:
         entries = [x._entry if type(x) is Value else self.constant(x) for x in operands]
         return Value(self, (op, *entries))
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         if type(value) is not float and not isinstance(value, int | numbers.Real):
             raise TypeError(f"a rule computes with its inputs and with numbers, not with {value!r}")
         self._constants.append(float(value))

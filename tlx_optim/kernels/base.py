@@ -1,4 +1,7 @@
-"""What a plan asks of a kernel."""
+"""What a step asks of a kernel, whichever of the three paths provides it.
+
+A *cohort* is a run of weights that share a group and a step count, and so the scalars of a step.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,7 +38,7 @@ class Unavailable(Exception):
 
 
 class Broken(Unavailable):
-    """The path should serve, and does not work on this machine. Users are told of that."""
+    """The path has a kernel for this case, but it fails on this machine. Users get a warning."""
 
 
 class Case(NamedTuple):
@@ -75,9 +78,8 @@ class Operand(NamedTuple):
 
     @classmethod
     def of(cls, backend: Backend, *tensors: Tensor, regular: bool = True) -> Operand:
-        addresses = (
-            backend.addresses(tensors) if regular and backend.has_address(tensors[0]) else []
-        )
+        has_addresses = regular and backend.has_address(tensors[0])
+        addresses = backend.addresses(tensors) if has_addresses else []
         return cls(tensors, size_of(backend, tensors[0]), addresses)
 
 
@@ -87,15 +89,16 @@ class Located(list[Tensor]):
     addresses: np.ndarray | None = None
 
 
-def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> Any:
+def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> Sequence[int] | np.ndarray:
     known = tensors.addresses if type(tensors) is Located else None
     return backend.addresses(tensors) if known is None else known
 
 
 class Kernel(ABC):
-    """Updates weights of one case, by rules that differ from the case's in their numbers alone.
+    """Updates the weights of one case. Their groups may differ in the rule's numbers.
 
-    The constructor raises `Unavailable` if it cannot. Only the result of `prepare` writes.
+    The constructor raises `Unavailable` if the kernel does not suit the case. Nothing is written
+    until the function that `prepare` returns is called.
     """
 
     description: str
@@ -111,16 +114,13 @@ class Kernel(ABC):
         self.backend, self.case = backend, case
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
-        """Take the tensors, and compile.
-
-        The weights of a cohort share a group and a step count, and so their scalars. Under a
-        matrix rule they share their batching too.
-        """
+        """Take the tensors, and compile. Under a matrix rule, a cohort also shares its batching."""
         self.operands, self.cohorts = operands, cohorts
         self.weights, *self.slots = map(list, zip(*[each.tensors for each in operands]))
 
     @abstractmethod
-    def formula(self, update: Update) -> Formula: ...
+    def formula(self, update: Update) -> Formula:
+        """Returns the function that gives `prepare` the scalars of a group with this update."""
 
     @abstractmethod
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
@@ -145,19 +145,20 @@ class Kernel(ABC):
         return False
 
     def specialize(self) -> None:
-        """Called once the plan has proved to last, so that work which speeds up later runs pays."""
+        """Called once the same weights have had several steps, so that more compiling pays."""
         return
 
-    def columns(self, grads: Grads, cohort: slice) -> list[Sequence[Any]]:
-        """A list for each input of the program."""
+    def columns(self, grads: Grads, cohort: slice) -> list[Sequence[Tensor]]:
+        """The tensors of one cohort: a list for each input of the program."""
         return [column[cohort] for column in (self.weights, grads, *self.slots)]
 
 
 class ProgramKernel(Kernel):
     """A kernel that runs the whole update from its traced program."""
 
+    #: Whether terms that a 0 or a 1 switches off are left out, so that new numbers may recompile.
     simplify: bool
-    #: Whether it has the operations that round by bits even though it simplifies.
+    #: Whether its code rounds by bits, as that of generators does, although it is simplified.
     by_bits = False
 
     def __init__(self, backend: Backend, case: Case) -> None:
@@ -190,7 +191,7 @@ def with_device_scalars(row: Iterable[Tensor], on_device: Mapping[int, Tensor]) 
 
 
 def size_of(backend: Backend, weight: Tensor) -> int:
-    """An axis whose length may change, as a TensorFlow variable's can, counts as 1."""
+    """The number of values. An axis of unknown length, as TensorFlow allows, counts as 1."""
     return math.prod(1 if size is None else size for size in backend.shape(weight))
 
 
@@ -212,7 +213,7 @@ class Selection:
 
 
 def keeping_alive(grads: Grads, write: Write) -> Write:
-    """For a write that has only the addresses of `grads`, which may be temporaries."""
+    """Returns `write`, holding on to `grads`. It has only their addresses, which may be freed."""
     return partial(lambda _: write(), grads)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, ClassVar
 
 from tlx_optim.common.aliases import Columns, Scalars, Tensor
@@ -53,7 +54,7 @@ class Kernels:
         return self._numba(case, "axes_kernel").AxesKernel(self.backend, case)
 
     def stack(self, device: str, sharded: bool) -> Stack:
-        """How a matrix rule runs in ordinary operations."""
+        """Returns what runs a matrix rule in ordinary operations."""
         return (Stack if self.backend.matrices else HostStack)(self.backend)
 
     def execute(self, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
@@ -61,11 +62,11 @@ class Kernels:
         return interpreter.execute(self.backend, code, columns, scalars)
 
     def in_turn(self, writes: Sequence[Write]) -> None:
-        """Each must have ended before the next begins, so that their temporaries never meet."""
+        """Run each write to its end before the next begins, so that one's temporaries are freed."""
         for write in writes:
             write()
 
-    def _numba(self, case: Case, module: str) -> Any:
+    def _numba(self, case: Case, module: str) -> ModuleType:
         if not self.backend.has_addresses:
             raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
         if case.device != "cpu":
@@ -83,7 +84,7 @@ def kernels_of(backend: Backend) -> Kernels:
 
 
 def choose(backend: Backend, wanted: str, case: Case) -> tuple[str, Kernel, dict[str, Unavailable]]:
-    """The path, its kernel, and why each faster path could not serve."""
+    """Returns the first path that works, its kernel, and why each faster path does not."""
     kernels = kernels_of(backend)
     passed_over: dict[str, Unavailable] = {}
     # A path may import a compiler, and an import that is cut short stays broken.

@@ -1,7 +1,6 @@
 """The "ops" path: run a program in a framework's ordinary operations, a tensor at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.interface.backend import Backend, Rows
@@ -21,7 +20,7 @@ Keep = Callable[[Backend, Tensor, Tensor | None, Tensor], Tensor]
 def shared_values(
     backend: Backend, code: Code, scalars: Scalars, like: Weight
 ) -> dict[int, Tensor]:
-    """The nodes that read no tensor, computed once for all weights that are like `like`."""
+    """The values of the nodes that read no tensor, for weights of `like`'s dtype and device."""
     values: dict[int, Tensor] = {}
     dtype = backend.dtype(like)
     for index, node in enumerate(code.nodes):
@@ -92,13 +91,13 @@ def evaluate_batch(
     dtype: str,
 ) -> dict[int, Sequence[Tensor]]:
     """`evaluate` a matrix rule for several weights of `dtype` at once, stacked."""
-
     # Blocks lie in the order of the stored weight, so they are coded outside the batch.
     code, coded = without_coding(code)
 
     def read(place: int) -> Tensor:
         tensors = [_input(backend, x, dtype) for x in columns[place]]
-        if slot := coded.get(place):
+        if place in coded:
+            slot = coded[place]
             pairs = zip(tensors, map(backend.read, columns[slot.scales]))
             tensors = [decoded(backend, *pair, slot.dtype) for pair in pairs]
         return batched(backend, batching, place, tensors)
@@ -113,7 +112,7 @@ def evaluate_batch(
 
 
 def _input(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
-    """8-bit codes stay integers."""
+    """The value of an input in the compute dtype, except that 8-bit codes stay integers."""
     is_codes = backend.dtype(tensor) in TOP_CODES
     return backend.read(tensor) if is_codes else _widened(backend, tensor, dtype)
 
@@ -161,11 +160,11 @@ def update_one(
     backend: Backend,
     code: Code,
     shared: Mapping[int, Tensor],
-    targets: Sequence[Any],
+    targets: Sequence[Tensor],
     gate: Tensor = None,
     keep: Keep = in_place,
     batching: Batching | None = None,
-) -> list[Any]:
+) -> list[Tensor]:
     """Run `code` on one weight, its gradient and its slots, and return what they have become.
 
     With a `Rows` gradient only those rows are read and written. `gate` is a boolean tensor: where

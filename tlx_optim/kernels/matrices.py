@@ -1,4 +1,4 @@
-"""A matrix rule's operations on axes, in a framework's own, and the layout that they work in."""
+"""Stack weights as a matrix rule sees them, and run its operations along axes on the stack."""
 
 import math
 from collections.abc import Sequence
@@ -10,13 +10,13 @@ from tlx_optim.ir.programs import Batching
 
 
 def batch_shape(backend: Any, batching: Batching, count: int) -> tuple[int, ...]:
-    """The axes before those that the rule sees. The members of a stack join the batch."""
+    """The two axes before those that the rule sees: the weights, and each one's equal parts."""
     shape = (count * batching.view.members, batching.view.cuts)
     return () if shape == (1, 1) and backend.matrices.drops_batch_of_one else shape
 
 
 def batched(backend: Any, batching: Batching, position: int, tensors: Sequence[Tensor]) -> Tensor:
-    """One input of several weights, as (*batch, *shape)."""
+    """Stack one input of several weights, in the shape (*batch, *the shape that the rule sees)."""
     matrices, view, own = backend.matrices, batching.view, batching.own_shapes[position]
     x = backend.math.stack(tensors) if len(tensors) > 1 else tensors[0]
     if own is None and view.is_transposed:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
+from tlx_optim.common.aliases import Columns, Grads, Numbers, Scalars, Tensor, Weight
 from tlx_optim.common.scalars import Scalar, Traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
@@ -60,7 +60,7 @@ class NativeOps:
         self.weights = weights
         self.slots = slots
 
-    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
         """Update the weights and slots, with the numbers `k`."""
         raise NotImplementedError
 
@@ -76,7 +76,7 @@ def require_plain_floats(case: Case) -> None:
 
 
 def is_built_in(rule: Rule) -> bool:
-    """A user's subclass may have changed the arithmetic that a native kernel stands for."""
+    """Whether its class is ours. A user's subclass may have changed the arithmetic."""
     return type(rule).__module__.startswith("tlx_optim.rules.")
 
 
@@ -103,11 +103,11 @@ def is_whole_update(ops: Any, case: Case) -> bool:
     call = _native_call(case.update)
     if call is None or call.kernel not in ops.names or case.dtype in HALF_DTYPES:
         return False
-    return not call.scratch_slot and not _mapping(ops, case).preparation.code.outputs
+    return not call.scratch_slot and not _kernel_arguments(ops, case).preparation.code.outputs
 
 
 class NativeKernel(Kernel):
-    """A preparation in ordinary operations, and then a call of a kernel for each cohort."""
+    """Prepares the inputs in ordinary operations, and calls the framework's kernel on them."""
 
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
@@ -119,13 +119,13 @@ class NativeKernel(Kernel):
             )
         require_plain_floats(case)
         ops.check(call.kernel, case)
-        self.description, self._mapping = ops.names[call.kernel], _mapping(ops, case)
-        self.code = self._mapping.preparation.code
+        self.description, self._arguments = ops.names[call.kernel], _kernel_arguments(ops, case)
+        self.code = self._arguments.preparation.code
         self.takes_device_numbers = ops.takes_device_numbers and not self.code.outputs
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        backend, call, weights, slots = self.backend, self._mapping.call, self.weights, self.slots
+        backend, call, weights, slots = self.backend, self._arguments.call, self.weights, self.slots
         if call.scratch_slot:
             slots = [[backend.full_like(each, 0.0, self.case.dtype) for each in weights], *slots]
         # Prepared gradients are copies, so they are made for a batch at a time.
@@ -143,10 +143,10 @@ class NativeKernel(Kernel):
         ]
 
     def formula(self, update: Update) -> Formula:
-        return _mapping(self._ops, self.case._replace(update=update)).scalars
+        return _kernel_arguments(self._ops, self.case._replace(update=update)).scalars
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars], skip: Tensor = None) -> Write:
-        backend, code, names = self.backend, self.code, self._mapping.argument_names
+        backend, code, names = self.backend, self.code, self._arguments.argument_names
         flags = {} if skip is None else {"skip": skip}
 
         def runner_for(code: Code, numbers: Scalars) -> pieces.Runner:
@@ -183,8 +183,8 @@ class NativeKernel(Kernel):
         return first_run
 
 
-class _Mapping:
-    """A rule's numbers, as those of the preparation and then the arguments of the kernel."""
+class _KernelArguments:
+    """Turns a step's scalars into those of the preparation, followed by the kernel's arguments."""
 
     def __init__(self, ops: type[NativeOps], case: Case) -> None:
         rule = case.update.rule
@@ -205,24 +205,24 @@ class _Mapping:
         on_host = self._update.scalars(t, 1.0, context) if isinstance(lr, Traced) else step
         return [*self.preparation.scalars(step), *self._arguments(step, on_host).values()]
 
-    def _arguments(self, step: Mapping[str, Any], on_host: Mapping[str, float]) -> dict[str, float]:
+    def _arguments(self, step: Numbers, on_host: Mapping[str, float]) -> dict[str, float]:
         arguments = dict(self.call.arguments(SimpleNamespace(**step)))
         if self._decays and self._rule.decoupled:
             shrink = on_host["lr"] * self._rule.weight_decay
-            known = (
-                arguments if on_host is step else self.call.arguments(SimpleNamespace(**on_host))
-            )
+            known: Numbers = arguments
+            if on_host is not step:
+                known = self.call.arguments(SimpleNamespace(**on_host))
             arguments["decay"] = shrink / known["lr"] if shrink else 0.0
         elif self._decays:
             arguments["l2"] = self._rule.weight_decay
         return arguments
 
 
-_mapping = lru_cache(maxsize=1024)(_Mapping)
+_kernel_arguments = lru_cache(maxsize=1024)(_KernelArguments)
 
 
 def _with_float32_betas(rule: Rule) -> Rule:
-    """The bias correction has to undo the averaging that the kernel really does."""
+    """The rule with its betas rounded, so that its bias correction fits the kernel's averages."""
     below_one = np.nextafter(np.float32(1), np.float32(0))
     betas: dict[str, Any] = {
         name: float(min(np.float32(getattr(rule, name)), below_one))

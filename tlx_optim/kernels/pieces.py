@@ -16,8 +16,8 @@ from tlx_optim.kernels.base import size_of
 
 #: What a step may allocate beside the weights, the gradients and the slots.
 TEMPORARY_BYTES = 250_000_000
-#: On a CPU a small batch also stays in the cache. On a card, this many hide the cost of a launch.
-_CPU_VALUES, _CARD_VALUES = 1 << 21, 1 << 23
+#: On a CPU a small batch also stays in the cache. On a GPU, this many hide the cost of a launch.
+_CPU_VALUES, _GPU_VALUES = 1 << 21, 1 << 23
 #: The tensors that a norm or an 8-bit slot needs while it is worked out. Any other node needs one.
 _WORKING_TENSORS = 5
 
@@ -38,7 +38,7 @@ def values_at_once(code: Code, dtype: str, device: str, copies: int) -> int:
     working = _WORKING_TENSORS if code.norms or scale_positions(code) else 1
     tensors = code.most_alive + copies + working
     values = TEMPORARY_BYTES // (tensors * item_size(compute_dtype(dtype)))
-    values = min(values, _CPU_VALUES if device == "cpu" else _CARD_VALUES)
+    values = min(values, _CPU_VALUES if device == "cpu" else _GPU_VALUES)
     return max(values // NOISE_RANGE, 1) * NOISE_RANGE
 
 
@@ -70,7 +70,7 @@ def execute(
 ) -> list[Tensor]:
     """Update weights of one dtype and device in place, and return their new gradients.
 
-    Ranks must take the norms of their shards in step, so they pass `sizes` that they agree on.
+    All ranks must take the norms of their shards together, so they pass `sizes` that are the same.
     """
     sizes = sizes or [size_of(backend, weight) for weight in columns[WEIGHT]]
     like = columns[WEIGHT][0]

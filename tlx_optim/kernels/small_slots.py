@@ -1,4 +1,4 @@
-"""The operations of small slots that depend on where an element is, in a framework's own."""
+"""Stochastic rounding and 8-bit slots, in a framework's ordinary operations."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,13 @@ from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
 
 
 def places(backend: Any, like: Tensor, *, is_batch: bool = False) -> Tensor:
-    """Each element's share of the noise. The weights of a batch all get the same."""
+    """The part of each element's noise that its place decides. It is the same across a batch."""
     shape = backend.shape(like)
     return _wrapped(backend, _summed(backend, (1, *shape[1:]) if is_batch else shape, like))
 
 
 def places_of_rows(backend: Any, shape: Sequence[int], rows: Tensor, like: Tensor) -> Tensor:
-    """Those of some rows of a table of `shape`. A graph need not know how many they are."""
+    """`places`, for some rows of a table of `shape`. A graph need not know their number."""
     wide = backend.widest_dtype(like)
     stride = backend.scalar(math.prod(shape[1:]) * PLACE_FACTOR % NOISE_RANGE, wide, like)
     starts = _wrapped(backend, _wrapped(backend, backend.cast(rows, wide)) * stride)
@@ -29,16 +29,14 @@ def places_of_rows(backend: Any, shape: Sequence[int], rows: Tensor, like: Tenso
 
 
 def _summed(backend: Any, shape: Sequence[int], like: Tensor, every: int = 1) -> Tensor:
-    """Those of every so many elements, before they are wrapped.
+    """`places` before it is wrapped into the range of the noise, for elements `every` apart.
 
-    They come from a vector for each axis, so that a graph holds no constant of the weight's size.
+    It is a sum of a vector for each axis, so that a graph holds no constant of the weight's size.
     """
     if not all(isinstance(size, int) for size in shape):
         raise ValueError("stochastic rounding needs to know the shape of each weight")
-    total, stride = (
-        backend.scalar(0.0, backend.dtype(like), like),
-        every * PLACE_FACTOR % NOISE_RANGE,
-    )
+    total = backend.scalar(0.0, backend.dtype(like), like)
+    stride = every * PLACE_FACTOR % NOISE_RANGE
     for axis in reversed(range(len(shape))):
         steps = backend.multiples(shape[axis], stride, NOISE_RANGE, like)
         sizes = np.where(np.arange(len(shape)) == axis, shape, 1).tolist()
@@ -76,6 +74,7 @@ def encoded(backend: Any, values: Tensor, offset: Tensor, dtype: str) -> tuple[T
 
 
 def as_rows(backend: Any, x: Tensor) -> Tensor:
+    """A matrix with a row for each block of `x`. Zeros fill the last one."""
     matrices, size = backend.matrices, math.prod(backend.shape(x))
     if size % BLOCK:
         x = matrices.resize(matrices.reshape(x, (size,)), block_count(size) * BLOCK)
@@ -93,7 +92,7 @@ class FrameworkOps(BlockOps):
     def __init__(self, backend: Any) -> None:
         self.backend = backend
 
-    def apply(self, name: str, *operands: Any) -> Tensor:
+    def apply(self, name: str, *operands: Tensor) -> Tensor:
         tensors = [self._number(x, operands[0]) if type(x) is int else x for x in operands]
         return getattr(self.backend.math, name)(*tensors)
 

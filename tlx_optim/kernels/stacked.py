@@ -7,7 +7,7 @@ from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.code import WEIGHT, Code
-from tlx_optim.ir.products import with_fused_products
+from tlx_optim.ir.passes import with_fused_products
 from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.interpreter import evaluate_batch, shared_values
@@ -44,7 +44,7 @@ class Stack:
 
 
 class HostStack(Stack):
-    """For a backend with no matrix operations."""
+    """Computes on copies in NumPy, for a backend with no matrix operations."""
 
     note = ", on copies in host memory"
 

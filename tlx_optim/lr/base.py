@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any, cast
 
+from tlx_optim.common.aliases import Number, Tensor
 from tlx_optim.common.arguments import flag, integer, real
 from tlx_optim.common.scalars import Scalar, Traced
 from tlx_optim.interface.compilers import outside_compilers, refuse_baked_rate, require_eager
@@ -112,7 +113,7 @@ class LRScheduler:
             raise
         self._stepped()
 
-    def at(self, step: Any) -> Any:
+    def at(self, step: Number) -> Number:
         """The value at any step. The schedule stays where it is.
 
         Args:
@@ -234,7 +235,7 @@ class LRScheduler:
         """A built-in schedule's closed form, written with `tlx_optim.common.scalars`."""
         raise NotImplementedError(f"{type(self).__name__} must define get_lr()")
 
-    def _at_tensor(self, step: Any) -> Any:
+    def _at_tensor(self, step: Number) -> Number:
         traced = step if isinstance(step, Traced) else _traced(step)
         if type(self).get_lr is not LRScheduler.get_lr or "get_lr" in vars(self):
             raise TypeError(
@@ -281,7 +282,7 @@ class LRScheduler:
         }
 
 
-def as_part(name: str, part: Any) -> float | LRScheduler:
+def as_part(name: str, part: object) -> float | LRScheduler:
     """Check a number or a schedule that goes inside another schedule."""
     if isinstance(part, LRScheduler):
         try:
@@ -297,7 +298,7 @@ def as_part(name: str, part: Any) -> float | LRScheduler:
     return real(name, part, at_least=0)
 
 
-def value_at(part: float | LRScheduler, step: Scalar) -> Any:
+def value_at(part: float | LRScheduler, step: Scalar) -> Number:
     return part.at(step) if isinstance(part, LRScheduler) else part
 
 
@@ -307,7 +308,7 @@ _as_written: Any = lambda schedule, step: schedule._at_tensor(step)  # noqa: E73
 _as_written.autograph_info__ = None
 
 
-def _traced(step: Any) -> Traced:
+def _traced(step: Tensor) -> Traced:
     """A tensor that holds a step, as a number that formulas can compute with."""
     host = find_backend(step)
     step = step if host is None else host.unwrap(step)
@@ -320,7 +321,7 @@ def _traced(step: Any) -> Traced:
     return Traced(backend.cast(backend.read(step), backend.widest_dtype(step)), backend, step)
 
 
-def _as_json(name: str, value: Any) -> Any:
+def _as_json(name: str, value: object) -> object:
     if isinstance(value, LRScheduler):
         return value.get_config()
     if isinstance(value, list | tuple):

@@ -6,12 +6,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from tlx_optim.common.aliases import Number
 from tlx_optim.common.arguments import integer, real
 
 T = TypeVar("T")
 
 
-def scalar(name: str, value: Any) -> float:
+def scalar(name: str, value: Number) -> float:
     """A Python float from a number, or from any framework's tensor of one element."""
     if type(value) is float:
         return value
@@ -24,24 +25,24 @@ def scalar(name: str, value: Any) -> float:
     return float(number)
 
 
-def listed(name: str, values: Any, each: Callable[..., Any], **options: Any) -> list[Any]:
+def listed(name: str, values: object, each: Callable[..., T], **options: Any) -> list[T]:
     if isinstance(values, str | bytes | Mapping | set) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list, got {values!r}")
     return [each(f"{name}[{i}]", value, **options) for i, value in enumerate(values)]
 
 
-def rising_steps(name: str, values: Any, *, repeats: bool = False) -> list[int]:
+def rising_steps(name: str, values: object, *, repeats: bool = False) -> list[int]:
     steps = listed(name, values, integer, at_least=0)
     if any(a > b or (a == b and not repeats) for a, b in pairwise(steps)):
         raise ValueError(f"{name} must be in rising order, got {steps}")
     return steps
 
 
-def decay_factor(name: str, value: Any) -> float:
+def decay_factor(name: str, value: object) -> float:
     return real(name, value, above=0, at_most=1)
 
 
-def function_of_step(name: str, value: Any) -> Any:
+def function_of_step(name: str, value: object) -> Callable[[int], float]:
     if not callable(value):
         raise TypeError(f"{name} must be a function of the step, got {value!r}")
     return value

@@ -3,14 +3,14 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from tlx_optim.common.aliases import Number
 from tlx_optim.common.arguments import choice, integer
 from tlx_optim.common.scalars import Scalar, piecewise, total
 from tlx_optim.lr.base import LRScheduler, as_part, value_at
 from tlx_optim.lr.checks import listed, require_one_more, rising_steps
 
-_REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
+_REDUCTIONS: dict[str, Callable[[list[Number]], Number]] = {
     # torch.compile cannot read math.prod of objects.
     "prod": lambda values: functools.reduce(operator.mul, values),
     "sum": total,
@@ -18,7 +18,7 @@ _REDUCTIONS: dict[str, Callable[[list[Any]], Any]] = {
 }
 
 
-def _as_parts(name: str, schedules: Any) -> list[float | LRScheduler]:
+def _as_parts(name: str, schedules: object) -> list[float | LRScheduler]:
     parts = listed(name, schedules, as_part)
     if not parts:
         raise ValueError(f"{name} must not be empty")
@@ -55,7 +55,7 @@ class Composed(LRScheduler):
     def _inner_schedules(self) -> Sequence[float | LRScheduler]:
         return self.schedules
 
-    def _formula(self, step: Scalar) -> Any:
+    def _formula(self, step: Scalar) -> Number:
         return _REDUCTIONS[self.reduction]([value_at(part, step) for part in self.schedules])
 
 

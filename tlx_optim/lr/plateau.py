@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from tlx_optim.common.aliases import Number
 from tlx_optim.common.arguments import choice, integer, real
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.compilers import outside_compilers
@@ -68,7 +69,7 @@ class ReduceOnPlateau(LRScheduler):
         return self.last_lr
 
     @outside_compilers
-    def step(self, metrics: Any, epoch: int | None = None) -> None:  # type: ignore[override]
+    def step(self, metrics: Number, epoch: int | None = None) -> None:  # type: ignore[override]
         """Take the latest metric, and cut the value if that is due.
 
         Args:

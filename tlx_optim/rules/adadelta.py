@@ -1,11 +1,10 @@
 """Adadelta (Zeiler, 2012)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -20,7 +19,9 @@ class AdadeltaRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"mean_square": 0.0, "mean_square_delta": 0.0}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, v: Value, u: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, v: Value, u: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         v = average(self.rho, v, g * g)
         delta = ops.sqrt((u + self.eps) / (v + self.eps)) * g

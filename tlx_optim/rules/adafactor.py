@@ -1,13 +1,12 @@
 """Adafactor (Shazeer and Stern, 2018)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import minimum
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, minimum
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -37,7 +36,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
 
     @property
     def _factored_axes(self) -> list[int]:
-        """Those of the rows and of the columns, from the end; or none."""
+        """The axes of the rows and of the columns, counted from the end; none for a vector."""
         axes = list(range(-len(self.shape), 0))
         if self.convention == "optax":
             large = (axis for axis in axes if self.shape[axis] >= _OPTAX_LEAST_SIZE)
@@ -54,11 +53,13 @@ class AdafactorRule(DecoupledRule, MatrixRule):
             "column_mean_square": Slot(0.0, tuple(columns)),
         }
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         rho = lr if self.convention == "optax" else minimum(lr, t**-0.5)
         return {"share": t**self.beta_2_decay, "rho": rho}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
+    ) -> tuple[Value, ...]:
         least = ops.epsilon if self.eps[0] is None else self.eps[0]
         square, floor = g * g, least * least
         if self.convention != "torch":  # The others add eps[0] to each square, and have no floors.

@@ -1,11 +1,11 @@
 """Adagrad (Duchi, Hazan and Singer, 2011)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, bounded
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -25,10 +25,12 @@ class AdagradRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"accumulator": self.initial_accumulator_value}
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         return {"step": lr / (1 + (t - 1) * self.lr_decay) if self.lr_decay else lr}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, total: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, total: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         total = total + g * g
         root = ops.sqrt(total + self.eps) if self._eps_in_root else ops.sqrt(total) + self.eps

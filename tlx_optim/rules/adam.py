@@ -1,12 +1,11 @@
 """Adam (Kingma and Ba, 2015) and AdamW (Loshchilov and Hutter, 2019)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import one_minus_power
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, one_minus_power
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import (
     DecayRule,
@@ -34,7 +33,7 @@ class MomentsRule(DecayRule):
     def moments(self, g: Value, m: Value, v: Value) -> tuple[Value, Value]:
         return average(self.beta_1, m, g), average(self.beta_2, v, g * g)
 
-    def corrections(self, t: Any) -> tuple[Any, Any]:
+    def corrections(self, t: Scalar) -> tuple[Scalar, Scalar]:
         """The bias corrections of the mean and of the root of the mean square."""
         return one_minus_power(self.beta_1, t), one_minus_power(self.beta_2, t) ** 0.5
 
@@ -44,7 +43,7 @@ class _AdamRule(MomentsRule):
     amsgrad: bool
     bias_correction: bool
 
-    def corrections(self, t: Any) -> tuple[Any, Any]:
+    def corrections(self, t: Scalar) -> tuple[Scalar, Scalar]:
         return super().corrections(t) if self.bias_correction else (1.0, 1.0)
 
     def slots(self) -> dict[str, float]:
@@ -54,7 +53,7 @@ class _AdamRule(MomentsRule):
     def _corrects_the_peak(self) -> bool:
         return self.amsgrad and self.convention == "optax"
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         c1, c2 = self.corrections(t)
         if self._corrects_the_peak:
             return {"step": lr / c1, "eps": self.eps, "correction": 1 / (c2 * c2)}
@@ -62,7 +61,7 @@ class _AdamRule(MomentsRule):
         return {"step": lr * c2 / c1, "eps": self.eps if eps_before_correction else self.eps * c2}
 
     def update(
-        self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value, *peak: Value
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, v: Value, *peak: Value
     ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, v = self.moments(g, m, v)
@@ -86,7 +85,7 @@ class AdamRule(OptionalDecoupling, _AdamRule):
 
 @dataclass(frozen=True, kw_only=True)
 class AdamWRule(DecoupledRule, _AdamRule):
-    def corrections(self, t: Any) -> tuple[Any, Any]:
+    def corrections(self, t: Scalar) -> tuple[Scalar, Scalar]:
         return (1.0, 1.0) if self.convention == "mindspore" else super().corrections(t)
 
 

@@ -1,11 +1,11 @@
 """Adamax (Kingma and Ba, 2015)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import NativeCall, average
 from tlx_optim.rules.adam import MomentsRule
@@ -22,10 +22,12 @@ class AdamaxRule(MomentsRule):
     def decoupled(self) -> bool:
         return self.convention == "optax" or super().decoupled
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         return {"step": lr / self.corrections(t)[0]}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, u: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, u: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, u = average(self.beta_1, m, g), self._peak(ops, g, u)
         return w - k.step * (m / (u + self.eps if self._eps_after_peak else u)), m, u

@@ -1,12 +1,12 @@
 """Adan (Xie et al., 2022), and its variant with AdaBelief's second moment."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import one_minus_power
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, one_minus_power
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, average, bounded, is_positive
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -32,7 +32,7 @@ class AdanRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0, "mean_difference": 0.0, "mean_square": 0.0, "previous_gradient": 0.0}
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         c3 = one_minus_power(self.beta_3, t) ** 0.5
         return {
             "after_first": is_positive(t - 1),
@@ -43,7 +43,15 @@ class AdanRule(DecayRule):
         }
 
     def update(
-        self, ops: Ops, k: Any, w: Value, g: Value, m: Value, d: Value, n: Value, previous: Value
+        self,
+        ops: Ops,
+        k: StepScalars,
+        w: Value,
+        g: Value,
+        m: Value,
+        d: Value,
+        n: Value,
+        previous: Value,
     ) -> tuple[Value, ...]:
         difference = k.after_first * (g - previous)
         m, d = average(self.beta_1, m, g), average(self.beta_2, d, difference)

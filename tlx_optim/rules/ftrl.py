@@ -1,11 +1,11 @@
 """FTRL-Proximal (McMahan et al., 2013)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, bounded, is_positive
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -30,14 +30,14 @@ class FtrlRule(DecayRule):
         # The weight is solved from it afresh, and it never forgets an error.
         return ("linear",)
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         # The formula divides by lr. At 0 the slots take the gradient in and the weight stays.
         # The tiny term also keeps the quotient within float32 as a schedule nears 0.
         moving = is_positive(lr)
         return {"moving": moving, "inverse_lr": moving / (lr + 1e-25)}
 
     def update(
-        self, ops: Ops, k: Any, w: Value, g: Value, old_total: Value, linear: Value
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, old_total: Value, linear: Value
     ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         square = g * g

@@ -1,11 +1,11 @@
 """Lamb (You et al., 2020)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import NativeCall, ratio_or_one
 from tlx_optim.rules.adam import MomentsRule
@@ -21,11 +21,13 @@ class LambRule(MomentsRule):
     def _adapts(self) -> bool:
         return self.trust_ratio and (self.convention != "paddle" or bool(self.weight_decay))
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         c1, c2 = self.corrections(t)
         return {"correction": c2 / c1, "eps": self.eps * c2}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, v: Value
+    ) -> tuple[Value, ...]:
         m, v = self.moments(g, m, v)
         u = k.correction * (m / (ops.sqrt(v) + k.eps))
         # Lamb's decay joins the update where other rules' joins the gradient.

@@ -1,11 +1,10 @@
 """LARS (You, Gitman and Ginsburg, 2017)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, bounded, ratio_or_one
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -30,7 +29,9 @@ class LARSRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, buffer: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, buffer: Value
+    ) -> tuple[Value, ...]:
         _, step = self.decay(k, w, g)
         # optax takes the norm after the decay, and puts the learning rate inside the buffer.
         like_optax = self.convention == "optax"

@@ -1,11 +1,10 @@
 """Lion (Chen et al., 2023)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecoupledRule, average, bounded
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -22,7 +21,7 @@ class LionRule(DecoupledRule):
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value) -> tuple[Value, ...]:
+    def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         return w - k.lr * ops.sign(average(self.beta_1, m, g)), average(self.beta_2, m, g)
 

@@ -1,13 +1,12 @@
 """Muon (Jordan et al., 2024), with the scale of Liu et al. (2025)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import one_minus_power
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, one_minus_power
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecoupledRule, MatrixRule, Rule, bounded
 from tlx_optim.rules.adam import AdamWRule
@@ -54,7 +53,7 @@ class MuonRule(DecoupledRule, MatrixRule):
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0}
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         """optax's bias corrections, of the gradient and of the buffer."""
         if self.convention != "optax":
             return {}
@@ -63,7 +62,7 @@ class MuonRule(DecoupledRule, MatrixRule):
             "next": 1 / one_minus_power(self.momentum, t + 1),
         }
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
+    def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         g = g if self.convention == "keras" else (1 - self.momentum) * g
         b = self.momentum * b + g

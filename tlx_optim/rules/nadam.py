@@ -2,14 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import Traced, one_minus_power, where
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, Traced, one_minus_power, where
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
@@ -41,7 +40,7 @@ class NadamRule(OptionalDecoupling, MomentsRule):
     def _ratio(self) -> float:
         return 0.96 if self.convention == "keras" else 0.96**self.momentum_decay
 
-    def _mu(self, t: Any) -> Any:
+    def _mu(self, t: Scalar) -> Scalar:
         """The momentum, which in optax does not warm up."""
         return self.beta_1 * (1 if self.convention == "optax" else 1 - 0.5 * self._ratio**t)
 
@@ -51,19 +50,19 @@ class NadamRule(OptionalDecoupling, MomentsRule):
     def _optional_numbers(self) -> tuple[str, ...]:
         return self.tallies()
 
-    def _steady_product(self, t: Any) -> Any:
+    def _steady_product(self, t: Scalar) -> Scalar:
         """The product of every mu so far under a fixed beta_1, by the series of log(1 - x)."""
         if (q := self._ratio) == 1 or self.convention == "optax":
             return self._mu(0) ** t
         first, power = one_minus_power(q, t), q**t
-        log_product: Any = 0
+        log_product: Scalar = 0
         factor = first
         for n in range(1, _SERIES_TERMS):
             log_product = log_product - (0.5 * q) ** n / n / (1 - q**n) * factor
             factor = first + power * factor  # 1 - q**(n * t) for the next n, as a sum of positives.
         return self.beta_1**t * math.e**log_product
 
-    def scalars(self, t: Any, lr: Any, mu_product: Any = 0.0) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar, mu_product: Scalar = 0.0) -> dict[str, Scalar]:
         mu, next_mu = self._mu(t), self._mu(t + 1)
         steady, c2 = self._steady_product(t), self.corrections(t)[1]
         # The running product counts where a schedule of beta_1 has moved it. 0 means it is unknown.
@@ -77,7 +76,9 @@ class NadamRule(OptionalDecoupling, MomentsRule):
             "eps": self.eps * c2,
         }
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, v: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, v = self.moments(g, m, v)
         return w - (k.gradient_step * g + k.mean_step * m) / (ops.sqrt(v) + k.eps), m, v

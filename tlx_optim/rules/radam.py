@@ -2,19 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import (
     SMALL_EXPONENT,
+    Scalar,
     is_float32,
     maximum,
     one_minus_power,
     polynomial,
     where,
 )
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import OptionalDecoupling
 from tlx_optim.rules.adam import MomentsRule
@@ -29,7 +29,7 @@ _TOO_SHORT = 5
 class RAdamRule(OptionalDecoupling, MomentsRule):
     conventions = ("torch", "paddle", "optax")
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         c1, c2 = self.corrections(t)
         limit = 2 / (1 - self.beta_2) - 1
         length = self._length(t, limit)
@@ -40,7 +40,7 @@ class RAdamRule(OptionalDecoupling, MomentsRule):
             "eps": self.eps * c2,
         }
 
-    def _length(self, t: Any, limit: float) -> Any:
+    def _length(self, t: Scalar, limit: float) -> Scalar:
         """Early on it is the small difference of two large numbers, so float32 takes its series."""
         length = limit - 2 * t * self.beta_2**t / one_minus_power(self.beta_2, t)
         if not (is_float32(t) and self.beta_2):
@@ -50,14 +50,16 @@ class RAdamRule(OptionalDecoupling, MomentsRule):
         series = limit - 2 / rate + t * polynomial(x, (1, -1 / 6, 0, 1 / 360, 0, -1 / 15120))
         return where(x < SMALL_EXPONENT, series, length)
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, m: Value, v: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, v: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         m, v = self.moments(g, m, v)
         eps = k.eps if self.convention == "optax" else self.eps
         return w - k.plain_step * m - k.adaptive_step * (m / (ops.sqrt(v) + eps)), m, v
 
 
-def _precision(length: Any) -> Any:
+def _precision(length: Scalar) -> Scalar:
     length = maximum(length, _TOO_SHORT)
     return (length - 4) * (length - 2) / length
 

@@ -1,11 +1,10 @@
 """RMSprop (Tieleman and Hinton, 2012; centered: Graves, 2013)."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, average, bounded
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -31,7 +30,9 @@ class RMSpropRule(DecayRule):
         # The variance is their difference, which rounding could take to 0.
         return ("mean_square", "mean") if self.centered else ()
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
+    ) -> tuple[Value, ...]:
         # All but torch put eps inside the root, and the learning rate inside the buffer.
         like_torch = self.convention == "torch"
         w, g = self.decay(k, w, g)

@@ -5,12 +5,11 @@ which the gradients are taken. x follows from the other two, and is not stored.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.common.scalars import maximum, minimum, one_minus_power, where
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar, maximum, minimum, one_minus_power, where
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, average, bounded, lerp
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -35,12 +34,12 @@ class ScheduleFreeAdamWRule(DecayRule):
     def tallies(self) -> tuple[str, ...]:
         return "lr_max", "weight_sum"
 
-    def scalars(self, t: Any, lr: Any, *tallies: Any) -> dict[str, Any]:
-        lr_max = maximum(tallies[0], lr * self._warmth(t))
+    def scalars(self, t: Scalar, lr: Scalar, *earlier: Scalar) -> dict[str, Scalar]:
+        lr_max = maximum(earlier[0], lr * self._warmth(t))
         # optax's warmup starts at 0, but its average goes by the rate of the next step.
         lr = lr * self._warmth(t - 1 if self.convention == "optax" else t)
         weight = 1.0 if self.convention == "keras" else lr_max * lr_max
-        weight_sum = tallies[1] + weight
+        weight_sum = earlier[1] + weight
         share = weight / where(weight_sum > 0, weight_sum, 1)
         return {
             "lr_max": lr_max,
@@ -52,10 +51,12 @@ class ScheduleFreeAdamWRule(DecayRule):
             "lead": where(t > 1, (1 - self.beta_1) * (1 - share), 0),
         }
 
-    def _warmth(self, t: Any) -> Any:
+    def _warmth(self, t: Scalar) -> Scalar:
         return minimum(t / self.warmup_steps, 1) if self.warmup_steps else 1
 
-    def update(self, ops: Ops, k: Any, y: Value, g: Value, z: Value, v: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, y: Value, g: Value, z: Value, v: Value
+    ) -> tuple[Value, ...]:
         start, v = lerp(z, y, k.is_first), average(self.beta_2, v, g * g)
         u = k.correction * (g / (ops.sqrt(v) + self.eps * k.correction))
         y, u = self.decay(k, y, u)
@@ -63,7 +64,7 @@ class ScheduleFreeAdamWRule(DecayRule):
         # Without `u`, which XLA would store if it had two uses.
         return lerp(y, new_z, k.share) + k.lead * (new_z - z), new_z, v
 
-    def averaged_weight(self, ops: Ops, k: Any, y: Value, *slots: Value) -> Value:
+    def averaged_weight(self, ops: Ops, k: StepScalars, y: Value, *slots: Value) -> Value:
         return lerp(y, slots[0], 1 - 1 / self.beta_1)
 
 

@@ -1,11 +1,11 @@
 """Stochastic gradient descent, with and without momentum."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
-from tlx_optim.ir.trace import Ops, Value
+from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import DecayRule, NativeCall, bounded, is_positive
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
@@ -32,10 +32,12 @@ class SGDRule(DecayRule):
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0} if self.momentum else {}
 
-    def scalars(self, t: Any, lr: Any) -> dict[str, Any]:
+    def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         return {"after_first": is_positive(t - 1), "step": 1.0 if self._lr_in_buffer else lr}
 
-    def update(self, ops: Ops, k: Any, w: Value, g: Value, *slots: Value) -> tuple[Value, ...]:
+    def update(
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
+    ) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
         if not self.momentum:
             return (w - k.lr * g,)
@@ -44,7 +46,7 @@ class SGDRule(DecayRule):
         direction = g + self.momentum * buffer if self.nesterov else buffer
         return w - k.step * direction, buffer
 
-    def _inflow(self, k: Any, g: Value) -> Value:
+    def _inflow(self, k: StepScalars, g: Value) -> Value:
         g = (1 - self.dampening * k.after_first) * g
         return k.lr * g if self._lr_in_buffer else g
 

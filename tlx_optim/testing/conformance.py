@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+from numpy.typing import ArrayLike
 
 import tlx_optim
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import backend_of, get_backend
 from tlx_optim.optimizer import Optimizer
@@ -91,11 +93,11 @@ def _by_name(check: Callable[[Backend], None], name: str) -> None:
     check(get_backend(name))
 
 
-def _weights(backend: Backend, *values: Any) -> list[Any]:
+def _weights(backend: Backend, *values: ArrayLike) -> list[Tensor]:
     return [backend.new_weight(np.array(each, np.float32)) for each in values]
 
 
-def _grads(backend: Backend, *values: Any) -> list[Any]:
+def _grads(backend: Backend, *values: ArrayLike) -> list[Tensor]:
     return [backend.from_numpy(np.array(each, np.float32)) for each in values]
 
 
@@ -146,7 +148,7 @@ def _gradients(backend: Backend) -> None:
     used, unused = weights = _weights(backend, [1, 2], [3])
     optimizer = tlx_optim.SGD(0.5, params=weights, backend=backend.name)
 
-    def loss() -> Any:
+    def loss() -> Tensor:
         return backend.math.sum(backend.read(used) * backend.read(used))
 
     value, grads = optimizer.value_and_gradient(loss, weights)

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from tlx_optim.backends.jax import private, traces
 from tlx_optim.backends.jax.variables import Variable, is_of_flax, is_of_keras, set_value, value_of
-from tlx_optim.common.aliases import Grads, Tensor, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend
 
 IMMUTABLE = """\
@@ -25,10 +26,10 @@ or keep the arrays, and use the optimizer as optax's:
     params = optax.apply_updates(params, updates)"""
 
 #: Variables that the loss has assigned to, such as a batch norm's, each with its last value.
-Updates = list[tuple[Any, Tensor]]
+Updates = list[tuple[Weight, Tensor]]
 
 
-def is_stand_in(weight: Any) -> bool:
+def is_stand_in(weight: Weight) -> bool:
     """Whether it has only a shape and a dtype, as an optimizer keeps the arrays of a tree."""
     return isinstance(weight, jax.ShapeDtypeStruct)
 
@@ -37,8 +38,8 @@ class JaxAutodiff(Backend):
     takes_tensors = False
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Tensor, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         if not callable(loss):
             raise TypeError(
                 "JAX cannot differentiate a loss that has been computed already, inside "
@@ -50,7 +51,7 @@ class JaxAutodiff(Backend):
         if frame := traces.frames.now():
             weights = [frame.inner.get(id(weight), weight) for weight in weights]
         reached: set[int] = set()
-        changed: list[Any] = []
+        changed: list[Weight] = []
         outside = traces.current()
 
         def run(values: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
@@ -73,7 +74,7 @@ class JaxAutodiff(Backend):
             totals, [g if i in reached else None for i, g in enumerate(grads)]
         )
 
-    def unscale(self, grad: Tensor, scale: Any, dtype: str) -> Tensor:
+    def unscale(self, grad: Tensor, scale: Number, dtype: str) -> Tensor:
         with self.updating():
             return super().unscale(grad, scale, dtype)
 
@@ -81,7 +82,7 @@ class JaxAutodiff(Backend):
 def _noting(reached: set[int]) -> Callable[[list[Tensor]], list[Tensor]]:
     """An identity that tells which of its values the loss reaches. JAX gives the others zeros."""
 
-    def backward(_: None, cotangents: list[Any]) -> tuple[list[Any]]:
+    def backward(_: None, cotangents: list[Tensor]) -> tuple[list[Tensor]]:
         reached.update(i for i, x in enumerate(cotangents) if type(x) is not SymbolicZero)
         return (cotangents,)
 
@@ -122,12 +123,12 @@ def _in_flax(pairs: Updates, outside: Any, updates: Updates) -> Iterator[None]:
 
 
 @contextmanager
-def _in_keras(keras: Any, pairs: Updates, updates: Updates) -> Iterator[None]:
+def _in_keras(keras: ModuleType, pairs: Updates, updates: Updates) -> Iterator[None]:
     outer, scope = traces.keras_scope(), keras.StatelessScope(pairs, collect_losses=True)
     scope.state_mapping = (outer.state_mapping if outer else {}) | scope.state_mapping
     scope.updated, add_update = {}, scope.add_update
 
-    def noted(update: tuple[Any, Tensor]) -> None:
+    def noted(update: tuple[Weight, Tensor]) -> None:
         scope.updated[id(update[0])] = update
         add_update(update)
 

@@ -15,7 +15,7 @@ from tlx_optim.backends.jax.kernels import JaxKernels, JaxNorms
 from tlx_optim.backends.jax.sharding import gathered, sharded_as, where
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import Variable, sharding_of, value_of, whole_beside
-from tlx_optim.common.aliases import Gradient, Grads, Param, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.backend import math_of
 from tlx_optim.interface.matrices import Matrices
 
@@ -52,7 +52,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
     def version(self) -> str:
         return jax.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array) or is_stand_in(value) or variables.is_variable(value)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -118,7 +118,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
     def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
         return self._full(shape, value, dtype, whole_beside(like))
 
-    def scalar(self, value: Any, dtype: str, like: Tensor) -> Tensor:
+    def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         if self.is_tensor(value):
             return self.cast(value, dtype)
         with self.updating(), np.errstate(over="ignore"):
@@ -132,7 +132,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
         bits = jax.lax.bitcast_convert_type(tensor.astype(dtype), np.uint16)
         return jax.lax.bitcast_convert_type(bits & 0x7FFF | bits & 0x8000, dtype).astype(np.float32)
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         """Bias corrections and norms need float64, which the rest of a program need not have."""
         return jax.enable_x64(True)
 
@@ -151,7 +151,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
             return f"is being traced by grad or vmap: {traces.PASS_THE_OPTIMIZER}"
         return f"cannot be applied: the weight {IMMUTABLE}" if is_stand_in(weight) else None
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         arrays = map(value_of, (*weights, *grads))
         return (
             [(x.shape, x.dtype, getattr(x, "sharding", None)) for x in arrays],

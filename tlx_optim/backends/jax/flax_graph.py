@@ -14,10 +14,12 @@ from flax import nnx
 from tlx_optim.backends.jax import private, traces
 from tlx_optim.backends.jax.carried import Carried
 from tlx_optim.backends.jax.variables import is_of_flax
+from tlx_optim.common.aliases import Weights
+from tlx_optim.optimizer import Optimizer
 
-_carried: "weakref.WeakKeyDictionary[Any, Carried]" = weakref.WeakKeyDictionary()
+_carried: "weakref.WeakKeyDictionary[Optimizer, Carried]" = weakref.WeakKeyDictionary()
 #: Those into which `nnx.update` may have written an old learning rate.
-_exposed: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_exposed: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
 
 @cache
@@ -27,7 +29,7 @@ def register(kind: type) -> None:
     )
 
 
-def _children(optimizer: Any) -> dict[str, list[Any]]:
+def _children(optimizer: Optimizer) -> dict[str, Weights]:
     store = optimizer._store
     if not (store.closed and all(map(is_of_flax, store.weights))) or store.handed_over:
         raise ValueError(traces.PASS_THE_OPTIMIZER)
@@ -38,12 +40,13 @@ def _children(optimizer: Any) -> dict[str, list[Any]]:
     return {"state": _carried[optimizer].homes(), "weights": store.weights}
 
 
-def _here(optimizer: Any) -> dict[str, list[Any]]:
-    inner = frame.inner if (frame := traces.frames.now()) else {}
+def _here(optimizer: Optimizer) -> dict[str, Weights]:
+    frame = traces.frames.now()
+    inner = frame.inner if frame else {}
     return {key: [inner.get(id(x), x) for x in each] for key, each in _children(optimizer).items()}
 
 
-def _flatten(optimizer: Any) -> tuple[list[tuple[str, Any]], Any]:
+def _flatten(optimizer: Optimizer) -> tuple[list[tuple[str, Weights]], Any]:
     if traces.is_outermost():
         traces.frames.by_trace.clear()
         _before_leaving(optimizer)
@@ -53,7 +56,7 @@ def _flatten(optimizer: Any) -> tuple[list[tuple[str, Any]], Any]:
     return list(_here(optimizer).items()), weakref.ref(optimizer)
 
 
-def _before_leaving(optimizer: Any) -> None:
+def _before_leaving(optimizer: Optimizer) -> None:
     if not private.is_in_flax_transformation():
         _exposed.add(optimizer)
         return
@@ -64,7 +67,7 @@ def _before_leaving(optimizer: Any) -> None:
             rate.refresh()
 
 
-def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
+def _init(optimizer: Optimizer, children: Iterable[tuple[str, Weights]]) -> None:
     given = [variable for _, each in children for variable in each]
     if traces.is_outermost():
         traces.frames.by_trace.clear()
@@ -86,5 +89,5 @@ def _init(optimizer: Any, children: Iterable[tuple[str, Any]]) -> None:
         frame.inner[id(outer)], frame.outer[id(inner)] = inner, outer
 
 
-def _refuse(optimizer: Any, key: str, *value: Any) -> None:
+def _refuse(optimizer: Optimizer, key: str, *value: object) -> None:
     raise TypeError(f"{key!r} of a tlx_optim optimizer cannot be replaced or removed")

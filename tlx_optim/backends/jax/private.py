@@ -12,7 +12,7 @@ import jax
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax.extend.core import find_top_trace, set_current_trace
 
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Tensor, Weight
 
 if not hasattr(DynamicJaxprTrace, "parent_trace"):
     raise RuntimeError(f"tlx_optim cannot follow the traces of JAX {jax.__version__}")
@@ -90,7 +90,7 @@ def flax_allowing_changes(outside: Any) -> Iterator[dict[int, tuple[Any, Tensor]
         def lenient_trace_state() -> Any:
             return state_outside if current_trace() is inside else trace_state()
 
-        def note_and_assign(variable: Any, name: str, value: Any) -> None:
+        def note_and_assign(variable: Weight, name: str, value: Any) -> None:
             if name == "_raw_value" and current_trace() is inside:
                 before.setdefault(id(variable), (variable, variable.get_raw_value()))
             assign(variable, name, value)

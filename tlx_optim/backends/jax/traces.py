@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from tlx_optim.backends.jax import private
+from tlx_optim.common.aliases import Weight
 
 PASS_THE_OPTIMIZER = (
     "a compiled function changes only what it is given, and this one was not given the optimizer "
@@ -40,8 +41,8 @@ class Frame:
     """One of Flax's transformations, which works on copies of the variables passed to it."""
 
     #: Each copy by the id of its original, and each original by the id of its copy.
-    inner: dict[int, Any] = field(default_factory=dict)
-    outer: dict[int, Any] = field(default_factory=dict)
+    inner: dict[int, Weight] = field(default_factory=dict)
+    outer: dict[int, Weight] = field(default_factory=dict)
     #: What to call when the transformation's function has ended.
     checks: list[Callable[[], None]] = field(default_factory=list)
 

@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Sharding
+from numpy.typing import DTypeLike
 
 from tlx_optim.backends.jax import traces
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.interface.registry import packages_of
 
 _WITH_KERAS = (
@@ -50,14 +51,14 @@ class Variable:
     def stored(self) -> Tensor:
         return self._array if self.home is None else value_of(self.home)
 
-    def move_to(self, home: Any) -> None:
+    def move_to(self, home: Weight) -> None:
         self._array, self.home = None, home
 
 
 class WideVariable(Variable):
     """Holds float64 as bits, since a function that is compiled without x64 would round it."""
 
-    def __init__(self, array: np.ndarray, sharding: Any) -> None:
+    def __init__(self, array: np.ndarray, sharding: Sharding | None) -> None:
         super().__init__(jax.device_put(bits_of(array), sharding))
         self.shape, self.dtype = array.shape, array.dtype
 
@@ -93,7 +94,7 @@ def bits_of(array: Tensor) -> Tensor:
         return jax.lax.bitcast_convert_type(array, np.uint32)
 
 
-def from_bits(bits: Tensor, dtype: Any) -> Tensor:
+def from_bits(bits: Tensor, dtype: DTypeLike) -> Tensor:
     with jax.enable_x64(True):
         return jax.lax.bitcast_convert_type(bits, dtype)
 
@@ -103,15 +104,15 @@ def host_from_bits(bits: Tensor, dtype: Any) -> np.ndarray:
     return values[..., 0] if values.itemsize == 8 else values
 
 
-def is_of_keras(value: Any) -> bool:
+def is_of_keras(value: object) -> bool:
     return "keras" in packages_of(value) and hasattr(value, "assign")
 
 
-def is_of_flax(value: Any) -> bool:
+def is_of_flax(value: object) -> bool:
     return "flax" in packages_of(value) and hasattr(type(value), "get_raw_value")
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: object) -> bool:
     return isinstance(value, Variable) or is_of_flax(value) or is_of_keras(value)
 
 
@@ -121,7 +122,7 @@ def is_trainable(tensor: Tensor) -> bool:
     return tensor.trainable if is_of_keras(tensor) else not isinstance(tensor, jax.Array)
 
 
-def is_transient(variable: Any) -> bool:
+def is_transient(variable: Weight) -> bool:
     """Whether it is a Flax variable that a model has not learnt, such as a cache or a seed."""
     if not is_of_flax(variable):
         return False
@@ -166,7 +167,7 @@ def has_value(tensor: Tensor) -> bool:
     return not (is_of_keras(home) and _is_with_keras(home))
 
 
-def sharding_of(tensor: Tensor) -> Any:
+def sharding_of(tensor: Tensor) -> Sharding | None:
     """The sharding of `tensor`; None if JAX may place it freely, or while it is traced."""
     if not has_value(tensor):
         return None
@@ -178,7 +179,7 @@ def sharding_of(tensor: Tensor) -> Any:
     return array.sharding if is_placed else None
 
 
-def whole_beside(tensor: Tensor) -> Any:
+def whole_beside(tensor: Tensor) -> Sharding | None:
     """The sharding of an array that is whole on each device of `tensor`."""
     sharding = None if tensor is None else sharding_of(tensor)
     if isinstance(sharding, jax.NamedSharding):
@@ -186,13 +187,13 @@ def whole_beside(tensor: Tensor) -> Any:
     return sharding
 
 
-def _here(variable: Any) -> Any:
+def _here(variable: Weight) -> Weight:
     """Flax's copy of `variable` in the transformation that is running, or else `variable`."""
     frame = traces.frames.now()
     return frame.inner.get(id(variable), variable) if frame else variable
 
 
-def _is_with_keras(variable: Any) -> bool:
+def _is_with_keras(variable: Weight) -> bool:
     """Whether Keras's trainer has taken the value out of `variable`."""
     scope = traces.keras_scope()
     if scope and scope.get_current_value(variable) is not None:

@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager
 from operator import attrgetter
-from typing import Any
 
 import jittor as jt
 import numpy as np
@@ -11,14 +10,14 @@ from tlx_optim.backends.jittor import kernels
 from tlx_optim.backends.jittor.models import JittorModels
 from tlx_optim.backends.jittor.replicas import JittorReplicas
 from tlx_optim.backends.jittor.variables import constant, exactly, flat, replace
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import math_of
 
 _TRAITS = attrgetter("shape", "dtype")
 
 
 @exactly()
-def _where(condition: Any, a: Tensor, b: Tensor) -> Any:
+def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     shape = np.broadcast_shapes(*(tuple(each.shape) for each in (condition, a, b)))
     whole = [x if tuple(x.shape) == shape else x.broadcast(shape) for x in (condition, a, b)]
     return jt.ternary(*whole)
@@ -26,16 +25,16 @@ def _where(condition: Any, a: Tensor, b: Tensor) -> Any:
 
 # Jittor's own pass on a NaN only from the left.
 @exactly()
-def _maximum(a: Tensor, b: Tensor) -> Any:
+def _maximum(a: Tensor, b: Tensor) -> Tensor:
     return _where(b != b, b, jt.maximum(a, b))
 
 
 @exactly()
-def _minimum(a: Tensor, b: Tensor) -> Any:
+def _minimum(a: Tensor, b: Tensor) -> Tensor:
     return _where(b != b, b, jt.minimum(a, b))
 
 
-def _gradients(loss: Any, weights: Weights, *, keep_graph: bool) -> list[Any]:
+def _gradients(loss: Tensor, weights: Weights, *, keep_graph: bool) -> list[Gradient]:
     """Gradients that have no history, and are not computed yet."""
     # Jittor makes the zeros last, in the order of the targets, and numbers its variables as it
     # makes them. So the zeros for a target that is surely unused divide the two kinds.
@@ -60,7 +59,7 @@ class JittorBackend(kernels.JittorNorms, JittorReplicas):
     def version(self) -> str:
         return jt.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, jt.Var)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -74,13 +73,13 @@ class JittorBackend(kernels.JittorNorms, JittorReplicas):
         widened = self.cast(tensor, "float32") if self.dtype(tensor) == "bfloat16" else tensor
         return widened.numpy()
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return constant(array)
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         return self.cast(constant(array), dtype or array.dtype.name).start_grad().sync()
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         if self.dtype(tensor) == dtype:
             return tensor
         values = flat(tensor)
@@ -88,26 +87,26 @@ class JittorBackend(kernels.JittorNorms, JittorReplicas):
             values = kernels.round_to_bfloat16(values)
         return values.cast(dtype).reshape(tensor.shape)
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy()
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         replace(target, value)
         target.sync()
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         # Automatic mixed precision would lower the dtype of the update too.
         return jt.no_grad(amp_reg=0)
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return not tensor.is_stop_grad()
 
-    def gradients_enabled(self) -> AbstractContextManager[Any]:
+    def gradients_enabled(self) -> AbstractContextManager[object]:
         return jt.enable_grad()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         with jt.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
@@ -118,13 +117,13 @@ class JittorBackend(kernels.JittorNorms, JittorReplicas):
         grads = self.added_to(totals, self.with_all_ranks_weights(grads, weights))
         return value, grads
 
-    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+    def add_gradients(self, a: Tensor, b: Tensor) -> Tensor:
         with self.updating():
             return (flat(a) + flat(b)).reshape(a.shape).sync()
 
-    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+    def unscale(self, grad: Gradient, scale: Number, dtype: str) -> Gradient:
         return super().unscale(flat(grad), scale, dtype).reshape(grad.shape)
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         traits = [(tuple(shape), str(dtype)) for shape, dtype in map(_TRAITS, (*weights, *grads))]
         return traits, list(map(jt.Var.is_stop_grad, weights)), jt.flags.use_cuda

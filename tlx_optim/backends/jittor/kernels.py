@@ -9,7 +9,7 @@ import numpy as np
 
 from tlx_optim.backends.jittor import source
 from tlx_optim.backends.jittor.variables import IEEE, constant, exactly, flat, replace
-from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
+from tlx_optim.common.aliases import Columns, Grads, Scalars, Shape, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code
 from tlx_optim.kernels.base import Case, Kernel, ProgramKernel, Unavailable, Write
@@ -99,22 +99,22 @@ class _OpsKernel(_Kernel):
 
 
 def _evaluated(
-    backend: Any, code: Code, columns: Columns, scalars: Scalars
+    backend: Backend, code: Code, columns: Columns, scalars: Scalars
 ) -> list[dict[int, Tensor]]:
     with exactly():
         shared = shared_values(backend, code, scalars, columns[WEIGHT][0])
         return [evaluate(backend, code, shared, list(map(flat, row))) for row in zip(*columns)]
 
 
-def round_to_bfloat16(tensor: Any) -> Any:
+def round_to_bfloat16(tensor: Tensor) -> Tensor:
     """A flat tensor in float32, with the nearest values that bfloat16 has."""
     text, backward = source.ROUND_TO_BFLOAT16, [source.PASS_GRADIENT]
     return _operation(text, [tensor], tensor.shape, ["float32"], cpu_grad_src=backward)[0]
 
 
 def _operation(
-    text: str, inputs: list[Any], shape: Any, dtypes: list[str], **more: Any
-) -> list[Any]:
+    text: str, inputs: list[Tensor], shape: Shape, dtypes: list[str], **more: Any
+) -> list[Tensor]:
     outputs = jt.code(
         [shape] * len(dtypes), dtypes, inputs, cpu_src=text, cpu_header=source.HEADER, **more
     )

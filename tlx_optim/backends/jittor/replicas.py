@@ -4,8 +4,6 @@ Jittor may run queued operations in any order, so each collective is finished be
 made: the ranks then meet in the same one. They take no half precision.
 """
 
-from typing import Any
-
 import jittor as jt
 import numpy as np
 
@@ -20,7 +18,7 @@ _DEFAULT_SYNC_ITER = 10000
 class JittorReplicas(Backend):
     broadcasts_weights = True
 
-    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         if not jt.in_mpi:
             return grads
         jt.sync(grads)
@@ -42,7 +40,7 @@ class JittorReplicas(Backend):
         if jt.in_mpi:
             jt.mpi.mpi_barrier()
 
-    def with_all_ranks_weights(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def with_all_ranks_weights(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         """`grads`, with zeros for weights that only other ranks used, so that all lists match."""
         if not jt.in_mpi:
             return grads
@@ -52,5 +50,5 @@ class JittorReplicas(Backend):
             for grad, weight, users in zip(grads, weights, used.mpi_all_reduce("add").numpy())
         ]
 
-    def _widened(self, tensor: Tensor) -> Any:
+    def _widened(self, tensor: Tensor) -> Tensor:
         return self.cast(flat(tensor), compute_dtype(self.dtype(tensor)))

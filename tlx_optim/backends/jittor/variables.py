@@ -6,10 +6,11 @@ second, and with flags that assume there is no NaN.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import jittor as jt
 import numpy as np
+
+from tlx_optim.common.aliases import Tensor
 
 # After Jittor's `-Ofast`, these bring back IEEE arithmetic.
 _IEEE_FLAGS = " -O3 -fno-math-errno -fno-trapping-math -ffp-contract=off -fno-strict-aliasing "
@@ -31,11 +32,11 @@ def exactly() -> Iterator[None]:
         jt.sync_all()
 
 
-def flat(tensor: Any) -> Any:
+def flat(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 1 else jt.ops.reshape(tensor, (tensor.numel(),))
 
 
-def constant(array: np.ndarray) -> Any:
+def constant(array: np.ndarray) -> Tensor:
     """A copy of `array` in its own dtype. Jittor has no shape (), and makes it (1,)."""
     array = np.asarray(array, order="C")
     with jt.flag_scope(auto_convert_64_to_32=0):
@@ -45,7 +46,7 @@ def constant(array: np.ndarray) -> Any:
         return jt.ops.array(array).stop_grad()
 
 
-def replace(target: Any, value: Any) -> None:
+def replace(target: Tensor, value: Tensor) -> None:
     """Make `target` stand for `value`, with no history. Call `jt.sync` on it afterwards.
 
     The old memory is not written, so queued operations that read it stay right.

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import mindspore
 import numpy as np
@@ -14,28 +13,28 @@ from tlx_optim.backends.mindspore.kernels import MindSporeKernels
 from tlx_optim.backends.mindspore.memory import MindSporeMemory
 from tlx_optim.backends.mindspore.models import MindSporeModels
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.common.aliases import Grads, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Weight, Weights
 from tlx_optim.interface.backend import Backend, math_of
 from tlx_optim.interface.matrices import Matrices
 
 
 class MindSporeMatrices(Matrices):
-    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Any:
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
         return ops.mean(tensor, tuple(axes), True)
 
     def unstack(self, tensor: Tensor) -> Sequence[Tensor]:
         return ops.unstack(tensor)
 
-    def concat(self, tensors: Sequence[Tensor], axis: int) -> Any:
+    def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return ops.cat(list(tensors), axis)
 
-    def reinterpret(self, tensor: Tensor, dtype: str) -> Any:
+    def reinterpret(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.view(getattr(mindspore, dtype))
 
-    def row_maxima(self, matrix: Tensor) -> Any:
+    def row_maxima(self, matrix: Tensor) -> Tensor:
         return ops.amax(matrix, 1)
 
-    def with_zeros(self, vector: Tensor, count: int) -> Any:
+    def with_zeros(self, vector: Tensor, count: int) -> Tensor:
         return ops.cat([vector, ops.zeros(count, vector.dtype)])
 
 
@@ -60,7 +59,7 @@ class MindSporeBackend(MindSporeMemory, MindSporeReplicas):
     def version(self) -> str:
         return mindspore.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, Tensor)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -80,27 +79,27 @@ class MindSporeBackend(MindSporeMemory, MindSporeReplicas):
             widened = self.cast(tensor, "float32") if self.dtype(tensor) == "bfloat16" else tensor
             return np.array(widened.asnumpy(), order="C")
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return Tensor.from_numpy(np.array(array, order="C"))
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         weight = Parameter(self.from_numpy(array))
         if dtype is not None and dtype != array.dtype.name:
             # Under NumPy 2, Parameter() cannot take a bfloat16 tensor.
             weight.assign_value(self.cast(self.from_numpy(array), dtype))
         return weight
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         same = self.dtype(tensor) == dtype
         return tensor if same else ops.cast(tensor, getattr(mindspore, dtype))
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         # On the CPU, bfloat16 has no product, and that of 8-bit codes is wider.
         dtype = self.dtype(tensor)
         wide = dtype if dtype.startswith("float") else "float32"
         return self.cast(self.cast(tensor, wide) * 1, dtype)
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         if not isinstance(target, Parameter) and target.ndim == 1 and target.size:
             # It may be a piece of a weight. Assign refuses a view, and on a CPU `copy_` leaves the
             # weight as it was. Item assignment writes through, but has no bfloat16.
@@ -113,25 +112,25 @@ class MindSporeBackend(MindSporeMemory, MindSporeReplicas):
         elif 0 not in target.shape:
             ops.assign(target, value)
 
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         slot = self.full(weight.shape, value, dtype.replace("bfloat16", "float32"), weight)
         if dtype == "bfloat16":  # As in `new_weight`.
             slot.assign_value(self.cast(slot, dtype))
         return slot
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         return private.recording(False)
 
     def is_trainable(self, tensor: Tensor) -> bool:
         return isinstance(tensor, Parameter) and tensor.requires_grad
 
-    def recording(self) -> AbstractContextManager[Any]:
+    def recording(self) -> AbstractContextManager[object]:
         self.written = {}
         return private.recording()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         if not callable(loss):
             self.bump_versions()
         try:
@@ -159,5 +158,5 @@ class MindSporeBackend(MindSporeMemory, MindSporeReplicas):
     def at_trace_end(self, check: Callable[[], None]) -> None:
         compiled.current_writer().final_checks.append(check)
 
-    def variable(self, array: np.ndarray, like: Tensor) -> Any:
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         return Parameter(self.from_numpy(array), requires_grad=False)

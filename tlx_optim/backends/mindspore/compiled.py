@@ -6,7 +6,7 @@ stand-in asks, at compile time, for the graph of the real method: see `compiled_
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mindspore
@@ -14,8 +14,13 @@ from mindspore import ops
 
 from tlx_optim.backends.mindspore import private
 from tlx_optim.backends.mindspore.compiled_source import Argument, Writer
+from tlx_optim.common.aliases import Loss, Weights
 from tlx_optim.interface import compilers
 from tlx_optim.interface.registry import get_backend
+from tlx_optim.optimizer import Optimizer
+
+#: A function that `Writer` has written, for the compiler to read.
+Graph = Callable[..., Any]
 
 _compile_time = ops.constexpr(reuse_result=False, check=False)
 
@@ -54,7 +59,7 @@ def current_writer() -> Any:
 # Stand-ins and their helpers are compiled and never run, so they keep to simple Python.
 
 
-def _value_and_gradient(self: Any, fn: Any, weights: Any = None) -> Any:
+def _value_and_gradient(self: Any, fn: Loss, weights: Any = None) -> Any:
     if isinstance(fn, mindspore.Tensor):
         return _refuse(_NEEDS_FUNCTION)
     if weights is None:
@@ -64,7 +69,7 @@ def _value_and_gradient(self: Any, fn: Any, weights: Any = None) -> Any:
     return _gradient_graph(self, names)(fn)
 
 
-def _gradient(self: Any, loss: Any, weights: Any = None, return_grad: bool = True) -> Any:
+def _gradient(self: Any, loss: Loss, weights: Any = None, return_grad: bool = True) -> Any:
     if not return_grad:
         return _refuse(_NEEDS_PAIRS)
     return _value_and_gradient(self, loss, weights)[1]
@@ -82,13 +87,13 @@ def _apply_gradients(self: Any, grads_and_vars: Any = None, closure: Any = None)
     return loss
 
 
-def _step(self: Any, loss: Any = None) -> Any:
+def _step(self: Any, loss: Loss = None) -> Any:
     if loss is None or isinstance(loss, mindspore.Tensor):
         return _refuse(_NEEDS_FUNCTION)
     return _step_graph(self)(loss)
 
 
-def _backward(self: Any, loss: Any) -> Any:
+def _backward(self: Any, loss: Loss) -> Any:
     return _refuse(_NEEDS_PAIRS)
 
 
@@ -136,7 +141,7 @@ def _refuse(message: str) -> None:
 
 
 @_compile_time
-def _names_graph(optimizer: Any, sequence: Any, items: Any) -> Any:
+def _names_graph(optimizer: Optimizer, sequence: Any, items: Any) -> Graph:
     """Each item has the type of its pair, or None where there are no pairs, and of its weight."""
     if not isinstance(sequence, mindspore.dtype.Tuple | mindspore.dtype.List):
         raise TypeError("inside mindspore.jit, pass the weights as a list or a tuple")
@@ -152,21 +157,21 @@ def _names_graph(optimizer: Any, sequence: Any, items: Any) -> Any:
 
 
 @_compile_time
-def _gradient_graph(optimizer: Any, names: Any) -> Any:
+def _gradient_graph(optimizer: Optimizer, names: Sequence[str]) -> Graph:
     weights = None if names is None else _weights_named(optimizer, names)
     return _written(optimizer, lambda _, loss: optimizer.value_and_gradient(loss, weights))
 
 
 @_compile_time
-def _step_graph(optimizer: Any) -> Any:
+def _step_graph(optimizer: Optimizer) -> Graph:
     return _written(optimizer, lambda _, loss: optimizer.step(loss))
 
 
 @_compile_time
-def _update_graph(optimizer: Any, names: Any, kinds: Any) -> Any:
+def _update_graph(optimizer: Optimizer, names: Sequence[str], kinds: Any) -> Graph:
     weights = _weights_named(optimizer, names)
 
-    def update(writer: Any, argument: Any) -> None:
+    def update(writer: Writer, argument: Argument) -> None:
         grads = [
             kind and writer.emit(f"{argument.name}[{place}]", str(kind[0]).lower(), kind[1])
             for place, kind in enumerate(kinds)
@@ -176,7 +181,7 @@ def _update_graph(optimizer: Any, names: Any, kinds: Any) -> Any:
     return _written(optimizer, update)
 
 
-def _written(optimizer: Any, call: Callable[[Any, Any], Any]) -> Any:
+def _written(optimizer: Optimizer, call: Callable[[Writer, Argument], object]) -> Graph:
     _known_weights(optimizer)
     if private.compiled_code_assigns("lr"):
         raise RuntimeError(
@@ -190,15 +195,15 @@ def _written(optimizer: Any, call: Callable[[Any, Any], Any]) -> Any:
         _writing.writer = None
 
 
-def _known_weights(optimizer: Any) -> list[Any]:
-    if weights := optimizer._store.weights:
-        return weights
+def _known_weights(optimizer: Optimizer) -> Weights:
+    if optimizer._store.weights:
+        return optimizer._store.weights
     raise ValueError(
         "mindspore.jit shows an optimizer only the names of the weights: build it with params="
     )
 
 
-def _weights_named(optimizer: Any, names: Any) -> list[Any]:
+def _weights_named(optimizer: Optimizer, names: Sequence[str]) -> Weights:
     """The optimizer's weights with these names. In a graph, no two parameters share a name."""
     known = _known_weights(optimizer)
     by_name = {weight.name: weight for weight in known}

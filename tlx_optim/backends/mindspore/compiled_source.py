@@ -24,7 +24,7 @@ from mindspore import ops
 
 from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.mindspore.replicas import MindSporeReplicas
-from tlx_optim.common.aliases import Grads, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, GraphBackend
 from tlx_optim.interface.matrices import Matrices
 
@@ -234,41 +234,41 @@ class Writer(MindSporeReplicas, GraphBackend):
             return self.listed(value)
         return "None" if value is None else self.read(value).name
 
-    def listed(self, values: Sequence[Any]) -> str:
+    def listed(self, values: Sequence[Tensor]) -> str:
         return f"[{', '.join(map(self.expression, values))}]"
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, Symbol) or super().is_tensor(value)
 
-    def device(self, tensor: Any) -> str:
+    def device(self, tensor: Tensor) -> str:
         return mindspore.get_context("device_target").lower()
 
-    def widest_dtype(self, like: Any) -> str:
+    def widest_dtype(self, like: Tensor) -> str:
         return self.eager.widest_dtype(like)
 
-    def read(self, tensor: Any) -> Symbol:
+    def read(self, tensor: Tensor) -> Symbol:
         if isinstance(tensor, Symbol):
             return tensor
         return Symbol(self, self.constant(tensor), self.dtype(tensor), self.shape(tensor))
 
-    def from_numpy(self, array: np.ndarray, like: Any = None) -> Symbol:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Symbol:
         key = array.dtype.name, array.shape, array.tobytes()
         name = self.constant(self.eager.from_numpy(array), key)
         return Symbol(self, name, array.dtype.name, array.shape)
 
-    def cast(self, tensor: Any, dtype: str) -> Symbol:
+    def cast(self, tensor: Tensor, dtype: str) -> Symbol:
         symbol = self.read(tensor)
         if symbol.dtype == dtype:
             return symbol
         return self.emit(self.call("Cast", symbol.name, f"mindspore.{dtype}"), dtype, symbol.shape)
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Any) -> Any:
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
         return self.eager.full(shape, value, dtype, like)
 
-    def full_like(self, weight: Any, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         return self.eager.full_like(weight, value, dtype)
 
-    def assign(self, target: Any, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         if self.dtype(target) == "bfloat16" and self.device(target) == "cpu":
             raise TypeError(
                 "mindspore.jit cannot write to a bfloat16 weight or slot on the CPU: call "
@@ -277,8 +277,8 @@ class Writer(MindSporeReplicas, GraphBackend):
         self.lines.append(self.call("Assign", self.read(target).name, value.name))
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Any, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         factor = "" if scale is None else f" * ops.cast({scale.name}, loss.dtype)"
         self.lines += [
             "def scaled():",
@@ -294,13 +294,13 @@ class Writer(MindSporeReplicas, GraphBackend):
         ]
         return self.emit(f"{results}[0][1]", "float32", ()), self.added_to(totals, grads)
 
-    def _all_reduce(self, grads: list[Any], weights: Weights) -> list[Any]:
+    def _all_reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
         mean = mindspore.get_auto_parallel_context("gradients_mean")
         ranks = mindspore.communication.get_group_size()
         totals = [self.elementwise("AllReduce", self.cast(grad, "float32")) for grad in grads]
         return [total / ranks for total in totals] if mean else totals
 
-    def call_hook(self, hook: Any, grads: list[Any]) -> list[Symbol]:
+    def call_hook(self, hook: Any, grads: list[Tensor]) -> list[Symbol]:
         results = self.statement(f"{self.constant(hook.__call__)}({self.listed(grads)})")
         form = "ops.cast({0}[{1}], mindspore.{2.dtype}).reshape({2.name}.shape)"
         return [
@@ -334,5 +334,5 @@ def _check_loss(shape):  # type: ignore[no-untyped-def]
     return True
 
 
-def _identity(x: Any) -> Any:
+def _identity(x: Tensor) -> Any:
     return x

@@ -101,7 +101,7 @@ class GraphKernel(Kernel):
             and not (case.device == "cpu" and "bfloat16" in case.input_dtypes)
         )
 
-    def _compiled(self, inputs: list[Any], row: int) -> Any:
+    def _compiled(self, inputs: list[Tensor], row: int) -> Any:
         writer, count = Writer(self.backend), len(self.weights)
         writer.kernels = _WrittenKernels(writer)
         symbols = [

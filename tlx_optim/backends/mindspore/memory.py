@@ -1,7 +1,6 @@
 """Where MindSpore's tensors lie, and whether they have moved."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import mindspore
 from mindspore import Parameter
@@ -31,7 +30,7 @@ class MindSporeMemory(Backend):
         on_cpu = self.device(weight) == "cpu"
         return super().gradient_fault(grad, weight) if on_cpu else None
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         return (
             attributes(weights, private.SHAPE, private.DTYPE, "requires_grad"),
             attributes(grads, private.SHAPE, private.DTYPE, "device"),
@@ -46,7 +45,7 @@ class MindSporeMemory(Backend):
     def is_row_major(self, weight: Weight) -> bool:
         return weight.is_contiguous()
 
-    def align(self, tensor: Tensor, weight: Weight) -> Any:
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
         return tensor if tensor.is_contiguous() else tensor.contiguous()
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:

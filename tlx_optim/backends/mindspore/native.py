@@ -1,13 +1,12 @@
 """MindSpore's optimizer primitives."""
 
-from collections.abc import Mapping
 from functools import cache, cached_property
 from typing import Any
 
 from mindspore import ops
 
 from tlx_optim.backends.mindspore.compiled_source import Writer
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Numbers, Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.native import NativeOps
 
@@ -49,7 +48,7 @@ class ApplyOps(NativeOps):
     def _tensors(self, *numbers: float) -> list[Tensor]:
         return [self.backend.scalar(number, "float32", self.weights[0]) for number in numbers]
 
-    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
         name, lr = self.names[self.kernel], k["lr"]
         if self.kernel == "sgd":
             op, (rate,) = _primitive(name), self._tensors(lr)

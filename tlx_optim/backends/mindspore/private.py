@@ -11,7 +11,7 @@ from typing import Any
 import mindspore
 
 from tlx_optim.common import versions
-from tlx_optim.common.aliases import Weights
+from tlx_optim.common.aliases import Tensor, Weights
 
 try:
     from mindspore._c_expression import TensorPy, run_backward
@@ -84,7 +84,7 @@ def stop_recording_graph() -> bool:
     return True
 
 
-def compiled(function: Callable[..., Any], inputs: Sequence[Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any], inputs: Sequence[Tensor]) -> Callable[..., Any]:
     """Compile it now. Unlike `jit`, the result does not check that its inputs are like these."""
     executor = _JitExecutor(function, time.time_ns(), jit_config=mindspore.JitConfig())
     try:

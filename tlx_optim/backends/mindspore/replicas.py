@@ -3,7 +3,6 @@
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import mindspore
 import numpy as np
@@ -23,7 +22,7 @@ class MindSporeReplicas(Backend):
         target = mindspore.get_context("device_target").lower()
         return [] if target == "cpu" else [target]
 
-    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         if not _in_group():
             return grads
         mode = mindspore.get_auto_parallel_context("parallel_mode")
@@ -44,7 +43,7 @@ class MindSporeReplicas(Backend):
         if _in_group():
             self._from_every_rank([0])
 
-    def _all_reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def _all_reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         """Sum all gradients in one collective, in float32, as MindSpore's own reducer does."""
         self._check_agreement(weights)
         sizes = {place: math.prod(grad.shape) for place, grad in enumerate(grads)}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 
@@ -28,7 +27,7 @@ class NumPyBackend(Backend):
     def version(self) -> str:
         return np.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         # Arithmetic on an array with no axes gives a NumPy scalar.
         return isinstance(value, np.ndarray | np.generic)
 
@@ -39,13 +38,13 @@ class NumPyBackend(Backend):
         is_narrow = self.dtype(tensor) == "bfloat16"
         return np.array(self.cast(tensor, "float32") if is_narrow else tensor, order="C")
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return np.array(array)
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         return np.array(array, dtype)
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         tensor = np.asarray(tensor)
         if self.dtype(tensor) == dtype == "bfloat16":
             return tensor
@@ -56,24 +55,24 @@ class NumPyBackend(Backend):
             tensor = from_bits(tensor.view(np.uint16))
         return np.asarray(tensor, dtype)
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         return tensor.copy("K")
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         target[...] = value.view(target.dtype) if self.dtype(target) == "bfloat16" else value
 
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         first = self.cast(np.array(value), dtype)
         return np.full_like(weight, first, first.dtype, subok=False)
 
-    def round_to(self, tensor: Tensor, dtype: str) -> Any:
+    def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
         if dtype != "bfloat16":
             return super().round_to(tensor, dtype)
         # By its bits, since NumPy itself has no such dtype.
         bits = np.asarray(nearest_bfloat16(np.asarray(tensor).view(np.uint32)) << 16, np.uint32)
         return np.where(tensor != tensor, tensor, bits.view(np.float32))
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         return np.errstate(all="ignore")
 
     def weight_fault(self, tensor: Tensor) -> str | None:
@@ -81,7 +80,7 @@ class NumPyBackend(Backend):
             return "is read-only"
         return strides.self_overlap(tensor.shape, tensor.strides, tensor.itemsize)
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         layouts = [(each.shape, each.dtype, each.strides) for each in (*weights, *grads)]
         return layouts, self.addresses(weights), [each.flags.writeable for each in weights]
 
@@ -97,7 +96,7 @@ class NumPyBackend(Backend):
     def has_views(self, tensor: Tensor) -> bool:
         return type(tensor) in (np.ndarray, np.memmap)
 
-    def align(self, tensor: Tensor, weight: Weight) -> Any:
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
         if self.irregularity(weight):
             return tensor
         wanted = [step // weight.itemsize * tensor.itemsize for step in weight.strides]

@@ -3,26 +3,25 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
 
 import paddle
 
 from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.replicas import in_group
 from tlx_optim.backends.recomputation import refuse_reentrant
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weights
 from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
 
 
 class PaddleAutodiff(Backend):
     hands_over_gradients = uses_grad_attributes = True
 
-    def gradients_enabled(self) -> AbstractContextManager[Any]:
+    def gradients_enabled(self) -> AbstractContextManager[object]:
         return paddle.enable_grad()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
@@ -35,7 +34,9 @@ class PaddleAutodiff(Backend):
         refuse_reentrant(grads, scaled.grad_fn, lambda node: node.next_functions, "Recompute")
         return value, self.added_to(totals, grads)
 
-    def hand_over(self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]) -> Any:
+    def hand_over(
+        self, loss: Loss, weights: Weights, take: Callable[[int, Gradient], None]
+    ) -> Tensor:
         if in_group():
             raise RuntimeError(BEFORE_THE_AVERAGE)
         with paddle.enable_grad():
@@ -45,7 +46,7 @@ class PaddleAutodiff(Backend):
         refuse_reentrant([None], value.grad_fn, lambda node: node.next_functions, "Recompute")
         errors: list[BaseException] = []
 
-        def when_ready(place: int, grad: Gradient) -> Any:
+        def when_ready(place: int, grad: Gradient) -> Gradient:
             # Paddle would turn an error into one of its own.
             if not errors and grad is not None and private.has_memory(grad):
                 try:
@@ -82,23 +83,23 @@ class PaddleAutodiff(Backend):
     def fills_other_grad_attributes(self, handing_over: bool) -> bool:
         return handing_over or in_group()
 
-    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+    def add_gradients(self, a: Tensor, b: Tensor) -> Gradient:
         return paddle.add_n([a, b])
 
-    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+    def unscale(self, grad: Gradient, scale: Number, dtype: str) -> Gradient:
         if grad.is_selected_rows():
             return paddle.scale(grad, 1 / scale)
         return super().unscale(grad, scale, dtype)
 
     def edit_grad_attributes(
         self, hook: Callable[[], None], weights: Weights, grads: Grads
-    ) -> list[Any]:
-        def set_all(values: Sequence[Any]) -> None:
+    ) -> list[Gradient]:
+        def set_all(values: Grads) -> None:
             for weight in weights:
                 weight.clear_gradient(False)
             _put_grads(weights, values)
 
-        def copies() -> list[Any]:
+        def copies() -> list[Gradient]:
             return [None if weight.grad is None else weight.grad.clone() for weight in weights]
 
         # A gradient may be the very `.grad` that is about to be cleared.
@@ -111,7 +112,9 @@ class PaddleAutodiff(Backend):
             set_all(saved)
 
 
-def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Grads) -> list[Any]:
+def _backward_in_group(
+    backend: Backend, loss: Tensor, weights: Weights, totals: Grads
+) -> list[Gradient]:
     """Take the gradients through `.grad`, since DataParallel does not see `paddle.grad`.
 
     The totals go in first, so that what was summed under `no_sync` is averaged with the rest.
@@ -121,7 +124,7 @@ def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Gr
     dense = [total if rows is None else None for total, rows in zip(totals, sparse)]
     reached = []
 
-    def contiguous(grad: Gradient) -> Any:
+    def contiguous(grad: Gradient) -> Gradient:
         # The reducer silently leaves other gradients unaveraged, such as that of `x @ w.T`.
         reached.append(True)
         return grad.contiguous() if grad.is_dense() else None
@@ -142,7 +145,7 @@ def _backward_in_group(backend: Backend, loss: Any, weights: Weights, totals: Gr
 
 
 @contextmanager
-def _hooked(weights: Weights, hooks: Sequence[Callable[[Gradient], Any]]) -> Iterator[None]:
+def _hooked(weights: Weights, hooks: Sequence[Callable[[Gradient], Gradient]]) -> Iterator[None]:
     """A block in which each weight has its hook. What was in `.grad` comes back after it."""
     saved = _take_grads(weights)
     handles = [weight.register_hook(hook) for weight, hook in zip(weights, hooks)]
@@ -154,7 +157,7 @@ def _hooked(weights: Weights, hooks: Sequence[Callable[[Gradient], Any]]) -> Ite
         _put_grads(weights, saved)
 
 
-def _take_grads(weights: Weights) -> list[Any]:
+def _take_grads(weights: Weights) -> list[Gradient]:
     # Copies: clearing empties every alias, and the reducer uses its buffers again.
     with paddle.no_grad():
         grads = [None if each.grad is None else paddle.scale(each.grad) for each in weights]

@@ -39,7 +39,7 @@ class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleTracer):
     def version(self) -> str:
         return paddle.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, _Tensor) or (
             isinstance(value, _Value) and private.is_building_program()
         )
@@ -59,33 +59,33 @@ class PaddleBackend(PaddleAutodiff, PaddleMemory, PaddleReplicas, PaddleTracer):
         widened = tensor.astype("float32") if self.dtype(tensor) == "bfloat16" else tensor
         return np.asarray(widened.numpy(), order="C")
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         place = None if like is None else like.place
         return paddle.to_tensor(np.asarray(array, order="C"), place=place)
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         weight = self.cast(self.from_numpy(array), dtype or array.dtype.name)
         weight.stop_gradient = False
         return weight
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if self.dtype(tensor) == dtype else tensor.astype(dtype)
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         frozen = target.stop_gradient
         paddle.assign(value, target)
         target.stop_gradient = frozen
 
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         if dtype == "bfloat16":  # Paddle takes uint16 for its bits.
             bits = nearest_bfloat16(int(np.float32(value).view(np.uint32)))
             return self.full(self.shape(weight), bits, "uint16", weight)
         return self.full(self.shape(weight), value, dtype, weight)
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         return paddle.no_grad()
 
     def is_trainable(self, tensor: Tensor) -> bool:

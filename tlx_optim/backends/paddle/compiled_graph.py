@@ -13,7 +13,7 @@ from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, GraphBackend, math_of
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class PaddleTracer(Backend):
     def graph_ops(self) -> Backend:
         return ProgramOps(self) if private.is_building_program() else self
 
-    def outside_graph(self, weight: Weight) -> Any:
+    def outside_graph(self, weight: Weight) -> Param:
         # In a layer's own method, Paddle swaps each parameter for its value in the program.
         if isinstance(weight, Value) and weight.persistable:
             for tensor in private.tensors_in_programs():
@@ -84,32 +84,32 @@ class ProgramOps(PaddleReplicas, GraphBackend):
     def is_trainable(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, Value) and super().is_trainable(tensor)
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         return paddle.no_grad()
 
-    def read(self, tensor: Tensor) -> Any:
+    def read(self, tensor: Tensor) -> Tensor:
         return private.as_program_value(tensor)
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return self.eager.cast(self.read(tensor), dtype)
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         return paddle.assign(self.read(tensor))
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         if array.ndim == 0:
             return paddle.full([], array.item(), array.dtype.name)
         return paddle.assign(array)
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         if not self._has_written:
             _detach_results()
             self._has_written = True
         self.eager.assign(self.read(target), value)
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         refuse_gradients_in_graph()
         with paddle.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)

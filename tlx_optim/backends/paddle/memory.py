@@ -40,7 +40,7 @@ class PaddleMemory(Backend):
             return "has been cleared"
         return super().gradient_fault(grad, weight)
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         # The rows of a sparse gradient may vary, and one that is cleared keeps its shape.
         dense = all(map(_Tensor.is_dense, grads))
         tensors = [*weights, *grads] if dense else weights
@@ -65,7 +65,7 @@ class PaddleMemory(Backend):
     def is_row_major(self, weight: Weight) -> bool:
         return weight.is_contiguous()
 
-    def align(self, tensor: Tensor, weight: Weight) -> Any:
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
         if self.device(tensor) != self.device(weight):
             tensor = private.copy_to(tensor, weight.place)
         # `contiguous()` would change the caller's tensor.
@@ -103,7 +103,7 @@ class PaddleMemory(Backend):
         summed = self._summed(values, places, len(indices))
         return Rows(self.from_numpy(indices, values), summed)
 
-    def densify(self, grad: Gradient, weight: Weight) -> Any:
+    def densify(self, grad: Gradient, weight: Weight) -> Tensor:
         values = private.values_of_rows(grad)
         return self._summed(values, np.array(grad.rows(), np.int64), weight.shape[0])
 
@@ -111,7 +111,7 @@ class PaddleMemory(Backend):
         zeros = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
         return paddle.index_add_(zeros, self.from_numpy(places, values), 0, values)
 
-    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
         return paddle.gather(tensor, indices)
 
     def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:

@@ -1,6 +1,5 @@
 """Paddle's optimizer kernels. Those that take lists are one call for all the weights."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,7 @@ import paddle
 
 from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.private import kernels
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Numbers, Tensor
 from tlx_optim.kernels.base import Case, Unavailable
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps
@@ -38,15 +37,15 @@ class PaddleOps(NativeOps):
         if kernel == "adamax" and case.device != "cpu":
             raise Unavailable("off the CPU, adamax_ cannot be launched for large tensors")
 
-    def _tensor(self, value: float) -> Any:
+    def _tensor(self, value: float) -> Tensor:
         like = self.weights[0]
         return self.backend.scalar(value, self.backend.dtype(like), like).reshape([1])
 
     @cached_property
-    def _zero_power(self) -> Any:
+    def _zero_power(self) -> Tensor:
         return self._tensor(0.0)
 
-    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
         if self.kernel in ("adam", "amsgrad"):
             self._adam(grads, k, self._checked_rate_dtype(k))
             return
@@ -73,7 +72,7 @@ class PaddleOps(NativeOps):
                 ["l2_decay" if l2 else ""] * count, [l2] * count, False, 1.0,
             )  # fmt: skip
 
-    def _lamb(self, grads: list[Tensor], rate: Tensor, k: Mapping[str, Any]) -> None:
+    def _lamb(self, grads: list[Tensor], rate: Tensor, k: Numbers) -> None:
         """The kernel divides the mean by 1 - power, and then moves that power on."""
         power = self._tensor(1 - 1 / k["correction"])
         numbers = k.get("l2", 0.0), k["beta_1"], k["beta_2"], k["eps"], True, False
@@ -81,7 +80,7 @@ class PaddleOps(NativeOps):
             powers = kernels.assign(power), self._zero_power
             kernels.lamb_(weight, grad, rate, *slots, *powers, None, None, *numbers)
 
-    def _checked_rate_dtype(self, k: Mapping[str, Any]) -> str:
+    def _checked_rate_dtype(self, k: Numbers) -> str:
         backend, like = self.backend, self.weights[0]
         is_compatible = private.is_flag_set(_COMPATIBLE)
         form = self.kernel, bool(k.get("decay")), bool(k["beta_1"]), is_compatible
@@ -90,7 +89,7 @@ class PaddleOps(NativeOps):
             _rate_dtypes[key] = self._rate_dtype(k)
         return _rate_dtypes[key]
 
-    def _rate_dtype(self, k: Mapping[str, Any]) -> str:
+    def _rate_dtype(self, k: Numbers) -> str:
         """The dtype in which Adam's kernel wants its rate, found by a step with a known result.
 
         Releases differ in that dtype, and in what they make of a power of 0.
@@ -110,7 +109,7 @@ class PaddleOps(NativeOps):
             f'as may be so with {_COMPATIBLE}: use kernel="ops"'
         )
 
-    def _adam(self, grads: list[Tensor], k: Mapping[str, Any], rate_dtype: str) -> None:
+    def _adam(self, grads: list[Tensor], k: Numbers, rate_dtype: str) -> None:
         rate = self.backend.scalar(k["lr"], rate_dtype, self.weights[0]).reshape([1])
         power, count, amsgrad = self._zero_power, len(grads), self.kernel == "amsgrad"
         means, squares = self.slots[:2]

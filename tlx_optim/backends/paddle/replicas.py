@@ -1,7 +1,5 @@
 """Data parallelism. `paddle.DataParallel` averages the gradients itself, in the backward pass."""
 
-from typing import Any
-
 import paddle
 import paddle.distributed as dist
 
@@ -30,7 +28,7 @@ class PaddleReplicas(Backend):
     def accelerators(self) -> list[str]:
         return [f"gpu:{index}" for index in range(paddle.device.cuda.device_count())]
 
-    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         if in_group() and any(map(_is_split, weights)):
             raise ValueError(
                 "a weight is split across ranks, by fleet or by auto parallel. On Paddle, "

@@ -41,7 +41,7 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
     def version(self) -> str:
         return tf.__version__
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, tf.Tensor | tf.Variable | tf.IndexedSlices)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -63,21 +63,21 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
         widened = self.cast(value, "float32") if value.dtype == tf.bfloat16 else value
         return np.asarray(widened.numpy())
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return tf.constant(np.asarray(array))
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         return tf.Variable(self.cast(self.from_numpy(array), dtype or array.dtype.name))
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor if tensor.dtype.name == dtype else tf.cast(tensor, dtype)
 
-    def read(self, tensor: Tensor) -> Any:
+    def read(self, tensor: Tensor) -> Tensor:
         return tf.convert_to_tensor(tensor)
 
     copy = read  # A tensor never changes.
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         target.assign(value, read_value=False)
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
@@ -87,11 +87,11 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
         if np.size(array) >= _LARGE and _malloc_trim:
             _malloc_trim(0)
 
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         number = tf.cast(tf.constant(value, tf.float64), dtype)
         return replicas.single_variable(lambda: tf.fill(weight.shape, number), weight)
 
-    def round_to(self, tensor: Tensor, dtype: str) -> Any:
+    def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
         # XLA drops a cast that is cast straight back. It cannot see through the bits.
         bits = tf.bitcast(tf.cast(tensor, dtype), tf.uint16)
         same_bits = tf.bitwise.bitwise_or(bits & 0x7FFF, bits & 0x8000)
@@ -108,7 +108,7 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         return None
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         # A variable keeps its shape, dtype and device, and stays trainable or not.
         return [
             (self.shape(g), g.dtype) if type(g) is tf.IndexedSlices else _SHAPE_AND_DTYPE(g)
@@ -125,14 +125,14 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
         indices, places = tf.unique(grad.indices)
         return Rows(indices, tf.math.unsorted_segment_sum(grad.values, places, tf.size(indices)))
 
-    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
         return tf.gather(tensor, indices)
 
     def put_rows(self, target: Tensor, indices: Tensor, values: Tensor) -> None:
         for copy in replicas.copies(target):
             tf.raw_ops.ResourceScatterUpdate(resource=copy.handle, indices=indices, updates=values)
 
-    def densify(self, grad: Gradient, weight: Weight) -> Any:
+    def densify(self, grad: Gradient, weight: Weight) -> Tensor:
         return tf.math.unsorted_segment_sum(grad.values, grad.indices, weight.shape[0])
 
     def trace(self) -> Hashable | None:
@@ -146,5 +146,5 @@ class TensorFlowBackend(TensorFlowAutodiff, TensorFlowNorms, replicas.TensorFlow
         if tf.inside_function():
             private.at_end_of_graph(check)
 
-    def variable(self, array: np.ndarray, like: Tensor) -> Any:
+    def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         return replicas.single_variable(lambda: array, like)

@@ -50,16 +50,16 @@ class TensorFlowKernels(Kernels):
 
     def generated(self, case: Case) -> Kernel:
         require_regular(case)
-        return GraphKernel(FunctionKernel(self.backend, case, xla=True))
+        return OneGraphKernel(FunctionKernel(self.backend, case, xla=True))
 
     def native(self, case: Case) -> Kernel:
-        return GraphKernel(super().native(case))
+        return OneGraphKernel(super().native(case))
 
     def ops(self, case: Case) -> Kernel:
         if case.irregularity:
             return super().ops(case)
         # Never eagerly: a graph may round differently, and a resumed run must give the same bits.
-        return GraphKernel(FunctionKernel(self.backend, case, xla=False))
+        return OneGraphKernel(FunctionKernel(self.backend, case, xla=False))
 
     def for_matrix_rule(self, path: str, case: Case) -> Kernel:
         if path == "native" or (path == "ops" and case.irregularity):
@@ -78,7 +78,7 @@ class TensorFlowKernels(Kernels):
             earlier = [tf.group([x for x in graph.get_operations()[count:] if not x.outputs])]
 
 
-class GraphKernel(Kernel):
+class OneGraphKernel(Kernel):
     """Another kernel, as one graph once it is specialized. Its numbers are an input."""
 
     def __init__(self, kernel: Kernel) -> None:
@@ -206,7 +206,7 @@ class FunctionKernel(ProgramKernel):
 
 class TensorFlowNorms(Backend):
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
-        """Eagerly, small tensors of any shapes share a call, and XLA spares large ones a copy."""
+        """Eagerly, small tensors of any shapes share a call, and XLA copies no large one."""
         if not tf.executing_eagerly():
             return super().global_norm(tensors, order)
         small, norms = defaultdict(list), []
@@ -236,5 +236,5 @@ def _measure(backend: Backend, order: float, dtype: Any, shape: Any) -> Any:
     )
 
 
-def _traced(function: Callable[..., Any], inputs: Sequence[Any], **options: Any) -> Any:
+def _traced(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> Any:
     return tf.function(function, autograph=False, **options).get_concrete_function(*inputs)

@@ -1,11 +1,8 @@
 """TensorFlow's ResourceApply kernels."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import tensorflow as tf
 
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Numbers, Tensor
 from tlx_optim.kernels.native import NativeOps
 
 _NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}
@@ -27,7 +24,7 @@ _SPELLING = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon"}
 class ResourceOps(NativeOps):
     names = {kernel: op for kernel, (op, _, _) in _KERNELS.items()}
 
-    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
         op_name, slot_names, fixed = _KERNELS[self.kernel]
         op, like = getattr(tf.raw_ops, op_name), self.weights[0]
         shared = {

@@ -64,7 +64,7 @@ class TensorFlowReplicas(Backend):
             )
         return int(tf.get_static_value(context.replica_id_in_sync_group))
 
-    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         context = _replica_context()
         if context is None:
             return grads

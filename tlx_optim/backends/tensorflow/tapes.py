@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weights
 from tlx_optim.interface.backend import Backend
 
 
@@ -55,12 +55,12 @@ class Recorder(threading.local):
 class TensorFlowAutodiff(Backend):
     _recorder = Recorder()
 
-    def recording(self) -> AbstractContextManager[Any]:
+    def recording(self) -> AbstractContextManager[object]:
         return self._recorder.recording()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         variables = list(weights)
         if callable(loss):
             with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -74,13 +74,13 @@ class TensorFlowAutodiff(Backend):
         grads = self._recorder.differentiate(tape, loss, variables, seed)
         return loss, self.added_to(totals, grads)
 
-    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+    def add_gradients(self, a: Tensor, b: Tensor) -> Gradient:
         if not (isinstance(a, tf.IndexedSlices) and isinstance(b, tf.IndexedSlices)):
             return tf.add(a, b)
         indices = tf.concat([a.indices, tf.cast(b.indices, a.indices.dtype)], 0)
         return tf.IndexedSlices(tf.concat([a.values, b.values], 0), indices, a.dense_shape)
 
-    def unscale(self, grad: Gradient, scale: Any, dtype: str) -> Any:
+    def unscale(self, grad: Gradient, scale: Number, dtype: str) -> Gradient:
         if not isinstance(grad, tf.IndexedSlices):
             return super().unscale(grad, scale, dtype)
         values = super().unscale(grad.values, scale, dtype)

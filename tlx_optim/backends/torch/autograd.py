@@ -17,19 +17,19 @@ from tlx_optim.backends.recomputation import Node, refuse_reentrant
 from tlx_optim.backends.torch import half_sums, private, shards
 from tlx_optim.backends.torch.memory import is_freed
 from tlx_optim.backends.torch.replicas import any_sharded, in_group
-from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
 
 
 class TorchAutodiff(Backend):
     hands_over_gradients = uses_grad_attributes = True
 
-    def gradients_enabled(self) -> AbstractContextManager[Any]:
+    def gradients_enabled(self) -> AbstractContextManager[object]:
         return torch.enable_grad()
 
     def gradients(
-        self, loss: Any, weights: Weights, scale: Any = None, totals: Grads | None = None
-    ) -> tuple[Any, list[Any]]:
+        self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
+    ) -> tuple[Tensor, list[Gradient]]:
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
@@ -50,7 +50,9 @@ class TorchAutodiff(Backend):
         refuse_reentrant(grads, scaled.grad_fn, _earlier_nodes, "CheckpointFunction")
         return value, grads
 
-    def hand_over(self, loss: Any, weights: Weights, take: Callable[[int, Gradient], None]) -> Any:
+    def hand_over(
+        self, loss: Loss, weights: Weights, take: Callable[[int, Gradient], None]
+    ) -> Tensor:
         if in_group() and (torch.distributed.get_world_size() > 1 or any_sharded(weights)):
             raise RuntimeError(BEFORE_THE_AVERAGE)
         with torch.enable_grad():
@@ -70,7 +72,7 @@ class TorchAutodiff(Backend):
             _collect(value, weights, None, inputs=list(weights))
         return value
 
-    def gradient_versions(self, totals: Grads) -> Any:
+    def gradient_versions(self, totals: Grads) -> object:
         return _versions(totals)
 
     def has_grad_attributes(self, weights: Weights) -> bool:
@@ -104,17 +106,19 @@ class TorchAutodiff(Backend):
     def widened(self, grad: Gradient) -> Gradient:
         return grad.float() if grad.dtype in half_sums.HALF else grad
 
-    def add_gradients(self, a: Tensor, b: Tensor) -> Any:
+    def add_gradients(self, a: Tensor, b: Tensor) -> Gradient:
         return b + a if a.is_sparse else a + b
 
     def edit_grad_attributes(
         self, hook: Callable[[], None], weights: Weights, grads: Grads
-    ) -> list[Any]:
+    ) -> list[Gradient]:
         copies = [grad.to(weight.dtype, copy=True) for grad, weight in zip(grads, weights)]
         return _with_grad_attributes(hook, weights, copies)
 
 
-def _with_grad_attributes(action: Callable[[], None], weights: Weights, grads: Grads) -> list[Any]:
+def _with_grad_attributes(
+    action: Callable[[], None], weights: Weights, grads: Grads
+) -> list[Gradient]:
     """Run `action` with `grads` in `.grad`, return what it leaves there, and restore `.grad`."""
     restoring = map(setattr, weights, repeat("grad"), [weight.grad for weight in weights])
     try:
@@ -134,7 +138,7 @@ def _earlier_nodes(node: Node) -> list[Node]:
     return [each for each, _ in node.next_functions]
 
 
-def _backward_in_group(loss: Any, weights: Weights, totals: Grads | None) -> list[Any]:
+def _backward_in_group(loss: Tensor, weights: Weights, totals: Grads | None) -> list[Gradient]:
     """A whole backward pass, and only one for each forward pass, as DDP and FSDP2 need.
 
     With `inputs=`, DDP would wait for the other weights and average nothing, and FSDP2's weights
@@ -155,7 +159,9 @@ def _backward_in_group(loss: Any, weights: Weights, totals: Grads | None) -> lis
     return grads
 
 
-def _collect(loss: Any, weights: Weights, totals: Grads | None, **options: Any) -> list[Any]:
+def _collect(
+    loss: Tensor, weights: Weights, totals: Grads | None, **options: Any
+) -> list[Gradient]:
     """`totals` plus the gradients of `loss`; all None if it reaches none of the weights."""
     nothing = [None] * len(weights)
     if not loss.requires_grad:
@@ -167,7 +173,7 @@ def _collect(loss: Any, weights: Weights, totals: Grads | None, **options: Any) 
     return [grad if grad is None or _owns_memory(grad) else grad.clone() for grad in grads]
 
 
-def _versions(grads: Grads) -> list[Any]:
+def _versions(grads: Grads) -> list[object]:
     # FSDP2 adds to the shard, which the DTensor's own version does not show.
     return [
         None if grad is None else (id(grad), private.version_of(grad), _shard_version(grad))

@@ -1,7 +1,6 @@
 """torch tensors as weights."""
 
 from contextlib import AbstractContextManager
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.models import TorchModels
 from tlx_optim.backends.torch.replicas import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
-from tlx_optim.common.aliases import Gradient, Param, Tensor, Weight
+from tlx_optim.common.aliases import Gradient, Number, Param, Tensor, Weight
 from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.weights import AlwaysTrained
 
@@ -36,7 +35,7 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
     def version(self) -> str:
         return str(torch.__version__)
 
-    def is_tensor(self, value: Any) -> bool:
+    def is_tensor(self, value: object) -> bool:
         return isinstance(value, torch.Tensor)
 
     def dtype(self, tensor: Tensor) -> str:
@@ -55,20 +54,20 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
         options = {"copy": True, "memory_format": torch.contiguous_format}
         return tensor.detach().to("cpu", dtype, **options).numpy()
 
-    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Any:
+    def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         tensor = torch.from_numpy(np.array(array, order="C"))
         return tensor if like is None else tensor.to(like.device)
 
-    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Any:
+    def new_weight(self, array: np.ndarray, dtype: str | None = None) -> Weight:
         return torch.nn.Parameter(self.cast(self.from_numpy(array), dtype or array.dtype.name))
 
-    def cast(self, tensor: Tensor, dtype: str) -> Any:
+    def cast(self, tensor: Tensor, dtype: str) -> Tensor:
         return tensor.to(getattr(torch, dtype))
 
-    def copy(self, tensor: Tensor) -> Any:
+    def copy(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
 
-    def assign(self, target: Tensor, value: Any) -> None:
+    def assign(self, target: Tensor, value: Tensor) -> None:
         target.copy_(value)
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
@@ -94,17 +93,17 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
         with self.updating():
             target.fill_(value)
 
-    def full_like(self, weight: Weight, value: float, dtype: str) -> Any:
+    def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         refuse_new_state()
         with torch.inference_mode(False):
             return torch.full_like(weight.detach(), value, dtype=getattr(torch, dtype))
 
-    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Any:
+    def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
         refuse_new_state()
         with torch.inference_mode(False):
             return torch.full(shape, value, dtype=getattr(torch, dtype), device=like.device)
 
-    def scalar(self, value: Any, dtype: str, like: Tensor) -> Any:
+    def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         if isinstance(value, torch.Tensor):
             return value.to(like.device, getattr(torch, dtype))
         # Filled on the device: a copy from the host would wait for the queue. Through float64
@@ -112,10 +111,10 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
         wide = getattr(torch, self.widest_dtype(like))
         return self.cast(torch.full((), value, dtype=wide, device=like.device), dtype)
 
-    def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Any:
+    def multiples(self, count: int, factor: int, modulus: int, like: Tensor) -> Tensor:
         return (torch.arange(count, device=like.device) * factor % modulus).to(like.dtype)
 
-    def updating(self) -> AbstractContextManager[Any]:
+    def updating(self) -> AbstractContextManager[object]:
         return torch.no_grad()
 
     def is_trainable(self, tensor: Tensor) -> bool:
@@ -133,8 +132,8 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
         summed = grad.coalesce()
         return Rows(summed.indices()[0], summed.values())
 
-    def densify(self, grad: Gradient, weight: Weight) -> Any:
+    def densify(self, grad: Gradient, weight: Weight) -> Tensor:
         return grad.to_dense()
 
-    def take_rows(self, tensor: Tensor, indices: Tensor) -> Any:
+    def take_rows(self, tensor: Tensor, indices: Tensor) -> Tensor:
         return tensor.index_select(0, indices)  # Far faster than indexing.

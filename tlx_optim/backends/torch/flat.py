@@ -1,6 +1,6 @@
-"""Run a program that foreach operations cannot, in a number of launches that no tensor adds to.
+"""Run a program that foreach operations cannot, with no more launches for more weights.
 
-They have no cast, no select, and no factor for each tensor. So a batch of weights is copied into
+Those have no cast, no select, and no factor for each tensor. So a batch of weights is copied into
 one matrix for each input, in which a weight has whole rows of one block each.
 """
 
@@ -35,19 +35,20 @@ class FlatKernel(ProgramKernel):
         for cohort, span in enumerate(cohorts):
             places = range(span.start, span.stop)
             # For a weight that fills half a batch, copies cost more than launches of its own.
-            if large := [i for i in places if 2 * sizes[i] > limit]:
+            large = [i for i in places if 2 * sizes[i] > limit]
+            if large:
                 self._alone.append((cohort, large))
             small = [i for i in places if 2 * sizes[i] <= limit]
             for batch in pieces.batches([sizes[i] for i in small], limit):
-                layout = _Layout([self.weights[i] for i in small[batch]])
-                self._flat.append((cohort, small[batch], layout))
-        self._buffer = _Buffer(case, self.code, [layout for *_, layout in self._flat])
+                placement = _Placement([self.weights[i] for i in small[batch]])
+                self._flat.append((cohort, small[batch], placement))
+        self._buffer = _Buffer(case, self.code, [placement for *_, placement in self._flat])
         scales = [self.slots[position - 2] for position in scale_positions(self.code)]
         self._scales = [tensor for column in scales for tensor in column]
         self._left_at: list[int] | None = None
 
     def _versions(self) -> list[int] | None:
-        """torch counts the writes to a tensor, unless that was made in inference mode."""
+        """How often each slot's scales have been written; None if inference mode hides that."""
         with suppress(RuntimeError):
             return [private.version_of(scales) for scales in self._scales]
         return None
@@ -57,7 +58,7 @@ class FlatKernel(ProgramKernel):
         like, inputs = self.weights[0], (self.weights, grads, *self.slots)
         # Only a load can bring old codes back, once this kernel has coded the slots itself.
         was_loaded = self._left_at is None or self._left_at != self._versions()
-        numbers = [foreach.Numbers(backend, code, x, like, was_loaded) for x in scalars]
+        numbers = [foreach.ScalarNodes(backend, code, x, like, was_loaded) for x in scalars]
 
         def columns(places: list[int]) -> list[list[Tensor]]:
             return [[column[i] for i in places] for column in inputs]
@@ -68,8 +69,8 @@ class FlatKernel(ProgramKernel):
                 foreach.execute(backend, code, *given, reads_version_2=was_loaded)
             if self._flat:
                 with self._buffer.allocated() as copies:
-                    for (cohort, places, layout), own in zip(self._flat, copies):
-                        _FlatBatch(numbers[cohort], layout, own).update(columns(places))
+                    for (cohort, places, placement), own in zip(self._flat, copies):
+                        _FlatBatch(numbers[cohort], placement, own).update(columns(places))
             self._left_at = self._versions()
 
         return write
@@ -83,7 +84,7 @@ def needs_flat(case: Case, kernel: ProgramKernel) -> bool:
     return not case.sharded and not (is_wide and foreach.runs_on_lists(kernel.code))
 
 
-class _Layout:
+class _Placement:
     """Where each weight of a batch lies in the matrices."""
 
     def __init__(self, weights: Weights) -> None:
@@ -106,31 +107,31 @@ class _Copies:
     """A matrix for each input of a batch, and the view of it for each weight."""
 
     def __init__(
-        self, case: Case, scales: set[int], layout: _Layout, vectors: list[Tensor]
+        self, case: Case, scales: set[int], placement: _Placement, vectors: list[Tensor]
     ) -> None:
-        rows = layout.rows
+        rows = placement.rows
         self.matrices, self.views = [], []
         for position, vector in enumerate(vectors):
             if position in scales:
                 self.matrices.append(vector[:rows])
-                self.views.append(list(vector[:rows].split(layout.counts)))
+                self.views.append(list(vector[:rows].split(placement.counts)))
                 continue
             self.matrices.append(vector[: rows * BLOCK].view(rows, BLOCK))
-            parts = vector[: rows * BLOCK].split(layout.lengths)[::2]
-            self.views.append([_like(case, *each) for each in zip(layout.weights, parts)])
+            parts = vector[: rows * BLOCK].split(placement.lengths)[::2]
+            self.views.append([_like(case, *each) for each in zip(placement.weights, parts)])
 
 
 class _Buffer:
     """The memory of the copies, which the batches use in turn. It is held only during a step."""
 
-    def __init__(self, case: Case, code: Code, layouts: list[_Layout]) -> None:
-        self._case, self._scales, self._layouts = case, scale_positions(code), layouts
+    def __init__(self, case: Case, code: Code, placements: list[_Placement]) -> None:
+        self._case, self._scales, self._placements = case, scale_positions(code), placements
         self._vectors: list[Tensor] = []
         self._copies: list[_Copies] = []
 
     @contextmanager
     def allocated(self) -> Iterator[list[_Copies]]:
-        """Views take an operation for each weight, so they are kept if their storage can shrink."""
+        """A block in which the copies have memory. Their views are kept if a storage can shrink."""
         try:
             for vector in self._vectors:
                 vector.untyped_storage().resize_(vector.nbytes)
@@ -144,7 +145,7 @@ class _Buffer:
                 vector.untyped_storage().resize_(0)
 
     def _made(self) -> tuple[list[Tensor], list[_Copies]]:
-        case, scales, rows = self._case, self._scales, max(x.rows for x in self._layouts)
+        case, scales, rows = self._case, self._scales, max(x.rows for x in self._placements)
         dtypes = [x if x in TOP_CODES else compute_dtype(case.dtype) for x in case.input_dtypes]
         sizes = [rows if at in scales else rows * BLOCK for at in range(len(dtypes))]
         with torch.inference_mode(False):
@@ -152,46 +153,51 @@ class _Buffer:
                 torch.empty(size, dtype=getattr(torch, dtype), device=case.device)
                 for size, dtype in zip(sizes, dtypes)
             ]
-            return vectors, [_Copies(case, scales, layout, vectors) for layout in self._layouts]
+            return vectors, [
+                _Copies(case, scales, placement, vectors) for placement in self._placements
+            ]
 
 
 def _like(case: Case, weight: Tensor, part: Tensor) -> Tensor:
-    """Only a copy between equal strides is one launch for all, but blocks fix the order."""
-    return (
-        part.view(weight.shape)
-        if case.has_blocks
-        else part.as_strided(weight.shape, weight.stride())
-    )
+    """A view of `part` like `weight`, with its strides unless 8-bit blocks need C order.
+
+    Only between equal strides is a copy of a list one launch.
+    """
+    if case.has_blocks:
+        return part.view(weight.shape)
+    return part.as_strided(weight.shape, weight.stride())
 
 
 class _FlatBatch(foreach.Batch):
-    """Its lists hold one matrix."""
+    """A batch whose weights have been copied into one matrix for each input."""
 
-    def __init__(self, numbers: foreach.Numbers, layout: _Layout, copies: _Copies) -> None:
+    def __init__(
+        self, numbers: foreach.ScalarNodes, placement: _Placement, copies: _Copies
+    ) -> None:
         super().__init__(numbers, [[matrix] for matrix in copies.matrices])
-        self._layout, self._views = layout, copies.views
+        self._placement, self._views = placement, copies.views
 
     @cached_property
     def _owners(self) -> Tensor:
-        return self._layout.for_each_row(list(range(len(self._layout.sizes)))).view(-1)
+        return self._placement.for_each_row(list(range(len(self._placement.sizes)))).view(-1)
 
     @cached_property
     def _row_places(self) -> Tensor:
-        starts = self._layout.for_each_row(self._layout.starts)
-        return super()._places(self._layout.rows * BLOCK).sub_(starts, alpha=BLOCK)
+        starts = self._placement.for_each_row(self._placement.starts)
+        return super()._places(self._placement.rows * BLOCK).sub_(starts, alpha=BLOCK)
 
     @cached_property
     def _is_filled(self) -> Tensor:
         """False in the gaps behind the weights, which hold whatever was there before."""
-        filled = self._layout.for_each_row(self._layout.sizes) - self._row_places
+        filled = self._placement.for_each_row(self._placement.sizes) - self._row_places
         return torch.arange(BLOCK, dtype=torch.int32, device=filled.device) < filled
 
     def _places(self, size: int) -> Tensor:
-        """Of all its rows, whatever the size: they do not repeat as those of one weight do."""
+        """Those of all the rows, whatever `size` is: they do not repeat as one weight's do."""
         return self._row_places
 
     def _encoded(self, values: Tensor, offset: int, dtype: str) -> tuple[Tensor, Tensor]:
-        if self._layout.is_ragged:
+        if self._placement.is_ragged:
             values = torch.where(self._is_filled, values, 0)
         return super()._encoded(values, offset, dtype)
 
@@ -203,8 +209,8 @@ class _FlatBatch(foreach.Batch):
         for position, _ in self._code.outputs:
             private.foreach_copy_(columns[position], views[position])
 
-    def _norms(self, tensors: list[Any]) -> Any:
-        return super()._norms(tensors[0].view(-1).split_with_sizes(self._layout.lengths)[::2])
+    def _norms(self, tensors: list[Tensor]) -> Tensor:
+        return super()._norms(tensors[0].view(-1).split_with_sizes(self._placement.lengths)[::2])
 
     def _each(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.dim():

@@ -21,7 +21,7 @@ from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.interpreter import OpsKernel, compute, leaf_value
 
 _WITH_FOREACH = ("add", "sub", "mul", "div", "pow", "neg", "sqrt", "abs", "maximum", "minimum")
-#: Those that also take one tensor with no axes. A list of such takes a launch for each.
+#: The operations that also take one tensor with no axes, in one launch for the whole list.
 _WITH_TENSOR = ("add", "mul", "div")
 _OF_SMALL_SLOTS = {*DECODES, *ENCODES, "place", "noise", "round_with_noise"}
 #: Here `_foreach_norm` widens each value as it reads it. Elsewhere it copies the whole tensor.
@@ -43,13 +43,13 @@ class ForeachKernel(OpsKernel):
         self.backend.kernels.execute(self.code, columns, scalars)
 
 
-def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
+def norms(backend: Backend, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
     """`backend.norm` of each tensor, in one call for all that are alike."""
     alike = defaultdict(list)
     for place, x in enumerate(tensors):
         is_plain = type(x) in _PLAIN_TYPES
         alike[x.dtype, x.device, is_plain, is_plain and x.is_contiguous()].append(place)
-    found: dict[int, Any] = {}
+    found: dict[int, Tensor] = {}
     for (dtype, device, is_plain, is_contiguous), places in alike.items():
         like = tensors[places[0]]
         wide = getattr(torch, backend.widest_dtype(like))
@@ -60,7 +60,8 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
             zero = like.new_zeros((), dtype=wide)
             found.update((place, zero) for place, size in zip(places, sizes) if not size)
         limit = max(sizes) if is_contiguous and device.type in _FUSED_NORMS else NORM_VALUES
-        if places := [place for place, size in zip(places, sizes) if 0 < size <= limit]:
+        places = [place for place, size in zip(places, sizes) if 0 < size <= limit]
+        if places:
             chosen = [tensors[place] for place in places]
             found.update(zip(places, private.foreach_norm(chosen, order, dtype=wide)))
     norm = backend.norm
@@ -75,25 +76,25 @@ def execute(
     sizes: Sequence[int] | None = None,
     whole_norms: pieces.WholeNorms = pieces.not_sharded,
     reads_version_2: bool = True,
-) -> list[Any]:
+) -> list[Tensor]:
     """`pieces.execute`, with foreach operations."""
 
     def runner_for(code: Code, scalars: Scalars) -> pieces.Runner:
-        numbers = Numbers(backend, code, scalars, columns[WEIGHT][0], reads_version_2)
+        numbers = ScalarNodes(backend, code, scalars, columns[WEIGHT][0], reads_version_2)
         return lambda batch: Batch(numbers, list(map(list, batch)), whole_norms).run()
 
     sizes = sizes or list(map(torch.Tensor.numel, columns[WEIGHT]))
     return pieces.execute(backend, runner_for, code, columns, scalars, sizes, whole_norms)
 
 
-def _call(op: str, in_place: bool, first: Any, *others: Any, **options: float) -> list[Any]:
+def _call(op: str, in_place: bool, first: Any, *others: object, **options: float) -> list[Tensor]:
     if not in_place:
         return list(private.foreach(op)(first, *others, **options))
     private.foreach(f"{op}_")(first, *others, **options)
     return first
 
 
-def _copy(targets: list[Any], values: list[Any]) -> None:
+def _copy(targets: list[Tensor], values: list[Tensor]) -> None:
     """For one tensor a plain copy is quicker, and takes values with gaps as well."""
     if len(targets) == 1:
         targets[0].copy_(values[0])
@@ -112,7 +113,7 @@ def runs_on_lists(code: Code) -> bool:
 
 
 def _has_foreach(code: Code, instruction: Instruction, *, spreads: bool) -> bool:
-    """`spreads`: an operand has another number for each tensor."""
+    """Whether it has a foreach form. `spreads` says that an operand differs for each tensor."""
     op, (first, *others) = instruction.op, (code.nodes[index] for index in instruction.args)
     if op != code.nodes[instruction.result].op:
         return True
@@ -122,7 +123,7 @@ def _has_foreach(code: Code, instruction: Instruction, *, spreads: bool) -> bool
 
 
 @dataclass
-class Numbers:
+class ScalarNodes:
     """The nodes that read no tensor. Each takes a launch, so is made only if it is asked for."""
 
     backend: Backend
@@ -150,12 +151,15 @@ class Numbers:
 
 
 class Batch:
-    """An elementwise node's value is a list of tensors; a norm's is a vector."""
+    """Runs code on several weights at once.
+
+    The value of an elementwise node is a list with a tensor for each weight. A norm's is a vector.
+    """
 
     def __init__(
         self,
-        numbers: Numbers,
-        columns: list[list[Any]],
+        numbers: ScalarNodes,
+        columns: list[list[Tensor]],
         whole_norms: pieces.WholeNorms = pieces.not_sharded,
     ) -> None:
         self._numbers, self._columns, self._whole_norms = numbers, columns, whole_norms
@@ -163,9 +167,9 @@ class Batch:
         self._dtype = self._backend.dtype(numbers.like)
         self._wide = getattr(torch, compute_dtype(self._dtype))
         self._as_stored = read_as_stored(self._code)
-        self._values: dict[int, Any] = {}
+        self._values: dict[int, Tensor] = {}
 
-    def run(self) -> list[Any]:
+    def run(self) -> list[Tensor]:
         for instruction in schedule(self._code):
             reads_tensors = any(index in self._values for index in instruction.args)
             if reads_tensors or instruction.op == "input":
@@ -206,13 +210,13 @@ class Batch:
         rows = zip(*map(self._each, args))
         return [compute(self._backend, node, row, self._dtype) for row in rows]
 
-    def _widened(self, column: list[Any]) -> list[Any]:
-        """8-bit codes stay as they are."""
+    def _widened(self, column: list[Tensor]) -> list[Tensor]:
+        """`column` in the compute dtype, except that 8-bit codes stay as they are."""
         if not column[0].is_floating_point() or all(x.dtype == self._wide for x in column):
             return column
         return [x.to(self._wide) for x in column]
 
-    def _of_small_slots(self, instruction: Instruction) -> list[Any]:
+    def _of_small_slots(self, instruction: Instruction) -> list[Tensor]:
         op, args, numbers = instruction.op, instruction.args, self._numbers
         tensors = self._values[args[0]]
         if op == "place":  # "noise" works the places out, and needs only the shapes.
@@ -243,16 +247,16 @@ class Batch:
             return each[:size].view(like.shape).float()
         return small_slots.noise(self._places(min(size, NOISE_RANGE)), offset)
 
-    def _norms(self, tensors: list[Any]) -> Any:
+    def _norms(self, tensors: list[Tensor]) -> Any:
         return self._whole_norms(torch.stack(norms(self._backend, tensors, 2)))
 
     def _each(self, value: Any) -> Any:
-        """A value, as one tensor for each of the lists'."""
+        """A node's value, as one tensor for each weight."""
         if isinstance(value, list):
             return value
         return value.unbind() if value.dim() else repeat(value, len(self._columns[WEIGHT]))
 
-    def _foreach(self, instruction: Instruction) -> list[Any]:
+    def _foreach(self, instruction: Instruction) -> list[Tensor]:
         nodes, number = self._code.nodes, self._numbers.on_host
         first, *others = [
             number(x) if nodes[x].op == "scalar" else self._value(x) for x in instruction.args

@@ -3,7 +3,6 @@
 import importlib
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -99,12 +98,12 @@ class TorchKernels(Kernels):
 
 
 class TorchNorms(Backend):
-    def norm(self, tensor: Tensor, order: float = 2) -> Any:
+    def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
         if shards.is_sharded(tensor):
             return shards.norms(self, [tensor], order)[0]
         return super().norm(tensor, order)
 
-    def norms(self, tensors: Sequence[Tensor], order: float = 2) -> Any:
+    def norms(self, tensors: Sequence[Tensor], order: float = 2) -> Tensor:
         measure = shards.norms if any_sharded(tensors) else foreach.norms
         norms = measure(self, tensors, order)
         return torch.stack([norm.to(norms[0].device) for norm in norms])

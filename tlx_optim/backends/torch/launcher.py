@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tlx_optim.backends.torch import private
-from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.aliases import Grads, Number, Scalars, Shape, Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.code import Code
 from tlx_optim.ir.passes import split
@@ -39,7 +39,7 @@ class Launcher:
         self._function, self._options = compiled(source), options
         self._binary: Any = None
 
-    def __call__(self, programs: int, *arguments: Any) -> None:
+    def __call__(self, programs: int, *arguments: object) -> None:
         # Triton takes longer to find the binary than to launch it. Its interpreter has none.
         if self._binary is None:
             self._binary = self._function[programs,](*arguments, **self._options)
@@ -48,7 +48,9 @@ class Launcher:
 
 
 @cache
-def _passes(code: Code, dtypes: tuple[str, ...], device: str) -> list[tuple[Any, Any]]:
+def _passes(
+    code: Code, dtypes: tuple[str, ...], device: str
+) -> list[tuple[Launcher, Launcher | None]]:
     """For each pass: its launcher, and any that then joins its norms."""
     grids = [Grid(code, part, dtypes) for part in split(code)]
     return [
@@ -130,9 +132,10 @@ class TritonKernel(ProgramKernel):
                     join(tensors, tables, partials, norms, tensors, parts)
 
     def _addresses(self, grads: Grads) -> Tensor:
-        """torch's allocator often puts the next step's gradients where the last ones were."""
+        """The table `gradients`. It is uploaded only if they have moved, and often none has."""
         addresses = np.asarray(addresses_of(self.backend, grads), np.int64)
-        if (key := addresses.tobytes()) != self._gradients[0]:
+        key = addresses.tobytes()
+        if key != self._gradients[0]:
             self._gradients = key, self._upload(addresses)
         return self._gradients[1]
 
@@ -148,13 +151,13 @@ class TritonKernel(ProgramKernel):
             private.foreach_copy_([table[i] for i in rates], list(rates.values()))
         return table, torch.stack(measured) if len(measured) > 1 else (measured or [self._zero])[0]
 
-    def _number(self, value: Any) -> Tensor:
+    def _number(self, value: Number) -> Tensor:
         return self._zero if value is None else self.backend.scalar(value, "float64", self._zero)
 
-    def _new(self, shape: Any) -> Tensor:
+    def _new(self, shape: int | Shape) -> Tensor:
         return torch.empty(shape, dtype=torch.float64, device=self._device)
 
-    def _on_device(self) -> AbstractContextManager[Any]:
+    def _on_device(self) -> AbstractContextManager[object]:
         """Triton launches on the current device. Its interpreter reports to NumPy instead."""
         if self._device.type == "cuda":
             return torch.cuda.device(self._device)

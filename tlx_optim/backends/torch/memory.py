@@ -59,7 +59,7 @@ class TorchMemory(Backend):
         fault = shards.gradient_fault(grad, weight) if any_sharded([grad, weight]) else None
         return fault or super().gradient_fault(grad, weight)
 
-    def fingerprint(self, weights: Weights, grads: Grads) -> Any:
+    def fingerprint(self, weights: Weights, grads: Grads) -> object:
         # A weight that changes device gets a new address, so its device need not be read.
         traits = (
             attributes(weights, "shape", "dtype", "requires_grad"),
@@ -117,7 +117,7 @@ class TorchMemory(Backend):
         weight = shards.local(weight) if shards.is_sharded(weight) else weight
         return type(weight) in _PLAIN_TYPES and weight.is_contiguous()
 
-    def align(self, tensor: Tensor, weight: Weight) -> Any:
+    def align(self, tensor: Tensor, weight: Weight) -> Tensor:
         if shards.is_sharded(tensor) and tensor.placements == getattr(weight, "placements", None):
             own = shards.local(tensor)
             aligned = self.align(own, shards.local(weight))

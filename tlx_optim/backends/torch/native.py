@@ -1,13 +1,11 @@
 """torch's fused optimizer kernels."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
 
 import torch
 
 from tlx_optim.backends.torch import private
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Numbers, Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case, Unavailable
@@ -43,7 +41,7 @@ class FusedOps(NativeOps):
         late = torch.full((), 1e30, dtype=torch.float32, device=self.weights[0].device)
         return [late] * len(self.weights)
 
-    def run(self, grads: list[Tensor], k: Mapping[str, Any]) -> None:
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
         weights, slots = self.weights, self.slots
         shared = {"lr": k["lr"], "weight_decay": k.get("l2", 0.0), "maximize": False}
         if isinstance(k["lr"], Traced):

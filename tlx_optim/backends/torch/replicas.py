@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +29,7 @@ class TorchReplicas(Backend):
         found = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in cuda]
         return found + ["mps"] * torch.backends.mps.is_available()
 
-    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Any]:
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
         # Tensor parallelism leaves the gradients of replicated weights as partial sums.
         if not any_sharded(grads):
             return grads

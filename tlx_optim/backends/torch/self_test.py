@@ -38,7 +38,7 @@ _verdicts: dict[Any, str | None] = {}
 
 
 class _Overrun(RuntimeError):
-    """No other path can make up for this fault."""
+    """The kernel has written outside a tensor, so falling back to another path is not safe."""
 
 
 def fault_of(backend: Backend, case: Case) -> str | None:
@@ -58,7 +58,7 @@ def fault_of(backend: Backend, case: Case) -> str | None:
 
 
 def _order(case: Case) -> float:
-    """That of the global norm. `on_nonfinite` takes the 2-norm."""
+    """The order of the global norm. `on_nonfinite` takes the 2-norm."""
     return getattr(getattr(case.clip, "__self__", None), "norm_type", 2)
 
 

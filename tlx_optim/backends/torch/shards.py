@@ -9,13 +9,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
 
 import torch
 
 from tlx_optim.backends.torch import foreach, private
 from tlx_optim.common import versions
-from tlx_optim.common.aliases import Columns, Grads, Scalars
+from tlx_optim.common.aliases import Columns, Gradient, Grads, Scalars, Tensor, Weight
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
@@ -32,24 +31,24 @@ def _require_dtensors(device: str) -> None:
     versions.require(f"a sharded weight (a DTensor) on {device}", "torch", release)
 
 
-def is_sharded(tensor: Any) -> bool:
+def is_sharded(tensor: Tensor) -> bool:
     # The module is slow to import, and whoever has a DTensor has imported it.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def placed_like(tensor: Any, weight: Any) -> Any:
+def placed_like(tensor: Tensor, weight: Weight) -> Tensor:
     """`tensor` cut as `weight` is. If it holds partial sums, this adds them up."""
     if not is_sharded(tensor) or tensor.placements == weight.placements:
         return tensor
     return tensor.redistribute(weight.device_mesh, weight.placements)
 
 
-def gathered(tensor: Any) -> Any:
+def gathered(tensor: Tensor) -> Tensor:
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 
 
-def write(target: Any, whole: Any) -> None:
+def write(target: Tensor, whole: Tensor) -> None:
     """Every rank has `whole`, and keeps its own part. Scales may come as a vector."""
     from torch.distributed.tensor import distribute_tensor
 
@@ -59,7 +58,7 @@ def write(target: Any, whole: Any) -> None:
     local(target).copy_(local(part))
 
 
-def reshard(model: Any) -> None:
+def reshard(model: torch.nn.Module) -> None:
     """After a forward pass FSDP2 may leave gathered copies in the places of the weights."""
     if fsdp := sys.modules.get(private.FSDP2):
         for module in model.modules():
@@ -73,7 +72,7 @@ def reshard_all() -> None:
         reshard(module)
 
 
-def weight_fault(backend: Backend, weight: Any) -> str | None:
+def weight_fault(backend: Backend, weight: Weight) -> str | None:
     _require_dtensors(weight.device_mesh.device_type)
     if any(placement.is_partial() for placement in weight.placements):
         return "is a DTensor of partial sums: redistribute it first"
@@ -81,7 +80,7 @@ def weight_fault(backend: Backend, weight: Any) -> str | None:
     return reason and f"is a DTensor whose shard cannot be updated in place: {reason}"
 
 
-def gradient_fault(grad: Any, weight: Any) -> str | None:
+def gradient_fault(grad: Gradient, weight: Weight) -> str | None:
     if not is_sharded(weight):
         return "is a DTensor, but the weight is not"
     if not is_sharded(grad):
@@ -89,10 +88,10 @@ def gradient_fault(grad: Any, weight: Any) -> str | None:
     return None if grad.device_mesh == weight.device_mesh else "is on another device mesh"
 
 
-def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
+def norms(backend: Backend, tensors: Sequence[Tensor], order: float) -> list[Tensor]:
     """The norm of each whole tensor, the same on every rank. Some may be plain tensors."""
     tensors = list(map(_summed, tensors))
-    found: dict[int, Any] = {}
+    found: dict[int, Tensor] = {}
     for places in _alike(tensors):
         like, chosen = tensors[places[0]], [tensors[place] for place in places]
         if is_sharded(like):
@@ -103,7 +102,7 @@ def norms(backend: Backend, tensors: Sequence[Any], order: float) -> list[Any]:
     return [found[place] for place in range(len(tensors))]
 
 
-def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) -> list[Any]:
+def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
     """`Kernels.execute`, where some of the tensors are DTensors."""
     weights = list(map(_summed, columns[WEIGHT]))
     grads = list(columns[GRADIENT])
@@ -168,7 +167,7 @@ class ShardKernel(Kernel):
         return self._kernel.may_fail(first_run)
 
 
-def _alike(tensors: Sequence[Any]) -> list[list[int]]:
+def _alike(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The places of tensors that can share a collective."""
     groups = defaultdict(list)
     for place, each in enumerate(tensors):
@@ -177,7 +176,7 @@ def _alike(tensors: Sequence[Any]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _largest_shard(whole: Any) -> int:
+def _largest_shard(whole: Tensor) -> int:
     """The number of values that no rank's shard exceeds."""
     shape = list(whole.shape)
     for axis, placement in enumerate(whole.placements):
@@ -186,7 +185,7 @@ def _largest_shard(whole: Any) -> int:
     return math.prod(shape)
 
 
-def _summed(tensor: Any) -> Any:
+def _summed(tensor: Tensor) -> Tensor:
     if not is_sharded(tensor) or not any(each.is_partial() for each in tensor.placements):
         return tensor
     from torch.distributed.tensor import Replicate
@@ -195,7 +194,7 @@ def _summed(tensor: Any) -> Any:
     return tensor.redistribute(placements=placements)
 
 
-def _across_ranks(like: Any, order: float, own: Any) -> Any:
+def _across_ranks(like: Tensor, order: float, own: Tensor) -> Tensor:
     """The norms of whole tensors that are cut as `like` is, from a vector of their shards'."""
     mesh = like.device_mesh
     found = own.to(mesh.device_type)

@@ -7,7 +7,6 @@ reads them, so codes stay in 8 bits, and bfloat16 is rounded by its bits.
 """
 
 import math
-from typing import Any
 
 import torch
 
@@ -71,7 +70,7 @@ class _TorchOps(blocks.BlockOps):
     def __init__(self, codes_dtype: str, factor: float = 1.0) -> None:
         self._codes_dtype, self._factor = getattr(torch, codes_dtype), factor
 
-    def apply(self, name: str, *operands: Any) -> Tensor:
+    def apply(self, name: str, *operands: Tensor) -> Tensor:
         if type(operands[-1]) is int:
             name = {"minimum": "clamp_max", "maximum": "clamp_min"}[name]
         return getattr(torch, name)(*operands)

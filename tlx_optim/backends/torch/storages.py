@@ -17,6 +17,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tlx_optim.backends.torch import private
+from tlx_optim.common.aliases import Tensor
 
 #: Fewer words than any release's object has: a table, counts, a pointer with its owner, a size.
 _WORDS, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
@@ -44,7 +45,7 @@ class _StandInAddresses:
 stand_in_address = _StandInAddresses()
 
 
-def watch_storages(tensors: Sequence[Any]) -> Callable[[], bool]:
+def watch_storages(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     """A function that tells whether the storages of `tensors` have kept address and size.
 
     It does not keep their memory alive, so a weight that moves off a GPU frees its memory there.
@@ -64,7 +65,7 @@ def watch_storages(tensors: Sequence[Any]) -> Callable[[], bool]:
     return lambda: _addresses_and_sizes(tensors) == expected
 
 
-def _addresses_and_sizes(tensors: Sequence[Any]) -> list[tuple[int, int]]:
+def _addresses_and_sizes(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(x.data_ptr(), x.nbytes()) for x in map(torch.Tensor.untyped_storage, tensors)]
 
 

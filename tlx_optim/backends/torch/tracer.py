@@ -56,7 +56,7 @@ class TorchTracer(Backend):
             return "compile"
         return "capture" if is_capturing() else None
 
-    def graph_ops(self) -> Any:
+    def graph_ops(self) -> Backend:
         if torch.compiler.is_dynamo_compiling():
             is_one_graph("a schedule's at()", "2.9")
         return compiling.backend or self

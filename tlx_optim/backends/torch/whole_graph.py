@@ -7,7 +7,6 @@ that the step reads and writes, and traces through that call with stand-ins for 
 import itertools
 import weakref
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -15,6 +14,7 @@ from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.backend import TorchBackend
 from tlx_optim.backends.torch.tracer import compiling
 from tlx_optim.common.aliases import Grads, Tensor, Weights
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import checked_pairs
 from tlx_optim.step.taking import StepRequest, take_step
@@ -53,7 +53,7 @@ class _Step:
         return self.numbers + [slot for record in self.records for slot in record.slots.values()]
 
 
-def register(optimizer: Any, weights: Weights, has_grads: tuple[bool, ...]) -> str:
+def register(optimizer: Optimizer, weights: Weights, has_grads: tuple[bool, ...]) -> str:
     """Make what a step needs, and return its name in `steps`."""
     if optimizer._store.adapters():
         raise RuntimeError(

@@ -44,7 +44,7 @@ class AxesKernel(HostKernel):
         self._tasks = np.ascontiguousarray(tasks[np.argsort(-sizes.prod(axis=1), kind="stable")])
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers = self._take(self.code, grads, scalars)
+        numbers = self._numbers_for(self.code, grads, scalars)
         table = self._table(self.code, self._nest.numbers, numbers, {})
         self.backend.mark_written(self.weights)
         launch = self._launch(self._function, self._tasks, numbers, table, NO_TABLE)

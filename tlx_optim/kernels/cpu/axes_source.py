@@ -27,15 +27,17 @@ _TEMPLATE = """\
 
 
 class Nest:
-    """A row of `chunks` is a whole tensor: its place, cohort, five sizes, and each sum's address.
+    """Writes the nested loops.
 
+    A row of `chunks` is a whole tensor: its place, cohort, five sizes, and each sum's address.
     `per_tensor` has a row for each of `numbers`.
     """
 
     def __init__(self, code: Code, batching: Batching, dtypes: tuple[str, ...]) -> None:
         self._code, self._batching, self._dtypes = code, batching, dtypes
         view, nodes = batching.view, code.nodes
-        if others := [x.op for x in nodes if x.op in ON_AXES and x.op not in REDUCTIONS]:
+        others = [x.op for x in nodes if x.op in ON_AXES and x.op not in REDUCTIONS]
+        if others:
             raise Unavailable(f"the rule has a {others[-1]}, which the framework does best")
         if view.is_transposed and not view.is_transposed_matrix:
             raise Unavailable("the weight's axes are stored in another order than the rule's")

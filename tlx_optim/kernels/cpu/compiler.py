@@ -14,7 +14,10 @@ from typing import Any
 import numba
 
 from tlx_optim.ir import blocks, operations, rounding
-from tlx_optim.kernels.cpu import intrinsics, noise, tiles
+from tlx_optim.kernels.cpu import intrinsics, tiles
+
+#: A generated kernel. `source.HEADER` shows its arguments.
+Compiled = Callable[..., None]
 
 #: The modules whose numbers the intrinsics hold.
 _CONSTANTS = blocks, operations, rounding
@@ -23,9 +26,9 @@ _SIGNATURE = numba.void(_INTEGERS, _INTEGERS, _FLOATS, _FLOATS, _FLOATS, numba.i
 
 
 @cache
-def compiled(source: str) -> Callable[..., None]:
+def compiled(source: str) -> Compiled:
     """The function `kernel` of `source`. It releases the GIL, and uses no threads of its own."""
-    inlined = [Path(str(x.__file__)).read_bytes() for x in (intrinsics, noise, tiles, *_CONSTANTS)]
+    inlined = [Path(str(x.__file__)).read_bytes() for x in (intrinsics, tiles, *_CONSTANTS)]
     digest = hashlib.sha256(b"".join([*inlined, source.encode()])).hexdigest()
     name = f"tlx_optim_kernel_{digest[:24]}"
     try:
@@ -34,10 +37,10 @@ def compiled(source: str) -> Callable[..., None]:
         return _ready(_declared(name, source, None))
 
 
-def _from_disk(name: str, source: str) -> Callable[..., None]:
+def _from_disk(name: str, source: str) -> Compiled:
     """Numba runs whatever its cache holds, so each of its files is checked against a checksum.
 
-    A checksum is the name of an empty file, so processes that race cannot spoil each other's.
+    A checksum is the name of an empty file, so processes that race cannot damage each other's.
     """
     kernel = _declared(name, source, _saved(_cache_folder() / f"{name}.py", source))
     folder = Path(kernel.stats.cache_path)
@@ -90,7 +93,7 @@ def _declared(name: str, source: str, path: Path | None) -> Any:
     return numba.njit(cache=path is not None, **options)(module.kernel)
 
 
-def _ready(kernel: Any) -> Callable[..., None]:
+def _ready(kernel: Any) -> Compiled:
     kernel.compile(_SIGNATURE)
     kernel.disable_compile()
     return kernel

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache, partial
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from tlx_optim.kernels.base import (
     combine_norms,
     keeping_alive,
 )
-from tlx_optim.kernels.cpu.compiler import compiled
+from tlx_optim.kernels.cpu.compiler import Compiled, compiled
 from tlx_optim.kernels.cpu.source import SMALL_SCALE, Loop
 from tlx_optim.kernels.cpu.threads import run_on_threads
 from tlx_optim.kernels.cpu.tiled_source import TiledLoop
@@ -35,14 +34,16 @@ NO_TABLE = np.empty((0, 0))
 
 
 @lru_cache(maxsize=256)
-def _compiled(code: Code, part: Pass, dtypes: tuple[str, ...], order: float) -> tuple[Loop, Any]:
+def _compiled(
+    code: Code, part: Pass, dtypes: tuple[str, ...], order: float
+) -> tuple[Loop, Compiled]:
     kind = Loop if TOP_CODES.keys().isdisjoint(dtypes) else TiledLoop
     loop = kind(code, part, dtypes, order)
     return loop, compiled(loop.source())
 
 
 @lru_cache(maxsize=256)
-def _passes(code: Code, dtypes: tuple[str, ...]) -> list[tuple[Loop, Any]]:
+def _passes(code: Code, dtypes: tuple[str, ...]) -> list[tuple[Loop, Compiled]]:
     return [_compiled(code, part, dtypes, 2) for part in split(code)]
 
 
@@ -85,12 +86,12 @@ class HostKernel(ProgramKernel):
         else:
             dtypes = self.case.input_dtypes
         loop, function = _compiled(code, split(code)[0], dtypes, order)
-        numbers = self._take(code, grads, scalars)
+        numbers = self._numbers_for(code, grads, scalars)
         return self._norms(
             loop, function, numbers, self._table(code, loop.part.per_tensor, numbers, {})
         )
 
-    def _take(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
+    def _numbers_for(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
         """Notes where this step's gradients are, and returns its table of scalars."""
         self._addresses[GRADIENT] = addresses_of(self.backend, grads)
         if code.device_scalars:
@@ -113,14 +114,23 @@ class HostKernel(ProgramKernel):
                 row[:] = values
         return table
 
-    def _launch(self, function: Any, work: Any, scalars: Any, per_tensor: Any, sums: Any) -> Write:
+    def _launch(
+        self,
+        function: Compiled,
+        work: np.ndarray,
+        scalars: np.ndarray,
+        per_tensor: np.ndarray,
+        sums: np.ndarray,
+    ) -> Write:
         arguments = self._addresses, work, scalars, per_tensor, sums, np.zeros(1, np.int64)
         if self._useful_threads < 2:
             return partial(function, *arguments)
         threads = min(self._useful_threads, self.backend.thread_count())
         return partial(run_on_threads, function, arguments, threads)
 
-    def _norms(self, loop: Loop, function: Any, scalars: Any, per_tensor: Any) -> Any:
+    def _norms(
+        self, loop: Loop, function: Compiled, scalars: np.ndarray, per_tensor: np.ndarray
+    ) -> np.ndarray:
         """Run a measuring pass. The result has a row for each norm and a column for each tensor."""
         sums = np.empty((len(self._chunks), len(loop.part.norms) * loop.sums_per_norm))
         self._launch(function, self._chunks, scalars, per_tensor, sums)()
@@ -150,7 +160,7 @@ class NumbaKernel(HostKernel):
         self._passes = _passes(self.code, self.case.input_dtypes)
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers, known = self._take(self.code, grads, scalars), dict[int, np.ndarray]()
+        numbers, known = self._numbers_for(self.code, grads, scalars), dict[int, np.ndarray]()
         for loop, function in self._passes:
             table = self._table(self.code, loop.part.per_tensor, numbers, known)
             if loop.part.norms:

@@ -26,7 +26,6 @@ import math
 from numpy import float32, float64
 
 from tlx_optim.kernels.cpu.intrinsics import *
-from tlx_optim.kernels.cpu.noise import *
 from tlx_optim.kernels.cpu.tiles import *
 
 

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
-from typing import Any
 
 from tlx_optim.common.signals import uninterrupted
 
@@ -23,7 +22,9 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def run_on_threads(kernel: Callable[..., None], arguments: tuple[Any, ...], threads: int) -> None:
+def run_on_threads(
+    kernel: Callable[..., None], arguments: tuple[object, ...], threads: int
+) -> None:
     """Call `kernel` on each thread, this one included. The calls share out the work themselves."""
     helpers = []
     # Even on Ctrl-C, the caller must not free memory that a helper is still reading.

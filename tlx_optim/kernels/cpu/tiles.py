@@ -14,11 +14,13 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.types import Type
 from numba.extending import intrinsic
 
 from tlx_optim.ir import blocks
 from tlx_optim.ir.blocks import BLOCK
 from tlx_optim.ir.rounding import NOISE_RANGE, PLACE_FACTOR
+from tlx_optim.kernels.cpu.intrinsics import Lowering, lowering
 
 #: With more blocks, the scratch memory of Adam would not fit the first cache.
 _BLOCKS = 8
@@ -42,12 +44,12 @@ def _operator(on_integers: str, on_floats: str, *sign: str) -> Callable[..., "_V
 
 @dataclass
 class _Value:
-    """Rows or a column. Its operators add instructions."""
+    """A tile's rows, or a column with a value for each. Its operators add LLVM instructions."""
 
-    builder: Any
-    element: Any
+    builder: ir.IRBuilder
+    element: ir.Type
     #: A column's vector.
-    column: Any = None
+    column: ir.Value = None
     #: For rows: adds the instructions that give one of them, inside a loop over the blocks.
     row: Any = None
 
@@ -60,7 +62,9 @@ class _Value:
     def __rtruediv__(self, other: float) -> "_Value":
         return self.computed(self.builder.fdiv, other, self)
 
-    def computed(self, build: Callable[..., Any], *operands: Any, element: Any = None) -> "_Value":
+    def computed(
+        self, build: Callable[..., ir.Value], *operands: Any, element: ir.Type = None
+    ) -> "_Value":
         """`build` of the operands' vectors. A Python number gets this value's type."""
         builder, element = self.builder, element or self.element
         if not any(isinstance(x, _Value) and x.row for x in operands):
@@ -70,41 +74,42 @@ class _Value:
         rows = [self._rows_of(x) for x in operands]
         return _Value(builder, element, row=lambda block: build(*(row(block) for row in rows)))
 
-    def converted(self, instruction: Callable[..., Any], element: Any) -> "_Value":
-        def build(x: Any) -> Any:
+    def converted(self, instruction: Callable[..., ir.Value], element: ir.Type) -> "_Value":
+        def build(x: ir.Value) -> ir.Value:
             return instruction(x, ir.VectorType(element, x.type.count))
 
         return self.computed(build, self, element=element)
 
-    def _rows_of(self, x: Any) -> Callable[[Any], Any]:
+    def _rows_of(self, x: Any) -> Callable[[ir.Value], ir.Value]:
         builder = self.builder
         if not isinstance(x, _Value):
             return lambda block: ir.VectorType(self.element, BLOCK)(x)
         if x.row:
             return x.row
         # Through memory: from a register, LLVM would work out each number again inside the loop.
-        room = _room(builder, _BLOCKS)
-        builder.store(x.column, _vector_at(builder, room, x.element, _BLOCKS), align=4)
-        first = builder.inttoptr(room, x.element.as_pointer())
+        scratch = _scratch(builder, _BLOCKS)
+        builder.store(x.column, _vector_at(builder, scratch, x.element, _BLOCKS), align=4)
+        first = builder.inttoptr(scratch, x.element.as_pointer())
         return lambda block: _repeated(builder, builder.load(builder.gep(first, [block])), BLOCK)
 
 
 class _VectorOps(blocks.BlockOps):
-    """The memory is idle while slots are coded, so their loops fetch the tile at `ahead`.
+    """`BlockOps` whose loops also prefetch the tile at `ahead`, as the memory would be idle.
 
-    A block of float32 has four cache lines, and a slot four loops. The first here takes `line`.
+    A block of float32 has four cache lines, and coding a slot takes four loops. Each loop fetches
+    one line of each block, starting with line number `line`.
     """
 
-    def __init__(self, builder: Any, ahead: Any, line: int) -> None:
+    def __init__(self, builder: ir.IRBuilder, ahead: ir.Value, line: int) -> None:
         self._builder, self._ahead, self._lines = builder, ahead, itertools.count(line)
 
-    def store(self, rows: _Value, address: Any) -> None:
+    def store(self, rows: _Value, address: ir.Value) -> None:
         with self._each_block() as block:
             place = _vector_at(self._builder, address, rows.element, BLOCK, block)
             self._builder.store(rows.row(block), place, align=1)
 
     @contextmanager
-    def _each_block(self) -> Iterator[Any]:
+    def _each_block(self) -> Iterator[ir.Value]:
         builder, pointer = self._builder, _I8.as_pointer()
         signature = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
         prefetch = builder.module.declare_intrinsic("llvm.prefetch.p0", (), signature)
@@ -134,9 +139,9 @@ class _VectorOps(blocks.BlockOps):
         return x.converted(x.builder.bitcast, _TYPES[dtype])
 
     def row_maxima(self, rows: _Value) -> _Value:
-        """The rows are kept too, since later steps read them again."""
+        """It also stores the rows in scratch memory, since later steps read them again."""
         builder = rows.builder
-        kept, partials = _room(builder), _room(builder, _BLOCKS * _LANES)
+        kept, partials = _scratch(builder), _scratch(builder, _BLOCKS * _LANES)
         with self._each_block() as block:
             row = rows.row(block)
             builder.store(row, _vector_at(builder, kept, _I32, BLOCK, block), align=64)
@@ -164,13 +169,13 @@ class _VectorOps(blocks.BlockOps):
         return terms.computed(fused, self.cast(rows, dtype), factors, terms)
 
 
-def _opaque(builder: Any, vector: Any) -> Any:
-    """LLVM then cannot rewrite what follows in terms of what came before, for the worse."""
+def _opaque(builder: ir.IRBuilder, vector: ir.Value) -> ir.Value:
+    """`vector` behind a fence, so that LLVM does not merge the operations on its two sides."""
     floats = builder.bitcast(vector, _ZEROS.type)
     return builder.bitcast(_call(builder, "arithmetic.fence", floats), vector.type)
 
 
-def _folded(builder: Any, vector: Any, length: int, wanted: int) -> Any:
+def _folded(builder: ir.IRBuilder, vector: ir.Value, length: int, wanted: int) -> ir.Value:
     """Each run of `length` lanes becomes `wanted` lanes, which have the same maximum."""
     while length > wanted:
         length //= 2
@@ -180,53 +185,55 @@ def _folded(builder: Any, vector: Any, length: int, wanted: int) -> Any:
     return vector
 
 
-def _lanes(builder: Any, vector: Any, lanes: list[int]) -> Any:
+def _lanes(builder: ir.IRBuilder, vector: ir.Value, lanes: list[int]) -> ir.Value:
     return builder.shuffle_vector(vector, vector, ir.VectorType(_I32, len(lanes))(lanes))
 
 
-def _repeated(builder: Any, x: Any, count: int) -> Any:
+def _repeated(builder: ir.IRBuilder, x: ir.Value, count: int) -> ir.Value:
     one = builder.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, _I32(0))
     return _lanes(builder, one, [0] * count)
 
 
-def _call(builder: Any, name: str, *vectors: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, *vectors: ir.Value) -> ir.Value:
     kind = vectors[0].type
     name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
     signature = ir.FunctionType(kind, [kind] * len(vectors))
     return builder.call(builder.module.declare_intrinsic(name, (), signature), vectors)
 
 
-def _vector_at(builder: Any, address: Any, element: Any, count: int, index: Any = None) -> Any:
+def _vector_at(
+    builder: ir.IRBuilder, address: ir.Value, element: ir.Type, count: int, index: ir.Value = None
+) -> ir.Value:
     first = builder.inttoptr(address, ir.VectorType(element, count).as_pointer())
     return first if index is None else builder.gep(first, [index])
 
 
-def _rows_at(builder: Any, address: Any, element: Any) -> _Value:
-    def row(block: Any) -> Any:
+def _rows_at(builder: ir.IRBuilder, address: ir.Value, element: ir.Type) -> _Value:
+    def row(block: ir.Value) -> ir.Value:
         return builder.load(_vector_at(builder, address, element, BLOCK, block), align=1)
 
     return _Value(builder, element, row=row)
 
 
-def _room(builder: Any, size: int = TILE) -> Any:
+def _scratch(builder: ir.IRBuilder, size: int = TILE) -> ir.Value:
     with builder.goto_entry_block():
-        room = builder.alloca(ir.ArrayType(_FLOAT, size))
-    room.align = 64
-    return builder.ptrtoint(room, _I64)
+        scratch = builder.alloca(ir.ArrayType(_FLOAT, size))
+    scratch.align = 64
+    return builder.ptrtoint(scratch, _I64)
 
 
 @intrinsic
-def new_tile(typing: Any) -> Any:
-    """The address of room for `TILE` float32 values, on the stack."""
-    return types.int64(), lambda context, builder, signature, args: _room(builder)
+def new_tile(typing: object) -> Lowering:
+    """The address of scratch memory for `TILE` float32 values, on the stack."""
+    return lowering(types.int64(), _scratch)
 
 
-def _decoder(dtype: str) -> Any:
+def _decoder(dtype: str) -> Callable[..., None]:
     @intrinsic
-    def decode(typing: Any, codes: Any, scales: Any, values: Any, ahead: Any) -> Any:
+    def decode(typing: object, codes: Type, scales: Type, values: Type, ahead: Type) -> Lowering:
         """Write the values of a tile. All arguments are addresses, and the floats are float32."""
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(builder: ir.IRBuilder, *args: ir.Value) -> None:
             widen = builder.sext if dtype == "int8" else builder.zext
             codes = _rows_at(builder, args[0], _I8).converted(widen, _I32)
             codes = codes.computed(partial(_opaque, builder), codes)
@@ -241,21 +248,26 @@ def _decoder(dtype: str) -> Any:
                         scales = _Value(builder, _FLOAT, column)
                         ops = _VectorOps(builder, args[3], 0)
                         ops.store(function(ops, codes, scales, dtype), args[2])
-            return context.get_dummy_value()
 
-        return types.none(*[types.int64] * 4), emit
+        return lowering(types.none(*[types.int64] * 4), emit)
 
     return decode
 
 
-def _encoder(dtype: str) -> Any:
+def _encoder(dtype: str) -> Callable[..., None]:
     @intrinsic
     def encode(
-        typing: Any, values: Any, codes: Any, scales: Any, place: Any, offset: Any, ahead: Any
-    ) -> Any:
+        typing: object,
+        values: Type,
+        codes: Type,
+        scales: Type,
+        place: Type,
+        offset: Type,
+        ahead: Type,
+    ) -> Lowering:
         """Write the codes and the scales of a tile. `place` is that of its first value."""
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(builder: ir.IRBuilder, *args: ir.Value) -> None:
             first = builder.add(args[3], builder.fptosi(args[4], _I32))
             steps = [block * BLOCK * PLACE_FACTOR for block in range(_BLOCKS)]
             noise = (
@@ -268,9 +280,8 @@ def _encoder(dtype: str) -> Any:
                 codes = ops.apply("minimum", ops.apply("maximum", codes, -128), 127)
             ops.store(codes.converted(builder.trunc, _I8), args[1])
             builder.store(scales.column, _vector_at(builder, args[2], _FLOAT, _BLOCKS), align=1)
-            return context.get_dummy_value()
 
-        return types.none(types.int64, types.int64, types.int64, place, offset, types.int64), emit
+        return lowering(types.none(*[types.int64] * 3, place, offset, types.int64), emit)
 
     return encode
 

@@ -28,15 +28,15 @@ def compiled(source: str) -> Any:
 
 @cache
 def _ensure_writable_cache() -> None:
-    """Triton cannot compile without a folder to write to. Lend it one if its own is no use."""
+    """Give Triton a temporary folder to compile in, if it cannot write to its own."""
     home = os.environ.get("TRITON_HOME") or os.path.expanduser("~")
     folder = Path(os.environ.get("TRITON_CACHE_DIR") or Path(home, ".triton", "cache"))
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        lent = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="tlx_optim_triton_")
-        atexit.register(_remove, lent, os.getpid())
+        temporary = os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(prefix="tlx_optim_triton_")
+        atexit.register(_remove, temporary, os.getpid())
 
 
 def _remove(folder: str, owner: int) -> None:

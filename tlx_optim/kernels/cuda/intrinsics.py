@@ -1,6 +1,6 @@
 """The hand-written Triton code that generated kernels rely on.
 
-It keeps to what Triton's interpreter computes as a card does. So there is no libdevice `pow`,
+It keeps to what Triton's interpreter computes as a GPU does. So there is no libdevice `pow`,
 which the interpreter lacks, and no cast to bfloat16, which it rounds differently.
 """
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tlx_optim.ir import blocks
 
@@ -42,12 +41,12 @@ class BlockWriter(blocks.BlockOps):
         inputs = self.emit(f"{values}.to(tl.float32)"), self.emit(noise)
         return "{}, {}".format(*blocks.encode(self, *inputs, dtype))
 
-    def emit(self, form: str, *operands: Any) -> _Symbol:
+    def emit(self, form: str, *operands: object) -> _Symbol:
         name = f"{self._prefix}{len(self._lines)}"
         self._lines.append(f"{name} = {form.format(*operands)}")
         return _Symbol(self, name)
 
-    def apply(self, name: str, *operands: Any) -> _Symbol:
+    def apply(self, name: str, *operands: object) -> _Symbol:
         return self.emit(f"tl.{name}({', '.join(map(str, operands))})")
 
     def cast(self, x: _Symbol, dtype: str) -> _Symbol:

@@ -33,7 +33,7 @@ from tlx_optim.kernels.cuda.small_slots import BlockWriter
 
 #: The values that a program has in its registers at once. A part is a whole number of tiles.
 TILE_VALUES = 1024
-#: Those of a tile at the end of a tensor, or in an unaligned one. Each needs an address of its own.
+#: The values of a tile at the end of a tensor, or in an unaligned one. Each needs its own address.
 _MASKED_VALUES = 256
 
 _EXPRESSIONS = expressions(
@@ -111,10 +111,11 @@ class Grid(TypedPass):
     order: float = 2
 
     def options(self) -> dict[str, Any]:
-        """Those of Triton's compiler. It may fuse a product and a sum only with 8-bit slots.
+        """The options of Triton's compiler.
 
-        Beside their error the last bits do not show, and their pass is bound by its arithmetic. It
-        also runs a fifth faster if a limit on registers lets more programs share a processor.
+        It may fuse a product and a sum only with 8-bit slots, whose own error hides the last bits
+        and whose pass is bound by arithmetic. Such a pass also runs a fifth faster if a limit on
+        registers lets more programs share a processor.
         """
         options: dict[str, Any] = {"num_warps": 4, "enable_fp_fusion": self._has_blocks}
         if self._has_blocks and self.dtype != "float64":
@@ -147,7 +148,7 @@ class Grid(TypedPass):
         )
 
     def each_norm_source(self) -> str:
-        """That of the kernel which joins the pass's `partials` into a norm for each tensor."""
+        """The source of a kernel that joins the pass's `partials` into a norm for each tensor."""
         stores = [
             f"tl.store(norms + {self.code.norms.index(index)} * tensor_count + tensor, "
             f"joined(partials + {row} * part_count, first, end, 0.0, {self._order}))"
@@ -157,7 +158,7 @@ class Grid(TypedPass):
         return form.format(row_length=self._row_length, stores=indented(stores, 4))
 
     def joint_norm_source(self) -> str:
-        """That of the kernel which joins them all, and an earlier norm, into one."""
+        """The source of a kernel that joins `partials` and an earlier norm into one norm."""
         return _HEADER + _JOINT_NORM.format(order=self._order)
 
     @property
@@ -177,7 +178,7 @@ class Grid(TypedPass):
         return scale_positions(self.code)
 
     def _is_plain(self) -> str:
-        """Whether the part is aligned, and has no codes of format version 2."""
+        """The source of a test that the part is aligned, and has no codes of format version 2."""
         addresses = " | ".join(f"at{x}" for x in self.positions if x not in self._scales)
         first_scales = [
             f"tl.load(at{x}.to(tl.pointer_type(tl.{self.dtypes[x]})) + start // {BLOCK})"
@@ -192,12 +193,13 @@ class Grid(TypedPass):
         return f"tl.load(row + {3 if position == WEIGHT else 2 + position})"
 
     def _number(self, index: int, node: Node) -> str:
-        """A node that is the same for every element."""
+        """The source of a node that is the same for every element."""
         narrowed = f".to(tl.{compute_dtype(self.dtype)})"
         if node.literal:
             return f"tl.full([], {node.literal}, tl.{compute_dtype(self.dtype)})"
         if node.op in ("scalar", "wide_scalar"):
-            return f"tl.load(scalars + {node.position})" + narrowed * (node.op == "scalar")
+            load = f"tl.load(scalars + {node.position})"
+            return load + narrowed if node.op == "scalar" else load
         if node.op == "narrow":
             return f"x{node.args[0]}{narrowed}"
         if node.op == "device_scalar":
@@ -207,7 +209,7 @@ class Grid(TypedPass):
         return _EXPRESSIONS[node.op].format(*(f"x{arg}" for arg in node.args))
 
     def _loop(self, *, masked: bool) -> list[str]:
-        """`i` has the places of a tile's values, and `j` those of its blocks."""
+        """The loop over tiles. In it `i` indexes a tile's values, and `j` its blocks."""
         tile, rows = _MASKED_VALUES if masked else TILE_VALUES, range(len(self.part.norms))
         lines, body = [f"i = tl.arange(0, {tile})"], self._body(masked)
         if self._has_blocks:
@@ -258,17 +260,18 @@ class Grid(TypedPass):
             value = (
                 f"upper_bits(x{index})" if is_rounded else _narrowed(index, self.dtypes[position])
             )
-            lines.append(f"tl.store(p{position}, {value}{self._mask(position) * masked})")
+            lines.append(f"tl.store(p{position}, {value}{self._mask(position, masked)})")
         return lines
 
-    def _mask(self, position: int) -> str:
-        return f", mask={f'j * {BLOCK}' if position in self._scales else 'i'} < left"
+    def _mask(self, position: int, masked: bool) -> str:
+        index = f"j * {BLOCK}" if position in self._scales else "i"
+        return f", mask={index} < left" if masked else ""
 
     def _element(self, node: Node, masked: bool) -> str:
         wide = f".to(tl.{compute_dtype(self.dtype)})"
         if node.op == "input":
             stored = self.dtypes[node.position]
-            load = f"tl.load(p{node.position}{self._mask(node.position) * masked})"
+            load = f"tl.load(p{node.position}{self._mask(node.position, masked)})"
             return load if stored in TOP_CODES else _widened(load, stored) + wide
         if node.op == "round":
             return _widened(_narrowed(node.args[0], self.dtype), self.dtype) + wide
