@@ -50,7 +50,7 @@ def test_to_jittor(folder, other, case):
 @pytest.mark.parametrize("case", BLOCKS)
 def test_attention_recurrent_and_lesser_layers_are_known(case):
     block = kit("jittor").layer(CASES[case])
-    assert all(item.parts for item in tlx_optim.get_backend("jittor").describe(block))
+    assert all(item.parts for item in tlx_optim.get_backend("jittor").models.describe(block))
 
 
 @pytest.mark.exhaustive

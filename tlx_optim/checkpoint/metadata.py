@@ -337,7 +337,7 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
 
 def _check_view(weight: Fields, entry: Entry) -> None:
     view = View.read(Fields(weight.get("view"), f"the view of {weight.where}"))
-    if view.native_shape != entry.model_shape:
+    if view.model_shape != entry.model_shape:
         raise weight.fault("view", "of the tensor's native_shape")
     shapes = Fields(weight.value.get("slot_shapes", {}), f"slot_shapes of {weight.where}")
     if not shapes.value.keys() <= set(weight.get("slots")):

@@ -7,6 +7,7 @@ from typing import Any
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.ir.code import Node
 from tlx_optim.ir.programs import Batching
+from tlx_optim.layers.layout import inverse_axes
 
 
 def batch_shape(backend: Any, batching: Batching, count: int) -> tuple[int, ...]:
@@ -20,7 +21,7 @@ def batched(backend: Any, batching: Batching, position: int, tensors: Sequence[T
     matrices, view, own = backend.matrices, batching.view, batching.own_shapes[position]
     x = backend.math.stack(tensors) if len(tensors) > 1 else tensors[0]
     if own is None and view.is_transposed:
-        x = matrices.reshape(x, (len(tensors), *view.native_shape))
+        x = matrices.reshape(x, (len(tensors), *view.model_shape))
         x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes)))
     batch = batch_shape(backend, batching, len(tensors))
     return matrices.reshape(x, (*batch, *(view.shape if own is None else own)))
@@ -31,10 +32,10 @@ def unbatched(
 ) -> Sequence[Tensor]:
     """The inverse of `batched`."""
     matrices, view, own = backend.matrices, batching.view, batching.own_shapes[position]
-    shape = view.native_shape if own is None else view.slot_shape(own)
+    shape = view.model_shape if own is None else view.slot_shape(own)
     if own is None and view.is_transposed:
         x = matrices.reshape(x, (count, *view.transposed_shape))
-        x = matrices.transpose(x, (0, *(axis + 1 for axis in view.axes_back)))
+        x = matrices.transpose(x, (0, *(axis + 1 for axis in inverse_axes(view.axes))))
     if count == 1:
         return [matrices.reshape(x, shape)]
     return matrices.unstack(matrices.reshape(x, (count, *shape)))

@@ -149,7 +149,7 @@ class Layout:
         """
         if self.shape is None:
             return tuple(source[axis] for axis in self.axes_for(source))
-        return filled_in(self.shape, math.prod(source))
+        return filled_in(self.shape, math.prod(source)) if -1 in self.shape else tuple(self.shape)
 
     def apply(self, tensor: np.ndarray) -> np.ndarray:
         """Returns `tensor` rearranged. The result shares its memory where NumPy can.
@@ -231,8 +231,6 @@ def taken_shape(layout: Layout, source: Sizes) -> Sizes:
 
 def filled_in(shape: Sequence[int], size: int) -> Sizes:
     """Returns `shape` with a -1 replaced by what is left of `size` values, if they divide."""
-    if -1 not in shape:
-        return tuple(map(int, shape))
     rest = size // max(math.prod(each for each in shape if each != -1), 1)
     return tuple(rest if each == -1 else int(each) for each in shape)
 

@@ -104,13 +104,8 @@ def _kind(item: ModelTensor) -> str | None:
 def _of_known_layer(item: ModelTensor, shape: Sizes) -> View:
     roles = item.parts or [item.role]
     is_matrix = _kind(item) not in ("embedding", *SCALING) and roles[0].name not in _BIAS_ROLES
-    view = _as_matrix(roles[0].layout, shape, item.name)
-    return view._replace(is_matrix=is_matrix and len(view.shape) > 1).split(len(roles))
-
-
-def _as_matrix(layout: Layout, shape: Sizes, name: str = "") -> View:
-    layout = layout.resolve(shape, name)
-    return View(shape, layout.axes_for(shape), layout.shape_for(shape) or (1,), is_matrix=True)
+    view = View.whole(shape, roles[0].layout.resolve(shape, item.name))
+    return view._replace(is_matrix=is_matrix and view.is_matrix).split(len(roles))
 
 
 def _holder_of(name: str, layers: Mapping[str, Layer]) -> tuple[str, str]:
@@ -179,7 +174,7 @@ def _is_no_matrix(words: str, class_words: str) -> bool:
 def _outputs_last(shape: Sizes) -> View:
     """Returns the view of a dense kernel (in, out), or a convolution's (*window, in, out)."""
     last = len(shape) - 1
-    return _as_matrix(Layout((last, last - 1, *range(last - 1))), shape)
+    return View.whole(shape, Layout((last, last - 1, *range(last - 1))))
 
 
 def _experts_have_inputs_first(
@@ -214,7 +209,7 @@ def _of_einsum(equation: str, shape: Sizes) -> View:
         return View.bare(shape)._replace(is_matrix=False)
     member = tuple(shape[axis] for axis in own)
     layout = Layout((*made, *summed), (math.prod(member[place] for place in made), -1))
-    return _as_matrix(layout, member).within_stack(shape, stack)
+    return View.whole(member, layout).within_stack(shape, stack)
 
 
 def _in_output_layers(

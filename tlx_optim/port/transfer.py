@@ -14,7 +14,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.deferred import Deferred
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
-from tlx_optim.layers.layout import Layout, Sizes
+from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.view import View
 from tlx_optim.port.conversion import is_unchanged
 from tlx_optim.port.files.stored import WeightFile
@@ -61,7 +61,7 @@ class StateTransfer:
         # Only some layers know that they hold a query, a key and a value.
         is_alike = saved.stack == in_model.stack and saved.whole_shape == in_model.whole_shape
         if len(self.sources) == 1 and is_alike:
-            return in_model._replace(shape=saved.shape, parts=saved.parts)
+            return in_model.in_parts(saved.parts, saved.shape)
         return in_model.split(split)
 
     def is_seen_alike(self, view: View) -> bool:
@@ -187,8 +187,8 @@ def _reduced_axes(stored: Sizes, view: View) -> list[bool] | None:
 
 
 def _seen(view: View, tensor: np.ndarray) -> np.ndarray:
-    return tensor.transpose(view.axes).reshape(view.slot_shape(view.shape))
+    return view.layout.apply(tensor).reshape(view.slot_shape(view.shape))
 
 
 def _unseen(view: View, seen: np.ndarray) -> np.ndarray:
-    return Layout(view.axes).undo(seen, view.native_shape)
+    return view.layout.undo(seen, view.model_shape)

@@ -66,9 +66,9 @@ class Record:
         if not needs_view:
             return update_for(group.rule, None, ema, storage, None)
         view = self.view or View.bare(shape)
-        if view.native_shape != shape:
+        if view.model_shape != shape:
             raise ValueError(
-                f"{self.label} was resized from {view.native_shape} to {shape}. Build a new "
+                f"{self.label} was resized from {view.model_shape} to {shape}. Build a new "
                 "optimizer."
             )
         try:

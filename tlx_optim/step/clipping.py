@@ -52,7 +52,7 @@ def _clipped_by_norm(
         group = settings.groups[record.group]
         view = record.view_in(group) if record.needs_view(group) else None
         if view and view.members > 1:
-            if backend.shape(grad) != view.native_shape:
+            if backend.shape(grad) != view.model_shape:
                 raise ValueError(
                     f'sparse="rows" cannot update {pairs.label(index)}, which is a stack, under '
                     "ClipGradByNorm. Leave sparse= out."

@@ -230,7 +230,7 @@ class GroupsLink:
         gone = [x for x in views if id(x) not in listed]
         if len(gone) != len(new):
             gone = [x for x in gone if x.requires_grad]
-        if [views[x].native_shape for x in gone] == [getattr(x, "shape", None) for x in new]:
+        if [views[x].model_shape for x in gone] == [getattr(x, "shape", None) for x in new]:
             for old, weight in zip(gone, new):
                 self._views.pop(old, None)
                 self._views[weight] = views[old]

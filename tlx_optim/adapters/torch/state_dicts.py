@@ -102,7 +102,7 @@ def loaded_view(
     group = recipe.settings.groups[record.group]
     if saved is not None:
         view = View.read(Fields(saved, f"the view of {record.label}"))
-        if view.native_shape != record.shape:
+        if view.model_shape != record.shape:
             return record.view  # The slots do not fit either, and their error says so.
         return kept_view(recipe, group, record, replace(record, view=view), has_begun=True)
     own = record.view
