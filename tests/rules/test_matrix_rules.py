@@ -72,8 +72,7 @@ CASES = {"means": (Means, means), "whitening": (Whitening, whitening)}
 
 def by_hand(kind, formula, start, grads, split):
     shape = (len(start) // split, *start.shape[1:])
-    rule = kind()
-    object.__setattr__(rule, "_view", rule._view._replace(shape=shape))
+    rule = kind()._for_shape(shape)
     first = [
         np.full(x.shape, x[0]) if type(x) is Slot else np.full(shape, x)
         for x in rule.slots().values()
