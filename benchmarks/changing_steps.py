@@ -56,11 +56,11 @@ def group_edits(count, with_decay):
         return run
 
     steps = {name: edited(each, each.step) for name, each in torch_adamws(groups).items()}
-    ours, front = (tlx_optim.AdamW(weight_decay=0.01, params=groups()) for _ in range(2))
+    ours, adapter = (tlx_optim.AdamW(weight_decay=0.01, params=groups()) for _ in range(2))
     pairs = [(w.grad, w) for group in ours.param_groups for w in group["params"]]
-    front = tlx_optim.to_native(front)
+    adapter = tlx_optim.to_native(adapter)
     steps["ours"] = edited(ours, lambda: ours.apply_gradients(pairs))
-    steps["ours, to_native"] = edited(front, front.step)
+    steps["ours, to_native"] = edited(adapter, adapter.step)
     report(f"lr{' and decay' * with_decay} of {count} groups", median_ms(steps))
 
 

@@ -158,6 +158,15 @@ class Optimizer:
         """A block in which to compute a loss that is then passed as a tensor.
 
         TensorFlow and MindSpore need it, and JAX takes only a function. Elsewhere it does nothing.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> with opt.record():
+            ...     loss = (w * w).sum()
+            >>> opt.gradient(loss)
+            [tensor([6.])]
         """
         return self._on_each_backend(lambda backend: backend.recording())
 
@@ -175,6 +184,13 @@ class Optimizer:
         Returns:
             A list of fresh gradients in the order of `weights`, with None for an unused or frozen
             weight. None with `return_grad=False`.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> opt.gradient(lambda: (w * w).sum())
+            [tensor([6.])]
         """
         return_grad = arguments.flag("return_grad", return_grad)
         grads = self.value_and_gradient(loss, weights)[1]
@@ -192,6 +208,14 @@ class Optimizer:
 
         Returns:
             The loss, and the list of gradients.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> loss, grads = opt.value_and_gradient(lambda: (w * w).sum())
+            >>> loss.item(), grads
+            (9.0, [tensor([6.])])
         """
         return self._differentiate(inside_compilers(fn), weights)
 
@@ -211,6 +235,14 @@ class Optimizer:
 
         Returns:
             What `closure` returned, or None.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(0.5)
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> w
+            array([-0.5])
         """
         loss = None if closure is None else self._run_closure(inside_compilers(closure))
         pairs = self._gradients.last() if grads_and_vars is None else unzip(grads_and_vars)
@@ -236,6 +268,15 @@ class Optimizer:
 
         Returns:
             The loss, as a tensor.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> for factor in (1, 2):
+            ...     loss = opt.backward(lambda: (factor * w).sum())
+            >>> opt.find_grad(w)
+            tensor([3.])
         """
         return self._gradients.with_sums(self._gradients.accumulate, inside_compilers(loss))
 
@@ -252,6 +293,14 @@ class Optimizer:
 
         Returns:
             The loss as a tensor, or None if none was passed.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> loss = opt.step(lambda: (w * w).sum())
+            >>> loss.item(), w.item()
+            (9.0, 1.5)
         """
         gradients = self._gradients
         if self._store.options.in_backward and loss is not None:
@@ -262,7 +311,17 @@ class Optimizer:
 
     @outside_compilers
     def zero_grad(self) -> None:
-        """Drop the gradients that wait for an update. On torch and Paddle, clear `.grad` too."""
+        """Drop the gradients that wait for an update. On torch and Paddle, clear `.grad` too.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> loss = opt.backward(w.sum)
+            >>> opt.zero_grad()
+            >>> opt.find_grad(w) is None
+            True
+        """
         self._gradients.with_sums(self._gradients.zero)
 
     @outside_compilers
@@ -275,6 +334,14 @@ class Optimizer:
 
         Returns:
             The joint norm before the clip, as a tensor.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> loss = opt.backward(lambda: (w * w).sum())
+            >>> opt.clip_grad_norm(1.0).item(), opt.find_grad(w)
+            (6.0, tensor([1.0000]))
         """
         max_norm = arguments.real("max_norm", max_norm, above=0, finite=False)
         return self._gradients.with_sums(
@@ -287,6 +354,14 @@ class Optimizer:
 
         Args:
             weight: One of `params`.
+
+        Example:
+            >>> import torch, tlx_optim
+            >>> w = torch.tensor([3.0], requires_grad=True)
+            >>> opt = tlx_optim.SGD(0.25, params=[w])
+            >>> loss = opt.backward(lambda: (w * w).sum())
+            >>> opt.find_grad(w)
+            tensor([6.])
         """
         return self._gradients.with_sums(self._gradients.accumulated, weight)
 
@@ -304,6 +379,13 @@ class Optimizer:
         Args:
             group: A dict of "params" and the settings to override: "lr" or "lr_scale", any
                 hyperparameter, and "optimizer" for another algorithm.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> opt = tlx_optim.AdamW(weight_decay=0.1, params=[np.zeros((2, 2))])
+            >>> opt.add_param_group({"params": [np.zeros(2)], "weight_decay": 0})
+            >>> [group["weight_decay"] for group in opt.param_groups]
+            [0.1, 0.0]
         """
         add_group(self._store, group)
 
@@ -316,6 +398,17 @@ class Optimizer:
         It gets its own back bit for bit, after an exception too. A step inside is an error.
         Buffers are neither averaged nor put back: a batch norm keeps the statistics that it took
         with the trained weights, unless you run the model in training mode inside the block.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(1.0, ema=0.75)
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> with opt.averaged():
+            ...     print(w)
+            [-0.25]
+            >>> print(w)
+            [-1.]
         """
         self._store.take_edits()
         return averaged(self._store)
@@ -327,6 +420,14 @@ class Optimizer:
         Returns:
             For each weight, by its name or else its position: "weight_norm" before the update,
             "grad_norm" before any clip, and "update_norm".
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(0.5, stats=True, params={"w": w})
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> opt.stats()
+            {'w': {'weight_norm': 0.0, 'grad_norm': 1.0, 'update_norm': 0.5}}
         """
         if not self._store.options.stats:
             raise RuntimeError("nothing is measured unless the optimizer is built with stats=True")
@@ -393,6 +494,16 @@ class Optimizer:
 
         Under a matrix rule, or with stacks, it also lists each weight's rule and its shape as that
         rule sees it.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(0.5, kernel="ops")
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> print(opt.explain())
+            SGD on numpy ..., kernel='ops'
+            ops: numpy operations
+              for 1 float64 values on cpu: weight 0
         """
         self._store.take_edits()
         return explain(self._store)
@@ -436,7 +547,14 @@ class Optimizer:
     # State
 
     def get_config(self) -> Data:
-        """How to build this optimizer, as JSON data that `tlx_optim.from_config` reads."""
+        """How to build this optimizer, as JSON data that `tlx_optim.from_config` reads.
+
+        Example:
+            >>> import tlx_optim
+            >>> config = tlx_optim.AdamW(3e-4, weight_decay=0.1).get_config()
+            >>> config["optimizer"], config["lr"], config["weight_decay"]
+            ('AdamW', 0.0003, 0.1)
+        """
         self._store.take_edits()
         return self._config(self._store.settings)
 
@@ -467,6 +585,15 @@ class Optimizer:
         Args:
             as_tensors: Whether the slots are the framework's tensors instead, which its own loader
                 takes: `torch.load` refuses NumPy arrays.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(0.5, momentum=0.9)
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> (entry,) = opt.state_dict()["weights"]
+            >>> entry["count"], entry["slots"]
+            (1, {'momentum': array([1.])})
         """
         with self._store.lock:
             state, backend = self._snapshot("the state"), self._store.backend
@@ -498,6 +625,16 @@ class Optimizer:
             names: Maps the name of a weight in the state to its name here.
             weights: This optimizer's weights in the order of `state["weights"]`, in place of any
                 other matching.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> w = np.zeros(1)
+            >>> opt = tlx_optim.SGD(0.5, momentum=0.9)
+            >>> opt.apply_gradients([(np.ones(1), w)])
+            >>> resumed = tlx_optim.SGD(params=[w])
+            >>> resumed.load_state_dict(opt.state_dict())
+            >>> resumed.iterations, resumed.momentum
+            (1, 0.9)
         """
         if names is not None and weights is not None:
             raise TypeError("pass names= or weights=, and not both")

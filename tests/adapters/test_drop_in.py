@@ -39,7 +39,7 @@ def torchs(params):
     return torch.optim.AdamW(params, lr=0.1, weight_decay=0.1)
 
 
-each_front = pytest.mark.parametrize("build", [drop_in, through_to_native])
+each_adapter = pytest.mark.parametrize("build", [drop_in, through_to_native])
 
 
 def key(optimizer, name):
@@ -196,7 +196,7 @@ EDITS = [
 ]
 
 
-@each_front
+@each_adapter
 @pytest.mark.parametrize("edit", EDITS, ids=lambda edit: edit.__name__)
 def test_every_edit_counts_as_in_torch(build, edit):
     def run(build):
@@ -210,7 +210,7 @@ def test_every_edit_counts_as_in_torch(build, edit):
     torch.testing.assert_close(run(build), run(torchs))
 
 
-@each_front
+@each_adapter
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
@@ -250,7 +250,7 @@ def test_momentum_switched_on_and_off():
         lambda weights: tlx_optim.to_native(tlx_optim.SGD(1.0, params=weights)),
     ],
 )
-@pytest.mark.parametrize("given", [lambda front: front, lambda front: front.wrapped])
+@pytest.mark.parametrize("given", [lambda adapter: adapter, lambda adapter: adapter.wrapped])
 def test_save_holds_the_rate_that_a_scheduler_has_just_set(build, given, tmp_path):
     def new():
         weights = [torch.zeros(1, dtype=torch.float64, requires_grad=True)]
@@ -272,7 +272,7 @@ def test_save_holds_the_rate_that_a_scheduler_has_just_set(build, given, tmp_pat
     assert list(rates(*second, 4)) == pytest.approx([0.1, 0.1, 0.01, 0.01])
 
 
-@each_front
+@each_adapter
 def test_a_run_goes_on_in_our_own_loop_on_numpy(build, tmp_path):
     optimizer = build(weights := new_weights())
     torch_loop(optimizer, weights, range(3))
@@ -286,7 +286,7 @@ def test_a_run_goes_on_in_our_own_loop_on_numpy(build, tmp_path):
     torch.testing.assert_close(list(map(torch.tensor, arrays)), weights)
 
 
-@each_front
+@each_adapter
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 @pytest.mark.parametrize("look", [len, id], ids=["state read", "state not read"])
 def test_a_copy_goes_on_to_the_bit(build, clone, look):
@@ -300,7 +300,7 @@ def test_a_copy_goes_on_to_the_bit(build, clone, look):
     assert_equal(other.state_dict()["state"], optimizer.state_dict()["state"])
 
 
-@each_front
+@each_adapter
 @pytest.mark.parametrize("flat", [False, True])
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_torch_distributed_checkpoint(build, flat, tmp_path):
@@ -329,7 +329,7 @@ def test_torch_distributed_checkpoint(build, flat, tmp_path):
     assert resumed.wrapped.iterations == 6
 
 
-@each_front
+@each_adapter
 def test_a_state_that_is_refused_changes_nothing(build):
     optimizer = build(weights := new_weights())
     torch_loop(optimizer, weights, [0])
@@ -423,7 +423,7 @@ def test_half_precision_weights_resume_to_the_bit_and_can_leave(dtype):
 # The loop around it
 
 
-@each_front
+@each_adapter
 def test_clip_grad_norm_accumulation_and_a_grad_scaler(build):
     def run(build):
         optimizer, scaler = build(weights := new_weights()), torch.amp.GradScaler("cpu")
@@ -467,7 +467,7 @@ def test_a_compiled_step_follows_its_scheduler():
     torch.testing.assert_close(compiled, run(torchs, lambda step: step))
 
 
-@each_front
+@each_adapter
 @pytest.mark.parametrize("when", ["pre", "post"])
 @pytest.mark.parametrize("is_global", [False, True])
 def test_a_lone_hook_is_called(build, when, is_global):
@@ -574,12 +574,12 @@ def test_its_slots_are_freed_with_it():
 def test_our_own_classes_equal_our_own_loop(name):
     options = {"lr": 0.1, "weight_decay": 0.1, "grad_clip": tlx_optim.ClipByGlobalNorm(1.0)}
     betas = {"Adan": (0.5, 0.6, 0.7), "Lamb": (0.5, 0.6)}.get(name, ())
-    front = getattr(optim, name)(
+    adapter = getattr(optim, name)(
         weights := new_weights(), **options, **{"betas": betas} if betas else {}
     )
-    torch_loop(front, weights, range(3))
+    torch_loop(adapter, weights, range(3))
     (resumed := getattr(optim, name)(weights, grad_clip=options["grad_clip"])).load_state_dict(
-        front.state_dict()
+        adapter.state_dict()
     )
     torch_loop(resumed, weights, range(3, 6))
 

@@ -80,12 +80,12 @@ PAIRS = {
 }
 
 
-@pytest.mark.parametrize("front", ["drop-in", "to_native"])
+@pytest.mark.parametrize("adapter", ["drop-in", "to_native"])
 @pytest.mark.parametrize("by", ["state_dict", "save", "deepcopy"])
 @pytest.mark.parametrize("case", PAIRS)
-def test_a_resumed_run_equals_our_own_loop(case, by, front, tmp_path):
+def test_a_resumed_run_equals_our_own_loop(case, by, adapter, tmp_path):
     drop_in, ours = PAIRS[case]
-    build = drop_in if front == "drop-in" else lambda model: tlx_optim.to_native(ours(model))
+    build = drop_in if adapter == "drop-in" else lambda model: tlx_optim.to_native(ours(model))
     wanted, first, second = new_model(), new_model(), new_model()
     train(wanted, reference := ours(wanted), range(6))
     train(first, optimizer := build(first), range(3))
@@ -253,11 +253,11 @@ def test_a_state_dict_warns_if_this_torch_would_ignore_a_setting(name, setting, 
     assert not recwarn
     assert name != "Muon" or ours.param_groups[0]["adjust_lr_fn"] == "spectral_unclamped"
 
-    twin = copy.deepcopy(model)
-    theirs = getattr(torch.optim, name)(twin.parameters())
+    alike = copy.deepcopy(model)
+    theirs = getattr(torch.optim, name)(alike.parameters())
     theirs.load_state_dict(ours.state_dict())
     is_warned = any("would ignore" in str(each.message) for each in recwarn)
-    for weight, optimizer in ((model.weight, ours), (twin.weight, theirs)):
+    for weight, optimizer in ((model.weight, ours), (alike.weight, theirs)):
         weight.grad = torch.eye(2, 16)
         optimizer.step()
-    assert is_warned != torch.allclose(model.weight, twin.weight, atol=0.01)
+    assert is_warned != torch.allclose(model.weight, alike.weight, atol=0.01)

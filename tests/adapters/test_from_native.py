@@ -360,9 +360,9 @@ def test_a_copy_follows_its_own_count(loop):
 
     loop.native.build("SGD", learning_rate=keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5))
     ours = from_native(loop.native.optimizer, loop.model)
-    twin = copy.deepcopy(ours)
+    alike = copy.deepcopy(ours)
     runs.run_ours(ours, loop.backend, loop.weights, 0, 2)
-    assert (ours.current_lr, twin.current_lr) == (0.25, 1.0)
+    assert (ours.current_lr, alike.current_lr) == (0.25, 1.0)
 
 
 @on("keras")
@@ -484,7 +484,7 @@ def test_paddle_refusals(loop):
 
 
 @on("mindspore")
-def test_mindspore_spares_gamma_and_follows_a_list_of_rates(loop):
+def test_mindspore_does_not_decay_gamma_and_follows_a_list_of_rates(loop):
     loop.weights[0].name = "norm.gamma"
     rates = list(np.linspace(0.1, 0.01, 21))
     loop.native.build("SGD", params=loop.weights, learning_rate=rates, weight_decay=0.3)

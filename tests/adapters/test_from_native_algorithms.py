@@ -157,8 +157,8 @@ def test_goes_on_as_the_native_optimizer_does(convention, kind, arguments):
 @pytest.mark.exhaustive
 @cases(*_PLAIN)
 def test_before_the_first_step(convention, kind, arguments):
-    run, twin = (Run(convention, kind, **arguments) for _ in range(2))
-    assert_follows(run.steps(0, END, run.taken()), twin.steps(0, END), run.start, run.tolerance)
+    run, alike = (Run(convention, kind, **arguments) for _ in range(2))
+    assert_follows(run.steps(0, END, run.taken()), alike.steps(0, END), run.start, run.tolerance)
 
 
 @pytest.mark.exhaustive(when=lambda convention, **_: convention == "mindspore")
@@ -297,15 +297,15 @@ def test_the_average_of_keras_goes_on(convention, kind, arguments):
     case("paddle", "RAdam", _learning_rate=0.03, _epsilon=0.5),
 )
 def test_later_edits_of_the_native_optimizer_count(convention, kind, arguments):
-    run, twin = Run(convention, kind), Run(convention, kind)
-    start, _ = run.steps(0, 3), twin.steps(0, 3)
+    run, alike = Run(convention, kind), Run(convention, kind)
+    start, _ = run.steps(0, 3), alike.steps(0, 3)
     ours = run.taken()
-    for each in (run.optimizer, twin.optimizer):
+    for each in (run.optimizer, alike.optimizer):
         if convention == "torch":
             each.param_groups[0].update(arguments)
         for name, value in arguments.items() if convention != "torch" else ():
             each.set_lr(value) if name == "_learning_rate" else setattr(each, name, value)
-    assert_follows(run.steps(3, 5, ours), twin.steps(3, 5), start, run.tolerance)
+    assert_follows(run.steps(3, 5, ours), alike.steps(3, 5), start, run.tolerance)
 
 
 @on("keras")
@@ -340,13 +340,13 @@ def test_an_embedding_of_torchs_muon_stays_a_matrix(convention, steps, tmp_path)
         native = torch.optim.Muon(model.parameters(), 0.01)
         return model, native, train(model, native, steps)
 
-    (model, native, start), twin = started(), started()
+    (model, native, start), alike = started(), started()
     ours = from_native(native, model, kernel="ops")
-    assert_follows(train(model, ours, 3), train(*twin[:2], 3), start, NEAR)
+    assert_follows(train(model, ours, 3), train(*alike[:2], 3), start, NEAR)
     tlx_optim.save(tmp_path / "run", ours, model)
-    resumed = tlx_optim.Muon(params=twin[0], kernel="ops")
-    tlx_optim.load(tmp_path / "run", resumed, twin[0])
-    np.testing.assert_equal(train(twin[0], resumed, 2), train(model, ours, 2))
+    resumed = tlx_optim.Muon(params=alike[0], kernel="ops")
+    tlx_optim.load(tmp_path / "run", resumed, alike[0])
+    np.testing.assert_equal(train(alike[0], resumed, 2), train(model, ours, 2))
 
 
 @on("torch")

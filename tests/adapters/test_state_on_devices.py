@@ -34,7 +34,7 @@ def test_no_kernel_holds_on_to_a_slot(kernel, monkeypatch):
             weights, grad_clip=tlx_optim.ClipByGlobalNorm(1), kernel=kernel
         )
 
-    monkeypatch.setitem(state.FRONTS, kernel, ("float32", build))
+    monkeypatch.setitem(state.ADAPTERS, kernel, ("float32", build))
     state.offloading(CPU, kernel)
 
 
@@ -42,9 +42,9 @@ def test_no_kernel_holds_on_to_a_slot(kernel, monkeypatch):
 def test_a_copy_frees_its_own_slots(duplicate):
     run, other = state.Run(CPU, "AdamW"), state.Run(CPU, "AdamW")
     run.slots()
-    twin = duplicate(run)
-    memory = twin.memory()
-    twin.optimizer.state.clear()
+    copied = duplicate(run)
+    memory = copied.memory()
+    copied.optimizer.state.clear()
     assert not any(each() for each in memory)
     run.step()
     other.step()
@@ -74,7 +74,7 @@ def test_a_slot_that_is_put_back_goes_on():
     assert entry["exp_avg"] is mean
 
 
-def test_an_optimizer_that_outlives_its_cleared_front_starts_afresh():
+def test_an_optimizer_that_outlives_its_cleared_adapter_starts_afresh():
     run = state.Run(CPU, "to_native")
     ours, before = run.optimizer.wrapped, state.host(run.weights[0])
     run.optimizer.state.clear()

@@ -366,10 +366,10 @@ def test_a_constraint_is_applied_once_after_each_update(backend, how):
     weights = [halved, layer.kernel]
     optimizer = tlx_optim.SGD(1.0, params=weights)
     grads = [backend.from_numpy(np.full(x.shape, g, "float32")) for x, g in zip(weights, (-1, 1))]
-    front = to_native(optimizer) if how in ("to_native", "wrapped") else None
+    adapter = to_native(optimizer) if how in ("to_native", "wrapped") else None
 
     def step():
-        (front if how == "to_native" else optimizer).apply_gradients(zip(grads, weights))
+        (adapter if how == "to_native" else optimizer).apply_gradients(zip(grads, weights))
 
     if how == "graph" and backend.name == "tensorflow":
         import tensorflow as tf

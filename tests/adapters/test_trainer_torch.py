@@ -33,7 +33,7 @@ def through_to_native(params, **options):
     return tlx_optim.to_native(tlx_optim.AdamW(params=list(params), **options))
 
 
-each_front = pytest.mark.parametrize("build", [optim.AdamW, through_to_native])
+each_adapter = pytest.mark.parametrize("build", [optim.AdamW, through_to_native])
 
 
 class Model(torch.nn.Module):
@@ -107,7 +107,7 @@ def test_transformers_resumes_a_checkpoint_of_its_own_optimizer(tmp_path):
     torch.testing.assert_close(got, wanted)
 
 
-@each_front
+@each_adapter
 def test_accelerate(build, tmp_path):
     def run(build, resume):
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
@@ -148,7 +148,7 @@ class LightningModel(lightning.LightningModule):
         return self.model(**batch)["loss"]
 
 
-@each_front
+@each_adapter
 @pytest.mark.filterwarnings("ignore:.*(exists and is not empty|LeafSpec)")
 def test_lightning(build, tmp_path):
     def run(build, resume):

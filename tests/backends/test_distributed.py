@@ -231,19 +231,20 @@ def test_matrix_rules_averages_and_statistics_equal_one_process(runs, name):
 
 
 @cases(
-    "name", [f"fsdp {front} {kind}" for front in ("drop-in", "to_native") for kind in problem.KINDS]
+    "name",
+    [f"fsdp {adapter} {kind}" for adapter in ("drop-in", "to_native") for kind in problem.KINDS],
 )
 @pytest.mark.exhaustive(when=problem.is_exhaustive)
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_sharded_checkpoint_holds_factors_tallies_and_averages(runs, name):
+def test_a_sharded_checkpoint_holds_factors_numbers_and_averages(runs, name):
     from tests.distributed.on_torch import TorchLoop
 
-    front = name.removeprefix("fsdp ")
+    adapter = name.removeprefix("fsdp ")
     for result in runs[name]:
         np.testing.assert_equal(result["resumed"], result["unbroken"])
-    alone = TorchLoop(front).load(runs.folder(name) / front)
+    alone = TorchLoop(adapter).load(runs.folder(name) / adapter)
     np.testing.assert_equal(alone.arrays(), result["saved"])
-    wanted = TorchLoop(front).train(range(STEPS)).arrays()
+    wanted = TorchLoop(adapter).train(range(STEPS)).arrays()
     assert_near(alone.train(range(SAVED_AT, STEPS)).arrays(), wanted)
     assert_near(result["unbroken"], wanted)
 

@@ -20,7 +20,7 @@ from tests.cuda.setting import host, normal
 
 SHAPES = [(72, 64), (4100,)]
 #: Each takes a list of weights. Between them they have every kind of slot.
-FRONTS = {
+ADAPTERS = {
     "AdamW": ("float32", partial(tlx_optim.torch.AdamW, lr=0.1)),
     "Lamb in bfloat16": ("bfloat16", partial(tlx_optim.torch.Lamb, lr=0.1, ema=0.9)),
     "8-bit AdamW": ("float32", partial(tlx_optim.torch.AdamW, lr=0.1, slot_dtype="int8")),
@@ -32,8 +32,8 @@ FRONTS = {
 class Run:
     """A torch optimizer of ours after three steps."""
 
-    def __init__(self, setting, front):
-        self.setting, (self.dtype, build) = setting, FRONTS[front]
+    def __init__(self, setting, adapter):
+        self.setting, (self.dtype, build) = setting, ADAPTERS[adapter]
         self.weights = [setting.weight(x, self.dtype) for x in normal(SHAPES, 0)]
         self.optimizer, self.steps = build(self.weights), 0
         for _ in range(3):
@@ -109,8 +109,8 @@ MOVES = {
 
 
 @_no_collector()
-def offloading(setting, front="AdamW", move="by key"):
-    run, unmoved = Run(setting, front), Run(setting, front)
+def offloading(setting, adapter="AdamW", move="by key"):
+    run, unmoved = Run(setting, adapter), Run(setting, adapter)
     for comes_back in (True, False, True):
         memory = run.memory()
         MOVES[move](run.optimizer, lambda x: x.to("cpu", copy=True))
@@ -150,8 +150,8 @@ CLEARS = {
 
 
 @_no_collector()
-def clearing(setting, front="AdamW", clear="the state"):
-    run = Run(setting, front)
+def clearing(setting, adapter="AdamW", clear="the state"):
+    run = Run(setting, adapter)
     memory = run.memory()
     CLEARS[clear](run.optimizer)
     _assert_freed(memory)
@@ -165,8 +165,8 @@ def _storages():
 
 
 @_no_collector()
-def loading(setting, front="AdamW"):
-    run, unloaded = Run(setting, front), Run(setting, front)
+def loading(setting, adapter="AdamW"):
+    run, unloaded = Run(setting, adapter), Run(setting, adapter)
     saved = copy.deepcopy(run.optimizer.state_dict())
     count = len(_storages())
     run.optimizer.load_state_dict(saved)
@@ -191,8 +191,8 @@ def loading_makes_the_slots_alone(setting):
 
 
 @_no_collector()
-def deleting(setting, front="AdamW"):
-    run = Run(setting, front)
+def deleting(setting, adapter="AdamW"):
+    run = Run(setting, adapter)
     memory = run.memory()
     del run.optimizer
     _assert_freed(memory)
@@ -290,7 +290,7 @@ def checks(on_a_card):
     """Each check by name, as a function of a `Setting`. They take the default kernel."""
     found = {}
     for check in (offloading, clearing, loading, deleting):
-        found |= {f"{check.__name__} {name}": partial(check, front=name) for name in FRONTS}
+        found |= {f"{check.__name__} {name}": partial(check, adapter=name) for name in ADAPTERS}
     found |= {f"offloading {name}": partial(offloading, move=name) for name in list(MOVES)[1:]}
     found |= {f"clearing {name}": partial(clearing, clear=name) for name in list(CLEARS)[1:]}
     others = [

@@ -72,7 +72,7 @@ class FSDP(Wrapped):
 class TorchLoop:
     """A loop written for torch.optim, on the shards of `mesh` or on the whole network."""
 
-    FRONTS = {
+    ADAPTERS = {
         "torch.optim": lambda params: torch.optim.AdamW(params, 0.1, weight_decay=0.1),
         "drop-in": lambda params: tlx_optim.torch.AdamW(params, 0.1, weight_decay=0.1),
         "to_native": lambda params: tlx_optim.to_native(
@@ -91,9 +91,9 @@ class TorchLoop:
         for kind in problem.KINDS
     }
 
-    def __init__(self, front, mesh=None):
+    def __init__(self, adapter, mesh=None):
         self.model = Network() if mesh is None else FSDP(mesh).loss
-        self.optimizer = (self.FRONTS | self.RECIPES)[front](self.model.parameters())
+        self.optimizer = (self.ADAPTERS | self.RECIPES)[adapter](self.model.parameters())
         self._is_sharded = bool(mesh)
 
     def train(self, steps):
@@ -129,13 +129,13 @@ class TorchLoop:
         return dict(zip(("model", "optimizer"), get_state_dict(self.model, self.optimizer)))
 
 
-def sharded_checkpoint(front, mesh):
+def sharded_checkpoint(adapter, mesh):
     first, rest = range(problem.SAVED_AT), range(problem.SAVED_AT, problem.STEPS)
-    loop = TorchLoop(front, mesh).train(first).save(front)
+    loop = TorchLoop(adapter, mesh).train(first).save(adapter)
     return {
         "saved": loop.arrays(),
         "unbroken": loop.train(rest).arrays(),
-        "resumed": TorchLoop(front, mesh).load(front).train(rest).arrays(),
+        "resumed": TorchLoop(adapter, mesh).load(adapter).train(rest).arrays(),
     }
 
 
@@ -435,12 +435,12 @@ def main():
         report.add(f"fsdp {name} native", lambda n=name: trained(fsdp(), n, kernel="native"))
     unsharded = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     report.add("fsdp other mesh", lambda: scenarios.resumed(FSDP(unsharded), "fsdp.0.safetensors"))
-    for front in TorchLoop.FRONTS:
-        report.add(f"fsdp {front}", partial(sharded_checkpoint, front, mesh))
+    for adapter in TorchLoop.ADAPTERS:
+        report.add(f"fsdp {adapter}", partial(sharded_checkpoint, adapter, mesh))
     for name in problem.RECIPES:
         report.add_recipe("fsdp", fsdp, name)
-    for front in TorchLoop.RECIPES:
-        report.add_if_wanted(f"fsdp {front}", partial(sharded_checkpoint, front, mesh))
+    for adapter in TorchLoop.RECIPES:
+        report.add_if_wanted(f"fsdp {adapter}", partial(sharded_checkpoint, adapter, mesh))
     for kind in ("Muon", "Adafactor"):
         for axis in (0, 1):
             name = f"fsdp attention {kind} {axis}"

@@ -91,6 +91,6 @@ def adan(weights, **options):
 
 
 def mixed(weights):
-    """Slots of other shapes, a second algorithm with tallies, an average and statistics."""
+    """Slots of other shapes, a second algorithm with numbers, an average and statistics."""
     params = groups(weights, {"*.bias": {"optimizer": "ScheduleFreeAdamW"}})
     return tlx_optim.Adafactor(lr.ExponentialDecay(0.1, 0.8), params=params, ema=0.8, stats=True)

@@ -73,6 +73,10 @@ def test_the_example_gives_what_it_shows(failures, name):
     assert not failures[name], failures[name]
 
 
+def test_every_public_class_and_function_has_an_example():
+    assert public_names().keys() - examples().keys() == set()
+
+
 if __name__ == "__main__":
     folder, texts, found = Path(sys.argv[1]), examples(), {}
     for name in sys.argv[2:]:

@@ -16,7 +16,7 @@ PAGES = [x.read_text() for x in (Path(__file__).parents[2] / "docs/reference").g
 RENDERED = [name for page in PAGES for name in re.findall(r"^<!-- #+ ([\w.]+)", page, re.M)]
 OWN = ("tlx_optim", "tlx_optim.lr", "tlx_optim.backends", "tlx_optim.testing")
 #: Subclasses of a framework's optimizer. Their pages describe their arguments.
-FRONTS = ("tlx_optim.torch", "tlx_optim.keras")
+ADAPTERS = ("tlx_optim.torch", "tlx_optim.keras")
 
 
 def exported(*modules):
@@ -32,10 +32,11 @@ def is_ours(value):
 
 
 def members(cls):
-    """Public methods and properties. A backend's properties only lead to its parts."""
-    for name in dir(cls):
+    """Public methods and properties. Those of a backend are the ones that the reference lists."""
+    (listed,) = re.findall(r"^<!-- #+ tlx_optim.Backend: (.*) -->", "".join(PAGES), re.M)
+    for name in listed.split() if cls is tlx_optim.Backend else dir(cls):
         value = getattr(cls, name)
-        if isinstance(value, property) and cls is not tlx_optim.Backend:
+        if isinstance(value, property):
             value = value.fget
         if not name.startswith("_") and inspect.isfunction(value) and is_ours(value):
             yield value
@@ -44,9 +45,6 @@ def members(cls):
 def documented():
     found = [value for value in exported(*OWN).values() if is_ours(value)]
     found += [member for cls in filter(inspect.isclass, list(found)) for member in members(cls)]
-    parts = r"^<!-- #+ (tlx_optim\.backends\.parts\.\w+): (.*) -->"
-    for path, names in re.findall(parts, "\n".join(PAGES), re.M):
-        found += [pkgutil.resolve_name(f"{path}.{name}") for name in names.split()]
     return list(dict.fromkeys(found))
 
 
@@ -99,7 +97,7 @@ def test_the_pages_have_the_docstrings_of_today():
 def test_every_public_name_is_in_the_reference():
     rendered = list(map(pkgutil.resolve_name, RENDERED))
     tables = "\n".join(line for page in PAGES for line in page.splitlines() if line[:1] == "|")
-    for path, value in exported(*OWN, *FRONTS).items():
+    for path, value in exported(*OWN, *ADAPTERS).items():
         if path != "tlx_optim.lr":
             assert re.search(rf"[`.]{path.rpartition('.')[2]}`", tables), f"no table names {path}"
         assert not is_ours(value) or rendered.count(value) == 1, f"{path} must stand once"

@@ -1,4 +1,4 @@
-"""Users' rules with matrix products, means along axes, slots of other shapes, and tallies."""
+"""Users' rules with matrix products, means along axes, slots of other shapes, and numbers."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -198,7 +198,7 @@ class Distance(Rule):
         return w - k.rates * g
 
 
-def test_each_weight_has_its_own_tallies_and_they_resume(backend):
+def test_each_weight_has_its_own_numbers_and_they_resume(backend):
     weights = [weight(backend, [0]) for _ in range(2)]
     optimizer = Optimizer(Distance(), params=weights)
     for lr, grads in [(1.0, [[1], None]), (2.0, [None, [1]]), (4.0, [[1], [1]]), (8.0, [[1], [1]])]:
@@ -241,7 +241,7 @@ def test_names_that_we_took_later_stay_a_rules_own():
     assert (optimizer.averaged, optimizer.stats) == (False, True)
 
 
-def test_a_tally_cannot_take_a_name_of_the_step():
+def test_a_weights_number_cannot_take_a_name_of_the_step():
     @dataclass(frozen=True)
     class Clash(Distance):
         def tallies(self):

@@ -123,11 +123,11 @@ def test_the_loss_scale_goes_on(framework, resume):
 def test_a_trainer_scales_the_loss_itself(tmp_path):
     w = weight(tlx_optim.get_backend("torch"), [0])
     tlx_optim.save(tmp_path / "run", tlx_optim.SGD(1.0, params=[w], loss_scale="dynamic"), [w])
-    front = tlx_optim.to_native(tlx_optim.SGD(params=[w]))
+    adapter = tlx_optim.to_native(tlx_optim.SGD(params=[w]))
     with pytest.warns(UserWarning, match="the trainer's own loss scaling"):
-        tlx_optim.load(tmp_path / "run", front, [w])
+        tlx_optim.load(tmp_path / "run", adapter, [w])
     w.sum().backward()
-    front.step()
+    adapter.step()
     assert w.item() == -1
 
 

@@ -64,11 +64,13 @@ def test_a_deep_copy_goes_on_alone(backend):
     if backend.name == "jax":
         pytest.skip("the deep copy of a Flax variable is a bare array")
     original = started(backend, grad_clip=tlx_optim.ClipByGlobalNorm(1))
-    before, twin = snapshot(original[0], backend, original[1]), copy.deepcopy(original)
-    train(twin[0], backend, twin[1], GRADS[3:])
+    before, copied = snapshot(original[0], backend, original[1]), copy.deepcopy(original)
+    train(copied[0], backend, copied[1], GRADS[3:])
     assert_equal(snapshot(original[0], backend, original[1]), before)
     train(original[0], backend, original[1], GRADS[3:])
-    assert_equal(snapshot(twin[0], backend, twin[1]), snapshot(original[0], backend, original[1]))
+    assert_equal(
+        snapshot(copied[0], backend, copied[1]), snapshot(original[0], backend, original[1])
+    )
 
 
 def test_an_optimizer_can_be_pickled_for_another_process():

@@ -87,12 +87,12 @@ def test_a_copy_goes_on_as_the_original_does(backend, copier):
     w = weight(backend, [1, 2])
     optimizer = tlx_optim.Adam(0.1, grad_clip=tlx_optim.ClipByGlobalNorm(1), params=[w])
     apply(optimizer, backend, [[3, 4]], [w])
-    twin = copier(optimizer)
-    assert twin.grad_norm == pytest.approx(5)
-    own = twin.param_groups[0]["params"]
+    copied = copier(optimizer)
+    assert copied.grad_norm == pytest.approx(5)
+    own = copied.param_groups[0]["params"]
     apply(optimizer, backend, [[1, -1]], [w])
-    apply(twin, backend, [[1, -1]], own)
-    assert_equal(snapshot(twin, backend, own), snapshot(optimizer, backend, [w]))
+    apply(copied, backend, [[1, -1]], own)
+    assert_equal(snapshot(copied, backend, own), snapshot(optimizer, backend, [w]))
 
 
 def test_a_new_view_of_a_weight_on_every_step():

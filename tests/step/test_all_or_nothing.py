@@ -335,12 +335,12 @@ def test_an_edit_that_is_taken_back_after_a_failed_step():
     import torch
 
     w = torch.nn.Parameter(torch.zeros(1))
-    front = tlx_optim.to_native(tlx_optim.SGD(1.0, params=[w], on_nonfinite="raise"))
-    w.grad, front.param_groups[0]["lr"] = torch.tensor([torch.nan]), 0.01
+    adapter = tlx_optim.to_native(tlx_optim.SGD(1.0, params=[w], on_nonfinite="raise"))
+    w.grad, adapter.param_groups[0]["lr"] = torch.tensor([torch.nan]), 0.01
     with pytest.raises(tlx_optim.NonFiniteGradientError):
-        front.step()
-    w.grad, front.param_groups[0]["lr"] = torch.ones(1), 1.0
-    front.step()
+        adapter.step()
+    w.grad, adapter.param_groups[0]["lr"] = torch.ones(1), 1.0
+    adapter.step()
     assert w.item() == -1
 
 
@@ -351,11 +351,11 @@ def test_ctrl_c_at_any_line_of_a_trainers_step():
     for point in itertools.count(0, 3):
         w, schedule = torch.nn.Parameter(torch.zeros(1)), tlx_optim.lr.ExponentialDecay(1.0, 0.5)
         optimizer = tlx_optim.SGD(schedule, params=[w])
-        front, w.grad = tlx_optim.to_native(optimizer), torch.ones(1)
+        adapter, w.grad = tlx_optim.to_native(optimizer), torch.ones(1)
         with suppress(KeyboardInterrupt), ctrl_c_at_line(point):
-            front.step()
+            adapter.step()
             break
-        front.step()
+        adapter.step()
         assert w.item() == [-1, -1.5][optimizer.iterations - 1]
     assert point > 100
 

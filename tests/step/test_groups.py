@@ -171,7 +171,7 @@ def test_the_stepping_style_needs_params():
         tlx_optim.SGD().backward(lambda: 0)
 
 
-def test_a_refused_step_does_not_spoil_the_next(framework):
+def test_a_refused_step_does_not_affect_the_next(framework):
     w = weight(framework, [0])
     optimizer = tlx_optim.SGD(1.0, params=[w], on_nonfinite="raise")
     with pytest.raises(tlx_optim.NonFiniteGradientError):

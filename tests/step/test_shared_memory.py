@@ -245,10 +245,10 @@ def test_a_hook_that_reads_the_slots():
     w, seen = torch.nn.Parameter(torch.zeros(2, 2)), []
     hook = tlx_optim.GradClip(lambda grads: seen.append(slots_now()) or grads)
     optimizer = tlx_optim.SGD(1.0, 0.5, grad_clip=hook, params=[w])
-    front = tlx_optim.to_native(optimizer)
+    adapter = tlx_optim.to_native(optimizer)
 
     def slots_now():
-        return front.state.get(w)
+        return adapter.state.get(w)
 
     grad = torch.tensor([[0.0, 1], [0, 0]])
     for _ in range(2):

@@ -91,6 +91,7 @@ class Backend(ABC):
     Attributes:
         name (str): What `backend=` and `TL_BACKEND` call it.
         math (SimpleNamespace): Its functions with NumPy's names, from `math_of`.
+        has_addresses (bool): Whether `addresses` works, as generated CPU kernels need.
 
     Example:
         >>> import numpy as np, tlx_optim

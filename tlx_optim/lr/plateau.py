@@ -76,6 +76,14 @@ class ReduceOnPlateau(LRScheduler):
             metrics: A number, or any framework's tensor of one element. A NaN or an infinity is no
                 progress.
             epoch: What `last_epoch` becomes; by default one more. It has no effect on the value.
+
+        Example:
+            >>> from tlx_optim import lr
+            >>> schedule = lr.ReduceOnPlateau(1.0, patience=0)
+            >>> schedule.step(2.0)
+            >>> schedule.step(2.5)
+            >>> schedule()
+            0.1
         """
         step = self._next_step(epoch)
         metric = scalar("metrics", metrics)

@@ -75,6 +75,13 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
     """What `to_native` gives for Keras; it is not built directly.
 
     Keras still applies constraints and counts calls. Clips, decay and the update are ours.
+
+    Example:
+        >>> import keras, tlx_optim
+        >>> model = keras.Sequential([keras.Input([2]), keras.layers.Dense(1)])
+        >>> model.compile(tlx_optim.to_native(tlx_optim.Adam(0.01, params=model)), "mse")
+        >>> type(model.optimizer).__name__, model.optimizer.wrapped.lr
+        ('KerasOptimizer', 0.01)
     """
 
     _engine: Any
