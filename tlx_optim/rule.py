@@ -154,8 +154,8 @@ class Rule:
     ) -> Mapping[str, Value]:
         """Returns tensors by name. Each is summed over all values of all weights, before `update`.
 
-        The sums span every group that has this rule, and every rank's shards. The arguments are
-        those of `update`, and the arithmetic must be element by element.
+        The sums span every group that has this rule, and every rank's shards. `ops`, `k`, `w`, `g`
+        and `slots` are as in `update`, and the arithmetic must be element by element.
         """
         return {}
 

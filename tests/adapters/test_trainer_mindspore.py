@@ -139,7 +139,7 @@ def test_what_would_have_no_effect_is_named(backend):
     with pytest.raises(ValueError, match="global_step was set to 7 without the slots"):
         native(grads)
     net.b.requires_grad = True
-    with pytest.raises(ValueError, match="b was added or thawed after to_native"):
+    with pytest.raises(ValueError, match="b was added or unfrozen after to_native"):
         native(grads)
     assert native.wrapped.iterations == 0
 

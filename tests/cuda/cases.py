@@ -41,6 +41,8 @@ OPTIMIZERS = {
     "Adadelta": _built_in("Adadelta", eps=0.1),
     "RMSprop": _built_in("RMSprop", momentum=0.5, centered=True),
     "Ftrl": _built_in("Ftrl", lr_power=-0.7, l1_regularization_strength=0.01),
+    # From its default d0 it would move the weights by little more than their rounding.
+    "Prodigy": _built_in("Prodigy", d0=0.5),
     "LARS": _built_in("LARS", trust_coefficient=1.0),
     # A kernel that rounds this beta to float32 is far off, unless the bias correction follows it.
     "AMSGrad": _built_in("Adam", amsgrad=True, beta_2=0.9999),

@@ -83,6 +83,16 @@ def odd_memory(setting):
     assert buffer[0] == buffer[-1] == 0, "wrote outside the weight"
 
 
+def sums_over_weights(setting):
+    """A gradient that repeats makes Prodigy's estimate grow, by the ratio of two sums."""
+    weights = [setting.weight(array) for array in normal(SHAPES, 0, 0.01)]
+    start, grads = list(map(host, weights)), next(random_steps(setting, SHAPES))
+    build = partial(OPTIMIZERS["Prodigy"], d_coef=30.0)
+    ours, expected = run_both(setting, build, weights, [grads] * 3)
+    assert ours.d > 2 * ours.d0
+    assert_same(map(host, weights), expected, start)
+
+
 def new_storage(setting):
     weight = setting.weight(np.zeros(5))
     optimizer = tlx_optim.SGD(1.0, kernel=setting.kernel)
@@ -174,6 +184,7 @@ def checks(kernel, on_a_card):
         others += [global_norms, one_kernel_for_all_numbers]
     if not native:
         found |= small.checks()
+        others += [sums_over_weights]
     found |= lean.checks(kernel, on_a_card)
     return found | {check.__name__.replace("_", " "): check for check in others}
 

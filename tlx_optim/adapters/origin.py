@@ -1,8 +1,8 @@
 """The framework's optimizer that `from_native` has taken over.
 
-Its schedulers and callbacks still point at it, so what they set there goes on counting. If it takes
-a step of its own, it is another run, and is left alone. A load into it is refused, and so is a step
-that cannot be told from a load.
+Its schedulers and callbacks still point at it, so the settings that they change there are passed on
+to our optimizer. If it takes a step of its own, it has become a separate run, and is no longer
+followed. Loading a state into it is an error, and so is a step that cannot be told from a load.
 """
 
 import weakref
@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from tlx_optim.clip import GradClip
-from tlx_optim.common.aliases import Param, Weights
+from tlx_optim.common.aliases import Param, Tensor, Weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import without_idle_options
 from tlx_optim.state.rates import PerUpdate
@@ -28,8 +28,8 @@ class TakenWeight:
     hyperparameters: Mapping[str, Any]
     lr: LearningRate
     count: int
-    #: Tensors or arrays. Those that the rule does not keep are passed over.
-    slots: Mapping[str, Any]
+    #: Tensors or arrays. Those that the rule does not keep are ignored.
+    slots: Mapping[str, Tensor]
     lr_scale: float = 1.0
     #: The framework's groups stay apart, even where their settings are the same.
     group: int = 0
@@ -41,6 +41,8 @@ class TakenWeight:
 
 @dataclass(frozen=True)
 class Takeover:
+    """A framework's optimizer, described in our terms."""
+
     kind: Callable[..., Optimizer]
     weights: Sequence[TakenWeight]
     grad_clip: GradClip | None = None
@@ -61,13 +63,13 @@ class Origin(Adapter):
     - `stand_in_for` is optional. Its result is followed once the optimizer has been dropped.
     """
 
-    def __init__(self, reader: ModuleType, native: Any, model_weights: Weights) -> None:
-        # Weakly, so that whoever drops it gets the memory of its slots back.
+    def __init__(self, reader: ModuleType, native: object, model_weights: Weights) -> None:
+        # A weak reference, so that dropping the framework's optimizer frees its slots.
         self._reader, self._native = reader, weakref.ref(native)
         self._model_weights = model_weights
         self._stand_in = reader.stand_in_for(native) if hasattr(reader, "stand_in_for") else None
 
-    def _followed(self) -> Any:
+    def _followed(self) -> object:
         native = self._native()
         return self._stand_in if native is None else native
 
@@ -112,7 +114,7 @@ class Origin(Adapter):
         edit.set_settings(self._edited(self._store.settings, edits))
         self._note(takeover)
 
-    def _is_another_run(self, native: Any) -> bool:
+    def _is_another_run(self, native: object) -> bool:
         """Whether it has taken a step of its own. Raises if it may have loaded a state."""
         has_moved, name = self._reader.progress_of(native) != self._progress, type(native).__name__
         may_have_loaded = has_moved and self._loaded_state is None
@@ -144,6 +146,7 @@ class Origin(Adapter):
 
 
 def _fixed(takeover: Takeover) -> object:
+    """Returns the parts of a description that cannot be changed on our optimizer."""
     weights = [(id(x.param), x.group, x.optimizer) for x in takeover.weights]
     return takeover.kind, takeover.grad_clip, takeover.ema, weights
 
@@ -152,12 +155,12 @@ def _values(weight: TakenWeight) -> dict[str, Any]:
     return {"lr": weight.lr, "lr_scale": weight.lr_scale, **weight.hyperparameters}
 
 
-def _is_same(new: Any, old: Any) -> bool:
-    """Each reading wraps a framework's schedule anew."""
+def _is_same(new: object, old: object) -> bool:
+    """Compares schedules without their wrappers, since each `read` makes new wrappers."""
     return bool(getattr(new, "schedule", new) == getattr(old, "schedule", old))
 
 
-def _cannot_follow(native: Any, what: str) -> RuntimeError:
+def _cannot_follow(native: object, what: str) -> RuntimeError:
     return RuntimeError(
         f"the {type(native).__name__} that from_native took over has since changed {what}, which "
         "cannot be followed. Undo that, and make the change on the tlx_optim optimizer."

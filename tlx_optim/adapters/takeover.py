@@ -1,13 +1,15 @@
-"""Take over a framework's optimizer in mid-run.
+"""`from_native`: go on with a run that a framework's own optimizer has begun.
 
-Each framework's `takeover.read` describes that optimizer, weight by weight. The rest is here.
+Each framework's `takeover.read` describes that optimizer, weight by weight. This module builds one
+of ours from the description.
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tlx_optim.adapters.origin import Origin, TakenWeight
 from tlx_optim.common.aliases import WeightSource
@@ -35,7 +37,10 @@ _OPTIONS = (
 
 
 class Counterpart:
-    """A framework's class as one of ours. Each name is "ours=theirs", or one word for both."""
+    """Our class for one of a framework's, with the framework's names for its settings and slots.
+
+    Each name is written "ours=theirs", or as one word if both are the same.
+    """
 
     def __init__(
         self, kind: Callable[..., Optimizer], hyperparameters: str = "", slots: str = ""
@@ -47,7 +52,7 @@ class Counterpart:
         )
 
 
-def from_native(optimizer: Any, model: WeightSource, **options: Any) -> Optimizer:
+def from_native(optimizer: object, model: WeightSource, **options: Any) -> Optimizer:
     """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
@@ -76,9 +81,7 @@ def from_native(optimizer: Any, model: WeightSource, **options: Any) -> Optimize
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
     if isinstance(optimizer, Adapter):
-        raise TypeError(
-            "this runs on tlx_optim already: optimizer.wrapped is what does its updates"
-        )
+        raise TypeError("this optimizer runs on tlx_optim already: use its .wrapped attribute")
     package = next((x for x in TAKEOVERS if x in packages_of(optimizer)), None)
     if package is None:
         raise TypeError(
@@ -106,8 +109,8 @@ def from_native(optimizer: Any, model: WeightSource, **options: Any) -> Optimize
     return ours
 
 
-def counterpart_of(optimizer: Any, counterparts: Mapping[type, T]) -> T:
-    """By the exact class: a subclass may have arithmetic of its own."""
+def counterpart_of(optimizer: object, counterparts: Mapping[type, T]) -> T:
+    """Looks the optimizer up by its exact class, since a subclass may have other arithmetic."""
     kind = type(optimizer)
     if kind not in counterparts:
         raise TypeError(
@@ -117,7 +120,7 @@ def counterpart_of(optimizer: Any, counterparts: Mapping[type, T]) -> T:
     return counterparts[kind]
 
 
-def refuse(optimizer: Any, options: Mapping[str, Any]) -> None:
+def refuse(optimizer: object, options: Mapping[str, object]) -> None:
     """Raise if any of `options`, which have no counterpart here, is in use."""
     used = [name for name, in_use in options.items() if in_use]
     if used:
@@ -127,8 +130,8 @@ def refuse(optimizer: Any, options: Mapping[str, Any]) -> None:
         )
 
 
-def as_written(array: Any) -> float:
-    """A framework's float32 hyperparameter as the user wrote it: 0.999, not 0.99900001."""
+def as_written(array: ArrayLike) -> float:
+    """Returns a float32 hyperparameter as the user wrote it: 0.999, and not 0.99900001."""
     return float(str(np.asarray(array).reshape(-1)[0]))
 
 
@@ -139,7 +142,7 @@ def _grouped(
     backend: Backend, weights: Sequence[TakenWeight], named: Sequence[NamedWeight]
 ) -> list[_Members]:
     names = {id(backend.unwrap(each.param)): each.name for each in named}
-    groups: dict[Any, _Members] = {}
+    groups: dict[Hashable, _Members] = {}
     for place, weight in enumerate(weights):
         key = id(backend.unwrap(weight.param))
         if key in names:

@@ -1,6 +1,6 @@
-"""Our optimizer in the shape that a framework's trainer accepts.
+"""`to_native`: our optimizer as an object that a framework's trainers accept.
 
-Each framework's `trainer.wrap` makes that shape. What they all need of the optimizer is here.
+Each framework's `trainer.wrap` makes that object. This module has what all of them share.
 """
 
 import importlib
@@ -66,20 +66,23 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
 
 
 @outside_compilers
-def uncompiled(action: Callable[..., None], *args: Any) -> None:
-    """Calls `action` outside any compiler, for a module that is imported too late to say so."""
+def uncompiled(action: Callable[..., None], *args: object) -> None:
+    """Calls `action` outside any compiler.
+
+    It serves modules that are imported after the compilers have been told what to leave out.
+    """
     action(*args)
 
 
 @outside_compilers
-def to_native_step(adapter: Any, *args: Any) -> None:
-    """Run the update as Python on every step. A compiler breaks its graph here, or raises."""
+def to_native_step(adapter: Any, *args: object) -> None:
+    """Runs an adapter's `_update` as Python. A compiler breaks its graph here, or raises."""
     with adapter._driver.store.edit() as edit:
         adapter._update(edit, *args)
 
 
 class Driver:
-    """Does for a trainer what the user's own loop would do."""
+    """Takes the steps that a trainer asks for, and steps our schedules after each one."""
 
     def __init__(self, optimizer: Optimizer, step_schedules: bool) -> None:
         if optimizer._store.options.loss_scale:
@@ -92,10 +95,10 @@ class Driver:
         self.optimizer, self.step_schedules = optimizer, step_schedules
         self.store: Store = optimizer._store
         #: The count of updates, and each schedule's position, as `advance` left them.
-        self._left: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
+        self._advanced_to: tuple[int, list[tuple[LRScheduler, int]]] = -1, []
 
     def schedules(self) -> list[LRScheduler]:
-        """The schedules that are ours to step. A plateau needs a metric, which we do not have."""
+        """Returns the schedules to step. A `ReduceOnPlateau` needs a metric, so users step it."""
         sources = self.store.settings.lr_sources() if self.step_schedules else []
         return [
             source
@@ -115,10 +118,10 @@ class Driver:
         `iterations` is the count that the schedules stand at, if that is not the optimizer's own.
         """
         # A load, or the user's own loop, moves a schedule too, but along with the count.
-        left_at, positions = self._left
+        left_at, positions = self._advanced_to
         moved = any(schedule.last_epoch != position for schedule, position in positions)
         if moved and left_at == self._iterations(iterations):
-            self._left = -1, []
+            self._advanced_to = -1, []
             raise RuntimeError(
                 "to_native steps the schedule after each update, and something else has stepped "
                 "it too. To step it yourself, pass step_schedules=False."
@@ -131,13 +134,13 @@ class Driver:
             for schedule in schedules * steps:
                 schedule.step()
             positions = [(each, each.last_epoch) for each in schedules]
-            self._left = self._iterations(iterations), positions
+            self._advanced_to = self._iterations(iterations), positions
 
     def _iterations(self, given: int | None) -> int:
         return int(self.store.cells.iterations.get()) if given is None else given
 
     def set_lr(self, edit: Edit, lr: object) -> None:
-        """Refuses a number while `lr` is a schedule, since a second scheduler has set it."""
+        """Sets the rate for a trainer. A number is refused while `lr` is a schedule."""
         if not callable(lr):
             refuse_second_schedule(self.store.settings.lr)
         edit.set_settings(self.store.settings.with_shared_lr(lr))
@@ -183,7 +186,7 @@ def own_state(state_dict: Mapping[str, Any], framework: str) -> dict[str, Any]:
     return state_dict[OWN_STATE]
 
 
-def refuse_second_schedule(source: Any) -> None:
+def refuse_second_schedule(source: object) -> None:
     if callable(source):
         raise RuntimeError(
             "the trainer or its scheduler set the learning rate, which already follows "

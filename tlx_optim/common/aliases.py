@@ -25,6 +25,8 @@ Loss: TypeAlias = Tensor | Callable[[], Tensor]
 Number: TypeAlias = Any
 #: A framework's model, a dict of name to weight, a tree or a list of weights, or one weight.
 WeightSource: TypeAlias = Any
+#: A pytree of JAX's, such as a model's parameters or the state of a chain of transformations.
+Tree: TypeAlias = Any
 
 Weights: TypeAlias = Sequence[Weight]
 Params: TypeAlias = Sequence[Param]

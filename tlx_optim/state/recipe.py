@@ -46,7 +46,8 @@ class FixedOptions:
             raise TypeError(f"ema must be a decay, such as 0.999, or None; got {self.ema}")
         if self.ema is not None:
             self.ema = arguments.real("ema", self.ema, at_least=0, below=1)
-        if (every := self.param_sync_iter) is not None:
+        every = self.param_sync_iter
+        if every is not None:
             self.param_sync_iter = arguments.integer("param_sync_iter", every, at_least=1)
         for name, options in [
             ("kernel", ("auto", *PATHS)),
@@ -147,7 +148,10 @@ class Clipping:
 
 
 class Recipe:
-    """Once a compiled step holds the recipe, it refuses each change that the step would miss."""
+    """An optimizer's settings, clips and options.
+
+    Once a compiled step holds them, each change that the step would miss is refused.
+    """
 
     #: Whether `from_native` has turned the rates that weights carry into those of groups.
     groups_have_weight_rates = False

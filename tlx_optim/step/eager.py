@@ -116,7 +116,7 @@ class EagerStep(Executor):
         if self._token is not self._plans.token or not self.plan.holds(self.grads):
             self.plan, self._token = self._find_plan(), self._plans.token
         if self.plan.pairs.places != self.pairs.places:
-            raise RuntimeError("a grad_clip hook froze or thawed a weight; nothing was updated")
+            raise RuntimeError("a grad_clip hook froze or unfroze a weight; nothing was updated")
         has_other_counts = (self._store.counts.at(self.plan.indices) != self.state.counts).any()
         if has_other_counts or self._store.cells.iterations.get() != self.state.counters.iterations:
             raise RuntimeError("a grad_clip hook loaded a state or took a step: do that outside it")

@@ -8,10 +8,20 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from operator import is_
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tlx_optim.clip import ClipByGlobalNorm
-from tlx_optim.common.aliases import Gradient, Grads, Loss, Param, Params, Tensor, Weight, Weights
+from tlx_optim.common.aliases import (
+    Gradient,
+    Grads,
+    Loss,
+    Number,
+    Param,
+    Params,
+    Tensor,
+    Weight,
+    Weights,
+)
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.state.store import Store
@@ -92,7 +102,7 @@ class Gradients:
         with _sets_lock:
             _all.add(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         self.require_no_sums("a copy of the optimizer")
         return Gradients, (self._store,)
 
@@ -107,7 +117,7 @@ class Gradients:
                 "opt.step() to apply them, or opt.zero_grad() to drop them."
             )
 
-    def with_sums(self, action: Callable[..., T], *args: Any) -> T:
+    def with_sums(self, action: Callable[..., T], *args: object) -> T:
         """Call `action` while the sums are out of `.grad`, and no other thread uses them."""
         backend = self._store.backend
         if backend is None or backend.replica() is not None:
@@ -129,7 +139,7 @@ class Gradients:
                         each._move_sums(each._show)
 
     def _move_sums(self, move: Callable[[Backend], None]) -> None:
-        """Signals do not wait for this, which would cost more than the move itself."""
+        """Marks the sums as lost if a move is interrupted. Holding signals back would cost more."""
         try:
             move(self._host())
         except BaseException:
@@ -188,6 +198,7 @@ class Gradients:
             backend.set_grad_attributes(kept, before)
 
     def fresh(self, loss: Loss, named: Sequence[NamedWeight]) -> tuple[Tensor, list[Gradient]]:
+        """Returns the loss and its gradients, which are added to no sum."""
         params = [each.param for each in named]
         host = self._store.backend_for(params[0])
         backend = host.graph_ops()
@@ -250,10 +261,11 @@ class Gradients:
         return value
 
     def apply_as_they_come(self, loss: Loss) -> Tensor:
+        """Takes a step with `in_backward=True`, and returns the loss."""
         backend, store = self._backend("step"), self._store
         params = list(map(store.params.__getitem__, _trainable(backend, store.params)))
         weights = list(map(backend.unwrap, params))
-        spills = backend.fills_other_grad_attributes(handing_over=True)
+        fills_others = backend.fills_other_grad_attributes(handing_over=True)
         # From the first update to the last, signals and other threads must wait.
         with store.edit(), uninterrupted():
             store.require_whole("a step with in_backward=True")
@@ -261,7 +273,7 @@ class Gradients:
             self.forget_last()
             loss = partial(interruptibly, loss) if callable(loss) else loss
             with (
-                self._keeping_other_grads(backend, weights) if spills else nullcontext(),
+                self._keeping_other_grads(backend, weights) if fills_others else nullcontext(),
                 PartialSteps(store, backend, params) as parts,
             ):
                 value = backend.hand_over(loss, weights, parts.take)
@@ -358,7 +370,7 @@ class Gradients:
         return backend, pending
 
     def _refuse_other_gradients(self, backend: Backend) -> None:
-        """Refuse to go on without gradients that the caller may count on."""
+        """Raises if `.grad` holds gradients that the caller may expect a step to apply."""
         # The second test is the slower one. A frozen weight's `.grad` would not be applied anyway.
         has_any = backend.has_grad_attributes
         if has_any(self._store.weights) and has_any(self._trainable_weights(backend)):
@@ -407,8 +419,8 @@ class Gradients:
         places = _trainable(backend, params)
         weights = [backend.unwrap(params[place]) for place in places]
         scale = self._loss_scale(backend, weights[0])
-        spills = backend.fills_other_grad_attributes(handing_over=False)
-        with self._keeping_other_grads(backend, weights) if spills else nullcontext():
+        fills_others = backend.fills_other_grad_attributes(handing_over=False)
+        with self._keeping_other_grads(backend, weights) if fills_others else nullcontext():
             value, grads = backend.gradients(
                 loss, weights, scale, totals and [totals[i] for i in places]
             )
@@ -425,7 +437,7 @@ class Gradients:
         with uninterrupted(), backend.updating():
             return unscaled(backend, grads, weights, scale)
 
-    def _loss_scale(self, backend: Backend, like: Weight) -> Any:
+    def _loss_scale(self, backend: Backend, like: Weight) -> Number | None:
         """What to multiply the loss by: None, a float, or a tensor in a compiled step."""
         if self._store.options.loss_scale is None:
             return None

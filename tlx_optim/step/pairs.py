@@ -21,6 +21,8 @@ from tlx_optim.weights import (
 
 @dataclasses.dataclass
 class Pairs:
+    """The weights that a step lists. The active ones are those that it updates."""
+
     #: Every weight listed. Those that are new are not in the store yet.
     listed: list[Record]
     #: The places of the weights to update: those with a gradient that are not frozen.
@@ -68,7 +70,7 @@ def checked_pairs(
     params: Params,
     passed_before: Callable[[Record, Param, Gradient], bool] = lambda *_: False,
 ) -> Pairs:
-    """A pair for which `passed_before` is true is like an earlier one, and is not checked."""
+    """Checks each pair, unless `passed_before` says that it is like an earlier one."""
     weights = list(map(backend.unwrap, params))
     listed: list[Any] = list(map(store.records.get, map(id, weights)))
     repeats = len(set(map(id, weights))) < len(weights)

@@ -168,10 +168,8 @@ def run_pipeline(
         grad_norm=old.grad_norm if norm is None else where(finite, norm, old.grad_norm),
     )
     if isinstance(finite, Traced):
-        numbers, shared = (
-            _gated(finite, numbers, state.numbers),
-            _gated(finite, shared, state.shared),
-        )
+        numbers = _gated(finite, numbers, state.numbers)
+        shared = _gated(finite, shared, state.shared)
         stats = _gated(finite, stats, state.stats)
     return weights, StepState(slots, state.counts + taken, counters, numbers, stats, shared)
 

@@ -72,7 +72,7 @@ class Member:
         self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
         self._row_major = (sharded or not self.irregularity) and backend.is_row_major(weight)
         self.slots: dict[str, Tensor] = {}
-        #: Those of the weight and then of each slot, if its memory is known.
+        #: The memory of the weight and then of each slot, if that is known.
         self.extents = self._extents()
         self.is_constrained = has_constraint(backend, record)
         self.is_new, self.update = True, recipe.update_of(record)
@@ -144,7 +144,7 @@ class Bucket:
     passed_over: dict[str, Unavailable]
     #: A use, and the places among the active weights of those in it with one history and rate.
     cohorts: list[tuple[Use, list[int]]] = field(default_factory=list)
-    #: Those that are not empty, in the kernel's order; and the use and a place of each cohort.
+    #: The weights with values, in the kernel's order; and each cohort's use and first weight.
     indices: list[int] = field(default_factory=list)
     leaders: list[tuple[Use, int]] = field(default_factory=list)
     #: The size of the weights and slots, unless only some of their rows are written.
@@ -159,6 +159,8 @@ class Bucket:
 
 
 class Plan:
+    """The buckets for one list of weights, and the checks that they still fit those weights."""
+
     def __init__(
         self,
         backend: Backend,
@@ -303,10 +305,8 @@ class Plan:
         wanted = recipe.options.kernel
         cohort_of = list(zip(history, map(_LR_SCALE, self.pairs.active))).__getitem__
         for (group, *traits), indices in alike.items():
-            self._arithmetic[group], record = (
-                groups[group].arithmetic,
-                self.pairs.active[indices[0]],
-            )
+            self._arithmetic[group] = groups[group].arithmetic
+            record = self.pairs.active[indices[0]]
             case = Case(recipe.update_of(record), self._clip, *traits[:_TRAITS])
             form = form_of(case.update, case.clip, case.dtype)
             key = form, *traits[:_TRAITS]
@@ -340,7 +340,10 @@ def _forced_kind(rule: Rule) -> bool | None:
 
 
 def _watch(backend: Backend, members: list[Member], grads: Grads) -> Callable[[Grads], bool]:
-    """A slot that users can reach may change as a weight may. Any other can only move."""
+    """Returns a function that tells whether the weights, slots and gradients are as they are now.
+
+    A slot that users can reach is checked as fully as a weight. Any other can only have moved.
+    """
     reachable = [each.record.weight for each in members]
     hidden: list[Tensor] = []
     for each in members:

@@ -21,7 +21,7 @@ _FIRST_PLANS, _SOON, _LASTING = 2, 1, 64
 
 
 def _key(params: Params, grad_types: list[type]) -> Hashable:
-    """A plan keeps its weights alive, so no other object can get their ids."""
+    """Returns a plan's key. A plan keeps its weights alive, so no other object gets their ids."""
     return tuple(map(id, params)), tuple(grad_types)
 
 
@@ -32,7 +32,7 @@ def plans_of(store: Store) -> "PlanCache":
 
 
 class PlanCache:
-    """It does not hold its store, so that dropping an optimizer frees the slots at once."""
+    """Recent plans. It does not hold its store, so dropping an optimizer frees the slots."""
 
     def __init__(self) -> None:
         self._specialized = 0

@@ -14,7 +14,7 @@ from tlx_optim.step import checks
 from tlx_optim.step.eager import DeviceNumbers, EagerStep
 from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.pipeline import run_pipeline
+from tlx_optim.step.pipeline import StepState, run_pipeline
 from tlx_optim.step.plan import has_constraint
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 
@@ -64,13 +64,13 @@ def step_eagerly(
     rates: Sequence[float],
     is_first: bool = True,
 ) -> None:
-    """`is_first` is false for the later parts of an update that is taken in several.
+    """Takes a step now. `is_first` is false for the later weights of an `in_backward` update.
 
     The caller holds the store's lock, though autograd may run this on a thread of its own.
     """
     on_device = request.on_device
-    # Not only over the commit: a signal could leave a compiler's import broken, or the
-    # framework's context half entered, with gradients off.
+    # Signals wait for the whole step, and not only for the commit. One could leave a compiler's
+    # import broken, or the framework's context half entered, with gradients off.
     with uninterrupted(), backend.updating():
         step = EagerStep(backend, store, request.grads, request.params, rates)
         if step.is_new:
@@ -82,14 +82,7 @@ def step_eagerly(
             checks.warn_of_idle_steps(store, rates, step.pairs)
         state = step.state
         if step.grads:
-            _, state = run_pipeline(
-                step,
-                store.recipe,
-                state,
-                step.grads,
-                reduced=request.reduced,
-                scaled=request.scaled,
-            )
+            state = _run(step, store, state, request)
         step.commit(state, request.then)
         if request.constrain and step.has_written:
             _apply_constraints(step.plan.constrained)
@@ -105,14 +98,7 @@ def _step_in_graph(host: Backend, store: Store, request: StepRequest, runs_now: 
         with step.backend.updating():
             state = step.enter(request.graph_rates)
             try:
-                _, state = run_pipeline(
-                    step,
-                    store.recipe,
-                    state,
-                    step.grads,
-                    reduced=request.reduced,
-                    scaled=request.scaled,
-                )
+                state = _run(step, store, state, request)
                 step.commit(state)
                 if request.constrain:
                     _apply_constraints(x for x in active if has_constraint(host, x))
@@ -137,6 +123,13 @@ def _step_for_replicas(backend: Backend, store: Store, request: StepRequest) -> 
     for_all = request._replace(grads=grads, reduced=True, then=lambda: None, on_device=None)
     backend.once_for_replicas(partial(take_step, store, for_all))
     request.then()
+
+
+def _run(
+    step: EagerStep | GraphStep, store: Store, state: StepState, request: StepRequest
+) -> StepState:
+    options = {"reduced": request.reduced, "scaled": request.scaled}
+    return run_pipeline(step, store.recipe, state, step.grads, **options)[1]
 
 
 def _check_new_step(backend: Backend, store: Store, pairs: Pairs) -> None:

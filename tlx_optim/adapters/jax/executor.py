@@ -1,9 +1,8 @@
 """The rule inside an optax transformation, in the form that is quick to compile and to run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +17,14 @@ _SMALL = 128 * 128
 
 
 class PureExecutor(OpsExecutor):
-    """In place of each new weight it gives the update: the new one less the old."""
+    """Returns optax's updates in place of the new weights: each new weight less the old one."""
 
     def update_alike(
         self,
         code: Code,
         batching: Batching | None,
         shared: Mapping[int, Tensor],
-        members: list[list[Any]],
+        members: list[list[Tensor]],
         gate: Tensor,
     ) -> list[list[Tensor]]:
         def update(inputs: list[Tensor]) -> list[Tensor]:
@@ -37,12 +36,16 @@ class PureExecutor(OpsExecutor):
         return list(map(list, zip(*map(jnp.unstack, stacks))))
 
     @cached_property
-    def _update_one(self) -> Any:
-        """Traced once for all weights of one shape. The compiler inlines it."""
+    def _update_one(self) -> Callable[..., list[Tensor]]:
+        """`update_one` under `jit`, so that it is traced once for all weights of one shape."""
 
         def update(
-            code: Code, batching: Batching | None, shared: Any, inputs: Any, gate: Any
-        ) -> Any:
+            code: Code,
+            batching: Batching | None,
+            shared: Mapping[int, Tensor],
+            inputs: list[Tensor],
+            gate: Tensor,
+        ) -> list[Tensor]:
             descent = None if batching else _with_descent(code)
             new, *others = update_one(
                 self.backend, descent or code, shared, inputs, gate, self._keep, batching
@@ -67,13 +70,13 @@ def _with_descent(code: Code) -> Code | None:
 
 
 def _difference(new: Tensor, old: Tensor) -> Tensor:
-    """In float32 it is exact for half precision. A mask's infinity stays as it is."""
+    """Returns new - old, exactly for half precision. An infinity that has not changed gives 0."""
     wide = compute_dtype(str(old.dtype))
     return jnp.where(new == old, 0, new.astype(wide) - old.astype(wide))
 
 
 def _is_worth_a_loop(code: Code, weights: list[Tensor]) -> bool:
-    """Small products cost less than their calls, and a loop makes the same calls each time."""
+    """Whether these are small matrices, for which one loop costs less than a call for each."""
     return (
         any(node.op == "matmul" for node in code.nodes)
         and len(weights) > 1

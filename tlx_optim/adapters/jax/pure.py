@@ -19,7 +19,7 @@ from tlx_optim.backends.jax.kernels import returned
 from tlx_optim.backends.jax.trees import Leaves, looks_stacked, views_in_tree
 from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.common import arguments
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Tensor, Tree, Weight
 from tlx_optim.common.scalars import Traced
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.programs import only_adds_to_weight
@@ -47,7 +47,7 @@ _first_positions: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.We
 
 
 class OptaxSchedule(PerUpdate):
-    def __init__(self, schedule: Any) -> None:
+    def __init__(self, schedule: Callable[..., Tensor]) -> None:
         super().__init__(schedule, jnp.int32)
 
     def in_graph(self, iterations: Traced) -> Traced:
@@ -55,7 +55,7 @@ class OptaxSchedule(PerUpdate):
 
 
 class PureOptimizer:
-    """The optimizer's own state stays as it is, and is where `init` starts from."""
+    """optax's `init` and `update` for an optimizer. `init` starts from that one's own state."""
 
     def __init__(self, driver: Driver) -> None:
         self.optimizer, self._store = driver.optimizer, driver.store
@@ -77,11 +77,11 @@ class PureOptimizer:
         self._positions = _first_positions.setdefault(self.optimizer, positions)
         #: Each weight's group and view, and its place in the optimizer's own state, by its name.
         self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
-        #: The trees that it has met, with no values, and their cohorts, by their leaves' names.
+        #: The structure and the cohorts of each tree seen so far, by the names of its leaves.
         self._trees: dict[tuple[str, ...], tuple[Leaves, list[int]]] = {}
         self._update = jax.jit(self._traced_update)
 
-    def init(self, params: Any) -> OptimizerState:
+    def init(self, params: Tree) -> OptimizerState:
         weights, store = Leaves.of(params), self._store
         for name, leaf in zip(weights.names, weights.values):
             if id(leaf) in store.records:  # It may be unnamed, or tied.
@@ -91,7 +91,9 @@ class PureOptimizer:
             self._backend, store, weights, records, self._start_positions()
         )
 
-    def update(self, grads: Any, state: OptimizerState, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        self, grads: Tree, state: OptimizerState, params: Tree = None
+    ) -> tuple[Tree, OptimizerState]:
         if not isinstance(state, OptimizerState):
             raise TypeError(
                 "update takes (grads, state, params), with the state that init returned; got a "
@@ -99,8 +101,11 @@ class PureOptimizer:
             )
         return self._update(grads, state, params)
 
-    def as_optimizer(self, holder: Any, weights: Mapping[str, Any]) -> Optimizer:
-        """An optimizer of these variables, with the state that `holder` has, and gets back."""
+    def as_optimizer(self, holder: Tree, weights: Mapping[str, Weight]) -> Optimizer:
+        """Returns an ordinary optimizer of `weights`, with the state that is in `holder`.
+
+        What is loaded into that optimizer is written back to the state.
+        """
         state = _state_in(holder)
         tree = self._tree_of(state, weights)
         tree = tree._replace(values=[weights[name] for name in tree.names])
@@ -124,11 +129,11 @@ class PureOptimizer:
         store.attach(_WriteBack(write_back), owned=True)
         return copied
 
-    def with_copies(self, holder: Any, params: Any) -> tuple[Optimizer, dict[str, Variable]]:
+    def with_copies(self, holder: Tree, params: Tree) -> tuple[Optimizer, dict[str, Variable]]:
         copies = {key: Variable(value_of(x)) for key, x in Leaves.of(params).by_name().items()}
         return self.as_optimizer(holder, copies), copies
 
-    def averaged(self, holder: Any, params: Any) -> Any:
+    def averaged(self, holder: Tree, params: Tree) -> Tree:
         copied, copies = self.with_copies(holder, params)
         with copied.averaged():
             return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
@@ -151,7 +156,7 @@ class PureOptimizer:
             set_value(step, calls.astype(step.dtype))
 
     def _start_positions(self) -> list[int]:
-        """A load may have brought more groups."""
+        """Returns each schedule's first position. Groups that a load has added get the first's."""
         count = len(self._store.settings.groups)
         return (self._positions + self._positions[:1] * count)[:count]
 
@@ -185,7 +190,7 @@ class PureOptimizer:
         return records
 
     def _view_by_names(self, records: list[Record]) -> None:
-        """A tree has no layers, but Flax's names for its leaves say what most of them are."""
+        """Infers views from Flax's names for the leaves, since a tree has no layers to ask."""
         groups = {str(x.name): self._store.settings.groups[x.group] for x in records}
         shapes = {str(record.name): record.shape for record in records}
         views = {}
@@ -210,7 +215,7 @@ class PureOptimizer:
                     edit.set_view(record, view)
                     edit.set_view(self._known.get(name, record), view)  # For `explain()`.
 
-    def _tree_of(self, state: OptimizerState, weights: Mapping[str, Any]) -> Leaves:
+    def _tree_of(self, state: OptimizerState, weights: Mapping[str, Weight]) -> Leaves:
         """Returns the tree that `state` was made for: the latest that fits it and `weights`."""
         with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
         trees = [
@@ -229,7 +234,9 @@ class PureOptimizer:
             f"the model that it is from. {arguments.suggestion(name, weights)}"
         )
 
-    def _traced_update(self, grads: Any, state: OptimizerState, params: Any) -> tuple[Any, Any]:
+    def _traced_update(
+        self, grads: Tree, state: OptimizerState, params: Tree
+    ) -> tuple[Tree, OptimizerState]:
         backend, recipe, tree = self._backend, self._recipe, Leaves.of(grads)
         gradients = list(map(value_of, tree.values))
         if not gradients:
@@ -281,7 +288,7 @@ class _WriteBack(Adapter):
 
 
 def _adopted(source: LearningRate) -> LearningRate:
-    """A function of one argument is a schedule of optax's."""
+    """Returns a rate for the transformation to keep. A function of one argument is optax's."""
     if isinstance(source, LRScheduler):
         return copy.deepcopy(source)  # A save or a load moves it, and others may use the user's.
     if not callable(source) or isinstance(source, PerUpdate):
@@ -315,8 +322,8 @@ def _rate(source: LearningRate, position: Traced, iterations: Traced) -> Traced:
     )
 
 
-def _weights(grads: Leaves, params: Any) -> list[Tensor]:
-    """`params` may have more leaves, as a model of Equinox has."""
+def _weights(grads: Leaves, params: Tree) -> list[Tensor]:
+    """Returns the weight of each gradient. `params` may have more leaves, as in Equinox."""
     given = Leaves.of(params).by_name()
     missing = [name for name in grads.names if name not in given]
     if missing:
@@ -324,17 +331,17 @@ def _weights(grads: Leaves, params: Any) -> list[Tensor]:
     return [value_of(given[name]) for name in grads.names]
 
 
-def others_in(holder: Any) -> list[str]:
+def others_in(holder: Tree) -> list[str]:
     """The paths of the arrays that other transformations keep beside our state."""
     leaves = jax.tree.leaves_with_path(getattr(holder, "opt_state", holder), _is_ours)
     return [jax.tree_util.keystr(path) for path, leaf in leaves if not _is_ours(leaf)]
 
 
-def _is_ours(node: Any) -> bool:
+def _is_ours(node: object) -> bool:
     return isinstance(node, OptimizerState)
 
 
-def _state_in(holder: Any) -> OptimizerState:
+def _state_in(holder: Tree) -> OptimizerState:
     found = list(filter(_is_ours, jax.tree.leaves(holder, _is_ours)))
     if len(found) != 1:
         raise TypeError(

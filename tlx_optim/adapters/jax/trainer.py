@@ -1,13 +1,13 @@
 """Our optimizer as an `optax.GradientTransformation`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import optax
 
 from tlx_optim.adapters.jax.pure import PureOptimizer, others_in
 from tlx_optim.adapters.trainer import Driver
+from tlx_optim.common.aliases import Tree, Weight
 from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 
 
@@ -22,11 +22,11 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
         """The tlx_optim optimizer whose settings it has."""
         return self._pure.optimizer
 
-    def averaged(self, state: Any, params: Any) -> Any:
+    def averaged(self, state: Tree, params: Tree) -> Tree:
         """A tree like `params` with the averaged weights: see `Optimizer.averaged`."""
         return self._pure.averaged(state, params)
 
-    def stats(self, state: Any, params: Any) -> dict[str, dict[str, float]]:
+    def stats(self, state: Tree, params: Tree) -> dict[str, dict[str, float]]:
         """Each weight's norms in the last update: see `Optimizer.stats`."""
         return self._pure.with_copies(state, params)[0].stats()
 
@@ -37,7 +37,7 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
     def _pure(self) -> PureOptimizer:
         return self.init.__self__
 
-    def _as_optimizer(self, state: Any, weights: Mapping[str, Any]) -> Optimizer:
+    def _as_optimizer(self, state: Tree, weights: Mapping[str, Weight]) -> Optimizer:
         left_out = others_in(state)
         if left_out:
             raise ValueError(

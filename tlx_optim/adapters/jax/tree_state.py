@@ -1,11 +1,12 @@
 """The state of an optax transformation: a tree of arrays, and its moves to and from a `Store`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from tlx_optim.backends.jax.sharding import sharded_as
 from tlx_optim.backends.jax.trees import Leaves
@@ -19,7 +20,7 @@ from tlx_optim.backends.jax.variables import (
     sharding_of,
     value_of,
 )
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Tensor, Tree, Weight
 from tlx_optim.common.scalars import Traced, bare
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
@@ -33,15 +34,18 @@ from tlx_optim.step.pipeline import StepState
 _COUNTERS = {"iterations": np.int32, "skipped_steps": np.int32, "grad_norm": np.float32}
 #: Besides those: the weights' counts of updates, and the position of each group's schedule.
 COUNTS, POSITIONS = "counts", "schedule_positions"
-#: Before the name of a number of the whole optimizer, which is held as `tallies` are.
+#: The prefix of a number of the whole optimizer in `counters`. It is a pair of uint32 too.
 _SHARED = "shared_"
 
 
 class OptimizerState(NamedTuple):
-    """`stats` run over the weights, in the order of their tree. For the others see `places_in`."""
+    """What `init` returns. A vector in `stats` has an entry for each weight, in the tree's order.
+
+    `places_in` says which entry of the other vectors is a weight's.
+    """
 
     #: For each slot, a tree like the weights', with None for a weight that has no such slot.
-    slots: dict[str, Any]
+    slots: dict[str, Tree]
     counters: dict[str, Tensor]
     #: The numbers that rules keep for each weight. Each is a vector of float64 held as pairs of
     #: uint32, which a program without x64 leaves as they are.
@@ -51,7 +55,7 @@ class OptimizerState(NamedTuple):
 
 def cohorts_of(recipe: Recipe, records: Sequence[Record]) -> list[int]:
     """Each weight's cohort: those that a step treats alike, numbered as they first appear."""
-    numbers: dict[Any, int] = {}
+    numbers: dict[object, int] = {}
     keys = [(record.group, recipe.update_of(record), record.lr_scale) for record in records]
     return [numbers.setdefault(key, len(numbers)) for key in keys]
 
@@ -79,7 +83,7 @@ def from_store(
     recipe, progress = store.recipe, store.progress(1 + max((x.index for x in records), default=0))
     indices, like = [record.index for record in records], next(iter(weights.values), None)
     updates = list(map(recipe.update_of, records))
-    slots: dict[str, list[Any]] = {}
+    slots: dict[str, list[Tensor]] = {}
     for place, (record, update, leaf) in enumerate(zip(records, updates, weights.values)):
         wanted = slots_of(update, backend.dtype(leaf), record.shape)
         saved = _saved_slots(backend, record, wanted)
@@ -89,7 +93,7 @@ def from_store(
     if not records:  # `optax.tree_map_params` finds the slots by a tree with no leaves.
         slots = {name: [] for group in recipe.settings.groups for name in group.rule.slots()}
 
-    def whole(values: Any, dtype: Any) -> Tensor:
+    def whole(values: ArrayLike, dtype: DTypeLike) -> Tensor:
         return backend.from_numpy(np.array(values, dtype), like)
 
     counters = {key: whole(getattr(progress.counters, key), x) for key, x in _COUNTERS.items()}
@@ -117,7 +121,9 @@ def _saved_slots(
     return dict(pair for name, x in record.loaded.items() for pair in packed(name, x, wanted))
 
 
-def _first_slot(backend: Backend, saved: np.ndarray | None, slot: StoredSlot, leaf: Any) -> Any:
+def _first_slot(
+    backend: Backend, saved: np.ndarray | None, slot: StoredSlot, leaf: Weight
+) -> Tensor:
     weight, is_like_weight = value_of(leaf), slot.own_shape is None
     if saved is not None:
         array = backend.from_numpy(saved.astype(slot.dtype), None if is_like_weight else leaf)

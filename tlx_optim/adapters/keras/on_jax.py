@@ -1,7 +1,5 @@
 """The Keras optimizer on JAX, whose step is pure: all its state must be among its `variables`."""
 
-from typing import Any
-
 import keras
 
 from tlx_optim.adapters.keras.engine import Engine
@@ -14,13 +12,13 @@ from tlx_optim.common.aliases import Tensor
 
 
 class JaxEngine(Engine):
-    def __init__(self, adapter: Any, driver: Driver) -> None:
+    def __init__(self, adapter: keras.optimizers.Optimizer, driver: Driver) -> None:
         super().__init__(adapter, driver)
         self._carried = Carried(driver.store, _new_home)
-        self._variables: list[Any] = []
+        self._variables: list[keras.Variable] = []
 
-    def variables(self) -> list[Any]:
-        """Keras asks before each run of updates, which is the last chance to get ready for them."""
+    def variables(self) -> list[keras.Variable]:
+        """Also makes any that are missing, since Keras calls this just before a run of updates."""
         if self.adapter.built and self.is_at_rest():
             store, weights = self.driver.store, private.trained_variables(self.adapter)
             store.take_edits()
@@ -37,7 +35,7 @@ class JaxEngine(Engine):
         return not is_inside and has_value(count) and not count.value.is_deleted()
 
 
-def _new_home(array: Tensor) -> Any:
+def _new_home(array: Tensor) -> keras.Variable:
     options = {"trainable": False, "autocast": False, "layout": sharding_of(array)}
     return keras.Variable(array, name="state", **options)
 

@@ -2,8 +2,8 @@
 
 import io
 from collections.abc import Mapping
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -34,7 +34,7 @@ class GraphSchedules(Schedules):
     def _from_python(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
         own = {k: rate for k, rate in rates.items() if not isinstance(rate.source, PerUpdate)}
 
-        def read_and_advance(updates: Any, before: Any) -> Any:
+        def read_and_advance(updates: tf.Tensor, before: tf.Tensor) -> np.ndarray:
             # The graph's count, as the variable may be assigned at any moment of this call.
             self.before_update(int(before))
             with self._driver.store.edit(sync=False) as edit:
@@ -53,15 +53,16 @@ class GraphSchedules(Schedules):
 
 
 class CheckpointState(tf.train.experimental.PythonState):
-    """Without it, a `tf.train.Checkpoint` would find only Keras's own variables."""
+    """Our state in a `tf.train.Checkpoint`, which otherwise finds only Keras's own variables."""
 
-    def __init__(self, adapter: Any) -> None:
+    def __init__(self, adapter: keras.optimizers.Optimizer) -> None:
         self._save, self._load = adapter.save_own_variables, adapter.load_own_variables
 
     def serialize(self) -> bytes:
-        arrays: dict[str, Any] = {}
+        arrays: dict[str, np.ndarray] = {}
         self._save(arrays)
-        np.savez(file := io.BytesIO(), **arrays)
+        file = io.BytesIO()
+        np.savez(file, **arrays)  # type: ignore[arg-type]
         return file.getvalue()
 
     def deserialize(self, string_value: bytes) -> None:
@@ -71,11 +72,11 @@ class CheckpointState(tf.train.experimental.PythonState):
 class TensorFlowEngine(Engine):
     schedules_type = GraphSchedules
 
-    def __init__(self, adapter: Any, driver: Driver) -> None:
+    def __init__(self, adapter: keras.optimizers.Optimizer, driver: Driver) -> None:
         super().__init__(adapter, driver)
         self._state = CheckpointState(adapter)
 
-    def trackables(self) -> dict[str, Any]:
+    def trackables(self) -> dict[str, object]:
         return {OWN_STATE: self._state}
 
     def before_trace(self) -> None:

@@ -1,9 +1,9 @@
 """Schedules under Keras, where no Python may run between the updates of a graph."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule
 
 from tlx_optim.adapters.trainer import Driver
 from tlx_optim.common.aliases import Tensor
@@ -16,7 +16,7 @@ from tlx_optim.state.store import Edit
 
 
 class KerasSchedule(PerUpdate):
-    def __init__(self, schedule: Any) -> None:
+    def __init__(self, schedule: LearningRateSchedule) -> None:
         super().__init__(schedule, keras.ops.convert_to_tensor)
 
     def in_graph(self, iterations: Traced) -> Traced:
@@ -42,14 +42,14 @@ class Schedules:
         #: The schedules whose formulas the last graph holds, with their arguments at the time.
         self._computed: dict[LearningRate, str] = {}
 
-    def adopt(self, source: Any) -> LearningRate:
-        if isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
+    def adopt(self, source: LearningRate) -> LearningRate:
+        if isinstance(source, LearningRateSchedule):
             source = KerasSchedule(source)
             source.follows = self._driver.store.cells.iterations
         return source
 
     def adopt_all(self, edit: Edit) -> None:
-        """A schedule of Keras's, given as `lr`, takes the count of updates as its argument."""
+        """Wraps each schedule of Keras's among the rates, so that it gets the count of updates."""
         settings = self._driver.store.settings
         sources = [settings.lr, *settings.lr_sources()]
         if any(self.adopt(source) is not source for source in sources):
@@ -82,7 +82,7 @@ class Schedules:
             cell.move_to(backend, like)
 
     def rates(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
-        """Called once while a step is traced."""
+        """Returns each group's rate as a tensor of the graph that is being traced."""
         backend, schedules = iterations.backend, self._driver.schedules()
         found, self._computed = read_rates(rates, iterations), {}
         lag = iterations.wrap(backend.read(self._lag.variable))

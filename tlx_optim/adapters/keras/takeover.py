@@ -1,8 +1,7 @@
-"""Read a Keras optimizer."""
+"""Read a Keras optimizer, for `from_native`. `Origin` says what each function is for."""
 
 from dataclasses import replace
 from functools import cache
-from typing import Any
 
 import keras
 from keras import optimizers
@@ -12,7 +11,7 @@ from tlx_optim.adapters.keras.schedules import KerasSchedule
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.keras import private
-from tlx_optim.common.aliases import Weights
+from tlx_optim.common.aliases import Tensor, Weights
 from tlx_optim.common.warn import warn
 from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.state.settings import LearningRate
@@ -52,7 +51,7 @@ if hasattr(optimizers, "ScheduleFreeAdamW"):
 _MUON_RMS = 0.2
 
 
-def read(optimizer: Any, model_weights: Weights) -> Takeover:
+def read(optimizer: optimizers.Optimizer, model_weights: Weights) -> Takeover:
     if isinstance(optimizer, optimizers.LossScaleOptimizer):
         raise TypeError(
             "from_native cannot carry over a LossScaleOptimizer: pass its inner_optimizer, with "
@@ -76,7 +75,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     if takes_squares and is_sparse and any(x.name == "embeddings" for x in variables):
         warn(
             f"where an id repeats in a batch, Keras's {type(optimizer).__name__} on TensorFlow "
-            "squares each of its gradients, and tlx_optim their sum. The embeddings may part."
+            "squares each of its gradients, and tlx_optim their sum. Embeddings may differ."
         )
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared["convention"] = "keras"
@@ -103,18 +102,18 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     return Takeover(counterpart.kind, weights, _clip(optimizer), ema)
 
 
-def settings_of(optimizer: Any) -> Any:
+def settings_of(optimizer: optimizers.Optimizer) -> object:
     plain = [x for x in vars(optimizer).values() if isinstance(x, float | int | None)]
     source = private.rate_as_given(optimizer)
     return plain, id(source) if callable(source) else _learning_rate(optimizer)
 
 
-def progress_of(optimizer: Any) -> int:
+def progress_of(optimizer: optimizers.Optimizer) -> int:
     return int(keras.ops.convert_to_numpy(optimizer.iterations))
 
 
-def loaded_state_of(optimizer: Any) -> None:
-    """A load shows in the count."""
+def loaded_state_of(optimizer: optimizers.Optimizer) -> None:
+    """Keras leaves no trace of a load, apart from the count that `progress_of` returns."""
 
 
 def _counterparts_with(kind: type) -> dict[type, Counterpart]:
@@ -126,7 +125,7 @@ def _counterparts_with(kind: type) -> dict[type, Counterpart]:
     }
 
 
-def _learning_rate(optimizer: Any) -> LearningRate:
+def _learning_rate(optimizer: optimizers.Optimizer) -> LearningRate:
     source = private.rate_as_given(optimizer)
     if isinstance(source, optimizers.schedules.LearningRateSchedule):
         return KerasSchedule(source)
@@ -135,9 +134,9 @@ def _learning_rate(optimizer: Any) -> LearningRate:
 
 @cache
 def _ignores_beta_1() -> bool:
-    """Where variables change in place, Keras's schedule-free step takes the new z for the old one.
+    """Whether Keras's schedule-free step mistakes the new z for the old, as it does in place.
 
-    beta_1 then cancels out. This makes a step to find out, as a later Keras may mend that.
+    beta_1 then has no effect. This takes a trial step to find out, since a later Keras may fix it.
     """
     ends = []
     for beta_1 in (0.5, 1.0):
@@ -150,7 +149,7 @@ def _ignores_beta_1() -> bool:
     return abs(ends[0] / ends[1] - 1) < 1e-3
 
 
-def _ema(optimizer: Any) -> float | None:
+def _ema(optimizer: optimizers.Optimizer) -> float | None:
     if not optimizer.use_ema:
         return None
     unsupported = {
@@ -167,7 +166,7 @@ def _ema(optimizer: Any) -> float | None:
     return optimizer.ema_momentum
 
 
-def _of_muon(optimizer: Any, taken: TakenWeight) -> TakenWeight:
+def _of_muon(optimizer: optimizers.Optimizer, taken: TakenWeight) -> TakenWeight:
     """Keras's Muon gives some weights to its Adam, and scales the steps but not the decay."""
     variable, values = taken.param, dict(taken.hyperparameters)
     to_adam = private.muon_leaves_to_adam(optimizer, variable)
@@ -189,20 +188,20 @@ def _of_muon(optimizer: Any, taken: TakenWeight) -> TakenWeight:
     return replace(taken, hyperparameters=values, lr_scale=scale, optimizer=kind)
 
 
-def _decay(optimizer: Any, variable: Any, rate: float | None) -> float:
+def _decay(optimizer: optimizers.Optimizer, variable: keras.Variable, rate: float | None) -> float:
     return (rate or 0.0) if private.decays(optimizer, variable) else 0.0
 
 
-def _slots(optimizer: Any, counterpart: Counterpart, place: int) -> dict[str, Any]:
+def _slots(
+    optimizer: optimizers.Optimizer, counterpart: Counterpart, place: int
+) -> dict[str, Tensor]:
     # Keras's SGD keeps the step that it adds, where ours keeps the one that it subtracts.
-    return {
-        name: -each[place] if counterpart.kind is ours.SGD else each[place]
-        for name, key in counterpart.slots.items()
-        if (each := getattr(optimizer, key, None)) and each[place] is not None
-    }
+    lists = {name: getattr(optimizer, key, None) for name, key in counterpart.slots.items()}
+    slots = {name: x[place] for name, x in lists.items() if x and x[place] is not None}
+    return {name: -slot for name, slot in slots.items()} if counterpart.kind is ours.SGD else slots
 
 
-def _clip(optimizer: Any) -> ours.GradClip | None:
+def _clip(optimizer: optimizers.Optimizer) -> ours.GradClip | None:
     if (optimizer.clipnorm or 0) > 0:
         return ours.ClipGradByNorm(optimizer.clipnorm)
     if (optimizer.global_clipnorm or 0) > 0:

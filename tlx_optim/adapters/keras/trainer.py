@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import zip_longest
 from typing import Any
 
 import keras
 import numpy as np
 
-from tlx_optim.adapters.keras.engine import adapter_base, engine_for
+from tlx_optim.adapters.keras.engine import Engine, adapter_base, engine_for
 from tlx_optim.adapters.keras.schedules import KerasSchedule, Schedules
 from tlx_optim.adapters.trainer import Driver, NativeAdapter
 from tlx_optim.common import versions
+from tlx_optim.common.aliases import Grads, Number, Params, Tensor
 from tlx_optim.common.warn import warn
 from tlx_optim.config.building import from_config
 from tlx_optim.interface.registry import get_backend
-from tlx_optim.state.settings import Group
+from tlx_optim.state.settings import Group, LearningRate
 from tlx_optim.state.store import Edit
 from tlx_optim.step.taking import StepRequest, take_step
 
@@ -28,25 +29,27 @@ _UNUSED = (
 )
 
 _AVERAGED = "averaged"
-#: Earlier releases count a call in the method that we replace.
+#: Before 3.10, Keras counts an update in `_backend_apply_gradients`, which we replace.
 _APPLY_COUNTS = versions.is_at_least("keras", "3.10")
 
 
 class _CatchUp(keras.callbacks.Callback):
+    """Steps the schedules in Python after each batch."""
+
     def __init__(self, schedules: Schedules) -> None:
         super().__init__()
         self._schedules = schedules
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: object = None) -> None:
         self._schedules.has_callback = self.model.steps_per_execution == 1
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         self._with_state().before_update()
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
         self._with_state().catch_up()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: object = None) -> None:
         self._schedules.has_callback = False
 
     def _with_state(self) -> Schedules:
@@ -62,10 +65,10 @@ class _Rate(keras.Variable):
         super().__init__(adapter.wrapped.current_lr, dtype="float32", trainable=False)
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Tensor:
         return keras.ops.convert_to_tensor(self._adapter.wrapped.current_lr, "float32")
 
-    def assign(self, value: Any) -> Any:
+    def assign(self, value: Number) -> Tensor:
         self._adapter.learning_rate = value
         return self.value
 
@@ -84,13 +87,13 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
         ('KerasOptimizer', 0.01)
     """
 
-    _engine: Any
+    _engine: Engine
     _iterations_before: int | None
 
     def __init__(self, driver: Driver) -> None:
         super().__init__(learning_rate=lambda: driver.optimizer.current_lr, name="tlx_optim")
         self._driver = driver
-        # Past Keras's tracking.
+        # Through `__dict__`, or Keras would track the engine's variables as its own.
         self.__dict__["_engine"] = engine = engine_for(self, driver)
         self._schedules = engine.schedules
         self._callback = _CatchUp(self._schedules)
@@ -99,34 +102,34 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
             self._show(edit, loaded=True)
         driver.store.attach(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_driver" in vars(self) and name not in _UNUSED:
             self._driver.refuse_hyperparameter(name)
         super().__setattr__(name, value)
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[keras.Variable]:
         return [*super().variables, *self._engine.variables()]
 
     @property
-    def schedule_callback(self) -> Any:
+    def schedule_callback(self) -> keras.callbacks.Callback:
         """For `fit(callbacks=...)`: it lets XLA follow a schedule that is computed in Python."""
         return self._callback
 
     @property
-    def learning_rate(self) -> Any:
+    def learning_rate(self) -> keras.Variable:
         return _Rate(self)
 
     @learning_rate.setter
-    def learning_rate(self, lr: Any) -> None:
+    def learning_rate(self, lr: LearningRate) -> None:
         with self._store.edit() as edit:
             self._store.require_eager("setting the learning rate")
             self._driver.set_lr(edit, self._schedules.adopt(lr) if callable(lr) else float(lr))
 
-    def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
+    def apply(self, grads: Grads, trainable_variables: Params | None = None) -> None:
         self._engine.run(self._apply, grads, trainable_variables)
 
-    def _apply(self, grads: Sequence[Any], trainable_variables: Any) -> None:
+    def _apply(self, grads: Grads, trainable_variables: Params | None) -> None:
         backend = get_backend(keras.backend.backend())
         if backend.trace() is None and backend.replica() is None:
             with self._store.edit():
@@ -137,7 +140,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
         else:
             super().apply(grads, trainable_variables)
 
-    def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+    def _backend_apply_gradients(self, grads: Grads, variables: Params) -> None:
         used = [name for name in _UNUSED if getattr(self, name)]
         if used:
             raise ValueError(
@@ -164,17 +167,18 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
             raise ValueError("stateless_apply needs JAX: here an update is in place. Call apply")
         return super().stateless_apply(*args, **kwargs)
 
-    def finalize_variable_values(self, var_list: Sequence[Any]) -> None:
+    def finalize_variable_values(self, var_list: Params) -> None:
         """`fit` calls this at its end, also when an error is on its way out."""
         if self._engine.is_at_rest():
             self._store.take_edits()
 
-    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+    def exclude_from_weight_decay(self, var_list: object = None, var_names: object = None) -> None:
         raise ValueError(
-            'build the optimizer with groups: tlx_optim.groups(model, {"*.bias": ...})'
+            "exclude_from_weight_decay has no effect here. Build the optimizer with "
+            'params=tlx_optim.groups(model, {"*.bias": {"weight_decay": 0}}).'
         )
 
-    def set_weights(self, weights: Any) -> None:
+    def set_weights(self, weights: object) -> None:
         raise ValueError(
             "set_weights would leave out some of the state, such as the slots or the schedule: "
             "use optimizer.wrapped.load_state_dict"
@@ -205,11 +209,11 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
         self._note_iterations()
 
     def _note_iterations(self) -> int:
-        """Keras's count of calls, less those of graphs."""
+        """Notes and returns Keras's count of calls, less those that graphs have made."""
         self._iterations_before = self._calls() - self._schedules.updates()
         return self._iterations_before
 
-    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> Any:
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
         children = super()._trackable_children(save_type, **kwargs)
         # A SavedModel would trace the saving, which is Python.
         return children | (self._engine.trackables() if save_type == "checkpoint" else {})
@@ -233,7 +237,9 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
         return {"optimizer": config, "step_schedules": self._driver.step_schedules, **more}
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], custom_objects: Any = None) -> KerasOptimizer:
+    def from_config(
+        cls, config: Mapping[str, Any], custom_objects: object = None
+    ) -> KerasOptimizer:
         optimizer = from_config(config["optimizer"], backend=keras.backend.backend())
         if "schedule" in config:
             optimizer.lr = keras.optimizers.schedules.deserialize(
@@ -242,7 +248,7 @@ class KerasOptimizer(keras.optimizers.Optimizer, NativeAdapter, adapter_base()):
         return cls(Driver(optimizer, config["step_schedules"]))
 
     def save_own_variables(self, store: Any) -> None:
-        # Keras has begun to write, so an error would cost the file.
+        # Keras has begun to write the file, which an error here would leave broken.
         if self._store.is_paused:
             store[_AVERAGED] = np.ones(1, np.uint8)
             return

@@ -2,9 +2,9 @@
 
 import json
 from operator import is_
-from typing import Any
 
 import numpy as np
+from mindspore import Parameter, nn
 
 from tlx_optim.adapters.trainer import OWN_STATE, Driver
 from tlx_optim.common.aliases import Tensor
@@ -19,16 +19,18 @@ _PER_WEIGHT, _SHARED = "tally_", "shared_"
 
 
 class SavedState:
+    """Keeps the slots, the counts and the schedules among an optimizer cell's parameters."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver, self._store = driver, driver.store
         #: The parameters that hold numbers, and the values that they were last given.
-        self._numbers: dict[str, Any] = {}
+        self._numbers: dict[str, Parameter] = {}
         self._shown: dict[str, np.ndarray] = {}
-        self._slots: list[dict[str, Any]] = []
+        self._slots: list[dict[str, Parameter]] = []
         self._slot_names: list[str] = []
         self._number_names: list[str] = []
 
-    def show(self, edit: Edit, cell: Any) -> None:
+    def show(self, edit: Edit, cell: nn.Optimizer) -> None:
         backend, store = get_backend("mindspore"), self._store
         slots = [record.slots for record in store.records.values()]
         if len(slots) != len(self._slots) or not all(map(is_, slots, self._slots)):
@@ -81,15 +83,15 @@ class SavedState:
         return {f"schedule_{place}": schedule for place, schedule in enumerate(schedules)}
 
     def _show_schedules(self) -> None:
-        """One that the user steps may be saved before the next update."""
+        """Shows a schedule that the user has stepped, which may be saved before the next update."""
         driven, schedules = self._driver.schedules(), self._schedules()
         names = [x for x in schedules.keys() & self._shown.keys() if schedules[x] not in driven]
         for name in names if names and not self._loaded() else ():
             self._shown[name] = _as_bytes(schedules[name])
             get_backend("mindspore").write(self._numbers[name], self._shown[name])
 
-    def _show_slots(self, edit: Edit, cell: Any) -> None:
-        """They are made now, so that a checkpoint can be loaded before the first step."""
+    def _show_slots(self, edit: Edit, cell: nn.Optimizer) -> None:
+        """Makes any missing slots too, so that a checkpoint can be loaded before the first step."""
         backend, update_of = get_backend("mindspore"), self._store.recipe.update_of
         records = edit.expose_slots()
         for name in self._slot_names:
@@ -119,6 +121,6 @@ def _as_bytes(schedule: LRScheduler) -> np.ndarray:
     return np.frombuffer(text.ljust(_SCHEDULE_BYTES), np.uint8).copy()
 
 
-def _register(cell: Any, name: str, parameter: Any) -> None:
+def _register(cell: nn.Optimizer, name: str, parameter: Parameter) -> None:
     parameter.name = name
     cell.insert_param_to_cell(name, parameter, check_name_contain_dot=False)

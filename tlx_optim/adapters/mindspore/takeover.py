@@ -1,4 +1,4 @@
-"""Read an optimizer of mindspore.nn."""
+"""Read a MindSpore optimizer, for `from_native`. `Origin` says what each function is for."""
 
 from typing import Any
 
@@ -35,13 +35,13 @@ _COUNTERPARTS = {
         ours.Adafactor, "beta_2_decay=decay_rate eps d=clip_threshold", _FACTORS
     ),
 }
-#: It is not an argument: the kernel has it built in.
+#: MindSpore's Adagrad has this epsilon built into its kernel.
 _ADAGRAD_EPS = 1e-8
-#: Nor are the limit of AdaFactor's relative step, and what that gains in each step of a warmup.
+#: Built into AdaFactor: the largest relative step, and its rise in each step of a warm-up.
 _RELATIVE_STEP, _WARMUP_SLOPE = 1e-2, 1e-6
 
 
-def read(optimizer: Any, model_weights: Weights) -> Takeover:
+def read(optimizer: nn.Optimizer, model_weights: Weights) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     arguments = getattr(optimizer, "init_args", {})
     unsupported = {
@@ -79,7 +79,7 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     return Takeover(counterpart.kind, weights)
 
 
-def settings_of(optimizer: Any) -> Any:
+def settings_of(optimizer: nn.Optimizer) -> object:
     rates = optimizer.learning_rate if optimizer.is_group_lr else [optimizer.learning_rate]
     rates = [x.learning_rate if isinstance(x, private.ConstantRateCell) else x for x in rates]
     names = [*_COUNTERPARTS[type(optimizer)].hyperparameters.values(), "weight_decay", "loss_scale"]
@@ -87,12 +87,12 @@ def settings_of(optimizer: Any) -> Any:
     return [_plain(x) if isinstance(x, Tensor | float) else key for key, x in values.items()]
 
 
-def progress_of(optimizer: Any) -> int:
+def progress_of(optimizer: nn.Optimizer) -> int:
     return int(optimizer.global_step.asnumpy()[0])
 
 
-def loaded_state_of(optimizer: Any) -> None:
-    """A load shows in the count."""
+def loaded_state_of(optimizer: nn.Optimizer) -> None:
+    """MindSpore leaves no trace of a load, apart from the count that `progress_of` returns."""
 
 
 def _plain(value: Any) -> Any:
@@ -102,16 +102,16 @@ def _plain(value: Any) -> Any:
     return as_written(array) if array.size == 1 else tuple(map(as_written, array))
 
 
-def _weight_decay(optimizer: Any, place: int) -> float:
-    if isinstance(optimizer, nn.AdaFactor):  # It spares no weight, and ignores its groups.
+def _weight_decay(optimizer: nn.Optimizer, place: int) -> float:
+    if isinstance(optimizer, nn.AdaFactor):  # It decays every weight, and ignores its groups.
         return _plain(optimizer.weight_decay) if optimizer.weight_decay_flag else 0.0
-    # With no groups, the flags spare every weight that has "gamma" or "beta" in its name.
+    # With no groups, MindSpore does not decay a weight that has "gamma" or "beta" in its name.
     if not optimizer.decay_flags[place]:
         return 0.0
     return _plain(optimizer.weight_decay[place] if optimizer.is_group else optimizer.weight_decay)
 
 
-def _rates(optimizer: Any) -> list[LearningRate]:
+def _rates(optimizer: nn.Optimizer) -> list[LearningRate]:
     if isinstance(optimizer, nn.AdaFactor):
         rate = PerUpdate(_warmup, int) if optimizer.warmup_init else _RELATIVE_STEP
         return [rate] * len(optimizer.parameters)
@@ -125,7 +125,7 @@ def _warmup(updates: int) -> float:
     return _WARMUP_SLOPE * (updates + 1)
 
 
-def _rate(source: Any) -> LearningRate:
+def _rate(source: Tensor | nn.Cell) -> LearningRate:
     if isinstance(source, private.ConstantRateCell):
         source = source.learning_rate
     if isinstance(source, Tensor):
@@ -133,7 +133,7 @@ def _rate(source: Any) -> LearningRate:
     return PerUpdate(source, lambda step: Tensor([step], mindspore.int32))
 
 
-def _warn_of_kernel_faults(optimizer: Any) -> None:
+def _warn_of_kernel_faults(optimizer: nn.Optimizer) -> None:
     if optimizer.target != "CPU":
         return
     if isinstance(optimizer, nn.Momentum) and optimizer.use_nesterov:
@@ -146,5 +146,5 @@ def _warn_of_kernel_faults(optimizer: Any) -> None:
         return
     warn(
         f"MindSpore's CPU kernel for {type(optimizer).__name__} {fault}. tlx_optim follows "
-        "MindSpore's documentation, so the run may part from the framework's."
+        "MindSpore's documentation, so the run may differ from the framework's."
     )

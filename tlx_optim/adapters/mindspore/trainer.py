@@ -1,7 +1,6 @@
 """Our optimizer as a `mindspore.nn.Optimizer`."""
 
 import inspect
-from collections.abc import Sequence
 from typing import Any
 
 import mindspore
@@ -13,15 +12,16 @@ from tlx_optim.adapters.takeover import as_written
 from tlx_optim.adapters.trainer import Driver, NativeAdapter, to_native_step
 from tlx_optim.backends.mindspore import private
 from tlx_optim.common import arguments
+from tlx_optim.common.aliases import Grads
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.state.store import Edit
 from tlx_optim.step.pipeline import unscaled
 
 
 class MindSporeOptimizer(nn.Optimizer, NativeAdapter):
-    """Callbacks read and assign the `learning_rate` parameter. Each call passes an edit on."""
+    """What `to_native` gives for MindSpore. Callbacks may read and assign `learning_rate`."""
 
-    _shown: Any
+    _shown: np.float32
     _was_told_loss_scale = False
 
     def __init__(self, driver: Driver) -> None:
@@ -36,18 +36,18 @@ class MindSporeOptimizer(nn.Optimizer, NativeAdapter):
             self._show(edit, loaded=True)
         driver.store.attach(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_driver" in vars(self):
             self._driver.refuse_hyperparameter(name)
             if name == "loss_scale":
                 self._was_told_loss_scale = True
         super().__setattr__(name, value)
 
-    def construct(self, gradients: Sequence[Any]) -> bool:
+    def construct(self, gradients: Grads) -> bool:
         to_native_step(self, gradients)
         return True
 
-    def _update(self, edit: Edit, gradients: Sequence[Any]) -> None:
+    def _update(self, edit: Edit, gradients: Grads) -> None:
         if len(gradients) != len(self.parameters):
             raise ValueError(
                 f"got {len(gradients)} gradients for {len(self.parameters)} parameters"
@@ -60,7 +60,7 @@ class MindSporeOptimizer(nn.Optimizer, NativeAdapter):
         left_out = [x.name for x in weights if x.requires_grad and id(x) not in by_weight]
         if left_out:
             raise ValueError(
-                f"{left_out[0]} was added or thawed after to_native, so the trainer takes no "
+                f"{left_out[0]} was added or unfrozen after to_native, so the trainer takes no "
                 "gradient for it. Call to_native again, and build a new Model with the result."
             )
         self._driver.update([by_weight.get(id(weight)) for weight in weights], weights)

@@ -1,4 +1,4 @@
-"""Read an optimizer of paddle.optimizer."""
+"""Read a Paddle optimizer, for `from_native`. `Origin` says what each function is for."""
 
 import inspect
 import math
@@ -16,7 +16,7 @@ from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, counterpart_of, refuse
 from tlx_optim.backends.paddle.models import lr_scale
 from tlx_optim.backends.paddle.private import Attributes
-from tlx_optim.common.aliases import Weights
+from tlx_optim.common.aliases import Weight, Weights
 from tlx_optim.ir.slots import RESIDUAL
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
@@ -47,30 +47,25 @@ _PLAIN = float, int, Tensor
 class _Group:
     """A Paddle group's settings. The optimizer's attributes hold those of the last group to run."""
 
-    def __init__(self, optimizer: Any, entries: Mapping[str, Any] | None) -> None:
-        self._optimizer, self._entries = optimizer, entries
-        self.weights = Attributes(optimizer).param_groups if entries is None else entries["params"]
-        self.clip = Attributes(optimizer).grad_clip if entries is None else entries["grad_clip"]
+    def __init__(self, optimizer: optim.Optimizer, entries: Mapping[str, Any] | None) -> None:
+        self._kind, self._hidden, self._entries = type(optimizer), Attributes(optimizer), entries
+        self.weights = self._hidden.param_groups if entries is None else entries["params"]
+        self.clip = self._hidden.grad_clip if entries is None else entries["grad_clip"]
 
-    def get(self, key: str, default: Any = None) -> Any:
-        optimizer = self._optimizer
-        if self._entries is not None and key in Attributes(optimizer).default_dict:
-            return self._entries.get(key, Attributes(optimizer).default_dict[key])
+    def get(self, key: str, default: object = None) -> Any:
+        if self._entries is not None and key in self._hidden.default_dict:
+            return self._entries.get(key, self._hidden.default_dict[key])
         # Only a class that takes no such argument may lack it.
-        if key in inspect.signature(type(optimizer)).parameters:
-            return getattr(Attributes(optimizer), key)
-        return getattr(Attributes(optimizer), key, default)
+        if key in inspect.signature(self._kind).parameters:
+            return getattr(self._hidden, key)
+        return getattr(self._hidden, key, default)
 
 
-def read(optimizer: Any, model_weights: Weights) -> Takeover:
-    counterpart = counterpart_of(optimizer, _COUNTERPARTS)
-    if not Attributes(optimizer).param_groups:
+def read(optimizer: optim.Optimizer, model_weights: Weights) -> Takeover:
+    counterpart, hidden = counterpart_of(optimizer, _COUNTERPARTS), Attributes(optimizer)
+    if not hidden.param_groups:
         raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")
-    listed = (
-        Attributes(optimizer).param_groups
-        if isinstance(Attributes(optimizer).param_groups[0], dict)
-        else [None]
-    )
+    listed = hidden.param_groups if isinstance(hidden.param_groups[0], dict) else [None]
     groups = [_Group(optimizer, entries) for entries in listed]
     accumulators = _accumulators(optimizer, [each for group in groups for each in group.weights])
     weights = []
@@ -79,17 +74,19 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
         for weight in group.weights:
             own = accumulators[weight.name]
             slots = {name: own[key] for name, key in counterpart.slots.items() if key in own}
-            if (master := Attributes(optimizer).master_weights.get(weight.name)) is not None:
+            master = hidden.master_weights.get(weight.name)
+            if master is not None:
                 slots[RESIDUAL] = np.array(master) - weight.astype("float32").numpy()
             values = shared | {"weight_decay": _weight_decay(optimizer, group, weight)}
-            lr, count = Attributes(optimizer).learning_rate, _count(own, shared)
+            lr, count = hidden.learning_rate, _count(own, shared)
             weights.append(TakenWeight(weight, values, lr, count, slots, lr_scale(weight), index))
     return Takeover(counterpart.kind, weights, _clip(optimizer, groups))
 
 
-def settings_of(optimizer: Any) -> Any:
-    groups = [each for each in Attributes(optimizer).param_groups if isinstance(each, dict)]
-    weights = [x for group in groups for x in group["params"]] or Attributes(optimizer).param_groups
+def settings_of(optimizer: optim.Optimizer) -> object:
+    hidden = Attributes(optimizer)
+    groups = [each for each in hidden.param_groups if isinstance(each, dict)]
+    weights = [x for group in groups for x in group["params"]] or hidden.param_groups
     values = [x for each in (vars(optimizer), *groups) for x in each.values()]
     parts = nn.clip.ClipGradBase, regularizer.WeightDecayRegularizer
     values += [getattr(x, "regularizer", None) for x in weights]
@@ -97,11 +94,7 @@ def settings_of(optimizer: Any) -> Any:
     return (
         # A beta may be a tensor, which its owner sets between steps.
         [x.tolist() if isinstance(x, Tensor) else x for x in values if isinstance(x, _PLAIN)],
-        [
-            id(Attributes(optimizer).learning_rate),
-            id(Attributes(optimizer).grad_clip),
-            id(optimizer.regularization),
-        ],
+        [id(hidden.learning_rate), id(hidden.grad_clip), id(optimizer.regularization)],
         [
             (lr_scale(x), id(getattr(x, "regularizer", 0)), getattr(x, "need_clip", 1))
             for x in weights
@@ -109,16 +102,18 @@ def settings_of(optimizer: Any) -> Any:
     )
 
 
-def progress_of(optimizer: Any) -> Any:
-    """Not every optimizer keeps a count, but each makes a new helper in each step."""
+def progress_of(optimizer: optim.Optimizer) -> object:
+    """Returns Paddle's `LayerHelper`, which each step replaces. Not every class keeps a count."""
     return optimizer.helper
 
 
-def loaded_state_of(optimizer: Any) -> int:
+def loaded_state_of(optimizer: optim.Optimizer) -> int:
     return id(Attributes(optimizer).accumulators_holder)
 
 
-def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) -> dict[str, Any]:
+def _hyperparameters(
+    optimizer: optim.Optimizer, counterpart: Counterpart, group: _Group
+) -> dict[str, Any]:
     unsupported = {
         "lazy_mode": group.get("lazy_mode"),
         "lr_ratio": group.get("lr_ratio"),
@@ -133,7 +128,7 @@ def _hyperparameters(optimizer: Any, counterpart: Counterpart, group: _Group) ->
     return found | {"convention": convention}
 
 
-def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
+def _weight_decay(optimizer: optim.Optimizer, group: _Group, weight: Weight) -> float:
     # A weight's own regularizer comes before the optimizer's. Groups set theirs in this way too.
     penalty = getattr(weight, "regularizer", None) or optimizer.regularization
     if isinstance(optimizer, optim.AdamW | optim.Lamb):
@@ -151,26 +146,30 @@ def _weight_decay(optimizer: Any, group: _Group, weight: Any) -> float:
     return float(Attributes(penalty).coeff)
 
 
-def _accumulators(optimizer: Any, weights: Weights) -> dict[str, dict[str, Any]]:
+def _accumulators(optimizer: optim.Optimizer, weights: Weights) -> dict[str, dict[str, Tensor]]:
     """Each weight's slots, by the weight's name and then by Paddle's name for the slot."""
-    owners = {weight.name: weight.name for weight in weights}
-    owners |= {master.name: name for name, master in Attributes(optimizer).master_weights.items()}
-    prefix = "" if Attributes(optimizer).name is None else f"{Attributes(optimizer).name}_"
-    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    hidden, owners = Attributes(optimizer), {weight.name: weight.name for weight in weights}
+    owners |= {master.name: name for name, master in hidden.master_weights.items()}
+    prefix = "" if hidden.name is None else f"{hidden.name}_"
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     # What set_state_dict() loads before the first step waits here, as "<weight>_<slot>_<number>".
     pattern = re.compile(rf"({'|'.join(map(re.escape, sorted(owners)[::-1]))})_(.+)_\d+")
-    for key, value in Attributes(optimizer).accumulators_holder.items():
-        if not (match := pattern.fullmatch(key)):
-            raise ValueError(f"the state loaded into this optimizer has {key!r}, of no weight here")
+    for key, value in hidden.accumulators_holder.items():
+        match = pattern.fullmatch(key)
+        if not match:
+            raise ValueError(f"the optimizer's loaded state has {key!r}, which fits no weight")
         found[owners[match[1]]][match[2].removeprefix(prefix)] = value
-    for slot, by_owner in Attributes(optimizer).accumulators.items():
+    for slot, by_owner in hidden.accumulators.items():
         for owner, value in by_owner.items():
             found[owners[owner]][slot.removeprefix(prefix)] = value
     return found
 
 
-def _count(accumulators: Mapping[str, Any], hyperparameters: Mapping[str, Any]) -> int:
-    """Once a power has run down to 0 this is too low, but the count then has no more effect."""
+def _count(accumulators: Mapping[str, Tensor], hyperparameters: Mapping[str, Any]) -> int:
+    """Returns the step count that a power of a beta implies.
+
+    Once the power has run down to 0 the result is too low, but the count has no effect by then.
+    """
     for key, beta, first in _POWERS:
         if key in accumulators and hyperparameters[beta]:
             power = np.array(accumulators[key]).reshape(-1)[:1]
@@ -180,7 +179,7 @@ def _count(accumulators: Mapping[str, Any], hyperparameters: Mapping[str, Any]) 
     return int(bool(accumulators))
 
 
-def _clip(optimizer: Any, groups: Sequence[_Group]) -> ours.GradClip | None:
+def _clip(optimizer: optim.Optimizer, groups: Sequence[_Group]) -> ours.GradClip | None:
     clip, *others = {_our_clip(optimizer, group.clip) for group in groups}
     excluded = any(
         not (getattr(weight, "need_clip", True) or weight.stop_gradient)
@@ -197,7 +196,7 @@ def _clip(optimizer: Any, groups: Sequence[_Group]) -> ours.GradClip | None:
     return clip
 
 
-def _our_clip(optimizer: Any, clip: Any) -> ours.GradClip | None:
+def _our_clip(optimizer: optim.Optimizer, clip: nn.clip.ClipGradBase) -> ours.GradClip | None:
     if type(clip) is nn.ClipGradByValue:
         return ours.ClipGradByValue(clip.min, clip.max)
     if type(clip) is nn.ClipGradByNorm:

@@ -13,12 +13,16 @@ from tlx_optim.interface.registry import get_backend
 from tlx_optim.state.store import Edit
 from tlx_optim.step.checks import check_weight_settings
 
+_Pairs = Sequence[tuple[Weight, Gradient]]
+
 _SCHEDULER = "LR_Scheduler"
 #: Attributes of every Paddle optimizer that this one would not act on, and ours for the same.
 _UNUSED = {"_grad_clip": "grad_clip", "regularization": "weight_decay"}
 
 
 class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
+    """What `to_native` gives for Paddle."""
+
     def __init__(self, driver: Driver) -> None:
         if not paddle.in_dynamic_mode():
             raise RuntimeError("to_native needs Paddle's dynamic mode: call disable_static()")
@@ -26,7 +30,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
         self._driver = driver
         driver.store.attach(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if "_driver" in vars(self):
             if name in _UNUSED and value is not None:
                 raise ValueError(
@@ -40,13 +44,13 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
         self._store.attach(self)
 
     @property
-    def _learning_rate(self) -> Any:
+    def _learning_rate(self) -> LRScheduler | float:
         """Paddle's callbacks step this if it is a scheduler of Paddle's, and set it if a float."""
         optimizer = self._driver.optimizer
         return optimizer.lr if isinstance(optimizer.lr, LRScheduler) else optimizer.current_lr
 
     @_learning_rate.setter
-    def _learning_rate(self, lr: Any) -> None:
+    def _learning_rate(self, lr: object) -> None:
         if hasattr(self, "_driver"):
             with self._store.edit() as edit:
                 self._driver.set_lr(edit, lr)
@@ -55,18 +59,18 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
         weights = self._store.params
         to_native_step(self, list(map(_gradient, weights)), weights)
 
-    def apply_gradients(self, params_grads: Sequence[tuple[Weight, Gradient]]) -> None:
+    def apply_gradients(self, params_grads: _Pairs) -> None:
         if params_grads:
             weights, grads = zip(*params_grads)
             to_native_step(self, grads, weights)
 
     def _apply_optimize(
-        self, loss: Any, startup_program: Any, params_grads: Any, param_group_idx: int = 0
+        self, loss: object, startup_program: object, params_grads: _Pairs, param_group_idx: int = 0
     ) -> None:
         """Paddle's wrappers of an optimizer call this with the pairs that they have collected."""
         self.apply_gradients(params_grads)
 
-    def _add_param_group(self, param_group: Any) -> None:
+    def _add_param_group(self, param_group: object) -> None:
         raise ValueError(
             "_add_param_group has no effect here: use optimizer.wrapped.add_param_group"
         )
@@ -90,11 +94,11 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
 
     def minimize(
         self,
-        loss: Any,
-        startup_program: Any = None,
-        parameters: Any = None,
-        no_grad_set: Any = None,
-    ) -> tuple[None, list[tuple[Any, Any]]]:
+        loss: object,
+        startup_program: object = None,
+        parameters: object = None,
+        no_grad_set: object = None,
+    ) -> tuple[None, _Pairs]:
         """Apply the gradients that `loss.backward()` has left, as Paddle's optimizers do."""
         if any(each is not None for each in (startup_program, parameters, no_grad_set)):
             raise ValueError("minimize() takes only the loss: params= gives the weights")
@@ -125,7 +129,7 @@ class PaddleOptimizer(paddle.optimizer.Optimizer, NativeAdapter):
 
 
 def _gradient(weight: Weight) -> Gradient:
-    """Paddle's mixed precision may sum a weight's gradients in float32, beside its `.grad`."""
+    """Returns `.grad`, or the float32 `main_grad` that Paddle's mixed precision keeps instead."""
     main = getattr(weight, "main_grad", None)
     return private.grad_of(weight) if main is None else main
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 import tlx_optim as ours
 from tlx_optim.adapters.torch.naming import (
     SHARED,
+    Entries,
     torch_naming,
     values_of,
     warn_of_newer_settings,
@@ -71,8 +72,8 @@ class DropIn(TorchAdapter):
     _kind: ClassVar[type[ours.Optimizer]]
     #: The class of torch's that this one stands in for, if there is one.
     _torch_class: ClassVar[Any] = None
-    defaults: dict[str, Any]
-    _all_groups: list[dict[str, Any]]
+    defaults: Entries
+    _all_groups: list[Entries]
     #: Whether a group came as a model or a dict, and so got names that the user did not ask for.
     _has_named_group = False
 
@@ -118,22 +119,22 @@ class DropIn(TorchAdapter):
         self._link(Driver(optimizer, step_schedules=True), naming)
         self._check_groups()
 
-    def _set_up(self, params: Params, values: dict[str, Any]) -> None:
+    def _set_up(self, params: Params, values: Entries) -> None:
         if self._torch_class is None:
             Optimizer.__init__(self, params, values)
         else:
             self._torch_class.__init__(self, params, **values)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Entries:
         own = {"_own_defaults": self._own_defaults, "_has_named_group": self._has_named_group}
         return super().__getstate__() | own
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Entries:
         packed = super().state_dict()
         warn_of_newer_settings(self._kind, self.param_groups)
         return packed
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Entries) -> None:
         """Its "params" may also be a model, or a dict of name to weight."""
         shared, is_built = self.defaults, "_driver" in vars(self)
         is_foreign = isinstance(param_group, dict) and self._naming.of(param_group) != self._naming
@@ -149,14 +150,14 @@ class DropIn(TorchAdapter):
             with (
                 self._with_or_without_names(param_group) if self._has_named_group else nullcontext()
             ):
-                # torch's classes would take a group with another algorithm for one of their own.
+                # torch's classes would check a group of another algorithm as one of their own.
                 if is_foreign:
                     Optimizer.add_param_group(self, param_group)
                 else:
                     super().add_param_group(param_group)
         finally:
             self.defaults = shared
-        if "_all_groups" in vars(self):  # So would their constructors.
+        if "_all_groups" in vars(self):  # Their constructors must not see such a group either.
             self._all_groups.append(
                 self.param_groups.pop() if is_foreign else self.param_groups[-1]
             )
@@ -164,14 +165,14 @@ class DropIn(TorchAdapter):
             self._check_groups()
 
     @contextmanager
-    def _with_or_without_names(self, group: dict[str, Any]) -> Iterator[None]:
+    def _with_or_without_names(self, group: Entries) -> Iterator[None]:
         """A block in which torch adds a group, which it does only if all or none have names."""
         if isinstance(group["params"], Iterator):
             group["params"] = list(group["params"])
         has_pairs = isinstance(group["params"], list | tuple) and tuple in map(
             type, group["params"]
         )
-        names: dict[str, Any] = {"param_names": []} if has_pairs or "param_names" in group else {}
+        names: Entries = {"param_names": []} if has_pairs or "param_names" in group else {}
         groups = self.param_groups
         self.param_groups = [{"params": each["params"], **names} for each in groups]
         try:
@@ -180,7 +181,7 @@ class DropIn(TorchAdapter):
             groups += self.param_groups[len(groups) :]
             self.param_groups = groups
 
-    def _in_torchs_form(self, group: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    def _in_torchs_form(self, group: Entries, defaults: Entries) -> Entries:
         """Converts a group such as `tlx_optim.groups` makes, and refuses an unknown key."""
         named = named_weights(group["params"], "a group's params", may_be_empty=True)
         known = [
@@ -208,14 +209,14 @@ class DropIn(TorchAdapter):
             )
         return group
 
-    def _defaults_of(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _defaults_of(self, group: Entries) -> Entries:
         """What a new group starts with. Options are the whole optimizer's, and stay out of it."""
         shared = {k: x for k, x in self.defaults.items() if k not in (*OPTIONS, _ADAMW_BETAS)}
         shared |= self._own_defaults
         naming = self._naming.of(group)
         if naming == self._naming:
             return shared
-        values, defaults = self._naming.read(shared), dict[str, Any]()
+        values, defaults = self._naming.read(shared), Entries()
         lr = values.pop("lr")
         own = Group.of(replace(self._naming.rule, **values), {"optimizer": group["optimizer"]})
         naming.write(defaults, values_of(lr, own.rule))
@@ -225,7 +226,7 @@ class DropIn(TorchAdapter):
         """The arguments of torch's class. A later release may have more than we spell out."""
         return list(signature(self._torch_class).parameters)
 
-    def _checked_arguments(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _checked_arguments(self, arguments: Mapping[str, Any]) -> Entries:
         """A constructor's arguments by name, with those of `**options` among them."""
         name, options = type(self).__name__, dict(arguments["options"])
         values = {key: x for key, x in arguments.items() if key not in ("self", "options")}
@@ -254,7 +255,7 @@ class DropIn(TorchAdapter):
         return _with_tuples(values)
 
 
-def _with_tuples(settings: Mapping[str, Any]) -> dict[str, Any]:
+def _with_tuples(settings: Mapping[str, Any]) -> Entries:
     """A config library's lists become tuples, which `torch.load(weights_only=True)` accepts."""
     return {
         key: tuple(x)

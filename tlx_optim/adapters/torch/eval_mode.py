@@ -31,7 +31,7 @@ _TRAINED, _AVERAGE = "trained_weight", "ema.set_aside"
 EVAL_KEYS = (_TRAINED, _AVERAGE)
 
 
-def is_in_eval_mode(entry: Any) -> bool:
+def is_in_eval_mode(entry: object) -> bool:
     """Whether a weight's state says that the model holds its average."""
     if not isinstance(entry, Mapping):
         return False
@@ -40,6 +40,7 @@ def is_in_eval_mode(entry: Any) -> bool:
 
 
 def enter(store: Store, state: State) -> None:
+    """Puts the averaged weights into the model, and the trained ones into `state`."""
     with _writing(store):
         for record, write_average in average_writers(store).items():
             entry = state[record.param]
@@ -55,7 +56,10 @@ def enter(store: Store, state: State) -> None:
 
 
 def leave(store: Store, state: State) -> None:
-    """Weights that were overwritten in eval mode, as by `load_best_model_at_end`, are kept."""
+    """Puts the trained weights back into the model.
+
+    A weight that was overwritten in eval mode, as by `load_best_model_at_end`, is kept instead.
+    """
     to_confirm = {}
     with _writing(store):
         for record in store.records.values():
@@ -86,8 +90,8 @@ def leave(store: Store, state: State) -> None:
                 _go_on_from_the_model(store, record, state[record.param])
 
 
-def _go_on_from_the_model(store: Store, record: Record, entry: dict[str, Any]) -> None:
-    """Take the weight that the model holds for the average."""
+def _go_on_from_the_model(store: Store, record: Record, entry: dict[str, Tensor]) -> None:
+    """Goes on training as if the weight that the model holds were the average."""
     weight, rule = record.param, store.recipe.update_of(record).rule
     if EMA in entry:
         entry[EMA] = _copy(weight, entry[EMA])
@@ -97,17 +101,18 @@ def _go_on_from_the_model(store: Store, record: Record, entry: dict[str, Any]) -
 
 
 def _are_near(store: Store, a: Tensor, b: Tensor) -> bool:
-    """Not equal, as a run may be resumed on a device that rounds the average in another way."""
+    """Allows for rounding, since a run may be resumed on another device."""
     backend: Any = store.backend
     distance, size = (float(backend.global_norm([x], 2)) for x in (a - b, b))
     return not distance > max(1e-6, torch.finfo(a.dtype).eps / 16) * size
 
 
-def _mark(entry: Mapping[str, Any]) -> Any:
+def _mark(entry: Mapping[str, Tensor]) -> Tensor | None:
+    """Returns the number whose sign tells the mode."""
     return entry.get(EMA_UPDATE, entry.get("weight_sum"))
 
 
-def _flip_mark(entry: Mapping[str, Any]) -> None:
+def _flip_mark(entry: Mapping[str, Tensor]) -> None:
     mark = _mark(entry)
     if mark is not None:
         mark.neg_()

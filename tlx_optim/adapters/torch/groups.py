@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from tlx_optim.adapters.torch.naming import Naming, plain_rate, values_of
+from tlx_optim.adapters.torch.naming import Entries, Naming, plain_rate, values_of
 from tlx_optim.adapters.trainer import refuse_second_schedule
 from tlx_optim.backends.torch.kernels import is_card
+from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.state.record import Record
@@ -17,10 +18,10 @@ from tlx_optim.state.settings import FIXED_ALGORITHM, Group, Settings, checked_l
 from tlx_optim.state.store import Edit, Store
 from tlx_optim.weights import check_tensor, label
 
-Groups = list[dict[str, Any]]
+Groups = list[Entries]
 
 
-def same(items: Iterable[Any], others: Sequence[Any]) -> bool:
+def same(items: Iterable[object], others: Sequence[object]) -> bool:
     """Whether both hold the very same objects."""
     items = items if type(items) is list else list(items)
     return len(items) == len(others) and all(map(is_, items, others))
@@ -28,18 +29,18 @@ def same(items: Iterable[Any], others: Sequence[Any]) -> bool:
 
 @dataclass
 class _Seen:
-    """A group when both sides last agreed. What differs from this, on either side, is an edit."""
+    """A group as it was when torch's dict and the store last agreed. Any difference is an edit."""
 
-    entries: dict[str, Any]
-    params: list[Any]
-    values: dict[str, Any]
+    entries: Entries
+    params: list[Weight]
+    values: Entries
     rule: Rule | None
     naming: Naming
     #: The hyperparameters as `entries` last had them, and as they were read. A rate is always read.
-    _given: Sequence[Any] = ()
-    _read: dict[str, Any] = field(default_factory=dict)
+    _given: Sequence[object] = ()
+    _read: Entries = field(default_factory=dict)
 
-    def read(self, shared: Naming, with_rate: bool) -> dict[str, Any]:
+    def read(self, shared: Naming, with_rate: bool) -> Entries:
         naming = self.naming
         if naming != shared.of(self.entries):
             raise ValueError(FIXED_ALGORITHM)
@@ -51,20 +52,22 @@ class _Seen:
         return {"stacked": self.entries.get("stacked"), **self._read, "lr": rate}
 
 
-def _values(rate: float, group: Group) -> dict[str, Any]:
+def _values(rate: float, group: Group) -> Entries:
     """Returns a group's settings as `_Seen.read` gives them."""
     return {"stacked": group.stacked, **values_of(rate, group.rule)}
 
 
-def _is_immutable(value: Any) -> bool:
+def _is_immutable(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_immutable, value))
     return isinstance(value, int | float | str | None)
 
 
 class GroupsLink:
-    def __init__(self, store: Store, naming: Naming, views: dict[Any, View]) -> None:
-        """`views` has those of the weights that came with their model."""
+    """Passes the edits of `param_groups` to the store (`take_*`), and the store's back (`show`)."""
+
+    def __init__(self, store: Store, naming: Naming, views: dict[Weight, View]) -> None:
+        """`views` describes the weights that were passed as a model."""
         self._store, self._naming, self._views = store, naming, views
         self._seen: list[_Seen] = []
         #: The records whose weights the groups list.
@@ -103,7 +106,7 @@ class GroupsLink:
         self._seen, self.records = seen, [record for record, _, _ in members]
         edit.set_weights(members)
 
-    def rates_on_cards(self) -> dict[int, Any]:
+    def rates_on_cards(self) -> dict[int, Tensor]:
         """The groups' learning rates that are tensors on a card. A step leaves them there."""
         rates = {}
         for place, seen in enumerate(self._seen):
@@ -191,7 +194,7 @@ class GroupsLink:
             seen.entries["params"] = list(seen.params)
 
     def _members(self, groups: Groups) -> list[tuple[Record, int, str | None]]:
-        """Each weight's record, group and name. The rest is checked once it has a gradient."""
+        """Returns each weight's record, group and name. Its first step checks it further."""
         backend: Any = self._store.backend
         known = {id(record.param): record for record in self._store.records.values()}
         members: dict[int, tuple[Record, int, str | None]] = {}
@@ -219,7 +222,7 @@ class GroupsLink:
         return list(members.values())
 
     def _pass_views_on(self, groups: Groups, known: Mapping[int, Record]) -> None:
-        """A weight that takes the place of a model's weight belongs to the same layer.
+        """Gives a weight that has replaced one of a model's the view of that one.
 
         Accelerate puts FSDP2's shards in place of the weights, and DeepSpeed float32 copies of the
         trainable ones.
@@ -236,12 +239,12 @@ class GroupsLink:
                 self._views[weight] = views[old]
 
 
-def as_real(tensor: Any) -> Any:
+def as_real(tensor: Tensor) -> Tensor:
     """A complex weight is trained as its real and imaginary parts, as torch.optim trains it."""
     return torch.view_as_real(tensor.to_dense().resolve_conj())
 
 
-def _edited(settings: Settings, edits: list[dict[str, Any]]) -> Settings:
+def _edited(settings: Settings, edits: list[Entries]) -> Settings:
     """Returns `settings` with each group's edits.
 
     The first group that follows the shared rate sets it. A group that then differs gets its own.

@@ -1,6 +1,6 @@
 """What our settings and slots are called in a torch optimizer's `param_groups` and `state`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
 from inspect import signature
@@ -11,12 +11,16 @@ import torch
 
 import tlx_optim as ours
 from tlx_optim.common import versions
+from tlx_optim.common.aliases import Number
 from tlx_optim.common.warn import warn
 from tlx_optim.kernels.native import is_built_in
 from tlx_optim.rule import Rule, hyperparameters, rule_name, without_idle_options
 from tlx_optim.rules.muon import MuonRule
 from tlx_optim.rules.sgd import SGDRule
 from tlx_optim.state.algorithms import default_rule, optimizer_class
+
+#: A parameter group, a weight's state or a whole state dict, in torch's form.
+Entries = dict[str, Any]
 
 #: The classes that both libraries have.
 SHARED: dict[type, type[ours.Optimizer]] = {
@@ -46,7 +50,7 @@ _SLOTS = {
     "peak": "exp_inf",
     "accumulator": "sum",
 }
-_OWN_SLOTS = {
+_OWN_SLOTS: dict[type, dict[str, str]] = {
     ours.RMSprop: {"mean_square": "square_avg", "mean": "grad_avg"},
     ours.Adadelta: {"mean_square": "square_avg"},
     ours.Adafactor: {
@@ -55,7 +59,7 @@ _OWN_SLOTS = {
         "column_mean_square": "col_var",
     },
 }
-_OWN_KEYS = {
+_OWN_KEYS: dict[type, dict[str, str]] = {
     ours.RMSprop: {"rho": "alpha"},
     ours.Adafactor: {"beta_2_decay": "beta2_decay"},
     ours.Muon: {"ns_eps": "eps", "eps": "adamw_eps", "scale": "adjust_lr_fn"},
@@ -70,13 +74,13 @@ _SPELLINGS = {
     ]
 }
 #: A setting that torch's class follows from some release on. Earlier ones load it and ignore it.
-_NEWER_SETTINGS: dict[Any, tuple[str, Any, str]] = {
+_NEWER_SETTINGS: dict[type, tuple[str, object, str]] = {
     ours.Adam: ("decoupled_weight_decay", True, "2.7"),
     ours.Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split", "use_muon")
-_OWN_EXTRAS: dict[Any, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
+_OWN_EXTRAS: dict[type, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
 #: Before torch 2.7 the class alone decides that, whatever a group says.
 ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
 if not ADAM_CAN_DECOUPLE:
@@ -84,9 +88,13 @@ if not ADAM_CAN_DECOUPLE:
 
 
 class Naming:
-    """The names of torch.optim if `like_torch`, and else ours. The betas are always one tuple."""
+    """Translates between one rule's hyperparameters and slots, and the keys in torch's dicts.
 
-    def __init__(self, kind: Any, rule: Rule, *, like_torch: bool) -> None:
+    With `like_torch` the keys are those of torch.optim, such as "exp_avg". Otherwise they are our
+    own names. Either way the betas are one tuple, which is what torch's schedulers look for.
+    """
+
+    def __init__(self, kind: type, rule: Rule, *, like_torch: bool) -> None:
         self.like_torch, self.rule = like_torch, rule
         self._is_torchs = like_torch and kind in SHARED.values()
         values = hyperparameters(rule)
@@ -134,11 +142,11 @@ class Naming:
     def slot(self, name: str) -> str:
         return self._slots.get(name, name)
 
-    def slots_in(self, entry: Mapping[str, Any]) -> dict[str, Any]:
+    def slots_in(self, entry: Mapping[str, Any]) -> Entries:
         """The slots in a weight's state, under our names."""
         return {name: entry[key] for name, key in self._slots.items() if entry.get(key) is not None}
 
-    def read(self, group: Mapping[str, Any]) -> dict[str, Any]:
+    def read(self, group: Mapping[str, Any]) -> Entries:
         """A whole group's rate and hyperparameters, as plain values under our names."""
         for key, value in self.fixed.items():
             if bool(group.get(key, value)) is not value:
@@ -152,12 +160,14 @@ class Naming:
         values["lr"] = plain_rate(values["lr"])
         return without_idle_options(values | betas | {x: bool(values[x]) for x in self._flags})
 
-    def read_betas(self, betas: Any) -> dict[str, Any]:
+    def read_betas(self, betas: Sequence[Number]) -> Entries:
         if len(betas) != len(self._betas):
             raise ValueError(f"betas must be {len(self._betas)} numbers: {betas}")
         return dict(zip(self._betas, map(_plain, betas)))
 
-    def write(self, group: dict[str, Any], values: Mapping[str, Any], names: Any = None) -> None:
+    def write(
+        self, group: Entries, values: Mapping[str, Any], names: Iterable[str] | None = None
+    ) -> None:
         """Put those of `values` that `names` lists into `group`, or else all."""
         for name in values if names is None else names:
             key, value = self._keys.get(name, "betas"), values[name]
@@ -173,15 +183,15 @@ class Naming:
 
 
 @cache
-def _naming(kind: Any, like_torch: bool) -> Naming:
+def _naming(kind: type, like_torch: bool) -> Naming:
     return Naming(kind, default_rule(kind), like_torch=like_torch)
 
 
-def torch_naming(kind: Any) -> Naming:
+def torch_naming(kind: type) -> Naming:
     return _naming(kind, True)
 
 
-def warn_of_newer_settings(kind: Any, groups: Iterable[Mapping[str, Any]]) -> None:
+def warn_of_newer_settings(kind: type, groups: Iterable[Mapping[str, Any]]) -> None:
     if kind not in _NEWER_SETTINGS:
         return
     key, value, release = _NEWER_SETTINGS[kind]
@@ -199,12 +209,12 @@ def _as_ours(key: str, value: Any) -> Any:
     raise ValueError(f"{key} must be one of {[x for _, x in _SPELLINGS[key]]}, got {value!r}")
 
 
-def values_of(lr: float, rule: Rule) -> dict[str, Any]:
+def values_of(lr: float, rule: Rule) -> Entries:
     return {"lr": lr, **hyperparameters(rule)}
 
 
-def plain_rate(value: Any) -> Any:
-    """A decay to 0, such as `LinearLR`'s, may end just below it by rounding."""
+def plain_rate(value: Number) -> Number:
+    """Returns a group's "lr" as a float. A decay such as `LinearLR` may round to just below 0."""
     rate = _plain(value)
     return 0.0 if isinstance(rate, float) and -_ROUNDING < rate < 0 else rate
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.adapters.torch.naming import plain_rate
+from tlx_optim.adapters.torch.naming import Entries, plain_rate
+from tlx_optim.common.aliases import Number
 from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.state.recipe import checked_hooks
 from tlx_optim.state.store import Edit, Store
@@ -39,7 +40,7 @@ class GroupOptions:
     def __init__(self, store: Store) -> None:
         self._store = store
         #: What the groups held when they were last read. Any other value is an edit.
-        self._seen: dict[str, Any] = {}
+        self._seen: Entries = {}
         self._checked_scales = {1.0}
 
     def check_new_group(self, group: Mapping[str, Any]) -> None:
@@ -47,9 +48,7 @@ class GroupOptions:
             if not _is_same(name, group[name], self._value(name)):
                 raise _not_for_a_group(name, self._store)
 
-    def take_edits(
-        self, edit: Edit, groups: Sequence[dict[str, Any]], state: Mapping[Any, Any]
-    ) -> None:
+    def take_edits(self, edit: Edit, groups: Sequence[Entries], state: Mapping[Any, Any]) -> None:
         for name in OPTION_KEYS.intersection(key for group in groups for key in group):
             now = self._value(name)
             seen = self._seen.get(name, now)
@@ -66,7 +65,7 @@ class GroupOptions:
                 if name in group:
                     group[name] = now
 
-    def check_lr_scales(self, groups: Sequence[dict[str, Any]], default_lr: Any, key: str) -> None:
+    def check_lr_scales(self, groups: Sequence[Entries], default_lr: Number, key: str) -> None:
         """Raise if nobody applies a group's "lr_scale" to its "lr".
 
         timm's schedulers and many loops do, so applying it here too would count it twice.

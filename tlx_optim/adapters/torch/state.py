@@ -8,7 +8,7 @@ import dataclasses
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -19,11 +19,11 @@ import numpy as np
 import torch
 
 from tlx_optim.adapters.torch.groups import as_real, same
-from tlx_optim.adapters.torch.naming import Naming
+from tlx_optim.adapters.torch.naming import Entries, Naming
 from tlx_optim.adapters.torch.watched import EVERY_KEY, WatchedEntry, WatchedState
 from tlx_optim.backends.torch import shards
 from tlx_optim.common import arguments
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.ir.blocks import block_count
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE, FULL, Update
@@ -31,6 +31,7 @@ from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.state.record import Record
 from tlx_optim.state.store import Edit, Store
 
+#: A torch optimizer's `state`: the entries of each weight, and whatever else users put there.
 State = dict[Any, Any]
 
 _SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
@@ -57,17 +58,19 @@ class _Fingerprint:
             and list(map(_DATA_PTR, self._numbers)) == self._addresses
         )
 
-    def _values_now(self) -> list[Any]:
+    def _values_now(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._dicts)))
 
 
 class StateLink:
+    """Passes the edits of `state` to the store (`take_edits`), and the store's back (`show`)."""
+
     #: Whether `eval()` has put the averaged weights into the model, and the trained ones here.
     is_in_eval_mode = False
 
     def __init__(self, store: Store, naming: Naming) -> None:
         self._store, self._naming = store, naming
-        #: For the key of each number that a weight may have: those of all the weights.
+        #: For each key such as "step": a vector with every weight's value.
         self._table: dict[str, np.ndarray] = {}
         self._table_shown = b""
         self.is_exposed = False
@@ -83,7 +86,7 @@ class StateLink:
         self._has_released = False
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        """The optimizer may outlive its adapter, and must not keep the counts of released slots."""
+        """Takes the last edits, since the optimizer may outlive its adapter."""
         if vars(self).get("_has_released") and not is_finalizing():
             with suppress(TypeError, ValueError), self._store.edit(sync=False) as edit:
                 self.take_edits(edit, self._state)
@@ -97,11 +100,11 @@ class StateLink:
             self._watch_entry(state.get(param), param)
         self.release(EVERY_KEY)
 
-    def _watch_entry(self, entry: Any, param: Tensor) -> None:
+    def _watch_entry(self, entry: object, param: Tensor) -> None:
         if isinstance(entry, WatchedEntry):
             entry.on_edit = partial(_on_edit, weakref.ref(self), param)
 
-    def release(self, param: Any) -> None:
+    def release(self, param: Weight) -> None:
         """Let go of the slots that a weight's entry has lost, so that their memory is freed now.
 
         Their replacements are neither read nor checked, as a copy may still be filling them.
@@ -128,7 +131,7 @@ class StateLink:
         return [*self._numbers(record), *self._slot_keys(record)]
 
     def key_of(self, record: Record, name: str, slot: Tensor) -> str:
-        """Codes have a key of their own, so that torch's optimizers never take them for values."""
+        """Returns a slot's key. 8-bit codes have their own, so torch never reads them as values."""
         whole = name.removesuffix(SCALES)
         suffix = _CODES if slot.dtype in _CODE_DTYPES else name[len(whole) :]
         return self.naming_of(record).slot(whole) + suffix
@@ -140,7 +143,7 @@ class StateLink:
         keys = {naming.slot(x) + key: x + name for x in update.slots for key, name in forms}
         return keys | {naming.slot(RESIDUAL): RESIDUAL}
 
-    def slots_in(self, record: Record, entry: Mapping[str, Any]) -> dict[str, Any]:
+    def slots_in(self, record: Record, entry: Entries) -> dict[str, Tensor]:
         """The slots in a weight's entry, as values or as codes, under our names."""
         plain = {key.removesuffix(_CODES): x for key, x in entry.items() if isinstance(key, str)}
         return self.naming_of(record).slots_in(plain)
@@ -162,10 +165,14 @@ class StateLink:
             self.show(state, everything=True)
 
     def look_again(self) -> None:
+        """Makes the next `take_edits` read every entry."""
         self._fingerprint = None
 
     def take_edits(self, edit: Edit, state: State, *, loaded: bool = False) -> None:
-        """`loaded`: every entry must be whole, and its tensors are not ours to overwrite."""
+        """Passes changed slots and counts on to the store.
+
+        With `loaded` they come from a state dict, so each entry must be complete, and is copied.
+        """
         rules = [rule for _, rule in self._store.settings.groups]
         if not same(rules, self._rules):
             self._follow(rules, state)
@@ -189,12 +196,10 @@ class StateLink:
                 taken.append((record, slots))
         for record, slots in taken:
             edit.set_slots(record, slots)
-        new, is_recounted = (
-            old._replace(counts=counts, numbers=numbers),
-            (counts != old.counts).any(),
-        )
-        # The counts may not tell the number of updates, by which an average catches up. Its own
-        # number does, and is negative in eval mode.
+        new = old._replace(counts=counts, numbers=numbers)
+        is_recounted = (counts != old.counts).any()
+        # `ema=` needs the number of updates, which the counts may not tell. The average's own
+        # number does tell it, and is negative in eval mode.
         last_average = int(np.max(np.abs(numbers.get(EMA_UPDATE, 0))))
         if last_average and (loaded or is_recounted):
             new = new.at_iteration(last_average)
@@ -229,7 +234,7 @@ class StateLink:
         )
 
     def _follow(self, rules: list[Rule], state: State) -> None:
-        """torch keeps a slot that is switched off, and goes on with it if that is switched on."""
+        """Notes new rules. As in torch, a slot that they switch off stays in `state` for later."""
         other_slots = any(
             new is not old and new.slots().keys() != old.slots().keys()
             for new, old in zip(rules, self._rules)
@@ -240,9 +245,8 @@ class StateLink:
             self.look_again()
         self._rules = rules
 
-    def _count(
-        self, record: Record, rule: Rule, entry: Mapping[str, Any], old: int, loaded: bool
-    ) -> int:
+    def _count(self, record: Record, rule: Rule, entry: Entries, old: int, loaded: bool) -> int:
+        """Returns the number of updates that a weight's entry implies. `old` is the store's."""
         what, naming = f"the state of {record.label}", self.naming_of(record)
         # An average that a state lacks starts now.
         numbers, needed = self._numbers(record), list(map(naming.slot, rule.slots()))
@@ -267,13 +271,13 @@ class StateLink:
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}")
         return count
 
-    def _has_other_slots(self, record: Record, entry: Mapping[str, Any]) -> bool:
-        """Which slots a matrix rule keeps depends on how it saw the weight."""
+    def _has_other_slots(self, record: Record, entry: Entries) -> bool:
+        """Whether the entry has the slots of a matrix rule that saw the weight in another way."""
         shared = self._store.settings.groups[record.group].rule
         return isinstance(shared, MatrixRule) and bool(self.naming_of(record).slots_in(entry))
 
     def _edited_slots(
-        self, record: Record, update: Update, entry: Mapping[str, Any], loaded: bool
+        self, record: Record, update: Update, entry: Entries, loaded: bool
     ) -> dict[str, Tensor] | None:
         """The slots that `entry` stands for, if they are not those that were shown."""
         backend: Any = self._store.backend
@@ -351,7 +355,7 @@ class StateLink:
             return torch.from_numpy(cell)
 
 
-def saved_entry(entry: Any) -> Any:
+def saved_entry(entry: Entries) -> Entries:
     """A weight's entry as a state dict holds it.
 
     torch's SGD and Muon cannot read 8-bit codes, and would start a missing momentum from zero. With
@@ -361,14 +365,14 @@ def saved_entry(entry: Any) -> Any:
     return entry | {_BUFFER: {}} if is_coded else entry
 
 
-def _on_edit(link: weakref.ref[StateLink], param: Any, *_: Any) -> None:
-    """The reference is weak, or else `del optimizer` would wait for the garbage collector."""
+def _on_edit(link: weakref.ref[StateLink], param: Weight, *_: object) -> None:
+    """Holds the link weakly, or else `del optimizer` would wait for the garbage collector."""
     alive = link()
     if alive is not None:
         alive.release(param)
 
 
-def _step_dtype() -> Any:
+def _step_dtype() -> type[np.floating]:
     return np.float64 if torch.get_default_dtype() == torch.float64 else np.float32
 
 
@@ -386,7 +390,7 @@ def _as_scales(given: Tensor, record: Record, copy: bool, what: str) -> Tensor:
     return given.detach().clone() if copy or given.is_inference() else given
 
 
-def _as_slot(given: Any, record: Record, slot: StoredSlot, copy: bool, what: str) -> Tensor:
+def _as_slot(given: Tensor, record: Record, slot: StoredSlot, copy: bool, what: str) -> Tensor:
     """`given` in the weight's form. Its dtype, device and strides may still differ."""
     if slot.own_shape is not None:
         if given.shape != slot.shape:

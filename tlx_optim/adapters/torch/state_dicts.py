@@ -10,6 +10,7 @@ import torch
 from tlx_optim.adapters.torch.eval_mode import EVAL_KEYS
 from tlx_optim.adapters.torch.groups import Groups
 from tlx_optim.adapters.torch.options import OPTION_KEYS
+from tlx_optim.common.aliases import Weights
 from tlx_optim.common.fields import Fields
 from tlx_optim.ir.slots import every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE
@@ -25,7 +26,7 @@ SAVED_VIEWS = "tlx_optim_views"
 #: A group's key, which says that its stacks were seen as such. It serves where only the groups and
 #: the slots are kept, and tells those states from torch's own and from those of 0.2.0.
 SEES_STACKS = "sees_stacks"
-#: What a group says of its weights. It stays, unless the saved group says otherwise.
+#: Keys that describe a group's weights. A load keeps them if the saved group lacks them.
 _OF_WEIGHTS = ("use_muon", "stacked")
 _NAMES = "param_names"
 _BY_ORDER = 'To load by order, delete "param_names" from each group of the state.'
@@ -64,7 +65,7 @@ def _comparable_names(saved: Groups, groups: Groups) -> list[list[list[str]]]:
     return [[list(islice(names, len(x))) for x in side] for side, names in zip(sides, spelled)]
 
 
-def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[int]:
+def _places(saved: list[str], names: list[str], weights: Weights) -> list[int]:
     """The place of each weight among `saved`. Renamed ones go by order, if their shapes differ."""
     known = {name: place for place, name in enumerate(saved)}
     if len(known) < len(saved) or len(set(names)) < len(names):
@@ -82,7 +83,7 @@ def _places(saved: list[str], names: list[str], weights: Sequence[Any]) -> list[
 
 
 def saved_views(recipe: Recipe, records: Sequence[Record]) -> dict[int, Any]:
-    """Returns each weight's view, or nothing if all are torch's, so that such a state is too."""
+    """Returns each weight's view. If none says more than a shape, a state dict stays torch's."""
     if all(x.view is None or x.view == View.bare(x.shape) for x in records):
         return {}
     views = {place: view_to_save(recipe, x) for place, x in enumerate(records) if x.slots}
@@ -96,7 +97,7 @@ def groups_with_stacks(recipe: Recipe, records: Sequence[Record]) -> set[int]:
 
 
 def loaded_view(
-    recipe: Recipe, record: Record, slots: Mapping[str, Any], saved: Any | None, saw_stacks: bool
+    recipe: Recipe, record: Record, slots: Mapping[str, Any], saved: object, saw_stacks: bool
 ) -> View | None:
     """How the saved run saw a weight. A state that does not record it shows it by its slots."""
     group = recipe.settings.groups[record.group]
@@ -122,7 +123,9 @@ def loaded_view(
 def without_stale_average(
     state: Mapping[Any, Any], weights: Mapping[Any, Any], has_steps: bool
 ) -> Mapping[Any, Any]:
-    """torch.optim keeps the average of `ema=` as a key that it does not know, and never updates it.
+    """Returns `state` without the average of `ema=`, if torch.optim has trained on since.
+
+    torch.optim keeps the average as a key that it does not know, and never updates it.
 
     Args:
         state: Each weight's entry.

@@ -1,9 +1,10 @@
-"""Read an optimizer of torch.optim."""
+"""Read a torch optimizer, for `from_native`. `Origin` says what each function is for."""
 
 from collections import defaultdict
 from typing import Any
 
 from torch import Tensor, finfo
+from torch.optim import Optimizer
 
 import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
@@ -17,8 +18,8 @@ from tlx_optim.state.settings import LearningRate
 class ScheduledRate:
     """The rate that a torch scheduler, which the user goes on stepping, writes to its groups."""
 
-    def __init__(self, optimizer: Any) -> None:
-        #: What sets the rate, as far as we can see.
+    def __init__(self, optimizer: Optimizer) -> None:
+        #: The optimizer stands for its scheduler, which it does not know.
         self.schedule = optimizer
         self.groups: list[int] = []
 
@@ -26,13 +27,14 @@ class ScheduledRate:
         rate, *others = {plain_rate(self.schedule.param_groups[i]["lr"]) for i in self.groups}
         if others:
             raise RuntimeError(
-                f"the torch groups {self.groups} shared one learning rate at the takeover, and "
-                "their scheduler has now parted them. Set each group's lr in opt.param_groups."
+                f"the torch groups {self.groups} shared one learning rate when from_native was "
+                "called, and their scheduler now gives them different ones. Set each group's lr in "
+                "opt.param_groups."
             )
         return rate
 
 
-def read(optimizer: Any, model_weights: Weights) -> Takeover:
+def read(optimizer: Optimizer, model_weights: Weights) -> Takeover:
     kind, groups = counterpart_of(optimizer, SHARED), optimizer.param_groups
     unsupported = {
         "a step hook": _has_hooks(optimizer),
@@ -63,8 +65,8 @@ def read(optimizer: Any, model_weights: Weights) -> Takeover:
     return Takeover(kind, weights)
 
 
-def settings_of(optimizer: Any) -> Any:
-    def plain(value: Any) -> Any:
+def settings_of(optimizer: Optimizer) -> object:
+    def plain(value: object) -> object:
         if isinstance(value, tuple | list):
             return list(map(plain, value))
         return value.item() if isinstance(value, Tensor) else value
@@ -84,7 +86,7 @@ def settings_of(optimizer: Any) -> Any:
     ]
 
 
-def progress_of(optimizer: Any) -> int:
+def progress_of(optimizer: Optimizer) -> int:
     """SGD keeps no count, so a hook counts the steps from the first call on."""
     for hook in private.step_hooks(optimizer):
         if isinstance(hook, _StepCounter):
@@ -93,8 +95,8 @@ def progress_of(optimizer: Any) -> int:
     return 0
 
 
-def stand_in_for(optimizer: Any) -> Any:
-    """A copy without the state, if a setting is a tensor, which the user may go on filling."""
+def stand_in_for(optimizer: Optimizer) -> Optimizer | None:
+    """Returns a copy without the state if a setting is a tensor, which the user may change."""
     values = private.tree_leaves(
         [group.get(k) for group in optimizer.param_groups for k in optimizer.defaults]
     )
@@ -105,19 +107,19 @@ def stand_in_for(optimizer: Any) -> Any:
     return stand_in
 
 
-def loaded_state_of(optimizer: Any) -> int:
+def loaded_state_of(optimizer: Optimizer) -> int:
     return id(optimizer.state)
 
 
 class _StepCounter:
     steps = 0
 
-    def __call__(self, *_: Any) -> None:
+    def __call__(self, *_: object) -> None:
         self.steps += 1
 
 
-def _adafactor_eps(optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
-    """None is the epsilon of a weight's dtype in torch, and of float32 or float64 here."""
+def _adafactor_eps(optimizer: Optimizer, group: dict[str, Any]) -> tuple[float | None, ...]:
+    """Spells out eps[0]=None, which for torch is the epsilon of the weight's own dtype."""
     least, *rest = group["eps"]
     dtypes = {weight.dtype for weight in group["params"]}
     if least is None and dtypes:
@@ -128,11 +130,11 @@ def _adafactor_eps(optimizer: Any, group: dict[str, Any]) -> tuple[Any, ...]:
     return least, *rest
 
 
-def _has_hooks(optimizer: Any) -> bool:
+def _has_hooks(optimizer: Optimizer) -> bool:
     return not all(isinstance(hook, _StepCounter) for hook in private.step_hooks(optimizer))
 
 
-def _rates(optimizer: Any) -> list[LearningRate]:
+def _rates(optimizer: Optimizer) -> list[LearningRate]:
     """A scheduler leaves "initial_lr" in each group. Groups that it treats alike share a rate."""
     scheduled: dict[tuple[float, float], ScheduledRate] = {}
     rates: list[LearningRate] = []

@@ -12,12 +12,8 @@ import torch
 
 from tlx_optim.adapters.torch import eval_mode, scaler
 from tlx_optim.adapters.torch.groups import Groups, GroupsLink, as_real
-from tlx_optim.adapters.torch.naming import Naming, values_of
-from tlx_optim.adapters.torch.options import (
-    OPTION_KEYS,
-    SAVED_OPTIONS,
-    GroupOptions,
-)
+from tlx_optim.adapters.torch.naming import Entries, Naming, values_of
+from tlx_optim.adapters.torch.options import OPTION_KEYS, SAVED_OPTIONS, GroupOptions
 from tlx_optim.adapters.torch.state import State, StateLink, saved_entry
 from tlx_optim.adapters.torch.state_dicts import (
     SAVED_VIEWS,
@@ -33,6 +29,7 @@ from tlx_optim.adapters.torch.wrappers import WrapperCheck
 from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
 from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.tracer import is_capturing
+from tlx_optim.common.aliases import Gradient, Weight
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.ir.update import EMA_UPDATE
@@ -49,11 +46,11 @@ from tlx_optim.weights import AlwaysTrained
 
 _GRAD = attrgetter("grad")
 _ON_MEMORY = ("slot_dtype", "residual", "in_backward")
-#: Most groups have none of these keys, and one look tells a step so.
+#: Most groups have none of these keys, so a step checks for all of them at once.
 _RARE_KEYS = OPTION_KEYS | {"lr_scale"}
 
 
-def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
+def _without_slots(given: Entries) -> Entries:
     """Drops the slots, which our own load writes. torch would copy them to the devices too."""
     state = dict(given["state"])
     for place, weight in enumerate(given[OWN_STATE]["weights"]):
@@ -63,7 +60,7 @@ def _without_slots(given: dict[str, Any]) -> dict[str, Any]:
     return given | {"state": state}
 
 
-def _unshared(value: Any) -> Any:
+def _unshared(value: object) -> object:
     """Copies a number of a weight's state, since a step changes those in place."""
     return value.clone() if isinstance(value, torch.Tensor) and value.ndim == 0 else value
 
@@ -74,7 +71,7 @@ def _weight_keys(groups: Groups) -> list[Any]:
 
 
 class _Weights:
-    """What a step reads its gradients from, and what it updates."""
+    """The tensors that a step updates, and their `.grad`. Complex ones are viewed as real."""
 
     def __init__(self, records: list[Record], like_torch: bool) -> None:
         self.records = records
@@ -85,7 +82,7 @@ class _Weights:
             for x in records
         )
 
-    def grads(self) -> list[Any]:
+    def grads(self) -> list[Gradient]:
         grads = list(map(_GRAD, self._params))
         for record in self._complex:
             record.weight.data = as_real(record.param.detach())  # It may have been moved.
@@ -95,12 +92,16 @@ class _Weights:
 
 
 class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
-    """`param_groups` and `state` are a list and a dict. Each step passes their edits on."""
+    """A `torch.optim.Optimizer` whose updates are made by one of ours.
+
+    `param_groups` and `state` are an ordinary list and dict, which users and schedulers edit.
+    `GroupsLink` and `StateLink` pass those edits on to the store, and show its changes there.
+    """
 
     _takes_schedulers = True
     _is_stepping = False
     param_groups: Groups
-    _views: dict[Any, View]
+    _views: dict[Weight, View]
 
     @property
     def state(self) -> State:
@@ -117,14 +118,14 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         if "_state_link" in vars(self):
             self._state_link.watch(state)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name in _ON_MEMORY:
             raise ValueError(f"{name} is fixed when the optimizer is built")
         super().__setattr__(name, value)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """torch's wrapper takes an eighth of a small step, so it runs only if someone listens."""
+        """Skips torch's slow wrapper of `step` unless there is a step hook or a profiler."""
         announced = torch.optim.Optimizer.profile_hook_step(func)
 
         @wraps(func)
@@ -181,7 +182,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
 
     @contextmanager
     def _saving_or_loading(self) -> Iterator[Edit]:
-        """Allows that in eval mode too, since torch's form of the state has the trained weights."""
+        """A block that may save or load in eval mode too: `state` then has the trained weights."""
         with self._store.edit(sync=False) as edit:
             if self._state_link.is_in_eval_mode:
                 edit.pause(False)
@@ -191,7 +192,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
                 if self._state_link.is_in_eval_mode:
                     edit.pause(True)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> Entries:
         """Only tensors and plain data, so that `torch.load(weights_only=True)` reads it."""
         with self._saving_or_loading():
             with self._store.edit():  # It brings `state` and `param_groups` up to date.
@@ -199,7 +200,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             with self.register_state_dict_post_hook(self._complete, prepend=True):
                 return super().state_dict()
 
-    def _complete(self, _: Any, packed: dict[str, Any]) -> None:
+    def _complete(self, _: object, packed: Entries) -> None:
         """Add to torch's state dict what it has no place for."""
         state = packed["state"] = {key: saved_entry(x) for key, x in packed["state"].items()}
         if self._state_link.is_in_eval_mode:
@@ -217,10 +218,10 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         """A state that is refused changes nothing. Weights that have names go by them."""
         before = self.state, self.param_groups
         finish: Callable[[], None]
-        loaded: dict[str, Any]
+        loaded: Entries
         is_loaded = False
 
-        def prepare(_: Any, given: dict[str, Any]) -> dict[str, Any]:
+        def prepare(_: object, given: Entries) -> Entries:
             nonlocal finish, loaded
             loaded = given | {"param_groups": fitted_groups(given["param_groups"], before[1])}
             if OWN_STATE in loaded:
@@ -229,7 +230,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             finish = self._load_plain(edit, loaded)
             return loaded
 
-        def commit(_: Any) -> None:
+        def commit(_: object) -> None:
             nonlocal is_loaded
             finish()
             is_loaded = True
@@ -250,13 +251,13 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
                 if not is_loaded:
                     self.state, self.param_groups = before
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> Entries:
         own = ["_driver", "_naming", "_views", "_groups_link", "_state_link"]
         own += ["_group_options", "_wrapper_check"]
         return super().__getstate__() | {name: vars(self)[name] for name in own}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # torch's classes would fill in every group, and its weights' state, as one of their own.
+    def __setstate__(self, state: Entries) -> None:
+        # torch would add its own defaults and state to a group that has another algorithm.
         groups, naming = state["param_groups"], state.get("_naming") or self._naming
         super().__setstate__(
             state | {"param_groups": [x for x in groups if naming.of(x) == naming]}
@@ -279,14 +280,14 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         self._watch_state()
 
     def _check_groups(self) -> None:
-        """When the optimizer is built, and when a group is added."""
+        """Checks the groups' options and any wrapper, on construction and for each new group."""
         with self._store.edit(sync=False) as edit:
             self._group_options.take_edits(edit, self.param_groups, vars(self)["state"])
         self._wrapper_check.note(self.param_groups)
         self._wrapper_check.check(self._driver)
 
     def _watch_state(self) -> None:
-        """After torch has made a new `state` of plain dicts."""
+        """Replaces the plain dicts that torch has put in `state` with ones that report edits."""
         state = self.__dict__["state"] = watched(vars(self)["state"])
         self._state_link.watch(state)
 
@@ -314,7 +315,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         if records:
             self._apply(edit, self._weights.grads())
 
-    def _apply(self, edit: Edit, grads: list[Any]) -> None:
+    def _apply(self, edit: Edit, grads: list[Gradient]) -> None:
         """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
         store, rates = self._store, self._groups_link.rates_on_cards()
         scale = vars(self).get("grad_scale")
@@ -373,10 +374,10 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         self._state_link.show(vars(self)["state"], loaded)
 
     def _needs_own_state(self) -> bool:
-        """torch's form has no place for a schedule of ours, which `tlx_optim.load` may bring."""
+        """Whether a state dict needs our own state too, as torch's has no place for a schedule."""
         return any(map(callable, self._store.settings.lr_sources()))
 
-    def _add_own_state(self, packed: dict[str, Any]) -> None:
+    def _add_own_state(self, packed: Entries) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
         for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
             key_of = self._state_link.key_of
@@ -402,14 +403,14 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             saved = list(map(dict, self.param_groups))
             self._groups_link.take_weights(edit, self.param_groups)
             commit()
-            # Whoever has edited the dict's groups means that to count.
+            # The user may have edited the groups of the state dict, so those values win.
             sources = self._store.settings.lr_sources()
             for group, entries, source in zip(self.param_groups, saved, sources):
                 group.update(entries, **{"lr": group["lr"]} if callable(source) else {})
 
         return finish
 
-    def _load_plain(self, edit: Edit, given: dict[str, Any]) -> Callable[[], None]:
+    def _load_plain(self, edit: Edit, given: Entries) -> Callable[[], None]:
         for source in self._store.settings.lr_sources():
             if isinstance(source, LRScheduler):
                 raise ValueError(
@@ -488,7 +489,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
 
 @contextmanager
 def _editing(reference: weakref.ref[TorchAdapter], edit: Edit) -> Iterator[None]:
-    """A block that changes the counts behind an adapter's `state`, if it is still alive."""
+    """A block that changes the counts. If the adapter is alive, its `state` is kept in step."""
     adapter = reference()
     if adapter is not None:
         adapter._state_link.take_edits(edit, vars(adapter)["state"])
@@ -507,7 +508,7 @@ class TorchOptimizer(TorchAdapter):
                 "to_native cannot take an optimizer that is capturable or that a whole graph "
                 "holds, since the graph would miss the edits of param_groups"
             )
-        naming, defaults = Naming(type(optimizer), rule, like_torch=False), dict[str, Any]()
+        naming, defaults = Naming(type(optimizer), rule, like_torch=False), Entries()
         naming.write(defaults, values_of(optimizer.current_lr, rule))
         super().__init__([{"params": g["params"]} for g in optimizer.param_groups], defaults)
         self._views = {}
@@ -517,7 +518,7 @@ class TorchOptimizer(TorchAdapter):
         self._mark_stacks()
         self._check_groups()
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Entries) -> None:
         """It takes what our groups take, such as `lr_scale`, and keeps the user's own keys."""
         if "_driver" not in vars(self):
             super().add_param_group(param_group)
@@ -540,7 +541,7 @@ class TorchOptimizer(TorchAdapter):
     def _needs_own_state(self) -> bool:
         return True
 
-    def _load_plain(self, edit: Edit, given: dict[str, Any]) -> Callable[[], None]:
+    def _load_plain(self, edit: Edit, given: Entries) -> Callable[[], None]:
         if not all("convention" in group for group in given.get("param_groups", [{}])):
             own_state(given, "torch.optim")
         return super()._load_plain(edit, given)

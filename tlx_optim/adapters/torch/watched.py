@@ -11,7 +11,7 @@ from typing import Any
 
 from tlx_optim.backends.torch import private
 
-#: In place of a key, for an edit that may have changed any of them.
+#: Passed to `on_edit` in place of a key, if an edit may have changed any key.
 EVERY_KEY = object()
 
 

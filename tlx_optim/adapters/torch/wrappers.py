@@ -55,7 +55,7 @@ _COPIED = Limits(
 
 
 class WrapperCheck:
-    """Tells the wrapper from who builds the optimizer, and from how `param_groups` changes."""
+    """Detects a wrapper by who builds the optimizer, or by how `param_groups` changes."""
 
     def __init__(self, naming: Naming) -> None:
         self._naming = naming
