@@ -35,6 +35,14 @@ class Layout:
     Args:
         axes: A permutation of the tensor's axes; None keeps their order.
         shape: The shape after that, which may hold one -1; None keeps it.
+        flipped: Whether to reverse each spatial axis of an (out, in, *window) kernel after that.
+        channels: For a dense weight that reads flattened feature maps, how many maps there are.
+            `after_flatten` sets it.
+        channels_last: Whether the model flattens those maps channels last. If it does, the weight's
+            inputs are put channels first.
+        rows: For one part of a fused tensor, the (start, stop) ranges of the first axis that it
+            takes in the end. It is for the built-in layers, and `layouts=` does not take it.
+        blocks: If set, `rows` counts in blocks, of which the first axis holds this many.
 
     Example:
         >>> import numpy as np, tlx_optim
@@ -45,17 +53,11 @@ class Layout:
 
     axes: Sequence[int] | None = None
     shape: Sequence[int] | None = None
-    # The built-in layers need three more steps, which follow the reshape in this order.
     _: KW_ONLY
-    #: Reverse each spatial axis of an (out, in, *window) kernel.
     flipped: bool = False
-    #: For a dense weight that reads flattened feature maps: how many maps there are, and whether
-    #: the model flattens them channels last. If it does, the inputs are put channels first.
     channels: int | None = None
     channels_last: bool = False
-    #: For one part of a fused tensor: the (start, stop) ranges of the first axis that it takes.
     rows: Ranges = ()
-    #: If set, `rows` counts in blocks, of which the first axis holds this many.
     blocks: int | None = None
 
     def __post_init__(self) -> None:
@@ -95,7 +97,7 @@ class Layout:
         )
 
     def of_blocks(self, taken: Sequence[int], of: int) -> Layout:
-        """Returns the layout that cuts the first axis into `of` equal blocks, and takes some.
+        """Returns the layout that cuts the first axis into `of` blocks, and keeps those `taken`.
 
         Example:
             >>> import numpy as np, tlx_optim
