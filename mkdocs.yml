@@ -62,6 +62,7 @@ nav:
   - Internals:
       - extending.md
       - architecture.md
+      - workarounds.md
   - Reference:
       - reference/optimizers.md
       - reference/schedules.md

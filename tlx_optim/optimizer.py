@@ -10,6 +10,7 @@ from typing import Any
 from tlx_optim.clip import ClipByGlobalNorm, Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Gradient, Loss, Param, Params, Tensor, WeightSource
+from tlx_optim.common.arguments import our_spelling, unknown_argument
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import (
@@ -21,14 +22,7 @@ from tlx_optim.interface.compilers import (
 from tlx_optim.interface.registry import backends_in_use, environment_choice, get_backend
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.param_groups import ParamGroup, add_group, add_params
-from tlx_optim.rule import (
-    Rule,
-    check_rule,
-    hyperparameters,
-    our_spelling,
-    rule_name,
-    unknown_argument,
-)
+from tlx_optim.rule import Rule, check_rule, hyperparameters, rule_name
 from tlx_optim.state.algorithms import CLASSES, is_ours, register
 from tlx_optim.state.recipe import FixedOptions, Recipe, checked_hooks
 from tlx_optim.state.restore import prepare_restore, renamed

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from types import SimpleNamespace
@@ -19,31 +19,6 @@ CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
 
 #: These are keys of a group or methods of an optimizer, so no hyperparameter can have them.
 _TAKEN_NAMES = frozenset(["optimizer", "stacked", "averaged", "stats"])
-
-#: What other libraries call our arguments.
-_OTHER_SPELLINGS = {
-    "lr": "learning_rate",
-    **{f"beta_{i}": f"betas beta{i}" for i in (1, 2, 3)},
-    "eps": "epsilon",
-    "beta_2_decay": "beta2_decay",
-    "d": "clip_threshold",
-    "scale": "adjust_lr_fn",
-    "bias_correction": "correct_bias",
-    "ema": "use_ema ema_momentum ema_decay",
-    "slot_dtype": "mu_dtype optim_bits state_dtype",
-    "rho": "alpha decay",
-    "nesterov": "use_nesterov",
-    "amsgrad": "use_amsgrad",
-    "initial_accumulator_value": "accum initial_accum initial_accumulator",
-    "l1_regularization_strength": "l1",
-    "l2_regularization_strength": "l2",
-    "lr_power": "learning_rate_power",
-    "weight_decay": "lamb_weight_decay",
-    "trust_coefficient": "trust_coeff",
-    "params": "parameters",
-    "grad_clip": "clipnorm clipvalue global_clipnorm",
-    "kernel": "foreach fused use_multi_tensor",
-}
 
 
 class Slot(NamedTuple):
@@ -445,15 +420,3 @@ def without_idle_options(values: Mapping[str, Any]) -> dict[str, Any]:
     """
     idle = () if values.get("momentum") else ("nesterov", "dampening")
     return {name: type(value)(0) if name in idle else value for name, value in values.items()}
-
-
-def our_spelling(name: str, known: Iterable[str]) -> list[str]:
-    """Our names for another library's argument `name`."""
-    return [k for k, others in _OTHER_SPELLINGS.items() if name in others.split() and k in known]
-
-
-def unknown_argument(owner: str, name: str, known: Iterable[str]) -> str:
-    known = list(known)
-    ours = our_spelling(name, known)
-    advice = f"Use {', '.join(ours)}." if ours else arguments.suggestion(str(name), known)
-    return f"{owner} has no {name!r}. {advice}"

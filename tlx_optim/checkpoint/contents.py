@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.backends import Backend
 from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, declare
 from tlx_optim.checkpoint.metadata import Json, Metadata
 from tlx_optim.common.aliases import Param, Tensor, WeightSource
+from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.models import Models
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described

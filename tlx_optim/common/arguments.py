@@ -8,6 +8,31 @@ from typing import Any
 
 import numpy as np
 
+#: What other libraries call our arguments.
+_OTHER_SPELLINGS = {
+    "lr": "learning_rate",
+    **{f"beta_{i}": f"betas beta{i}" for i in (1, 2, 3)},
+    "eps": "epsilon",
+    "beta_2_decay": "beta2_decay",
+    "d": "clip_threshold",
+    "scale": "adjust_lr_fn",
+    "bias_correction": "correct_bias",
+    "ema": "use_ema ema_momentum ema_decay",
+    "slot_dtype": "mu_dtype optim_bits state_dtype",
+    "rho": "alpha decay",
+    "nesterov": "use_nesterov",
+    "amsgrad": "use_amsgrad",
+    "initial_accumulator_value": "accum initial_accum initial_accumulator",
+    "l1_regularization_strength": "l1",
+    "l2_regularization_strength": "l2",
+    "lr_power": "learning_rate_power",
+    "weight_decay": "lamb_weight_decay",
+    "trust_coefficient": "trust_coeff",
+    "params": "parameters",
+    "grad_clip": "clipnorm clipvalue global_clipnorm",
+    "kernel": "foreach fused use_multi_tensor",
+}
+
 
 def real(
     name: str,
@@ -88,3 +113,15 @@ def suggestion(word: str, options: Iterable[str]) -> str:
 
 def _listed(options: Iterable[str]) -> str:
     return ", ".join(repr(option) for option in options)
+
+
+def our_spelling(name: str, known: Iterable[str]) -> list[str]:
+    """Our names for another library's argument `name`."""
+    return [k for k, others in _OTHER_SPELLINGS.items() if name in others.split() and k in known]
+
+
+def unknown_argument(owner: str, name: str, known: Iterable[str]) -> str:
+    known = list(known)
+    ours = our_spelling(name, known)
+    advice = f"Use {', '.join(ours)}." if ours else suggestion(str(name), known)
+    return f"{owner} has no {name!r}. {advice}"

@@ -5,8 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from tlx_optim.common.arguments import choice, suggestion
-from tlx_optim.rule import our_spelling
+from tlx_optim.common.arguments import choice, our_spelling, suggestion
 
 T = TypeVar("T")
 #: Converts a value, given its place in the config.

@@ -6,14 +6,27 @@ from functools import cache
 import keras
 from keras import optimizers
 
-import tlx_optim as ours
 from tlx_optim.adapters.keras.schedules import KerasSchedule
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.keras import private
+from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.common.aliases import Tensor, Weights
 from tlx_optim.common.warn import warn
 from tlx_optim.ir.update import EMA, EMA_UPDATE
+from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adafactor import Adafactor
+from tlx_optim.rules.adagrad import Adagrad
+from tlx_optim.rules.adam import Adam, AdamW
+from tlx_optim.rules.adamax import Adamax
+from tlx_optim.rules.ftrl import Ftrl
+from tlx_optim.rules.lamb import Lamb
+from tlx_optim.rules.lion import Lion
+from tlx_optim.rules.muon import Muon
+from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
+from tlx_optim.rules.sgd import SGD
 from tlx_optim.state.settings import LearningRate
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
@@ -27,25 +40,25 @@ _FACTORS = "mean_square=_v row_mean_square=_r column_mean_square=_c"
 _MUON_ADAM = "eps=epsilon beta_1=adam_beta_1 beta_2=adam_beta_2"
 _MUON_SLOTS = "momentum=momentums mean=momentums mean_square=adam_velocities"
 _COUNTERPARTS = {
-    optimizers.SGD: Counterpart(ours.SGD, "momentum nesterov", "momentum=momentums"),
-    optimizers.Adagrad: Counterpart(ours.Adagrad, *_ADAGRAD),
-    optimizers.Adadelta: Counterpart(ours.Adadelta, "eps=epsilon rho", _ADADELTA_SLOTS),
-    optimizers.RMSprop: Counterpart(ours.RMSprop, "eps=epsilon rho momentum centered", _RMS_SLOTS),
-    optimizers.Adam: Counterpart(ours.Adam, *_ADAM),
-    optimizers.AdamW: Counterpart(ours.AdamW, *_ADAM),
-    optimizers.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=_m peak=_u"),
-    optimizers.Nadam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
-    optimizers.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
-    optimizers.Ftrl: Counterpart(ours.Ftrl, _FTRL, "accumulator=_accumulators linear=_linears"),
-    optimizers.Lion: Counterpart(ours.Lion, "beta_1 beta_2", "mean=_momentums"),
-    optimizers.Adafactor: Counterpart(ours.Adafactor, "beta_2_decay d=clip_threshold", _FACTORS),
+    optimizers.SGD: Counterpart(SGD, "momentum nesterov", "momentum=momentums"),
+    optimizers.Adagrad: Counterpart(Adagrad, *_ADAGRAD),
+    optimizers.Adadelta: Counterpart(Adadelta, "eps=epsilon rho", _ADADELTA_SLOTS),
+    optimizers.RMSprop: Counterpart(RMSprop, "eps=epsilon rho momentum centered", _RMS_SLOTS),
+    optimizers.Adam: Counterpart(Adam, *_ADAM),
+    optimizers.AdamW: Counterpart(AdamW, *_ADAM),
+    optimizers.Adamax: Counterpart(Adamax, _BETAS, "mean=_m peak=_u"),
+    optimizers.Nadam: Counterpart(Nadam, _BETAS, _MOMENTS),
+    optimizers.Lamb: Counterpart(Lamb, _BETAS, _MOMENTS),
+    optimizers.Ftrl: Counterpart(Ftrl, _FTRL, "accumulator=_accumulators linear=_linears"),
+    optimizers.Lion: Counterpart(Lion, "beta_1 beta_2", "mean=_momentums"),
+    optimizers.Adafactor: Counterpart(Adafactor, "beta_2_decay d=clip_threshold", _FACTORS),
 }
 # Older versions of Keras lack these.
 if hasattr(optimizers, "Muon"):
-    _COUNTERPARTS[optimizers.Muon] = Counterpart(ours.Muon, _MUON_ADAM, _MUON_SLOTS)
+    _COUNTERPARTS[optimizers.Muon] = Counterpart(Muon, _MUON_ADAM, _MUON_SLOTS)
 if hasattr(optimizers, "ScheduleFreeAdamW"):
     _COUNTERPARTS[optimizers.ScheduleFreeAdamW] = Counterpart(
-        ours.ScheduleFreeAdamW, f"{_BETAS} warmup_steps", "z=_momentums mean_square=_velocities"
+        ScheduleFreeAdamW, f"{_BETAS} warmup_steps", "z=_momentums mean_square=_velocities"
     )
 #: The root mean square that our Muon gives an update.
 _MUON_RMS = 0.2
@@ -65,12 +78,12 @@ def read(optimizer: optimizers.Optimizer, model_weights: Weights) -> Takeover:
     used = {name: getattr(optimizer, name) for name in options}
     for name in ("constraint", "overwrite_with_gradient"):
         used[f"a weight's {name}"] = any(getattr(each, name, None) for each in variables)
-    if counterpart.kind is ours.Adafactor:
+    if counterpart.kind is Adafactor:
         used["clip_threshold < 1"] = optimizer.clip_threshold < 1
-    if counterpart.kind is ours.Muon:
+    if counterpart.kind is Muon:
         used["the arithmetic from before Keras had rms_rate"] = not hasattr(optimizer, "rms_rate")
     refuse(optimizer, used)
-    takes_squares = counterpart.kind not in (ours.SGD, ours.Lion)
+    takes_squares = counterpart.kind not in (SGD, Lion)
     is_sparse = keras.backend.backend() == "tensorflow"
     if takes_squares and is_sparse and any(x.name == "embeddings" for x in variables):
         warn(
@@ -79,9 +92,9 @@ def read(optimizer: optimizers.Optimizer, model_weights: Weights) -> Takeover:
         )
     shared = {name: getattr(optimizer, key) for name, key in counterpart.hyperparameters.items()}
     shared["convention"] = "keras"
-    if counterpart.kind is ours.Adafactor:
+    if counterpart.kind is Adafactor:
         shared["eps"] = optimizer.epsilon_1, optimizer.epsilon_2
-    if counterpart.kind is ours.ScheduleFreeAdamW and _ignores_beta_1():
+    if counterpart.kind is ScheduleFreeAdamW and _ignores_beta_1():
         if shared["beta_1"] != 1:
             warn(
                 "Keras's ScheduleFreeAdamW ignores beta_1 on this backend, and computes as with "
@@ -98,7 +111,7 @@ def read(optimizer: optimizers.Optimizer, model_weights: Weights) -> Takeover:
         if ema is not None:
             slots[EMA] = private.moving_averages(optimizer)[place]
         taken = TakenWeight(variable, values, lr, count, slots, numbers=numbers)
-        weights.append(_of_muon(optimizer, taken) if counterpart.kind is ours.Muon else taken)
+        weights.append(_of_muon(optimizer, taken) if counterpart.kind is Muon else taken)
     return Takeover(counterpart.kind, weights, _clip(optimizer), ema)
 
 
@@ -198,14 +211,14 @@ def _slots(
     # Keras's SGD keeps the step that it adds, where ours keeps the one that it subtracts.
     lists = {name: getattr(optimizer, key, None) for name, key in counterpart.slots.items()}
     slots = {name: x[place] for name, x in lists.items() if x and x[place] is not None}
-    return {name: -slot for name, slot in slots.items()} if counterpart.kind is ours.SGD else slots
+    return {name: -slot for name, slot in slots.items()} if counterpart.kind is SGD else slots
 
 
-def _clip(optimizer: optimizers.Optimizer) -> ours.GradClip | None:
+def _clip(optimizer: optimizers.Optimizer) -> GradClip | None:
     if (optimizer.clipnorm or 0) > 0:
-        return ours.ClipGradByNorm(optimizer.clipnorm)
+        return ClipGradByNorm(optimizer.clipnorm)
     if (optimizer.global_clipnorm or 0) > 0:
-        return ours.ClipByGlobalNorm(optimizer.global_clipnorm)
+        return ClipByGlobalNorm(optimizer.global_clipnorm)
     if (optimizer.clipvalue or 0) > 0:
-        return ours.ClipGradByValue(-optimizer.clipvalue, optimizer.clipvalue)
+        return ClipGradByValue(-optimizer.clipvalue, optimizer.clipvalue)
     return None

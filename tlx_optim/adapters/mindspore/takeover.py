@@ -5,12 +5,20 @@ from typing import Any
 import mindspore
 from mindspore import Tensor, nn
 
-import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.mindspore import private
 from tlx_optim.common.aliases import Weights
 from tlx_optim.common.warn import warn
+from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adafactor import Adafactor
+from tlx_optim.rules.adagrad import Adagrad
+from tlx_optim.rules.adam import Adam, AdamW
+from tlx_optim.rules.adamax import Adamax
+from tlx_optim.rules.ftrl import Ftrl
+from tlx_optim.rules.lamb import Lamb
+from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.settings import LearningRate
 
@@ -21,19 +29,17 @@ _ADAM = f"{_BETAS} amsgrad=use_amsgrad", "mean=moment1 mean_square=moment2 max_m
 _FTRL = "lr_power l1_regularization_strength=l1 l2_regularization_strength=l2"
 _FACTORS = "mean_square=exp_avg_sq row_mean_square=exp_avg_sq_row column_mean_square=exp_avg_sq_col"
 _COUNTERPARTS = {
-    nn.SGD: Counterpart(ours.SGD, "momentum dampening nesterov", "momentum=accum"),
-    nn.Momentum: Counterpart(ours.Momentum, "momentum nesterov=use_nesterov", "momentum=moments"),
-    nn.Adagrad: Counterpart(ours.Adagrad, "", "accumulator=accum"),
-    nn.Adadelta: Counterpart(ours.Adadelta, *_ADADELTA),
-    nn.RMSProp: Counterpart(ours.RMSprop, *_RMSPROP),
-    nn.Adam: Counterpart(ours.Adam, *_ADAM),
-    nn.AdamWeightDecay: Counterpart(ours.AdamW, _BETAS, _MOMENTS),
-    nn.AdaMax: Counterpart(ours.Adamax, _BETAS, "mean=moment1 peak=moment2"),
-    nn.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
-    nn.FTRL: Counterpart(ours.Ftrl, _FTRL, "accumulator=moments linear"),
-    nn.AdaFactor: Counterpart(
-        ours.Adafactor, "beta_2_decay=decay_rate eps d=clip_threshold", _FACTORS
-    ),
+    nn.SGD: Counterpart(SGD, "momentum dampening nesterov", "momentum=accum"),
+    nn.Momentum: Counterpart(Momentum, "momentum nesterov=use_nesterov", "momentum=moments"),
+    nn.Adagrad: Counterpart(Adagrad, "", "accumulator=accum"),
+    nn.Adadelta: Counterpart(Adadelta, *_ADADELTA),
+    nn.RMSProp: Counterpart(RMSprop, *_RMSPROP),
+    nn.Adam: Counterpart(Adam, *_ADAM),
+    nn.AdamWeightDecay: Counterpart(AdamW, _BETAS, _MOMENTS),
+    nn.AdaMax: Counterpart(Adamax, _BETAS, "mean=moment1 peak=moment2"),
+    nn.Lamb: Counterpart(Lamb, _BETAS, _MOMENTS),
+    nn.FTRL: Counterpart(Ftrl, _FTRL, "accumulator=moments linear"),
+    nn.AdaFactor: Counterpart(Adafactor, "beta_2_decay=decay_rate eps d=clip_threshold", _FACTORS),
 }
 #: MindSpore's Adagrad has this epsilon built into its kernel.
 _ADAGRAD_EPS = 1e-8
@@ -63,9 +69,9 @@ def read(optimizer: nn.Optimizer, model_weights: Weights) -> Takeover:
         }
     refuse(optimizer, unsupported)
     shared = {k: _plain(getattr(optimizer, v)) for k, v in counterpart.hyperparameters.items()}
-    if counterpart.kind is ours.Adagrad:
+    if counterpart.kind is Adagrad:
         shared |= {"initial_accumulator_value": arguments["accum"], "eps": _ADAGRAD_EPS}
-    if counterpart.kind is ours.Ftrl:
+    if counterpart.kind is Ftrl:
         shared["initial_accumulator_value"] = arguments["initial_accum"]
     shared["convention"] = "mindspore"
     _warn_of_kernel_faults(optimizer)

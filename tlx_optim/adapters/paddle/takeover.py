@@ -11,13 +11,22 @@ import numpy as np
 from paddle import Tensor, nn, regularizer
 from paddle import optimizer as optim
 
-import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, counterpart_of, refuse
 from tlx_optim.backends.paddle.models import lr_scale
 from tlx_optim.backends.paddle.private import Attributes
+from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.common.aliases import Weight, Weights
 from tlx_optim.ir.slots import RESIDUAL
+from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adagrad import Adagrad
+from tlx_optim.rules.adam import Adam, AdamW
+from tlx_optim.rules.adamax import Adamax
+from tlx_optim.rules.lamb import Lamb
+from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.radam import RAdam
+from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.sgd import SGD, Momentum
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
 _ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=moment2_max"
@@ -26,17 +35,17 @@ _ADADELTA = "eps=epsilon rho", "mean_square=_avg_squared_grad mean_square_delta=
 _RMSPROP = "eps=epsilon rho momentum centered", "mean_square mean=mean_grad momentum"
 _MOMENTUM = "momentum nesterov=use_nesterov", "momentum=velocity"
 _COUNTERPARTS = {
-    optim.SGD: Counterpart(ours.SGD),
-    optim.Momentum: Counterpart(ours.Momentum, *_MOMENTUM),
-    optim.Adagrad: Counterpart(ours.Adagrad, *_ADAGRAD),
-    optim.Adadelta: Counterpart(ours.Adadelta, *_ADADELTA),
-    optim.RMSProp: Counterpart(ours.RMSprop, *_RMSPROP),
-    optim.Adam: Counterpart(ours.Adam, *_ADAM),
-    optim.AdamW: Counterpart(ours.AdamW, *_ADAM),
-    optim.Adamax: Counterpart(ours.Adamax, _BETAS, "mean=moment peak=inf_norm"),
-    optim.NAdam: Counterpart(ours.Nadam, _BETAS, _MOMENTS),
-    optim.RAdam: Counterpart(ours.RAdam, _BETAS, _MOMENTS),
-    optim.Lamb: Counterpart(ours.Lamb, _BETAS, _MOMENTS),
+    optim.SGD: Counterpart(SGD),
+    optim.Momentum: Counterpart(Momentum, *_MOMENTUM),
+    optim.Adagrad: Counterpart(Adagrad, *_ADAGRAD),
+    optim.Adadelta: Counterpart(Adadelta, *_ADADELTA),
+    optim.RMSProp: Counterpart(RMSprop, *_RMSPROP),
+    optim.Adam: Counterpart(Adam, *_ADAM),
+    optim.AdamW: Counterpart(AdamW, *_ADAM),
+    optim.Adamax: Counterpart(Adamax, _BETAS, "mean=moment peak=inf_norm"),
+    optim.NAdam: Counterpart(Nadam, _BETAS, _MOMENTS),
+    optim.RAdam: Counterpart(RAdam, _BETAS, _MOMENTS),
+    optim.Lamb: Counterpart(Lamb, _BETAS, _MOMENTS),
 }
 #: Paddle keeps powers of a beta in place of a count: the slot, the beta, and its first exponent.
 _POWERS = ("beta2_pow_acc", "beta_2", 1), ("beta1_pow_acc", "beta_1", 1), ("beta2_pow", "beta_2", 0)
@@ -179,7 +188,7 @@ def _count(accumulators: Mapping[str, Tensor], hyperparameters: Mapping[str, Any
     return int(bool(accumulators))
 
 
-def _clip(optimizer: optim.Optimizer, groups: Sequence[_Group]) -> ours.GradClip | None:
+def _clip(optimizer: optim.Optimizer, groups: Sequence[_Group]) -> GradClip | None:
     clip, *others = {_our_clip(optimizer, group.clip) for group in groups}
     excluded = any(
         not (getattr(weight, "need_clip", True) or weight.stop_gradient)
@@ -190,18 +199,18 @@ def _clip(optimizer: optim.Optimizer, groups: Sequence[_Group]) -> ours.GradClip
         "a grad_clip that differs between groups": others,
         "need_clip=False": clip and excluded,
         "a ClipGradByGlobalNorm that measures each group on its own": len(groups) > 1
-        and isinstance(clip, ours.ClipByGlobalNorm),
+        and isinstance(clip, ClipByGlobalNorm),
     }
     refuse(optimizer, unsupported)
     return clip
 
 
-def _our_clip(optimizer: optim.Optimizer, clip: nn.clip.ClipGradBase) -> ours.GradClip | None:
+def _our_clip(optimizer: optim.Optimizer, clip: nn.clip.ClipGradBase) -> GradClip | None:
     if type(clip) is nn.ClipGradByValue:
-        return ours.ClipGradByValue(clip.min, clip.max)
+        return ClipGradByValue(clip.min, clip.max)
     if type(clip) is nn.ClipGradByNorm:
-        return ours.ClipGradByNorm(clip.clip_norm)
+        return ClipGradByNorm(clip.clip_norm)
     if type(clip) is nn.ClipGradByGlobalNorm:
-        return ours.ClipByGlobalNorm(clip.clip_norm)
+        return ClipByGlobalNorm(clip.clip_norm)
     refuse(optimizer, {f"the grad_clip {type(clip).__name__}": clip is not None})
     return None

@@ -7,9 +7,7 @@ from inspect import signature
 from typing import Any, ClassVar, TypeAlias
 
 import torch
-from torch.optim import Optimizer
 
-import tlx_optim as ours
 from tlx_optim.adapters.torch.naming import (
     SHARED,
     Entries,
@@ -23,7 +21,8 @@ from tlx_optim.adapters.trainer import IN_BACKWARD, Driver
 from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
-from tlx_optim.rule import unknown_argument
+from tlx_optim.common.arguments import unknown_argument
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.base import StepOptions
 from tlx_optim.state.settings import LR_OR_SCALE, Group
 from tlx_optim.weights import named_weights
@@ -69,7 +68,7 @@ class DropIn(TorchAdapter):
     `class Lion(DropIn, kind=tlx_optim.Lion)`. Its constructor calls `self._build(locals())`.
     """
 
-    _kind: ClassVar[type[ours.Optimizer]]
+    _kind: ClassVar[type[Optimizer]]
     #: The class of torch's that this one stands in for, if there is one.
     _torch_class: ClassVar[Any] = None
     defaults: Entries
@@ -77,7 +76,7 @@ class DropIn(TorchAdapter):
     #: Whether a group came as a model or a dict, and so got names that the user did not ask for.
     _has_named_group = False
 
-    def __init_subclass__(cls, kind: type[ours.Optimizer] | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(cls, kind: type[Optimizer] | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if kind is not None:
             cls._kind = kind
@@ -110,7 +109,7 @@ class DropIn(TorchAdapter):
         with optimizer._store.edit() as edit:
             edit.add_weights(optimizer._store.backend, [], close=True)
         # So that `type(optimizer)(params, **optimizer.defaults)` builds the same optimizer.
-        declared = signature(ours.Optimizer).parameters
+        declared = signature(Optimizer).parameters
         keywords = {key: x for key, x in options.items() if x != declared[key].default}
         for key, value in (self._own_defaults | keywords).items():
             self.defaults[_ADAMW_BETAS if key == "betas" else key] = value
@@ -121,7 +120,7 @@ class DropIn(TorchAdapter):
 
     def _set_up(self, params: Params, values: Entries) -> None:
         if self._torch_class is None:
-            Optimizer.__init__(self, params, values)
+            torch.optim.Optimizer.__init__(self, params, values)
         else:
             self._torch_class.__init__(self, params, **values)
 
@@ -152,7 +151,7 @@ class DropIn(TorchAdapter):
             ):
                 # torch's classes would check a group of another algorithm as one of their own.
                 if is_foreign:
-                    Optimizer.add_param_group(self, param_group)
+                    torch.optim.Optimizer.add_param_group(self, param_group)
                 else:
                     super().add_param_group(param_group)
         finally:

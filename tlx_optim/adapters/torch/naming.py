@@ -3,40 +3,48 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
-from inspect import signature
+from inspect import getmodule, signature
 from typing import Any
 
 import numpy as np
 import torch
 
-import tlx_optim as ours
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Number
 from tlx_optim.common.warn import warn
 from tlx_optim.kernels.native import is_built_in
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import Rule, hyperparameters, rule_name, without_idle_options
-from tlx_optim.rules.muon import MuonRule
-from tlx_optim.rules.sgd import SGDRule
+from tlx_optim.rules.adadelta import Adadelta
+from tlx_optim.rules.adafactor import Adafactor
+from tlx_optim.rules.adagrad import Adagrad
+from tlx_optim.rules.adam import Adam, AdamW
+from tlx_optim.rules.adamax import Adamax
+from tlx_optim.rules.muon import Muon, MuonRule
+from tlx_optim.rules.nadam import Nadam
+from tlx_optim.rules.radam import RAdam
+from tlx_optim.rules.rmsprop import RMSprop
+from tlx_optim.rules.sgd import SGD, SGDRule
 from tlx_optim.state.algorithms import default_rule, optimizer_class
 
 #: A parameter group, a weight's state or a whole state dict, in torch's form.
 Entries = dict[str, Any]
 
 #: The classes that both libraries have.
-SHARED: dict[type, type[ours.Optimizer]] = {
-    torch.optim.SGD: ours.SGD,
-    torch.optim.Adagrad: ours.Adagrad,
-    torch.optim.Adadelta: ours.Adadelta,
-    torch.optim.RMSprop: ours.RMSprop,
-    torch.optim.Adam: ours.Adam,
-    torch.optim.AdamW: ours.AdamW,
-    torch.optim.Adamax: ours.Adamax,
-    torch.optim.NAdam: ours.Nadam,
-    torch.optim.RAdam: ours.RAdam,
-    torch.optim.Adafactor: ours.Adafactor,
+SHARED: dict[type, type[Optimizer]] = {
+    torch.optim.SGD: SGD,
+    torch.optim.Adagrad: Adagrad,
+    torch.optim.Adadelta: Adadelta,
+    torch.optim.RMSprop: RMSprop,
+    torch.optim.Adam: Adam,
+    torch.optim.AdamW: AdamW,
+    torch.optim.Adamax: Adamax,
+    torch.optim.NAdam: Nadam,
+    torch.optim.RAdam: RAdam,
+    torch.optim.Adafactor: Adafactor,
 }
 if hasattr(torch.optim, "Muon"):
-    SHARED[torch.optim.Muon] = ours.Muon
+    SHARED[torch.optim.Muon] = Muon
 BETAS = ("beta_1", "beta_2", "beta_3")
 _ROUNDING = 1e-12
 
@@ -51,18 +59,18 @@ _SLOTS = {
     "accumulator": "sum",
 }
 _OWN_SLOTS: dict[type, dict[str, str]] = {
-    ours.RMSprop: {"mean_square": "square_avg", "mean": "grad_avg"},
-    ours.Adadelta: {"mean_square": "square_avg"},
-    ours.Adafactor: {
+    RMSprop: {"mean_square": "square_avg", "mean": "grad_avg"},
+    Adadelta: {"mean_square": "square_avg"},
+    Adafactor: {
         "mean_square": "variance",
         "row_mean_square": "row_var",
         "column_mean_square": "col_var",
     },
 }
 _OWN_KEYS: dict[type, dict[str, str]] = {
-    ours.RMSprop: {"rho": "alpha"},
-    ours.Adafactor: {"beta_2_decay": "beta2_decay"},
-    ours.Muon: {"ns_eps": "eps", "eps": "adamw_eps", "scale": "adjust_lr_fn"},
+    RMSprop: {"rho": "alpha"},
+    Adafactor: {"beta_2_decay": "beta2_decay"},
+    Muon: {"ns_eps": "eps", "eps": "adamw_eps", "scale": "adjust_lr_fn"},
 }
 #: Values that torch spells in another way, as (ours, torch's). Ours is written as the first.
 _SPELLINGS = {
@@ -75,16 +83,16 @@ _SPELLINGS = {
 }
 #: A setting that torch's class follows from some release on. Earlier ones load it and ignore it.
 _NEWER_SETTINGS: dict[type, tuple[str, object, str]] = {
-    ours.Adam: ("decoupled_weight_decay", True, "2.7"),
-    ours.Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
+    Adam: ("decoupled_weight_decay", True, "2.7"),
+    Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
 _EXTRAS = ("bias_correction", "split", "use_muon")
-_OWN_EXTRAS: dict[type, tuple[str, ...]] = {ours.Muon: ("beta_1", "beta_2", "eps", "maximize")}
+_OWN_EXTRAS: dict[type, tuple[str, ...]] = {Muon: ("beta_1", "beta_2", "eps", "maximize")}
 #: Before torch 2.7 the class alone decides that, whatever a group says.
 ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
 if not ADAM_CAN_DECOUPLE:
-    _OWN_EXTRAS[ours.Adam] = ("decoupled_weight_decay",)
+    _OWN_EXTRAS[Adam] = ("decoupled_weight_decay",)
 
 
 class Naming:
@@ -102,7 +110,8 @@ class Naming:
         self._betas = [name for name in BETAS if name in values]
         self._keys = {x: renamed.get(x, x) for x in ["lr", *values] if x not in BETAS}
         if is_built_in(rule):
-            all_defaults = hyperparameters(default_rule(getattr(ours, rule_name(rule))))
+            own_class = getattr(getmodule(type(rule)), rule_name(rule))
+            all_defaults = hyperparameters(default_rule(own_class))
         else:
             all_defaults = {spec.name: spec.default for spec in fields(rule)}
         optional = {name for name, default in all_defaults.items() if default is None}
@@ -120,7 +129,7 @@ class Naming:
             self.implied["convention"] = "torch"
         #: Keys of torch's that may have only one value here.
         self.fixed = {"differentiable": False}
-        if kind is ours.AdamW:
+        if kind is AdamW:
             self.fixed["decoupled_weight_decay"] = True
         #: Every key that `read` looks at, but for "lr".
         self.hyperparameter_keys = list({*self._keys.values(), "betas", *self.fixed} - {"lr"})

@@ -6,12 +6,13 @@ from typing import Any
 from torch import Tensor, finfo
 from torch.optim import Optimizer
 
-import tlx_optim as ours
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import counterpart_of, refuse
 from tlx_optim.adapters.torch.naming import ADAM_CAN_DECOUPLE, SHARED, plain_rate, torch_naming
 from tlx_optim.backends.torch import private
 from tlx_optim.common.aliases import Weights
+from tlx_optim.rules.adafactor import Adafactor
+from tlx_optim.rules.adam import Adam, AdamW
 from tlx_optim.state.settings import LearningRate
 
 
@@ -42,16 +43,16 @@ def read(optimizer: Optimizer, model_weights: Weights) -> Takeover:
         "the scheduler's cycle_momentum": any("max_momentum" in group for group in groups),
     }
     refuse(optimizer, unsupported)
-    if issubclass(kind, ours.Adam):
+    if issubclass(kind, Adam):
         if not ADAM_CAN_DECOUPLE:
-            groups = [group | {"decoupled_weight_decay": kind is ours.AdamW} for group in groups]
-        decoupled = [group.get("decoupled_weight_decay", kind is ours.AdamW) for group in groups]
-        kind = ours.AdamW if all(decoupled) else ours.Adam
+            groups = [group | {"decoupled_weight_decay": kind is AdamW} for group in groups]
+        decoupled = [group.get("decoupled_weight_decay", kind is AdamW) for group in groups]
+        kind = AdamW if all(decoupled) else Adam
     naming, weights = torch_naming(kind), []
     for index, (group, lr) in enumerate(zip(groups, _rates(optimizer))):
         hyperparameters = naming.read(group)
         del hyperparameters["lr"]
-        if kind is ours.Adafactor:
+        if kind is Adafactor:
             hyperparameters["eps"] = _adafactor_eps(optimizer, group)
         for weight in group["params"]:
             state = optimizer.state.get(weight, {})
