@@ -41,6 +41,8 @@ CASES = {
     "Adafactor": ("Adafactor", {}, optax.adafactor(LR, min_dim_size_to_factor=1)),
     "Muon": ("Muon", {"use_muon": True}, optax.contrib.muon(LR)),
     "ScheduleFreeAdamW": ("ScheduleFreeAdamW", {}, optax.contrib.schedule_free_adamw(LR)),
+    "AdEMAMix": ("AdEMAMix", {}, optax.contrib.ademamix(LR)),
+    "Prodigy": ("Prodigy", {}, optax.contrib.prodigy(LR)),
 }
 
 

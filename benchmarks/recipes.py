@@ -15,7 +15,7 @@ from benchmarks.common import WORKLOADS, median_ms, our_step, workload
 from benchmarks.peers import torch_peers
 
 BACKEND = tlx_optim.get_backend("torch")
-OPTIMIZERS = ("Lion", "RAdam", "ScheduleFreeAdamW", "Adafactor", "Muon")
+OPTIMIZERS = ("Lion", "RAdam", "ScheduleFreeAdamW", "Prodigy", "Adafactor", "Muon")
 #: A CPU with no bfloat16 instructions takes longer than this for a step of torch's Muon on "large".
 TIMED_ONCE_MS = 20_000
 

@@ -25,6 +25,11 @@ def _builders(name):
         return {f"timm {x}": partial(timm_optimizer("Lion"), **y) for x, y in UNFUSED.items()}
     if name == "ScheduleFreeAdamW":
         return {mode: partial(_schedule_free, **options) for mode, options in UNFUSED.items()}
+    if name == "Prodigy":
+        from prodigyopt import Prodigy
+
+        # With slice_p it estimates its step size from every 11th value, as its authors advise.
+        return {"exact": Prodigy, "slice_p=11": partial(Prodigy, slice_p=11)}
     if name == "Muon":
         build = partial(MuonWithAdamW, adamw={"fused": True})
         return {"bfloat16": build, "float32": partial(build, exact=True)}

@@ -192,11 +192,8 @@ def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: i
     what, count = f"{label(name, place)} of the state", entry.integer("count")
     if index >= len(settings.groups):
         raise ValueError(f"{what} is in group {index}, of {len(settings.groups)}")
-    group, slots, view = (
-        settings.groups[index],
-        _unpacked_slots(entry.get("slots", Mapping), what),
-        None,
-    )
+    group, view = settings.groups[index], None
+    slots = _unpacked_slots(entry.get("slots", Mapping), what)
     # Without its view, there is no telling what the slots of a matrix rule mean.
     if "view" in entry.value or (slots and isinstance(group.rule, MatrixRule)):
         view = View.read(Fields(entry.get("view"), f"the view of {what}"))

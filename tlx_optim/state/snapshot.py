@@ -170,11 +170,8 @@ def _weight_entry(store: Store, record: Record, progress: Progress) -> Data:
 
 def _slots_to_save(store: Store, record: Record, has_begun: bool) -> dict[str, Deferred]:
     """Returns the slots of the rule as it is now, which may have changed since the last step."""
-    backend, update, kept = (
-        store.backend,
-        store.recipe.update_of(record),
-        record.slots or record.loaded,
-    )
+    backend, update = store.backend, store.recipe.update_of(record)
+    kept = record.slots or record.loaded
     dtype = "float64" if backend is None or record.weight is None else backend.dtype(record.weight)
     names = list(update.slots) if kept or has_begun else []
     slots = {}
