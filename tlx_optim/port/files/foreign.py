@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.checkpoint.metadata import Json, Metadata, gradient_key, slot_key, tensor_key
+from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key, tensor_key
 from tlx_optim.layers.roles import RECURRENT
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files import keys, weight_norm
@@ -98,7 +98,7 @@ def as_model(
 def by_its_keys(checkpoint: WeightFile, describer: Callable[[Stored], WeightFile]) -> WeightFile:
     """Describes a checkpoint of a framework's `state_dict()` as if that framework had written it.
 
-    The optimizer's state and the probe's record stay with their tensors, under the new names.
+    The optimizer's state stays with its tensors, under the new names.
     """
     old, arrays = checkpoint.metadata, tensors_of(checkpoint)
     described = describer(Stored(CHECKPOINT, arrays))
@@ -110,7 +110,7 @@ def by_its_keys(checkpoint: WeightFile, describer: Callable[[Stored], WeightFile
             entry = replace(entry, layout=saved.layout, declared=True)
         entries.append(replace(entry, left_out=saved.left_out))
         names[saved.name] = entry.name
-        moves = [(key(saved.name), key(entry.name)) for key in (tensor_key, gradient_key)]
+        moves = [(tensor_key(saved.name), tensor_key(entry.name))]
         moves += [(slot_key(saved.name, x), slot_key(entry.name, x)) for x in old.slots(saved)]
         readers |= {new: checkpoint.arrays[key] for key, new in moves if key in checkpoint.arrays}
     optimizer = old.optimizer and old.optimizer | {
@@ -120,7 +120,6 @@ def by_its_keys(checkpoint: WeightFile, describer: Callable[[Stored], WeightFile
         described.metadata,
         entries=entries,
         optimizer=optimizer,
-        probe=old.probe,
         unrecorded=described.metadata.unrecorded | old.unrecorded,
     )
     risks, notes = [*checkpoint.risks, *described.risks], [*checkpoint.notes, *described.notes]
