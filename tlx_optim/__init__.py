@@ -37,15 +37,14 @@ from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.step.pipeline import NonFiniteGradientError
 
 if TYPE_CHECKING:
-    from tlx_optim.io.exporting import export
     from tlx_optim.io.loading import compare, load
     from tlx_optim.io.report import LoadReport
-    from tlx_optim.io.saving import save
+    from tlx_optim.io.saving import export, save
     from tlx_optim.port.probe.comparison import Comparison, PortError
 else:
     # A program that only trains never loads the code for files and porting.
     _ON_FIRST_USE = {
-        "export": "tlx_optim.io.exporting",
+        "export": "tlx_optim.io.saving",
         "compare": "tlx_optim.io.loading",
         "load": "tlx_optim.io.loading",
         "LoadReport": "tlx_optim.io.report",

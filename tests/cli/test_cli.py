@@ -11,7 +11,7 @@ import pytest
 
 import tlx_optim
 from tests.helpers.porting_kits import BatchNorm, Dense, kit
-from tlx_optim.cli import main, probe
+from tlx_optim.cli import doctor, main
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_inspect_and_diff_import_no_framework(tmp_path):
 
 
 def test_the_doctors_check_passes_on_each_backend(backend):
-    result = probe.probe(backend.name)
+    result = doctor.check_parity(backend.name)
     assert result["problem"] is None
     assert 0 < max(result["errors"].values()) < 2e-5
     assert result["version"][0].isdigit()

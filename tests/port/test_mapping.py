@@ -41,7 +41,7 @@ def test_both_matchers_find_the_same_steps(paddle, tmp_path):
     probe = Probe(lambda: target(paddle.to_tensor(x)), contents)
     with file.read(tmp_path / "f") as checkpoint:
         sides = Sides.of(checkpoint.metadata, contents.metadata())
-        probed = match_by_probe(sides, {}, of_checkpoint(checkpoint), contents, probe, None)
+        probed = match_by_probe(sides, {}, of_checkpoint(checkpoint), probe, None)
     named = match_by_name(sides, {})
     assert probed.comparison.agrees and len(named.entries) == 8
     assert [(x.target, x.step) for x in probed.entries] == [
@@ -66,7 +66,7 @@ def test_what_cannot_be_matched_is_part_of_the_mapping():
         "'b' is a prelu layer in the file, but 'b' is a layer_norm layer in the model"
     ]
     assert [piece.name for piece in mapping.unused] == ["b.weight"]
-    assert all("has the shape" in entry.conversions[0].problem for entry in mapping.entries)
+    assert all("has the shape" in entry.matches[0].problem for entry in mapping.entries)
 
 
 @pytest.mark.parametrize("layouts", [None, {"own.in_proj_*": Layout()}])
@@ -83,3 +83,15 @@ def test_one_layer_moves_whole_while_another_is_cut_into_parts(port, layouts):
 def test_a_layout_that_only_built_in_layers_have_is_refused(port, layout):
     with pytest.raises(ValueError, match=r"layouts takes a Layout\(axes, shape\) or"):
         port(nn.Linear(4, 4), nn.Linear(4, 4), layouts={"weight": layout})
+
+
+def test_a_file_keeps_the_flip_of_a_registered_layer(port):
+    class Backwards(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.taps = nn.Parameter(torch.randn(2, 2, 3))
+
+    tlx_optim.register_layer(Backwards, "conv", {"taps": ("weight", Layout(flipped=True))})
+    source, target = Backwards(), nn.Conv1d(2, 2, 3, bias=False)
+    port(source, target)
+    assert torch.equal(target.weight, source.taps.flip(2))

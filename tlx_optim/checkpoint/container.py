@@ -55,9 +55,10 @@ class Container:
         self.arrays: dict[str, dict[str, Any]] = json.loads(stream.read(size))
         self.metadata: dict[str, str] = self.arrays.pop("__metadata__", None) or {}
 
-    def read(self, key: str, dtype: np.dtype) -> np.ndarray:
+    def read(self, key: str) -> np.ndarray:
+        """Returns an array in the `encoding` of its dtype."""
         item = self.arrays[key]
-        array = np.empty(item["shape"], dtype.newbyteorder("<"))
+        array = np.empty(item["shape"], encoding(DTYPES[item["dtype"]]))
         self._stream.seek(self._start + item["data_offsets"][0])
         if self._stream.readinto(raw(array)) != array.nbytes:  # type: ignore[attr-defined]
             raise OSError(f"cannot read the array {key!r:.200}: the file has become shorter")
@@ -86,19 +87,20 @@ def opened(path: Path) -> Iterator[Container]:
 
 def encoding(dtype: str) -> np.dtype:
     """Returns the NumPy dtype that holds the bytes of `dtype`. For bfloat16 that is uint16."""
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+    return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
 
 
 def decoded(array: np.ndarray, dtype: str) -> np.ndarray:
     """Returns the values of an array in the `encoding` of `dtype`. bfloat16 becomes float32."""
-    return from_bits(array) if dtype == "bfloat16" else array.astype(dtype, copy=False)
+    # A parser may give bfloat16 as any dtype of two bytes.
+    return from_bits(array.view("<u2")) if dtype == "bfloat16" else array.astype(dtype, copy=False)
 
 
 def encoded(values: np.ndarray, dtype: str) -> np.ndarray:
     """Returns `values` in the `encoding` of `dtype`: the inverse of `decoded`."""
     if dtype == "bfloat16":
-        return bits_of_bfloat16(np.asarray(values, np.float32))
-    return np.asarray(values, dtype)
+        values = bits_of_bfloat16(np.asarray(values, np.float32))
+    return np.asarray(values, encoding(dtype), order="C")
 
 
 def in_order(arrays: Mapping[str, LazyArray]) -> list[str]:
@@ -129,6 +131,5 @@ def bytes_of(key: str, array: LazyArray) -> memoryview:
 
 
 def raw(array: np.ndarray) -> memoryview:
-    """Returns the array's bytes as a file has them. It copies only if they lie otherwise."""
-    little = array.astype(array.dtype.newbyteorder("<"), copy=False)
-    return np.asarray(little, order="C").reshape(-1).view(np.uint8).data
+    """Returns the bytes of an `encoded` array, without a copy."""
+    return array.reshape(-1).view(np.uint8).data

@@ -100,7 +100,7 @@ def contents_of(
         owners = {item.owner.name: item.owner.layer for item in described}
         views = models.views(model, [item for item in described if not item.is_buffer])
         entries = [
-            _in_its_layer(entry, item, item.owner.description.settings, models.keys(item), made)
+            _in_its_layer(entry, item, models.keys(item), made)
             for entry, item, made in zip(entries, described, _order_made(described))
         ]
     return Contents(
@@ -108,16 +108,14 @@ def contents_of(
     )
 
 
-def _in_its_layer(
-    entry: Entry, item: ModelTensor, settings: Json, keys: Sequence[str], made: int | None
-) -> Entry:
+def _in_its_layer(entry: Entry, item: ModelTensor, keys: Sequence[str], made: int | None) -> Entry:
     _, owner, label, description = item.owner
     return replace(
         entry,
         parts=tuple(entry.as_part(owner, description.kind, role) for role in item.parts),
         owner=None if owner == entry.layer else owner,
         label=None if label == owner else label,
-        settings=settings,
+        settings=description.settings,
         keys=() if list(keys) == [entry.name] else tuple(keys),
         made=made,
         chained=item.chained,

@@ -67,18 +67,15 @@ class Checkpoint:
             array = entry.layout.undo(array, entry.model_shape)
         if key in self._scales:
             return unpacked(array, partial(self._stored, self._scales[key]))
-        return container.decoded(array, self._dtype(key))
+        return container.decoded(array, container.DTYPES[self._handle.arrays[key]["dtype"]])
 
     def verify(self) -> None:
         """Reads every array, and raises a ValueError if one is not as it was written."""
         for key in self.keys:
             self._stored(key)
 
-    def _dtype(self, key: str) -> str:
-        return container.DTYPES[self._handle.arrays[key]["dtype"]]
-
     def _stored(self, key: str) -> np.ndarray:
-        array = self._handle.read(key, container.encoding(self._dtype(key)))
+        array = self._handle.read(key)
         if self._checksums and _checksum(container.raw(array)) != self._checksums[key]:
             raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
         return array

@@ -185,6 +185,7 @@ def _encode_entry(entry: Entry) -> Json:
         {
             **{name: getattr(part, name) for name in ("layer", "kind", "role")},
             **{name: getattr(part.layout, name) for name in ("axes", "shape")},
+            **({"flipped": True} if part.layout.flipped else {}),
             "rows": [edge for edges in part.layout.rows for edge in edges],
         }
         for part in entry.parts
@@ -243,7 +244,7 @@ def _entry(given: Fields) -> Entry:
         kind=item.choice("kind", (*get_args(Kind), None)),
         dtype=item.choice("dtype", tuple(CODES)),
         model_shape=model_shape,
-        layout=_layout(item, model_shape, flipped=item.get("flipped", bool), **flatten),
+        layout=_layout(item, model_shape, **flatten),
         channels_last=channels_last,
         parts=tuple(_part(part, model_shape) for part in item.each("parts")),
         settings=item.get("settings", dict),
@@ -267,7 +268,8 @@ def _layout(item: Fields, model_shape: Sizes, **more: Any) -> Layout:
         raise item.fault("axes", "an order of the axes of native_shape")
     if math.prod(shape) != math.prod(model_shape):
         raise item.fault("shape", "of the same size as native_shape")
-    return Layout(axes, shape, **more)
+    flipped = "flipped" in item.value and item.get("flipped", bool)
+    return Layout(axes, shape, flipped=flipped, **more)
 
 
 def _part(item: Fields, model_shape: Sizes) -> TensorPart:

@@ -126,19 +126,14 @@ def differences(
         a, b = of_checkpoint(first), of_checkpoint(second)
         sides = Sides.of(a.metadata, b.metadata)
         mapping = match_by_name(sides, names)
-        conversions = [x for entry in mapping.entries for x in entry.conversions]
         # Where layers could not be matched, tensors of the same name are still compared.
         namesakes = unique(mapping.unused, mapping.unfilled, lambda piece: piece.name)
-        conversions += [convert(Match(*pair, "name"), sides) for pair in namesakes]
+        matches = mapping.matches + [convert(Match(*pair, "name"), sides) for pair in namesakes]
         # Two biases train otherwise than their sum, so they count as being on one side only.
-        conversions = [x for x in conversions if x.match.summed is None]
-        in_a = {x.name: x for match in mapping.matches for x in match.terms}
-        in_b = [match.wanted for match in mapping.matches]
-        alone = unmatched(
-            [*in_a.values(), *mapping.unused],
-            in_b + mapping.unfilled,
-            [x.match for x in conversions],
-        )
+        conversions = [match for match in matches if match.summed is None]
+        in_a = [piece for match in mapping.matches for piece in match.terms] + mapping.unused
+        in_b = [match.wanted for match in mapping.matches] + mapping.unfilled
+        alone = unmatched(in_a, in_b, conversions)
         found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
         for side, pieces in zip("AB", alone):
             found += [
@@ -155,7 +150,7 @@ def _tensor(
     a: WeightFile, b: WeightFile, conversion: Conversion, tolerance: DiffTolerance
 ) -> Iterator[Difference]:
     """Yields the differences of one pair of tensors, and of their optimizers' state."""
-    old, new = conversion.match.saved, conversion.match.wanted
+    old, new = conversion.saved, conversion.wanted
     what = "buffer" if old.buffer else "weight"
     name = old.name if old.name == new.name else f"{old.name} = {new.name}"
     if steps.shape_of(conversion.step) != taken_shape(conversion.layout, new.model_shape):
@@ -172,7 +167,7 @@ def _tensor(
         yield from _arrays(what, name, *values, tolerance)
     elif not (old.left_out and new.left_out):
         yield Difference(what, name, f"left out of {'A' if old.left_out else 'B'}")
-    elif not frozen.agree(frozen.sums_of(old), frozen.sums_of(new), conversion.match):
+    elif not frozen.agree(frozen.sums_of(old), frozen.sums_of(new), conversion):
         yield Difference(what, name, "left out of both, with other values")
     if a.metadata.optimizer is None or b.metadata.optimizer is None:
         return

@@ -15,7 +15,6 @@ from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.io.report import LoadReport, notes_of, report_of
-from tlx_optim.io.wrappers import our_optimizer
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import by_key, frozen, lora
@@ -96,7 +95,7 @@ def load(
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
-    optimizer_of = our_optimizer(optimizer)
+    optimizer_of = optimizer_state.our_optimizer(optimizer)
     names, patterns, allow = checked_names(names), checked_skip(skip), checked_allow(allow)
     contents = _writable(contents_of(model, layouts))
     _refuse_averaged(contents)
@@ -226,7 +225,7 @@ def _match(
         mapping = match_by_name(sides, names)
     else:
         file.verify()
-        mapping = match_by_probe(sides, names, file, contents, probe, tolerance)
+        mapping = match_by_probe(sides, names, file, probe, tolerance)
     if len(saved.entries) < len(file.metadata.entries):
         mapping.notes.insert(0, "the file's LoRA adapters were merged into their weights")
     return mapping, left_alone

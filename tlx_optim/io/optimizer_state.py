@@ -7,13 +7,14 @@ from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key
+from tlx_optim.common.aliases import Param
 from tlx_optim.common.text import listed
 from tlx_optim.ir.packing import HELD_AS
 from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import SCALES
 from tlx_optim.ir.update import Update
 from tlx_optim.layers.view import View
-from tlx_optim.optimizer import Optimizer
+from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, WeightMapping
@@ -21,6 +22,40 @@ from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}
+#: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, our adapters.
+_WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
+
+
+def our_optimizer(given: object) -> Callable[[Contents], Optimizer | None]:
+    """Checks `given`, and returns a function that gives its optimizer for a model's contents.
+
+    It takes two calls because an optax state becomes an optimizer only together with its weights.
+    """
+    # Flax's optimizers and train states hold both the transformation and its state.
+    pair = given if type(given) is tuple else (getattr(given, "tx", None), given)
+    if len(pair) == 2 and isinstance(pair[0], FunctionalAdapter):
+        return lambda contents: pair[0]._as_optimizer(pair[1], _by_every_name(contents))
+    optimizer = given
+    for attribute in _WRAPPED:
+        if not isinstance(optimizer, Optimizer):
+            optimizer = getattr(optimizer, attribute, optimizer)
+    if given is None:
+        return lambda contents: None
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            "the arguments are (path, optimizer, model), and the optimizer must be one of "
+            "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
+            f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
+            "through tlx_optim.from_native first. On JAX, pass (tx, state), where tx is what "
+            "to_native returned, and not a chain or a wrapper of it. The state may be theirs, or "
+            "an nnx.Optimizer."
+        )
+    optimizer._store.take_edits()  # Now, as `given` may be the last reference to an adapter.
+    return lambda contents: optimizer
+
+
+def _by_every_name(contents: Contents) -> dict[str, Param]:
+    return {key: contents.params[x.name] for x in contents.entries for key in (x.name, *x.keys)}
 
 
 def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Json, dict[str, LazyArray]]:

@@ -84,8 +84,8 @@ def report_of(
     metadata, rows = file.metadata, []
     for entry in mapping.entries:
         slots = tuple(StateTransfer(file, entry).slots()) if with_state else ()
-        for conversion in entry.conversions:
-            match, layout = conversion.match, conversion.description
+        for match in entry.matches:
+            layout = match.description
             if match.summed is not None:
                 layout = "added to another bias" if match.summed else "zeros"
             if match.saved.dtype != entry.target.dtype:

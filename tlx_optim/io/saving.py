@@ -1,7 +1,7 @@
-"""`save`."""
+"""`save` and `export`, which write a model for tlx_optim or for a framework's own loader."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,10 +18,13 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
-from tlx_optim.io.wrappers import our_optimizer
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
+from tlx_optim.port.allow import check_allowed, checked_allow
+from tlx_optim.port.files import writing
+from tlx_optim.port.files.reading import failing_as
+from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.probe.recording import Probe, record
 from tlx_optim.state.store import between_steps
 from tlx_optim.weights import is_trainable
@@ -63,7 +66,7 @@ def save(
         1
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
-    optimizer_of, contents = our_optimizer(optimizer), contents_of(model, layouts)
+    optimizer_of, contents = optimizer_state.our_optimizer(optimizer), contents_of(model, layouts)
     optimizer = optimizer_of(contents)
     if path.suffix.lower() in _OTHER_FORMATS:
         warn(
@@ -147,3 +150,59 @@ def _write(
         if backend.is_chief():
             counted = {key: replace(x, read=partial(read, key)) for key, x in arrays.items()}
             file.write(path, metadata, counted)
+
+
+def export(
+    path: str | os.PathLike[str],
+    model: WeightSource,
+    *,
+    to: str | None = None,
+    layouts: Mapping[str, Layout] | None = None,
+    allow: Collection[str] | None = None,
+) -> None:
+    """Writes a model's weights for a framework's own loader, which then needs no tlx_optim.
+
+    In a distributed run every process calls this, and the first one writes.
+
+    Args:
+        path: The file to write. Its extension gives the format: .pt, .pth or .bin for PyTorch,
+            .pdparams for Paddle, .ckpt for MindSpore, or .safetensors. One that is there stays
+            whole until the new one is complete.
+        model: A framework's model, or a dict of name to weight.
+        to: The framework whose names and layouts a .safetensors file gets; by default the model's.
+            A Keras or Flax model needs it.
+        layouts: For another framework than the model's, maps patterns of tensor names to the
+            `Layout` in which to write them, as for `save`.
+        allow: The differences that you mean, such as `["tied"]`. Each error that one of them lifts
+            names its word.
+
+    Raises:
+        ValueError: If the file may not give the same model in the other framework. Nothing is
+            written then.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> model = torch.nn.Linear(3, 2)
+        >>> tlx_optim.export("model.safetensors", model, to="paddle")
+        >>> from safetensors.numpy import load_file
+        >>> load_file("model.safetensors")["weight"].shape  # Paddle holds it as (in, out).
+        (3, 2)
+    """
+    path, allow, contents = Path(path), checked_allow(allow), contents_of(model, layouts)
+    backend = contents.backend
+    with failing_as(f"cannot export to {str(path)!r}"):
+        if contents.container == "list":
+            raise ValueError("the weights are in a list, and have no names")
+        target = writing.target_of(path, to, contents.framework)
+        if layouts and (target == contents.framework or contents.container != "model"):
+            raise ValueError("layouts= is only for a model that goes to another framework")
+        # Every process reads all tensors now, since a sharded one is gathered from all of them.
+        arrays = {tensor_key(entry.name): contents.read(entry).view for entry in contents.entries}
+        weights = writing.with_layers(WeightFile(contents.metadata(), arrays), target)
+        mapping = writing.mapping_for(weights, target)
+        check_allowed(mapping.risks, allow)
+    try:
+        if backend.is_chief():
+            writing.write(path, mapping, weights, target)
+    finally:
+        backend.barrier()

@@ -59,7 +59,7 @@ def _pieces(sides: Sides, names: Mapping[str, str]) -> tuple[list[Piece], list[P
             by_owner[match.wanted.owner_name].append(match)
     for matches in by_owner.values():
         needs_whole = any(_must_move_whole(match, sides) for match in matches)
-        if needs_whole and not any(convert(match, sides).problem for match in matches):
+        if needs_whole and all(_can_move_whole(match, sides) for match in matches):
             uncut_in_file.update(match.saved.name for match in matches)
             uncut_in_model.update(match.wanted.name for match in matches)
     return pieces_of(saved, uncut_in_file), pieces_of(wanted, uncut_in_model)
@@ -69,6 +69,11 @@ def _must_move_whole(match: Match, sides: Sides) -> bool:
     saved, wanted = match.saved, match.wanted
     only_one_has_parts = bool(saved.parts) != bool(wanted.parts) and not (saved.kind or wanted.kind)
     return wanted.declared or (sides.same_framework and only_one_has_parts)
+
+
+def _can_move_whole(match: Match, sides: Sides) -> bool:
+    kinds = {piece.parts[0].kind for piece in (match.saved, match.wanted) if piece.parts}
+    return (match.wanted.declared or len(kinds) < 2) and not convert(match, sides).problem
 
 
 class _Matcher:

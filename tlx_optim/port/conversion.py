@@ -1,8 +1,7 @@
 """Chooses the steps that turn a piece of the file into the piece of the model that it matches."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tlx_optim.layers.layout import SAME, Layout, Sizes
 from tlx_optim.port import lora
@@ -13,14 +12,14 @@ from tlx_optim.port.steps import Add, Rearrange, Step, Zeros
 UNCHANGED = "unchanged"
 
 
-class Conversion(NamedTuple):
-    """Says that `step` makes what `layout` takes from the model's tensor."""
+@dataclass(frozen=True, kw_only=True)
+class Conversion(Match):
+    """A match with its steps: `step` makes what `layout` takes from the model's tensor."""
 
-    match: Match
     step: Step
     layout: Layout
     #: How the tensor changes, in words for the report.
-    description: str = UNCHANGED
+    description: str
     #: Why the two pieces cannot be converted, if so. The step then takes the piece as stored.
     problem: str = ""
 
@@ -32,7 +31,8 @@ def convert(match: Match, sides: Sides) -> Conversion:
     if match.summed is not None:
         terms = tuple(piece.step for piece in match.summed)
         step = Add(terms) if terms else Zeros(step, saved.shape)
-    plain = Conversion(match, step, wanted.layout, _described(saved, wanted))
+    words = _described(saved, wanted)
+    plain = Conversion(**vars(match), step=step, layout=wanted.layout, description=words)
     if match.axes is not None:
         return _with_axes(plain, match.axes)
     if match.outer is not None:
@@ -40,7 +40,7 @@ def convert(match: Match, sides: Sides) -> Conversion:
     if _keeps_model_layout(saved, wanted, sides):
         if saved.model_shape != wanted.model_shape:
             return _wrong_shape(plain, saved.model_shape, wanted.model_shape)
-        return Conversion(match, lora.read_step(saved.entry), SAME)
+        return replace(plain, step=lora.read_step(saved.entry), layout=SAME, description=UNCHANGED)
     if not wanted.declared and not (saved.is_known and (wanted.kind or not sides.are_models)):
         return _by_shape(plain)
     if saved.shape != wanted.shape:
@@ -51,7 +51,7 @@ def convert(match: Match, sides: Sides) -> Conversion:
 
 def is_unchanged(conversions: Sequence[Conversion]) -> bool:
     """Returns whether the pieces come from one tensor, and each value keeps its place in it."""
-    sources = {conversion.match.saved.entry.name for conversion in conversions}
+    sources = {conversion.saved.entry.name for conversion in conversions}
     return len(sources) == 1 and all(x.description == UNCHANGED for x in conversions)
 
 
@@ -70,7 +70,7 @@ def _keeps_model_layout(saved: Piece, wanted: Piece, sides: Sides) -> bool:
 
 def _by_shape(plain: Conversion) -> Conversion:
     """A tensor of an unknown layer moves only if its shape leaves one way to take it."""
-    saved, wanted = plain.match.saved, plain.match.wanted
+    saved, wanted = plain.saved, plain.wanted
     found, needed = squeezed(saved.shape), squeezed(wanted.shape)
     hides_parts = any(piece.parts and not piece.part for piece in (saved, wanted))
     if found == needed and len(set(found)) == len(found) and not hides_parts:
@@ -78,13 +78,14 @@ def _by_shape(plain: Conversion) -> Conversion:
     if found != needed and len(found) == len(needed) <= 1:
         return _wrong_shape(plain, saved.shape, wanted.shape)
     whose, unknown = ("the model's", wanted) if saved.is_known else ("the file's", saved)
-    return plain._replace(
+    return replace(
+        plain,
         problem=f"the layout of {whose} {unknown.name!r}, in a layer of type "
         f"{unknown.layer_type!r}, is unknown, so it cannot move to another framework or kind of "
         f"layer. Declare it: load with layouts={{{wanted.name!r}: tlx_optim.Layout()}} if the "
         "model takes it as the file holds it, or give Layout the axes that turn the model's tensor "
         "into the file's. Or describe the layer with tlx_optim.register_layer, or save and load "
-        "with probe="
+        "with probe=",
     )
 
 
@@ -94,7 +95,7 @@ def squeezed(shape: Sizes) -> Sizes:
 
 def _with_axes(plain: Conversion, axes: tuple[int, ...]) -> Conversion:
     """Takes the saved piece's axes in this order, not counting those of size 1."""
-    saved, wanted = plain.match.saved, plain.match.wanted
+    saved, wanted = plain.saved, plain.wanted
     step = Rearrange(plain.step, Layout(shape=squeezed(saved.shape)))
     step = Rearrange(step, Layout(axes, wanted.shape))
     description = plain.description
@@ -102,25 +103,27 @@ def _with_axes(plain: Conversion, axes: tuple[int, ...]) -> Conversion:
         description = f"axes {axes} of {saved.shape}"
     elif len({x.channels if x.channels_last else None for x in (saved, wanted)}) > 1:
         description = _and(description, "another flatten order")  # One side has declared it.
-    return plain._replace(step=step, description=description)
+    return replace(plain, step=step, description=description)
 
 
 def _with_inputs_swapped(plain: Conversion, outer: int, words: str) -> Conversion:
     """Reorders a last axis that runs over (outer, inner) to run over (inner, outer)."""
-    swap = Layout(channels=plain.match.saved.shape[-1] // outer, channels_last=True)
+    swap = Layout(channels=plain.saved.shape[-1] // outer, channels_last=True)
     description = _and(plain.description, words)
-    return plain._replace(step=Rearrange(plain.step, swap), description=description)
+    return replace(plain, step=Rearrange(plain.step, swap), description=description)
 
 
 def _after_flatten(plain: Conversion, channels: int, same_framework: bool) -> Conversion:
     """Converts a dense weight for which either side has declared a flatten of `channels` maps."""
-    saved, wanted = plain.match.saved, plain.match.wanted
+    saved, wanted = plain.saved, plain.wanted
     if saved.channels not in (None, channels):
-        return plain._replace(
+        return replace(
+            plain,
             problem=f"{wanted.name!r} is declared to read {channels} channels, but {saved.name!r} "
-            f"was saved with {saved.channels}"
+            f"was saved with {saved.channels}",
         )
-    as_held = plain._replace(
+    as_held = replace(
+        plain,
         step=replace(saved, layout=replace(saved.layout, channels=None)).step,
         layout=replace(wanted.layout, channels=None),
     )
@@ -134,11 +137,12 @@ def _after_flatten(plain: Conversion, channels: int, same_framework: bool) -> Co
 
 
 def _wrong_shape(plain: Conversion, found: Sizes, needed: Sizes) -> Conversion:
-    saved, wanted = plain.match.saved, plain.match.wanted
+    saved, wanted = plain.saved, plain.wanted
     where = "" if wanted.part or needed == wanted.model_shape else " in the file's layout"
-    return plain._replace(
+    return replace(
+        plain,
         problem=f"{saved.name!r} has the shape {found} in the file, but the model's "
-        f"{wanted.name!r} needs {needed}{where}. To keep a new layer as it is, name it in skip="
+        f"{wanted.name!r} needs {needed}{where}. To keep a new layer as it is, name it in skip=",
     )
 
 

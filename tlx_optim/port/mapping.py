@@ -27,11 +27,7 @@ class MappingEntry:
     #: None if the file leaves the tensor out, as a frozen one, so that the model keeps its own.
     step: Step | None
     #: The matches that it was made from, for checks and reports.
-    conversions: Sequence[Conversion] = ()
-
-    @property
-    def matches(self) -> list[Match]:
-        return [conversion.match for conversion in self.conversions]
+    matches: Sequence[Conversion] = ()
 
     @property
     def is_rounded(self) -> bool:
@@ -62,9 +58,9 @@ class MappingEntry:
 
     def check(self, file: WeightFile) -> None:
         """Raises a ValueError if the steps cannot make the tensor from this file."""
-        for match, *_, problem in self.conversions:
-            if problem:
-                raise ValueError(problem)
+        for match in self.matches:
+            if match.problem:
+                raise ValueError(match.problem)
             if len({bool(piece.left_out) for piece in match.terms}) > 1:
                 raise ValueError(
                     f"{self.target.name!r} is the sum of {listed([x.name for x in match.terms])}, "
@@ -93,13 +89,13 @@ def entries_of(matches: Iterable[Match], sides: Sides) -> list[MappingEntry]:
 
 def _entry(conversions: Sequence[Conversion]) -> MappingEntry:
     """Joins the converted pieces of one tensor. If no value moves, it is simply read."""
-    target = conversions[0].match.wanted.entry
-    stored = [x for x in conversions if not x.match.saved.left_out]
+    target = conversions[0].wanted.entry
+    stored = [x for x in conversions if not x.saved.left_out]
     if not stored:
         return MappingEntry(target, None, conversions)
-    is_full = sum(math.prod(x.match.wanted.shape) for x in stored) == math.prod(target.shape)
-    if is_full and is_unchanged(stored) and all(x.match.summed is None for x in stored):
-        return MappingEntry(target, lora.read_step(stored[0].match.saved.entry), conversions)
+    is_full = sum(math.prod(x.wanted.shape) for x in stored) == math.prod(target.shape)
+    if is_full and is_unchanged(stored) and all(x.summed is None for x in stored):
+        return MappingEntry(target, lora.read_step(stored[0].saved.entry), conversions)
     parts = tuple((x.layout, x.step) for x in stored)
     step = Join(parts, target.model_shape, rest=None if is_full else target)
     return MappingEntry(target, step, conversions)
@@ -129,7 +125,7 @@ class WeightMapping:
         return cls(entries_of(matches, sides), *unmatched(saved, wanted, matches))
 
     @property
-    def matches(self) -> list[Match]:
+    def matches(self) -> list[Conversion]:
         return [match for entry in self.entries for match in entry.matches]
 
     def check(self, file: WeightFile) -> None:

@@ -59,19 +59,6 @@ def differences(matches: Iterable[Match]) -> list[SettingDifference]:
 
 def decisive_problems(matches: Sequence[Match]) -> Iterator[str]:
     """Yields an error message for each difference that `allow=` cannot accept."""
-    for match in matches:
-        # Tensors that move whole were matched with no regard to the kinds of their parts.
-        saved, wanted = (x.parts[0].kind if x.parts else None for x in (match.saved, match.wanted))
-        if (
-            saved
-            and wanted
-            and saved != wanted
-            and not (match.wanted.declared or match.by == "names=")
-        ):
-            yield (
-                f"{match.saved.name!r} is of a {saved} layer in the file, but "
-                f"{match.wanted.name!r} is of a {wanted} layer in the model"
-            )
     for each in differences(matches):
         if each.setting in _DECISIVE:
             yield f"{each.layer or 'the model'!r} cannot compute what the file's layer did: {each}"

@@ -34,7 +34,7 @@ class StateTransfer:
         self._file, self._entry = file, entry
         #: The file's tensors whose state it takes.
         self.sources = list({x.saved.entry.name: x.saved.entry for x in entry.matches}.values())
-        self.is_unchanged = is_unchanged(entry.conversions)
+        self.is_unchanged = is_unchanged(entry.matches)
         self._dtype = np.dtype("float64" if entry.target.dtype == "float64" else "float32")
 
     def slots(self) -> dict[str, Deferred]:

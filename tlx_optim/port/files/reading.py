@@ -12,7 +12,7 @@ from tlx_optim.common.text import printable
 from tlx_optim.interface.registry import canonical_name
 from tlx_optim.port.files import foreign
 from tlx_optim.port.files.origin import check_source
-from tlx_optim.port.files.stored import Refusal, Stored, WeightFile, encoding
+from tlx_optim.port.files.stored import Refusal, Stored, WeightFile, check_dtype
 from tlx_optim.port.formats import detection
 from tlx_optim.port.probe.comparison import PortError
 
@@ -43,7 +43,7 @@ def _open_foreign(path: Path, stack: ExitStack) -> Stored:
         if not stored.arrays:
             raise ValueError("it holds no weights")
         for array in stored.arrays.values():
-            encoding(array.dtype)
+            check_dtype(array.dtype)
     arrays = {key: replace(x, read=_as_damage()(x.read)) for key, x in stored.arrays.items()}
     return replace(stored, arrays=arrays, check=_as_damage()(stored.check))
 

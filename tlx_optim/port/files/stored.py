@@ -81,19 +81,9 @@ class WeightFile:
 
 def in_memory(value: np.ndarray, dtype: str | None = None) -> Array:
     dtype = dtype or value.dtype.name
-    return Array(value.shape, dtype, lambda: decoded(value, dtype))
+    return Array(value.shape, dtype, lambda: container.decoded(value, dtype))
 
 
-def encoding(dtype: str) -> np.dtype:
+def check_dtype(dtype: str) -> None:
     if dtype not in container.CODES:
         raise Refusal(f"it holds an array of {dtype:.40}, which tlx_optim cannot read")
-    return container.encoding(dtype).newbyteorder("<")
-
-
-def decoded(value: np.ndarray, dtype: str) -> np.ndarray:
-    # A parser may give bfloat16 as any dtype of two bytes.
-    return container.decoded(value.view("<u2") if dtype == "bfloat16" else value, dtype)
-
-
-def encoded(value: np.ndarray, dtype: str) -> np.ndarray:
-    return np.asarray(container.encoded(value, dtype), encoding(dtype), order="C")

@@ -17,7 +17,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded, encoded, encoding
+from tlx_optim.checkpoint.container import decoded, encoded, encoding
+from tlx_optim.port.files.stored import Array, Refusal, Stored, check_dtype
 from tlx_optim.port.files.wrappers import left_behind
 from tlx_optim.port.formats.unmapped import read_at
 
@@ -76,6 +77,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
         slices = [place for tensor in tensors for place in tensor[3]]
         length = sum(x.stop - x.start for x in slices)
         shape = () if tensors[0][1] == [0] and length else tuple(tensors[0][1])
+        check_dtype(dtype)
         if length != math.prod(shape) * encoding(dtype).itemsize:
             raise Refusal(f"it is truncated or damaged: {key!r:.200} does not fill its shape")
         arrays[key] = Array(shape, dtype, partial(array, slices, shape, dtype))

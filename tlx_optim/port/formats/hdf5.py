@@ -13,9 +13,10 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from tlx_optim.checkpoint.container import decoded
 from tlx_optim.port.files import keras_names
 from tlx_optim.port.files.keras_names import Config, LayerGroup, Place
-from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded
+from tlx_optim.port.files.stored import Array, Refusal, Stored
 from tlx_optim.port.files.wrappers import left_behind
 
 #: One of h5py's groups or datasets.

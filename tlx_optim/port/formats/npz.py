@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.lib import format as npy
 
-from tlx_optim.port.files.stored import Array, Stored, decoded, in_memory
+from tlx_optim.checkpoint.container import decoded
+from tlx_optim.port.files.stored import Array, Stored, in_memory
 from tlx_optim.port.formats import pickles
 
 

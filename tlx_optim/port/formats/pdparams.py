@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tlx_optim.port.files.stored import Array, Refusal, Stored, encoded, in_memory
+from tlx_optim.checkpoint.container import encoded
+from tlx_optim.port.files.stored import Array, Refusal, Stored, in_memory
 from tlx_optim.port.files.wrappers import converted, unwrapped
 from tlx_optim.port.formats import pickles
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from tlx_optim.checkpoint import container
-from tlx_optim.port.files.stored import Array, Refusal, Stored, decoded, encoding
+from tlx_optim.checkpoint.container import decoded
+from tlx_optim.port.files.stored import Array, Refusal, Stored
 from tlx_optim.port.files.wrappers import left_behind
 from tlx_optim.port.formats.ckpt import of_training
 
@@ -27,7 +28,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
         raise Refusal(f"it has the layouts of {stated}, which tlx_optim does not know")
 
     def array(key: str, dtype: str) -> np.ndarray:
-        return decoded(file.read(key, encoding(dtype)), dtype)
+        return decoded(file.read(key), dtype)
 
     arrays = {}
     for key, item in sorted(file.arrays.items()):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint.metadata import ProbeRecord, activation_key
+from tlx_optim.checkpoint.metadata import activation_key
 from tlx_optim.layers.layout import swap_inputs
 from tlx_optim.layers.roles import ELEMENTWISE
 from tlx_optim.port.conversion import convert, squeezed
@@ -18,6 +18,7 @@ from tlx_optim.port.matches import Match, Sides, match_roles
 from tlx_optim.port.names import spelling, words
 from tlx_optim.port.pieces import Layer
 from tlx_optim.port.probe import activations
+from tlx_optim.port.probe.recording import has_constant_batch
 from tlx_optim.port.probe.units import PinnedLayers, Unit, all_sizes
 
 _MOST_WAYS = 8
@@ -48,19 +49,26 @@ class Candidates:
     """The file's units, with their recorded inputs and outputs. All passes share this."""
 
     def __init__(
-        self,
-        file: WeightFile,
-        record: ProbeRecord,
-        units: Sequence[Unit],
-        pins: PinnedLayers,
-        sides: Sides,
+        self, file: WeightFile, units: Sequence[Unit], pins: PinnedLayers, sides: Sides
     ) -> None:
+        record = file.metadata.probe
+        if record is None:
+            raise ValueError(
+                "it holds no record of a probe. Load it into the model that it is from, and save "
+                "that with tlx_optim.save(..., probe=)"
+            )
         self._calls = {call.layer: call for call in record.calls}
         self._pins, self._sides = pins, sides
         order = {name: index for index, name in enumerate(self._calls)}
         saved = sorted(units, key=lambda unit: order.get(unit.layer.owner, len(order)))
         self.place = {unit: index for index, unit in enumerate(saved)}
         self.activation = cache(lambda index: file.array(activation_key(index)))
+        #: What the saved model's probe returned.
+        self.result = list(map(self.activation, record.result))
+        self.is_batch_constant = has_constant_batch(
+            record.calls, sides.saved.entries, self.activation
+        )
+        self.has_gradients = bool(record.gradients)
         inputs = sorted({index for call in record.calls for index in call.inputs})
         self._profiles = {index: activations.profile(self.activation(index)) for index in inputs}
         self._stack = np.array(list(self._profiles.values()))

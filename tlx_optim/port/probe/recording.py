@@ -32,12 +32,12 @@ class Probe:
             )
         if contents.container != "model":
             raise TypeError(f"a probe needs a model with layers, not a {contents.container}")
-        self._function, self._contents = function, contents
+        self._function, self.contents = function, contents
         self._is_differentiable = False
 
     def run(self, before: Watcher, after: Watcher) -> Arrays:
         """Returns the result. The watchers see the first call of each layer that has tensors."""
-        backend, owners = self._contents.backend, self._contents.owners
+        backend, owners = self.contents.backend, self.contents.owners
         started: set[str] = set()
         ended: set[str] = set()
 
@@ -55,10 +55,10 @@ class Probe:
         with uninterrupted(), self._running(), ExitStack() as stack:
             for name, layer in owners.items():
                 stack.enter_context(
-                    self._contents.models.watching(layer, partial(start, name), partial(end, name))
+                    self.contents.models.watching(layer, partial(start, name), partial(end, name))
                 )
             value = interruptibly(self._function)
-        if not started and any(entry.kind or entry.parts for entry in self._contents.entries):
+        if not started and any(entry.kind or entry.parts for entry in self.contents.entries):
             raise ValueError(
                 "the probe calls no layer of this model. It runs another one, or uses only the "
                 "layers' tensors"
@@ -72,7 +72,7 @@ class Probe:
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Returns each trainable weight's gradient by its name, if the result was one number."""
-        contents, backend = self._contents, self._contents.backend
+        contents, backend = self.contents, self.contents.backend
         trained = (x for x in contents.entries if is_trainable(backend, contents.params[x.name]))
         weights = {entry.name: contents.tensor(entry) for entry in trained if not entry.buffer}
         if not (self._is_differentiable and weights):
@@ -90,7 +90,7 @@ class Probe:
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Puts the model's buffers back afterwards. The caller must hold off signals meanwhile."""
-        contents, backend = self._contents, self._contents.backend
+        contents, backend = self.contents, self.contents.backend
         held = list(contents.models.buffers(contents.model))
         tensors = [tensor for *_, tensor in held]
         tensors += [contents.tensor(entry) for entry in contents.entries if entry.buffer]
@@ -112,7 +112,7 @@ class Probe:
         return list(islice(self._arrays(value), 1))
 
     def _arrays(self, value: object) -> Iterator[np.ndarray]:
-        backend = self._contents.backend
+        backend = self.contents.backend
         tensor = backend.unwrap(value)
         if backend.is_tensor(tensor):
             value = np.asarray(backend.to_numpy(tensor))

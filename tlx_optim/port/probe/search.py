@@ -9,12 +9,11 @@ import itertools
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.metadata import gradient_key
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.common.text import listed
@@ -23,13 +22,11 @@ from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import WeightMapping
 from tlx_optim.port.matches import Match, Sides
-from tlx_optim.port.pieces import Layer, layers_of, pieces_of
-from tlx_optim.port.probe.activations import Tolerance, default_tolerance
-from tlx_optim.port.probe.candidates import Candidate, Candidates, is_named
+from tlx_optim.port.probe.candidates import Candidate, is_named
 from tlx_optim.port.probe.comparison import Comparison
-from tlx_optim.port.probe.recording import Probe, has_constant_batch
-from tlx_optim.port.probe.trial import SearchSetup, Trial, TrialModel, owner_title
-from tlx_optim.port.probe.units import PinnedLayers, Unit, units_of
+from tlx_optim.port.probe.recording import Probe
+from tlx_optim.port.probe.trial import SearchSetup, Trial, owner_title
+from tlx_optim.port.probe.units import Unit
 
 #: A search gives up after FIXED_PASSES + PASSES_PER_LAYER * layers.
 FIXED_PASSES, PASSES_PER_LAYER = 100, 10
@@ -44,62 +41,42 @@ Picks = Mapping[Unit, Candidate]
 
 
 def match_by_probe(
-    sides: Sides,
-    names: Mapping[str, str],
-    file: WeightFile,
-    contents: Contents,
-    probe: Probe,
-    tolerance: float | None,
+    sides: Sides, names: Mapping[str, str], file: WeightFile, probe: Probe, tolerance: float | None
 ) -> WeightMapping:
     """Returns the mapping that agrees best, with its comparison. The model ends as it began."""
-    record, saved, wanted = sides.saved.probe, sides.saved.entries, sides.wanted.entries
-    if record is None:
-        raise ValueError(
-            "it holds no record of a probe. Load it into the model that it is from, and save that "
-            "with tlx_optim.save(..., probe=)"
-        )
-    declared = {entry.name for entry in wanted if entry.declared}
-    pins = PinnedLayers(layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, declared)), names)
-    in_file, in_model = units_of(*pins.sides, pins.layers)
-    pieces = [[x for unit in side for x in unit.layer.pieces] for side in (in_file, in_model)]
-    candidates = Candidates(file, record, in_file, pins, sides)
-    by_owner: dict[str, list[Unit]] = {}
-    for unit in in_model:
-        by_owner.setdefault(unit.layer.owner, []).append(unit)
-    kept = {entry.name for entry in wanted}
-    skipped = {x.owner_name for x in contents.entries if x.name not in kept and not x.buffer}
-    result = list(map(candidates.activation, record.result))
-    limits = Tolerance(tolerance, tolerance) if tolerance else default_tolerance([*saved, *wanted])
-
-    def find(model: TrialModel) -> WeightMapping:
-        search = Search(SearchSetup(probe, model, candidates, by_owner, skipped, result, limits))
-        trial = search.best()
-        unconfirmed = set(search.unconfirmed(trial, pins.layers) if trial.agrees else ())
-        trial = search.run(trial.options, to_the_end=True)
-        matches = _matches(trial, pins.layers, unconfirmed, [entry.name for entry in wanted])
-        mapping, gradients = WeightMapping.of(matches, pieces[0], pieces[1], sides), []
-        is_blind = has_constant_batch(record.calls, saved, candidates.activation)
-        _add_risks(mapping, trial, unconfirmed, is_blind, sides)
-        if record.gradients and trial.agrees and trial.has_checked_the_result:
-            model.write(matches)
-            gradients = _gradient_errors(probe.gradients(), mapping, file, trial)
-        # A layer that has not got its weights explains any difference, so that is said first.
-        other_bases = () if trial.agrees else frozen.risks(contents, mapping)
-        causes, notes = [f"{x}. {x.remedy}" for x in other_bases], list(search.notes(trial))
-        if leftovers := mapping.leftovers(is_probed=True):
-            is_cause = any(not piece.buffer for piece in mapping.unfilled)
-            (causes if is_cause else notes).append(leftovers)
-        mapping.comparison = Comparison(trial.rows, gradients, causes, notes)
-        return mapping
-
     # A signal may end the search, but must wait while the model's own weights are put back.
     with uninterrupted(), tempfile.TemporaryFile(buffering=0) as backup:
-        model = TrialModel(file, contents, sides, backup)
+        setup = SearchSetup(sides, names, file, probe, tolerance, backup)
         try:
-            return interruptibly(find, model)
+            return interruptibly(_find, setup)
         finally:
-            for entry in contents.entries:
-                model.put_back(entry)
+            for entry in probe.contents.entries:
+                setup.put_back(entry)
+
+
+def _find(setup: SearchSetup) -> WeightMapping:
+    search = Search(setup)
+    trial = search.best()
+    unconfirmed = set(search.unconfirmed(trial) if trial.agrees else ())
+    trial = search.run(trial.options, to_the_end=True)
+    matches, gradients = _matches(setup, trial, unconfirmed), []
+    saved, wanted = (
+        [piece for unit in side for piece in unit.layer.pieces]
+        for side in (setup.in_file, setup.in_model)
+    )
+    mapping = WeightMapping.of(matches, saved, wanted, setup.sides)
+    _add_risks(mapping, setup, trial, unconfirmed)
+    if setup.candidates.has_gradients and trial.agrees and trial.has_checked_the_result:
+        setup.write(matches)
+        gradients = _gradient_errors(setup.probe.gradients(), mapping, setup.file, trial)
+    # A layer that has not got its weights explains any difference, so that is said first.
+    other_bases = () if trial.agrees else frozen.risks(setup.probe.contents, mapping)
+    causes, notes = [f"{x}. {x.remedy}" for x in other_bases], list(search.notes(trial))
+    if leftovers := mapping.leftovers(is_probed=True):
+        is_cause = any(not piece.buffer for piece in mapping.unfilled)
+        (causes if is_cause else notes).append(leftovers)
+    mapping.comparison = Comparison(trial.rows, gradients, causes, notes)
+    return mapping
 
 
 class Search:
@@ -141,7 +118,7 @@ class Search:
             trial = self.run(options)
         return trial
 
-    def unconfirmed(self, trial: Trial, pinned: Collection[Layer]) -> Iterator[Unit]:
+    def unconfirmed(self, trial: Trial) -> Iterator[Unit]:
         """Yields each unit whose match no name supports, and that the result does not confirm."""
         holders = {choice.option.saved: unit for unit, choice in trial.choices.items()}
         last_units = list(trial.choices)[-_COUNTER_TESTS:] if trial.has_checked_the_result else []
@@ -150,7 +127,7 @@ class Search:
                 continue
             others = choice.others
             may_be_unused = unit in last_units or not (choice.is_called and unit.layer.kind)
-            if unit.layer in pinned or is_named(choice.option.saved, unit):
+            if unit.layer in self._setup.pins.layers or is_named(choice.option.saved, unit):
                 others = [x for x in others if x.saved is choice.option.saved]
             elif unit in trial.unchecked or (
                 (may_be_unused or len(others) > _COUNTER_TESTS)
@@ -193,32 +170,26 @@ def _swapped(trial: Trial, unit: Unit, option: Candidate) -> Picks:
     return swapped | {unit: option}
 
 
-def _matches(
-    trial: Trial, pinned: Collection[Layer], unconfirmed: Collection[Unit], order: Sequence[str]
-) -> list[Match]:
-    """Returns the trial's matches, in the `order` of the model's tensors."""
+def _matches(setup: SearchSetup, trial: Trial, unconfirmed: Collection[Unit]) -> list[Match]:
+    """Returns the trial's matches, in the order of the model's tensors."""
     matches = []
     for unit, choice in trial.choices.items():
-        if unit.layer in pinned:
+        if unit.layer in setup.pins.layers:
             by = "names="
         elif is_named(choice.option.saved, unit):
             by = "name"
         else:
             by = "order" if unit in unconfirmed else "probe"
         matches += [replace(match, by=by) for match in choice.matches]
-    place = {name: index for index, name in enumerate(order)}
+    place = {entry.name: index for index, entry in enumerate(setup.sides.wanted.entries)}
     return sorted(matches, key=lambda match: place[match.wanted.entry.name])
 
 
 def _add_risks(
-    mapping: WeightMapping,
-    trial: Trial,
-    unconfirmed: Collection[Unit],
-    is_blind: bool,
-    sides: Sides,
+    mapping: WeightMapping, setup: SearchSetup, trial: Trial, unconfirmed: Collection[Unit]
 ) -> None:
-    """Judges what the probe has not checked as if there were none. A constant batch is blind."""
-    matches = mapping.matches
+    """Judges what the probe has not checked as if there were none. A constant batch checks none."""
+    matches, sides, is_blind = mapping.matches, setup.sides, setup.candidates.is_batch_constant
     unchecked = {x.name for unit in trial.unchecked for x in unit.layer.pieces}
     unproven = [x for x in matches if is_blind or x.wanted.name in unchecked]
     differences = [x for x in settings.differences(matches) if x.is_beyond_a_probe or unproven]

@@ -3,37 +3,59 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
 
-from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.layout import swap_inputs
 from tlx_optim.port import settings
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import entries_of
 from tlx_optim.port.matches import Match, Sides
+from tlx_optim.port.pieces import layers_of, pieces_of
 from tlx_optim.port.probe import activations
 from tlx_optim.port.probe.activations import Gap, Tolerance
 from tlx_optim.port.probe.candidates import Candidate, Candidates, Chooser, Evidence
 from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck
 from tlx_optim.port.probe.recording import Arrays, Probe
-from tlx_optim.port.probe.units import Unit
+from tlx_optim.port.probe.units import PinnedLayers, Unit, units_of
 
 #: Inputs count as the same up to so many times the tolerance. After a mistake they differ by more,
 #: but past _MOST_DRIFT those of different layers could no longer be told apart.
 _SLACK, _MOST_DRIFT = 10, 0.05
 
 
-class TrialModel:
-    """Writes a file's tensors into a model to try them. Its own values wait in `backup`."""
+class SearchSetup:
+    """What all the passes of one search share, and the model in which they try a file's tensors."""
 
     def __init__(
-        self, file: WeightFile, contents: Contents, sides: Sides, backup: IO[bytes]
+        self,
+        sides: Sides,
+        names: Mapping[str, str],
+        file: WeightFile,
+        probe: Probe,
+        tolerance: float | None,
+        backup: IO[bytes],
     ) -> None:
-        self._file, self._contents, self._sides, self._backup = file, contents, sides, backup
+        """`backup` is a temporary file, in which the model's own values wait."""
+        self.sides, self.file, self.probe, self._backup = sides, file, probe, backup
+        contents, saved, wanted = probe.contents, sides.saved.entries, sides.wanted.entries
+        declared = {entry.name for entry in wanted if entry.declared}
+        layers = layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, declared))
+        self.pins = PinnedLayers(*layers, names)
+        self.in_file, self.in_model = units_of(*self.pins.sides, self.pins.layers)
+        self.candidates = Candidates(file, self.in_file, self.pins, sides)
+        #: The model's units, by their owner.
+        self.units: dict[str, list[Unit]] = {}
+        for unit in self.in_model:
+            self.units.setdefault(unit.layer.owner, []).append(unit)
+        kept = {entry.name for entry in wanted}
+        #: The owners that keep some weight of their own, by `skip=`.
+        self.skipped = {x.owner_name for x in contents.entries if not (x.name in kept or x.buffer)}
+        self.tolerance = activations.default_tolerance([*saved, *wanted])
+        if tolerance is not None:
+            self.tolerance = Tolerance(tolerance, tolerance)
         self._written: dict[str, object] = {}
         self._offsets = {}
         # Every tensor is kept, since a forward pass may change even a weight.
@@ -43,40 +65,27 @@ class TrialModel:
 
     def write(self, matches: Sequence[Match], perturbed: bool = False) -> None:
         """Gives the model the tensors of `matches`, or wrong values if `perturbed` is set."""
-        for entry in entries_of(matches, self._sides):
+        for entry in entries_of(matches, self.sides):
             target = entry.target
             pairs = [(x.saved.name, x.wanted.name, x.axes, x.outer) for x in entry.matches]
             # A weight stays as it was written, but each pass puts the buffers back.
             if self._written.get(target.name) == (pairs, perturbed) and not target.buffer:
                 continue
-            entry.check(self._file)
+            entry.check(self.file)
             if any(match.saved.left_out for match in entry.matches):
                 self.put_back(target)
-            own = self._contents.read
-            value = entry.value(self._file.tensor, own) if entry.step else own(target)
+            own = self.probe.contents.read
+            value = entry.value(self.file.tensor, own) if entry.step else own(target)
             if perturbed and value.dtype.kind == "f":
                 value = 0.1 - 0.5 * value  # No norm or symmetry undoes all three changes.
-            self._contents.write(target, value)
+            self.probe.contents.write(target, value)
             self._written[target.name] = pairs, perturbed
 
     def put_back(self, entry: Entry) -> None:
         self._backup.seek(self._offsets[entry.name])
         own = np.load(self._backup)
-        if own.tobytes() != self._contents.read(entry).tobytes():
-            self._contents.write(entry, own)
-
-
-@dataclass(frozen=True)
-class SearchSetup:
-    """What all the passes of one search share."""
-
-    probe: Probe
-    model: TrialModel
-    candidates: Candidates
-    units: Mapping[str, list[Unit]]  # The model's units, by their owner.
-    skipped: Collection[str]  # The owners that keep some weight of their own, by `skip=`.
-    result: Arrays
-    tolerance: Tolerance
+        if own.tobytes() != self.probe.contents.read(entry).tobytes():
+            self.probe.contents.write(entry, own)
 
 
 class _PassEnded(BaseException):
@@ -145,7 +154,7 @@ class Trial:
                 is_unsure = self._is_past_a_skip and choice.evidence != Evidence.SAME_INPUT
                 if choice.is_called and (is_unsure or owner in self._setup.skipped):
                     self.unchecked.add(unit)
-        self._setup.model.write(matches, perturbed=self._perturbed in units)
+        self._setup.write(matches, perturbed=self._perturbed in units)
 
     def _after(self, owner: str, outputs: Arrays) -> None:
         self._is_past_a_skip |= owner in self._setup.skipped
@@ -192,7 +201,7 @@ class Trial:
         return gap if is_known else gap._replace(is_conclusive=False)
 
     def _check_result(self, result: Arrays) -> None:
-        expected, limit, fault = self._setup.result, self._limit, ""
+        expected, limit, fault = self._setup.candidates.result, self._limit, ""
         gaps = [activations.gap(a, b, limit) for a, b in zip(expected, result)]
         if len(expected) != len(result) or not all(gap.is_conclusive for gap in gaps):
             shapes = ([x.shape for x in side] for side in (expected, result))
