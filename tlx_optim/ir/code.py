@@ -1,6 +1,7 @@
 """The form that a traced rule takes: a list of operations with no numbers in it."""
 
 import string
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -66,6 +67,12 @@ class Code:
         return uses | {index: len(self.nodes) for _, index in self.outputs}
 
     @cached_property
+    def readers(self) -> Counter[int]:
+        """How often each node is read, by other nodes or as an output."""
+        read = [arg for node in self.nodes for arg in node.args]
+        return Counter(read + [index for _, index in self.outputs])
+
+    @cached_property
     def most_alive(self) -> int:
         """The most new tensors that running the nodes in order holds at once for one weight."""
         tensors = [index for index, node in enumerate(self.nodes) if node.elementwise and node.args]
@@ -88,7 +95,7 @@ class Code:
 
 
 def ancestors(
-    nodes: tuple[Node, ...] | list[Node],
+    nodes: Sequence[Node],
     roots: Iterable[int],
     follow: Callable[[Node], bool] = lambda node: True,
 ) -> list[int]:
@@ -102,7 +109,7 @@ def ancestors(
 
 def pruned(nodes: Sequence[Node], outputs: Sequence[tuple[int, int]]) -> Code:
     """Code with only the nodes that `outputs` need."""
-    kept = ancestors(list(nodes), [index for _, index in outputs])
+    kept = ancestors(nodes, [index for _, index in outputs])
     new = {index: place for place, index in enumerate(kept)}
     return Code(
         tuple(nodes[i]._replace(args=tuple(new[arg] for arg in nodes[i].args)) for i in kept),

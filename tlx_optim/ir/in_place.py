@@ -4,7 +4,6 @@ Each of a framework's operations is a pass over memory, so the fewer of them, an
 tensors, the faster the step.
 """
 
-from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -84,8 +83,7 @@ def read_as_stored(code: Code) -> frozenset[int]:
 
 
 def _fused(code: Code) -> dict[int, Instruction]:
-    nodes = code.nodes
-    readers = Counter([arg for node in nodes for arg in node.args] + [i for _, i in code.outputs])
+    nodes, readers = code.nodes, code.readers
     instructions: dict[int, Instruction] = {}
 
     def absorbable(index: int, *ops: str) -> bool:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Number, Numbers
-from tlx_optim.ir.code import GRADIENT, SCALARS, Code, Node, ancestors
+from tlx_optim.ir.code import GRADIENT, SCALARS, Code, Node, pruned
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
 from tlx_optim.ir.trace import FIXED, NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
@@ -127,18 +127,13 @@ class _Builder:
             if node.op == "input" and node.position != GRADIENT:
                 index = self.add(Node("copy", (index,), True)).node
             outputs[position] = index
-        renumbered: dict[int, int] = {}
-        nodes: list[Node] = []
-        formulas = []
-        for index in ancestors(self._nodes, outputs.values()):
-            node = self._nodes[index]
-            if node.op in SCALARS:
+        code = pruned(self._nodes, list(outputs.items()))
+        nodes, formulas = list(code.nodes), list[str]()
+        for index, node in enumerate(code.nodes):
+            if node.op in SCALARS:  # Those that are left are numbered afresh.
+                nodes[index] = node._replace(position=len(formulas))
                 formulas.append(self._formulas[node.position])
-                node = node._replace(position=len(formulas) - 1)
-            renumbered[index] = len(nodes)
-            nodes.append(node._replace(args=tuple(renumbered[arg] for arg in node.args)))
-        written = tuple((position, renumbered[index]) for position, index in outputs.items())
-        return Code(tuple(nodes), written), formulas
+        return Code(tuple(nodes), code.outputs), formulas
 
     def _is_elementwise(self, term: _Term) -> bool:
         return term.formula is None and self._nodes[term.node].elementwise

@@ -4,7 +4,6 @@ A rule that needs a tensor's norm, such as Lamb, reads the tensor once more to c
 writes nothing. The last pass computes the update afresh, and writes it.
 """
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -129,8 +128,7 @@ def with_fused_products(code: Code) -> Code:
 
     Its factors are "host_scalar" leaves, which stay Python's numbers.
     """
-    readers = Counter([arg for node in code.nodes for arg in node.args])
-    readers.update(index for _, index in code.outputs)
+    readers = code.readers
     nodes: list[Node] = []
     places: list[int] = []
 

@@ -36,7 +36,7 @@ class Kernels:
         return PATHS
 
     def generated(self, case: Case) -> Kernel:
-        return self._numba(case, "kernel").NumbaKernel(self.backend, case)
+        return self._numba(case).NumbaKernel(self.backend, case)
 
     def native(self, case: Case) -> Kernel:
         if self.native_ops is None:
@@ -51,7 +51,7 @@ class Kernels:
             raise Unavailable(f"no standard kernel equals {case.update.name}")
         if path == "ops":
             return StackedKernel(self.backend, case, self.stack(case.device, case.sharded))
-        return self._numba(case, "axes_kernel").AxesKernel(self.backend, case)
+        return self._numba(case).AxesKernel(self.backend, case)
 
     def stack(self, device: str, sharded: bool) -> Stack:
         """Returns what runs a matrix rule in ordinary operations."""
@@ -66,7 +66,7 @@ class Kernels:
         for write in writes:
             write()
 
-    def _numba(self, case: Case, module: str) -> ModuleType:
+    def _numba(self, case: Case) -> ModuleType:
         if not self.backend.has_addresses:
             raise Unavailable(f"{self.backend.name} does not expose the memory of its tensors")
         if case.device != "cpu":
@@ -74,7 +74,7 @@ class Kernels:
         require_regular(case)
         require_blocks_in_memory(case)
         try:
-            return importlib.import_module(f"tlx_optim.kernels.cpu.{module}")
+            return importlib.import_module("tlx_optim.kernels.cpu.kernel")
         except ImportError as error:
             raise Unavailable(f"Numba cannot be imported ({error}): pip install numba") from error
 

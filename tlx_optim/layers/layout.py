@@ -199,8 +199,6 @@ def _resolved(layout: Layout, axes: Sizes, shape: Sizes, rows: Ranges) -> Layout
 SAME = Layout()
 #: Turns an (in, out) matrix into the shared (out, in).
 TRANSPOSED = Layout((1, 0))
-#: Turns a tensor into a vector.
-FLAT = Layout(shape=(-1,))
 
 
 def join(

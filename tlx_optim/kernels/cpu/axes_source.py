@@ -15,7 +15,7 @@ from tlx_optim.ir.operations import ON_AXES, REDUCTIONS
 from tlx_optim.ir.passes import indented
 from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.base import Unavailable
-from tlx_optim.kernels.cpu.source import HEADER, element, store
+from tlx_optim.kernels.cpu.source import HEADER, element, loop, store
 
 AXES = "spbrc"
 
@@ -63,8 +63,7 @@ class Nest:
         lines = [f"at{place} = addresses[{place}, tensor]" for place in range(len(self._dtypes))]
         for column, index in enumerate(self.reductions, 7):
             lines += [f"sum{index} = chunks[chunk, {column}]"]
-            lines += [f"for i in range({_size(self.spans[index])}):"]
-            lines += [f"    store_float64(sum{index}, i, 0.0)"]
+            lines += _filled(index, self.spans[index], "0.0")
 
         def stage(index: int) -> tuple[int, list[str]]:
             return self._depths[index], sorted(self.spans[nodes[index].args[0]])
@@ -102,10 +101,7 @@ class Nest:
             result = (
                 f"{total} / ({_size(span - kept)})" if node.op == "mean" else f"math.sqrt({total})"
             )
-            finish += [
-                f"for i in range({_size(kept)}):",
-                f"    store_float64(sum{index}, i, {result})",
-            ]
+            finish += _filled(index, kept, result)
         operands = [self._code.nodes[index].args[0] for index in reductions]
         return self._loops(span, operands, before, each, after) + finish
 
@@ -130,8 +126,8 @@ class Nest:
             levels[level].append(f"x{index} = {self._value(index)}")
         lines = levels.pop() + each
         for axis in reversed(axes):
-            loop = [f"for {axis} in range({axis.upper()}):", *(f"    {line}" for line in lines)]
-            lines, before, after = [*levels.pop(), *before, *loop, *after], [], []
+            lines = loop(f"for {axis} in range({axis.upper()}):", lines)
+            lines, before, after = [*levels.pop(), *before, *lines, *after], [], []
         return lines
 
     def _value(self, index: int) -> str:
@@ -162,6 +158,11 @@ class Nest:
         if names.count("b") not in (0, self._names.count("b")):
             raise Unavailable("the rule tells apart the axes before the last two")
         return set(names)
+
+
+def _filled(index: int, span: set[str], value: str) -> list[str]:
+    """Returns the loop that sets each of the sums of the reduction `index` to `value`."""
+    return loop(f"for i in range({_size(span)}):", [f"store_float64(sum{index}, i, {value})"])
 
 
 def _size(span: set[str]) -> str:

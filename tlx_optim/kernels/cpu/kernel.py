@@ -1,28 +1,36 @@
 """Run the passes of a program over weights in host memory."""
 
 import math
-from collections.abc import Sequence
-from functools import lru_cache, partial
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
 from tlx_optim.ir.passes import GRADIENT_NORM, Pass, measuring, per_tensor_values, split
-from tlx_optim.ir.programs import update_program
+from tlx_optim.ir.programs import batching_of, update_program
 from tlx_optim.kernels.base import (
+    Case,
     Operand,
     ProgramKernel,
+    Unavailable,
     Write,
     addresses_of,
     cohort_numbers,
     combine_norms,
     keeping_alive,
 )
+from tlx_optim.kernels.cpu.axes_source import AXES, Nest
 from tlx_optim.kernels.cpu.compiler import Compiled, compiled
 from tlx_optim.kernels.cpu.source import SMALL_SCALE, Loop
-from tlx_optim.kernels.cpu.threads import run_on_threads
 from tlx_optim.kernels.cpu.tiled_source import TiledLoop
 
 # Work is cut at fixed places, so that sums come out the same on any number of threads.
@@ -30,7 +38,7 @@ _CHUNK_VALUES = 1 << 17
 # A thread that gets fewer values than this costs more to wake than it saves.
 _VALUES_PER_THREAD = 1 << 18
 
-NO_TABLE = np.empty((0, 0))
+_NO_TABLE = np.empty((0, 0))
 
 
 @lru_cache(maxsize=256)
@@ -96,7 +104,7 @@ class HostKernel(ProgramKernel):
         self._addresses[GRADIENT] = addresses_of(self.backend, grads)
         if code.device_scalars:
             scalars = [list(map(float, row)) for row in scalars]
-        return np.array(scalars, np.float64) if scalars else NO_TABLE
+        return np.array(scalars, np.float64) if scalars else _NO_TABLE
 
     def _table(
         self, code: Code, nodes: Sequence[int], numbers: np.ndarray, known: dict[int, np.ndarray]
@@ -126,7 +134,7 @@ class HostKernel(ProgramKernel):
         if self._useful_threads < 2:
             return partial(function, *arguments)
         threads = min(self._useful_threads, self.backend.thread_count())
-        return partial(run_on_threads, function, arguments, threads)
+        return partial(_run_on_threads, function, arguments, threads)
 
     def _norms(
         self, loop: Loop, function: Compiled, scalars: np.ndarray, per_tensor: np.ndarray
@@ -168,4 +176,77 @@ class NumbaKernel(HostKernel):
         if self._measures:
             self.change_norms = known[len(self.code.nodes) - 1]
         self.backend.mark_written(self.weights)
-        return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, NO_TABLE))
+        return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, _NO_TABLE))
+
+
+class AxesKernel(HostKernel):
+    """Runs a matrix rule of means and norms.
+
+    One thread takes a whole weight through all its passes, which keeps a small one in the cache.
+    """
+
+    description = "a Numba kernel with sums along axes"
+
+    def __init__(self, backend: Backend, case: Case) -> None:
+        super().__init__(backend, case)
+        if case.has_blocks:
+            raise Unavailable("a generated kernel of a matrix rule has no 8-bit slots")
+        batching: Any = batching_of(case.update, case.dtype)
+        self._nest = Nest(self.code, batching, case.input_dtypes)
+        if not case.row_major:
+            raise Unavailable("the weight does not lie in memory in the order of its axes")
+
+    def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
+        super().bind(operands, cohorts)
+        nest, self._function = self._nest, compiled(self._nest.source)
+        sizes = np.array([_sizes(each.batching) for each in operands], np.int64)
+        spans = [[axis in nest.spans[index] for axis in AXES] for index in nest.reductions]
+        lengths = np.where(np.reshape(spans, (-1, len(AXES))), sizes[:, None], 1).prod(axis=2)
+        self._sums = np.empty(lengths.sum())
+        starts = lengths.cumsum().reshape(lengths.shape) - lengths
+        sums = self._sums.ctypes.data + self._sums.itemsize * starts
+        tasks = np.column_stack([np.arange(len(sizes)), self._cohort_numbers, sizes, sums])
+        # The largest first, so that the threads finish together.
+        self._tasks = np.ascontiguousarray(tasks[np.argsort(-sizes.prod(axis=1), kind="stable")])
+
+    def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
+        numbers = self._numbers_for(self.code, grads, scalars)
+        table = self._table(self.code, self._nest.numbers, numbers, {})
+        self.backend.mark_written(self.weights)
+        launch = self._launch(self._function, self._tasks, numbers, table, _NO_TABLE)
+        return keeping_alive(grads, launch)
+
+
+def _sizes(batching: Any) -> tuple[int, ...]:
+    shape = (1,) + batching.view.shape
+    return batching.view.members, batching.view.cuts, math.prod(shape[:-2]), *shape[-2:]
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    """Returns plain Python threads, and not OpenMP's.
+
+    Several frameworks bring their own OpenMP runtimes into one process, and none survives a fork.
+    """
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="tlx_optim")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def _run_on_threads(
+    kernel: Callable[..., None], arguments: tuple[object, ...], threads: int
+) -> None:
+    """Call `kernel` on each thread, this one included. The calls share out the work themselves."""
+    helpers = []
+    # Even on Ctrl-C, the caller must not free memory that a helper is still reading.
+    with uninterrupted():
+        # The pool takes no work once the interpreter is exiting. This thread then does it all.
+        with suppress(RuntimeError):
+            for _ in range(threads - 1):
+                helpers.append(_pool().submit(kernel, *arguments))
+        kernel(*arguments)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
