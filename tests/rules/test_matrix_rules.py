@@ -230,15 +230,13 @@ def test_a_slot_that_is_a_view_of_another_input_has_its_old_value(backend):
     assert [set(each.flat) for each in found] == [{0.5}, {2}, {1}]
 
 
-def test_names_that_we_took_later_stay_a_rules_own():
+def test_a_hyperparameter_cannot_take_the_name_of_a_method():
     @dataclass(frozen=True)
-    class Old(Distance):
-        averaged: bool = False
+    class Clash(Distance):
         stats: bool = False
 
-    optimizer = Optimizer(Old())
-    optimizer.stats = True
-    assert (optimizer.averaged, optimizer.stats) == (False, True)
+    with pytest.raises(TypeError, match="a hyperparameter 'stats'"):
+        Optimizer(Clash())
 
 
 def test_a_weights_number_cannot_take_a_name_of_the_step():
@@ -247,5 +245,5 @@ def test_a_weights_number_cannot_take_a_name_of_the_step():
         def tallies(self):
             return ("lr",)
 
-    with pytest.raises(ValueError, match="cannot have a tally 'lr'"):
+    with pytest.raises(ValueError, match="cannot keep a number 'lr'"):
         Optimizer(Clash()).apply_gradients([(np.ones(1), np.ones(1))])
