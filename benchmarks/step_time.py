@@ -15,6 +15,7 @@ from pathlib import Path
 
 import tlx_optim
 from benchmarks.common import WORKLOADS, median_ms, our_step, workload
+from tlx_optim.kernels.choice import kernels_of
 
 FRAMEWORKS = ("torch", "tensorflow", "paddle", "mindspore")
 #: Those that each of the four has itself, and that the geometric mean is taken over.
@@ -39,7 +40,7 @@ def measure(framework, name, arrays, kernels):
         try:
             step()
         except ValueError as error:
-            if "has no kernel" not in str(error) and backend.native_ops is not None:
+            if "has no kernel" not in str(error) and kernels_of(backend).native_ops is not None:
                 raise
         else:
             ours[kernel] = step

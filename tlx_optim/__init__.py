@@ -8,8 +8,7 @@ from tlx_optim.adapters.takeover import from_native
 from tlx_optim.adapters.trainer import to_native
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
-from tlx_optim.config.building import from_config
-from tlx_optim.config.catalog import create, list_optimizers
+from tlx_optim.config.building import create, from_config, list_optimizers
 from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.table import register_layer
 from tlx_optim.loss_scale import LossScale

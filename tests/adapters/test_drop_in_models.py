@@ -9,6 +9,7 @@ from torch import nn
 import tlx_optim
 import tlx_optim.torch as optim
 from tests.helpers.trainer_kit import through_a_file
+from tlx_optim.common import versions
 
 
 def new_model():
@@ -163,6 +164,8 @@ CLASSES = [
 
 @pytest.mark.parametrize("shared", CLASSES)
 def test_any_two_algorithms_resume_as_they_were(shared):
+    versions.require("a group of (name, weight) pairs", "torch", "2.6")
+
     def build(other):
         model = nn.Sequential(*new_model()[::2])
         own = {"optimizer": other, "weight_decay": 0.3} | (

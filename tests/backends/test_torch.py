@@ -91,7 +91,7 @@ def test_what_is_not_capturable(options, message):
 def test_a_slot_that_moves_among_many_is_seen():
     import torch
 
-    from tlx_optim.backends.torch.storages import _address_and_size_words, watch_storages
+    from tlx_optim.backends.torch.memory import _address_and_size_words, watch_storages
 
     slots = [torch.zeros(3) for _ in range(40)]
     stays = watch_storages(slots)

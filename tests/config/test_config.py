@@ -135,7 +135,7 @@ def test_a_name_that_looks_like_a_pattern_or_a_number_is_a_name():
 def test_an_empty_group_keeps_its_place():
     groups = [{"params": [], "lr": 1}, {"params": "head.*", "lr": 2}, {"params": []}]
     built = _groups(groups, ["params", "lr"], model())
-    assert [group | {"params": list(dict(group["params"]))} for group in built] == [
+    assert [group | {"params": [x.name for x in group["params"]]} for group in built] == [
         {"params": ["body.weight", "body.bias"]},
         {"params": [], "lr": 1},
         {"params": ["head.weight", "head.bias"], "lr": 2},

@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 import tlx_optim
 from tests.helpers.support import apply, tensor, values, weight
+from tlx_optim.kernels.choice import kernels_of
 
 PATHS = ["auto", "native", "ops"]
 
@@ -201,7 +202,7 @@ def test_a_gradient_that_is_a_weight_is_read_before_it_changes(backend, kernel):
 
 def test_a_transposed_gradient(backend):
     array = np.arange(6.0).reshape(2, 3)
-    for kernel in ["generated", "ops", *(["native"] if backend.native_ops else [])]:
+    for kernel in ["generated", "ops", *(["native"] if kernels_of(backend).native_ops else [])]:
         w, stored = weight(backend, 0 * array), tensor(backend, array.T)
         grad = (
             __import__("tensorflow").transpose(stored) if backend.name == "tensorflow" else stored.T

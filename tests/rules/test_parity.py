@@ -7,6 +7,7 @@ import pytest
 
 import tlx_optim
 from tests.helpers.oracles import CASES, SCENARIO, oracle
+from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.rules.adam import AdamRule, AdamWRule
 from tlx_optim.testing.conformance import built_in_optimizers
 from tlx_optim.testing.parity import assert_same, run
@@ -27,7 +28,11 @@ def has_path(backend, case, kernel, dtype):
         return False
     if (backend.name, name) == ("paddle", "Lamb"):
         return options.get("trust_ratio", True)
-    return backend.native_ops is not None and name in ON_ALL_FOUR and "centered" not in options
+    return (
+        kernels_of(backend).native_ops is not None
+        and name in ON_ALL_FOUR
+        and "centered" not in options
+    )
 
 
 def check(backend, case, kernel, dtype, tolerance):

@@ -15,6 +15,7 @@ from numpy.testing import assert_equal
 
 import tlx_optim
 from tests.helpers.support import FRAMEWORKS, apply, python, snapshot, tensor, values, weight
+from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.step import eager
 
 PACKAGE = str(Path(tlx_optim.__file__).parent)
@@ -183,7 +184,7 @@ def test_a_rule_that_fails_in_a_later_group(backend, kernel):
 
 @pytest.mark.parametrize("kernel", ["ops", "native"])
 def test_a_step_too_large_to_undo_gives_the_same_numbers(backend, kernel, monkeypatch):
-    kernel = kernel if backend.native_ops else "auto"
+    kernel = kernel if kernels_of(backend).native_ops else "auto"
     wanted = Run(backend, kernel, 2).state()
     monkeypatch.setattr(eager, "UNDO_BYTES", 0)
     assert_equal(Run(backend, kernel, 2).state(), wanted)

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_equal
 import tlx_optim
 from tests.helpers.support import apply, snapshot, tensor, values, weight
 from tlx_optim import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
+from tlx_optim.kernels.choice import kernels_of
 
 
 def applied(backend, grads, dtype="float32", **options):
@@ -39,7 +40,7 @@ def test_norms_do_not_overflow(backend, clip, dtype, size):
 
 @pytest.mark.parametrize(("order", "norm"), [(1, 19), (2, 13), (math.inf, 12)])
 def test_the_global_norm_on_every_path(backend, order, norm):
-    for kernel in ["generated", "ops", *(["native"] if backend.native_ops else [])]:
+    for kernel in ["generated", "ops", *(["native"] if kernels_of(backend).native_ops else [])]:
         clip = ClipByGlobalNorm(2, order)
         result, optimizer = applied(backend, [[3, 4], -12], grad_clip=clip, kernel=kernel)
         assert_allclose(result, np.array([3, 4, -12]) * 2 / norm, rtol=1e-6)

@@ -15,7 +15,7 @@ from tlx_optim.checkpoint.metadata import Json
 from tlx_optim.cli.result import CommandResult
 from tlx_optim.common import arguments
 from tlx_optim.common.text import table
-from tlx_optim.config.catalog import create
+from tlx_optim.config.building import create
 from tlx_optim.interface.registry import FRAMEWORKS, available_backends, canonical_name
 from tlx_optim.testing.parity import TOLERANCE, Scenario, run, weight_error
 

@@ -1,4 +1,4 @@
-"""Builds an optimizer, with its schedules, clips and groups, from a dict or a file."""
+"""Build an optimizer by name, or with its schedules, clips and groups from a dict or a file."""
 
 import inspect
 import os
@@ -17,17 +17,44 @@ from tlx_optim.common.config_reading import (
     split_off,
     with_known_keys,
 )
-from tlx_optim.config import catalog
 from tlx_optim.config.files import read_file
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.lr.config import read_value as read_lr
 from tlx_optim.optimizer import OPTIONS, Optimizer
 from tlx_optim.patterns import Names, Selection, merged, partition
-from tlx_optim.state.algorithms import optimizer_class
+from tlx_optim.state.algorithms import CLASSES, optimizer_class
 from tlx_optim.state.settings import GROUP_KEYS
 from tlx_optim.weights import named_weights
 
 _NOT_FOR_GROUPS = {"grad_clip", *OPTIONS} - {"convention"}
+
+
+def list_optimizers() -> list[str]:
+    """The names that `create` takes: ours, and users' subclasses of `Optimizer`.
+
+    Example:
+        >>> import tlx_optim
+        >>> "adamw" in tlx_optim.list_optimizers()
+        True
+    """
+    return sorted(CLASSES)
+
+
+def create(name: str, *args: Any, **kwargs: Any) -> Optimizer:
+    """Build an optimizer by name.
+
+    Args:
+        name: One of `list_optimizers()`, in any letter case.
+        *args: Passed to its class, starting with `lr` for a built-in one.
+        **kwargs: Passed to its class.
+
+    Example:
+        >>> import tlx_optim
+        >>> opt = tlx_optim.create("adamw", 3e-4, weight_decay=0.1)
+        >>> type(opt).__name__, opt.lr, opt.weight_decay
+        ('AdamW', 0.0003, 0.1)
+    """
+    return optimizer_class(name)(*args, **kwargs)
 
 
 def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides: Any) -> Optimizer:
@@ -57,7 +84,7 @@ def from_config(config: Mapping[str, Any] | str | os.PathLike[str], **overrides:
 
 
 def _optimizer(config: object, overrides: dict[str, Any]) -> Optimizer:
-    name, others = split_off(config, "optimizer", catalog.list_optimizers())
+    name, others = split_off(config, "optimizer", list_optimizers())
     cls = optimizer_class(name)
     keys = _setting_names(cls)
     entries = with_known_keys(others, [*keys, "groups", "merge_groups"])
@@ -130,7 +157,7 @@ def _groups(
 def _group_entries(config: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
     """A group's entries, which may be among the optimizer's `keys`, or its own optimizer's."""
     if any(str(key).strip().lower() == "optimizer" for key in config):
-        name, _ = split_off(config, "optimizer", catalog.list_optimizers())
+        name, _ = split_off(config, "optimizer", list_optimizers())
         keys = _setting_names(optimizer_class(name))
     own = [key for key in keys if key not in _NOT_FOR_GROUPS]
     return with_known_keys(config, [*GROUP_KEYS, *own])

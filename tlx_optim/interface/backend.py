@@ -114,11 +114,6 @@ class Backend(ABC):
         """What reads the framework's models. The default knows none."""
         return Models(self)
 
-    @property
-    def native_ops(self) -> Any:
-        """The framework's own optimizer kernels, or None if it has none."""
-        return self.kernels and self.kernels.native_ops
-
     # ---- Tensors ---------------------------------------------------------------------------------
 
     @abstractmethod

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from tlx_optim.backends.jax.sharding import sharded_as
 from tlx_optim.backends.jax.trees import Leaves
 from tlx_optim.backends.jax.variables import (
     Variable,
@@ -17,6 +16,7 @@ from tlx_optim.backends.jax.variables import (
     host_from_bits,
     is_variable,
     set_value,
+    sharded_as,
     sharding_of,
     value_of,
 )

@@ -15,7 +15,7 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from tlx_optim.adapters.torch.naming import Naming
 from tlx_optim.adapters.trainer import Driver
-from tlx_optim.backends.torch.replicas import in_group
+from tlx_optim.backends.torch.shards import in_group
 from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
 from tlx_optim.ir.programs import takes_norms
 from tlx_optim.ir.update import Update

@@ -12,9 +12,16 @@ import numpy as np
 from tlx_optim.backends.jax import traces, variables
 from tlx_optim.backends.jax.autograd import IMMUTABLE, JaxAutodiff, is_stand_in
 from tlx_optim.backends.jax.kernels import JaxKernels, JaxNorms
-from tlx_optim.backends.jax.sharding import gathered, sharded_as, where
 from tlx_optim.backends.jax.trees import JaxModels
-from tlx_optim.backends.jax.variables import Variable, sharding_of, value_of, whole_beside
+from tlx_optim.backends.jax.variables import (
+    Variable,
+    gathered,
+    sharded_as,
+    sharding_of,
+    value_of,
+    where,
+    whole_beside,
+)
 from tlx_optim.common.aliases import Gradient, Grads, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.backend import math_of
 from tlx_optim.interface.matrices import Matrices

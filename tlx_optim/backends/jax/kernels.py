@@ -9,8 +9,7 @@ from typing import Any
 
 import jax
 
-from tlx_optim.backends.jax.sharding import sharded_as
-from tlx_optim.backends.jax.variables import set_value, value_of
+from tlx_optim.backends.jax.variables import set_value, sharded_as, value_of
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import Code

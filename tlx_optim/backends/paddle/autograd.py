@@ -1,15 +1,15 @@
-"""Gradients of a Paddle loss."""
+"""Gradients on Paddle. `paddle.DataParallel` averages them itself, in the backward pass."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 
 import paddle
+import paddle.distributed as dist
 
 from tlx_optim.backends.paddle import private
-from tlx_optim.backends.paddle.replicas import in_group
 from tlx_optim.backends.recomputation import refuse_reentrant
-from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
 
 
@@ -177,3 +177,40 @@ def _put_grads(weights: Weights, grads: Grads) -> None:
                 private.share_as_grad(
                     weight, grad.clone() if is_alike else grad.astype(weight.dtype)
                 )
+
+
+def in_group() -> bool:
+    """Whether `init_parallel_env` has joined this process to others."""
+    return dist.is_initialized()
+
+
+def refuse_gradients_in_graph() -> None:
+    if in_group():
+        raise RuntimeError(
+            "DataParallel does not average gradients that are taken inside to_static. Compile the "
+            "model alone, as in DataParallel(to_static(model)), and call the optimizer outside it."
+        )
+
+
+def _is_split(weight: Weight) -> bool:
+    return weight.is_dist() or getattr(weight, "is_distributed", False)
+
+
+class PaddleReplicas(Backend):
+    def accelerators(self) -> list[str]:
+        return [f"gpu:{index}" for index in range(paddle.device.cuda.device_count())]
+
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
+        if in_group() and any(map(_is_split, weights)):
+            raise ValueError(
+                "a weight is split across ranks, by fleet or by auto parallel. On Paddle, "
+                "tlx_optim supports paddle.DataParallel, where each rank has whole weights."
+            )
+        return grads
+
+    def is_chief(self) -> bool:
+        return not in_group() or dist.get_rank() == 0
+
+    def barrier(self) -> None:
+        if in_group():
+            dist.barrier()

@@ -11,8 +11,8 @@ from paddle.pir import Value
 
 from tlx_optim.backends.float_bits import reinterpreted
 from tlx_optim.backends.paddle import private
+from tlx_optim.backends.paddle.autograd import PaddleReplicas, refuse_gradients_in_graph
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
-from tlx_optim.backends.paddle.replicas import PaddleReplicas, refuse_gradients_in_graph
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, GraphBackend, math_of
 

@@ -11,9 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from tlx_optim.backends.tensorflow import private
-from tlx_optim.backends.tensorflow.native import ResourceOps
+from tlx_optim.backends.tensorflow.private import call_unchecked
 from tlx_optim.backends.tensorflow.replicas import single_variable
-from tlx_optim.common.aliases import Grads, Scalars, Tensor
+from tlx_optim.common.aliases import Grads, Numbers, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, compute_dtype
 from tlx_optim.ir.passes import keeping_measured
@@ -33,11 +33,47 @@ from tlx_optim.kernels.base import (
 )
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.interpreter import shared_values, update_one
-from tlx_optim.kernels.native import is_one_call
+from tlx_optim.kernels.native import NativeOps, is_one_call
 
 _NORMS_AT_ONCE, _SMALL_VALUES = 64, 1 << 16
 
 _functions: dict[Any, Any] = {}
+
+
+_NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}
+_PEAK_AS_IT_IS = {"beta1_power": 0.0, "beta2": 1.0, "epsilon": 0.0}
+#: Each kernel's operation, that operation's names for the slots, and the numbers that never change.
+_KERNELS: dict[str, tuple[str, tuple[str, ...], dict[str, float]]] = {
+    "sgd": ("ResourceApplyGradientDescent", (), {}),
+    "momentum": ("ResourceApplyMomentum", ("accum",), {}),
+    "nesterov": ("ResourceApplyMomentum", ("accum",), {}),
+    "adagrad": ("ResourceApplyAdagradV2", ("accum",), {}),
+    "adadelta": ("ResourceApplyAdadelta", ("accum", "accum_update"), {}),
+    "adam": ("ResourceApplyAdam", ("m", "v"), _NO_CORRECTION),
+    "amsgrad": ("ResourceApplyAdamWithAmsgrad", ("m", "v", "vhat"), _NO_CORRECTION),
+    "adamax": ("ResourceApplyAdaMax", ("m", "v"), _PEAK_AS_IT_IS),
+}
+_SPELLING = {"beta_1": "beta1", "beta_2": "beta2", "eps": "epsilon"}
+
+
+class ResourceOps(NativeOps):
+    names = {kernel: op for kernel, (op, _, _) in _KERNELS.items()}
+
+    def run(self, grads: list[Tensor], k: Numbers) -> None:
+        op_name, slot_names, fixed = _KERNELS[self.kernel]
+        op, like = getattr(tf.raw_ops, op_name), self.weights[0]
+        shared = {
+            _SPELLING.get(name, name): self.backend.scalar(number, like.dtype.name, like)
+            for name, number in {**k, **fixed}.items()
+        }
+        if self.kernel == "nesterov":
+            shared["use_nesterov"] = True
+        for weight, grad, *slots in zip(self.weights, grads, *self.slots):
+            if self.kernel == "sgd":
+                op(var=weight.handle, alpha=shared["lr"], delta=grad)
+            else:
+                handles = {name: slot.handle for name, slot in zip(slot_names, slots)}
+                op(var=weight.handle, grad=grad, **handles, **shared)
 
 
 class TensorFlowKernels(Kernels):
@@ -110,7 +146,7 @@ class OneGraphKernel(Kernel):
             inputs = [tf.constant(table), *grads, *on_device.values()]
             if self.graph is None:
                 self.graph = _traced(self._update, list(map(tf.TensorSpec.from_tensor, inputs)))
-            write = partial(private.call_unchecked, self.graph, inputs)
+            write = partial(call_unchecked, self.graph, inputs)
 
         def write_on_device() -> None:
             with tf.device(device):
@@ -170,7 +206,7 @@ class FunctionKernel(ProgramKernel):
                 self._calls, self.weights, grads, *self.slots
             ):
                 handles = [each.handle for each in (*slots, *scratch)]
-                private.call_unchecked(function, [numbers[cohort], weight.handle, grad, *handles])
+                call_unchecked(function, [numbers[cohort], weight.handle, grad, *handles])
 
         return write
 
@@ -188,15 +224,11 @@ class FunctionKernel(ProgramKernel):
         ]
         zeros = [partial(tf.zeros, *each) for each in zip(shapes, dtypes)]
         weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
-        numbers, grad = (
-            tf.ones([code.scalar_count], tf.float64),
-            backend.cast(backend.read(like), dtypes[GRADIENT]),
-        )
+        numbers = tf.ones([code.scalar_count], tf.float64)
+        grad = backend.cast(backend.read(like), dtypes[GRADIENT])
         function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
         # It is compiled when it is first called, and that must not be after a write.
-        private.call_unchecked(
-            function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)]
-        )
+        call_unchecked(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])
         for variable in (weight, *slots):  # The function holds on to them.
             tf.raw_ops.AssignVariableOp(
                 resource=variable.handle, value=tf.zeros([0], variable.dtype)
@@ -212,18 +244,15 @@ class TensorFlowNorms(Backend):
         small, norms = defaultdict(list), []
         for tensor in map(tf.convert_to_tensor, tensors):
             if private.element_count(tensor) > _SMALL_VALUES:
-                norms.append(
-                    private.call_unchecked(
-                        _measure(self, order, tensor.dtype, tensor.shape), [tensor]
-                    )
-                )
+                measure = _measure(self, order, tensor.dtype, tensor.shape)
+                norms.append(call_unchecked(measure, [tensor]))
             else:
                 small[tensor.dtype].append(tensor)
         for dtype, alike in small.items():
             alike += [tf.zeros([1], dtype)] * (-len(alike) % _NORMS_AT_ONCE)
             for start in range(0, len(alike), _NORMS_AT_ONCE):
                 batch = alike[start : start + _NORMS_AT_ONCE]
-                norms.append(private.call_unchecked(_measure(self, order, dtype, None), batch))
+                norms.append(call_unchecked(_measure(self, order, dtype, None), batch))
         return norms[0] if len(norms) == 1 else self.global_norm(norms, order)
 
 

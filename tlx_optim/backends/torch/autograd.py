@@ -12,13 +12,16 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tlx_optim.backends.recomputation import Node, refuse_reentrant
-from tlx_optim.backends.torch import half_sums, private, shards
+from tlx_optim.backends.torch import private, shards
 from tlx_optim.backends.torch.memory import is_freed
-from tlx_optim.backends.torch.replicas import any_sharded, in_group
+from tlx_optim.backends.torch.shards import any_sharded, in_group
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
 from tlx_optim.interface.backend import BEFORE_THE_AVERAGE, SECOND_PASS, Backend
+
+_HALF = (torch.float16, torch.bfloat16)
 
 
 class TorchAutodiff(Backend):
@@ -35,13 +38,13 @@ class TorchAutodiff(Backend):
             scaled = value if scale is None else value * scale
         # Autograd adds in place, which saves memory, but only in the weight's own dtype.
         adds_in_float32 = any(
-            x is not None and w.dtype in half_sums.HALF for x, w in zip(totals or (), weights)
+            x is not None and w.dtype in _HALF for x, w in zip(totals or (), weights)
         )
         if in_group():
-            half_sums.forget(weights, totals)
+            _forget_ended_sums(weights, totals)
             backward = partial(_backward_in_group, scaled, weights)
             if totals is not None and adds_in_float32:
-                return value, list(half_sums.summed(backward, weights, totals))
+                return value, list(_sum_in_float32(backward, weights, totals))
             return value, backward(totals)
         # The caller who holds the loss may differentiate it again, as the two halves of a GAN do.
         options = {"inputs": list(weights), "retain_graph": not callable(loss)}
@@ -104,7 +107,7 @@ class TorchAutodiff(Backend):
         return exact if is_same else shown.to(exact.dtype)
 
     def widened(self, grad: Gradient) -> Gradient:
-        return grad.float() if grad.dtype in half_sums.HALF else grad
+        return grad.float() if grad.dtype in _HALF else grad
 
     def add_gradients(self, a: Tensor, b: Tensor) -> Gradient:
         return b + a if a.is_sparse else a + b
@@ -191,3 +194,73 @@ def _owns_memory(grad: Gradient) -> bool:
     if grad.is_sparse or type(grad).__name__ != "Tensor":
         return True
     return grad.untyped_storage().nbytes() == grad.nbytes and not private.is_view(grad)
+
+
+# Sum the gradients of half-precision weights in float32, in a process group.
+#
+# DDP averages `.grad`, which has the weight's dtype, and under `no_sync` it does not. So what the
+# ranks may not yet have averaged has to pass through `.grad`, and the rest of a sum stays outside.
+
+#: For each weight, its sum after the last pass that DDP averaged. It is the same on all ranks.
+_averaged = WeakIdKeyDictionary()
+
+
+class _HalfSum:
+    """One weight's float32 sum, during one backward pass."""
+
+    def __init__(self, weight: Weight, total: Tensor) -> None:
+        self._weight, self._outside = weight, _averaged.get(weight, 0)
+        self._own = total.float() - self._outside
+        self.passed = self._own.to(weight.dtype)
+        self._local = self.passed, private.version_of(self.passed)
+
+    def watch(self, hooks: ExitStack) -> None:
+        def add(grad: Tensor) -> None:
+            self._own += grad
+
+        def note(weight: Weight) -> None:
+            self._local = weight.grad, private.version_of(weight.grad)
+
+        hooks.enter_context(self._weight.register_hook(add))
+        hooks.enter_context(self._weight.register_post_accumulate_grad_hook(note))
+
+    def result(self, grad: Tensor) -> Tensor:
+        local, version = self._local
+        if grad is local and private.version_of(grad) == version:  # DDP has left it alone.
+            return self._own + self._outside
+        total = grad.float() + self._outside
+        _averaged[self._weight] = total.to(grad.dtype)
+        return total
+
+
+def _sum_in_float32(
+    backward: Callable[[Grads], list[Gradient]], weights: Weights, totals: Grads
+) -> Grads:
+    """`backward` adds the loss's gradients to those that it is given, in their weights' dtypes."""
+    passed, sums, sharded = list(totals), {}, []
+    with ExitStack() as hooks:
+        for place, (weight, total) in enumerate(zip(weights, totals)):
+            if total is None or weight.dtype not in _HALF:
+                continue
+            if shards.is_sharded(weight):  # FSDP2 keeps what it has not yet averaged itself.
+                passed[place] = None
+                sharded.append(place)
+            elif total.is_sparse:
+                passed[place] = total.to(weight.dtype)
+            else:
+                sums[place] = _HalfSum(weight, total)
+                sums[place].watch(hooks)
+                passed[place] = sums[place].passed
+        grads = backward(passed)
+    for place, each in sums.items():
+        grads[place] = None if grads[place] is None else each.result(grads[place])
+    for place in sharded:
+        grads[place] = None if grads[place] is None else totals[place].float() + grads[place]
+    return grads
+
+
+def _forget_ended_sums(weights: Weights, totals: Grads | None) -> None:
+    """Drop what was kept for the sums that have ended."""
+    for place, weight in enumerate(weights if _averaged else ()):
+        if totals is None or totals[place] is None:
+            _averaged.pop(weight, None)

@@ -1,7 +1,8 @@
-"""DTensors, as FSDP2 makes them: each rank updates its own shards, with the norms of the wholes.
+"""Distributed training. DDP and FSDP2 average the gradients themselves, in the backward pass.
 
-A rank's shard may be shorter than another's, or empty. So whatever decides on a collective is
-read from the whole tensors, which look the same on every rank.
+Under FSDP2 the weights are DTensors: each rank updates its own shards, with the norms of the
+wholes. A rank's shard may be shorter than another's, or empty. So whatever decides on a collective
+is read from the whole tensors, which look the same on every rank.
 """
 
 import math
@@ -11,11 +12,13 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 
 import torch
+import torch.distributed as dist
 
 from tlx_optim.backends.torch import foreach, private
 from tlx_optim.common import versions
-from tlx_optim.common.aliases import Columns, Gradient, Grads, Scalars, Tensor, Weight
+from tlx_optim.common.aliases import Columns, Gradient, Grads, Scalars, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend
+from tlx_optim.ir.blocks import BLOCK
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, compute_dtype
 from tlx_optim.ir.programs import clip_program, clips_by_norm, takes_norms
 from tlx_optim.ir.update import Update
@@ -206,3 +209,60 @@ def _across_ranks(like: Tensor, order: float, own: Tensor) -> Tensor:
             unit = parts.amax(0).clamp(1, torch.finfo(parts.dtype).max)
             found = unit * torch.linalg.vector_norm(parts / unit, order, dim=0)
     return found.to(own.device)
+
+
+_AVAILABLE = dist.is_available()
+
+
+def in_group() -> bool:
+    """Whether this process has joined a process group. Without one there is no DDP or DTensor."""
+    return _AVAILABLE and dist.is_initialized()
+
+
+def any_sharded(tensors: Sequence[Tensor]) -> bool:
+    return in_group() and any(map(is_sharded, tensors))
+
+
+class TorchReplicas(Backend):
+    def accelerators(self) -> list[str]:
+        cuda = range(torch.cuda.device_count())
+        found = [f"cuda:{index} ({torch.cuda.get_device_name(index)})" for index in cuda]
+        return found + ["mps"] * torch.backends.mps.is_available()
+
+    def reduce(self, grads: list[Gradient], weights: Weights) -> list[Gradient]:
+        # Tensor parallelism leaves the gradients of replicated weights as partial sums.
+        if not any_sharded(grads):
+            return grads
+        placed = list(map(placed_like, grads, weights))
+        return grads if all(new is old for new, old in zip(placed, grads)) else placed
+
+    def is_sharded(self, weight: Weight) -> bool:
+        return is_sharded(weight)
+
+    def cuts_blocks(self, weight: Weight) -> bool:
+        """The answer ignores the number of ranks, so that a checkpoint loads at any number."""
+        if not is_sharded(weight):
+            return False
+        by_rows = all(x.is_replicate() or getattr(x, "dim", None) == 0 for x in weight.placements)
+        return not by_rows or math.prod(weight.shape[1:]) % BLOCK != 0
+
+    def sharded_scales(self, scales: Tensor, weight: Weight) -> Tensor:
+        """They get a row for each row of the weight, so that both are cut at the same places."""
+        from torch.distributed.tensor import empty
+
+        shape = weight.shape[0], math.prod(weight.shape[1:]) // BLOCK
+        layout = {"device_mesh": weight.device_mesh, "placements": weight.placements}
+        with torch.inference_mode(False):
+            sharded = empty(shape, dtype=scales.dtype, **layout).to(weight.device)
+            write(sharded, scales)
+        return sharded
+
+    def may_hold_back_gradients(self, weights: Weights) -> bool:
+        return any_sharded(weights)
+
+    def is_chief(self) -> bool:
+        return not in_group() or dist.get_rank() == 0
+
+    def barrier(self) -> None:
+        if in_group():
+            dist.barrier()
