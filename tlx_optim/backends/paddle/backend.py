@@ -13,9 +13,9 @@ from tlx_optim.backends import strides
 from tlx_optim.backends.paddle import private
 from tlx_optim.backends.paddle.autograd import PaddleAutodiff, PaddleReplicas
 from tlx_optim.backends.paddle.compiled_graph import PaddleTracer
+from tlx_optim.backends.paddle.kernels import PaddleKernels
 from tlx_optim.backends.paddle.matrices import PaddleMatrices
 from tlx_optim.backends.paddle.models import PaddleModels
-from tlx_optim.backends.paddle.native import PaddleKernels
 from tlx_optim.common.aliases import Gradient, Grads, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Rows, math_of
 from tlx_optim.ir.operations import nearest_bfloat16
@@ -33,7 +33,6 @@ _HAS_DEVICES = (
     or paddle.is_compiled_with_xpu()
     or bool(paddle.device.get_all_custom_device_type())
 )
-_Tensor = paddle.Tensor
 _SHAPE, _DTYPE, _FROZEN = map(attrgetter, ("shape", "dtype", "stop_gradient"))
 
 
@@ -185,7 +184,7 @@ class PaddleBackend(PaddleAutodiff, PaddleReplicas, PaddleTracer):
         values = private.values_of_rows(grad)
         return self._summed(values, np.array(grad.rows(), np.int64), weight.shape[0])
 
-    def _summed(self, values: Tensor, places: np.ndarray, height: int) -> Any:
+    def _summed(self, values: Tensor, places: np.ndarray, height: int) -> Tensor:
         zeros = paddle.zeros([height, *values.shape[1:]], values.dtype, device=values.place)
         return paddle.index_add_(zeros, self.from_numpy(places, values), 0, values)
 
