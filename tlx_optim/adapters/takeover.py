@@ -81,7 +81,7 @@ def from_native(optimizer: object, model: WeightSource, **options: Any) -> Optim
     for key in options.keys() - _OPTIONS:
         raise TypeError(f"from_native has no {key!r}. It takes {', '.join(_OPTIONS)}.")
     if isinstance(optimizer, Adapter):
-        raise TypeError("this optimizer runs on tlx_optim already: use its .wrapped attribute")
+        raise TypeError("this optimizer runs on tlx_optim already: use optimizer.wrapped")
     package = next((x for x in TAKEOVERS if x in packages_of(optimizer)), None)
     if package is None:
         raise TypeError(
