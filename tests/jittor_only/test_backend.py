@@ -114,7 +114,7 @@ def test_a_module_is_described_as_jittor_names_it():
     model._private = weight(JITTOR, [1])
     model.register_buffer("kept", tensor(JITTOR, [1]))
     model.register_buffer("dropped", tensor(JITTOR, [1]), persistent=False)
-    described = JITTOR.describe(model.eval())
+    described = JITTOR.models.describe(model.eval())
     assert [each.name for each in described] == list(model.state_dict())
     buffers = [each.name for each in described if each.is_buffer]
     assert buffers == ["kept", "body.2.running_mean", "body.2.running_var"]
