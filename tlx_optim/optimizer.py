@@ -431,8 +431,9 @@ class Optimizer:
     # Settings and counters
 
     @property
-    def lr(self) -> LearningRate:
+    def lr(self) -> Any:
         """The learning rate, schedule or function that groups share."""
+        # It has the type that it was given, so `opt.lr.step()` must pass a type checker.
         self._store.take_edits()
         if not callable(self._store.settings.lr):
             refuse_baked_rate("opt.lr")

@@ -7,13 +7,14 @@ import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
-from types import SimpleNamespace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Numbers, Shape
-from tlx_optim.common.scalars import Scalar
+from tlx_optim.common.scalars import NumberOps, Scalar
 from tlx_optim.ir.trace import Ops, StepScalars, Value
+
+T = TypeVar("T")
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
 
@@ -125,12 +126,13 @@ class Rule:
     update: ClassVar[Callable[..., Any]]
 
     def sums(
-        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
+        self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Any, **_: Any
     ) -> Mapping[str, Value]:
         """Returns tensors by name. Each is summed over all values of all weights, before `update`.
 
         The sums span every group that has this rule, and every rank's shards. `ops`, `k`, `w`, `g`
-        and `slots` are as in `update`, and the arithmetic must be element by element.
+        and `slots` are as in `update`, but `k` has the shared numbers from before the step. The
+        arithmetic must be element by element. `_` is empty: it lets a subclass name its slots.
         """
         return {}
 
@@ -141,20 +143,21 @@ class Rule:
         """
         return {}
 
-    def next_shared(self, shared: SimpleNamespace, sums: SimpleNamespace) -> Numbers:
+    def next_shared(self, ops: NumberOps, shared: StepScalars, sums: StepScalars) -> Numbers:
         """Returns the new `shared_numbers`, and any other numbers that `update` reads as `k.name`.
 
-        It runs once in each step, and by default passes both arguments on. Use only arithmetic
-        operators, as in `scalars`.
+        It runs once in each step, and by default passes the numbers and the sums on.
 
         Args:
+            ops: Has `sqrt`, `abs`, `maximum`, `minimum` and `where`. Use only these and arithmetic
+                operators: in a compiled step the numbers are tensors.
             shared: The shared numbers from before the step, as attributes.
             sums: The result of each of `sums`, as attributes.
         """
         return vars(shared) | vars(sums)
 
     def shared_settings(self) -> Mapping[str, object]:
-        """Returns the settings that `next_shared` reads. All groups must agree on them."""
+        """Returns each setting that `next_shared` reads, by name. All groups must agree on them."""
         return {}
 
     def averaged_weight(self, ops: Ops, k: StepScalars, w: Value, *slots: Value) -> Value | None:
@@ -398,6 +401,15 @@ def results_of(
             f"but returned {len(results)} values"
         )
     return list(results)
+
+
+def returned_dict(rule: Rule, method: str, result: T) -> T:
+    """Returns the `result` of a rule's method, once it has checked that this is a dict."""
+    if not isinstance(result, Mapping):
+        raise TypeError(
+            f"{rule_name(rule)}'s {method}() must return a dict, not {type(result).__name__}"
+        )
+    return result
 
 
 def rule_name(rule: Rule) -> str:

@@ -5,7 +5,7 @@ Each class only spells out its arguments, for editors and type checkers. `DropIn
 
 import math
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer, lr_scheduler, swa_utils
@@ -46,9 +46,11 @@ __all__ = [
 sys.modules.update({f"{__name__}.lr_scheduler": lr_scheduler, f"{__name__}.swa_utils": swa_utils})
 
 
-def __getattr__(name: str) -> Any:
-    advice = f": use torch.optim.{name}" if name in torch.optim.__all__ else ""
-    raise AttributeError(f"tlx_optim.torch has no {name!r}{advice}")
+if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
+
+    def __getattr__(name: str) -> Any:
+        advice = f": use torch.optim.{name}" if name in torch.optim.__all__ else ""
+        raise AttributeError(f"tlx_optim.torch has no {name!r}{advice}")
 
 
 class SGD(DropIn, torch.optim.SGD):

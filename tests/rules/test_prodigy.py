@@ -4,6 +4,7 @@ tests/rules/test_parity.py holds its arithmetic to the package on every backend 
 """
 
 import copy
+import json
 
 import numpy as np
 import pytest
@@ -192,9 +193,12 @@ def test_optaxs_state_has_the_estimate(backend, tmp_path):
 
     tx, state, params = build()
     state, params = train(tx, state, params, slice(4))
+    estimate = tx.shared_numbers(state)
+    assert estimate["k"] == 4
     tlx_optim.save(tmp_path / "run.safetensors", (tx, state), params)
     tx, state, params = build()
     tlx_optim.load(tmp_path / "run.safetensors", (tx, state), params)
+    assert tx.shared_numbers(state) == estimate
     _, params = train(tx, state, params, slice(4, 6))
     assert_same(backend, [params["w"], params["b"]], own_loop(prodigy))
 
@@ -232,3 +236,24 @@ def test_what_would_make_the_estimate_wrong_is_refused():
     del state["shared_numbers"]["d_max"]
     with pytest.raises(ValueError, match="'d_max' is missing from shared_numbers"):
         optimizer.load_state_dict(state)
+
+
+@on("torch")
+def test_a_late_group_shows_the_estimate_and_the_packages_state_is_refused(backend):
+    import prodigyopt
+
+    import tlx_optim.torch as optim
+
+    first, second = weight(backend, [1.0]), weight(backend, [2.0])
+    optimizer = optim.Prodigy([first], d0=0.5)
+    with pytest.raises(ValueError, match="a package other than torch.optim"):
+        optimizer.load_state_dict(prodigyopt.Prodigy([first]).state_dict())
+    optimizer.add_param_group({"params": [second]})
+    assert [group["d"] for group in optimizer.param_groups] == [0.5, 0.5]
+
+
+def test_an_unlimited_growth_rate_is_saved_as_valid_json():
+    state = json.loads(json.dumps(tlx_optim.Prodigy().state_dict(), allow_nan=False))
+    optimizer = tlx_optim.Prodigy(growth_rate=1.5)
+    optimizer.load_state_dict(state)
+    assert optimizer.growth_rate == np.inf

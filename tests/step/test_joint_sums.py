@@ -51,8 +51,31 @@ class Forgets(CenteredRule):
     def scalars(self, t, lr, shared):
         return {}
 
-    def next_shared(self, shared, sums):
+    def next_shared(self, ops, shared, sums):
         return vars(sums)
+
+
+class SumsItself(CenteredRule):
+    def sums(self, ops, k, w, g):
+        return {"total": ops.norm(g) ** 2, "count": 1.0}
+
+
+class HasNoNames(CenteredRule):
+    def sums(self, ops, k, w, g):
+        return g, w
+
+
+class Misspells(CenteredRule):
+    def next_shared(self, ops, shared, sums):
+        return {"total": sums.totl, "count": sums.count}
+
+
+@dataclass(frozen=True)
+class HidesASetting(Forgets):
+    seen: float = 1.0
+
+    def next_shared(self, ops, shared, sums):
+        return vars(shared) | vars(sums)
 
 
 @dataclass(frozen=True)
@@ -65,6 +88,10 @@ class OnMatrices(CenteredRule, tlx_optim.MatrixRule):
     [
         (TakesNorms, TypeError, "must work element by element"),
         (Forgets, ValueError, r"must return the new value of \['seen'\]"),
+        (SumsItself, TypeError, "The optimizer sums them"),
+        (HasNoNames, TypeError, r"sums\(\) must return a dict"),
+        (Misspells, AttributeError, r"'totl', but only has \['total', 'count'\]"),
+        (HidesASetting, ValueError, "cannot keep a number 'seen'"),
         (OnMatrices, TypeError, "cannot take sums over all weights"),
     ],
 )

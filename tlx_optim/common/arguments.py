@@ -18,7 +18,7 @@ _OTHER_SPELLINGS = {
     "scale": "adjust_lr_fn",
     "bias_correction": "correct_bias",
     "ema": "use_ema ema_momentum ema_decay",
-    "slot_dtype": "mu_dtype optim_bits state_dtype",
+    "slot_dtype": "mu_dtype optim_bits state_dtype slice_p",
     "rho": "alpha decay",
     "nesterov": "use_nesterov",
     "amsgrad": "use_amsgrad",
@@ -45,6 +45,8 @@ def real(
     finite: bool = True,
 ) -> float:
     """Return `value` as a float within the given bounds. A NaN is always refused."""
+    if not finite and isinstance(value, str) and value == "inf":  # As JSON data holds it.
+        value = math.inf
     if type(value) is not float and (
         isinstance(value, bool) or not isinstance(value, numbers.Real)
     ):

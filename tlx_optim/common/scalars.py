@@ -68,7 +68,7 @@ class Traced:
         return self.wrap(abs(self.tensor))
 
     def __bool__(self) -> bool:
-        raise TypeError("a compiled step cannot branch on the step count or the learning rate")
+        raise TypeError("a compiled step cannot branch on the step count, the rate or a sum")
 
     def wrap(self, tensor: Tensor) -> Traced:
         return Traced(tensor, self.backend, self.like)
@@ -151,6 +151,19 @@ def maximum(a: Number, b: Number) -> Number:
 
 def minimum(a: Number, b: Number) -> Number:
     return where(a > b, b, a)
+
+
+class NumberOps:
+    """The `ops` of `Rule.next_shared`. Python's own `max` and `if` fail in a compiled step."""
+
+    where = staticmethod(where)
+    maximum = staticmethod(maximum)
+    minimum = staticmethod(minimum)
+    abs = staticmethod(abs)
+
+    @staticmethod
+    def sqrt(x: Scalar) -> Scalar:
+        return x**0.5 if isinstance(x, Traced) else math.sqrt(x)
 
 
 def bare(value: Number) -> Number:

@@ -145,9 +145,16 @@ def sums_program(update: Update, clip: Transform | None, dtype: str) -> Program 
     signed = [ops.maximum(part, 0) for term in terms for part in (term, -term)]
     # No input has these positions. They only hold the terms until `measuring` takes their norms.
     outputs = dict(enumerate(signed, 2 + len(slots_of(update, dtype))))
-    program = lower(tracer.finish(outputs), simplify=True)
+    mistake = TypeError(
+        f"{update.name}'s sums() must work element by element, with no ops.norm. Return tensors "
+        "shaped like the weight, such as g * g. The optimizer sums them."
+    )
+    try:
+        program = lower(tracer.finish(outputs), simplify=True)
+    except TypeError:
+        raise mistake from None
     if program.code.norms:
-        raise TypeError(f"{update.name}'s sums() must work element by element, with no ops.norm")
+        raise mistake
     return program._replace(code=measuring(program.code, tuple(outputs)))
 
 

@@ -20,10 +20,14 @@ from typing import Any, NamedTuple
 Entry = tuple[Any, ...]
 ZERO, ONE, NUMBER, FIXED = "0", "1", "number", "="
 
-#: The `k` that a rule gets. It has a symbol for each of the step's scalars, such as `k.lr`.
-StepScalars = SimpleNamespace
-
 NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
+
+
+class StepScalars(SimpleNamespace):
+    """Numbers or their symbols as attributes, such as the `k` of a rule with its `k.lr`."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"a rule reads the number {name!r}, but only has {list(vars(self))}")
 
 
 class Fixed(float):

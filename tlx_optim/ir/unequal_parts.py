@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from tlx_optim.common.aliases import Numbers, Shape
 from tlx_optim.common.scalars import Scalar
@@ -105,4 +104,4 @@ class UnequalParts:
 def _scalars_of_part(k: StepScalars, place: int) -> StepScalars:
     prefix = f"{place} "
     own = {name: value for name, value in vars(k).items() if name.startswith(prefix)}
-    return SimpleNamespace(**{name.removeprefix(prefix): value for name, value in own.items()})
+    return StepScalars(**{name.removeprefix(prefix): value for name, value in own.items()})

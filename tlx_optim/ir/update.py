@@ -5,16 +5,26 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Numbers
-from tlx_optim.common.scalars import Scalar, maximum, one_minus_power, where
+from tlx_optim.common.scalars import NumberOps, Scalar, maximum, one_minus_power, where
 from tlx_optim.ir.rounding import noise_offset
 from tlx_optim.ir.trace import Ops, StepScalars, Tracer, Value
 from tlx_optim.ir.unequal_parts import UnequalParts
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule, Rule, Slot, lerp, results_of, rule_name, spans_weights
+from tlx_optim.rule import (
+    MatrixRule,
+    Rule,
+    Slot,
+    hyperparameters,
+    lerp,
+    results_of,
+    returned_dict,
+    rule_name,
+    spans_weights,
+)
 
 #: The slot that holds the moving average of a weight under `ema=`.
 EMA = "ema"
@@ -129,7 +139,12 @@ class Update:
         tracer, shared = Tracer(), self.rule.shared_numbers()
         names = {**self._rule_scalars(1, 1.0, FIRST_STEP), **shared}
         inputs = map(tracer.input, range(2 + len(self.rule.slots())))
-        return tuple(self.rule.sums(Ops(tracer), tracer.scalars(names), *inputs))
+        terms = self.rule.sums(Ops(tracer), tracer.scalars(names), *inputs)
+        return tuple(returned_dict(self.rule, "sums", terms))
+
+    def next_shared(self, shared: Numbers, sums: Numbers) -> Numbers:
+        results = self.rule.next_shared(NumberOps(), StepScalars(**shared), StepScalars(**sums))
+        return returned_dict(self.rule, "next_shared", results)
 
     def scalars(self, t: Scalar, lr: Scalar, context: StepContext = FIRST_STEP) -> Numbers:
         """Returns every number that the programs read in step `t`, by name."""
@@ -161,6 +176,7 @@ class Update:
         if missing:
             raise ValueError(f"{self.name}'s next_shared() must return the new value of {missing}")
         taken = _TAKEN_NAMES.intersection(self.rule.tallies()) | (step.keys() & measured)
+        taken |= hyperparameters(self.rule).keys() & self.rule.shared_numbers()
         if taken:
             raise ValueError(f"{self.name} cannot keep a number {min(taken)!r}: the name is taken")
 
@@ -193,12 +209,11 @@ class Update:
             return {"lr": lr, **scalars(t, lr)}
         numbers = [context.numbers.get(name, 0.0) for name in rule.tallies()]
         first = rule.shared_numbers()
-        shared = {"shared": SimpleNamespace(**{**first, **context.shared})} if first else {}
+        shared = {"shared": StepScalars(**{**first, **context.shared})} if first else {}
         return {"lr": lr, **scalars(t, lr, *numbers, **shared)}
 
     @cached_property
     def _first_measured(self) -> Numbers:
         """Stands in for the result of `next_shared` until a step has its sums."""
         first, sums = self.rule.shared_numbers(), dict.fromkeys(self.sum_names, 1.0)
-        results = self.rule.next_shared(SimpleNamespace(**first), SimpleNamespace(**sums))
-        return {name: first.get(name, value) for name, value in results.items()}
+        return {name: first.get(name, x) for name, x in self.next_shared(first, sums).items()}

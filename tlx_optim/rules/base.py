@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypedDict
+from typing import Any, Literal, ParamSpec, TypedDict
 
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.rule import Rule
@@ -15,13 +15,13 @@ P = ParamSpec("P")
 class StepOptions(TypedDict, total=False):
     """Those of `Options` that the classes of `tlx_optim.torch` take too."""
 
-    kernel: str
-    convention: str | None
-    on_nonfinite: str
-    sparse: str
+    kernel: Literal["auto", "generated", "native", "ops"]
+    convention: Literal["torch", "keras", "paddle", "mindspore", "optax"] | None
+    on_nonfinite: Literal["propagate", "skip", "raise"]
+    sparse: Literal["dense", "rows"]
     ema: float | None
     stats: bool
-    slot_dtype: str
+    slot_dtype: Literal["float32", "bfloat16", "int8"]
     residual: bool
 
 

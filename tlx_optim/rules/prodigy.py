@@ -2,12 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from types import SimpleNamespace
 
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Numbers, Unpack
-from tlx_optim.common.scalars import Scalar, maximum, minimum, where
+from tlx_optim.common.scalars import NumberOps, Scalar, where
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rule import bounded
@@ -57,7 +56,7 @@ class ProdigyRule(MomentsRule):
         names = "d0", "d_coef", "growth_rate"
         return {"beta3": self._beta3, **{name: getattr(self, name) for name in names}}
 
-    def scalars(self, t: Scalar, lr: Scalar, *, shared: SimpleNamespace) -> Numbers:
+    def scalars(self, t: Scalar, lr: Scalar, *, shared: StepScalars) -> Numbers:
         d, step = shared.d, shared.d * lr
         if self.use_bias_correction:
             c1, c2 = self.corrections(shared.k + 1)
@@ -79,17 +78,17 @@ class ProdigyRule(MomentsRule):
         size = k.is_on * ops.abs(self._next_s(k, s, g))
         return {"progress": k.progress_gain * (g * moved), "size": size}
 
-    def next_shared(self, shared: SimpleNamespace, sums: SimpleNamespace) -> Numbers:
+    def next_shared(self, ops: NumberOps, shared: StepScalars, sums: StepScalars) -> Numbers:
         moves = sums.size > 0  # Until some gradient is not 0, there is nothing to go by.
         numerator = self._beta3 * shared.d_numerator + sums.progress
-        estimate = self.d_coef * numerator / where(moves, sums.size, 1.0)
+        estimate = self.d_coef * numerator / ops.where(moves, sums.size, 1.0)
         # The first rise of d is not held to growth_rate.
-        d = where(shared.d > self.d0, shared.d, maximum(shared.d, estimate))
-        d_max = maximum(shared.d_max, estimate)
-        d = minimum(d_max, d * self.growth_rate)
+        d = ops.where(shared.d > self.d0, shared.d, ops.maximum(shared.d, estimate))
+        d_max = ops.maximum(shared.d_max, estimate)
+        d = ops.minimum(d_max, d * self.growth_rate)
         new = {"d": d, "d_max": d_max, "d_numerator": numerator, "k": shared.k + 1}
-        kept = {name: where(moves, value, getattr(shared, name)) for name, value in new.items()}
-        return kept | {"moves": where(moves, 1.0, 0.0)}
+        kept = {name: ops.where(moves, value, getattr(shared, name)) for name, value in new.items()}
+        return kept | {"moves": ops.where(moves, 1.0, 0.0)}
 
     def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value) -> list[Value]:
         g, (m, v, s, moved) = self._penalized(w, g), slots

@@ -13,7 +13,7 @@ from tlx_optim.ir.programs import has_average, takes_norms
 from tlx_optim.ir.update import FULL, SLOT_DTYPES, Storage, Update
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
-from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
+from tlx_optim.rule import MatrixRule, Rule, returned_dict, rule_name, spans_weights
 from tlx_optim.state.rates import GraphRate, check_graph_rate
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import Arithmetic, Group, LearningRate, Settings
@@ -197,7 +197,7 @@ class Recipe:
     def summing_rule(self) -> Rule:
         """Returns the rule that turns the sums over all weights into the next shared numbers."""
         first, *others = self._summing_rules()
-        settings = first.shared_settings()
+        settings = returned_dict(first, "shared_settings", first.shared_settings())
         for other in others:
             if type(other) is not type(first):
                 raise ValueError(
@@ -208,7 +208,7 @@ class Recipe:
                 if value != settings[name]:
                     raise ValueError(
                         f"{rule_name(first)} has one {name} for all weights, but its groups have "
-                        f"{settings[name]} and {value}. Set it on the optimizer, not on a group."
+                        f"{settings[name]} and {value}. Give all groups the same value."
                     )
         return first
 

@@ -17,6 +17,7 @@ from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.layers.view import View
 from tlx_optim.rule import MatrixRule, hyperparameters
+from tlx_optim.state.algorithms import is_ours
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.recipe import FixedOptions, Recipe
 from tlx_optim.state.record import Record, whole_shape
@@ -118,8 +119,9 @@ def _named_function(function: Callable[..., Any]) -> Data:
 
 
 def settings_of(settings: Settings) -> Data:
+    values = hyperparameters(settings.rule)
     return {
-        "hyperparameters": hyperparameters(settings.rule),
+        "hyperparameters": without_infinities(values) if is_ours(type(settings.rule)) else values,
         "lr": _lr_state(settings.lr),
         "groups": [
             {key: _lr_state(value) if key == "lr" else value for key, value in overrides.items()}

@@ -7,7 +7,7 @@ few operations that differ between a step that runs now and one that is added to
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import MappingProxyType, SimpleNamespace
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Gradient, Grads, Numbers, Tensor, Weights
@@ -189,10 +189,11 @@ def _next_shared(executor: Executor, recipe: Recipe, grads: Grads, context: Step
         return sums_program(update, recipe.clipping.transform, dtype)
 
     norms = list(map(executor.number, executor.joint_norms(program_of, 1, grads, context)))
-    sums = dict.fromkeys(Update(rule).sum_names, 0.0)  # They stay 0 if every weight is empty.
+    update = Update(rule)
+    sums = dict.fromkeys(update.sum_names, 0.0)  # They stay 0 if every weight is empty.
     for name, positive, negative in zip(sums, norms[::2], norms[1::2]):
         sums[name] = positive - negative
-    return rule.next_shared(SimpleNamespace(**context.shared), SimpleNamespace(**sums))
+    return update.next_shared(context.shared, sums)
 
 
 def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Tensor) -> list[Gradient]:

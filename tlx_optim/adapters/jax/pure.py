@@ -138,6 +138,9 @@ class PureOptimizer:
         with copied.averaged():
             return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
 
+    def shared_numbers(self, holder: Tree) -> dict[str, float]:
+        return tree_state.shared_numbers(_state_in(holder), self._backend, self._recipe)
+
     def take_load(self, store: Store, state: OptimizerState, tree: Leaves, step: Any) -> None:
         """Writes what `store` has loaded into `state`. `step` is an `nnx.Optimizer`'s own count."""
         records, sources = list(store.records.values()), self._store.settings.lr_sources()

@@ -30,6 +30,10 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
         """Each weight's norms in the last update: see `Optimizer.stats`."""
         return self._pure.with_copies(state, params)[0].stats()
 
+    def shared_numbers(self, state: Tree) -> dict[str, float]:
+        """The numbers that the rule keeps for all weights, such as Prodigy's "d"."""
+        return self._pure.shared_numbers(state)
+
     def __repr__(self) -> str:
         return f"<optax's form of {self.wrapped!r}; for Keras's, build that with params=model>"
 

@@ -150,15 +150,21 @@ def into_store(state: OptimizerState, edit: Edit, records: Sequence[Record]) -> 
         edit.set_slots(record, {name: Variable(value_of(x)) for name, x in own.items()}, fit=False)
     counters = {key: np.array(value_of(x)) for key, x in state.counters.items()}
     places = places_in(state, cohorts_of(store.recipe, records))
-    wide = store.backend and store.backend.widest_dtype(None)
+    assert store.backend is not None
+    wide = store.backend.widest_dtype(None)
     numbers = {name: host_from_bits(value_of(x), wide)[places] for name, x in state.tallies.items()}
-    shared = {x: host_from_bits(counters[_SHARED + x], wide).item() for x in store.shared_numbers()}
+    shared = shared_numbers(state, store.backend, store.recipe)
     totals = Counters(**{key: counters[key].item() for key in _COUNTERS})
     edit.set_progress(Progress(counters[COUNTS][places], numbers, shared, totals))
     if state.stats:
         norms = {name: np.array(value_of(x), float) for name, x in state.stats.items()}
         measured_at = totals.iterations if any(map(np.any, norms.values())) else 0
         edit.set_stats(norms | {MEASURED_AT: np.full(len(records), measured_at)})
+
+
+def shared_numbers(state: OptimizerState, backend: Backend, recipe: Recipe) -> dict[str, float]:
+    bits = {x: value_of(state.counters[_SHARED + x]) for x in recipe.first_shared_numbers()}
+    return {name: host_from_bits(x, backend.widest_dtype(None)).item() for name, x in bits.items()}
 
 
 def overwrite(state: OptimizerState, new: OptimizerState) -> None:

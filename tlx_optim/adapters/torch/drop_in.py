@@ -113,10 +113,15 @@ class DropIn(TorchAdapter):
         keywords = {key: x for key, x in options.items() if x != declared[key].default}
         for key, value in (self._own_defaults | keywords).items():
             self.defaults[_ADAMW_BETAS if key == "betas" else key] = value
-        for group in self.param_groups:  # Loggers read Prodigy's "d" before the first step too.
-            group.update(optimizer._store.shared_numbers() if naming.of(group) == naming else {})
         self._link(Driver(optimizer, step_schedules=True), naming)
         self._check_groups()
+
+    def _check_groups(self) -> None:
+        super()._check_groups()
+        # Loggers read a number such as Prodigy's "d" from a group before its first step too.
+        for group in self.param_groups:
+            if self._naming.of(group) == self._naming:
+                group.update(self._store.shared_numbers() | group)
 
     def _set_up(self, params: Params, values: Entries) -> None:
         if self._torch_class is None:

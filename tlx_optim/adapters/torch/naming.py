@@ -165,7 +165,10 @@ class Naming:
             values = {name: _as_ours(key, entries[key]) for name, key in self._keys.items()}
             betas = self.read_betas(entries["betas"]) if self._betas else {}
         except KeyError as error:
-            raise ValueError(f"a group has no {error}: is it another optimizer's?") from None
+            raise ValueError(
+                f"a group has no {error}, so it is not one of {rule_name(self.rule)}'s. The state "
+                "of another optimizer, or of a package other than torch.optim, cannot be loaded."
+            ) from None
         values["lr"] = plain_rate(values["lr"])
         return without_idle_options(values | betas | {x: bool(values[x]) for x in self._flags})
 
