@@ -9,12 +9,12 @@ from tlx_optim.adapters.trainer import to_native
 from tlx_optim.backends import Backend, available_backends, get_backend, register_backend
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
 from tlx_optim.config.building import create, from_config, list_optimizers
+from tlx_optim.ir.rule import MatrixRule, Rule, Slot
 from tlx_optim.layers.layout import Layout
 from tlx_optim.layers.table import register_layer
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.patterns import groups
-from tlx_optim.rule import MatrixRule, Rule, Slot
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
 from tlx_optim.rules.adagrad import Adagrad

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tlx_optim.common import arguments
 from tlx_optim.common.scalars import Scalar, Traced, maximum, minimum, where
-from tlx_optim.rule import bounded, check_fields
+from tlx_optim.ir.rule import bounded, check_fields
 
 _LARGEST_SCALE = 2.0**64
 

@@ -20,9 +20,9 @@ from tlx_optim.interface.compilers import (
     refuse_baked_rate,
 )
 from tlx_optim.interface.registry import backends_in_use, environment_choice, get_backend
+from tlx_optim.ir.rule import Rule, check_rule, hyperparameters, rule_name
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.param_groups import ParamGroup, add_group, add_params
-from tlx_optim.rule import Rule, check_rule, hyperparameters, rule_name
 from tlx_optim.state.algorithms import CLASSES, is_ours, register
 from tlx_optim.state.recipe import FixedOptions, Recipe, checked_hooks
 from tlx_optim.state.restore import prepare_restore, renamed

@@ -8,7 +8,7 @@ from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import refuse_baked_rate
-from tlx_optim.rule import hyperparameters
+from tlx_optim.ir.rule import hyperparameters
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import FIXED_ALGORITHM, Group
 from tlx_optim.state.store import Store

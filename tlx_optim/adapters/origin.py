@@ -13,8 +13,8 @@ from typing import Any
 
 from tlx_optim.clip import GradClip
 from tlx_optim.common.aliases import Param, Tensor, Weights
+from tlx_optim.ir.rule import without_idle_options
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import without_idle_options
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.settings import Group, LearningRate, Settings
 from tlx_optim.state.store import Adapter, Edit

@@ -13,9 +13,9 @@ from tlx_optim.common.aliases import Grads, Params
 from tlx_optim.common.arguments import our_spelling
 from tlx_optim.interface.compilers import outside_compilers
 from tlx_optim.interface.registry import trainer_for
+from tlx_optim.ir.rule import hyperparameters
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import hyperparameters
 from tlx_optim.state.store import Adapter, Edit, Store
 from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.step.taking import StepRequest, take_step

@@ -13,13 +13,13 @@ from tlx_optim import lr
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, tensor_key
 from tlx_optim.ir.programs import has_average
+from tlx_optim.ir.rule import Rule
 from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.ir.update import EMA, Update
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.steps import retyped
-from tlx_optim.rule import Rule
 from tlx_optim.state.algorithms import default_rule, optimizer_class
 from tlx_optim.state.settings import Group
 

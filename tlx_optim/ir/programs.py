@@ -9,13 +9,20 @@ from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.passes import measuring
 from tlx_optim.ir.rounding import Rounding
+from tlx_optim.ir.rule import (
+    DecayRule,
+    MatrixRule,
+    NativeCall,
+    Rule,
+    hyperparameters,
+    spans_weights,
+)
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
 from tlx_optim.ir.trace import Ops, StepScalars, Trace, Tracer, Value
 from tlx_optim.ir.unequal_parts import UnequalParts
 from tlx_optim.ir.update import FULL, Storage, Update, noise_name
 from tlx_optim.layers.view import View
-from tlx_optim.rule import DecayRule, MatrixRule, NativeCall, Rule, hyperparameters, spans_weights
 
 #: A clip's arithmetic: `transform(ops, gradient, joint_norm)` returns the new gradient.
 Transform = Callable[[Ops, Value, Value], Value]

@@ -12,10 +12,10 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Shape
 from tlx_optim.ir.blocks import TOP_CODES, block_count, pack
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
+from tlx_optim.ir.rule import Slot
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.trace import Ops, Trace, Tracer
 from tlx_optim.ir.update import Update
-from tlx_optim.rule import Slot
 
 #: The slot of a half-precision weight that holds what rounding took from its float32 value.
 RESIDUAL = "residual"

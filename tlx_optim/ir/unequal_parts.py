@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from tlx_optim.common.aliases import Numbers, Shape
 from tlx_optim.common.scalars import Scalar
+from tlx_optim.ir.rule import MatrixRule, Slot, results_of, rule_name
 from tlx_optim.ir.trace import Ops, StepScalars, Value
-from tlx_optim.rule import MatrixRule, Slot, results_of, rule_name
 
 
 @dataclass(frozen=True)

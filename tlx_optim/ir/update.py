@@ -11,10 +11,7 @@ from typing import NamedTuple
 from tlx_optim.common.aliases import Numbers
 from tlx_optim.common.scalars import NumberOps, Scalar, maximum, one_minus_power, where
 from tlx_optim.ir.rounding import noise_offset
-from tlx_optim.ir.trace import Ops, StepScalars, Tracer, Value
-from tlx_optim.ir.unequal_parts import UnequalParts
-from tlx_optim.layers.view import View
-from tlx_optim.rule import (
+from tlx_optim.ir.rule import (
     MatrixRule,
     Rule,
     Slot,
@@ -25,6 +22,9 @@ from tlx_optim.rule import (
     rule_name,
     spans_weights,
 )
+from tlx_optim.ir.trace import Ops, StepScalars, Tracer, Value
+from tlx_optim.ir.unequal_parts import UnequalParts
+from tlx_optim.layers.view import View
 
 #: The slot that holds the moving average of a weight under `ema=`.
 EMA = "ema"

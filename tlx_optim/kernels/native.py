@@ -13,6 +13,7 @@ from tlx_optim.common.scalars import Scalar, Traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
 from tlx_optim.ir.programs import preparation_program
+from tlx_optim.ir.rule import DecayRule, NativeCall, Rule
 from tlx_optim.ir.update import FULL, StepContext, Update
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import (
@@ -24,7 +25,6 @@ from tlx_optim.kernels.base import (
     Write,
     require_regular,
 )
-from tlx_optim.rule import DecayRule, NativeCall, Rule
 
 
 class NativeOps:

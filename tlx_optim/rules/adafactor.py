@@ -6,9 +6,9 @@ from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Scalar, minimum
+from tlx_optim.ir.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import DecoupledRule, MatrixRule, Slot, bounded, lerp
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate
 

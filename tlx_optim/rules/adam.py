@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Scalar, one_minus_power
-from tlx_optim.ir.trace import Ops, StepScalars, Value
-from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import (
+from tlx_optim.ir.rule import (
     DecayRule,
     DecoupledRule,
     NativeCall,
@@ -15,6 +13,8 @@ from tlx_optim.rule import (
     average,
     bounded,
 )
+from tlx_optim.ir.trace import Ops, StepScalars, Value
+from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate
 

@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec, TypedDict
 
+from tlx_optim.ir.rule import Rule
 from tlx_optim.loss_scale import LossScale
-from tlx_optim.rule import Rule
 from tlx_optim.state.settings import refuse_weights_as_lr
 
 P = ParamSpec("P")

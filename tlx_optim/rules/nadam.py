@@ -8,9 +8,9 @@ import numpy as np
 from tlx_optim.clip import Clips
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Scalar, Traced, one_minus_power, where
+from tlx_optim.ir.rule import OptionalDecoupling, bounded
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import OptionalDecoupling, bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate

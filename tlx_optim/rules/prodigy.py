@@ -7,9 +7,9 @@ from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Numbers, Unpack
 from tlx_optim.common.scalars import NumberOps, Scalar, where
+from tlx_optim.ir.rule import bounded
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import bounded
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate

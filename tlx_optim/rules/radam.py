@@ -14,9 +14,9 @@ from tlx_optim.common.scalars import (
     polynomial,
     where,
 )
+from tlx_optim.ir.rule import OptionalDecoupling
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import OptionalDecoupling
 from tlx_optim.rules.adam import MomentsRule
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from tlx_optim.common import arguments
-from tlx_optim.rule import Rule
+from tlx_optim.ir.rule import Rule
 
 #: By their names in lower case.
 CLASSES: dict[str, Any] = {}

@@ -10,10 +10,10 @@ from tlx_optim.common.aliases import Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import require_met
 from tlx_optim.ir.programs import has_average, takes_norms
+from tlx_optim.ir.rule import MatrixRule, Rule, returned_dict, rule_name, spans_weights
 from tlx_optim.ir.update import FULL, SLOT_DTYPES, Storage, Update
 from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
-from tlx_optim.rule import MatrixRule, Rule, returned_dict, rule_name, spans_weights
 from tlx_optim.state.rates import GraphRate, check_graph_rate
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import Arithmetic, Group, LearningRate, Settings

@@ -12,10 +12,10 @@ from tlx_optim.interface.registry import find_backend
 from tlx_optim.ir.blocks import BLOCK, TOP_CODES, block_count
 from tlx_optim.ir.packing import packed, unpacked
 from tlx_optim.ir.programs import Transform, update_for
+from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.ir.slots import SCALES, StoredSlot, slots_of
 from tlx_optim.ir.update import FULL, Storage, Update
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule
 from tlx_optim.state.settings import Group
 from tlx_optim.weights import label
 

@@ -17,9 +17,9 @@ from tlx_optim.common.fields import Fields
 from tlx_optim.interface.registry import find_backend
 from tlx_optim.ir.blocks import TOP_CODES, block_count
 from tlx_optim.ir.packing import HELD_AS, unpacked
+from tlx_optim.ir.rule import MatrixRule, hyperparameters
 from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record
 from tlx_optim.state.restore_options import loaded_options

@@ -14,10 +14,10 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.packing import packed
+from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
 from tlx_optim.layers.description import without_wrappers
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record, share_a_shape, whole_shape
 from tlx_optim.state.settings import Group, Settings

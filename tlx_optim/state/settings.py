@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from tlx_optim.common import arguments
 from tlx_optim.common.arguments import unknown_argument
+from tlx_optim.ir.rule import MatrixRule, Rule, hyperparameters, rule_name
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
-from tlx_optim.rule import MatrixRule, Rule, hyperparameters, rule_name
 from tlx_optim.state.algorithms import default_rule, optimizer_class
 
 #: A number, an `LRScheduler`, or any function with no arguments.

@@ -14,9 +14,9 @@ from tlx_optim.common.deferred import Deferred
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import compute_dtype
 from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
+from tlx_optim.ir.rule import MatrixRule, hyperparameters
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule, hyperparameters
 from tlx_optim.state.algorithms import is_ours
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.recipe import FixedOptions, Recipe

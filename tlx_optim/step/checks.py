@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
+from tlx_optim.ir.rule import rule_name
 from tlx_optim.ir.slots import small_dtypes
 from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Broken
 from tlx_optim.lr.base import LRScheduler
-from tlx_optim.rule import rule_name
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record, share_a_shape
 from tlx_optim.state.restore_weights import BY_ORDER

@@ -20,6 +20,7 @@ from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
 from tlx_optim.ir.code import compute_dtype, item_size
 from tlx_optim.ir.programs import batching_of, form_of
+from tlx_optim.ir.rule import MatrixRule, Rule
 from tlx_optim.ir.slots import slots_of
 from tlx_optim.ir.update import FULL, Update
 from tlx_optim.kernels.base import (
@@ -32,7 +33,6 @@ from tlx_optim.kernels.base import (
     size_of,
 )
 from tlx_optim.kernels.choice import choose
-from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.state.overlap import Extent, Footprint
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
+from tlx_optim.ir.rule import MatrixRule, hyperparameters, rule_name
 from tlx_optim.layers.viewing import is_convolution, is_named_as_table
-from tlx_optim.rule import MatrixRule, hyperparameters, rule_name
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import Group, Settings
 from tlx_optim.weights import is_trainable

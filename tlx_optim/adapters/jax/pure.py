@@ -23,10 +23,10 @@ from tlx_optim.common.aliases import Tensor, Tree, Weight
 from tlx_optim.common.scalars import Traced
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.programs import only_adds_to_weight
+from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.layers.view import View
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import MatrixRule
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import LearningRate

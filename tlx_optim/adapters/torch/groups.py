@@ -11,8 +11,8 @@ from tlx_optim.adapters.torch.naming import Entries, Naming, plain_rate, values_
 from tlx_optim.adapters.trainer import refuse_second_schedule
 from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.common.aliases import Tensor, Weight
+from tlx_optim.ir.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
 from tlx_optim.state.store import Edit, Store

@@ -12,9 +12,9 @@ import torch
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Number
 from tlx_optim.common.warn import warn
+from tlx_optim.ir.rule import Rule, hyperparameters, rule_name, without_idle_options
 from tlx_optim.kernels.native import is_built_in
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.rule import Rule, hyperparameters, rule_name, without_idle_options
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
 from tlx_optim.rules.adagrad import Adagrad

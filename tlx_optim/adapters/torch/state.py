@@ -25,9 +25,9 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.ir.blocks import block_count
+from tlx_optim.ir.rule import MatrixRule, Rule
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE, FULL, Update
-from tlx_optim.rule import MatrixRule, Rule
 from tlx_optim.state.record import Record
 from tlx_optim.state.store import Edit, Store
 

@@ -12,10 +12,10 @@ from tlx_optim.adapters.torch.groups import Groups
 from tlx_optim.adapters.torch.options import OPTION_KEYS
 from tlx_optim.common.aliases import Weights
 from tlx_optim.common.fields import Fields
+from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.ir.slots import every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.layers.view import View
-from tlx_optim.rule import MatrixRule
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record
 from tlx_optim.state.restore_weights import comparable_names, kept_view

@@ -33,10 +33,10 @@ from tlx_optim.common.aliases import Gradient, Weight
 from tlx_optim.common.arguments import our_spelling
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
+from tlx_optim.ir.rule import hyperparameters
 from tlx_optim.ir.update import EMA_UPDATE
 from tlx_optim.layers.view import View
 from tlx_optim.lr import LRScheduler
-from tlx_optim.rule import hyperparameters
 from tlx_optim.state.record import Record
 from tlx_optim.state.restore_options import loaded_options
 from tlx_optim.state.settings import GROUP_KEYS, Group

@@ -18,8 +18,8 @@ from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.torch.shards import in_group
 from tlx_optim.clip import ClipGradByNorm, ClipGradByValue
 from tlx_optim.ir.programs import takes_norms
+from tlx_optim.ir.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.ir.update import Update
-from tlx_optim.rule import MatrixRule, Rule, rule_name, spans_weights
 
 _WHOLE_TENSORS, _ALL_GRADIENTS = "whole tensors", "all the gradients at once"
 _MODEL, _ONE_STEP = "the model's own weights, for its average", "one step() for each update"
