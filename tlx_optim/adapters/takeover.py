@@ -46,10 +46,11 @@ class Counterpart:
         self, kind: Callable[..., Optimizer], hyperparameters: str = "", slots: str = ""
     ) -> None:
         self.kind = kind
-        self.hyperparameters, self.slots = (
-            {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
-            for names in (hyperparameters, slots)
-        )
+        self.hyperparameters, self.slots = _by_our_names(hyperparameters), _by_our_names(slots)
+
+
+def _by_our_names(names: str) -> dict[str, str]:
+    return {name.partition("=")[0]: name.rpartition("=")[2] for name in names.split()}
 
 
 def from_native(optimizer: object, model: WeightSource, **options: Any) -> Optimizer:

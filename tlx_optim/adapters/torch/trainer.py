@@ -28,7 +28,7 @@ from tlx_optim.adapters.torch.watched import watched
 from tlx_optim.adapters.torch.wrappers import WrapperCheck
 from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
 from tlx_optim.backends.torch import private
-from tlx_optim.backends.torch.compiled import is_capturing
+from tlx_optim.backends.torch.tracer import is_capturing
 from tlx_optim.common.aliases import Gradient, Weight
 from tlx_optim.common.arguments import our_spelling
 from tlx_optim.common.fields import Fields

@@ -7,12 +7,12 @@ import torch
 
 from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.autograd import TorchAutodiff
-from tlx_optim.backends.torch.compiled import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.backends.torch.kernels import TorchKernels, TorchNorms
 from tlx_optim.backends.torch.matrices import TorchMatrices
 from tlx_optim.backends.torch.memory import TorchMemory
 from tlx_optim.backends.torch.models import TorchModels
 from tlx_optim.backends.torch.shards import TorchReplicas
+from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.common.aliases import Gradient, Number, Param, Tensor, Weight
 from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.weights import AlwaysTrained

@@ -12,7 +12,7 @@ import torch
 
 from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.backend import TorchBackend
-from tlx_optim.backends.torch.compiled import compiling
+from tlx_optim.backends.torch.tracer import compiling
 from tlx_optim.common.aliases import Grads, Tensor, Weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.state.store import Store
