@@ -139,7 +139,7 @@ class Optimizer:
 
     def _use_store(self, store: Store) -> None:
         self._store, self._gradients = store, Gradients(store)
-        self._groups: list[ParamGroup] = []
+        self._live_groups: list[ParamGroup] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -364,8 +364,10 @@ class Optimizer:
         """Each group as a live mapping of "params", "lr", "lr_scale" and the hyperparameters."""
         self._store.take_edits()
         count = len(self._store.settings.groups)
-        self._groups += [ParamGroup(self._store, i) for i in range(len(self._groups), count)]
-        return self._groups[:count]
+        self._live_groups += [
+            ParamGroup(self._store, i) for i in range(len(self._live_groups), count)
+        ]
+        return self._live_groups[:count]
 
     def add_param_group(self, group: Mapping[str, Any]) -> None:
         """Add a group of weights, which start at step 1.
@@ -442,7 +444,7 @@ class Optimizer:
     @lr.setter
     @outside_compilers
     def lr(self, lr: LearningRate) -> None:
-        with self._store.edit() as edit:
+        with self._store.edit_settings() as edit:
             edit.set_lr(lr)
 
     @property
@@ -460,7 +462,7 @@ class Optimizer:
 
     @grad_clip.setter
     def grad_clip(self, grad_clip: Clips) -> None:
-        with self._store.edit() as edit:
+        with self._store.edit_settings() as edit:
             edit.set_hooks(checked_hooks(grad_clip))
 
     @property
@@ -521,7 +523,7 @@ class Optimizer:
             return
         store, known = self._store, _argument_names(self._store.settings.rule)
         if name in hyperparameters(store.settings.rule):
-            with store.edit() as edit:
+            with store.edit_settings() as edit:
                 edit.set_settings(store.settings.with_shared(**{name: value}))
             return
         if name in OPTIONS:

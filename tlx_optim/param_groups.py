@@ -92,11 +92,11 @@ class ParamGroup(MutableMapping[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
             raise ValueError("a group's weights are fixed: use add_param_group() to add more")
-        with self._store.edit() as edit:
+        with self._store.edit_settings() as edit:
             edit.set_group(self._index, self._group.edited({key: value}), sets_lr=key == "lr")
 
     def __delitem__(self, key: str) -> None:
-        with self._store.edit() as edit:
+        with self._store.edit_settings() as edit:
             overrides = dict(self._group.overrides)
             del overrides[key]
             if key == "optimizer":

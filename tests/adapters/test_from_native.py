@@ -235,7 +235,8 @@ def test_a_later_load_into_the_native_optimizer_is_refused(loop):
     loop.run_native(0, 1)
     native = loop.native.optimizer
     ours = from_native(native, loop.model)
-    (getattr(native, "set_state_dict", None) or native.load_state_dict)(native.state_dict())
+    for _ in range(2):  # The second state may get the memory, and so the id, of the first.
+        (getattr(native, "set_state_dict", None) or native.load_state_dict)(native.state_dict())
     with pytest.raises(RuntimeError, match="call from_native again"):
         runs.run_ours(ours, loop.backend, loop.weights, 1, 2)
 

@@ -257,3 +257,25 @@ def test_an_unlimited_growth_rate_is_saved_as_valid_json():
     optimizer = tlx_optim.Prodigy(growth_rate=1.5)
     optimizer.load_state_dict(state)
     assert optimizer.growth_rate == np.inf
+
+
+@pytest.mark.parametrize("kernel", ["auto", "ops"])
+@pytest.mark.parametrize("rate", [0.0, 1.0])
+def test_a_nan_in_one_weight_does_not_stop_the_others(kernel, rate):
+    good, bad = np.ones(2), np.ones(1)
+    groups = [{"params": [good]}, {"params": [bad], "lr": rate}]
+    optimizer = tlx_optim.Prodigy(d0=0.1, params=groups, kernel=kernel)
+    for _ in range(3):
+        before = good.copy()
+        with np.errstate(invalid="ignore"):
+            optimizer.apply_gradients([(np.ones(2), good), (np.array([np.nan]), bad)])
+        assert (good < before - 0.01).all()
+    np.testing.assert_equal(bad, [np.nan if rate else 1.0])
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.d >= 0.1
+
+
+def test_the_mean_square_takes_8_bits():
+    optimizer = tlx_optim.Prodigy(slot_dtype="int8")
+    optimizer.apply_gradients([(np.ones(4096, "float32"), np.ones(4096, "float32"))])
+    assert optimizer.state_dict()["weights"][0]["slots"]["mean_square"].dtype == np.uint8

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -66,6 +67,22 @@ def test_a_weight_is_updated_before_the_pass_goes_on(chosen):
     assert (seen[0] != before).all()
 
 
+def test_a_hook_on_another_thread_can_set_the_rate():
+    """On a GPU, autograd runs hooks on its own threads."""
+    weights = layers(tlx_optim.get_backend("torch"), 2)
+    optimizer, is_done = tlx_optim.SGD(1.0, params=weights, in_backward=True), []
+
+    def hook(_):
+        thread = threading.Thread(target=setattr, args=(optimizer, "lr", 0.5))
+        thread.start()
+        thread.join(30)
+        is_done.append(not thread.is_alive())
+
+    weights[0].register_hook(hook)
+    optimizer.step(lambda: loss_of(weights))
+    assert (is_done, optimizer.lr) == ([True], 0.5)
+
+
 def test_a_gradient_is_freed_before_the_next_is_made():
     weights, alive, most = layers(tlx_optim.get_backend("torch"), 5), [], []
 
@@ -119,7 +136,8 @@ def test_the_work_for_each_weight_does_not_grow_with_the_model(sizes):
 
             def trace(frame, event, result, lines=lines, copied=copied):
                 next(lines)
-                if isinstance(result, np.ndarray):
+                # The read-only view of torch's storages spans the heap, and copies nothing.
+                if isinstance(result, np.ndarray) and result.flags.writeable:
                     copied.append(result.size)
                 return trace
 

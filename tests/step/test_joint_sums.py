@@ -100,3 +100,24 @@ def test_a_mistake_in_the_rule_is_named_before_anything_is_written(rule, error, 
     with pytest.raises(error, match=message):
         tlx_optim.Optimizer(rule()).apply_gradients([(np.eye(2), w)])
     assert w.tolist() == [[1, 1], [1, 1]]
+
+
+@dataclass(frozen=True)
+class FixedStepRule(tlx_optim.Rule):
+    def scalars(self, t, lr):
+        return {"d": 0.25}
+
+    def update(self, ops, k, w, g):
+        return w - k.d * g
+
+
+class FixedStep(tlx_optim.Optimizer):
+    def __init__(self, lr=1.0, **options):
+        super().__init__(FixedStepRule(), lr, **options)
+
+
+def test_shared_numbers_do_not_reach_a_group_with_another_rule():
+    a, b = np.ones(1), np.ones(1)
+    groups = [{"params": [a]}, {"params": [b], "optimizer": "FixedStep"}]
+    tlx_optim.Prodigy(params=groups).apply_gradients([(np.ones(1), a), (np.ones(1), b)])
+    assert b.tolist() == [0.75]

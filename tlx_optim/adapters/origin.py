@@ -58,7 +58,7 @@ class Origin(Adapter):
     - `read` describes it as a `Takeover`.
     - `settings_of` returns a value that changes whenever the result of `read` would.
     - `progress_of` returns a value that changes with each step.
-    - `loaded_state_of` returns a value that changes with each load. If it returns None, a load
+    - `loaded_state_of` returns an object that each load replaces. If it returns None, a load
       shows in `progress_of` instead.
     - `stand_in_for` is optional. Its result is followed once the optimizer has been dropped.
     """
@@ -84,7 +84,9 @@ class Origin(Adapter):
     def attach_to(self, ours: Optimizer, takeover: Takeover) -> None:
         self._store = ours._store
         self._progress = self._reader.progress_of(self._native())
-        self._loaded_state = self._reader.loaded_state_of(self._native())
+        # Keyed weakly, so that the state goes with its optimizer.
+        self._loaded_state = weakref.WeakKeyDictionary[object, object]()
+        self._loaded_state[self._native()] = self._reader.loaded_state_of(self._native())
         self._note(takeover)
         with self._store.edit() as edit:
             edit.leave_weight_rates_to_groups()
@@ -117,8 +119,8 @@ class Origin(Adapter):
     def _is_another_run(self, native: object) -> bool:
         """Whether it has taken a step of its own. Raises if it may have loaded a state."""
         has_moved, name = self._reader.progress_of(native) != self._progress, type(native).__name__
-        may_have_loaded = has_moved and self._loaded_state is None
-        if may_have_loaded or self._reader.loaded_state_of(native) != self._loaded_state:
+        before = self._loaded_state[native]
+        if (has_moved and before is None) or self._reader.loaded_state_of(native) is not before:
             raise RuntimeError(
                 f"the {name} that from_native took over has since loaded a state or taken a step, "
                 "which this optimizer does not have. To go on from there, call from_native again."

@@ -1,7 +1,11 @@
-"""Opens the checkpoints of earlier releases. No other module knows how their formats differ.
+"""Opens the checkpoints of earlier releases.
 
 Each format so far has added fields to the one before it. So an old file's metadata is read as
 today's, and then completed with what can be worked out and with a list of what is not known.
+
+Two things cannot be migrated here. Format 1 described a Keras model on torch as a torch module, so
+`Models.for_file` describes the model so too. And kernels still decode the 8-bit codes of format 2,
+since loaders such as Orbax put those into the slots without passing through tlx_optim.
 """
 
 from dataclasses import replace

@@ -95,7 +95,8 @@ def _rule_for_matrix(rule: MatrixRule, view: View) -> tuple[View, Rule]:
     if forced is not None:
         view = view._replace(is_matrix=forced and len(view.shape) > 1)
     elif view.is_matrix is None and for_others is not None:
-        view = view._replace(is_matrix=True)  # Muon gets here only if a group has settled it.
+        # It counts as a matrix. Muon has already refused any weight for which that is unclear.
+        view = view._replace(is_matrix=True)
     return view, rule if view.is_matrix or for_others is None else for_others
 
 
@@ -260,7 +261,7 @@ def _exact(tracer: Tracer, update: Update, w: Value, dtype: str) -> Value:
             f"{update.name} has a slot {RESIDUAL!r}, which a {dtype} weight needs for its own "
             "rounding error. Give that slot another name."
         )
-    # A residual that does not round back to the weight is from before someone overwrote it.
+    # Ignore the residual if other code has overwritten the weight since the last step.
     exact = w + tracer.input(2 + len(update.slots))
     return Ops(tracer).where(tracer.apply("round", exact) == w, exact, w)
 

@@ -18,8 +18,8 @@ T = TypeVar("T")
 
 CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
 
-#: These are keys of a group or methods of an optimizer, so no hyperparameter can have them.
-_TAKEN_NAMES = frozenset(["optimizer", "stacked", "averaged", "stats"])
+#: These are keys of a group, or methods of an optimizer or a rule. No hyperparameter can have them.
+_TAKEN_NAMES = frozenset(["optimizer", "stacked", "averaged", "stats", "sums", "shared_numbers"])
 
 
 class Slot(NamedTuple):
@@ -384,8 +384,8 @@ def check_rule(rule: Any) -> None:
         )
     for name in _TAKEN_NAMES.intersection(hyperparameters(rule)):
         raise TypeError(
-            f"{type(rule).__name__} has a hyperparameter {name!r}, but an optimizer or its groups "
-            "use that name already. Rename the field."
+            f"{type(rule).__name__} has a hyperparameter {name!r}, but tlx_optim uses that name "
+            "already. Rename the field."
         )
 
 

@@ -69,8 +69,10 @@ class StepContext(NamedTuple):
     numbers: Numbers = _NO_NUMBERS
     #: The numbers of the whole optimizer before the step. One that is missing has its first value.
     shared: Numbers = _NO_NUMBERS
-    #: What the step has measured over all weights: a clip's norm, and a rule's `next_shared`.
+    #: The norm that a global clip has measured, under the name that the clip's code reads.
     measured: Numbers = _NO_NUMBERS
+    #: What `next_shared` has made of this step's sums. Only rules with sums read it.
+    summed: Numbers = _NO_NUMBERS
 
 
 FIRST_STEP = StepContext()
@@ -152,6 +154,7 @@ class Update:
         if self.spans_weights:
             step.update(self._first_measured)
             step.update(context.shared)
+            step.update(context.summed)
         step.update(context.measured)
         if self.ema is not None:
             # A weight with no gradient is not touched, so its average may have steps to catch up
@@ -178,7 +181,10 @@ class Update:
         taken = _TAKEN_NAMES.intersection(self.rule.tallies()) | (step.keys() & measured)
         taken |= hyperparameters(self.rule).keys() & self.rule.shared_numbers()
         if taken:
-            raise ValueError(f"{self.name} cannot keep a number {min(taken)!r}: the name is taken")
+            raise ValueError(
+                f"{self.name} cannot keep a number {min(taken)!r}, since a hyperparameter, a "
+                "scalar or tlx_optim itself uses that name. Rename the number."
+            )
 
     def apply(
         self, ops: Ops, k: StepScalars, w: Value, g: Value, slots: Sequence[Value]

@@ -164,7 +164,8 @@ def _by_name(holder: str, own: str, shapes: Mapping[str, Sizes], facts: ModelFac
 
 
 def _is_no_matrix(words: str, class_words: str) -> bool:
-    words = class_words if words in ("weight", "weights") else words  # That says nothing.
+    # The name "weight" tells nothing, so the name of the layer's class is used.
+    words = class_words if words in ("weight", "weights") else words
     if _EMBEDDING.search(words) or _NO_MATRIX.search(words):
         return True
     is_learned_input = _POSITIONS.search(words) or words.endswith("query")

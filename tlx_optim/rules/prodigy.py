@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Numbers, Unpack
-from tlx_optim.common.scalars import NumberOps, Scalar, where
-from tlx_optim.ir.rule import bounded
+from tlx_optim.common.scalars import NumberOps, Scalar
+from tlx_optim.ir.rule import average, bounded
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.adam import MomentsRule
@@ -61,50 +61,48 @@ class ProdigyRule(MomentsRule):
         if self.use_bias_correction:
             c1, c2 = self.corrections(shared.k + 1)
             step = step * c2 / c1
-        is_on = where(lr > 0, 1.0, 0.0)  # A group whose rate is 0 stays as it is.
         return {
-            "is_on": is_on,
             "step": step,
             "old_d": d,
             "progress_gain": d / self.d0 * step,
-            "s_gain": d / self.d0 * (is_on * d if self.safeguard_warmup else step),
-            "s_share": is_on * (1 - self._beta3),
-            "m_share": is_on * (1 - self.beta_1),
-            "v_share": is_on * (1 - self.beta_2),
+            "s_gain": d / self.d0 * (d if self.safeguard_warmup else step),
         }
 
     def sums(self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value) -> dict[str, Value]:
         g, (_, _, s, moved) = self._penalized(w, g), slots
-        size = k.is_on * ops.abs(self._next_s(k, s, g))
-        return {"progress": k.progress_gain * (g * moved), "size": size}
+        terms = {"progress": k.progress_gain * (g * moved), "size": abs(self._next_s(k, s, g))}
+        return {name: ops.where(k.lr > 0, term, 0) for name, term in terms.items()}
 
     def next_shared(self, ops: NumberOps, shared: StepScalars, sums: StepScalars) -> Numbers:
-        moves = sums.size > 0  # Until some gradient is not 0, there is nothing to go by.
+        # Until some gradient is not 0, there is nothing to go by. A NaN must not stop the step.
+        waits = sums.size <= 0
         numerator = self._beta3 * shared.d_numerator + sums.progress
-        estimate = self.d_coef * numerator / ops.where(moves, sums.size, 1.0)
+        estimate = self.d_coef * numerator / ops.where(waits, 1.0, sums.size)
         # The first rise of d is not held to growth_rate.
         d = ops.where(shared.d > self.d0, shared.d, ops.maximum(shared.d, estimate))
         d_max = ops.maximum(shared.d_max, estimate)
         d = ops.minimum(d_max, d * self.growth_rate)
         new = {"d": d, "d_max": d_max, "d_numerator": numerator, "k": shared.k + 1}
-        kept = {name: ops.where(moves, value, getattr(shared, name)) for name, value in new.items()}
-        return kept | {"moves": ops.where(moves, 1.0, 0.0)}
+        kept = {name: ops.where(waits, getattr(shared, name), value) for name, value in new.items()}
+        return kept | {"moves": ops.where(waits, 0.0, 1.0)}
 
     def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value) -> list[Value]:
         g, (m, v, s, moved) = self._penalized(w, g), slots
-        m = m + k.m_share * (k.old_d * g - m)
-        v = v + k.v_share * (k.old_d * k.old_d * (g * g) - v)
+        scaled = k.old_d * g
+        m, v = average(self.beta_1, m, scaled), average(self.beta_2, v, scaled * scaled)
         direction = (m if self.beta_1 else k.d * g) / (ops.sqrt(v) + k.d * self.eps)
         if self.decoupled:
             direction = direction + self.weight_decay * w
         descent = k.moves * k.step * direction
-        return [w - descent, m, v, self._next_s(k, s, g), moved + descent]
+        new = w - descent, m, v, self._next_s(k, s, g), moved + descent
+        # A group whose rate is 0 stays as it is.
+        return [ops.where(k.lr > 0, x, old) for x, old in zip(new, (w, *slots))]
 
     def _penalized(self, w: Value, g: Value) -> Value:
         return g if self.decoupled else g + self.weight_decay * w
 
     def _next_s(self, k: StepScalars, s: Value, g: Value) -> Value:
-        return s + (k.s_gain * g - k.s_share * s)
+        return s + (k.s_gain * g - (1 - self._beta3) * s)
 
 
 class Prodigy(Optimizer):

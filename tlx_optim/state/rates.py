@@ -86,7 +86,7 @@ class GraphRate:
     def refresh(self) -> None:
         if _tells_of_changes(self.source):
             self._value.set(self.now())
-        # One that no graph holds yet has the place that it will get.
+        # A schedule that has not been traced yet gets the next free index.
         place = [*self.traced, self.source].index(self.source)
         self._facts.set(np.array([place, getattr(self.source, "last_epoch", 0), self._scale]))
 

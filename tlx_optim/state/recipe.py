@@ -137,7 +137,7 @@ class Clipping:
         if max_grad_norm:
             self.early.append(ClipByGlobalNorm(max_grad_norm))
         last = type(self.early[-1]) if self.early else None
-        # A rule's sums are taken in one pass, which has no time to take each gradient's norm first.
+        # ClipGradByNorm needs each gradient's norm first, so it runs before a rule's sums.
         can_fold = last in BUILT_IN_CLIPS and not (has_sums and last is ClipGradByNorm)
         self.folded = self.early.pop() if can_fold else None
         self.transform = self.folded._transform if self.folded else None
@@ -167,7 +167,7 @@ class Recipe:
         self.has_fixed_rates = False
 
     def __reduce__(self) -> tuple[object, ...]:
-        # No graph holds a copy.
+        # No compiled step refers to the copy, so it starts untraced.
         return Recipe, (self.settings, self.clipping.hooks, self.options)
 
     def update_of(self, record: Record) -> Update:
@@ -179,7 +179,7 @@ class Recipe:
         return self.options.ema is not None or any(has_average(Update(rule)) for rule in rules)
 
     def tells_members_apart(self, rule: Rule) -> bool:
-        """Whether a stack in a group with this rule trains otherwise than one weight would."""
+        """Whether a group with this rule updates a stack differently from one large weight."""
         if ClipGradByNorm in map(type, self.clipping.hooks):
             return True
         if isinstance(rule, MatrixRule):

@@ -43,7 +43,7 @@ def prepare_restore(store: Store, data: object, params: Params | None) -> Commit
     store.take_edits()
     store.require_own_weights("loading a state")
     recipe, adapters = store.recipe, store.adapters()
-    state = Fields(data, "this state of a tlx_optim optimizer")
+    state = Fields(data, "the optimizer's state dict")
     _check_header(store.name, state)
     schedule_loads: list[Commit] = []
     keeps_groups = any(adapter._takes_schedulers for adapter in adapters)
@@ -184,7 +184,7 @@ def _counters(store: Store, recipe: Recipe, state: Fields) -> Counters:
 def _shared_numbers(recipe: Recipe, state: Fields) -> dict[str, float]:
     names = recipe.first_shared_numbers()
     saved = Fields(state.get("shared_numbers") if names else {}, "shared_numbers")
-    return {name: arguments.real(name, saved.get(name)) for name in names}
+    return {name: float(saved.get(name, float | int)) for name in names}
 
 
 def _saved_weight(settings: Settings, ema: float | None, entry: Fields, place: int) -> SavedWeight:
@@ -250,7 +250,7 @@ def renamed(data: Any, names: Mapping[str, str]) -> dict[str, Any]:
     """Returns a snapshot whose weights have other names."""
     if not isinstance(names, Mapping):
         raise TypeError(f"names must map names in the state to names here, got {names!r}")
-    entries = Fields(data, "this state of a tlx_optim optimizer").each("weights")
+    entries = Fields(data, "the optimizer's state dict").each("weights")
     saved = [entry.get("name", str | None) for entry in entries]
     for name in names.keys() - set(saved):
         advice = arguments.suggestion(name, list(filter(None, saved)))

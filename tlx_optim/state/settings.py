@@ -54,7 +54,7 @@ def checked_lr(lr: Any) -> LearningRate:
 
 def lr_value(lr: LearningRate) -> float:
     if type(lr).__call__ is LRScheduler.__call__:
-        # Not by a call, which asks each framework whether it is compiling.
+        # Read `last_lr` directly: calling the schedule runs a slow check for compilers.
         return arguments.real("lr", vars(lr)["last_lr"], at_least=0)
     return arguments.real("lr", scalar("lr", lr()), at_least=0) if callable(lr) else lr
 

@@ -7,7 +7,7 @@ import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -183,6 +183,14 @@ class Store:
                 finally:
                     self._is_syncing = was_syncing
 
+    def edit_settings(self) -> AbstractContextManager[Edit]:
+        """`edit`, for a user's change of a rate, a hyperparameter or a clip.
+
+        With `in_backward=True` it does not wait for the lock. A backward hook may make the change
+        on one of autograd's threads, while the step that waits for that thread holds the lock.
+        """
+        return nullcontext(Edit(self)) if self.options.in_backward else self.edit()
+
     def take_edits(self) -> None:
         """Takes what has been changed through the adapters. Call it before reading the store."""
         adapters = self.adapters()
@@ -291,7 +299,7 @@ class Store:
         self._by_group = None
 
     def note_step(self, backend: Backend, listed: Sequence[Record]) -> None:
-        """Takes in the weights of a step that lists them in a new way."""
+        """Registers the new weights of a step, and notes if their order has changed."""
         indices = [record.index for record in listed]
         expected = sorted(indices)
         if max(indices) >= len(self.records):
@@ -403,7 +411,7 @@ class Edit:
         self.store.recipe.set_settings(settings)
 
     def set_lr(self, lr: object) -> None:
-        """Sets the rate that the groups share, at the user's word."""
+        """Sets the rate that the groups share, and forgets that a loaded schedule had stopped."""
         self.set_settings(self.store.settings.with_shared_lr(lr))
         self.store.stopped_rates.pop(None, None)
 
@@ -476,7 +484,7 @@ class Edit:
         return list(self.store.records.values())
 
     def set_progress(self, progress: Progress) -> None:
-        """A plan checks the counts on each step, so it needs no telling."""
+        """Sets the counts and numbers. Plans stay valid, since each step checks the counts."""
         store = self.store
         store.counts.set(np.array(progress.counts, np.int64))
         for name, values in progress.numbers.items():

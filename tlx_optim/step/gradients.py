@@ -97,7 +97,7 @@ class Gradients:
         #: Held while a thread differentiates, or uses the sums. It comes before the store's lock.
         self._lock = threading.RLock()
         self._is_in_use = False
-        #: Whether the sums are those of one `step(loss)` alone, so that the state is whole.
+        #: True during a `step(loss)` that found no earlier sums. Saving is then allowed.
         self._is_one_step = False
         with _sets_lock:
             _all.add(self)

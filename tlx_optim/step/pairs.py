@@ -48,7 +48,7 @@ def unzip(grads_and_vars: Iterable[Any]) -> tuple[Grads, Params]:
     if not isinstance(grads_and_vars, Iterable):
         raise TypeError(f"{expected}; got {type(grads_and_vars).__name__}")
     pairs = iter(grads_and_vars)
-    # Those of a zip are all alike, and it makes only one tuple if none is kept.
+    # All the items of a zip have one length, so only its first is checked.
     checked = list(islice(pairs, 1) if type(pairs) is zip else pairs)
     if not checked:
         raise ValueError(

@@ -148,8 +148,8 @@ def run_pipeline(
             norm = measured[JOINT_NORM] = last
         context = StepContext(old.iterations, numbers, shared, measured)
         if recipe.has_sums:
-            measured.update(_next_shared(executor, recipe, grads, context))
-            shared = {name: measured.get(name, value) for name, value in shared.items()}
+            context = context._replace(summed=_next_shared(executor, recipe, grads, context))
+            shared = {name: context.summed.get(name, value) for name, value in shared.items()}
         if rows:
             grads = [Rows(rows[i], grad) if i in rows else grad for i, grad in enumerate(grads)]
         weights, slots, numbers, changes = executor.apply_rule(grads, context, finite)

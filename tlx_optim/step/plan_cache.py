@@ -81,7 +81,7 @@ class PlanCache:
         if not plan.uses:
             for member in plan.new_members:
                 if member.record in self._members:
-                    self._plans.clear()  # They may hold its former slots.
+                    self._plans.clear()  # They may refer to this weight's old slots.
                 member.record.set_slots(plan.backend, member.slots)
                 self._members[member.record], member.is_new = member, False
                 self._footprint = None

@@ -70,7 +70,7 @@ def _check_kind(rule: MatrixRule, group: Group, record: Record) -> None:
 
 
 def _check_matrices_alone(records: Sequence[Record]) -> None:
-    """Such names, or vectors among the matrices, show that nobody has picked the hidden ones."""
+    """Raises if there are embeddings or vectors among the weights, as in a whole model."""
     for record in records:
         if len(record.shape) > 1 and is_named_as_table(record.name or ""):
             raise ValueError(

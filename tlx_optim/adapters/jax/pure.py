@@ -149,7 +149,7 @@ class PureOptimizer:
             self._known[new.name] = replace(old, **kept)  # type: ignore[arg-type]
         positions = [getattr(source, "last_epoch", 0) for source in sources]
         plain = tree._replace(values=list(map(value_of, tree.values)))
-        self._records(tree, tree.values)  # The cohorts may be others now.
+        self._records(tree, tree.values)  # New groups may change which weights share a count.
         new_state = tree_state.from_store(self._backend, store, plain, records, positions)
         tree_state.overwrite(state, new_state)
         with self._store.edit(sync=False) as edit:

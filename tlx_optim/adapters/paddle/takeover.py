@@ -116,8 +116,8 @@ def progress_of(optimizer: optim.Optimizer) -> object:
     return optimizer.helper
 
 
-def loaded_state_of(optimizer: optim.Optimizer) -> int:
-    return id(Attributes(optimizer).accumulators_holder)
+def loaded_state_of(optimizer: optim.Optimizer) -> object:
+    return Attributes(optimizer).accumulators_holder
 
 
 def _hyperparameters(

@@ -108,8 +108,8 @@ def stand_in_for(optimizer: Optimizer) -> Optimizer | None:
     return stand_in
 
 
-def loaded_state_of(optimizer: Optimizer) -> int:
-    return id(optimizer.state)
+def loaded_state_of(optimizer: Optimizer) -> object:
+    return optimizer.state
 
 
 class _StepCounter:

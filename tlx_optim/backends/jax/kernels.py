@@ -40,7 +40,7 @@ class JaxKernels(Kernels):
 
 
 def returned(backend: Backend, target: Tensor, rows: None, value: Tensor) -> Tensor:
-    """The `keep` of a pure step."""
+    """Returns a new value, sharded like `target`, in place of assigning it."""
     return sharded_as(value, target)
 
 

@@ -98,7 +98,7 @@ class KerasModels(Models):
         return super().is_chain(layer)
 
     def order_made(self, layer: Layer, children: Sequence[Layer]) -> Sequence[int] | None:
-        if not isinstance(layer, keras.Function):  # Which a functional model is.
+        if not isinstance(layer, keras.Function):  # Only functional models have such an order.
             return None
         if self.is_chain(layer):
             return None  # It has only one order.

@@ -189,7 +189,8 @@ class GraphKernel(Kernel):
     def _can_compile(self) -> bool:
         """A graph has no bfloat16 to assign on a CPU, and refuses two parameters of one name."""
         case, names = self.case, [weight.name for weight in self.weights]
-        named = [name for name in names if name != "Parameter"]  # The default may repeat.
+        # Several weights may have the default name.
+        named = [name for name in names if name != "Parameter"]
         return (
             len(names) >= _MANY
             and len(set(named)) == len(named)

@@ -193,7 +193,7 @@ class _FlatBatch(foreach.Batch):
         return torch.arange(BLOCK, dtype=torch.int32, device=filled.device) < filled
 
     def _places(self, size: int) -> Tensor:
-        """Those of all the rows, whatever `size` is: they do not repeat as one weight's do."""
+        """Returns each row's offset in its own weight, for all the rows. `size` is not needed."""
         return self._row_places
 
     def _encoded(self, values: Tensor, offset: int, dtype: str) -> tuple[Tensor, Tensor]:

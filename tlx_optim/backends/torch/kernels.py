@@ -54,7 +54,7 @@ class FusedOps(NativeOps):
 
     @cached_property
     def _late_steps(self) -> list[Tensor]:
-        """So late a step that the kernel's own bias correction is 1."""
+        """Step counts of 1e30, which turn off the fused kernel's own bias correction."""
         late = torch.full((), 1e30, dtype=torch.float32, device=self.weights[0].device)
         return [late] * len(self.weights)
 

@@ -65,7 +65,7 @@ _ROWS = [
     Row("Conv1dTranspose", "conv_transpose", _1D, partial(_transposed, is_1d=True)),
     # Its `padding_idx` only sets that row's first value.
     Row("Embedding", "embedding", {"embedding_table": WEIGHT}, settings.plain_embedding),
-    # These take the share kept as their argument, but hold the share taken.
+    # MindSpore's batch norms store 1 - momentum.
     Row(_BATCH_NORMS, "batch_norm", RUNNING, settings.taking_batch_norm),
     Row("LayerNorm", "layer_norm", NORM, _layer_norm),
     Row("GroupNorm", "group_norm", NORM, settings.group_norm),

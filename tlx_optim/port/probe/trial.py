@@ -77,7 +77,7 @@ class SearchSetup:
             own = self.probe.contents.read
             value = entry.value(self.file.tensor, own) if entry.step else own(target)
             if perturbed and value.dtype.kind == "f":
-                value = 0.1 - 0.5 * value  # No norm or symmetry undoes all three changes.
+                value = 0.1 - 0.5 * value  # No norm hides a shift, a scale and a sign together.
             self.probe.contents.write(target, value)
             self._written[target.name] = pairs, perturbed
 
