@@ -56,7 +56,8 @@ def compiled_step(tx, weights, grads):
         return optax.apply_updates(params, updates), state
 
     params, grads = ([jax.numpy.array(x) for x in each] for each in (weights, grads))
-    held = params, tx.init(params)
+    # A copy, since the state of optax's Prodigy holds the first weights themselves.
+    held = params, jax.tree.map(jax.numpy.copy, tx.init(params))
     jax.clear_caches()
     start = time.perf_counter()
     compiled = update.lower(held, grads).compile()

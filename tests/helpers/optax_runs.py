@@ -19,6 +19,7 @@ _MUON = {"beta": 0.9, "eps": 1e-7, "consistent_rms": 0.2}
 OURS = SHARED | {
     "Nadam, decoupled": (tlx_optim.Nadam, SHARED["Nadam"][1] | {"decoupled_weight_decay": True}),
     "ScheduleFreeAdamW": (tlx_optim.ScheduleFreeAdamW, _WARMUP),
+    "AdEMAMix": (tlx_optim.AdEMAMix, {"beta_1": 0.85, "beta_2": 0.995, "beta_3": 0.99, "eps": EPS}),
     "Adan": (tlx_optim.Adan, {"eps": EPS}),
     "LARS": (tlx_optim.LARS, _LARS),
     "LARS, nesterov": (tlx_optim.LARS, _LARS | {"nesterov": True}),
@@ -43,6 +44,7 @@ NATIVE = {
     "Nadam, decoupled": ("nadamw", _ADAM, "weight_decay"),
     "Lamb": ("lamb", _ADAM, "weight_decay"),
     "RAdam": ("radam", _ADAM, None),
+    "AdEMAMix": ("ademamix", _ADAM | {"b3": 0.99}, "weight_decay"),
     "Lion": ("lion", {"b1": 0.85, "b2": 0.95}, "weight_decay"),
     "Adafactor": ("adafactor", {"eps": 1e-14, "clipping_threshold": 1.1}, "weight_decay_rate"),
     "Muon": ("muon", _MUON, "weight_decay"),

@@ -5,9 +5,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Shape
-from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, ancestors
+from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code, ancestors
 from tlx_optim.ir.lowering import Program, lower
-from tlx_optim.ir.passes import measuring
+from tlx_optim.ir.passes import measured_tensors, measuring
 from tlx_optim.ir.rounding import Rounding
 from tlx_optim.ir.rule import (
     DecayRule,
@@ -140,8 +140,8 @@ def update_program(
 def sums_program(update: Update, clip: Transform | None, dtype: str) -> Program | None:
     """Returns the program that measures one weight's share of the rule's sums, if it has any.
 
-    Each sum is the 1-norm of its positive terms less that of its negative ones, so the code has two
-    norms for each. Every kernel can take norms over all weights already, across ranks too.
+    The sum of x is the 1-norm of x + |x| less the 1-norm of x, so the code has two norms for each
+    sum. Every kernel can take norms over all weights already, across ranks too.
     """
     if not (update.spans_weights and update.sum_names):
         return None
@@ -150,9 +150,9 @@ def sums_program(update: Update, clip: Transform | None, dtype: str) -> Program 
     )
     ops, w = Ops(tracer), _exact(tracer, update, w, dtype)
     terms = update.rule.sums(ops, k, w, g, *update.rule_slots(slots)).values()
-    signed = [ops.maximum(part, 0) for term in terms for part in (term, -term)]
+    parts = [part for term in terms for part in (term + abs(term), term)]
     # No input has these positions. They only hold the terms until `measuring` takes their norms.
-    outputs = dict(enumerate(signed, 2 + len(slots_of(update, dtype))))
+    outputs = dict(enumerate(parts, 2 + len(slots_of(update, dtype))))
     mistake = TypeError(
         f"{update.name}'s sums() must work element by element, with no ops.norm. Return tensors "
         "shaped like the weight, such as g * g. The optimizer sums them."
@@ -164,6 +164,11 @@ def sums_program(update: Update, clip: Transform | None, dtype: str) -> Program 
     if program.code.norms:
         raise mistake
     return program._replace(code=measuring(program.code, tuple(outputs)))
+
+
+def summed_tensors(code: Code) -> list[Code]:
+    """Returns, for each sum of a `sums_program`, code that outputs its terms as the gradient."""
+    return measured_tensors(code)[1::2]
 
 
 def form_of(update: Update, clip: Transform | None, dtype: str) -> tuple[object, ...]:

@@ -140,6 +140,10 @@ class Kernel(ABC):
         """Returns each norm of `code` over its weights, joined with one of `earlier` or None."""
         raise NotImplementedError
 
+    def sums_by_weight(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> Tensor | None:
+        """Returns a row of a rule's sums for each weight, or None to have them taken as norms."""
+        return None
+
     def measure_changes(self) -> bool:
         """Before `bind`: ask that each `prepare` set `change_norms`. False if it cannot."""
         return False

@@ -7,7 +7,7 @@ from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.blocks import DECODES, ENCODES, PICKS, TOP_CODES, without_coding
 from tlx_optim.ir.code import GRADIENT, WEIGHT, Code, Node, compute_dtype
 from tlx_optim.ir.operations import ON_AXES, function_of
-from tlx_optim.ir.programs import Batching
+from tlx_optim.ir.programs import Batching, summed_tensors
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.matrices import batch_shape, batched, on_axes, unbatched
@@ -146,6 +146,30 @@ def _run(
                 if code.last_use[arg] == index:
                     values.pop(arg, None)
     return {position: values[index] for position, index in code.outputs}
+
+
+def sum_of_terms(
+    backend: Backend, code: Code, shared: Mapping[int, Tensor], inputs: Sequence[Tensor]
+) -> Tensor:
+    """Returns one weight's share of a sum, in the widest dtype. `code` is of `summed_tensors`."""
+    terms = evaluate(backend, code, shared, inputs)[GRADIENT]
+    if backend.is_sharded(terms):  # Only norms are joined across ranks.
+        return sum_by_norms(backend, terms)
+    return backend.math.sum(backend.cast(terms, backend.widest_dtype(terms)))
+
+
+def sum_by_norms(backend: Backend, x: Tensor) -> Tensor:
+    """Returns the sum of `x`, as the difference of two 1-norms."""
+    return backend.global_norm([x + backend.math.abs(x)], 1) - backend.global_norm([x], 1)
+
+
+def sums_of_one(backend: Backend, code: Code, scalars: Scalars, inputs: Sequence[Tensor]) -> Tensor:
+    """Returns a vector of one weight's share of each sum of a `sums_program`."""
+    sums = [
+        sum_of_terms(backend, part, shared_values(backend, part, scalars, inputs[WEIGHT]), inputs)
+        for part in summed_tensors(code)
+    ]
+    return backend.math.stack(sums)
 
 
 def in_place(backend: Backend, target: Tensor, rows: Tensor | None, value: Tensor) -> Tensor:

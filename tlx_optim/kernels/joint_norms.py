@@ -6,6 +6,8 @@ A clip measures the gradients in this way, and a rule such as Prodigy takes its 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import Code
@@ -31,6 +33,17 @@ def joint_norms(backend: Backend, shares: Sequence[Share], order: float) -> list
             earlier = norms or [None] * len(code.norms)
             norms = kernel.joint_norms(code, grads, scalars, order, earlier)
     return norms
+
+
+def joint_sums(backend: Backend, shares: Sequence[Share]) -> list[float]:
+    """Returns each sum of a `sums_program`, over the weights of all the kernels together."""
+    found = [kernel.sums_by_weight(code, grads, numbers) for kernel, code, grads, numbers in shares]
+    parts = [backend.to_numpy(rows).sum(axis=0) for rows in found if rows is not None]
+    others = [share for share, rows in zip(shares, found) if rows is None]
+    if others:
+        norms = np.array(list(map(float, joint_norms(backend, others, 1))))
+        parts.append(norms[::2] - norms[1::2])
+    return np.sum(parts, axis=0).tolist() if parts else []
 
 
 def _in_ordinary_operations(

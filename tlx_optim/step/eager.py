@@ -14,7 +14,7 @@ from tlx_optim.ir.passes import GRADIENT_NORM
 from tlx_optim.ir.update import StepContext
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.interpreter import in_place
-from tlx_optim.kernels.joint_norms import joint_norms
+from tlx_optim.kernels.joint_norms import joint_norms, joint_sums
 from tlx_optim.kernels.native import is_built_in
 from tlx_optim.state.settings import checked_lr, lr_value
 from tlx_optim.state.store import Store, damage_by
@@ -133,9 +133,7 @@ class EagerStep(Executor):
         ]
         return joint_norms(self.backend, shares, order)[0] if shares else 0.0
 
-    def joint_norms(
-        self, program_of: ProgramOf, order: float, grads: Grads, context: StepContext
-    ) -> list[Tensor]:
+    def sums(self, program_of: ProgramOf, grads: Grads, context: StepContext) -> list[float]:
         shares = []
         for bucket in self.plan.filled:
             scalars = []
@@ -145,7 +143,7 @@ class EagerStep(Executor):
                     scalars.append(program.scalars(use.update.scalars(t, rate, own)))
             if program is not None:
                 shares.append((bucket.kernel, program.code, bucket.pick(grads), scalars))
-        return joint_norms(self.backend, shares, order)
+        return joint_sums(self.backend, shares)
 
     def apply_rule(
         self, grads: Sequence[Tensor | Rows], context: StepContext, gate: bool | Traced

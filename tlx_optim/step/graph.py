@@ -7,12 +7,18 @@ from typing import NamedTuple
 from tlx_optim.common.aliases import Grads, Numbers, Params, Tensor
 from tlx_optim.common.scalars import Scalar, Traced, bare, where
 from tlx_optim.interface.backend import Backend, Rows
-from tlx_optim.ir.code import GRADIENT, Code
+from tlx_optim.ir.code import Code
 from tlx_optim.ir.lowering import Program
-from tlx_optim.ir.passes import measured_tensors
-from tlx_optim.ir.programs import Batching, batching_of, update_program
+from tlx_optim.ir.programs import Batching, batching_of, summed_tensors, update_program
 from tlx_optim.ir.update import StepContext, Update
-from tlx_optim.kernels.interpreter import Keep, evaluate, in_place, shared_values, update_one
+from tlx_optim.kernels.interpreter import (
+    Keep,
+    in_place,
+    shared_values,
+    sum_by_norms,
+    sum_of_terms,
+    update_one,
+)
 from tlx_optim.state.cells import PerWeight
 from tlx_optim.state.overlap import Footprint
 from tlx_optim.state.rates import RateReader
@@ -60,20 +66,19 @@ class OpsExecutor(Executor):
     def gradient_norm(self, grads: Grads, order: float) -> Tensor:
         return self.backend.global_norm(grads, order)
 
-    def joint_norms(
-        self, program_of: ProgramOf, order: float, grads: Grads, context: StepContext
-    ) -> list[Tensor]:
-        measured = defaultdict(list)
+    def sums(self, program_of: ProgramOf, grads: Grads, context: StepContext) -> list[Traced]:
+        backend, parts = self.backend, defaultdict[int, list[Tensor]](list)
         for alike in self._alike(context):
             program = program_of(alike.update, alike.dtype)
-            for place, code in enumerate(measured_tensors(program.code) if program else ()):
-                assert program is not None
+            if program is None:
+                continue
+            for place, code in enumerate(summed_tensors(program.code)):
                 for shared, indices in self._cohorts(program._replace(code=code), alike):
-                    for inputs in self._inputs(indices, grads):
-                        measured[place].append(
-                            evaluate(self.backend, code, shared, inputs)[GRADIENT]
-                        )
-        return [self.backend.global_norm(tensors, order) for tensors in measured.values()]
+                    members = self._inputs(indices, grads)
+                    parts[place] += [sum_of_terms(backend, code, shared, x) for x in members]
+        # XLA would unroll a plain sum of the stack, and repeat it in the kernel of every weight.
+        stacks = [backend.math.stack(each) for each in parts.values()]
+        return [self.number(sum_by_norms(backend, stack)) for stack in stacks]
 
     def apply_rule(
         self, grads: Sequence[Tensor | Rows], context: StepContext, gate: bool | Traced

@@ -76,10 +76,8 @@ class Executor(ABC):
         """Returns a vector of each tensor's norm, in the form that the state's vectors have."""
 
     @abstractmethod
-    def joint_norms(
-        self, program_of: ProgramOf, order: float, grads: Grads, context: StepContext
-    ) -> list[Tensor]:
-        """Returns each norm of a measuring program, taken over all the weights together."""
+    def sums(self, program_of: ProgramOf, grads: Grads, context: StepContext) -> Sequence[Scalar]:
+        """Returns each sum of a `sums_program`, taken over all the weights together."""
 
     @abstractmethod
     def apply_rule(
@@ -188,11 +186,10 @@ def _next_shared(executor: Executor, recipe: Recipe, grads: Grads, context: Step
     def program_of(update: Update, dtype: str) -> Program | None:
         return sums_program(update, recipe.clipping.transform, dtype)
 
-    norms = list(map(executor.number, executor.joint_norms(program_of, 1, grads, context)))
     update = Update(rule)
-    sums = dict.fromkeys(update.sum_names, 0.0)  # They stay 0 if every weight is empty.
-    for name, positive, negative in zip(sums, norms[::2], norms[1::2]):
-        sums[name] = positive - negative
+    # They stay 0 if every weight is empty.
+    sums: dict[str, Scalar] = dict.fromkeys(update.sum_names, 0.0)
+    sums |= zip(update.sum_names, executor.sums(program_of, grads, context))
     return update.next_shared(context.shared, sums)
 
 

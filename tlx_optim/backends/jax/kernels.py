@@ -25,10 +25,12 @@ from tlx_optim.kernels.base import (
     with_device_scalars,
 )
 from tlx_optim.kernels.choice import Kernels
-from tlx_optim.kernels.interpreter import shared_values, update_one
+from tlx_optim.kernels.interpreter import shared_values, sums_of_one, update_one
 
 #: For fewer weights, one call for all saves less than its compilation costs.
 _MANY = 8
+#: The cohort and the batching of each weight of one call.
+_Members = tuple[tuple[int, Batching | None], ...]
 
 
 class JaxKernels(Kernels):
@@ -58,10 +60,7 @@ class XlaKernel(ProgramKernel):
             self._cut(len(self.operands))
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers = host_table(self.code, scalars)
-        weights = list(map(value_of, self.weights))
-        slots = [list(map(value_of, each.tensors[1:])) for each in self.operands]
-        inputs = [(*numbers, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
+        inputs = self._inputs(self.code, grads, scalars)
         if not self._is_compiled:
             for (function, _), arguments in zip(self._calls, inputs):
                 function.lower(*arguments).compile()
@@ -75,6 +74,20 @@ class XlaKernel(ProgramKernel):
 
         return write
 
+    def sums_by_weight(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> Tensor:
+        rows = [
+            _sums(self.backend, code, (*self._members[span],))(*arguments)
+            for (_, span), arguments in zip(self._calls, self._inputs(code, grads, scalars))
+        ]
+        return jax.numpy.concatenate(rows)
+
+    def _inputs(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> list[Any]:
+        """Returns the arguments of each call."""
+        numbers = host_table(code, scalars)
+        weights = list(map(value_of, self.weights))
+        slots = [list(map(value_of, each.tensors[1:])) for each in self.operands]
+        return [(*numbers, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
+
     def _cut(self, size: int) -> None:
         spans = [slice(start, start + size) for start in range(0, len(self.operands), size)]
         # Whoever has taken Flax's or Keras's state of the optimizer holds the slots' arrays too.
@@ -86,11 +99,21 @@ class XlaKernel(ProgramKernel):
 
 
 @lru_cache(maxsize=512)
-def _update(
-    backend: Backend, code: Code, members: tuple[tuple[int, Batching | None], ...], is_shared: bool
-) -> Any:
-    """`members` has the cohort and the batching of each weight."""
+def _sums(backend: Backend, code: Code, members: _Members) -> Any:
+    def sums(
+        table: Tensor, on_device: dict[int, Tensor], weights: Any, grads: Any, slots: Any
+    ) -> Tensor:
+        rows = [
+            sums_of_one(backend, code, with_device_scalars(table[i], on_device), [w, g, *x])
+            for (i, _), w, g, x in zip(members, weights, grads, slots)
+        ]
+        return jax.numpy.stack(rows)
 
+    return jax.jit(sums)
+
+
+@lru_cache(maxsize=512)
+def _update(backend: Backend, code: Code, members: _Members, is_shared: bool) -> Any:
     def update(
         table: Tensor, on_device: dict[int, Tensor], weights: Any, grads: Any, slots: Any
     ) -> Any:

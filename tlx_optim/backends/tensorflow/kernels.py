@@ -15,7 +15,7 @@ from tlx_optim.backends.tensorflow.private import call_unchecked
 from tlx_optim.backends.tensorflow.replicas import single_variable
 from tlx_optim.common.aliases import Grads, Numbers, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
-from tlx_optim.ir.code import GRADIENT, compute_dtype
+from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
 from tlx_optim.ir.passes import keeping_measured
 from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import (
@@ -32,7 +32,7 @@ from tlx_optim.kernels.base import (
     with_device_scalars,
 )
 from tlx_optim.kernels.choice import Kernels
-from tlx_optim.kernels.interpreter import shared_values, update_one
+from tlx_optim.kernels.interpreter import shared_values, sums_of_one, update_one
 from tlx_optim.kernels.native import NativeOps, is_one_call
 
 _NORMS_AT_ONCE, _SMALL_VALUES = 64, 1 << 16
@@ -122,6 +122,7 @@ class OneGraphKernel(Kernel):
         self.description = f"{kernel.description}, in one graph while the weights stay the same"
         self._kernel, self.code, self._lasts = kernel, kernel.code, False
         self.graph: Any = None
+        self._measuring: dict[Code, Any] = {}
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
@@ -142,8 +143,7 @@ class OneGraphKernel(Kernel):
             with tf.device(device):
                 write = self._kernel.prepare(grads, scalars)
         else:
-            table, on_device = host_table(self.code, scalars)
-            inputs = [tf.constant(table), *grads, *on_device.values()]
+            inputs = self._packed(self.code, grads, scalars)
             if self.graph is None:
                 self.graph = _traced(self._update, list(map(tf.TensorSpec.from_tensor, inputs)))
             write = partial(call_unchecked, self.graph, inputs)
@@ -154,11 +154,31 @@ class OneGraphKernel(Kernel):
 
         return write_on_device
 
-    def _update(self, scalars: Tensor, *tensors: Tensor) -> None:
+    def sums_by_weight(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> Tensor:
+        def measure(*inputs: Tensor) -> Tensor:
+            return self._kernel.sums_by_weight(code, *self._unpacked(code, *inputs))
+
+        inputs = self._packed(code, grads, scalars)
+        with tf.device(self.weights[0].device):
+            if not self._lasts:
+                return measure(*inputs)
+            if code not in self._measuring:
+                self._measuring[code] = _traced(measure, [*map(tf.TensorSpec.from_tensor, inputs)])
+            return call_unchecked(self._measuring[code], inputs)
+
+    def _update(self, *inputs: Tensor) -> None:
+        self._kernel.prepare(*self._unpacked(self.code, *inputs))()
+
+    def _packed(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> list[Tensor]:
+        """Returns the arguments of a graph."""
+        table, on_device = host_table(code, scalars)
+        return [tf.constant(table), *grads, *on_device.values()]
+
+    def _unpacked(self, code: Code, table: Tensor, *tensors: Tensor) -> tuple[Grads, list[Scalars]]:
         count = len(self.weights)
-        on_device = dict(zip(self.code.device_scalars, tensors[count:]))
-        rows = [with_device_scalars(tf.unstack(row), on_device) for row in tf.unstack(scalars)]
-        self._kernel.prepare(tensors[:count], rows)()
+        on_device = dict(zip(code.device_scalars, tensors[count:]))
+        rows = [with_device_scalars(tf.unstack(row), on_device) for row in tf.unstack(table)]
+        return tensors[:count], rows
 
 
 class FunctionKernel(ProgramKernel):
@@ -210,6 +230,16 @@ class FunctionKernel(ProgramKernel):
 
         return write
 
+    def sums_by_weight(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> Tensor:
+        numbers = [tf.convert_to_tensor(list(row), tf.float64) for row in scalars]
+        rows = []
+        for (_, cohort, _), *tensors in zip(self._calls, self.weights, grads, *self.slots):
+            inputs = [numbers[cohort], *map(tf.convert_to_tensor, tensors)]
+            specs = [tf.TensorSpec(each.shape, each.dtype) for each in inputs]
+            measure = _sums_of_one(self.backend, code, self._xla, *specs)
+            rows.append(call_unchecked(measure, inputs))
+        return tf.stack(rows)
+
     def _compiled(self, operand: Operand) -> Any:
         backend, code, like = self.backend, self.code, operand.tensors[0]
         batching = operand.batching  # The function is kept for good, and must not hold the tensors.
@@ -254,6 +284,14 @@ class TensorFlowNorms(Backend):
                 batch = alike[start : start + _NORMS_AT_ONCE]
                 norms.append(call_unchecked(_measure(self, order, dtype, None), batch))
         return norms[0] if len(norms) == 1 else self.global_norm(norms, order)
+
+
+@cache
+def _sums_of_one(backend: Backend, code: Code, xla: bool, *specs: Any) -> Any:
+    def measure(numbers: Tensor, *inputs: Tensor) -> Tensor:
+        return sums_of_one(backend, code, tf.unstack(numbers), inputs)
+
+    return _traced(measure, specs, jit_compile=xla)
 
 
 @cache
