@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import MappingProxyType
 from typing import NamedTuple
@@ -95,8 +95,14 @@ class Update:
     storage: Storage = FULL
     #: Set if a matrix rule's `split` cuts the weight into parts of unequal size.
     parts: UnequalParts | None = None
+    #: The names of the numbers that are kept for the weight.
+    number_names: tuple[str, ...] = field(init=False, compare=False)
+    spans_weights: bool = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
+        of_average = () if self.ema is None else (EMA_UPDATE,)
+        object.__setattr__(self, "number_names", (*self.rule.tallies(), *of_average))
+        object.__setattr__(self, "spans_weights", spans_weights(self.rule))
         if self.view is None and isinstance(self.rule, MatrixRule):
             object.__setattr__(self, "view", View.bare(self.rule.shape))
         if self.ema is not None and EMA in self.rule.slots():
@@ -120,20 +126,10 @@ class Update:
         own = self.rule.slots_of_weights()
         return own if self.ema is None else (*own, EMA)
 
-    @cached_property
-    def number_names(self) -> tuple[str, ...]:
-        """The names of the numbers that are kept for the weight."""
-        own = self.rule.tallies()
-        return own if self.ema is None else (*own, EMA_UPDATE)
-
     @property
     def required_number_names(self) -> list[str]:
         """Those of `number_names` that a saved state must have."""
         return [name for name in self.number_names if name not in self.rule._optional_numbers()]
-
-    @cached_property
-    def spans_weights(self) -> bool:
-        return spans_weights(self.rule)
 
     @cached_property
     def sum_names(self) -> tuple[str, ...]:

@@ -186,10 +186,10 @@ class Store:
     def edit_settings(self) -> AbstractContextManager[Edit]:
         """`edit`, for a user's change of a rate, a hyperparameter or a clip.
 
-        With `in_backward=True` it does not wait for the lock. A backward hook may make the change
-        on one of autograd's threads, while the step that waits for that thread holds the lock.
+        With no adapter to keep in step, it does not wait for the lock. Under `in_backward=True` a
+        hook may make the change on one of autograd's threads, while the step holds the lock.
         """
-        return nullcontext(Edit(self)) if self.options.in_backward else self.edit()
+        return self.edit() if self._adapters else nullcontext(Edit(self))
 
     def take_edits(self) -> None:
         """Takes what has been changed through the adapters. Call it before reading the store."""
