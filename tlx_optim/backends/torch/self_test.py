@@ -119,7 +119,7 @@ def _sums_agree(
     expected = np.zeros(len(parts))
     for own, row in zip(arrays, scalars):
         columns = [[numpy.cast(x, dtype)] for x, dtype in zip(own, case.input_dtypes)]
-        expected += [np.sum(interpreter.execute(numpy, x, columns, row)[0]) for x in parts]
+        expected += [abs(interpreter.execute(numpy, x, columns, row)[0]).sum() for x in parts]
     return bool(np.allclose(list(map(float, found)), expected, rtol=1e-3, atol=0, equal_nan=True))
 
 
