@@ -1,6 +1,7 @@
 """Our keywords, names and modes in torch's form: in `defaults`, in groups and in state dicts."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -386,6 +387,8 @@ def test_torch_distributed_checkpoint_resumes_from_eval_mode(form, case, flat, t
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("flat", [False, True])
 def test_torch_distributed_checkpoint_holds_an_8_bit_momentum(flat, tmp_path):
+    if flat and os.environ.get("TEST_OLD_RELEASES"):
+        pytest.skip("this torch cannot flatten a state that holds a dict")
     options = {"options": dcp_state.StateDictOptions(flatten_optimizer_state_dict=flat)}
     models = [nn.ParameterList([zeros(64, 64)]) for _ in "ab"]
     first, second = (optim.SGD(x.parameters(), momentum=0.9, slot_dtype="int8") for x in models)

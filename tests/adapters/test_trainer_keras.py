@@ -215,6 +215,8 @@ print(keras.saving.load_model("run.keras").optimizer.wrapped.lr.last_epoch)
 @pytest.mark.parametrize("file", ["version1.keras", "version2.keras"])
 def test_a_released_keras_file_goes_on_training(backend, file):
     """Each names a module that is gone, and has had two steps of Adam(0.1) from weights of 1."""
+    if "quantization_config" not in keras.layers.Dense(1).get_config():
+        pytest.skip("this Keras cannot read the Dense layer of the later Keras that wrote the file")
     model = keras.saving.load_model(Path(__file__).parents[1] / "data" / file)
     assert model.optimizer.wrapped.iterations == 2
     model.train_on_batch(np.float32([[1, 2]]), np.float32([[0]]))
@@ -359,8 +361,12 @@ def test_a_run_in_mixed_float16_is_saved_and_goes_on(backend, tmp_path):
 @on_keras
 @pytest.mark.parametrize("how", ["own loop", "graph", "to_native", "wrapped"])
 def test_a_constraint_is_applied_once_after_each_update(backend, how):
+    class Halve(keras.constraints.Constraint):
+        def __call__(self, value):
+            return value / 2
+
     halved = keras.Variable(np.ones(2, "float32"), name="halved")
-    halved.constraint = lambda value: value / 2
+    halved.constraint = Halve()
     layer = keras.layers.Dense(1, kernel_initializer="zeros", kernel_constraint="non_neg")
     layer.build((1, 1))
     weights = [halved, layer.kernel]

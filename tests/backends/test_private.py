@@ -8,6 +8,7 @@ import inspect
 import pkgutil
 import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -352,10 +353,8 @@ def test_keras_scopes_and_variables(keras, in_keras):
     assert numbers[0] < numbers[1] and not in_keras.has_no_value(first)
     first._value = None  # As JAX's trainer does.
     assert in_keras.has_no_value(first)
-    assert "_value = None" in inspect.getsource(importlib.import_module(_JAX_TRAINER))
-
-
-_JAX_TRAINER = "keras.src.backend.jax.trainer"
+    trainer = Path(keras.src.__file__).parent / "backend/jax/trainer.py"  # Importing it needs JAX.
+    assert "_value = None" in trainer.read_text()
 
 
 def test_keras_layers(keras, in_keras):

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif("torch" not in BACKENDS, reason="needs the main 
     "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )
 def test_apply_gradients_in_one_graph_of_torch(compiler):
+    pytest.importorskip("torch", minversion="2.12")
     from tests.cuda import lean
     from tests.cuda.setting import Setting
 

@@ -78,7 +78,7 @@ class Table:
 
     def rows_of(self, layer: Layer) -> list[Row]:
         """Returns the rows that name the class of `layer`, whatever their `when` says."""
-        modules = ((row, sys.modules.get(row.module or self.module)) for row in self.rows)
+        modules = ((row, _imported(row.module or self.module)) for row in self.rows)
         return [row for row, module in modules if isinstance(layer, _classes(module, row.classes))]
 
     def file_rows(self) -> list[Row]:
@@ -90,6 +90,15 @@ class Table:
         """Whether the framework's usual dense layer holds its matrix as (in, out)."""
         dense = [row for row in self.file_rows() if row.kind == "dense" and not row.inputs][:1]
         return any(role.pattern for row in dense for (role,) in row.roles().values())
+
+
+def _imported(name: str) -> ModuleType | None:
+    """Returns a module that has been imported, or None."""
+    if name in sys.modules:
+        return sys.modules[name]
+    # Keras 3.7 has `keras.layers` only as an attribute. `getattr` would import a lazy module.
+    package, _, attribute = name.rpartition(".")
+    return vars(sys.modules[package]).get(attribute) if package in sys.modules else None
 
 
 @cache
