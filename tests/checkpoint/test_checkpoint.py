@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import tlx_optim
 from tests.helpers.porting_kits import BatchNorm, Dense, kit
-from tests.helpers.support import FRAMEWORKS
+from tests.helpers.support import FRAMEWORKS, OURS
 from tlx_optim.backends import get_backend
 
 VERSION_1 = Path(__file__).parents[1] / "data" / "version1.safetensors"
@@ -71,10 +71,10 @@ def check_resume(backend, make, path, dtype="float32", stop=3):
         backend in ("tensorflow", "jittor", "jax") and name not in ("adam", "nadam")
     )
 )
-@pytest.mark.parametrize("name", tlx_optim.list_optimizers())
+@pytest.mark.parametrize("name", [name.lower() for name in OURS])
 def test_resuming_gives_the_bits_of_an_unbroken_run(backend, name, tmp_path):
-    options = {"momentum": 0.9} if name.lower() in ("momentum", "rmsprop") else {}
-    options |= {"use_muon": True} if name.lower() == "muon" else {}
+    options = {"momentum": 0.9} if name in ("momentum", "rmsprop") else {}
+    options |= {"use_muon": True} if name == "muon" else {}
 
     def make(weights):
         return tlx_optim.create(name, lr=schedule(), weight_decay=0.01, **options)

@@ -8,10 +8,10 @@ import pytest
 
 import tlx_optim
 from tests.helpers.config_kit import by_hand, model
+from tests.helpers.support import OURS
 from tlx_optim import from_config, lr
 from tlx_optim.config.building import _groups
 
-OURS = [name for name in tlx_optim.__all__ if name.lower() in tlx_optim.list_optimizers()]
 CONFIG = {
     "optimizer": "AdamW",
     "lr": {

@@ -17,6 +17,8 @@ BACKENDS = os.environ.get("TEST_BACKENDS", "numpy,torch,tensorflow,paddle,mindsp
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
 FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor"}
 FRAMEWORK_MODULES |= {"jax", "flax", "optax"}
+#: The built-in optimizers. `list_optimizers()` also has the subclasses that other tests define.
+OURS = [name for name in tlx_optim.__all__ if name.lower() in tlx_optim.list_optimizers()]
 
 
 def run_in_main_environment(module, *arguments):

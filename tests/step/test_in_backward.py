@@ -136,8 +136,10 @@ def test_the_work_for_each_weight_does_not_grow_with_the_model(sizes):
 
             def trace(frame, event, result, lines=lines, copied=copied):
                 next(lines)
-                # The read-only view of torch's storages spans the heap, and copies nothing.
-                if isinstance(result, np.ndarray) and result.flags.writeable:
+                # The read-only view of torch's storages spans the heap, and copies nothing. It is
+                # still writeable while `as_strided` makes it.
+                in_as_strided = "stride_tricks" in frame.f_code.co_filename
+                if isinstance(result, np.ndarray) and result.flags.writeable and not in_as_strided:
                     copied.append(result.size)
                 return trace
 
