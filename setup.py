@@ -18,7 +18,12 @@ setup(
     python_requires=">=3.10",
     packages=find_packages(include=["tlx_optim", "tlx_optim.*"]),
     package_data={"tlx_optim": ["py.typed"]},
-    install_requires=["numpy>=1.26", "safetensors>=0.4.3", 'tomli>=2; python_version<"3.11"'],
+    install_requires=[
+        "numpy>=1.26",
+        "safetensors>=0.4.3",
+        "tqdm>=4.66",
+        'tomli>=2; python_version<"3.11"',
+    ],
     extras_require={
         "torch": ["torch>=2.5", NUMBA],
         "tensorflow": ["tensorflow>=2.16", "keras>=3.7"],
@@ -31,7 +36,7 @@ setup(
         "numba": [NUMBA],
         "plot": ["matplotlib>=3.8"],
         "yaml": ["pyyaml>=6"],
-        "examples": ["matplotlib>=3.8", "scikit-learn>=1.4", "tqdm>=4.66"],
+        "examples": ["matplotlib>=3.8", "scikit-learn>=1.4"],
     },
     entry_points={"console_scripts": ["tlx-optim = tlx_optim.cli:main"]},
 )

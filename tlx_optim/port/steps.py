@@ -13,12 +13,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.ir.operations import nearest_bfloat16
 from tlx_optim.layers.layout import Layout, Sizes, join, taken_shape
+from tlx_optim.port.regions import Region
 
 #: Returns a tensor, or one of its slots, in the layout that its model gives it.
 Reader = Callable[[Entry], np.ndarray]
@@ -49,6 +51,33 @@ class Join:
     rest: Entry | None = None
 
 
+class Copy(NamedTuple):
+    """Takes one region of its source to another of the result. The two have the same size."""
+
+    source: Step
+    taken: Region
+    placed: Region
+
+
+@dataclass(frozen=True)
+class Assemble:
+    """Makes a tensor of `shape` from regions of others. What no copy fills is 0.
+
+    This stacks and unstacks, reorders rows, and cuts or pads them.
+    """
+
+    copies: tuple[Copy, ...]
+    shape: Sizes
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Adds a number, as for a norm that scales by `1 + weight`. Slots stay as they are."""
+
+    source: Step
+    by: int
+
+
 @dataclass(frozen=True)
 class Add:
     """Folds biases into their sum. They had one gradient, so the sum takes the first's slots."""
@@ -74,7 +103,7 @@ class MergeAdapter:
     scale: float
 
 
-Step = Read | Rearrange | Join | Add | Zeros | MergeAdapter
+Step = Read | Rearrange | Join | Assemble | Shift | Add | Zeros | MergeAdapter
 
 
 def run(step: Step, read: Reader, own: Reader | None = None, is_state: bool = False) -> np.ndarray:
@@ -92,8 +121,10 @@ def run(step: Step, read: Reader, own: Reader | None = None, is_state: bool = Fa
 def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.ndarray:
     if isinstance(step, Read):
         return read(step.entry)
-    if is_state and isinstance(step, Add | Zeros | MergeAdapter):
+    if is_state and isinstance(step, Shift | Add | Zeros | MergeAdapter):
         return _run(inputs_of(step)[0], read, own, is_state)
+    if isinstance(step, Assemble):
+        return _assembled(step, lambda source: _run(source, read, own, is_state))
     arrays = [_run(each, read, own, is_state) for each in inputs_of(step)]
     match step:
         case Rearrange(_, layout):
@@ -101,12 +132,28 @@ def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.nda
         case Join(parts, shape, rest):
             filled = [(layout, array) for (layout, _), array in zip(parts, arrays)]
             return join(filled, shape, own(rest) if own and rest else None)
+        case Shift(_, by):
+            return arrays[0].astype(np.promote_types(arrays[0].dtype, "float32")) + by
         case Add():
             return sum(arrays[1:], arrays[0])
         case Zeros(_, shape):
             return np.zeros(shape, arrays[0].dtype)
         case MergeAdapter(_, a, b, scale):
             return arrays[0] + scale * (read(a) @ read(b))
+
+
+def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray:
+    """Holds one source at a time, since a stack may have hundreds."""
+    result, source, array = None, None, np.empty(0)
+    for copy in step.copies:
+        if copy.source is not source:
+            source, array = copy.source, np.asarray(make(copy.source), order="C")
+        if result is None:
+            result = np.zeros(step.shape, array.dtype)
+        result = result.astype(np.promote_types(result.dtype, array.dtype), copy=False)
+        copy.placed.view(result)[...] = copy.taken.view(array).reshape(copy.placed.shape)
+    assert result is not None
+    return result
 
 
 def _remembering_the_last(read: Reader) -> Reader:
@@ -126,6 +173,8 @@ def inputs_of(step: Step) -> Sequence[Step]:
     """Returns the steps whose results `step` takes."""
     if isinstance(step, Join):
         return [source for _, source in step.parts]
+    if isinstance(step, Assemble):
+        return [copy.source for copy in step.copies]
     if isinstance(step, Add):
         return step.terms
     return [] if isinstance(step, Read) else [step.source]
@@ -135,7 +184,7 @@ def shape_of(step: Step) -> Sizes:
     """Returns the shape of the array that `step` makes."""
     if isinstance(step, Read):
         return step.entry.model_shape
-    if isinstance(step, Join | Zeros):
+    if isinstance(step, Join | Assemble | Zeros):
         return step.shape
     shape = shape_of(inputs_of(step)[0])
     return taken_shape(step.layout, shape) if isinstance(step, Rearrange) else shape
@@ -150,7 +199,8 @@ def sources_of(step: Step) -> list[Entry]:
 
 def does_arithmetic(step: Step) -> bool:
     """Returns whether `step` computes new values, which must then be rounded."""
-    return isinstance(step, Add | MergeAdapter) or any(map(does_arithmetic, inputs_of(step)))
+    computes = isinstance(step, Shift | Add | MergeAdapter)
+    return computes or any(map(does_arithmetic, inputs_of(step)))
 
 
 def concatenated(sources: Sequence[Step]) -> Step:
