@@ -22,7 +22,7 @@ from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.files.reading import failing_as, framework_name, open_file
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Sides
 from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.probe.comparison import Comparison
@@ -211,7 +211,7 @@ def _match(
     probe: Probe | None,
     tolerance: float | None,
     with_state: bool,
-) -> tuple[WeightMapping, list[set[str]]]:
+) -> tuple[Matching, list[set[str]]]:
     """Returns the mapping, and the names that `skip=` leaves out of the file and of the model."""
     saved = file.metadata
     # A model that has no LoRA adapters gets those of the file added to its weights.
@@ -231,7 +231,7 @@ def _match(
     return mapping, left_alone
 
 
-def _risks(file: WeightFile, contents: Contents, mapping: WeightMapping) -> list[Risk]:
+def _risks(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk]:
     """Returns all that may make a load wrong: in the file, in the mapping and in the model."""
     matches = mapping.matches
     # A guess about a tensor of the file does not count if it is skipped, or has a `Layout`.
@@ -247,7 +247,7 @@ def _risks(file: WeightFile, contents: Contents, mapping: WeightMapping) -> list
 
 
 def _write(
-    contents: Contents, mapping: WeightMapping, file: WeightFile, commit: Callable[[], None] | None
+    contents: Contents, mapping: Matching, file: WeightFile, commit: Callable[[], None] | None
 ) -> None:
     """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
     with uninterrupted():

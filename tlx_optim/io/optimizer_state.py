@@ -17,7 +17,7 @@ from tlx_optim.layers.view import View
 from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import MappingEntry, WeightMapping
+from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 
@@ -95,7 +95,7 @@ def prepare(
     optimizer: Optimizer,
     file: WeightFile,
     contents: Contents,
-    mapping: WeightMapping,
+    mapping: Matching,
     skipped: Sequence[Collection[str]],
 ) -> tuple[Callable[[], None], list[Risk]]:
     """Checks the file's state, and returns the function that loads it, and its risks.

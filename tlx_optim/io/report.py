@@ -8,7 +8,7 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed, printable, table
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.mapping import Matching
 from tlx_optim.port.probe.comparison import Comparison
 from tlx_optim.port.transfer import StateTransfer
 
@@ -77,7 +77,7 @@ class LoadReport:
 def report_of(
     file: WeightFile,
     contents: Contents,
-    mapping: WeightMapping,
+    mapping: Matching,
     notes: Sequence[str],
     with_state: bool,
 ) -> LoadReport:
@@ -115,7 +115,7 @@ def report_of(
 def notes_of(
     metadata: Metadata,
     contents: Contents,
-    mapping: WeightMapping,
+    mapping: Matching,
     skipped: Sequence[Collection[str]],
 ) -> Iterator[str]:
     """Yields a note for all that was not simply copied, but is no risk either."""

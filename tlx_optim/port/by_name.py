@@ -8,7 +8,7 @@ from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Sizes
 from tlx_optim.port import feature_maps, risks, settings
 from tlx_optim.port.conversion import convert
-from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import (
     HINT,
     GivenNames,
@@ -25,7 +25,7 @@ from tlx_optim.port.names import sequence, spelling, stem, words
 from tlx_optim.port.pieces import Layer, Piece, in_order_made, layers_of, pieces_of, whole
 
 
-def match_by_name(sides: Sides, names: Mapping[str, str]) -> WeightMapping:
+def match_by_name(sides: Sides, names: Mapping[str, str]) -> Matching:
     """Returns the mapping of all that can be matched. Only a mistake in `names` raises an error."""
     saved, wanted = _pieces(sides, names)
     # A buffer that nothing in the model could take must not disturb the order.
@@ -34,7 +34,7 @@ def match_by_name(sides: Sides, names: Mapping[str, str]) -> WeightMapping:
     matcher = _Matcher(needed, wanted, sides, names)
     matcher.given.check()
     matches, of_norms = feature_maps.with_norms_reordered(matcher.matches, sides.same_framework)
-    mapping = WeightMapping.of(matches, saved, wanted, sides)
+    mapping = Matching.of(matches, saved, wanted, sides)
     mapping.problems = matcher.problems
     of_settings, mapping.notes = settings.judge(settings.differences(matches), sides.saved)
     mapping.risks = [*of_norms, *risks.without_a_probe(matches, saved, sides), *of_settings]

@@ -10,7 +10,7 @@ from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.text import listed
 from tlx_optim.port.allow import Risk
-from tlx_optim.port.mapping import MappingEntry, WeightMapping
+from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece, pieces_of
 
@@ -27,7 +27,7 @@ def left_out(entry: Entry, value: np.ndarray) -> Entry:
     return replace(entry, left_out=tuple(sums))
 
 
-def risks(contents: Contents, mapping: WeightMapping) -> Iterator[Risk]:
+def risks(contents: Contents, mapping: Matching) -> Iterator[Risk]:
     """Yields a risk if the model has other values than the saved one where the file has none."""
     changed = [entry.target.name for entry in mapping.entries if not _is_the_same(contents, entry)]
     if changed:

@@ -1,4 +1,4 @@
-"""`WeightMapping`: what every matcher returns, and what `load`, `export` and the commands apply."""
+"""`Matching`: what every matcher returns, and what `load`, `export` and the commands apply."""
 
 import json
 import math
@@ -102,7 +102,7 @@ def _entry(conversions: Sequence[Conversion]) -> MappingEntry:
 
 
 @dataclass
-class WeightMapping:
+class Matching:
     """Says how each tensor of a model is made from those of a file, and what speaks against it."""
 
     entries: list[MappingEntry]
@@ -120,7 +120,7 @@ class WeightMapping:
     @classmethod
     def of(
         cls, matches: Sequence[Match], saved: Sequence[Piece], wanted: Sequence[Piece], sides: Sides
-    ) -> "WeightMapping":
+    ) -> "Matching":
         """Returns the mapping that `matches` make of the pieces `saved` and `wanted`."""
         return cls(entries_of(matches, sides), *unmatched(saved, wanted, matches))
 

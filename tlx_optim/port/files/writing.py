@@ -19,7 +19,7 @@ from tlx_optim.port.files.reading import framework_name
 from tlx_optim.port.files.stored import Array, Stored, WeightFile
 from tlx_optim.port.files.targets import TARGETS, named
 from tlx_optim.port.formats import ckpt, pdparams, plain, pt
-from tlx_optim.port.mapping import MappingEntry, WeightMapping
+from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.pieces import Piece, pieces_of
 from tlx_optim.port.risks import lost_rows, zeroed_row
 
@@ -62,7 +62,7 @@ def with_layers(file: WeightFile, target: str) -> WeightFile:
     return foreign.by_its_keys(file, describe)
 
 
-def mapping_for(file: WeightFile, target: str) -> WeightMapping:
+def mapping_for(file: WeightFile, target: str) -> Matching:
     """Returns the mapping from a file's tensors to those that the framework `target` loads."""
     merged = lora.merged(file.metadata.entries)
     entries, risks = [entry for entry in merged if not entry.left_out], []
@@ -81,10 +81,10 @@ def mapping_for(file: WeightFile, target: str) -> WeightMapping:
         tensor = plain_entry(key, steps.shape_of(step), steps.sources_of(step)[0].dtype)
         if by_key.setdefault(key, MappingEntry(tensor, step)).step != step:
             raise ValueError(f"{target} would have two tensors named {key!r}")
-    return WeightMapping(list(by_key.values()), risks=[*file.risks, *risks])
+    return Matching(list(by_key.values()), risks=[*file.risks, *risks])
 
 
-def write(path: Path, mapping: WeightMapping, file: WeightFile, target: str) -> None:
+def write(path: Path, mapping: Matching, file: WeightFile, target: str) -> None:
     """Writes what `mapping` makes of `file`, in the format that the extension of `path` names."""
     # Keys that have the same step share one array, so that a tied weight is stored once.
     shared = {

@@ -20,7 +20,7 @@ from tlx_optim.common.text import listed
 from tlx_optim.port import feature_maps, frozen, risks, settings
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import WeightMapping
+from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Match, Sides
 from tlx_optim.port.probe.candidates import Candidate, is_named
 from tlx_optim.port.probe.comparison import Comparison
@@ -42,7 +42,7 @@ Picks = Mapping[Unit, Candidate]
 
 def match_by_probe(
     sides: Sides, names: Mapping[str, str], file: WeightFile, probe: Probe, tolerance: float | None
-) -> WeightMapping:
+) -> Matching:
     """Returns the mapping that agrees best, with its comparison. The model ends as it began."""
     # A signal may end the search, but must wait while the model's own weights are put back.
     with uninterrupted(), tempfile.TemporaryFile(buffering=0) as backup:
@@ -54,7 +54,7 @@ def match_by_probe(
                 setup.put_back(entry)
 
 
-def _find(setup: SearchSetup) -> WeightMapping:
+def _find(setup: SearchSetup) -> Matching:
     search = Search(setup)
     trial = search.best()
     unconfirmed = set(search.unconfirmed(trial) if trial.agrees else ())
@@ -64,7 +64,7 @@ def _find(setup: SearchSetup) -> WeightMapping:
         [piece for unit in side for piece in unit.layer.pieces]
         for side in (setup.in_file, setup.in_model)
     )
-    mapping = WeightMapping.of(matches, saved, wanted, setup.sides)
+    mapping = Matching.of(matches, saved, wanted, setup.sides)
     _add_risks(mapping, setup, trial, unconfirmed)
     if setup.candidates.has_gradients and trial.agrees and trial.has_checked_the_result:
         setup.write(matches)
@@ -186,7 +186,7 @@ def _matches(setup: SearchSetup, trial: Trial, unconfirmed: Collection[Unit]) ->
 
 
 def _add_risks(
-    mapping: WeightMapping, setup: SearchSetup, trial: Trial, unconfirmed: Collection[Unit]
+    mapping: Matching, setup: SearchSetup, trial: Trial, unconfirmed: Collection[Unit]
 ) -> None:
     """Judges what the probe has not checked as if there were none. A constant batch checks none."""
     matches, sides, is_blind = mapping.matches, setup.sides, setup.candidates.is_batch_constant
@@ -224,7 +224,7 @@ def _add_risks(
 
 
 def _gradient_errors(
-    found: Mapping[str, np.ndarray], mapping: WeightMapping, file: WeightFile, trial: Trial
+    found: Mapping[str, np.ndarray], mapping: Matching, file: WeightFile, trial: Trial
 ) -> list[tuple[str, float]]:
     """Returns each gradient's layer, in the order of calls, and its error relative to its norm."""
     norms = []
