@@ -1,5 +1,8 @@
 """Flax's scanned and vmapped layers, and Linen's trees, train as listed layers of NNX do."""
 
+import json
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +13,8 @@ from numpy.testing import assert_allclose
 
 import tlx_optim
 from tests.helpers.support import seen
+from tlx_optim.checkpoint import file, metadata
+from tlx_optim.checkpoint.contents import contents_of
 
 DEPTH, WIDTH, WORDS = 3, 8, 20
 TOKENS = np.random.default_rng(0).integers(0, WORDS, (4, 6))
@@ -203,3 +208,46 @@ def test_no_rule_takes_one_norm_of_a_scanned_tree_unasked(name):
     tx = tlx_optim.to_native(OPTIMIZERS[name](params))
     wanted = tx.update(grads, tx.init(params), params)[0]
     jax.tree.map(lambda a, b: assert_allclose(a[1], b, atol=1e-6), found, wanted)
+
+
+class WithStatistics(Block):
+    def __init__(self, rngs):
+        super().__init__(rngs)
+        self.norm = nnx.BatchNorm(WIDTH, use_scale=False, use_bias=False, rngs=rngs)
+        self.table, self.seen = nnx.Embed(WORDS, WIDTH, rngs=rngs), nnx.BatchStat(jnp.zeros(5))
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1)])
+def test_a_stack_describes_its_member_as_a_layer_that_stands_alone(axes, tmp_path):
+    build = lambda key: WithStatistics(nnx.Rngs(key))  # noqa: E731
+    single = contents_of(build(0), None)
+    for _ in axes:
+        build = nnx.vmap(build, out_axes=axes[0])
+    model = build(jax.random.split(jax.random.key(0), (DEPTH, 2)[: len(axes)]))
+    contents = contents_of(model, None)
+    assert {entry.stack for entry in contents.entries} == {axes}
+    assert {x.name: replace(x.member, channels_last=True) for x in contents.entries} == {
+        x.name: replace(x, channels_last=True) for x in single.entries
+    }
+    assert contents.owners.keys() == single.owners.keys()
+    assert contents.owners["attention"] is model.attention
+    tlx_optim.save(tmp_path / "stack", None, model)
+    with file.read(tmp_path / "stack") as checkpoint:
+        assert checkpoint.metadata.entries == contents.entries
+
+
+def test_a_buffer_that_the_members_share_is_no_stack():
+    model = linears()
+    model.shared = nnx.BatchStat(jnp.zeros(5))
+    stacks = {entry.name: entry.stack for entry in contents_of(model, None).entries}
+    assert stacks == {"kernel": (0,), "bias": (0,), "shared": ()}
+
+
+@pytest.mark.parametrize(
+    "change", [{"stack": [1]}, {"stack": [0, 0]}, {"stack": [7]}, {"stack": []}, {"member": None}]
+)
+def test_a_stack_that_does_not_fit_its_member_is_refused(change):
+    document = json.loads(metadata.encode(contents_of(linears(), None).metadata()))
+    document["tensors"][0] |= change
+    with pytest.raises(ValueError, match="stack|member"):
+        metadata.decode(metadata.parse(json.dumps(document)))

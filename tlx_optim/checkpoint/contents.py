@@ -11,10 +11,10 @@ from tlx_optim.checkpoint.entry import Entry, declare
 from tlx_optim.checkpoint.metadata import Json, Metadata
 from tlx_optim.common.aliases import Param, Tensor, WeightSource
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.models import Models
+from tlx_optim.interface.models import Models, Unstacked
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described
-from tlx_optim.layers.layout import Layout
+from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.layers.roles import Role
 from tlx_optim.layers.view import View
 
@@ -64,8 +64,7 @@ def contents_of(
     if backend is None:
         raise _not_a_tensor(described[0], "a tensor")
     models = models or models_of(backend, model if container == "model" else described[0].tensor)
-    entries, params = [], {}
-    channels_last = None
+    params, dtypes = {}, []
     for item in described:
         if not backend.is_tensor(backend.unwrap(item.tensor)):
             raise _not_a_tensor(item, f"a {backend.name} tensor")
@@ -74,13 +73,32 @@ def contents_of(
         params[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
         if reason := models.why_empty(tensor):
             raise ValueError(f"{item.name!r} {reason}")
+        dtypes.append(backend.dtype(tensor))
+        if dtypes[-1] not in CODES:
+            raise TypeError(f"{item.name!r} is {dtypes[-1]}, which a checkpoint cannot hold")
+    shapes = [tuple(map(int, backend.shape(backend.unwrap(x.tensor)))) for x in described]
+    entries, owners, views = _entries(described, shapes, dtypes), {}, {}
+    if container == "model":
+        check_described(described)
+        owners = {item.owner.name: item.owner.layer for item in described}
+        views = models.views(model, [item for item in described if not item.is_buffer])
+        entries = _in_their_layers(entries, described, models)
+        if unstacked := models.unstacked(model, described):
+            entries, layers = _with_members(entries, unstacked, models), models.layers(model)
+            owners = {item.owner.name: layers[item.owner.name] for item in unstacked.described}
+    return Contents(
+        backend, model, container, declare(entries, layouts), params, owners, views, models
+    )
+
+
+def _entries(
+    described: Sequence[ModelTensor], shapes: Sequence[Sizes], dtypes: Sequence[str]
+) -> list[Entry]:
+    entries, channels_last = [], None
+    for item, shape, dtype in zip(described, shapes, dtypes):
         # Whatever follows a convolution gets its feature maps in that convolution's order.
         if item.kind in ("conv", "conv_transpose"):
             channels_last = item.channels_last
-        dtype = backend.dtype(tensor)
-        if dtype not in CODES:
-            raise TypeError(f"{item.name!r} is {dtype}, which a checkpoint cannot hold")
-        shape = tuple(int(size) for size in backend.shape(tensor))
         entry = Entry(
             name=item.name,
             layer=item.layer,
@@ -94,18 +112,26 @@ def contents_of(
             channels_last=item.channels_last if channels_last is None else channels_last,
         )
         entries.append(entry)
-    owners, views = {}, {}
-    if container == "model":
-        check_described(described)
-        owners = {item.owner.name: item.owner.layer for item in described}
-        views = models.views(model, [item for item in described if not item.is_buffer])
-        entries = [
-            _in_its_layer(entry, item, models.keys(item), made)
-            for entry, item, made in zip(entries, described, _order_made(described))
-        ]
-    return Contents(
-        backend, model, container, declare(entries, layouts), params, owners, views, models
-    )
+    return entries
+
+
+def _with_members(entries: Sequence[Entry], unstacked: Unstacked, models: Models) -> list[Entry]:
+    _, described, stacks = unstacked
+    shapes = [tuple(item.tensor.shape) for item in described]
+    members = _entries(described, shapes, [entry.dtype for entry in entries])
+    return [
+        replace(entry, stack=stacks[entry.name], member=member) if entry.name in stacks else entry
+        for entry, member in zip(entries, _in_their_layers(members, described, models))
+    ]
+
+
+def _in_their_layers(
+    entries: Sequence[Entry], described: Sequence[ModelTensor], models: Models
+) -> list[Entry]:
+    return [
+        _in_its_layer(entry, item, models.keys(item), made)
+        for entry, item, made in zip(entries, described, _order_made(described))
+    ]
 
 
 def _in_its_layer(entry: Entry, item: ModelTensor, keys: Sequence[str], made: int | None) -> Entry:

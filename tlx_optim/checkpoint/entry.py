@@ -50,6 +50,10 @@ class Entry:
     left_out: tuple[float, ...] = ()
     #: Which parts of its dotted name, by index, name a step of a chain of layers.
     chained: tuple[int, ...] = ()
+    #: For a stack, which holds this tensor of several layers: the axes that count its members.
+    stack: tuple[int, ...] = ()
+    #: For a stack: the entry that one member would have if it stood alone, under the same name.
+    member: "Entry | None" = None
 
     @cached_property
     def shape(self) -> Sizes:

@@ -30,8 +30,8 @@ Json = dict[str, Any]
 #: A file leaves out the fields of a tensor that have these values.
 _DEFAULTS: Json = {
     **dict.fromkeys(("declared", "channels_last", "flipped"), False),
-    **dict.fromkeys(("channels", "owner", "label", "made"), None),
-    **dict.fromkeys(("keys", "left_out", "chained"), ()),
+    **dict.fromkeys(("channels", "owner", "label", "made", "member"), None),
+    **dict.fromkeys(("keys", "left_out", "chained", "stack"), ()),
     "parts": [],
     "settings": {},
 }
@@ -190,6 +190,7 @@ def _encode_entry(entry: Entry) -> Json:
         }
         for part in entry.parts
     ]
+    item["member"] = entry.member and _encode_entry(entry.member)
     return {key: x for key, x in item.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
 
 
@@ -252,7 +253,11 @@ def _entry(given: Fields) -> Entry:
         made=item.get("made", int | None),
         left_out=item.items("left_out", float),
         chained=item.items("chained", int),
+        stack=item.items("stack", int),
+        member=_member(item),
     )
+    if entry.stack or entry.member:
+        _check_stack(item, entry)
     if entry.parts and not _cover_once([part.layout for part in entry.parts]):
         raise item.fault("parts", "of one layout, and hold each of its rows once")
     if channels is not None and not (
@@ -260,6 +265,21 @@ def _entry(given: Fields) -> Entry:
     ):
         raise item.fault("channels", "a divisor of a dense weight's inputs")
     return entry
+
+
+def _member(item: Fields) -> Entry | None:
+    member = item.get("member", dict | None)
+    return None if member is None else _entry(Fields(member, f"the member of {item.where}"))
+
+
+def _check_stack(item: Fields, entry: Entry) -> None:
+    member, axes = entry.member, range(len(entry.model_shape))
+    if not entry.stack or entry.stack != tuple(axis for axis in axes if axis in entry.stack):
+        raise item.fault("stack", "some of the axes of native_shape, in order")
+    shape = tuple(entry.model_shape[axis] for axis in axes if axis not in entry.stack)
+    expected = entry.name, entry.dtype, shape, ()
+    if not member or (member.name, member.dtype, member.model_shape, member.stack) != expected:
+        raise item.fault("member", "the same tensor without the axes of its stack")
 
 
 def _layout(item: Fields, model_shape: Sizes, **more: Any) -> Layout:

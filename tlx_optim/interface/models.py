@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.layers.description import ModelTensor, Walker
 from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.view import View
 from tlx_optim.layers.viewing import ModelFacts, views_of
 
@@ -42,6 +43,16 @@ class WeightSettings(NamedTuple):
 
 
 _NO_SETTINGS = WeightSettings()
+
+
+class Unstacked(NamedTuple):
+    """A model as it would be if each of its stacks were one of its members."""
+
+    model: Layer
+    #: Its tensors, with the names and the order of the real model's. A member has no values.
+    described: Sequence[ModelTensor]
+    #: The axes along which each stack of the real model holds its members, by the tensor's name.
+    stacks: Mapping[str, Sizes]
 
 
 class Models(Walker):
@@ -77,6 +88,10 @@ class Models(Walker):
         if not self.model_type:
             raise TypeError(f"{self.backend.name} has no models: pass a list or a dict of weights")
         return self.walk(model)
+
+    def unstacked(self, model: Layer, described: Sequence[ModelTensor]) -> Unstacked | None:
+        """Describes the members of a model's stacks. Returns None if it has no stack."""
+        return None
 
     def leaves(self, tree: object, *, with_values: bool) -> list[tuple[str, Param]] | None:
         """Returns the weights of a nested container by their paths, or None if it is no tree."""

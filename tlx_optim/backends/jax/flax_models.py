@@ -12,7 +12,7 @@ from tlx_optim.backends.jax import flax_stacks, private, traces
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import After, Before
+from tlx_optim.interface.models import After, Before, Unstacked
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import dotted
@@ -46,18 +46,23 @@ class FlaxModels(JaxModels):
             if is_learnt and member.get_raw_value() is not None:
                 yield name, member, not isinstance(member, nnx.Param)
 
-    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
+    def unstacked(self, model: Layer, described: Sequence[ModelTensor]) -> Unstacked | None:
         stacks = flax_stacks.stack_axes(described, self.layers(model))
         if not stacks:
-            return super().views(model, described)
-        # A copy of the model in which each stack is one of its members, with no values.
+            return None
         single = nnx.clone(model)
         tensors = {path: item.tensor for item in self.walk(single) for path in item.paths}
         for name, axes in stacks.items():
             shape = [size for axis, size in enumerate(tensors[name].shape) if axis not in axes]
             tensors[name].set_raw_value(jax.ShapeDtypeStruct(shape, tensors[name].dtype))
         by_path = {path: item for item in self.walk(single) for path in item.paths}
-        members = [replace(by_path[item.name], name=item.name) for item in described]
+        return Unstacked(single, [replace(by_path[x.name], name=x.name) for x in described], stacks)
+
+    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
+        unstacked = self.unstacked(model, described)
+        if unstacked is None:
+            return super().views(model, described)
+        single, members, stacks = unstacked
         shapes = {item.name: tuple(item.tensor.shape) for item in members}
         views = views_of(members, shapes, self.facts(single))
         return views | {

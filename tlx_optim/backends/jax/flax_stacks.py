@@ -11,16 +11,17 @@ from tlx_optim.layers.layer_settings import Layer
 
 Axes = tuple[int, ...]
 _NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+_OF_NORMS = ("scale", "bias", "mean", "var")
 
 
-def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict[str, Axes]:
+def stack_axes(tensors: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict[str, Axes]:
     """Returns the axes along which each stack holds its members, by the tensor's name.
 
     A layer of Flax's has more axes than it was built with. A tensor of the user's own is a stack if
-    all the tensors around it are stacked alike.
+    all the weights around it are stacked alike, and it is too.
     """
     possible: dict[str, list[Axes]] = {}
-    for item in weights:
+    for item in tensors:
         holder, _, attribute = item.name.rpartition(".")
         member = _shape_as_built(layers.get(holder), attribute)
         if member is not None:
@@ -29,18 +30,20 @@ def stack_axes(weights: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict
     if not any(known.values()):
         return {}
     within: dict[str, list[ModelTensor]] = defaultdict(list)
-    for item in weights:
-        for layer in _layers_around(item.name):
-            within[layer].append(item)
+    for item in tensors:
+        # The members may share a buffer of the user's own, which then says nothing of the weights.
+        if item.name in known or not item.is_buffer:
+            for layer in _layers_around(item.name):
+                within[layer].append(item)
     shared = {
         layer: _shared_axes(items, known)
         for layer, items in within.items()
         if any(item.name in known for item in items)
     }
-    found = {
-        item.name: next(shared[layer] for layer in _layers_around(item.name) if layer in shared)
-        for item in weights
-    }
+    found = {}
+    for item in tensors:
+        layer = next(layer for layer in _layers_around(item.name) if layer in shared)
+        found[item.name] = _alike_along(shared[layer], [item, within[layer][0]])
     return {name: axes for name, axes in (found | known).items() if axes}
 
 
@@ -60,7 +63,7 @@ def _shape_as_built(layer: Layer, attribute: str) -> Sequence[int | None] | None
     elif isinstance(layer, nnx.LoRA):
         shapes = {"lora_a": (layer.in_features, None), "lora_b": (None, layer.out_features)}
     elif isinstance(layer, _NORMS):
-        shapes = dict.fromkeys(("scale", "bias"), (getattr(layer, "num_features", None),))
+        shapes = dict.fromkeys(_OF_NORMS, (getattr(layer, "num_features", None),))
     return shapes.get(attribute)
 
 
@@ -98,6 +101,11 @@ def _layers_around(name: str) -> Iterator[str]:
 def _shared_axes(items: Sequence[ModelTensor], known: dict[str, Axes]) -> Axes:
     """Returns the stack's axes that all these tensors have, with the same sizes."""
     axes = min((known[item.name] for item in items if item.name in known), key=len)
+    return _alike_along(axes, items)
+
+
+def _alike_along(axes: Axes, items: Sequence[ModelTensor]) -> Axes:
+    """Returns as many of the first of `axes` as have one size in all these tensors."""
     while axes:
         shapes = [item.tensor.shape for item in items]
         has_axes = all(len(shape) > axes[-1] for shape in shapes)
