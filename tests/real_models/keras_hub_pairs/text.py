@@ -1,0 +1,299 @@
+"""Decoders, mixtures of experts, encoders and encoder-decoders of text."""
+
+import numpy as np
+
+from tests.real_models.keras_hub_pairs.pair import Architecture, Task
+
+VOCABULARY, WIDTH, INNER, POSITIONS = 96, 32, 48, 24
+
+
+def tokens(rng, length=12):
+    """Returns ids, none of which is a special token."""
+    return rng.integers(4, VOCABULARY - 8, (2, length), dtype="int32")
+
+
+def token_inputs(model, ids, prefix=""):
+    """Returns those of the usual inputs that a backbone takes."""
+    given = {"token_ids": ids, "padding_mask": np.ones_like(ids), "segment_ids": np.zeros_like(ids)}
+    return {prefix + name: x for name, x in given.items() if prefix + name in model.input}
+
+
+def _logits(model, ids):
+    return (model.token_embedding(model(token_inputs(model, ids)), reverse=True),)
+
+
+def _pooled(model, ids):
+    outputs = model(token_inputs(model, ids))
+    return outputs["sequence_output"], outputs["pooled_output"]
+
+
+def both_sequences(outputs):
+    if "encoder_sequence_output" in outputs:
+        return outputs["encoder_sequence_output"], outputs["decoder_sequence_output"]
+    return outputs.encoder_last_hidden_state, outputs.last_hidden_state
+
+
+def _ids(rng):
+    return {"ids": tokens(rng)}
+
+
+LOGITS = Task(_ids, lambda model, ids: (model(ids.long(), use_cache=False).logits,), _logits)
+SEQUENCE = Task(
+    _ids,
+    lambda model, ids: (model(ids.long()).last_hidden_state,),
+    lambda model, ids: (model(token_inputs(model, ids)),),
+)
+POOLED = Task(_ids, lambda model, ids: model(ids.long())[:2], _pooled)
+UNPOOLED = Task(_ids, SEQUENCE.source, lambda model, ids: _pooled(model, ids)[:1])
+TWO_SEQUENCES = Task(
+    lambda rng: {"ids": tokens(rng), "answer": tokens(rng, 9)},
+    lambda model, ids, answer: both_sequences(
+        model(input_ids=ids.long(), decoder_input_ids=answer.long(), use_cache=False)
+    ),
+    lambda model, ids, answer: both_sequences(
+        model(token_inputs(model, ids, "encoder_") | token_inputs(model, answer, "decoder_"))
+    ),
+)
+
+# Configs of transformers.
+SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+BLOCKS = {
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+ENCODER = BLOCKS | SPECIAL | {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS}
+DECODER = ENCODER | {"num_key_value_heads": 2, "rms_norm_eps": 1e-6}
+WIDE_HEADS = DECODER | {"head_dim": 16}
+WINDOW = {"sliding_window": 5}
+ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
+GEMMA2 = WIDE_HEADS | ALTERNATING | {"query_pre_attn_scalar": 16}
+# keras-hub fixes which layers are global: every sixth.
+GEMMA3 = WIDE_HEADS | WINDOW | {"query_pre_attn_scalar": 16, "num_hidden_layers": 6}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 40}
+QWEN3_5 = WIDE_HEADS | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    },
+}
+SEQ2SEQ = SPECIAL | {"vocab_size": VOCABULARY, "d_model": WIDTH, "decoder_start_token_id": 1}
+SEQ2SEQ |= {
+    f"{side}_{name}": value
+    for side in ("encoder", "decoder")
+    for name, value in {"layers": 2, "attention_heads": 4, "ffn_dim": INNER}.items()
+}
+TANH_GELU = {"hidden_act": "gelu_new"}
+
+# Arguments of keras-hub's backbones.
+SIZES = {"num_layers": 2, "hidden_dim": WIDTH, "intermediate_dim": INNER}
+HEADS = SIZES | {"vocabulary_size": VOCABULARY, "num_heads": 4}
+LEARNED = HEADS | {"max_sequence_length": POSITIONS}
+
+
+def by_hand(name, arguments, **more):
+    return lambda models, dtype: getattr(models, name)(**arguments | more, dtype=dtype)
+
+
+DECODERS = {
+    "bloom": Architecture(
+        "bloom",
+        "BloomForCausalLM",
+        {"vocab_size": VOCABULARY, "hidden_size": WIDTH, "n_layer": 2, "n_head": 4},
+        LOGITS,
+        by_hand("BloomBackbone", HEADS, intermediate_dim=4 * WIDTH),
+    ),
+    "falcon": Architecture(
+        "falcon",
+        "FalconForCausalLM",
+        # The form of falcon-rw, which is the one that keras-hub has.
+        ENCODER | {"alibi": True, "bias": True, "multi_query": False, "parallel_attn": False},
+        LOGITS,
+        by_hand(
+            "FalconBackbone",
+            SIZES,
+            vocabulary_size=VOCABULARY,
+            num_attention_heads=4,
+            intermediate_dim=4 * WIDTH,
+        ),
+    ),
+    "gemma": Architecture("gemma", "GemmaForCausalLM", WIDE_HEADS, LOGITS),
+    "gemma2": Architecture("gemma", "Gemma2ForCausalLM", GEMMA2, LOGITS),
+    "gemma3_text": Architecture("gemma3", "Gemma3ForCausalLM", GEMMA3, LOGITS),
+    "gpt2": Architecture(
+        "gpt2",
+        "GPT2LMHeadModel",
+        SPECIAL
+        | {"vocab_size": VOCABULARY, "n_positions": POSITIONS}
+        | {"n_embd": WIDTH, "n_layer": 2, "n_head": 4},
+        LOGITS,
+    ),
+    "gpt_neox": Architecture(
+        "gpt_neo_x",
+        "GPTNeoXModel",
+        ENCODER | TANH_GELU | {"rotary_pct": 0.5},
+        SEQUENCE,
+        by_hand("GPTNeoXBackbone", LEARNED, rotary_percentage=0.5),
+    ),
+    "llama": Architecture("llama3", "LlamaForCausalLM", DECODER, LOGITS),
+    "mistral": Architecture("mistral", "MistralForCausalLM", DECODER | WINDOW, LOGITS),
+    "opt": Architecture(
+        "opt",
+        "OPTForCausalLM",
+        ENCODER | {"ffn_dim": INNER, "word_embed_proj_dim": WIDTH},
+        LOGITS,
+        by_hand("OPTBackbone", LEARNED),
+    ),
+    "phi3": Architecture(
+        "phi3",
+        "Phi3ForCausalLM",
+        DECODER,
+        LOGITS,
+        by_hand(
+            "Phi3Backbone",
+            SIZES,
+            vocabulary_size=VOCABULARY,
+            num_query_heads=4,
+            num_key_value_heads=2,
+        ),
+    ),
+    "qwen2": Architecture("qwen", "Qwen2ForCausalLM", DECODER, LOGITS),
+    "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", WIDE_HEADS, LOGITS),
+    "smollm3": Architecture(
+        "smollm3", "SmolLM3ForCausalLM", DECODER | {"no_rope_layers": [1, 0]}, LOGITS
+    ),
+}
+
+MIXTURES = {
+    "gpt_oss": Architecture(
+        "gpt_oss", "GptOssForCausalLM", WIDE_HEADS | LOCAL_EXPERTS | ALTERNATING, LOGITS
+    ),
+    "mixtral": Architecture("mixtral", "MixtralForCausalLM", DECODER | LOCAL_EXPERTS, LOGITS),
+    "qwen2_moe": Architecture(
+        "qwen_moe", "Qwen2MoeForCausalLM", DECODER | EXPERTS | SHARED_EXPERT, LOGITS
+    ),
+    "qwen3_moe": Architecture(
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        WIDE_HEADS | EXPERTS,
+        LOGITS,
+        old_keys={"num_experts": 4},
+    ),
+}
+
+ENCODERS = {
+    "albert": Architecture("albert", "AlbertModel", ENCODER | {"embedding_size": 16}, POOLED),
+    "bert": Architecture("bert", "BertModel", ENCODER | TANH_GELU, POOLED),
+    "deberta-v2": Architecture(
+        "deberta_v3",
+        "DebertaV2Model",
+        ENCODER
+        | {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"]}
+        | {"share_att_key": True, "norm_rel_ebd": "layer_norm", "position_biased_input": False},
+        SEQUENCE,
+        by_hand("DebertaV3Backbone", LEARNED, bucket_size=8),
+    ),
+    "distilbert": Architecture(
+        "distil_bert",
+        "DistilBertModel",
+        {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS}
+        | {"dim": WIDTH, "hidden_dim": INNER, "n_layers": 2, "n_heads": 4},
+        SEQUENCE,
+    ),
+    "electra": Architecture(
+        "electra",
+        "ElectraModel",
+        ENCODER | TANH_GELU | {"embedding_size": 16},
+        UNPOOLED,
+        by_hand(
+            "ElectraBackbone",
+            SIZES,
+            vocab_size=VOCABULARY,
+            num_heads=4,
+            embedding_dim=16,
+            max_sequence_length=POSITIONS,
+        ),
+        skip=("pooled_dense*",),
+    ),
+    "esm": Architecture(
+        "esm",
+        "EsmModel",
+        ENCODER | {"position_embedding_type": "rotary", "emb_layer_norm_before": False},
+        SEQUENCE,
+        skip=("pooler*", "contact_head*"),
+    ),
+    "fnet": Architecture(
+        "f_net",
+        "FNetModel",
+        ENCODER,
+        POOLED,
+        by_hand("FNetBackbone", SIZES, vocabulary_size=VOCABULARY, max_sequence_length=POSITIONS),
+    ),
+    "modernbert": Architecture(
+        "modern_bert",
+        "ModernBertModel",
+        ENCODER
+        | {"local_attention": 6, "global_attn_every_n_layers": 2}
+        | {"cls_token_id": 1, "sep_token_id": 2},
+        SEQUENCE,
+    ),
+    "roberta": Architecture(
+        "roberta",
+        "RobertaModel",
+        ENCODER | {"pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        SEQUENCE,
+        skip=("pooler*",),
+    ),
+    "xlm-roberta": Architecture(
+        "xlm_roberta",
+        "XLMRobertaModel",
+        ENCODER | {"pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5},
+        SEQUENCE,
+        skip=("pooler*",),
+    ),
+    "xlnet": Architecture(
+        "xlnet",
+        "XLNetModel",
+        {"vocab_size": VOCABULARY, "d_model": WIDTH, "n_layer": 2, "n_head": 4, "d_inner": INNER},
+        SEQUENCE,
+        by_hand("XLNetBackbone", HEADS),
+        skip=("mask_emb",),
+    ),
+}
+
+ENCODER_DECODERS = {
+    "bart": Architecture(
+        "bart",
+        "BartModel",
+        SEQ2SEQ | {"max_position_embeddings": POSITIONS},
+        TWO_SEQUENCES,
+        old_keys={"num_hidden_layers": 2},
+    ),
+    "t5": Architecture(
+        "t5",
+        "T5Model",
+        {"vocab_size": VOCABULARY, "d_model": WIDTH, "d_kv": 8, "d_ff": INNER}
+        | {"num_layers": 2, "num_heads": 4, "feed_forward_proj": "gated-relu"},
+        TWO_SEQUENCES,
+        by_hand("T5Backbone", HEADS),
+    ),
+    "t5gemma": Architecture(
+        "t5gemma",
+        "T5GemmaModel",
+        {"encoder": GEMMA2, "decoder": GEMMA2, "vocab_size": VOCABULARY},
+        TWO_SEQUENCES,
+    ),
+}
+
+PAIRS = DECODERS | MIXTURES | ENCODERS | ENCODER_DECODERS
