@@ -67,6 +67,21 @@ def lost_rows(table: Piece, rows: Iterable[int | None], file: WeightFile) -> Ite
             )
 
 
+def of_cut_rows(smaller: int, larger: int, name: str) -> Iterator[Risk]:
+    """Yields a risk unless the last rows of the larger of two tables look like mere padding.
+
+    A vocabulary is padded to the next multiple of a power of two, or by a few rows in a hundred.
+    """
+    is_rounded_up = any(larger == -(-smaller // 2**x) * 2**x for x in range(3, 8))
+    if not (is_rounded_up or (larger % 64 == 0 and larger < 1.01 * smaller) or larger == smaller):
+        yield Risk(
+            "rows",
+            f"{name!r} has {smaller} rows on one side and {larger} on the other, which is more "
+            "than a padded vocabulary explains. The others would be lost, or be 0",
+            "Give both tables the same size",
+        )
+
+
 def unknown_layers(matches: Sequence[Match], sides: Sides) -> Iterator[Risk]:
     """An unknown layer may use a weight in any way: Gemma's RMS norm scales by 1 + weight."""
     pairs: dict[str, None] = {}
