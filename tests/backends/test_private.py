@@ -195,6 +195,14 @@ def test_torch_trees(in_torch):
 # Paddle
 
 
+def test_paddle_parameters(paddle, in_paddle):
+    weight, value = paddle.nn.Linear(1, 2).bias, paddle.ones([2])
+    weight.stop_gradient = True
+    other = in_paddle.parameter_like(weight, value)
+    assert in_paddle.is_parameter(other) and not in_paddle.is_parameter(value)
+    assert other.stop_gradient and other.tolist() == [1, 1] and weight.tolist() == [0, 0]
+
+
 def test_paddle_tensors(paddle, in_paddle):
     w = paddle.create_parameter([3, 1], "float32")
     assert in_paddle.grad_of(w) is None and in_paddle.has_memory(w)
@@ -355,6 +363,16 @@ def test_keras_scopes_and_variables(keras, in_keras):
     assert in_keras.has_no_value(first)
     trainer = Path(keras.src.__file__).parent / "backend/jax/trainer.py"  # Importing it needs JAX.
     assert "_value = None" in trainer.read_text()
+
+
+def test_a_keras_variable_holds_a_copy(keras, in_keras):
+    variable = keras.Variable(np.ones(2), dtype="float16")
+    before = dict(vars(variable))
+    in_keras.hold_a_copy(variable, "float32")
+    variable.assign(np.full(2, 1e9))
+    assert variable.dtype == "float32" and variable.numpy().tolist() == [1e9, 1e9]
+    vars(variable).update(before)
+    assert variable.dtype == "float16" and variable.numpy().tolist() == [1, 1]
 
 
 def test_keras_layers(keras, in_keras):

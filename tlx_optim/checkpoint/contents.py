@@ -1,6 +1,7 @@
 """The tensors of a model, dict or list, described as a checkpoint describes them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,12 +11,14 @@ from tlx_optim.checkpoint.container import CODES
 from tlx_optim.checkpoint.entry import Entry, declare
 from tlx_optim.checkpoint.metadata import Json, Metadata
 from tlx_optim.common.aliases import Param, Tensor, WeightSource
+from tlx_optim.common.signals import uninterrupted
+from tlx_optim.interface import precision
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.models import Models, Unstacked
+from tlx_optim.interface.models import HALF, Models, Unstacked
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described
 from tlx_optim.layers.layout import Layout, Sizes
-from tlx_optim.layers.roles import Role
+from tlx_optim.layers.roles import Role, dotted
 from tlx_optim.layers.view import View
 
 
@@ -51,6 +54,48 @@ class Contents:
         self.backend.write(self.tensor(entry), np.asarray(value, order="C"))
         if entry.owner_name in self.owners:
             self.models.refresh(self.owners[entry.owner_name])
+
+    @contextmanager
+    def in_float32(self) -> Iterator["Contents"]:
+        """Yields the contents of the model while it holds and computes in float32.
+
+        Nothing that is written to those outlasts the block. But if the model has nothing in half
+        precision, or cannot be widened, as under FSDP, they are `self`.
+        """
+        undo = ExitStack()
+        try:
+            with uninterrupted():
+                is_a_model = self.container == "model"
+                stand_ins = precision.widen(self.models, self.model, undo) if is_a_model else {}
+            if stand_ins:
+                params = {name: stand_ins[id(param)] for name, param in self.params.items()}
+                yield replace(self, entries=list(map(_widened, self.entries)), params=params)
+            else:
+                yield self
+        finally:
+            with uninterrupted():
+                undo.close()
+
+    def half_constants(self) -> list[str]:
+        """Returns the names of the tensors in half precision that the model has and no file holds.
+
+        They were rounded when the model was, so `in_float32` cannot make them exact.
+        """
+        if self.container != "model":
+            return []
+        names = {id(layer): name for name, layer in self.models.layers(self.model).items()}
+        saved = set(map(id, self.params.values()))
+        return [
+            dotted(names.get(id(layer), ""), attribute)
+            for layer, attribute, tensor in self.models.constants(self.model)
+            if id(tensor) not in saved and self.models.dtype_held(tensor) in HALF
+        ]
+
+
+def _widened(entry: Entry) -> Entry:
+    if entry.dtype not in HALF:
+        return entry
+    return replace(entry, dtype="float32", member=entry.member and _widened(entry.member))
 
 
 def contents_of(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -21,9 +21,12 @@ from tlx_optim.layers.viewing import ModelFacts, views_of
 if TYPE_CHECKING:
     from tlx_optim.interface.backend import Backend
 
+HALF = ("bfloat16", "float16")
 #: Called with the inputs of a layer's call, and with its output.
 Before = Callable[[Sequence[Tensor]], None]
 After = Callable[[Tensor], None]
+#: Takes the function in which a layer computes, and returns the one to call in its place.
+CallWrapper = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 #: By the path of each layer's group in a file: the layer's name, and its tensors by their keys.
 FilePlaces = tuple[dict[tuple[str, ...], str], dict[tuple[str, ...], dict[str, Param]]]
 
@@ -67,6 +70,10 @@ class Models(Walker):
     chain_type: ClassVar[Any] = ()
     #: The method in which a layer computes.
     forward: ClassVar[str] = "forward"
+    #: The framework's objects for bfloat16 and float16, each with that for float32.
+    half_dtypes: ClassVar[Sequence[tuple[object, object]]] = ()
+    #: Whether a block of code can make a float32 model compute in half precision.
+    has_autocast: ClassVar[bool] = False
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -138,7 +145,44 @@ class Models(Walker):
     def weight_settings(self, param: Param) -> WeightSettings:
         return _NO_SETTINGS
 
+    # What `precision.widen` asks.
+
+    def can_widen(self, layer: Layer) -> bool:
+        """False for a layer that would go on computing with its own tensors beside stand-ins."""
+        return True
+
+    def dtype_held(self, value: object) -> str | None:
+        """Returns the dtype of a tensor or variable, and None for anything else."""
+        tensor = self.backend.unwrap(value)
+        return self.backend.dtype(tensor) if self.backend.is_tensor(tensor) else None
+
+    def widened(self, attribute: str, value: Any) -> object:
+        """Returns float32 if a layer's attribute asks for half precision, and else `value`."""
+        if isinstance(value, str):
+            return "float32" if "dtype" in attribute and value in HALF else value
+        pairs = self.half_dtypes
+        return next((wide for x, wide in pairs if type(value) is type(x) and value == x), value)
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        """Returns a copy in `dtype`; or the same variable, which holds one until `undo` closes."""
+        raise NotImplementedError(f"a probe cannot run {self.backend.name}'s models in float32")
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @contextmanager
+    def wrapping_calls(self, layers: Sequence[Layer], wrap: CallWrapper) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layer in layers:
+                if call := getattr(layer, self.forward, None):
+                    stack.enter_context(replaced(layer, self.forward, wrap(call)))
+            yield
+
     # What a probe asks.
+
+    def constants(self, model: Layer) -> Iterable[tuple[Layer, str, Tensor]]:
+        """Returns the (layer, attribute, tensor) of each tensor that may be in no file."""
+        return self.buffers(model)
 
     def buffers(self, model: Layer) -> Iterable[tuple[Layer, str, Tensor]]:
         """Returns the (layer, attribute, tensor) of each buffer that a call could replace."""
@@ -234,3 +278,9 @@ def replaced(layer: Layer, attribute: str, value: object) -> Iterator[None]:
     finally:
         del own[attribute]
         own.update(earlier)
+
+
+def keep_attributes(holder: object, undo: ExitStack) -> None:
+    """When `undo` closes, `holder` has the attributes that it has now, and no others."""
+    undo.callback(vars(holder).update, dict(vars(holder)))
+    undo.callback(vars(holder).clear)

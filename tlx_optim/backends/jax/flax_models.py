@@ -1,18 +1,21 @@
 """How to walk the modules of Flax NNX, and watch their calls."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import wraps
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from tlx_optim.backends.jax import flax_stacks, private, traces
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import After, Before, Unstacked
+from tlx_optim.interface.models import After, Before, CallWrapper, Unstacked
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import dotted
@@ -36,6 +39,13 @@ class FlaxModels(JaxModels):
     model_type = nnx.Module
     chain_type = nnx.Sequential
     forward = "__call__"
+    half_dtypes = (
+        *(
+            (x, jnp.float32)
+            for x in (jnp.bfloat16, jnp.float16, jnp.bfloat16.dtype.type, np.float16)
+        ),
+        *((x.dtype, jnp.float32.dtype) for x in (jnp.bfloat16, jnp.float16)),
+    )
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         return ((name, x) for name, x in _members(layer) if isinstance(x, nnx.Pytree))
@@ -75,6 +85,32 @@ class FlaxModels(JaxModels):
         facts = super().facts(model)
         einsums = {name: x for name, x in facts.layers.items() if isinstance(x, nnx.Einsum)}
         return facts._replace(equations={name: x.einsum_str for name, x in einsums.items()})
+
+    def dtype_held(self, value: object) -> str | None:
+        array = value.get_raw_value() if isinstance(value, nnx.Variable) else value
+        return str(array.dtype) if isinstance(array, jax.Array) else None
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        if not isinstance(tensor, nnx.Variable):
+            return self.backend.cast(tensor, dtype)
+        undo.callback(tensor.set_raw_value, tensor.get_raw_value())
+        tensor.set_raw_value(self.backend.cast(tensor.get_raw_value(), dtype))
+        return tensor
+
+    @contextmanager
+    def wrapping_calls(self, layers: Sequence[Layer], wrap: CallWrapper) -> Iterator[None]:
+        # Python looks for `__call__` on the class.
+        classes = {base for layer in layers for base in type(layer).__mro__}
+        with ExitStack() as stack:
+            for cls in classes:
+                if inspect.isfunction(call := vars(cls).get("__call__")):
+                    stack.callback(setattr, cls, "__call__", call)
+                    cls.__call__ = wrap(call)  # type: ignore[method-assign]
+            yield
+
+    def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
+        held = ((x, *member) for x in self.layers(model).values() for member in _members(x))
+        return [each for each in held if isinstance(each[2], jax.Array)]
 
     def inputs(
         self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]

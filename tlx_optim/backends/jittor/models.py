@@ -1,6 +1,7 @@
 """How to walk Jittor's modules."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack
 
 import jittor as jt
 from jittor import nn
@@ -16,6 +17,7 @@ class JittorModels(Models):
     model_type = jt.Module
     chain_type = nn.Sequential
     forward = "execute"
+    has_autocast = True
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         members = layer.layers if isinstance(layer, nn.Sequential) else vars(layer)
@@ -30,6 +32,14 @@ class JittorModels(Models):
             saved = isinstance(member, jt.Var) and getattr(member, "persistent", True)
             if saved and not str(name).startswith("_"):
                 yield str(name), member, hasattr(member, "persistent")
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        value = self.backend.new_weight(self.backend.to_numpy(tensor), dtype)
+        vars(value).update(vars(tensor))
+        return value.stop_grad() if tensor.is_stop_grad() else value
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        return jt.flag_scope(amp_reg=0)
 
     def buffers(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         held = ((x, name, value) for x in model.modules() for name, value in vars(x).items())

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import keras
-from keras import activations, layers
+from keras import activations, dtype_policies, layers
 
 from tlx_optim.backends.keras import private
-from tlx_optim.common.aliases import Param
-from tlx_optim.interface.models import FilePlaces, Models, WeightSettings, replaced
+from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.interface.models import FilePlaces, Models, WeightSettings, keep_attributes, replaced
 from tlx_optim.layers.description import Description, ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import CONVOLUTIONS
@@ -119,8 +119,35 @@ class KerasModels(Models):
             return private.file_places(model)
 
     def refresh(self, layer: Layer) -> None:
-        if isinstance(layer, layers.Normalization):
+        if isinstance(layer, layers.Normalization) and layer.built:
             layer.finalize_state()
+
+    def can_widen(self, layer: Layer) -> bool:
+        return not isinstance(layer, layers.TorchModuleWrapper)
+
+    def dtype_held(self, value: object) -> str | None:
+        if isinstance(value, keras.Variable):
+            return str(value.dtype)
+        return super().dtype_held(value) if keras.ops.is_tensor(value) else None
+
+    def widened(self, attribute: str, value: object) -> object:
+        if isinstance(value, dtype_policies.DTypePolicy):
+            return _widened_policy(value)
+        return super().widened(attribute, value)
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        if not isinstance(tensor, keras.Variable):
+            return self.backend.cast(tensor, dtype)
+        if "float" in dtype or "int" in dtype:
+            keep_attributes(tensor, undo)
+            private.hold_a_copy(tensor, dtype)
+        return tensor
+
+    def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
+        # A `Normalization` derives its own from its variables.
+        plain = (x for x in private.all_layers(model) if not isinstance(x, layers.Normalization))
+        held = ((layer, *each) for layer in plain for each in vars(layer).items())
+        return [x for x in held if self.dtype_held(x[2]) and not isinstance(x[2], keras.Variable)]
 
     def probing(self) -> AbstractContextManager[object]:
         return self.backend.models.probing()
@@ -151,6 +178,18 @@ class KerasModels(Models):
             is_overwritten=getattr(param, "overwrite_with_gradient", False),
             constraint=getattr(param, "constraint", None),
         )
+
+
+def _widened_policy(policy: dtype_policies.DTypePolicy) -> dtype_policies.DTypePolicy:
+    """Returns the same policy with float32 for half precision; `policy` itself if it has none."""
+    if not isinstance(policy, dtype_policies.DTypePolicyMap):
+        name = re.sub("(mixed_)?b?float16", "float32", policy.name)
+        return policy if name == policy.name else dtype_policies.get(name)
+    given = [policy.default_policy, *(policy[path] for path in policy)]
+    default, *others = widened = list(map(_widened_policy, given))
+    if widened == given:
+        return policy
+    return dtype_policies.DTypePolicyMap(default, dict(zip(policy, others)))
 
 
 def _number(layer: Layer) -> int | None:

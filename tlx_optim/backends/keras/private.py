@@ -22,6 +22,13 @@ def has_no_value(variable: keras.Variable) -> bool:
     return variable._value is None and variable._initializer is None
 
 
+def hold_a_copy(variable: keras.Variable, dtype: str) -> None:
+    """Gives it a new tensor, which has its values in `dtype`. Only `vars(variable)` changes."""
+    values = keras.ops.copy(keras.ops.cast(keras.ops.stop_gradient(variable.value), dtype))
+    variable._dtype = dtype
+    variable._initialize(values)
+
+
 def unique_id(variable: keras.Variable) -> str:
     """TensorFlow's identifier of a variable, which ends in a rising number; "" elsewhere."""
     return variable.value._unique_id if keras.backend.backend() == "tensorflow" else ""

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import mindspore
 from mindspore import Parameter, nn
 
 from tlx_optim.backends.mindspore import private
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import Models
+from tlx_optim.interface.models import CallWrapper, Models, replaced
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.tables.mindspore import MINDSPORE
@@ -19,6 +20,8 @@ class MindSporeModels(Models):
     model_type = nn.Cell
     chain_type = nn.SequentialCell
     forward = "construct"
+    half_dtypes = (mindspore.bfloat16, mindspore.float32), (mindspore.float16, mindspore.float32)
+    has_autocast = True
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         for name, child in layer.name_cells().items():
@@ -45,6 +48,19 @@ class MindSporeModels(Models):
         if not (isinstance(tensor, Parameter) and tensor.has_init):
             return None
         return "holds no values yet. Call model.init_parameters_data() first"
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        value = self.backend.from_numpy(self.backend.to_numpy(tensor).astype(dtype))
+        if not isinstance(tensor, Parameter):
+            return value
+        return Parameter(value, tensor.name, tensor.requires_grad)
+
+    @contextmanager
+    def wrapping_calls(self, layers: Sequence[Layer], wrap: CallWrapper) -> Iterator[None]:
+        with super().wrapping_calls(layers, wrap), ExitStack() as stack:
+            for layer in layers:  # This undoes `to_float`.
+                stack.enter_context(replaced(layer, "mixed_precision_type", None))
+            yield
 
     def buffers(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         cells = (cell for _, cell in model.cells_and_names())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -19,6 +19,8 @@ class PaddleModels(Models):
     table = PADDLE
     model_type = nn.Layer
     chain_type = nn.Sequential
+    half_dtypes = (paddle.bfloat16, paddle.float32), (paddle.float16, paddle.float32)
+    has_autocast = True
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         for name, child in layer.named_children():
@@ -43,6 +45,15 @@ class PaddleModels(Models):
         if not private.is_lazy(tensor):
             return None
         return "was made under LazyGuard, and holds no values. Call each parameter's initialize()"
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        if not private.has_memory(tensor):
+            return tensor
+        value = self.backend.cast(tensor.detach(), dtype).clone()
+        return private.parameter_like(tensor, value) if private.is_parameter(tensor) else value
+
+    def without_autocast(self) -> AbstractContextManager[object]:
+        return paddle.amp.auto_cast(enable=False)
 
     def buffers(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         layers = model.sublayers(include_self=True)

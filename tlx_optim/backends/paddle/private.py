@@ -110,7 +110,16 @@ def forward_pre_hooks(layer: paddle.nn.Layer) -> Iterable[Callable[..., Any]]:
     return layer._forward_pre_hooks.values()
 
 
+def is_parameter(tensor: Tensor) -> bool:
+    return isinstance(tensor, EagerParamBase)
+
+
+def parameter_like(parameter: Tensor, value: Tensor) -> Tensor:
+    """A new parameter that holds `value`, and is trained if `parameter` is."""
+    return EagerParamBase.from_tensor(value, trainable=not parameter.stop_gradient)
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether it is a parameter that was made under `LazyGuard`, and has no values yet."""
-    is_deferred = isinstance(tensor, EagerParamBase) and tensor._init_func is not None
+    is_deferred = is_parameter(tensor) and tensor._init_func is not None
     return is_deferred and not has_memory(tensor)

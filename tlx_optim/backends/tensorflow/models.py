@@ -66,6 +66,11 @@ class TensorLayerXModels(Models):
         for name, variable, is_trained in private.tensorlayerx_variables(layer):
             yield name, variable, not is_trained
 
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        value = self.backend.cast(self.backend.read(tensor), dtype)
+        is_variable = isinstance(tensor, tf.Variable)
+        return tf.Variable(value, trainable=tensor.trainable) if is_variable else value
+
     def probing(self) -> AbstractContextManager[object]:
         return self.backend.models.probing()
 

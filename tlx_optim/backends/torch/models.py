@@ -17,11 +17,15 @@ from tlx_optim.layers.tables.torch import CONV1D, TORCH
 from tlx_optim.layers.view import View
 from tlx_optim.layers.viewing import ModelFacts
 
+_AUTOCASTING = list(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")))
+
 
 class TorchModels(Models):
     table = TORCH
     model_type = nn.Module
     chain_type = nn.Sequential
+    half_dtypes = (torch.bfloat16, torch.float32), (torch.float16, torch.float32)
+    has_autocast = True
 
     def describe(self, model: Layer) -> list[ModelTensor]:
         shards.reshard(model)
@@ -88,6 +92,22 @@ class TorchModels(Models):
                     found = layer.get_output_embeddings()
                     heads.update(map(id, found if isinstance(found, list | tuple) else [found]))
         return facts._replace(heads=[name for name, x in facts.layers.items() if id(x) in heads])
+
+    def can_widen(self, layer: Layer) -> bool:
+        return not (isinstance(layer, torch.jit.ScriptModule) or shards.is_under_fsdp(layer))
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        with torch.inference_mode(False):
+            value = tensor.detach().to(getattr(torch, dtype), copy=True)
+            is_parameter = isinstance(tensor, nn.Parameter)
+            return nn.Parameter(value, tensor.requires_grad) if is_parameter else value
+
+    @contextmanager
+    def without_autocast(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device in filter(torch.is_autocast_enabled, _AUTOCASTING):
+                stack.enter_context(torch.autocast(device, enabled=False))
+            yield
 
     def buffers(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         return [(x, *each) for x in model.modules() for each in x.named_buffers(recurse=False)]

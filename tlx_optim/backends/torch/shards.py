@@ -61,12 +61,16 @@ def write(target: Tensor, whole: Tensor) -> None:
     local(target).copy_(local(part))
 
 
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    fsdp = sys.modules.get(private.FSDP2)
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
 def reshard(model: torch.nn.Module) -> None:
     """After a forward pass FSDP2 may leave gathered copies in the places of the weights."""
-    if fsdp := sys.modules.get(private.FSDP2):
-        for module in model.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
+    if private.FSDP2 in sys.modules:
+        for module in filter(is_under_fsdp, model.modules()):
+            module.reshard()
 
 
 def reshard_all() -> None:
