@@ -430,6 +430,21 @@ def test_jax_traces(jax, in_jax):
     assert graph not in (None, innermost) and in_jax.parent_of(graph) is not None
 
 
+def test_jax_remat_without_tracing(jax, in_jax):
+    seen = []
+
+    def scaled(x, power, *, by):
+        seen.append(isinstance(x, jax.core.Tracer))
+        return {"y": by * x**power}
+
+    scaled, x = jax.checkpoint(scaled, static_argnums=1), jax.numpy.float32(3)
+    with jax.disable_jit(), in_jax.remat_without_tracing(), in_jax.remat_without_tracing():
+        assert scaled(x, 2, by=x) == scaled(x, 3, by=1.0) == {"y": 27}
+        assert seen == [False, False]
+        assert jax.grad(lambda x: scaled(x, 2, by=x)["y"])(x) == 27
+    assert scaled(x, 2, by=x) == {"y": 27} and seen[-1]
+
+
 def test_flax_modules(jax, in_jax):
     from flax import nnx
 

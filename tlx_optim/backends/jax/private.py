@@ -3,12 +3,16 @@
 Keras runs on JAX without Flax, so Flax is imported only by the functions that need it.
 """
 
+import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
 from typing import Any
 
 import jax
+from jax._src import ad_checkpoint
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax.extend.core import find_top_trace, set_current_trace
 
@@ -17,7 +21,7 @@ from tlx_optim.common.aliases import Tensor, Weight
 if not hasattr(DynamicJaxprTrace, "parent_trace"):
     raise RuntimeError(f"tlx_optim cannot follow the traces of JAX {jax.__version__}")
 
-_patching_flax = threading.RLock()
+_patching_flax, _patching_remat = threading.RLock(), threading.RLock()
 
 
 def current_trace() -> Any:
@@ -35,6 +39,32 @@ def graph_trace() -> Any:
     while trace is not None and not isinstance(trace, DynamicJaxprTrace):
         trace = parent_of(trace)
     return trace
+
+
+@contextmanager
+def remat_without_tracing() -> Iterator[None]:
+    """A block in which, under `disable_jit`, `jax.checkpoint` calls its function with real values.
+
+    A function may have been decorated long before, so this replaces a helper that the wrapper calls
+    first. The function runs there, and what JAX goes on to trace only returns the result.
+    """
+    with _patching_remat:
+        earlier = ad_checkpoint._remat_static_argnums
+        without_static = inspect.unwrap(earlier)
+
+        @wraps(without_static)
+        def run_first(function: Callable[..., Any], static: Any, args: tuple[Any, ...]) -> Any:
+            traced, dynamic_args = without_static(function, static, args)
+            if not jax.config.jax_disable_jit:  # This is another thread.
+                return traced, dynamic_args
+            result = function(*args, **sys._getframe(1).f_locals["kwargs"])
+            return (lambda *_, **__: result), dynamic_args
+
+        ad_checkpoint._remat_static_argnums = run_first
+        try:
+            yield
+        finally:
+            ad_checkpoint._remat_static_argnums = earlier
 
 
 # Flax

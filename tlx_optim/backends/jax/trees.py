@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, keystr
 
+from tlx_optim.backends.jax import private
 from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
 from tlx_optim.common.aliases import Param
 from tlx_optim.interface.models import Models
@@ -83,7 +84,11 @@ class JaxModels(Models):
     @contextmanager
     def probing(self) -> Iterator[None]:
         # By default a GPU or a TPU rounds the factors of a float32 product.
-        with jax.disable_jit(), jax.default_matmul_precision("highest"):
+        with (
+            jax.disable_jit(),
+            jax.default_matmul_precision("highest"),
+            private.remat_without_tracing(),
+        ):
             yield
 
 
