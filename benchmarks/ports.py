@@ -1,22 +1,29 @@
 """Ports every architecture that both transformers and keras-hub have, from one into the other.
 
     python -m benchmarks.ports [names...] [--dtype bfloat16] [--output table.md]
+    python -m benchmarks.ports --mistakes [names...]
 
 Each model is tiny and random. keras-hub's own converter first shows whether the two can agree.
 The port then has a probe, no `names=` and no `layouts=`, and is judged on another batch.
+`--mistakes` plants mistakes in keras-hub's models, each of which `load` must refuse.
 """
 
 import argparse
 import os
+import re
 import traceback
+import warnings
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from tests.real_models.keras_hub_pairs import PAIRS  # noqa: E402
+from tests.real_models.keras_hub_pairs import PAIRS, UNPAIRED  # noqa: E402
+from tests.real_models.keras_hub_pairs.mistakes import MISTAKES, Planter  # noqa: E402
+from tests.real_models.keras_hub_pairs.pair import LIMIT  # noqa: E402
 
-LIMIT = 1e-4
+DTYPES = ["float32", "bfloat16"]
 
 
 class Port(NamedTuple):
@@ -29,33 +36,47 @@ class Port(NamedTuple):
     cause: str = ""
 
 
-def last_line(error, verbose):
+class Mistake(NamedTuple):
+    name: str
+    dtype: str
+    mistake: str
+    change: str = ""
+    refused: str = ""
+    first: str = ""
+    right_layer: str = ""
+    false_cause: str = ""
+
+
+def described(error, verbose):
+    """Returns an error in one line, without the name of a temporary file."""
     if verbose:
         traceback.print_exception(error)
-    return (str(error).strip().splitlines() or [""])[-1]
+    line = (str(error).strip().splitlines() or [""])[-1]
+    line = re.sub(r"cannot load '[^']*': ", "", line)
+    return line if isinstance(error, ValueError) else f"{type(error).__name__}: {line}"
 
 
 def converter_verdict(pair, verbose):
-    """Returns what keras-hub's converter shows, and whether it leaves that the two can agree."""
     if pair.architecture.backbone:
-        return "none", True
+        return "none"
     try:
         error = pair.error(pair.new_target("float32", converted=True))
-    except Exception as failure:  # That shows nothing of the models, so the port must succeed.
-        last_line(failure, verbose)
-        return f"raises {type(failure).__name__}", True
-    return f"{'yes' if error <= LIMIT else 'no'}, {error:.0e}", error <= LIMIT
+    except Exception as failure:
+        described(failure, verbose)
+        return "raises"
+    return f"{'yes' if error <= LIMIT else 'no'}, {error:.0e}"
 
 
 def measure_port(name, dtype, verbose):
+    """A converter that disagrees may itself be wrong, so it excuses no failure of the port."""
     architecture = PAIRS[name]
     given = {"skip": architecture.skip, "allow": architecture.allow}
     arguments = ", ".join(f"`{key}={list(value)}`" for key, value in given.items() if value)
     try:
         pair = architecture(dtype)
     except Exception as failure:
-        return Port(name, "", "fails", cause=f"Not built: {last_line(failure, verbose)}")
-    converter, _ = converter_verdict(pair, verbose)
+        return Port(name, "", "fails", cause=f"Not built: {described(failure, verbose)}")
+    converter = converter_verdict(pair, verbose)
     error = cause = ""
     try:
         pair.port()
@@ -63,17 +84,68 @@ def measure_port(name, dtype, verbose):
         error = f"{measured:.0e}"
         result = "ports" if measured <= LIMIT else "**wrongly accepted**"
     except Exception as failure:
+        message = described(failure, verbose)
         result = "cannot agree" if architecture.differs else "fails"
-        cause = architecture.differs or f"{type(failure).__name__}: {last_line(failure, verbose)}"
+        cause = architecture.differs or message
+    cause = f"{cause} {architecture.remark}".strip()
     return Port(name, converter, result, str(pair.passes), error, arguments, cause)
 
 
 def port_totals(rows):
     ported = sum(row.result == "ports" for row in rows)
     able = sum(row.result != "cannot agree" for row in rows)
+    judged = [row.result == "ports" for row in rows if row.converter.startswith("yes")]
     return (
-        f"Of {len(rows)} architectures, {able} can agree, and {ported} of those port "
-        f"({ported / max(able, 1):.0%})."
+        f"Of {len(rows)} architectures, {able} count as able to agree, and {ported} of those port "
+        f"({ported / max(able, 1):.0%}). Of the {len(judged)} where keras-hub's converter agrees, "
+        f"{sum(judged)} port."
+    )
+
+
+def unpaired():
+    """Returns the list of keras-hub's models that are not in the table, by their reason."""
+    reasons = {}
+    for folder, reason in UNPAIRED.items():
+        reasons.setdefault(reason, []).append(folder)
+    lines = [f"- {', '.join(folders)}: {reason}" for reason, folders in reasons.items()]
+    return "\n".join(["These models of keras-hub have no pair:", "", *lines])
+
+
+def measure_mistakes(name, dtype, verbose):
+    try:
+        planter = Planter(PAIRS[name](dtype))
+    except Exception as failure:
+        described(failure, verbose)
+        yield Mistake(name, dtype, "none, since the pair does not port")
+        return
+    for mistake in MISTAKES:
+        title = name, dtype, mistake.__name__.replace("_", " ")
+        try:
+            verdict = planter.plant(mistake)
+        except Exception as failure:
+            yield Mistake(*title, refused=f"**crashes**: {described(failure, verbose)}")
+            continue
+        if verdict is None:
+            continue
+        change = f"{verdict.change:.0e}"
+        if verdict.message is None:
+            yield Mistake(*title, change, "**no**")
+            continue
+        if verbose:
+            print(verdict.message)
+        is_right = verdict.first in verdict.expected
+        where = "yes" if is_right else f"**no**: {' or '.join(verdict.expected)}"
+        blamed = ", ".join(verdict.false_causes) or "none"
+        yield Mistake(*title, change, "yes", verdict.first or "", where, blamed)
+
+
+def mistake_totals(rows):
+    planted = [row for row in rows if row.refused]
+    return (
+        f"Of {len(planted)} mistakes, {sum(row.refused == 'yes' for row in planted)} are refused, "
+        f"{sum(row.right_layer == 'yes' for row in planted)} at the right layer, and "
+        f"{sum(row.false_cause == 'none' for row in planted)} with no false cause. "
+        f"{len(rows) - len(planted)} pairs got none, since they do not port."
     )
 
 
@@ -96,17 +168,30 @@ def print_table(titles, rows, totals):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="transformers' model types; by default all")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="of both models")
+    parser.add_argument("--mistakes", action="store_true", help="plant mistakes in the pairs")
+    parser.add_argument("--dtype", choices=DTYPES, help="by default float32; for mistakes, both")
     parser.add_argument("--output", type=Path, help="a file to write the table to")
     parser.add_argument("--verbose", action="store_true", help="print each error in full")
     options = parser.parse_args()
     unknown = [name for name in options.names if name not in PAIRS]
     if unknown:
         parser.error(f"no pair is called {unknown[0]}; there are {', '.join(PAIRS)}")
+    warnings.filterwarnings("ignore", module="keras")  # Of masks that its layers do not pass on.
     names = options.names or sorted(PAIRS)
-    titles = "Architecture", "Converter agrees", "Result", "Passes", "Error", "Given", "Cause"
-    rows = (measure_port(name, options.dtype or "float32", options.verbose) for name in names)
-    text = print_table(titles, rows, port_totals)
+    if options.mistakes:
+        titles = ["Architecture", "dtype", "Mistake", "Change of the output", "Refused"]
+        titles += ["First to differ", "Right layer", "False cause"]
+        cases = product(names, [options.dtype] if options.dtype else DTYPES)
+        rows = (row for case in cases for row in measure_mistakes(*case, options.verbose))
+        text = print_table(titles, rows, mistake_totals)
+    else:
+        titles = ["Architecture", "Converter agrees", "Result", "Passes", "Error", "Given"]
+        titles += ["Cause of a failure, and remarks"]
+        rows = (measure_port(name, options.dtype or "float32", options.verbose) for name in names)
+        text = print_table(titles, rows, port_totals)
+        if not options.names:
+            print(f"\n{unpaired()}")
+            text += f"\n{unpaired()}\n"
     if options.output:
         options.output.write_text(text)
 

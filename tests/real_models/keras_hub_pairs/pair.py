@@ -9,11 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import load_file, save_file
 
 import tlx_optim
 
 #: The seed of the probe's batch, and that of a batch which the probe never sees.
 PROBED, UNSEEN = 0, 1
+#: Outputs agree if they differ by at most this share of the largest value.
+LIMIT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -33,17 +36,20 @@ class Architecture:
     source: str  # The class in transformers.
     config: dict
     task: Task
-    #: Builds the backbone from `keras_hub.models` and a dtype. None if there is a converter.
+    #: Builds the backbone from `keras_hub`. None if there is a converter.
     backbone: Callable | None = None
     #: Arguments of `from_preset` for settings that the converter does not read.
     preset: dict = field(default_factory=dict)
-    #: Keys that the converter reads in the hub's `config.json`, and transformers no longer writes.
-    old_keys: dict = field(default_factory=dict)
+    #: The converters read the hub's files, whose keys are not all what transformers writes today.
+    hub_config: Callable = dict
+    hub_key: Callable = str
     #: Patterns for `skip=`, each a part that one side lacks.
     skip: tuple = ()
     allow: tuple = ()
     #: Why no weights make the two agree, as their sources show.
     differs: str = ""
+    #: What a reader of the table should know, such as a part that is left out.
+    remark: str = ""
 
     def __call__(self, dtype="float32"):
         return Pair(self, dtype)
@@ -74,8 +80,6 @@ class Pair:
             if tensor.is_floating_point():
                 tensor.copy_(tensor.to(getattr(torch, dtype)))
         model.save_pretrained(self.folder)
-        config = self.folder / "config.json"
-        config.write_text(json.dumps(json.loads(config.read_text()) | architecture.old_keys))
         self.source, self.target = self.new_source(dtype), self.new_target(dtype)
 
     def new_source(self, dtype):
@@ -89,11 +93,16 @@ class Pair:
         import keras_hub
 
         keras.utils.set_random_seed(0)
-        if self.architecture.backbone:
-            return self.architecture.backbone(keras_hub.models, dtype)
-        return keras_hub.models.Backbone.from_preset(
-            str(self.folder), load_weights=converted, dtype=dtype, **self.architecture.preset
-        )
+        # Some backbones do not pass `dtype=` on to their layers.
+        policy = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(dtype)
+        try:
+            if self.architecture.backbone and not converted:
+                return self.architecture.backbone(keras_hub)
+            options = {"load_weights": converted, "dtype": dtype} | self.architecture.preset
+            return keras_hub.models.Backbone.from_preset(str(self._as_on_the_hub()), **options)
+        finally:
+            keras.config.set_dtype_policy(policy)
 
     def source_probe(self, seed=PROBED, model=None):
         model = self.source if model is None else model
@@ -138,6 +147,18 @@ class Pair:
         wide.set_weights(target.get_weights())
         return wide
 
+    def _as_on_the_hub(self):
+        """Returns a copy of `folder` with the keys that keras-hub's converter expects."""
+        folder = self.folder.with_name("hub")
+        if not folder.exists():
+            folder.mkdir()
+            config = json.loads((self.folder / "config.json").read_text())
+            (folder / "config.json").write_text(json.dumps(self.architecture.hub_config(config)))
+            tensors = load_file(self.folder / "model.safetensors")
+            renamed = {self.architecture.hub_key(key): x for key, x in tensors.items()}
+            save_file(renamed, folder / "model.safetensors")
+        return folder
+
     def _batch(self, seed):
         batch = self.architecture.task.batch(np.random.default_rng(seed))
         # Both sides then see the same values, whichever of them rounds its input to bfloat16.
@@ -154,7 +175,7 @@ def difference(expected, got):
         if a.shape != b.shape:
             raise ValueError(f"The outputs have the shapes {a.shape} and {b.shape}.")
         errors.append(np.abs(a - b).max() / max(np.abs(a).max(), 1e-30))
-    return float(np.max(errors))
+    return float(np.max(errors, initial=0))
 
 
 def as_array(tensor):
@@ -165,8 +186,9 @@ def as_array(tensor):
 
 def _randomise(model):
     """Fresh norms, biases and layer scales are all alike or tiny, which would hide a mistake."""
-    statistics = {k: x for k, x in model.named_buffers() if k.endswith(("_mean", "_var"))}
-    for name, parameter in (dict(model.named_parameters()) | statistics).items():
+    learned = ("running_mean", "running_var", "scalar")
+    buffers = {name: x for name, x in model.named_buffers() if name.endswith(learned)}
+    for name, parameter in (dict(model.named_parameters()) | buffers).items():
         value = parameter.data
         if value.ndim > 1:
             inputs = value.shape[-1] if "experts" in name else value[0].numel()

@@ -15,7 +15,9 @@ def tokens(rng, length=12):
 def token_inputs(model, ids, prefix=""):
     """Returns those of the usual inputs that a backbone takes."""
     given = {"token_ids": ids, "padding_mask": np.ones_like(ids), "segment_ids": np.zeros_like(ids)}
-    return {prefix + name: x for name, x in given.items() if prefix + name in model.input}
+    given["position_ids"] = np.zeros_like(ids) + np.arange(ids.shape[1], dtype=ids.dtype)
+    taken = model.input if isinstance(model.input, dict) else [x.name for x in model.input]
+    return {prefix + name: x for name, x in given.items() if prefix + name in taken}
 
 
 def _logits(model, ids):
@@ -67,6 +69,8 @@ ENCODER = BLOCKS | SPECIAL | {"vocab_size": VOCABULARY, "max_position_embeddings
 DECODER = ENCODER | {"num_key_value_heads": 2, "rms_norm_eps": 1e-6}
 WIDE_HEADS = DECODER | {"head_dim": 16}
 WINDOW = {"sliding_window": 5}
+LONG_WINDOW = {"sliding_window": POSITIONS}
+INSIDE_THE_WINDOW = "The two slide their windows differently, so the text fits in one."
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 GEMMA2 = WIDE_HEADS | ALTERNATING | {"query_pre_attn_scalar": 16}
 # keras-hub fixes which layers are global: every sixth.
@@ -74,6 +78,17 @@ GEMMA3 = WIDE_HEADS | WINDOW | {"query_pre_attn_scalar": 16, "num_hidden_layers"
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 SHARED_EXPERT = {"shared_expert_intermediate_size": 40}
+PER_LAYER_INPUTS = {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8}
+GEMMA3N = PER_LAYER_INPUTS | {
+    "intermediate_size": [INNER, INNER],
+    "altup_num_inputs": 3,
+    "laurel_rank": 6,
+    "num_kv_shared_layers": 0,
+    "activation_sparsity_pattern": [0.5, 0.0],
+}
+GEMMA4 = WIDE_HEADS | ALTERNATING | {"global_head_dim": 24}
+GEMMA4_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24}
+TEXT_ONLY = "Only the text model."
 QWEN3_5 = WIDE_HEADS | {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
@@ -103,7 +118,16 @@ LEARNED = HEADS | {"max_sequence_length": POSITIONS}
 
 
 def by_hand(name, arguments, **more):
-    return lambda models, dtype: getattr(models, name)(**arguments | more, dtype=dtype)
+    return lambda hub: getattr(hub.models, name)(**arguments | more)
+
+
+def in_multimodal(model_type):
+    """Returns a `hub_config` for a converter that expects a text model inside a larger one."""
+    return lambda config: config | {"model_type": model_type, "text_config": config}
+
+
+def _in_language_model(key):
+    return key.replace("model.", "model.language_model.", 1)
 
 
 DECODERS = {
@@ -131,6 +155,42 @@ DECODERS = {
     "gemma": Architecture("gemma", "GemmaForCausalLM", WIDE_HEADS, LOGITS),
     "gemma2": Architecture("gemma", "Gemma2ForCausalLM", GEMMA2, LOGITS),
     "gemma3_text": Architecture("gemma3", "Gemma3ForCausalLM", GEMMA3, LOGITS),
+    "gemma3n": Architecture(
+        "gemma3n",
+        "Gemma3nForCausalLM",
+        WIDE_HEADS | ALTERNATING | GEMMA3N,
+        Task(
+            _ids,
+            LOGITS.source,
+            lambda model, ids: (
+                model.language_model.token_embedding(model(token_inputs(model, ids)), reverse=True),
+            ),
+        ),
+        by_hand(
+            "Gemma3nBackbone",
+            GEMMA3N | ALTERNATING,
+            text_vocab_size=VOCABULARY,
+            text_hidden_size=WIDTH,
+            num_hidden_layers=2,
+            pad_token_id=0,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=16,
+            hidden_activation="gelu_approximate",
+            rope_theta=1e6,
+            max_position_embeddings=POSITIONS,
+            final_logit_soft_cap=30.0,
+        ),
+        remark=TEXT_ONLY + " The converter needs the full-size vision tower.",
+    ),
+    "gemma4": Architecture(
+        "gemma4",
+        "Gemma4ForCausalLM",
+        GEMMA4 | PER_LAYER_INPUTS,
+        LOGITS,
+        preset={"global_head_dim": 24},
+        remark=TEXT_ONLY,
+    ),
     "gpt2": Architecture(
         "gpt2",
         "GPT2LMHeadModel",
@@ -147,7 +207,13 @@ DECODERS = {
         by_hand("GPTNeoXBackbone", LEARNED, rotary_percentage=0.5),
     ),
     "llama": Architecture("llama3", "LlamaForCausalLM", DECODER, LOGITS),
-    "mistral": Architecture("mistral", "MistralForCausalLM", DECODER | WINDOW, LOGITS),
+    "mistral": Architecture(
+        "mistral",
+        "MistralForCausalLM",
+        DECODER | WINDOW,
+        LOGITS,
+        remark="The converter rounds the weights to float16.",
+    ),
     "opt": Architecture(
         "opt",
         "OPTForCausalLM",
@@ -170,30 +236,93 @@ DECODERS = {
     ),
     "qwen2": Architecture("qwen", "Qwen2ForCausalLM", DECODER, LOGITS),
     "qwen3": Architecture("qwen3", "Qwen3ForCausalLM", WIDE_HEADS, LOGITS),
+    "qwen3_5": Architecture(
+        "qwen3_5",
+        "Qwen3_5ForCausalLM",
+        QWEN3_5,
+        LOGITS,
+        hub_config=in_multimodal("qwen3_5"),
+        hub_key=_in_language_model,
+        remark=TEXT_ONLY,
+    ),
     "smollm3": Architecture(
         "smollm3", "SmolLM3ForCausalLM", DECODER | {"no_rope_layers": [1, 0]}, LOGITS
     ),
 }
 
 MIXTURES = {
+    "diffusion_gemma": Architecture(
+        "diffusion_gemma",
+        "DiffusionGemmaEncoderTextModel",
+        GEMMA4 | GEMMA4_EXPERTS,
+        SEQUENCE,
+        by_hand(
+            "DiffusionGemmaBackbone",
+            SIZES,
+            vocabulary_size=VOCABULARY,
+            image_size=None,
+            num_query_heads=4,
+            num_key_value_heads=2,
+            head_dim=16,
+            global_head_dim=24,
+            num_global_key_value_heads=2,
+            sliding_window_size=5,
+            layer_types=ALTERNATING["layer_types"],
+            global_rope_partial_rotary_factor=0.25,
+            enable_moe_block=True,
+            num_experts=4,
+            expert_intermediate_dim=24,
+            num_experts_per_token=2,
+        ),
+        skip=("diffusion_self_conditioning*",),
+        remark="Only the text encoder. The converter needs the whole model.",
+    ),
+    "gemma4_moe": Architecture(
+        "gemma4",
+        "Gemma4ForCausalLM",
+        GEMMA4 | GEMMA4_EXPERTS | {"enable_moe_block": True, "hidden_size_per_layer_input": 0},
+        LOGITS,
+        preset={"global_head_dim": 24},
+        remark=TEXT_ONLY,
+    ),
     "gpt_oss": Architecture(
-        "gpt_oss", "GptOssForCausalLM", WIDE_HEADS | LOCAL_EXPERTS | ALTERNATING, LOGITS
+        "gpt_oss",
+        "GptOssForCausalLM",
+        WIDE_HEADS | LOCAL_EXPERTS,
+        LOGITS,
+        preset={"rope_scaling_factor": 32.0},
+        remark="The converter reads only quantized experts. " + INSIDE_THE_WINDOW,
     ),
     "mixtral": Architecture("mixtral", "MixtralForCausalLM", DECODER | LOCAL_EXPERTS, LOGITS),
     "qwen2_moe": Architecture(
         "qwen_moe", "Qwen2MoeForCausalLM", DECODER | EXPERTS | SHARED_EXPERT, LOGITS
+    ),
+    "qwen3_5_moe": Architecture(
+        "qwen3_5_moe",
+        "Qwen3_5MoeForCausalLM",
+        QWEN3_5 | EXPERTS | SHARED_EXPERT,
+        LOGITS,
+        hub_config=in_multimodal("qwen3_5_moe"),
+        hub_key=_in_language_model,
+        remark=TEXT_ONLY,
     ),
     "qwen3_moe": Architecture(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
         WIDE_HEADS | EXPERTS,
         LOGITS,
-        old_keys={"num_experts": 4},
+        hub_config=lambda config: config | {"num_experts": 4},
     ),
 }
 
 ENCODERS = {
-    "albert": Architecture("albert", "AlbertModel", ENCODER | {"embedding_size": 16}, POOLED),
+    "albert": Architecture(
+        "albert",
+        "AlbertModel",
+        ENCODER | {"embedding_size": 16},
+        POOLED,
+        hub_key="albert.{}".format,
+    ),
     "bert": Architecture("bert", "BertModel", ENCODER | TANH_GELU, POOLED),
     "deberta-v2": Architecture(
         "deberta_v3",
@@ -210,6 +339,7 @@ ENCODERS = {
         {"vocab_size": VOCABULARY, "max_position_embeddings": POSITIONS}
         | {"dim": WIDTH, "hidden_dim": INNER, "n_layers": 2, "n_heads": 4},
         SEQUENCE,
+        hub_key="distilbert.{}".format,
     ),
     "electra": Architecture(
         "electra",
@@ -226,11 +356,21 @@ ENCODERS = {
         ),
         skip=("pooled_dense*",),
     ),
+    "embedding_gemma2": Architecture(
+        "embedding_gemma2",
+        "EmbeddingGemma2TextModel",
+        GEMMA4 | {"hidden_size_per_layer_input": 8, "embedding_dim": 20},
+        SEQUENCE,
+        hub_config=in_multimodal("embedding_gemma2"),
+        hub_key="language_model.{}".format,
+        remark=TEXT_ONLY,
+    ),
     "esm": Architecture(
         "esm",
         "EsmModel",
         ENCODER | {"position_embedding_type": "rotary", "emb_layer_norm_before": False},
         SEQUENCE,
+        hub_key=lambda key: key.replace(".gamma", ".weight").replace(".beta", ".bias"),
         skip=("pooler*", "contact_head*"),
     ),
     "fnet": Architecture(
@@ -253,6 +393,8 @@ ENCODERS = {
         "RobertaModel",
         ENCODER | {"pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5},
         SEQUENCE,
+        hub_key="roberta.{}".format,
+        remark="The converter drops the token type, which XLM-RoBERTa's adds to the positions.",
         skip=("pooler*",),
     ),
     "xlm-roberta": Architecture(
@@ -278,7 +420,7 @@ ENCODER_DECODERS = {
         "BartModel",
         SEQ2SEQ | {"max_position_embeddings": POSITIONS},
         TWO_SEQUENCES,
-        old_keys={"num_hidden_layers": 2},
+        hub_config=lambda config: config | {"num_hidden_layers": 2},
     ),
     "t5": Architecture(
         "t5",
@@ -291,8 +433,13 @@ ENCODER_DECODERS = {
     "t5gemma": Architecture(
         "t5gemma",
         "T5GemmaModel",
-        {"encoder": GEMMA2, "decoder": GEMMA2, "vocab_size": VOCABULARY},
+        {
+            "encoder": GEMMA2 | LONG_WINDOW,
+            "decoder": GEMMA2 | LONG_WINDOW,
+            "vocab_size": VOCABULARY,
+        },
         TWO_SEQUENCES,
+        remark=INSIDE_THE_WINDOW,
     ),
 }
 

@@ -1,0 +1,141 @@
+"""Ports between other people's models: keras-hub's, transformers', Keras's and Paddle's."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import tlx_optim
+from tests.real_models.keras_hub_pairs import PAIRS, UNPAIRED, mistakes, text
+from tests.real_models.keras_hub_pairs.pair import LIMIT, difference
+
+pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
+
+SAMPLE = ["bart", "bloom", "gemma", "llama", "mixtral", "vit"]
+SAMPLE_MISTAKES = [
+    ("llama", "bfloat16", "rope_base"),
+    ("llama", "bfloat16", "eps"),
+    ("gemma", "float32", "embedding_scale"),
+    ("gemma", "float32", "activation"),
+    ("mixtral", "float32", "experts"),
+    ("mixtral", "float32", "mask"),
+]
+
+
+def test_each_model_of_keras_hub_has_a_pair_or_a_reason():
+    import keras_hub
+
+    models = Path(keras_hub.__file__).parent / "src" / "models"
+    folders = {path.parent.name for path in models.glob("*/__init__.py")}
+    paired = {architecture.folder for architecture in PAIRS.values()}
+    assert sorted(folders - paired) == sorted(UNPAIRED)
+
+
+@pytest.mark.exhaustive(when=lambda name: name not in SAMPLE)
+@pytest.mark.parametrize("name", sorted(PAIRS))
+def test_a_model_of_transformers_ports_into_keras_hub(name):
+    pair = PAIRS[name]()
+    assert pair.error() > 100 * LIMIT
+    pair.port()
+    assert pair.error() <= LIMIT
+
+
+@functools.lru_cache(maxsize=1)
+def planter(name, dtype):
+    return mistakes.Planter(PAIRS[name](dtype))
+
+
+def assert_rightly_refused(verdict):
+    assert verdict.message, f"accepted, though the output is {verdict.change:.0e} off"
+    assert verdict.first in verdict.expected, verdict.message
+    assert not verdict.false_causes, verdict.message
+
+
+@pytest.mark.parametrize(("name", "dtype", "mistake"), SAMPLE_MISTAKES)
+def test_a_planted_mistake_is_refused_at_its_layer(name, dtype, mistake):
+    assert_rightly_refused(planter(name, dtype).plant(getattr(mistakes, mistake)))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", sorted(PAIRS))
+def test_every_planted_mistake_is_refused_at_its_layer(name, dtype):
+    verdicts = list(filter(None, map(planter(name, dtype).plant, mistakes.MISTAKES)))
+    assert verdicts
+    for verdict in verdicts:
+        assert_rightly_refused(verdict)
+
+
+def test_muon_keeps_its_loss_curve_with_an_untied_head(tmp_path, keras):
+    """keras-hub keeps the head in its embedding layer, and torch as a dense layer."""
+    pair = PAIRS["llama"]()
+    source, target = pair.source, pair.target
+    assert not source.config.tie_word_embeddings
+    ids = text.tokens(np.random.default_rng(2))
+
+    def source_loss():
+        labels = torch.tensor(ids).long()
+        return source(labels, labels=labels).loss
+
+    def target_loss():
+        (logits,) = text.LOGITS.target(target, ids)
+        losses = keras.ops.sparse_categorical_crossentropy(ids[:, 1:], logits[:, :-1], True)
+        return keras.ops.mean(losses)
+
+    def train(optimizer, loss, model):
+        return [float(optimizer.minimize(loss, model)) for _ in range(5)]
+
+    old, new = tlx_optim.Muon(0.01), tlx_optim.Muon()
+    train(old, source_loss, source)
+    tlx_optim.save(tmp_path / "run", old, source, probe=pair.source_probe())
+    tlx_optim.load(tmp_path / "run", new, target, probe=pair.target_probe())
+    expected = train(old, source_loss, source)
+    assert expected[-1] < 0.9 * expected[0]
+    np.testing.assert_allclose(train(new, target_loss, target), expected, rtol=LIMIT)
+
+
+def randomised(model):
+    """Keras's fresh norms and biases are all alike, which would hide a swap."""
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        if len(weight.shape) == 1:
+            bounds = (0.5, 1.5) if weight.name in ("gamma", "moving_variance") else (-0.2, 0.2)
+            weight.assign(rng.uniform(*bounds, weight.shape))
+    return model
+
+
+def error_of_port(path, source, target, run):
+    """Ports a Keras application into a model that `run` gives images with channels first."""
+    probed, unseen = np.random.default_rng(0).normal(size=(2, 2, 64, 64, 3)).astype("float32")
+    tlx_optim.save(path, None, source, probe=lambda: source(probed))
+    tlx_optim.load(path, None, target, probe=lambda: run(np.moveaxis(probed, -1, 1)))
+    return difference([source(unseen)], [run(np.moveaxis(unseen, -1, 1))])
+
+
+@pytest.mark.exhaustive
+def test_keras_densenet_ports_into_paddles_whose_norm_holds_the_relu(tmp_path, keras, paddle):
+    keras.utils.set_random_seed(0)
+    options = {"weights": None, "input_shape": (64, 64, 3), "classes": 10}
+    source = randomised(keras.applications.DenseNet121(**options, classifier_activation=None))
+    target = paddle.vision.models.densenet121(num_classes=10)
+    target.eval()
+    error = error_of_port(tmp_path / "f", source, target, lambda x: target(paddle.to_tensor(x)))
+    assert error <= LIMIT
+
+
+@pytest.mark.exhaustive
+def test_keras_resnet_ports_into_transformers_whose_convolutions_have_no_bias(tmp_path, keras):
+    from transformers import ResNetConfig, ResNetModel
+
+    keras.utils.set_random_seed(0)
+    options = {"weights": None, "input_shape": (64, 64, 3), "include_top": False, "pooling": "avg"}
+    source = randomised(keras.applications.ResNet50(**options))
+    # Keras has the stride in a block's first convolution.
+    target = ResNetModel(ResNetConfig(downsample_in_bottleneck=True)).eval()
+
+    def run(images):
+        return target(torch.tensor(images)).pooler_output.flatten(1)
+
+    assert error_of_port(tmp_path / "f", source, target, run) <= LIMIT
