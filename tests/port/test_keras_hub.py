@@ -9,7 +9,7 @@ import torch
 
 import tlx_optim
 from tests.real_models.keras_hub_pairs import PAIRS, UNPAIRED, mistakes, text
-from tests.real_models.keras_hub_pairs.pair import LIMIT, difference
+from tests.real_models.keras_hub_pairs.pair import LIMIT, as_array, difference
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
@@ -28,7 +28,7 @@ def test_each_model_of_keras_hub_has_a_pair_or_a_reason():
     import keras_hub
 
     models = Path(keras_hub.__file__).parent / "src" / "models"
-    folders = {path.parent.name for path in models.glob("*/__init__.py")}
+    folders = {path.parent.name for path in models.glob("*/*.py")}
     paired = {architecture.folder for architecture in PAIRS.values()}
     assert sorted(folders - paired) == sorted(UNPAIRED)
 
@@ -84,16 +84,16 @@ def test_muon_keeps_its_loss_curve_with_an_untied_head(tmp_path, keras):
         losses = keras.ops.sparse_categorical_crossentropy(ids[:, 1:], logits[:, :-1], True)
         return keras.ops.mean(losses)
 
-    def train(optimizer, loss, model):
-        return [float(optimizer.minimize(loss, model)) for _ in range(5)]
+    def train(optimizer, loss):
+        return [as_array(optimizer.step(loss)) for _ in range(5)]
 
-    old, new = tlx_optim.Muon(0.01), tlx_optim.Muon()
-    train(old, source_loss, source)
+    old, new = tlx_optim.Muon(0.01, params=source), tlx_optim.Muon(params=target)
+    train(old, source_loss)
     tlx_optim.save(tmp_path / "run", old, source, probe=pair.source_probe())
     tlx_optim.load(tmp_path / "run", new, target, probe=pair.target_probe())
-    expected = train(old, source_loss, source)
+    expected = train(old, source_loss)
     assert expected[-1] < 0.9 * expected[0]
-    np.testing.assert_allclose(train(new, target_loss, target), expected, rtol=LIMIT)
+    np.testing.assert_allclose(train(new, target_loss), expected, rtol=LIMIT)
 
 
 def randomised(model):
@@ -110,7 +110,8 @@ def error_of_port(path, source, target, run):
     """Ports a Keras application into a model that `run` gives images with channels first."""
     probed, unseen = np.random.default_rng(0).normal(size=(2, 2, 64, 64, 3)).astype("float32")
     tlx_optim.save(path, None, source, probe=lambda: source(probed))
-    tlx_optim.load(path, None, target, probe=lambda: run(np.moveaxis(probed, -1, 1)))
+    # Keras's applications have an eps of 1.001e-5, and the others 1e-5.
+    tlx_optim.load(path, None, target, probe=lambda: run(np.moveaxis(probed, -1, 1)), allow=["eps"])
     return difference([source(unseen)], [run(np.moveaxis(unseen, -1, 1))])
 
 

@@ -129,39 +129,6 @@ def _in_vision_model(key):
     return key.replace("vision_tower.", "vision_tower.vision_model.")
 
 
-def _sam3_source(model, images, ids):
-    output = model(
-        channels_first(images), input_ids=ids.long(), attention_mask=torch.ones_like(ids)
-    )
-    masks = output.pred_masks.movedim(1, -1), output.semantic_seg.movedim(1, -1)
-    return output.pred_boxes, output.pred_logits, output.presence_logits, *masks
-
-
-def _sam3_target(model, images, ids):
-    no_box = {
-        "boxes": np.full((2, 1, 5), 0.5, "float32"),
-        "box_labels": np.full((2, 1), -10, "int32"),
-    }
-    prompts = token_inputs(model, ids) | no_box
-    output = model(prompts | {"pixel_values": images})
-    names = "pred_boxes", "pred_logits", "presence_logits", "pred_masks", "semantic_segs"
-    return tuple(output[name] for name in names)
-
-
-DETR = {"hidden_size": 16, "num_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
-SAM3 = {
-    "vision_config": {
-        "backbone_config": vision.PATCHES
-        | {"model_type": "sam3_vit_model", "image_size": 32, "pretrain_image_size": 16}
-        | {"window_size": 4, "global_attn_indexes": [1]},
-        "fpn_hidden_size": 16,
-    },
-    "text_config": text.ENCODER | {"hidden_act": "gelu"},
-    "geometry_encoder_config": DETR | {"roi_size": 3},
-    "detr_encoder_config": DETR,
-    "detr_decoder_config": DETR | {"num_queries": 5},
-    "mask_decoder_config": {"hidden_size": 16, "num_attention_heads": 2},
-}
 # 8 by 8 patches, which Gemma 3 pools into 4 tokens.
 GEMMA3_IMAGES = {
     "vision_config": vision.PATCHES | {"patch_size": 2, "vision_use_head": False},
@@ -236,16 +203,6 @@ PAIRS = {
         ),
         preset={"vocabulary_size": VOCABULARY},
         hub_key=_in_vision_model,
-    ),
-    "sam3": Architecture(
-        "sam3",
-        "Sam3Model",
-        SAM3,
-        Task(lambda rng: _captioned(rng, 32), _sam3_source, _sam3_target),
-        hub_config=lambda config: {"model_type": "sam3_video", "detector_config": config},
-        hub_key="detector_model.{}".format,
-        skip=("geometry_encoder*", "*.text_projection*"),
-        remark="Prompted by text. For boxes, transformers needs torchvision.",
     ),
     "siglip": Architecture("siglip", "SiglipModel", TOWERS, SIMILARITIES, _towers("SigLIP")),
     "t5gemma2": Architecture(

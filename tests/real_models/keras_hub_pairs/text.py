@@ -408,9 +408,15 @@ ENCODERS = {
         "xlnet",
         "XLNetModel",
         {"vocab_size": VOCABULARY, "d_model": WIDTH, "n_layer": 2, "n_head": 4, "d_inner": INNER},
-        SEQUENCE,
+        Task(
+            lambda rng: {"ids": tokens(rng)[:1], "segments": np.int32([[0] * 7 + [1] * 5])},
+            lambda model, ids, segments: model(ids.long(), token_type_ids=segments.long())[:1],
+            lambda model, ids, segments: (
+                model(token_inputs(model, ids) | {"segment_ids": segments}),
+            ),
+        ),
         by_hand("XLNetBackbone", HEADS),
-        skip=("mask_emb",),
+        remark="A batch of one, since keras-hub mixes up the positions of a larger one.",
     ),
 }
 

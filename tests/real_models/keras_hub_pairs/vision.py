@@ -174,6 +174,18 @@ def _sam(hub):
     return hub.models.SAMImageSegmenter(hub.models.SAMBackbone(_sam_encoder(hub), prompts, masks))
 
 
+SAM3 = {"window_size": 4, "global_attn_indexes": [1]}
+
+
+def _sam3_encoder(hub):
+    sizes = ENCODER | SAM3 | {"image_shape": (32, 32, 3), "pretrain_image_shape": (16, 16, 3)}
+    encoder = hub.layers.SAM3VisionEncoder(
+        **sizes, fpn_hidden_dim=16, fpn_scale_factors=[4.0, 2.0, 1.0, 0.5], rope_theta=1e4
+    )
+    encoder.build((None, 32, 32, 3))
+    return encoder
+
+
 def _sigmoid(x):
     import keras
 
@@ -343,10 +355,30 @@ PAIRS = {
                 "mlp_dim": 24,
                 "num_attention_heads": 2,
                 "iou_head_hidden_dim": 12,
+                "layer_norm_eps": 1e-5,
             },
         },
         Task(_sam_batch, _sam_source, _sam_target),
         _sam,
+    ),
+    "sam3_vision_model": Architecture(
+        "sam3",
+        "Sam3VisionModel",
+        {
+            "backbone_config": PATCHES
+            | SAM3
+            | {"model_type": "sam3_vit_model", "image_size": 32, "pretrain_image_size": 16},
+            "fpn_hidden_size": 16,
+        },
+        Task(
+            lambda rng: {"images": pictures(rng, 32)},
+            lambda model, images: tuple(
+                x.movedim(1, -1) for x in model(channels_first(images)).fpn_hidden_states
+            ),
+            lambda model, images: tuple(model(images)[0]),
+        ),
+        _sam3_encoder,
+        remark="Only SAM 3's image encoder. For the whole, transformers needs torchvision.",
     ),
     "sam_vision_model": Architecture(
         "vit_det",
