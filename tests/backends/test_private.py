@@ -44,6 +44,13 @@ _mindspore, _in_mindspore = modules("mindspore")
 # torch
 
 
+def test_torch_swaps_memory(torch, in_torch):
+    weight = torch.nn.Parameter(torch.empty(2, device="meta"))
+    in_torch.swap_memory(weight, torch.ones(2, requires_grad=True))
+    weight.sum().backward()
+    assert type(weight) is torch.nn.Parameter and weight.tolist() == weight.grad.tolist() == [1, 1]
+
+
 def test_torch_tensors(torch, in_torch):
     x = torch.zeros(4)
     before = in_torch.version_of(x)

@@ -124,7 +124,7 @@ def test_foreign_files_are_refused(path):
     ]:
         path.write_bytes(data)
         assert_refused(path, message)
-    assert_refused(path.parent, "not a regular file")
+    assert_refused(path.parent, "not a safetensors file")  # It is the only file in its folder.
     with pytest.raises(FileNotFoundError):
         tlx_optim.load(path.parent / "nothing", *make_run(0))
 

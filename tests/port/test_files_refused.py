@@ -76,7 +76,7 @@ def test_a_file_of_something_else(content, message, tmp_path):
 
 
 def test_folders_and_other_archives(tmp_path):
-    assert_refused(tmp_path, "a folder")
+    assert_refused(tmp_path, "the folder has no file of weights")
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("notes.txt", "text")
     assert_refused(tmp_path / "a.zip", "a zip archive, but not")

@@ -198,9 +198,7 @@ def test_a_file_with_spectral_norm_finds_its_bias(paddle, tmp_path):
 
 def test_a_model_without_values_is_told_how_to_get_them(port, tmp_path, paddle):
     source, target = nn.Linear(4, 3), nn.Linear(4, 3, device="meta")
-    refused("to_empty", port, source, target)
     refused("to_empty", tlx_optim.export, tmp_path / "a.pt", target)
-    refused("to_empty", port, *(nn.BatchNorm1d(3, affine=False, device=x) for x in ("cpu", "meta")))
     port(source, target.to_empty(device="cpu"))
     assert_agree(target, source)
     with paddle.LazyGuard():

@@ -1,6 +1,6 @@
 """The tensors of a model, dict or list, described as a checkpoint describes them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,9 +12,10 @@ from tlx_optim.checkpoint.entry import Entry, declare
 from tlx_optim.checkpoint.metadata import Json, Metadata
 from tlx_optim.common.aliases import Param, Tensor, WeightSource
 from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.text import listed
 from tlx_optim.interface import precision
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.models import HALF, Models, Unstacked
+from tlx_optim.interface.models import HALF, Members, Models, Unstacked
 from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
 from tlx_optim.layers.description import ModelTensor, check_described
 from tlx_optim.layers.layout import Layout, Sizes
@@ -48,12 +49,48 @@ class Contents:
         return self.backend.unwrap(self.params[entry.name])
 
     def read(self, entry: Entry) -> np.ndarray:
+        if reason := self.models.why_empty(self.tensor(entry)):
+            raise ValueError(f"{entry.name!r} {reason}")
         return self.backend.to_numpy(self.tensor(entry))
 
     def write(self, entry: Entry, value: np.ndarray) -> None:
-        self.backend.write(self.tensor(entry), np.asarray(value, order="C"))
+        with self._writing(entry) as tensor:
+            self.backend.write(tensor, np.asarray(value))
+
+    def write_members(self, entry: Entry, axes: Sizes, members: Members) -> None:
+        """Writes a stack along `axes` from all its members, and holds few of them at a time."""
+        with self._writing(entry) as tensor:
+            self.models.write_members(tensor, axes, members)
+
+    @contextmanager
+    def _writing(self, entry: Entry) -> Iterator[Tensor]:
+        if self.is_empty(entry):
+            self.models.allocate(self.tensor(entry))
+        yield self.tensor(entry)
         if entry.owner_name in self.owners:
             self.models.refresh(self.owners[entry.owner_name])
+
+    def is_empty(self, entry: Entry) -> bool:
+        """Returns whether a tensor has no values yet, as in an abstract or a meta model."""
+        return self.models.why_empty(self.tensor(entry)) is not None
+
+    def check_filled(self, written: Collection[str]) -> None:
+        """Raises a ValueError if the model would be partly empty with these tensors written."""
+        empty = [entry for entry in self.entries if self.is_empty(entry)]
+        left = [x.name for x in empty if not (x.name in written or x.is_optional)]
+        if empty and self.container == "model":
+            left += self.models.empty_constants(self.model)
+        if left:
+            raise ValueError(
+                f"the model's {listed(left)} would be left with no values, as they do not come "
+                f"from the file. {self.models.how_to_fill}"
+            )
+
+    def start_counts(self) -> None:
+        """Gives 0 to each batch norm's count of batches that is still empty."""
+        for entry in self.entries:
+            if entry.is_optional and self.is_empty(entry):
+                self.write(entry, np.zeros(entry.model_shape, entry.dtype))
 
     @contextmanager
     def in_float32(self) -> Iterator["Contents"]:
@@ -99,9 +136,16 @@ def _widened(entry: Entry) -> Entry:
 
 
 def contents_of(
-    model: WeightSource, layouts: Mapping[str, Layout] | None, models: Models | None = None
+    model: WeightSource,
+    layouts: Mapping[str, Layout] | None,
+    models: Models | None = None,
+    *,
+    to_fill: bool = False,
 ) -> Contents:
-    """Describes a model, dict or list. `models` describes it in place of its own backend."""
+    """Describes a model, dict or list. `models` describes it in place of its own backend.
+
+    With `to_fill`, tensors may have no values yet. Call `check_filled` before writing them.
+    """
     container, described = ("model", models.describe(model)) if models else _describe(model)
     if not described:
         raise ValueError(f"the {container} has no weights")
@@ -116,7 +160,7 @@ def contents_of(
         if item.name in params:
             raise ValueError(f"two tensors of the model are named {item.name!r}")
         params[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
-        if reason := models.why_empty(tensor):
+        if reason := models.why_unfillable(tensor) if to_fill else models.why_empty(tensor):
             raise ValueError(f"{item.name!r} {reason}")
         dtypes.append(backend.dtype(tensor))
         if dtypes[-1] not in CODES:

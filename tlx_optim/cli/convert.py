@@ -8,7 +8,7 @@ from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.port.allow import check_allowed, checked_allow
 from tlx_optim.port.files import foreign, writing
 from tlx_optim.port.files.origin import NEEDS_SOURCE, UNKNOWN
-from tlx_optim.port.files.reading import describe, failing_as, framework_name, open_file
+from tlx_optim.port.files.reading import describe, failing_as, file_at, framework_name, open_file
 from tlx_optim.port.files.stored import Stored
 
 
@@ -23,7 +23,7 @@ def convert(
             file = describe(opened, source)
         framework = file.metadata.framework
         with failing_as(f"cannot convert {str(path)!r} to {str(out)!r}"):
-            if out.exists() and out.samefile(path):
+            if out.exists() and out.samefile(file_at(path)):
                 raise ValueError("they are the same file")
             if (
                 out.exists()

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import wraps
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.layers.description import ModelTensor, Walker
 from tlx_optim.layers.layer_settings import Layer
@@ -27,6 +29,8 @@ Before = Callable[[Sequence[Tensor]], None]
 After = Callable[[Tensor], None]
 #: Takes the function in which a layer computes, and returns the one to call in its place.
 CallWrapper = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+#: The members of a stack, each after its index along the stack's axes.
+Members = Iterable[tuple[Sizes, np.ndarray]]
 #: By the path of each layer's group in a file: the layer's name, and its tensors by their keys.
 FilePlaces = tuple[dict[tuple[str, ...], str], dict[tuple[str, ...], dict[str, Param]]]
 
@@ -74,6 +78,8 @@ class Models(Walker):
     half_dtypes: ClassVar[Sequence[tuple[object, object]]] = ()
     #: Whether a block of code can make a float32 model compute in half precision.
     has_autocast: ClassVar[bool] = False
+    #: How the user gives values to the empty tensors that a load does not fill.
+    how_to_fill: ClassVar[str] = ""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -107,6 +113,26 @@ class Models(Walker):
     def why_empty(self, tensor: Tensor) -> str | None:
         """For a tensor that has a shape but no memory yet, returns what to tell the user."""
         return None
+
+    def why_unfillable(self, tensor: Tensor) -> str | None:
+        """The same, but None for an empty tensor that `allocate` can make ready for a write."""
+        return self.why_empty(tensor)
+
+    def allocate(self, tensor: Tensor) -> None:
+        """Makes an empty tensor ready to be written. It stays the same object."""
+        raise NotImplementedError
+
+    def empty_constants(self, model: Layer) -> list[str]:
+        """Returns the names of what a model needs values for, and no file holds."""
+        return []
+
+    def write_members(self, tensor: Tensor, axes: Sizes, members: Members) -> None:
+        """Overwrites a stack along `axes`. `members` has each of them once."""
+        dtype = self.backend.dtype(tensor).replace("bfloat16", "float32")
+        whole = np.empty(self.backend.shape(tensor), dtype)
+        for index, member in members:
+            np.moveaxis(whole, axes, range(len(axes)))[index] = member
+        self.backend.write(tensor, whole)
 
     def keys(self, item: ModelTensor) -> Sequence[str]:
         """Returns the names under which the framework's own files hold a tensor."""

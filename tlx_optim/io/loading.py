@@ -57,7 +57,7 @@ def load(
 
     Args:
         path: A file of `save`; or weights as safetensors, or as PyTorch, Paddle, MindSpore, Keras
-            or TensorLayerX writes them. Its content tells which.
+            or TensorLayerX writes them. Its content tells which. A model's folder will do too.
         optimizer: One of the saved class, in any form that `save` takes. It gets the file's
             hyperparameters and state. With None only the model is restored: for a schedule-free
             run, that is the average.
@@ -97,7 +97,7 @@ def load(
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
     optimizer_of = optimizer_state.our_optimizer(optimizer)
     names, patterns, allow = checked_names(names), checked_skip(skip), checked_allow(allow)
-    contents = _writable(contents_of(model, layouts))
+    contents = _writable(contents_of(model, layouts, to_fill=probe is None))
     _refuse_averaged(contents)
     optimizer = optimizer_of(contents)
     tolerance = _checked(tolerance)
@@ -122,6 +122,7 @@ def load(
                 file, contents, names, patterns, prober, tolerance, with_state=optimizer is not None
             )
             mapping.check(file)
+            contents.check_filled(mapping.written)
             if prober is None:  # A probe has verified it already. It takes long, so it comes last.
                 file.verify()
             # A probe saw the training point, so the average takes its place only after matching.
@@ -137,7 +138,7 @@ def load(
             read = final.tensor if optimizer is None else partial(with_residual, file)
             for entry in mapping.entries:
                 if entry.step and (entry.is_rounded or final is not file):
-                    entry.value(read, contents.read)  # An overflow must show before any write.
+                    entry.check_rounding(read, contents.read)  # It must show before any write.
         for warning in file.warnings:
             warn(printable(warning))
         pinned_before = _pinned_groups(optimizer)
@@ -257,7 +258,8 @@ def _write(
                     # A value that changes its dtype is rounded from the optimizer's exact one.
                     is_exact = commit is not None and entry.is_rounded
                     read = partial(with_residual, file) if is_exact else file.tensor
-                    contents.write(entry.target, entry.value(read, contents.read))
+                    entry.write(contents, read)
+            contents.start_counts()
             if commit is not None:
                 commit()
         except (OSError, ValueError) as error:
@@ -293,7 +295,8 @@ def _writable(contents: Contents) -> Contents:
     """Returns `contents`, or raises a ValueError if one of its weights cannot be written."""
     for entry in contents.entries:
         # A model's buffers can be written, though they need not be fit to be weights.
-        fault = not entry.buffer and contents.backend.weight_fault(contents.tensor(entry))
+        is_weight = not (entry.buffer or contents.is_empty(entry))
+        fault = is_weight and contents.backend.weight_fault(contents.tensor(entry))
         if fault:
             raise ValueError(f"cannot load into {entry.name!r}: it {fault}")
     return contents

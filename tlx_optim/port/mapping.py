@@ -4,11 +4,14 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
+from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.text import listed
+from tlx_optim.layers.layout import Sizes
 from tlx_optim.port import lora, settings, steps
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.conversion import Conversion, convert, is_unchanged
@@ -50,6 +53,31 @@ class MappingEntry:
         if self.step is None or not self.is_rounded:
             return value
         return steps.retyped(value, steps.sources_of(self.step)[0], self.target)
+
+    def write(self, contents: Contents, read: Reader) -> None:
+        """Gives the model its tensor; a stack member by member, where the step allows that."""
+        axes, members = self._members
+        if not axes:
+            contents.write(self.target, self.value(read, contents.read))
+            return
+        values = ((index, member.value(read)) for index, member in members.items())
+        contents.write_members(self.target, axes, values)
+
+    def check_rounding(self, read: Reader, own: Reader | None = None) -> None:
+        """Raises a ValueError if some value does not fit the target's dtype."""
+        for member in self._members[1].values():
+            member.value(read, own)
+
+    @cached_property
+    def _members(self) -> tuple[Sizes, dict[Sizes, "MappingEntry"]]:
+        """The most axes along which the tensor can be made in parts, and the entries of those."""
+        assert self.step is not None
+        # Experts in one tensor are a stack too, though no layer says so.
+        stack = self.target.stack or ((0,) if len(self.target.model_shape) > 2 else ())
+        for count in range(len(stack), 0, -1):
+            if found := steps.by_member(self.step, stack[:count]):
+                return stack[:count], {i: MappingEntry(self.target, x) for i, x in found.items()}
+        return (), {(): MappingEntry(self.target, self.step)}
 
     def state(self, read: Reader) -> np.ndarray:
         """Returns a slot or the gradient of the model's tensor, if `read` reads the file's."""
@@ -127,6 +155,12 @@ class Matching:
     @property
     def matches(self) -> list[Conversion]:
         return [match for entry in self.entries for match in entry.matches]
+
+    @property
+    def written(self) -> set[str]:
+        """The names of the model's tensors that get all their values from the file."""
+        whole = (x for x in self.entries if not (isinstance(x.step, Join) and x.step.rest))
+        return {entry.target.name for entry in whole if entry.step}
 
     def check(self, file: WeightFile) -> None:
         """Raises a ValueError unless the model can compute what the saved one did."""

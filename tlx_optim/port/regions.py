@@ -6,6 +6,7 @@ to regions of others. Swapping the two regions of each copy undoes it.
 
 import math
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,29 @@ class Region(NamedTuple):
         width = math.prod(row_shape)
         axes = tuple(axis._replace(stride=axis.stride * width) for axis in self.axes)
         return Region(self.start * width, axes + Region.whole(row_shape).axes)
+
+    def in_member(self, shape: Sizes, stack_axes: Sizes) -> "tuple[Sizes, Region] | None":
+        """Returns which member of a stack of `shape` holds this region, and where in that it is.
+
+        Returns None if the region is not within one member.
+        """
+        # A region may run across neighbouring axes of a member, so those count as one.
+        runs = [list(x) for _, x in groupby(range(len(shape)), lambda x: x in stack_axes and ~x)]
+        sizes = [math.prod(shape[axis] for axis in run) for run in runs]
+        is_stack = np.array([run[0] in stack_axes for run in runs])
+        steps = [axis.stride if axis.size > 1 else 0 for axis in self.axes]
+        if not self.size or max(self.start, *map(abs, steps), 0) >= math.prod(shape):
+            return None
+        first = np.array(np.unravel_index(self.start, sizes))
+        moves = [np.sign(step) * np.array(np.unravel_index(abs(step), sizes)) for step in steps]
+        spans = [move * (axis.size - 1) for move, axis in zip(moves, self.axes)]
+        least, most = (first + sum(edge(x, 0) for x in spans) for edge in (np.minimum, np.maximum))
+        if (least < 0).any() or (most >= sizes).any() or (least != most)[is_stack].any():
+            return None
+        inner = np.where(is_stack, 1, sizes)
+        strides = np.where(is_stack, 0, inner.prod() // inner.cumprod())
+        axes = (axis._replace(stride=int(move @ strides)) for axis, move in zip(self.axes, moves))
+        return tuple(first[is_stack].tolist()), Region(int(first @ strides), tuple(axes))
 
     def view(self, array: np.ndarray) -> np.ndarray:
         """Returns the region of an array in C order, with no copy. NumPy checks the bounds."""

@@ -10,6 +10,7 @@ of its own kernel:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -201,6 +202,29 @@ def does_arithmetic(step: Step) -> bool:
     """Returns whether `step` computes new values, which must then be rounded."""
     computes = isinstance(step, Shift | Add | MergeAdapter)
     return computes or any(map(does_arithmetic, inputs_of(step)))
+
+
+def by_member(step: Step, axes: Sizes) -> dict[Sizes, Step] | None:
+    """Returns the step that makes each member of a stack along `axes`, by the member's index.
+
+    Returns None unless each member is assembled from tensors that no other member needs.
+    """
+    if not isinstance(step, Assemble):
+        return None
+    copies: dict[Sizes, list[Copy]] = {}
+    users: dict[str, Sizes] = {}
+    for copy in step.copies:
+        found = copy.placed.in_member(step.shape, axes)
+        if found is None:
+            return None
+        index, placed = found
+        if any(users.setdefault(x.name, index) != index for x in sources_of(copy.source)):
+            return None
+        copies.setdefault(index, []).append(copy._replace(placed=placed))
+    if len(copies) < math.prod(step.shape[axis] for axis in axes):
+        return None
+    shape = tuple(size for axis, size in enumerate(step.shape) if axis not in axes)
+    return {index: Assemble(tuple(each), shape) for index, each in copies.items()}
 
 
 def concatenated(sources: Sequence[Step]) -> Step:

@@ -113,10 +113,18 @@ class JaxBackend(JaxAutodiff, JaxNorms):
         variables.set_value(target, value)
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
-        value: Any = np.array(array, jnp.dtype(target.dtype))
-        if not isinstance(target, variables.WideVariable):
-            with self.updating():
-                value = jax.device_put(value, sharding_of(target))
+        def part(index: Any = ...) -> np.ndarray:
+            # A copy, since on a CPU the device may go on using it.
+            return np.array(np.asarray(array)[index], jnp.dtype(target.dtype), order="C")
+
+        sharding = sharding_of(target)
+        with self.updating():
+            if isinstance(target, variables.WideVariable):
+                value: Any = part()
+            elif sharding is None:
+                value = jax.device_put(part())
+            else:
+                value = jax.make_array_from_callback(np.shape(array), sharding, part)
         variables.set_value(target, value)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from tlx_optim.backends.jax import flax_stacks, private, traces
+from tlx_optim.backends.jax import filling, flax_stacks, private, traces
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import After, Before, CallWrapper, Unstacked
+from tlx_optim.interface.models import After, Before, CallWrapper, Members, Unstacked
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.flax import FLAX
 from tlx_optim.layers.view import View
@@ -46,6 +47,10 @@ class FlaxModels(JaxModels):
         ),
         *((x.dtype, jnp.float32.dtype) for x in (jnp.bfloat16, jnp.float16)),
     )
+    how_to_fill = (
+        "Give them values first. For random keys and caches, if make() builds the model: "
+        "nnx.update(model, nnx.jit(lambda: nnx.state(make(), nnx.Any(nnx.RngState, nnx.Cache)))())"
+    )
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         return ((name, x) for name, x in _members(layer) if isinstance(x, nnx.Pytree))
@@ -55,6 +60,33 @@ class FlaxModels(JaxModels):
             is_learnt = isinstance(member, nnx.Variable) and not is_transient(member)
             if is_learnt and member.get_raw_value() is not None:
                 yield name, member, not isinstance(member, nnx.Param)
+
+    def why_empty(self, tensor: Tensor) -> str | None:
+        if not _is_abstract(tensor):
+            return None
+        return "has a shape and no values, as from eval_shape. Load a file into it without a probe"
+
+    def why_unfillable(self, tensor: Tensor) -> str | None:
+        sharding = _planned_sharding(tensor) if _is_abstract(tensor) else None
+        if isinstance(sharding, jax.P):
+            return f"is to be sharded as {sharding}: load it inside `with jax.set_mesh(mesh):`"
+        return None
+
+    def allocate(self, tensor: Tensor) -> None:
+        sharding = _planned_sharding(tensor)
+        tensor.set_raw_value(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype, sharding=sharding))
+
+    def empty_constants(self, model: Layer) -> list[str]:
+        return [
+            dotted(name, own)
+            for name, layer in self.layers(model).items()
+            for own, member in _members(layer)
+            if _is_abstract(member)
+            and (is_transient(member) or not isinstance(member, nnx.Variable))
+        ]
+
+    def write_members(self, tensor: Tensor, axes: Sizes, members: Members) -> None:
+        filling.write_members(tensor, axes, members)
 
     def unstacked(self, model: Layer, described: Sequence[ModelTensor]) -> Unstacked | None:
         stacks = flax_stacks.stack_axes(described, self.layers(model))
@@ -155,6 +187,34 @@ class FlaxModels(JaxModels):
 
         watched.watches = cls  # type: ignore[attr-defined]
         return watched
+
+
+def _is_abstract(value: object) -> bool:
+    """`eval_shape` leaves a tracer where a module holds an array outside any variable."""
+    if isinstance(value, nnx.Variable):
+        return isinstance(value.get_raw_value(), jax.ShapeDtypeStruct)
+    return isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
+
+
+def _planned_sharding(variable: nnx.Variable) -> jax.sharding.Sharding | jax.P | None:
+    """Returns an abstract variable's sharding, or only its spec if no mesh of devices fits that."""
+    given = variable.get_raw_value().sharding
+    if given is not None and not isinstance(
+        getattr(given, "mesh", None), jax.sharding.AbstractMesh
+    ):
+        return given
+    spec = (
+        given.spec
+        if given and any(given.spec)
+        else nnx.get_partition_spec(variable).get_raw_value()
+    )
+    needed = set(jax.tree.leaves(tuple(spec))) | set(given.mesh.axis_names if given else ())
+    if not needed:
+        return None
+    for mesh in variable.get_metadata().get("mesh"), jax.sharding.get_mesh():
+        if isinstance(mesh, jax.sharding.Mesh) and needed <= set(mesh.axis_names):
+            return jax.NamedSharding(mesh, spec)
+    return spec
 
 
 def _members(layer: Layer) -> Iterator[tuple[str, Layer]]:

@@ -76,7 +76,8 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
             self._fill(target, array.item())
             return
         # A view of the array where torch allows one: the array may be a whole embedding table.
-        source = torch.from_numpy(np.require(array, requirements=["C", "W"]))
+        is_viewable = array.flags.writeable and min(array.strides, default=0) >= 0
+        source = torch.from_numpy(array if is_viewable else np.array(array))
         with self.updating():
             if shards.is_sharded(target):
                 shards.write(target, source)

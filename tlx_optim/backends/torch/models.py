@@ -9,10 +9,11 @@ from torch import nn
 from tlx_optim.backends.torch import private, shards
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import After, Before, Models
+from tlx_optim.interface.models import After, Before, Members, Models
 from tlx_optim.layers.description import TORCH_WRAPPED, Description, ModelTensor
 from tlx_optim.layers.layer_settings import Layer
-from tlx_optim.layers.roles import WEIGHT
+from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.roles import WEIGHT, dotted
 from tlx_optim.layers.tables.torch import CONV1D, TORCH
 from tlx_optim.layers.view import View
 from tlx_optim.layers.viewing import ModelFacts
@@ -26,6 +27,10 @@ class TorchModels(Models):
     chain_type = nn.Sequential
     half_dtypes = (torch.bfloat16, torch.float32), (torch.float16, torch.float32)
     has_autocast = True
+    how_to_fill = (
+        "Make their layers again outside the meta device first, as in "
+        "model.rope = type(model.rope)(config)"
+    )
 
     def describe(self, model: Layer) -> list[ModelTensor]:
         shards.reshard(model)
@@ -67,9 +72,40 @@ class TorchModels(Models):
         if not tensor.is_meta:
             return None
         return (
-            'is on the meta device, which holds no values. Call model.to_empty(device="cpu") '
-            "first. Then tie any tied weights again, and fill any buffers that are not persistent"
+            "is on the meta device, which holds no values. Load a file into it without a probe. Or "
+            'call model.to_empty(device="cpu"), tie any tied weights again, and fill any buffers '
+            "that are not persistent"
         )
+
+    def why_unfillable(self, tensor: Tensor) -> str | None:
+        # A subclass, such as a sharded tensor, keeps its memory in its own way.
+        return None if type(tensor) in (nn.Parameter, torch.Tensor) else self.why_empty(tensor)
+
+    def allocate(self, tensor: Tensor) -> None:
+        device = torch.get_default_device()
+        with torch.inference_mode(False):
+            new = torch.empty_like(tensor, device="cpu" if device.type == "meta" else device)
+            private.swap_memory(tensor, new.requires_grad_(tensor.requires_grad))
+
+    def empty_constants(self, model: Layer) -> list[str]:
+        found = []
+        for name, layer in self.layers(model).items():
+            saved = {id(tensor) for _, tensor, _ in self.tensors(layer)}
+            for own, value in [*layer.named_buffers(recurse=False), *vars(layer).items()]:
+                # `weight_norm`, `spectral_norm` and pruning make the weight anew in each call.
+                is_derived = hasattr(layer, f"{own}_g") or hasattr(layer, f"{own}_orig")
+                is_meta = isinstance(value, torch.Tensor) and value.is_meta
+                if is_meta and id(value) not in saved and not is_derived:
+                    found.append(dotted(name, own))
+        return found
+
+    def write_members(self, tensor: Tensor, axes: Sizes, members: Members) -> None:
+        if shards.is_sharded(tensor):
+            super().write_members(tensor, axes, members)
+            return
+        stack = tensor.detach().movedim(axes, tuple(range(len(axes))))
+        for index, member in members:
+            self.backend.write(stack[index], member)
 
     def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
         views = super().views(model, described)

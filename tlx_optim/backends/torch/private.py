@@ -38,6 +38,8 @@ is_zero_tensor = torch.Tensor._is_zerotensor
 sparse_values = torch.Tensor._values
 #: The address of a storage's C++ object.
 storage_object = attrgetter("_cdata")
+#: Two tensors trade all but their Python objects. `swap_tensors` refuses one that is weakly held.
+swap_memory = torch._C._swap_tensor_impl
 
 
 def traits_guard(tensors: Sequence[Tensor]) -> Callable[..., bool] | None:

@@ -13,27 +13,35 @@ from tlx_optim.interface.registry import canonical_name
 from tlx_optim.port.files import foreign
 from tlx_optim.port.files.origin import check_source
 from tlx_optim.port.files.stored import Refusal, Stored, WeightFile, check_dtype
-from tlx_optim.port.formats import detection
+from tlx_optim.port.formats import detection, folder
 from tlx_optim.port.probe.comparison import PortError
 
 
 @contextmanager
 def open_file(path: Path) -> Iterator[Checkpoint | Stored]:
-    """Opens a checkpoint, or else another tool's file, whose arrays are not yet described."""
+    """Opens a checkpoint, or else another tool's file, whose arrays are not yet described.
+
+    `path` may also be the folder that holds it.
+    """
     if not path.exists() and len(path.parts) == 2 and not path.parent.exists():
-        hint = "No such file. For a model on the hub, pass the path that hf_hub_download gives"
+        hint = "No such file. For a model on the hub, pass the path that snapshot_download gives"
         raise FileNotFoundError(errno.ENOENT, hint, str(path))
-    if path.is_dir():
-        found = [
-            x.name for pattern in ("*.index.json", "*.safetensors") for x in path.glob(pattern)
-        ]
-        raise ValueError(
-            f"cannot read {str(path)!r}: it is not a regular file, but a folder. Name the file of "
-            "weights in it, or the index of its shards"
-            + "".join(f", such as {name!r}" for name in found[:1])
-        )
-    with open_if_ours(path) as checkpoint, ExitStack() as stack:
-        yield checkpoint or _open_foreign(path, stack)
+    with failing_as(f"cannot read {str(path)!r}"):
+        file = file_at(path)
+    with open_if_ours(file) as checkpoint, ExitStack() as stack:
+        if checkpoint:
+            yield checkpoint
+            return
+        stored = replace(_open_foreign(file, stack), path=file)
+        if path.is_dir():
+            implied = "torch" if folder.is_of_transformers(file) else None
+            stored = replace(stored, folder=path, framework=stored.framework or implied)
+        yield stored
+
+
+def file_at(path: Path) -> Path:
+    """Returns `path`, or for a folder the file of its weights or the index of their shards."""
+    return folder.weights_in(path) if path.is_dir() else path
 
 
 def _open_foreign(path: Path, stack: ExitStack) -> Stored:

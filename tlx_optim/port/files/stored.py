@@ -34,6 +34,8 @@ class Array(container.LazyArray):
     made: int | None = None
     #: The places of the parts of its key that are no more than a position in the model.
     chained: tuple[int, ...] = ()
+    #: Which of `Stored.shards` holds it.
+    shard: Path | None = None
 
 
 @dataclass
@@ -51,6 +53,10 @@ class Stored:
     check: Callable[[], None] = lambda: None
     #: For an index of shards: the files that hold the arrays.
     shards: Sequence[Path] = ()
+    #: The file that was opened, which may be such an index.
+    path: Path | None = None
+    #: The folder that holds it, if that is what the user named.
+    folder: Path | None = None
 
 
 @dataclass(frozen=True)

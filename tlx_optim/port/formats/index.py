@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from tlx_optim.common.text import listed
@@ -40,7 +41,10 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
         for shard in shards.values():
             shard.check()
 
-    arrays = {key: shards[name].arrays[key] for key, name in places.items()}
+    arrays = {
+        key: replace(shards[name].arrays[key], shard=path.parent / name)
+        for key, name in places.items()
+    }
     warnings = [warning for shard in shards.values() for warning in shard.warnings]
     paths = [path.parent / name for name in names]
     return Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check, paths)

@@ -1,0 +1,51 @@
+"""Fills a large array member by member, with no whole copy on the host or on any device."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tlx_optim.backends.jax.variables import set_value, sharding_of
+from tlx_optim.common.aliases import Tensor, Weight
+from tlx_optim.layers.layout import Sizes
+
+
+def write_members(target: Weight, axes: Sizes, members: Iterable[tuple[Sizes, np.ndarray]]) -> None:
+    """Each device gets a new block of a Flax variable's stack, which is updated in place."""
+    shape, dtype, sharding = tuple(target.shape), jnp.dtype(target.dtype), sharding_of(target)
+    everything = {None: (slice(None),) * len(shape)}
+    places = sharding.addressable_devices_indices_map(shape) if sharding else everything
+    ranges = {x: [range(n)[cut] for n, cut in zip(shape, cuts)] for x, cuts in places.items()}
+    # On a CPU, XLA would update bfloat16 in a float32 copy of the whole block.
+    held = jnp.dtype("uint16") if dtype == jnp.bfloat16 else dtype
+    # The old values go first, so that the devices never hold the stack twice.
+    target.set_raw_value(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
+    # Each block is an array of one device, which a mesh would not allow.
+    with jax.set_mesh(None), jax.enable_x64(True):
+        blocks = {x: jnp.zeros(list(map(len, ranges[x])), held, device=x) for x in places}
+        for index, member in members:
+            whole = np.expand_dims(member, axes)
+            for device, spans in ranges.items():
+                if all(place in spans[axis] for axis, place in zip(axes, index)):
+                    start, cuts = [0] * len(shape), list(places[device])
+                    for axis, place in zip(axes, index):
+                        start[axis], cuts[axis] = place - spans[axis].start, slice(None)
+                    part = np.ascontiguousarray(whole[tuple(cuts)], dtype).view(held)
+                    # Without the wait, every member would stay in the queue.
+                    blocks[device] = _put(blocks[device], part, start).block_until_ready()
+        arrays = [_viewed(blocks.pop(device), dtype).block_until_ready() for device in places]
+        if sharding:
+            arrays = [jax.make_array_from_single_device_arrays(shape, sharding, arrays)]
+    set_value(target, arrays[0])
+
+
+@partial(jax.jit, donate_argnums=0)
+def _put(block: Tensor, part: Tensor, start: list[int]) -> Tensor:
+    return jax.lax.dynamic_update_slice(block, part, start)
+
+
+@partial(jax.jit, donate_argnums=0, static_argnums=1)
+def _viewed(block: Tensor, dtype: np.dtype) -> Tensor:
+    return block.view(dtype)
