@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,13 +19,11 @@ def write_members(target: Weight, axes: Sizes, members: Iterable[tuple[Sizes, np
     everything = {None: (slice(None),) * len(shape)}
     places = sharding.addressable_devices_indices_map(shape) if sharding else everything
     ranges = {x: [range(n)[cut] for n, cut in zip(shape, cuts)] for x, cuts in places.items()}
-    # On a CPU, XLA would update bfloat16 in a float32 copy of the whole block.
-    held = jnp.dtype("uint16") if dtype == jnp.bfloat16 else dtype
     # The old values go first, so that the devices never hold the stack twice.
     target.set_raw_value(jax.ShapeDtypeStruct(shape, dtype, sharding=sharding))
     # Each block is an array of one device, which a mesh would not allow.
     with jax.set_mesh(None), jax.enable_x64(True):
-        blocks = {x: jnp.zeros(list(map(len, ranges[x])), held, device=x) for x in places}
+        blocks = {x: _zeros(list(map(len, ranges[x])), dtype, x) for x in places}
         for index, member in members:
             whole = np.expand_dims(member, axes)
             for device, spans in ranges.items():
@@ -32,10 +31,10 @@ def write_members(target: Weight, axes: Sizes, members: Iterable[tuple[Sizes, np
                     start, cuts = [0] * len(shape), list(places[device])
                     for axis, place in zip(axes, index):
                         start[axis], cuts[axis] = place - spans[axis].start, slice(None)
-                    part = np.ascontiguousarray(whole[tuple(cuts)], dtype).view(held)
+                    part = np.ascontiguousarray(whole[tuple(cuts)], dtype)
                     # Without the wait, every member would stay in the queue.
                     blocks[device] = _put(blocks[device], part, start).block_until_ready()
-        arrays = [_viewed(blocks.pop(device), dtype).block_until_ready() for device in places]
+        arrays = list(blocks.values())
         if sharding:
             arrays = [jax.make_array_from_single_device_arrays(shape, sharding, arrays)]
     set_value(target, arrays[0])
@@ -46,6 +45,6 @@ def _put(block: Tensor, part: Tensor, start: list[int]) -> Tensor:
     return jax.lax.dynamic_update_slice(block, part, start)
 
 
-@partial(jax.jit, donate_argnums=0, static_argnums=1)
-def _viewed(block: Tensor, dtype: np.dtype) -> Tensor:
-    return block.view(dtype)
+def _zeros(shape: list[int], dtype: np.dtype, device: Any) -> Tensor:
+    with jax.default_device(device):  # Or else they are made on the first device, and copied.
+        return jnp.zeros(shape, dtype, device=device)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tlx_optim.checkpoint.entry import Entry
@@ -113,6 +113,13 @@ class Inference:
                 if fused.kind == "dense" and roles[0].layout.axes == TRANSPOSED.axes:
                     self._check_for_compat(key)
         self._layers = self._plain_layers()
+        self._weights_by_size: dict[int, list[Piece]] = defaultdict(list)
+        for piece in self._weights:
+            self._weights_by_size[math.prod(piece.shape)].append(piece)
+        self._layers_by_shape: dict[Sizes, list[_PlainLayer]] = defaultdict(list)
+        for layer in self._layers:
+            self._layers_by_shape[layer.shape].append(layer)
+        self._by_shape: dict[Hashable, dict[str, Reading]] = {}
         for layer in self._layers:
             self._describe(layer, self._choice(layer))
 
@@ -188,18 +195,22 @@ class Inference:
         found = _fitting(layer, namesake) if namesake else None
         if found and not split(layer.name)[1].isdigit():
             return found
-        fits = list(filter(None, (_fitting(layer, piece) for piece in self._weights)))
-        if len(set(fits)) == 1:
-            return fits[0]
+        key = layer.shape, tuple(layer.readings)
+        if key not in self._by_shape:
+            self._by_shape[key] = self._for_that_shape(layer)
+        return self._by_shape[key].get(layer.name, found)
+
+    def _for_that_shape(self, layer: _PlainLayer) -> dict[str, Reading]:
+        """Returns what the model's layers of that shape tell about the file's, by their names."""
+        # Any reading keeps the number of values.
+        weights = self._weights_by_size[math.prod(layer.shape)]
+        fits = list(filter(None, (_fitting(layer, piece) for piece in weights)))
         kinds = {x.kind for x in layer.readings}
-        alike = [
-            x
-            for x in self._layers
-            if x.shape == layer.shape and kinds & {y.kind for y in x.readings}
-        ]
-        if self._is_ordered and len(alike) == len(fits):
-            return next(fit for other, fit in zip(alike, fits) if other is layer)
-        return found
+        shaped = self._layers_by_shape[layer.shape]
+        alike = [x.name for x in shaped if kinds & {y.kind for y in x.readings}]
+        if len(set(fits)) == 1:
+            return dict.fromkeys(alike, fits[0])
+        return dict(zip(alike, fits)) if self._is_ordered and len(alike) == len(fits) else {}
 
     def _describe(self, layer: _PlainLayer, reading: Reading) -> None:
         for attribute, role in reading.roles.items():
