@@ -45,7 +45,7 @@ class ArraySpec(NamedTuple):
 
 
 class LayerCall(NamedTuple):
-    """The first call of a layer. Its inputs and outputs are indices of activations."""
+    """One call of a layer. Its inputs and outputs are indices of activations."""
 
     layer: str
     inputs: tuple[int, ...]
@@ -60,6 +60,10 @@ class ProbeRecord:
     calls: list[LayerCall]
     result: tuple[int, ...]  # The indices of the activations that the probe returned.
     gradients: list[str]  # The names of the tensors whose gradients were recorded.
+    #: The numbers that the layers keep about their heads. A search tries these first.
+    head_numbers: tuple[int, ...] = ()
+    #: The names of the buffers that the model keeps in half precision, and that no file holds.
+    half_constants: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -172,6 +176,8 @@ def encode(metadata: Metadata) -> str:
             "calls": [call._asdict() for call in metadata.probe.calls],
             "result": metadata.probe.result,
             "gradients": metadata.probe.gradients,
+            "head_numbers": metadata.probe.head_numbers,
+            "half_constants": metadata.probe.half_constants,
         }
     return json.dumps(document, separators=(",", ":"))
 
@@ -326,7 +332,9 @@ def _probe_record(probe: Fields) -> ProbeRecord:
         for item in probe.each("calls")
     ]
     gradients = list(probe.items("gradients", str))
-    return ProbeRecord(shapes, calls, places(probe, "result"), gradients)
+    more = Fields({"head_numbers": [], "half_constants": [], **probe.value}, probe.where)
+    hints = more.items("head_numbers", int), more.items("half_constants", str)
+    return ProbeRecord(shapes, calls, places(probe, "result"), gradients, *hints)
 
 
 def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:

@@ -256,6 +256,10 @@ class Models(Walker):
 
         return replaced(layer, method, watched)
 
+    def being_called(self, layer: Layer) -> Layer:
+        """During `before`, returns the copy of a watched layer that a scan has made, or itself."""
+        return layer
+
     def call_attributes(self, layer: Layer) -> tuple[str, str]:
         """Returns the names of the method in which a layer computes, and of its activation."""
         return self.forward, ""

@@ -26,8 +26,8 @@ from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Sides
 from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.probe.comparison import Comparison
+from tlx_optim.port.probe.proving import match_by_probe
 from tlx_optim.port.probe.recording import Probe
-from tlx_optim.port.probe.search import match_by_probe
 from tlx_optim.port.risks import of_padding_rows
 from tlx_optim.port.transfer import with_residual
 from tlx_optim.state.store import stores_of

@@ -94,7 +94,7 @@ def _gathered(
             read = partial(contents.read, entry)
             arrays[tensor_key(entry.name)] = LazyArray(entry.model_shape, entry.dtype, read)
     if probe is not None:
-        seen, recorded = record(Probe(probe, contents), contents)
+        seen, recorded = record(Probe(probe, contents))
         metadata = replace(metadata, probe=seen)
         arrays |= {key: LazyArray(x.shape, x.dtype.name, x.view) for key, x in recorded.items()}
     return metadata, arrays

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from tlx_optim.layers.layout import SAME, Layout, Sizes
 from tlx_optim.port import lora
 from tlx_optim.port.matches import Match, Sides
+from tlx_optim.port.members import Member
 from tlx_optim.port.pieces import Piece
-from tlx_optim.port.steps import Add, Rearrange, Step, Zeros
+from tlx_optim.port.regions import Region
+from tlx_optim.port.repairs import NO_REPAIR, resized, share_of_rows
+from tlx_optim.port.steps import Add, Assemble, Copy, Rearrange, Shift, Step, Zeros
 
 UNCHANGED = "unchanged"
 
@@ -33,11 +36,18 @@ def convert(match: Match, sides: Sides) -> Conversion:
         step = Add(terms) if terms else Zeros(step, saved.shape)
     words = _described(saved, wanted)
     plain = Conversion(**vars(match), step=step, layout=wanted.layout, description=words)
+    if match.repair != NO_REPAIR:
+        plain = _repaired(plain)
+    if match.less is not None:
+        step = Fold("subtract", (plain.step, match.less.step))
+        return replace(plain, step=step, description="less the bias of the layer before")
+    if match.first_row is not None:
+        return _resized(plain, match.first_row)
     if match.axes is not None:
         return _with_axes(plain, match.axes)
     if match.outer is not None:
         return _with_inputs_swapped(plain, match.outer, "another flatten order")
-    if _keeps_model_layout(saved, wanted, sides):
+    if match.repair == NO_REPAIR and _keeps_model_layout(saved, wanted, sides):
         if saved.model_shape != wanted.model_shape:
             return _wrong_shape(plain, saved.model_shape, wanted.model_shape)
         return replace(plain, step=lora.read_step(saved.entry), layout=SAME, description=UNCHANGED)
@@ -52,7 +62,42 @@ def convert(match: Match, sides: Sides) -> Conversion:
 def is_unchanged(conversions: Sequence[Conversion]) -> bool:
     """Returns whether the pieces come from one tensor, and each value keeps its place in it."""
     sources = {conversion.saved.entry.name for conversion in conversions}
+    if any(isinstance(piece.entry, Member) for x in conversions for piece in (x.saved, x.wanted)):
+        return False
     return len(sources) == 1 and all(x.description == UNCHANGED for x in conversions)
+
+
+def rows_of(share: Piece, heads: int) -> Region:
+    """Returns which rows of its fused layer a share has, if they are divided into `heads`."""
+    ((start, stop),) = share.layout.rows
+    return share_of_rows(start, stop, share.layout.shape_for(share.model_shape)[0], heads)
+
+
+def _repaired(plain: Conversion) -> Conversion:
+    """Takes a share from the file's heads, and reorders or shifts it. `Matching` places it."""
+    saved, step, words = plain.saved, plain.step, plain.description
+    shift, rope, heads = plain.repair
+    if heads[0] > 1:
+        fused = replace(saved, layout=replace(saved.layout, rows=())).step
+        taken = rows_of(saved, heads[0]).of_rows(saved.shape[1:])
+        step = Assemble((Copy(fused, taken, Region.whole(saved.shape)),), saved.shape)
+    if max(heads) > 1:
+        words = _and(words, f"interleaved in {max(heads)} heads")
+    if rope is not None:
+        step = rope.step(step, saved.shape[1:] if saved.is_dense_weight else ())
+        words = _and(words, str(rope))
+    if shift:
+        step, words = Shift(step, shift), _and(words, "plus 1" if shift > 0 else "minus 1")
+    return replace(plain, step=step, description=words)
+
+
+def _resized(plain: Conversion, first_row: int) -> Conversion:
+    found, needed = plain.saved.shape, plain.wanted.shape
+    if found[1:] != needed[1:]:
+        return _wrong_shape(plain, found, needed)
+    count, end = abs(found[0] - needed[0]), "first" if first_row else "last"
+    words = f"{count} {end} rows {'cut' if found > needed else 'padded with 0'}"
+    return replace(plain, step=resized(plain.step, needed[0], first_row), description=words)
 
 
 def _keeps_model_layout(saved: Piece, wanted: Piece, sides: Sides) -> bool:

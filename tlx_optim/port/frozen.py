@@ -12,6 +12,7 @@ from tlx_optim.common.text import listed
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.matches import Match
+from tlx_optim.port.members import value_of
 from tlx_optim.port.pieces import Piece, pieces_of
 
 #: The sum and the norm of some values, which no layout changes.
@@ -42,6 +43,8 @@ def risks(contents: Contents, mapping: Matching) -> Iterator[Risk]:
 def sums_of(piece: Piece) -> Sums | None:
     """Returns the recorded sums of a piece; None for one that a probe has cut, and so checked."""
     sums = piece.left_out
+    if math.isnan(sums[0]):  # It is a member of a stack.
+        return None
     if piece.part:
         if len(sums) != 2 * len(piece.parts):
             return None
@@ -59,7 +62,11 @@ def agree(saved: Sums | None, found: Sums | None, match: Match) -> bool:
 def _is_the_same(contents: Contents, entry: MappingEntry) -> bool:
     matches = [x for x in entry.matches if x.saved.left_out and x.summed is None]
     value = contents.read(entry.target) if matches else np.empty(0)
-    return all(agree(sums_of(x.saved), _sums(x.wanted.layout.apply(value)), x) for x in matches)
+    return all(agree(sums_of(x.saved), _sums(_taken(x.wanted, value)), x) for x in matches)
+
+
+def _taken(piece: Piece, tensor: np.ndarray) -> np.ndarray:
+    return piece.layout.apply(value_of(piece.entry, tensor))
 
 
 def _index(piece: Piece) -> int:

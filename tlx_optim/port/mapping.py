@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,15 +11,17 @@ import numpy as np
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.text import listed
-from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port import lora, settings, steps
 from tlx_optim.port.allow import Risk
-from tlx_optim.port.conversion import Conversion, convert, is_unchanged
+from tlx_optim.port.conversion import Conversion, convert, is_unchanged, rows_of
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import HINT, Match, Sides, unmatched
+from tlx_optim.port.members import Member
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.probe.comparison import Comparison, PortError
-from tlx_optim.port.steps import Join, Reader, Step
+from tlx_optim.port.regions import Region
+from tlx_optim.port.steps import Assemble, Copy, Join, Reader, Step
 
 
 @dataclass(frozen=True)
@@ -107,12 +109,45 @@ def _check_gru_bias(hidden_bias: Piece, wanted: Piece, file: WeightFile) -> None
         )
 
 
-def entries_of(matches: Iterable[Match], sides: Sides) -> list[MappingEntry]:
-    """Returns an entry for each tensor of the model that some of `matches` fill."""
+def entries_of(
+    matches: Iterable[Match], sides: Sides, *, by_layer: bool = False
+) -> list[MappingEntry]:
+    """Returns an entry for each tensor of the model that some of `matches` fill.
+
+    With `by_layer`, a stack of layers has an entry for each of its members instead.
+    """
     by_tensor: dict[str, list[Conversion]] = {}
     for match in matches:
         by_tensor.setdefault(match.wanted.entry.name, []).append(convert(match, sides))
-    return [_entry(conversions) for conversions in by_tensor.values()]
+    entries = _stacked([_entry(each) for each in by_tensor.values()], of_layers=False)
+    return entries if by_layer else _stacked(entries, of_layers=True)
+
+
+def _stacked(entries: Sequence[MappingEntry], of_layers: bool) -> list[MappingEntry]:
+    """Joins the entries of the members of each stack: either of layers, or of bare tensors."""
+    groups: dict[str, list[MappingEntry]] = {}
+    for entry in entries:
+        target = entry.target
+        if isinstance(target, Member) and target.is_of_a_layer == of_layers:
+            target = target.whole
+        groups.setdefault(target.name, []).append(entry)
+    return [x[0] if x[0].target.name == name else _stack(x) for name, x in groups.items()]
+
+
+def _stack(members: Sequence[MappingEntry]) -> MappingEntry:
+    copies, matches = [], [match for entry in members for match in entry.matches]
+    for entry in members:
+        assert isinstance(entry.target, Member)
+        stack, shape = entry.target.whole, entry.target.model_shape
+        if entry.step:
+            copies.append(Copy(entry.step, Region.whole(shape), entry.target.region))
+    if copies and any(match.saved.left_out for match in matches):
+        raise ValueError(
+            f"the file leaves out some of the stack {stack.name!r}, as frozen. Save without "
+            "trainable_only=True"
+        )
+    step = Assemble(tuple(copies), stack.model_shape) if copies else None
+    return MappingEntry(stack, step, matches)
 
 
 def _entry(conversions: Sequence[Conversion]) -> MappingEntry:
@@ -125,8 +160,21 @@ def _entry(conversions: Sequence[Conversion]) -> MappingEntry:
     if is_full and is_unchanged(stored) and all(x.summed is None for x in stored):
         return MappingEntry(target, lora.read_step(stored[0].saved.entry), conversions)
     parts = tuple((x.layout, x.step) for x in stored)
+    if is_full and stored[0].repair.heads[1] > 1:
+        parts = (_interleaved(stored),)
     step = Join(parts, target.model_shape, rest=None if is_full else target)
     return MappingEntry(target, step, conversions)
+
+
+def _interleaved(shares: Sequence[Conversion]) -> tuple[Layout, Step]:
+    """Returns the one part that is all of a fused layer, whose heads each hold all `shares`."""
+    layout, heads = replace(shares[0].layout, rows=()), shares[0].repair.heads[1]
+    shape = layout.shape_for(shares[0].wanted.model_shape)
+    copies = (
+        Copy(x.step, Region.whole(x.wanted.shape), rows_of(x.wanted, heads).of_rows(shape[1:]))
+        for x in shares
+    )
+    return layout, Assemble(tuple(copies), shape)
 
 
 @dataclass

@@ -10,6 +10,7 @@ from tlx_optim.common.text import listed
 from tlx_optim.layers.roles import GATES, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, cut_into_gates, is_one_gate
+from tlx_optim.port.repairs import NO_REPAIR, Repair
 
 T = TypeVar("T")
 LayerPairs = list[tuple[Layer, Layer]]
@@ -54,16 +55,23 @@ class Match:
 
     saved: Piece  # The optimizer's state comes from this one.
     wanted: Piece
-    by: str  # "names=", "name", "order" or "probe"
+    by: str  # "names=", "name", "order", "probe" or "siblings"
     #: The pieces that add up to the value, where that is not `saved` alone. None of them is zeros.
     summed: tuple[Piece, ...] | None = None
     #: For a tensor of unknown layout: the order of its axes that a probe has found.
     axes: tuple[int, ...] | None = None
     #: If the inputs come flattened in another order: the size of the file's outer axis.
     outer: int | None = None
+    repair: Repair = NO_REPAIR
+    #: For two tables of different lengths: the row of the longer at which the shorter starts.
+    first_row: int | None = None
+    #: For a batch norm's mean: the bias of the layer before it, which the model does not have.
+    less: Piece | None = None
 
     @property
     def terms(self) -> tuple[Piece, ...]:
+        if self.less is not None:
+            return self.saved, self.less
         return (self.saved,) if self.summed is None else self.summed
 
 

@@ -33,6 +33,10 @@ class SettingDifference(NamedTuple):
     def is_beyond_a_probe(self) -> bool:
         return self.setting in _BEYOND_A_PROBE
 
+    @property
+    def is_of_training(self) -> bool:
+        return self.setting in _OF_TRAINING
+
     def __str__(self) -> str:
         what = {
             "momentum": "momentum (the share of the old statistics kept)",
@@ -73,7 +77,7 @@ def judge(found: Iterable[SettingDifference], file: Metadata) -> tuple[list[Risk
     risks, notes = [], []
     for text, same in by_text.items():
         finding = f"in {listed([x.layer or 'the model' for x in same], 4)}, {text}"
-        if same[0].setting in _OF_TRAINING:
+        if same[0].is_of_training:
             notes.append(finding)
         else:
             risks.append(Risk(same[0].setting, finding))

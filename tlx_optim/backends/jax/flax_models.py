@@ -33,6 +33,8 @@ class _Watch:
     layer: Layer
     before: Before
     after: After
+    #: The module, or the copy of it, whose call began last.
+    called: Layer = None
 
 
 class FlaxModels(JaxModels):
@@ -166,20 +168,20 @@ class FlaxModels(JaxModels):
             stack.callback(lambda: layer.__dict__.pop(_WATCH, None))
             yield
 
+    def being_called(self, layer: Layer) -> Layer:
+        return vars(layer)[_WATCH].called
+
     def _watched(self, cls: type, call: Callable[..., Tensor]) -> Callable[..., Tensor]:
         @wraps(call)
         def watched(layer: Layer, *args: Tensor, **kwargs: Tensor) -> Tensor:
             watch = vars(layer).get(_WATCH)
-            if watch is None or type(layer) is not cls:
+            # Under vmap or grad the values are hidden, and the layer is judged by what follows it.
+            if watch is None or type(layer) is not cls or not traces.is_outermost():
                 return call(layer, *args, **kwargs)
-            if not traces.is_outermost():
-                raise ValueError(
-                    f"a probe cannot see the values that reach a {cls.__name__} inside vmap, remat "
-                    "or grad: give it a function that calls the model without those"
-                )
+            watch.called = layer
             watch.before(self.inputs(layer, args, kwargs))
-            if layer is not watch.layer:  # `before` may have written the original's weights.
-                nnx.update(layer, nnx.state(watch.layer, nnx.Any(nnx.Param, nnx.BatchStat)))
+            if layer is not watch.layer:
+                _update_copy(layer, watch.layer)
             output = call(layer, *args, **kwargs)
             has_carry = isinstance(layer, nnx.RNNCellBase | nnx.RNN | nnx.Bidirectional)
             watch.after(output[-1] if has_carry and isinstance(output, tuple) else output)
@@ -215,6 +217,13 @@ def _planned_sharding(variable: nnx.Variable) -> jax.sharding.Sharding | jax.P |
         if isinstance(mesh, jax.sharding.Mesh) and needed <= set(mesh.axis_names):
             return jax.NamedSharding(mesh, spec)
     return spec
+
+
+def _update_copy(copy: Layer, original: Layer) -> None:
+    """`before` may have written the original's weights. A member of a stack it writes itself."""
+    states = [nnx.state(x, nnx.Any(nnx.Param, nnx.BatchStat)) for x in (copy, original)]
+    if all(a.shape == b.shape for a, b in zip(*map(jax.tree.leaves, states))):
+        nnx.update(copy, states[1])
 
 
 def _members(layer: Layer) -> Iterator[tuple[str, Layer]]:

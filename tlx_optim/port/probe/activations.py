@@ -1,18 +1,14 @@
 """Measures how far apart two activations are, in whatever order each model has their axes."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice, permutations
 from typing import NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.layout import swap_inputs
 
-#: The least and the most error that a layer may have by default. See docs/probe.md.
-_HALF_TOLERANCES = {"bfloat16": (5e-2, 1e-1), "float16": (1e-2, 2e-2)}
-_TOLERANCES = (2e-5, 1e-4)
 _GROWTH = 10
 _EXTREMES = 16
 _MOST_ORDERS = 24
@@ -40,8 +36,7 @@ class Tolerance(NamedTuple):
         return min(max(self.least, _GROWTH * error), self.most)
 
 
-def default_tolerance(entries: Iterable[Entry]) -> Tolerance:
-    return Tolerance(*max(_HALF_TOLERANCES.get(entry.dtype, _TOLERANCES) for entry in entries))
+DEFAULT_TOLERANCE = Tolerance(2e-5, 1e-4)
 
 
 def gap(expected: np.ndarray, found: np.ndarray, tolerance: float) -> Gap:
@@ -70,6 +65,38 @@ def profile_gaps(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
     return np.maximum(
         errors[..., 0] / sizes[..., 0], errors[..., 1:].max(-1) / sizes[..., 1:].max(-1)
     )
+
+
+def relation(expected: np.ndarray, found: np.ndarray, tolerance: float) -> str:
+    """Returns what accounts for the whole difference of two arrays, as "is ...", or else ""."""
+    ours, theirs = profile(found), profile(expected)
+    if not (ours[0] and theirs[0]):
+        return ""
+    ratio = ours[0] / theirs[0]
+    if gap(expected, found / ratio, tolerance).largest <= tolerance:
+        return f"is {ratio:.6g} times the file's"
+    if expected.size == found.size and profile_gaps(theirs, ours) <= tolerance:
+        return "has the file's values in another order"
+    return ""
+
+
+def half_precision(array: np.ndarray) -> str | None:
+    """Returns the 16-bit dtype that holds all of an array's values, unless they are too simple."""
+    if np.unique(array).size < 8 or np.array_equal(array, np.round(array)):
+        return None
+    with np.errstate(over="ignore"):
+        values = array.astype("float32")
+        if not (values.view("uint32") & 0xFFFF).any():
+            return "bfloat16"
+        return "float16" if np.array_equal(values.astype("float16"), values) else None
+
+
+def columns(array: np.ndarray, width: int, taken: np.ndarray) -> np.ndarray | None:
+    """Returns some of a layer's `width` outputs, or None unless those are the last axes."""
+    for axis in range(array.ndim):
+        if math.prod(array.shape[axis:]) == width:
+            return array.reshape(*array.shape[:axis], width)[..., taken]
+    return None
 
 
 def flatten_order(expected: np.ndarray, found: np.ndarray, tolerance: float) -> int | None:

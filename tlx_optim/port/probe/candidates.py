@@ -1,17 +1,18 @@
-"""Chooses, for each unit of the model, the unit of the file whose weights it tries in one pass."""
+"""Finds, for each unit of the model, the units of the file whose weights it may have."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import cache, partial
-from itertools import compress, count, islice, permutations, product
+from functools import cache
+from itertools import chain, islice, permutations, product
 from typing import NamedTuple
 
 import numpy as np
 
-from tlx_optim.checkpoint.metadata import activation_key
-from tlx_optim.layers.layout import swap_inputs
-from tlx_optim.layers.roles import ELEMENTWISE
+from tlx_optim.checkpoint.metadata import LayerCall, activation_key
+from tlx_optim.layers.layout import Sizes
 from tlx_optim.port.conversion import convert, squeezed
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import Match, Sides, match_roles
@@ -19,10 +20,14 @@ from tlx_optim.port.names import spelling, words
 from tlx_optim.port.pieces import Layer
 from tlx_optim.port.probe import activations
 from tlx_optim.port.probe.recording import has_constant_batch
-from tlx_optim.port.probe.units import PinnedLayers, Unit, all_sizes
+from tlx_optim.port.probe.units import Family, PinnedLayers, Unit, all_sizes
+from tlx_optim.port.repairs import NO_REPAIR, Repair
 
 _MOST_WAYS = 8
-_AFTER_A_FLATTEN = ("dense", *ELEMENTWISE)
+#: How many of one family are offered to a unit, and how far along the file others are looked for.
+_MOST_OF_A_FAMILY, _MOST_AHEAD = 8, 64
+#: The most rows that a table may have before its first position.
+_MOST_LEADING_ROWS = 4
 
 
 class Evidence(IntEnum):
@@ -39,89 +44,158 @@ _WORTH_TRYING = {Evidence.NONE: 4, Evidence.OTHER_INPUT: 1, Evidence.CALLED_ON_O
 
 
 class Candidate(NamedTuple):
-    """A unit of the file, and one way to match its tensors with those of the model's unit."""
+    """A unit of the file, and one way to make the tensors of the model's unit from it."""
 
     saved: Unit
     way: int = 0  # An index into what `Candidates.ways` returns.
+    repair: Repair = NO_REPAIR
 
 
-class Candidates:
-    """The file's units, with their recorded inputs and outputs. All passes share this."""
+class Seen(NamedTuple):
+    """The input that a unit of the model is about to get."""
 
-    def __init__(
-        self, file: WeightFile, units: Sequence[Unit], pins: PinnedLayers, sides: Sides
-    ) -> None:
-        record = file.metadata.probe
-        if record is None:
+    size: int
+    #: The indices of the recorded activations that it equals.
+    same: Collection[int]
+
+
+class Record:
+    """What the saved model's probe saw. Activations are read on demand."""
+
+    def __init__(self, file: WeightFile) -> None:
+        if file.metadata.probe is None:
             raise ValueError(
                 "it holds no record of a probe. Load it into the model that it is from, and save "
                 "that with tlx_optim.save(..., probe=)"
             )
-        self._calls = {call.layer: call for call in record.calls}
-        self._pins, self._sides = pins, sides
-        order = {name: index for index, name in enumerate(self._calls)}
-        saved = sorted(units, key=lambda unit: order.get(unit.layer.owner, len(order)))
-        self.place = {unit: index for index, unit in enumerate(saved)}
+        self.described = record = file.metadata.probe
+        self.calls: dict[str, list[LayerCall]] = {}
+        for call in record.calls:
+            self.calls.setdefault(call.layer, []).append(call)
         self.activation = cache(lambda index: file.array(activation_key(index)))
         #: What the saved model's probe returned.
         self.result = list(map(self.activation, record.result))
-        self.is_batch_constant = has_constant_batch(
-            record.calls, sides.saved.entries, self.activation
-        )
-        self.has_gradients = bool(record.gradients)
-        inputs = sorted({index for call in record.calls for index in call.inputs})
-        self._profiles = {index: activations.profile(self.activation(index)) for index in inputs}
-        self._stack = np.array(list(self._profiles.values()))
-        self.ways = cache(self._ways)
-        self._fit = cache(lambda unit: list(self._fitting(unit)))
-        self._by_sizes: dict[object, list[Unit]] = {}
-        for unit in saved:
-            for sizes in {unit.layer.sizes, all_sizes(unit.layer)}:
-                self._by_sizes.setdefault(sizes, []).append(unit)
+        entries = file.metadata.entries
+        self.is_batch_constant = has_constant_batch(record.calls, entries, self.activation)
+        inputs = {index for first, *_ in self.calls.values() for index in first.inputs}
+        profiles = {index: activations.profile(self.activation(index)) for index in inputs}
+        self._inputs = sorted(inputs, key=lambda index: profiles[index][0])
+        self._profiles = np.array([profiles[index] for index in self._inputs])
+        self._norms = [profiles[index][0] for index in self._inputs]
 
-    def input_of(self, saved: Unit) -> int | None:
+    def inputs_like(self, profile: np.ndarray, tolerance: float) -> list[int]:
+        """Returns the indices of the layers' inputs that have this profile."""
+        start = bisect_left(self._norms, profile[0] * (1 - tolerance))
+        stop = bisect_right(self._norms, profile[0] / max(1 - tolerance, 1e-9))
+        if start >= stop:
+            return []
+        gaps = activations.profile_gaps(self._profiles[start:stop], profile)
+        return [self._inputs[start + place] for place in np.flatnonzero(gaps <= tolerance)]
+
+    def call_of(self, saved: Unit, number: int = 0) -> LayerCall | None:
+        calls = self.calls.get(saved.layer.owner, ())
+        return calls[number] if number < len(calls) else None
+
+    def input_of(self, saved: Unit, number: int = 0) -> int | None:
         """Returns the index of the activation that a unit of the file got as its input."""
-        call = self._calls.get(saved.layer.owner)
-        return call.inputs[saved.input] if call and saved.input < len(call.inputs) else None
-
-    def output_of(self, saved: Unit) -> np.ndarray | None:
-        call = self._calls.get(saved.layer.owner)
-        if not (call and call.outputs and saved.has_output):
+        call = self.call_of(saved, number)
+        if call is None or saved.input is None or saved.input >= len(call.inputs):
             return None
-        output = self.activation(call.outputs[0])
-        return output[..., saved.columns] if saved.columns else output
+        return call.inputs[saved.input]
+
+    def output_of(self, saved: Unit, number: int = 0) -> int | None:
+        """Returns the index of the activation that the unit's owner put out."""
+        call = self.call_of(saved, number)
+        return call.outputs[0] if call and call.outputs and saved.has_output else None
+
+
+class Candidates:
+    """Finds the units of the file that a unit of the model may be. All passes share this."""
+
+    def __init__(
+        self,
+        record: Record,
+        in_file: Sequence[Unit],
+        in_model: Sequence[Unit],
+        pins: PinnedLayers,
+        sides: Sides,
+    ) -> None:
+        self._record, self._pins, self._sides = record, pins, sides
+        order = {name: index for index, name in enumerate(record.calls)}
+        saved = sorted(in_file, key=lambda unit: order.get(unit.layer.owner, len(order)))
+        #: The place of each of the file's units in the order of calls.
+        self.place = {unit: index for index, unit in enumerate(saved)}
+        #: The pairs of lengths, in the file and in the model, of tables that differ only in those.
+        self.table_lengths = set(_table_lengths(in_file, in_model))
+        self.ways = cache(self._ways)
+        self._by_sizes: dict[object, list[Unit]] = {}
+        self._by_input: dict[int | None, list[Unit]] = {}
+        self._by_name: dict[str, list[Unit]] = {}
+        for unit in saved:
+            for sizes in {unit.layer.sizes, all_sizes(unit.layer), *self._resized(unit)}:
+                self._by_sizes.setdefault(sizes, []).append(unit)
+            self._by_input.setdefault(record.input_of(unit), []).append(unit)
+            self._by_name.setdefault(_spelled(unit), []).append(unit)
+        #: Each unit's place in its family, and the family's length.
+        self._in_family = _places_in_families(in_file) | _places_in_families(in_model)
+        self._by_place: dict[tuple[int, int], list[Unit]] = {}
+        for unit in in_file:
+            self._by_place.setdefault(self._in_family[unit], []).append(unit)
 
     def plausible(
-        self,
-        unit: Unit,
-        is_called: bool,
-        value: np.ndarray | None,
-        taken: dict[Layer, int],
-        tolerance: float,
+        self, unit: Unit, is_called: bool, seen: Seen | None, taken: Mapping[Layer, int], last: int
     ) -> tuple[Evidence, list[Unit]]:
         """Returns the best evidence, and the units that have it and are not `taken`, best first.
 
-        `value` is the input that `unit` is about to get, or None if that cannot be seen.
+        `seen` is None if the unit's input cannot be seen. `last` is the place of the last match.
         """
-        same = None
-        if value is not None and self._profiles:
-            gaps = activations.profile_gaps(self._stack, activations.profile(value))
-            same = set(compress(self._profiles, gaps <= tolerance))
-        last = next(reversed(taken.values()), -1)
+
+        def free(units: Iterable[Unit]) -> list[Unit]:
+            return self._fitting((x for x in units if x.layer not in taken), unit)
+
+        def rank(saved: Unit, start: int = 0) -> tuple[bool, bool, int]:
+            place = (self.place[saved] - start) % len(self.place)
+            return not is_named(saved, unit), not self.are_counterparts(saved, unit), place
+
+        alike = (x for index in seen.same for x in self._by_input.get(index, ())) if seen else ()
+        if same := free(sorted(alike, key=rank)):
+            return Evidence.SAME_INPUT, same
+        counterparts = free(
+            x
+            for x in self._by_place.get(self._in_family[unit], ())
+            if self.are_counterparts(x, unit)
+        )
+        # A stack keeps the order of its members, whose calls a probe may not see.
+        if counterparts and any(x.is_member for x in (unit, *counterparts)):
+            return Evidence.NONE, sorted(counterparts, key=rank)
+        # With nothing else to go by, the likeliest is the one after the last match.
+        start = last + 1 if unit.layer.kind else 0
+        named = free(self._by_name.get(_spelled(unit), ()))
         found: dict[Evidence, list[Unit]] = {evidence: [] for evidence in Evidence}
-        for saved in self._fit(unit):
-            if saved.layer not in taken:
-                found[self._evidence(unit, saved, is_called, same, taken)].append(saved)
+        for saved in dict.fromkeys([*named, *counterparts, *free(self._ahead(unit, start, taken))]):
+            found[self._evidence(unit, saved, is_called, seen, taken)].append(saved)
         best = min((evidence for evidence in found if found[evidence]), default=Evidence.NONE)
         likely = []
-        for evidence in found:
+        for evidence, units in found.items():
             # Without good evidence for any unit, a few with worse evidence are tried too.
             if evidence == best or Evidence.OTHER_INPUT <= best < evidence:
-                # With nothing else to go by, the likeliest is the one after the last match.
-                start = last + 1 if evidence == Evidence.NONE and unit.layer.kind else 0
-                found[evidence].sort(key=partial(self._rank, unit, start))
-                likely += found[evidence][: _WORTH_TRYING.get(evidence)]
+                units.sort(key=lambda x: rank(x, start if evidence == Evidence.NONE else 0))  # noqa: B023
+                likely += units[: _WORTH_TRYING.get(evidence)]
         return best, likely
+
+    def are_counterparts(self, saved: Unit, unit: Unit) -> bool:
+        """Returns whether two units have the same place in families of the same length."""
+        is_numbered = all(words(x.family.name.replace("#", "0")) for x in (saved, unit))
+        place, length = self._in_family[unit]
+        return is_numbered and length > 1 and self._in_family[saved] == (place, length)
+
+    def feeds_a_batch_norm(self, saved: Unit) -> bool:
+        index = self._record.output_of(saved)
+        readers = [] if index is None else self._by_input.get(index, [])
+        return [x.layer.kind for x in readers] == ["batch_norm"]
+
+    def has_siblings(self, unit: Unit) -> bool:
+        return self._in_family[unit][1] > 1
 
     def is_its_own(self, option: Candidate, unit: Unit) -> bool:
         """Returns whether the candidate is the same layer of the same class, taken as it is."""
@@ -131,48 +205,63 @@ class Candidates:
             for x in matches
         )
 
-    def _rank(self, unit: Unit, start: int, saved: Unit) -> tuple[bool, int]:
-        return not is_named(saved, unit), (self.place[saved] - start) % len(self.place)
+    def _ahead(self, unit: Unit, start: int, taken: Collection[Layer]) -> Iterator[Unit]:
+        """Yields the next free units of the same sizes, from the place `start` on."""
+        for sizes in {unit.layer.sizes: 0, all_sizes(unit.layer): 0}:
+            units = self._by_sizes.get(sizes, [])
+            first = bisect_left(units, start, key=self.place.__getitem__)
+            around = (units[x] for x in chain(range(first, len(units)), range(first)))
+            yield from islice((x for x in around if x.layer not in taken), _MOST_AHEAD)
 
-    def _fitting(self, unit: Unit) -> Iterator[Unit]:
-        sizes = unit.layer.sizes, all_sizes(unit.layer)
-        for saved in dict.fromkeys(x for each in sizes for x in self._by_sizes.get(each, ())):
+    def _fitting(self, units: Iterable[Unit], unit: Unit) -> list[Unit]:
+        result, counts = [], Counter[Family]()
+        for saved in units:
             # Two attention layers agree on which of their parts is the query.
-            is_same_part = len(unit.earlier) == len(saved.earlier)
-            if (is_same_part or unit.siblings != saved.siblings) and self.ways(saved, unit):
-                yield saved
+            is_same_part = (
+                len(unit.earlier) == len(saved.earlier) or unit.siblings != saved.siblings
+            )
+            if counts[saved.family] < _MOST_OF_A_FAMILY and is_same_part and self.ways(saved, unit):
+                counts[saved.family] += 1
+                result.append(saved)
+        return result
 
     def _evidence(
-        self,
-        unit: Unit,
-        saved: Unit,
-        is_called: bool,
-        same: set[int] | None,
-        taken: Collection[Layer],
+        self, unit: Unit, saved: Unit, is_called: bool, seen: Seen | None, taken: Collection[Layer]
     ) -> Evidence:
-        """`same` has the recorded activations that equal the unit's input, if that is seen."""
+        """Judges a unit of the file that did not have the input which was `seen`."""
         is_known = unit.layer.kind and saved.layer.kind
+        is_counterpart = self.are_counterparts(saved, unit)
         if not is_called and is_named(saved, unit):
             return Evidence.NONE
-        if is_known and is_called != (saved.layer.owner in self._calls):
-            return Evidence.CALLED_ON_ONE_SIDE
-        index = self.input_of(saved)
+        if is_known and is_called != (saved.layer.owner in self._record.calls):
+            # A router may have sent no token to this expert.
+            return Evidence.NONE if is_counterpart else Evidence.CALLED_ON_ONE_SIDE
+        index = self._record.input_of(saved)
         if index is None:
             is_next = all(layer in taken for layer in saved.earlier)
             return Evidence.NONE if is_next else Evidence.OTHER_INPUT
-        if same is None:
+        # An expert may get every token in one model, and only those routed to it in the other.
+        if seen is None or (is_counterpart and seen.size != self._record.activation(index).size):
             return Evidence.NONE
-        if index in same:
-            return Evidence.SAME_INPUT
         # An unknown layer may do more on one side, and positions may be repeated along the batch.
         is_telling = is_known and unit.layer.kind != "embedding"
         return Evidence.OTHER_INPUT if is_telling else Evidence.NONE
 
+    def _resized(self, saved: Unit) -> Iterator[tuple[Sizes, ...]]:
+        """Yields the sizes that a table of the file, or its output layer, may have in the model."""
+        shape = _table_shape(saved)
+        for in_file, in_model in self.table_lengths:
+            if shape[:1] == (in_file,):
+                yield (tuple(sorted((in_model, shape[1]))),)
+
     def _ways(self, saved: Unit, unit: Unit) -> list[list[Match]]:
         """Returns the ways in which the tensors of one unit can be those of the other."""
         ours, theirs = saved.layer, unit.layer
+        if _table_shape(saved)[:1] + _table_shape(unit)[:1] in self.table_lengths:
+            return self._ways_to_resize(saved, unit)
         if ours.kind and theirs.kind:
-            matches = match_roles(ours, theirs, "probe") if ours.kind == theirs.kind else []
+            is_alike = (ours.kind, ours.sizes) == (theirs.kind, theirs.sizes)
+            matches = match_roles(ours, theirs, "probe") if is_alike else []
             is_sound = matches and all(map(self._fits, matches))
             return [matches] if is_sound and self._pins.allow(ours, theirs, matches) else []
         is_needed = any(x.layer.kind and not x.is_surplus for x in (saved, unit))
@@ -187,6 +276,18 @@ class Candidates:
             way for way in islice(ways, _MOST_WAYS**3) if self._pins.allow(ours, theirs, way)
         )
         return list(map(list, islice(allowed, _MOST_WAYS)))
+
+    def _ways_to_resize(self, saved: Unit, unit: Unit) -> list[list[Match]]:
+        """A table may have padding at its end, or a few unused rows before its first position."""
+        kinds = {saved.layer.kind, unit.layer.kind}
+        if kinds not in ({"embedding"}, {"embedding", None}, {"dense"}):
+            return []
+        matches = match_roles(saved.layer, unit.layer, "probe")
+        more = abs(_table_shape(saved)[0] - _table_shape(unit)[0])
+        firsts = [0, more] if more <= _MOST_LEADING_ROWS and "embedding" in kinds else [0]
+        ways = ([replace(match, first_row=first) for match in matches] for first in firsts)
+        is_allowed = self._pins.allow(saved.layer, unit.layer, matches)
+        return [way for way in ways if way and is_allowed and all(map(self._fits, way))]
 
     def _axis_orders(self, match: Match) -> list[Match]:
         """Returns the match as the layouts give it, and in each other order of axes that fits."""
@@ -206,8 +307,45 @@ class Candidates:
 
 def is_named(saved: Unit, unit: Unit) -> bool:
     """Returns whether two units have the same name. A mere position is no name."""
-    ours, theirs = (x.layer.name or x.layer.title for x in (saved, unit))
-    return spelling(ours) == spelling(theirs) and bool(words(theirs))
+    return _spelled(saved) == _spelled(unit) and bool(words(unit.layer.name or unit.layer.title))
+
+
+def _spelled(unit: Unit) -> str:
+    return spelling((unit.layer.name or unit.layer.title).replace("[", ".").replace("]", ""))
+
+
+def _places_in_families(units: Sequence[Unit]) -> dict[Unit, tuple[int, int]]:
+    families: dict[Family, list[Unit]] = {}
+    for unit in sorted(units, key=lambda unit: unit.indices):
+        families.setdefault(unit.family, []).append(unit)
+    return {x: (place, len(each)) for each in families.values() for place, x in enumerate(each)}
+
+
+def _table_shape(unit: Unit) -> Sizes:
+    """Returns the shape of a unit's one matrix, or () if it has none or several."""
+    matrices = [piece.shape for piece in unit.layer.pieces if len(piece.shape) == 2]
+    return matrices[0] if len(matrices) == 1 and unit.share is None else ()
+
+
+def _table_lengths(in_file: Sequence[Unit], in_model: Sequence[Unit]) -> Iterator[tuple[int, int]]:
+    """Pairs the tables that nothing on the other side fits, each with the nearest in length."""
+    sides = in_file, in_model
+    counts = [Counter(x.sizes for unit in side for x in unit.layer.pieces) for side in sides]
+    ours, theirs = (
+        [
+            x
+            for x in side
+            if x.layer.kind in ("embedding", None) and _table_shape(x) and not x.is_member
+            if surplus[tuple(sorted(_table_shape(x)))]
+        ]
+        for side, surplus in zip(sides, (counts[0] - counts[1], counts[1] - counts[0]))
+    )
+    for unit in theirs:
+        rows, width = _table_shape(unit)
+        shapes = [_table_shape(x) for x in ours if x.layer.kind or unit.layer.kind]
+        lengths = [length for length, other in shapes if other == width]
+        if lengths:
+            yield min(lengths, key=lambda length: abs(length - rows)), rows
 
 
 def _pairings(saved: Layer, wanted: Layer) -> Iterator[list[Match]]:
@@ -224,99 +362,3 @@ def _pairings(saved: Layer, wanted: Layer) -> Iterator[list[Match]]:
         for sizes in dict.fromkeys(x.sizes for x in ours)
     ]
     return ([match for group in each for match in group] for each in product(*groups))
-
-
-class Choice(NamedTuple):
-    """The candidate that a unit of the model took in one pass, and the others that it had."""
-
-    option: Candidate
-    others: list[Candidate]
-    evidence: Evidence
-    is_called: bool
-    #: When the first of its options came up. Layers that compete for the same ones share this.
-    since: int
-    matches: list[Match]
-    input_gap: float | None
-
-
-class Chooser:
-    """Makes the choices of one pass.
-
-    A unit that has not been called holds a provisional choice, until one that is called needs it.
-    """
-
-    def __init__(self, candidates: Candidates, preferred: Mapping[Unit, Candidate]) -> None:
-        self.choices: dict[Unit, Choice] = {}
-        self._candidates, self._preferred = candidates, preferred
-        self._taken: dict[Layer, int] = {}
-        self._provisional: dict[Layer, Unit] = {}
-        self._offered: dict[Unit, int] = {}
-        self._clock = count()
-        #: Which candidate, by its index, was last taken in each kind of situation.
-        self._last_taken: dict[object, int] = {}
-
-    def choose(
-        self, unit: Unit, inputs: list[np.ndarray] | None, tolerance: float, slack: float
-    ) -> None:
-        """Chooses for `unit`. `inputs` is None without a call. Inputs within `slack` are equal."""
-        if earlier := self.choices.pop(unit, None):
-            del self._provisional[earlier.option.saved.layer]
-        candidates, is_called = self._candidates, inputs is not None
-        value = inputs[unit.input] if inputs and unit.input < len(inputs) else None
-        taken = self._taken if is_called else dict.fromkeys(self._provisional, -1) | self._taken
-        evidence, layers = candidates.plausible(unit, is_called, value, taken, slack)
-        options = [
-            Candidate(x, way) for x in layers for way in range(len(candidates.ways(x, unit)))
-        ]
-        if not options:
-            return
-        # A model's blocks are alike, so what was right in the last is the first guess in this one.
-        situation = (unit.layer.sizes, evidence, len(options))
-        option = self._preferred.get(unit)
-        if option not in options:
-            option = options[self._last_taken.get(situation, 0)]
-        self._last_taken[situation] = options.index(option)
-        saved, now = option.saved, next(self._clock)
-        if holder := self._provisional.pop(saved.layer, None):
-            del self.choices[holder]
-        if is_called:
-            self._taken[saved.layer] = candidates.place[saved]
-            now = min(self._offered.setdefault(each, now) for each in layers)
-        else:
-            self._provisional[saved.layer] = unit
-        others = [each for each in options if each != option]
-        given = self._given(unit, option, value, tolerance)
-        self.choices[unit] = Choice(option, others, evidence, is_called, now, *given)
-
-    def _given(
-        self, unit: Unit, option: Candidate, value: np.ndarray | None, tolerance: float
-    ) -> tuple[list[Match], float | None]:
-        """Returns the matches, reordered to suit this input, and its gap to the recorded one."""
-        matches = self._candidates.ways(option.saved, unit)[option.way]
-        index = self._candidates.input_of(option.saved)
-        if value is None or index is None:
-            return matches, None
-        expected = self._candidates.activation(index)
-        may_follow_a_flatten = option.saved.layer.kind and unit.layer.kind in _AFTER_A_FLATTEN
-        outer = may_follow_a_flatten and activations.flatten_order(expected, value, tolerance)
-        if outer:
-            matches = _after_flatten(matches, outer, value.shape[-1])
-            expected = swap_inputs(expected, outer)
-        gap = activations.gap(expected, value, tolerance)
-        if gap.is_conclusive:
-            return matches, gap.largest
-        # One model may pad before a convolution, and the other in it.
-        profiles = map(activations.profile, (expected, value))
-        return matches, float(activations.profile_gaps(*profiles))
-
-
-def _after_flatten(matches: list[Match], outer: int, size: int) -> list[Match]:
-    """Returns `matches` for a layer whose `size` inputs come in another order."""
-    if any(x.saved.channels or x.wanted.channels for x in matches):
-        return matches
-    return [
-        replace(x, outer=outer)
-        if x.saved.shape[-1:] == (size,) and (x.saved.kind != "dense" or x.saved.is_dense_weight)
-        else x
-        for x in matches
-    ]

@@ -10,45 +10,92 @@ from tlx_optim.common.text import listed, printable, table
 from tlx_optim.port.settings import SettingDifference
 
 OUTPUT = "output"
+_LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 #: A layer may multiply its input's error by this, so such an input explains the output's error.
 _AMPLIFICATION = 10
-_LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 
 
 class LayerCheck(NamedTuple):
-    """The errors at a layer's first call, as shares of the largest value. None is unmeasured."""
+    """The errors at one call of a layer, as shares of the largest value. None is unmeasured."""
 
     layer: str
     saved: tuple[str, ...]
-    kind: str | None
     input_error: float | None
     error: float | None
     limit: float  # The tolerance at this layer.
+    call: int = 0
     #: False if the outputs may not be meant to agree, such as a sequence and its last step.
-    is_conclusive: bool
-    settings: Sequence[SettingDifference]
-    fault: str
+    is_conclusive: bool = True
+    #: Whether its output is so far off that the two layers may end at different steps.
+    is_boundary: bool = False
+    #: Whether no layer before it had its input, so that it shows whether those were right.
+    is_new: bool = True
+    is_result: bool = False
+    settings: Sequence[SettingDifference] = ()
+    #: Why it cannot agree, whatever it computes.
+    fault: str = ""
+    #: The settings that account for its error, and what else is known of that, in words.
+    cause: str = ""
+    seen: str = ""
+
+    @property
+    def title(self) -> str:
+        return f"{self.layer} (call {self.call + 1})" if self.call else self.layer
 
     @property
     def differs(self) -> bool:
         return self.error is not None and self.error > self.limit
 
     @property
+    def fails(self) -> bool:
+        return self.differs and self.is_conclusive
+
+    @property
+    def has_same_input(self) -> bool:
+        """Whether its input agrees, and is too close to explain the error of its output."""
+        if self.input_error is None or self.input_error > self.limit:
+            return False
+        return not self.differs or self.input_error * _AMPLIFICATION <= (self.error or 0)
+
+    @property
+    def clears_the_rest(self) -> bool:
+        """Whether it shows that the layers before it have done their work, whatever they put out."""
+        agrees = self.has_same_input or (self.error is not None and not self.differs)
+        return agrees and self.is_new
+
+    @property
     def remarks(self) -> list[str]:
         """The settings to show. Another padding does not count if the outputs still agree."""
-        is_inside = self.differs and (self.input_error or 0) <= self.limit
-        return [str(each) for each in self.settings if is_inside or each.is_beyond_a_probe]
+        return [str(x) for x in self.settings if x.is_beyond_a_probe or str(x) in self.cause]
+
+
+def unexplained(rows: Sequence[LayerCheck]) -> list[int]:
+    """Returns the place of the first row that fails, after those of the rows that may be the cause.
+
+    Those differ too, and nothing since has shown that they may. With no failure it returns none.
+    """
+    places: list[int] = []
+    for place, row in enumerate(rows):
+        if row.clears_the_rest or (row.fails and row.has_same_input):
+            places = []
+        if row.differs:
+            places.append(place)
+        if row.fails:
+            return places
+    return []
 
 
 class Comparison:
     """How far a model agrees with a file's record, layer by layer. Print it, or call `plot`.
 
-    It comes from `compare`, a `LoadReport` or a `PortError`.
+    It comes from `compare`, `verify`, a `LoadReport` or a `PortError`.
 
     Attributes:
         agrees (bool): Whether every output agrees, and every gradient that both sides have.
         first (str | None): This model's name for the first layer that differs, "output" if only the
             probe's result does, and None if the model agrees.
+        unproven (tuple[str, ...]): This model's layers whose weights the probe did not reach, or
+            cannot be seen to reach, such as the experts of a mixture.
 
     Example:
         >>> import torch, tlx_optim
@@ -65,10 +112,12 @@ class Comparison:
         gradients: Sequence[tuple[str, float]] = (),
         causes: Sequence[str] = (),
         notes: Sequence[str] = (),
+        unproven: Sequence[str] = (),
     ) -> None:
         self._rows, self._gradients, self._notes = rows, gradients, notes
-        self._causes = causes
-        self._place = self._first_place()
+        self._causes, self.unproven = causes, tuple(unproven)
+        self._unexplained = unexplained(rows)
+        self._place = self._unexplained[0] if self._unexplained else None
         # Rounding moves a few values across the kink of a ReLU, which a gradient feels far more.
         self._wrong_gradients = [x for x in gradients if not x[1] <= math.sqrt(rows[-1].limit)]
         self.first: str | None = None
@@ -83,7 +132,7 @@ class Comparison:
         for place, row in enumerate(self._rows):
             shown = ["-" if x is None else f"{x:.1e}" for x in (row.input_error, errors.get(place))]
             remarks = ["first to differ", *row.remarks] if place == self._place else row.remarks
-            rows.append((row.layer, _shortened(row.saved), *shown, "; ".join(remarks)))
+            rows.append((row.title, _shortened(row.saved), *shown, "; ".join(remarks)))
         lines = table(("model", "file", "input error", "output error", ""), rows)
         return "\n".join([*lines, printable(self._verdict())])
 
@@ -120,7 +169,9 @@ class Comparison:
         return ax
 
     def _with_note(self, note: str) -> "Comparison":
-        return Comparison(self._rows, self._gradients, self._causes, [*self._notes, note])
+        return Comparison(
+            self._rows, self._gradients, self._causes, [*self._notes, note], self.unproven
+        )
 
     def _errors(self) -> dict[int, float]:
         """Returns the error of each row to show: not one between outputs that need not agree."""
@@ -128,24 +179,8 @@ class Comparison:
             place: row.error
             for place, row in enumerate(self._rows)
             if row.error is not None
-            and (row.is_conclusive or place == self._place or not row.differs)
+            and (row.is_conclusive or row.is_boundary or place == self._place or not row.differs)
         }
-
-    def _first_place(self) -> int | None:
-        """Returns the index of the first row that differs.
-
-        An inconclusive difference counts only if the next conclusive row differs too.
-        """
-        inconclusive = None
-        for place, row in enumerate(self._rows):
-            if not row.differs:
-                inconclusive = None if row.is_conclusive else inconclusive
-            elif row.is_conclusive:
-                has_same_input = row.input_error is not None and row.input_error <= row.limit
-                return place if inconclusive is None or has_same_input else inconclusive
-            elif inconclusive is None:
-                inconclusive = place
-        return None
 
     def _verdict(self) -> str:
         causes, notes = (
@@ -162,15 +197,14 @@ class Comparison:
                 f"The outputs agree, but the gradient of {layer!r} differs by {error:.1e} of its "
                 "norm. The cause is in that layer or after it, such as a stopped gradient."
             )
-        worst = max(self._errors().values(), default=0)
+        worst = max((x.error for x in self._rows if x.error and not x.differs), default=0)
         also = ", and so do their gradients" if self._gradients else ""
         return f"The models agree{also}: the largest error of an output is {worst:.1e}."
 
     def _difference(self, place: int) -> str:
         row = self._rows[place]
-        is_result = row.saved == (OUTPUT,) and row.kind is None
-        where = "in the probe's output" if is_result else f"at {row.layer!r}"
-        if row.saved and not is_result:
+        where = "in the probe's output" if row.is_result else f"at {row.title!r}"
+        if row.saved and not row.is_result:
             where += f" (the file's {listed(row.saved)})"
         if row.fault:
             return f"The models first differ {where}: {row.fault}."
@@ -178,31 +212,47 @@ class Comparison:
         size = f"by {row.error:.1e} of the largest value, over a tolerance of {row.limit:.2g}"
         if math.isinf(row.error):
             size = "in the shape of the output, or by a NaN"
-        return f"The models first differ {where}, {size}." + (
-            "" if self._causes else f" {self._cause(place, is_result)}"
-        )
+        sentences = [f"The models first differ {where}, {size}."]
+        if not self._causes:
+            sentences += [
+                self._location(place),
+                f"{row.seen[:1].upper()}{row.seen[1:]}." * bool(row.seen),
+            ]
+        return " ".join(filter(None, sentences))
 
-    def _cause(self, place: int, is_result: bool) -> str:
+    def _location(self, place: int) -> str:
+        """Says where the difference arises, as far as the measurements show."""
         row = self._rows[place]
-        after = f"after {self._rows[place - 1].layer!r}" if place else "or in the probe's batch"
-        steps = (
-            f"in a step without weights {after}, such as an activation, a pooling, a scaling or a "
-            "residual connection."
+        if row.has_same_input:
+            if row.cause:
+                return f"Its input agrees, so the cause is inside this layer: {row.cause}."
+            sentence = (
+                "Its input agrees, so the cause is inside this layer, or in how it is called."
+            )
+            if row.is_conclusive:
+                return sentence
+            failed = self._rows[self._unexplained[-1]]
+            return (
+                "Its input agrees. Either the cause is inside this layer, or the two layers end at "
+                f"different steps and the cause lies before {failed.title!r}, which differs too."
+            )
+        agreeing = (x for x in range(place - 1, -1, -1) if self._rows[x].error is not None)
+        last = next((x for x in agreeing if not self._rows[x].differs), -1)
+        after = (
+            f"after {self._rows[last].title!r}" if last >= 0 else "in the probe's batch or after it"
         )
-        if is_result:
-            return f"The cause is {steps}"
-        settings = ", and ".join(map(str, row.settings))
+        unmeasured = [x.title for x in self._rows[last + 1 : place]]
+        among = (
+            f" The probe could not compare {listed(unmeasured, 3)}, which run in between."
+            * bool(unmeasured)
+        )
+        if row.is_result:
+            return f"The cause is in what the model computes {after}.{among}"
         if row.input_error is None:
-            return f"Its input was not seen. The cause is inside it, or {steps} {settings}".strip()
-        explains = not settings and row.input_error * _AMPLIFICATION > (row.error or 0)
-        if row.input_error > row.limit or explains:
-            return f"Its input differs already, so the cause is before this layer: {steps}"
-        if settings or not row.kind:
-            which = f": {settings}" if settings else ""
-            return f"Its input agrees, so the cause is inside this layer{which}."
+            return f"Its input was not seen. The cause is inside it, or {after}.{among}"
         return (
-            "Its input has the same values, so the cause is inside this layer or in its call: the "
-            "training mode, a mask, or a reshape that puts those values in another order."
+            "Its input differs already, so the cause is before this layer: in what the model "
+            f"computes {after}.{among}"
         )
 
 

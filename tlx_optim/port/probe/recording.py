@@ -1,10 +1,13 @@
 """Runs a user's probe, and records what goes into and comes out of each layer."""
 
 import hashlib
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import islice, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +16,25 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import LayerCall, ProbeRecord, activation_key, gradient_key
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.common.warn import warn
-from tlx_optim.port.probe.activations import default_tolerance, gap
+from tlx_optim.port.probe.activations import DEFAULT_TOLERANCE, gap
+from tlx_optim.port.probe.stacks import ScannedLayers
 from tlx_optim.weights import is_trainable
 
+#: Later calls of a layer, such as those of a cell along a long sequence, are not watched.
+_MOST_CALLS = 64
+_ABOUT_HEADS = re.compile("head|rot|rope|key_dim|d_kv")
+
+
+class Call(NamedTuple):
+    """A call of a layer that has tensors. `number` counts the layer's calls from 0."""
+
+    owner: str
+    number: int
+
+
 Arrays = list[np.ndarray]
-#: Gets a layer's name, and its inputs or its first output.
-Watcher = Callable[[str, Arrays], None]
+#: Gets a call, and its inputs or its first output.
+Watcher = Callable[[Call, Arrays], None]
 
 
 class Probe:
@@ -33,35 +49,50 @@ class Probe:
         if contents.container != "model":
             raise TypeError(f"a probe needs a model with layers, not a {contents.container}")
         self._function, self.contents = function, contents
+        self.scanned = ScannedLayers(contents)
         self._is_differentiable = False
 
+    @contextmanager
+    def in_float32(self) -> Iterator["Probe"]:
+        """Yields the probe of the model in float32, as half precision would hide most mistakes."""
+        with self.contents.in_float32() as contents:
+            yield Probe(self._function, contents)
+
     def run(self, before: Watcher, after: Watcher) -> Arrays:
-        """Returns the result. The watchers see the first call of each layer that has tensors."""
-        backend, owners = self.contents.backend, self.contents.owners
-        started: set[str] = set()
-        ended: set[str] = set()
+        """Returns the result. The watchers see the calls of the layers that have tensors."""
+        backend, counts = self.contents.backend, Counter[str]()
+        #: For each layer, its calls that have not ended. None is one that is not watched.
+        running: dict[str, list[Call | None]] = {name: [] for name in self.contents.owners}
 
         def start(name: str, inputs: Sequence[object]) -> None:
-            if name not in started:
-                started.add(name)
+            owner = self.scanned.owner_called(name)
+            call = (
+                None
+                if owner is None or counts[owner] == _MOST_CALLS
+                else Call(owner, counts[owner])
+            )
+            running[name].append(call)
+            if call:
+                counts[call.owner] += 1
                 # The inputs count up to the first one that holds no tensor.
-                before(name, [first for (first,) in takewhile(bool, map(self._first, inputs))])
+                before(call, [first for (first,) in takewhile(bool, map(self._first, inputs))])
+                self.scanned.update_called(name, call.owner)
 
         def end(name: str, output: object) -> None:
-            if name not in ended:
-                ended.add(name)
-                after(name, self._first(output))
+            call = running[name].pop()
+            if call:
+                after(call, self._first(output))
 
         with uninterrupted(), self._running(), ExitStack() as stack:
-            for name, layer in owners.items():
+            for name, layer in self.contents.owners.items():
                 stack.enter_context(
                     self.contents.models.watching(layer, partial(start, name), partial(end, name))
                 )
             value = interruptibly(self._function)
-        if not started and any(entry.kind or entry.parts for entry in self.contents.entries):
+        if not counts and any(entry.kind or entry.parts for entry in self.contents.entries):
             raise ValueError(
-                "the probe calls no layer of this model. It runs another one, or uses only the "
-                "layers' tensors"
+                "the probe calls no layer of this model. It runs another one, uses only the "
+                "layers' tensors, or calls them only under vmap or grad, which hide their values"
             )
         result = list(self._arrays(value))
         if not result:
@@ -69,6 +100,18 @@ class Probe:
         is_tensor = backend.is_tensor(value) and "float" in backend.dtype(value)
         self._is_differentiable = is_tensor and result[0].size == 1
         return result
+
+    def head_numbers(self) -> tuple[int, ...]:
+        """Returns the layers' integers that may be the count or the size of attention's heads."""
+        found = set()
+        for layer in self.contents.models.layers(self.contents.model).values():
+            for holder in layer, getattr(layer, "config", None):
+                own = getattr(holder, "__dict__", {}).items()
+                found |= {x for name, x in own if type(x) is int and _ABOUT_HEADS.search(name)}
+        for entry in self.contents.entries:  # A projection may have an axis for its heads.
+            if any(part.kind == "dense" for part in (entry.member or entry).parts):
+                found.update((entry.member or entry).model_shape[1:][-2:])
+        return tuple(sorted(found))
 
     def gradients(self) -> dict[str, np.ndarray]:
         """Returns each trainable weight's gradient by its name, if the result was one number."""
@@ -91,6 +134,7 @@ class Probe:
     def _running(self) -> Iterator[None]:
         """Puts the model's buffers back afterwards. The caller must hold off signals meanwhile."""
         contents, backend = self.contents, self.contents.backend
+        self.scanned.begin_pass()
         held = list(contents.models.buffers(contents.model))
         tensors = [tensor for *_, tensor in held]
         tensors += [contents.tensor(entry) for entry in contents.entries if entry.buffer]
@@ -124,46 +168,46 @@ class Probe:
                 yield from self._arrays(item)
 
 
-def record(probe: Probe, contents: Contents) -> tuple[ProbeRecord, dict[str, np.ndarray]]:
+def record(probe: Probe) -> tuple[ProbeRecord, dict[str, np.ndarray]]:
     """Returns the record of a probe for a checkpoint, and its arrays by their keys."""
     places: dict[tuple[tuple[int, ...], bytes], int] = {}
     activations: Arrays = []
-    inputs: dict[str, tuple[int, ...]] = {}
-    outputs: dict[str, tuple[int, ...]] = {}
+    inputs: dict[Call, tuple[int, ...]] = {}
+    outputs: dict[Call, tuple[int, ...]] = {}
 
-    def keep(seen: dict[str, tuple[int, ...]], name: str, arrays: Arrays) -> None:
-        keys = [(x.shape, hashlib.blake2b(x.reshape(-1).data).digest()) for x in arrays]
-        for key, array in zip(keys, arrays):
-            if key not in places:
-                places[key] = len(activations)
-                activations.append(array)
-        seen[name] = tuple(places[key] for key in keys)
+    def place(array: np.ndarray) -> int:
+        key = array.shape, hashlib.blake2b(array.reshape(-1).data).digest()
+        if key not in places:
+            places[key] = len(activations)
+            activations.append(array)
+        return places[key]
 
-    result = probe.run(partial(keep, inputs), partial(keep, outputs))
-    if any(np.isnan(array).any() for array in result):
-        raise ValueError("the probe's result holds a NaN, so it can prove nothing")
-    again = probe.run(lambda *_: None, lambda *_: None)
-    tolerance = default_tolerance(contents.entries).most
-    if any(gap(a, b, tolerance).largest > tolerance for a, b in zip(result, again)):
-        raise ValueError(
-            "the probe gives another result each time, so no other model could agree with it. "
-            "Turn dropout off, as with model.eval(), and give it one fixed batch"
-        )
-    gradients = probe.gradients()
-    calls = [LayerCall(name, seen, outputs.get(name, ())) for name, seen in inputs.items()]
-    if has_constant_batch(calls, contents.entries, activations.__getitem__):
+    def keep(seen: dict[Call, tuple[int, ...]], call: Call, arrays: Arrays) -> None:
+        seen[call] = tuple(map(place, arrays))
+
+    with probe.in_float32() as exact:
+        result = exact.run(partial(keep, inputs), partial(keep, outputs))
+        if any(np.isnan(array).any() for array in result):
+            raise ValueError("the probe's result holds a NaN, so it can prove nothing")
+        again, tolerance = exact.run(lambda *_: None, lambda *_: None), DEFAULT_TOLERANCE.most
+        if any(gap(a, b, tolerance).largest > tolerance for a, b in zip(result, again)):
+            raise ValueError(
+                "the probe gives another result each time, so no other model could agree with it. "
+                "Turn dropout off, as with model.eval(), and give it one fixed batch"
+            )
+        gradients = exact.gradients()
+    calls = [LayerCall(call.owner, seen, outputs.get(call, ())) for call, seen in inputs.items()]
+    if has_constant_batch(calls, probe.contents.entries, activations.__getitem__):
         warn(
             "the probe's batch has the same value everywhere, which hides mistakes such as the "
             "order of a flatten. Give it real or random data"
         )
-
-    final: dict[str, tuple[int, ...]] = {}
-    keep(final, "result", result)
+    returned = tuple(map(place, result))
     arrays = {activation_key(index): array for index, array in enumerate(activations)}
     arrays |= {gradient_key(name): gradient for name, gradient in gradients.items()}
-    return ProbeRecord(
-        [x.shape for x in activations], calls, final["result"], list(gradients)
-    ), arrays
+    hints = probe.head_numbers(), tuple(probe.contents.half_constants())
+    shapes = [x.shape for x in activations]
+    return ProbeRecord(shapes, calls, returned, list(gradients), *hints), arrays
 
 
 def has_constant_batch(

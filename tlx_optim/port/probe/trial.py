@@ -3,89 +3,72 @@
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import IO
 
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
-from tlx_optim.layers.layout import swap_inputs
 from tlx_optim.port import settings
-from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import entries_of
-from tlx_optim.port.matches import Match, Sides
+from tlx_optim.port.conversion import rows_of
+from tlx_optim.port.members import with_layers_unstacked
 from tlx_optim.port.pieces import layers_of, pieces_of
-from tlx_optim.port.probe import activations
-from tlx_optim.port.probe.activations import Gap, Tolerance
-from tlx_optim.port.probe.candidates import Candidate, Candidates, Chooser, Evidence
-from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck
-from tlx_optim.port.probe.recording import Arrays, Probe
-from tlx_optim.port.probe.units import PinnedLayers, Unit, units_of
+from tlx_optim.port.probe import activations, causes
+from tlx_optim.port.probe.activations import DEFAULT_TOLERANCE, Gap, Tolerance
+from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Record
+from tlx_optim.port.probe.causes import Pair
+from tlx_optim.port.probe.choosing import Chooser, Picks, in_the_models_order, input_of
+from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck, unexplained
+from tlx_optim.port.probe.recording import Arrays, Call
+from tlx_optim.port.probe.units import Cuts, PinnedLayers, Unit, units_of, with_experts_apart
+from tlx_optim.port.probe.weights import TrialWeights
 
 #: Inputs count as the same up to so many times the tolerance. After a mistake they differ by more,
 #: but past _MOST_DRIFT those of different layers could no longer be told apart.
 _SLACK, _MOST_DRIFT = 10, 0.05
+#: Two layers that end at different steps differ by more than this. Less is a mistake.
+_LEAST_OF_A_BOUNDARY = 1e-2
 
 
 class SearchSetup:
-    """What all the passes of one search share, and the model in which they try a file's tensors."""
+    """What all the passes of one search share. `cuts` are fused layers to cut on both sides."""
 
     def __init__(
         self,
-        sides: Sides,
+        weights: TrialWeights,
+        record: Record,
         names: Mapping[str, str],
-        file: WeightFile,
-        probe: Probe,
         tolerance: float | None,
-        backup: IO[bytes],
+        cuts: Cuts,
     ) -> None:
-        """`backup` is a temporary file, in which the model's own values wait."""
-        self.sides, self.file, self.probe, self._backup = sides, file, probe, backup
-        contents, saved, wanted = probe.contents, sides.saved.entries, sides.wanted.entries
+        self.weights, self.record, self.probe, self.sides = (
+            weights,
+            record,
+            weights.probe,
+            weights.sides,
+        )
+        sides, every = self.sides, self.probe.contents.entries
+        saved, wanted = with_experts_apart(
+            with_layers_unstacked(sides.saved.entries, weights.file.metadata.entries),
+            with_layers_unstacked(sides.wanted.entries, every),
+            {*names, *names.values()},
+            cuts,
+        )
         declared = {entry.name for entry in wanted if entry.declared}
         layers = layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, declared))
         self.pins = PinnedLayers(*layers, names)
-        self.in_file, self.in_model = units_of(*self.pins.sides, self.pins.layers)
-        self.candidates = Candidates(file, self.in_file, self.pins, sides)
+        self.in_file, self.in_model = units_of(*self.pins.sides, self.pins.layers, cuts)
+        self.candidates = Candidates(record, self.in_file, self.in_model, self.pins, sides)
         #: The model's units, by their owner.
         self.units: dict[str, list[Unit]] = {}
         for unit in self.in_model:
             self.units.setdefault(unit.layer.owner, []).append(unit)
-        kept = {entry.name for entry in wanted}
+        kept = {entry.name for entry in sides.wanted.entries}
+        left_alone = [x for x in every if not (x.name in kept or x.buffer)]
         #: The owners that keep some weight of their own, by `skip=`.
-        self.skipped = {x.owner_name for x in contents.entries if not (x.name in kept or x.buffer)}
-        self.tolerance = activations.default_tolerance([*saved, *wanted])
-        if tolerance is not None:
-            self.tolerance = Tolerance(tolerance, tolerance)
-        self._written: dict[str, object] = {}
-        self._offsets = {}
-        # Every tensor is kept, since a forward pass may change even a weight.
-        for entry in contents.entries:
-            self._offsets[entry.name] = backup.tell()
-            np.save(backup, contents.read(entry))
-
-    def write(self, matches: Sequence[Match], perturbed: bool = False) -> None:
-        """Gives the model the tensors of `matches`, or wrong values if `perturbed` is set."""
-        for entry in entries_of(matches, self.sides):
-            target = entry.target
-            pairs = [(x.saved.name, x.wanted.name, x.axes, x.outer) for x in entry.matches]
-            # A weight stays as it was written, but each pass puts the buffers back.
-            if self._written.get(target.name) == (pairs, perturbed) and not target.buffer:
-                continue
-            entry.check(self.file)
-            if any(match.saved.left_out for match in entry.matches):
-                self.put_back(target)
-            own = self.probe.contents.read
-            value = entry.value(self.file.tensor, own) if entry.step else own(target)
-            if perturbed and value.dtype.kind == "f":
-                value = 0.1 - 0.5 * value  # No norm hides a shift, a scale and a sign together.
-            self.probe.contents.write(target, value)
-            self._written[target.name] = pairs, perturbed
-
-    def put_back(self, entry: Entry) -> None:
-        self._backup.seek(self._offsets[entry.name])
-        own = np.load(self._backup)
-        if own.tobytes() != self.probe.contents.read(entry).tobytes():
-            self.probe.contents.write(entry, own)
+        self.skipped = {x.owner_name for x in with_layers_unstacked(left_alone, every)}
+        self.tolerance = DEFAULT_TOLERANCE if tolerance is None else Tolerance(tolerance, tolerance)
+        self.head_numbers = {*record.described.head_numbers, *self.probe.head_numbers()}
+        #: The owners whose outputs must agree, because nothing after them would show a difference.
+        self.strict: set[str] = set()
 
 
 class _PassEnded(BaseException):
@@ -93,30 +76,36 @@ class _PassEnded(BaseException):
 
 
 class Trial:
-    """Runs one pass, and keeps what it showed. Each unit tries its `preferred` candidate first.
+    """Runs one pass, and keeps what it showed. Each unit tries its pick first.
 
     The `idle` owners are not expected to be called, so they get their weights beforehand.
-    A `perturbed` layer gets wrong weights, to show whether anything after it depends on them.
+    The `perturbed` units get wrong weights, to show whether anything after them depends on them.
     """
 
     def __init__(
         self,
         setup: SearchSetup,
-        preferred: Mapping[Unit, Candidate],
+        picks: Picks,
         idle: Iterable[str],
         *,
         to_the_end: bool = False,
-        perturbed: Unit | None = None,
+        perturbed: Collection[Unit] = (),
     ) -> None:
-        self._setup, self._chooser = setup, Chooser(setup.candidates, preferred)
+        self._setup, self._chooser = setup, Chooser(setup.record, setup.candidates, picks)
         self._to_the_end, self._perturbed = to_the_end, perturbed
         self._drift, self._is_past_a_skip = 0.0, False
+        self._inputs: dict[Call, Arrays] = {}
+        self._recorded_inputs_met: set[int | None] = set()
         self.choices = self._chooser.choices
         self.called: set[str] = set()
         self.rows: list[LayerCheck] = []
-        #: The checks passed before the first that failed, and the mean error of that one.
-        self.progress, self.error = 0, math.inf
+        #: The call that each row is about. The last row, that of the result, has none.
+        self.calls: list[Call] = []
+        #: How many checks passed before the first that failed, and the mean error of that one.
+        self.passed, self.error = 0, math.inf
         self.agrees = True
+        #: The index of the recorded input of each unit whose first input agreed with it.
+        self.same_inputs: dict[Unit, int | None] = {}
         #: The layers whose input a skipped layer may have changed.
         self.unchecked: set[Unit] = set()
         self.has_checked_the_result = False
@@ -131,18 +120,32 @@ class Trial:
                     self._fill(owner, None)
             if not self._is_past_a_skip:
                 self._check_result(result)
+        #: The rows that differ, and that nothing after them has cleared. The last one failed.
+        self.suspects = unexplained(self.rows)
 
     @property
     def options(self) -> dict[Unit, Candidate]:
         return {unit: choice.option for unit, choice in self.choices.items()}
 
     @property
+    def progress(self) -> tuple[int, int]:
+        """How far the pass got: to its failure, and to the first difference that led to that."""
+        return self.passed, self.suspects[0] if self.suspects else self.passed
+
+    def units_at(self, row: int) -> list[Unit]:
+        """Returns the units with a choice that a row is about."""
+        units = self._setup.units[self.calls[row].owner] if row < len(self.calls) else []
+        return [unit for unit in units if unit in self.choices]
+
+    @property
     def _limit(self) -> float:
         return self._setup.tolerance.after(self._drift)
 
-    def _before(self, owner: str, inputs: Arrays) -> None:
-        self.called.add(owner)
-        self._fill(owner, inputs)
+    def _before(self, call: Call, inputs: Arrays) -> None:
+        self._inputs[call] = inputs
+        if not call.number:
+            self.called.add(call.owner)
+            self._fill(call.owner, inputs)
 
     def _fill(self, owner: str, inputs: Arrays | None) -> None:
         units, matches = self._setup.units.get(owner, []), []
@@ -154,81 +157,138 @@ class Trial:
                 is_unsure = self._is_past_a_skip and choice.evidence != Evidence.SAME_INPUT
                 if choice.is_called and (is_unsure or owner in self._setup.skipped):
                     self.unchecked.add(unit)
-        self._setup.write(matches, perturbed=self._perturbed in units)
+        self._setup.weights.write(matches, perturbed=any(x in self._perturbed for x in units))
 
-    def _after(self, owner: str, outputs: Arrays) -> None:
-        self._is_past_a_skip |= owner in self._setup.skipped
-        units = self._setup.units.get(owner)
-        if not units or self._perturbed in units:
+    def _after(self, call: Call, outputs: Arrays) -> None:
+        setup, inputs, limit = self._setup, self._inputs.pop(call), self._limit
+        self._is_past_a_skip |= call.owner in setup.skipped
+        every = setup.units.get(call.owner, [])
+        units = [unit for unit in every if unit in self.choices]
+        if not every or any(unit in self._perturbed for unit in units):
             return
-        choices = [self.choices[unit] for unit in units if unit in self.choices]
-        gaps = filter(None, (self._output_gap(unit, outputs) for unit in units))
-        worst = max(gaps, key=lambda gap: (gap.is_conclusive, gap.largest), default=None)
+        saved = [self.choices[unit].option.saved for unit in units]
+        if call.number and not any(setup.record.call_of(x, call.number) for x in saved):
+            return
+        given = {x: pair for x in units if (pair := self._input_pair(x, call, inputs))}
+        made = {x: pair for x in units if (pair := self._output_pair(x, call, outputs))}
         if self.unchecked.intersection(units):
-            worst = None
-        fault = _missing_layer(units, self.choices)
-        if fault:
-            worst = Gap(math.inf, math.inf)
-        inputs = [choice.input_gap for choice in choices if choice.input_gap is not None]
+            made = {}
+        worst_input = max(given.values(), key=lambda x: x.gap.largest, default=None)
+        worst = max(made.values(), key=lambda x: (x.gap.is_conclusive, x.gap.largest), default=None)
+        for unit in given:
+            if given[unit].gap.largest <= limit and not call.number:
+                self.same_inputs[unit] = setup.record.input_of(self.choices[unit].option.saved)
+        indices = {setup.record.input_of(x, call.number) for x in saved}
+        # An embedding starts a branch of its own, and so says nothing about the layers before it.
+        is_new = not indices - {None} <= self._recorded_inputs_met or indices == {None}
+        self._recorded_inputs_met |= indices
+        fault = "" if call.number or setup.weights.keeps_own else _missing_layer(every, units)
+        gap = Gap(math.inf, math.inf) if fault else worst and worst.gap
+        matches = [match for unit in units for match in self.choices[unit].matches]
         row = LayerCheck(
-            layer=owner_title(units[0].layer.pieces[0]),
-            saved=tuple(
-                dict.fromkeys(owner_title(x.option.saved.layer.pieces[0]) for x in choices)
-            ),
-            kind=units[0].layer.kind,
-            input_error=max(inputs, default=None),
-            error=worst.largest if worst else None,
-            limit=self._limit,
-            is_conclusive=bool(worst and worst.is_conclusive),
-            settings=settings.differences(x for choice in choices for x in choice.matches),
+            layer=owner_title(every[0].layer.pieces[0]),
+            call=call.number,
+            saved=tuple(dict.fromkeys(owner_title(x.layer.pieces[0]) for x in saved)),
+            input_error=worst_input and worst_input.gap.largest,
+            error=gap.largest if gap else None,
+            limit=limit,
+            is_conclusive=bool(gap and gap.is_conclusive),
+            is_new=is_new and "embedding" not in {x.layer.kind for x in (*every, *saved)},
+            settings=settings.differences(matches),
             fault=fault,
         )
-        self._check(row, worst)
+        if row.differs and worst and not fault:
+            is_large = _LEAST_OF_A_BOUNDARY <= worst.gap.largest < math.inf
+            if row.has_same_input and is_large and call.owner not in setup.strict:
+                row = row._replace(is_conclusive=False, is_boundary=row.is_conclusive)
+            if self.agrees and self._to_the_end:
+                row = causes.explained(row, worst_input, worst, matches, setup.weights.file)
+        if row.differs or not made:
+            self._note_stand_in(saved, call, outputs)
+        self.calls.append(call)
+        self._check(row, gap)
 
-    def _output_gap(self, unit: Unit, outputs: Arrays) -> Gap | None:
-        choice = self.choices.get(unit)
-        if not (unit.has_output and outputs and choice):
+    def _note_stand_in(self, saved: Sequence[Unit], call: Call, outputs: Arrays) -> None:
+        index = self._setup.record.output_of(saved[-1], call.number) if saved else None
+        if outputs and index is not None:
+            self._chooser.stands_for(outputs[0], index)
+
+    def _input_pair(self, unit: Unit, call: Call, inputs: Arrays) -> Pair | None:
+        choice, found = self.choices[unit], input_of(unit, inputs)
+        index = self._setup.record.input_of(choice.option.saved, call.number)
+        if found is None or index is None or any(match.less for match in choice.matches):
             return None
-        expected = self._setup.candidates.output_of(choice.option.saved)
-        if expected is None:
-            return None
-        outer = next((match.outer for match in choice.matches if match.outer), None)
-        if outer and unit.layer.kind != "dense":
-            expected = swap_inputs(expected, outer)
-        found = outputs[0][..., unit.columns] if unit.columns else outputs[0]
+        expected = in_the_models_order(self._setup.record.activation(index), unit, choice, True)
         gap = activations.gap(expected, found, self._limit)
-        is_known = unit.layer.kind and choice.option.saved.layer.kind
-        return gap if is_known else gap._replace(is_conclusive=False)
+        if not gap.is_conclusive:  # One model may pad before a convolution, and the other in it.
+            profiles = map(activations.profile, (expected, found))
+            gap = gap._replace(largest=float(activations.profile_gaps(*profiles)))
+        return Pair(expected, found, gap)
+
+    def _output_pair(self, unit: Unit, call: Call, outputs: Arrays) -> Pair | None:
+        choice = self.choices[unit]
+        saved, heads = choice.option.saved, choice.option.repair.heads
+        index = self._setup.record.output_of(saved, call.number)
+        if not (unit.has_output and outputs) or index is None or self._chooser.drops_its_bias(unit):
+            return None
+        expected = _own_outputs(saved, self._setup.record.activation(index), heads[0])
+        found = _own_outputs(unit, outputs[0], heads[1])
+        if expected is None or found is None:
+            return None
+        expected = in_the_models_order(expected, unit, choice, False)
+        pair = self._compared(expected, found)
+        # An unknown layer may do more on one side, and later calls may come in another order.
+        is_known = unit.layer.kind and saved.layer.kind and not call.number
+        return pair if is_known else pair._replace(gap=pair.gap._replace(is_conclusive=False))
+
+    def _compared(self, expected: np.ndarray, found: np.ndarray) -> Pair:
+        widths = expected.shape[-1:] + found.shape[-1:]
+        if widths in self._setup.candidates.table_lengths:  # The logits of a padded vocabulary.
+            expected, found = expected[..., : min(widths)], found[..., : min(widths)]
+        return Pair(expected, found, activations.gap(expected, found, self._limit))
 
     def _check_result(self, result: Arrays) -> None:
-        expected, limit, fault = self._setup.candidates.result, self._limit, ""
-        gaps = [activations.gap(a, b, limit) for a, b in zip(expected, result)]
-        if len(expected) != len(result) or not all(gap.is_conclusive for gap in gaps):
+        expected, fault = self._setup.record.result, ""
+        pairs = list(map(self._compared, expected, result))
+        worst = max(pairs, key=lambda pair: pair.gap.largest)
+        gap = Gap(worst.gap.largest, sum(pair.gap.mean for pair in pairs))
+        if len(expected) != len(result) or not all(pair.gap.is_conclusive for pair in pairs):
             shapes = ([x.shape for x in side] for side in (expected, result))
             fault = "the probe's result has the shapes {} in the file and {} here".format(*shapes)
-            gaps = [Gap(math.inf, math.inf)]
+            gap = Gap(math.inf, math.inf)
         self.has_checked_the_result = True
-        self.is_result_transposed = any(gap.is_transposed for gap in gaps)
-        worst = Gap(max(gap.largest for gap in gaps), sum(gap.mean for gap in gaps))
-        self._check(
-            LayerCheck(OUTPUT, (OUTPUT,), None, None, worst.largest, limit, True, (), fault), worst
+        self.is_result_transposed = any(pair.gap.is_transposed for pair in pairs)
+        row = LayerCheck(
+            OUTPUT, (OUTPUT,), None, gap.largest, self._limit, fault=fault, is_result=True
         )
+        if row.differs and self._to_the_end and not fault:
+            row = causes.explained(row, None, worst, [], self._setup.weights.file)
+        self._check(row, gap)
 
     def _check(self, row: LayerCheck, gap: Gap | None) -> None:
         self.rows.append(row)
-        if gap and gap.is_conclusive:
+        if gap and row.is_conclusive:
             self._drift = max(self._drift, min(gap.largest, _MOST_DRIFT))
-        if gap and gap.is_conclusive and row.differs:
+        if gap and row.fails:
             if self.agrees:
                 self.agrees, self.error = False, gap.mean
             if not self._to_the_end:
                 raise _PassEnded
-        self.progress += self.agrees
+        self.passed += self.agrees
 
 
 def owner_title(entry: Entry) -> str:
     """Returns the name of a tensor's owner, or its class if that is the model itself."""
     return entry.labelled(entry.owner_name) or entry.layer_type
+
+
+def _own_outputs(unit: Unit, output: np.ndarray, heads: int) -> np.ndarray | None:
+    """Returns a share's columns of the output of its fused layer, or any other unit's output."""
+    if unit.share is None:
+        return output
+    piece = unit.layer.pieces[0]
+    width = piece.layout.shape_for(piece.model_shape)[0]
+    return activations.columns(output, width, rows_of(piece, heads).view(np.arange(width)).ravel())
 
 
 def _missing_layer(units: Sequence[Unit], chosen: Collection[Unit]) -> str:

@@ -1,18 +1,36 @@
 """Cuts the layers of two models into the units that a probe matches one to one."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, combinations_with_replacement, pairwise
+from typing import Any, NamedTuple
 
-from tlx_optim.checkpoint.entry import TensorPart
+from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.common.text import listed
-from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port.matches import GivenNames, Match
+from tlx_optim.port.members import Member, along_first_axis
 from tlx_optim.port.pieces import Layer, Piece, layers_of, pieces_of
 
 #: The most layers that one dense layer may be fused from, as it is from a query, key and value.
 _MOST_FUSED = 4
+#: The number of a block or an expert in a name: in "h.3.fc", "h_3.fc" and "h[3].fc", not in "fc3".
+_INDEX = re.compile(r"(?<![^._\[])\d{1,9}(?![^._\]])")
+
+#: By the shape of a fused matrix, with its outputs first: the rows of each of its shares.
+Cuts = Mapping[Sizes, Sequence[int]]
+
+
+class Family(NamedTuple):
+    """What the same layer of every block, or of every expert, has in common."""
+
+    name: str  # with "#" for each index
+    share: int | None
+    kind: str | None
+    sizes: tuple[Sizes, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,15 +41,35 @@ class Unit:
     """
 
     layer: Layer
-    input: int  # Which of the owner's inputs it reads. The owner may have fewer.
+    #: Which of the owner's inputs it reads. The owner may have fewer. None if that is not known.
+    input: int | None
     has_output: bool
-    #: For a share of a fused layer: its own columns of the owner's output.
-    columns: slice | None = None
+    #: For a share of a fused layer: which one it is.
+    share: int | None = None
     #: The owner's layers that run before it, and how many the owner has.
     earlier: tuple[Layer, ...] = ()
     siblings: int = 1
     #: Whether the other model has too few of its kind, so that an unknown layer may stand for it.
     is_surplus: bool = False
+
+    @cached_property
+    def family(self) -> Family:
+        name = _INDEX.sub("#", self.layer.name or self.layer.title)
+        return Family(name, self.share, self.layer.kind, self.layer.sizes)
+
+    @cached_property
+    def indices(self) -> tuple[int, ...]:
+        """The numbers that tell it from the rest of its family."""
+        return tuple(map(int, _INDEX.findall(self.layer.name)))
+
+    @property
+    def is_member(self) -> bool:
+        return isinstance(self.layer.pieces[0].entry, Member)
+
+    @property
+    def rows(self) -> int:
+        """The number of its outputs, if it is a dense layer, and else 0."""
+        return (_dense_shape(self.layer) or (0,))[0]
 
 
 def all_sizes(layer: Layer) -> tuple[Sizes, ...]:
@@ -44,11 +82,40 @@ def singles(layer: Layer) -> list[Layer]:
     return [Layer(piece.name, None, [piece]) for piece in layer.pieces]
 
 
+def with_experts_apart(
+    saved: list[Entry], wanted: list[Entry], named: Collection[str], cuts: Cuts
+) -> tuple[list[Entry], list[Entry]]:
+    """Takes apart the unknown tensors that hold several matrices, if the other side's differ."""
+    counts = [Counter(piece.sizes for piece in pieces_of(side)) for side in (saved, wanted)]
+
+    def may_be_a_stack(entry: Entry) -> bool:
+        is_unknown = not (entry.kind or entry.parts or entry.declared or entry.buffer)
+        shape = entry.model_shape
+        return is_unknown and len(shape) == 3 and min(shape) > 1 and entry.name not in named
+
+    def needs_it(entry: Entry) -> bool:
+        sizes, matrix = tuple(sorted(entry.model_shape)), entry.model_shape[1:]
+        return counts[0][sizes] != counts[1][sizes] or matrix in cuts or matrix[::-1] in cuts
+
+    lengths = {x.model_shape[0] for x in (*saved, *wanted) if may_be_a_stack(x) and needs_it(x)}
+
+    def apart(entry: Entry) -> list[Entry]:
+        is_stack = may_be_a_stack(entry) and entry.model_shape[0] in lengths
+        return along_first_axis(entry) if is_stack else [entry]
+
+    ours, theirs = ([x for entry in side for x in apart(entry)] for side in (saved, wanted))
+    return ours, theirs
+
+
 def units_of(
-    saved: list[Layer], wanted: list[Layer], pinned: Collection[Layer]
+    saved: list[Layer], wanted: list[Layer], pinned: Collection[Layer], cuts: Cuts
 ) -> tuple[list[Unit], list[Unit]]:
-    """Returns the units of the file and those of the model."""
-    splits = dict(_splits(saved, wanted)) | dict(_splits(wanted, saved))
+    """Returns the units of the file and those of the model. `cuts` are made on both sides."""
+    dense = dict(_dense_cuts(saved, wanted)) | dict(_dense_cuts(wanted, saved)) | dict(cuts)
+    shares: dict[Layer, int] = {}
+    saved, wanted = (_cut(side, dense, pinned, shares, known=True) for side in (saved, wanted))
+    bare = dict(_member_cuts(saved, wanted)) | dict(_member_cuts(wanted, saved)) | dict(cuts)
+    saved, wanted = (_cut(side, bare, pinned, shares, known=False) for side in (saved, wanted))
     surplus = _surplus(saved, wanted) | _surplus(wanted, saved) | set(pinned)
 
     def open_sizes(layers: list[Layer]) -> set[object]:
@@ -56,8 +123,8 @@ def units_of(
 
     ours, theirs = (
         [
-            replace(x, is_surplus=x.layer in surplus)
-            for x in _units(side, splits, open_sizes(other), pinned)
+            replace(x, is_surplus=x.layer in surplus, share=shares.get(x.layer))
+            for x in _units(side, open_sizes(other), pinned, shares)
         ]
         for side, other in ((saved, wanted), (wanted, saved))
     )
@@ -72,23 +139,25 @@ def _surplus(ours: list[Layer], theirs: list[Layer]) -> set[Layer]:
 
 def _units(
     layers: list[Layer],
-    splits: dict[Sizes, Sequence[int]],
     other_sizes: Collection[object],
     pinned: Collection[Layer],
+    shares: Collection[Layer],
 ) -> Iterator[Unit]:
     owned: dict[str, list[Layer]] = {}
     for layer in layers:
         if layer.kind:
             owned.setdefault(layer.owner, []).append(layer)
     for layer in layers:
-        if not layer.kind:
+        if _is_bare_member(layer):  # Its owner's input and output are those of all the members.
+            yield Unit(layer, None, has_output=False)
+        elif not layer.kind:
             # One model may keep a class token and positions in one layer, and another in two.
             is_alone = layer not in pinned and all_sizes(layer) not in other_sizes
             yield from (
                 Unit(x, 0, has_output=True) for x in (singles(layer) if is_alone else [layer])
             )
-        elif _is_splittable(layer) and layer not in pinned and _dense_shape(layer) in splits:
-            yield from _shares(layer, splits[_dense_shape(layer)])
+        elif layer in shares:
+            yield Unit(layer, 0, has_output=True)
         else:
             siblings = owned[layer.owner]
             place = siblings.index(layer)
@@ -103,42 +172,90 @@ def _dense_shape(layer: Layer) -> Sizes:
     return next((piece.shape for piece in layer.pieces if piece.is_dense_weight), ())
 
 
+def _is_bare_member(layer: Layer) -> bool:
+    entry = layer.pieces[0].entry
+    return isinstance(entry, Member) and not entry.is_of_a_layer
+
+
 def _is_splittable(layer: Layer) -> bool:
     is_plain = not any(x.channels or x.declared or len(x.parts) > 1 for x in layer.pieces)
     return bool(_dense_shape(layer)) and layer.name == layer.owner and is_plain
 
 
-def _splits(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes, Sequence[int]]]:
+def _dense_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes, Sequence[int]]]:
     """Yields the shape of each dense layer that fuses several of `theirs`, and their heights."""
     counts = [Counter(filter(None, map(_dense_shape, side))) for side in (ours, theirs)]
     surplus = counts[1] - counts[0]
     for (rows, columns), count in (counts[0] - counts[1]).items():
-        sizes = sorted((shape[0] for shape in surplus if shape[1] == columns), reverse=True)
-        ways = (
-            way
-            for shares in range(_MOST_FUSED, 1, -1)
-            for way in combinations_with_replacement(sizes, shares)
-            if sum(way) == rows and all(surplus[x, columns] >= count * way.count(x) for x in way)
-        )
-        if way := next(ways, None):
+        heights = {height: x for (height, width), x in surplus.items() if width == columns}
+        if way := _heights_that_add_up(rows, count, heights):
             surplus.subtract([(size, columns) for size in way] * count)
             yield (rows, columns), way
 
 
-def _shares(layer: Layer, sizes: Sequence[int]) -> Iterator[Unit]:
-    """Yields a unit for each share of a fused dense layer. The shares have `sizes` rows."""
+def _member_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes, Sequence[int]]]:
+    """The same for the members of a bare stack, whose outputs may be on either axis."""
+    counts = [Counter(x.sizes for y in side for x in y.pieces) for side in (ours, theirs)]
+    surplus, fused = counts[1] - counts[0], counts[0] - counts[1]
+    for sizes in dict.fromkeys(x.sizes[0] for x in ours if _is_bare_member(x)):
+        for rows, columns in (sizes[::-1], sizes) if fused[sizes] else ():
+            matrices = (x for x in surplus if len(x) == 2 and columns in x)
+            heights = {sum(x) - columns: surplus[x] for x in matrices}
+            if way := _heights_that_add_up(rows, fused[sizes], heights):
+                yield (rows, columns), way
+                break
+
+
+def _heights_that_add_up(rows: int, count: int, heights: Mapping[int, int]) -> Sequence[int]:
+    """Returns the shares for `count` matrices of `rows`, given how many there are of each height."""
+    ways = (
+        way
+        for shares in range(_MOST_FUSED, 1, -1)
+        for way in combinations_with_replacement(sorted(heights, reverse=True), shares)
+        if sum(way) == rows and all(heights[x] >= count * way.count(x) for x in way)
+    )
+    return next(ways, ())
+
+
+def _cut(
+    layers: list[Layer],
+    cuts: Cuts,
+    pinned: Collection[Layer],
+    shares: dict[Layer, int],
+    known: bool,
+) -> list[Layer]:
+    """Cuts the fused dense layers, or else the fused bare members. It notes each in `shares`."""
+    result = []
+    for layer in layers:
+        shape, pieces = layer.pieces[0].shape, layer.pieces
+        if known and _is_splittable(layer):
+            shape = _dense_shape(layer)
+        elif known or not _is_bare_member(layer):
+            shape = ()
+        elif shape not in cuts:
+            shape, pieces = shape[::-1], [replace(pieces[0], layout=Layout((1, 0), shape[::-1]))]
+        if shape in cuts and layer not in pinned:
+            each = _shares(layer, pieces, cuts[shape])
+            shares.update(zip(each, range(len(each))))
+            result += each
+        else:
+            result.append(layer)
+    return result
+
+
+def _shares(layer: Layer, pieces: Sequence[Piece], sizes: Sequence[int]) -> list[Layer]:
+    """Returns the shares of a fused layer, which have `sizes` rows."""
     rows = list(pairwise(accumulate(sizes, initial=0)))
+    kind: Any = layer.kind  # None for a bare member.
 
     def parts(piece: Piece) -> tuple[TensorPart, ...]:
         layouts = [replace(piece.layout, rows=(each,)) for each in rows]
         return tuple(
-            TensorPart(f"{layer.name}.{index}", "dense", piece.role, layout)
+            TensorPart(f"{layer.name}.{index}", kind, piece.role, layout)
             for index, layout in enumerate(layouts)
         )
 
-    shares = layers_of(pieces_of(replace(x.entry, parts=parts(x)) for x in layer.pieces))
-    for share, each in zip(shares, rows):
-        yield Unit(share, 0, has_output=True, columns=slice(*each))
+    return layers_of(pieces_of(replace(x.entry, parts=parts(x)) for x in pieces))
 
 
 class PinnedLayers:

@@ -1,0 +1,275 @@
+"""The two uses of a search: to match a file's tensors with a model's, and to check a model's own."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from tlx_optim.checkpoint.metadata import gradient_key
+from tlx_optim.common.signals import interruptibly
+from tlx_optim.common.text import listed
+from tlx_optim.port import feature_maps, frozen, risks, settings
+from tlx_optim.port.allow import Risk
+from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.mapping import Matching
+from tlx_optim.port.matches import Match, Sides
+from tlx_optim.port.members import real_tensor
+from tlx_optim.port.probe import activations
+from tlx_optim.port.probe.candidates import is_named
+from tlx_optim.port.probe.comparison import Comparison, LayerCheck
+from tlx_optim.port.probe.confirmation import Confirmation
+from tlx_optim.port.probe.recording import Probe
+from tlx_optim.port.probe.search import Search, searching
+from tlx_optim.port.probe.trial import SearchSetup, Trial, owner_title
+from tlx_optim.port.probe.units import Unit
+from tlx_optim.port.probe.weights import on_trial
+
+#: A gradient this far below the largest may be only rounding, as that of a key's bias is.
+_NEGLIGIBLE = 1e-3
+#: The most that a constant in half precision, such as RoPE's frequencies, can account for.
+_OF_HALF_CONSTANTS = 5e-2
+
+
+class _Proof(NamedTuple):
+    """The last pass of a search, and the units that it leaves in doubt."""
+
+    trial: Trial
+    unconfirmed: Collection[Unit]
+    unreached: Collection[Unit]
+
+
+def match_by_probe(
+    sides: Sides, names: Mapping[str, str], file: WeightFile, probe: Probe, tolerance: float | None
+) -> Matching:
+    """Returns the matching that agrees best, with its comparison. The model ends as it began."""
+    with on_trial(probe, file, sides) as weights:
+
+        def find() -> Matching:
+            with searching(weights, names, tolerance) as search:
+                return _matching(search, _proof(search), probe)
+
+        return interruptibly(find)
+
+
+def check_own_weights(
+    sides: Sides, names: Mapping[str, str], file: WeightFile, probe: Probe, tolerance: float | None
+) -> Comparison:
+    """Returns how far the model agrees with the file's record, with the weights that it has.
+
+    The search comes first all the same. It tells which weights each layer should have, if the file's
+    fit the model at all.
+    """
+    with on_trial(probe, file, sides) as weights:
+
+        def check() -> Comparison:
+            with searching(weights, names, tolerance) as search:
+                return _with_own_weights(search, _proof(search), probe)
+
+        return interruptibly(check)
+
+
+def _proof(search: Search) -> _Proof:
+    unconfirmed, unreached = set[Unit](), set[Unit]()
+    if search.best.agrees:
+        confirmation = Confirmation(search, search.best)
+        search.setup.strict = confirmation.unjustified_boundaries()
+        unconfirmed, unreached = confirmation.of_matches()
+    return _Proof(search.run(search.best.options, to_the_end=True), unconfirmed, unreached)
+
+
+def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
+    setup, trial = search.setup, proof.trial
+    saved, wanted = (
+        [piece for unit in side for piece in unit.layer.pieces]
+        for side in (setup.in_file, setup.in_model)
+    )
+    matching = Matching.of(_matches(setup, proof), saved, wanted, setup.sides)
+    _add_risks(matching, setup, proof)
+    # A layer that has not got its weights explains any difference, so that is said first.
+    other_bases = () if trial.agrees else frozen.risks(setup.probe.contents, matching)
+    causes, notes = [f"{x}. {x.remedy}" for x in other_bases], []
+    if leftovers := matching.leftovers(is_probed=True):
+        is_cause = any(not piece.buffer for piece in matching.unfilled)
+        (causes if is_cause else notes).append(leftovers)
+    gradients = _gradient_errors(setup, matching, trial)
+    notes = [*_notes(search, proof, as_stored), *notes]
+    matching.comparison = Comparison(trial.rows, gradients, causes, notes, _unproven(proof))
+    return matching
+
+
+def _with_own_weights(search: Search, proof: _Proof, as_stored: Probe) -> Comparison:
+    setup, weights, faults = search.setup, search.setup.weights, {}
+    for unit, choice in proof.trial.choices.items() if proof.trial.agrees else ():
+        for own, expected in weights.own_and_expected(choice.matches):
+            faults[unit] = _wrong_weights(own, expected, choice.matches)
+    weights.put_back()
+    weights.keeps_own, setup.strict = True, set()
+    trial = search.run(proof.trial.options, to_the_end=True)
+    unreached = proof.unreached
+    if trial.agrees:
+        confirmation = Confirmation(search, trial)
+        setup.strict = confirmation.unjustified_boundaries()
+        unreached = unreached if proof.trial.agrees else confirmation.of_matches()[1]
+        trial = search.run(trial.options, to_the_end=True)
+    rows = _with_faults(trial, faults, unreached, setup)
+    # A weight that no output shows has been compared with the file's.
+    own = _Proof(trial, (), () if proof.trial.agrees else unreached)
+    matching = Matching.of(_matches(setup, own), [], [], setup.sides)
+    found = [x for x in settings.differences(matching.matches) if x.is_beyond_a_probe]
+    of_settings, notes = settings.judge(found, setup.sides.saved)
+    notes = [*_notes(search, own, as_stored), *map(str, of_settings), *notes]
+    return Comparison(rows, _gradient_errors(setup, matching, trial), (), notes, _unproven(own))
+
+
+def _wrong_weights(own: np.ndarray, expected: np.ndarray, matches: Sequence[Match]) -> str:
+    """Says how a unit's weights differ from those that the file gives it."""
+    relation = activations.relation(expected, own, activations.DEFAULT_TOLERANCE.least)
+    shift = np.unique(np.round(own - expected, 2))
+    if len(shift) == 1 and shift[0]:
+        relation = f"is off by {shift[0]:g} everywhere"
+    names = listed([match.saved.name for match in matches], 2)
+    return f"it does not have the weights that {names} would give it" + f": one {relation}" * bool(
+        relation
+    )
+
+
+def _with_faults(
+    trial: Trial, faults: Mapping[Unit, str], unreached: Collection[Unit], setup: SearchSetup
+) -> list[LayerCheck]:
+    """Returns the rows, with wrong weights named where the models differ or no output shows them."""
+    rows = list(trial.rows)
+    for place in trial.suspects:
+        seen = next((faults[unit] for unit in trial.units_at(place) if unit in faults), None)
+        rows[place] = rows[place]._replace(cause=seen, seen="") if seen else rows[place]
+    order = {x: setup.candidates.place[choice.option.saved] for x, choice in trial.choices.items()}
+    hidden = [unit for unit in faults if unit in unreached and unit in order]
+    if hidden:
+        unit = min(hidden, key=order.__getitem__)
+        later = (
+            x for x in range(len(rows)) if any(order[y] >= order[unit] for y in trial.units_at(x))
+        )
+        place = next(later, len(rows) - trial.has_checked_the_result)
+        saved = (trial.choices[unit].option.saved.layer.title,)
+        rows.insert(
+            place,
+            LayerCheck(unit.layer.title, saved, 0.0, math.inf, 0, fault=faults[unit], is_new=False),
+        )
+    return rows
+
+
+def _matches(setup: SearchSetup, proof: _Proof) -> list[Match]:
+    """Returns the last pass's matches, in the order of the model's tensors."""
+    matches = []
+    for unit, choice in proof.trial.choices.items():
+        if unit.layer in setup.pins.layers:
+            by = "names="
+        elif is_named(choice.option.saved, unit):
+            by = "name"
+        elif unit in proof.unconfirmed:
+            by = "order"
+        else:
+            by = "siblings" if unit in proof.unreached else "probe"
+        matches += [replace(match, by=by) for match in choice.matches]
+    place = {entry.name: index for index, entry in enumerate(setup.sides.wanted.entries)}
+    return sorted(matches, key=lambda match: place[real_tensor(match.wanted.entry).name])
+
+
+def _unproven(proof: _Proof) -> list[str]:
+    units = (unit for unit in proof.trial.choices if unit in proof.unreached)
+    return list(dict.fromkeys(unit.layer.title for unit in units))
+
+
+def _notes(search: Search, proof: _Proof, as_stored: Probe) -> Iterator[str]:
+    trial = proof.trial
+    yield from search.notes(trial)
+    boundaries = [row.title for row in trial.rows if row.is_boundary]
+    if trial.agrees and boundaries:
+        yield (
+            f"the outputs of {listed(boundaries, 3)} differ, but all that follows agrees, so the "
+            "two models only end these layers at different steps"
+        )
+    unreached = _unproven(proof._replace(unreached=set(proof.unreached) - trial.unchecked))
+    if trial.agrees and unreached:
+        yield (
+            f"the weights of {listed(unreached, 3)} are not proven one by one: the probe did not "
+            "reach them, or cannot see which it reached"
+        )
+    constants = [
+        *search.setup.record.described.half_constants,
+        *as_stored.contents.half_constants(),
+    ]
+    if (
+        constants
+        and trial.suspects
+        and (trial.rows[trial.suspects[0]].error or 0) < _OF_HALF_CONSTANTS
+    ):
+        yield (
+            f"the buffers {listed(constants, 3)} are in half precision, which may be enough for an "
+            "error of this size: build the model in its dtype, in place of casting it"
+        )
+
+
+def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
+    """Judges what the probe has not checked as if there were none. A constant batch checks none."""
+    matches, sides, trial = matching.matches, setup.sides, proof.trial
+    unchecked = {x.name for unit in trial.unchecked for x in unit.layer.pieces}
+    unproven = [x for x in matches if setup.record.is_batch_constant or x.wanted.name in unchecked]
+    differences = [x for x in settings.differences(matches) if x.is_beyond_a_probe or unproven]
+    matching.risks, matching.notes = settings.judge(differences, sides.saved)
+    pairs = [
+        f"{choice.option.saved.layer.title} -> {unit.layer.title}"
+        for unit, choice in trial.choices.items()
+        if unit in proof.unconfirmed
+    ]
+    if pairs:
+        finding = (
+            f"the probe cannot confirm {listed(pairs)}: its result does not depend on these "
+            "layers, or is the same with them swapped or transposed"
+        )
+        remedy = (
+            "Give it a batch and a result that tell them apart, or confirm the pairs with names= "
+            "and layouts="
+        )
+        matching.risks.append(Risk("order", finding, remedy))
+    if trial.is_result_transposed:
+        finding = "the probe's result agrees only with two of its axes, of equal size, swapped"
+        remedy = "Have both probes return it with the same order of axes"
+        matching.risks.append(Risk("layout", finding, remedy))
+    for match in matches:
+        if match.first_row == 0 and len(match.saved.shape) == 2:
+            lengths = sorted(piece.shape[0] for piece in (match.saved, match.wanted))
+            matching.risks += risks.of_cut_rows(lengths[0], lengths[1], match.wanted.name)
+    if unproven:
+        matching.risks += [*risks.unknown_layers(unproven, sides), *feature_maps.risks(matches)]
+    if trial.unchecked:
+        layers = [unit.layer.title for unit in trial.choices if unit in trial.unchecked]
+        matching.notes.append(
+            f"the probe could not check {listed(layers)}, which differ in their input or their "
+            "weights after a skipped layer"
+        )
+
+
+def _gradient_errors(
+    setup: SearchSetup, matching: Matching, trial: Trial
+) -> list[tuple[str, float]]:
+    """Returns each gradient's layer, in the order of calls, and its error relative to its norm.
+
+    The model must still have the weights of `trial`.
+    """
+    file = setup.weights.file
+    if not (setup.record.described.gradients and trial.agrees and trial.has_checked_the_result):
+        return []
+    found, norms = setup.probe.gradients(), []
+    for entry in matching.entries:
+        sources = [real_tensor(match.saved.entry).name for match in entry.matches]
+        is_recorded = all(gradient_key(name) in file.arrays for name in sources)
+        if entry.step and is_recorded and entry.target.name in found:
+            expected = entry.state(lambda saved: file.array(gradient_key(saved.name)))
+            error = np.linalg.norm(found[entry.target.name] - expected)
+            norms.append((owner_title(entry.target), float(error), float(np.linalg.norm(expected))))
+    floor = _NEGLIGIBLE * max((norm for *_, norm in norms), default=0) + 1e-300
+    place = {row.layer: index for index, row in enumerate(trial.rows)}
+    norms.sort(key=lambda item: place.get(item[0], -1))
+    return [(layer, error / max(norm, floor)) for layer, error, norm in norms]
