@@ -36,7 +36,7 @@ from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.step.pipeline import NonFiniteGradientError
 
 if TYPE_CHECKING:
-    from tlx_optim.io.loading import compare, load
+    from tlx_optim.io.loading import compare, load, verify
     from tlx_optim.io.report import LoadReport
     from tlx_optim.io.saving import export, save
     from tlx_optim.port.probe.comparison import Comparison, PortError
@@ -48,6 +48,7 @@ else:
         "load": "tlx_optim.io.loading",
         "LoadReport": "tlx_optim.io.report",
         "save": "tlx_optim.io.saving",
+        "verify": "tlx_optim.io.loading",
         "Comparison": "tlx_optim.port.probe.comparison",
         "PortError": "tlx_optim.port.probe.comparison",
     }
@@ -115,4 +116,5 @@ __all__ = [
     "register_layer",
     "save",
     "to_native",
+    "verify",
 ]

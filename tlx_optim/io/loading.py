@@ -1,4 +1,4 @@
-"""`load` and `compare`."""
+"""`load`, `compare` and `verify`."""
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -26,7 +26,7 @@ from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Sides
 from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.probe.comparison import Comparison
-from tlx_optim.port.probe.proving import match_by_probe
+from tlx_optim.port.probe.proving import check_own_weights, match_by_probe
 from tlx_optim.port.probe.recording import Probe
 from tlx_optim.port.risks import of_padding_rows
 from tlx_optim.port.transfer import with_residual
@@ -202,6 +202,53 @@ def compare(
         assert comparison is not None
         cause = refusal(_risks(file, contents, mapping), allow) if comparison.agrees else ""
     return comparison._with_note(f"but load would refuse: {cause}") if cause else comparison
+
+
+def verify(
+    path: str | os.PathLike[str],
+    model: WeightSource,
+    probe: Callable[[], object],
+    *,
+    names: Mapping[str, str] | None = None,
+    layouts: Mapping[str, Layout] | None = None,
+    skip: Sequence[str] | None = None,
+    tolerance: float | None = None,
+) -> Comparison:
+    """Checks, layer by layer, that a model computes what the saved one did with the weights it has.
+
+    They may come from `load`, or from a converter of your own. Weights that the probe does not
+    reach, such as an idle expert's, are compared with the file's.
+
+    Args:
+        path: A file that `save` wrote with a probe.
+        model: The model to check. It has its own weights again afterwards.
+        probe: Runs `model` on the batch that `save`'s probe had.
+        names: Pairs that are fixed, from the file's name to the model's, as for `load`.
+        layouts: Maps patterns of tensor names to their `Layout`, as for `load`.
+        skip: Patterns of names to leave out, as for `load`.
+        tolerance: By how much a layer's output may differ, as for `load`.
+
+    Returns:
+        The errors, layer by layer. Models that differ raise nothing here: see its `agrees`.
+
+    Example:
+        >>> import torch, tlx_optim
+        >>> from torch import nn
+        >>> x = torch.linspace(-2, 2, 32).reshape(4, 8)
+        >>> old, new = (nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 2)) for _ in "12")
+        >>> tlx_optim.save("old.safetensors", None, old, probe=lambda: old(x))
+        >>> _ = new[0].load_state_dict(old[0].state_dict())  # The last layer is forgotten.
+        >>> tlx_optim.verify("old.safetensors", new, lambda: new(x)).first
+        '2'
+    """
+    names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
+    contents = _writable(contents_of(model, layouts))
+    prober = Probe(probe, contents)
+    with open_file(Path(path)) as opened, failing_as(f"cannot verify with {os.fspath(path)!r}"):
+        file = by_key.described_for(contents, opened, None)
+        sides, _ = _sides(file, contents, patterns, with_state=False)
+        file.verify()
+        return check_own_weights(sides, names, file, prober, tolerance)
 
 
 def _match(

@@ -39,7 +39,11 @@ def explained(
     settings = [x for x in row.settings if given and _accounts(x, given, made, matches, file)]
     if settings and pair is made:
         return row._replace(cause=", and ".join(map(str, settings)))
-    for whose, array in {"the saved model": pair.expected, "this model": pair.found}.items():
+    sides = {"the saved model": pair.expected, "this model": pair.found}
+    training = [x for x in sides if pair is made and _has_batch_statistics(sides[x], matches, file)]
+    if len(training) == 1:
+        return row._replace(cause=f"it is in training mode only in {training[0]}")
+    for whose, array in sides.items():
         dtype = activations.half_precision(array)
         if dtype and pair.gap.largest <= _ROUNDING[dtype]:
             return row._replace(
@@ -48,6 +52,14 @@ def explained(
                 f"model's. tolerance={_ROUNDING[dtype]} accepts the rounding, and mistakes of its size"
             )
     return row
+
+
+def _has_batch_statistics(output: np.ndarray, matches: Sequence[Match], file: WeightFile) -> bool:
+    """A batch norm that uses the batch's own mean puts out values whose mean is its bias."""
+    if not matches or matches[0].saved.kind != "batch_norm" or matches[0].saved.left_out:
+        return False
+    biases = [steps.run(x.saved.step, file.tensor) for x in matches if x.saved.role == "bias"]
+    return bool(abs(output.mean() - np.mean(biases or 0)) < 1e-5 * np.abs(output).max())
 
 
 def _accounts(

@@ -41,7 +41,8 @@ def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[Move]:
     firsts = _first_of_last_rivals(trial)
     for unit, choice in reversed(trial.choices.items()):
         for other in choice.others:
-            if unit in firsts:
+            saved = choice.option.saved
+            if unit in firsts and (other.saved is saved or other.saved.family != saved.family):
                 yield Move(False, choice.since, swap(trial, holders, unit, other), True)
             yield Move(True, choice.since, swap(trial, holders, unit, other))
     projections, norms = _last_projections(trial)

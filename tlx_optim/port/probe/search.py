@@ -20,7 +20,7 @@ from tlx_optim.port.probe.units import Cuts, Unit
 from tlx_optim.port.probe.weights import TrialWeights
 
 #: A search gives up after so many passes that get no further.
-PATIENCE = 150
+PATIENCE = 200
 #: With more layers of one shape and one input than this, giving up may not mean a mistake.
 _FEW_RIVALS = 4
 

@@ -203,7 +203,7 @@ class Trial:
                 row = row._replace(is_conclusive=False, is_boundary=row.is_conclusive)
             if self.agrees and self._to_the_end:
                 row = causes.explained(row, worst_input, worst, matches, setup.weights.file)
-        if row.differs or not made:
+        if row.differs or any(map(self._chooser.drops_its_bias, units)):
             self._note_stand_in(saved, call, outputs)
         self.calls.append(call)
         self._check(row, gap)
