@@ -11,7 +11,7 @@ from torch import nn
 
 import tlx_optim
 from tlx_optim import PortError
-from tlx_optim.port.probe import search
+from tlx_optim.common import progress
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:tests.port.test_probe")
 
@@ -337,10 +337,10 @@ def test_a_search_that_cannot_succeed_ends_and_shows_its_progress(port, monkeypa
         function = lambda m, x: bend(torch.cat([layer(x) for layer in m.all], -1))  # noqa: E731
         return Net(function, all=nn.ModuleList(squares(range(6)).values()))
 
-    monkeypatch.setattr(search, "_QUIET_SECONDS", 0)
-    with pytest.raises(PortError, match="gave up after 161 passes.*names="):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    with pytest.raises(PortError, match="gave up after 200 passes.*names="):
         port(branches(torch.sin), branches(torch.cos))
-    assert "pass 100 reached 6 of 6 layers" in capsys.readouterr().err
+    assert "tlx_optim: matching: 100%" in capsys.readouterr().err
 
 
 def test_the_tolerance_can_be_set(path, x):
@@ -352,11 +352,24 @@ def test_the_tolerance_can_be_set(path, x):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_the_default_tolerance_follows_the_precision(path, x, dtype):
-    source, target, wrong = mlp(), mlp().to(dtype), mlp(residual=0).to(dtype)
+def test_the_tolerance_is_that_of_float32_whatever_the_models_hold(path, x, dtype):
+    x, slightly = x.to(dtype), lambda y: y.tanh() * 1.001
+    source, target, wrong = mlp().to(dtype), mlp().to(dtype), mlp(bend=slightly).to(dtype)
     tlx_optim.save(path, None, source, probe=lambda: source(x))
-    assert tlx_optim.compare(path, target, lambda: target(x.to(dtype))).agrees
-    assert tlx_optim.compare(path, wrong, lambda: wrong(x.to(dtype))).first == "head"
+    assert tlx_optim.compare(path, wrong, lambda: wrong(x)).first == "narrow"
+    tlx_optim.load(path, None, target, probe=lambda: target(x))
+    torch.testing.assert_close(target.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_batch_that_only_one_side_rounds_is_named(path, x, dtype):
+    source, target = mlp(), mlp().to(dtype)
+    tlx_optim.save(path, None, source, probe=lambda: source(x))
+    name = str(dtype).removeprefix("torch.")
+    with pytest.raises(PortError, match=f"input is rounded to {name} in this model.*tolerance="):
+        tlx_optim.load(path, None, target, probe=lambda: target(x.to(dtype)))
+    assert tlx_optim.compare(path, target, lambda: target(x.to(dtype)), tolerance=0.05).agrees
+    assert tlx_optim.compare(path, target, lambda: target(x)).agrees
 
 
 def test_a_loss_has_its_gradients_checked(path, x):

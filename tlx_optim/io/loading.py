@@ -261,6 +261,21 @@ def _match(
     with_state: bool,
 ) -> tuple[Matching, list[set[str]]]:
     """Returns the mapping, and the names that `skip=` leaves out of the file and of the model."""
+    sides, left_alone = _sides(file, contents, patterns, with_state)
+    if probe is None:
+        mapping = match_by_name(sides, names)
+    else:
+        file.verify()
+        mapping = match_by_probe(sides, names, file, probe, tolerance)
+    if len(sides.saved.entries) + len(left_alone[0]) < len(file.metadata.entries):
+        mapping.notes.insert(0, "the file's LoRA adapters were merged into their weights")
+    return mapping, left_alone
+
+
+def _sides(
+    file: WeightFile, contents: Contents, patterns: Sequence[str], with_state: bool
+) -> tuple[Sides, list[set[str]]]:
+    """Returns the tensors to match, and the names that `skip=` leaves out of each side."""
     saved = file.metadata
     # A model that has no LoRA adapters gets those of the file added to its weights.
     if not with_state and not any("lora" in entry.name.lower() for entry in contents.entries):
@@ -269,14 +284,7 @@ def _match(
     sides = Sides.of(saved, contents.metadata(), left_alone)
     if not sides.wanted.entries:
         raise ValueError("skip= leaves out every tensor of the model")
-    if probe is None:
-        mapping = match_by_name(sides, names)
-    else:
-        file.verify()
-        mapping = match_by_probe(sides, names, file, probe, tolerance)
-    if len(saved.entries) < len(file.metadata.entries):
-        mapping.notes.insert(0, "the file's LoRA adapters were merged into their weights")
-    return mapping, left_alone
+    return sides, left_alone
 
 
 def _risks(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk]:
