@@ -103,7 +103,7 @@ def searching(
         untried = cuts_to_try(search.best)
         while not search.best.agrees and (more := next(untried, None)):
             other = search_with({**cuts, **more})
-            if other.best.agrees or other.best.passed > search.best.passed:
+            if other.best.agrees or other.best.progress > search.best.progress:
                 search, cuts, untried = other, {**cuts, **more}, cuts_to_try(other.best)
         yield search
 

@@ -128,9 +128,9 @@ class Trial:
         return {unit: choice.option for unit, choice in self.choices.items()}
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """How far the pass got: to its failure, and to the first difference that led to that."""
-        return self.passed, self.suspects[0] if self.suspects else self.passed
+    def progress(self) -> int:
+        """How many checks came before the first difference that led to its failure."""
+        return self.suspects[0] if self.suspects else self.passed
 
     def units_at(self, row: int) -> list[Unit]:
         """Returns the units with a choice that a row is about."""
