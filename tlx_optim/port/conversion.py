@@ -10,7 +10,7 @@ from tlx_optim.port.members import Member
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.regions import Region
 from tlx_optim.port.repairs import NO_REPAIR, resized, share_of_rows
-from tlx_optim.port.steps import Add, Assemble, Copy, Rearrange, Shift, Step, Zeros
+from tlx_optim.port.steps import Add, Assemble, Copy, Fold, Rearrange, Shift, Step, Zeros
 
 UNCHANGED = "unchanged"
 

@@ -10,9 +10,9 @@ from tlx_optim.port.steps import MergeAdapter, Read, Step
 
 @dataclass(frozen=True, kw_only=True)
 class MergedEntry(Entry):
-    """A weight of a file that is to be read with its adapter added to it."""
+    """A tensor that a file does not hold as such. `step` makes it from those that it does hold."""
 
-    step: MergeAdapter
+    step: Step
 
 
 def read_step(entry: Entry) -> Step:

@@ -104,7 +104,25 @@ class MergeAdapter:
     scale: float
 
 
-Step = Read | Rearrange | Join | Assemble | Shift | Add | Zeros | MergeAdapter
+@dataclass(frozen=True)
+class Fold:
+    """Computes one tensor from several, so that a layer of another form gives the same outputs.
+
+    No slot or gradient can follow it. `name` is one of these, with these inputs:
+
+    - "weight_norm" (v, g): `g * v / norm(v)`
+    - "spectral_norm" (weight, u, v): `weight / (u @ weight @ v)`
+    - "norm" (weight): its norms as a vector, which is the `g` of a `weight_norm`
+    - "subtract" (a, b): `a - b`, as for a batch norm's mean less the bias before it
+    """
+
+    name: str
+    inputs: tuple[Step, ...]
+    #: For a norm: the axis of the first input that is kept. None keeps none.
+    axis: int | None = None
+
+
+Step = Fold | Read | Rearrange | Join | Assemble | Shift | Add | Zeros | MergeAdapter
 
 
 def run(step: Step, read: Reader, own: Reader | None = None, is_state: bool = False) -> np.ndarray:
@@ -124,6 +142,8 @@ def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.nda
         return read(step.entry)
     if is_state and isinstance(step, Shift | Add | Zeros | MergeAdapter):
         return _run(inputs_of(step)[0], read, own, is_state)
+    if is_state and isinstance(step, Fold):
+        raise ValueError(f"no state can follow the {step.name} fold: pass optimizer=None")
     if isinstance(step, Assemble):
         return _assembled(step, lambda source: _run(source, read, own, is_state))
     arrays = [_run(each, read, own, is_state) for each in inputs_of(step)]
@@ -141,6 +161,26 @@ def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.nda
             return np.zeros(shape, arrays[0].dtype)
         case MergeAdapter(_, a, b, scale):
             return arrays[0] + scale * (read(a) @ read(b))
+        case Fold():
+            with np.errstate(divide="ignore", invalid="ignore"):
+                return _folded(step, *(array.astype("float64") for array in arrays))
+
+
+def _folded(step: Fold, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
+    if step.name == "subtract":
+        return first - others[0].reshape(first.shape)
+    rows = first[None] if step.axis is None else np.moveaxis(first, step.axis, 0)
+    matrix = rows.reshape(len(rows), -1)
+    if step.name == "spectral_norm":
+        return first / (others[0] @ matrix @ others[1])
+    norms = np.linalg.norm(matrix, axis=1)
+    if step.name == "norm":
+        if not norms.all():
+            name = sources_of(step)[0].name
+            raise ValueError(f"some of {name!r} is all 0, which a weight_norm would turn into NaN")
+        return norms
+    shape = [size if axis == step.axis else 1 for axis, size in enumerate(first.shape)]
+    return first * (others[0].ravel() / norms).reshape(shape)
 
 
 def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray:
@@ -178,6 +218,8 @@ def inputs_of(step: Step) -> Sequence[Step]:
         return [copy.source for copy in step.copies]
     if isinstance(step, Add):
         return step.terms
+    if isinstance(step, Fold):
+        return step.inputs
     return [] if isinstance(step, Read) else [step.source]
 
 
@@ -188,6 +230,8 @@ def shape_of(step: Step) -> Sizes:
     if isinstance(step, Join | Assemble | Zeros):
         return step.shape
     shape = shape_of(inputs_of(step)[0])
+    if isinstance(step, Fold) and step.name == "norm":
+        return (1 if step.axis is None else shape[step.axis],)
     return taken_shape(step.layout, shape) if isinstance(step, Rearrange) else shape
 
 
@@ -200,7 +244,7 @@ def sources_of(step: Step) -> list[Entry]:
 
 def does_arithmetic(step: Step) -> bool:
     """Returns whether `step` computes new values, which must then be rounded."""
-    computes = isinstance(step, Shift | Add | MergeAdapter)
+    computes = isinstance(step, Shift | Add | MergeAdapter | Fold)
     return computes or any(map(does_arithmetic, inputs_of(step)))
 
 

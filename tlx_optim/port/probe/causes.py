@@ -30,7 +30,7 @@ class Pair(NamedTuple):
 def explained(
     row: LayerCheck, given: Pair | None, made: Pair, matches: Sequence[Match], file: WeightFile
 ) -> LayerCheck:
-    """Returns a row that differs with what is known of why. `given` is the input, `made` the output."""
+    """Adds what is known of why a row differs. `given` is its input, and `made` its output."""
     pair = made if given is None or row.has_same_input else given
     what = "it" if row.is_result else "its output" if pair is made else "its input"
     relation = activations.relation(pair.expected, pair.found, row.limit)
@@ -49,7 +49,7 @@ def explained(
             return row._replace(
                 seen=f"{what} is rounded to {dtype} in {whose}, by a cast in its code or in its "
                 "probe. A proof needs float32: remove the cast, and save again if it is the saved "
-                f"model's. tolerance={_ROUNDING[dtype]} accepts the rounding, and mistakes of its size"
+                f"model's. tolerance={_ROUNDING[dtype]} accepts the rounding, and mistakes as large"
             )
     return row
 

@@ -164,7 +164,7 @@ class Chooser:
         return _after_flatten(matches, outer, value.shape[-1]) if outer else matches
 
     def _dropped_bias(self, choice: Choice) -> Piece | None:
-        """Returns the bias of the file's layer, if the model's has none and a batch norm follows."""
+        """Returns the file's bias, if the model's layer has none and a batch norm follows."""
         saved = choice.option.saved
         if saved.layer.kind not in ("dense", *CONVOLUTIONS) or saved.share is not None:
             return None

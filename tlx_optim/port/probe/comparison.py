@@ -59,7 +59,7 @@ class LayerCheck(NamedTuple):
 
     @property
     def clears_the_rest(self) -> bool:
-        """Whether it shows that the layers before it have done their work, whatever they put out."""
+        """Whether it shows that the layers before it are right, whatever they put out."""
         agrees = self.has_same_input or (self.error is not None and not self.differs)
         return agrees and self.is_new
 

@@ -48,7 +48,7 @@ class Confirmation:
         return owners
 
     def of_matches(self) -> tuple[set[Unit], set[Unit]]:
-        """Returns the units whose match nothing supports, and those that the probe has not reached."""
+        """Returns the units whose match nothing supports, and those that were not reached."""
         unconfirmed, unreached, confirmed = set[Unit](), set[Unit](), set[object]()
         groups = sorted(self._groups(), key=lambda units: units[0] not in self._seen)
         for units in groups:

@@ -56,7 +56,7 @@ def holders_of(trial: Trial) -> dict[Unit, Unit]:
 
 
 def swap(trial: Trial, holders: Mapping[Unit, Unit], unit: Unit, option: Candidate) -> Picks:
-    """Returns `option` for `unit`, and that of `unit` for its holder. A repair stays with the file's."""
+    """Gives `unit` the option, and its holder that of `unit`. Repairs move with the options."""
     old, holder = trial.choices[unit].option, holders.get(option.saved)
     if holder is None:
         return {unit: option}
@@ -83,7 +83,7 @@ def cuts_to_try(trial: Trial) -> Iterator[Cuts]:
         pieces = [x for unit in trial.units_at(row) for x in unit.layer.pieces if not x.kind]
         matrices = [x.shape[1:] for x in pieces if len(x.shape) == 3]
         for rows, columns in (x for matrix in matrices for x in (matrix, matrix[::-1])):
-            if sorted((rows / 2, columns)) in map(sorted, matrices):
+            if rows % 2 == 0 and {(rows // 2, columns), (columns, rows // 2)} & set(matrices):
                 yield {(rows, columns): (rows // 2, rows // 2)}
 
 
@@ -101,7 +101,7 @@ def _first_of_last_rivals(trial: Trial) -> set[Unit]:
 
 
 def _shifts(trial: Trial) -> Iterator[Move]:
-    """A norm whose output differs, although its input agrees, may scale by 1 + weight on one side."""
+    """A norm whose input agrees, and whose output does not, may scale by 1 + weight."""
     for row in trial.suspects:
         for unit in trial.units_at(row) if trial.rows[row].has_same_input else ():
             choice = trial.choices[unit]
@@ -124,7 +124,7 @@ def _last_projections(trial: Trial) -> tuple[list[Unit], list[Unit]]:
 def _by_likelihood(
     numbers: Mapping[int, Sequence[int]], hints: Collection[int]
 ) -> list[tuple[int, bool]]:
-    """Sorts numbers by how many of the sizes that each implies are hinted. Only the best are likely."""
+    """Sorts numbers by how many of the sizes that each implies are hints, and marks the rest."""
     scores = {number: sum(x in hints for x in implied) for number, implied in numbers.items()}
     ranked = sorted(scores, key=lambda number: (-scores[number], -number))
     return [(x, place > 1 or scores[x] < scores[ranked[0]]) for place, x in enumerate(ranked)]

@@ -1,4 +1,4 @@
-"""The two uses of a search: to match a file's tensors with a model's, and to check a model's own."""
+"""The two uses of a search: to match a file with a model, and to check a model's own weights."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -58,8 +58,8 @@ def check_own_weights(
 ) -> Comparison:
     """Returns how far the model agrees with the file's record, with the weights that it has.
 
-    The search comes first all the same. It tells which weights each layer should have, if the file's
-    fit the model at all.
+    The search comes first all the same. It tells which weights each layer should have, if the
+    file's fit the model at all.
     """
     with on_trial(probe, file, sides) as weights:
 
@@ -89,7 +89,7 @@ def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
     _add_risks(matching, setup, proof)
     # A layer that has not got its weights explains any difference, so that is said first.
     other_bases = () if trial.agrees else frozen.risks(setup.probe.contents, matching)
-    causes, notes = [f"{x}. {x.remedy}" for x in other_bases], []
+    causes, notes = [f"{x}. {x.remedy}" for x in other_bases], list[str]()
     if leftovers := matching.leftovers(is_probed=True):
         is_cause = any(not piece.buffer for piece in matching.unfilled)
         (causes if is_cause else notes).append(leftovers)
@@ -102,8 +102,8 @@ def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
 def _with_own_weights(search: Search, proof: _Proof, as_stored: Probe) -> Comparison:
     setup, weights, faults = search.setup, search.setup.weights, {}
     for unit, choice in proof.trial.choices.items() if proof.trial.agrees else ():
-        for own, expected in weights.own_and_expected(choice.matches):
-            faults[unit] = _wrong_weights(own, expected, choice.matches)
+        for held, expected in weights.own_and_expected(choice.matches):
+            faults[unit] = _wrong_weights(held, expected, choice.matches)
     weights.put_back()
     weights.keeps_own, setup.strict = True, set()
     trial = search.run(proof.trial.options, to_the_end=True)
@@ -138,7 +138,7 @@ def _wrong_weights(own: np.ndarray, expected: np.ndarray, matches: Sequence[Matc
 def _with_faults(
     trial: Trial, faults: Mapping[Unit, str], unreached: Collection[Unit], setup: SearchSetup
 ) -> list[LayerCheck]:
-    """Returns the rows, with wrong weights named where the models differ or no output shows them."""
+    """Names wrong weights in the rows: where the models differ, or no output shows them."""
     rows = list(trial.rows)
     for place in trial.suspects:
         seen = next((faults[unit] for unit in trial.units_at(place) if unit in faults), None)

@@ -26,7 +26,7 @@ _FEW_RIVALS = 4
 
 
 class Search:
-    """Runs the passes with one way to cut the layers into units. `best` is the pass that it found."""
+    """Runs the passes with one way to cut the layers into units, and keeps the `best`."""
 
     def __init__(self, setup: SearchSetup, bar: tqdm) -> None:
         self.setup, self._bar = setup, bar
@@ -91,7 +91,7 @@ class Search:
 def searching(
     weights: TrialWeights, names: Mapping[str, str], tolerance: float | None
 ) -> Iterator[Search]:
-    """Yields the search that got furthest. Where one fails after a fused layer, the next cuts it."""
+    """Yields the search that got furthest. If one fails after a fused layer, the next cuts it."""
     record = Record(weights.file)
     with progress_bar("matching", total=0, unit=" layers") as bar:
 

@@ -45,7 +45,7 @@ class ScannedLayers:
         self._uncalled = {name: dict.fromkeys(each) for name, each in self._layers.items()}
 
     def owner_called(self, layer: str) -> str | None:
-        """Returns the name of the member whose call of `layer` begins, or `layer` if it is no stack.
+        """Returns the member of `layer` whose call begins, or `layer` itself if it is no stack.
 
         A member is known by its values, since a scan may run in any order. The result is None for
         a call with other values, such as the whole stack's.

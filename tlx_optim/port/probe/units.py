@@ -207,7 +207,7 @@ def _member_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes
 
 
 def _heights_that_add_up(rows: int, count: int, heights: Mapping[int, int]) -> Sequence[int]:
-    """Returns the shares for `count` matrices of `rows`, given how many there are of each height."""
+    """Returns the shares of `count` matrices of `rows`, given the count of each height."""
     ways = (
         way
         for shares in range(_MOST_FUSED, 1, -1)

@@ -61,7 +61,7 @@ class TrialWeights:
         self._written.update(dict.fromkeys(names, state))
 
     def own_and_expected(self, matches: Sequence[Match]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the model's own values and the file's, for each of `matches` in which they differ."""
+        """Yields the model's own values and the file's, for each tensor in which they differ."""
         for entry in entries_of(matches, self.sides, by_layer=True):
             if entry.step is not None:
                 own, expected = self.own(entry.target), self._exact(entry)
