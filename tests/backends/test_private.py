@@ -165,10 +165,11 @@ def test_torch_modules(torch, in_torch):
     assert list(in_torch.forward_pre_hooks(layer)) == [print]
     other = in_torch.with_parameters(layer, {"weight": torch.full((1, 1), 9.0)})
     assert other.weight == 9 != layer.weight
-    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(1, 1))
-    assert in_torch.is_weight_norm(normed.parametrizations.weight[0])
-    (hook,) = in_torch.forward_pre_hooks(torch.nn.utils.weight_norm(torch.nn.Linear(1, 1)))
-    assert isinstance(hook, in_torch.WeightNormHook)
+    for norm in "weight_norm", "spectral_norm":
+        normed = getattr(torch.nn.utils.parametrizations, norm)(torch.nn.Linear(1, 1))
+        (hook,) = in_torch.forward_pre_hooks(getattr(torch.nn.utils, norm)(torch.nn.Linear(1, 1)))
+        for each in hook, normed.parametrizations.weight[0]:
+            assert in_torch.NORMS[type(each)] == norm and each.dim == 0
     with in_torch.unlocked_backend_flags():
         assert not torch.backends.flags_frozen()
 
@@ -267,7 +268,11 @@ def test_paddle_layers(paddle, in_paddle):
     layer.register_buffer("saved", paddle.ones([1]))
     layer.register_buffer("unsaved", paddle.ones([1]), persistable=False)
     assert [in_paddle.is_saved_buffer(layer, x) for x in ("saved", "unsaved")] == [True, False]
-    assert list(map(type, in_paddle.forward_pre_hooks(layer))) == [in_paddle.WeightNorm]
+    assert [in_paddle.NORMS[type(x)] for x in in_paddle.forward_pre_hooks(layer)] == ["weight_norm"]
+    before = layer.weight
+    with in_paddle.without_norm_hooks(layer) as (hook,):
+        layer(paddle.ones([1, 1]))
+    assert layer.weight is before and list(in_paddle.forward_pre_hooks(layer)) == [hook]
     with paddle.LazyGuard():
         lazy = nn.Linear(1, 1)
     assert in_paddle.is_lazy(lazy.weight) and not in_paddle.is_lazy(layer.bias)

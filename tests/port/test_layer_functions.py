@@ -175,9 +175,8 @@ def test_a_run_with_weight_norm_goes_on_in_paddle(case, dim, normed, paddle, tmp
     old, new = (tlx_optim.Adam(0.1, params=model) for model in (source, target))
     old.step(source(torch.tensor(X)).square().mean())
     tlx_optim.save(path, old, source)
-    refused(
-        "dim of weight_norm", tlx_optim.load, path, None, normed_in_paddle(paddle, case, 1 - dim)
-    )
+    other = normed_in_paddle(paddle, case, 1 - dim)
+    refused("optimizer=None", tlx_optim.load, path, tlx_optim.Adam(params=other), other)
     tlx_optim.load(path, new, target)
     old.step(source(torch.tensor(X)).square().mean())
     new.step(target(paddle.to_tensor(X)).square().mean())

@@ -14,7 +14,9 @@ from typing import NamedTuple
 from tlx_optim.checkpoint.metadata import FORMAT_VERSION, ArraySpec, Metadata, decode, parse
 
 #: What the files of each format do not record, as `Metadata.unrecorded` names it.
-_UNRECORDED_IN_2 = frozenset({"chained", "weight_norm", "axes", "input_dilation", "mask"})
+_UNRECORDED_IN_2 = frozenset(
+    {"chained", "weight_norm", "spectral_norm", "axes", "input_dilation", "mask"}
+)
 _UNRECORDED = {1: _UNRECORDED_IN_2 | {"settings"}, 2: _UNRECORDED_IN_2}
 
 

@@ -68,7 +68,7 @@ def _give_stand_ins(models: Models, layers: list[Layer], undo: ExitStack) -> dic
         widened = models.widened(name, value)
         if widened is value and (fields := _widened_fields(models, value)):
             keep_attributes(value, undo)
-            vars(value).update(fields)
+            value.__dict__.update(fields)
         return widened
 
     for layer in layers:
@@ -115,7 +115,9 @@ def _changed(name: str, value: Any, change: _Change, depth: int = _DEPTH) -> Any
         return value
     if isinstance(value, dict):
         # A framework's own subclass would track what is put into it.
-        result = copy.copy(value) if isinstance(value, OrderedDict | defaultdict) else {}
+        result: dict[Any, Any] = (
+            copy.copy(value) if isinstance(value, OrderedDict | defaultdict) else {}
+        )
         for key, item in zip(keys, new):
             result[key] = item
         return result

@@ -17,7 +17,7 @@ from tlx_optim.io.average import with_averaged_weights
 from tlx_optim.io.report import LoadReport, notes_of, report_of
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.port import by_key, frozen, lora
+from tlx_optim.port import by_key, folds, frozen, lora, steps
 from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.files.reading import failing_as, framework_name, open_file
@@ -128,7 +128,9 @@ def load(
             # A probe saw the training point, so the average takes its place only after matching.
             final = with_averaged_weights(file) if optimizer is None else file
             risks = _risks(final, contents, mapping)
+            notes += folds.notes(mapping)
             if optimizer is not None:
+                folds.check_state(mapping, metadata)
                 commit, of_state = optimizer_state.prepare(
                     optimizer, file, contents, mapping, left_alone
                 )
@@ -281,7 +283,7 @@ def _sides(
     if not with_state and not any("lora" in entry.name.lower() for entry in contents.entries):
         saved = replace(saved, entries=lora.merged(saved.entries))
     left_alone = skipped(patterns, saved.entries, contents.entries)
-    sides = Sides.of(saved, contents.metadata(), left_alone)
+    sides = folds.folded(Sides.of(saved, contents.metadata(), left_alone), names)
     if not sides.wanted.entries:
         raise ValueError("skip= leaves out every tensor of the model")
     return sides, left_alone
@@ -291,7 +293,12 @@ def _risks(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk
     """Returns all that may make a load wrong: in the file, in the mapping and in the model."""
     matches = mapping.matches
     # A guess about a tensor of the file does not count if it is skipped, or has a `Layout`.
-    guessed = {match.saved.entry.name for match in matches if not match.wanted.declared}
+    guessed = {
+        source.name
+        for match in matches
+        if not match.wanted.declared
+        for source in steps.sources_of(match.saved.step)
+    }
     risks = []
     for risk in file.risks:
         tensors = tuple(name for name in risk.tensors if name in guessed)

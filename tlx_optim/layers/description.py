@@ -10,7 +10,7 @@ from tlx_optim.layers.layer_settings import Layer, Settings
 from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.roles import (
     CONVOLUTIONS,
-    MAGNITUDE,
+    NORMED,
     PARAMETRIZED,
     RECURRENT,
     STATISTICS,
@@ -97,8 +97,8 @@ class Walker:
         """Returns the object from which the table's functions read the layer's attributes."""
         return layer
 
-    def weight_norm_dim(self, layer: Layer) -> int | None:
-        """Returns the `dim` of a layer's `weight_norm`: -1 for the whole weight, None for none."""
+    def norm_of_weight(self, layer: Layer) -> tuple[str, int | None] | None:
+        """Returns which of `NORMED` a layer's weight is under, and its `dim`: None for them all."""
         return None
 
     def label(self, layer: Layer, name: str, child: Layer) -> str:
@@ -170,13 +170,13 @@ class Walker:
         rearranged = frozenset(roles if is_rearranged else ())
         if row.kind not in ("dense", *CONVOLUTIONS):
             return Description(row.kind, roles, settings, rearranged)
-        dim = self.weight_norm_dim(layer) if "weight" in roles else None
-        if dim is not None:
-            rank = 2 + len(getattr(options, "kernel_size", ()))
+        if normed := self.norm_of_weight(layer) if "weight" in roles else None:
+            (norm, dim), rank = normed, 2 + len(getattr(options, "kernel_size", ()))
             axes = fitted(roles["weight"], (1,) * rank)[0].layout.axes_for((1,) * rank)
-            settings = settings | {"weight_norm": None if dim == -1 else axes.index(dim % rank)}
-            roles |= {"weight_g": [MAGNITUDE], "weight_v": roles["weight"]}
-            roles |= {path: roles[name] for path, name in PARAMETRIZED.items()}
+            settings = settings | {norm: None if dim is None else axes.index(dim % rank)}
+            weight, others = NORMED[norm]
+            roles |= {weight: roles["weight"]} | {name: [role] for name, role in others.items()}
+            roles |= {path: roles[name] for path, name in PARAMETRIZED[norm].items()}
         channels_last = is_rearranged and self.table.is_channels_last(options)
         return Description(row.kind, roles, settings, rearranged, channels_last)
 

@@ -69,10 +69,24 @@ INPUTS_FIRST = Role("weight", "in out -> out in")
 FLATTEN = "... -> (...)"
 #: Under `weight_norm`, a layer computes with `magnitude * weight / norm(weight)`.
 MAGNITUDE = Role("magnitude", FLATTEN)
-#: What torch's newer `weight_norm` calls the two tensors of the older one, and of Paddle's.
+#: Under `spectral_norm`, it computes with `weight / (left @ weight @ right)`.
+LEFT_VECTOR, RIGHT_VECTOR = Role("left_vector"), Role("right_vector")
+#: For each of the two norms: its tensors as torch's older form and Paddle name them, weight first.
+NORMED: dict[str, tuple[str, dict[str, Role]]] = {
+    "weight_norm": ("weight_v", {"weight_g": MAGNITUDE}),
+    "spectral_norm": ("weight_orig", {"weight_u": LEFT_VECTOR, "weight_v": RIGHT_VECTOR}),
+}
+#: What torch's newer forms call those tensors.
 PARAMETRIZED = {
-    "parametrizations.weight.original0": "weight_g",
-    "parametrizations.weight.original1": "weight_v",
+    "weight_norm": {
+        "parametrizations.weight.original0": "weight_g",
+        "parametrizations.weight.original1": "weight_v",
+    },
+    "spectral_norm": {
+        "parametrizations.weight.original": "weight_orig",
+        "parametrizations.weight.0._u": "weight_u",
+        "parametrizations.weight.0._v": "weight_v",
+    },
 }
 
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed
-from tlx_optim.layers.roles import GATES, RECURRENT, of_gate
+from tlx_optim.layers.roles import GATES, NORMED, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, cut_into_gates, is_one_gate
 from tlx_optim.port.repairs import NO_REPAIR, Repair
@@ -35,8 +35,10 @@ class Sides:
         wanted = [x for x in model.entries if x.name not in skipped[1]]
         if any(is_one_gate(part) for entry in (*saved, *wanted) for part in entry.parts):
             saved, wanted = list(map(cut_into_gates, saved)), list(map(cut_into_gates, wanted))
-        if "weight_norm" in file.unrecorded:  # Then the file has no parts for its two tensors.
-            wanted = [replace(x, parts=()) if "weight_norm" in x.settings else x for x in wanted]
+        if (
+            norms := NORMED.keys() & file.unrecorded
+        ):  # Then the file has no parts for their tensors.
+            wanted = [replace(x, parts=()) if norms & x.settings.keys() else x for x in wanted]
         return cls(replace(file, entries=saved), replace(model, entries=wanted))
 
     @property

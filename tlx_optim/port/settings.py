@@ -14,7 +14,7 @@ from tlx_optim.port.pieces import Piece
 
 #: If one of these differs, no weights can make the two layers compute the same function.
 _DECISIVE = ("heads", "zero_attention", "activation", "recurrent_activation", "reset_after",
-             "rms_scaling", "weight_norm")  # fmt: skip
+             "rms_scaling", "weight_norm", "spectral_norm")  # fmt: skip
 #: These change no output, only how the statistics or the padding row move in later training.
 _OF_TRAINING = ("momentum", "padding_idx")
 #: These matter in training or on other inputs, even where a probe sees no difference.

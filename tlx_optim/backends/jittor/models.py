@@ -35,7 +35,7 @@ class JittorModels(Models):
 
     def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
         value = self.backend.new_weight(self.backend.to_numpy(tensor), dtype)
-        vars(value).update(vars(tensor))
+        value.__dict__.update(vars(tensor))
         return value.stop_grad() if tensor.is_stop_grad() else value
 
     def without_autocast(self) -> AbstractContextManager[object]:

@@ -1,7 +1,7 @@
 """How to walk Paddle's layers, and watch their calls."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from paddle import nn
 
 from tlx_optim.backends.paddle import private
 from tlx_optim.common.aliases import Param, Tensor, Weight
-from tlx_optim.interface.models import Models, WeightSettings
+from tlx_optim.interface.models import Models, WeightSettings, replaced
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.tables.paddle import PADDLE
 
@@ -36,10 +36,12 @@ class PaddleModels(Models):
     def options(self, layer: Layer) -> Layer:
         return private.Attributes(layer)
 
-    def weight_norm_dim(self, layer: Layer) -> int | None:
-        hooks = private.forward_pre_hooks(layer)
-        norms = (hook for hook in hooks if isinstance(hook, private.WeightNorm))
-        return next((norm.dim for norm in norms if norm.name == "weight"), None)
+    def norm_of_weight(self, layer: Layer) -> tuple[str, int | None] | None:
+        for hook in private.forward_pre_hooks(layer):
+            norm = private.NORMS.get(type(hook))
+            if norm and hook.name == "weight":
+                return norm, None if (norm, hook.dim) == ("weight_norm", -1) else hook.dim
+        return None
 
     def why_empty(self, tensor: Tensor) -> str | None:
         if not private.is_lazy(tensor):
@@ -68,6 +70,19 @@ class PaddleModels(Models):
         finally:
             paddle.jit.enable_to_static(was_enabled)
 
+    def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
+        # Under a norm, `weight` is a buffer that each call makes anew.
+        return [x for x in self.buffers(model) if x[1] != "weight" or not self.norm_of_weight(x[0])]
+
+    @contextmanager
+    def unfused(self, model: Layer) -> Iterator[None]:
+        # A norm's hook would make the weight before a probe has written what it is made from.
+        with ExitStack() as stack:
+            for layer in filter(self.norm_of_weight, model.sublayers(include_self=True)):
+                hooks = stack.enter_context(private.without_norm_hooks(layer))
+                stack.enter_context(replaced(layer, "forward", _after_hooks(layer, hooks)))
+            yield
+
     def needs_view(self, param: Param, name: str | None) -> bool:
         return bool(re.fullmatch(r"(linear|embedding)_\d+\.w_\d+", param.name))
 
@@ -80,6 +95,17 @@ class PaddleModels(Models):
             l2_penalty=private.Attributes(penalty).coeff if is_l2 else None,
             is_clipped=getattr(param, "need_clip", True),
         )
+
+
+def _after_hooks(layer: Layer, hooks: Sequence[Callable[..., None]]) -> Callable[..., Tensor]:
+    forward = layer.forward
+
+    def after_hooks(*args: object, **kwargs: object) -> Tensor:
+        for hook in hooks:
+            hook(layer, args)
+        return forward(*args, **kwargs)
+
+    return after_hooks
 
 
 def lr_scale(weight: Weight) -> float:

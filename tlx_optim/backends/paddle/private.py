@@ -10,7 +10,7 @@ from paddle.base.dygraph.base import in_to_static_mode, to_static_mode_guard
 from paddle.base.framework import EagerParamBase
 from paddle.jit import marker
 from paddle.jit.dy2static.program_translator import ProgramTranslator
-from paddle.nn.utils import weight_norm_hook
+from paddle.nn.utils import spectral_norm_hook, weight_norm_hook
 from paddle.pir.core import _convert_into_value
 
 from tlx_optim.common import versions
@@ -86,7 +86,11 @@ def is_to_static_enabled() -> bool:
 
 # Layers and optimizers
 
-WeightNorm = weight_norm_hook.WeightNorm
+#: The hooks of Paddle's norms of a weight. Each has a `name` and a `dim`.
+NORMS: dict[type, str] = {
+    weight_norm_hook.WeightNorm: "weight_norm",
+    spectral_norm_hook.SpectralNorm: "spectral_norm",
+}
 
 
 class Attributes:
@@ -106,8 +110,20 @@ def is_saved_buffer(layer: paddle.nn.Layer, name: str) -> bool:
     return name not in layer._non_persistable_buffer_names_set
 
 
-def forward_pre_hooks(layer: paddle.nn.Layer) -> Iterable[Callable[..., Any]]:
+def forward_pre_hooks(layer: paddle.nn.Layer) -> Iterable[Any]:
     return layer._forward_pre_hooks.values()
+
+
+@contextmanager
+def without_norm_hooks(layer: paddle.nn.Layer) -> Iterator[list[Any]]:
+    """A block in which a call of `layer` skips the hooks of `NORMS`. Yields those."""
+    hooks = layer._forward_pre_hooks
+    norms = {key: hook for key, hook in hooks.items() if type(hook) in NORMS}
+    try:
+        hooks.update(dict.fromkeys(norms, lambda *_: None))
+        yield list(norms.values())
+    finally:
+        hooks.update(norms)
 
 
 def is_parameter(tensor: Tensor) -> bool:

@@ -60,13 +60,16 @@ class TorchModels(Models):
         found = found if found.kind else Description("rms_norm", {"weight": [WEIGHT]})
         return found._replace(settings={"eps": eps})
 
-    def weight_norm_dim(self, layer: Layer) -> int | None:
+    def norm_of_weight(self, layer: Layer) -> tuple[str, int | None] | None:
         if nn.utils.parametrize.is_parametrized(layer, "weight"):
-            chain = list(layer.parametrizations.weight)
-            return chain[0].dim if len(chain) == 1 and private.is_weight_norm(chain[0]) else None
-        hooks = private.forward_pre_hooks(layer)
-        norms = (hook for hook in hooks if isinstance(hook, private.WeightNormHook))
-        return next((norm.dim for norm in norms if norm.name == "weight"), None)
+            found = list(layer.parametrizations.weight)
+        else:
+            hooks = (x for x in private.forward_pre_hooks(layer) if type(x) in private.NORMS)
+            found = [hook for hook in hooks if getattr(hook, "name", None) == "weight"]
+        if len(found) != 1 or type(found[0]) not in private.NORMS:
+            return None
+        norm, dim = private.NORMS[type(found[0])], getattr(found[0], "dim", None)
+        return norm, None if (norm, dim) == ("weight_norm", -1) else dim
 
     def why_empty(self, tensor: Tensor) -> str | None:
         if not tensor.is_meta:

@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame
-from torch.nn.utils.parametrizations import _WeightNorm
+from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree
@@ -163,8 +164,11 @@ def mark_static_address(tensor: Tensor) -> None:
 
 # Modules
 
-#: The hook of `torch.nn.utils.weight_norm`, the older of torch's two.
-WeightNormHook = WeightNorm
+#: The hooks and the parametrizations of torch's norms of a weight. Each has a `dim`.
+NORMS: dict[type, str] = {
+    **dict.fromkeys((WeightNorm, _WeightNorm), "weight_norm"),
+    **dict.fromkeys((SpectralNorm, _SpectralNorm), "spectral_norm"),
+}
 
 
 def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
@@ -180,10 +184,6 @@ def with_parameters(module: torch.nn.Module, parameters: dict[str, Tensor]) -> t
     other = copy.copy(module)
     other._parameters = module._parameters | parameters
     return other
-
-
-def is_weight_norm(parametrization: torch.nn.Module) -> bool:
-    return isinstance(parametrization, _WeightNorm)
 
 
 def unlocked_backend_flags() -> AbstractContextManager[None]:

@@ -82,11 +82,10 @@ def as_model(
         if entry is not None
     }
     tensors = {entry.name: (entry, arrays[key]) for key, entry in _in_layer_order(entries)}
-    by_name = {name: array for name, (_, array) in tensors.items()}
-    # A checkpoint's slots could not follow a change of the axis of a weight norm.
-    model = () if stored.format == CHECKPOINT else hints
     for layer in weight_norm.normed_layers([entries[key] for key in guessed]):
-        tensors |= {x[0].name: x for x in weight_norm.for_the_model(layer, by_name, model)}
+        for name in layer.vector.name, layer.weight.name:
+            entry, array = tensors[name]
+            tensors[name] = replace(entry, settings={layer.norm: layer.axis}), array
     risks, notes = _guesses(inference, guessed, arrays, hints)
     if framework == "torch" and any(x.kind == "rms_norm" for x in pieces_of(hints)):
         norms = tuple(x.name for x in pieces_of(guessed.values()) if x.kind == "rms_norm")
@@ -174,7 +173,9 @@ def _guesses(
         is_square = len(shape) == 2 and shape[0] == shape[1]
         (layouts if is_square else kinds).append((key, arrays[key].guess))
     normed = weight_norm.normed_layers(list(guessed.values()))
-    layouts += [(x.magnitude.name, weight_norm.AXIS_UNKNOWN) for x in normed if len(x.axes) > 1]
+    layouts += [
+        (x.vector.name, weight_norm.AXIS_UNKNOWN[x.norm]) for x in normed if len(x.axes) > 1
+    ]
     assumed = [(key, inference.assumptions.get(key)) for key in guessed]
     if not hints:
         return _grouped(layouts + kinds, _SURE), list(map(str, _grouped(assumed)))

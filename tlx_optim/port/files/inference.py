@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
-from tlx_optim.layers.roles import BIAS, MAGNITUDE, STATISTICS, Role, dotted
+from tlx_optim.layers.roles import BIAS, NORMED, STATISTICS, Role
 from tlx_optim.port.files.dense import Orientations
 from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.origin import LIKE_TORCH
@@ -131,11 +131,12 @@ class Inference:
                 grouped[entry.layer][entry.role] = key
         reader, layers = PlainLayers(self._framework), []
         for name, keys in grouped.items():
-            if "weight_g" in keys and "weight_v" in keys:
-                keys["weight"] = keys["weight_v"]
+            for weight, others in NORMED.values():
+                if keys.keys() >= {weight, *others}:
+                    keys["weight"] = keys[weight]
             tensors = {attribute: self._arrays[key] for attribute, key in keys.items()}
             main = reader.main_attribute(tensors)
-            if main is None:  # The weight may have another name, as under `spectral_norm`.
+            if main is None:  # The weight may have another name, as under pruning.
                 for key in keys.values():
                     if spelling(key) in self._biases:
                         self._set(key, name, self._biases[spelling(key)].kind or "", [BIAS])
@@ -174,7 +175,7 @@ class Inference:
     def _square(self, layer: _PlainLayer) -> Reading:
         """Chooses the layout of a square dense weight that has a bias, in a file like PyTorch's."""
         linear = layer.readings[0]
-        if layer.keys.get("weight_v") == layer.main:
+        if any(layer.keys.get(weight) == layer.main for weight, _ in NORMED.values()):
             return linear
         if spelling(layer.main) in self._declared:  # `layouts=` says how the file holds it.
             return linear
@@ -218,9 +219,10 @@ class Inference:
             if key == layer.main or reading.kind == "layer_norm":
                 role = replace(role, layout=reading.layout)
             self._set(key, layer.name, reading.kind, [role])
-        if layer.keys.get("weight_v") == layer.main:
-            key = dotted(layer.name, "weight_g")
-            self._set(key, layer.name, reading.kind, fitted([MAGNITUDE], self._arrays[key].shape))
+        for weight, others in NORMED.values():
+            for attribute, role in others.items() if layer.keys.get(weight) == layer.main else ():
+                key = layer.keys[attribute]
+                self._set(key, layer.name, reading.kind, fitted([role], self._arrays[key].shape))
 
     def _set(self, key: str, owner: str, kind: str, roles: Sequence[Role]) -> None:
         entry = self.entries[key]

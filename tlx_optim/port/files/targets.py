@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tlx_optim.common.text import listed
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import Layout
-from tlx_optim.layers.roles import GATES, MAGNITUDE, RECURRENT, dotted, of_gate
+from tlx_optim.layers.roles import GATES, NORMED, RECURRENT, dotted, of_gate
 from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables import file_rows
 from tlx_optim.layers.tables.paddle import SIDES
@@ -81,12 +81,15 @@ def _plain(name: str, layer: Layer, target: str) -> Named:
     pieces = {piece.role: piece for piece in layer.pieces}
     steps = {("", role): piece.step for role, piece in pieces.items()}
     written = dict(_by_row(_row_for(layer, target), steps))
-    if MAGNITUDE.name in pieces and "weight" in written:
-        if target not in ("torch", "paddle"):
-            raise ValueError(f"{name!r} has weight_norm, which must be removed first for {target}")
+    for norm, (weight, others) in NORMED.items():
+        if "weight" in written and all(role.name in pieces for role in others.values()):
+            if target not in ("torch", "paddle"):
+                raise ValueError(f"{name!r} has {norm}, which must be removed first for {target}")
+            written |= {attribute: steps.pop(("", role.name)) for attribute, role in others.items()}
+            written[weight] = written.pop("weight")
+    if "weight_g" in written:
         shape = _magnitude_shape(pieces["weight"], target)
-        written["weight_g"] = Rearrange(steps.pop(("", MAGNITUDE.name)), Layout(shape=shape))
-        written["weight_v"] = written.pop("weight")
+        written["weight_g"] = Rearrange(written["weight_g"], Layout(shape=shape))
     if "appended" in pieces:
         raise ValueError(f"{target}'s attention has no place for {pieces['appended'].name!r}")
     # What the row lacks is named after its role. A count of batches changes no output.
