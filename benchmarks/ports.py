@@ -11,9 +11,10 @@ The port then has a probe, no `names=` and no `layouts=`, and is judged on anoth
 import argparse
 import os
 import re
+import sys
 import traceback
 import warnings
-from itertools import product
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,7 +61,8 @@ def converter_verdict(pair, verbose):
     if pair.architecture.backbone:
         return "none"
     try:
-        error = pair.error(pair.new_target("float32", converted=True))
+        with redirect_stdout(sys.stderr):  # Some converters print.
+            error = pair.error(pair.new_target("float32", converted=True))
     except Exception as failure:
         described(failure, verbose)
         return "raises"
@@ -82,7 +84,7 @@ def measure_port(name, dtype, verbose):
         pair.port()
         measured = pair.error()
         error = f"{measured:.0e}"
-        result = "ports" if measured <= LIMIT else "**wrongly accepted**"
+        result = "ports" if measured <= pair.limit else "**wrongly accepted**"
     except Exception as failure:
         message = described(failure, verbose)
         result = "cannot agree" if architecture.differs else "fails"
@@ -181,13 +183,16 @@ def main():
     if options.mistakes:
         titles = ["Architecture", "dtype", "Mistake", "Change of the output", "Refused"]
         titles += ["First to differ", "Right layer", "False cause"]
-        cases = product(names, [options.dtype] if options.dtype else DTYPES)
+        cases = [
+            (name, x) for name in names for x in PAIRS[name].dtypes if options.dtype in (x, None)
+        ]
         rows = (row for case in cases for row in measure_mistakes(*case, options.verbose))
         text = print_table(titles, rows, mistake_totals)
     else:
         titles = ["Architecture", "Converter agrees", "Result", "Passes", "Error", "Given"]
         titles += ["Cause of a failure, and remarks"]
-        rows = (measure_port(name, options.dtype or "float32", options.verbose) for name in names)
+        dtype = options.dtype or "float32"
+        rows = (measure_port(x, dtype, options.verbose) for x in names if dtype in PAIRS[x].dtypes)
         text = print_table(titles, rows, port_totals)
         if not options.names:
             print(f"\n{unpaired()}")

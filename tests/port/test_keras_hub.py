@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support maskin
 SAMPLE = ["bart", "bloom", "gemma", "llama", "mixtral", "vit"]
 SAMPLE_MISTAKES = [
     ("llama", "bfloat16", "rope_base"),
-    ("llama", "bfloat16", "eps"),
+    ("llama", "bfloat16", "one_eps"),
     ("gemma", "float32", "embedding_scale"),
     ("gemma", "float32", "activation"),
     ("mixtral", "float32", "experts"),
@@ -59,8 +59,9 @@ def test_a_planted_mistake_is_refused_at_its_layer(name, dtype, mistake):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", sorted(PAIRS))
+@pytest.mark.parametrize(
+    ("name", "dtype"), [(name, dtype) for name in sorted(PAIRS) for dtype in PAIRS[name].dtypes]
+)
 def test_every_planted_mistake_is_refused_at_its_layer(name, dtype):
     verdicts = list(filter(None, map(planter(name, dtype).plant, mistakes.MISTAKES)))
     assert verdicts
@@ -68,7 +69,8 @@ def test_every_planted_mistake_is_refused_at_its_layer(name, dtype):
         assert_rightly_refused(verdict)
 
 
-def test_muon_keeps_its_loss_curve_with_an_untied_head(tmp_path, keras):
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_muon_keeps_its_loss_curve_with_an_untied_head(is_resumed, tmp_path, keras):
     """keras-hub keeps the head in its embedding layer, and torch as a dense layer."""
     pair = PAIRS["llama"]()
     source, target = pair.source, pair.target
@@ -87,10 +89,13 @@ def test_muon_keeps_its_loss_curve_with_an_untied_head(tmp_path, keras):
     def train(optimizer, loss):
         return [as_array(optimizer.step(loss)) for _ in range(5)]
 
-    old, new = tlx_optim.Muon(0.01, params=source), tlx_optim.Muon(params=target)
-    train(old, source_loss)
-    tlx_optim.save(tmp_path / "run", old, source, probe=pair.source_probe())
-    tlx_optim.load(tmp_path / "run", new, target, probe=pair.target_probe())
+    old, new = tlx_optim.Muon(0.01, params=source), tlx_optim.Muon(0.01, params=target)
+    if is_resumed:
+        train(old, source_loss)
+        tlx_optim.save(tmp_path / "run", old, source, probe=pair.source_probe())
+        tlx_optim.load(tmp_path / "run", new, target, probe=pair.target_probe())
+    else:
+        pair.port()
     expected = train(old, source_loss)
     assert expected[-1] < 0.9 * expected[0]
     np.testing.assert_allclose(train(new, target_loss), expected, rtol=LIMIT)

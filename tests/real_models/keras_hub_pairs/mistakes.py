@@ -6,7 +6,7 @@ Those layers are measured: the backbone runs with the right weights, with and wi
 import inspect
 import re
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import NamedTuple
 from unittest import mock
 
@@ -26,11 +26,11 @@ def _layers(layer, name=""):
 
 
 def _having(model, attribute):
-    return [layer for _, layer in _layers(model) if attribute in vars(layer)]
+    return list(dict.fromkeys(x for _, x in _layers(model) if attribute in vars(x)))
 
 
 def _attention(model):
-    return [layer for _, layer in _layers(model) if "Attention" in type(layer).__name__]
+    return list(dict.fromkeys(x for _, x in _layers(model) if "Attention" in type(x).__name__))
 
 
 def _setting(layer, **values):
@@ -60,48 +60,54 @@ def rope_base(model):
 
 
 def eps(model):
-    """One norm in the middle has Keras's default of 1e-3, or more if that is the right one."""
-    norms = [layer for layer in _having(model, "epsilon") if _own_weights(layer)]
-    middle = norms[len(norms) // 2 :][:1]
-    return [_setting(norm, epsilon=max(1e-3, 100 * norm.epsilon)) for norm in middle]
+    """Every norm has Keras's default of 1e-3, or more if that is the right one."""
+    norms = filter(_own_weights, _having(model, "epsilon"))
+    return [_setting(norm, epsilon=max(1e-3, 100 * norm.epsilon)) for norm in norms]
+
+
+def one_eps(model):
+    """Only one norm in the middle has that eps, which moves the output by about 3e-4."""
+    patches = eps(model)
+    return patches[len(patches) // 2 :][:1]
 
 
 def activation(model):
     """Every SiLU is a GELU, and every GELU or ReLU is a SiLU."""
     gelu, silu = keras.activations.gelu, keras.activations.silu
-    patches = [
-        mock.patch.object(keras.activations, "gelu", lambda x, approximate=False: silu(x)),
-        mock.patch.object(keras.activations, "silu", gelu),
-        mock.patch.object(keras.ops, "silu", gelu),
-    ]
+    patches = []
+    for module in (keras.activations, keras.ops, keras.ops.nn):
+        patches.append(mock.patch.object(module, "gelu", lambda x, approximate=False: silu(x)))
+        patches.append(mock.patch.object(module, "silu", gelu))
     for layer in _having(model, "activation"):
-        if re.search("gelu|relu|silu", getattr(layer.activation, "__name__", "")):
-            patches.append(_setting(layer, activation=gelu if layer.activation is silu else silu))
+        name = getattr(layer.activation, "__name__", "")
+        if re.search("gelu|relu|silu", name):
+            patches.append(_setting(layer, activation=gelu if name == "silu" else silu))
     return patches
 
 
 def mask(model):
-    """The first attention layer has no causal mask if it should, and has one if it should not."""
+    """No attention layer has a causal mask. If the first should have none, it has one."""
 
-    def edit(arguments):
-        batch, length, *_ = next(iter(arguments.values())).shape
-        causal = np.tril(np.ones((batch, length, length), bool))
+    def edit(layer, arguments):
         given = arguments.get("attention_mask")
-        if given is None:
-            arguments["attention_mask"] = keras.ops.convert_to_tensor(causal)
-            return
-        values = np.asarray(given).astype("float32")
-        is_causal = values.min() < values.max()
-        wrong = causal | is_causal
-        wrong = wrong[:, None] if values.ndim == 4 else wrong
+        values = np.ones(1) if given is None else np.asarray(given).astype("float32")
         is_additive = values.max() == 0
-        wrong = np.where(wrong, 0, -1e9) if is_additive else wrong
-        arguments["attention_mask"] = keras.ops.cast(wrong, given.dtype)
+        if values.min() < values.max():
+            arguments["attention_mask"] = keras.ops.full_like(given, 0 if is_additive else 1)
+        # Other layers that are given no mask do not say which form of one they take.
+        elif layer is layers[0] and (
+            given is not None or type(layer) is keras.layers.MultiHeadAttention
+        ):
+            batch, length, _ = next(iter(arguments.values())).shape
+            causal = np.tril(np.ones((batch, length, length), bool))
+            causal = causal[:, None] if values.ndim == 4 else causal
+            causal = np.where(causal, 0, -1e9) if is_additive else causal
+            arguments["attention_mask"] = keras.ops.cast(causal, getattr(given, "dtype", "bool"))
 
-    masked = [
+    layers = [
         x for x in _attention(model) if "attention_mask" in inspect.signature(x.call).parameters
     ]
-    return [_editing_call(layer, edit) for layer in masked[:1]]
+    return [_editing_call(layer, partial(edit, layer)) for layer in layers]
 
 
 def attention_scale(model):
@@ -142,6 +148,7 @@ def experts(model):
 MISTAKES = {
     rope_base: r"rope|rotary",
     eps: r"\beps",
+    one_eps: r"\beps",
     activation: r"activation|gelu|relu|silu",
     mask: r"mask|causal|window",
     attention_scale: r"scal(e|ing)|factor",
@@ -167,7 +174,7 @@ class Planter:
     def __init__(self, pair):
         self.pair, self._fresh = pair, pair.target.get_weights()
         pair.port()
-        if not pair.error() <= LIMIT:
+        if not pair.error() <= pair.limit:
             raise ValueError("The port is wrong even without a mistake.")
         self._right = pair.in_float32(pair.target)
         self._calls = _recorded(pair, self._right, [])
@@ -198,7 +205,7 @@ class Planter:
         found = []
         for right, wrong in zip(self._calls, calls, strict=True):
             error = difference(right.outputs, wrong.outputs)
-            if error or difference(right.inputs, wrong.inputs):
+            if max(error, difference(right.inputs, wrong.inputs)) > LIMIT / 10:
                 found += [names[place] for place in wrong.places]
             # A layer with an activation as its argument is compared before that.
             if error > LIMIT and not wrong.activates:

@@ -46,6 +46,10 @@ class Architecture:
     #: Patterns for `skip=`, each a part that one side lacks.
     skip: tuple = ()
     allow: tuple = ()
+    #: Those in which both models run on a CPU.
+    dtypes: tuple = ("float32", "bfloat16")
+    #: Whether a weight of the backbone is a sum, which bfloat16 cannot hold exactly.
+    has_sums: bool = False
     #: Why no weights make the two agree, as their sources show.
     differs: str = ""
     #: What a reader of the table should know, such as a part that is left out.
@@ -68,17 +72,15 @@ class Pair:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.architecture, self.dtype, self.passes = architecture, dtype, 0
+        self.limit = 2e-2 if architecture.has_sums and dtype == "bfloat16" else LIMIT
         self._temporary = tempfile.TemporaryDirectory()
         self.folder = Path(self._temporary.name, "pretrained")
         self.path = Path(self._temporary.name, "probed.safetensors")
         self._class = getattr(transformers, architecture.source)
         torch.manual_seed(0)
         model = self._class(self._class.config_class(**copy.deepcopy(architecture.config)))
-        _randomise(model)
         # The file is float32 for keras-hub's converters, with values that `dtype` holds exactly.
-        for tensor in model.state_dict().values():
-            if tensor.is_floating_point():
-                tensor.copy_(tensor.to(getattr(torch, dtype)))
+        _randomise(model, getattr(torch, dtype))
         model.save_pretrained(self.folder)
         self.source, self.target = self.new_source(dtype), self.new_target(dtype)
 
@@ -184,7 +186,7 @@ def as_array(tensor):
     return np.asarray(tensor).astype("float64")
 
 
-def _randomise(model):
+def _randomise(model, dtype):
     """Fresh norms, biases and layer scales are all alike or tiny, which would hide a mistake."""
     learned = ("running_mean", "running_var", "scalar")
     buffers = {name: x for name, x in model.named_buffers() if name.endswith(learned)}
@@ -197,3 +199,4 @@ def _randomise(model):
             value.uniform_(-0.3, 0.3)
         else:
             value.uniform_(0.5, 1.5)
+        value.copy_(value.to(dtype))

@@ -379,6 +379,7 @@ ENCODERS = {
         ENCODER,
         POOLED,
         by_hand("FNetBackbone", SIZES, vocabulary_size=VOCABULARY, max_sequence_length=POSITIONS),
+        dtypes=("float32",),
     ),
     "modernbert": Architecture(
         "modern_bert",
@@ -396,6 +397,7 @@ ENCODERS = {
         hub_key="roberta.{}".format,
         remark="The converter drops the token type, which XLM-RoBERTa's adds to the positions.",
         skip=("pooler*",),
+        has_sums=True,
     ),
     "xlm-roberta": Architecture(
         "xlm_roberta",
@@ -403,6 +405,7 @@ ENCODERS = {
         ENCODER | {"pad_token_id": 1, "type_vocab_size": 1, "layer_norm_eps": 1e-5},
         SEQUENCE,
         skip=("pooler*",),
+        has_sums=True,
     ),
     "xlnet": Architecture(
         "xlnet",
@@ -416,6 +419,7 @@ ENCODERS = {
             ),
         ),
         by_hand("XLNetBackbone", HEADS),
+        dtypes=("float32",),
         remark="A batch of one, since keras-hub mixes up the positions of a larger one.",
     ),
 }

@@ -430,6 +430,7 @@ PAIRS = {
             num_auxiliary_layers=0,
             attention_logit_soft_cap=50.0,
         ),
+        has_sums=True,
         remark="Only the video encoder.",
     ),
     "vit": Architecture("vit", "ViTModel", VIT, TOKENS, hub_key="vit.{}".format, skip=("pooler*",)),
