@@ -13,8 +13,8 @@ from tlx_optim.checkpoint.contents import contents_of
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.files.reading import of_checkpoint
 from tlx_optim.port.matches import Sides
-from tlx_optim.port.probe.recording import Probe
 from tlx_optim.port.probe.proving import match_by_probe
+from tlx_optim.port.probe.recording import Probe
 
 
 def by_name(source, target, names=None):

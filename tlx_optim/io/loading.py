@@ -248,7 +248,7 @@ def verify(
     prober = Probe(probe, contents)
     with open_file(Path(path)) as opened, failing_as(f"cannot verify with {os.fspath(path)!r}"):
         file = by_key.described_for(contents, opened, None)
-        sides, _ = _sides(file, contents, patterns, with_state=False)
+        sides, _ = _sides(file, contents, names, patterns, with_state=False)
         file.verify()
         return check_own_weights(sides, names, file, prober, tolerance)
 
@@ -263,7 +263,7 @@ def _match(
     with_state: bool,
 ) -> tuple[Matching, list[set[str]]]:
     """Returns the mapping, and the names that `skip=` leaves out of the file and of the model."""
-    sides, left_alone = _sides(file, contents, patterns, with_state)
+    sides, left_alone = _sides(file, contents, names, patterns, with_state)
     if probe is None:
         mapping = match_by_name(sides, names)
     else:
@@ -275,7 +275,11 @@ def _match(
 
 
 def _sides(
-    file: WeightFile, contents: Contents, patterns: Sequence[str], with_state: bool
+    file: WeightFile,
+    contents: Contents,
+    names: Mapping[str, str],
+    patterns: Sequence[str],
+    with_state: bool,
 ) -> tuple[Sides, list[set[str]]]:
     """Returns the tensors to match, and the names that `skip=` leaves out of each side."""
     saved = file.metadata
