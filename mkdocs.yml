@@ -43,6 +43,7 @@ nav:
       - gpt.md
   - Moving between frameworks:
       - porting.md
+      - mappings.md
       - probe.md
       - layers.md
       - checkpoints.md

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from tlx_optim.io.report import LoadReport
     from tlx_optim.io.saving import export, save
     from tlx_optim.port.probe.comparison import Comparison, PortError
+    from tlx_optim.port.replay.weight_mapping import WeightMapping
 else:
     # A program that only trains never loads the code for files and porting.
     _ON_FIRST_USE = {
@@ -51,6 +52,7 @@ else:
         "verify": "tlx_optim.io.loading",
         "Comparison": "tlx_optim.port.probe.comparison",
         "PortError": "tlx_optim.port.probe.comparison",
+        "WeightMapping": "tlx_optim.port.replay.weight_mapping",
     }
 
     def __getattr__(name):
@@ -101,6 +103,7 @@ __all__ = [
     "Rule",
     "ScheduleFreeAdamW",
     "Slot",
+    "WeightMapping",
     "available_backends",
     "compare",
     "create",

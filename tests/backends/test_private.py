@@ -51,6 +51,26 @@ def test_torch_swaps_memory(torch, in_torch):
     assert type(weight) is torch.nn.Parameter and weight.tolist() == weight.grad.tolist() == [1, 1]
 
 
+def test_torch_shows_what_transformers_saves(torch, in_torch):
+    from tests.real_models import llama
+
+    class Operations(in_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    seen, x = [], torch.zeros(2)
+    with Operations():
+        x.clone().double().add_(1)
+    assert tuple(seen[:2]) == in_torch.COPYING_OPERATIONS
+    assert list(map(in_torch.writes_in_place, seen)) == [False, False, True]
+    model = llama.tiny("mixtral", num_local_experts=2)
+    model._weight_conversions = []  # As after loading a file that has the live names.
+    saved = in_torch.as_transformers_saves(model, model.state_dict())
+    assert "model.layers.0.block_sparse_moe.experts.1.w3.weight" in saved
+    assert model._weight_conversions == []
+
+
 def test_torch_tensors(torch, in_torch):
     x = torch.zeros(4)
     before = in_torch.version_of(x)

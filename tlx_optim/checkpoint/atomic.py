@@ -1,4 +1,4 @@
-"""Replaces a file in one step, and only by a complete one."""
+"""Replaces a file in one step, and only by a complete one. The same goes for a new folder."""
 
 import errno
 import os
@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from tlx_optim.common.signals import uninterrupted
 
 #: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
 _REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTSUPP"}
@@ -43,6 +45,33 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
+def filling(path: Path, last: str) -> Iterator[Path]:
+    """Yields a folder to write to. Its files move to the folder `path` if nothing is raised.
+
+    A new folder appears in one step. In one that exists the files are replaced, `last` at the end.
+    """
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
+    with _hidden_folder(path if path.exists() else path.parent) as hidden:
+        drafts = Path(hidden, "drafts")
+        drafts.mkdir()
+        yield drafts
+        files = sorted(drafts.iterdir(), key=lambda file: file.name == last)
+        for file in files:
+            _sync(file, os.O_RDWR)
+        with uninterrupted():
+            if path.exists():
+                for file in files:
+                    os.replace(file, path / file.name)
+            else:
+                os.replace(drafts, path)
+    if os.name == "posix":
+        _sync(path, os.O_RDONLY)
+        _sync(path.parent, os.O_RDONLY)
+
+
+@contextmanager
 def _hidden_folder(parent: Path) -> Iterator[Path]:
     folder = parent / f".tlx_optim-partial-{secrets.token_hex(6)}"
     # `tempfile` always asks for 0o700. Windows turns that mode into an owner-only access list,
@@ -54,7 +83,7 @@ def _hidden_folder(parent: Path) -> Iterator[Path]:
         # A network disk may refuse to remove it, which is no reason to fail a finished save.
         with suppress(OSError):
             for file in folder.iterdir():
-                file.chmod(0o600)  # Windows does not delete a read-only file.
+                file.chmod(0o700)  # Windows does not delete a read-only file.
         shutil.rmtree(folder, ignore_errors=True)
 
 

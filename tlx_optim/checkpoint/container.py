@@ -122,6 +122,13 @@ def header(arrays: Mapping[str, LazyArray], metadata: Mapping[str, str]) -> byte
     return len(data).to_bytes(8, "little") + data
 
 
+def copy_header(original: Path, path: Path) -> dict[str, int]:
+    """Starts a file with the header of another. Returns where each array's bytes are to go."""
+    with opened(original) as file, original.open("rb") as stream:
+        path.write_bytes(stream.read(file._start))
+        return {key: file._start + item["data_offsets"][0] for key, item in file.arrays.items()}
+
+
 def bytes_of(key: str, array: LazyArray) -> memoryview:
     """Makes an array, and returns its bytes as a file has them."""
     value = encoded(array.read(), array.dtype)

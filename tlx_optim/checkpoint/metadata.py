@@ -84,6 +84,8 @@ class Metadata:
     is_foreign: bool = False
     #: The fields of `Entry`, and the layer settings, that the file's writer never recorded.
     unrecorded: frozenset[str] = frozenset()
+    #: A mapping's entries that make the tensors from those of the model's files on the hub.
+    hub: Sequence[Json] = ()
 
     @cached_property
     def tracked(self) -> dict[str, Json]:
@@ -169,6 +171,7 @@ def encode(metadata: Metadata) -> str:
         "container": metadata.container,
         "tensors": [_encode_entry(entry) for entry in metadata.entries],
         "optimizer": metadata.optimizer,
+        **({"hub": metadata.hub} if metadata.hub else {}),
     }
     if metadata.probe is not None:
         document["probe"] = {
@@ -202,7 +205,7 @@ def _encode_entry(entry: Entry) -> Json:
 
 def parse(text: str) -> Fields:
     """Returns the JSON object in `text`, which may be anything that a file holds."""
-    if _nesting(text) > MAX_NESTING:
+    if nesting(text) > MAX_NESTING:
         raise ValueError(f"its metadata is nested more than {MAX_NESTING} levels deep")
     try:
         return Fields(json.loads(text), "the metadata")
@@ -225,10 +228,11 @@ def decode(document: Fields) -> Metadata:
         optimizer=optimizer,
         probe=None if probe is None else _probe_record(Fields(probe, "probe")),
         backend=document.get("backend", str) if "backend" in document.value else None,
+        hub=document.items("hub", dict) if "hub" in document.value else (),
     )
 
 
-def _nesting(text: str) -> int:
+def nesting(text: str) -> int:
     """Returns how deep the JSON nests. This runs before the parser, which would recurse."""
     unescaped = text.replace("\\\\", "").replace('\\"', "")
     codes = np.frombuffer(unescaped.encode(errors="replace"), np.uint8)

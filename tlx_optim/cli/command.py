@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from tlx_optim.cli.convert import convert
+from tlx_optim.cli.convert import convert, replay
 from tlx_optim.cli.diff import diff
 from tlx_optim.cli.doctor import doctor
 from tlx_optim.cli.inspect import inspect
@@ -50,6 +50,12 @@ def _print(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def _convert(o: argparse.Namespace) -> CommandResult:
+    if o.mapping or o.like or o.size:
+        return replay(o.file, o.out, o.mapping, o.like, o.size, o.to, o.source, o.allow)
+    return convert(o.file, o.out, o.to, o.source, o.allow)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="tlx-optim", description="Check an installation, and work with files of weights."
@@ -78,7 +84,9 @@ def _parser() -> argparse.ArgumentParser:
 
     sub = command("convert", "write a file's weights for a framework's own loader")
     sub.add_argument("file", type=Path, metavar="CHECKPOINT")
-    sub.add_argument("out", type=Path, metavar="OUT", help=".pt, .pdparams, .ckpt or .safetensors")
+    sub.add_argument(
+        "out", type=Path, metavar="OUT", help=".pt, .pdparams, .ckpt, .safetensors or a folder"
+    )
     sub.add_argument("--to", metavar="FRAMEWORK", help="default: as OUT implies, else the file's")
     sub.add_argument("--source", metavar="FRAMEWORK", help=source)
     sub.add_argument(
@@ -88,7 +96,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="WORD,...",
         help="the differences that you mean, as an error names them",
     )
-    sub.set_defaults(run=lambda o: convert(o.file, o.out, o.to, o.source, o.allow))
+    sub.add_argument("--mapping", type=Path, metavar="JSON", help="the mapping to replay")
+    sub.add_argument(
+        "--like",
+        type=Path,
+        metavar="ORIGINAL",
+        help="go back: give OUT the keys, layouts, dtypes and shards of this file or folder",
+    )
+    sub.add_argument(
+        "--size",
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="a size of the mapping that no shape gives; may be repeated",
+    )
+    sub.set_defaults(run=_convert)
 
     sub = command("diff", "compare two checkpoints, or two folders of them")
     sub.add_argument("a", type=Path, metavar="A")

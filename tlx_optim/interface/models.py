@@ -142,6 +142,16 @@ class Models(Walker):
         """Returns where the framework's own files hold each tensor, if they number them."""
         return None
 
+    def hub_entries(
+        self, model: Layer, tensors: Mapping[tuple[str, ...], Sizes]
+    ) -> list[dict[str, Any]]:
+        """Returns a mapping's entries that make a model's tensors from those of its own files.
+
+        They are only for a library that renames or rearranges tensors as it loads them. `tensors`
+        has the shape of each, by its name and its other keys.
+        """
+        return []
+
     def refresh(self, layer: Layer) -> None:
         """Brings up to date what a layer derives from its tensors, after one was written."""
 

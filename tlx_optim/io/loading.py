@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from tlx_optim.checkpoint.contents import Contents, contents_of
+from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.signals import uninterrupted
@@ -22,12 +23,15 @@ from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.files.reading import failing_as, framework_name, open_file
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import Matching
+from tlx_optim.port.mapping import Matching, with_progress
 from tlx_optim.port.matches import Sides
 from tlx_optim.port.names import checked_names, checked_skip, skipped
 from tlx_optim.port.probe.comparison import Comparison
 from tlx_optim.port.probe.proving import check_own_weights, match_by_probe
 from tlx_optim.port.probe.recording import Probe
+from tlx_optim.port.replay import origins
+from tlx_optim.port.replay.forward import Replay
+from tlx_optim.port.replay.weight_mapping import WeightMapping, checked_mapping
 from tlx_optim.port.risks import of_padding_rows
 from tlx_optim.port.transfer import with_residual
 from tlx_optim.state.store import stores_of
@@ -43,6 +47,8 @@ def load(
     *,
     layouts: Mapping[str, Layout] | None = None,
     probe: Callable[[], object] | None = None,
+    mapping: WeightMapping | str | os.PathLike[str] | None = None,
+    sizes: Mapping[str, int] | None = None,
     source: str | None = None,
     skip: Sequence[str] | None = None,
     tolerance: float | None = None,
@@ -50,10 +56,10 @@ def load(
 ) -> LoadReport:
     """Restores a model and its optimizer from a file of `save`, or a model from another tool's.
 
-    Layers are matched by name, by order in two chains of layers, or with a probe by what they
-    compute. Whatever may make the result wrong is an error that names the argument which settles
-    it. A file that is refused leaves model and optimizer as they were. In a distributed run every
-    process calls this.
+    Layers are matched by name, by order in two chains of layers, with a probe by what they
+    compute, or as a mapping says. Whatever may make the result wrong is an error that names the
+    argument which settles it. A file that is refused leaves model and optimizer as they were. In a
+    distributed run every process calls this.
 
     Args:
         path: A file of `save`; or weights as safetensors, or as PyTorch, Paddle, MindSpore, Keras
@@ -67,6 +73,10 @@ def load(
         layouts: Maps patterns of the model's tensor names to the `Layout` in which the file holds
             them.
         probe: Runs the model on the batch that `save`'s probe had, as `lambda: model(x)` does.
+        mapping: Says how each tensor is made, in place of any matching: the `mapping` of an
+            earlier load's report, or the path of its file. The model may be deeper and wider.
+        sizes: The mapping's sizes that no shape gives, such as `{"head_size": 64}`. An error
+            names those that it needs.
         source: The framework whose layouts the file has, if it does not say.
         skip: Shell-style patterns of names to leave alone, in the file and in the model.
         tolerance: With `probe`, by how much a layer's output may differ, as a share of its largest
@@ -97,6 +107,7 @@ def load(
         raise TypeError(f"path must be that of a file, got a {type(path).__name__}: save it first")
     optimizer_of = optimizer_state.our_optimizer(optimizer)
     names, patterns, allow = checked_names(names), checked_skip(skip), checked_allow(allow)
+    stored, stated = _checked_mapping(mapping, sizes, names=names, layouts=layouts, probe=probe)
     contents = _writable(contents_of(model, layouts, to_fill=probe is None))
     _refuse_averaged(contents)
     optimizer = optimizer_of(contents)
@@ -107,7 +118,10 @@ def load(
     source, commit = framework_name("source", source), None
     with open_file(Path(path)) as opened:
         with failing_as(f"cannot read {os.fspath(path)!r}"):
-            file = by_key.described_for(contents, opened, source)
+            if stored is None:
+                file, found = origins.described_for(contents, opened, source)
+            else:
+                file = origins.under_its_keys(opened, source)
         metadata = file.metadata
         # The first release described a Keras model on torch as the torch module that it also is.
         models = contents.models.for_file([entry.name for entry in metadata.entries])
@@ -118,41 +132,49 @@ def load(
             if optimizer is not None and metadata.optimizer is None:
                 cause = _FOREIGN if metadata.is_foreign else "it holds no optimizer"
                 raise ValueError(f"{cause}. Pass optimizer=None to load the model")
-            mapping, left_alone = _match(
-                file, contents, names, patterns, prober, tolerance, with_state=optimizer is not None
-            )
-            mapping.check(file)
-            contents.check_filled(mapping.written)
+            with_state = optimizer is not None
+            if stored is None:
+                matching, left_alone = match(
+                    file, contents, names, patterns, prober, tolerance, with_state
+                )
+                derive = partial(found.mapping, matching, contents.metadata())
+            else:
+                matching, left_alone = _replay(file, contents, stored, stated, patterns, with_state)
+            matching.check(file)
+            contents.check_filled(matching.written)
             if prober is None:  # A probe has verified it already. It takes long, so it comes last.
                 file.verify()
             # A probe saw the training point, so the average takes its place only after matching.
             final = with_averaged_weights(file) if optimizer is None else file
-            risks = _risks(final, contents, mapping)
-            notes += folds.notes(mapping)
+            risks = risks_of(final, contents, matching)
+            notes += folds.notes(matching)
             if optimizer is not None:
-                folds.check_state(mapping, metadata)
+                folds.check_state(matching, metadata)
                 commit, of_state = optimizer_state.prepare(
-                    optimizer, file, contents, mapping, left_alone
+                    optimizer, file, contents, matching, left_alone
                 )
                 risks += of_state
                 notes += optimizer_state.overrides(optimizer, metadata)
             check_allowed(risks, allow)
             read = final.tensor if optimizer is None else partial(with_residual, file)
-            for entry in mapping.entries:
-                if entry.step and (entry.is_rounded or final is not file):
-                    entry.check_rounding(read, contents.read)  # It must show before any write.
+            rounded = [
+                x for x in matching.entries if x.step and (x.is_rounded or final is not file)
+            ]
+            with with_progress("checking the range", rounded) as counted:
+                for entry in rounded:  # An overflow must show before any write.
+                    entry.check_rounding(counted(read), contents.read)
         for warning in file.warnings:
             warn(printable(warning))
         pinned_before = _pinned_groups(optimizer)
-        _write(contents, mapping, final, commit)
+        _write(contents, matching, final, commit)
     if pinned := sorted(_pinned_groups(optimizer) - pinned_before):
         notes.append(
             f"the groups {pinned} have rates of their own, which opt.lr, a schedule or a callback "
             'does not move. To make one follow, replace its "lr" with "lr_scale" in param_groups'
         )
     notes = [*map(str, risks), *file.warnings, *final.notes, *notes]
-    notes += notes_of(metadata, contents, mapping, left_alone)
-    return report_of(file, contents, mapping, notes, with_state=optimizer is not None)
+    notes += notes_of(metadata, contents, matching, left_alone)
+    return report_of(file, contents, matching, notes, with_state, stored or derive)
 
 
 def compare(
@@ -199,10 +221,10 @@ def compare(
     prober = Probe(probe, contents)
     with open_file(Path(path)) as opened, failing_as(f"cannot compare with {os.fspath(path)!r}"):
         file = by_key.described_for(contents, opened, None)
-        mapping, _ = _match(file, contents, names, patterns, prober, tolerance, with_state=False)
+        mapping, _ = match(file, contents, names, patterns, prober, tolerance, with_state=False)
         comparison = mapping.comparison
         assert comparison is not None
-        cause = refusal(_risks(file, contents, mapping), allow) if comparison.agrees else ""
+        cause = refusal(risks_of(file, contents, mapping), allow) if comparison.agrees else ""
     return comparison._with_note(f"but load would refuse: {cause}") if cause else comparison
 
 
@@ -253,7 +275,48 @@ def verify(
         return check_own_weights(sides, names, file, prober, tolerance)
 
 
-def _match(
+def _checked_mapping(
+    mapping: object, sizes: Mapping[str, int] | None, **others: object
+) -> tuple[WeightMapping | None, dict[str, int]]:
+    """Returns the mapping, and the sizes that hold at any shape."""
+    stored, stated = checked_mapping(mapping, sizes)
+    if stored and others["probe"]:
+        raise TypeError("mapping= takes no probe=. To check the model, call verify after the load")
+    for name in ("names", "layouts"):
+        if stored and others[name]:
+            raise TypeError(f"a mapping has all names and layouts: edit it, in place of {name}=")
+    return stored, stated
+
+
+def _replay(
+    file: WeightFile,
+    contents: Contents,
+    mapping: WeightMapping,
+    sizes: Mapping[str, int],
+    patterns: Sequence[str],
+    with_state: bool,
+) -> tuple[Matching, list[set[str]]]:
+    """Returns what `match` does, from a mapping."""
+    saved, notes = _with_adapters_merged(file, contents, with_state)
+    left_alone = skipped(patterns, saved.entries, contents.entries)
+    replay = Replay(mapping, sizes, replace(file, metadata=saved), contents.metadata(), left_alone)
+    matching = replay.matching()
+    matching.notes[:0] = notes
+    return matching, replay.skipped
+
+
+def _with_adapters_merged(
+    file: WeightFile, contents: Contents, with_state: bool
+) -> tuple[Metadata, list[str]]:
+    """A model that has no LoRA adapters gets those of the file added to its weights."""
+    saved = file.metadata
+    if not with_state and not any("lora" in entry.name.lower() for entry in contents.entries):
+        saved = replace(saved, entries=lora.merged(saved.entries))
+    is_merged = len(saved.entries) < len(file.metadata.entries)
+    return saved, ["the file's LoRA adapters were merged into their weights"] * is_merged
+
+
+def match(
     file: WeightFile,
     contents: Contents,
     names: Mapping[str, str],
@@ -269,8 +332,7 @@ def _match(
     else:
         file.verify()
         mapping = match_by_probe(sides, names, file, probe, tolerance)
-    if len(sides.saved.entries) + len(left_alone[0]) < len(file.metadata.entries):
-        mapping.notes.insert(0, "the file's LoRA adapters were merged into their weights")
+    mapping.notes[:0] = _with_adapters_merged(file, contents, with_state)[1]
     return mapping, left_alone
 
 
@@ -282,10 +344,7 @@ def _sides(
     with_state: bool,
 ) -> tuple[Sides, list[set[str]]]:
     """Returns the tensors to match, and the names that `skip=` leaves out of each side."""
-    saved = file.metadata
-    # A model that has no LoRA adapters gets those of the file added to its weights.
-    if not with_state and not any("lora" in entry.name.lower() for entry in contents.entries):
-        saved = replace(saved, entries=lora.merged(saved.entries))
+    saved, _ = _with_adapters_merged(file, contents, with_state)
     left_alone = skipped(patterns, saved.entries, contents.entries)
     sides = folds.folded(Sides.of(saved, contents.metadata(), left_alone), names)
     if not sides.wanted.entries:
@@ -293,7 +352,7 @@ def _sides(
     return sides, left_alone
 
 
-def _risks(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk]:
+def risks_of(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk]:
     """Returns all that may make a load wrong: in the file, in the mapping and in the model."""
     matches = mapping.matches
     # A guess about a tensor of the file does not count if it is skipped, or has a `Layout`.
@@ -317,14 +376,14 @@ def _write(
     contents: Contents, mapping: Matching, file: WeightFile, commit: Callable[[], None] | None
 ) -> None:
     """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
-    with uninterrupted():
+    with uninterrupted(), with_progress("loading", mapping.entries) as counted:
         try:
             for entry in mapping.entries:
                 if entry.step:
                     # A value that changes its dtype is rounded from the optimizer's exact one.
                     is_exact = commit is not None and entry.is_rounded
                     read = partial(with_residual, file) if is_exact else file.tensor
-                    entry.write(contents, read)
+                    entry.write(contents, counted(read))
             contents.start_counts()
             if commit is not None:
                 commit()

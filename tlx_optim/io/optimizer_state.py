@@ -18,6 +18,7 @@ from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
+from tlx_optim.port.steps import Read, sources_of
 from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 
@@ -104,6 +105,7 @@ def prepare(
     """
     metadata, tracked = file.metadata, file.metadata.tracked
     used = {x.entry.name for m in mapping.matches for x in (m.saved, *m.terms)}
+    used |= {x.name for entry in mapping.entries if entry.step for x in sources_of(entry.step)}
     for name, record in tracked.items():
         if record["count"] and name not in used and name not in skipped[0]:
             raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
@@ -217,6 +219,8 @@ def _joined(mapped: MappingEntry, by_source: Mapping[str, Json | None]) -> Json:
         record["name"] = target.name
     elif any(len(x.parts) > 1 for match in mapped.matches for x in (match.saved, match.wanted)):
         record["name"] = None
+    elif not mapped.matches and not isinstance(mapped.step, Read):
+        record["name"] = None  # Several weights may have come from the one of that name.
     return record | {"shape": list(target.model_shape)}
 
 

@@ -1,7 +1,8 @@
 """`LoadReport`, which tells what `load` did."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from tlx_optim.checkpoint.contents import Contents
@@ -10,6 +11,8 @@ from tlx_optim.common.text import listed, printable, table
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import Matching
 from tlx_optim.port.probe.comparison import Comparison
+from tlx_optim.port.replay.weight_mapping import WeightMapping
+from tlx_optim.port.steps import sources_of
 from tlx_optim.port.transfer import StateTransfer
 
 
@@ -33,8 +36,8 @@ class LoadReport:
         optimizer: The name of the optimizer; None where only the model was loaded.
         iterations: The updates that it had made; None likewise.
         tensors: A row for each pair of a tensor in the file and one in the model. It has
-            `saved_name`, `name`, `matched_by` ("name", "order", "probe" or "names="), `layout` (how
-            it changed on the way, in words) and `slots` (the names of those that came with it).
+            `saved_name`, `name`, `matched_by` ("name", "order", "probe", "mapping" or "names="),
+            `layout` (how it changed on the way) and `slots` (the names of those that came with it).
         notes: What `allow=` let through, and whatever else was not simply copied.
         comparison: What the probe showed; None without one.
 
@@ -56,6 +59,26 @@ class LoadReport:
     comparison: Comparison | None = field(default=None, compare=False)
     #: The framework's own names, where a name is only a position: in the file, and in the model.
     _labels: tuple[Mapping[str, str], Mapping[str, str]] = field(default=({}, {}), compare=False)
+
+    #: The mapping, or what works it out. Most loads never ask for it.
+    _mapping: WeightMapping | Callable[[], WeightMapping] | None = field(
+        default=None, compare=False
+    )
+
+    @cached_property
+    def mapping(self) -> WeightMapping:
+        """How each tensor was made, as a value that `load` and `export` take for a larger model.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> tlx_optim.save("old.safetensors", None, {"old": np.ones(3)})
+            >>> model = {"new": np.zeros(3)}
+            >>> tlx_optim.load("old.safetensors", None, model, {"old": "new"}).mapping
+            new <- old
+        """
+        if self._mapping is None:
+            raise ValueError("only a report that load returned has a mapping")
+        return self._mapping() if callable(self._mapping) else self._mapping
 
     def __repr__(self) -> str:
         state = f", {self.optimizer} at step {self.iterations}" if self.optimizer else ""
@@ -80,10 +103,16 @@ def report_of(
     mapping: Matching,
     notes: Sequence[str],
     with_state: bool,
+    stored: WeightMapping | Callable[[], WeightMapping],
 ) -> LoadReport:
     metadata, rows = file.metadata, []
     for entry in mapping.entries:
         slots = tuple(StateTransfer(file, entry).slots()) if with_state else ()
+        for source in sources_of(entry.step) if entry.step and not entry.matches else ():
+            layout = entry.description
+            if source.dtype != entry.target.dtype:
+                layout += f", {source.dtype} -> {entry.target.dtype}"
+            rows.append(LoadedTensor(source.name, entry.target.name, "mapping", layout, slots))
         for match in entry.matches:
             layout = match.description
             if match.summed is not None:
@@ -109,6 +138,7 @@ def report_of(
         notes=tuple(notes),
         comparison=mapping.comparison,
         _labels=(in_file, in_model),
+        _mapping=stored,
     )
 
 
@@ -145,7 +175,7 @@ def notes_of(
     yield from mapping.notes
     yield from (text.format(listed(names)) for text, names in notes.items() if names)
     bare = not metadata.container == contents.container == "model"
-    if bare and metadata.framework != contents.framework:
+    if bare and mapping.matches and metadata.framework != contents.framework:
         yield "bare weights have no known layout, so only declared layouts were converted"
     if mapping.comparison is not None:
         yield mapping.comparison._verdict()

@@ -1,7 +1,7 @@
 """`save` and `export`, which write a model for tlx_optim or for a framework's own loader."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -18,14 +18,20 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
+from tlx_optim.io.reversing import reversal
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import frozen
 from tlx_optim.port.allow import check_allowed, checked_allow
 from tlx_optim.port.files import writing
-from tlx_optim.port.files.reading import failing_as
+from tlx_optim.port.files.like import Likeness
+from tlx_optim.port.files.reading import failing_as, open_file
 from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.names import checked_skip
 from tlx_optim.port.probe.recording import Probe, record
+from tlx_optim.port.replay.moves import Subscript, as_index
+from tlx_optim.port.replay.origins import hub_entries
+from tlx_optim.port.replay.weight_mapping import WeightMapping, checked_mapping
 from tlx_optim.state.store import between_steps
 from tlx_optim.weights import is_trainable
 
@@ -86,7 +92,7 @@ def _gathered(
 ) -> tuple[Metadata, dict[str, LazyArray]]:
     """Returns all that the file is to hold."""
     state, arrays = optimizer_state.for_a_file(optimizer, contents) if optimizer else (None, {})
-    metadata = contents.metadata(state)
+    metadata = replace(contents.metadata(state), hub=hub_entries(contents))
     if trainable_only:
         metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
     for entry in metadata.entries:
@@ -157,6 +163,10 @@ def export(
     model: WeightSource,
     *,
     to: str | None = None,
+    like: str | os.PathLike[str] | None = None,
+    mapping: WeightMapping | str | os.PathLike[str] | None = None,
+    sizes: Mapping[str, int] | None = None,
+    skip: Sequence[str] | None = None,
     layouts: Mapping[str, Layout] | None = None,
     allow: Collection[str] | None = None,
 ) -> None:
@@ -167,10 +177,17 @@ def export(
     Args:
         path: The file to write. Its extension gives the format: .pt, .pth or .bin for PyTorch,
             .pdparams for Paddle, .ckpt for MindSpore, or .safetensors. One that is there stays
-            whole until the new one is complete.
+            whole until the new one is complete. If `like` is a folder, so is this.
         model: A framework's model, or a dict of name to weight.
         to: The framework whose names and layouts a .safetensors file gets; by default the model's.
-            A Keras or Flax model needs it.
+            A Keras or Flax model needs it, or `like`.
+        like: The file or the hub folder that the model came from. The new one gets its keys,
+            layouts, dtypes and shards, and a copy of its config and tokenizer files.
+        mapping: With `like`, the mapping that loads it into the model, or the path of that. By
+            default the two are matched as `load` would match them.
+        sizes: The mapping's sizes that no shape gives, as for `load`.
+        skip: With `like`, patterns of names to leave out, as for `load`. Such tensors of the
+            original are copied as they are.
         layouts: For another framework than the model's, maps patterns of tensor names to the
             `Layout` in which to write them, as for `save`.
         allow: The differences that you mean, such as `["tied"]`. Each error that one of them lifts
@@ -189,7 +206,22 @@ def export(
         (3, 2)
     """
     path, allow, contents = Path(path), checked_allow(allow), contents_of(model, layouts)
-    backend = contents.backend
+    backend, patterns = contents.backend, checked_skip(skip)
+    stored, stated = checked_mapping(mapping, sizes)
+    if like is None and (stored or patterns):
+        raise TypeError("mapping= and skip= are for an export like an original: pass like= too")
+    if like is not None:
+        if to or (stored and layouts):
+            unused = "to=" if to else "layouts="
+            raise TypeError(f"like= and its mapping give the names and layouts: leave out {unused}")
+        with open_file(Path(like)) as opened, failing_as(f"cannot export to {str(path)!r}"):
+            likeness, read = Likeness(path, opened), partial(_member, contents)
+            back = reversal(likeness.original, contents, read, stored, stated, patterns, allow)
+            try:
+                likeness.write(back.keys(), back.value, backend.is_chief())
+            finally:
+                backend.barrier()
+        return
     with failing_as(f"cannot export to {str(path)!r}"):
         if contents.container == "list":
             raise ValueError("the weights are in a list, and have no names")
@@ -199,10 +231,17 @@ def export(
         # Every process reads all tensors now, since a sharded one is gathered from all of them.
         arrays = {tensor_key(entry.name): contents.read(entry).view for entry in contents.entries}
         weights = writing.with_layers(WeightFile(contents.metadata(), arrays), target)
-        mapping = writing.mapping_for(weights, target)
-        check_allowed(mapping.risks, allow)
+        matching = writing.mapping_for(weights, target)
+        check_allowed(matching.risks, allow)
     try:
         if backend.is_chief():
-            writing.write(path, mapping, weights, target)
+            writing.write(path, matching, weights, target)
     finally:
         backend.barrier()
+
+
+def _member(contents: Contents, entry: Entry, subscript: Subscript) -> np.ndarray:
+    """Reads one member of a tensor, so that no whole stack is copied."""
+    if not subscript:
+        return contents.read(entry)
+    return contents.backend.to_numpy(contents.tensor(entry)[as_index(subscript)])

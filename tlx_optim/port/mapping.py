@@ -2,14 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.common.progress import progress_bar
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port import lora, settings, steps
@@ -33,6 +35,8 @@ class MappingEntry:
     step: Step | None
     #: The matches that it was made from, for checks and reports.
     matches: Sequence[Conversion] = ()
+    #: For an entry that a `WeightMapping` made, which has no matches: what it does, for reports.
+    description: str = ""
 
     @property
     def is_rounded(self) -> bool:
@@ -98,6 +102,21 @@ class MappingEntry:
                 )
             if match.saved.kind == "gru" and match.summed and not match.saved.left_out:
                 _check_gru_bias(match.summed[-1], match.wanted, file)
+
+
+@contextmanager
+def with_progress(
+    title: str, entries: Iterable[MappingEntry]
+) -> Iterator[Callable[[Reader], Reader]]:
+    """Shows a bar while `entries` are made. Yields what makes a reader move that bar."""
+    sources = ({x.name for x in steps.sources_of(entry.step)} for entry in entries if entry.step)
+    with progress_bar(title, sum(map(len, sources)), " tensors") as bar:
+
+        def counted(read: Reader, entry: Entry) -> np.ndarray:
+            bar.update(bar.n < bar.total)  # A tensor may be read twice.
+            return read(entry)
+
+        yield lambda read: partial(counted, read)
 
 
 def _check_gru_bias(hidden_bias: Piece, wanted: Piece, file: WeightFile) -> None:

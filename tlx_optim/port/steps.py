@@ -76,7 +76,7 @@ class Shift:
     """Adds a number, as for a norm that scales by `1 + weight`. Slots stay as they are."""
 
     source: Step
-    by: int
+    by: float
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.nda
             filled = [(layout, array) for (layout, _), array in zip(parts, arrays)]
             return join(filled, shape, own(rest) if own and rest else None)
         case Shift(_, by):
-            return arrays[0].astype(np.promote_types(arrays[0].dtype, "float32")) + by
+            return shifted(arrays[0], by)
         case Add():
             return sum(arrays[1:], arrays[0])
         case Zeros(_, shape):
@@ -181,6 +181,10 @@ def _folded(step: Fold, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
         return norms
     shape = [size if axis == step.axis else 1 for axis, size in enumerate(first.shape)]
     return first * (others[0].ravel() / norms).reshape(shape)
+
+
+def shifted(array: np.ndarray, by: float) -> np.ndarray:
+    return array.astype(np.promote_types(array.dtype, "float32")) + by
 
 
 def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray:
@@ -269,6 +273,12 @@ def by_member(step: Step, axes: Sizes) -> dict[Sizes, Step] | None:
         return None
     shape = tuple(size for axis, size in enumerate(step.shape) if axis not in axes)
     return {index: Assemble(tuple(each), shape) for index, each in copies.items()}
+
+
+def only_moves(step: Step) -> bool:
+    """Returns whether `step` does to values just what it does to slots."""
+    moves = isinstance(step, Read | Rearrange | Join | Assemble)
+    return moves and all(map(only_moves, inputs_of(step)))
 
 
 def concatenated(sources: Sequence[Step]) -> Step:

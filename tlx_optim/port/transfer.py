@@ -16,9 +16,11 @@ from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
 from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.view import View
+from tlx_optim.port import steps
 from tlx_optim.port.conversion import is_unchanged
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry
+from tlx_optim.port.replay import moves
 
 
 def with_residual(file: WeightFile, entry: Entry) -> np.ndarray:
@@ -32,9 +34,15 @@ class StateTransfer:
 
     def __init__(self, file: WeightFile, entry: MappingEntry) -> None:
         self._file, self._entry = file, entry
-        #: The file's tensors whose state it takes.
-        self.sources = list({x.saved.entry.name: x.saved.entry for x in entry.matches}.values())
+        sources = [match.saved.entry for match in entry.matches]
         self.is_unchanged = is_unchanged(entry.matches)
+        if entry.step and not entry.matches:
+            sources, self.is_unchanged = (
+                steps.sources_of(entry.step),
+                isinstance(entry.step, steps.Read),
+            )
+        #: The file's tensors whose state it takes.
+        self.sources = list({source.name: source for source in sources}.values())
         self._dtype = np.dtype("float64" if entry.target.dtype == "float64" else "float32")
 
     def slots(self) -> dict[str, Deferred]:
@@ -68,6 +76,8 @@ class StateTransfer:
         """Returns whether `view` shows the saved run's matrices, with rows in whatever order."""
         if self.is_unchanged:
             return True
+        if not self._entry.matches:
+            return self._keeps_each_matrix(view)
         for match in self._entry.matches:
             saved = self._saved_view(match.saved.entry)
             if (saved.is_matrix or view.is_matrix) and (
@@ -76,6 +86,33 @@ class StateTransfer:
                 or list(match.axes or ()) != sorted(match.axes or ())
             ):
                 return False
+        return True
+
+    def _keeps_each_matrix(self, view: View) -> bool:
+        """Follows each saved matrix through the steps: its rows must stay rows, of one matrix."""
+        assert self._entry.step is not None
+        views = {source.name: self._saved_view(source) for source in self.sources}
+        if not (view.is_matrix or any(saved.is_matrix for saved in views.values())):
+            return True
+        if any((x.shape, x.is_matrix) != (view.shape, view.is_matrix) for x in views.values()):
+            return False
+        into_view = moves.of_layout(view.layout, view.model_shape)
+        size, origins = math.prod(view.shape), dict[int, object]()
+        for move in moves.composed(into_view, moves.moves_of(self._entry.step)):
+            saved = views[move.source.names[0]]
+            out_of_view = [
+                x.undone(move.source) for x in moves.of_layout(saved.layout, saved.model_shape)
+            ]
+            shapes = (saved.parts, *saved.shape), (view.parts, *view.shape)
+            for whole in moves.composed([move], out_of_view):
+                for part in moves.along_axes(whole, *shapes):
+                    origin = part.source, part.taken // size
+                    if origins.setdefault(part.placed // size, origin) != origin or any(
+                        moves.axis_of(run._replace(placed=abs(run.taken)), shapes[0])
+                        != moves.axis_of(run, shapes[1])
+                        for run in part.runs
+                    ):
+                        return False
         return True
 
     def shaped_slots(self, view: View) -> dict[str, Deferred]:
@@ -100,7 +137,7 @@ class StateTransfer:
     def _slot(self, name: str) -> np.ndarray:
         metadata = self._file.metadata
         holds_weights = name in metadata.tracked[self.sources[0].name].get("slots_of_weights", ())
-        if not holds_weights or all(match.summed is None for match in self._entry.matches):
+        if not (holds_weights and self._entry.step) or steps.only_moves(self._entry.step):
             return self._entry.state(self._reader(name))
 
         def read(entry: Entry) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import nn
@@ -109,6 +110,17 @@ class TorchModels(Models):
         stack = tensor.detach().movedim(axes, tuple(range(len(axes))))
         for index, member in members:
             self.backend.write(stack[index], member)
+
+    def hub_entries(
+        self, model: Layer, tensors: Mapping[tuple[str, ...], Sizes]
+    ) -> list[dict[str, Any]]:
+        while not _is_from_transformers(model, "PreTrainedModel"):
+            model = dict(self.children(model)).get("")
+            if model is None:
+                return []
+        from tlx_optim.backends.torch import hub  # It imports the code for porting.
+
+        return hub.hub_entries(model, tensors)
 
     def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
         views = super().views(model, described)

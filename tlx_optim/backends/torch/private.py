@@ -20,7 +20,7 @@ from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
@@ -189,6 +189,30 @@ def with_parameters(module: torch.nn.Module, parameters: dict[str, Tensor]) -> t
 def unlocked_backend_flags() -> AbstractContextManager[None]:
     """A block in which the flags of `torch.backends` can be set. torch's test helpers lock them."""
     return torch.backends.__allow_nonbracketed_mutation()
+
+
+# transformers' files
+
+#: A base class whose `__torch_dispatch__` sees each operation that runs in its block.
+DispatchMode = _python_dispatch.TorchDispatchMode
+#: The operations whose result holds the values of their first argument, in new memory.
+COPYING_OPERATIONS = torch.ops.aten.clone.default, torch.ops.aten._to_copy.default
+
+
+def writes_in_place(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def as_transformers_saves(model: torch.nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a state dict as `save_pretrained` of a new model of this class would write it."""
+    try:
+        loading = importlib.import_module("transformers.core_model_loading")
+    except ModuleNotFoundError:  # Before version 5, a file has the model's own names.
+        return tensors
+    # A loaded model remembers only the conversions that its own file needed.
+    new = copy.copy(model)
+    vars(new)["_weight_conversions"] = None
+    return dict(loading.revert_weight_conversion(new, dict(tensors)))
 
 
 # Optimizers

@@ -8,6 +8,7 @@ from functools import partial
 
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key, tensor_key
+from tlx_optim.common.progress import progress_bar
 from tlx_optim.layers.roles import RECURRENT
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files import keys, weight_norm
@@ -144,8 +145,10 @@ def _file_of(
 ) -> WeightFile:
     def verify() -> None:
         stored.check()
-        for _, array in tensors:
-            array.read()
+        with progress_bar("checking the file", len(tensors), " tensors") as bar:
+            for _, array in tensors:
+                array.read()
+                bar.update()
 
     metadata = Metadata(
         framework,

@@ -19,12 +19,12 @@ from tlx_optim.port.files.reading import framework_name
 from tlx_optim.port.files.stored import Array, Stored, WeightFile
 from tlx_optim.port.files.targets import TARGETS, named
 from tlx_optim.port.formats import ckpt, pdparams, plain, pt
-from tlx_optim.port.mapping import MappingEntry, Matching
+from tlx_optim.port.mapping import MappingEntry, Matching, with_progress
 from tlx_optim.port.pieces import Piece, pieces_of
 from tlx_optim.port.risks import lost_rows, zeroed_row
 
 #: Each extension's format, and the framework that it implies.
-_FORMATS: dict[str, tuple[ModuleType, str | None]] = {
+FORMATS: dict[str, tuple[ModuleType, str | None]] = {
     **dict.fromkeys((".pt", ".pth", ".bin"), (pt, "torch")),
     ".pdparams": (pdparams, "paddle"),
     ".ckpt": (ckpt, "mindspore"),
@@ -36,9 +36,9 @@ _FOR_KERAS = "For Keras, load the weights into a Keras model and call its save_w
 def target_of(path: Path, to: str | None, own: str) -> str:
     """Returns the framework to write for: `to`, that of the extension, or the weights' `own`."""
     to = framework_name("to", to)
-    if path.suffix.lower() not in _FORMATS:
-        raise ValueError(f"its extension must be one of {', '.join(_FORMATS)}. {_FOR_KERAS}")
-    implied = _FORMATS[path.suffix.lower()][1]
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"its extension must be one of {', '.join(FORMATS)}. {_FOR_KERAS}")
+    implied = FORMATS[path.suffix.lower()][1]
     if to and implied and to != implied:
         raise ValueError(f"to={to!r}, but {path.suffix} is a format of {implied}")
     target = to or implied or own
@@ -86,14 +86,16 @@ def mapping_for(file: WeightFile, target: str) -> Matching:
 
 def write(path: Path, mapping: Matching, file: WeightFile, target: str) -> None:
     """Writes what `mapping` makes of `file`, in the format that the extension of `path` names."""
-    # Keys that have the same step share one array, so that a tied weight is stored once.
-    shared = {
-        id(x.step): Array(x.target.shape, x.target.dtype, partial(x.value, file.tensor))
-        for x in mapping.entries
-    }
-    arrays = {entry.target.name: shared[id(entry.step)] for entry in mapping.entries}
-    with replacing(path) as draft:
-        _FORMATS[path.suffix.lower()][0].write(draft, arrays, target)
+    with replacing(path) as draft, with_progress("writing", mapping.entries) as counted:
+        # Keys that have the same step share one array, so that a tied weight is stored once.
+        shared = {
+            id(x.step): Array(
+                x.target.shape, x.target.dtype, partial(x.value, counted(file.tensor))
+            )
+            for x in mapping.entries
+        }
+        arrays = {entry.target.name: shared[id(entry.step)] for entry in mapping.entries}
+        FORMATS[path.suffix.lower()][0].write(draft, arrays, target)
 
 
 def _risks(pieces: Sequence[Piece], file: WeightFile, target: str) -> Iterator[Risk]:

@@ -40,6 +40,11 @@ def weights_in(folder: Path) -> Path:
     return folder / found[0]
 
 
+def holds_weights(name: str) -> bool:
+    """Returns whether a file's name is that of weights, or of an index of their shards."""
+    return bool(_WEIGHTS.fullmatch(name)) or name.endswith(".index.json")
+
+
 def _configs_below(folder: Path) -> list[Path]:
     """A pipeline has a folder for each model, and the hub's cache one for each revision."""
     return [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]
