@@ -18,6 +18,7 @@ from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
+from tlx_optim.port.members import Member
 from tlx_optim.port.steps import Read, sources_of
 from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
@@ -217,11 +218,17 @@ def _joined(mapped: MappingEntry, by_source: Mapping[str, Json | None]) -> Json:
         raise ValueError(f"the views or slot_shapes of {listed(sources)} do not go together")
     if record.get("name") == record["tensor"]:
         record["name"] = target.name
-    elif any(len(x.parts) > 1 for match in mapped.matches for x in (match.saved, match.wanted)):
-        record["name"] = None
-    elif not mapped.matches and not isinstance(mapped.step, Read):
+    elif not _is_one_to_one(mapped):
         record["name"] = None  # Several weights may have come from the one of that name.
     return record | {"shape": list(target.model_shape)}
+
+
+def _is_one_to_one(mapped: MappingEntry) -> bool:
+    """Returns whether the model's tensor is sure to be all of one of the file's."""
+    pieces = [piece for match in mapped.matches for piece in (match.saved, match.wanted)]
+    if not pieces:
+        return isinstance(mapped.step, Read)
+    return not any(len(x.parts) > 1 or isinstance(x.entry, Member) for x in pieces)
 
 
 def _view_in_model(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:

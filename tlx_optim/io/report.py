@@ -120,9 +120,10 @@ def report_of(
             if match.saved.dtype != entry.target.dtype:
                 layout += f", {match.saved.dtype} -> {entry.target.dtype}"
             rows += [
-                LoadedTensor(piece.entry.name, entry.target.name, match.by, layout, slots)
+                LoadedTensor(source.name, entry.target.name, match.by, layout, slots)
                 for piece in match.terms or [match.saved]
                 if not piece.left_out
+                for source in sources_of(piece.step)
             ]
     state = (metadata.optimizer if with_state else None) or {}
     in_file, in_model = (

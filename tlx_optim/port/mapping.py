@@ -226,8 +226,9 @@ class Matching:
     @property
     def written(self) -> set[str]:
         """The names of the model's tensors that get all their values from the file."""
-        whole = (x for x in self.entries if not (isinstance(x.step, Join) and x.step.rest))
-        return {entry.target.name for entry in whole if entry.step}
+        return {
+            x.target.name for x in self.entries if x.step and not steps.keeps_own_values(x.step)
+        }
 
     def check(self, file: WeightFile) -> None:
         """Raises a ValueError unless the model can compute what the saved one did."""

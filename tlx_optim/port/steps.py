@@ -252,6 +252,12 @@ def does_arithmetic(step: Step) -> bool:
     return computes or any(map(does_arithmetic, inputs_of(step)))
 
 
+def keeps_own_values(step: Step) -> bool:
+    """Returns whether `step` leaves some of the model's tensor as it is."""
+    is_partial = isinstance(step, Join) and step.rest is not None
+    return is_partial or any(map(keeps_own_values, inputs_of(step)))
+
+
 def by_member(step: Step, axes: Sizes) -> dict[Sizes, Step] | None:
     """Returns the step that makes each member of a stack along `axes`, by the member's index.
 

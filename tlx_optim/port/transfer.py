@@ -5,7 +5,7 @@ as a factor of Adafactor's, is spread over its whole weight, takes the steps, an
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -20,6 +20,7 @@ from tlx_optim.port import steps
 from tlx_optim.port.conversion import is_unchanged
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry
+from tlx_optim.port.members import real_tensor
 from tlx_optim.port.replay import moves
 
 
@@ -34,13 +35,12 @@ class StateTransfer:
 
     def __init__(self, file: WeightFile, entry: MappingEntry) -> None:
         self._file, self._entry = file, entry
-        sources = [match.saved.entry for match in entry.matches]
-        self.is_unchanged = is_unchanged(entry.matches)
-        if entry.step and not entry.matches:
-            sources, self.is_unchanged = (
-                steps.sources_of(entry.step),
-                isinstance(entry.step, steps.Read),
-            )
+        if entry.matches or entry.step is None:
+            sources = [real_tensor(match.saved.entry) for match in entry.matches]
+            self.is_unchanged = is_unchanged(entry.matches)
+        else:  # A mapping made the entry.
+            sources = steps.sources_of(entry.step)
+            self.is_unchanged = isinstance(entry.step, steps.Read)
         #: The file's tensors whose state it takes.
         self.sources = list({source.name: source for source in sources}.values())
         self._dtype = np.dtype("float64" if entry.target.dtype == "float64" else "float32")
@@ -67,52 +67,32 @@ class StateTransfer:
         # The run keeps its choice of which weights are matrices, since its slots depend on that.
         in_model = in_model._replace(is_matrix=saved.is_matrix)
         # Only some layers know that they hold a query, a key and a value.
-        is_alike = saved.stack == in_model.stack and saved.whole_shape == in_model.whole_shape
-        if len(self.sources) == 1 and is_alike:
-            return in_model.in_parts(saved.parts, saved.shape)
+        cuts = {(x.cuts, x.shape) for x in map(self._saved_view, self.sources)}
+        if len(cuts) == 1 and saved.whole_shape == in_model.whole_shape:
+            return in_model.in_parts(in_model.members * saved.cuts, saved.shape)
         return in_model.split(split)
 
     def is_seen_alike(self, view: View) -> bool:
-        """Returns whether `view` shows the saved run's matrices, with rows in whatever order."""
-        if self.is_unchanged:
-            return True
-        if not self._entry.matches:
-            return self._keeps_each_matrix(view)
-        for match in self._entry.matches:
-            saved = self._saved_view(match.saved.entry)
-            if (saved.is_matrix or view.is_matrix) and (
-                (saved.shape, saved.is_matrix) != (view.shape, view.is_matrix)
-                or (saved.axes, view.axes) != (match.saved.layout.axes, match.wanted.layout.axes)
-                or list(match.axes or ()) != sorted(match.axes or ())
-            ):
-                return False
-        return True
+        """Returns whether `view` shows the saved run's matrices, each whole and the same way up.
 
-    def _keeps_each_matrix(self, view: View) -> bool:
-        """Follows each saved matrix through the steps: its rows must stay rows, of one matrix."""
-        assert self._entry.step is not None
-        views = {source.name: self._saved_view(source) for source in self.sources}
-        if not (view.is_matrix or any(saved.is_matrix for saved in views.values())):
+        Their rows and columns may be in another order, which a matrix rule's update follows.
+        """
+        if self.is_unchanged or self._entry.step is None:
             return True
-        if any((x.shape, x.is_matrix) != (view.shape, view.is_matrix) for x in views.values()):
+        saved = {source.name: self._saved_view(source) for source in self.sources}
+        if not (view.is_matrix or any(x.is_matrix for x in saved.values())):
+            return True
+        if any((x.shape, x.is_matrix) != (view.shape, view.is_matrix) for x in saved.values()):
             return False
-        into_view = moves.of_layout(view.layout, view.model_shape)
         size, origins = math.prod(view.shape), dict[int, object]()
-        for move in moves.composed(into_view, moves.moves_of(self._entry.step)):
-            saved = views[move.source.names[0]]
-            out_of_view = [
-                x.undone(move.source) for x in moves.of_layout(saved.layout, saved.model_shape)
-            ]
-            shapes = (saved.parts, *saved.shape), (view.parts, *view.shape)
-            for whole in moves.composed([move], out_of_view):
-                for part in moves.along_axes(whole, *shapes):
-                    origin = part.source, part.taken // size
-                    if origins.setdefault(part.placed // size, origin) != origin or any(
-                        moves.axis_of(run._replace(placed=abs(run.taken)), shapes[0])
-                        != moves.axis_of(run, shapes[1])
-                        for run in part.runs
-                    ):
-                        return False
+        for move, shapes in _between_views(self._entry.step, saved, view):
+            origin = move.source, move.taken // size
+            if origins.setdefault(move.placed // size, origin) != origin:
+                return False  # This matrix has values from two of the saved ones.
+            for run in move.runs:
+                axis_before = moves.axis_of(run._replace(placed=abs(run.taken)), shapes[0])
+                if axis_before != moves.axis_of(run, shapes[1]):
+                    return False
         return True
 
     def shaped_slots(self, view: View) -> dict[str, Deferred]:
@@ -201,6 +181,19 @@ class StateTransfer:
         if len({part.shape for part in chosen}) > 1:
             return None
         return np.stack(chosen).reshape(view.slot_shape(chosen[0].shape))
+
+
+def _between_views(
+    step: steps.Step, saved: Mapping[str, View], view: View
+) -> Iterator[tuple[moves.Move, tuple[Sizes, Sizes]]]:
+    """Yields the moves from the saved run's matrices to those of `view`, and the two shapes."""
+    into_view = moves.of_layout(view.layout, view.model_shape)
+    for move in moves.composed(into_view, moves.moves_of(step)):
+        old = saved[move.source.names[0]]
+        out_of_view = [x.undone(move.source) for x in moves.of_layout(old.layout, old.model_shape)]
+        shapes = (old.parts, *old.shape), (view.parts, *view.shape)
+        for whole in moves.composed([move], out_of_view):
+            yield from ((part, shapes) for part in moves.along_axes(whole, *shapes))
 
 
 def spread(file: WeightFile, entry: Entry, slot: str) -> np.ndarray | None:

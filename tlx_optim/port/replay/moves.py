@@ -142,7 +142,7 @@ def moves_of(step: Step) -> list[Move]:
             return moves_of(step.source)
         case steps.Rearrange(source, layout):
             return composed(of_layout(layout, steps.shape_of(source)), moves_of(source))
-        case steps.Join(parts, shape, None):
+        case steps.Join(parts, shape):
             undone = [([x.undone(INNER) for x in of_layout(a, shape)], b) for a, b in parts]
             return [move for outer, part in undone for move in composed(outer, moves_of(part))]
         case steps.Assemble(copies):

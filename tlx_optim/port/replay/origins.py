@@ -61,6 +61,8 @@ class Origins:
                     f"the model's {entry.target.name!r} is the sum of a GRU's two biases, which "
                     "is right only for some values"
                 )
+            if entry.step and steps.keeps_own_values(entry.step):
+                raise ValueError(f"the file fills only a part of the model's {entry.target.name!r}")
             names = [x.name for x in steps.sources_of(entry.step)] if entry.step else []
             if made := [name for name in names if name not in self.renamed.moves]:
                 raise ValueError(f"{listed(made)} were computed as the file was read")
