@@ -1,4 +1,4 @@
-"""Layers under weight_norm and spectral_norm load into layers of another form."""
+"""Layers load into layers of another form: under a norm or not, with a bias or without."""
 
 import numpy as np
 import pytest
@@ -8,9 +8,7 @@ from torch import nn
 from torch.nn.utils import parametrizations
 
 import tlx_optim
-from tlx_optim.checkpoint.entry import plain_entry
 from tlx_optim.interface.registry import find_backend
-from tlx_optim.port import steps
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
@@ -73,6 +71,7 @@ def load(source, target, how, folder):
         tlx_optim.save(path, None, source, probe=probe(source))
     report = tlx_optim.load(path, None, target, probe=probe(target))
     assert_agree(target, source)
+    assert how != "probe" or tlx_optim.verify(path, target, probe(target)).agrees
     return str(report)
 
 
@@ -155,10 +154,65 @@ def test_a_guess_about_a_folded_tensor_is_still_a_risk(paddle, tmp_path):
     assert_agree(target, source)
 
 
-def test_a_bias_is_subtracted_from_a_mean():
-    values = {"mean": np.array([1.0, 2.0]), "bias": np.array([0.5, -1.0])}
-    step = steps.Fold(
-        "subtract", tuple(steps.Read(plain_entry(x, (2,), "float64")) for x in values)
-    )
-    assert steps.run(step, lambda entry: values[entry.name]).tolist() == [0.5, 3]
-    assert steps.shape_of(step) == (2,) and steps.does_arithmetic(step)
+def with_biases(keras):
+    """Two branches of one shape, as in a ResNet's block with a projection."""
+    layers, x = keras.layers, keras.Input([3, 4])
+
+    def normed(layer, x):
+        return layers.BatchNormalization(epsilon=1e-5, momentum=0.9)(layer(x))
+
+    a, b = (normed(layers.Conv1D(5, 2), layers.Permute((2, 1))(x)) for _ in "ab")
+    model = keras.Model(x, normed(layers.Dense(6), (layers.ReLU()(a) + b)[:, 0]))
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        weight.assign(
+            rng.uniform(*(0.5, 1) if "variance" in weight.name else (-1, 1), weight.shape)
+        )
+    return model
+
+
+class WithoutBiases(nn.Module):
+    def __init__(self, eps=1e-5):
+        super().__init__()
+        self.a, self.b = (
+            nn.Sequential(nn.Conv1d(3, 5, 2, bias=False), nn.BatchNorm1d(5, eps)) for _ in "ab"
+        )
+        self.last = nn.Sequential(nn.Linear(5, 6, bias=False), nn.BatchNorm1d(6))
+        self.eval()
+
+    def forward(self, x):
+        return self.last((self.a(x) + self.b(x).relu())[..., 0])
+
+
+@pytest.mark.parametrize("how", ["output", "loss"])
+def test_a_bias_goes_into_the_mean_of_the_batch_norm_after_it(how, keras, tmp_path):
+    source, target, wrong = with_biases(keras), WithoutBiases(), WithoutBiases(eps=0.1)
+
+    def probe(model):
+        return lambda: find_backend(model).math.sum(call(model)) if how == "loss" else call(model)
+
+    tlx_optim.save(path := tmp_path / "run", None, source, probe=probe(source))
+    report = str(tlx_optim.load(path, None, target, probe=probe(target)))
+    assert "less the bias" in report and "training will differ" in report
+    assert_agree(target, source)
+    assert tlx_optim.verify(path, target, probe(target)).agrees
+    assert tlx_optim.compare(path, wrong, probe(wrong)).first == "a.1"
+    with pytest.raises(ValueError):
+        tlx_optim.load(path, None, target)
+
+
+def test_a_bias_that_something_else_reads_is_not_folded(tmp_path):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return (x := self[0](x[0])) + self[1](x)
+
+    source, target = (Residual(nn.Linear(4, 4, x), nn.BatchNorm1d(4)).eval() for x in (True, False))
+    with pytest.raises(tlx_optim.PortError):
+        load(source, target, "probe", tmp_path)
+
+
+def test_a_norm_that_holds_its_relu_is_judged_by_what_follows(paddle, tmp_path):
+    source = nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(), nn.Conv1d(3, 5, 2)).eval()
+    target = paddle.nn.Sequential(paddle.nn.BatchNorm(3, "relu"), paddle.nn.Conv1D(3, 5, 2))
+    target.eval()
+    assert "all that follows agrees" in load(source, target, "probe", tmp_path)

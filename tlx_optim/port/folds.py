@@ -5,7 +5,7 @@ to match.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -165,9 +165,11 @@ def notes(mapping: Matching) -> list[str]:
 
 
 def _folds(mapping: Matching) -> Iterator[Fold]:
-    def within(step: Step) -> Iterable[Fold]:
-        if isinstance(step, Fold):
-            return [step]
-        return (fold for each in steps.inputs_of(step) for fold in within(each))
-
     return (fold for entry in mapping.entries if entry.step for fold in within(entry.step))
+
+
+def within(step: Step) -> list[Fold]:
+    """Returns the outermost folds among `step` and the steps before it."""
+    if isinstance(step, Fold):
+        return [step]
+    return [fold for each in steps.inputs_of(step) for fold in within(each)]

@@ -261,6 +261,8 @@ def _gradient_errors(
     file = setup.weights.file
     if not (setup.record.described.gradients and trial.agrees and trial.has_checked_the_result):
         return []
+    # The pass has put the model's own buffers back, such as a batch norm's statistics.
+    setup.weights.write([x for y in trial.choices.values() for x in y.matches if x.wanted.buffer])
     found, norms = setup.probe.gradients(), []
     for entry in matching.entries:
         sources = [real_tensor(match.saved.entry).name for match in entry.matches]

@@ -12,7 +12,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.ir.code import HALF_DTYPES
-from tlx_optim.port import steps
+from tlx_optim.port import folds, steps
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, entries_of
 from tlx_optim.port.matches import Match, Sides
@@ -65,7 +65,9 @@ class TrialWeights:
         for entry in entries_of(matches, self.sides, by_layer=True):
             if entry.step is not None:
                 own, expected = self.own(entry.target), self._exact(entry)
-                is_filled = steps.run(entry.step, _ones, _zeros, is_state=True) != 0
+                is_filled = _ones(entry.target)
+                if not folds.within(entry.step):
+                    is_filled = steps.run(entry.step, _ones, _zeros, is_state=True) != 0
                 if not _is_the_same(own, expected, entry.target)[is_filled].all():
                     yield own[is_filled], expected[is_filled]
 
