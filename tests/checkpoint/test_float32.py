@@ -13,7 +13,13 @@ from numpy.testing import assert_allclose
 from torch import nn
 
 import tlx_optim
-from tests.helpers.float32_kit import BATCH, check_keras, check_two_dense_layers
+from tests.helpers.float32_kit import (
+    BATCH,
+    check_keras,
+    check_probes,
+    check_two_dense_layers,
+    tied_in_keras,
+)
 from tests.real_models import llama
 from tlx_optim.checkpoint.contents import contents_of
 
@@ -129,3 +135,44 @@ def test_mindspore():
     model = mindspore.nn.SequentialCell(dense).to_float(mindspore.float16)
     check_two_dense_layers(model, model)
     assert model(mindspore.Tensor(BATCH)).dtype == mindspore.float16
+
+
+def tied_in_torch(dtype):
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in "abc"))
+    model[2].weight = model[0].weight
+    return model.to(getattr(torch, dtype))
+
+
+def tied_in_flax(dtype):
+    options = {"use_bias": False, "param_dtype": jnp.dtype(dtype), "rngs": nnx.Rngs(0)}
+    first, middle, last = (nnx.Linear(4, 4, **options) for _ in "abc")
+    last.kernel = first.kernel
+    return nnx.Sequential(first, middle, last)
+
+
+def tied_in_paddle(dtype):
+    import paddle
+
+    model = paddle.nn.Sequential(*(paddle.nn.Linear(4, 4, bias_attr=False) for _ in "abc"))
+    model.to(dtype=dtype)
+    model[2].weight = model[0].weight
+    return model
+
+
+def tied_in_mindspore(dtype):
+    import mindspore
+
+    model = mindspore.nn.SequentialCell([mindspore.nn.Dense(4, 4, has_bias=False) for _ in "abc"])
+    for name, layer in zip("abc", model):
+        layer.weight = mindspore.Parameter(layer.weight.astype(getattr(mindspore, dtype)), name)
+    model[2].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "build", [tied_in_torch, tied_in_flax, tied_in_keras, tied_in_paddle, tied_in_mindspore]
+)
+def test_a_probe_runs_in_float32_and_leaves_the_run_as_it_was(build, dtype, tmp_path):
+    lacks_kernels = build is tied_in_paddle or (build, dtype) == (tied_in_mindspore, "bfloat16")
+    check_probes(build, dtype, tmp_path, has_kernels=not lacks_kernels)
