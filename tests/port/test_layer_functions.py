@@ -51,8 +51,8 @@ def test_an_unknown_layer_does_not_go_unchecked_into_a_known_one(port, tmp_path,
     port(gemma, counterpart := GemmaRMSNorm(4))
     assert_agree(counterpart, gemma)
     tlx_optim.save(tmp_path / "f", None, gemma, probe=lambda: gemma(torch.tensor(X)))
-    with pytest.raises(tlx_optim.PortError):
-        tlx_optim.load(tmp_path / "f", None, plain, probe=lambda: plain(X), **advice)
+    assert "plus 1" in str(tlx_optim.load(tmp_path / "f", None, plain, probe=lambda: plain(X)))
+    assert_agree(plain, gemma)
 
 
 def test_another_tool_s_file_does_not_say_which_rms_norm_it_has(tmp_path, nnx):

@@ -1,5 +1,6 @@
 """Which layer of a file goes to which layer of a model. The rules are the same on every backend."""
 
+import cProfile
 import re
 from collections import OrderedDict
 
@@ -178,3 +179,16 @@ def test_a_declared_layer_takes_the_weights_of_a_known_one(tmp_path):
 def test_bad_layouts_are_refused(port, layouts, error, message):
     with pytest.raises(error, match=message):
         port(model(a=square()), model(a=square()), layouts=layouts())
+
+
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_the_work_of_a_load_grows_linearly_with_the_layers(is_ours, tmp_path):
+    def calls(depth):
+        model, path = nn.Sequential(*(nn.Linear(2, 2) for _ in range(depth))), tmp_path / "f"
+        tlx_optim.save(path, None, model) if is_ours else torch.save(model.state_dict(), path)
+        with cProfile.Profile() as profile:
+            tlx_optim.load(path, None, model)
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # It imports what a load needs.
+    assert calls(400) < 10.5 * calls(40)

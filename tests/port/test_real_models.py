@@ -60,7 +60,7 @@ def test_resnet_reaches_unnamed_keras_layers(saved, size, shortcut_first):
     [
         ({"eps": 1e-3}, "BatchNormalization", 0, "inside this layer: eps is 1e-05"),
         ({"same_padding": True}, "Conv2D", 0, 'inside this layer: padding is .* "same" here'),
-        ({"drop_residual": 0}, "Conv2D", 3, "before this layer: .*residual"),
+        ({"drop_residual": 0}, "Conv2D", 3, "before this layer: .* after 'batch_normalization"),
     ],
 )
 @pytest.mark.parametrize("size", SIZES)
@@ -96,7 +96,7 @@ def test_the_exact_gelu_is_told_from_the_approximate(saved, size, framework):
     model = language_model("gpt2", framework, config, exact_gelu=True)
     comparison = tlx_optim.compare(path, model, lambda: model(tensor(framework, batch)))
     assert comparison.first == "blocks.0.narrow"
-    assert "before this layer: in a step without weights after 'blocks.0.widen'" in str(comparison)
+    assert "before this layer: in what the model computes after 'blocks.0.widen'" in str(comparison)
 
 
 def test_a_flatten_and_a_loss_reach_keras(tmp_path):
