@@ -41,13 +41,17 @@ def convert(match: Match, sides: Sides) -> Conversion:
     if match.less is not None:
         step = Fold("subtract", (plain.step, match.less.step))
         return replace(plain, step=step, description="less the bias of the layer before")
+    if match.plus is not None:
+        step = Fold("add_row", (plain.step, match.plus.step))
+        plain = replace(plain, step=step, description=f"plus {match.plus.name!r}")
     if match.first_row is not None:
         return _resized(plain, match.first_row)
     if match.axes is not None:
         return _with_axes(plain, match.axes)
     if match.outer is not None:
         return _with_inputs_swapped(plain, match.outer, "another flatten order")
-    if match.repair == NO_REPAIR and _keeps_model_layout(saved, wanted, sides):
+    is_changed = match.repair != NO_REPAIR or match.plus
+    if not is_changed and _keeps_model_layout(saved, wanted, sides):
         if saved.model_shape != wanted.model_shape:
             return _wrong_shape(plain, saved.model_shape, wanted.model_shape)
         return replace(plain, step=lora.read_step(saved.entry), layout=SAME, description=UNCHANGED)
@@ -97,6 +101,7 @@ def _resized(plain: Conversion, first_row: int) -> Conversion:
         return _wrong_shape(plain, found, needed)
     count, end = abs(found[0] - needed[0]), "first" if first_row else "last"
     words = f"{count} {end} rows {'cut' if found > needed else 'padded with 0'}"
+    words = _and(plain.description, words) if plain.plus else words
     return replace(plain, step=resized(plain.step, needed[0], first_row), description=words)
 
 

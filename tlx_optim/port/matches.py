@@ -69,11 +69,14 @@ class Match:
     first_row: int | None = None
     #: For a batch norm's mean: the bias of the layer before it, which the model does not have.
     less: Piece | None = None
+    #: For a table: another with a single row, which the model does not have, to add to each row.
+    plus: Piece | None = None
 
     @property
     def terms(self) -> tuple[Piece, ...]:
-        if self.less is not None:
-            return self.saved, self.less
+        folded = self.less or self.plus
+        if folded:
+            return self.saved, folded
         return (self.saved,) if self.summed is None else self.summed
 
 

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.entry import Entry, plain_entry
 from tlx_optim.layers.layout import SAME
 from tlx_optim.port import lora
 from tlx_optim.port.regions import Region
@@ -25,6 +25,11 @@ class Member(lora.MergedEntry):
     def is_of_a_layer(self) -> bool:
         """Whether the stack is one of layers, so that the member has an owner of its own."""
         return bool(self.whole.stack)
+
+    @property
+    def is_a_copy(self) -> bool:
+        """Whether it is all of a tied weight, for a model that holds that twice."""
+        return self.model_shape == self.whole.model_shape
 
 
 def real_tensor(entry: Entry) -> Entry:
@@ -73,6 +78,12 @@ def along_first_axis(entry: Entry) -> list[Entry]:
         _member(replace(plain, name=name, layer=name, owner=entry.owner_name), entry, [0], [index])
         for index, name in enumerate(names)
     ]
+
+
+def copy_of(tied: Entry, key: str) -> Entry:
+    """Returns a tied weight as a bare tensor under `key`, which is another of its names."""
+    plain = plain_entry(key, tied.model_shape, tied.dtype)
+    return _member(replace(plain, layer=key, layer_type=tied.layer_type), tied, [], [])
 
 
 def _containers(name: str) -> Iterator[str]:

@@ -114,6 +114,7 @@ class Fold:
     - "spectral_norm" (weight, u, v): `weight / (u @ weight @ v)`
     - "norm" (weight): its norms as a vector, which is the `g` of a `weight_norm`
     - "subtract" (a, b): `a - b`, as for a batch norm's mean less the bias before it
+    - "add_row" (table, row): adds a table of one row to each row of another
     """
 
     name: str
@@ -169,6 +170,8 @@ def _run(step: Step, read: Reader, own: Reader | None, is_state: bool) -> np.nda
 def _folded(step: Fold, first: np.ndarray, *others: np.ndarray) -> np.ndarray:
     if step.name == "subtract":
         return first - others[0].reshape(first.shape)
+    if step.name == "add_row":
+        return first + others[0].ravel()
     rows = first[None] if step.axis is None else np.moveaxis(first, step.axis, 0)
     matrix = rows.reshape(len(rows), -1)
     if step.name == "spectral_norm":

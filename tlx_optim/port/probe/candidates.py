@@ -1,5 +1,6 @@
 """Finds, for each unit of the model, the units of the file whose weights it may have."""
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -13,14 +14,15 @@ import numpy as np
 
 from tlx_optim.checkpoint.metadata import LayerCall, activation_key
 from tlx_optim.layers.layout import Sizes
+from tlx_optim.layers.roles import CONVOLUTIONS
 from tlx_optim.port.conversion import convert, squeezed
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import Match, Sides, match_roles
 from tlx_optim.port.names import spelling, words
-from tlx_optim.port.pieces import Layer
+from tlx_optim.port.pieces import Layer, Piece
 from tlx_optim.port.probe import activations
 from tlx_optim.port.probe.recording import has_constant_batch
-from tlx_optim.port.probe.units import Family, PinnedLayers, Unit, all_sizes
+from tlx_optim.port.probe.units import Family, PinnedLayers, Unit, all_sizes, last_word
 from tlx_optim.port.repairs import NO_REPAIR, Repair
 
 _MOST_WAYS = 8
@@ -77,7 +79,7 @@ class Record:
         self.result = list(map(self.activation, record.result))
         entries = file.metadata.entries
         self.is_batch_constant = has_constant_batch(record.calls, entries, self.activation)
-        inputs = {index for first, *_ in self.calls.values() for index in first.inputs}
+        inputs = {index for call in record.calls for index in call.inputs}
         profiles = {index: activations.profile(self.activation(index)) for index in inputs}
         self._inputs = sorted(inputs, key=lambda index: profiles[index][0])
         self._profiles = np.array([profiles[index] for index in self._inputs])
@@ -127,6 +129,8 @@ class Candidates:
         self.place = {unit: index for index, unit in enumerate(saved)}
         #: The pairs of lengths, in the file and in the model, of tables that differ only in those.
         self.table_lengths = set(_table_lengths(in_file, in_model))
+        #: For a table of the file: the one with a single row that must be folded into it.
+        self.rows_to_add = dict(_rows_to_add(in_file, in_model))
         self.ways = cache(self._ways)
         self._by_sizes: dict[object, list[Unit]] = {}
         self._by_input: dict[int | None, list[Unit]] = {}
@@ -134,7 +138,9 @@ class Candidates:
         for unit in saved:
             for sizes in {unit.layer.sizes, all_sizes(unit.layer), *self._resized(unit)}:
                 self._by_sizes.setdefault(sizes, []).append(unit)
-            self._by_input.setdefault(record.input_of(unit), []).append(unit)
+            numbers = range(len(record.calls.get(unit.layer.owner, ())) or 1)
+            for index in {record.input_of(unit, number) for number in numbers}:
+                self._by_input.setdefault(index, []).append(unit)
             self._by_name.setdefault(_spelled(unit), []).append(unit)
         #: Each unit's place in its family, and the family's length.
         self._in_family = _places_in_families(in_file) | _places_in_families(in_model)
@@ -153,13 +159,18 @@ class Candidates:
         def free(units: Iterable[Unit]) -> list[Unit]:
             return self._fitting((x for x in units if x.layer not in taken), unit)
 
-        def rank(saved: Unit, start: int = 0) -> tuple[bool, bool, int]:
-            place = (self.place[saved] - start) % len(self.place)
-            return not is_named(saved, unit), not self.are_counterparts(saved, unit), place
+        def rank(saved: Unit, start: int = 0) -> tuple[int, ...]:
+            signs = (
+                is_named(saved, unit),
+                self.are_counterparts(saved, unit),
+                # Many layers end in the same word, so their order says more than that.
+                (seen is None or saved in same) and last_word(saved) == last_word(unit),
+            )
+            return *(not x for x in signs), (self.place[saved] - start) % len(self.place)
 
-        alike = (x for index in seen.same for x in self._by_input.get(index, ())) if seen else ()
-        if same := free(sorted(alike, key=rank)):
-            return Evidence.SAME_INPUT, same
+        same = {x for index in (seen.same if seen else ()) for x in self._by_input.get(index, ())}
+        if fitting := free(sorted(same, key=rank)):
+            return Evidence.SAME_INPUT, fitting
         counterparts = free(
             x
             for x in self._by_place.get(self._in_family[unit], ())
@@ -229,7 +240,7 @@ class Candidates:
         self, unit: Unit, saved: Unit, is_called: bool, seen: Seen | None, taken: Collection[Layer]
     ) -> Evidence:
         """Judges a unit of the file that did not have the input which was `seen`."""
-        is_known = unit.layer.kind and saved.layer.kind
+        is_known = unit.layer.kind and saved.layer.kind == unit.layer.kind
         is_counterpart = self.are_counterparts(saved, unit)
         if not is_called and is_named(saved, unit):
             return Evidence.NONE
@@ -248,8 +259,11 @@ class Candidates:
         return Evidence.OTHER_INPUT if is_telling else Evidence.NONE
 
     def _resized(self, saved: Unit) -> Iterator[tuple[Sizes, ...]]:
-        """Yields the sizes that a table of the file, or its output layer, may have in the model."""
+        """Yields the other sizes that a table, an output layer or a convolution may have."""
         shape = _table_shape(saved)
+        if saved.layer.kind in CONVOLUTIONS and saved.is_surplus:
+            outputs, *patch = _weight(saved.layer).shape
+            yield (tuple(sorted((outputs, math.prod(patch)))),)
         for in_file, in_model in self.table_lengths:
             if shape[:1] == (in_file,):
                 yield (tuple(sorted((in_model, shape[1]))),)
@@ -259,6 +273,9 @@ class Candidates:
         ours, theirs = saved.layer, unit.layer
         if _table_shape(saved)[:1] + _table_shape(unit)[:1] in self.table_lengths:
             return self._ways_to_resize(saved, unit)
+        if ours.kind in CONVOLUTIONS and theirs.kind == "dense" and saved.is_surplus:
+            ways_of_patches = _ways_of_patches(ours, theirs) if unit.is_surplus else []
+            return [way for way in ways_of_patches if self._pins.allow(ours, theirs, way)]
         if ours.kind and theirs.kind:
             is_alike = (ours.kind, ours.sizes) == (theirs.kind, theirs.sizes)
             matches = match_roles(ours, theirs, "probe") if is_alike else []
@@ -346,6 +363,40 @@ def _table_lengths(in_file: Sequence[Unit], in_model: Sequence[Unit]) -> Iterato
         lengths = [length for length, other in shapes if other == width]
         if lengths:
             yield min(lengths, key=lambda length: abs(length - rows)), rows
+
+
+def _weight(layer: Layer) -> Piece:
+    return max(layer.pieces, key=lambda piece: len(piece.shape))
+
+
+def _ways_of_patches(convolution: Layer, dense: Layer) -> list[list[Match]]:
+    """A convolution whose stride is its size is a dense layer on patches, flattened either way."""
+    weight, matches = _weight(convolution), match_roles(convolution, dense, "probe")
+    if (weight.shape[0], math.prod(weight.shape[1:])) != _weight(dense).shape:
+        return []
+    as_held = tuple(range(len(squeezed(weight.shape))))
+    channels_last = (0, *as_held[2:], 1) if min(weight.shape[:2]) > 1 else as_held
+    orders = dict.fromkeys([channels_last, as_held])
+    return [[replace(x, axes=y) if x.saved is weight else x for x in matches] for y in orders]
+
+
+def _rows_to_add(in_file: Sequence[Unit], in_model: Sequence[Unit]) -> Iterator[tuple[Unit, Piece]]:
+    """A table with one row, as for a single type of token, adds the same to every position.
+
+    If the model has no such table, its row goes into the shortest other one beside it.
+    """
+    tables = [x for x in in_file if x.layer.kind == "embedding" and not x.layer.pieces[0].left_out]
+    kept = {x.layer.pieces[0].shape for x in in_model}
+    for single in (x.layer.pieces[0] for x in tables if x.layer.pieces[0].shape[0] == 1):
+        container = single.layer.rpartition(".")[0]
+        beside = [
+            x
+            for x in tables
+            if x.layer.name.rpartition(".")[0] == container and len(x.layer.pieces[0].keys) < 2
+            if _table_shape(x)[0] > 1 and _table_shape(x)[1:] == single.shape[1:]
+        ]
+        if beside and single.shape not in kept:
+            yield min(beside, key=_table_shape), single
 
 
 def _pairings(saved: Layer, wanted: Layer) -> Iterator[list[Match]]:

@@ -26,6 +26,10 @@ class Pair(NamedTuple):
     found: np.ndarray
     gap: Gap
 
+    def inconclusive(self) -> "Pair":
+        """Returns the pair of two activations that need not be meant to agree."""
+        return self._replace(gap=self.gap._replace(is_conclusive=False))
+
 
 def explained(
     row: LayerCheck, given: Pair | None, made: Pair, matches: Sequence[Match], file: WeightFile

@@ -71,8 +71,10 @@ class Chooser:
         """Notes that an output which differs is the model's form of the activation `index`."""
         self._stand_ins.append((activations.profile(output), index))
 
-    def drops_its_bias(self, unit: Unit) -> bool:
-        return self._dropped_bias(self.choices[unit]) is not None
+    def is_folded(self, unit: Unit) -> bool:
+        """Returns whether a fold gives the unit another output than the file's, on purpose."""
+        choice = self.choices[unit]
+        return self._dropped_bias(choice) is not None or any(x.plus for x in choice.matches)
 
     def choose(
         self, unit: Unit, inputs: list[np.ndarray] | None, tolerance: float, slack: float
@@ -149,6 +151,8 @@ class Chooser:
             matches = [
                 replace(x, repair=option.repair if x is scale else unshifted) for x in matches
             ]
+        if option.saved in self._candidates.rows_to_add:
+            return [replace(x, plus=self._candidates.rows_to_add[option.saved]) for x in matches]
         bias = None if index is None else self._dropped_biases.get(index)
         if bias and unit.layer.kind == "batch_norm":
             return [

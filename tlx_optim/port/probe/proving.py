@@ -15,7 +15,7 @@ from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Match, Sides
-from tlx_optim.port.members import real_tensor
+from tlx_optim.port.members import Member, real_tensor
 from tlx_optim.port.probe import activations
 from tlx_optim.port.probe.candidates import is_named
 from tlx_optim.port.probe.comparison import Comparison, LayerCheck
@@ -243,12 +243,23 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
             matching.risks += risks.of_cut_rows(lengths[0], lengths[1], match.wanted.name)
     if unproven:
         matching.risks += [*risks.unknown_layers(unproven, sides), *feature_maps.risks(matches)]
+    if _copied(matching):
+        matching.notes.append(
+            f"the model has separate copies of the tied {listed(_copied(matching))}. The outputs "
+            "carry over, but training will differ"
+        )
     if trial.unchecked:
         layers = [unit.layer.title for unit in trial.choices if unit in trial.unchecked]
         matching.notes.append(
             f"the probe could not check {listed(layers)}, which differ in their input or their "
             "weights after a skipped layer"
         )
+
+
+def _copied(matching: Matching) -> list[str]:
+    """Returns the file's tied weights that the model holds more than once."""
+    entries = (match.saved.entry for match in matching.matches)
+    return list({x.whole.name: 0 for x in entries if isinstance(x, Member) and x.is_a_copy})
 
 
 def _gradient_errors(
@@ -264,10 +275,12 @@ def _gradient_errors(
     # The pass has put the model's own buffers back, such as a batch norm's statistics.
     setup.weights.write([x for y in trial.choices.values() for x in y.matches if x.wanted.buffer])
     found, norms = setup.probe.gradients(), []
+    tied = _copied(matching)  # Its gradient is the sum of those of its copies.
     for entry in matching.entries:
         sources = [real_tensor(match.saved.entry).name for match in entry.matches]
-        is_recorded = all(gradient_key(name) in file.arrays for name in sources)
-        if entry.step and is_recorded and entry.target.name in found:
+        is_recorded = all(gradient_key(x) in file.arrays and x not in tied for x in sources)
+        is_folded = any(len(x.terms) > 1 and x.summed is None for x in entry.matches)
+        if entry.step and is_recorded and not is_folded and entry.target.name in found:
             expected = entry.state(lambda saved: file.array(gradient_key(saved.name)))
             error = np.linalg.norm(found[entry.target.name] - expected)
             norms.append((owner_title(entry.target), float(error), float(np.linalg.norm(expected))))

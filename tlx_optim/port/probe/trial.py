@@ -18,7 +18,14 @@ from tlx_optim.port.probe.causes import Pair
 from tlx_optim.port.probe.choosing import Chooser, Picks, in_the_models_order, input_of
 from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck, unexplained
 from tlx_optim.port.probe.recording import Arrays, Call
-from tlx_optim.port.probe.units import Cuts, PinnedLayers, Unit, units_of, with_experts_apart
+from tlx_optim.port.probe.units import (
+    Cuts,
+    PinnedLayers,
+    Unit,
+    copies_of_tied,
+    units_of,
+    with_experts_apart,
+)
 from tlx_optim.port.probe.weights import TrialWeights
 
 #: Inputs count as the same up to so many times the tolerance. After a mistake they differ by more,
@@ -52,6 +59,7 @@ class SearchSetup:
             {*names, *names.values()},
             cuts,
         )
+        saved += copies_of_tied(saved, wanted)
         declared = {entry.name for entry in wanted if entry.declared}
         layers = layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, declared))
         self.pins = PinnedLayers(*layers, names)
@@ -167,10 +175,13 @@ class Trial:
         if not every or any(unit in self._perturbed for unit in units):
             return
         saved = [self.choices[unit].option.saved for unit in units]
-        if call.number and not any(setup.record.call_of(x, call.number) for x in saved):
+        number = self._recorded_number(units, call, inputs)
+        if number and not any(setup.record.call_of(x, number) for x in saved):
             return
-        given = {x: pair for x in units if (pair := self._input_pair(x, call, inputs))}
-        made = {x: pair for x in units if (pair := self._output_pair(x, call, outputs))}
+        given = {x: pair for x in units if (pair := self._input_pair(x, number, inputs))}
+        made = {x: pair for x in units if (pair := self._output_pair(x, number, outputs))}
+        if call.number:  # A later call may be one that the saved model does not make.
+            made = {unit: pair.inconclusive() for unit, pair in made.items()}
         if self.unchecked.intersection(units):
             made = {}
         worst_input = max(given.values(), key=lambda x: x.gap.largest, default=None)
@@ -178,7 +189,7 @@ class Trial:
         for unit in given:
             if given[unit].gap.largest <= limit and not call.number:
                 self.same_inputs[unit] = setup.record.input_of(self.choices[unit].option.saved)
-        indices = {setup.record.input_of(x, call.number) for x in saved}
+        indices = {setup.record.input_of(x, number) for x in saved}
         # An embedding starts a branch of its own, and so says nothing about the layers before it.
         is_new = not indices - {None} <= self._recorded_inputs_met or indices == {None}
         self._recorded_inputs_met |= indices
@@ -203,19 +214,30 @@ class Trial:
                 row = row._replace(is_conclusive=False, is_boundary=row.is_conclusive)
             if self.agrees and self._to_the_end:
                 row = causes.explained(row, worst_input, worst, matches, setup.weights.file)
-        if row.differs or any(map(self._chooser.drops_its_bias, units)):
-            self._note_stand_in(saved, call, outputs)
+        if row.differs or any(map(self._chooser.is_folded, units)):
+            self._note_stand_in(saved, number, outputs)
         self.calls.append(call)
         self._check(row, gap)
 
-    def _note_stand_in(self, saved: Sequence[Unit], call: Call, outputs: Arrays) -> None:
-        index = self._setup.record.output_of(saved[-1], call.number) if saved else None
+    def _recorded_number(self, units: Sequence[Unit], call: Call, inputs: Arrays) -> int:
+        """Returns which recorded call this is. Models may call a shared layer in other orders."""
+        calls = units and self._setup.record.calls.get(
+            self.choices[units[0]].option.saved.layer.owner
+        )
+        for number in (call.number, *range(len(calls))) if calls and len(calls) > 1 else ():
+            pair = self._input_pair(units[0], number, inputs)
+            if pair and pair.gap.largest <= self._limit:
+                return number
+        return call.number
+
+    def _note_stand_in(self, saved: Sequence[Unit], number: int, outputs: Arrays) -> None:
+        index = self._setup.record.output_of(saved[-1], number) if saved else None
         if outputs and index is not None:
             self._chooser.stands_for(outputs[0], index)
 
-    def _input_pair(self, unit: Unit, call: Call, inputs: Arrays) -> Pair | None:
+    def _input_pair(self, unit: Unit, number: int, inputs: Arrays) -> Pair | None:
         choice, found = self.choices[unit], input_of(unit, inputs)
-        index = self._setup.record.input_of(choice.option.saved, call.number)
+        index = self._setup.record.input_of(choice.option.saved, number)
         if found is None or index is None or any(match.less for match in choice.matches):
             return None
         expected = in_the_models_order(self._setup.record.activation(index), unit, choice, True)
@@ -225,11 +247,11 @@ class Trial:
             gap = gap._replace(largest=float(activations.profile_gaps(*profiles)))
         return Pair(expected, found, gap)
 
-    def _output_pair(self, unit: Unit, call: Call, outputs: Arrays) -> Pair | None:
+    def _output_pair(self, unit: Unit, number: int, outputs: Arrays) -> Pair | None:
         choice = self.choices[unit]
         saved, heads = choice.option.saved, choice.option.repair.heads
-        index = self._setup.record.output_of(saved, call.number)
-        if not (unit.has_output and outputs) or index is None or self._chooser.drops_its_bias(unit):
+        index = self._setup.record.output_of(saved, number)
+        if not (unit.has_output and outputs) or index is None or self._chooser.is_folded(unit):
             return None
         expected = _own_outputs(saved, self._setup.record.activation(index), heads[0])
         found = _own_outputs(unit, outputs[0], heads[1])
@@ -237,9 +259,8 @@ class Trial:
             return None
         expected = in_the_models_order(expected, unit, choice, False)
         pair = self._compared(expected, found)
-        # An unknown layer may do more on one side, and later calls may come in another order.
-        is_known = unit.layer.kind and saved.layer.kind and not call.number
-        return pair if is_known else pair._replace(gap=pair.gap._replace(is_conclusive=False))
+        # An unknown layer may do more on one side.
+        return pair if unit.layer.kind and saved.layer.kind else pair.inconclusive()
 
     def _compared(self, expected: np.ndarray, found: np.ndarray) -> Pair:
         widths = expected.shape[-1:] + found.shape[-1:]

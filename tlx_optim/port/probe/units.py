@@ -12,7 +12,8 @@ from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port.matches import GivenNames, Match
-from tlx_optim.port.members import Member, along_first_axis
+from tlx_optim.port.members import Member, along_first_axis, copy_of
+from tlx_optim.port.names import stem
 from tlx_optim.port.pieces import Layer, Piece, layers_of, pieces_of
 
 #: The most layers that one dense layer may be fused from, as it is from a query, key and value.
@@ -64,7 +65,8 @@ class Unit:
 
     @property
     def is_member(self) -> bool:
-        return isinstance(self.layer.pieces[0].entry, Member)
+        entry = self.layer.pieces[0].entry
+        return isinstance(entry, Member) and not entry.is_a_copy
 
     @property
     def rows(self) -> int:
@@ -75,6 +77,13 @@ class Unit:
 def all_sizes(layer: Layer) -> tuple[Sizes, ...]:
     """Returns the sizes of all of a layer's tensors, where `Layer.sizes` has only its weights'."""
     return tuple(sorted(piece.sizes for piece in layer.pieces if not piece.is_optional))
+
+
+def last_word(unit: Unit) -> str:
+    """Returns what a unit is called within its block: "query" for "h.0.attn.q_proj"."""
+    pieces = unit.layer.pieces
+    is_own = not unit.layer.kind and stem(pieces[0].role) not in ("weight", "bias", "scale")
+    return stem(pieces[0].role if is_own else unit.layer.name)
 
 
 def singles(layer: Layer) -> list[Layer]:
@@ -107,13 +116,29 @@ def with_experts_apart(
     return ours, theirs
 
 
+def copies_of_tied(saved: list[Entry], wanted: list[Entry]) -> list[Entry]:
+    """Returns a copy of a tied table for each further matrix of its sizes that the model has."""
+    counts = [Counter(piece.sizes for piece in pieces_of(side)) for side in (saved, wanted)]
+    lacking, copies = counts[1] - counts[0], []
+    for entry in saved:
+        sizes = tuple(sorted(entry.model_shape))
+        for key in entry.keys if len(sizes) == 2 and not entry.left_out else ():
+            if key != entry.name and lacking[sizes]:
+                lacking[sizes] -= 1
+                copies.append(copy_of(entry, key))
+    return copies
+
+
 def units_of(
     saved: list[Layer], wanted: list[Layer], pinned: Collection[Layer], cuts: Cuts
 ) -> tuple[list[Unit], list[Unit]]:
     """Returns the units of the file and those of the model. `cuts` are made on both sides."""
-    dense = dict(_dense_cuts(saved, wanted)) | dict(_dense_cuts(wanted, saved)) | dict(cuts)
+    heads = _heads(saved, wanted) | _heads(wanted, saved)
+    left, right = ([x for x in side if x not in heads] for side in (saved, wanted))
+    dense = dict(_dense_cuts(left, right)) | dict(_dense_cuts(right, left)) | dict(cuts)
     shares: dict[Layer, int] = {}
-    saved, wanted = (_cut(side, dense, pinned, shares, known=True) for side in (saved, wanted))
+    whole = {*pinned, *heads}
+    saved, wanted = (_cut(side, dense, whole, shares, known=True) for side in (saved, wanted))
     bare = dict(_member_cuts(saved, wanted)) | dict(_member_cuts(wanted, saved)) | dict(cuts)
     saved, wanted = (_cut(side, bare, pinned, shares, known=False) for side in (saved, wanted))
     surplus = _surplus(saved, wanted) | _surplus(wanted, saved) | set(pinned)
@@ -129,6 +154,13 @@ def units_of(
         for side, other in ((saved, wanted), (wanted, saved))
     )
     return ours, theirs
+
+
+def _heads(ours: list[Layer], theirs: list[Layer]) -> set[Layer]:
+    """Returns the dense layers outside the blocks that `theirs` may hold as bare matrices."""
+    bare = {x.sizes for layer in theirs if not layer.kind for x in layer.pieces}
+    outside = (x for x in ours if _dense_shape(x) and not _INDEX.search(x.name))
+    return {x for x in outside if x.sizes[0] in bare}
 
 
 def _surplus(ours: list[Layer], theirs: list[Layer]) -> set[Layer]:
@@ -174,7 +206,7 @@ def _dense_shape(layer: Layer) -> Sizes:
 
 def _is_bare_member(layer: Layer) -> bool:
     entry = layer.pieces[0].entry
-    return isinstance(entry, Member) and not entry.is_of_a_layer
+    return isinstance(entry, Member) and not (entry.is_of_a_layer or entry.is_a_copy)
 
 
 def _is_splittable(layer: Layer) -> bool:

@@ -44,7 +44,7 @@ class TrialWeights:
         """Gives the model the tensors of `matches`, or wrong values if `perturbed` is set."""
         names = [match.wanted.entry.name for match in matches]
         state = [(x.saved.name, x.wanted.name, x.axes, x.outer, x.repair) for x in matches]
-        state += [(x.first_row, x.less and x.less.name, perturbed) for x in matches]  # type: ignore[misc]
+        state += [(x.first_row, [y.name for y in x.terms], perturbed) for x in matches]  # type: ignore[misc]
         # A weight stays as it was written, but each pass puts the buffers back.
         is_current = all(self._written.get(name) == state for name in names)
         if is_current and not any(match.wanted.buffer for match in matches):
