@@ -124,7 +124,7 @@ class Candidates:
     ) -> None:
         self._record, self._pins, self._sides = record, pins, sides
         order = {name: index for index, name in enumerate(record.calls)}
-        saved = sorted(in_file, key=lambda unit: order.get(unit.layer.owner, len(order)))
+        saved = sorted(in_file, key=lambda unit: order.get(unit.called_with, len(order)))
         #: The place of each of the file's units in the order of calls.
         self.place = {unit: index for index, unit in enumerate(saved)}
         #: The pairs of lengths, in the file and in the model, of tables that differ only in those.
@@ -163,8 +163,9 @@ class Candidates:
             signs = (
                 is_named(saved, unit),
                 self.are_counterparts(saved, unit),
-                # Many layers end in the same word, so their order says more than that.
-                (seen is None or saved in same) and last_word(saved) == last_word(unit),
+                # Many layers end in the same word, so the order of their calls says more.
+                (saved in same or not is_called or not self._record.call_of(saved))
+                and last_word(saved) == last_word(unit),
             )
             return *(not x for x in signs), (self.place[saved] - start) % len(self.place)
 
@@ -325,6 +326,12 @@ class Candidates:
 def is_named(saved: Unit, unit: Unit) -> bool:
     """Returns whether two units have the same name. A mere position is no name."""
     return _spelled(saved) == _spelled(unit) and bool(words(unit.layer.name or unit.layer.title))
+
+
+def ends_alike(saved: Unit, unit: Unit) -> bool:
+    """Returns whether one unit has the other's name behind a prefix, such as "backbone."."""
+    shorter, longer = sorted((x.layer.name for x in (saved, unit)), key=len)
+    return len(words(shorter)) > 1 and spelling(longer).endswith(f".{spelling(shorter)}")
 
 
 def _spelled(unit: Unit) -> str:

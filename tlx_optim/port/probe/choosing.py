@@ -13,7 +13,15 @@ from tlx_optim.layers.roles import CONVOLUTIONS, ELEMENTWISE
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Layer, Piece
 from tlx_optim.port.probe import activations
-from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Record, Seen
+from tlx_optim.port.probe.candidates import (
+    Candidate,
+    Candidates,
+    Evidence,
+    Record,
+    Seen,
+    ends_alike,
+    is_named,
+)
 from tlx_optim.port.probe.units import Family, Unit
 from tlx_optim.port.repairs import NO_REPAIR, Repair
 
@@ -33,6 +41,11 @@ class Choice(NamedTuple):
     #: When the first of its options came up. Layers that compete for the same ones share this.
     since: int
     matches: list[Match]
+
+    def goes_by_name(self, unit: Unit) -> bool:
+        """Returns whether the names pair the two. With no other option, one may have a prefix."""
+        saved = self.option.saved
+        return is_named(saved, unit) or (not self.others and ends_alike(saved, unit))
 
 
 class _Lesson(NamedTuple):

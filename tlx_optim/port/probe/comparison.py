@@ -13,6 +13,8 @@ OUTPUT = "output"
 _LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 #: A layer may multiply its input's error by this, so such an input explains the output's error.
 _AMPLIFICATION = 10
+#: After so many wrong layers, one that agrees is on another branch, as a decoder's first layer is.
+_MOST_ASTRAY = 8
 
 
 class LayerCheck(NamedTuple):
@@ -64,6 +66,11 @@ class LayerCheck(NamedTuple):
         return agrees and self.is_new
 
     @property
+    def is_astray(self) -> bool:
+        """Whether its input differs, and its output too, although that has the right size."""
+        return self.differs and not self.has_same_input and self.error != math.inf
+
+    @property
     def remarks(self) -> list[str]:
         """The settings to show. Another padding does not count if the outputs still agree."""
         return [str(x) for x in self.settings if x.is_beyond_a_probe or str(x) in self.cause]
@@ -76,7 +83,8 @@ def unexplained(rows: Sequence[LayerCheck]) -> list[int]:
     """
     places: list[int] = []
     for place, row in enumerate(rows):
-        if row.clears_the_rest or (row.fails and row.has_same_input):
+        may_clear = row.clears_the_rest or (row.fails and row.has_same_input)
+        if may_clear and sum(rows[x].is_astray for x in places) < _MOST_ASTRAY:
             places = []
         if row.differs:
             places.append(place)

@@ -6,7 +6,7 @@ Blocks are alike, so each test is made once for a family of layers, and not for 
 from collections.abc import Sequence
 from functools import cache
 
-from tlx_optim.port.probe.candidates import Candidate, is_named
+from tlx_optim.port.probe.candidates import Candidate
 from tlx_optim.port.probe.moves import Move, holders_of, swap
 from tlx_optim.port.probe.search import Search
 from tlx_optim.port.probe.trial import Trial
@@ -136,9 +136,8 @@ class Confirmation:
 
     def _is_vouched_for(self, unit: Unit) -> bool:
         """Returns whether `names=`, or the two layers' own names, pair the unit with its match."""
-        return unit.layer in self._search.setup.pins.layers or is_named(
-            self._option(unit).saved, unit
-        )
+        is_pinned = unit.layer in self._search.setup.pins.layers
+        return is_pinned or self._trial.choices[unit].goes_by_name(unit)
 
     def _option(self, unit: Unit) -> Candidate:
         return self._trial.choices[unit].option

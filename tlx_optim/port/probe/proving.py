@@ -17,7 +17,6 @@ from tlx_optim.port.mapping import Matching
 from tlx_optim.port.matches import Match, Sides
 from tlx_optim.port.members import Member, real_tensor
 from tlx_optim.port.probe import activations
-from tlx_optim.port.probe.candidates import is_named
 from tlx_optim.port.probe.comparison import Comparison, LayerCheck
 from tlx_optim.port.probe.confirmation import Confirmation
 from tlx_optim.port.probe.recording import Probe
@@ -165,7 +164,7 @@ def _matches(setup: SearchSetup, proof: _Proof) -> list[Match]:
     for unit, choice in proof.trial.choices.items():
         if unit.layer in setup.pins.layers:
             by = "names="
-        elif is_named(choice.option.saved, unit):
+        elif choice.goes_by_name(unit):
             by = "name"
         elif unit in proof.unconfirmed:
             by = "order"

@@ -21,6 +21,8 @@ from tlx_optim.port.probe.weights import TrialWeights
 
 #: A search gives up after so many passes that get no further.
 PATIENCE = 200
+#: A move has clearly helped if it leaves at most this share of the least error so far.
+_CLEARLY_LESS = 0.8
 #: With more layers of one shape and one input than this, giving up may not mean a mistake.
 _FEW_RIVALS = 4
 
@@ -60,24 +62,27 @@ class Search:
     def _best(self) -> Trial:
         """Returns a pass that agrees, or else the closest of those that got furthest."""
         best = trial = self.run({})
-        queue: list[tuple[bool, int, float, int, Trial, Move]] = []
+        queue: list[tuple[bool, int, int, float, int, Trial, Move]] = []
         seen: set[frozenset[object]] = set()
         errors: set[float] = set()
-        tickets, passes = itertools.count(), 0
+        # `guesses` counts the moves that led to this pass since the last one that clearly helped.
+        tickets, passes, guesses = itertools.count(), 0, 0
         while not trial.agrees:
             seen.add(frozenset(trial.options.items()))
             if trial.progress > best.progress:
-                best, queue, errors, passes = trial, [], set(), 0
+                best, queue, errors, passes, guesses = trial, [], set(), 0, 0
             # A pass with the very error of an earlier one has changed nothing that matters.
             if trial.progress == best.progress and trial.error not in errors:
                 errors.add(trial.error)
+                guesses *= trial.error > _CLEARLY_LESS * best.error
                 best = min(best, trial, key=lambda each: each.error)
                 for move in moves_after(trial, self.setup.head_numbers):
-                    rank = move.is_unlikely, -move.since, trial.error, next(tickets)
+                    rank = move.is_unlikely, guesses + 1, -move.since, trial.error, next(tickets)
                     heapq.heappush(queue, (*rank, trial, move))
             popped = (heapq.heappop(queue) for _ in range(len(queue)))
-            tries = (move.applied(earlier) for *_, earlier, move in popped)
-            picks = next((x for x in tries if frozenset(x.items()) not in seen), None)
+            tries = ((x, move.applied(earlier)) for _, x, *_, earlier, move in popped)
+            untried = (x for x in tries if frozenset(x[1].items()) not in seen)
+            guesses, picks = next(untried, (0, None))
             passes += 1
             if picks is None or passes > PATIENCE:
                 self.gave_up = picks is not None and _has_many_rivals(best)

@@ -12,9 +12,9 @@ from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port.matches import GivenNames, Match
-from tlx_optim.port.members import Member, along_first_axis, copy_of
+from tlx_optim.port.members import Member, along_first_axis, copy_of, real_tensor
 from tlx_optim.port.names import stem
-from tlx_optim.port.pieces import Layer, Piece, layers_of, pieces_of
+from tlx_optim.port.pieces import Layer, Piece, layers_of, pieces_of, whole
 
 #: The most layers that one dense layer may be fused from, as it is from a query, key and value.
 _MOST_FUSED = 4
@@ -69,6 +69,13 @@ class Unit:
         return isinstance(entry, Member) and not entry.is_a_copy
 
     @property
+    def called_with(self) -> str:
+        """Its owner, or for the copy of a tied weight that of the original."""
+        entry = self.layer.pieces[0].entry
+        is_copy = isinstance(entry, Member) and entry.is_a_copy
+        return (real_tensor(entry) if is_copy else self.layer.pieces[0]).owner_name
+
+    @property
     def rows(self) -> int:
         """The number of its outputs, if it is a dense layer, and else 0."""
         return (_dense_shape(self.layer) or (0,))[0]
@@ -117,12 +124,12 @@ def with_experts_apart(
 
 
 def copies_of_tied(saved: list[Entry], wanted: list[Entry]) -> list[Entry]:
-    """Returns a copy of a tied table for each further matrix of its sizes that the model has."""
+    """Returns a copy of a tied weight for each further tensor of its sizes that the model has."""
     counts = [Counter(piece.sizes for piece in pieces_of(side)) for side in (saved, wanted)]
     lacking, copies = counts[1] - counts[0], []
     for entry in saved:
-        sizes = tuple(sorted(entry.model_shape))
-        for key in entry.keys if len(sizes) == 2 and not entry.left_out else ():
+        sizes = whole(entry).sizes
+        for key in () if entry.left_out or entry.parts else entry.keys:
             if key != entry.name and lacking[sizes]:
                 lacking[sizes] -= 1
                 copies.append(copy_of(entry, key))
@@ -137,8 +144,8 @@ def units_of(
     left, right = ([x for x in side if x not in heads] for side in (saved, wanted))
     dense = dict(_dense_cuts(left, right)) | dict(_dense_cuts(right, left)) | dict(cuts)
     shares: dict[Layer, int] = {}
-    whole = {*pinned, *heads}
-    saved, wanted = (_cut(side, dense, whole, shares, known=True) for side in (saved, wanted))
+    uncut = {*pinned, *heads}
+    saved, wanted = (_cut(side, dense, uncut, shares, known=True) for side in (saved, wanted))
     bare = dict(_member_cuts(saved, wanted)) | dict(_member_cuts(wanted, saved)) | dict(cuts)
     saved, wanted = (_cut(side, bare, pinned, shares, known=False) for side in (saved, wanted))
     surplus = _surplus(saved, wanted) | _surplus(wanted, saved) | set(pinned)
