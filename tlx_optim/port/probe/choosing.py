@@ -43,9 +43,10 @@ class Choice(NamedTuple):
     matches: list[Match]
 
     def goes_by_name(self, unit: Unit) -> bool:
-        """Returns whether the names pair the two. With no other option, one may have a prefix."""
+        """Returns whether the names pair the two. One may have a prefix, if no rival fits too."""
         saved = self.option.saved
-        return is_named(saved, unit) or (not self.others and ends_alike(saved, unit))
+        alike = {x.saved for x in (self.option, *self.others) if ends_alike(x.saved, unit)}
+        return is_named(saved, unit) or alike == {saved}
 
 
 class _Lesson(NamedTuple):
