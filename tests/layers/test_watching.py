@@ -1,7 +1,7 @@
 """Each backend shows a layer's calls, lets its tensors be written first, and puts all back."""
 
 import os
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import product
 
 import numpy as np
@@ -74,8 +74,8 @@ def test_attention_shows_its_query_key_and_value_in_that_order(name):
 @pytest.mark.parametrize("name", FRAMEWORKS)
 @pytest.mark.parametrize("is_differentiated", [False, True])
 def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
-    # Under JAX's grad there are no values to watch.
-    ending = ValueError if is_differentiated and name == "jax" else Abort
+    # Under JAX's grad there are no values to watch, so the hooks are not called.
+    is_unseen = is_differentiated and name == "jax"
     framework = kit(name)
     models = models_of(framework.backend, model := framework.model("encoder", seed=0))
     layer, weights = framework.describe(model)[-1].owner.layer, framework.weights(model)
@@ -90,7 +90,8 @@ def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
 
     expected, attributes, environment = run(), set(vars(layer)), dict(os.environ)
     for hooks in (abort, lambda _: None), (lambda _: None, abort):
-        with pytest.raises(ending), models.probing(), models.watching(layer, *hooks):
+        ending = nullcontext() if is_unseen else pytest.raises(Abort)
+        with ending, models.probing(), models.watching(layer, *hooks):
             run()
         assert (set(vars(layer)), dict(os.environ)) == (attributes, environment)
         np.testing.assert_array_equal(run(), expected)

@@ -73,7 +73,7 @@ def _give_stand_ins(models: Models, layers: list[Layer], undo: ExitStack) -> dic
 
     for layer in layers:
         keep_attributes(layer, undo)
-        vars(layer).update({name: _changed(name, x, change) for name, x in vars(layer).items()})
+        layer.__dict__.update({name: _changed(name, x, change) for name, x in vars(layer).items()})
     for layer in layers:
         models.refresh(layer)
     return stand_ins
