@@ -1,9 +1,14 @@
-"""A mapping of Llama and Mixtral into tests/real_models/llama.py, written by hand."""
+"""Mappings from transformers into tests/real_models/llama.py: proven, or written by hand."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
+import transformers
+from flax import nnx
 from numpy.testing import assert_allclose
 
+import tlx_optim
 from tests.real_models import llama
 
 DENSE = "out in -> in out"
@@ -18,17 +23,26 @@ LARGER = {
 }
 
 
-def llama_entries(scan=False, in_pairs=False, head_axes=True, experts=None, is_tied=True):
+def of(*entries, **more):
+    return tlx_optim.WeightMapping({"entries": list(entries), **more})
+
+
+def proven(tiny, **options):
+    """Ports `tiny` into Flax with a probe, and returns the path of the mapping's file."""
+    small, ids = llama.FlaxLlama(tiny.config, **options), llama.tokens()
+    tlx_optim.save("tiny.safetensors", None, tiny, probe=lambda: llama.logits(tiny, ids))
+    report = tlx_optim.load("tiny.safetensors", None, small, probe=lambda: small(ids))
+    report.mapping.save("proven.json")
+    return "proven.json"
+
+
+def llama_entries(scan=False, in_pairs=False, head_axes=True):
     """Returns the entries for `FlaxLlama` with these options, from transformers' live names."""
 
-    def entry(model, file, pattern=None, expert="", **more):
-        places = ", ".join(filter(None, ["{i}" * scan, expert]))
-        names = [
-            (f"blocks.{x}" if scan else f"blocks.{{i}}.{x}") + (f"[{places}]" if places else "")
-            for x in model.split()
-        ]
+    def entry(model, file, pattern=None, **more):
+        name = f"blocks.{model}[{{i}}]" if scan else f"blocks.{{i}}.{model}"
         more |= {"pattern": pattern} if pattern else {}
-        return {"model": names, "file": f"model.layers.{{i}}.{file}", **more}
+        return {"model": name, "file": f"model.layers.{{i}}.{file}", **more}
 
     plain = "(heads size) in -> in heads size" if head_axes else DENSE
     pairs = "heads (half two)" if head_axes else "(heads half two)"
@@ -44,19 +58,8 @@ def llama_entries(scan=False, in_pairs=False, head_axes=True, experts=None, is_t
         entry("attention.wv.kernel", "self_attn.v_proj.weight", plain),
         entry("attention.wo.kernel", "self_attn.o_proj.weight", DENSE),
     ]
-    if not is_tied:
-        entries.append({"model": "unembed.kernel", "file": "lm_head.weight", "pattern": DENSE})
-    if not experts:
-        names = {"w1": "gate", "w3": "up", "w2": "down"}.items()
-        return entries + [entry(f"ffn.{a}.kernel", f"mlp.{b}_proj.weight", DENSE) for a, b in names]
-    at, expert = ("ffn.experts.{e}", "") if experts == "list" else ("ffn.experts", "{e}")
-    fused = "(gate + up) in -> in gate, in up"
-    return [
-        *entries,
-        entry("ffn.router.kernel", "mlp.gate.weight", DENSE),
-        entry(f"{at}.w1.kernel {at}.w3.kernel", "mlp.experts.gate_up_proj[{e}]", fused, expert),
-        entry(f"{at}.w2.kernel", "mlp.experts.down_proj[{e}]", DENSE, expert),
-    ]
+    names = {"w1": "gate", "w3": "up", "w2": "down"}.items()
+    return entries + [entry(f"ffn.{a}.kernel", f"mlp.{b}_proj.weight", DENSE) for a, b in names]
 
 
 def assert_same_logits(flax_model, torch_model, seed=5):
@@ -64,6 +67,18 @@ def assert_same_logits(flax_model, torch_model, seed=5):
     with torch.no_grad():
         wanted = llama.logits(torch_model, ids).numpy()
     assert_allclose(flax_model(ids), wanted, atol=1e-4 * np.abs(wanted).max())
+
+
+def from_pretrained(folder):
+    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, output_loading_info=True, dtype=torch.float32
+    )
+    assert not any(info.values())
+    return model.eval()
+
+
+def tune(model):
+    nnx.update(model, jax.tree.map(lambda x: x + 0.1 * jnp.sin(9 * x), nnx.state(model, nnx.Param)))
 
 
 def files_of(folder):

@@ -24,3 +24,8 @@ def port(tmp_path):
         return tlx_optim.load(tmp_path / "f", None, target, **options)
 
     return save_and_load
+
+
+@pytest.fixture
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

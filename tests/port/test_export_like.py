@@ -1,11 +1,9 @@
 """The hub's files: replaying a mapping on them, and writing a model back as they have it."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,47 +14,26 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import load_file, save_file
 
 import tlx_optim
-from tests.helpers.mapping_kit import LARGER, assert_same_logits, files_of, llama_entries
+from tests.helpers.mapping_kit import (
+    LARGER,
+    assert_same_logits,
+    files_of,
+    from_pretrained,
+    llama_entries,
+    of,
+)
 from tests.real_models import gpt2, llama, sources
-from tlx_optim import WeightMapping
 from tlx_optim.cli import main
 
 STACKED = {"scan": True, "in_pairs": True}
 
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def of(*entries, **more):
-    return WeightMapping({"entries": list(entries), **more})
-
-
-def from_pretrained(folder):
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True, dtype=torch.float32
-    )
-    assert not any(info.values())
-    return model.eval()
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def on_the_hub(model, folder="hub", **options):
     model.save_pretrained(folder, **options)
     with open(f"{folder}/tokenizer.json", "w") as stream:
         stream.write("{}")
-
-
-def hub_stage(tiny):
-    """Returns the entries that `save` records of a transformers model's files."""
-    tlx_optim.save("tiny.safetensors", None, tiny)
-    tlx_optim.load("tiny.safetensors", None, tiny).mapping.save("same.json")
-    with open("same.json") as stream:
-        return json.load(stream)["hub"]
-
-
-def tune(model):
-    nnx.update(model, jax.tree.map(lambda x: x + 0.1 * jnp.sin(9 * x), nnx.state(model, nnx.Param)))
 
 
 @pytest.mark.parametrize(("saved", "loaded"), [("bfloat16", "float32"), ("float32", "bfloat16")])
@@ -71,25 +48,6 @@ def test_an_untouched_model_comes_back_bit_for_bit(saved, loaded, tmp_path):
     for _ in range(2):  # The second time, the folder is there.
         tlx_optim.export("back", new, like="hub", mapping=mapping)
         assert len(original) > 6 and files_of(tmp_path / "back") == original
-
-
-@pytest.mark.parametrize("experts", ["list", "vmap"])
-def test_a_mixture_goes_from_its_files_to_flax_and_back(experts):
-    kinds = {"num_local_experts": 2, "num_experts_per_tok": 2}
-    options = {"scan": experts == "vmap", "experts": experts}
-    mapping = of(*llama_entries(**options), hub=hub_stage(llama.tiny("mixtral", **kinds)))
-    assert "gate_up_proj[{j}] <- model.layers.{i}.block_sparse_moe.experts.{j}.w1" in repr(mapping)
-    old = llama.tiny("mixtral", **LARGER | kinds | {"num_local_experts": 5})
-    on_the_hub(old)
-    new = llama.FlaxLlama(old.config, **options)
-    tlx_optim.load("hub", None, new, mapping=mapping)
-    assert_same_logits(new, old)
-    tlx_optim.save("live.safetensors", None, old)  # The live names fit too.
-    tune(new)
-    tlx_optim.export("tuned", new, like="hub", mapping=mapping)
-    assert_same_logits(new, from_pretrained("tuned"))
-    tlx_optim.load("live.safetensors", None, new, mapping=mapping)
-    assert_same_logits(new, old)
 
 
 def test_transformers_own_class_needs_no_mapping(tmp_path):

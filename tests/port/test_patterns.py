@@ -17,7 +17,8 @@ from tlx_optim.port.regions import Axis, Region
 from tlx_optim.port.replay import moves
 from tlx_optim.port.replay.backward import Reversal
 from tlx_optim.port.replay.deriving import entries_for
-from tlx_optim.port.replay.forward import Replay, source_step
+from tlx_optim.port.replay.folding import source_step
+from tlx_optim.port.replay.forward import Replay
 from tlx_optim.port.replay.weight_mapping import WeightMapping
 from tlx_optim.port.steps import Assemble, Copy, Join, Read, Rearrange, Shift
 

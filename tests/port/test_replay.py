@@ -12,18 +12,11 @@ from numpy.testing import assert_allclose, assert_array_equal
 from safetensors.numpy import save_file
 
 import tlx_optim
-from tests.helpers.mapping_kit import DENSE, LARGER, assert_same_logits, llama_entries
+from tests.helpers.mapping_kit import DENSE, LARGER, assert_same_logits, llama_entries, of
 from tests.real_models import llama
 from tlx_optim import WeightMapping
 
-
-@pytest.fixture(autouse=True)
-def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def of(*entries, **more):
-    return WeightMapping({"entries": list(entries), **more})
+pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
 
 def numbered(*shape):
@@ -46,35 +39,6 @@ def test_a_llama_loads_at_any_size(options):
     assert report.mapping is mapping
     assert len(report.tensors) == len(list(old.parameters()))
     assert {row.matched_by for row in report.tensors} == {"mapping"}
-
-
-@pytest.mark.parametrize("optimizer", ["AdamW", "Muon", "Adafactor"])
-@pytest.mark.exhaustive(when=lambda optimizer: optimizer != "Muon")
-def test_a_run_goes_on_in_a_scanned_model_with_rope_in_pairs(optimizer):
-    old, ids = llama.tiny(tie_word_embeddings=False), llama.tokens()
-    options = {"scan": True, "in_pairs": True}
-    new = llama.FlaxLlama(old.config, **options)
-
-    first, second = (getattr(tlx_optim, optimizer)(lr=0.01, params=x) for x in (old, new))
-
-    def in_torch():
-        loss = (llama.logits(old, ids) ** 2).mean()
-        first.backward(loss)
-        first.step()
-        first.zero_grad()
-        return loss.item()
-
-    def in_flax():
-        loss = second.backward(lambda: (new(ids) ** 2).mean())
-        second.step()
-        second.zero_grad()
-        return float(loss)
-
-    in_torch(), in_torch()
-    tlx_optim.save("run.safetensors", first, old)
-    mapping = of(*llama_entries(**options, is_tied=False))
-    assert tlx_optim.load("run.safetensors", second, new, mapping=mapping).iterations == 2
-    assert_allclose([in_flax() for _ in range(3)], [in_torch() for _ in range(3)], rtol=1e-4)
 
 
 def test_an_average_of_weights_is_shifted_with_them_and_a_moment_is_not():

@@ -147,7 +147,6 @@ def load(
             # A probe saw the training point, so the average takes its place only after matching.
             final = with_averaged_weights(file) if optimizer is None else file
             risks = risks_of(final, contents, matching)
-            notes += folds.notes(matching)
             if optimizer is not None:
                 folds.check_state(matching, metadata)
                 commit, of_state = optimizer_state.prepare(
@@ -333,6 +332,7 @@ def match(
         file.verify()
         mapping = match_by_probe(sides, names, file, probe, tolerance)
     mapping.notes[:0] = _with_adapters_merged(file, contents, with_state)[1]
+    mapping.notes[:0] = folds.notes(mapping)
     return mapping, left_alone
 
 

@@ -19,7 +19,7 @@ from tlx_optim.port.allow import Risk
 from tlx_optim.port.conversion import Conversion, convert, is_unchanged, rows_of
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import HINT, Match, Sides, unmatched
-from tlx_optim.port.members import Member
+from tlx_optim.port.members import Member, real_tensor
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.probe.comparison import Comparison, PortError
 from tlx_optim.port.regions import Region
@@ -276,4 +276,7 @@ class Matching:
                 "The file has LoRA adapters, which skip= would lose. To merge them, save the whole "
                 "model, and load it with optimizer=None."
             )
-        return " ".join([*lines, "To leave tensors out on purpose, pass skip="])
+        names = list(dict.fromkeys(real_tensor(x.entry).name for x in (*unused, *unfilled)))
+        # Leftovers on both sides more likely belong together.
+        example = json.dumps(names) if len(names) <= 8 and not (unused and unfilled) else ""
+        return " ".join([*lines, f"To leave tensors out on purpose, pass skip={example}"])

@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -154,11 +154,10 @@ def _entry(
     tensors = [(file if i < len(sources) else model)[x.name] for i, x in enumerate(members)]
     shapes = [moves.member(x.model_shape, y.subscript).shape for x, y in zip(tensors, members)]
     ends = [(sources.index(x[:2]), len(sources) + targets.index(x.target)) for x in links]
-    fold, add = sources[0][0].fold, links[0].move.add
+    (_, fold, axis), add = links[0].source, links[0].move.add
     in_file = [Indexed(name, subscript) for source, subscript in sources for name in source.names]
-    entry = StoredEntry(
-        tuple(map(Template.of, targets)), tuple(map(Template.of, in_file)), add=add, fold=fold
-    )
+    sides = tuple(map(Template.of, targets)), tuple(map(Template.of, in_file))
+    entry = StoredEntry(*sides, add=add, fold=fold, axis=axis)
     found = [link.move._replace(source=INNER, add=0) for link in links]
     try:
         if any(x.move.add != add or (x.source.fold and len(sources) > 1) for x in links):
@@ -416,7 +415,14 @@ def _with_named_sizes(
     groups = [term for term in patterns.within(pattern.dims) if isinstance(term, Bracket)]
     rotated = [x for x in groups if not x.is_sum and Name("two") in x.items and len(x.items) == 2]
     if "two" in sizes or unknown():
-        pin("head_size", list(_heads(groups)), blocks)
+        products = [group.items for group in groups if not group.is_sum]
+        # A tensor may also have an axis of its own for the heads, before that of one head.
+        products += [
+            (heads, head)
+            for dims in (*pattern.file, *pattern.model)
+            for heads, head in pairwise(dims)
+        ]
+        pin("head_size", list(_heads(products)), blocks)
     if "two" in sizes and unknown():
         pin("rotary_size", rotated, blocks)
     if None in shapes:  # transformers cuts a fused tensor into equal parts.
@@ -432,9 +438,8 @@ def _with_named_sizes(
     return patterns.parse(str(pattern), ", ".join(where)), tuple(proven.items())
 
 
-def _heads(groups: Iterable[Bracket]) -> Iterator[Term]:
+def _heads(products: Iterable[Sequence[Term]]) -> Iterator[Term]:
     """Yields what each axis of heads is multiplied by: one head, or the heads that are fused."""
-    for group in groups:
-        first = group.items[0]
-        if not group.is_sum and isinstance(first, Name) and first.text.startswith("heads"):
-            yield patterns.grouped(False, group.items[1:])
+    for first, *others in products:
+        if isinstance(first, Name) and first.text.startswith("heads"):
+            yield patterns.grouped(False, others)

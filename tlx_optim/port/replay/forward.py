@@ -12,12 +12,13 @@ from tlx_optim.checkpoint.entry import Entry, plain_entry
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Sizes
-from tlx_optim.port import lora, steps
+from tlx_optim.port import steps
 from tlx_optim.port.files.origin import LIKE_TORCH, UNKNOWN
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.pieces import whole
 from tlx_optim.port.replay import hub, moves
+from tlx_optim.port.replay.folding import source_step
 from tlx_optim.port.replay.moves import Source
 from tlx_optim.port.replay.resolving import Instance, Resolver, entry_naming, instances
 from tlx_optim.port.replay.templates import Tensors
@@ -175,14 +176,6 @@ class Replay:
         entry = self._resolved.entries[name][0]
         words = [entry.fold, str(entry.pattern or ""), f"+ {entry.add}" if entry.add else ""]
         return ", ".join(filter(None, words)) or "unchanged"
-
-
-def source_step(source: Source, file: Mapping[str, Entry]) -> Step:
-    """Returns the step that gives the whole of a source."""
-    reads = tuple(lora.read_step(file[name]) for name in source.names)
-    if source.fold == "sum":
-        return steps.Add(reads)
-    return steps.Zeros(reads[0], steps.shape_of(reads[0])) if source.fold else reads[0]
 
 
 def duplicates(file: WeightFile, unused: Sequence[Entry], used: Iterable[Entry]) -> dict[str, str]:

@@ -26,6 +26,8 @@ class Source(NamedTuple):
 
     names: tuple[str, ...]
     fold: str = ""
+    #: For a fold of a norm: the axis of the first tensor that the norm keeps.
+    axis: int | None = None
 
 
 class Run(NamedTuple):
@@ -159,17 +161,29 @@ def moves_of(step: Step) -> list[Move]:
                 return [move._replace(add=move.add + by) for move in moves]
         case steps.Zeros(source):
             return [x._replace(source=Source(x.source.names, "zeros")) for x in moves_of(source)]
-        case steps.Add(terms):
+        case steps.Add(terms) | steps.Fold("subtract", terms):
             each_term = [simplified(moves_of(term)) for term in terms]
             if len({tuple(move._replace(source=INNER) for move in x) for x in each_term}) == 1:
-                return [_summed(moves) for moves in zip(*each_term)]
-    names = dict.fromkeys(entry.name for entry in steps.sources_of(step))
-    raise ValueError(f"no pattern can say what is made of {listed(list(names))}")
+                fold = "sum" if isinstance(step, steps.Add) else "subtract"
+                return [_folded(moves, fold) for moves in zip(*each_term)]
+        case steps.Fold(name, (steps.Rearrange(steps.Read(entry), layout), *_), axis):
+            # A mapping folds the file's tensors as they are, and moves the result.
+            order = layout.axes_for(entry.model_shape)
+            others = [x for place, x in enumerate(order) if place != axis]
+            is_transposed = steps.shape_of(step) == tuple(entry.model_shape[x] for x in order)
+            if name != "norm" and is_transposed and others == sorted(others) and not layout.flipped:
+                names = tuple(x.name for x in steps.sources_of(step))
+                folded = Source(names, name, None if axis is None else order[axis])
+                return [move._replace(source=folded) for move in moves_of(step.inputs[0])]
+    what = listed(list(dict.fromkeys(entry.name for entry in steps.sources_of(step))))
+    if isinstance(step, steps.Fold):
+        raise ValueError(f"a mapping has no fold that computes the model's form of {what}")
+    raise ValueError(f"no pattern can say what is made of {what}")
 
 
-def _summed(moves: Sequence[Move]) -> Move:
+def _folded(moves: Sequence[Move], fold: str) -> Move:
     names = tuple(name for move in moves for name in move.source.names)
-    return moves[0]._replace(source=Source(names, "sum"))
+    return moves[0]._replace(source=Source(names, fold))
 
 
 def of_layout(layout: Layout, shape: Sizes) -> list[Move]:

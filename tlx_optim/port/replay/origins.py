@@ -18,7 +18,7 @@ from tlx_optim.port.files.stored import Array, Stored, WeightFile
 from tlx_optim.port.mapping import Matching
 from tlx_optim.port.replay import hub, moves
 from tlx_optim.port.replay.deriving import entries_for
-from tlx_optim.port.replay.forward import source_step
+from tlx_optim.port.replay.folding import source_step
 from tlx_optim.port.replay.hub import Renamed
 from tlx_optim.port.replay.moves import Move
 from tlx_optim.port.replay.templates import Indexed, Template

@@ -12,7 +12,7 @@ import numpy as np
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Sizes
 from tlx_optim.port.allow import Risk
-from tlx_optim.port.replay import moves
+from tlx_optim.port.replay import folding, moves
 from tlx_optim.port.replay.moves import Move, Source
 from tlx_optim.port.replay.patterns import Bracket, Name, Pattern, size_of, within
 from tlx_optim.port.replay.templates import Indexed, Template, Tensors
@@ -153,8 +153,8 @@ class Resolver:
     def _shapes(self, instance: Instance) -> tuple[tuple[Sizes, ...], tuple[Sizes | None, ...]]:
         """Returns the shapes that the two sides of the instance's pattern stand for."""
         file = tuple(_shape(member, self._file, "file") for member in instance.file)
-        if instance.entry.fold and len(set(file)) > 1:
-            raise ValueError(f"it adds tensors of the shapes {', '.join(map(str, file))}")
+        if instance.entry.fold:
+            folding.check_shapes(instance.entry.fold, instance.entry.axis, file)
         model = (
             None if self._model is None else _shape(member, self._model, "model")
             for member in instance.model
@@ -228,7 +228,8 @@ class Resolver:
         entry, model, file = instance
         sources = [Source((member.name,)) for member in file]
         if entry.fold:
-            sources, file = [Source(tuple(member.name for member in file), entry.fold)], file[:1]
+            names = tuple(member.name for member in file)
+            sources, file = [Source(names, entry.fold, entry.axis)], file[:1]
         regions = [moves.member(self._file[name], subscript) for name, subscript in file]
         regions += [moves.member(shapes[name], subscript) for name, subscript in model]
         if entry.pattern is None:

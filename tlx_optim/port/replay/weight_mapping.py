@@ -14,15 +14,14 @@ from tlx_optim.checkpoint.atomic import replacing
 from tlx_optim.checkpoint.metadata import Json
 from tlx_optim.common import arguments
 from tlx_optim.common.fields import Fields
-from tlx_optim.common.text import printable
+from tlx_optim.common.text import listed, printable
 from tlx_optim.layers.layout import Sizes
 from tlx_optim.port.replay import patterns
+from tlx_optim.port.replay.folding import FOLDS, NORMS
 from tlx_optim.port.replay.patterns import Pattern
 from tlx_optim.port.replay.templates import Template
 
 VERSION = 1
-#: How many tensors of the file each fold takes; None for any number.
-FOLDS: dict[str, int | None] = {"sum": None, "zeros": 1}
 _MOST_BYTES, _LARGEST_SIZE = 32 * 2**20, 2**31
 
 
@@ -36,6 +35,7 @@ class StoredEntry:
     pattern: Pattern | None = None
     add: float = 0
     fold: str = ""
+    axis: int | None = None
     #: The values that the pattern's named sizes had, and the shapes of the file's tensors then.
     proven_sizes: tuple[tuple[str, int], ...] = ()
     proven_shapes: tuple[tuple[Sizes, ...], ...] = ()
@@ -44,6 +44,7 @@ class StoredEntry:
     def title(self) -> str:
         """Its names, by which messages call it."""
         model, file = (", ".join(map(str, side)) or "nothing" for side in (self.model, self.file))
+        file += "" if self.axis is None else f", axis={self.axis}"
         return f"{model} <- {self.fold}({file})" if self.fold else f"{model} <- {file}"
 
     @property
@@ -64,12 +65,13 @@ class StoredEntry:
         if self.proven_sizes:
             shapes = [[list(shape) for shape in each] for each in self.proven_shapes]
             more["proven"] = {"sizes": dict(self.proven_sizes), "shapes": shapes}
-        return data | {key: value for key, value in more.items() if value}
+        more = {key: value for key, value in more.items() if value}
+        return data | more | ({} if self.axis is None else {"axis": self.axis})
 
     @staticmethod
     def read(item: Fields) -> StoredEntry:
         """Returns the entry that `as_data` described. Any fault in the data is a ValueError."""
-        _check_keys(item, ("model", "file", "pattern", "add", "fold", "where", "proven"))
+        _check_keys(item, ("model", "file", "pattern", "add", "fold", "axis", "where", "proven"))
         names = [_names(item, key) for key in ("model", "file")]
         item = Fields(
             {"pattern": "", "where": "", "add": 0, "fold": "", **item.value},
@@ -79,10 +81,11 @@ class StoredEntry:
         if type(add) not in (int, float) or not abs(add) < _LARGEST_SIZE:
             raise item.fault("add", "a number such as 1")
         fold, proven = item.choice("fold", ("", *FOLDS)), _proven(item)
+        axis = item.integer("axis") if "axis" in item.value else None
         try:
             model, file = (tuple(map(Template.parse, side)) for side in names)
             pattern = patterns.parse(text, where) if text or where else None
-            entry = StoredEntry(model, file, pattern, add, fold, *proven)
+            entry = StoredEntry(model, file, pattern, add, fold, axis, *proven)
             entry._check()
         except ValueError as error:
             raise ValueError(f"in {item.where}: {error}") from None
@@ -104,6 +107,8 @@ class StoredEntry:
                     f"it has {named[0]} of the file's tensors and {named[1]} of the model's, but "
                     f"its pattern is for {needed[0]} and {needed[1]}"
                 )
+        if self.axis is not None and self.fold not in NORMS:
+            raise ValueError(f'"axis" is only for the folds {listed(NORMS)}')
         if self.fold and any(name.subscript for name in self.file):
             raise ValueError("a fold takes whole tensors, with no subscript")
         first = (self.model or self.file)[0]
