@@ -113,6 +113,12 @@ def _blip2(model, images, ids):
     return (model.token_embedding(hidden, reverse=True),)
 
 
+def _t5gemma2_batch(rng):
+    batch = _captioned(rng) | {"answer": tokens(rng, 9)}
+    batch["ids"][:, 1] = batch["answer"][:, 3] = END  # It has an embedding of its own.
+    return batch
+
+
 def _t5gemma2_source(model, images, ids, answer):
     ids = torch.tensor(_with_image(ids, 4, 1)).long()
     inputs = {"pixel_values": channels_first(images), "decoder_input_ids": answer.long()}
@@ -211,7 +217,7 @@ PAIRS = {
         {"encoder": GEMMA3_IMAGES | {"text_config": T5GEMMA2}, "decoder": T5GEMMA2}
         | {"image_token_index": IMAGE},
         Task(
-            lambda rng: _captioned(rng) | {"answer": tokens(rng, 9)},
+            _t5gemma2_batch,
             _t5gemma2_source,
             _t5gemma2_target,
         ),

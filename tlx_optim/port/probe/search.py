@@ -62,34 +62,63 @@ class Search:
     def _best(self) -> Trial:
         """Returns a pass that agrees, or else the closest of those that got furthest."""
         best = trial = self.run({})
-        queue: list[tuple[bool, int, int, float, int, Trial, Move]] = []
-        seen: set[frozenset[object]] = set()
-        errors: set[float] = set()
-        # `guesses` counts the moves that led to this pass since the last one that clearly helped.
-        tickets, passes, guesses = itertools.count(), 0, 0
+        frontier, guesses = _Frontier(), 0
         while not trial.agrees:
-            seen.add(frozenset(trial.options.items()))
             if trial.progress > best.progress:
-                best, queue, errors, passes, guesses = trial, [], set(), 0, 0
-            # A pass with the very error of an earlier one has changed nothing that matters.
-            if trial.progress == best.progress and trial.error not in errors:
-                errors.add(trial.error)
-                guesses *= trial.error > _CLEARLY_LESS * best.error
+                best, frontier, guesses = trial, _Frontier(), 0
+            if trial.progress < best.progress:
+                frontier.drop_last_move()
+            else:
+                guesses = 0 if trial.error < _CLEARLY_LESS * best.error else guesses
                 best = min(best, trial, key=lambda each: each.error)
-                for move in moves_after(trial, self.setup.head_numbers):
-                    rank = move.is_unlikely, guesses + 1, -move.since, trial.error, next(tickets)
-                    heapq.heappush(queue, (*rank, trial, move))
-            popped = (heapq.heappop(queue) for _ in range(len(queue)))
-            tries = ((x, move.applied(earlier)) for _, x, *_, earlier, move in popped)
-            untried = (x for x in tries if frozenset(x[1].items()) not in seen)
-            guesses, picks = next(untried, (0, None))
-            passes += 1
-            if picks is None or passes > PATIENCE:
+                frontier.add(trial, moves_after(trial, self.setup.head_numbers), guesses + 1)
+            guesses, picks = frontier.next_picks()
+            if picks is None or frontier.passes > PATIENCE:
                 self.gave_up = picks is not None and _has_many_rivals(best)
                 return best
-            seen.add(frozenset(picks.items()))
             trial = self.run(picks)
         return trial
+
+
+class _Frontier:
+    """The moves that are still to be tried from the passes that got equally far.
+
+    Likely moves come first. Among those, single moves come before pairs, and late before early.
+    """
+
+    def __init__(self) -> None:
+        self.passes = 0
+        self._queue: list[tuple[bool, int, int, float, int, Trial, Move]] = []
+        self._tickets = itertools.count()
+        self._errors: set[float] = set()
+        #: The picks of whole passes that have run, and those of moves that made a pass fail sooner.
+        self._tried: set[frozenset[object]] = set()
+        self._harmful: set[frozenset[object]] = set()
+        self._last = frozenset[object]()
+
+    def add(self, trial: Trial, moves: Iterator[Move], guesses: int) -> None:
+        """`guesses` counts these moves, and those before them since one that clearly helped."""
+        self._tried.add(frozenset(trial.options.items()))
+        # A pass with the very error of an earlier one has changed nothing that matters.
+        for move in () if trial.error in self._errors else moves:
+            rank = move.is_unlikely, guesses, -move.since, trial.error, next(self._tickets)
+            heapq.heappush(self._queue, (*rank, trial, move))
+        self._errors.add(trial.error)
+
+    def drop_last_move(self) -> None:
+        self._harmful.add(self._last)
+
+    def next_picks(self) -> tuple[int, Picks | None]:
+        """Returns the count of guesses and the picks of the next pass, if any is left."""
+        while self._queue:
+            _, guesses, *_, trial, move = heapq.heappop(self._queue)
+            self._last = frozenset(move.picks.items())
+            picks = {} if self._last in self._harmful else move.applied(trial)
+            if picks and frozenset(picks.items()) not in self._tried:
+                self._tried.add(frozenset(picks.items()))
+                self.passes += 1
+                return guesses, picks
+        return 0, None
 
 
 @contextmanager
