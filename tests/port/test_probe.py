@@ -599,3 +599,63 @@ def test_weights_that_the_file_could_not_give_are_blamed_first(path, x):
         PortError, match=r"': The file has no value for 'p'.*shapes \(7, 6\) and \(9, 6\)"
     ):
         tlx_optim.load(path, None, target, probe=lambda: target(x))
+
+
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_a_convolution_that_makes_patches_goes_into_a_dense_layer(path, is_channels_last):
+    def by_patches(m, images):
+        patches = images.unflatten(2, (3, 2)).unflatten(4, (3, 2))  # (batch, c, y, h, x, w)
+        order = (0, 2, 4, 3, 5, 1) if is_channels_last else (0, 2, 4, 1, 3, 5)
+        return m.last(m.dense(patches.permute(order).reshape(-1, 9, 12)))
+
+    old = Net(
+        lambda m, images: m.head(m.conv(images).flatten(2).mT),
+        conv=nn.Conv2d(3, 5, 2, stride=2),
+        head=nn.Linear(5, 4),
+    )
+    new = Net(by_patches, dense=nn.Linear(12, 5), last=nn.Linear(5, 4))
+    seen, unseen = torch.randn(2, 2, 3, 6, 6)
+    tlx_optim.save(path, None, old, probe=lambda: old(seen))
+    tlx_optim.load(path, None, new, probe=lambda: new(seen))
+    torch.testing.assert_close(new(unseen), old(unseen))
+
+
+def language_model(function, **more):
+    layers = {"words": nn.Embedding(11, 6), "mix": nn.Linear(6, 6), "head": nn.Linear(6, 11, False)}
+    return Net(lambda m, ids: m.head(m.mix(m.words(ids) + function(m, ids))), **layers, **more)
+
+
+def assert_ports_but_trains_otherwise(path, old, new):
+    seen, unseen = torch.randint(11, (2, 2, 5))
+    tlx_optim.save(path, None, old, probe=lambda: old(seen))
+    report = tlx_optim.load(path, None, new, probe=lambda: new(seen))
+    torch.testing.assert_close(new(unseen), old(unseen))
+    assert sum("training will differ" in note for note in report.notes) == 1
+
+
+def test_a_tied_table_is_copied_into_a_separate_head(path):
+    old, new = (language_model(lambda m, ids: 0) for _ in "12")
+    old.head.weight = old.words.weight
+    assert_ports_but_trains_otherwise(path, old, new)
+
+
+def test_a_table_of_one_row_is_added_to_the_positions(path):
+    old = language_model(
+        lambda m, ids: m.places(torch.arange(5)) + m.types(0 * ids),
+        places=nn.Embedding(7, 6),
+        types=nn.Embedding(1, 6),
+    )
+    new = language_model(lambda m, ids: m.places(torch.arange(5)), places=nn.Embedding(7, 6))
+    assert_ports_but_trains_otherwise(path, old, new)
+
+
+def test_a_shared_layer_may_get_its_inputs_in_another_order(port):
+    old = Net(lambda m, x: m.last(m.a(x) * m.a(x.sin()).cos()), **squares(["a", "last"]))
+    new = Net(lambda m, x: m.end(m.b(x.sin()).cos() * m.b(x)), **squares(["end", "b"]))
+    assert port(old, new)[0].comparison.agrees
+
+
+def test_a_mistake_in_a_later_call_of_a_shared_layer_is_refused(port):
+    old = Net(lambda m, x: m.a(m.a(x).relu()), **squares("a"))
+    with pytest.raises(PortError, match=r"first differ at 'a \(call 2\)'"):
+        port(old, Net(lambda m, x: m.a(m.a(x).tanh()), **squares("a")))

@@ -1,5 +1,9 @@
 """Today's decoders, from transformers into Flax. The judge is a batch that the probe never saw."""
 
+import re
+import runpy
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -217,3 +221,15 @@ def test_smollm2_with_another_rope_base_is_refused(path):
     save(path, source)
     with pytest.raises(PortError, match="first differ at 'blocks.0.attention.wo'"):
         load(path, FlaxLlama(source.config, rope_base=5e5, dtype=jnp.bfloat16))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("in_a_new_folder")
+def test_the_example_ports_smollm2_and_has_the_manuals_lines():
+    root = Path(__file__).parents[2]
+    example = root / "examples" / "port_llama.py"
+    blocks = re.findall(r"```py\n(.*?)```", (root / "docs" / "porting.md").read_text(), re.DOTALL)
+    assert set("".join(blocks[:2]).splitlines()) <= set(
+        map(str.strip, example.read_text().splitlines())
+    )
+    assert runpy.run_path(str(example))["main"]() <= 1e-4

@@ -69,7 +69,9 @@ class Search:
             if trial.progress < best.progress:
                 frontier.drop_last_move()
             else:
-                guesses = 0 if trial.error < _CLEARLY_LESS * best.error else guesses
+                # Putting one of many rivals in its place lowers the error only a little.
+                share = 1 if _has_many_rivals(best) else _CLEARLY_LESS
+                guesses = 0 if trial.error < share * best.error else guesses
                 best = min(best, trial, key=lambda each: each.error)
                 frontier.add(trial, moves_after(trial, self.setup.head_numbers), guesses + 1)
             guesses, picks = frontier.next_picks()
