@@ -96,7 +96,7 @@ def mask(model):
             arguments["attention_mask"] = keras.ops.full_like(given, 0 if is_additive else 1)
         # Other layers that are given no mask do not say which form of one they take.
         elif layer is layers[0] and (
-            given is not None or type(layer) is keras.layers.MultiHeadAttention
+            values.ndim > 2 or type(layer) is keras.layers.MultiHeadAttention
         ):
             batch, length, _ = next(iter(arguments.values())).shape
             causal = np.tril(np.ones((batch, length, length), bool))

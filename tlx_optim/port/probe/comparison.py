@@ -79,13 +79,14 @@ class LayerCheck(NamedTuple):
 def unexplained(rows: Sequence[LayerCheck]) -> list[int]:
     """Returns the place of the first row that fails, after those of the rows that may be the cause.
 
-    Those differ too, and nothing since has shown that they may. With no failure it returns none.
+    Those differ too, for a known cause or with nothing since to show that they may. With no failure
+    it returns none.
     """
     places: list[int] = []
     for place, row in enumerate(rows):
         may_clear = row.clears_the_rest or (row.fails and row.has_same_input)
         if may_clear and sum(rows[x].is_astray for x in places) < _MOST_ASTRAY:
-            places = []
+            places = [x for x in places if rows[x].cause]
         if row.differs:
             places.append(place)
         if row.fails:
