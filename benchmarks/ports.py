@@ -135,8 +135,7 @@ def measure_mistakes(name, dtype, verbose):
             continue
         if verbose:
             print(verdict.message)
-        is_right = verdict.first in verdict.expected
-        where = "yes" if is_right else f"**no**: {' or '.join(verdict.expected)}"
+        where = verdict.place.replace("no", f"**no**: {' or '.join(verdict.expected)}")
         blamed = ", ".join(verdict.false_causes) or "none"
         yield Mistake(*title, change, "yes", verdict.first or "", where, blamed)
 
@@ -145,7 +144,8 @@ def mistake_totals(rows):
     planted = [row for row in rows if row.refused]
     return (
         f"Of {len(planted)} mistakes, {sum(row.refused == 'yes' for row in planted)} are refused, "
-        f"{sum(row.right_layer == 'yes' for row in planted)} at the right layer, and "
+        f"{sum(row.right_layer == 'yes' for row in planted)} at the right layer, "
+        f"{sum(row.right_layer == 'named' for row in planted)} at the next with it named, and "
         f"{sum(row.false_cause == 'none' for row in planted)} with no false cause. "
         f"{len(rows) - len(planted)} pairs got none, since they do not port."
     )

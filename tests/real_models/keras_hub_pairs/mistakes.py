@@ -155,6 +155,8 @@ MISTAKES = {
     embedding_scale: r"scal(e|ing)|factor",
     experts: r"expert|rout(er|ing)",
 }
+#: keras-hub does these between layers, and transformers in the first layer of this name.
+_INSIDE_THE_SOURCE = {embedding_scale: r"token_embedding$", experts: r"experts?(_bank)?$"}
 _NEVER_PLANTED = r"padding|pooling|residual|training mode|stride|dilation|interleav|1 \+ w"
 
 
@@ -166,6 +168,14 @@ class Verdict(NamedTuple):
     message: str | None  # None if the port was accepted.
     first: str | None
     false_causes: list
+
+    @property
+    def place(self):
+        """Is "named" if a later layer is reported, with the right one as not comparable."""
+        if self.first in self.expected:
+            return "yes"
+        uncompared = (self.message or "").partition("could not compare")[2]
+        return "named" if any(repr(name) in uncompared for name in self.expected) else "no"
 
 
 class Planter:
@@ -186,7 +196,7 @@ class Planter:
         change = difference(self._calls[-1].outputs, calls[-1].outputs)
         if change <= LIMIT:
             return None
-        expected = self._first_to_show(calls)
+        expected = self._first_to_show(calls, _INSIDE_THE_SOURCE.get(mistake))
         self.pair.target.set_weights(self._fresh)
         with ExitStack() as stack:
             for patch in mistake(self.pair.target):
@@ -199,10 +209,11 @@ class Planter:
                 return Verdict(change, expected, message, first, _false_causes(mistake, message))
         return Verdict(change, expected, None, None, [])
 
-    def _first_to_show(self, calls):
+    def _first_to_show(self, calls, pattern):
         """Returns the layers from the first that the mistake touches to the first that is off."""
         names = [name for name, _ in _layers(self.pair.target)] + ["output"]
-        found = []
+        called = (names[place] for call in calls for place in call.places)
+        found = [name for name in called if pattern and re.search(pattern, name)][:1]
         for right, wrong in zip(self._calls, calls, strict=True):
             error = difference(right.outputs, wrong.outputs)
             if max(error, difference(right.inputs, wrong.inputs)) > LIMIT / 10:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice, permutations, product
 from typing import NamedTuple
 
@@ -184,14 +184,22 @@ class Candidates:
         start = last + 1 if unit.layer.kind else 0
         named = free(self._by_name.get(_spelled(unit), ()))
         found: dict[Evidence, list[Unit]] = {evidence: [] for evidence in Evidence}
-        for saved in dict.fromkeys([*named, *counterparts, *free(self._ahead(unit, start, taken))]):
-            found[self._evidence(unit, saved, is_called, seen, taken)].append(saved)
+        others = dict.fromkeys([*named, *counterparts, *free(self._ahead(unit, start, taken))])
+        # Of two towers with layers of one shape, only one has inputs of this length.
+        alike = {x for x in others if seen and self._input_size(x) == seen.size}
+        # An expert may get every token in one model, and only those routed to it in the other.
+        routed = () if alike.intersection(counterparts) else counterparts
+        for saved in others:
+            is_shown = seen is not None and saved not in routed
+            found[self._evidence(unit, saved, is_called, is_shown, taken)].append(saved)
         best = min((evidence for evidence in found if found[evidence]), default=Evidence.NONE)
         likely = []
         for evidence, units in found.items():
             # Without good evidence for any unit, a few with worse evidence are tried too.
             if evidence == best or Evidence.OTHER_INPUT <= best < evidence:
-                units.sort(key=lambda x: rank(x, start if evidence == Evidence.NONE else 0))  # noqa: B023
+                units.sort(key=partial(rank, start=start if evidence == Evidence.NONE else 0))
+                if evidence == Evidence.OTHER_INPUT:
+                    units.sort(key=lambda x: x not in alike)
                 likely += units[: _WORTH_TRYING.get(evidence)]
         return best, likely
 
@@ -238,9 +246,9 @@ class Candidates:
         return result
 
     def _evidence(
-        self, unit: Unit, saved: Unit, is_called: bool, seen: Seen | None, taken: Collection[Layer]
+        self, unit: Unit, saved: Unit, is_called: bool, is_shown: bool, taken: Collection[Layer]
     ) -> Evidence:
-        """Judges a unit of the file that did not have the input which was `seen`."""
+        """Judges a unit of the file that had another input, if that `is_shown` on both sides."""
         is_known = unit.layer.kind and saved.layer.kind == unit.layer.kind
         is_counterpart = self.are_counterparts(saved, unit)
         if not is_called and is_named(saved, unit):
@@ -248,16 +256,18 @@ class Candidates:
         if is_known and is_called != (saved.layer.owner in self._record.calls):
             # A router may have sent no token to this expert.
             return Evidence.NONE if is_counterpart else Evidence.CALLED_ON_ONE_SIDE
-        index = self._record.input_of(saved)
-        if index is None:
+        if self._input_size(saved) is None:
             is_next = all(layer in taken for layer in saved.earlier)
             return Evidence.NONE if is_next else Evidence.OTHER_INPUT
-        # An expert may get every token in one model, and only those routed to it in the other.
-        if seen is None or (is_counterpart and seen.size != self._record.activation(index).size):
+        if not is_shown:
             return Evidence.NONE
         # An unknown layer may do more on one side, and positions may be repeated along the batch.
         is_telling = is_known and unit.layer.kind != "embedding"
         return Evidence.OTHER_INPUT if is_telling else Evidence.NONE
+
+    def _input_size(self, saved: Unit) -> int | None:
+        index = self._record.input_of(saved)
+        return None if index is None else self._record.activation(index).size
 
     def _resized(self, saved: Unit) -> Iterator[tuple[Sizes, ...]]:
         """Yields the other sizes that a table, an output layer or a convolution may have."""
