@@ -45,6 +45,7 @@ nav:
       - porting.md
       - mappings.md
       - probe.md
+      - ports.md
       - layers.md
       - checkpoints.md
       - files.md

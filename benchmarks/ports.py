@@ -87,20 +87,17 @@ def measure_port(name, dtype, verbose):
         result = "ports" if measured <= pair.limit else "**wrongly accepted**"
     except Exception as failure:
         message = described(failure, verbose)
-        result = "cannot agree" if architecture.differs else "fails"
-        cause = architecture.differs or message
+        result, cause = "fails", architecture.refused or message
     cause = f"{cause} {architecture.remark}".strip()
     return Port(name, converter, result, str(pair.passes), error, arguments, cause)
 
 
 def port_totals(rows):
     ported = sum(row.result == "ports" for row in rows)
-    able = sum(row.result != "cannot agree" for row in rows)
     judged = [row.result == "ports" for row in rows if row.converter.startswith("yes")]
     return (
-        f"Of {len(rows)} architectures, {able} count as able to agree, and {ported} of those port "
-        f"({ported / max(able, 1):.0%}). Of the {len(judged)} where keras-hub's converter agrees, "
-        f"{sum(judged)} port."
+        f"Of {len(rows)} architectures, {ported} port ({ported / len(rows):.0%}). "
+        f"Of the {len(judged)} where keras-hub's converter agrees, {sum(judged)} port."
     )
 
 

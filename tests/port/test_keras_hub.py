@@ -13,6 +13,7 @@ from tests.real_models.keras_hub_pairs.pair import LIMIT, as_array, difference
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
+PORTED = sorted(name for name in PAIRS if not PAIRS[name].refused)
 SAMPLE = ["bart", "bloom", "gemma", "llama", "mixtral", "vit"]
 SAMPLE_MISTAKES = [
     ("llama", "bfloat16", "rope_base"),
@@ -35,12 +36,19 @@ def test_each_model_of_keras_hub_has_a_pair_or_a_reason():
 
 
 @pytest.mark.exhaustive(when=lambda name: name not in SAMPLE)
-@pytest.mark.parametrize("name", sorted(PAIRS))
+@pytest.mark.parametrize("name", PORTED)
 def test_a_model_of_transformers_ports_into_keras_hub(name):
     pair = PAIRS[name]()
     assert pair.error() > 100 * LIMIT
     pair.port()
     assert pair.error() <= LIMIT
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", sorted(PAIRS.keys() - PORTED))
+def test_a_pair_that_does_not_port_is_refused(name):
+    with pytest.raises(ValueError, match="cannot confirm|has no value"):
+        PAIRS[name]().port()
 
 
 @functools.lru_cache(maxsize=1)
@@ -61,7 +69,7 @@ def test_a_planted_mistake_is_refused_at_its_layer(name, dtype, mistake):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("name", "dtype"), [(name, dtype) for name in sorted(PAIRS) for dtype in PAIRS[name].dtypes]
+    ("name", "dtype"), [(name, dtype) for name in PORTED for dtype in PAIRS[name].dtypes]
 )
 def test_every_planted_mistake_is_refused_at_its_layer(name, dtype):
     verdicts = list(filter(None, map(planter(name, dtype).plant, mistakes.MISTAKES)))

@@ -50,8 +50,8 @@ class Architecture:
     dtypes: tuple = ("float32", "bfloat16")
     #: Whether a weight of the backbone is a sum, which bfloat16 cannot hold exactly.
     has_sums: bool = False
-    #: Why no weights make the two agree, as their sources show.
-    differs: str = ""
+    #: Why `load` refuses the pair, although the two can agree.
+    refused: str = ""
     #: What a reader of the table should know, such as a part that is left out.
     remark: str = ""
 

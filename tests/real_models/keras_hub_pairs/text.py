@@ -275,6 +275,7 @@ MIXTURES = {
             num_experts_per_token=2,
         ),
         skip=("diffusion_self_conditioning*",),
+        refused="The skipped layer runs before the last norm, so the probe cannot confirm that.",
         remark="Only the text encoder. The converter needs the whole model.",
     ),
     "gemma4_moe": Architecture(
@@ -420,6 +421,8 @@ ENCODERS = {
         ),
         by_hand("XLNetBackbone", HEADS),
         dtypes=("float32",),
+        refused="transformers holds attention as five bare tensors of one shape, and keras-hub as "
+        "dense layers inside an attention layer. The probe does not pair those.",
         remark="A batch of one, since keras-hub mixes up the positions of a larger one.",
     ),
 }

@@ -378,6 +378,7 @@ PAIRS = {
             lambda model, images: tuple(model(images)[0]),
         ),
         _sam3_encoder,
+        refused="keras-hub keeps a tiled copy of the positions as a weight, and no step tiles.",
         remark="Only SAM 3's image encoder. For the whole, transformers needs torchvision.",
     ),
     "sam_vision_model": Architecture(
