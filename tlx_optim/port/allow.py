@@ -8,7 +8,10 @@ from tlx_optim.common import arguments
 from tlx_optim.common.text import listed
 
 #: The words that `allow=` takes. docs/porting.md explains each.
-WORDS = ("order", "layout", "flatten", "layer_type", "rows", "base", "tied", "matrices", "average")
+WORDS = (
+    *("order", "layout", "flatten", "layer_type", "rows", "unused"),
+    *("base", "tied", "matrices", "average"),
+)
 #: The layer settings that `allow=` takes too. docs/layers.md explains each.
 SETTINGS = (
     *("eps", "axes", "groups", "stride", "dilation", "input_dilation", "padding", "padding_mode"),

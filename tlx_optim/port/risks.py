@@ -72,7 +72,9 @@ def of_cut_rows(smaller: int, larger: int, name: str) -> Iterator[Risk]:
 
     A vocabulary is padded to the next multiple of a power of two, or by a few rows in a hundred.
     """
-    is_rounded_up = any(larger == -(-smaller // 2**x) * 2**x for x in range(3, 8))
+    is_rounded_up = larger < 2 * smaller and any(
+        larger == -(-smaller // 2**x) * 2**x for x in range(3, 8)
+    )
     if not (is_rounded_up or (larger % 64 == 0 and larger < 1.01 * smaller) or larger == smaller):
         yield Risk(
             "rows",

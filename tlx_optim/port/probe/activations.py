@@ -12,6 +12,8 @@ from tlx_optim.layers.layout import swap_inputs
 _GROWTH = 10
 _EXTREMES = 16
 _MOST_ORDERS = 24
+#: A repeated value this low fills a mask. As the largest value, it would hide every error.
+_MASKED = -1e4
 
 
 class Gap(NamedTuple):
@@ -54,7 +56,7 @@ def gap(expected: np.ndarray, found: np.ndarray, tolerance: float) -> Gap:
 
 def profile(array: np.ndarray) -> np.ndarray:
     """Returns the norm and the extreme values, which neither order nor zero padding changes."""
-    values = np.sort(np.concatenate([array[np.isfinite(array)], np.zeros(_EXTREMES, array.dtype)]))
+    values = np.sort(np.append(array[_is_unmasked(array)], np.zeros(_EXTREMES, array.dtype)))
     norm = math.sqrt(np.square(values, dtype="float64").sum())
     return np.array([norm, *values[:_EXTREMES], *values[-_EXTREMES:]])
 
@@ -128,13 +130,20 @@ def _alignments(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.n
         yield a, b, False  # Such as positions that one model repeats for each of the batch.
 
 
+def _is_unmasked(array: np.ndarray) -> np.ndarray:
+    is_finite = np.isfinite(array)
+    lowest = array.min(initial=0, where=is_finite)
+    is_mask = float(lowest) <= _MASKED and np.count_nonzero(array == lowest) > 1
+    return is_finite & (array != lowest) if is_mask else is_finite
+
+
 def _distance(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
     with np.errstate(invalid="ignore", over="ignore"):
         errors = np.where(a == b, 0, np.abs(a - b))  # Equal infinities, as of masks, agree.
     largest = float(errors.max(initial=0))
     if not largest:
         return 0.0, 0.0
-    scale = float(np.abs(a).max(initial=0, where=np.isfinite(a))) or largest
+    scale = float(np.abs(a).max(initial=0, where=_is_unmasked(a))) or largest
     if not math.isfinite(largest):
         return math.inf, math.inf
     return largest / scale, float(errors.mean()) / scale

@@ -3,14 +3,15 @@
 Blocks are alike, so each test is made once for a family of layers, and not for each of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tlx_optim.port.matches import Match
 from tlx_optim.port.probe.candidates import Candidate
 from tlx_optim.port.probe.moves import Move, holders_of, swap
 from tlx_optim.port.probe.search import Search
 from tlx_optim.port.probe.trial import Trial
-from tlx_optim.port.probe.units import Unit
+from tlx_optim.port.probe.units import Unit, is_weight_or_bias, may_hold_experts
 
 #: How many rivals are swapped in to test a match. Each should make the models differ.
 _COUNTER_TESTS = 3
@@ -64,6 +65,23 @@ class Confirmation:
             confirmed |= set() if doubtful else {self._link(units[0])}
         return unconfirmed, unreached
 
+    def ignored_tensors(self) -> Iterator[tuple[tuple[Unit, ...], Match]]:
+        """Yields the tensors that change nothing although their layer agrees, each with its units.
+
+        An output that agrees shows nothing of a bias that is still 0, or of a token for training.
+        """
+        search, trial = self._search, self._trial
+        errors = [(row.input_error, row.error) for row in trial.rows]
+        for units in (x for x in self._groups() if x[0] in self._seen):
+            choice = trial.choices[units[0]]
+            is_own = self._candidates.is_its_own(choice.option, units[0])
+            for match in (x for x in choice.matches if not x.wanted.buffer and len(x.terms) < 2):
+                is_hidden = not (is_weight_or_bias(match.saved) or is_weight_or_bias(match.wanted))
+                if is_hidden or (not is_own and search.setup.weights.is_constant(match.saved)):
+                    other = search.run(trial.options, perturbed_tensor=match.wanted.entry.name)
+                    if [(row.input_error, row.error) for row in other.rows] == errors:
+                        yield units, match
+
     def _groups(self) -> list[tuple[Unit, ...]]:
         """Returns the units in groups, for each of which one test will do."""
         trial, groups = self._trial, dict[object, list[Unit]]()
@@ -85,7 +103,7 @@ class Confirmation:
 
     def _is_reached(self, units: tuple[Unit, ...]) -> bool:
         if units[0] in self._seen:
-            return True
+            return not any(may_hold_experts(x.entry) for x in units[0].layer.pieces)
         unit, saved = units[0], self._option(units[0]).saved
         if all(piece.is_optional or piece.is_loose_buffer for piece in unit.layer.pieces):
             return True  # These are no weights.

@@ -10,10 +10,10 @@ import numpy as np
 from tlx_optim.checkpoint.metadata import gradient_key
 from tlx_optim.common.signals import interruptibly
 from tlx_optim.common.text import listed
-from tlx_optim.port import feature_maps, frozen, risks, settings
+from tlx_optim.port import feature_maps, folds, frozen, risks, settings
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.mapping import Matching
+from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.matches import Match, Sides
 from tlx_optim.port.members import Member, real_tensor
 from tlx_optim.port.probe import activations
@@ -22,7 +22,7 @@ from tlx_optim.port.probe.confirmation import Confirmation
 from tlx_optim.port.probe.recording import Probe
 from tlx_optim.port.probe.search import Search, searching
 from tlx_optim.port.probe.trial import SearchSetup, Trial, owner_title
-from tlx_optim.port.probe.units import Unit
+from tlx_optim.port.probe.units import Unit, is_weight_or_bias
 from tlx_optim.port.probe.weights import on_trial
 
 #: A gradient this far below the largest may be only rounding, as that of a key's bias is.
@@ -37,6 +37,8 @@ class _Proof(NamedTuple):
     trial: Trial
     unconfirmed: Collection[Unit]
     unreached: Collection[Unit]
+    #: The weights and biases that the model's layers do not use.
+    ignored: Sequence[Match] = ()
 
 
 def match_by_probe(
@@ -70,21 +72,28 @@ def check_own_weights(
 
 
 def _proof(search: Search) -> _Proof:
-    unconfirmed, unreached = set[Unit](), set[Unit]()
+    unconfirmed, unreached, ignored = set[Unit](), set[Unit](), []
     if search.best.agrees:
         confirmation = Confirmation(search, search.best)
         search.setup.strict = confirmation.unjustified_boundaries()
         unconfirmed, unreached = confirmation.of_matches()
-    return _Proof(search.run(search.best.options, to_the_end=True), unconfirmed, unreached)
+        for units, match in confirmation.ignored_tensors():
+            unreached.update(units)
+            ignored += [match] if is_weight_or_bias(match.saved) else []
+    return _Proof(search.run(search.best.options, to_the_end=True), unconfirmed, unreached, ignored)
 
 
-def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
-    setup, trial = search.setup, proof.trial
+def _matching_of(setup: SearchSetup, proof: _Proof) -> Matching:
     saved, wanted = (
         [piece for unit in side for piece in unit.layer.pieces]
         for side in (setup.in_file, setup.in_model)
     )
-    matching = Matching.of(_matches(setup, proof), saved, wanted, setup.sides)
+    return Matching.of(_matches(setup, proof), saved, wanted, setup.sides)
+
+
+def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
+    setup, trial = search.setup, proof.trial
+    matching = _matching_of(setup, proof)
     _add_risks(matching, setup, proof)
     # A layer that has not got its weights explains any difference, so that is said first.
     other_bases = () if trial.agrees else frozen.risks(setup.probe.contents, matching)
@@ -100,9 +109,14 @@ def _matching(search: Search, proof: _Proof, as_stored: Probe) -> Matching:
 
 def _with_own_weights(search: Search, proof: _Proof, as_stored: Probe) -> Comparison:
     setup, weights, faults = search.setup, search.setup.weights, {}
+    wrong, undecided = set[Unit](), set[Unit]()
     for unit, choice in proof.trial.choices.items() if proof.trial.agrees else ():
-        for held, expected in weights.own_and_expected(choice.matches):
+        for entry, held, expected in weights.differing(choice.matches):
             faults[unit] = _wrong_weights(held, expected, choice.matches)
+            if unit not in proof.unreached and _has_equivalents(entry):
+                undecided.add(unit)
+            else:
+                wrong.add(unit)
     weights.put_back()
     weights.keeps_own, setup.strict = True, set()
     trial = search.run(proof.trial.options, to_the_end=True)
@@ -112,14 +126,24 @@ def _with_own_weights(search: Search, proof: _Proof, as_stored: Probe) -> Compar
         setup.strict = confirmation.unjustified_boundaries()
         unreached = unreached if proof.trial.agrees else confirmation.of_matches()[1]
         trial = search.run(trial.options, to_the_end=True)
-    rows = _with_faults(trial, faults, unreached, setup)
+    rows = _with_faults(trial, faults, wrong, setup)
     # A weight that no output shows has been compared with the file's.
-    own = _Proof(trial, (), () if proof.trial.agrees else unreached)
-    matching = Matching.of(_matches(setup, own), [], [], setup.sides)
+    own = _Proof(trial, (), undecided if proof.trial.agrees else unreached, proof.ignored)
+    matching = _matching_of(setup, own)
     found = [x for x in settings.differences(matching.matches) if x.is_beyond_a_probe]
     of_settings, notes = settings.judge(found, setup.sides.saved)
-    notes = [*_notes(search, own, as_stored), *map(str, of_settings), *notes]
-    return Comparison(rows, _gradient_errors(setup, matching, trial), (), notes, _unproven(own))
+    of_the_pass = _risks_of_the_pass(own, matching.matches)
+    others = [*of_settings, *of_the_pass, *notes, matching.leftovers(is_probed=True)]
+    notes = [*_notes(search, own, as_stored), *map(str, filter(None, others))]
+    unfilled = (x for x in setup.in_model if x not in trial.choices)
+    unproven = _unproven(own) + [x.layer.title for x in unfilled if not x.layer.pieces[0].buffer]
+    return Comparison(rows, _gradient_errors(setup, matching, trial), (), notes, unproven)
+
+
+def _has_equivalents(entry: MappingEntry) -> bool:
+    """Returns whether other values may do as well: a key's bias, or the factors of a fold."""
+    is_bias = entry.target.kind and all(x.wanted.role.endswith("bias") for x in entry.matches)
+    return bool(is_bias or (entry.step and folds.within(entry.step)))
 
 
 def _wrong_weights(own: np.ndarray, expected: np.ndarray, matches: Sequence[Match]) -> str:
@@ -135,7 +159,7 @@ def _wrong_weights(own: np.ndarray, expected: np.ndarray, matches: Sequence[Matc
 
 
 def _with_faults(
-    trial: Trial, faults: Mapping[Unit, str], unreached: Collection[Unit], setup: SearchSetup
+    trial: Trial, faults: Mapping[Unit, str], wrong: Collection[Unit], setup: SearchSetup
 ) -> list[LayerCheck]:
     """Names wrong weights in the rows: where the models differ, or no output shows them."""
     rows = list(trial.rows)
@@ -143,7 +167,8 @@ def _with_faults(
         seen = next((faults[unit] for unit in trial.units_at(place) if unit in faults), None)
         rows[place] = rows[place]._replace(cause=seen, seen="") if seen else rows[place]
     order = {x: setup.candidates.place[choice.option.saved] for x, choice in trial.choices.items()}
-    hidden = [unit for unit in faults if unit in unreached and unit in order]
+    shown = {unit for place in trial.suspects for unit in trial.units_at(place)}
+    hidden = [unit for unit in wrong if unit in order and unit not in shown]
     if hidden:
         unit = min(hidden, key=order.__getitem__)
         later = (
@@ -232,14 +257,7 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
             "and layouts="
         )
         matching.risks.append(Risk("order", finding, remedy))
-    if trial.is_result_transposed:
-        finding = "the probe's result agrees only with two of its axes, of equal size, swapped"
-        remedy = "Have both probes return it with the same order of axes"
-        matching.risks.append(Risk("layout", finding, remedy))
-    for match in matches:
-        if match.first_row == 0 and len(match.saved.shape) == 2:
-            lengths = sorted(piece.shape[0] for piece in (match.saved, match.wanted))
-            matching.risks += risks.of_cut_rows(lengths[0], lengths[1], match.wanted.name)
+    matching.risks += _risks_of_the_pass(proof, matches)
     if unproven:
         matching.risks += [*risks.unknown_layers(unproven, sides), *feature_maps.risks(matches)]
     if _copied(matching):
@@ -253,6 +271,22 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
             f"the probe could not check {listed(layers)}, which differ in their input or their "
             "weights after a skipped layer"
         )
+
+
+def _risks_of_the_pass(proof: _Proof, matches: Sequence[Match]) -> Iterator[Risk]:
+    for match in matches:
+        if match.first_row == 0 and len(match.saved.shape) == 2:
+            lengths = sorted(piece.shape[0] for piece in (match.saved, match.wanted))
+            yield from risks.of_cut_rows(lengths[0], lengths[1], match.wanted.name)
+    if proof.trial.is_result_transposed:
+        finding = "the probe's result agrees only with two of its axes, of equal size, swapped"
+        yield Risk("layout", finding, "Have both probes return it with the same order of axes")
+    if proof.ignored:
+        finding = (
+            f"the model's layers do not use {listed([x.wanted.name for x in proof.ignored])}. They "
+            "agree only because the file's values are still all 0 or all 1"
+        )
+        yield Risk("unused", finding, "Use them in those layers' calls")
 
 
 def _copied(matching: Matching) -> list[str]:

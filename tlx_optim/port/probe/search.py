@@ -6,8 +6,9 @@ key and a value do, a wrong guess shows only further on. Then `moves.py` says wh
 
 import heapq
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from tqdm import tqdm
 
@@ -16,7 +17,7 @@ from tlx_optim.port.probe.candidates import Evidence, Record
 from tlx_optim.port.probe.choosing import Picks
 from tlx_optim.port.probe.moves import Move, cuts_to_try, moves_after
 from tlx_optim.port.probe.trial import SearchSetup, Trial
-from tlx_optim.port.probe.units import Cuts, Unit
+from tlx_optim.port.probe.units import Cuts
 from tlx_optim.port.probe.weights import TrialWeights
 
 #: A search gives up after so many passes that get no further.
@@ -39,10 +40,9 @@ class Search:
         self._idle = [owner for owner in self._idle if owner not in called]
         self.best = self._best()
 
-    def run(
-        self, picks: Picks, to_the_end: bool = False, perturbed: Collection[Unit] = ()
-    ) -> Trial:
-        trial = Trial(self.setup, picks, self._idle, to_the_end=to_the_end, perturbed=perturbed)
+    def run(self, picks: Picks, **options: Any) -> Trial:
+        """Runs one pass, with the `options` of a `Trial`."""
+        trial = Trial(self.setup, picks, self._idle, **options)
         self._bar.total = len(self.setup.units)
         self._bar.update(max(min(trial.passed, self._bar.total) - self._bar.n, 0))
         return trial

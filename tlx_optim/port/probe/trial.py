@@ -88,6 +88,7 @@ class Trial:
 
     The `idle` owners are not expected to be called, so they get their weights beforehand.
     The `perturbed` units get wrong weights, to show whether anything after them depends on them.
+    A `perturbed_tensor` of the model shows the same of its own layer, which is still checked.
     """
 
     def __init__(
@@ -98,9 +99,11 @@ class Trial:
         *,
         to_the_end: bool = False,
         perturbed: Collection[Unit] = (),
+        perturbed_tensor: str = "",
     ) -> None:
         self._setup, self._chooser = setup, Chooser(setup.record, setup.candidates, picks)
         self._to_the_end, self._perturbed = to_the_end, perturbed
+        self._perturbed_tensor = perturbed_tensor
         self._drift, self._is_past_a_skip = 0.0, False
         self._inputs: dict[Call, Arrays] = {}
         self._recorded_inputs_met: set[int | None] = set()
@@ -165,7 +168,9 @@ class Trial:
                 is_unsure = self._is_past_a_skip and choice.evidence != Evidence.SAME_INPUT
                 if choice.is_called and (is_unsure or owner in self._setup.skipped):
                     self.unchecked.add(unit)
-        self._setup.weights.write(matches, perturbed=any(x in self._perturbed for x in units))
+        is_perturbed = any(x in self._perturbed for x in units)
+        wrong = [x.wanted.entry.name for x in matches] if is_perturbed else [self._perturbed_tensor]
+        self._setup.weights.write(matches, wrong)
 
     def _after(self, call: Call, outputs: Arrays) -> None:
         setup, inputs, limit = self._setup, self._inputs.pop(call), self._limit

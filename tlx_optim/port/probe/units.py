@@ -89,13 +89,23 @@ def all_sizes(layer: Layer) -> tuple[Sizes, ...]:
 def last_word(unit: Unit) -> str:
     """Returns what a unit is called within its block: "query" for "h.0.attn.q_proj"."""
     pieces = unit.layer.pieces
-    is_own = not unit.layer.kind and stem(pieces[0].role) not in ("weight", "bias", "scale")
+    is_own = not (unit.layer.kind or is_weight_or_bias(pieces[0]))
     return stem(pieces[0].role if is_own else unit.layer.name)
 
 
 def singles(layer: Layer) -> list[Layer]:
     """Returns a layer of unknown kind for each of a layer's tensors."""
     return [Layer(piece.name, None, [piece]) for piece in layer.pieces]
+
+
+def may_hold_experts(entry: Entry) -> bool:
+    is_unknown = not (entry.kind or entry.parts or entry.declared or entry.buffer)
+    return is_unknown and len(entry.model_shape) == 3 and min(entry.model_shape) > 1
+
+
+def is_weight_or_bias(piece: Piece) -> bool:
+    """Returns whether a tensor is plainly its layer's, and not a token or a table beside others."""
+    return bool(piece.kind) or stem(piece.role) in ("weight", "bias", "scale")
 
 
 def with_experts_apart(
@@ -105,9 +115,7 @@ def with_experts_apart(
     counts = [Counter(piece.sizes for piece in pieces_of(side)) for side in (saved, wanted)]
 
     def may_be_a_stack(entry: Entry) -> bool:
-        is_unknown = not (entry.kind or entry.parts or entry.declared or entry.buffer)
-        shape = entry.model_shape
-        return is_unknown and len(shape) == 3 and min(shape) > 1 and entry.name not in named
+        return may_hold_experts(entry) and entry.name not in named
 
     def needs_it(entry: Entry) -> bool:
         sizes, matrix = tuple(sorted(entry.model_shape)), entry.model_shape[1:]

@@ -1,6 +1,6 @@
 """The weights that a model has during a search: the file's on trial, and its own afterwards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, entries_of
 from tlx_optim.port.matches import Match, Sides
 from tlx_optim.port.members import Member, real_tensor, value_of
+from tlx_optim.port.pieces import Piece
 from tlx_optim.port.probe.recording import Probe
 
 #: Another converter may have computed a weight, such as 1 + w, with other rounding.
@@ -40,11 +41,12 @@ class TrialWeights:
             self._offsets[entry.name] = backup.tell()
             np.save(backup, probe.contents.read(entry))
 
-    def write(self, matches: Sequence[Match], perturbed: bool = False) -> None:
-        """Gives the model the tensors of `matches`, or wrong values if `perturbed` is set."""
+    def write(self, matches: Sequence[Match], perturbed: Collection[str] = ()) -> None:
+        """Gives the model the tensors of `matches`, with wrong values in the `perturbed` ones."""
         names = [match.wanted.entry.name for match in matches]
         state = [(x.saved.name, x.wanted.name, x.axes, x.outer, x.repair) for x in matches]
-        state += [(x.first_row, [y.name for y in x.terms], perturbed) for x in matches]  # type: ignore[misc]
+        state += [(x.first_row, [y.name for y in x.terms]) for x in matches]  # type: ignore[misc]
+        state += [name for name in names if name in perturbed]  # type: ignore[misc]
         # A weight stays as it was written, but each pass puts the buffers back.
         is_current = all(self._written.get(name) == state for name in names)
         if is_current and not any(match.wanted.buffer for match in matches):
@@ -52,7 +54,9 @@ class TrialWeights:
         for entry in entries_of(matches, self.sides, by_layer=True):
             entry.check(self.file)
             value = self._value(entry)
-            if perturbed and value.dtype.kind == "f":
+            if value.dtype.kind == "f" and any(
+                x.wanted.entry.name in perturbed for x in entry.matches
+            ):
                 value = 0.1 - 0.5 * value  # No norm hides a shift, a scale and a sign together.
             if isinstance(entry.target, Member):
                 self.probe.scanned.write(entry.target, value)
@@ -60,8 +64,17 @@ class TrialWeights:
                 self.probe.contents.write(entry.target, value)
         self._written.update(dict.fromkeys(names, state))
 
-    def own_and_expected(self, matches: Sequence[Match]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yields the model's own values and the file's, for each tensor in which they differ."""
+    def is_constant(self, saved: Piece) -> bool:
+        """Returns whether a vector of the file has one value throughout, as a fresh bias has."""
+        if len(saved.sizes) != 1 or saved.left_out:
+            return False
+        values = steps.run(saved.step, self.file.tensor)
+        return bool(values.min() == values.max())
+
+    def differing(
+        self, matches: Sequence[Match]
+    ) -> Iterator[tuple[MappingEntry, np.ndarray, np.ndarray]]:
+        """Yields each tensor whose own values are not the file's, with both."""
         for entry in entries_of(matches, self.sides, by_layer=True):
             if entry.step is not None:
                 own, expected = self.own(entry.target), self._exact(entry)
@@ -69,7 +82,7 @@ class TrialWeights:
                 if not folds.within(entry.step):
                     is_filled = steps.run(entry.step, _ones, _zeros, is_state=True) != 0
                 if not _is_the_same(own, expected, entry.target)[is_filled].all():
-                    yield own[is_filled], expected[is_filled]
+                    yield entry, own[is_filled], expected[is_filled]
 
     def own(self, entry: Entry) -> np.ndarray:
         """Returns the value that a tensor of the model had before the search."""
