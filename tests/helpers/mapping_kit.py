@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import tlx_optim
@@ -34,6 +35,18 @@ def proven(tiny, **options):
     report = tlx_optim.load("tiny.safetensors", None, small, probe=lambda: small(ids))
     report.mapping.save("proven.json")
     return "proven.json"
+
+
+def abstract(config, options, is_sharded=False):
+    """Returns a model with no values. If sharded, its last axes lie across four devices."""
+    model = nnx.eval_shape(lambda: llama.FlaxLlama(config, **options))
+    mesh = Mesh(np.array(jax.devices()[:4]), ("model",))
+    for _, variable in nnx.to_flat_state(nnx.state(model)) if is_sharded else ():
+        old = variable.get_value()
+        spec = PartitionSpec(*[None] * (old.ndim - 1), "model" if old.shape[-1] % 4 == 0 else None)
+        sharding = NamedSharding(mesh, spec)
+        variable.set_value(jax.ShapeDtypeStruct(old.shape, old.dtype, sharding=sharding))
+    return model
 
 
 def llama_entries(scan=False, in_pairs=False, head_axes=True):

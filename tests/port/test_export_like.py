@@ -143,11 +143,18 @@ def test_copies_that_have_diverged_are_refused(tmp_path):
     assert files_of(tmp_path) == before
 
 
-def test_a_fold_is_not_undone():
+def test_the_first_term_of_a_sum_takes_its_change():
     model, entries = {"b": np.zeros(2)}, [{"model": "b", "file": ["x", "y"], "fold": "sum"}]
-    with pytest.raises(ValueError, match="'b' were folded"):
+    original = {"x": np.array([1e-20, 1]), "y": np.array([1.0, 2])}
+    back = exported(original, entries, model, lambda: model["b"].put(1, 7))
+    assert {key: x.tolist() for key, x in back.items()} == {"x": [1e-20, 5], "y": [1, 2]}
+
+
+def test_a_fold_of_a_tensor_that_has_another_use_is_not_undone():
+    model = {"a": np.zeros(2), "b": np.zeros(2)}
+    entries = [{"model": "a", "file": ["x", "y"], "fold": "sum"}, {"model": "b", "file": "y"}]
+    with pytest.raises(ValueError, match="'a' came from 'x', 'y' by the fold 'sum', which cannot"):
         exported({"x": np.ones(2), "y": np.arange(2.0)}, entries, model, lambda: None)
-    assert model["b"].tolist() == [1, 2]
 
 
 def test_nothing_is_written_where_it_would_do_harm(tmp_path):

@@ -5,6 +5,7 @@ The judges are transformers' own loader, and a batch that the probe never saw.
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -14,13 +15,13 @@ import torch
 import transformers
 from flax import nnx
 from huggingface_hub import snapshot_download
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 from torch import nn
 
 import tlx_optim
 from tests.helpers.mapping_kit import (
     LARGER,
+    abstract,
     assert_same_logits,
     files_of,
     from_pretrained,
@@ -54,18 +55,6 @@ DECODERS = {
     "experts under vmap": (MIXTRAL, {"experts": "vmap", "in_pairs": True}, None),
     "experts in einsums, scanned": (MIXTRAL, {"experts": "einsum", "scan": True}, None),
 }
-
-
-def abstract(config, options, is_sharded=False):
-    """Returns a model with no values. If sharded, its last axes lie across four devices."""
-    model = nnx.eval_shape(lambda: llama.FlaxLlama(config, **options))
-    mesh = Mesh(np.array(jax.devices()[:4]), ("model",))
-    for _, variable in nnx.to_flat_state(nnx.state(model)) if is_sharded else ():
-        old = variable.get_value()
-        spec = PartitionSpec(*[None] * (old.ndim - 1), "model" if old.shape[-1] % 4 == 0 else None)
-        sharding = NamedSharding(mesh, spec)
-        variable.set_value(jax.ShapeDtypeStruct(old.shape, old.dtype, sharding=sharding))
-    return model
 
 
 def assert_sharded(model):
@@ -191,8 +180,8 @@ def test_the_hubs_files_load_into_transformers_own_classes(name, model_class, sk
     assert files_of(Path("back")).items() <= files_of(Path(folder)).items()
 
 
-#: Heads that are interleaved, norms that scale by 1 + weight, and rows that are cut.
-KERAS_HUB = ["llama", "bloom", "gemma", "bart", "mixtral"]
+#: Interleaved heads, norms that scale by 1 + weight, rows that are cut, and a row that is added.
+KERAS_HUB = ["llama", "bloom", "gemma", "bart", "mixtral", "roberta"]
 
 
 @pytest.mark.exhaustive(when=lambda name: name != "bloom")
@@ -240,7 +229,7 @@ FOLDS = {
 
 
 @pytest.mark.parametrize("case", FOLDS)
-def test_a_fold_is_kept_and_replayed(case):
+def test_a_fold_is_replayed_and_undone(case):
     old, new, x = FOLDS[case](4, True), FOLDS[case](4, False), torch.randn(2, 3, 9)
     tlx_optim.save("tiny.safetensors", None, old, probe=lambda: old(x))
     mapping = tlx_optim.load("tiny.safetensors", None, new, probe=lambda: new(x)).mapping
@@ -251,6 +240,65 @@ def test_a_fold_is_kept_and_replayed(case):
     report = tlx_optim.load("large.pt", None, new, mapping="mapping.json")
     assert sum("training will differ" in note for note in report.notes) == 1
     torch.testing.assert_close(new(x), old(x))
+    export = partial(tlx_optim.export, "back.pt", new, like="large.pt", mapping="mapping.json")
+    if case == "spectral_norm":  # A tuned weight need not have the norm 1.
+        with pytest.raises(ValueError, match="'spectral_norm', which cannot be undone"):
+            export()
+        return
+    export()
+    torch.testing.assert_close(torch.load("back.pt"), old.state_dict(), rtol=0, atol=0)
+    for tensor in new.state_dict().values():
+        tensor += 0.1 * tensor.sin() if tensor.is_floating_point() else 0
+    export()
+    old.load_state_dict(torch.load("back.pt"))
+    torch.testing.assert_close(old(x), new(x))
+
+
+class Patches(nn.Module):
+    """Embeds each patch of an image: by a convolution, or by a dense layer as a ViT may."""
+
+    def __init__(self, size, width, is_dense):
+        super().__init__()
+        self.size, self.head = size, nn.Linear(width, 2)
+        self.embed = nn.Linear(3 * size**2, width) if is_dense else nn.Conv2d(3, width, size, size)
+
+    def forward(self, x):
+        if isinstance(self.embed, nn.Conv2d):
+            return self.head(self.embed(x).movedim(1, -1).tanh())
+        patches = x.unfold(2, self.size, self.size).unfold(3, self.size, self.size)
+        return self.head(self.embed(patches.movedim(1, -1).flatten(3)).tanh())
+
+
+def test_a_convolution_of_larger_patches_becomes_a_dense_layer():
+    old, new, x = Patches(2, 5, False), Patches(2, 5, True), torch.randn(2, 3, 8, 8)
+    tlx_optim.save("tiny.safetensors", None, old, probe=lambda: old(x))
+    mapping = tlx_optim.load("tiny.safetensors", None, new, probe=lambda: new(x)).mapping
+    old, new = Patches(4, 7, False), Patches(4, 7, True)
+    torch.save(old.state_dict(), "large.pt")
+    tlx_optim.load("large.pt", None, new, mapping=mapping)
+    torch.testing.assert_close(new(x), old(x))
+    tlx_optim.export("back.pt", new, like="large.pt", mapping=mapping)
+    torch.testing.assert_close(torch.load("back.pt"), old.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.exhaustive
+def test_a_tied_table_fills_a_head_of_its_own_but_an_untied_file_is_refused():
+    tiny, old, ids = llama.tiny(), llama.tiny(**LARGER), llama.tokens()
+    untied = llama.tiny(**LARGER, tie_word_embeddings=False)
+    small = llama.FlaxLlama(llama.tiny(tie_word_embeddings=False).config)
+    tlx_optim.save("tiny.safetensors", None, tiny, probe=lambda: llama.logits(tiny, ids))
+    mapping = tlx_optim.load("tiny.safetensors", None, small, probe=lambda: small(ids)).mapping
+    old.save_pretrained("hub"), untied.save_pretrained("untied")
+    new = abstract(untied.config, {})
+    with pytest.raises(ValueError, match="no place for 'lm_head.weight'"):
+        tlx_optim.load("untied", None, new, mapping=mapping)
+    tlx_optim.load("hub", None, new, mapping=mapping)
+    assert_same_logits(new, old)
+    tlx_optim.export("back", new, like="hub", mapping=mapping)
+    assert files_of(Path("back")) == files_of(Path("hub"))
+    new.unembed.kernel[...] += 1
+    with pytest.raises(ValueError, match="all loaded from 'model.embed_tokens.weight'"):
+        tlx_optim.export("tuned", new, like="hub", mapping=mapping)
 
 
 def test_a_load_into_a_weight_norm_says_why_it_has_no_mapping():

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port import lora, steps
@@ -19,6 +21,8 @@ FOLDS: dict[str, int | None] = {
 }
 #: The folds that have an axis.
 NORMS = "weight_norm", "spectral_norm"
+#: The folds that can give any values, and so have a way back.
+REVERSIBLE = "sum", "subtract", "add_row", "weight_norm"
 
 
 def source_step(source: Source, file: Mapping[str, Entry]) -> steps.Step:
@@ -33,6 +37,31 @@ def source_step(source: Source, file: Mapping[str, Entry]) -> steps.Step:
     if source.fold in NORMS:
         others = [steps.Rearrange(vector, Layout(shape=(-1,))) for vector in others]
     return steps.Fold(source.fold, (first, *others), source.axis)
+
+
+def unfolded(
+    source: Source, place: int, tensor: np.ndarray, before: np.ndarray, after: np.ndarray
+) -> np.ndarray:
+    """Returns a new value for one tensor of a fold, so that the fold gives `after`.
+
+    Args:
+        source: The fold, which is one of `REVERSIBLE`.
+        place: Which of its tensors this is.
+        tensor: The old value of that.
+        before: What the fold made of the old values.
+        after: What it is to make.
+    """
+    if np.array_equal(before, after):
+        return tensor
+    if source.fold != "weight_norm":  # The first term takes the whole change.
+        return tensor + (after - before) if place == 0 else tensor
+    if place == 0:
+        return after
+    others = tuple(axis for axis in range(after.ndim) if axis != source.axis)
+    norms = np.sqrt(np.square(after).sum(others))
+    if not norms.all():
+        raise ValueError(f"some of {source.names[0]!r} would be all 0, and its weight_norm NaN")
+    return np.reshape(norms, tensor.shape)
 
 
 def check_shapes(fold: str, axis: int | None, shapes: Sequence[Sizes]) -> None:

@@ -211,8 +211,10 @@ class WeightMapping:
             draft.write_text("{\n" + ",\n".join(fields) + "\n}\n")
 
     def __repr__(self) -> str:
-        lines = [*map(str, self._entries), *(f"on the hub: {entry}" for entry in self._hub)]
-        lines += [f"{name} = {size}" for name, size in self._sizes.items()]
+        lines = [*map(str, self._entries), *(f"{x} = {size}" for x, size in self._sizes.items())]
+        if self._hub:
+            lines.append("A file that lacks these tensors may hold them under other names:")
+            lines += [f"  {entry}" for entry in self._hub]
         return "\n".join(map(printable, lines))
 
     def __eq__(self, other: object) -> bool:
