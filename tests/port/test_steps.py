@@ -6,6 +6,7 @@ import pytest
 from tlx_optim import Layout
 from tlx_optim.checkpoint.entry import plain_entry
 from tlx_optim.port import steps
+from tlx_optim.port.regions import copy_values
 from tlx_optim.port.steps import Add, Join, MergeAdapter, Read, Rearrange, Zeros
 
 RNG = np.random.default_rng(0)
@@ -54,3 +55,11 @@ def test_a_fused_tensor_is_read_once_for_all_of_its_parts():
     names = []
     steps.run(steps.concatenated(parts), lambda entry: names.append(entry.name) or read(entry))
     assert names == ["fused"]
+
+
+@pytest.mark.parametrize("axes", [(3, 0, 1, 2), (3, 0, 2, 1), (1, 2, 3, 0), (1, 0, 2, 3)])
+def test_a_large_transpose_is_copied_in_strips(axes):
+    source = RNG.normal(size=(3, 2, 37, 4100))[:, ::-1].transpose(axes)
+    target = np.zeros(source.shape)
+    copy_values(target, source)
+    np.testing.assert_array_equal(target, source)

@@ -13,11 +13,13 @@ HELD_AS = {"bfloat16": "uint16", "int8": "int8", "uint8": "uint8"}
 
 def bits_of_bfloat16(values: np.ndarray) -> np.ndarray:
     """The upper halves of float32 `values`, which have been rounded to bfloat16."""
-    return np.asarray(values.view(np.uint32) >> 16, np.uint16)
+    bits = np.empty_like(values, np.uint16)
+    np.right_shift(values.view(np.uint32), 16, out=bits, casting="unsafe")
+    return bits
 
 
 def from_bits(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return np.asarray(np.left_shift(bits, 16, dtype=np.uint32)).view(np.float32)
 
 
 def unpacked(array: np.ndarray, scales: Callable[[], np.ndarray]) -> np.ndarray:

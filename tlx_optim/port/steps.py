@@ -21,7 +21,7 @@ import numpy as np
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.ir.operations import nearest_bfloat16
 from tlx_optim.layers.layout import Layout, Sizes, join, taken_shape
-from tlx_optim.port.regions import Region
+from tlx_optim.port.regions import Region, copy_values
 
 #: Returns a tensor, or one of its slots, in the layout that its model gives it.
 Reader = Callable[[Entry], np.ndarray]
@@ -199,7 +199,7 @@ def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray
         if result is None:
             result = np.zeros(step.shape, array.dtype)
         result = result.astype(np.promote_types(result.dtype, array.dtype), copy=False)
-        copy.placed.view(result)[...] = copy.taken.view(array).reshape(copy.placed.shape)
+        copy_values(copy.placed.view(result), copy.taken.view(array).reshape(copy.placed.shape))
     assert result is not None
     return result
 

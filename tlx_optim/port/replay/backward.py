@@ -10,6 +10,7 @@ from tlx_optim.checkpoint.entry import Entry, plain_entry
 from tlx_optim.common.text import listed
 from tlx_optim.port import steps
 from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.regions import copy_values
 from tlx_optim.port.replay import folding, moves
 from tlx_optim.port.replay.moves import Move, Source, Subscript
 
@@ -86,7 +87,7 @@ class Reversal:
             return self._overwritten(self._original.tensor(entry), entry, each)
         values = self._taken(move)
         result = np.empty(entry.model_shape, values.dtype)
-        move.regions[1].view(result)[...] = values
+        copy_values(move.regions[1].view(result), values)
         return result
 
     def _overwritten(self, before: np.ndarray, entry: Entry, each: Sequence[Move]) -> np.ndarray:
