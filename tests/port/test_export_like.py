@@ -2,8 +2,11 @@
 
 import subprocess
 import sys
+import tracemalloc
+from functools import partial
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from safetensors.numpy import load_file, save_file
 import tlx_optim
 from tests.helpers.mapping_kit import (
     LARGER,
+    abstract,
     assert_same_logits,
     files_of,
     from_pretrained,
@@ -23,9 +27,18 @@ from tests.helpers.mapping_kit import (
     of,
 )
 from tests.real_models import gpt2, llama, sources
+from tlx_optim.checkpoint import container
 from tlx_optim.cli import main
+from tlx_optim.common import progress
 
 STACKED = {"scan": True, "in_pairs": True}
+#: Runs the command where `import torch` fails, as does that of any other framework.
+WITH_NO_FRAMEWORK = """
+import runpy, sys
+names = "torch tensorflow keras paddle mindspore jittor jax flax ml_dtypes transformers einops"
+sys.modules.update(dict.fromkeys(names.split()))
+runpy.run_module("tlx_optim", run_name="__main__")
+"""
 
 pytestmark = pytest.mark.usefixtures("in_a_new_folder")
 
@@ -48,6 +61,52 @@ def test_an_untouched_model_comes_back_bit_for_bit(saved, loaded, tmp_path):
     for _ in range(2):  # The second time, the folder is there.
         tlx_optim.export("back", new, like="hub", mapping=mapping)
         assert len(original) > 6 and files_of(tmp_path / "back") == original
+
+
+@pytest.mark.parametrize("options", [{}, STACKED], ids=["listed", "stacked"])
+def test_a_sharded_model_goes_both_ways_with_a_bar_and_little_memory(options, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "tqdm", partial(progress.tqdm, disable=False))
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 16}
+    old, mapping = llama.tiny(**sizes).bfloat16(), of(*llama_entries(**options))
+    on_the_hub(old, max_shard_size="5MB")
+    new = abstract(old.config, options | {"dtype": jnp.bfloat16}, is_sharded=True)
+    tlx_optim.load("hub", None, new, mapping=mapping)
+    tracemalloc.start()
+    tlx_optim.export("back", new, like="hub", mapping=mapping)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < old.num_parameters()  # That is half of its bytes.
+    assert files_of(Path("back")) == files_of(Path("hub"))
+    bars = capsys.readouterr().err
+    assert "tlx_optim: loading: 100%" in bars and "tlx_optim: exporting: 100%" in bars
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_every_bfloat16_reaches_jax_unwidened(stacked, monkeypatch):
+    bits = np.arange(2**16, dtype="uint16").reshape(2, 64, 512)
+    bits[bits & 0x7FFF > 0x7F80] = 0x7FC0  # XLA may turn any NaN into this one.
+    save_file({f"w.{i}": x.view(jnp.bfloat16) for i, x in enumerate(bits)}, "hub.safetensors")
+    weights = [nnx.Param(jnp.ones((600, 64), jnp.bfloat16)) for _ in bits]
+    model = nnx.Dict(w=nnx.Param(jnp.stack(weights)) if stacked else nnx.List(weights))
+    entry = {"model": "w[{i}]" if stacked else "w.{i}", "file": "w.{i}"}
+    mapping = of(entry | {"pattern": "a b -> (b + pad) a"})
+    monkeypatch.delattr(container, "from_bits")
+    tlx_optim.load("hub.safetensors", None, model, mapping=mapping, allow=["rows"])
+    loaded = np.array([model.w[i][...] for i in range(2)]).view("uint16")
+    assert_array_equal(loaded, np.pad(bits.swapaxes(1, 2), [(0, 0), (0, 88), (0, 0)]))
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:-1], lambda x: x + b"0", lambda x: x[:20]])
+def test_a_damaged_last_shard_is_refused_before_anything_is_written(damage):
+    old = llama.tiny().bfloat16()
+    on_the_hub(old, max_shard_size="10KB")
+    last = max(Path("hub").glob("*.safetensors"))
+    last.write_bytes(damage(last.read_bytes()))
+    new = abstract(old.config, {"dtype": jnp.bfloat16})
+    with pytest.raises(ValueError, match=f"{last.name}.*truncated or damaged"):
+        tlx_optim.load("hub", None, new, mapping=of(*llama_entries()))
+    assert not any(isinstance(x, jax.Array) for x in jax.tree.leaves(nnx.state(new)))
 
 
 def test_transformers_own_class_needs_no_mapping(tmp_path):
@@ -189,9 +248,10 @@ def test_nothing_is_written_where_it_would_do_harm(tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
-def test_the_command_goes_both_ways_with_no_framework(tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_command_goes_both_ways_with_no_framework(dtype, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(tlx_optim.__file__).parents[1]))
-    old = llama.tiny(**LARGER)
+    old = llama.tiny(**LARGER).to(dtype)
     on_the_hub(old, max_shard_size="40KB")
     options = STACKED | {"head_axes": False}
     of(*llama_entries(**options)).save("m.json")
@@ -200,24 +260,14 @@ def test_the_command_goes_both_ways_with_no_framework(tmp_path, capsys, monkeypa
     assert main(there) == 2
     assert "Pass --size head_size=..." in capsys.readouterr().err
     for words in there, back:
-        command = [
-            sys.executable,
-            "-X",
-            "importtime",
-            "-m",
-            "tlx_optim",
-            *words,
-            "--size=head_size=12",
-        ]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-        imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in log.splitlines()}
-        assert not imported & {"torch", "tensorflow", "keras", "paddle", "jax", "transformers"}
+        command = [sys.executable, "-c", WITH_NO_FRAMEWORK, *words, "--size=head_size=12"]
+        subprocess.run(command, check=True)
     assert files_of(tmp_path / "back") == files_of(tmp_path / "hub")
     new, arrays = llama.FlaxLlama(old.config, **options), load_file("flax.safetensors")
     for path, variable in nnx.to_flat_state(nnx.state(new, nnx.Param)):
-        variable[...] = arrays.pop(".".join(path))
+        variable[...] = arrays.pop(".".join(path)).astype("float32")
     assert not arrays
-    assert_same_logits(new, old)
+    assert_same_logits(new, from_pretrained("hub"))
     for words, message in [
         ([*there, "--size", "head_size"], "takes a name and a number"),
         ([*there, "--size", "width=3"], "--size has 'width', which no entry takes"),

@@ -179,6 +179,9 @@ class Backend(ABC):
         """The values of `tensor`, in memory of their own."""
         return tensor * 1
 
+    #: The NumPy dtype in which `write` also takes bfloat16, if the framework comes with one.
+    numpy_bfloat16: np.dtype | None = None
+
     def write(self, target: Tensor, array: np.ndarray) -> None:
         """Overwrite `target`, a weight, a buffer or a slot, with an `array` of its shape."""
         with self.updating():

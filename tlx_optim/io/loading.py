@@ -379,7 +379,9 @@ def _write(
     with uninterrupted(), with_progress("loading", mapping.entries) as counted:
         try:
             for entry in mapping.entries:
-                if entry.step:
+                if entry.can_move_bits(file, contents):
+                    entry.write(contents, counted(lambda x: file.bits[x.name]()), is_bits=True)
+                elif entry.step:
                     # A value that changes its dtype is rounded from the optimizer's exact one.
                     is_exact = commit is not None and entry.is_rounded
                     read = partial(with_residual, file) if is_exact else file.tensor

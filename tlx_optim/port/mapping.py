@@ -60,14 +60,26 @@ class MappingEntry:
             return value
         return steps.retyped(value, steps.sources_of(self.step)[0], self.target)
 
-    def write(self, contents: Contents, read: Reader) -> None:
+    def can_move_bits(self, file: WeightFile, contents: Contents) -> bool:
+        """Returns whether bfloat16 can go from `file.bits` into the model, and not be widened."""
+        if self.target.dtype != "bfloat16" or contents.backend.numpy_bfloat16 is None:
+            return False
+        if self.step is None or self.is_rounded or steps.keeps_own_values(self.step):
+            return False
+        return all(source.name in file.bits for source in steps.sources_of(self.step))
+
+    def write(self, contents: Contents, read: Reader, is_bits: bool = False) -> None:
         """Gives the model its tensor; a stack member by member, where the step allows that."""
+
+        def made(entry: MappingEntry) -> np.ndarray:
+            value = entry.value(read, contents.read)
+            return value.view(contents.backend.numpy_bfloat16) if is_bits else value
+
         axes, members = self._members
-        if not axes:
-            contents.write(self.target, self.value(read, contents.read))
-            return
-        values = ((index, member.value(read)) for index, member in members.items())
-        contents.write_members(self.target, axes, values)
+        if axes:
+            contents.write_members(self.target, axes, ((i, made(x)) for i, x in members.items()))
+        else:
+            contents.write(self.target, made(self))
 
     def check_rounding(self, read: Reader, own: Reader | None = None) -> None:
         """Raises a ValueError if some value does not fit the target's dtype."""

@@ -48,6 +48,7 @@ class JaxMatrices(Matrices):
 class JaxBackend(JaxAutodiff, JaxNorms):
     name = "jax"
     math = math_of(jnp, where=where)
+    numpy_bfloat16 = np.dtype(jnp.bfloat16)
     read = copy = staticmethod(value_of)
 
     def __init__(self) -> None:
@@ -85,6 +86,10 @@ class JaxBackend(JaxAutodiff, JaxNorms):
             raise ValueError("this weight has a shape and no values, as from eval_shape")
         if isinstance(array, jax.core.Tracer) and traces.staging() is None:
             array = jax.lax.stop_gradient(array)
+        elif isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer) and array.ndim:
+            # An array keeps its copy on the host for life, so a short-lived alias makes that copy.
+            shards = [shard.data for shard in array.addressable_shards]
+            array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
         return np.array(array, "float32" if self.dtype(tensor) == "bfloat16" else None, order="C")
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:

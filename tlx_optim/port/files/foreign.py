@@ -145,8 +145,10 @@ def _file_of(
 ) -> WeightFile:
     def verify() -> None:
         stored.check()
-        with progress_bar("checking the file", len(tensors), " tensors") as bar:
-            for _, array in tensors:
+        # Safetensors has no checksums, so reading an array would show no more than its header did.
+        unchecked = [array for _, array in tensors if not array.read_bits]
+        with progress_bar("checking the file", len(unchecked), " tensors") as bar:
+            for array in unchecked:
                 array.read()
                 bar.update()
 
@@ -159,7 +161,8 @@ def _file_of(
         unrecorded=frozenset({"chained"}),
     )
     arrays = {tensor_key(entry.name): array.read for entry, array in tensors}
-    return WeightFile(metadata, arrays, verify, warnings=stored.warnings)
+    bits = {entry.name: array.read_bits for entry, array in tensors if array.read_bits}
+    return WeightFile(metadata, arrays, verify, warnings=stored.warnings, bits=bits)
 
 
 def _guesses(

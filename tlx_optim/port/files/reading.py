@@ -52,7 +52,7 @@ def _open_foreign(path: Path, stack: ExitStack) -> Stored:
             raise ValueError("it holds no weights")
         for array in stored.arrays.values():
             check_dtype(array.dtype)
-    arrays = {key: replace(x, read=_as_damage()(x.read)) for key, x in stored.arrays.items()}
+    arrays = {key: x.guarded(_as_damage()(lambda read: read())) for key, x in stored.arrays.items()}
     return replace(stored, arrays=arrays, check=_as_damage()(stored.check))
 
 

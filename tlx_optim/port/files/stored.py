@@ -1,7 +1,8 @@
 """An open file: as `Stored` arrays of unknown meaning, or as a described `WeightFile`."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +37,13 @@ class Array(container.LazyArray):
     chained: tuple[int, ...] = ()
     #: Which of `Stored.shards` holds it.
     shard: Path | None = None
+    #: Reads it with bfloat16 as uint16. Only for safetensors, whose header vouches for each array.
+    read_bits: Callable[[], np.ndarray] | None = None
+
+    def guarded(self, guard: Callable[[Callable[[], np.ndarray]], np.ndarray]) -> "Array":
+        """Returns the array with `guard` around each way to read it."""
+        read_bits = self.read_bits and partial(guard, self.read_bits)
+        return replace(self, read=partial(guard, self.read), read_bits=read_bits)
 
 
 @dataclass
@@ -74,6 +82,8 @@ class WeightFile:
     warnings: Sequence[str] = ()
     #: What was assumed with good reason. Each becomes a note in the report.
     notes: Sequence[str] = ()
+    #: The `Array.read_bits` of the tensors that have one, by name. It must agree with `arrays`.
+    bits: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
 
     def array(self, key: str) -> np.ndarray:
         return self.arrays[key]()

@@ -50,10 +50,7 @@ def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
                 f"it is damaged: {key!r:.200} claims the shape {array.shape}, and a file of this "
                 f"size has a limit of {most_bytes:,} values"
             )
-    arrays = {
-        key: replace(array, read=partial(unless_changed, array.read))
-        for key, array in stored.arrays.items()
-    }
+    arrays = {key: array.guarded(unless_changed) for key, array in stored.arrays.items()}
     return replace(stored, arrays=arrays, check=partial(unless_changed, stored.check))
 
 

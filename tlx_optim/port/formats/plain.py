@@ -33,7 +33,8 @@ def read(path: Path, stack: ExitStack) -> Stored:
     arrays = {}
     for key, item in sorted(file.arrays.items()):
         dtype = container.DTYPES.get(item["dtype"], item["dtype"])
-        arrays[key] = Array(tuple(item["shape"]), dtype, partial(array, key, dtype))
+        shape, bits = tuple(item["shape"]), partial(file.read, key)
+        arrays[key] = Array(shape, dtype, partial(array, key, dtype), read_bits=bits)
     framework = _FRAMEWORKS.get(stated or "")
     left = of_training(arrays) if framework == "mindspore" else {}
     arrays = {key: array for key, array in arrays.items() if key not in left}
