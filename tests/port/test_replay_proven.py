@@ -257,28 +257,75 @@ def test_a_fold_is_replayed_and_undone(case):
 class Patches(nn.Module):
     """Embeds each patch of an image: by a convolution, or by a dense layer as a ViT may."""
 
-    def __init__(self, size, width, is_dense):
+    def __init__(self, size, width, channels_at=None, channels=3):
         super().__init__()
-        self.size, self.head = size, nn.Linear(width, 2)
-        self.embed = nn.Linear(3 * size**2, width) if is_dense else nn.Conv2d(3, width, size, size)
+        self.size, self.channels_at, self.head = size, channels_at, nn.Linear(width, 2)
+        self.embed = nn.Conv2d(channels, width, size, size)
+        if channels_at:
+            self.embed = nn.Linear(channels * size**2, width)
 
     def forward(self, x):
-        if isinstance(self.embed, nn.Conv2d):
+        if not self.channels_at:
             return self.head(self.embed(x).movedim(1, -1).tanh())
         patches = x.unfold(2, self.size, self.size).unfold(3, self.size, self.size)
-        return self.head(self.embed(patches.movedim(1, -1).flatten(3)).tanh())
+        return self.head(self.embed(patches.movedim(1, self.channels_at).flatten(3)).tanh())
 
 
-def test_a_convolution_of_larger_patches_becomes_a_dense_layer():
-    old, new, x = Patches(2, 5, False), Patches(2, 5, True), torch.randn(2, 3, 8, 8)
+def mapping_between(old, new, x):
     tlx_optim.save("tiny.safetensors", None, old, probe=lambda: old(x))
-    mapping = tlx_optim.load("tiny.safetensors", None, new, probe=lambda: new(x)).mapping
-    old, new = Patches(4, 7, False), Patches(4, 7, True)
+    return tlx_optim.load("tiny.safetensors", None, new, probe=lambda: new(x)).mapping
+
+
+def assert_goes_both_ways(mapping, old, new, x):
     torch.save(old.state_dict(), "large.pt")
     tlx_optim.load("large.pt", None, new, mapping=mapping)
     torch.testing.assert_close(new(x), old(x))
     tlx_optim.export("back.pt", new, like="large.pt", mapping=mapping)
     torch.testing.assert_close(torch.load("back.pt"), old.state_dict(), rtol=0, atol=0)
+    for tensor in new.state_dict().values():
+        tensor += 0.1 * tensor.sin()
+    tlx_optim.export("back.pt", new, like="large.pt", mapping=mapping)
+    old.load_state_dict(torch.load("back.pt"))
+    torch.testing.assert_close(old(x), new(x))
+
+
+@pytest.mark.parametrize("channels_at", [-3, -1])
+def test_a_convolution_of_larger_patches_becomes_a_dense_layer(channels_at):
+    x = torch.randn(2, 3, 8, 8)
+    mapping = mapping_between(Patches(2, 5), Patches(2, 5, channels_at), x)
+    assert_goes_both_ways(mapping, Patches(4, 7), Patches(4, 7, channels_at), x)
+
+
+def test_patches_of_one_channel_prove_no_order_for_three():
+    tiny = (Patches(2, 5, channels_at, channels=1) for channels_at in (None, -1))
+    mapping = mapping_between(*tiny, torch.randn(2, 1, 8, 8))
+    torch.save(Patches(2, 5).state_dict(), "large.pt")
+    with pytest.raises(ValueError, match="entry 'embed.weight <- embed.weight' does not fit"):
+        tlx_optim.load("large.pt", None, Patches(2, 5, -1), mapping=mapping)
+
+
+class Embeddings(nn.Module):
+    """Adds up the embeddings of words, of positions from `first` on, and of any token types."""
+
+    def __init__(self, width, types=0, first=0):
+        super().__init__()
+        self.words, self.places = nn.Embedding(30, width), nn.Embedding(first + 3 * width, width)
+        self.types = nn.Embedding(types, width) if types else torch.zeros_like
+        self.first, self.head = first, nn.Linear(width, 2)
+
+    def forward(self, ids):
+        x = self.words(ids) + self.places(self.first + torch.arange(ids.shape[1]))
+        return self.head(x + self.types(0 * ids if isinstance(self.types, nn.Module) else x))
+
+
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_table_of_one_row_is_folded_but_one_of_two_is_refused(first):
+    ids = torch.randint(30, (2, 5))
+    mapping = mapping_between(Embeddings(4, 1, first), Embeddings(4), ids)
+    assert_goes_both_ways(mapping, Embeddings(6, 1, first), Embeddings(6), ids)
+    torch.save(Embeddings(6, 2, first).state_dict(), "two.pt")
+    with pytest.raises(ValueError, match=r"places.weight <- add_row\(places.weight, types.weight"):
+        tlx_optim.load("two.pt", None, Embeddings(6), mapping=mapping)
 
 
 @pytest.mark.exhaustive
