@@ -69,11 +69,15 @@ class MappingEntry:
         return all(source.name in file.bits for source in steps.sources_of(self.step))
 
     def write(self, contents: Contents, read: Reader, is_bits: bool = False) -> None:
-        """Gives the model its tensor; a stack member by member, where the step allows that."""
+        """Gives the model its tensor; a stack member by member, where the step allows that.
+
+        With `is_bits`, `read` gives bfloat16 as uint16.
+        """
+        bfloat16 = contents.backend.numpy_bfloat16 if is_bits else None
 
         def made(entry: MappingEntry) -> np.ndarray:
             value = entry.value(read, contents.read)
-            return value.view(contents.backend.numpy_bfloat16) if is_bits else value
+            return value if bfloat16 is None else value.view(bfloat16)
 
         axes, members = self._members
         if axes:
