@@ -165,8 +165,8 @@ def test_with_no_mapping_it_matches_as_load_would(paddle, tmp_path):
 
 def exported(original, entries, model, change, skip=None, allow=None):
     save_file(original, "hub.safetensors")
-    options = {"mapping": of(*entries), "allow": allow}
-    tlx_optim.load("hub.safetensors", None, model, skip=skip, **options)
+    options = {"mapping": of(*entries), "skip": skip, "allow": allow}
+    tlx_optim.load("hub.safetensors", None, model, **options)
     change()
     tlx_optim.export("back.safetensors", model, like="hub.safetensors", **options)
     return load_file("back.safetensors")
@@ -200,6 +200,29 @@ def test_copies_that_have_diverged_are_refused(tmp_path):
     with pytest.raises(ValueError, match="'a', 'b' were all loaded from 't', but now they differ"):
         exported(original, entries, model, lambda: model["b"].fill(1))
     assert files_of(tmp_path) == before
+
+
+def test_a_tensor_that_the_model_lacks_is_kept_only_on_request():
+    on_the_hub(llama.tiny("qwen2"))
+    new = llama.FlaxLlama(llama.tiny().config)
+    with pytest.raises(ValueError, match="no place for .*_proj.bias.*pass skip="):
+        tlx_optim.export("back", new, like="hub", mapping=of(*llama_entries()))
+
+
+def test_the_users_own_files_in_the_folder_are_not_lost(capsys):
+    old = llama.tiny()
+    on_the_hub(old)
+    Path("out").mkdir()
+    Path("hub/tokenizer.json").write_text("original")
+    Path("out/tokenizer.json").write_text("extended")
+    tlx_optim.export("out", old, like="hub")
+    assert Path("out/tokenizer.json").read_text() == "extended"
+    tlx_optim.save("out/model.safetensors", None, old)
+    assert main(["convert", "out/model.safetensors", "out", "--like", "hub"]) == 2
+    assert "holds the input" in capsys.readouterr().err
+    Path("out/config.json").write_text("{}")
+    with pytest.raises(ValueError, match="another config.json"):
+        tlx_optim.export("out", old, like="hub")
 
 
 def test_the_first_term_of_a_sum_takes_its_change():

@@ -114,7 +114,7 @@ ROPE = {
     "file": "q",
     "pattern": "(heads two half) in -> in (heads half two)",
     "where": "head_size = two half",
-    "proven": {"sizes": {"head_size": 4}, "shapes": [[[8, 3]]]},
+    "proven": {"sizes": {"head_size": 8}, "shapes": [[[8, 3]]]},
 }
 
 
@@ -129,10 +129,10 @@ def test_a_named_size_holds_only_where_it_was_proven():
         tlx_optim.load("q.safetensors", None, new, mapping=mapping, **options)
         return new["q"]
 
-    mapping = of(ROPE, sizes={"head_size": 4})
-    assert_array_equal(loaded(8, mapping), in_pairs(numbered(8, 3), 4))
+    mapping = of(ROPE, sizes={"head_size": 8})
+    assert_array_equal(loaded(8, mapping), in_pairs(numbered(8, 3), 8))
     with pytest.raises(
-        ValueError, match=r'head_size = 4, at other shapes. Pass sizes={"head_size"'
+        ValueError, match=r'head_size = 8, at other shapes. Pass sizes={"head_size"'
     ):
         loaded(24, mapping)
     wanted = in_pairs(numbered(24, 3), 6)

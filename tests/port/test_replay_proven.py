@@ -39,6 +39,7 @@ pytestmark = [
 
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 3}
 PARTIAL = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+PHI3 = {"model_type": "phi3", "rope_parameters": PARTIAL}
 FLAT = {"in_pairs": True, "head_axes": False}
 #: The config, how the Flax model is written, and the sizes that no shape gives.
 DECODERS = {
@@ -47,7 +48,7 @@ DECODERS = {
     "pairs, flat": ({}, FLAT, {"head_size": 12}),
     "pairs, with norms": ({"model_type": "qwen3"}, FLAT | {"qk_norm": True}, {"head_size": 12}),
     "pairs, partial and fused": (
-        {"model_type": "phi3", "rope_parameters": PARTIAL},
+        PHI3 | {"head_dim": 16},
         {"in_pairs": True},
         {"rotary_size": 6},
     ),
@@ -82,6 +83,17 @@ def test_a_larger_decoder_loads_from_its_files_and_goes_back(case):
     tune(new)
     tlx_optim.export("tuned", new, like="hub", **given)
     assert_same_logits(new, from_pretrained("tuned"))
+
+
+def test_a_proven_size_is_not_stretched_to_other_heads():
+    mapping = proven(llama.tiny(**PHI3), in_pairs=True)
+    old = llama.tiny(**PHI3, num_attention_heads=2, num_key_value_heads=1, head_dim=16)
+    old.save_pretrained("hub")  # Its tensors have the same shapes.
+    new = llama.FlaxLlama(old.config, in_pairs=True)
+    with pytest.raises(ValueError, match='Pass sizes={"rotary_size"'):
+        tlx_optim.load("hub", None, new, mapping=mapping)
+    with pytest.raises(ValueError, match="turns 4 values of each head"):
+        tlx_optim.load("hub", None, new, mapping=mapping, sizes={"rotary_size": 8})
 
 
 @pytest.mark.exhaustive(when=lambda optimizer: optimizer != "Muon")

@@ -35,7 +35,7 @@ PUBLIC = {
         Optimizer Rule create list_optimizers groups from_config from_native to_native lr
         GradClip ClipGradByValue ClipGradByNorm ClipByGlobalNorm LossScale NonFiniteGradientError
         save load Layout LoadReport Backend available_backends get_backend register_backend
-        export compare Comparison PortError register_layer MatrixRule Slot WeightMapping
+        export compare verify Comparison PortError register_layer MatrixRule Slot WeightMapping
     """,
     "tlx_optim.lr": """
         LRScheduler Constant Linear StepDecay MultiStepDecay PiecewiseDecay ExponentialDecay

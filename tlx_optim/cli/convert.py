@@ -54,12 +54,12 @@ def convert(
                 # Nothing is rearranged, so every key stays, whatever its tensor is.
                 file = foreign.as_bare_weights(opened, framework)
             file = writing.with_layers(with_averaged_weights(file), target)
-            mapping = writing.mapping_for(file, target)
-            check_allowed(mapping.risks, allow, in_command=True)
+            matching = writing.matching_for(file, target)
+            check_allowed(matching.risks, allow, in_command=True)
             file.verify()
-        writing.write(out, mapping, file, target)
-    remarks = [*map(str, mapping.risks), *file.warnings, *file.notes]
-    keys = [entry.target.name for entry in mapping.entries]
+        writing.write(out, matching, file, target)
+    remarks = [*map(str, matching.risks), *file.warnings, *file.notes]
+    keys = [entry.target.name for entry in matching.entries]
     return _result(out, keys, framework, target, remarks)
 
 
@@ -116,6 +116,8 @@ def _check_apart(out: Path, path: Path, opened: Checkpoint | Stored) -> None:
         raise ValueError("they are the same file")
     if out.exists() and isinstance(opened, Stored) and any(map(out.samefile, opened.shards)):
         raise ValueError("that is one of its shards")
+    if out.is_dir() and out.samefile(file_at(path).parent):
+        raise ValueError("that folder holds the input, which is never written over")
 
 
 def _size(text: str) -> tuple[str, int]:

@@ -125,14 +125,14 @@ def differences(
     with file.read(path_a) as first, file.read(path_b) as second:
         a, b = of_checkpoint(first), of_checkpoint(second)
         sides = Sides.of(a.metadata, b.metadata)
-        mapping = match_by_name(sides, names)
+        matching = match_by_name(sides, names)
         # Where layers could not be matched, tensors of the same name are still compared.
-        namesakes = unique(mapping.unused, mapping.unfilled, lambda piece: piece.name)
-        matches = mapping.matches + [convert(Match(*pair, "name"), sides) for pair in namesakes]
+        namesakes = unique(matching.unused, matching.unfilled, lambda piece: piece.name)
+        matches = matching.matches + [convert(Match(*pair, "name"), sides) for pair in namesakes]
         # Two biases train otherwise than their sum, so they count as being on one side only.
         conversions = [match for match in matches if match.summed is None]
-        in_a = [piece for match in mapping.matches for piece in match.terms] + mapping.unused
-        in_b = [match.wanted for match in mapping.matches] + mapping.unfilled
+        in_a = [piece for match in matching.matches for piece in match.terms] + matching.unused
+        in_b = [match.wanted for match in matching.matches] + matching.unfilled
         alone = unmatched(in_a, in_b, conversions)
         found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
         for side, pieces in zip("AB", alone):

@@ -220,10 +220,10 @@ def compare(
     prober = Probe(probe, contents)
     with open_file(Path(path)) as opened, failing_as(f"cannot compare with {os.fspath(path)!r}"):
         file = by_key.described_for(contents, opened, None)
-        mapping, _ = match(file, contents, names, patterns, prober, tolerance, with_state=False)
-        comparison = mapping.comparison
+        matching, _ = match(file, contents, names, patterns, prober, tolerance, with_state=False)
+        comparison = matching.comparison
         assert comparison is not None
-        cause = refusal(risks_of(file, contents, mapping), allow) if comparison.agrees else ""
+        cause = refusal(risks_of(file, contents, matching), allow) if comparison.agrees else ""
     return comparison._with_note(f"but load would refuse: {cause}") if cause else comparison
 
 
@@ -324,16 +324,16 @@ def match(
     tolerance: float | None,
     with_state: bool,
 ) -> tuple[Matching, list[set[str]]]:
-    """Returns the mapping, and the names that `skip=` leaves out of the file and of the model."""
+    """Returns the matching, and the names that `skip=` leaves out of the file and of the model."""
     sides, left_alone = _sides(file, contents, names, patterns, with_state)
     if probe is None:
-        mapping = match_by_name(sides, names)
+        matching = match_by_name(sides, names)
     else:
         file.verify()
-        mapping = match_by_probe(sides, names, file, probe, tolerance)
-    mapping.notes[:0] = _with_adapters_merged(file, contents, with_state)[1]
-    mapping.notes[:0] = folds.notes(mapping)
-    return mapping, left_alone
+        matching = match_by_probe(sides, names, file, probe, tolerance)
+    matching.notes[:0] = _with_adapters_merged(file, contents, with_state)[1]
+    matching.notes[:0] = folds.notes(matching)
+    return matching, left_alone
 
 
 def _sides(
@@ -352,9 +352,9 @@ def _sides(
     return sides, left_alone
 
 
-def risks_of(file: WeightFile, contents: Contents, mapping: Matching) -> list[Risk]:
-    """Returns all that may make a load wrong: in the file, in the mapping and in the model."""
-    matches = mapping.matches
+def risks_of(file: WeightFile, contents: Contents, matching: Matching) -> list[Risk]:
+    """Returns all that may make a load wrong: in the file, in the matching and in the model."""
+    matches = matching.matches
     # A guess about a tensor of the file does not count if it is skipped, or has a `Layout`.
     guessed = {
         source.name
@@ -367,18 +367,18 @@ def risks_of(file: WeightFile, contents: Contents, mapping: Matching) -> list[Ri
         tensors = tuple(name for name in risk.tensors if name in guessed)
         if tensors or not risk.tensors:
             risks.append(risk._replace(tensors=tensors))
-    risks += mapping.risks
+    risks += matching.risks
     risks += of_padding_rows(matches, file, contents.framework)
-    return [*risks, *frozen.risks(contents, mapping)]
+    return [*risks, *frozen.risks(contents, matching)]
 
 
 def _write(
-    contents: Contents, mapping: Matching, file: WeightFile, commit: Callable[[], None] | None
+    contents: Contents, matching: Matching, file: WeightFile, commit: Callable[[], None] | None
 ) -> None:
     """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
-    with uninterrupted(), with_progress("loading", mapping.entries) as counted:
+    with uninterrupted(), with_progress("loading", matching.entries) as counted:
         try:
-            for entry in mapping.entries:
+            for entry in matching.entries:
                 if entry.can_move_bits(file, contents):
                     entry.write(contents, counted(lambda x: file.bits[x.name]()), is_bits=True)
                 elif entry.step:

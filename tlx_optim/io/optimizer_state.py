@@ -18,7 +18,7 @@ from tlx_optim.optimizer import FunctionalAdapter, Optimizer
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
-from tlx_optim.port.members import Member
+from tlx_optim.port.members import StackMember
 from tlx_optim.port.steps import Read, sources_of
 from tlx_optim.port.transfer import StateTransfer
 from tlx_optim.state.snapshot import options_of, settings_of, snapshot
@@ -97,7 +97,7 @@ def prepare(
     optimizer: Optimizer,
     file: WeightFile,
     contents: Contents,
-    mapping: Matching,
+    matching: Matching,
     skipped: Sequence[Collection[str]],
 ) -> tuple[Callable[[], None], list[Risk]]:
     """Checks the file's state, and returns the function that loads it, and its risks.
@@ -105,14 +105,14 @@ def prepare(
     `skipped` has the names that `skip=` leaves out of the file, and then of the model.
     """
     metadata, tracked = file.metadata, file.metadata.tracked
-    used = {x.entry.name for m in mapping.matches for x in (m.saved, *m.terms)}
-    used |= {x.name for entry in mapping.entries if entry.step for x in sources_of(entry.step)}
+    used = {x.entry.name for m in matching.matches for x in (m.saved, *m.terms)}
+    used |= {x.name for entry in matching.entries if entry.step for x in sources_of(entry.step)}
     for name, record in tracked.items():
         if record["count"] and name not in used and name not in skipped[0]:
             raise ValueError(f"the optimizer's weight {name!r} has no place in the model")
     known = set(map(id, optimizer._store.weights))
     loaded, seen_otherwise = [], []
-    for mapped in mapping.entries:
+    for mapped in matching.entries:
         transfer, target = StateTransfer(file, mapped), mapped.target
         records = {source.name: tracked.get(source.name) for source in transfer.sources}
         # Paddle and MindSpore list their running statistics among the parameters.
@@ -228,7 +228,7 @@ def _is_one_to_one(mapped: MappingEntry) -> bool:
     pieces = [piece for match in mapped.matches for piece in (match.saved, match.wanted)]
     if not pieces:
         return isinstance(mapped.step, Read)
-    return not any(len(x.parts) > 1 or isinstance(x.entry, Member) for x in pieces)
+    return not any(len(x.parts) > 1 or isinstance(x.entry, StackMember) for x in pieces)
 
 
 def _view_in_model(optimizer: Optimizer, contents: Contents, entry: Entry) -> View:

@@ -100,13 +100,13 @@ class LoadReport:
 def report_of(
     file: WeightFile,
     contents: Contents,
-    mapping: Matching,
+    matching: Matching,
     notes: Sequence[str],
     with_state: bool,
     stored: WeightMapping | Callable[[], WeightMapping],
 ) -> LoadReport:
     metadata, rows = file.metadata, []
-    for entry in mapping.entries:
+    for entry in matching.entries:
         slots = tuple(StateTransfer(file, entry).slots()) if with_state else ()
         for source in sources_of(entry.step) if entry.step and not entry.matches else ():
             layout = entry.description
@@ -137,7 +137,7 @@ def report_of(
         iterations=state.get("iterations"),
         tensors=tuple(dict.fromkeys(rows)),
         notes=tuple(notes),
-        comparison=mapping.comparison,
+        comparison=matching.comparison,
         _labels=(in_file, in_model),
         _mapping=stored,
     )
@@ -146,12 +146,12 @@ def report_of(
 def notes_of(
     metadata: Metadata,
     contents: Contents,
-    mapping: Matching,
+    matching: Matching,
     skipped: Sequence[Collection[str]],
 ) -> Iterator[str]:
     """Yields a note for all that was not simply copied, but is no risk either."""
     summed = {
-        x.wanted.labelled(x.wanted.owner_name) for x in mapping.matches if x.summed is not None
+        x.wanted.labelled(x.wanted.owner_name) for x in matching.matches if x.summed is not None
     }
     notes = {
         "skip= left out the file's {}": [x.name for x in metadata.entries if x.name in skipped[0]],
@@ -159,24 +159,24 @@ def notes_of(
             x.labelled(x.name) for x in contents.entries if x.name in skipped[1]
         ],
         "these were frozen and are not in the file, so they were left alone: {}": [
-            x.target.labelled(x.target.name) for x in mapping.entries if x.step is None
+            x.target.labelled(x.target.name) for x in matching.entries if x.step is None
         ],
         "{}: two biases on one side are one on the other. The outputs carry over, but training "
         "will differ, since two biases move twice as far as one": sorted(summed),
         "only one side has these buffers, so they were left out: {}": [
-            x.name for x in (*mapping.unused, *mapping.unfilled) if x.is_loose_buffer
+            x.name for x in (*matching.unused, *matching.unfilled) if x.is_loose_buffer
         ],
         "the model keeps no batch counts, so these were skipped: {}": [
-            x.name for x in mapping.unused if x.is_optional
+            x.name for x in matching.unused if x.is_optional
         ],
         "the file has no batch counts, so these were left alone: {}": [
-            x.name for x in mapping.unfilled if x.is_optional
+            x.name for x in matching.unfilled if x.is_optional
         ],
     }
-    yield from mapping.notes
+    yield from matching.notes
     yield from (text.format(listed(names)) for text, names in notes.items() if names)
     bare = not metadata.container == contents.container == "model"
-    if bare and mapping.matches and metadata.framework != contents.framework:
+    if bare and matching.matches and metadata.framework != contents.framework:
         yield "bare weights have no known layout, so only declared layouts were converted"
-    if mapping.comparison is not None:
-        yield mapping.comparison._verdict()
+    if matching.comparison is not None:
+        yield matching.comparison._verdict()

@@ -29,7 +29,7 @@ def reversal(
         left_alone = skipped(skip, file.metadata.entries, contents.entries)
         replay = Replay(mapping, sizes, file, contents.metadata(), left_alone, in_command)
         filled, risks = replay.moves, replay.risks
-        tied = replay.check_used(may_keep_strangers=True)
+        tied = replay.check_used()
     else:
         described, found = origins.described_for(contents, original, None)
         matching, _ = match(described, contents, {}, skip, None, None, with_state=False)

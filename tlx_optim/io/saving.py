@@ -231,7 +231,7 @@ def export(
         # Every process reads all tensors now, since a sharded one is gathered from all of them.
         arrays = {tensor_key(entry.name): contents.read(entry).view for entry in contents.entries}
         weights = writing.with_layers(WeightFile(contents.metadata(), arrays), target)
-        matching = writing.mapping_for(weights, target)
+        matching = writing.matching_for(weights, target)
         check_allowed(matching.risks, allow)
     try:
         if backend.is_chief():

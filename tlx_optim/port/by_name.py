@@ -26,7 +26,7 @@ from tlx_optim.port.pieces import Layer, Piece, in_order_made, layers_of, pieces
 
 
 def match_by_name(sides: Sides, names: Mapping[str, str]) -> Matching:
-    """Returns the mapping of all that can be matched. Only a mistake in `names` raises an error."""
+    """Matches all that can be matched. Only a mistake in `names` raises an error."""
     saved, wanted = _pieces(sides, names)
     # A buffer that nothing in the model could take must not disturb the order.
     sizes = {piece.sizes for piece in wanted if not piece.kind}
@@ -34,11 +34,11 @@ def match_by_name(sides: Sides, names: Mapping[str, str]) -> Matching:
     matcher = _Matcher(needed, wanted, sides, names)
     matcher.given.check()
     matches, of_norms = feature_maps.with_norms_reordered(matcher.matches, sides.same_framework)
-    mapping = Matching.of(matches, saved, wanted, sides)
-    mapping.problems = matcher.problems
-    of_settings, mapping.notes = settings.judge(settings.differences(matches), sides.saved)
-    mapping.risks = [*of_norms, *risks.without_a_probe(matches, saved, sides), *of_settings]
-    return mapping
+    matching = Matching.of(matches, saved, wanted, sides)
+    matching.problems = matcher.problems
+    of_settings, matching.notes = settings.judge(settings.differences(matches), sides.saved)
+    matching.risks = [*of_norms, *risks.without_a_probe(matches, saved, sides), *of_settings]
+    return matching
 
 
 def _pieces(sides: Sides, names: Mapping[str, str]) -> tuple[list[Piece], list[Piece]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from tlx_optim.layers.layout import SAME, Layout, Sizes
 from tlx_optim.port import lora
 from tlx_optim.port.matches import Match, Sides
-from tlx_optim.port.members import Member
+from tlx_optim.port.members import StackMember
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.regions import Region
 from tlx_optim.port.repairs import NO_REPAIR, resized, share_of_rows
@@ -66,7 +66,9 @@ def convert(match: Match, sides: Sides) -> Conversion:
 def is_unchanged(conversions: Sequence[Conversion]) -> bool:
     """Returns whether the pieces come from one tensor, and each value keeps its place in it."""
     sources = {conversion.saved.entry.name for conversion in conversions}
-    if any(isinstance(piece.entry, Member) for x in conversions for piece in (x.saved, x.wanted)):
+    if any(
+        isinstance(piece.entry, StackMember) for x in conversions for piece in (x.saved, x.wanted)
+    ):
         return False
     return len(sources) == 1 and all(x.description == UNCHANGED for x in conversions)
 

@@ -142,9 +142,9 @@ def _with_form(entry: Entry, form: _Form) -> Entry:
     return replace(entry, settings=settings | ({form.norm: form.axis} if form.norm else {}))
 
 
-def check_state(mapping: Matching, file: Metadata) -> None:
+def check_state(matching: Matching, file: Metadata) -> None:
     """Raises a ValueError if the optimizer has state for a tensor that is folded into another."""
-    folded_in = (x for fold in _folds(mapping) for x in steps.sources_of(fold))
+    folded_in = (x for fold in _folds(matching) for x in steps.sources_of(fold))
     trained = [x.name for x in folded_in if file.tracked.get(x.name, {}).get("count")]
     if trained:
         raise ValueError(
@@ -154,9 +154,9 @@ def check_state(mapping: Matching, file: Metadata) -> None:
         )
 
 
-def notes(mapping: Matching) -> list[str]:
+def notes(matching: Matching) -> list[str]:
     """Returns the report's note on what was folded, if anything was."""
-    names = dict.fromkeys(x.name for fold in _folds(mapping) for x in steps.sources_of(fold))
+    names = dict.fromkeys(x.name for fold in _folds(matching) for x in steps.sources_of(fold))
     note = (
         f"the file's {listed(list(names))} were folded into the form that the model has. The "
         "outputs carry over, but training will differ"
@@ -164,8 +164,8 @@ def notes(mapping: Matching) -> list[str]:
     return [note] if names else []
 
 
-def _folds(mapping: Matching) -> Iterator[Fold]:
-    return (fold for entry in mapping.entries if entry.step for fold in within(entry.step))
+def _folds(matching: Matching) -> Iterator[Fold]:
+    return (fold for entry in matching.entries if entry.step for fold in within(entry.step))
 
 
 def within(step: Step) -> list[Fold]:

@@ -28,9 +28,9 @@ def left_out(entry: Entry, value: np.ndarray) -> Entry:
     return replace(entry, left_out=tuple(sums))
 
 
-def risks(contents: Contents, mapping: Matching) -> Iterator[Risk]:
+def risks(contents: Contents, matching: Matching) -> Iterator[Risk]:
     """Yields a risk if the model has other values than the saved one where the file has none."""
-    changed = [entry.target.name for entry in mapping.entries if not _is_the_same(contents, entry)]
+    changed = [entry.target.name for entry in matching.entries if not _is_the_same(contents, entry)]
     if changed:
         yield Risk(
             "base",

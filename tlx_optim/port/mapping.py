@@ -19,7 +19,7 @@ from tlx_optim.port.allow import Risk
 from tlx_optim.port.conversion import Conversion, convert, is_unchanged, rows_of
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.matches import HINT, Match, Sides, unmatched
-from tlx_optim.port.members import Member, real_tensor
+from tlx_optim.port.members import StackMember, real_tensor
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.probe.comparison import Comparison, PortError
 from tlx_optim.port.regions import Region
@@ -163,7 +163,7 @@ def _stacked(entries: Sequence[MappingEntry], of_layers: bool) -> list[MappingEn
     groups: dict[str, list[MappingEntry]] = {}
     for entry in entries:
         target = entry.target
-        if isinstance(target, Member) and target.is_of_a_layer == of_layers:
+        if isinstance(target, StackMember) and target.is_of_a_layer == of_layers:
             target = target.whole
         groups.setdefault(target.name, []).append(entry)
     return [x[0] if x[0].target.name == name else _stack(x) for name, x in groups.items()]
@@ -172,7 +172,7 @@ def _stacked(entries: Sequence[MappingEntry], of_layers: bool) -> list[MappingEn
 def _stack(members: Sequence[MappingEntry]) -> MappingEntry:
     copies, matches = [], [match for entry in members for match in entry.matches]
     for entry in members:
-        assert isinstance(entry.target, Member)
+        assert isinstance(entry.target, StackMember)
         stack, shape = entry.target.whole, entry.target.model_shape
         if entry.step:
             copies.append(Copy(entry.step, Region.whole(shape), entry.target.region))
@@ -225,14 +225,14 @@ class Matching:
     #: What may make the result wrong. Each is an error unless `allow=` accepts it.
     risks: list[Risk] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    #: What a probe showed, if one made the mapping.
+    #: What a probe showed, if one made the matching.
     comparison: Comparison | None = None
 
     @classmethod
     def of(
         cls, matches: Sequence[Match], saved: Sequence[Piece], wanted: Sequence[Piece], sides: Sides
     ) -> "Matching":
-        """Returns the mapping that `matches` make of the pieces `saved` and `wanted`."""
+        """Returns the matching that `matches` make of the pieces `saved` and `wanted`."""
         return cls(entries_of(matches, sides), *unmatched(saved, wanted, matches))
 
     @property

@@ -15,7 +15,7 @@ from tlx_optim.port.steps import Assemble, Copy
 
 
 @dataclass(frozen=True, kw_only=True)
-class Member(lora.MergedEntry):
+class StackMember(lora.MergedEntry):
     """One member of the tensor `whole`. Its name has a subscript, as "blocks[3].norm.scale" has."""
 
     whole: Entry
@@ -34,12 +34,12 @@ class Member(lora.MergedEntry):
 
 def real_tensor(entry: Entry) -> Entry:
     """Returns the tensor that a file or a model holds: the stack, if `entry` is a member."""
-    return real_tensor(entry.whole) if isinstance(entry, Member) else entry
+    return real_tensor(entry.whole) if isinstance(entry, StackMember) else entry
 
 
 def value_of(entry: Entry, tensor: np.ndarray) -> np.ndarray:
     """Returns the value of `entry`, given that of its `real_tensor`."""
-    if not isinstance(entry, Member):
+    if not isinstance(entry, StackMember):
         return tensor
     return entry.region.view(np.ascontiguousarray(value_of(entry.whole, tensor)))
 
@@ -109,10 +109,10 @@ def _subscripted(entry: Entry, subscripts: Sequence[tuple[int, int]]) -> Entry:
     )
 
 
-def _member(entry: Entry, whole: Entry, axes: Sequence[int], index: Sequence[int]) -> Member:
+def _member(entry: Entry, whole: Entry, axes: Sequence[int], index: Sequence[int]) -> StackMember:
     region, shape = Region.member(whole.model_shape, axes, index), entry.model_shape
     fields = {name: getattr(entry, name) for name in Entry.__dataclass_fields__}
     # The sums that recognize a frozen tensor are those of the whole stack.
     fields["left_out"] = (math.nan,) if whole.left_out else ()
     step = Assemble((Copy(lora.read_step(whole), region, Region.whole(shape)),), shape)
-    return Member(**fields, step=step, whole=whole, region=region)
+    return StackMember(**fields, step=step, whole=whole, region=region)

@@ -1,5 +1,6 @@
 """Writes new values in the form of an original: its keys, dtypes, shards, config and tokenizer."""
 
+import filecmp
 import math
 import re
 import shutil
@@ -69,6 +70,11 @@ class Likeness:
                 f"it has other weights, which a loader might take for the new ones: "
                 f"{listed(stale)}. Remove them, or name a new folder"
             )
+        own, theirs = path / "config.json", self._first.with_name("config.json")
+        if own.is_file() and theirs.is_file() and not filecmp.cmp(own, theirs, shallow=False):
+            raise ValueError(
+                "it has another config.json than the original. Remove that, or name a new folder"
+            )
 
     def write(
         self, keys: Sequence[str], value: Callable[[str], np.ndarray], is_chief: bool
@@ -109,6 +115,8 @@ class Likeness:
         with filling(self._path, last=self._first.name) as drafts:
             self._write_shards({shard: drafts / shard.name for shard in self._shards}, arrays)
             companions = [x for x in self._first.parent.iterdir() if _COMPANIONS.fullmatch(x.name)]
+            # A tokenizer that the user has saved there may have new tokens.
+            companions = [x for x in companions if not (self._path / x.name).exists()]
             for each in [*companions, self._first] if self.original.shards else companions:
                 if each.is_file():
                     shutil.copyfile(each, drafts / each.name)

@@ -62,8 +62,8 @@ def with_layers(file: WeightFile, target: str) -> WeightFile:
     return foreign.by_its_keys(file, describe)
 
 
-def mapping_for(file: WeightFile, target: str) -> Matching:
-    """Returns the mapping from a file's tensors to those that the framework `target` loads."""
+def matching_for(file: WeightFile, target: str) -> Matching:
+    """Returns the matching from a file's tensors to those that the framework `target` loads."""
     merged = lora.merged(file.metadata.entries)
     entries, risks = [entry for entry in merged if not entry.left_out], []
     if frozen := [entry.name for entry in merged if entry.left_out]:
@@ -84,17 +84,17 @@ def mapping_for(file: WeightFile, target: str) -> Matching:
     return Matching(list(by_key.values()), risks=[*file.risks, *risks])
 
 
-def write(path: Path, mapping: Matching, file: WeightFile, target: str) -> None:
-    """Writes what `mapping` makes of `file`, in the format that the extension of `path` names."""
-    with replacing(path) as draft, with_progress("writing", mapping.entries) as counted:
+def write(path: Path, matching: Matching, file: WeightFile, target: str) -> None:
+    """Writes what `matching` makes of `file`, in the format that the extension of `path` names."""
+    with replacing(path) as draft, with_progress("writing", matching.entries) as counted:
         # Keys that have the same step share one array, so that a tied weight is stored once.
         shared = {
             id(x.step): Array(
                 x.target.shape, x.target.dtype, partial(x.value, counted(file.tensor))
             )
-            for x in mapping.entries
+            for x in matching.entries
         }
-        arrays = {entry.target.name: shared[id(entry.step)] for entry in mapping.entries}
+        arrays = {entry.target.name: shared[id(entry.step)] for entry in matching.entries}
         FORMATS[path.suffix.lower()][0].write(draft, arrays, target)
 
 

@@ -61,7 +61,7 @@ class Seen(NamedTuple):
     same: Collection[int]
 
 
-class Record:
+class Recording:
     """What the saved model's probe saw. Activations are read on demand."""
 
     def __init__(self, file: WeightFile) -> None:
@@ -116,7 +116,7 @@ class Candidates:
 
     def __init__(
         self,
-        record: Record,
+        record: Recording,
         in_file: Sequence[Unit],
         in_model: Sequence[Unit],
         pins: PinnedLayers,

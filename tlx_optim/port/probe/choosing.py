@@ -17,7 +17,7 @@ from tlx_optim.port.probe.candidates import (
     Candidate,
     Candidates,
     Evidence,
-    Record,
+    Recording,
     Seen,
     ends_alike,
     is_named,
@@ -64,7 +64,7 @@ class Chooser:
     A unit that has not been called holds a provisional choice, until one that is called needs it.
     """
 
-    def __init__(self, record: Record, candidates: Candidates, picks: Picks) -> None:
+    def __init__(self, record: Recording, candidates: Candidates, picks: Picks) -> None:
         self.choices: dict[Unit, Choice] = {}
         self._record, self._candidates, self._picks = record, candidates, picks
         #: The layers of the file that the called units have, and those that any unit has.

@@ -8,7 +8,7 @@ from functools import cache
 
 from tlx_optim.port.matches import Match
 from tlx_optim.port.probe.candidates import Candidate
-from tlx_optim.port.probe.moves import Move, holders_of, swap
+from tlx_optim.port.probe.moves import SearchMove, holders_of, swap
 from tlx_optim.port.probe.search import Search
 from tlx_optim.port.probe.trial import Trial
 from tlx_optim.port.probe.units import Unit, is_weight_or_bias, may_hold_experts
@@ -129,7 +129,9 @@ class Confirmation:
                 return set(units)
         doubtful = set()
         for other in rivals[:_COUNTER_TESTS]:
-            move = Move(False, 0, swap(trial, self._holders, unit, other), unit not in self._seen)
+            move = SearchMove(
+                False, 0, swap(trial, self._holders, unit, other), unit not in self._seen
+            )
             swapped = self._search.run(move.applied(trial))
             is_another = swapped.options != trial.options
             if swapped.agrees and is_another and swapped.choices.keys() == trial.choices.keys():

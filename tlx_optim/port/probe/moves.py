@@ -13,7 +13,7 @@ from tlx_optim.port.probe.units import Cuts, Family, Unit
 from tlx_optim.port.repairs import Rope
 
 
-class Move(NamedTuple):
+class SearchMove(NamedTuple):
     """New picks for a few units. The likely moves are tried first, and of those the latest."""
 
     is_unlikely: bool
@@ -34,7 +34,7 @@ class Move(NamedTuple):
         return result
 
 
-def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[Move]:
+def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[SearchMove]:
     """Yields the moves that may take the next pass further than `trial`."""
     yield from _shifts(trial)
     holders = holders_of(trial)
@@ -43,8 +43,8 @@ def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[Move]:
         for other in choice.others:
             saved = choice.option.saved
             if unit in firsts and (other.saved is saved or other.saved.family != saved.family):
-                yield Move(False, choice.since, swap(trial, holders, unit, other), True)
-            yield Move(True, choice.since, swap(trial, holders, unit, other))
+                yield SearchMove(False, choice.since, swap(trial, holders, unit, other), True)
+            yield SearchMove(True, choice.since, swap(trial, holders, unit, other))
     projections, norms = _last_projections(trial)
     yield from _interleavings(trial, projections, head_numbers)
     yield from _ropes(trial, projections, norms, head_numbers)
@@ -100,7 +100,7 @@ def _first_of_last_rivals(trial: Trial) -> set[Unit]:
     return set(firsts.values())
 
 
-def _shifts(trial: Trial) -> Iterator[Move]:
+def _shifts(trial: Trial) -> Iterator[SearchMove]:
     """A norm whose input agrees, and whose output does not, may scale by 1 + weight."""
     for row in trial.suspects:
         for unit in trial.units_at(row) if trial.rows[row].has_same_input else ():
@@ -109,7 +109,7 @@ def _shifts(trial: Trial) -> Iterator[Move]:
                 continue
             for shift in sorted({1, -1, 0} - {choice.option.repair.shift}, reverse=True):
                 option = choice.option._replace(repair=choice.option.repair._replace(shift=shift))
-                yield Move(False, len(trial.choices) * 2, {unit: option}, True)
+                yield SearchMove(False, len(trial.choices) * 2, {unit: option}, True)
 
 
 def _last_projections(trial: Trial) -> tuple[list[Unit], list[Unit]]:
@@ -134,7 +134,9 @@ def _divisors(number: int) -> list[int]:
     return [each for each in range(2, number + 1) if number % each == 0]
 
 
-def _interleavings(trial: Trial, dense: Sequence[Unit], hints: Collection[int]) -> Iterator[Move]:
+def _interleavings(
+    trial: Trial, dense: Sequence[Unit], hints: Collection[int]
+) -> Iterator[SearchMove]:
     """A fused layer may hold its shares head by head, or even row by row."""
     options = {unit: trial.choices[unit].option for unit in dense}
     in_file = [x for x in dense if options[x].saved.share is not None]
@@ -152,12 +154,12 @@ def _interleavings(trial: Trial, dense: Sequence[Unit], hints: Collection[int]) 
             for unit, option in options.items():
                 own = sides[0] if unit in in_file else 1, sides[1] if unit in in_model else 1
                 picks[unit] = option._replace(repair=option.repair._replace(heads=own))
-            yield Move(is_unlikely, trial.choices[dense[0]].since, picks, True)
+            yield SearchMove(is_unlikely, trial.choices[dense[0]].since, picks, True)
 
 
 def _ropes(
     trial: Trial, dense: Sequence[Unit], norms: Sequence[Unit], hints: Collection[int]
-) -> Iterator[Move]:
+) -> Iterator[SearchMove]:
     """Yields RoPE's other order for each two of three layers, which may be a query and a key."""
     if not 3 <= len(dense) <= 5:
         return
@@ -180,7 +182,7 @@ def _ropes(
                         for unit, x in options.items()
                     }
                     is_likely = not (place or is_unlikely) and 2 * part >= size
-                    yield Move(not is_likely, trial.choices[dense[0]].since, picks, True)
+                    yield SearchMove(not is_likely, trial.choices[dense[0]].since, picks, True)
 
 
 def _is_no_query_or_key(saved: Unit) -> tuple[bool, bool, int]:

@@ -15,7 +15,7 @@ from tlx_optim.port.allow import Risk
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.matches import Match, Sides
-from tlx_optim.port.members import Member, real_tensor
+from tlx_optim.port.members import StackMember, real_tensor
 from tlx_optim.port.probe import activations
 from tlx_optim.port.probe.comparison import Comparison, LayerCheck
 from tlx_optim.port.probe.confirmation import Confirmation
@@ -292,7 +292,7 @@ def _risks_of_the_pass(proof: _Proof, matches: Sequence[Match]) -> Iterator[Risk
 def _copied(matching: Matching) -> list[str]:
     """Returns the file's tied weights that the model holds more than once."""
     entries = (match.saved.entry for match in matching.matches)
-    return list({x.whole.name: 0 for x in entries if isinstance(x, Member) and x.is_a_copy})
+    return list({x.whole.name: 0 for x in entries if isinstance(x, StackMember) and x.is_a_copy})
 
 
 def _gradient_errors(

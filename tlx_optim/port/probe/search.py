@@ -13,9 +13,9 @@ from typing import Any
 from tqdm import tqdm
 
 from tlx_optim.common.progress import progress_bar
-from tlx_optim.port.probe.candidates import Evidence, Record
+from tlx_optim.port.probe.candidates import Evidence, Recording
 from tlx_optim.port.probe.choosing import Picks
-from tlx_optim.port.probe.moves import Move, cuts_to_try, moves_after
+from tlx_optim.port.probe.moves import SearchMove, cuts_to_try, moves_after
 from tlx_optim.port.probe.trial import SearchSetup, Trial
 from tlx_optim.port.probe.units import Cuts
 from tlx_optim.port.probe.weights import TrialWeights
@@ -90,7 +90,7 @@ class _Frontier:
 
     def __init__(self) -> None:
         self.passes = 0
-        self._queue: list[tuple[bool, int, int, float, int, Trial, Move]] = []
+        self._queue: list[tuple[bool, int, int, float, int, Trial, SearchMove]] = []
         self._tickets = itertools.count()
         self._errors: set[float] = set()
         #: The picks of whole passes that have run, and those of moves that made a pass fail sooner.
@@ -98,7 +98,7 @@ class _Frontier:
         self._harmful: set[frozenset[object]] = set()
         self._last = frozenset[object]()
 
-    def add(self, trial: Trial, moves: Iterator[Move], guesses: int) -> None:
+    def add(self, trial: Trial, moves: Iterator[SearchMove], guesses: int) -> None:
         """`guesses` counts these moves, and those before them since one that clearly helped."""
         self._tried.add(frozenset(trial.options.items()))
         # A pass with the very error of an earlier one has changed nothing that matters.
@@ -128,7 +128,7 @@ def searching(
     weights: TrialWeights, names: Mapping[str, str], tolerance: float | None
 ) -> Iterator[Search]:
     """Yields the search that got furthest. If one fails after a fused layer, the next cuts it."""
-    record = Record(weights.file)
+    record = Recording(weights.file)
     with progress_bar("matching", total=0, unit=" layers") as bar:
 
         def search_with(cuts: Cuts) -> Search:

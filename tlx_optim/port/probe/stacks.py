@@ -5,7 +5,7 @@ import numpy as np
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.layers.roles import dotted
-from tlx_optim.port.members import Member, with_layers_unstacked
+from tlx_optim.port.members import StackMember, with_layers_unstacked
 
 
 class ScannedLayers:
@@ -18,16 +18,16 @@ class ScannedLayers:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         #: By the name of each stacked layer: the tensors of each of its members, by their owner.
-        self._layers: dict[str, dict[str, list[Member]]] = {}
+        self._layers: dict[str, dict[str, list[StackMember]]] = {}
         for entry in with_layers_unstacked(contents.entries, contents.entries):
-            if isinstance(entry, Member) and entry.whole.member:
+            if isinstance(entry, StackMember) and entry.whole.member:
                 members = self._layers.setdefault(entry.whole.member.owner_name, {})
                 members.setdefault(entry.owner_name, []).append(entry)
         self._stacks: dict[str, np.ndarray] = {}  # As this pass began.
         self._uncalled: dict[str, dict[str, None]] = {}
-        self._new: dict[str, tuple[Member, np.ndarray]] = {}
+        self._new: dict[str, tuple[StackMember, np.ndarray]] = {}
 
-    def write(self, member: Member, value: np.ndarray) -> None:
+    def write(self, member: StackMember, value: np.ndarray) -> None:
         self._new[member.name] = member, value
 
     def forget_writes(self) -> None:
@@ -70,7 +70,7 @@ class ScannedLayers:
         for member, tensor in zip(members, self._tensors_of_copy(layer, members)):
             self._contents.backend.write(tensor, self._new[member.name][1])
 
-    def _tensors_of_copy(self, layer: str, members: list[Member]) -> list[Tensor]:
+    def _tensors_of_copy(self, layer: str, members: list[StackMember]) -> list[Tensor]:
         if not members:
             return []
         models = self._contents.models

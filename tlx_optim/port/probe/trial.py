@@ -13,7 +13,7 @@ from tlx_optim.port.members import with_layers_unstacked
 from tlx_optim.port.pieces import layers_of, pieces_of
 from tlx_optim.port.probe import activations, causes
 from tlx_optim.port.probe.activations import DEFAULT_TOLERANCE, Gap, Tolerance
-from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Record
+from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Recording
 from tlx_optim.port.probe.causes import Pair
 from tlx_optim.port.probe.choosing import Chooser, Picks, in_the_models_order, input_of
 from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck, unexplained
@@ -41,7 +41,7 @@ class SearchSetup:
     def __init__(
         self,
         weights: TrialWeights,
-        record: Record,
+        record: Recording,
         names: Mapping[str, str],
         tolerance: float | None,
         cuts: Cuts,

@@ -12,7 +12,7 @@ from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.port.matches import GivenNames, Match
-from tlx_optim.port.members import Member, along_first_axis, copy_of, real_tensor
+from tlx_optim.port.members import StackMember, along_first_axis, copy_of, real_tensor
 from tlx_optim.port.names import stem
 from tlx_optim.port.pieces import Layer, Piece, layers_of, pieces_of, whole
 
@@ -66,13 +66,13 @@ class Unit:
     @property
     def is_member(self) -> bool:
         entry = self.layer.pieces[0].entry
-        return isinstance(entry, Member) and not entry.is_a_copy
+        return isinstance(entry, StackMember) and not entry.is_a_copy
 
     @property
     def called_with(self) -> str:
         """Its owner, or for the copy of a tied weight that of the original."""
         entry = self.layer.pieces[0].entry
-        is_copy = isinstance(entry, Member) and entry.is_a_copy
+        is_copy = isinstance(entry, StackMember) and entry.is_a_copy
         return (real_tensor(entry) if is_copy else self.layer.pieces[0]).owner_name
 
     @property
@@ -221,7 +221,7 @@ def _dense_shape(layer: Layer) -> Sizes:
 
 def _is_bare_member(layer: Layer) -> bool:
     entry = layer.pieces[0].entry
-    return isinstance(entry, Member) and not (entry.is_of_a_layer or entry.is_a_copy)
+    return isinstance(entry, StackMember) and not (entry.is_of_a_layer or entry.is_a_copy)
 
 
 def _is_splittable(layer: Layer) -> bool:

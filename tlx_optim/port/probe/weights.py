@@ -16,7 +16,7 @@ from tlx_optim.port import folds, steps
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, entries_of
 from tlx_optim.port.matches import Match, Sides
-from tlx_optim.port.members import Member, real_tensor, value_of
+from tlx_optim.port.members import StackMember, real_tensor, value_of
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.probe.recording import Probe
 
@@ -58,7 +58,7 @@ class TrialWeights:
                 x.wanted.entry.name in perturbed for x in entry.matches
             ):
                 value = 0.1 - 0.5 * value  # No norm hides a shift, a scale and a sign together.
-            if isinstance(entry.target, Member):
+            if isinstance(entry.target, StackMember):
                 self.probe.scanned.write(entry.target, value)
             else:
                 self.probe.contents.write(entry.target, value)
@@ -119,7 +119,7 @@ class TrialWeights:
         stacks = {
             real_tensor(x.saved.entry).name
             for x in entry.matches
-            if isinstance(x.saved.entry, Member)
+            if isinstance(x.saved.entry, StackMember)
         }
         if entry.target.dtype in HALF_DTYPES:
             entry = replace(entry, target=replace(entry.target, dtype="float32"))

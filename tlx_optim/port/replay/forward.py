@@ -22,7 +22,7 @@ from tlx_optim.port.replay.folding import source_step
 from tlx_optim.port.replay.moves import Source
 from tlx_optim.port.replay.resolving import Instance, Resolver, entry_naming, instances
 from tlx_optim.port.replay.templates import Tensors
-from tlx_optim.port.replay.weight_mapping import StoredEntry, WeightMapping
+from tlx_optim.port.replay.weight_mapping import WeightMapping
 from tlx_optim.port.steps import Step
 
 
@@ -111,11 +111,8 @@ class Replay:
             raise ValueError("no tensor is left for the mapping to fill")
         self.skipped[0] -= self._used
 
-    def check_used(self, may_keep_strangers: bool = False) -> dict[str, str]:
-        """Raises a ValueError if a tensor of the file has no place. Returns its `duplicates`.
-
-        With `may_keep_strangers`, a tensor that the mapping knows nothing of needs no place.
-        """
+    def check_used(self) -> dict[str, str]:
+        """Raises a ValueError if a tensor of the file has no place. Returns its `duplicates`."""
         settled = self._used | self.skipped[0] | self.left_out[0]
         unused = [
             x for x in self._saved.values() if x.name not in settled and 0 not in x.model_shape
@@ -128,16 +125,10 @@ class Replay:
             key: name for name in self._renamed.shapes for key in self._renamed.keys_of([name])
         }
         entries = (*self._mapping._entries, *self._mapping._hub)
-
-        def taker(key: str) -> StoredEntry | None:
-            return entry_naming([x for x in entries if x.model], names.get(key, key))
-
         found = duplicates(self._file, unused, [self._saved[key] for key in sorted(self._used)])
         left = [entry.name for entry in unused if entry.name not in found]
-        if may_keep_strangers:
-            left = list(filter(taker, left))
         if left:
-            entry = taker(left[0])
+            entry = entry_naming([x for x in entries if x.model], names.get(left[0], left[0]))
             cause = f", although the mapping has the entry {entry.title!r:.400}" if entry else ""
             remedy = f"To leave tensors out on purpose, pass skip={json.dumps(left[:8])}"
             if self._in_command:
@@ -162,6 +153,9 @@ class Replay:
                 target = self._wanted.get(name) or plain_entry(name, shape, dtype)
                 entries.append(MappingEntry(target, step, description=self._described(name)))
         notes = {
+            "no shape gives {}, so the proof's sizes were kept. If they differ, pass sizes=": [
+                f"{name} = {size}" for name, size in self._resolved.assumed.items()
+            ],
             "the mapping leaves out the file's {}": sorted(self.left_out[0]),
             "the mapping leaves alone the model's {}": sorted(self.left_out[1]),
             "these equal other tensors of the file, and were taken as tied to them: {}": list(tied),

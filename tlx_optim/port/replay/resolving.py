@@ -37,6 +37,8 @@ class Resolved:
     #: The entries that fill each tensor.
     entries: dict[str, list[StoredEntry]] = field(default_factory=dict)
     risks: list[Risk] = field(default_factory=list)
+    #: The named sizes that no shape gave, and which kept the values of the proof.
+    assumed: dict[str, int] = field(default_factory=dict)
 
 
 def instances(entries: Sequence[StoredEntry], side: Tensors, is_model: bool) -> Iterator[Instance]:
@@ -100,10 +102,10 @@ class Resolver:
 
         The model's tensors in `skipped` get no moves.
         """
-        sizes = self._all_sizes(found)
+        result, risks = Resolved(), dict[Risk, None]()
+        sizes = self._all_sizes(found, result.assumed)
         shapes = self._model if self._model is not None else self._model_shapes(found, sizes)
         _check_members(found, shapes, self._file)
-        result, risks = Resolved(), dict[Risk, None]()
         for instance, own in zip(found, sizes):
             for name in (x.name for x in instance.model if x.name not in skipped):
                 result.shapes[name] = shapes[name]
@@ -112,11 +114,13 @@ class Resolver:
             for name, move in self._moves(instance, own, shapes):
                 if name not in skipped:
                     result.moves[name].append(move)
-            risks |= dict.fromkeys(_of_cuts(instance, own))
+            risks |= dict.fromkeys([*_of_cuts(instance, own), *_of_small_rope(instance.entry, own)])
         result.risks = list(risks)
         return result
 
-    def _all_sizes(self, found: Sequence[Instance]) -> list[dict[str, int]]:
+    def _all_sizes(
+        self, found: Sequence[Instance], assumed: dict[str, int]
+    ) -> list[dict[str, int]]:
         """A named size that the shapes of some entries give also serves the other entries."""
         first = [self._sizes(instance, {}) for instance in found]
         seen = defaultdict(set)
@@ -128,8 +132,11 @@ class Resolver:
         for instance, sizes in zip(found, first):
             entry, more = instance.entry, shared
             if _unknown(entry.pattern, sizes):
-                if self._shapes(instance)[0] in entry.proven_shapes:
+                known = shared | sizes
+                is_as_proven = all(known.get(x, size) == size for x, size in entry.proven_sizes)
+                if is_as_proven and self._shapes(instance)[0] in entry.proven_shapes:
                     more = dict(entry.proven_sizes) | shared
+                    assumed |= {x: size for x, size in entry.proven_sizes if x not in known}
                 sizes = self._sizes(instance, {x: more[x] for x in more if x not in sizes})
             for name in _unknown(entry.pattern, sizes):
                 missing.setdefault(name, instance)
@@ -289,6 +296,17 @@ def _check_members(
                 fault = "nothing fills the model's" if is_model else "the model has no place for"
                 with failing_in(each[0][1]):
                     raise ValueError(f"{fault} {left!r:.200}")
+
+
+def _of_small_rope(entry: StoredEntry, sizes: Mapping[str, int]) -> Iterator[Risk]:
+    """For 4 values, halves to pairs is the same reordering as pairs to halves."""
+    proven = (size for name, size in entry.proven_sizes if name.startswith(("head", "rotary")))
+    if sizes.get("half", 2) != 2 and min(proven, default=0) == 4:
+        finding = (
+            "the mapping was proven with a RoPE that turns 4 values of each head, which does not "
+            "show which model has halves and which has pairs"
+        )
+        yield Risk("order", finding, "Prove it with larger heads, of which RoPE turns at least 8")
 
 
 def _of_cuts(instance: Instance, sizes: Mapping[str, int]) -> Iterator[Risk]:
