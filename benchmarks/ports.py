@@ -181,7 +181,10 @@ def main():
         titles = ["Architecture", "dtype", "Mistake", "Change of the output", "Refused"]
         titles += ["First to differ", "Right layer", "False cause"]
         cases = [
-            (name, x) for name in names for x in PAIRS[name].dtypes if options.dtype in (x, None)
+            (name, x)
+            for name in names
+            for x in PAIRS[name].dtypes
+            if options.dtype in (x, None) and not PAIRS[name].refused
         ]
         rows = (row for case in cases for row in measure_mistakes(*case, options.verbose))
         text = print_table(titles, rows, mistake_totals)

@@ -17,6 +17,7 @@ import tlx_optim
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 50}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+TINY |= {"initializer_range": 0.2}  # The usual 0.02 would hide mistakes at this width.
 
 
 def rope(x, base):

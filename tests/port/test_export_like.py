@@ -286,10 +286,8 @@ def test_the_command_goes_both_ways_with_no_framework(dtype, tmp_path, capsys, m
         command = [sys.executable, "-c", WITH_NO_FRAMEWORK, *words, "--size=head_size=12"]
         subprocess.run(command, check=True)
     assert files_of(tmp_path / "back") == files_of(tmp_path / "hub")
-    new, arrays = llama.FlaxLlama(old.config, **options), load_file("flax.safetensors")
-    for path, variable in nnx.to_flat_state(nnx.state(new, nnx.Param)):
-        variable[...] = arrays.pop(".".join(path)).astype("float32")
-    assert not arrays
+    new = llama.FlaxLlama(old.config, **options)
+    tlx_optim.load("flax.safetensors", None, new)
     assert_same_logits(new, from_pretrained("hub"))
     for words, message in [
         ([*there, "--size", "head_size"], "takes a name and a number"),

@@ -23,6 +23,7 @@ SAMPLE_MISTAKES = [
     ("mixtral", "float32", "experts"),
     ("mixtral", "float32", "mask"),
     ("bart", "float32", "activation"),
+    ("qwen3", "float32", "one_eps"),
 ]
 
 

@@ -620,6 +620,45 @@ def test_a_convolution_that_makes_patches_goes_into_a_dense_layer(path, is_chann
     torch.testing.assert_close(new(unseen), old(unseen))
 
 
+def test_a_dense_layer_goes_into_a_convolution_of_size_one(path):
+    old = Net(lambda m, x: m.dense(x.mT).mT, dense=nn.Linear(3, 5))
+    new = Net(lambda m, x: m.conv(x), conv=nn.Conv1d(3, 5, 1))
+    seen, unseen = torch.randn(2, 2, 3, 6)
+    tlx_optim.save(path, None, old, probe=lambda: old(seen))
+    tlx_optim.load(path, None, new, probe=lambda: new(seen))
+    torch.testing.assert_close(new(unseen), old(unseen))
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_two_interleaved_heads_with_a_quarter_turned_go_into_rope_in_pairs(path, is_fused):
+    def attend(m, parts, in_pairs):
+        def turned(x):
+            angles = torch.arange(7)[:, None] * 10.0 ** -torch.arange(4)
+            a, b = (x[..., 0:8:2], x[..., 1:8:2]) if in_pairs else (x[..., :4], x[..., 4:8])
+            z = torch.complex(a, b) * torch.exp(1j * angles)
+            return torch.cat([z.real, z.imag, x[..., 8:]], -1)
+
+        q, k, v = (x.reshape(2, 7, 2, 32).transpose(1, 2) for x in parts)
+        mixed = nn.functional.scaled_dot_product_attention(turned(q), turned(k), v)
+        return m.out(mixed.transpose(1, 2).flatten(2))
+
+    def by_head(m, x):
+        return attend(m, m.qkv(x).unflatten(-1, (2, 3, 32)).unbind(-2), in_pairs=False)
+
+    def end_to_end(m, x):
+        parts = m.abc(x).chunk(3, -1) if is_fused else (m.a(x), m.b(x), m.c(x))
+        return attend(m, parts, in_pairs=True)
+
+    old = Net(by_head, qkv=nn.Linear(48, 192), out=nn.Linear(64, 5))
+    old.num_heads, old.head_dim = 2, 32
+    layers = {"abc": nn.Linear(48, 192)} if is_fused else {x: nn.Linear(48, 64) for x in "abc"}
+    new = Net(end_to_end, **layers, out=nn.Linear(64, 5))
+    seen, unseen = torch.randn(2, 2, 7, 48)
+    tlx_optim.save(path, None, old, probe=lambda: old(seen))
+    tlx_optim.load(path, None, new, probe=lambda: new(seen))
+    torch.testing.assert_close(new(unseen), old(unseen))
+
+
 def language_model(function, **more):
     layers = {"words": nn.Embedding(11, 6), "mix": nn.Linear(6, 6), "head": nn.Linear(6, 11, False)}
     return Net(lambda m, ids: m.head(m.mix(m.words(ids) + function(m, ids))), **layers, **more)

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tlx_optim
@@ -98,3 +99,24 @@ def test_a_table_cut_to_a_quarter_is_no_padding(saved):
     ids = torch.arange(7)
     with pytest.raises(ValueError, match="8 rows on one side and 32 on the other"):
         tlx_optim.load(saved(old, lambda: old(ids)), None, new, probe=lambda: new(ids))
+
+
+def test_fresh_attention_may_ignore_its_key_bias(saved, keras):
+    old, x = nn.MultiheadAttention(8, 2, batch_first=True), X[None]
+    new = keras.layers.MultiHeadAttention(2, 4)
+    new(x.numpy(), x.numpy())
+    path = saved(old, lambda: old(x, x, x)[0])
+    report = tlx_optim.load(path, None, new, probe=lambda: new(x.numpy(), x.numpy()))
+    assert report.comparison.agrees
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_save_warns_of_weights_too_small_to_show_a_mistake(saved):
+    def save(spread):
+        config = llama.tiny(initializer_range=spread).config
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        saved(model, lambda: llama.logits(model, llama.tokens()))
+
+    with pytest.warns(UserWarning, match="initializer_range=0.2"):
+        save(0.02)
+    save(0.2)

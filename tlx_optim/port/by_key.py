@@ -71,7 +71,11 @@ def _lined_up(contents: Contents, source: str | None, stored: Stored) -> WeightF
 def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str:
     """Returns the framework whose layouts the file has. Only bare weights may do without one."""
     possible = origin.possible_frameworks(stored, source)
-    if contents.framework in possible and _can_only_be_its_own(stored.arrays, contents):
+    is_flax_to_flax = (
+        contents.framework == "jax" and not possible and origin.is_of_flax(stored.arrays)
+    )
+    may_be_its_own = contents.framework in possible or is_flax_to_flax
+    if may_be_its_own and _can_only_be_its_own(stored.arrays, contents):
         return contents.framework
     framework = origin.framework_among(possible)
     if framework != origin.UNKNOWN or contents.container != "model":
@@ -80,8 +84,8 @@ def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str
         return contents.framework
     if origin.is_of_flax(stored.arrays):
         raise ValueError(
-            "it has Flax's names, which do not tell its layouts. Load it into its Flax model, and "
-            "write that with tlx_optim.save"
+            "it has Flax's names, which do not tell its layouts. Load it into the Flax model with "
+            "the same names and shapes, and write that with tlx_optim.save"
         )
     raise ValueError(origin.NEEDS_SOURCE)
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tlx_optim.common.text import listed
-from tlx_optim.layers.roles import ELEMENTWISE, RECURRENT
+from tlx_optim.layers.roles import CONVOLUTIONS, ELEMENTWISE, RECURRENT
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.matches import Match
 from tlx_optim.port.pieces import Piece
 
-_CONVOLUTIONS = ("conv", "conv_transpose")
 _COLOURS, _SMALLEST_IMAGE = 3, 8
 #: Far more often the width of a transformer than a colour image of 16 x 16.
 _NO_IMAGE = 768
@@ -25,7 +24,7 @@ def with_norms_reordered(
     Returns the new matches, and a risk for each norm that may as well lie somewhere else.
     """
     result, risks = list(matches), []
-    kinds = ("dense", *_CONVOLUTIONS)
+    kinds = ("dense", *CONVOLUTIONS)
     widths = {x.wanted.shape[0] for x in matches if x.wanted.kind in kinds}
     for dense in matches:
         saved, wanted = dense.saved, dense.wanted
@@ -66,14 +65,14 @@ def risks(matches: Sequence[Match]) -> Iterator[Risk]:
         if differ and not is_settled:
             yield _flatten(piece, channels, evidence)
     for first, second in zip(weights, weights[1:]):
-        if first.is_dense_weight and second.kind in _CONVOLUTIONS:
+        if first.is_dense_weight and second.kind in CONVOLUTIONS:
             yield from _unflatten(first, by_name[second.name])
 
 
 def readers(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, int, str]]:
     """Yields each weight that may read flattened maps, with their channels and the evidence."""
     weights = _weights(pieces)
-    convolutions = [x for x in weights if x.kind in _CONVOLUTIONS]
+    convolutions = [x for x in weights if x.kind in CONVOLUTIONS]
     if weights and weights[0].is_dense_weight:
         size = weights[0].shape[1]
         pixels, rest = divmod(size, _COLOURS)
@@ -87,7 +86,7 @@ def readers(pieces: Sequence[Piece]) -> Iterator[tuple[Piece, int, str]]:
     # Outside a chain, a layer may be listed before the convolution that it follows.
     last = convolutions[-1] if convolutions and not weights[0].chained else None
     for before, piece in zip([None, *weights], weights):
-        if piece.kind in _CONVOLUTIONS:
+        if piece.kind in CONVOLUTIONS:
             last = piece
         elif last and piece.kind in ("dense", *RECURRENT):
             channels, size = _channels(last), piece.shape[1]

@@ -46,7 +46,7 @@ class Architecture:
     #: Patterns for `skip=`, each a part that one side lacks.
     skip: tuple = ()
     allow: tuple = ()
-    #: Those in which both models run on a CPU.
+    #: Those in which both models run on a CPU, and are the same model.
     dtypes: tuple = ("float32", "bfloat16")
     #: Whether a weight of the backbone is a sum, which bfloat16 cannot hold exactly.
     has_sums: bool = False

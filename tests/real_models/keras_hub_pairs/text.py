@@ -182,6 +182,7 @@ DECODERS = {
             final_logit_soft_cap=30.0,
         ),
         remark=TEXT_ONLY + " The converter needs the full-size vision tower.",
+        dtypes=("float32",),  # In bfloat16, transformers rounds the embeddings' scales.
     ),
     "gemma4": Architecture(
         "gemma4",
@@ -190,6 +191,7 @@ DECODERS = {
         LOGITS,
         preset={"global_head_dim": 24},
         remark=TEXT_ONLY,
+        dtypes=("float32",),  # In bfloat16, transformers rounds the embeddings' scales.
     ),
     "gpt2": Architecture(
         "gpt2",

@@ -238,6 +238,7 @@ PAIRS = {
             ),
         ),
         _d_fine,
+        dtypes=("float32",),  # In bfloat16, transformers rounds the anchors.
     ),
     "deit": Architecture(
         "deit", "DeiTModel", VIT, TOKENS, hub_key="deit.{}".format, skip=("pooler*",)

@@ -287,6 +287,9 @@ class Candidates:
         if ours.kind in CONVOLUTIONS and theirs.kind == "dense" and saved.is_surplus:
             ways_of_patches = _ways_of_patches(ours, theirs) if unit.is_surplus else []
             return [way for way in ways_of_patches if self._pins.allow(ours, theirs, way)]
+        if ours.kind == "dense" and theirs.kind == "conv" and saved.is_surplus:
+            way = _way_to_pointwise(ours, theirs) if unit.is_surplus and saved.share is None else []
+            return [way] if way and self._pins.allow(ours, theirs, way) else []
         if ours.kind and theirs.kind:
             is_alike = (ours.kind, ours.sizes) == (theirs.kind, theirs.sizes)
             matches = match_roles(ours, theirs, "probe") if is_alike else []
@@ -395,6 +398,16 @@ def _ways_of_patches(convolution: Layer, dense: Layer) -> list[list[Match]]:
     channels_last = (0, *as_held[2:], 1) if min(weight.shape[:2]) > 1 else as_held
     orders = dict.fromkeys([channels_last, as_held])
     return [[replace(x, axes=y) if x.saved is weight else x for x in matches] for y in orders]
+
+
+def _way_to_pointwise(dense: Layer, convolution: Layer) -> list[Match]:
+    """A convolution of size 1 is a dense layer on the channels."""
+    weight, shape = _weight(dense), _weight(convolution).shape
+    if shape[:2] != weight.shape or math.prod(shape[2:]) > 1:
+        return []
+    as_held = tuple(range(len(squeezed(shape))))
+    matches = match_roles(dense, convolution, "probe")
+    return [replace(x, axes=as_held) if x.saved is weight else x for x in matches]
 
 
 def _rows_to_add(in_file: Sequence[Unit], in_model: Sequence[Unit]) -> Iterator[tuple[Unit, Piece]]:

@@ -145,6 +145,10 @@ class Chooser:
             else:
                 shift = self._shifts.get(_classes(options[0].saved, unit), 0)
                 option = options[0]._replace(repair=Repair(shift=shift))
+        # A repair that came with a swap may not suit this pair: only shares lie head by head.
+        sides = zip((option.saved, unit), option.repair.heads)
+        in_file, in_model = (n if x.share is not None and not x.rows % n else 1 for x, n in sides)
+        option = option._replace(repair=option.repair._replace(heads=(in_file, in_model)))
         alike = [x[:2] for x in options if x.saved.family == option.saved.family]  # type: ignore[misc]
         lesson = _Lesson(option.saved.family, alike.index(option[:2]), option.repair)  # type: ignore[arg-type]
         self._lessons.update(dict.fromkeys(keys, lesson))

@@ -15,6 +15,8 @@ _LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 _AMPLIFICATION = 10
 #: After so many wrong layers, one that agrees is on another branch, as a decoder's first layer is.
 _MOST_ASTRAY = 8
+#: Two layers that end at different steps differ by more than this. Less is a mistake.
+LEAST_OF_A_BOUNDARY = 1e-2
 
 
 class LayerCheck(NamedTuple):
@@ -69,6 +71,12 @@ class LayerCheck(NamedTuple):
     def is_astray(self) -> bool:
         """Whether its input differs, and its output too, although that has the right size."""
         return self.differs and not self.has_same_input and self.error != math.inf
+
+    @property
+    def looks_wrong(self) -> bool:
+        """Whether it differs in a way that two layers which end at different steps do not."""
+        is_slight = self.differs and (self.error or 0) < LEAST_OF_A_BOUNDARY
+        return self.is_new and (self.is_astray or is_slight)
 
     @property
     def remarks(self) -> list[str]:
@@ -126,7 +134,11 @@ class Comparison:
         self._rows, self._gradients, self._notes = rows, gradients, notes
         self._causes, self.unproven = causes, tuple(unproven)
         self._unexplained = unexplained(rows)
-        self._place = self._unexplained[0] if self._unexplained else None
+        self._place: int | None = None
+        if self._unexplained:
+            # What seemed to clear such a layer may lie beside it, as a key does beside a query.
+            wrong = (place for place, row in enumerate(rows) if row.looks_wrong)
+            self._place = min(self._unexplained[0], next(wrong, len(rows)))
         # Rounding moves a few values across the kink of a ReLU, which a gradient feels far more.
         self._wrong_gradients = [x for x in gradients if not x[1] <= math.sqrt(rows[-1].limit)]
         self.first: str | None = None

@@ -72,7 +72,8 @@ class Confirmation:
         """
         search, trial = self._search, self._trial
         errors = [(row.input_error, row.error) for row in trial.rows]
-        for units in (x for x in self._groups() if x[0] in self._seen):
+        # Inside attention a tensor may rightly change nothing, as a key's bias does.
+        for units in (x for x in self._groups() if x[0] in self._seen and x[0].has_output):
             choice = trial.choices[units[0]]
             is_own = self._candidates.is_its_own(choice.option, units[0])
             for match in (x for x in choice.matches if not x.wanted.buffer and len(x.terms) < 2):

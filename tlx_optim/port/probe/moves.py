@@ -122,12 +122,15 @@ def _last_projections(trial: Trial) -> tuple[list[Unit], list[Unit]]:
 
 
 def _by_likelihood(
-    numbers: Mapping[int, Sequence[int]], hints: Collection[int]
+    numbers: Mapping[int, Sequence[int]], hints: Collection[int], most: int
 ) -> list[tuple[int, bool]]:
-    """Sorts numbers by how many of the sizes that each implies are hints, and marks the rest."""
+    """Sorts numbers by how many of the sizes that each implies are hints.
+
+    Each comes with whether it is unlikely, as all but `most` of the best are.
+    """
     scores = {number: sum(x in hints for x in implied) for number, implied in numbers.items()}
     ranked = sorted(scores, key=lambda number: (-scores[number], -number))
-    return [(x, place > 1 or scores[x] < scores[ranked[0]]) for place, x in enumerate(ranked)]
+    return [(x, place >= most or scores[x] < scores[ranked[0]]) for place, x in enumerate(ranked)]
 
 
 def _divisors(number: int) -> list[int]:
@@ -143,7 +146,7 @@ def _interleavings(
     in_model = [x for x in dense if x.share is not None]
     rows = math.gcd(*(unit.rows for unit in {*in_file, *in_model}))
     implied = {heads: (heads, rows // heads) for heads in _divisors(rows)}
-    ranked = _by_likelihood(implied, hints)
+    ranked = _by_likelihood(implied, hints, most=4)
     if len({*in_file, *in_model}) == 2 and rows > 1:  # A gate and its values may alternate.
         ranked.insert(0, (rows, False))
     for heads, is_unlikely in ranked:
@@ -168,7 +171,8 @@ def _ropes(
     for place, (query, key) in enumerate(combinations(in_file, 2)):
         sizes = (x for x in _divisors(math.gcd(query.rows, key.rows)) if x % 2 == 0 and x > 2)
         implied = {size: (size, query.rows // size, key.rows // size) for size in sizes}
-        for size, is_unlikely in _by_likelihood(implied, hints):
+        ranked = _by_likelihood(implied, hints, most=2)
+        for size, is_unlikely in ranked:
             widths = {size, query.rows, key.rows}
             turned = [query, key]
             turned += [x for x in norms if math.prod(x.layer.pieces[0].shape) in widths]
@@ -181,7 +185,8 @@ def _ropes(
                         )
                         for unit, x in options.items()
                     }
-                    is_likely = not (place or is_unlikely) and 2 * part >= size
+                    is_usual = size == ranked[0][0] or 2 * part >= size
+                    is_likely = is_usual and not (place or is_unlikely)
                     yield SearchMove(not is_likely, trial.choices[dense[0]].since, picks, True)
 
 

@@ -227,7 +227,7 @@ def _notes(search: Search, proof: _Proof, as_stored: Probe) -> Iterator[str]:
     if (
         constants
         and trial.suspects
-        and (trial.rows[trial.suspects[0]].error or 0) < _OF_HALF_CONSTANTS
+        and (trial.rows[trial.suspects[-1]].error or 0) < _OF_HALF_CONSTANTS
     ):
         yield (
             f"the buffers {listed(constants, 3)} are in half precision, which may be enough for an "
@@ -253,8 +253,8 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
             "layers, or is the same with them swapped or transposed"
         )
         remedy = (
-            "Give it a batch and a result that tell them apart, or confirm the pairs with names= "
-            "and layouts="
+            "If the saved model is fresh, give it random weights. Or use a batch and a result that "
+            "tell them apart, or confirm the pairs with names= and layouts="
         )
         matching.risks.append(Risk("order", finding, remedy))
     matching.risks += _risks_of_the_pass(proof, matches)

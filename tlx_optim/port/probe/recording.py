@@ -22,6 +22,8 @@ from tlx_optim.weights import is_trainable
 
 #: Later calls of a layer, such as those of a cell along a long sequence, are not watched.
 _MOST_CALLS = 64
+#: Weights of 0.02, which transformers starts with, give this gain at a width of 150.
+_SMALL_GAIN, _FEW_LAYERS = 0.25, 8
 _ABOUT_HEADS = re.compile("head|rot|rope|key_dim|d_kv")
 
 
@@ -202,6 +204,12 @@ def record(probe: Probe) -> tuple[ProbeRecord, dict[str, np.ndarray]]:
             "the probe's batch has the same value everywhere, which hides mistakes such as the "
             "order of a flatten. Give it real or random data"
         )
+    if _has_small_weights(calls, probe.contents.entries, activations):
+        warn(
+            "the model's weights are so small, as a fresh tiny model's often are, that a wrong "
+            "activation or RoPE base would hardly show. Give it larger random ones, in "
+            "transformers with initializer_range=0.2"
+        )
     returned = tuple(map(place, result))
     arrays = {activation_key(index): array for index, array in enumerate(activations)}
     arrays |= {gradient_key(name): gradient for name, gradient in gradients.items()}
@@ -217,6 +225,17 @@ def has_constant_batch(
     if not calls or any(x.kind == "embedding" and x.owner_name == calls[0].layer for x in entries):
         return False
     return any(x.size > 1 and x.min() == x.max() for x in map(activation, calls[0].inputs))
+
+
+def _has_small_weights(
+    calls: Sequence[LayerCall], entries: Sequence[Entry], activations: Arrays
+) -> bool:
+    """Returns whether most of a deep model's dense layers shrink their input to a small share."""
+    dense = {entry.owner_name for entry in entries if entry.kind == "dense"}
+    seen = (x for x in calls if x.layer in dense and x.inputs and x.outputs)
+    pairs = [(activations[x.inputs[0]], activations[x.outputs[0]]) for x in seen]
+    shrinks = [y.std() < _SMALL_GAIN * x.std() for x, y in pairs if x.size and y.size]
+    return len(shrinks) >= _FEW_LAYERS and 2 * sum(shrinks) > len(shrinks)
 
 
 def _floats(array: np.ndarray) -> np.ndarray:

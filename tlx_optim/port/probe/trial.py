@@ -16,7 +16,7 @@ from tlx_optim.port.probe.activations import DEFAULT_TOLERANCE, Gap, Tolerance
 from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Recording
 from tlx_optim.port.probe.causes import Pair
 from tlx_optim.port.probe.choosing import Chooser, Picks, in_the_models_order, input_of
-from tlx_optim.port.probe.comparison import OUTPUT, LayerCheck, unexplained
+from tlx_optim.port.probe.comparison import LEAST_OF_A_BOUNDARY, OUTPUT, LayerCheck, unexplained
 from tlx_optim.port.probe.recording import Arrays, Call
 from tlx_optim.port.probe.units import (
     Cuts,
@@ -31,8 +31,6 @@ from tlx_optim.port.probe.weights import TrialWeights
 #: Inputs count as the same up to so many times the tolerance. After a mistake they differ by more,
 #: but past _MOST_DRIFT those of different layers could no longer be told apart.
 _SLACK, _MOST_DRIFT = 10, 0.05
-#: Two layers that end at different steps differ by more than this. Less is a mistake.
-_LEAST_OF_A_BOUNDARY = 1e-2
 
 
 class SearchSetup:
@@ -214,7 +212,7 @@ class Trial:
             fault=fault,
         )
         if row.differs and worst and not fault:
-            is_large = _LEAST_OF_A_BOUNDARY <= worst.gap.largest < math.inf
+            is_large = LEAST_OF_A_BOUNDARY <= worst.gap.largest < math.inf
             if row.has_same_input and is_large and call.owner not in setup.strict:
                 row = row._replace(is_conclusive=False, is_boundary=row.is_conclusive)
             if self.agrees and self._to_the_end:

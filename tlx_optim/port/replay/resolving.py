@@ -251,12 +251,12 @@ class Resolver:
 
 
 def _unknown(pattern: Pattern | None, sizes: Mapping[str, int]) -> list[str]:
-    """Returns the sizes to ask for: the named ones if there are any, or else an inner axis."""
+    """Returns the sizes to ask for: the named ones if there are any, or else the axes."""
     axes = [name for name in pattern.axes if name not in sizes] if pattern else []
     if not (pattern and axes):
         return []
     named = [name for name in pattern.named_sizes if name not in sizes]
-    return named or [name for name in axes if name.endswith("size")] or axes[:1]
+    return named or [name for name in axes if name.endswith("size")] or axes
 
 
 def _shape(member: Indexed, shapes: Mapping[str, Sizes], side: str) -> Sizes:
