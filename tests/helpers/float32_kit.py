@@ -45,6 +45,8 @@ def check_keras(policy):
     x = keras.Input([4], dtype=dense[0].compute_dtype)
     model = keras.Model(x, dense[1](keras.ops.cast(dense[0](x), dense[0].compute_dtype)))
     check_two_dense_layers(model, model)
+    nested = keras.Model(x, keras.Sequential([dense[1]])(dense[0](x)))
+    check_two_dense_layers(nested, nested)
     assert [layer.dtype_policy.name for layer in dense] == [policy, policy]
     assert keras.backend.standardize_dtype(model(BATCH).dtype) == dense[0].compute_dtype
 

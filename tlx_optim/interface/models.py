@@ -192,6 +192,10 @@ class Models(Walker):
         tensor = self.backend.unwrap(value)
         return self.backend.dtype(tensor) if self.backend.is_tensor(tensor) else None
 
+    def layers_to_widen(self, model: Layer) -> Iterable[Layer]:
+        """Returns the model's layers, and any hidden ones that have a dtype of their own."""
+        return self.layers(model).values()
+
     def widened(self, attribute: str, value: Any) -> object:
         """Returns float32 if a layer's attribute asks for half precision, and else `value`."""
         if isinstance(value, str):

@@ -28,7 +28,7 @@ def widen(models: Models, model: Layer, undo: ExitStack) -> dict[int, Param]:
     Returns:
         The stand-in of each tensor by the tensor's id, or nothing if the model keeps its tensors.
     """
-    layers = list({id(x): x for x in models.layers(model).values()}.values())
+    layers = list({id(x): x for x in models.layers_to_widen(model)}.values())
     if not all(map(models.can_widen, layers)):
         return {}
     is_half, stand_ins = _has_half(models, layers), {}

@@ -455,6 +455,7 @@ ENCODER_DECODERS = {
         },
         TWO_SEQUENCES,
         remark=INSIDE_THE_WINDOW,
+        dtypes=("float32",),  # In bfloat16, keras-hub rounds the embeddings' scale.
     ),
 }
 

@@ -122,6 +122,12 @@ class KerasModels(Models):
         if isinstance(layer, layers.Normalization) and layer.built:
             layer.finalize_state()
 
+    def layers_to_widen(self, model: Layer) -> list[Layer]:
+        shown = list(super().layers_to_widen(model))
+        # A `Sequential` casts its input to the dtype of its `InputLayer`.
+        chains = (x for x in shown if isinstance(x, keras.Sequential))
+        return shown + [x for chain in chains for x in private.sublayers(chain)]
+
     def can_widen(self, layer: Layer) -> bool:
         return not isinstance(layer, layers.TorchModuleWrapper)
 

@@ -137,9 +137,10 @@ class Trial:
         return {unit: choice.option for unit, choice in self.choices.items()}
 
     @property
-    def progress(self) -> int:
-        """How many checks came before the first difference that led to its failure."""
-        return self.suspects[0] if self.suspects else self.passed
+    def progress(self) -> tuple[int, int]:
+        """How many checks came before the first that looks wrong, and before its failure began."""
+        count = self.suspects[0] if self.suspects else self.passed
+        return next((x for x in range(count) if self.rows[x].looks_wrong), count), count
 
     def units_at(self, row: int) -> list[Unit]:
         """Returns the units with a choice that a row is about."""
