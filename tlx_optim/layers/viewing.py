@@ -30,6 +30,8 @@ def _any_of(words: str) -> re.Pattern[str]:
 
 
 _EMBEDDING = _any_of(r"emb \w*embed\w* wte")
+#: An output layer that is named like a table. Its rows may be the model's width.
+_BACK_TO_WORDS = _any_of(r"reversed? unembed\w*")
 _POSITIONS = _any_of(r"pos posi\w+ posemb pe wpe ape rel relative rpb type segment")
 #: Learned vectors and tables of them, and what scales or shifts element by element.
 _NO_MATRIX = _any_of(
@@ -257,4 +259,5 @@ def _in_output_layers(
 def _is_vocabulary(item: ModelTensor, view: View) -> bool:
     own = _words(" ".join(item.name.split(".")[-2:]))
     is_table = _kind(item) == "embedding" or (_kind(item) is None and _EMBEDDING.search(own))
-    return bool(is_table) and len(view.shape) == 2 and not _POSITIONS.search(own)
+    is_other = _POSITIONS.search(own) or (_kind(item) is None and _BACK_TO_WORDS.search(own))
+    return bool(is_table) and len(view.shape) == 2 and not is_other

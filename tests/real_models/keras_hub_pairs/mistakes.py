@@ -157,6 +157,7 @@ MISTAKES = {
 }
 #: keras-hub does these between layers, and transformers in the first layer of this name.
 _INSIDE_THE_SOURCE = {embedding_scale: r"token_embedding$", experts: r"experts?(_bank)?$"}
+_INSIDE_THE_SOURCE[activation] = r"linear_attn\.norm$"  # A gated norm.
 _NEVER_PLANTED = r"padding|pooling|residual|training mode|stride|dilation|interleav|1 \+ w"
 
 

@@ -35,7 +35,8 @@ class JittorModels(Models):
 
     def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
         value = self.backend.new_weight(self.backend.to_numpy(tensor), dtype)
-        value.__dict__.update(vars(tensor))
+        if hasattr(tensor, "persistent"):  # That marks a buffer.
+            value.persistent = tensor.persistent
         return value.stop_grad() if tensor.is_stop_grad() else value
 
     def without_autocast(self) -> AbstractContextManager[object]:
