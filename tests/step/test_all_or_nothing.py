@@ -1,5 +1,6 @@
 """After any exception or signal, every weight, slot and count has had the step, or none has."""
 
+import gc
 import itertools
 import os
 import signal
@@ -302,7 +303,8 @@ def test_signals_at_random_times(backend, number):
     for _ in range(2):
         optimizer.apply_gradients(zip(grads, weights))
     before = signal.signal(number, signal.default_int_handler)
-    # Python drops an interrupt that arrives in a finalizer, so no timer may be freed meanwhile.
+    # Python drops an interrupt that arrives in a finalizer, so nothing may be freed meanwhile.
+    gc.disable()
     delays = np.random.default_rng(0).uniform(0, 0.01, 10)
     timers = [threading.Timer(delay, os.kill, (os.getpid(), number)) for delay in delays]
     try:
@@ -316,6 +318,7 @@ def test_signals_at_random_times(backend, number):
             moved = -np.unique(values(backend, weights))
             assert {*counts, *moved} == {optimizer.iterations}
     finally:
+        gc.enable()
         signal.signal(number, before)
 
 
