@@ -110,13 +110,17 @@ def test_fresh_attention_may_ignore_its_key_bias(saved, keras):
     assert report.comparison.agrees
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_save_warns_of_weights_too_small_to_show_a_mistake(saved):
-    def save(spread):
+def test_weights_too_small_to_show_a_mistake_prove_nothing(saved):
+    def load(spread, **options):
         config = llama.tiny(initializer_range=spread).config
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
-        saved(model, lambda: llama.logits(model, llama.tokens()))
 
-    with pytest.warns(UserWarning, match="initializer_range=0.2"):
-        save(0.02)
-    save(0.2)
+        def probe():
+            return llama.logits(model, llama.tokens())
+
+        return tlx_optim.load(saved(model, probe), None, model, probe=probe, **options)
+
+    with pytest.raises(ValueError, match="initializer_range=0.2"):
+        load(0.02)
+    assert "so small" in str(load(0.02, allow=["small_weights"]))
+    assert "so small" not in str(load(0.2))

@@ -9,7 +9,7 @@ from tlx_optim.common.text import listed
 
 #: The words that `allow=` takes. docs/porting.md explains each.
 WORDS = (
-    *("order", "layout", "flatten", "layer_type", "rows", "unused"),
+    *("order", "layout", "flatten", "layer_type", "rows", "unused", "small_weights"),
     *("base", "tied", "matrices", "average"),
 )
 #: The layer settings that `allow=` takes too. docs/layers.md explains each.

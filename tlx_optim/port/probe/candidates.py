@@ -21,7 +21,7 @@ from tlx_optim.port.matches import Match, Sides, match_roles
 from tlx_optim.port.names import spelling, words
 from tlx_optim.port.pieces import Layer, Piece
 from tlx_optim.port.probe import activations
-from tlx_optim.port.probe.recording import has_constant_batch
+from tlx_optim.port.probe.recording import has_constant_batch, has_small_weights
 from tlx_optim.port.probe.units import Family, PinnedLayers, Unit, all_sizes, last_word
 from tlx_optim.port.repairs import NO_REPAIR, Repair
 
@@ -79,6 +79,7 @@ class Recording:
         self.result = list(map(self.activation, record.result))
         entries = file.metadata.entries
         self.is_batch_constant = has_constant_batch(record.calls, entries, self.activation)
+        self.has_small_weights = has_small_weights(record.calls, entries, self.activation)
         inputs = {index for call in record.calls for index in call.inputs}
         profiles = {index: activations.profile(self.activation(index)) for index in inputs}
         self._inputs = sorted(inputs, key=lambda index: profiles[index][0])

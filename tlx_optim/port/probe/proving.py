@@ -132,7 +132,7 @@ def _with_own_weights(search: Search, proof: _Proof, as_stored: Probe) -> Compar
     matching = _matching_of(setup, own)
     found = [x for x in settings.differences(matching.matches) if x.is_beyond_a_probe]
     of_settings, notes = settings.judge(found, setup.sides.saved)
-    of_the_pass = _risks_of_the_pass(own, matching.matches)
+    of_the_pass = _risks_of_the_pass(setup, own, matching.matches)
     others = [*of_settings, *of_the_pass, *notes, matching.leftovers(is_probed=True)]
     notes = [*_notes(search, own, as_stored), *map(str, filter(None, others))]
     unfilled = (x for x in setup.in_model if x not in trial.choices)
@@ -257,7 +257,7 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
             "tell them apart, or confirm the pairs with names= and layouts="
         )
         matching.risks.append(Risk("order", finding, remedy))
-    matching.risks += _risks_of_the_pass(proof, matches)
+    matching.risks += _risks_of_the_pass(setup, proof, matches)
     if unproven:
         matching.risks += [*risks.unknown_layers(unproven, sides), *feature_maps.risks(matches)]
     if _copied(matching):
@@ -273,7 +273,16 @@ def _add_risks(matching: Matching, setup: SearchSetup, proof: _Proof) -> None:
         )
 
 
-def _risks_of_the_pass(proof: _Proof, matches: Sequence[Match]) -> Iterator[Risk]:
+def _risks_of_the_pass(
+    setup: SearchSetup, proof: _Proof, matches: Sequence[Match]
+) -> Iterator[Risk]:
+    if setup.record.has_small_weights:
+        finding = (
+            "the file's weights are so small, as a fresh tiny model's often are, that a wrong "
+            "activation or RoPE base would hardly show"
+        )
+        remedy = "Save it with larger random ones, in transformers with initializer_range=0.2"
+        yield Risk("small_weights", finding, remedy)
     for match in matches:
         if match.first_row == 0 and len(match.saved.shape) == 2:
             lengths = sorted(piece.shape[0] for piece in (match.saved, match.wanted))

@@ -204,12 +204,6 @@ def record(probe: Probe) -> tuple[ProbeRecord, dict[str, np.ndarray]]:
             "the probe's batch has the same value everywhere, which hides mistakes such as the "
             "order of a flatten. Give it real or random data"
         )
-    if _has_small_weights(calls, probe.contents.entries, activations):
-        warn(
-            "the model's weights are so small, as a fresh tiny model's often are, that a wrong "
-            "activation or RoPE base would hardly show. Give it larger random ones, in "
-            "transformers with initializer_range=0.2"
-        )
     returned = tuple(map(place, result))
     arrays = {activation_key(index): array for index, array in enumerate(activations)}
     arrays |= {gradient_key(name): gradient for name, gradient in gradients.items()}
@@ -227,13 +221,13 @@ def has_constant_batch(
     return any(x.size > 1 and x.min() == x.max() for x in map(activation, calls[0].inputs))
 
 
-def _has_small_weights(
-    calls: Sequence[LayerCall], entries: Sequence[Entry], activations: Arrays
+def has_small_weights(
+    calls: Sequence[LayerCall], entries: Sequence[Entry], activation: Callable[[int], np.ndarray]
 ) -> bool:
     """Returns whether most of a deep model's dense layers shrink their input to a small share."""
     dense = {entry.owner_name for entry in entries if entry.kind == "dense"}
     seen = (x for x in calls if x.layer in dense and x.inputs and x.outputs)
-    pairs = [(activations[x.inputs[0]], activations[x.outputs[0]]) for x in seen]
+    pairs = [(activation(x.inputs[0]), activation(x.outputs[0])) for x in seen]
     shrinks = [y.std() < _SMALL_GAIN * x.std() for x, y in pairs if x.size and y.size]
     return len(shrinks) >= _FEW_LAYERS and 2 * sum(shrinks) > len(shrinks)
 
