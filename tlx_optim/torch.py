@@ -5,6 +5,7 @@ Each class only spells out its arguments, for editors and type checkers. `DropIn
 
 import math
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ import tlx_optim
 from tlx_optim.adapters.torch.drop_in import CommonArguments, DropIn, DropInOptions, Params, Rate
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Unpack
+from tlx_optim.rules.muon import Triple
 
 __all__ = [
     "LARS",
@@ -367,7 +369,10 @@ class Adafactor(DropIn, torch.optim.Adafactor):
 
 
 class Muon(DropIn, getattr(torch.optim, "Muon", Optimizer)):  # type: ignore[misc]
-    """`torch.optim.Muon` in float32, which also takes weights that have other than two axes.
+    """`torch.optim.Muon`, which also takes weights that have other than two axes.
+
+    It iterates in bfloat16, as torch does, on a device that has instructions for it. Elsewhere it
+    iterates in float32, and for float64 weights in float64. `ns_dtype` overrides that.
 
     Pass the model as `params`, or groups with `use_muon`. All that is no hidden matrix then gets
     AdamW, with `betas` and `adamw_eps`.
@@ -391,7 +396,7 @@ class Muon(DropIn, getattr(torch.optim, "Muon", Optimizer)):  # type: ignore[mis
         weight_decay: float = 0.1,
         momentum: float = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Triple | Sequence[Triple] = (3.4445, -4.775, 2.0315),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -400,6 +405,7 @@ class Muon(DropIn, getattr(torch.optim, "Muon", Optimizer)):  # type: ignore[mis
         maximize: bool = False,
         adamw_eps: float = 1e-8,
         use_muon: bool | None = None,
+        ns_dtype: str | None = "auto",
         betas: tuple[float, float] = (0.9, 0.999),
         **options: Unpack[DropInOptions],
     ) -> None:

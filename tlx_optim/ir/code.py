@@ -25,6 +25,19 @@ def item_size(dtype: str) -> int:
     return int(dtype.lstrip(string.ascii_lowercase)) // 8
 
 
+class AxesOptions(NamedTuple):
+    """What an operation on axes needs besides its operands and its axes."""
+
+    #: Whether the result has the shape of the weight.
+    is_like_weight: bool = False
+    #: What the result is rounded to, if that is not the compute dtype. See `Ops.cast`.
+    dtype: str | None = None
+    #: "matmul" gives alpha·(a @ b) + beta·c, and "add_identity" gives x + beta·I.
+    alpha: float = 1.0
+    beta: float = 1.0
+    is_symmetric: bool = False
+
+
 class Node(NamedTuple):
     """One operation on earlier nodes.
 
@@ -47,6 +60,7 @@ class Node(NamedTuple):
     axes: tuple[int, ...] = ()
     #: The source of a scalar's value, if that is always the same.
     literal: str | None = None
+    options: AxesOptions = AxesOptions()
 
 
 @dataclass(frozen=True)
@@ -83,6 +97,10 @@ class Code:
     @cached_property
     def norms(self) -> list[int]:
         return [index for index, node in enumerate(self.nodes) if node.op == "norm"]
+
+    @cached_property
+    def has_products(self) -> bool:
+        return any(node.op == "matmul" for node in self.nodes)
 
     @cached_property
     def scalar_count(self) -> int:

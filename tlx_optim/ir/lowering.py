@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Number, Numbers
-from tlx_optim.ir.code import GRADIENT, SCALARS, Code, Node, pruned
+from tlx_optim.ir.code import GRADIENT, SCALARS, AxesOptions, Code, Node, pruned
 from tlx_optim.ir.operations import ARITHMETIC, COMPARISONS, ON_AXES, expressions
 from tlx_optim.ir.trace import FIXED, NOT_A_TENSOR, ONE, ZERO, Form, Trace
 
@@ -66,7 +66,7 @@ def _lowered(form: Form, simplify: bool) -> tuple[Code, ScalarFormula]:
         elif op == "input":
             terms.append(builder.add(Node(op, (), True, *args)))
         elif op in ON_AXES:
-            terms.append(builder.on_axes(op, args[0], [terms[entry] for entry in args[1:]]))
+            terms.append(builder.on_axes(op, args[0], args[1], [terms[x] for x in args[2:]]))
         else:
             operands = [terms[a] if type(a) is int else _Term(-1, next(constants), a) for a in args]
             terms.append(builder.apply(op, *operands))
@@ -89,8 +89,11 @@ class _Builder:
         self._formulas.append(formula)
         return self.add(Node(op, position=len(self._formulas) - 1, literal=literal))
 
-    def on_axes(self, op: str, axes: tuple[int, ...], terms: Sequence[_Term]) -> _Term:
-        return self.add(Node(op, tuple(self._operand(x, True) for x in terms), True, axes=axes))
+    def on_axes(
+        self, op: str, axes: tuple[int, ...], options: AxesOptions, terms: Sequence[_Term]
+    ) -> _Term:
+        args = tuple(self._operand(x, True) for x in terms)
+        return self.add(Node(op, args, True, axes=axes, options=options))
 
     def apply(self, op: str, *terms: _Term) -> _Term:
         simpler = _simplified(op, terms) if self._simplify else None
@@ -122,7 +125,7 @@ class _Builder:
             node = self._nodes[index]
             if node.op == "input" and node.position == position:
                 continue
-            while node.op in ("reshape", "transpose", "rows"):  # They may give a view.
+            while node.op in ("reshape", "transpose", "rows", "cast"):  # They may give a view.
                 node = self._nodes[node.args[0]]
             if node.op == "input" and node.position != GRADIENT:
                 index = self.add(Node("copy", (index,), True)).node

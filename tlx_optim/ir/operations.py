@@ -13,7 +13,7 @@ ARITHMETIC = (*_ARITHMETIC, "neg")
 COMPARISONS = tuple(_COMPARISONS)
 #: The operations that only matrix rules have. A reduction keeps its axes, with the length 1.
 REDUCTIONS = ("mean", "norm_over")
-ON_AXES = (*REDUCTIONS, "matmul", "product_sum", "transpose", "reshape", "rows", "join")
+ON_AXES = (*REDUCTIONS, "matmul", "add_identity", "cast", "transpose", "reshape", "rows", "join")
 
 
 def function_of(op: str, math: object = None) -> Callable[..., Any]:

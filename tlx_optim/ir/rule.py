@@ -214,7 +214,8 @@ class MatrixRule(Rule):
 
     It sees each weight in the checkpoint's layout, with `self.shape`, on every framework. A fused
     query, key and value is three weights to it. Its `update` also has `a @ b`, `x.T`,
-    `x.reshape(...)`, `x.shape` and `ops.mean(x, axis)`, and its `slots()` may give a `Slot`.
+    `x.reshape(...)`, `x.shape`, `ops.mean(x, axis)`, `ops.matmul`, `ops.add_identity` and
+    `ops.cast`, and its `slots()` may give a `Slot`.
 
     Args:
         split: Cuts each weight along its first axis into parts, each a weight of its own. It is the

@@ -16,9 +16,12 @@ from typing import Any, NamedTuple
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
 #: these three, or the value of one that is `Fixed`, after an "=".
 #: The leaves are ("input", position), ("scalar", name) and ("device_scalar", name). An
-#: operation on axes has a tuple of axes or sizes before its operands.
+#: operation on axes has a tuple of axes or sizes, and its `AxesOptions`, before its operands.
 Entry = tuple[Any, ...]
 ZERO, ONE, NUMBER, FIXED = "0", "1", "number", "="
+
+#: "auto" is bfloat16 where the hardware multiplies in it, and elsewhere changes nothing.
+PRODUCT_DTYPES = ("float32", "bfloat16", "float16", "auto")
 
 NOT_A_TENSOR = "a rule's update() must return tensors, computed from its inputs"
 
@@ -115,7 +118,7 @@ class Value:
 
 
 class Ops:
-    """The functions that a rule may call. All but `norm` and `mean` work element by element."""
+    """The functions that a rule may call. Those after `norm` are for a `MatrixRule` alone."""
 
     def __init__(self, tracer: Tracer, *, sees_parts: bool = True) -> None:
         self._tracer, self._apply, self._sees_parts = tracer, tracer.apply, sees_parts
@@ -152,6 +155,34 @@ class Ops:
     def mean(self, x: Value, axis: int | tuple[int, ...] | None = None) -> Value:
         """The mean along one axis, several or all. They stay, with the length 1."""
         return self._tracer.shaped("ops.mean").mean(x, axis)
+
+    def matmul(
+        self,
+        a: Value,
+        b: Value,
+        add: Value | None = None,
+        *,
+        alpha: float = 1.0,
+        beta: float = 1.0,
+        symmetric: bool = False,
+    ) -> Value:
+        """`alpha * (a @ b) + beta * add`, as one operation.
+
+        If you know that the result is `symmetric`, a large one is computed above its diagonal only.
+        """
+        return self._tracer.shaped("ops.matmul").matmul(a, b, add, alpha, beta, symmetric)
+
+    def add_identity(self, x: Value, factor: float) -> Value:
+        """A square matrix, with `factor` added to its diagonal."""
+        return self._tracer.shaped("ops.add_identity").add_identity(x, factor)
+
+    def cast(self, x: Value, dtype: str | None) -> Value:
+        """`x` in one of `PRODUCT_DTYPES`, or with None in the dtype of the rule's arithmetic.
+
+        Products, transposes and `add_identity` of such tensors stay in that dtype. Any other
+        operation casts them back.
+        """
+        return self._tracer.shaped("ops.cast").cast(x, dtype)
 
 
 class Tracer:

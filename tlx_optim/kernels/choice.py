@@ -50,10 +50,10 @@ class Kernels:
         if path == "native":
             raise Unavailable(f"no standard kernel equals {case.update.name}")
         if path == "ops":
-            return StackedKernel(self.backend, case, self.stack(case.device, case.sharded))
+            return StackedKernel(self.backend, case, self.stack(case.device))
         return self._numba(case).AxesKernel(self.backend, case)
 
-    def stack(self, device: str, sharded: bool) -> Stack:
+    def stack(self, device: str) -> Stack:
         """Returns what runs a matrix rule in ordinary operations."""
         return (Stack if self.backend.matrices else HostStack)(self.backend)
 

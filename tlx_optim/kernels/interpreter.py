@@ -1,6 +1,7 @@
 """The "ops" path: run a program in a framework's ordinary operations, a tensor at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor, Weight
 from tlx_optim.interface.backend import Backend, Rows
@@ -33,8 +34,6 @@ def shared_values(
 
 def leaf_value(backend: Backend, node: Node, scalars: Scalars, like: Weight) -> Tensor:
     number = scalars[node.position]
-    if node.op == "host_scalar":
-        return number
     is_narrow = node.op == "scalar"
     dtype = compute_dtype(backend.dtype(like)) if is_narrow else backend.widest_dtype(like)
     return backend.scalar(number, dtype, like)
@@ -79,7 +78,8 @@ def evaluate(
     if batching is not None:
         results = evaluate_batch(backend, code, shared, [[x] for x in inputs], batching, dtype)
         return {position: column[0] for position, column in results.items()}
-    return _run(backend, code, shared, lambda place: _input(backend, inputs[place], dtype), dtype)
+    value_of = partial(node_value, backend, dtype=dtype)
+    return run_nodes(code, shared, lambda place: _input(backend, inputs[place], dtype), value_of)
 
 
 def evaluate_batch(
@@ -103,7 +103,8 @@ def evaluate_batch(
         return batched(backend, batching, place, tensors)
 
     count = len(columns[WEIGHT])
-    stacks = _run(backend, code, shared, read, dtype, batch_shape(backend, batching, count))
+    batch = batch_shape(backend, batching, count)
+    stacks = run_nodes(code, shared, read, partial(node_value, backend, dtype=dtype, batch=batch))
     results = {place: unbatched(backend, batching, place, x, count) for place, x in stacks.items()}
     for place, slot in coded.items():
         pairs = [encoded(backend, x, shared[slot.offset], slot.dtype) for x in results[place]]
@@ -121,31 +122,34 @@ def _widened(backend: Backend, tensor: Tensor, dtype: str) -> Tensor:
     return backend.cast(backend.read(tensor), compute_dtype(dtype))
 
 
-def _run(
-    backend: Backend,
+def run_nodes(
     code: Code,
     shared: Mapping[int, Tensor],
     read: Callable[[int], Tensor],
-    dtype: str,
-    batch: tuple[int, ...] = (),
+    value_of: Callable[[Node, Sequence[Tensor]], Tensor],
 ) -> dict[int, Tensor]:
+    """The outputs of `code`. Each value is let go once nothing more reads it."""
     values = dict(shared)
     for index, node in enumerate(code.nodes):
         if node.op == "input":
             values[index] = read(node.position)
         elif node.args and index not in shared:
-            args = [values[arg] for arg in node.args]
-            if node.op in ON_AXES:
-                values[index] = on_axes(backend, node, args, batch)
-            elif node.op == "place" and batch:
-                values[index] = places(backend, args[0], is_batch=True)
-            else:
-                values[index] = compute(backend, node, args, dtype)
-            del args
+            values[index] = value_of(node, [values[arg] for arg in node.args])
             for arg in node.args:
                 if code.last_use[arg] == index:
                     values.pop(arg, None)
     return {position: values[index] for position, index in code.outputs}
+
+
+def node_value(
+    backend: Backend, node: Node, args: Sequence[Tensor], dtype: str, batch: tuple[int, ...] = ()
+) -> Tensor:
+    """The value of any node that is no leaf. `batch` has the sizes before a matrix rule's axes."""
+    if node.op in ON_AXES:
+        return on_axes(backend, node, args, batch, compute_dtype(dtype))
+    if node.op == "place" and batch:
+        return places(backend, args[0], is_batch=True)
+    return compute(backend, node, args, dtype)
 
 
 def sum_of_terms(

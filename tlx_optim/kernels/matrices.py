@@ -1,11 +1,11 @@
 """Stack weights as a matrix rule sees them, and run its operations along axes on the stack."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.ir.code import Node
+from tlx_optim.interface.matrices import ROW_MULTIPLE
+from tlx_optim.ir.code import HALF_DTYPES, AxesOptions, Node
 from tlx_optim.ir.programs import Batching
 from tlx_optim.layers.layout import inverse_axes
 
@@ -41,13 +41,17 @@ def unbatched(
     return matrices.unstack(matrices.reshape(x, (count, *shape)))
 
 
-def on_axes(backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, ...]) -> Tensor:
-    matrices, x = backend.matrices, args[0]
-    shape = backend.shape(x)
+def on_axes(
+    backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, ...], dtype: str
+) -> Tensor:
+    """The value of one of the operations `ON_AXES`. `dtype` is the compute dtype."""
+    matrices, x, options = backend.matrices, args[0], node.options
     if node.op == "matmul":
-        return matrices.matmul(*args)
-    if node.op == "product_sum":
-        return matrices.product_sum(*args)
+        return _product(backend, options, dtype, *args)
+    if node.op == "add_identity":
+        return _rounded(backend, matrices.add_identity(x, options.beta), options.dtype, dtype)
+    if node.op == "cast":
+        return _rounded(backend, x, options.dtype, dtype)
     if node.op == "reshape":
         return matrices.reshape(x, (*batch, *node.axes))
     if node.op == "rows":
@@ -55,15 +59,47 @@ def on_axes(backend: Any, node: Node, args: Sequence[Tensor], batch: tuple[int, 
     if node.op == "join":
         return matrices.concat(args, len(batch))
     if node.op == "transpose":
-        return matrices.transpose(x, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+        return matrices.swapped(x)
     # A clip's norm also runs over the axis of the parts, which a batch of one may lack.
-    axes = [len(shape) + axis for axis in node.axes if -axis <= len(shape)]
-    if node.op == "mean" and matrices.has_accurate_mean:
+    rank = len(backend.shape(x))
+    axes = [rank + axis for axis in node.axes if -axis <= rank]
+    if node.op == "norm_over":
+        return backend.cast(matrices.norm(x, axes), dtype)
+    if matrices.has_accurate_mean:
         return matrices.mean(x, axes)
-    # Some frameworks add float32 values one by one, and a square may overflow.
-    dtype, wide = backend.dtype(x), backend.widest_dtype(x)
-    x = backend.cast(x, wide)
-    if node.op == "mean":
-        return backend.cast(matrices.mean(x, axes), dtype)
-    count = backend.scalar(math.prod(shape[axis] for axis in axes), wide, x)
-    return backend.cast(backend.math.sqrt(matrices.mean(x * x, axes) * count), dtype)
+    # Some frameworks add float32 values one by one.
+    return backend.cast(matrices.mean(backend.cast(x, backend.widest_dtype(x)), axes), dtype)
+
+
+def _rounded(backend: Any, x: Tensor, wanted: str | None, dtype: str) -> Tensor:
+    """`x` as `Ops.cast` gives it for `wanted`, in a rule that computes in `dtype`."""
+    if backend.dtype(x) == (wanted or dtype):
+        return x
+    if wanted == "auto":
+        is_faster = dtype == "float32" and backend.matrices.has_fast_bfloat16(x)
+        wanted = "bfloat16" if is_faster else None
+    if wanted in HALF_DTYPES and not backend.matrices.has_half_products:
+        return backend.round_to(backend.cast(x, "float32"), wanted)
+    return backend.cast(x, wanted or dtype)
+
+
+def _product(
+    backend: Any, options: AxesOptions, dtype: str, a: Tensor, b: Tensor, c: Tensor = None
+) -> Tensor:
+    matrices, (*batch, size, _) = backend.matrices, backend.shape(a)
+    rows, columns = len(batch), len(batch) + 1
+
+    def product(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+        result = matrices.product_sum(a, b, c, options.beta, options.alpha)
+        return _rounded(backend, result, options.dtype, dtype)
+
+    count = matrices.symmetric_blocks(a, size) if options.is_symmetric else 1
+    if count < 2:
+        return product(a, b, c)
+    # Each block of rows is multiplied from the diagonal on. Four blocks take 5/8 of the arithmetic.
+    height, blocks = -(-size // (count * ROW_MULTIPLE)) * ROW_MULTIPLE, []
+    for start in range(0, size, height):
+        down, across = (rows, start, min(start + height, size)), (columns, start, size)
+        added = None if c is None else matrices.slice(matrices.slice(c, *down), *across)
+        blocks.append(product(matrices.slice(a, *down), matrices.slice(b, *across), added))
+    return matrices.mirrored(blocks)

@@ -1,19 +1,27 @@
 """The "ops" path of a matrix rule: weights of one shape are stacked, and updated together."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.code import WEIGHT, Code
-from tlx_optim.ir.passes import with_fused_products
 from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.base import Case, ProgramKernel, Write
 from tlx_optim.kernels.interpreter import evaluate_batch, shared_values
 
 #: Temporaries live for one batch. On a CPU a small batch also stays in the cache.
-_CPU_BATCH_VALUES, _BATCH_VALUES = 1 << 19, 1 << 25
+_CPU_BATCH_VALUES, BATCH_VALUES = 1 << 18, 1 << 25
+
+
+class Job(NamedTuple):
+    """A matrix rule's code, and a batch of weights of one shape to run it on."""
+
+    code: Code
+    columns: Columns
+    scalars: Scalars
+    batching: Batching
 
 
 class Stack:
@@ -32,9 +40,13 @@ class Stack:
         for target, value in zip(targets, values):
             backend.assign(target, backend.cast(value, backend.dtype(target)))
 
-    def execute(self, code: Code, columns: Columns, scalars: Scalars, batching: Batching) -> None:
+    def execute(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            self.execute_one(job)
+
+    def execute_one(self, job: Job) -> None:
+        code, columns, scalars, batching = job
         backend, dtype = self.computing, self.backend.dtype(columns[WEIGHT][0])
-        code = with_fused_products(code)
         inputs = [list(map(self.fetch, column)) for column in columns]
         with backend.updating():
             shared = shared_values(backend, code, scalars, inputs[WEIGHT][0])
@@ -58,8 +70,18 @@ class HostStack(Stack):
         for target, value in zip(targets, values):
             self.backend.write(target, value)
 
-    def execute(self, code: Code, columns: Columns, scalars: Scalars, batching: Batching) -> None:
-        super().execute(code, columns, list(map(float, scalars)), batching)
+    def execute_one(self, job: Job) -> None:
+        super().execute_one(job._replace(scalars=list(map(float, job.scalars))))
+
+
+class StackedWrite(NamedTuple):
+    """A `Write` that shows its jobs, so that ranks can share out those of several kernels."""
+
+    stack: Stack
+    jobs: list[Job]
+
+    def __call__(self) -> None:
+        self.stack.execute(self.jobs)
 
 
 class StackedKernel(ProgramKernel):
@@ -69,17 +91,18 @@ class StackedKernel(ProgramKernel):
         super().__init__(backend, case)
         self._stack = stack
         self.description = f"{stack.computing.name} operations, stacked by shape{stack.note}"
-        self._limit = _CPU_BATCH_VALUES if case.device == "cpu" else _BATCH_VALUES
+        if case.sharded:
+            self.description += ", on this rank's shards"
+            self.description += " and with one owner for each matrix" * self.code.has_products
+        self._limit = _CPU_BATCH_VALUES if case.device == "cpu" else BATCH_VALUES
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        def write() -> None:
-            for cohort, numbers in zip(self.cohorts, scalars):
-                batching: Any = self.operands[cohort.start].batching
-                for batch in self._batches(cohort):
-                    columns = self.columns(grads, batch)
-                    self._stack.execute(self.code, columns, numbers, batching)
-
-        return write
+        jobs = []
+        for cohort, numbers in zip(self.cohorts, scalars):
+            batching: Any = self.operands[cohort.start].batching
+            batches = (self.columns(grads, batch) for batch in self._batches(cohort))
+            jobs += [Job(self.code, columns, numbers, batching) for columns in batches]
+        return StackedWrite(self._stack, jobs)
 
     def may_fail(self, first_run: bool) -> bool:
         return True

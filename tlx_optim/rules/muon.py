@@ -1,18 +1,28 @@
 """Muon (Jordan et al., 2024), with the scale of Liu et al. (2025)."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
 
 from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Scalar, one_minus_power
 from tlx_optim.ir.rule import DecoupledRule, MatrixRule, Rule, bounded
-from tlx_optim.ir.trace import Ops, StepScalars, Value
+from tlx_optim.ir.trace import PRODUCT_DTYPES, Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.adam import AdamWRule
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.rules.nadam import MOMENTUM_DECAY, NadamRule
 from tlx_optim.state.settings import LearningRate
+
+#: The a, b and c of one Newton-Schulz step.
+Triple = tuple[float, float, float]
+_TRIPLE = "ns_coefficients, or each of its steps,"
+#: A smaller matrix spends its time on the calls, and steps that share a Gram matrix make more.
+_LEAST_SIZE_FOR_GRAM = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,8 +34,9 @@ class MuonRule(DecoupledRule, MatrixRule):
     beta_1: float = bounded(at_least=0, below=1)
     beta_2: float = bounded(at_least=0, below=1)
     eps: float = bounded(at_least=0)
-    ns_coefficients: tuple[float, ...]
+    ns_coefficients: Triple | Sequence[Triple]
     ns_eps: float = bounded(at_least=0)
+    ns_dtype: str | None
     use_muon: bool | None
 
     conventions = ("torch", "keras", "optax")
@@ -34,10 +45,18 @@ class MuonRule(DecoupledRule, MatrixRule):
         super().__post_init__()
         if self.use_muon is not None:
             self._set(use_muon=arguments.flag("use_muon", self.use_muon))
-        given = arguments.several("ns_coefficients", self.ns_coefficients, 3)
+        if self.ns_dtype is not None:
+            self._set(ns_dtype=arguments.choice("ns_dtype", self.ns_dtype, PRODUCT_DTYPES))
+        given = self.ns_coefficients
+        is_by_step = arguments.is_list(given) and any(map(arguments.is_list, given))
+        if is_by_step and len(given) != self.ns_steps:
+            raise ValueError(
+                f"ns_coefficients has {len(given)} steps, but ns_steps is {self.ns_steps}. "
+                f"Pass ns_steps={len(given)}, or one (a, b, c) for each of those steps."
+            )
         self._set(
             scale=arguments.choice("scale", self.scale, ("adamw", "original", "spectral")),
-            ns_coefficients=tuple(arguments.real("ns_coefficients", x) for x in given),
+            ns_coefficients=tuple(map(_triple, given)) if is_by_step else _triple(given),
         )
 
     def rule_for_others(self) -> Rule:
@@ -64,16 +83,14 @@ class MuonRule(DecoupledRule, MatrixRule):
 
     def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
         w, g = self.decay(k, w, g)
-        g = g if self.convention == "keras" else (1 - self.momentum) * g
-        b = self.momentum * b + g
-        if self.convention == "optax":
-            u = self.momentum * k.next * b + k.now * g if self.nesterov else k.now * b
+        share = 1 if self.convention == "keras" else 1 - self.momentum
+        b = self.momentum * b + share * g
+        if self.convention != "optax":
+            u = self.momentum * b + share * g if self.nesterov else b
         else:
-            u = self.momentum * b + g if self.nesterov else b
-        u = u.reshape(self.shape[0], -1)
-        outputs, inputs = u.shape
-        # The iteration multiplies by the smaller of the two Gram matrices.
-        x = self.orthogonalized(ops, u.T).T if outputs > inputs else self.orthogonalized(ops, u)
+            u = self.momentum * k.next * b + k.now * share * g if self.nesterov else k.now * b
+        x = self.orthogonalized(ops, u.reshape(self.shape[0], -1))
+        outputs, inputs = x.shape
         aspect = outputs / max(inputs, 1)
         scales = {
             "adamw": 0.2 * max(outputs, inputs) ** 0.5,
@@ -84,21 +101,59 @@ class MuonRule(DecoupledRule, MatrixRule):
 
     def orthogonalized(self, ops: Ops, x: Value) -> Value:
         """Newton-Schulz iterations, which take each singular value to about 1."""
-        a, b, c = self.ns_coefficients
         norm, eps = ops.norm(x), self.ns_eps
         x = x / (ops.maximum(norm, eps) if self.convention == "torch" else norm + eps)
-        for _ in range(self.ns_steps):
-            gram = x @ x.T
-            x = a * x + (b * gram + c * (gram @ gram)) @ x
+        x, steps = ops.cast(x, self.ns_dtype), self._coefficients_by_step
+        short, long = sorted(x.shape)
+        # A shared Gram matrix gathers rounding errors, most of all in the first steps.
+        shares_gram = short >= _LEAST_SIZE_FOR_GRAM and long >= 1.5 * short
+        starts = [0, *range(2, len(steps), 3)] if shares_gram else range(len(steps))
+        for start, stop in pairwise([*starts, len(steps)] if steps else []):
+            x = _iterated(ops, x, steps[start:stop])
         return x
+
+    @property
+    def _coefficients_by_step(self) -> tuple[Triple, ...]:
+        given: Any = self.ns_coefficients
+        return given if isinstance(given[0], tuple) else (given,) * self.ns_steps
+
+
+def _iterated(ops: Ops, x: Value, steps: Sequence[Triple]) -> Value:
+    """Takes Newton-Schulz steps that share one Gram matrix, R = X·Xᵀ.
+
+    A step multiplies X by Z = a·I + b·R + c·R², and so turns R into Z·R·Z. All these are small
+    and symmetric. The long X is multiplied only once, by Q, the product of every Z.
+    """
+    is_tall = x.shape[0] > x.shape[1]
+    symmetric = partial(ops.matmul, symmetric=True)
+
+    def times_x(factor: Value, add: Value | None = None, beta: float = 1.0) -> Value:
+        return ops.matmul(*((x, factor) if is_tall else (factor, x)), add, beta=beta)
+
+    r, q = symmetric(x.T, x) if is_tall else symmetric(x, x.T), None
+    for a, b, c in steps:
+        # Z less a·I: a product adds that part with no rounding of Z's diagonal.
+        z = symmetric(r, r, r, alpha=c, beta=b)
+        if len(steps) == 1:
+            return times_x(z, x, a)
+        q = ops.add_identity(z, a) if q is None else symmetric(z, q, q, beta=a)
+        rz = symmetric(r, z, r, beta=a)
+        r = symmetric(z, rz, rz, beta=a)  # Nothing reads the last one, so it is never computed.
+    assert q is not None
+    return times_x(q)
+
+
+def _triple(given: object) -> Triple:
+    a, b, c = (arguments.real("ns_coefficients", x) for x in arguments.several(_TRIPLE, given, 3))
+    return a, b, c
 
 
 class Muon(Optimizer):
     """Orthogonalized momentum for the matrices of hidden layers, and `AdamW` for all else.
 
-    On matrices it is `torch.optim.Muon`, with other defaults, and without its bfloat16. Pass
-    `params=model`, so that it can tell them from embeddings, position tables, the output layer over
-    a vocabulary, norms and biases. It takes each expert of a stack as a matrix.
+    On matrices it is `torch.optim.Muon`, with other defaults, and in float32 unless `ns_dtype` says
+    otherwise. Pass `params=model`, so that it can tell them from embeddings, position tables, the
+    output layer over a vocabulary, norms and biases. It takes each expert of a stack as a matrix.
 
     ```text
     w *= 1 − lr·λ
@@ -123,8 +178,12 @@ class Muon(Optimizer):
         beta_1: AdamW's decay of the mean of the gradients.
         beta_2: AdamW's decay of the mean of their squares.
         eps: What AdamW adds to the root in its denominator.
-        ns_coefficients: (a, b, c), of the iteration's polynomial.
+        ns_coefficients: (a, b, c), of the iteration's polynomial. Or a list with one such triple
+            for each of the `ns_steps`, as Polar Express has.
         ns_eps: The least norm that U is divided by.
+        ns_dtype: The precision of the iterations: "float32", "bfloat16" or "float16". None is
+            float32, or float64 for such weights, and gives the same numbers on every framework.
+            "auto" is bfloat16 where torch runs on hardware that has it, and otherwise None.
         use_muon: Set it in a group to override the model: False for AdamW, and True for Muon on
             every weight with two axes or more.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
@@ -159,8 +218,9 @@ class Muon(Optimizer):
         beta_1: float = 0.9,
         beta_2: float = 0.999,
         eps: float = 1e-8,
-        ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Triple | Sequence[Triple] = (3.4445, -4.775, 2.0315),
         ns_eps: float = 1e-7,
+        ns_dtype: str | None = None,
         use_muon: bool | None = None,
         maximize: bool = False,
         **options: Unpack[Options],

@@ -11,6 +11,7 @@ from tlx_optim.ir.code import WEIGHT
 from tlx_optim.ir.programs import average_program, batching_of, has_average
 from tlx_optim.ir.update import StepContext, Update
 from tlx_optim.kernels.choice import kernels_of
+from tlx_optim.kernels.stacked import Job
 from tlx_optim.state.record import Record
 from tlx_optim.state.store import Store, while_averaged
 
@@ -76,7 +77,7 @@ def _write_average(backend: Backend, record: Record, update: Update, step: Numbe
     slots = record.fitted_slots(backend, update, record.label)
     columns = [[each] for each in (weight, weight, *slots.values())]
     if batching:
-        stack = kernels.stack(backend.device(weight), backend.is_sharded(weight))
-        stack.execute(program.code, columns, program.scalars(step), batching)
+        stack = kernels.stack(backend.device(weight))
+        stack.execute([Job(program.code, columns, program.scalars(step), batching)])
     elif WEIGHT in dict(program.code.outputs):
         kernels.execute(program.code, columns, program.scalars(step))

@@ -11,6 +11,7 @@ from tlx_optim.ir.code import WEIGHT, compute_dtype
 from tlx_optim.ir.programs import stack_clip_program
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import evaluate, shared_values
+from tlx_optim.kernels.stacked import Job
 from tlx_optim.layers.view import View
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.settings import Settings
@@ -66,13 +67,13 @@ def _clipped_by_norm(
 def _clipped_stack(backend: Backend, clip: ClipGradByNorm, view: View, grad: Tensor) -> Tensor:
     program, batching = stack_clip_program(clip._transform, view)
     grad = backend.cast(backend.read(grad), compute_dtype(backend.dtype(grad)))
-    code, scalars, is_sharded = program.code, program.scalars({}), backend.is_sharded(grad)
-    if backend.matrices and not is_sharded:
+    code, scalars = program.code, program.scalars({})
+    if backend.matrices and not backend.is_sharded(grad):
         shared = shared_values(backend, code, scalars, grad)
         return evaluate(backend, code, shared, [grad, grad], batching)[WEIGHT]
-    # These compute on other tensors, in host memory or gathered, and write the result back.
-    result, runner = backend.copy(grad), kernels_of(backend).stack(backend.device(grad), is_sharded)
-    runner.execute(code, [[result], [grad]], scalars, batching)
+    # These compute on other tensors, in host memory or on shards, and write the result back.
+    result, runner = backend.copy(grad), kernels_of(backend).stack(backend.device(grad))
+    runner.execute([Job(code, [[result], [grad]], scalars, batching)])
     return result
 
 

@@ -13,6 +13,7 @@ from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.passes import GRADIENT_NORM
 from tlx_optim.ir.update import StepContext
 from tlx_optim.kernels.base import Located, Write
+from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.kernels.joint_norms import joint_norms, joint_sums
 from tlx_optim.kernels.native import is_built_in
@@ -190,12 +191,11 @@ class EagerStep(Executor):
             risky = []
         undo = self._undo(risky) if risky else None
         others = [each for each in launches if not any(each is x for x in risky)]
+        in_turn = kernels_of(self.backend).in_turn
         try:
-            for launch in risky:
-                launch.write()
+            in_turn([launch.write for launch in risky])
             undo = None
-            for launch in others:
-                launch.write()
+            in_turn([launch.write for launch in others])
         except BaseException as error:
             store.damage = damage_by(error)
             if undo is None:

@@ -78,7 +78,7 @@ def _difference(new: Tensor, old: Tensor) -> Tensor:
 def _is_worth_a_loop(code: Code, weights: list[Tensor]) -> bool:
     """Whether these are small matrices, for which one loop costs less than a call for each."""
     return (
-        any(node.op == "matmul" for node in code.nodes)
+        code.has_products
         and len(weights) > 1
         and all(x.size <= _SMALL and jax.typeof(x).sharding.mesh.size <= 1 for x in weights)
     )

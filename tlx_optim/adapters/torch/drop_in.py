@@ -261,9 +261,9 @@ class DropIn(TorchAdapter):
 
 def _with_tuples(settings: Mapping[str, Any]) -> Entries:
     """A config library's lists become tuples, which `torch.load(weights_only=True)` accepts."""
-    return {
-        key: tuple(x)
-        if key != "params" and arguments.is_list(x) and not isinstance(x, list | tuple)
-        else x
-        for key, x in settings.items()
-    }
+    return {key: x if key == "params" else _as_tuple(x) for key, x in settings.items()}
+
+
+def _as_tuple(value: Any) -> Any:
+    is_of_config = arguments.is_list(value) and not isinstance(value, list | tuple)
+    return tuple(map(_as_tuple, value)) if is_of_config else value

@@ -87,7 +87,7 @@ _NEWER_SETTINGS: dict[type, tuple[str, object, str]] = {
     Muon: ("adjust_lr_fn", "spectral_unclamped", "2.14"),
 }
 #: Hyperparameters that torch.optim lacks. A group may leave them out while they have our defaults.
-_EXTRAS = ("bias_correction", "split", "use_muon")
+_EXTRAS = ("bias_correction", "split", "use_muon", "ns_dtype")
 _OWN_EXTRAS: dict[type, tuple[str, ...]] = {Muon: ("beta_1", "beta_2", "eps", "maximize")}
 #: Before torch 2.7 the class alone decides that, whatever a group says.
 ADAM_CAN_DECOUPLE = "decoupled_weight_decay" in signature(torch.optim.Adam).parameters
@@ -127,6 +127,8 @@ class Naming:
             self.implied["betas"] = tuple(defaults[name] for name in self._betas)
         if like_torch:
             self.implied["convention"] = "torch"
+            if kind is Muon:  # torch's own iterates in bfloat16.
+                self.implied["ns_dtype"] = "auto"
         #: Keys of torch's that may have only one value here.
         self.fixed = {"differentiable": False}
         if kind is AdamW:

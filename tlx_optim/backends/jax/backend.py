@@ -25,15 +25,17 @@ from tlx_optim.backends.jax.variables import (
 from tlx_optim.common.aliases import Gradient, Grads, Number, Param, Tensor, Weight, Weights
 from tlx_optim.interface.backend import math_of
 from tlx_optim.interface.matrices import Matrices
+from tlx_optim.ir.code import compute_dtype
 
 T = TypeVar("T")
 
 
 class JaxMatrices(Matrices):
-    has_accurate_mean = drops_batch_of_one = True
+    has_accurate_mean = drops_batch_of_one = has_half_products = True
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:
-        return jnp.matmul(a, b, precision="highest")
+        wide = compute_dtype(str(a.dtype))
+        return jnp.matmul(a, b, precision="highest", preferred_element_type=wide)
 
     def reshape(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
         return gathered(tensor).reshape(tuple(shape))

@@ -138,9 +138,9 @@ class MindSporeKernels(_WrittenKernels):
     def ops(self, case: Case) -> Kernel:
         return GraphOrPiecesKernel(self.backend, case)
 
-    def stack(self, device: str, sharded: bool) -> Stack:
+    def stack(self, device: str) -> Stack:
         # On the CPU each of its operations costs more than copying the tensors out does.
-        return HostStack(self.backend) if device == "cpu" else super().stack(device, sharded)
+        return HostStack(self.backend) if device == "cpu" else super().stack(device)
 
 
 class GraphKernel(Kernel):

@@ -12,6 +12,7 @@ from tlx_optim.interface.matrices import Matrices
 
 
 class TensorFlowMatrices(Matrices):
+    has_half_products = True
     transpose, reshape, unstack = map(staticmethod, (tf.transpose, tf.reshape, tf.unstack))
 
     def matmul(self, a: Tensor, b: Tensor) -> Tensor:

@@ -8,8 +8,8 @@ from functools import cached_property
 import torch
 
 from tlx_optim.backends.torch import flat, foreach, private, shards
-from tlx_optim.backends.torch.matrices import GatheredStack, TorchStack
 from tlx_optim.backends.torch.shards import any_sharded
+from tlx_optim.backends.torch.stack import TorchStack
 from tlx_optim.common.aliases import Columns, Numbers, Scalars, Tensor
 from tlx_optim.common.scalars import Traced
 from tlx_optim.interface.backend import Backend
@@ -21,12 +21,13 @@ from tlx_optim.kernels.base import (
     Case,
     Kernel,
     Unavailable,
+    Write,
     require_blocks_in_memory,
     require_regular,
 )
 from tlx_optim.kernels.choice import Kernels
 from tlx_optim.kernels.native import NativeOps, is_whole_update, plain_rule, require_plain_floats
-from tlx_optim.kernels.stacked import Stack
+from tlx_optim.kernels.stacked import Stack, StackedWrite
 
 
 def has_foreach_optimizer(update: Update) -> bool:
@@ -138,8 +139,19 @@ class TorchKernels(Kernels):
         kernel.description += ", on this rank's shards" * case.sharded
         return kernel
 
-    def stack(self, device: str, sharded: bool) -> Stack:
-        return (GatheredStack if sharded else TorchStack)(self.backend)
+    def stack(self, device: str) -> Stack:
+        return TorchStack(self.backend)
+
+    def in_turn(self, writes: Sequence[Write]) -> None:
+        """Matrices of all shapes are dealt out to the ranks together, so that none has to wait."""
+        jobs = []
+        for write in writes:
+            if type(write) is StackedWrite:
+                jobs += write.jobs
+            else:
+                write()
+        if jobs:
+            TorchStack(self.backend).execute(jobs)
 
     def for_matrix_rule(self, path: str, case: Case) -> Kernel:
         if path == "generated" and case.sharded:

@@ -5,6 +5,7 @@ Those that run on every step are bound here once, so that a call costs no more t
 
 import copy
 import dataclasses
+import gc
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -107,6 +108,32 @@ def sharded_modules() -> list[torch.nn.Module]:
         return []
     states = importlib.import_module("torch.distributed._composable_state")
     return list(states._module_state_mapping)
+
+
+def data_parallel_modules() -> dict[int, torch.nn.Module]:
+    """The `DistributedDataParallel` of each weight, by its id, if every rank updates that weight.
+
+    torch keeps no list of them, and a weight does not know its wrapper. So this searches all the
+    objects of the process, which takes about a tenth of a second.
+    """
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    kinds = torch.nn.parallel.DistributedDataParallel, zero
+    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
+    modules = {id(x): each for each in found for x in vars(each).get("_module_parameters", ())}
+    partitioned = {id(x) for each in found for x in vars(each).get("_all_params", ())}
+    return {key: module for key, module in modules.items() if key not in partitioned}
+
+
+def lets_ranks_differ(ddp: torch.nn.Module) -> bool:
+    """Whether a rank may step while others do not: under `no_sync`, or since a `Join`."""
+    return not ddp.require_backward_grad_sync or ddp._join_config.enable
+
+
+@cache
+def cpu_has_bfloat16() -> bool:
+    # On x86, oneDNN also says yes where it only emulates the instructions.
+    is_native = torch.cpu._is_avx512_bf16_supported() or not torch.cpu._is_avx512_supported()
+    return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def is_flattened_by_fsdp1(tensor: Tensor) -> bool:

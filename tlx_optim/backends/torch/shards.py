@@ -51,14 +51,17 @@ def gathered(tensor: Tensor) -> Tensor:
     return tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
 
 
-def write(target: Tensor, whole: Tensor) -> None:
-    """Every rank has `whole`, and keeps its own part. Scales may come as a vector."""
+def own_part(whole: Tensor, like: Tensor) -> Tensor:
+    """This rank's shard of a tensor that every rank has, if it were cut as `like` is."""
     from torch.distributed.tensor import distribute_tensor
 
-    _require_dtensors(target.device_mesh.device_type)
-    whole = whole.reshape(target.shape)
-    part = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
-    local(target).copy_(local(part))
+    _require_dtensors(like.device_mesh.device_type)
+    return local(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
+
+
+def write(target: Tensor, whole: Tensor) -> None:
+    """Every rank has `whole`, and keeps its own part. Scales may come as a vector."""
+    local(target).copy_(own_part(whole.reshape(target.shape), target))
 
 
 def is_under_fsdp(module: torch.nn.Module) -> bool:
@@ -109,6 +112,36 @@ def norms(backend: Backend, tensors: Sequence[Tensor], order: float) -> list[Ten
     return [found[place] for place in range(len(tensors))]
 
 
+def local_columns(columns: Columns) -> list[list[Tensor]]:
+    """This rank's shards of some weights, gradients and slots. Plain tensors stay as they are."""
+    wholes, shards = columns[WEIGHT], []
+    for column in columns:
+        if not is_sharded(column[0]):
+            shards.append(list(column))
+            continue
+        own = list(map(local, map(placed_like, column, wholes)))
+        # A shard's scales have its rows, but operations take them as a vector.
+        shards.append(own if column[0].shape == wholes[0].shape else [x.view(-1) for x in own])
+    return shards
+
+
+def single_cut(weight: Weight) -> tuple[dist.ProcessGroup, int] | None:
+    """The ranks that a DTensor is cut across, and its axis, if it is cut only once and in order."""
+    from torch.distributed.tensor import Shard
+
+    mesh, placements = weight.device_mesh, weight.placements
+    cuts = [i for i, each in enumerate(placements) if mesh.size(i) > 1 and not each.is_replicate()]
+    if len(cuts) != 1 or type(placements[cuts[0]]) is not Shard:
+        return None
+    return mesh.get_group(cuts[0]), placements[cuts[0]].dim
+
+
+def shard_bounds(length: int, ranks: int, rank: int) -> tuple[int, int]:
+    """Where a rank's shard of an axis starts and stops. The last shards may be short or empty."""
+    size = math.ceil(length / ranks)
+    return min(rank * size, length), min((rank + 1) * size, length)
+
+
 def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) -> list[Tensor]:
     """`Kernels.execute`, where some of the tensors are DTensors."""
     weights = list(map(_summed, columns[WEIGHT]))
@@ -117,11 +150,7 @@ def execute(backend: Backend, code: Code, columns: Columns, scalars: Scalars) ->
         wholes = [weights[place] for place in places]
         chosen = [[column[place] for place in places] for column in columns]
         if is_sharded(wholes[0]):
-            shards = [list(map(local, map(placed_like, column, wholes))) for column in chosen]
-            # A shard's scales have its rows, but operations take them as a vector.
-            for at, column in enumerate(chosen):
-                if column[0].shape != wholes[0].shape:
-                    shards[at] = [scales.view(-1) for scales in shards[at]]
+            shards = local_columns(chosen)
             combine = partial(_across_ranks, wholes[0], 2)
             sizes = list(map(_largest_shard, wholes))
             results = foreach.execute(backend, code, shards, scalars, sizes, combine)

@@ -1,0 +1,88 @@
+"""Muon against `torch.optim.Muon` at equal precision, and its step on several ranks.
+
+python -m benchmarks.muon
+torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.muon
+"""
+
+import argparse
+import os
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.utils.flop_counter import FlopCounterMode
+
+import tlx_optim.torch
+from benchmarks.common import median_ms
+from benchmarks.peers.muon import in_the_weights_dtype
+
+DTYPES = ("float32", "bfloat16")
+
+
+def block(width):
+    """The six matrices of a transformer block, with gradients."""
+    torch.manual_seed(0)
+    sizes = [*[(width, width)] * 4, (width, 4 * width), (4 * width, width)]
+    return torch.nn.Sequential(*(torch.nn.Linear(*each, bias=False) for each in sizes))
+
+
+def backward(model, width):
+    model(torch.randn(2 * width, width)).square().mean().backward()
+    return model
+
+
+def against_torch(width, dtype):
+    ours, theirs = (backward(block(width), width).parameters() for _ in range(2))
+    ours, theirs = tlx_optim.torch.Muon(ours, ns_dtype=dtype), torch.optim.Muon(theirs)
+
+    def their_step():
+        with in_the_weights_dtype() if dtype == "float32" else nullcontext():
+            theirs.step()
+
+    ms = median_ms({"torch": their_step, "ours": ours.step})
+    return f"torch {ms['torch']:.1f} ms, ours {ms['ours']:.1f} ms, {ms['torch'] / ms['ours']:.2f}x"
+
+
+def across_ranks(width, name, **options):
+    """Each rank's time and arithmetic, as a share of what it needs for the whole model alone."""
+    models = {
+        "alone": block(width),
+        "DDP": torch.nn.parallel.DistributedDataParallel(block(width)),
+        "FSDP2": fully_shard(block(width)),
+    }
+    steps, products = {}, {}
+    for engine, model in models.items():
+        build = getattr(tlx_optim.torch, name)
+        steps[engine] = build(backward(model, width).parameters(), **options).step
+        with FlopCounterMode(display=False) as counter:
+            steps[engine]()
+        products[engine] = counter.get_total_flops()
+    ms = median_ms(steps, dist.barrier, seconds_per_round=0)
+    return f"alone {ms['alone']:.0f} ms" + "".join(
+        f", {engine} {ms[engine] / ms['alone']:.2f} of the time"
+        + (f" and {products[engine] / products['alone']:.2f} of the products" * (name == "Muon"))
+        for engine in ("DDP", "FSDP2")
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--widths", nargs="+", type=int, default=[1024])
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    options = parser.parse_args()
+    if "RANK" not in os.environ:
+        for width in options.widths:
+            for dtype in options.dtypes:
+                print(f"width {width}, {dtype}: {against_torch(width, dtype)}", flush=True)
+        return
+    dist.init_process_group("gloo")
+    for width in options.widths:
+        for dtype in options.dtypes:
+            result = across_ranks(width, "Muon", ns_dtype=dtype)
+            print(f"rank {dist.get_rank()}, width {width}, {dtype}: {result}", flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
