@@ -258,6 +258,54 @@ def test_the_parts_of_a_fused_weight_need_not_be_its_shards(runs, name):
         assert_near(weights, attention(name.split()[2]))
 
 
+@cases(
+    "name",
+    [
+        f"fsdp {rule} by {placement}"
+        for rule in ("Muon", "Muon with a clip", "Adafactor", "Means", "Whitening")
+        for placement in ("rows", "columns", "copies")
+    ],
+)
+def test_a_matrix_rule_on_shards_equals_one_process(runs, name):
+    from tests.distributed.matrix_rules import on_every_shape
+
+    wanted = on_every_shape(name.removeprefix("fsdp ").partition(" by ")[0])
+    for arrays in runs[name]:
+        for found, expected in zip(arrays, wanted, strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-11)
+
+
+@cases("name", ["ddp Muon work", "fsdp Muon work"])
+def test_each_of_two_ranks_does_half_of_muons_products_at_the_same_time(runs, name):
+    from tests.distributed.matrix_rules import work
+
+    wanted, all_products, _ = work(lambda model: model, "Muon")
+    for weights, products, collectives in runs[name]:
+        assert_near(weights, wanted)
+        assert products == all_products / 2
+        # One round for all shapes: DDP compares the ranks and sends results, FSDP2 sends both ways.
+        assert len(collectives) == 2
+
+
+@cases("name", ["fsdp Adafactor work"])
+def test_adafactor_sends_only_its_factors(runs, name):
+    from tests.distributed.matrix_rules import work
+
+    for weights, _, collectives in runs[name]:
+        assert_near(weights, work(lambda model: model, "Adafactor")[0])
+        assert {kind for kind, _ in collectives} == {"allreduce_.default"}
+        assert max(size for _, size in collectives) == 64
+
+
+@cases("name", [f"ddp Muon {how}" for how in ("local steps", "one rank", "join", "zero")])
+def test_ranks_that_step_apart_each_compute_their_own_update(runs, name):
+    from tests.distributed.matrix_rules import apart
+
+    how = name.removeprefix("ddp Muon ")
+    for rank, weights in enumerate(runs[name]):
+        assert_near(weights, apart(how, rank, lambda model: model))
+
+
 @cases("name, count", [("ddp kept", 4), ("ddp first layer", 2)])
 def test_gradient_returns_the_average(runs, name, count):
     for grads in runs[name]:

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import tlx_optim
 import tlx_optim.torch
-from tests.distributed import problem, scenarios
+from tests.distributed import matrix_rules, problem, scenarios
 from tests.distributed.scenarios import Replicas, Report, trained
 
 
@@ -450,6 +450,7 @@ def main():
                 f"fsdp {kind} {kernel}",
                 lambda n=f"{kind} global", k=kernel: trained(fsdp(), n, kernel=k),
             )
+    matrix_rules.add_to(report, mesh)
     report.add("fsdp slots", lambda: slot_shards(fsdp()))
     report.add("fsdp bare clip", lambda: bare_clip(fsdp()))
     report.add("fsdp after evaluation", lambda: after_evaluation(fsdp()))

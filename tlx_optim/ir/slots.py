@@ -168,7 +168,7 @@ def _with_constants(trace: Trace) -> list[tuple[str, list[_Operand]]]:
     constants, entries = iter(trace.constants), []
     for op, *args in trace.form.entries:
         is_leaf = op in ("input", "scalar", "device_scalar")
-        operands = [] if is_leaf else [x for x in args if type(x) is not tuple]
+        operands = [] if is_leaf else [x for x in args if not isinstance(x, tuple)]
         entries.append((op, [x if type(x) is int else next(constants) for x in operands]))
     return entries
 
