@@ -1,12 +1,15 @@
 """Muon against `torch.optim.Muon` at equal precision, and its step on several ranks.
 
 python -m benchmarks.muon
+python -m benchmarks.muon --distance openai-community/gpt2
 torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.muon
 """
 
 import argparse
 import os
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -40,8 +43,35 @@ def against_torch(width, dtype):
         with in_the_weights_dtype() if dtype == "float32" else nullcontext():
             theirs.step()
 
-    ms = median_ms({"torch": their_step, "ours": ours.step})
+    ms = median_ms({"torch": their_step, "ours": ours.step}, rounds=4)
     return f"torch {ms['torch']:.1f} ms, ours {ms['ours']:.1f} ms, {ms['torch'] / ms['ours']:.2f}x"
+
+
+def distances(name):
+    """The least and the most that bfloat16 is off, on the matrices of a real model's gradient."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    text = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text()
+    tokens = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    tokens = tokens[0, :1024].view(4, 256)
+    model(tokens, labels=tokens).loss.backward()
+
+    def update(kind, grad):
+        weight = torch.zeros_like(grad, requires_grad=True)
+        weight.grad = grad
+        kind([weight], 1.0).step()
+        return weight.detach()
+
+    found = []
+    # Every fifth hidden matrix, so that all kinds and depths are among them.
+    for weight in [x for x in model.parameters() if x.ndim == 2][2::5]:
+        exact = update(tlx_optim.torch.Muon, weight.grad.double())
+        kinds = torch.optim.Muon, partial(tlx_optim.torch.Muon, ns_dtype="bfloat16")
+        found.append([(update(x, weight.grad) - exact).norm() / exact.norm() for x in kinds])
+    theirs, ours = torch.tensor(found).T
+    spans = [f"{x.min():.3f} to {x.max():.3f}" for x in (theirs, ours, ours / theirs)]
+    return "torch {}, ours {}, which is {} times as far".format(*spans)
 
 
 def across_ranks(width, name, **options):
@@ -58,7 +88,7 @@ def across_ranks(width, name, **options):
         with FlopCounterMode(display=False) as counter:
             steps[engine]()
         products[engine] = counter.get_total_flops()
-    ms = median_ms(steps, dist.barrier, seconds_per_round=0)
+    ms = median_ms(steps, dist.barrier, rounds=3, seconds_per_round=0)
     return f"alone {ms['alone']:.0f} ms" + "".join(
         f", {engine} {ms[engine] / ms['alone']:.2f} of the time"
         + (f" and {products[engine] / products['alone']:.2f} of the products" * (name == "Muon"))
@@ -70,7 +100,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--widths", nargs="+", type=int, default=[1024])
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
+    parser.add_argument("--distance", metavar="MODEL", help="measure errors, and not time")
     options = parser.parse_args()
+    if options.distance:
+        print(f"distance from float64: {distances(options.distance)}")
+        return
     if "RANK" not in os.environ:
         for width in options.widths:
             for dtype in options.dtypes:
@@ -81,6 +115,8 @@ def main():
         for dtype in options.dtypes:
             result = across_ranks(width, "Muon", ns_dtype=dtype)
             print(f"rank {dist.get_rank()}, width {width}, {dtype}: {result}", flush=True)
+        result = across_ranks(width, "Adafactor")
+        print(f"rank {dist.get_rank()}, width {width}, Adafactor: {result}", flush=True)
     dist.destroy_process_group()
 
 

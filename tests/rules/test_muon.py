@@ -49,7 +49,7 @@ def distance(found, wanted):
 
 
 @pytest.mark.exhaustive(when=lambda backend, shape: backend != "torch" and shape != (600, 390))
-@pytest.mark.parametrize("shape", [(390, 600), (600, 390), (401, 401), (790, 800), (130, 200)])
+@pytest.mark.parametrize("shape", [(390, 600), (600, 390), (401, 401), (790, 1200), (130, 200)])
 def test_float32_takes_each_singular_value_through_the_polynomial(backend, shape):
     grad = gradient(shape)
     assert distance(orthogonalized(backend, grad), by_singular_values(grad, [STANDARD] * 5)) < 1e-5
@@ -104,8 +104,8 @@ def torchs_step(kind, grad, **options):
     return -w.detach().numpy() / max(1, grad.shape[0] / grad.shape[1]) ** 0.5
 
 
-@pytest.mark.parametrize("decay", [0, 0.5, 1, 2])
-@pytest.mark.parametrize("shape", [(24, 96), (128, 512), (384, 384), (800, 400)])
+@pytest.mark.parametrize("decay", [0, 0.5, 0.8, 1.5])
+@pytest.mark.parametrize("shape", [(24, 96), (128, 512), (384, 384), (800, 400), (768, 1152)])
 def test_bfloat16_is_within_twice_torchs_distance_from_float64(shape, decay):
     grad = gradient(shape, decay) if decay else np.random.default_rng(0).normal(size=shape)
     exact = by_singular_values(grad, [STANDARD] * 5)

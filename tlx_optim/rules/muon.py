@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024), with the scale of Liu et al. (2025)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,8 @@ Triple = tuple[float, float, float]
 _TRIPLE = "ns_coefficients, or each of its steps,"
 #: A smaller matrix spends its time on the calls, and steps that share a Gram matrix make more.
 _LEAST_SIZE_FOR_GRAM = 128
+#: When the first three steps may share one: rounding errors average out in a large matrix.
+_LEAST_SIZE_FOR_THREE, _MOST_GROWTH = 768, 42
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,19 +106,29 @@ class MuonRule(DecoupledRule, MatrixRule):
         """Newton-Schulz iterations, which take each singular value to about 1."""
         norm, eps = ops.norm(x), self.ns_eps
         x = x / (ops.maximum(norm, eps) if self.convention == "torch" else norm + eps)
-        x, steps = ops.cast(x, self.ns_dtype), self._coefficients_by_step
-        short, long = sorted(x.shape)
-        # A shared Gram matrix gathers rounding errors, most of all in the first steps.
-        shares_gram = short >= _LEAST_SIZE_FOR_GRAM and long >= 1.5 * short
-        starts = [0, *range(2, len(steps), 3)] if shares_gram else range(len(steps))
-        for start, stop in pairwise([*starts, len(steps)] if steps else []):
-            x = _iterated(ops, x, steps[start:stop])
+        x = ops.cast(x, self.ns_dtype)
+        for steps in _runs(self._coefficients_by_step, *sorted(x.shape)):
+            x = _iterated(ops, x, steps)
         return x
 
     @property
     def _coefficients_by_step(self) -> tuple[Triple, ...]:
         given: Any = self.ns_coefficients
         return given if isinstance(given[0], tuple) else (given,) * self.ns_steps
+
+
+def _runs(steps: Sequence[Triple], short: int, long: int) -> list[Sequence[Triple]]:
+    """Cuts the steps into runs that share a Gram matrix, for a matrix of these two sizes.
+
+    Each step multiplies that matrix's rounding errors by a², so the runs are short. These stay
+    within twice the error of single steps in bfloat16, on real gradients too.
+    """
+    if short < _LEAST_SIZE_FOR_GRAM or long < 1.5 * short:
+        return [[step] for step in steps]
+    growth = math.prod(abs(a) for a, _, _ in steps[:3])
+    is_stable = short >= _LEAST_SIZE_FOR_THREE and growth <= _MOST_GROWTH
+    starts = [0, *([] if is_stable else [2]), *range(3, len(steps), 2), len(steps)]
+    return [steps[start:stop] for start, stop in pairwise(starts) if steps[start:stop]]
 
 
 def _iterated(ops: Ops, x: Value, steps: Sequence[Triple]) -> Value:
