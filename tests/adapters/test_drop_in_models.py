@@ -42,7 +42,7 @@ def mixed(model, name, **settings):
 #: Each as the class of tlx_optim.torch, and as ours.
 PAIRS = {
     "Muon": (
-        lambda m: optim.Muon(m, 0.1, adamw_eps=1e-3, betas=(0.8, 0.9), ema=0.9),
+        lambda m: optim.Muon(m, 0.1, adamw_eps=1e-3, betas=(0.8, 0.9), ema=0.9, ns_dtype=None),
         lambda m: tlx_optim.Muon(
             0.1, 0.95, 0.1, scale="original", eps=1e-3, beta_1=0.8, beta_2=0.9, ema=0.9, params=m
         ),
@@ -67,7 +67,7 @@ PAIRS = {
     "Muon and AdamW": (
         lambda m: optim.Muon(mixed(m, "AdamW", betas=(0.8, 0.9)), adjust_lr_fn="match_rms_adamw"),
         lambda m: tlx_optim.Muon(
-            weight_decay=0.1, params=mixed(m, "AdamW", beta_1=0.8, beta_2=0.9)
+            weight_decay=0.1, ns_dtype="auto", params=mixed(m, "AdamW", beta_1=0.8, beta_2=0.9)
         ),
     ),
     "SGD and NAdam": (

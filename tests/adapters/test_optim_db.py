@@ -12,6 +12,7 @@ from torch.testing._internal import common_optimizers as cases
 
 import tlx_optim.torch as optim
 from benchmarks.peers.muon import in_the_weights_dtype
+from tlx_optim.backends.torch.matrices import TorchMatrices
 
 SHARED = [info for info in cases.optim_db if info.name in optim.__all__]
 HINTS = ("foreach", "fused", "capturable")
@@ -44,8 +45,9 @@ _shapes = []
 
 
 @pytest.fixture(autouse=True)
-def _as_torch_needs_them(request):
-    """Its Muon takes only matrices, and is compared without its bfloat16."""
+def _as_torch_needs_them(request, monkeypatch):
+    """Its Muon takes only matrices. Neither iterates in bfloat16, whose noise would hide faults."""
+    monkeypatch.setattr(TorchMatrices, "has_fast_bfloat16", lambda *_: False)
     given = getattr(request.node, "callspec", None)
     is_muon = given is not None and given.params["info"].name == "Muon"
     _shapes[:] = [(3, 4), (5, 2), (1, 1)] if is_muon else [(3, 4), (5,), ()]

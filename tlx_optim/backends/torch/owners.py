@@ -254,12 +254,16 @@ def _all_to_all(
     sent: list[list[Tensor]], shapes: list[list[Shape]], group: dist.ProcessGroup, like: Tensor
 ) -> list[Iterator[Tensor]]:
     """Sends each rank its list of tensors. Returns those of each rank, which have `shapes`."""
+    me = dist.get_rank(group)
+    kept = (x.to(like.device) for x in sent[me])  # What stays on this rank needs no copy.
+    sent, shapes = ([*each[:me], [], *each[me + 1 :]] for each in (sent, shapes))
     sizes = [list(map(math.prod, each)) for each in shapes]
-    outgoing = torch.cat([like, *(x.reshape(-1).to(like.device) for each in sent for x in each)])
-    incoming = like.new_empty(sum(map(sum, sizes)))
     totals, sent_totals = list(map(sum, sizes)), [sum(x.numel() for x in each) for each in sent]
+    outgoing = torch.cat([like, *(x.reshape(-1).to(like.device) for each in sent for x in each)])
+    incoming = like.new_empty(sum(totals))
     dist.all_to_all_single(incoming, outgoing, totals, sent_totals, group=group)
-    return [
+    received = [
         map(torch.Tensor.view, part.split(own_sizes), own_shapes)
         for part, own_sizes, own_shapes in zip(incoming.split(totals), sizes, shapes)
     ]
+    return [*received[:me], kept, *received[me + 1 :]]

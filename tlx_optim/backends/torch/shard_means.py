@@ -129,13 +129,13 @@ class _ShardBatch:
         return self._backend.cast(result, compute_dtype(self._dtype))
 
     def _sum(self, values: list[Tensor], axes: tuple[int, ...]) -> Tensor:
-        """The sums of the whole tensors along `axes`, in the widest dtype."""
+        """The sums of the whole tensors along `axes`, in the widest dtype. torch adds in a tree."""
         like, shape = self.columns[WEIGHT][0], [*self._batch, *self._view.shape]
         for axis in axes:
             shape[axis] = 1
         total = like.new_zeros(shape, dtype=getattr(torch, self._backend.widest_dtype(like)))
         for target, x in zip(self._in_boxes(total), values):
-            target += x.sum(axes, keepdim=True, dtype=total.dtype) if axes else x
+            target += x.sum(axes, keepdim=True) if axes else x
         total = total.to(self._mesh_device)
         dist.all_reduce(total, group=self._group)
         return total.to(like.device)
