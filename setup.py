@@ -22,6 +22,7 @@ setup(
         "numpy>=1.26",
         "safetensors>=0.4.3",
         "tqdm>=4.66",
+        "zlib-ng>=0.4",
         'tomli>=2; python_version<"3.11"',
     ],
     extras_require={

@@ -5,8 +5,8 @@ import pytest
 
 from tlx_optim import Layout
 from tlx_optim.checkpoint.entry import plain_entry
+from tlx_optim.common.copying import copy_values
 from tlx_optim.port import steps
-from tlx_optim.port.regions import copy_values
 from tlx_optim.port.steps import Add, Join, MergeAdapter, Read, Rearrange, Zeros
 
 RNG = np.random.default_rng(0)

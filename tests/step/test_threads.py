@@ -62,8 +62,8 @@ def test_a_save_in_a_thread_is_of_one_step(backend, tmp_path, monkeypatch):
     weights = [weight(backend, [0]) for _ in range(6)]
     optimizer, grads = tlx_optim.SGD(1.0, 1e-30, params=weights), [tensor(backend, [1])] * 6
 
-    read = backend.to_numpy
-    monkeypatch.setattr(backend, "to_numpy", lambda x: time.sleep(0.002) or read(x))  # A slow disk
+    read = backend.peek
+    monkeypatch.setattr(backend, "peek", lambda x: time.sleep(0.002) or read(x))  # A slow disk
 
     def save():
         for i in range(2):
@@ -90,7 +90,7 @@ def test_a_compiled_step_during_a_save_leaves_the_old_file(tmp_path, monkeypatch
     import tensorflow as tf
 
     backend, weights = tlx_optim.get_backend("tensorflow"), [tf.Variable([0.0]) for _ in range(2)]
-    optimizer, read = tlx_optim.SGD(1.0, params=weights), backend.to_numpy
+    optimizer, read = tlx_optim.SGD(1.0, params=weights), backend.peek
     step = tf.function(lambda: optimizer.apply_gradients(zip([tf.ones(1)] * 2, weights)))
     step()
     tlx_optim.save(tmp_path / "run", optimizer, weights)
@@ -102,7 +102,7 @@ def test_a_compiled_step_during_a_save_leaves_the_old_file(tmp_path, monkeypatch
         return read(variable)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="mix two steps"):
-        patch.setattr(backend, "to_numpy", step_and_read)
+        patch.setattr(backend, "peek", step_and_read)
         tlx_optim.save(tmp_path / "run", optimizer, weights)
     assert saved_step(tmp_path / "run", 2) == 1
 

@@ -1,6 +1,7 @@
 """Replaces a file in one step, and only by a complete one. The same goes for a new folder."""
 
 import errno
+import io
 import os
 import secrets
 import shutil
@@ -8,11 +9,32 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from tlx_optim.common.signals import uninterrupted
 
 #: How network and FUSE disks say that they do not allow, or do not have, chmod or fsync.
 _REFUSALS = {"EPERM", "EACCES", "EINVAL", "EBADF", "ENOSYS", "ENOTSUP", "EOPNOTSUPP"}
+#: The disk is asked to start writing after this many bytes.
+_BATCH = 2**22
+
+
+class DraftStream(io.BufferedWriter):
+    """A new file that the disk writes while it is filled, so that `fsync` has little left to do."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"), buffer_size=2**17)
+        self._unsent = 0
+
+    def write(self, data: Any) -> int:
+        size = super().write(data)
+        self._unsent += size
+        if self._unsent >= _BATCH and sys.platform == "linux":
+            start = max(self.tell() - self._unsent, 0)
+            with _where_supported():  # On this advice Linux starts to write, and does not wait.
+                os.posix_fadvise(self.fileno(), start, self._unsent, os.POSIX_FADV_DONTNEED)
+            self._unsent = 0
+        return size
 
 
 @contextmanager

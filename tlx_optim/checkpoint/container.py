@@ -10,12 +10,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from tlx_optim.common import versions
+from tlx_optim.common.copying import copied
 from tlx_optim.common.text import printable
 from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
 
@@ -31,6 +33,8 @@ CODES = {
 DTYPES = {code: name for name, code in CODES.items()}
 #: The release of safetensors that first knows "C64".
 COMPLEX_SINCE = "0.7"
+#: Arrays are written and checked in chunks of this many bytes, which stay in the processor's cache.
+CHUNK_BYTES = 2**20
 _UNKNOWN_DTYPE = "InvalidHeaderDeserialization|unknown variant"
 
 
@@ -41,7 +45,7 @@ class LazyArray:
     shape: tuple[int, ...]
     #: The dtype's name, which may be "bfloat16".
     dtype: str
-    #: Makes the array, with bfloat16 widened to float32.
+    #: Makes the array, with bfloat16 as float32. One that is only to be written may give its bits.
     read: Callable[[], np.ndarray]
 
 
@@ -59,10 +63,21 @@ class Container:
         """Returns an array in the `encoding` of its dtype."""
         item = self.arrays[key]
         array = np.empty(item["shape"], encoding(DTYPES[item["dtype"]]))
-        self._stream.seek(self._start + item["data_offsets"][0])
-        if self._stream.readinto(raw(array)) != array.nbytes:  # type: ignore[attr-defined]
-            raise OSError(f"cannot read the array {key!r:.200}: the file has become shorter")
+        self._fill(array, key, item["data_offsets"][0])
         return array
+
+    def chunks(self, key: str) -> Iterator[np.ndarray]:
+        """Yields the bytes of an array, a chunk at a time."""
+        first, stop = self.arrays[key]["data_offsets"]
+        for start in range(first, stop, CHUNK_BYTES):
+            chunk = np.empty(min(CHUNK_BYTES, stop - start), np.uint8)
+            self._fill(chunk, key, start)
+            yield chunk
+
+    def _fill(self, array: np.ndarray, key: str, start: int) -> None:
+        self._stream.seek(self._start + start)
+        if self._stream.readinto(array) != array.nbytes:  # type: ignore[attr-defined]
+            raise OSError(f"cannot read the array {key!r:.200}: the file has become shorter")
 
 
 @contextmanager
@@ -85,6 +100,7 @@ def opened(path: Path) -> Iterator[Container]:
         yield Container(stream)
 
 
+@cache
 def encoding(dtype: str) -> np.dtype:
     """Returns the NumPy dtype that holds the bytes of `dtype`. For bfloat16 that is uint16."""
     return np.dtype("uint16" if dtype == "bfloat16" else dtype).newbyteorder("<")
@@ -97,8 +113,8 @@ def decoded(array: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def encoded(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Returns `values` in the `encoding` of `dtype`: the inverse of `decoded`."""
-    if dtype == "bfloat16":
+    """Returns `values` in the `encoding` of `dtype`: the inverse of `decoded`. Bits stay bits."""
+    if dtype == "bfloat16" and values.dtype != np.uint16:
         values = bits_of_bfloat16(np.asarray(values, np.float32))
     return np.asarray(values, encoding(dtype), order="C")
 
@@ -129,14 +145,23 @@ def copy_header(original: Path, path: Path) -> dict[str, int]:
         return {key: file._start + item["data_offsets"][0] for key, item in file.arrays.items()}
 
 
-def bytes_of(key: str, array: LazyArray) -> memoryview:
-    """Makes an array, and returns its bytes as a file has them."""
-    value = encoded(array.read(), array.dtype)
+def chunks_of(key: str, array: LazyArray) -> Iterator[np.ndarray]:
+    """Makes an array, and yields it in chunks whose memory is as the file has it.
+
+    Each chunk is a copy, so it keeps its checksum even if another thread changes the tensor.
+    """
+    value = array.read()
     if value.shape != array.shape:
         raise ValueError(f"{key!r} has the shape {value.shape}, not {array.shape}")
-    return raw(value)
+    for part in _cut(value):
+        yield encoded(copied(part), array.dtype)
 
 
-def raw(array: np.ndarray) -> memoryview:
-    """Returns the bytes of an `encoded` array, without a copy."""
-    return array.reshape(-1).view(np.uint8).data
+def _cut(array: np.ndarray) -> Iterator[np.ndarray]:
+    if array.nbytes <= CHUNK_BYTES:
+        yield array
+    elif rows := CHUNK_BYTES // (array.nbytes // len(array)):
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _cut(row)

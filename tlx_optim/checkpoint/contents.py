@@ -1,8 +1,9 @@
 """The tensors of a model, dict or list, described as a checkpoint describes them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,18 @@ class Contents:
     entries: list[Entry]
     params: dict[str, Param]  # The objects that the user holds, by the tensor's name.
     owners: dict[str, Any]  # The layers that compute with the tensors, by the layer's name.
-    views: dict[str, View]  # How a matrix rule sees each weight of a model.
+    find_views: Callable[[], dict[str, View]]  # Only a matrix rule's state needs `views`.
     models: Models  # The part of a backend that described the model.
 
     @property
     def framework(self) -> str:
         """The framework whose names and layouts the tensors have."""
         return self.models.library or self.backend.name
+
+    @cached_property
+    def views(self) -> dict[str, View]:
+        """How a matrix rule sees each weight of a model."""
+        return self.find_views()
 
     def metadata(self, optimizer: Json | None = None) -> Metadata:
         backend = None if self.backend.name == self.framework else self.backend.name
@@ -49,24 +55,33 @@ class Contents:
         return self.backend.unwrap(self.params[entry.name])
 
     def read(self, entry: Entry) -> np.ndarray:
-        if reason := self.models.why_empty(self.tensor(entry)):
+        return self.backend.to_numpy(self._with_values(entry))
+
+    def peek(self, entry: Entry) -> np.ndarray:
+        """Returns what may be the tensor's own memory, with bfloat16 as its bits."""
+        return self.backend.peek(self._with_values(entry))
+
+    def _with_values(self, entry: Entry) -> Tensor:
+        tensor = self.tensor(entry)
+        if reason := self.models.why_empty(tensor):
             raise ValueError(f"{entry.name!r} {reason}")
-        return self.backend.to_numpy(self.tensor(entry))
+        return tensor
 
     def write(self, entry: Entry, value: np.ndarray) -> None:
-        with self._writing(entry) as tensor:
-            self.backend.write(tensor, np.asarray(value))
+        self.backend.write(self._allocated(entry), np.asarray(value))
+        self._refresh(entry)
 
     def write_members(self, entry: Entry, axes: Sizes, members: Members) -> None:
         """Writes a stack along `axes` from all its members, and holds few of them at a time."""
-        with self._writing(entry) as tensor:
-            self.models.write_members(tensor, axes, members)
+        self.models.write_members(self._allocated(entry), axes, members)
+        self._refresh(entry)
 
-    @contextmanager
-    def _writing(self, entry: Entry) -> Iterator[Tensor]:
+    def _allocated(self, entry: Entry) -> Tensor:
         if self.is_empty(entry):
             self.models.allocate(self.tensor(entry))
-        yield self.tensor(entry)
+        return self.tensor(entry)
+
+    def _refresh(self, entry: Entry) -> None:
         if entry.owner_name in self.owners:
             self.models.refresh(self.owners[entry.owner_name])
 
@@ -153,41 +168,49 @@ def contents_of(
     if backend is None:
         raise _not_a_tensor(described[0], "a tensor")
     models = models or models_of(backend, model if container == "model" else described[0].tensor)
-    params, dtypes = {}, []
+    params, shapes, dtypes = {}, [], []
     for item in described:
-        if not backend.is_tensor(backend.unwrap(item.tensor)):
+        tensor = backend.unwrap(item.tensor)
+        if not backend.is_tensor(tensor):
             raise _not_a_tensor(item, f"a {backend.name} tensor")
         if item.name in params:
             raise ValueError(f"two tensors of the model are named {item.name!r}")
-        params[item.name], tensor = item.tensor, backend.unwrap(item.tensor)
+        params[item.name] = item.tensor
         if reason := models.why_unfillable(tensor) if to_fill else models.why_empty(tensor):
             raise ValueError(f"{item.name!r} {reason}")
         dtypes.append(backend.dtype(tensor))
         if dtypes[-1] not in CODES:
             raise TypeError(f"{item.name!r} is {dtypes[-1]}, which a checkpoint cannot hold")
-    shapes = [tuple(map(int, backend.shape(backend.unwrap(x.tensor)))) for x in described]
-    entries, owners, views = _entries(described, shapes, dtypes), {}, {}
-    if container == "model":
-        check_described(described)
-        owners = {item.owner.name: item.owner.layer for item in described}
-        views = models.views(model, [item for item in described if not item.is_buffer])
-        entries = _in_their_layers(entries, described, models)
-        if unstacked := models.unstacked(model, described):
-            entries, layers = _with_members(entries, unstacked, models), models.layers(model)
-            owners = {item.owner.name: layers[item.owner.name] for item in unstacked.described}
+        shapes.append(tuple(map(int, backend.shape(tensor))))
+    if container != "model":
+        entries = declare(_entries(described, shapes, dtypes), layouts)
+        return Contents(backend, model, container, entries, params, {}, dict, models)
+    check_described(described)
+    entries = _entries(described, shapes, dtypes, models)
+    owners = {item.owner.name: item.owner.layer for item in described}
+    views = partial(models.views, model, [item for item in described if not item.is_buffer])
+    if unstacked := models.unstacked(model, described):
+        entries, layers = _with_members(entries, unstacked, models), models.layers(model)
+        owners = {item.owner.name: layers[item.owner.name] for item in unstacked.described}
     return Contents(
         backend, model, container, declare(entries, layouts), params, owners, views, models
     )
 
 
 def _entries(
-    described: Sequence[ModelTensor], shapes: Sequence[Sizes], dtypes: Sequence[str]
+    described: Sequence[ModelTensor],
+    shapes: Sequence[Sizes],
+    dtypes: Sequence[str],
+    models: Models | None = None,
 ) -> list[Entry]:
+    """`models` is given for the tensors of a model, which belong to layers."""
     entries, channels_last = [], None
-    for item, shape, dtype in zip(described, shapes, dtypes):
+    for item, shape, dtype, made in zip(described, shapes, dtypes, _order_made(described)):
         # Whatever follows a convolution gets its feature maps in that convolution's order.
         if item.kind in ("conv", "conv_transpose"):
             channels_last = item.channels_last
+        _, owner, label, description = item.owner
+        keys = tuple(models.keys(item)) if models else ()
         entry = Entry(
             name=item.name,
             layer=item.layer,
@@ -199,7 +222,16 @@ def _entries(
             model_shape=shape,
             layout=item.role.layout.resolve(shape, item.name),
             channels_last=item.channels_last if channels_last is None else channels_last,
+            owner=None if owner == item.layer else owner,
+            label=None if label == owner else label,
+            settings=description.settings,
+            keys=() if keys == (item.name,) else keys,
+            made=made,
+            chained=item.chained,
         )
+        if item.parts:
+            parts = tuple(entry.as_part(owner, description.kind, role) for role in item.parts)
+            entry = replace(entry, parts=parts)
         entries.append(entry)
     return entries
 
@@ -207,34 +239,11 @@ def _entries(
 def _with_members(entries: Sequence[Entry], unstacked: Unstacked, models: Models) -> list[Entry]:
     _, described, stacks = unstacked
     shapes = [tuple(item.tensor.shape) for item in described]
-    members = _entries(described, shapes, [entry.dtype for entry in entries])
+    members = _entries(described, shapes, [entry.dtype for entry in entries], models)
     return [
         replace(entry, stack=stacks[entry.name], member=member) if entry.name in stacks else entry
-        for entry, member in zip(entries, _in_their_layers(members, described, models))
+        for entry, member in zip(entries, members)
     ]
-
-
-def _in_their_layers(
-    entries: Sequence[Entry], described: Sequence[ModelTensor], models: Models
-) -> list[Entry]:
-    return [
-        _in_its_layer(entry, item, models.keys(item), made)
-        for entry, item, made in zip(entries, described, _order_made(described))
-    ]
-
-
-def _in_its_layer(entry: Entry, item: ModelTensor, keys: Sequence[str], made: int | None) -> Entry:
-    _, owner, label, description = item.owner
-    return replace(
-        entry,
-        parts=tuple(entry.as_part(owner, description.kind, role) for role in item.parts),
-        owner=None if owner == entry.layer else owner,
-        label=None if label == owner else label,
-        settings=description.settings,
-        keys=() if list(keys) == [entry.name] else tuple(keys),
-        made=made,
-        chained=item.chained,
-    )
 
 
 def _order_made(described: Sequence[ModelTensor]) -> list[int | None]:

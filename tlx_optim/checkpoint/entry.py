@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from tlx_optim.common import arguments
-from tlx_optim.layers.layout import Layout, Sizes, taken_shape
+from tlx_optim.layers.layout import SAME, Layout, Sizes, taken_shape
 from tlx_optim.layers.roles import Role, dotted
 from tlx_optim.patterns import matches
 
@@ -61,6 +61,11 @@ class Entry:
         return taken_shape(self.layout, self.model_shape)
 
     @property
+    def is_stored_as_held(self) -> bool:
+        """Whether `layout` leaves the tensor as it is."""
+        return self.layout == SAME.resolve(self.model_shape)
+
+    @property
     def channels(self) -> int | None:
         """The number of feature maps, if the user declared that the layer reads them flattened."""
         return self.layout.channels
@@ -97,7 +102,7 @@ class Entry:
 
 def plain_entry(name: str, shape: Sizes, dtype: str) -> Entry:
     """Returns the entry of a tensor that belongs to no layer, and is stored as it is."""
-    return Entry(name, "", "", None, name, False, dtype, shape, Layout().resolve(shape))
+    return Entry(name, "", "", None, name, False, dtype, shape, SAME.resolve(shape))
 
 
 def declare(entries: Sequence[Entry], layouts: Mapping[str, Layout] | None) -> list[Entry]:

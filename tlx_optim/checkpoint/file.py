@@ -1,16 +1,17 @@
 """A checkpoint's file: replaced in one step, and read only once it has been checked."""
 
 import stat
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from tlx_optim.checkpoint import container, migrate
-from tlx_optim.checkpoint.atomic import replacing
+from tlx_optim.checkpoint.atomic import DraftStream, replacing
 from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, encode, gradient_key, slot_key, tensor_key
@@ -47,7 +48,7 @@ class Checkpoint:
         if upgraded.must_have_checksums or CHECKSUMS_KEY in header:
             text = header.get(CHECKSUMS_KEY, "")
             first, *rest = (text[i : i + _DIGITS] for i in range(0, max(len(text), 1), _DIGITS))
-            if first != _checksum(header[METADATA_KEY].encode()) or len(rest) != len(expected):
+            if first != _checksum([header[METADATA_KEY].encode()]) or len(rest) != len(expected):
                 raise ValueError("it is damaged: its metadata does not have its checksum")
             self._checksums = dict(zip(sorted(expected), rest))
         self.keys = list(expected)
@@ -61,30 +62,42 @@ class Checkpoint:
 
     def array(self, key: str) -> np.ndarray:
         """Returns an array as the saved model held it. bfloat16 and small slots come as float32."""
-        array = self._stored(key)
-        if key in self._entries:
-            entry = self._entries[key]
-            array = entry.layout.undo(array, entry.model_shape)
+        array = self.encoded(key)
         if key in self._scales:
             return unpacked(array, partial(self._stored, self._scales[key]))
         return container.decoded(array, container.DTYPES[self._handle.arrays[key]["dtype"]])
 
+    def encoded(self, key: str) -> np.ndarray:
+        """Returns an array in the saved model's layout and the file's `container.encoding`."""
+        array, entry = self._stored(key), self._entries.get(key)
+        return array if entry is None else entry.layout.undo(array, entry.model_shape)
+
+    def is_bfloat16(self, key: str) -> bool:
+        code = self._handle.arrays[key]["dtype"]
+        return code == "BF16" or (code == "U16" and key in self._scales)
+
     def verify(self) -> None:
         """Reads every array, and raises a ValueError if one is not as it was written."""
         for key in self.keys:
-            self._stored(key)
+            self._check(key, self._handle.chunks(key))
 
     def _stored(self, key: str) -> np.ndarray:
         array = self._handle.read(key)
-        if self._checksums and _checksum(container.raw(array)) != self._checksums[key]:
-            raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
+        self._check(key, [array])
         return array
+
+    def _check(self, key: str, chunks: Iterable[np.ndarray]) -> None:
+        found = _checksum(chunks)
+        if self._checksums and found != self._checksums[key]:
+            raise ValueError(f"it is damaged: the array {key!r:.200} does not have its checksum")
 
 
 def _laid_out_arrays(metadata: Metadata) -> dict[str, Entry]:
-    """Returns the key of each array that is stored in a tensor's layout, with that tensor."""
+    """Returns the key of each array that a tensor's layout rearranges, with that tensor."""
     arrays: dict[str, Entry] = {}
     for entry in metadata.entries:
+        if entry.is_stored_as_held:
+            continue
         own_shapes = metadata.slot_shapes(entry)
         slots = [slot_key(entry.name, x) for x in metadata.slots(entry) if x not in own_shapes]
         arrays |= dict.fromkeys([tensor_key(entry.name), gradient_key(entry.name), *slots], entry)
@@ -115,10 +128,16 @@ def read(path: Path) -> Iterator[Checkpoint]:
         yield checkpoint
 
 
-def write(path: Path, metadata: Metadata, arrays: Mapping[str, LazyArray]) -> None:
+def write(
+    path: Path,
+    metadata: Metadata,
+    arrays: Mapping[str, LazyArray],
+    check: Callable[[], None] = lambda: None,
+) -> None:
     """Replaces `path` in one step, and only by a complete file that `read` accepts.
 
     The arrays come as the model holds them. They are read once each, in `container.in_order`.
+    After the last one `check` runs, and may raise to keep the old file.
     """
     if any(array.dtype == "complex64" for array in arrays.values()):
         import safetensors  # noqa: F401
@@ -128,21 +147,21 @@ def write(path: Path, metadata: Metadata, arrays: Mapping[str, LazyArray]) -> No
     arrays = {key: _laid_out(x, entries[key]) if key in entries else x for key, x in arrays.items()}
     with replacing(path) as draft:
         text, checksums = encode(metadata), dict.fromkeys(sorted(arrays), "0" * _DIGITS)
-        size = len(_header(text, arrays, checksums))
-        if size - 8 > MAX_HEADER_BYTES:
+        blank = _sums(text, checksums)
+        header = container.header(arrays, {CHECKSUMS_KEY: blank, METADATA_KEY: text})
+        if len(header) - 8 > MAX_HEADER_BYTES:
             raise ValueError(
-                f"its header would have {size - 8} bytes for {len(metadata.entries)} tensors, over "
-                f"the limit of {MAX_HEADER_BYTES} (32 MiB). Save the model in several files"
+                f"its header would have {len(header) - 8} bytes for {len(metadata.entries)} "
+                f"tensors, over the limit of {MAX_HEADER_BYTES} (32 MiB). Save the model in "
+                "several files"
             )
-        with draft.open("wb") as stream:
-            stream.seek(size)
+        with DraftStream(draft) as stream:
+            stream.write(header)
             for key in container.in_order(arrays):
-                data = container.bytes_of(key, arrays[key])
-                checksums[key] = _checksum(data)
-                stream.write(data)
-                del data  # It must not be held while the next array is made.
-            stream.seek(0)
-            stream.write(_header(text, arrays, checksums))
+                checksums[key] = _checksum(_written(container.chunks_of(key, arrays[key]), stream))
+            check()
+            stream.seek(header.index(blank.encode()))
+            stream.write(_sums(text, checksums).encode())
         with read(draft):
             pass
 
@@ -151,13 +170,22 @@ def _laid_out(array: LazyArray, entry: Entry) -> LazyArray:
     return LazyArray(entry.shape, array.dtype, lambda: entry.layout.apply(array.read()))
 
 
-def _header(text: str, arrays: Mapping[str, LazyArray], checksums: Mapping[str, str]) -> bytes:
-    sums = "".join([_checksum(text.encode()), *checksums.values()])
-    return container.header(arrays, {METADATA_KEY: text, CHECKSUMS_KEY: sums})
+def _written(chunks: Iterable[np.ndarray], stream: DraftStream) -> Iterator[np.ndarray]:
+    for chunk in chunks:
+        stream.write(chunk)
+        yield chunk
 
 
-def _checksum(data: bytes | memoryview) -> str:
-    return f"{zlib.crc32(data):0{_DIGITS}x}"
+def _sums(text: str, checksums: Mapping[str, str]) -> str:
+    return "".join([_checksum([text.encode()]), *checksums.values()])
+
+
+def _checksum(chunks: Iterable[Any]) -> str:
+    """Returns the CRC-32 of some buffers. zlib-ng gives zlib's sum ten times as fast."""
+    total = 0
+    for chunk in chunks:
+        total = crc32(chunk, total)
+    return f"{total:0{_DIGITS}x}"
 
 
 def _is_safetensors(path: Path) -> bool:

@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, get_args
 
 import numpy as np
@@ -27,14 +27,18 @@ MAX_AXES = 32
 #: A JSON object, such as the optimizer's state or what that says of one weight.
 Json = dict[str, Any]
 
-#: A file leaves out the fields of a tensor that have these values.
-_DEFAULTS: Json = {
-    **dict.fromkeys(("declared", "channels_last", "flipped"), False),
-    **dict.fromkeys(("channels", "owner", "label", "made", "member"), None),
-    **dict.fromkeys(("keys", "left_out", "chained", "stack"), ()),
-    "parts": [],
-    "settings": {},
+#: The fields of a tensor that a file leaves out if they are false, null or empty, with their types.
+_OPTIONAL: Json = {
+    **dict.fromkeys(("declared", "channels_last"), bool),
+    **dict.fromkeys(("channels", "made"), int | None),
+    **dict.fromkeys(("owner", "label"), str | None),
+    "settings": dict,
+    "member": dict | None,
 }
+#: The same for lists, with the types of their items.
+_LISTS = {"keys": str, "left_out": float, "chained": int, "stack": int}
+_NO_STRUCTURE = bytes(code for code in range(256) if code not in b'"[]{}')
+_KINDS, _DTYPES = (*get_args(Kind), None), tuple(CODES)
 
 
 class ArraySpec(NamedTuple):
@@ -186,21 +190,35 @@ def encode(metadata: Metadata) -> str:
 
 
 def _encode_entry(entry: Entry) -> Json:
-    item = {name: getattr(entry, name) for name in Entry.__dataclass_fields__}
-    item["native_shape"] = item.pop("model_shape")
-    layout = item.pop("layout")
-    item |= {name: getattr(layout, name) for name in ("shape", "axes", "flipped", "channels")}
-    item["parts"] = [
-        {
-            **{name: getattr(part, name) for name in ("layer", "kind", "role")},
-            **{name: getattr(part.layout, name) for name in ("axes", "shape")},
-            **({"flipped": True} if part.layout.flipped else {}),
-            "rows": [edge for edges in part.layout.rows for edge in edges],
-        }
-        for part in entry.parts
-    ]
-    item["member"] = entry.member and _encode_entry(entry.member)
-    return {key: x for key, x in item.items() if key not in _DEFAULTS or x != _DEFAULTS[key]}
+    item: Json = {
+        "name": entry.name,
+        "layer": entry.layer,
+        "layer_type": entry.layer_type,
+        "kind": entry.kind,
+        "role": entry.role,
+        "buffer": entry.buffer,
+        "dtype": entry.dtype,
+        "native_shape": entry.model_shape,
+        **_encode_layout(entry.layout),
+    }
+    for key in (*_OPTIONAL, *_LISTS):
+        value = getattr(entry, key)
+        if value or type(value) in (int, str):  # 0 is a place, and "" the name of the model.
+            item[key] = _encode_entry(value) if key == "member" else value
+    if entry.parts:
+        item["parts"] = list(map(_encode_part, entry.parts))
+    return item
+
+
+def _encode_part(part: TensorPart) -> Json:
+    names = {"layer": part.layer, "kind": part.kind, "role": part.role}
+    rows = [edge for edges in part.layout.rows for edge in edges]
+    return {**names, **_encode_layout(part.layout), "rows": rows}
+
+
+def _encode_layout(layout: Layout) -> Json:
+    item = {"shape": layout.shape, "axes": layout.axes}
+    return {**item, "flipped": True} if layout.flipped else item
 
 
 def parse(text: str) -> Fields:
@@ -234,37 +252,34 @@ def decode(document: Fields) -> Metadata:
 
 def nesting(text: str) -> int:
     """Returns how deep the JSON nests. This runs before the parser, which would recurse."""
-    unescaped = text.replace("\\\\", "").replace('\\"', "")
-    codes = np.frombuffer(unescaped.encode(errors="replace"), np.uint8)
-    outside = ~np.logical_xor.accumulate(codes == ord('"'))
-    opens = ((codes == ord("[")) | (codes == ord("{"))) & outside
-    closes = ((codes == ord("]")) | (codes == ord("}"))) & outside
-    steps = np.where(opens[opens | closes], np.int8(1), np.int8(-1))
+    unescaped = text.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    codes = np.frombuffer(unescaped.translate(None, _NO_STRUCTURE), np.uint8)
+    brackets = codes[~np.logical_xor.accumulate(codes == ord('"')) & (codes != ord('"'))]
+    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
     return int(steps.cumsum(dtype=np.int32).max(initial=0))
 
 
-def _entry(given: Fields) -> Entry:
-    item = Fields({**_DEFAULTS, **given.value}, given.where)
-    model_shape = item.sizes("native_shape", most=MAX_AXES)
-    channels, channels_last = item.get("channels", int | None), item.get("channels_last", bool)
+def _entry(item: Fields) -> Entry:
+    model_shape, given = item.sizes("native_shape", most=MAX_AXES), item.value
+    optional = {key: item.get(key, _OPTIONAL[key]) for key in _OPTIONAL if key in given}
+    optional |= {key: item.items(key, _LISTS[key]) for key in _LISTS if key in given}
+    channels, channels_last = optional.pop("channels", None), optional.get("channels_last", False)
     flatten: Json = {"channels": channels, "channels_last": channels_last} if channels else {}
+    if "parts" in given:
+        optional["parts"] = tuple(_part(part, model_shape) for part in item.each("parts"))
+    if optional.get("member") is not None:
+        optional["member"] = _entry(Fields(given["member"], f"the member of {item.where}"))
     entry = Entry(
-        **{key: item.get(key, str) for key in ("name", "layer", "layer_type", "role")},
-        **{key: item.get(key, bool) for key in ("buffer", "declared")},
-        **{key: item.get(key, str | None) for key in ("owner", "label")},
-        kind=item.choice("kind", (*get_args(Kind), None)),
-        dtype=item.choice("dtype", tuple(CODES)),
+        name=item.get("name", str),
+        layer=item.get("layer", str),
+        layer_type=item.get("layer_type", str),
+        kind=item.choice("kind", _KINDS),
+        role=item.get("role", str),
+        buffer=item.get("buffer", bool),
+        dtype=item.choice("dtype", _DTYPES),
         model_shape=model_shape,
         layout=_layout(item, model_shape, **flatten),
-        channels_last=channels_last,
-        parts=tuple(_part(part, model_shape) for part in item.each("parts")),
-        settings=item.get("settings", dict),
-        keys=item.items("keys", str),
-        made=item.get("made", int | None),
-        left_out=item.items("left_out", float),
-        chained=item.items("chained", int),
-        stack=item.items("stack", int),
-        member=_member(item),
+        **optional,
     )
     if entry.stack or entry.member:
         _check_stack(item, entry)
@@ -277,12 +292,8 @@ def _entry(given: Fields) -> Entry:
     return entry
 
 
-def _member(item: Fields) -> Entry | None:
-    member = item.get("member", dict | None)
-    return None if member is None else _entry(Fields(member, f"the member of {item.where}"))
-
-
 def _check_stack(item: Fields, entry: Entry) -> None:
+    item = Fields({"stack": [], "member": None, **item.value}, item.where)
     member, axes = entry.member, range(len(entry.model_shape))
     if not entry.stack or entry.stack != tuple(axis for axis in axes if axis in entry.stack):
         raise item.fault("stack", "some of the axes of native_shape, in order")
@@ -292,6 +303,10 @@ def _check_stack(item: Fields, entry: Entry) -> None:
         raise item.fault("member", "the same tensor without the axes of its stack")
 
 
+#: A model repeats a few layouts many times, and finding one is quicker than making it.
+_shared_layout = lru_cache(maxsize=4096)(Layout)
+
+
 def _layout(item: Fields, model_shape: Sizes, **more: Any) -> Layout:
     axes, shape = item.sizes("axes", most=MAX_AXES), item.sizes("shape", most=MAX_AXES)
     if sorted(axes) != list(range(len(model_shape))):
@@ -299,7 +314,7 @@ def _layout(item: Fields, model_shape: Sizes, **more: Any) -> Layout:
     if math.prod(shape) != math.prod(model_shape):
         raise item.fault("shape", "of the same size as native_shape")
     flipped = "flipped" in item.value and item.get("flipped", bool)
-    return Layout(axes, shape, flipped=flipped, **more)
+    return _shared_layout(axes, shape, flipped=flipped, **more)
 
 
 def _part(item: Fields, model_shape: Sizes) -> TensorPart:
@@ -358,15 +373,21 @@ def _check_optimizer(state: Fields, tensors: dict[str, Entry]) -> None:
         _no_repeats("slot", slots)
         if weight.value.keys() & {"view", "slot_shapes"}:
             _check_view(weight, tensors[weight.get("tensor")])
-        small = Fields(weight.value.get("slot_dtypes", {}), f"slot_dtypes of {weight.where}")
-        for slot in small.value:
-            small.choice(slot, tuple(HELD_AS))
-            if slot not in slots or slot in weight.value.get("slot_shapes", ()):
-                raise weight.fault("slot_dtypes", "of slots that have the shape of the tensor")
+        if "slot_dtypes" in weight.value:
+            _check_small_slots(weight)
         if "slots_of_weights" in weight.value:
             weight.items("slots_of_weights", str)
-        Fields(weight.value.get("tallies", {}), f"the tallies of {weight.where}")
+        if "tallies" in weight.value:
+            Fields(weight.get("tallies"), f"the tallies of {weight.where}")
     _no_repeats("optimizer weight", [weight.get("tensor", str) for weight in weights])
+
+
+def _check_small_slots(weight: Fields) -> None:
+    small = Fields(weight.get("slot_dtypes"), f"slot_dtypes of {weight.where}")
+    for slot in small.value:
+        small.choice(slot, tuple(HELD_AS))
+        if slot not in weight.get("slots") or slot in weight.value.get("slot_shapes", ()):
+            raise weight.fault("slot_dtypes", "of slots that have the shape of the tensor")
 
 
 def _check_view(weight: Fields, entry: Entry) -> None:
@@ -383,6 +404,6 @@ def _check_view(weight: Fields, entry: Entry) -> None:
 
 
 def _no_repeats(what: str, names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ValueError(f"the {what} {name!r:.200} is listed twice")
+    if len(set(names)) < len(names):
+        name, _ = Counter(names).most_common(1)[0]
+        raise ValueError(f"the {what} {name!r:.200} is listed twice")

@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any, get_args
 
+_SEQUENCE = list | tuple
+
 
 class Fields:
     """A dict whose fields are checked as they are read. A fault is a ValueError."""
 
     def __init__(self, value: object, where: str) -> None:
-        if not isinstance(value, Mapping):
+        if type(value) is not dict and not isinstance(value, Mapping):
             raise ValueError(f"{where} must be a dict, got {value!r:.60}")
         self.value, self.where = value, where
 
@@ -21,9 +23,9 @@ class Fields:
     def get(self, key: str, kind: Any = object) -> Any:
         if key not in self.value:
             raise ValueError(f"{key!r} is missing from {self.where}")
-        value, kinds = self.value[key], get_args(kind) or (kind,)
-        if not isinstance(value, kind) or (type(value) is bool and int in kinds):
-            raise self.fault(key, f"of type {kinds[0].__name__}")
+        value = self.value[key]
+        if not isinstance(value, kind) or (type(value) is bool and _wants_a_number(kind)):
+            raise self.fault(key, f"of type {(get_args(kind) or (kind,))[0].__name__}")
         return value
 
     def choice(self, key: str, options: tuple[str | None, ...]) -> Any:
@@ -37,20 +39,28 @@ class Fields:
         return int(self.value[key])
 
     def sizes(self, key: str, *, most: int = 64) -> tuple[int, ...]:
-        sizes = self.get(key, list | tuple)
-        if len(sizes) > most or not all(_is_count(size, 0) for size in sizes):
+        sizes = self.get(key, _SEQUENCE)
+        if len(sizes) > most or not all(map(_is_count, sizes)):
             raise self.fault(key, f"at most {most} sizes")
         return tuple(map(int, sizes))
 
     def items(self, key: str, kind: type) -> tuple[Any, ...]:
-        if not all(isinstance(item, kind) for item in self.get(key, list | tuple)):
-            raise self.fault(key, f"a list of {kind.__name__}")
-        return tuple(self.value[key])
+        items = self.get(key, _SEQUENCE)
+        for item in items:
+            if not isinstance(item, kind):
+                raise self.fault(key, f"a list of {kind.__name__}")
+        return tuple(items)
 
     def each(self, key: str) -> list[Fields]:
         return [Fields(item, f"{key}[{i}]") for i, item in enumerate(self.get(key, list))]
 
 
-def _is_count(value: Any, at_least: int) -> bool:
+def _wants_a_number(kind: Any) -> bool:
+    return kind is not bool and int in (get_args(kind) or (kind,))
+
+
+def _is_count(value: Any, at_least: int = 0) -> bool:
+    if type(value) is int:  # Asking `Real` is slow, and a file has thousands of sizes.
+        return at_least <= value < 2**63
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     return is_number and at_least <= value < 2**63 and value == int(value)

@@ -22,6 +22,7 @@ from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tenso
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.interface.models import Models
 from tlx_optim.ir.code import HALF_DTYPES
+from tlx_optim.ir.packing import bits_of_bfloat16
 
 T = TypeVar("T")
 
@@ -179,7 +180,15 @@ class Backend(ABC):
         """The values of `tensor`, in memory of their own."""
         return tensor * 1
 
-    #: The NumPy dtype in which `write` also takes bfloat16, if the framework comes with one.
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        """The whole `tensor`, only to be read. bfloat16 comes as its bits, in uint16.
+
+        A backend may give the tensor's own memory, which spares `save` a copy.
+        """
+        array = self.to_numpy(tensor)
+        return bits_of_bfloat16(array) if self.dtype(tensor) == "bfloat16" else array
+
+    #: A NumPy dtype of two bytes in which `write` also takes bfloat16, if it can.
     numpy_bfloat16: np.dtype | None = None
 
     def write(self, target: Tensor, array: np.ndarray) -> None:

@@ -128,10 +128,13 @@ class Models(Walker):
 
     def write_members(self, tensor: Tensor, axes: Sizes, members: Members) -> None:
         """Overwrites a stack along `axes`. `members` has each of them once."""
-        dtype = self.backend.dtype(tensor).replace("bfloat16", "float32")
-        whole = np.empty(self.backend.shape(tensor), dtype)
+        dtype, whole = self.backend.dtype(tensor), None
         for index, member in members:
+            if whole is None:  # bfloat16 comes as float32, or as the backend's `numpy_bfloat16`.
+                held = member.dtype if dtype == "bfloat16" else dtype
+                whole = np.empty(self.backend.shape(tensor), held)
             np.moveaxis(whole, axes, range(len(axes)))[index] = member
+        assert whole is not None
         self.backend.write(tensor, whole)
 
     def keys(self, item: ModelTensor) -> Sequence[str]:

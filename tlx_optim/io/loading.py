@@ -379,8 +379,8 @@ def _write(
     with uninterrupted(), with_progress("loading", matching.entries) as counted:
         try:
             for entry in matching.entries:
-                if entry.can_move_bits(file, contents):
-                    entry.write(contents, counted(lambda x: file.bits[x.name]()), is_bits=True)
+                if contents.backend.numpy_bfloat16 is not None and entry.can_move_bits(file):
+                    entry.write(contents, counted(file.tensor_bits), is_bits=True)
                 elif entry.step:
                     # A value that changes its dtype is rounded from the optimizer's exact one.
                     is_exact = commit is not None and entry.is_rounded

@@ -9,7 +9,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key
 from tlx_optim.common.aliases import Param
 from tlx_optim.common.text import listed
-from tlx_optim.ir.packing import HELD_AS
+from tlx_optim.ir.packing import HELD_AS, dtype_name
 from tlx_optim.ir.programs import has_average
 from tlx_optim.ir.slots import SCALES
 from tlx_optim.ir.update import Update
@@ -81,7 +81,7 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Json, dict[str
             )
         entry, slots = entries[id(weight)], record["slots"]
         record.update(tensor=entry.name, slots=[x for x in slots if not x.endswith(SCALES)])
-        small = {x: _SMALL[slot.dtype.name] for x, slot in slots.items() if slot.dtype.kind != "f"}
+        small = {x: _SMALL[dtype_name(y.dtype)] for x, y in slots.items() if y.dtype.kind != "f"}
         if small:
             record["slot_dtypes"] = small
         # A process that lacks the rule must not mistake the training point for the model.
@@ -89,7 +89,8 @@ def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Json, dict[str
             record["has_average"] = True
         del record["shape"]  # The entry has it, in both layouts.
         for name, slot in slots.items():
-            arrays[slot_key(entry.name, name)] = LazyArray(slot.shape, slot.dtype.name, slot.read)
+            array = LazyArray(slot.shape, dtype_name(slot.dtype), slot.peek or slot.read)
+            arrays[slot_key(entry.name, name)] = array
     return state, arrays
 
 

@@ -97,7 +97,7 @@ def _gathered(
         metadata = replace(metadata, entries=_less_frozen(contents, metadata.tracked))
     for entry in metadata.entries:
         if not entry.left_out:
-            read = partial(contents.read, entry)
+            read = partial(contents.peek, entry)
             arrays[tensor_key(entry.name)] = LazyArray(entry.model_shape, entry.dtype, read)
     if probe is not None:
         seen, recorded = record(Probe(probe, contents))
@@ -141,10 +141,7 @@ def _write(
 
     def read(key: str) -> np.ndarray:
         del unread[key]
-        array = arrays[key].read()
-        if not unread:
-            check()
-        return array
+        return arrays[key].read()
 
     def read_the_rest() -> None:
         for key in list(unread):
@@ -154,8 +151,11 @@ def _write(
         at_the_end.callback(backend.barrier)
         at_the_end.callback(read_the_rest)
         if backend.is_chief():
-            counted = {key: replace(x, read=partial(read, key)) for key, x in arrays.items()}
-            file.write(path, metadata, counted)
+            counted = {k: LazyArray(x.shape, x.dtype, partial(read, k)) for k, x in arrays.items()}
+            file.write(path, metadata, counted, check)
+        else:
+            read_the_rest()
+            check()
 
 
 def export(
@@ -228,9 +228,7 @@ def export(
         target = writing.target_of(path, to, contents.framework)
         if layouts and (target == contents.framework or contents.container != "model"):
             raise ValueError("layouts= is only for a model that goes to another framework")
-        # Every process reads all tensors now, since a sharded one is gathered from all of them.
-        arrays = {tensor_key(entry.name): contents.read(entry).view for entry in contents.entries}
-        weights = writing.with_layers(WeightFile(contents.metadata(), arrays), target)
+        weights = writing.with_layers(_as_a_file(contents), target)
         matching = writing.matching_for(weights, target)
         check_allowed(matching.risks, allow)
     try:
@@ -238,6 +236,15 @@ def export(
             writing.write(path, matching, weights, target)
     finally:
         backend.barrier()
+
+
+def _as_a_file(contents: Contents) -> WeightFile:
+    """Every process reads all tensors now, since a sharded one is gathered from all of them."""
+    arrays, bits = {}, {}
+    for entry in contents.entries:
+        key, array = tensor_key(entry.name), contents.peek(entry)
+        arrays[key], bits[key] = partial(container.decoded, array, entry.dtype), array.view
+    return WeightFile(contents.metadata(), arrays, bits=bits)
 
 
 def _member(contents: Contents, entry: Entry, subscript: Subscript) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Small slots on the host, as state dicts and files hold them. NumPy has bfloat16 as its bits."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 
 import numpy as np
 
@@ -9,6 +10,14 @@ from tlx_optim.ir.slots import SCALES, StoredSlot
 
 #: For each small dtype, that of the array which holds it.
 HELD_AS = {"bfloat16": "uint16", "int8": "int8", "uint8": "uint8"}
+#: Marks an array as the bits of bfloat16 values, for a framework that has no such NumPy dtype.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+
+
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out anew on each call, in Python."""
+    return dtype.name
 
 
 def bits_of_bfloat16(values: np.ndarray) -> np.ndarray:
@@ -24,9 +33,9 @@ def from_bits(bits: np.ndarray) -> np.ndarray:
 
 def unpacked(array: np.ndarray, scales: Callable[[], np.ndarray]) -> np.ndarray:
     """The values of a slot, however it is held. Only codes need their `scales`."""
-    if array.dtype.name in blocks.TOP_CODES:
+    if dtype_name(array.dtype) in blocks.TOP_CODES:
         return blocks.unpack(array, scales())
-    return from_bits(array) if array.dtype.name == HELD_AS["bfloat16"] else array
+    return from_bits(array) if dtype_name(array.dtype) == HELD_AS["bfloat16"] else array
 
 
 def packed(

@@ -22,6 +22,7 @@ from tlx_optim.layers.table import Row, Table, users_row
 
 #: Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
 TORCH_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_KINDS = get_args(Kind)
 
 
 class Description(NamedTuple):
@@ -146,9 +147,9 @@ class Walker:
     def description(self, layer: Layer) -> Description:
         """Returns what the table says about a layer, with what `register_layer` says over that."""
         options, rows = self.options(layer), self.table.rows_of(layer)
-        # A layer that no row's `when` accepts still has the settings of its class.
-        fallback = Row("", settings=rows[0].settings) if rows else None
-        row = next((row for row in rows if row.when(options)), fallback)
+        row = next((row for row in rows if row.when(options)), None)
+        if rows and row is None:  # It still has the settings of its class.
+            row = Row("", settings=rows[0].settings)
         found = Description() if row is None else self._by_row(layer, row)
         users = users_row(layer)
         if users is None:
@@ -166,7 +167,7 @@ class Walker:
             joined = self._joined(layer, row.members(options))
             return joined._replace(settings=joined.settings | settings)
         roles = row.roles(options)
-        is_rearranged = row.kind in get_args(Kind) and not row.stored_as_held
+        is_rearranged = row.kind in _KINDS and not row.stored_as_held
         rearranged = frozenset(roles if is_rearranged else ())
         if row.kind not in ("dense", *CONVOLUTIONS):
             return Description(row.kind, roles, settings, rearranged)
@@ -204,8 +205,9 @@ class Walker:
         children = list(self.children(here.layer))
         made = self.order_made(here.layer, [child for _, child in children])
         is_reordered, is_chain = visit.is_reordered or made is not None, self.is_chain(here.layer)
+        above = [id(owner.layer) for owner in visit.owners]
         for place, (name, child) in zip(made or range(len(children)), children):
-            if any(child is owner.layer for owner in visit.owners):
+            if id(child) in above:
                 continue
             label = dotted(here.label, self.label(here.layer, name, child))
             owner = Owner(child, dotted(here.name, name), label, self.description(child))
@@ -229,7 +231,10 @@ def _described(visit: _Visit, attribute: str, tensor: Param, is_buffer: bool) ->
     name, own = dotted(here.name, attribute), here.description
     stored = of_tensor(own.roles[attribute]) if attribute in own.rearranged else []
     role = stored[0] if stored else Role(attribute)
+    parts: list[Role] = []
     for owner in visit.owners:
+        if not owner.description.roles:
+            continue
         path = name.removeprefix(owner.name).removeprefix(".")
         is_part = path in owner.description.roles and path not in owner.description.rearranged
         parts = of_tensor(owner.description.roles[path]) if is_part else []

@@ -117,6 +117,8 @@ class Layout:
             >>> tlx_optim.Layout(shape=(-1, 4)).resolve((2, 3, 4))
             Layout(axes=(0, 1, 2), shape=(6, 4))
         """
+        if self is SAME:
+            return _unchanged(tuple(source))
         axes = self.axes_for(source)
         if len(axes) != len(source):
             raise ValueError(f"axes {axes} do not fit {name!r}, of shape {source}")
@@ -193,6 +195,11 @@ class Layout:
 def _resolved(layout: Layout, axes: Sizes, shape: Sizes, rows: Ranges) -> Layout:
     """A model repeats a few layouts many times, and finding one is quicker than making it."""
     return replace(layout, axes=axes, shape=shape, rows=rows, blocks=None)
+
+
+@lru_cache(maxsize=4096)
+def _unchanged(shape: Sizes) -> Layout:
+    return Layout(tuple(range(len(shape))), shape)
 
 
 #: Leaves a tensor as it is.

@@ -107,7 +107,7 @@ def einsum_terms(equation: str) -> list[str]:
 
 def dotted(*parts: str) -> str:
     """Joins the parts of a name with dots, leaving out the empty ones."""
-    return ".".join(part for part in parts if part)
+    return ".".join(filter(None, parts))
 
 
 @lru_cache(maxsize=4096)

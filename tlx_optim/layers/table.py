@@ -6,7 +6,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from types import ModuleType
 from typing import TypeAlias, get_args
 
@@ -61,7 +61,7 @@ class Row:
         return name is not None and name.replace("_", "").lower() in self.classes.lower().split()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     """The layers of one framework. Where several rows fit a layer or a file, the first counts.
 
@@ -78,8 +78,7 @@ class Table:
 
     def rows_of(self, layer: Layer) -> list[Row]:
         """Returns the rows that name the class of `layer`, whatever their `when` says."""
-        modules = ((row, _imported(row.module or self.module)) for row in self.rows)
-        return [row for row, module in modules if isinstance(layer, _classes(module, row.classes))]
+        return _rows_of(self, layer.__class__, len(sys.modules))
 
     def file_rows(self) -> list[Row]:
         """Returns the rows by which this framework's own files are read and written."""
@@ -90,6 +89,13 @@ class Table:
         """Whether the framework's usual dense layer holds its matrix as (in, out)."""
         dense = [row for row in self.file_rows() if row.kind == "dense" and not row.inputs][:1]
         return any(role.pattern for row in dense for (role,) in row.roles().values())
+
+
+@lru_cache(maxsize=512)
+def _rows_of(table: Table, layer_type: type, imports: int) -> list[Row]:
+    """`imports` counts the imported modules, since a new one may have more of a row's classes."""
+    modules = ((row, _imported(row.module or table.module)) for row in table.rows)
+    return [row for row, module in modules if issubclass(layer_type, _classes(module, row.classes))]
 
 
 def _imported(name: str) -> ModuleType | None:
@@ -151,6 +157,8 @@ def register_layer(
 
 def users_row(layer: Layer) -> Row | None:
     """Returns the row that `register_layer` added for the nearest class of `layer`, if any."""
+    if not _users_rows:
+        return None
     return next((_users_rows[base] for base in type(layer).__mro__ if base in _users_rows), None)
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import tensor_key
+from tlx_optim.common.copying import in_c_order
 from tlx_optim.common.progress import progress_bar
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
@@ -38,7 +40,7 @@ class MappingEntry:
     #: For an entry that a `WeightMapping` made, which has no matches: what it does, for reports.
     description: str = ""
 
-    @property
+    @cached_property
     def is_rounded(self) -> bool:
         """Whether its values must be rounded to the target's dtype, which they may not fit."""
         if self.step is None:
@@ -53,20 +55,20 @@ class MappingEntry:
     def exact_value(self, read: Reader, own: Reader | None = None) -> np.ndarray:
         """Returns the model's tensor before it is rounded to its dtype."""
         assert self.step is not None
-        return np.asarray(steps.run(self.step, read, own), order="C")
+        return in_c_order(steps.run(self.step, read, own))
 
     def rounded(self, value: np.ndarray) -> np.ndarray:
         if self.step is None or not self.is_rounded:
             return value
         return steps.retyped(value, steps.sources_of(self.step)[0], self.target)
 
-    def can_move_bits(self, file: WeightFile, contents: Contents) -> bool:
-        """Returns whether bfloat16 can go from `file.bits` into the model, and not be widened."""
-        if self.target.dtype != "bfloat16" or contents.backend.numpy_bfloat16 is None:
+    def can_move_bits(self, file: WeightFile) -> bool:
+        """Returns whether it is bfloat16 that `file.tensor_bits` can give, and is not widened."""
+        if self.target.dtype != "bfloat16":
             return False
         if self.step is None or self.is_rounded or steps.keeps_own_values(self.step):
             return False
-        return all(source.name in file.bits for source in steps.sources_of(self.step))
+        return all(tensor_key(x.name) in file.bits for x in steps.sources_of(self.step))
 
     def write(self, contents: Contents, read: Reader, is_bits: bool = False) -> None:
         """Gives the model its tensor; a stack member by member, where the step allows that.
@@ -79,7 +81,7 @@ class MappingEntry:
             value = entry.value(read, contents.read)
             return value if bfloat16 is None else value.view(bfloat16)
 
-        axes, members = self._members
+        axes, members = self._members if isinstance(self.step, Assemble) else ((), {})
         if axes:
             contents.write_members(self.target, axes, ((i, made(x)) for i, x in members.items()))
         else:
@@ -104,7 +106,7 @@ class MappingEntry:
     def state(self, read: Reader) -> np.ndarray:
         """Returns a slot or the gradient of the model's tensor, if `read` reads the file's."""
         assert self.step is not None
-        return np.asarray(steps.run(self.step, read, is_state=True), order="C")
+        return in_c_order(steps.run(self.step, read, is_state=True))
 
     def check(self, file: WeightFile) -> None:
         """Raises a ValueError if the steps cannot make the tensor from this file."""

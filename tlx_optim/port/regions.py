@@ -13,9 +13,6 @@ import numpy as np
 
 from tlx_optim.layers.layout import Sizes
 
-#: A strip of a transpose has at least this many rows of its source, and this many values.
-_STRIP_ROWS, _STRIP_VALUES = 16, 2**16
-
 
 class Axis(NamedTuple):
     """One axis of a region. Its stride counts values, and is negative if it runs backwards."""
@@ -85,18 +82,3 @@ class Region(NamedTuple):
         """Returns the region of an array in C order, with no copy. NumPy checks the bounds."""
         strides = [axis.stride * array.itemsize for axis in self.axes]
         return np.ndarray(self.shape, array.dtype, array, self.start * array.itemsize, strides)
-
-
-def copy_values(target: np.ndarray, source: np.ndarray) -> None:
-    """Does `target[...] = source`. A transpose goes in strips that fit the processor's cache."""
-    axes = [axis for axis, size in enumerate(source.shape) if size > 1]
-    axes.sort(key=lambda axis: abs(source.strides[axis]))
-    is_transposed = len(axes) > 1 and abs(target.strides[axes[0]]) > target.itemsize
-    strip = max(_STRIP_VALUES, _STRIP_ROWS * source.shape[axes[0]]) if axes else 0
-    if source.size <= strip or not is_transposed:
-        target[...] = source
-        return
-    target, source = (np.moveaxis(x, axes[-1], 0) for x in (target, source))
-    rows = max(1, strip // source[0].size)
-    for start in range(0, len(source), rows):
-        copy_values(target[start : start + rows], source[start : start + rows])

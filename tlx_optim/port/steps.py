@@ -19,9 +19,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.common.copying import copy_values, in_c_order
 from tlx_optim.ir.operations import nearest_bfloat16
 from tlx_optim.layers.layout import Layout, Sizes, join, taken_shape
-from tlx_optim.port.regions import Region, copy_values
+from tlx_optim.port.regions import Region
 
 #: Returns a tensor, or one of its slots, in the layout that its model gives it.
 Reader = Callable[[Entry], np.ndarray]
@@ -135,6 +136,8 @@ def run(step: Step, read: Reader, own: Reader | None = None, is_state: bool = Fa
         own: Reads the model's tensors, for rows that the file does not fill.
         is_state: Whether `read` gives slots or gradients, which move with values but never add up.
     """
+    if isinstance(step, Read):
+        return read(step.entry)
     return _run(step, _remembering_the_last(read), own, is_state)
 
 
@@ -195,7 +198,7 @@ def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray
     result, source, array = None, None, np.empty(0)
     for copy in step.copies:
         if copy.source is not source:
-            source, array = copy.source, np.asarray(make(copy.source), order="C")
+            source, array = copy.source, in_c_order(make(copy.source))
         if result is None:
             result = np.zeros(step.shape, array.dtype)
         result = result.astype(np.promote_types(result.dtype, array.dtype), copy=False)

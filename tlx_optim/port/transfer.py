@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry
+from tlx_optim.checkpoint.metadata import slot_key
 from tlx_optim.common.deferred import Deferred
 from tlx_optim.ir.code import HALF_DTYPES
 from tlx_optim.ir.slots import RESIDUAL
@@ -57,7 +58,18 @@ class StateTransfer:
                 reads[RESIDUAL] = self._new_residual
         elif RESIDUAL in names:
             reads[RESIDUAL] = partial(self._entry.exact_value, self._reader(RESIDUAL))
-        return {name: Deferred(target.model_shape, self._dtype, x) for name, x in reads.items()}
+        return {
+            name: Deferred(target.model_shape, self._dtype, read, self._bits(name))
+            for name, read in reads.items()
+        }
+
+    def _bits(self, name: str) -> Callable[[], np.ndarray] | None:
+        """Returns what reads a slot as uint16, if the file has it in bfloat16 and it only moves."""
+        bits, step = self._file.bits, self._entry.step
+        are_bits = bits and all(slot_key(source.name, name) in bits for source in self.sources)
+        if name == RESIDUAL or not (are_bits and step and steps.only_moves(step)):
+            return None
+        return partial(self._entry.state, lambda source: bits[slot_key(source.name, name)]())
 
     def view(self, in_model: View, split: int) -> View:
         """Returns how a matrix rule is to see the tensor: as before, where the layout allows."""

@@ -16,7 +16,7 @@ from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.fields import Fields
 from tlx_optim.interface.registry import find_backend
 from tlx_optim.ir.blocks import TOP_CODES, block_count
-from tlx_optim.ir.packing import HELD_AS, unpacked
+from tlx_optim.ir.packing import HELD_AS, dtype_name, unpacked
 from tlx_optim.ir.rule import MatrixRule, hyperparameters
 from tlx_optim.ir.slots import SCALES, every_slot_of
 from tlx_optim.layers.view import View
@@ -31,6 +31,7 @@ from tlx_optim.weights import label
 
 #: Makes changes that have been checked already.
 Commit = Callable[[], None]
+_SMALL = frozenset(HELD_AS.values())
 
 
 def prepare_restore(store: Store, data: object, params: Params | None) -> Commit:
@@ -227,9 +228,9 @@ def _unpacked_slots(given: Mapping[Any, Any], what: str) -> dict[Any, Any]:
         owner = None if isinstance(value, np.ndarray | Deferred) else find_backend(value)
         slots[name] = owner.to_numpy(value) if owner and owner.is_tensor(value) else value
     for name, array in list(slots.items()):
-        if isinstance(array, np.ndarray | Deferred) and array.dtype.name in HELD_AS.values():
+        if isinstance(array, np.ndarray | Deferred) and dtype_name(array.dtype) in _SMALL:
             scales, dtype = None, np.dtype("float32")
-            if array.dtype.name in TOP_CODES:
+            if dtype_name(array.dtype) in TOP_CODES:
                 scales = slots.pop(f"{name}{SCALES}", None)
                 shape = (block_count(math.prod(array.shape)),)
                 if getattr(scales, "shape", None) != shape or scales.dtype.kind != "f":
@@ -238,7 +239,8 @@ def _unpacked_slots(given: Mapping[Any, Any], what: str) -> dict[Any, Any]:
                         f"be a float array of the shape {shape}"
                     )
                 dtype = scales.dtype
-            slots[name] = Deferred(array.shape, dtype, partial(_unpacked, array, scales))
+            bits = partial(np.asarray, array) if scales is None else None
+            slots[name] = Deferred(array.shape, dtype, partial(_unpacked, array, scales), bits)
     return slots
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tlx_optim.common.aliases import Param, Params
+from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
@@ -175,14 +176,27 @@ def _prepare_slots(
         target.group, target.name, target.view = source.group, target.name or source.name, view
         target.set_slots(backend, slots)
         for name, slot in every_slot_of(update, source.shape).items():
-            if name in slots:
-                first = np.broadcast_to(
-                    np.array(slot.first_value, compute_dtype(dtype)), slot.shape
-                )
-                for key, array in packed(name, np.asarray(loaded.get(name, first)), wanted):
-                    backend.write(slots[key], array)
+            if name not in slots:
+                continue
+            if name in loaded:
+                values = _values(backend, loaded[name], wanted[name].dtype)
+            else:
+                first = np.array(slot.first_value, compute_dtype(dtype))
+                values = np.broadcast_to(first, slot.shape)
+            for key, array in packed(name, values, wanted):
+                backend.write(slots[key], array)
+            del values, array  # They must not be held while the next slot is read.
 
     return commit
+
+
+def _values(backend: Backend, saved: np.ndarray | Deferred, dtype: str) -> np.ndarray:
+    """Reads a saved slot for one of `dtype`. From bfloat16 to bfloat16 it is not widened."""
+    bfloat16 = backend.numpy_bfloat16
+    if dtype == "bfloat16" and bfloat16 is not None and isinstance(saved, Deferred) and saved.peek:
+        array = saved.peek()
+        return array.view(bfloat16) if array.dtype == np.uint16 else array
+    return np.asarray(saved)
 
 
 def kept_view(

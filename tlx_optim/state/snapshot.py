@@ -13,7 +13,7 @@ from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.deferred import Deferred
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import compute_dtype
-from tlx_optim.ir.packing import HELD_AS, bits_of_bfloat16, from_bits
+from tlx_optim.ir.packing import HELD_AS, from_bits
 from tlx_optim.ir.rule import MatrixRule, hyperparameters
 from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of
 from tlx_optim.layers.view import View
@@ -201,11 +201,13 @@ def view_to_save(recipe: Recipe, record: Record) -> View | None:
 
 def _deferred(backend: Backend, slot: Tensor, name: str) -> Deferred:
     shape, dtype = whole_shape(backend, slot, name), backend.dtype(slot)
-    if dtype != "bfloat16":
-        return Deferred(shape, np.dtype(dtype), lambda: backend.to_numpy(slot).reshape(shape))
-    return Deferred(
-        shape, np.dtype(HELD_AS[dtype]), lambda: bits_of_bfloat16(backend.to_numpy(slot))
-    )
+
+    def peek() -> np.ndarray:
+        return backend.peek(slot).reshape(shape)
+
+    if dtype == "bfloat16":
+        return Deferred(shape, np.dtype(HELD_AS[dtype]), lambda: peek().copy(), peek)
+    return Deferred(shape, np.dtype(dtype), lambda: backend.to_numpy(slot).reshape(shape), peek)
 
 
 def as_tensor(backend: Backend, slot: np.ndarray) -> Tensor:

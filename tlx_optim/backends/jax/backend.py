@@ -81,6 +81,14 @@ class JaxBackend(JaxAutodiff, JaxNorms):
         return variables.is_trainable(tensor)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
+        dtype = "float32" if self.dtype(tensor) == "bfloat16" else None
+        return np.array(self._on_host(tensor), dtype, order="C")
+
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        array = self._on_host(tensor)
+        return array.view(np.uint16) if array.dtype == self.numpy_bfloat16 else array
+
+    def _on_host(self, tensor: Tensor) -> np.ndarray:
         if isinstance(tensor, variables.WideVariable):
             return variables.host_from_bits(tensor.stored(), tensor.dtype)
         array = value_of(tensor)
@@ -92,7 +100,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
             # An array keeps its copy on the host for life, so a short-lived alias makes that copy.
             shards = [shard.data for shard in array.addressable_shards]
             array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
-        return np.array(array, "float32" if self.dtype(tensor) == "bfloat16" else None, order="C")
+        return np.asarray(array)
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         with self.updating():

@@ -10,10 +10,7 @@ from tlx_optim.common.aliases import Grads, Tensor, Weight, Weights
 from tlx_optim.interface.backend import Backend, math_of
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.ir.operations import nearest_bfloat16
-from tlx_optim.ir.packing import bits_of_bfloat16, from_bits
-
-#: NumPy has no such dtype, so a slot holds the bits. A weight may have the dtype of ml_dtypes.
-_BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+from tlx_optim.ir.packing import BFLOAT16, bits_of_bfloat16, from_bits
 
 
 class NumPyBackend(Backend):
@@ -32,11 +29,16 @@ class NumPyBackend(Backend):
         return isinstance(value, np.ndarray | np.generic)
 
     def dtype(self, tensor: Tensor) -> str:
-        return "bfloat16" if tensor.dtype == _BFLOAT16 else tensor.dtype.name
+        # A slot holds the bits. A weight may have the dtype of ml_dtypes.
+        return "bfloat16" if tensor.dtype == BFLOAT16 else tensor.dtype.name
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         is_narrow = self.dtype(tensor) == "bfloat16"
         return np.array(self.cast(tensor, "float32") if is_narrow else tensor, order="C")
+
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        array = np.asarray(tensor)
+        return array.view(np.uint16) if self.dtype(tensor) == "bfloat16" else array
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return np.array(array)
@@ -50,8 +52,8 @@ class NumPyBackend(Backend):
             return tensor
         if dtype == "bfloat16":
             rounded = self.round_to(self.cast(tensor, "float32"), dtype)
-            return bits_of_bfloat16(rounded).view(_BFLOAT16)
-        if tensor.dtype == _BFLOAT16:
+            return bits_of_bfloat16(rounded).view(BFLOAT16)
+        if tensor.dtype == BFLOAT16:
             tensor = from_bits(tensor.view(np.uint16))
         return np.asarray(tensor, dtype)
 

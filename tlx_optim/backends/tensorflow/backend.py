@@ -77,6 +77,7 @@ class TensorFlowBackend(TensorFlowNorms, replicas.TensorFlowReplicas):
     math = math_of(tf, sum=tf.reduce_sum, max=tf.reduce_max)
     math.barrier = private.optimization_barrier
     unwrap = staticmethod(unwrap_keras)
+    numpy_bfloat16 = np.dtype(tf.bfloat16.as_numpy_dtype)
     _recorder = Recorder()
 
     def __init__(self) -> None:
@@ -109,6 +110,10 @@ class TensorFlowBackend(TensorFlowNorms, replicas.TensorFlowReplicas):
         value = tf.convert_to_tensor(tensor)
         widened = self.cast(value, "float32") if value.dtype == tf.bfloat16 else value
         return np.asarray(widened.numpy())
+
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        value = tf.convert_to_tensor(tensor)
+        return np.asarray(tf.bitcast(value, tf.uint16) if value.dtype == tf.bfloat16 else value)
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return tf.constant(np.asarray(array))

@@ -15,6 +15,7 @@ from tlx_optim.backends.torch.shards import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.common.aliases import Gradient, Number, Param, Tensor, Weight
 from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
+from tlx_optim.ir.packing import BFLOAT16
 from tlx_optim.weights import AlwaysTrained
 
 
@@ -26,6 +27,7 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
     name = "torch"
     math = math_of(torch)
     unwrap = staticmethod(_unwrap)
+    numpy_bfloat16 = BFLOAT16
 
     def __init__(self) -> None:
         self.kernels = TorchKernels(self)
@@ -54,6 +56,13 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
         options = {"copy": True, "memory_format": torch.contiguous_format}
         return tensor.detach().to("cpu", dtype, **options).numpy()
 
+    def peek(self, tensor: Tensor) -> np.ndarray:
+        if shards.is_sharded(tensor):
+            tensor = shards.gathered(tensor)
+        if tensor.dtype == torch.bfloat16:
+            return tensor.resolve_neg().view(torch.int16).numpy(force=True).view(np.uint16)
+        return tensor.numpy(force=True)
+
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         tensor = torch.from_numpy(np.array(array, order="C"))
         return tensor if like is None else tensor.to(like.device)
@@ -77,7 +86,11 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
             return
         # A view of the array where torch allows one: the array may be a whole embedding table.
         is_viewable = array.flags.writeable and min(array.strides, default=0) >= 0
-        source = torch.from_numpy(array if is_viewable else np.array(array))
+        array = array if is_viewable else np.array(array)
+        if array.dtype == BFLOAT16:
+            source = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            source = torch.from_numpy(array)
         with self.updating():
             if shards.is_sharded(target):
                 shards.write(target, source)

@@ -33,8 +33,14 @@ def hub_entries(model: Layer, tensors: Mapping[tuple[str, ...], Sizes]) -> list[
             saved = private.as_transformers_saves(model, live)
     except Exception:  # A converter needs values. A replay will name the keys that it lacks.
         return []
+    # Most tensors are saved as they are. But a tied one needs an entry for its other keys.
+    kept = {key for key, *tied in tensors if not tied and copies.is_as_given(key, saved.get(key))}
+    if len(kept) == len(tensors):
+        return []
     made: dict[str, list[Move]] = defaultdict(list)
     for key, tensor in saved.items():
+        if key in kept:
+            continue
         for move in copies.moves_to(tensor, Region.whole(tuple(tensor.shape))):
             made[move.source.names[0]].append(move.undone(Source((key,))))
     file = {key: plain_entry(key, tuple(x.shape), "float32") for key, x in saved.items()}
@@ -42,7 +48,7 @@ def hub_entries(model: Layer, tensors: Mapping[tuple[str, ...], Sizes]) -> list[
     # A tied weight gets an entry for each of its keys, as a file may have any one of them.
     by_rank: dict[int, dict[str, list[Move]]] = defaultdict(dict)
     for keys, shape in tensors.items():
-        for rank, key in enumerate(keys):
+        for rank, key in enumerate(() if keys[0] in kept else keys):
             is_the_same = moves.simplified(made[key]) == moves.whole(Source(keys[:1]), shape)
             # Of what is computed, and not moved, nothing is said. A replay then finds it missing.
             if not is_the_same and sum(move.size for move in made[key]) == math.prod(shape):
@@ -56,10 +62,14 @@ class _CopyRecorder(private.DispatchMode):
 
     def __init__(self, live: Mapping[str, Tensor]) -> None:
         super().__init__()
+        self._live = live
+        #: The key of each live tensor that nothing has written to, by its memory.
+        self._given = {_memory(tensor): key for key, tensor in live.items()}
         #: The tensor is kept too, so that no other gets the address of its memory.
-        self._filled = {
-            _memory(x): (x, moves.whole(Source((key,)), tuple(x.shape))) for key, x in live.items()
-        }
+        self._filled: dict[int, tuple[Tensor, list[Move]]] = {}
+
+    def is_as_given(self, key: str, tensor: Tensor | None) -> bool:
+        return tensor is self._live[key] and _memory(tensor) in self._given
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -79,11 +89,14 @@ class _CopyRecorder(private.DispatchMode):
             self._filled[_memory(result)] = result, found
         elif args and isinstance(args[0], Tensor) and private.writes_in_place(func):
             self._filled.pop(_memory(args[0]), None)
+            self._given.pop(_memory(args[0]), None)
         return result
 
     def moves_to(self, tensor: Tensor, placed: Region) -> list[Move]:
         """Returns the moves that put a tensor's values in a region, as far as they are known."""
         _, inner = self._filled.get(_memory(tensor), (None, []))
+        if (key := self._given.get(_memory(tensor))) is not None:
+            inner = moves.whole(Source((key,)), tuple(self._live[key].shape))
         if not inner or any(x.size > 1 and not x.stride for x in _region(tensor).axes):
             return []
         return moves.composed(moves.of_regions(INNER, _region(tensor), placed), inner)

@@ -123,7 +123,7 @@ def by_its_keys(checkpoint: WeightFile, describer: Callable[[Stored], WeightFile
         unrecorded=described.metadata.unrecorded | old.unrecorded,
     )
     risks, notes = [*checkpoint.risks, *described.risks], [*checkpoint.notes, *described.notes]
-    return replace(checkpoint, metadata=metadata, arrays=readers, risks=risks, notes=notes)
+    return replace(checkpoint, metadata=metadata, arrays=readers, risks=risks, notes=notes, bits={})
 
 
 def tensors_of(file: WeightFile) -> dict[str, Array]:
@@ -161,7 +161,7 @@ def _file_of(
         unrecorded=frozenset({"chained"}),
     )
     arrays = {tensor_key(entry.name): array.read for entry, array in tensors}
-    bits = {entry.name: array.read_bits for entry, array in tensors if array.read_bits}
+    bits = {tensor_key(entry.name): x.read_bits for entry, x in tensors if x.read_bits}
     return WeightFile(metadata, arrays, verify, warnings=stored.warnings, bits=bits)
 
 

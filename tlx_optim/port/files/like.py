@@ -133,7 +133,7 @@ class Likeness:
         for key in filter(offsets.__contains__, arrays):
             with drafts[self._shard_of(key)].open("r+b") as stream:
                 stream.seek(offsets[key])
-                stream.write(container.bytes_of(key, arrays[key]))
+                stream.writelines(container.chunks_of(key, arrays[key]))
 
 
 def _make_all(keys: Sequence[str], make: Callable[[str], np.ndarray]) -> None:

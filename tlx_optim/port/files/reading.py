@@ -72,7 +72,8 @@ def of_checkpoint(checkpoint: Checkpoint, source: str | None = None) -> WeightFi
     if (metadata.container, metadata.framework) != ("dict", "numpy"):
         check_source(source, metadata.framework)
     arrays = {key: partial(checkpoint.array, key) for key in checkpoint.keys}
-    return WeightFile(metadata, arrays, checkpoint.verify)
+    bits = {key: partial(checkpoint.encoded, key) for key in filter(checkpoint.is_bfloat16, arrays)}
+    return WeightFile(metadata, arrays, checkpoint.verify, bits=bits)
 
 
 def framework_name(argument: str, name: str | None) -> str | None:

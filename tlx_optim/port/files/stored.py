@@ -82,7 +82,7 @@ class WeightFile:
     warnings: Sequence[str] = ()
     #: What was assumed with good reason. Each becomes a note in the report.
     notes: Sequence[str] = ()
-    #: The `Array.read_bits` of the tensors that have one, by name. It must agree with `arrays`.
+    #: Reads some of `arrays`, under the same keys, with bfloat16 as uint16.
     bits: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
 
     def array(self, key: str) -> np.ndarray:
@@ -90,6 +90,9 @@ class WeightFile:
 
     def tensor(self, entry: Entry) -> np.ndarray:
         return self.array(tensor_key(entry.name))
+
+    def tensor_bits(self, entry: Entry) -> np.ndarray:
+        return self.bits[tensor_key(entry.name)]()
 
     def slot(self, entry: Entry, slot: str) -> np.ndarray:
         return self.array(slot_key(entry.name, slot))

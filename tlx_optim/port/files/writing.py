@@ -87,13 +87,13 @@ def matching_for(file: WeightFile, target: str) -> Matching:
 def write(path: Path, matching: Matching, file: WeightFile, target: str) -> None:
     """Writes what `matching` makes of `file`, in the format that the extension of `path` names."""
     with replacing(path) as draft, with_progress("writing", matching.entries) as counted:
+
+        def array(entry: MappingEntry) -> Array:
+            read = counted(file.tensor_bits if entry.can_move_bits(file) else file.tensor)
+            return Array(entry.target.shape, entry.target.dtype, partial(entry.value, read))
+
         # Keys that have the same step share one array, so that a tied weight is stored once.
-        shared = {
-            id(x.step): Array(
-                x.target.shape, x.target.dtype, partial(x.value, counted(file.tensor))
-            )
-            for x in matching.entries
-        }
+        shared = {id(entry.step): array(entry) for entry in matching.entries}
         arrays = {entry.target.name: shared[id(entry.step)] for entry in matching.entries}
         FORMATS[path.suffix.lower()][0].write(draft, arrays, target)
 

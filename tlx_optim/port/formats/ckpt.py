@@ -7,7 +7,6 @@ MindSpore's own loader reads all of a file at once, and cannot be imported after
 import math
 import os
 import re
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from tlx_optim.checkpoint.container import decoded, encoded, encoding
 from tlx_optim.port.files.stored import Array, Refusal, Stored, check_dtype
@@ -62,7 +62,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
         if has_crc:
             crc = 0
             for start in range(0, end, 2**24):
-                crc = zlib.crc32(data(slice(start, min(start + 2**24, end))), crc)
+                crc = crc32(data(slice(start, min(start + 2**24, end))), crc)
             if crc != int.from_bytes(ending[-_CRC_BYTES:], "big"):
                 raise Refusal("it is damaged: it does not have its checksum")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from tlx_optim.checkpoint import container
+from tlx_optim.checkpoint.atomic import DraftStream
 from tlx_optim.checkpoint.container import decoded
 from tlx_optim.port.files.stored import Array, Refusal, Stored
 from tlx_optim.port.files.wrappers import left_behind
@@ -44,7 +45,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:
     arrays = dict(sorted(arrays.items()))
-    with path.open("wb") as stream:
+    with DraftStream(path) as stream:
         stream.write(container.header(arrays, {"format": _FORMATS.get(framework, "np")}))
         for key in container.in_order(arrays):
-            stream.write(container.bytes_of(key, arrays[key]))
+            stream.writelines(container.chunks_of(key, arrays[key]))

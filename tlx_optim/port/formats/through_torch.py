@@ -11,6 +11,8 @@ from typing import BinaryIO
 import numpy as np
 import torch
 
+from tlx_optim.checkpoint.atomic import DraftStream
+from tlx_optim.checkpoint.container import encoded
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.port.files.stored import Array, Refusal
@@ -103,13 +105,15 @@ def _from_file(stream: BinaryIO, mapped_at: int, tensor: Tensor) -> np.ndarray:
     return _value(-own if tensor.is_neg() else own)
 
 
+def _tensor(array: Array) -> Tensor:
+    values = np.require(encoded(array.read(), array.dtype), requirements="W")
+    return torch.from_numpy(values.ravel()).view(getattr(torch, array.dtype)).view(array.shape)
+
+
 def save(path: Path, arrays: Mapping[str, Array]) -> None:
     distinct = {id(array): array for array in arrays.values()}  # A tied weight stays one tensor.
-    tensors = {
-        key: torch.from_numpy(np.array(x.read(), order="C")).to(getattr(torch, x.dtype))
-        for key, x in distinct.items()
-    }
-    with path.open("wb") as stream:
+    tensors = {key: _tensor(array) for key, array in distinct.items()}
+    with DraftStream(path) as stream:
         try:
             torch.save(OrderedDict((key, tensors[id(x)]) for key, x in arrays.items()), stream)
         except RuntimeError as error:  # After a failed write, torch fails to close its archive.

@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from tlx_optim.checkpoint.entry import Entry, plain_entry
+from tlx_optim.common.copying import copy_values
 from tlx_optim.common.text import listed
 from tlx_optim.port import steps
 from tlx_optim.port.files.stored import WeightFile
-from tlx_optim.port.regions import copy_values
 from tlx_optim.port.replay import folding, moves
 from tlx_optim.port.replay.moves import Move, Source, Subscript
 

@@ -1,0 +1,36 @@
+"""Copies arrays. A transpose that stays in the processor's cache is several times as fast."""
+
+import numpy as np
+
+#: A strip of a transpose has at least this many rows of its source, and this many values.
+_STRIP_ROWS, _STRIP_VALUES = 16, 2**16
+
+
+def in_c_order(array: np.ndarray) -> np.ndarray:
+    """Returns `array` if it is in C order, and else a copy that is."""
+    array = np.asarray(array)
+    return array if array.flags.c_contiguous else copied(array)
+
+
+def copied(array: np.ndarray) -> np.ndarray:
+    """Returns a copy of `array` in C order."""
+    if array.size <= _STRIP_VALUES:
+        return np.array(array, order="C")
+    result = np.empty(array.shape, array.dtype)
+    copy_values(result, array)
+    return result
+
+
+def copy_values(target: np.ndarray, source: np.ndarray) -> None:
+    """Does `target[...] = source`. A transpose goes in strips that fit the processor's cache."""
+    axes = [axis for axis, size in enumerate(source.shape) if size > 1]
+    axes.sort(key=lambda axis: abs(source.strides[axis]))
+    is_transposed = len(axes) > 1 and abs(target.strides[axes[0]]) > target.itemsize
+    strip = max(_STRIP_VALUES, _STRIP_ROWS * source.shape[axes[0]]) if axes else 0
+    if source.size <= strip or not is_transposed:
+        target[...] = source
+        return
+    target, source = (np.moveaxis(x, axes[-1], 0) for x in (target, source))
+    rows = max(1, strip // source[0].size)
+    for start in range(0, len(source), rows):
+        copy_values(target[start : start + rows], source[start : start + rows])
