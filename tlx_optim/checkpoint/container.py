@@ -7,8 +7,8 @@ memory and cannot give NumPy bfloat16, and its writer needs every array in memor
 import json
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -52,9 +52,11 @@ class LazyArray:
 class Container:
     """An open file whose header the safetensors package has accepted."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, streams: Sequence[BinaryIO]) -> None:
+        """`streams` are on the same file: one for each thread that may read at a time."""
+        stream, self._streams = streams[0], list(reversed(streams))
         size = int.from_bytes(stream.read(8), "little")
-        self._stream, self._start = stream, 8 + size
+        self._start = 8 + size
         #: The "dtype", "shape" and "data_offsets" of each array.
         self.arrays: dict[str, dict[str, Any]] = json.loads(stream.read(size))
         self.metadata: dict[str, str] = self.arrays.pop("__metadata__", None) or {}
@@ -66,23 +68,35 @@ class Container:
         self._fill(array, key, item["data_offsets"][0])
         return array
 
-    def chunks(self, key: str) -> Iterator[np.ndarray]:
-        """Yields the bytes of an array, a chunk at a time."""
+    def size(self, key: str) -> int:
+        """Returns the number of an array's bytes."""
+        start, stop = self.arrays[key]["data_offsets"]
+        return stop - start
+
+    def chunks(self, key: str, memory: np.ndarray | None = None) -> Iterator[np.ndarray]:
+        """Reads an array a chunk at a time: into `memory`, if given, which must be in C order."""
         first, stop = self.arrays[key]["data_offsets"]
-        for start in range(first, stop, CHUNK_BYTES):
-            chunk = np.empty(min(CHUNK_BYTES, stop - start), np.uint8)
-            self._fill(chunk, key, start)
+        flat = None if memory is None else memory.reshape(-1).view(np.uint8)
+        for start in range(0, stop - first, CHUNK_BYTES):
+            size = min(CHUNK_BYTES, stop - first - start)
+            chunk = np.empty(size, np.uint8) if flat is None else flat[start : start + size]
+            self._fill(chunk, key, first + start)
             yield chunk
 
     def _fill(self, array: np.ndarray, key: str, start: int) -> None:
-        self._stream.seek(self._start + start)
-        if self._stream.readinto(array) != array.nbytes:  # type: ignore[attr-defined]
+        stream = self._streams.pop()
+        try:
+            stream.seek(self._start + start)
+            size = stream.readinto(array)  # type: ignore[attr-defined]
+        finally:
+            self._streams.append(stream)
+        if size != array.nbytes:
             raise OSError(f"cannot read the array {key!r:.200}: the file has become shorter")
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Container]:
-    """Opens a safetensors file. A damaged one is a ValueError."""
+def opened(path: Path, threads: int = 1) -> Iterator[Container]:
+    """Opens a safetensors file for so many threads. A damaged one is a ValueError."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -96,8 +110,8 @@ def opened(path: Path) -> Iterator[Container]:
                 f", or it holds a complex array, which takes safetensors {COMPLEX_SINCE} or later"
             )
         raise ValueError(cause) from None
-    with path.open("rb") as stream:
-        yield Container(stream)
+    with ExitStack() as stack:
+        yield Container([stack.enter_context(path.open("rb")) for _ in range(threads)])
 
 
 @cache

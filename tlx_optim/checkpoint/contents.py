@@ -69,19 +69,24 @@ class Contents:
 
     def write(self, entry: Entry, value: np.ndarray) -> None:
         self.backend.write(self._allocated(entry), np.asarray(value))
-        self._refresh(entry)
+        self.refresh(entry)
 
     def write_members(self, entry: Entry, axes: Sizes, members: Members) -> None:
         """Writes a stack along `axes` from all its members, and holds few of them at a time."""
         self.models.write_members(self._allocated(entry), axes, members)
-        self._refresh(entry)
+        self.refresh(entry)
+
+    def memory_to_write(self, entry: Entry) -> np.ndarray | None:
+        """Returns the backend's `memory_to_write` of a tensor. Call `refresh` once it is filled."""
+        return self.backend.memory_to_write(self._allocated(entry))
 
     def _allocated(self, entry: Entry) -> Tensor:
         if self.is_empty(entry):
             self.models.allocate(self.tensor(entry))
         return self.tensor(entry)
 
-    def _refresh(self, entry: Entry) -> None:
+    def refresh(self, entry: Entry) -> None:
+        """Brings up to date what a tensor's layer derives from it."""
         if entry.owner_name in self.owners:
             self.models.refresh(self.owners[entry.owner_name])
 

@@ -16,6 +16,8 @@ from tlx_optim.checkpoint.container import LazyArray
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, encode, gradient_key, slot_key, tensor_key
 from tlx_optim.common import versions
+from tlx_optim.common.deferred import FindMemory
+from tlx_optim.common.threads import THREADS, run_in_threads
 from tlx_optim.ir.packing import unpacked
 from tlx_optim.ir.slots import SCALES
 
@@ -23,6 +25,8 @@ METADATA_KEY = "tlx_optim"
 CHECKSUMS_KEY = "tlx_optim_crc32"
 MAX_HEADER_BYTES = 32 * 2**20
 _DIGITS = 8
+#: A smaller array is read sooner than a thread could take it over.
+_LARGE_BYTES = 2**17
 
 
 class Checkpoint:
@@ -78,8 +82,26 @@ class Checkpoint:
 
     def verify(self) -> None:
         """Reads every array, and raises a ValueError if one is not as it was written."""
+        large = []
         for key in self.keys:
-            self._check(key, self._handle.chunks(key))
+            if self._handle.size(key) < _LARGE_BYTES:
+                self._stored(key)
+            else:
+                large.append(partial(self._check, key, self._handle.chunks(key)))
+        run_in_threads(large)
+
+    def filler(self, key: str, find_memory: FindMemory) -> Callable[[], None] | None:
+        """Returns a call that reads an array straight into a tensor, and may run in any thread.
+
+        Returns None for a small array, and for one that the tensor does not hold as the file does.
+        """
+        if key in self._entries or self._handle.size(key) < _LARGE_BYTES:
+            return None
+        memory, item = find_memory(), self._handle.arrays[key]
+        stored = container.encoding(container.DTYPES[item["dtype"]]), tuple(item["shape"])
+        if memory is None or (memory.dtype, memory.shape) != stored:
+            return None
+        return partial(self._check, key, self._handle.chunks(key, memory))
 
     def _stored(self, key: str) -> np.ndarray:
         array = self._handle.read(key)
@@ -111,7 +133,7 @@ def open_if_ours(path: Path) -> Iterator[Checkpoint | None]:
         checkpoint = None
         try:
             if _is_safetensors(path):
-                handle = stack.enter_context(container.opened(path))
+                handle = stack.enter_context(container.opened(path, THREADS))
                 if handle.metadata.keys() & {METADATA_KEY, CHECKSUMS_KEY}:
                     checkpoint = Checkpoint(handle)
         except ValueError as error:

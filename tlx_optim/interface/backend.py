@@ -188,6 +188,13 @@ class Backend(ABC):
         array = self.to_numpy(tensor)
         return bits_of_bfloat16(array) if self.dtype(tensor) == "bfloat16" else array
 
+    def memory_to_write(self, tensor: Tensor) -> np.ndarray | None:
+        """The memory of `tensor`, which `load` then overwrites. bfloat16 comes as uint16.
+
+        It is None unless the tensor lies on the host in C order, and may be changed in place.
+        """
+        return None
+
     #: A NumPy dtype of two bytes in which `write` also takes bfloat16, if it can.
     numpy_bfloat16: np.dtype | None = None
 

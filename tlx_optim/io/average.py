@@ -64,7 +64,7 @@ def with_averaged_weights(file: WeightFile) -> WeightFile:
     notes = [*file.notes, _NOTE] if averaged else file.notes
     arrays = dict(file.arrays)
     arrays.update((tensor_key(entry.name), partial(average, entry)) for entry in averaged)
-    return dataclasses.replace(file, arrays=arrays, risks=risks, notes=notes, bits={})
+    return dataclasses.replace(file.with_arrays(arrays), risks=risks, notes=notes)
 
 
 def _rule_of(state: Json, group: int) -> Rule | None:

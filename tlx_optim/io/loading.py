@@ -12,9 +12,11 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.common.text import printable
+from tlx_optim.common.threads import run_in_threads
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
 from tlx_optim.io.average import with_averaged_weights
+from tlx_optim.io.collector import pauses_the_collector
 from tlx_optim.io.report import LoadReport, notes_of, report_of
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
@@ -39,6 +41,7 @@ from tlx_optim.state.store import stores_of
 _FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
 
 
+@pauses_the_collector
 def load(
     path: str | os.PathLike[str],
     optimizer: object,
@@ -378,14 +381,20 @@ def _write(
     """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
     with uninterrupted(), with_progress("loading", matching.entries) as counted:
         try:
+            fills = []
             for entry in matching.entries:
-                if contents.backend.numpy_bfloat16 is not None and entry.can_move_bits(file):
+                if fill := entry.filler(file, contents):
+                    fills.append((entry.target, fill))
+                elif contents.backend.numpy_bfloat16 is not None and entry.can_move_bits(file):
                     entry.write(contents, counted(file.tensor_bits), is_bits=True)
                 elif entry.step:
                     # A value that changes its dtype is rounded from the optimizer's exact one.
                     is_exact = commit is not None and entry.is_rounded
                     read = partial(with_residual, file) if is_exact else file.tensor
                     entry.write(contents, counted(read))
+            run_in_threads([counted(fill) for _, fill in fills])
+            for target, _ in fills:
+                contents.refresh(target)
             contents.start_counts()
             if commit is not None:
                 commit()

@@ -107,7 +107,7 @@ def report_of(
 ) -> LoadReport:
     metadata, rows = file.metadata, []
     for entry in matching.entries:
-        slots = tuple(StateTransfer(file, entry).slots()) if with_state else ()
+        slots = tuple(StateTransfer(file, entry).readers()) if with_state else ()
         for source in sources_of(entry.step) if entry.step and not entry.matches else ():
             layout = entry.description
             if source.dtype != entry.target.dtype:

@@ -18,6 +18,7 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.warn import warn
 from tlx_optim.io import optimizer_state
+from tlx_optim.io.collector import pauses_the_collector
 from tlx_optim.io.reversing import reversal
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
@@ -38,6 +39,7 @@ from tlx_optim.weights import is_trainable
 _OTHER_FORMATS = (".pt", ".pth", ".bin", ".pdparams", ".ckpt", ".h5", ".keras", ".npz", ".pkl")
 
 
+@pauses_the_collector
 def save(
     path: str | os.PathLike[str],
     optimizer: object,
@@ -158,6 +160,7 @@ def _write(
             check()
 
 
+@pauses_the_collector
 def export(
     path: str | os.PathLike[str],
     model: WeightSource,

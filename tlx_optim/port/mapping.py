@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -70,6 +71,13 @@ class MappingEntry:
             return False
         return all(tensor_key(x.name) in file.bits for x in steps.sources_of(self.step))
 
+    def filler(self, file: WeightFile, contents: Contents) -> Callable[[], None] | None:
+        """Returns a call that reads the tensor straight into the model, if that is all it takes."""
+        if not isinstance(self.step, steps.Read) or self.is_rounded:
+            return None
+        key = tensor_key(self.step.entry.name)
+        return file.filler(key, partial(contents.memory_to_write, self.target))
+
     def write(self, contents: Contents, read: Reader, is_bits: bool = False) -> None:
         """Gives the model its tensor; a stack member by member, where the step allows that.
 
@@ -125,14 +133,14 @@ class MappingEntry:
 @contextmanager
 def with_progress(
     title: str, entries: Iterable[MappingEntry]
-) -> Iterator[Callable[[Reader], Reader]]:
+) -> Iterator[Callable[[Callable[..., Any]], Callable[..., Any]]]:
     """Shows a bar while `entries` are made. Yields what makes a reader move that bar."""
     sources = ({x.name for x in steps.sources_of(entry.step)} for entry in entries if entry.step)
     with progress_bar(title, sum(map(len, sources)), " tensors") as bar:
 
-        def counted(read: Reader, entry: Entry) -> np.ndarray:
+        def counted(read: Callable[..., Any], *arguments: object) -> Any:
             bar.update(bar.n < bar.total)  # A tensor may be read twice.
-            return read(entry)
+            return read(*arguments)
 
         yield lambda read: partial(counted, read)
 

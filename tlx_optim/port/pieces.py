@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 from tlx_optim.checkpoint.entry import Entry, TensorPart
@@ -9,6 +10,9 @@ from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.roles import GATES, of_gate
 from tlx_optim.port import lora
 from tlx_optim.port.steps import Rearrange, Step
+
+_FIELDS = tuple(Entry.__dataclass_fields__)
+_values_of = attrgetter(*_FIELDS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,4 +142,4 @@ def _cut(entry: Entry, part: TensorPart) -> Piece:
 
 
 def _fields(entry: Entry) -> dict[str, Any]:
-    return {name: getattr(entry, name) for name in Entry.__dataclass_fields__}
+    return dict(zip(_FIELDS, _values_of(entry)))

@@ -48,6 +48,10 @@ class StateTransfer:
 
     def slots(self) -> dict[str, Deferred]:
         """Returns the slots, as if each had its weight's shape: see `shaped_slots`."""
+        return {name: self._deferred(name, read) for name, read in self.readers().items()}
+
+    def readers(self) -> dict[str, Callable[[], np.ndarray]]:
+        """Returns what makes each of `slots`, by its name."""
         target, names = self._entry.target, self._file.metadata.slots(self.sources[0])
         reads: dict[str, Callable[[], np.ndarray]] = {
             name: partial(self._slot, name) for name in names if name != RESIDUAL
@@ -58,18 +62,18 @@ class StateTransfer:
                 reads[RESIDUAL] = self._new_residual
         elif RESIDUAL in names:
             reads[RESIDUAL] = partial(self._entry.exact_value, self._reader(RESIDUAL))
-        return {
-            name: Deferred(target.model_shape, self._dtype, read, self._bits(name))
-            for name, read in reads.items()
-        }
+        return reads
 
-    def _bits(self, name: str) -> Callable[[], np.ndarray] | None:
-        """Returns what reads a slot as uint16, if the file has it in bfloat16 and it only moves."""
-        bits, step = self._file.bits, self._entry.step
-        are_bits = bits and all(slot_key(source.name, name) in bits for source in self.sources)
-        if name == RESIDUAL or not (are_bits and step and steps.only_moves(step)):
-            return None
-        return partial(self._entry.state, lambda source: bits[slot_key(source.name, name)]())
+    def _deferred(self, name: str, read: Callable[[], np.ndarray]) -> Deferred:
+        """Adds the quicker ways to read a slot whose values only move."""
+        file, step, peek, filler = self._file, self._entry.step, None, None
+        if step and not (name == RESIDUAL and self._entry.is_rounded):
+            keys = {source.name: slot_key(source.name, name) for source in self.sources}
+            if isinstance(step, steps.Read):
+                filler = partial(file.filler, keys[step.entry.name])
+            if all(map(file.bits.__contains__, keys.values())) and steps.only_moves(step):
+                peek = partial(self._entry.state, lambda source: file.bits[keys[source.name]]())
+        return Deferred(self._entry.target.model_shape, self._dtype, read, peek, filler)
 
     def view(self, in_model: View, split: int) -> View:
         """Returns how a matrix rule is to see the tensor: as before, where the layout allows."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,13 @@ from tlx_optim.common.aliases import Param, Params
 from tlx_optim.common.deferred import Deferred
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.threads import run_in_threads
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.registry import models_of
 from tlx_optim.ir.code import HALF_DTYPES, compute_dtype
 from tlx_optim.ir.packing import packed
 from tlx_optim.ir.rule import MatrixRule
-from tlx_optim.ir.slots import RESIDUAL, every_slot_of, slots_of
+from tlx_optim.ir.slots import RESIDUAL, SCALES, every_slot_of, slots_of
 from tlx_optim.layers.description import without_wrappers
 from tlx_optim.layers.view import View
 from tlx_optim.state.recipe import Recipe
@@ -126,8 +128,7 @@ def prepare_weights(
         loads = [_prepare_slots(store, recipe, backend, *pair) for pair in zip(targets, saved)]
 
     def commit() -> Progress:
-        for load in loads:
-            load()
+        run_in_threads([fill for load in loads for fill in load()])
         store.add(targets)
         store.backend, store.waiting = backend, waiting
         progress, size = store.progress(), len(store.records) + len(waiting)
@@ -142,11 +143,13 @@ def prepare_weights(
 
 def _prepare_slots(
     store: Store, recipe: Recipe, backend: Backend, target: Record, saved: SavedWeight
-) -> Callable[[], None]:
+) -> Callable[[], list[Callable[[], None]]]:
+    """Returns a function that loads one weight's slots, or gives the calls that will fill them."""
     source, ema, dtype = saved.record, recipe.options.ema, backend.dtype(target.weight)
     group, what = recipe.settings.groups[source.group], source.label
     view = kept_view(store.recipe, group, target, source, saved.updates > 0)
-    update = replace(target, view=view).update_in(group, ema, recipe.options.storage)
+    viewed = target if view is target.view else replace(target, view=view)
+    update = viewed.update_in(group, ema, recipe.options.storage)
     if store.recipe.traced and update.view != target.update_in(group).view:
         raise RuntimeError(
             f"the saved run saw {what} in another layout than this compiled step does: load "
@@ -172,11 +175,17 @@ def _prepare_slots(
         emptied = replace(target, slots=kept, loaded={})
         slots = emptied.fitted_slots(backend, update, what) if loaded or kept else {}
 
-    def commit() -> None:
+    def commit() -> list[Callable[[], None]]:
         target.group, target.name, target.view = source.group, target.name or source.name, view
         target.set_slots(backend, slots)
+        fills = []
         for name, slot in every_slot_of(update, source.shape).items():
             if name not in slots:
+                continue
+            filler = None if name + SCALES in wanted else getattr(loaded.get(name), "filler", None)
+            fill = filler and filler(partial(backend.memory_to_write, slots[name]))
+            if fill:
+                fills.append(fill)
                 continue
             if name in loaded:
                 values = _values(backend, loaded[name], wanted[name].dtype)
@@ -186,6 +195,7 @@ def _prepare_slots(
             for key, array in packed(name, values, wanted):
                 backend.write(slots[key], array)
             del values, array  # They must not be held while the next slot is read.
+        return fills
 
     return commit
 

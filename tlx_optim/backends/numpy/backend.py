@@ -40,6 +40,9 @@ class NumPyBackend(Backend):
         array = np.asarray(tensor)
         return array.view(np.uint16) if self.dtype(tensor) == "bfloat16" else array
 
+    def memory_to_write(self, tensor: Tensor) -> np.ndarray | None:
+        return self.peek(tensor) if tensor.flags.c_contiguous and tensor.flags.writeable else None
+
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         return np.array(array)
 

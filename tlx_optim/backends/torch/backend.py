@@ -1,6 +1,7 @@
 """torch tensors as weights."""
 
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from tlx_optim.backends.torch import shards
 from tlx_optim.backends.torch.autograd import TorchAutodiff
 from tlx_optim.backends.torch.kernels import TorchKernels, TorchNorms
 from tlx_optim.backends.torch.matrices import TorchMatrices
-from tlx_optim.backends.torch.memory import TorchMemory
+from tlx_optim.backends.torch.memory import TorchMemory, is_freed
 from tlx_optim.backends.torch.models import TorchModels
 from tlx_optim.backends.torch.shards import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
@@ -17,6 +18,16 @@ from tlx_optim.common.aliases import Gradient, Number, Param, Tensor, Weight
 from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.ir.packing import BFLOAT16
 from tlx_optim.weights import AlwaysTrained
+
+#: NumPy's names for the dtypes that weights and slots have.
+_TYPE_CODES = {
+    torch.bfloat16: "=u2",
+    torch.float16: "=f2",
+    torch.float32: "=f4",
+    torch.float64: "=f8",
+    torch.int8: "|i1",
+    torch.uint8: "|u1",
+}
 
 
 def _unwrap(tensor: Param) -> Weight:
@@ -59,9 +70,33 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
     def peek(self, tensor: Tensor) -> np.ndarray:
         if shards.is_sharded(tensor):
             tensor = shards.gathered(tensor)
-        if tensor.dtype == torch.bfloat16:
-            return tensor.resolve_neg().view(torch.int16).numpy(force=True).view(np.uint16)
-        return tensor.numpy(force=True)
+        memory = self._memory(tensor)
+        if memory is not None:
+            return memory
+        own = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return (own.view(torch.uint16) if own.dtype == torch.bfloat16 else own).numpy()
+
+    def memory_to_write(self, tensor: Tensor) -> np.ndarray | None:
+        memory = self._memory(tensor)
+        if memory is not None:
+            self.mark_written([tensor])
+        return memory
+
+    def _memory(self, tensor: Tensor) -> np.ndarray | None:
+        """Not `tensor.numpy()`, after which the tensor's storage could never be resized."""
+        is_dense = tensor.is_cpu and tensor.layout == torch.strided and self.has_views(tensor)
+        if not (is_dense and tensor.is_contiguous() and tensor.numel()):
+            return None
+        if tensor.dtype not in _TYPE_CODES or is_freed(tensor):
+            return None
+        interface = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": tuple(tensor.shape),
+            "typestr": _TYPE_CODES[tensor.dtype],
+        }
+        storage = tensor.untyped_storage()  # The array keeps it alive.
+        return np.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))
 
     def from_numpy(self, array: np.ndarray, like: Tensor = None) -> Tensor:
         tensor = torch.from_numpy(np.array(array, order="C"))

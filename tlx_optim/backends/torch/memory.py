@@ -36,7 +36,10 @@ def is_freed(tensor: Tensor) -> bool:
         return False
     if not tensor.numel() or private.is_zero_tensor(tensor):
         return False
-    end = strides.extent(tensor.storage_offset(), tensor.shape, tensor.stride(), 1)[1]
+    if tensor.is_contiguous():
+        end = tensor.storage_offset() + tensor.numel()
+    else:
+        end = strides.extent(tensor.storage_offset(), tensor.shape, tensor.stride(), 1)[1]
     return tensor.untyped_storage().nbytes() < end * tensor.element_size()
 
 
@@ -56,7 +59,9 @@ class TorchMemory(Backend):
             return "belongs to FullyShardedDataParallel, which hides its shape: use fully_shard"
         if tensor.is_inference() and not torch.is_inference_mode_enabled():
             return "was made in inference mode, and cannot be updated outside it"
-        return strides.self_overlap(tensor.shape, tensor.stride())
+        return (
+            None if tensor.is_contiguous() else strides.self_overlap(tensor.shape, tensor.stride())
+        )
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         if is_freed(grad):

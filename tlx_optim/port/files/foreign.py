@@ -123,7 +123,7 @@ def by_its_keys(checkpoint: WeightFile, describer: Callable[[Stored], WeightFile
         unrecorded=described.metadata.unrecorded | old.unrecorded,
     )
     risks, notes = [*checkpoint.risks, *described.risks], [*checkpoint.notes, *described.notes]
-    return replace(checkpoint, metadata=metadata, arrays=readers, risks=risks, notes=notes, bits={})
+    return replace(checkpoint.with_arrays(readers), metadata=metadata, risks=risks, notes=notes)
 
 
 def tensors_of(file: WeightFile) -> dict[str, Array]:

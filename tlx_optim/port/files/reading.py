@@ -73,7 +73,7 @@ def of_checkpoint(checkpoint: Checkpoint, source: str | None = None) -> WeightFi
         check_source(source, metadata.framework)
     arrays = {key: partial(checkpoint.array, key) for key in checkpoint.keys}
     bits = {key: partial(checkpoint.encoded, key) for key in filter(checkpoint.is_bfloat16, arrays)}
-    return WeightFile(metadata, arrays, checkpoint.verify, bits=bits)
+    return WeightFile(metadata, arrays, checkpoint.verify, bits=bits, filler=checkpoint.filler)
 
 
 def framework_name(argument: str, name: str | None) -> str | None:

@@ -10,6 +10,7 @@ import numpy as np
 from tlx_optim.checkpoint import container
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
+from tlx_optim.common.deferred import FindMemory
 from tlx_optim.port.allow import Risk
 
 
@@ -84,6 +85,12 @@ class WeightFile:
     notes: Sequence[str] = ()
     #: Reads some of `arrays`, under the same keys, with bfloat16 as uint16.
     bits: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
+    #: `Checkpoint.filler`, for a file whose `arrays` are those of a checkpoint.
+    filler: Callable[[str, FindMemory], Callable[[], None] | None] = lambda key, find_memory: None
+
+    def with_arrays(self, arrays: Mapping[str, Callable[[], np.ndarray]]) -> "WeightFile":
+        """Returns the file with other arrays, and without the quicker ways to read the old ones."""
+        return WeightFile(self.metadata, arrays, self.verify, self.risks, self.warnings, self.notes)
 
     def array(self, key: str) -> np.ndarray:
         return self.arrays[key]()
