@@ -29,10 +29,8 @@ class DraftStream(io.BufferedWriter):
     def write(self, data: Any) -> int:
         size = super().write(data)
         self._unsent += size
-        if self._unsent >= _BATCH and sys.platform == "linux":
-            start = max(self.tell() - self._unsent, 0)
-            with _where_supported():  # On this advice Linux starts to write, and does not wait.
-                os.posix_fadvise(self.fileno(), start, self._unsent, os.POSIX_FADV_DONTNEED)
+        if self._unsent >= _BATCH:
+            _release(self.fileno(), max(self.tell() - self._unsent, 0), self._unsent)
             self._unsent = 0
         return size
 
@@ -45,6 +43,9 @@ def replacing(path: Path) -> Iterator[Path]:
         raise ValueError(f"cannot save to {str(path)!r}: it is not a regular file")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {str(path)!r}: its folder does not exist")
+    # The new file can have the memory in which the system caches the old one.
+    with suppress(OSError), path.open("rb") as old:
+        _release(old.fileno())
     with _hidden_folder(path.parent) as folder:
         draft = Path(folder, f"draft{path.suffix}")
         try:
@@ -116,6 +117,13 @@ def _where_supported() -> Iterator[None]:
     except OSError as error:
         if errno.errorcode.get(error.errno or 0) not in _REFUSALS:
             raise
+
+
+@_where_supported()
+def _release(descriptor: int, start: int = 0, size: int = 0) -> None:
+    """Linux drops the cached pages that are on disk, and starts to write the others."""
+    if sys.platform == "linux":
+        os.posix_fadvise(descriptor, start, size, os.POSIX_FADV_DONTNEED)
 
 
 @_where_supported()

@@ -207,7 +207,7 @@ def _joined(mapped: MappingEntry, by_source: Mapping[str, Json | None]) -> Json:
         return record["count"], record["group"], sorted(record["slots"]), record.get("tallies")
 
     groups = {record["group"] for record in records if record}
-    if len(groups) > 1 or any(history(x) != history(records[0]) for x in records):
+    if len(groups) > 1 or any(history(x) != history(records[0]) for x in records[1:]):
         raise ValueError(
             f"{listed(sources)} become the one tensor {target.name!r}, but they differ in "
             "their groups or their counts of updates. Pass optimizer=None to load the model alone"

@@ -125,7 +125,8 @@ def prepare_weights(
         backend = store.backend_for(params[0])
         targets = _targets(store, backend, params, sources)
         store.unshare_slots(backend)
-        loads = [_prepare_slots(store, recipe, backend, *pair) for pair in zip(targets, saved)]
+        with uninterrupted():
+            loads = [_prepare_slots(store, recipe, backend, *x) for x in zip(targets, saved)]
 
     def commit() -> Progress:
         run_in_threads([fill for load in loads for fill in load()])
@@ -171,7 +172,7 @@ def _prepare_slots(
         for name, slot in target.slots.items()
         if name in wanted and whole_shape(backend, slot, name) == wanted[name].shape
     }
-    with uninterrupted(), backend.updating():
+    with backend.updating():
         emptied = replace(target, slots=kept, loaded={})
         slots = emptied.fitted_slots(backend, update, what) if loaded or kept else {}
 
@@ -179,8 +180,8 @@ def _prepare_slots(
         target.group, target.name, target.view = source.group, target.name or source.name, view
         target.set_slots(backend, slots)
         fills = []
-        for name, slot in every_slot_of(update, source.shape).items():
-            if name not in slots:
+        for name in slots:
+            if name.endswith(SCALES):
                 continue
             filler = None if name + SCALES in wanted else getattr(loaded.get(name), "filler", None)
             fill = filler and filler(partial(backend.memory_to_write, slots[name]))
@@ -190,6 +191,7 @@ def _prepare_slots(
             if name in loaded:
                 values = _values(backend, loaded[name], wanted[name].dtype)
             else:
+                slot = every_slot_of(update, source.shape)[name]
                 first = np.array(slot.first_value, compute_dtype(dtype))
                 values = np.broadcast_to(first, slot.shape)
             for key, array in packed(name, values, wanted):

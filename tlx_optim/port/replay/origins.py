@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.entry import plain_entry
@@ -48,9 +48,15 @@ class Origins:
 
     #: The file, as the matcher saw it.
     described: Metadata
-    #: The moves from the file's keys to each of those tensors, and the shape of each key.
-    renamed: Renamed
+    #: The shape of each of the file's keys.
     keys: Mapping[str, tuple[int, ...]]
+    #: None if the matcher saw each tensor under its key.
+    changed: Renamed | None = None
+
+    @cached_property
+    def renamed(self) -> Renamed:
+        """The moves from the file's keys to each of the tensors that the matcher saw."""
+        return self.changed or hub.as_they_are(self.keys)
 
     def moves(self, matching: Matching) -> dict[str, list[Move]]:
         """Returns the moves that fill each tensor of the model from the file's keys."""
@@ -114,7 +120,7 @@ def described_for(
     if isinstance(opened, Checkpoint):
         file = by_key.described_for(contents, opened, source)
         shapes = {entry.name: entry.model_shape for entry in file.metadata.entries}
-        return file, Origins(file.metadata, hub.as_they_are(shapes), shapes)
+        return file, Origins(file.metadata, shapes)
     shapes = {key: array.shape for key, array in opened.arrays.items()}
     renamed = _as_its_library_loads(contents, shapes)
     if renamed is None:
@@ -129,7 +135,7 @@ def described_for(
         {name: renamed.shapes[old] for name, old in names.items()},
         {name: renamed.moves[old] for name, old in names.items()},
     )
-    return file, Origins(file.metadata, renamed, shapes)
+    return file, Origins(file.metadata, shapes, renamed)
 
 
 def _as_its_library_loads(
