@@ -19,6 +19,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tensor, Weight, Weights
+from tlx_optim.common.copying import in_c_order
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.interface.models import Models
 from tlx_optim.ir.code import HALF_DTYPES
@@ -201,7 +202,8 @@ class Backend(ABC):
     def write(self, target: Tensor, array: np.ndarray) -> None:
         """Overwrite `target`, a weight, a buffer or a slot, with an `array` of its shape."""
         with self.updating():
-            self.assign(target, self.cast(self.from_numpy(array, target), self.dtype(target)))
+            value = self.from_numpy(in_c_order(array), target)
+            self.assign(target, self.cast(value, self.dtype(target)))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         """A new slot of `value` in `dtype`, with the shape, device and memory order of `weight`."""

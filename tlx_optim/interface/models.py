@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.common.copying import copy_values
 from tlx_optim.layers.description import ModelTensor, Walker
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.layout import Sizes
@@ -133,7 +134,7 @@ class Models(Walker):
             if whole is None:  # bfloat16 comes as float32, or as the backend's `numpy_bfloat16`.
                 held = member.dtype if dtype == "bfloat16" else dtype
                 whole = np.empty(self.backend.shape(tensor), held)
-            np.moveaxis(whole, axes, range(len(axes)))[index] = member
+            copy_values(np.moveaxis(whole, axes, range(len(axes)))[(*index, ...)], member)
         assert whole is not None
         self.backend.write(tensor, whole)
 

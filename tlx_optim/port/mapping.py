@@ -86,7 +86,9 @@ class MappingEntry:
         bfloat16 = contents.backend.numpy_bfloat16 if is_bits else None
 
         def made(entry: MappingEntry) -> np.ndarray:
-            value = entry.value(read, contents.read)
+            assert entry.step is not None
+            # It may be a transposed view, which each backend copies in its own quickest way.
+            value = entry.rounded(np.asarray(steps.run(entry.step, read, contents.read)))
             return value if bfloat16 is None else value.view(bfloat16)
 
         axes, members = self._members if isinstance(self.step, Assemble) else ((), {})

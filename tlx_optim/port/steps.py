@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -195,6 +196,9 @@ def shifted(array: np.ndarray, by: float) -> np.ndarray:
 
 def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray:
     """Holds one source at a time, since a stack may have hundreds."""
+    if _is_a_view(step):
+        (only,) = step.copies
+        return only.taken.view(in_c_order(make(only.source))).reshape(step.shape)
     result, source, array = None, None, np.empty(0)
     for copy in step.copies:
         if copy.source is not source:
@@ -205,6 +209,17 @@ def _assembled(step: Assemble, make: Callable[[Step], np.ndarray]) -> np.ndarray
         copy_values(copy.placed.view(result), copy.taken.view(array).reshape(copy.placed.shape))
     assert result is not None
     return result
+
+
+def _is_a_view(step: Assemble) -> bool:
+    """Returns whether other strides are all that it takes, as for a transpose."""
+    placed = step.copies[0].placed
+    if len(step.copies) > 1 or placed.start or placed.size != math.prod(step.shape):
+        return False
+    in_order = Region.whole(placed.shape)
+    is_dense = all(a.stride == b.stride for a, b in zip(placed.axes, in_order.axes))
+    # A reshape needs no copy if it only splits axes.
+    return is_dense and {*accumulate(placed.shape, mul)} <= {*accumulate(step.shape, mul)}
 
 
 def _remembering_the_last(read: Reader) -> Reader:

@@ -23,6 +23,7 @@ from tlx_optim.backends.jax.variables import (
     whole_beside,
 )
 from tlx_optim.common.aliases import Gradient, Grads, Number, Param, Tensor, Weight, Weights
+from tlx_optim.common.copying import in_c_order
 from tlx_optim.interface.backend import math_of
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.ir.code import compute_dtype
@@ -129,17 +130,20 @@ class JaxBackend(JaxAutodiff, JaxNorms):
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
         def part(index: Any = ...) -> np.ndarray:
-            # A copy, since on a CPU the device may go on using it.
-            return np.array(np.asarray(array)[index], jnp.dtype(target.dtype), order="C")
+            own = np.asarray(np.asarray(array)[index], jnp.dtype(target.dtype))
+            # On a CPU the device may go on using an array in C order. Any other it copies itself.
+            return own.copy() if own.flags.c_contiguous else own
 
         sharding = sharding_of(target)
         with self.updating():
             if isinstance(target, variables.WideVariable):
-                value: Any = part()
+                value: Any = in_c_order(part())
             elif sharding is None:
                 value = jax.device_put(part())
             else:
                 value = jax.make_array_from_callback(np.shape(array), sharding, part)
+        if np.ndim(array):  # The caller may change its array only once the device has read it.
+            jax.block_until_ready(value)
         variables.set_value(target, value)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:

@@ -31,7 +31,7 @@ def write_members(target: Weight, axes: Sizes, members: Iterable[tuple[Sizes, np
                     start, cuts = [0] * len(shape), list(places[device])
                     for axis, place in zip(axes, index):
                         start[axis], cuts[axis] = place - spans[axis].start, slice(None)
-                    part = np.ascontiguousarray(whole[tuple(cuts)], dtype)
+                    part = np.asarray(whole[tuple(cuts)], dtype)
                     # Without the wait, every member would stay in the queue.
                     blocks[device] = _put(blocks[device], part, start).block_until_ready()
         arrays = list(blocks.values())

@@ -24,7 +24,8 @@ T = TypeVar("T")
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-_LARGE = 2**16
+#: A trim makes the next arrays fault in new pages, so it waits until this much has been written.
+_TRIM_BYTES = 12 * 2**20
 
 
 class Recorder(threading.local):
@@ -78,6 +79,7 @@ class TensorFlowBackend(TensorFlowNorms, replicas.TensorFlowReplicas):
     math.barrier = private.optimization_barrier
     unwrap = staticmethod(unwrap_keras)
     numpy_bfloat16 = np.dtype(tf.bfloat16.as_numpy_dtype)
+    _untrimmed = 0
     _recorder = Recorder()
 
     def __init__(self) -> None:
@@ -136,7 +138,9 @@ class TensorFlowBackend(TensorFlowNorms, replicas.TensorFlowReplicas):
         super().write(target, array)
         # The variable has swapped its buffer. glibc would keep the old one for the thread that made
         # it, so that a load would leave the whole state resident twice.
-        if np.size(array) >= _LARGE and _malloc_trim:
+        self._untrimmed += np.size(array) * target.dtype.size
+        if self._untrimmed >= _TRIM_BYTES and _malloc_trim:
+            self._untrimmed = 0
             _malloc_trim(0)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
