@@ -20,7 +20,7 @@ import tlx_optim
 
 #: The width and the depth. "small" has hundreds of tiny tensors, and "large" 350 MB with Adam's.
 SIZES = {"small": (32, 24), "large": (512, 8)}
-ROUNDS = {"small": 7, "large": 3}
+ROUNDS = {"small": 7, "large": 5}
 
 
 def bert(width, depth):

@@ -159,8 +159,8 @@ def copy_header(original: Path, path: Path) -> dict[str, int]:
         return {key: file._start + item["data_offsets"][0] for key, item in file.arrays.items()}
 
 
-def chunks_of(key: str, array: LazyArray) -> Iterator[np.ndarray]:
-    """Makes an array, and yields it in chunks whose memory is as the file has it.
+def chunks_of(key: str, array: LazyArray) -> Iterator[memoryview]:
+    """Makes an array, and yields its bytes as a file has them, in chunks.
 
     Each chunk is a copy, so it keeps its checksum even if another thread changes the tensor.
     """
@@ -168,7 +168,7 @@ def chunks_of(key: str, array: LazyArray) -> Iterator[np.ndarray]:
     if value.shape != array.shape:
         raise ValueError(f"{key!r} has the shape {value.shape}, not {array.shape}")
     for part in _cut(value):
-        yield encoded(copied(part), array.dtype)
+        yield encoded(copied(part), array.dtype).reshape(-1).view(np.uint8).data
 
 
 def _cut(array: np.ndarray) -> Iterator[np.ndarray]:

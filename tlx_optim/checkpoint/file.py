@@ -192,7 +192,7 @@ def _laid_out(array: LazyArray, entry: Entry) -> LazyArray:
     return LazyArray(entry.shape, array.dtype, lambda: entry.layout.apply(array.read()))
 
 
-def _written(chunks: Iterable[np.ndarray], stream: DraftStream) -> Iterator[np.ndarray]:
+def _written(chunks: Iterable[memoryview], stream: DraftStream) -> Iterator[memoryview]:
     for chunk in chunks:
         stream.write(chunk)
         yield chunk

@@ -159,7 +159,9 @@ def _as_model(metadata: Metadata) -> Contents:
             "that"
         )
     models = _Saved(metadata)
-    return Contents(models.backend, None, metadata.container, metadata.entries, {}, {}, {}, models)
+    return Contents(
+        models.backend, None, metadata.container, metadata.entries, {}, {}, dict, models
+    )
 
 
 def _member_reader(file: WeightFile) -> MemberReader:

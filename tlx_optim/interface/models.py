@@ -134,7 +134,8 @@ class Models(Walker):
             if whole is None:  # bfloat16 comes as float32, or as the backend's `numpy_bfloat16`.
                 held = member.dtype if dtype == "bfloat16" else dtype
                 whole = np.empty(self.backend.shape(tensor), held)
-            copy_values(np.moveaxis(whole, axes, range(len(axes)))[(*index, ...)], member)
+            place: Any = (*index, ...)  # With the dots, even a single value is a view.
+            copy_values(np.moveaxis(whole, axes, range(len(axes)))[place], member)
         assert whole is not None
         self.backend.write(tensor, whole)
 
