@@ -18,6 +18,7 @@ import numpy as np
 import tlx_optim
 from benchmarks.common import peak_extra_bytes
 from tlx_optim.backends import get_backend
+from tlx_optim.checkpoint.contents import contents_of
 
 
 def build(framework, width, depth):
@@ -51,7 +52,7 @@ def main():
     depth = options.layers
     width = math.isqrt(options.values // depth)
     model, backend = build(options.backend, width, depth), get_backend(options.backend)
-    weights = [item.tensor for item in backend.describe(model)]
+    weights = list(contents_of(model, None).params.values())
     gradient = backend.from_numpy(np.full((width, width), 0.1, "float32"))
     opt = tlx_optim.Adam()
     opt.apply_gradients((gradient, weight) for weight in weights)

@@ -38,10 +38,10 @@ def llama(width, depth):
 
 
 def resnet(width, depth):
-    from timm.models.resnet import Bottleneck, ResNet
+    from transformers import ResNetConfig, ResNetModel
 
-    channels = tuple(width * x // 8 for x in (1, 2, 4, 8))
-    return ResNet(Bottleneck, (depth // 2,) * 4, num_classes=10, channels=channels)
+    sizes = [width * x // 2 for x in (1, 2, 4, 8)]
+    return ResNetModel(ResNetConfig(hidden_sizes=sizes, depths=[depth // 2] * 4))
 
 
 MODELS = {"bert": bert, "llama": llama, "resnet": resnet}
