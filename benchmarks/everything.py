@@ -22,8 +22,8 @@ from benchmarks import checkpoints
 from benchmarks.common import median_ms
 
 SIZES = ("small", "large")
-#: 82 tensors with 0.4M values, and 182 with 28.6M.
-TIMM_MODELS = {"small": "test_convnext", "large": "convnext_tiny"}
+#: The first width and the depths of a ConvNeXt: 90 tensors with 0.1M values, or 180 with 28M.
+CONVNEXTS = {"small": (8, [2, 2, 2, 2]), "large": (96, [3, 3, 9, 3])}
 #: The width and the depth of a plain network: 6 tensors with 9K values, or 24 with 25M.
 NETWORKS = {"small": (54, 3), "large": (1440, 12)}
 LR, DECAY, BATCH = 1e-3, 0.01, 8
@@ -36,16 +36,20 @@ def cell(feature, peers, ours, wait=lambda: None):
     return feature, name, ms[name], ms["ours"]
 
 
-def timm_model(size):
+def convnext(size):
     """A model that has gradients, and its loss."""
-    import timm
     import torch
+    from transformers import ConvNextConfig, ConvNextModel
 
+    width, depths = CONVNEXTS[size]
     torch.manual_seed(0)
-    model, images = timm.create_model(TIMM_MODELS[size]), torch.randn(2, 3, 32, 32)
+    config = ConvNextConfig(
+        hidden_sizes=[width * x for x in (1, 2, 4, 8)], depths=depths, layer_scale_init_value=1.0
+    )
+    model, images = ConvNextModel(config), torch.randn(2, 3, 32, 32)
 
     def loss():
-        return model(images).square().mean()
+        return (model(images).pooler_output[:, 0] - 1).square().mean()
 
     loss().backward()
     return model, loss
@@ -58,14 +62,14 @@ def torch_steps(size):
     from benchmarks.peers.muon import MuonWithAdamW
 
     def weights():
-        return list(timm_model(size)[0].parameters())
+        return list(convnext(size)[0].parameters())
 
     def modes(kind, *modes, **options):
         return {x: kind(weights(), LR, **{x: True}, **options).step for x in modes}
 
-    model, loss = timm_model(size)
+    model, loss = convnext(size)
     portable = tlx_optim.AdamW(LR, weight_decay=DECAY, params=model)
-    other, other_loss = timm_model(size)
+    other, other_loss = convnext(size)
     fused = torch.optim.AdamW(other.parameters(), fused=True)
 
     def their_loop():
@@ -74,7 +78,11 @@ def torch_steps(size):
         fused.step()
 
     model.zero_grad()
-    yield cell("torch: `step(loss)`, with the model's passes", {"fused": their_loop}, partial(portable.step, loss))
+    yield cell(
+        "torch: `step(loss)`, with the model's passes",
+        {"fused": their_loop},
+        partial(portable.step, loss),
+    )
     yield cell("drop-in: AdamW", {"fused": fused.step}, optim.AdamW(weights()).step)
     peers = modes(torch.optim.SGD, "foreach", "fused", momentum=0.9)
     yield cell("drop-in: SGD with momentum", peers, optim.SGD(weights(), LR, 0.9).step)
@@ -85,12 +93,16 @@ def torch_steps(size):
 
     with_clip = optim.AdamW(weights(), grad_clip=tlx_optim.ClipByGlobalNorm(1.0))
     yield cell("drop-in: AdamW with a clip", {"fused": clipped}, with_clip.step)
-    peers = modes(torch.optim.Adafactor, "foreach") | {"loop": torch.optim.Adafactor(weights()).step}
+    peers = modes(torch.optim.Adafactor, "foreach") | {
+        "loop": torch.optim.Adafactor(weights()).step
+    }
     yield cell("drop-in: Adafactor", peers, optim.Adafactor(weights()).step)
 
     # torch's Muon takes only matrices, so both sides give the convolutions to AdamW.
     theirs, own = MuonWithAdamW(weights(), LR, adamw={"fused": True}), weights()
-    groups = [{"params": [x for x in own if (x.ndim == 2) == y], "use_muon": y} for y in (True, False)]
+    groups = [
+        {"params": [x for x in own if (x.ndim == 2) == y], "use_muon": y} for y in (True, False)
+    ]
     yield cell("drop-in: Muon", {"Muon and fused AdamW": theirs.step}, optim.Muon(groups).step)
 
 
@@ -100,7 +112,7 @@ def torch_state(size):
     import tlx_optim.torch as optim
 
     def stepped(kind, **options):
-        model = timm_model(size)[0]
+        model = convnext(size)[0]
         optimizer = kind(model.parameters(), **options)
         optimizer.step()
         return list(model.parameters()), optimizer
@@ -108,7 +120,9 @@ def torch_state(size):
     weights, theirs = stepped(torch.optim.AdamW, fused=True)
     _, ours = stepped(optim.AdamW)
     yield cell("drop-in: `state_dict()`", {"torch's": theirs.state_dict}, ours.state_dict)
-    their_load, our_load = (partial(x.load_state_dict, copy.deepcopy(x.state_dict())) for x in (theirs, ours))
+    their_load, our_load = (
+        partial(x.load_state_dict, copy.deepcopy(x.state_dict())) for x in (theirs, ours)
+    )
     yield cell(
         "drop-in: `load_state_dict()` and a step",
         {"fused": lambda: (their_load(), theirs.step())},
@@ -116,7 +130,7 @@ def torch_state(size):
     )
 
     def portable(**options):
-        model = timm_model(size)[0]
+        model = convnext(size)[0]
         optimizer = tlx_optim.AdamW(LR, weight_decay=DECAY, params=model, **options)
         step = partial(optimizer.apply_gradients, [(x.grad, x) for x in model.parameters()])
         step()
@@ -153,30 +167,33 @@ def torch_state(size):
         return [torch.stack(torch._foreach_norm(each)).tolist() for each in lists]
 
     optimizer, step = portable(stats=True)
-    yield cell("a step and `stats()`", {"fused, and norms by hand": measured}, lambda: (step(), optimizer.stats()))
+    yield cell(
+        "a step and `stats()`",
+        {"fused, and norms by hand": measured},
+        lambda: (step(), optimizer.stats()),
+    )
 
 
-def keras_model(size, optimizer):
+def keras_model(size):
     import keras
 
     width, depth = NETWORKS[size]
     layers = [keras.layers.Dense(width, "tanh") for _ in range(depth)]
-    model = keras.Sequential([keras.Input((width,)), *layers])
-    model.compile(optimizer, "mse")
-    return model
+    return keras.Sequential([keras.Input((width,)), *layers])
 
 
 def keras_fit(size):
     import keras
 
-    def fit(optimizer):
+    def fit(model, optimizer):
+        model.compile(optimizer, "mse")
         x = np.random.default_rng(0).random((BATCH * steps, NETWORKS[size][0]), np.float32)
-        return partial(keras_model(size, optimizer).fit, x, x, BATCH, verbose=0, shuffle=False)
+        return partial(model.fit, x, x, BATCH, verbose=0, shuffle=False)
 
-    steps = {"small": 200, "large": 4}[size]
-    ours = tlx_optim.to_native(tlx_optim.AdamW(LR, weight_decay=DECAY), "keras")
-    peers = {"Keras's": fit(keras.optimizers.AdamW(LR, DECAY))}
-    yield cell(f"`fit` on {keras.backend.backend()}", peers, fit(ours))
+    model, steps = keras_model(size), {"small": 200, "large": 4}[size]
+    ours = tlx_optim.to_native(tlx_optim.AdamW(LR, weight_decay=DECAY, params=model))
+    peers = {"Keras's": fit(keras_model(size), keras.optimizers.AdamW(LR, DECAY))}
+    yield cell(f"`fit` on {keras.backend.backend()}", peers, fit(model, ours))
 
 
 def jax_steps(size):
@@ -221,7 +238,10 @@ def jax_steps(size):
         optimizer = build(model)
         return lambda: step(model, optimizer).block_until_ready()
 
-    adamw, theirs = partial(tlx_optim.AdamW, LR, weight_decay=DECAY), optax.adamw(LR, weight_decay=DECAY)
+    adamw, theirs = (
+        partial(tlx_optim.AdamW, LR, weight_decay=DECAY),
+        optax.adamw(LR, weight_decay=DECAY),
+    )
     ours = under_jax_jit(tlx_optim.to_native(adamw(backend="jax")))
     yield cell("optax's form, with the model's passes", {"optax": under_jax_jit(theirs)}, ours)
     peers = {"`nnx.Optimizer`": under_nnx_jit(partial(nnx.Optimizer, tx=theirs, wrt=nnx.Param))}
@@ -234,7 +254,7 @@ def tensorflow_loop(size):
     import tensorflow as tf
 
     x = tf.ones((BATCH, NETWORKS[size][0]))
-    model, other = (keras_model(size, None) for _ in range(2))
+    model, other = (keras_model(size) for _ in range(2))
     optimizer = tlx_optim.AdamW(LR, weight_decay=DECAY, params=model)
     theirs = keras.optimizers.AdamW(LR, DECAY)
 
@@ -247,7 +267,9 @@ def tensorflow_loop(size):
         optimizer.step(lambda: tf.reduce_mean(model(x) ** 2))
 
     for mode, wrap in [("eagerly", lambda step: step), ("in a `tf.function`", tf.function)]:
-        yield cell(f"TensorFlow: `step(loss)`, {mode}", {"Keras's": wrap(their_step)}, wrap(our_step))
+        yield cell(
+            f"TensorFlow: `step(loss)`, {mode}", {"Keras's": wrap(their_step)}, wrap(our_step)
+        )
 
 
 def paddle_loop(size):
@@ -255,7 +277,10 @@ def paddle_loop(size):
 
     width, depth = NETWORKS[size]
     x = paddle.ones((BATCH, width))
-    model, other = (paddle.nn.Sequential(*(paddle.nn.Linear(width, width) for _ in range(depth))) for _ in range(2))
+    model, other = (
+        paddle.nn.Sequential(*(paddle.nn.Linear(width, width) for _ in range(depth)))
+        for _ in range(2)
+    )
     optimizer = tlx_optim.AdamW(LR, weight_decay=DECAY, params=model)
     theirs = paddle.optimizer.AdamW(LR, parameters=other.parameters())
 
@@ -276,7 +301,9 @@ def mindspore_loop(size):
 
     width, depth = NETWORKS[size]
     x = mindspore.ops.ones((BATCH, width))
-    model, other = (nn.SequentialCell([nn.Dense(width, width) for _ in range(depth)]) for _ in range(2))
+    model, other = (
+        nn.SequentialCell([nn.Dense(width, width) for _ in range(depth)]) for _ in range(2)
+    )
     optimizer = tlx_optim.AdamW(LR, weight_decay=DECAY, params=model)
     theirs = nn.AdamWeightDecay(other.trainable_params(), LR, weight_decay=DECAY)
     gradient = mindspore.grad(lambda: other(x).square().mean(), None, theirs.parameters)
@@ -288,7 +315,7 @@ def time_to_first_step(side, size):
     """Prints the milliseconds from the optimizer's import to the end of its first step."""
     import torch
 
-    weights = list(timm_model(size)[0].parameters())
+    weights = list(convnext(size)[0].parameters())
     start = time.perf_counter()
     if side == "ours":
         import tlx_optim.torch as optim

@@ -88,17 +88,12 @@ def across_ranks(width, name, **options):
         with FlopCounterMode(display=False) as counter:
             steps[engine]()
         products[engine] = counter.get_total_flops()
-    if name == "Adafactor":
-        theirs = torch.optim.Adafactor(backward(fully_shard(block(width)), width).parameters())
-        steps["torch"] = theirs.step
     ms = median_ms(steps, dist.barrier, rounds=3, seconds_per_round=0)
     cells = [f"alone {ms['alone']:.0f} ms"]
     for engine in ("DDP", "FSDP2"):
         cells.append(f"{engine} {ms[engine] / ms['alone']:.2f} of the time")
         if products["alone"]:
             cells[-1] += f" and {products[engine] / products['alone']:.2f} of the products"
-    if "torch" in ms:
-        cells.append(f"under FSDP2 {ms['torch'] / ms['FSDP2']:.2f}x torch's")
     return ", ".join(cells)
 
 
