@@ -19,7 +19,6 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import numpy as np
 
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Param, Tensor, Weight, Weights
-from tlx_optim.common.copying import in_c_order
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.interface.models import Models
 from tlx_optim.ir.code import HALF_DTYPES
@@ -198,12 +197,13 @@ class Backend(ABC):
 
     #: A NumPy dtype of two bytes in which `write` also takes bfloat16, if it can.
     numpy_bfloat16: np.dtype | None = None
+    #: Whether `write` copies a transposed array faster than NumPy could put it in C order.
+    transposes_quickly = False
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
         """Overwrite `target`, a weight, a buffer or a slot, with an `array` of its shape."""
         with self.updating():
-            value = self.from_numpy(in_c_order(array), target)
-            self.assign(target, self.cast(value, self.dtype(target)))
+            self.assign(target, self.cast(self.from_numpy(array, target), self.dtype(target)))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         """A new slot of `value` in `dtype`, with the shape, device and memory order of `weight`."""

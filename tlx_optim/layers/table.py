@@ -78,7 +78,7 @@ class Table:
 
     def rows_of(self, layer: Layer) -> list[Row]:
         """Returns the rows that name the class of `layer`, whatever their `when` says."""
-        return _rows_of(self, layer.__class__, len(sys.modules))
+        return _rows_of(self, layer.__class__, (len(self.rows), len(sys.modules)))
 
     def file_rows(self) -> list[Row]:
         """Returns the rows by which this framework's own files are read and written."""
@@ -92,8 +92,8 @@ class Table:
 
 
 @lru_cache(maxsize=512)
-def _rows_of(table: Table, layer_type: type, imports: int) -> list[Row]:
-    """`imports` counts the imported modules, since a new one may have more of a row's classes."""
+def _rows_of(table: Table, layer_type: type, counts: tuple[int, int]) -> list[Row]:
+    """`counts` are those of the rows and the imported modules: a new one may change the answer."""
     modules = ((row, _imported(row.module or table.module)) for row in table.rows)
     return [row for row, module in modules if issubclass(layer_type, _classes(module, row.classes))]
 

@@ -87,8 +87,9 @@ class MappingEntry:
 
         def made(entry: MappingEntry) -> np.ndarray:
             assert entry.step is not None
-            # It may be a transposed view, which each backend copies in its own quickest way.
-            value = entry.rounded(np.asarray(steps.run(entry.step, read, contents.read)))
+            value = np.asarray(steps.run(entry.step, read, contents.read))
+            value = value if contents.backend.transposes_quickly else in_c_order(value)
+            value = entry.rounded(value)
             return value if bfloat16 is None else value.view(bfloat16)
 
         axes, members = self._members if isinstance(self.step, Assemble) else ((), {})

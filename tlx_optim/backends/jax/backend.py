@@ -52,6 +52,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
     name = "jax"
     math = math_of(jnp, where=where)
     numpy_bfloat16 = np.dtype(jnp.bfloat16)
+    transposes_quickly = True
     read = copy = staticmethod(value_of)
 
     def __init__(self) -> None:

@@ -15,7 +15,6 @@ from tlx_optim.backends.torch.models import TorchModels
 from tlx_optim.backends.torch.shards import TorchReplicas
 from tlx_optim.backends.torch.tracer import TorchTracer, is_capturing, refuse_new_state
 from tlx_optim.common.aliases import Gradient, Number, Param, Tensor, Weight
-from tlx_optim.common.copying import in_c_order
 from tlx_optim.interface.backend import Rows, math_of, unwrap_keras
 from tlx_optim.ir.packing import BFLOAT16
 from tlx_optim.weights import AlwaysTrained
@@ -121,7 +120,6 @@ class TorchBackend(TorchAutodiff, TorchMemory, TorchNorms, TorchReplicas, TorchT
             self._fill(target, array.item())
             return
         # A view of the array where torch allows one: the array may be a whole embedding table.
-        array = in_c_order(array)
         is_viewable = array.flags.writeable and min(array.strides, default=0) >= 0
         array = array if is_viewable else np.array(array)
         if array.dtype == BFLOAT16:
