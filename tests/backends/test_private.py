@@ -81,6 +81,7 @@ def test_torch_tensors(torch, in_torch):
     assert in_torch.sparse_values(repeated).tolist() == [1, 2]
     objects = [in_torch.storage_object(each.untyped_storage()) for each in (x, x[:2], x + 1)]
     assert objects[0] == objects[1] != objects[2]
+    assert in_torch.tensor_object(x) == in_torch.tensor_object(x) != in_torch.tensor_object(x[:2])
 
 
 @pytest.mark.filterwarnings("error")

@@ -101,6 +101,26 @@ def test_a_slot_that_moves_among_many_is_seen():
     assert not stays()
 
 
+@pytest.mark.parametrize("change", ["storage", "offset", "object", "memory"])
+def test_a_tensor_that_moves_among_many_is_seen(change):
+    import torch
+
+    from tlx_optim.backends.torch.memory import _tensor_words, watch_addresses
+
+    wholes = [torch.zeros(6) for _ in range(40)]
+    tensors = [whole[:3].detach() for whole in wholes]
+    stays = watch_addresses(tensors)
+    torch.autograd.graph.increment_version(tensors)
+    assert _tensor_words() is not None and stays()
+    if change == "object":
+        torch.utils.swap_tensors(tensors[17], torch.zeros(3))
+    elif change == "memory":
+        tensors[17].share_memory_()
+    else:
+        tensors[17].data = wholes[17][3:] if change == "offset" else torch.zeros(3)
+    assert not stays()
+
+
 @pytest.mark.parametrize(
     "compiler", [None, "eager", pytest.param("inductor", marks=pytest.mark.exhaustive)]
 )

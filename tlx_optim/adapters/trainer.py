@@ -11,6 +11,7 @@ from typing import Any
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Grads, Params
 from tlx_optim.common.arguments import our_spelling
+from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.compilers import outside_compilers
 from tlx_optim.interface.registry import trainer_for
 from tlx_optim.ir.rule import hyperparameters
@@ -78,7 +79,8 @@ def uncompiled(action: Callable[..., None], *args: object) -> None:
 @outside_compilers
 def to_native_step(adapter: Any, *args: object) -> None:
     """Runs an adapter's `_update` as Python. A compiler breaks its graph here, or raises."""
-    with adapter._driver.store.edit() as edit:
+    store = adapter._driver.store
+    with store.lock, uninterrupted(), Edit(store, adapter) as edit:
         adapter._update(edit, *args)
 
 
@@ -100,18 +102,17 @@ class Driver:
 
     def schedules(self) -> list[LRScheduler]:
         """Returns the schedules to step. A `ReduceOnPlateau` needs a metric, so users step it."""
-        sources = self.store.settings.lr_sources() if self.step_schedules else []
         return [
             source
-            for source in {id(source): source for source in sources}.values()
+            for source in (self.store.settings.rate_functions() if self.step_schedules else [])
             if isinstance(source, LRScheduler) and not isinstance(source, ReduceOnPlateau)
         ]
 
     def update(self, grads: Grads, params: Params, on_device: DeviceNumbers | None = None) -> None:
         """Apply a gradient or None for each weight. The trainer has summed them across replicas."""
-        self.check_schedules()
-        request = StepRequest(grads, params, self.advance, reduced=True, on_device=on_device)
-        take_step(self.store, request)
+        if self._advanced_to[1]:
+            self.check_schedules()
+        take_step(self.store, StepRequest(grads, params, self.advance, True, on_device=on_device))
 
     def check_schedules(self, iterations: int | None = None) -> None:
         """Raises if something else has stepped a schedule since `advance` did.
@@ -130,7 +131,7 @@ class Driver:
 
     def advance(self, steps: int = 1, iterations: int | None = None) -> None:
         """Steps the schedules, which then stand at `iterations` or at the optimizer's count."""
-        schedules = self.schedules()
+        schedules = self.store.recipe.fixed_rates is None and self.schedules()
         if schedules:
             for schedule in schedules * steps:
                 schedule.step()

@@ -68,6 +68,19 @@ def real(
     return number
 
 
+def finite_range(
+    *,
+    at_least: float = -math.inf,
+    above: float = -math.inf,
+    at_most: float = math.inf,
+    below: float = math.inf,
+    finite: bool = True,
+) -> tuple[float, float]:
+    """The least and the greatest finite number that `real` accepts with these keywords."""
+    least, most = math.nextafter(above, math.inf), math.nextafter(below, -math.inf)
+    return max(at_least, least), min(at_most, most)
+
+
 def integer(
     name: str, value: Any, *, at_least: int | None = None, at_most: int | None = None
 ) -> int:

@@ -1,8 +1,9 @@
 """Trace a clip and an `Update` together, and turn them into the programs that kernels run."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Shape
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code, ancestors
@@ -15,10 +16,12 @@ from tlx_optim.ir.rule import (
     NativeCall,
     Rule,
     hyperparameters,
+    is_built_in,
     spans_weights,
 )
 from tlx_optim.ir.shapes import ShapedTracer
 from tlx_optim.ir.slots import RESIDUAL, SCALES, has_residual, slots_of, small_dtypes
+from tlx_optim.ir.templates import TraceTemplate, template_of
 from tlx_optim.ir.trace import Ops, StepScalars, Trace, Tracer, Value
 from tlx_optim.ir.unequal_parts import UnequalParts
 from tlx_optim.ir.update import FULL, Storage, Update, noise_name
@@ -28,6 +31,7 @@ from tlx_optim.layers.view import View
 Transform = Callable[[Ops, Value, Value], Value]
 #: The name under which a step gives its programs the norm of all gradients together.
 JOINT_NORM = "joint norm"
+_MOST_TEMPLATES = 64
 
 
 class Batching(NamedTuple):
@@ -131,9 +135,25 @@ def update_program(
         with_change: Whether the program also outputs the weight's change, in the gradient's place.
         by_bits: Whether to round to bfloat16 by bit operations. A generator always does.
     """
-    by_bits = (by_bits or not simplify) and update.storage != FULL
+    by_bits = _rounds_by_bits(update, simplify, by_bits)
     trace = _update_trace(update, clip, dtype, with_change, by_bits)
     return lower(trace, simplify=simplify or by_bits)
+
+
+def programs_like(
+    update: Update, clip: Transform | None, dtype: str, *, simplify: bool, by_bits: bool = False
+) -> tuple[Program, Callable[[Update], tuple[float, ...]]]:
+    """Returns `update_program`, and what gives its constants for any update of the same form."""
+    program = update_program(update, clip, dtype, simplify=simplify, by_bits=by_bits)
+    inputs = clip, dtype, False, _rounds_by_bits(update, simplify, by_bits)
+    if not _has_templates(update):
+        return program, lambda other: _remembered_trace(other, *inputs).constants
+    constants = _matched(update, *inputs)[0].constants
+    return program, lambda other: constants(other.rule)
+
+
+def _rounds_by_bits(update: Update, simplify: bool, by_bits: bool) -> bool:
+    return (by_bits or not simplify) and update.storage != FULL
 
 
 @lru_cache(maxsize=256)
@@ -171,8 +191,10 @@ def summed_tensors(code: Code) -> list[Code]:
     return measured_tensors(code)[1::2]
 
 
-def form_of(update: Update, clip: Transform | None, dtype: str) -> tuple[object, ...]:
+def form_of(update: Update, clip: Transform | None, dtype: str) -> Any:
     """Equal for updates that differ in their numbers alone, so that one kernel serves them all."""
+    if _has_templates(update):
+        return _matched(update, clip, dtype, False, False)[0]
     switches = [not x if type(x) is float else x for x in hyperparameters(update.rule).values()]
     batching = batching_of(update, dtype)
     sums = sums_program(update, clip, dtype) if update.spans_weights else None
@@ -221,13 +243,59 @@ def average_program(update: Update, dtype: str) -> Program | None:
     return None if average is None else lower(tracer.finish({WEIGHT: average}), simplify=True)
 
 
-@lru_cache(maxsize=1024)
 def _update_trace(
     update: Update, clip: Transform | None, dtype: str, with_change: bool, by_bits: bool
 ) -> Trace:
+    if not _has_templates(update):
+        return _remembered_trace(update, clip, dtype, with_change, by_bits)
+    template, constants = _matched(update, clip, dtype, with_change, by_bits)
+    return Trace(template.form, constants)
+
+
+def _has_templates(update: Update) -> bool:
+    """Whether one trace serves many values of the hyperparameters.
+
+    A user's rule may do anything with its floats, so it is traced again for each value. So are
+    matrix rules, rules with sums and 8-bit slots, whose plans read more of a rule than this trace.
+    """
+    is_plain = update.view is None and not update.spans_weights
+    return is_plain and update.storage.slot_dtype != "int8" and is_built_in(update.rule)
+
+
+def _matched(
+    update: Update, clip: Transform | None, dtype: str, with_change: bool, by_bits: bool
+) -> tuple[TraceTemplate, tuple[float, ...]]:
+    """Returns the template that suits the update, and the update's constants."""
+    rule, inputs = update.rule, (clip, dtype, with_change, by_bits)
+    known = _templates(type(rule), update.ema, update.storage, inputs)  # type: ignore[arg-type]
+    for template in known:
+        constants = template.constants(rule)
+        if constants is not None:
+            return template, constants
+    template = template_of(rule, lambda symbolic: _trace(update, *inputs, symbolic))
+    known.insert(0, template)
+    del known[_MOST_TEMPLATES:]
+    return template, template.constants(rule)
+
+
+@lru_cache(maxsize=256)
+def _templates(*key: object) -> list[TraceTemplate]:
+    """The list of those made so far, the latest first."""
+    return []
+
+
+def _trace(
+    update: Update,
+    clip: Transform | None,
+    dtype: str,
+    with_change: bool,
+    by_bits: bool,
+    symbolic: Rule | None = None,
+) -> Trace:
     tracer, k, w, g, slots = _symbols(update, clip, dtype)
     old = _exact(tracer, update, w, dtype)
-    new, *new_slots = update.apply(Ops(tracer), k, old, g, slots)
+    applied = update if symbolic is None else replace(update, rule=symbolic)
+    new, *new_slots = applied.apply(Ops(tracer), k, old, g, slots)
     results = dict(enumerate(new_slots, 2))
     if update.storage != FULL:
         rounding = Rounding(tracer, tracer.input(GRADIENT), by_bits=by_bits)
@@ -246,6 +314,9 @@ def _update_trace(
         exact, new = new, tracer.apply("round", new)
         results[2 + len(slots)] = exact - new
     return tracer.finish({WEIGHT: new, **change, **results})
+
+
+_remembered_trace = lru_cache(maxsize=1024)(_trace)
 
 
 def _small_inputs(update: Update, dtype: str) -> list[tuple[int, str, int | None]]:

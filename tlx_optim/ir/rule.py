@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -271,22 +271,29 @@ class MatrixRule(Rule):
         return rule
 
 
-def check_fields(frozen: Any) -> None:
-    """Check a dataclass's bool and float fields, and give them exactly those types."""
-    for name, check in _checks(type(frozen)):  # type: ignore[arg-type]
-        object.__setattr__(frozen, name, check(getattr(frozen, name)))
+def check_fields(frozen: Any, names: Collection[str] = ()) -> None:
+    """Check a dataclass's bool and float fields, or just `names`, and give them those types."""
+    checks = _checks(type(frozen))  # type: ignore[arg-type]
+    for name in filter(checks.__contains__, names) if names else checks:
+        kind, least, most, check = checks[name]
+        value = getattr(frozen, name)
+        if not (type(value) is kind and least <= value <= most):  # type: ignore[operator]
+            object.__setattr__(frozen, name, check(value))
 
 
 @cache
-def _checks(kind: type) -> list[tuple[str, Callable[[Any], Any]]]:
-    checks: list[tuple[str, Callable[[Any], Any]]] = []
+def _checks(kind: type) -> dict[str, tuple[type, float, float, Callable[[Any], Any]]]:
+    """For each field: the type and the range of the values that need no check, and the check."""
+    checks: dict[str, tuple[type, float, float, Callable[[Any], Any]]] = {}
     for spec in dataclasses.fields(kind):
-        by_type: dict[str, Callable[..., Any]] = {"bool": arguments.flag, "float": arguments.real}
+        by_type: dict[type, Callable[..., Any]] = {bool: arguments.flag, float: arguments.real}
         if "bounds" in spec.metadata:  # An int with no bounds is a user's, and may hold anything.
-            by_type["int"] = arguments.integer
-        check = by_type.get(getattr(spec.type, "__name__", str(spec.type)))
-        if check:
-            checks.append((spec.name, partial(check, spec.name, **spec.metadata.get("bounds", {}))))
+            by_type[int] = arguments.integer
+        bounds = spec.metadata.get("bounds", {})
+        for exact, check in by_type.items():
+            if exact.__name__ == getattr(spec.type, "__name__", str(spec.type)):
+                limits = arguments.finite_range(**bounds)
+                checks[spec.name] = exact, *limits, partial(check, spec.name, **bounds)
     return checks
 
 
@@ -373,6 +380,24 @@ def spans_weights(rule: Rule) -> bool:
     return kind.sums is not Rule.sums or kind.shared_numbers is not Rule.shared_numbers
 
 
+def is_built_in(rule: Rule) -> bool:
+    """Whether its class is ours. A user's subclass may have changed the arithmetic."""
+    return type(rule).__module__.startswith("tlx_optim.rules.")
+
+
+def with_values(rule: Rule, values: Mapping[str, Any]) -> Rule:
+    """Returns `dataclasses.replace` of the rule. A scheduler may need that on every step."""
+    if not is_built_in(rule):
+        return dataclasses.replace(rule, **values)
+    new = object.__new__(type(rule))
+    vars(new).update(vars(rule), **values)
+    if "convention" in values or type(rule).__post_init__ is not Rule.__post_init__:
+        new.__post_init__()
+    else:
+        check_fields(new, values)
+    return new
+
+
 def check_rule(rule: Any) -> None:
     if not isinstance(rule, Rule) or not hasattr(rule, "update"):
         raise TypeError(f"rule must be an instance of a Rule with an update(), got {rule!r}")
@@ -418,12 +443,12 @@ def rule_name(rule: Rule) -> str:
 
 
 @cache
-def _field_names(kind: Any) -> tuple[str, ...]:
+def field_names(kind: Any) -> tuple[str, ...]:
     return tuple(spec.name for spec in dataclasses.fields(kind) if spec.name != "_shape")
 
 
 def hyperparameters(rule: Rule) -> dict[str, Any]:
-    return {name: getattr(rule, name) for name in _field_names(type(rule))}  # type: ignore[arg-type]
+    return {name: getattr(rule, name) for name in field_names(type(rule))}  # type: ignore[arg-type]
 
 
 def without_idle_options(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Record a rule's arithmetic by running it on symbols.
 
-This is quick, and runs for each new value of a hyperparameter. What it records is kept apart from
-the numbers, so that `lowering` runs once for each formula.
+This is quick, and runs for each new value of a hyperparameter of a user's rule. What it records is
+kept apart from the numbers, so that `lowering` runs once for each formula.
 """
 
 from __future__ import annotations
@@ -35,6 +35,10 @@ class StepScalars(SimpleNamespace):
 
 class Fixed(float):
     """A constant that no setting changes. A generator may write it into its source."""
+
+
+class SymbolicNumber:
+    """Stands for a constant whose value `templates` works out for each rule."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,7 +194,7 @@ class Tracer:
 
     def __init__(self, dtype: str = "float32") -> None:
         self.entries: list[Entry] = []
-        self._constants: list[float] = []
+        self._constants: list[Any] = []
         self.epsilon = 2.0**-52 if dtype == "float64" else 2.0**-23
 
     def input(self, position: int, shape: tuple[int, ...] | None = None) -> Value:
@@ -219,9 +223,9 @@ class Tracer:
         return Value(self, (op, *entries))
 
     def constant(self, value: object) -> str:
-        if type(value) is not float and not isinstance(value, int | numbers.Real):
+        if type(value) is not float and not isinstance(value, numbers.Real | SymbolicNumber):
             raise TypeError(f"a rule computes with its inputs and with numbers, not with {value!r}")
-        self._constants.append(float(value))
+        self._constants.append(value if isinstance(value, SymbolicNumber) else float(value))
         if type(value) is Fixed:
             return f"{FIXED}{value!r}"
         return ZERO if value == 0 else ONE if value == 1 else NUMBER

@@ -98,11 +98,15 @@ class Update:
     #: The names of the numbers that are kept for the weight.
     number_names: tuple[str, ...] = field(init=False, compare=False)
     spans_weights: bool = field(init=False, compare=False)
+    #: Whether its scalars are just the rule's. That is the usual case, and a hot path.
+    _is_plain: bool = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         of_average = () if self.ema is None else (EMA_UPDATE,)
         object.__setattr__(self, "number_names", (*self.rule.tallies(), *of_average))
         object.__setattr__(self, "spans_weights", spans_weights(self.rule))
+        is_plain = not (self.number_names or self.spans_weights) and self.storage == FULL
+        object.__setattr__(self, "_is_plain", is_plain)
         if self.view is None and isinstance(self.rule, MatrixRule):
             object.__setattr__(self, "view", View.bare(self.rule.shape))
         if self.ema is not None and EMA in self.rule.slots():
@@ -110,6 +114,13 @@ class Update:
                 f"{self.name} has a slot {EMA!r}, which ema= needs for the average of the "
                 "weights. Give that slot another name."
             )
+
+    def with_rule(self, rule: Rule) -> Update:
+        """Returns this update with a rule that has the same form, and other numbers."""
+        new = object.__new__(Update)
+        vars(new).update(vars(self), rule=rule)
+        vars(new).pop("slots", None)  # Their first values may be among those numbers.
+        return new
 
     @property
     def name(self) -> str:
@@ -146,6 +157,8 @@ class Update:
 
     def scalars(self, t: Scalar, lr: Scalar, context: StepContext = FIRST_STEP) -> Numbers:
         """Returns every number that the programs read in step `t`, by name."""
+        if self._is_plain:
+            return {"lr": lr, **(self.parts or self.rule).scalars(t, lr), **context.measured}
         step = self._rule_scalars(t, lr, context)
         if self.spans_weights:
             step.update(self._first_measured)
@@ -207,8 +220,6 @@ class Update:
 
     def _rule_scalars(self, t: Scalar, lr: Scalar, context: StepContext) -> dict[str, Scalar]:
         rule, scalars = self.rule, (self.parts or self.rule).scalars
-        if not (self.number_names or self.spans_weights):  # The usual case, and a hot path.
-            return {"lr": lr, **scalars(t, lr)}
         numbers = [context.numbers.get(name, 0.0) for name in rule.tallies()]
         first = rule.shared_numbers()
         shared = {"shared": StepScalars(**{**first, **context.shared})} if first else {}

@@ -20,8 +20,7 @@ from tlx_optim.common.scalars import Scalar
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.blocks import TOP_CODES
 from tlx_optim.ir.code import Code
-from tlx_optim.ir.lowering import Program
-from tlx_optim.ir.programs import Batching, Transform, update_program
+from tlx_optim.ir.programs import Batching, Transform, programs_like
 from tlx_optim.ir.slots import slots_of
 from tlx_optim.ir.update import StepContext, Update
 
@@ -86,10 +85,10 @@ class Operand(NamedTuple):
 class Located(list[Tensor]):
     """Gradients whose addresses have been read in this step."""
 
-    addresses: np.ndarray | None = None
+    addresses: list[int] | None = None
 
 
-def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> Sequence[int] | np.ndarray:
+def addresses_of(backend: Backend, tensors: Sequence[Tensor]) -> list[int]:
     known = tensors.addresses if type(tensors) is Located else None
     return backend.addresses(tensors) if known is None else known
 
@@ -167,15 +166,14 @@ class ProgramKernel(Kernel):
 
     def __init__(self, backend: Backend, case: Case) -> None:
         super().__init__(backend, case)
-        self.code = self._program(case.update).code
-
-    def _program(self, update: Update) -> Program:
-        clip, dtype = self.case.clip, self.case.dtype
-        return update_program(update, clip, dtype, simplify=self.simplify, by_bits=self.by_bits)
+        self._program, self._constants_of = programs_like(
+            case.update, case.clip, case.dtype, simplify=self.simplify, by_bits=self.by_bits
+        )
+        self.code = self._program.code
 
     def formula(self, update: Update) -> Formula:
-        program = self._program(update)
-        return lambda t, lr, context: program.scalars(update.scalars(t, lr, context))
+        scalars, constants = self._program.formula, self._constants_of(update)
+        return lambda t, lr, context: scalars(update.scalars(t, lr, context), constants)
 
 
 def host_table(code: Code, scalars: Sequence[Scalars]) -> tuple[np.ndarray, dict[int, Tensor]]:
@@ -218,7 +216,9 @@ class Selection:
 
 def keeping_alive(grads: Grads, write: Write) -> Write:
     """Returns `write`, holding on to `grads`. It has only their addresses, which may be freed."""
-    return partial(lambda _: write(), grads)
+    kept = partial(write)
+    kept.grads = grads  # type: ignore[attr-defined]
+    return kept
 
 
 def require_regular(case: Case) -> None:

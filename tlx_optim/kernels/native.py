@@ -13,7 +13,7 @@ from tlx_optim.common.scalars import Scalar, Traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code
 from tlx_optim.ir.programs import preparation_program
-from tlx_optim.ir.rule import DecayRule, NativeCall, Rule
+from tlx_optim.ir.rule import DecayRule, NativeCall, Rule, is_built_in
 from tlx_optim.ir.update import FULL, StepContext, Update
 from tlx_optim.kernels import pieces
 from tlx_optim.kernels.base import (
@@ -73,11 +73,6 @@ def require_plain_floats(case: Case) -> None:
     if case.dtype in HALF_DTYPES:
         raise Unavailable(f"its kernels round small updates of {case.dtype} weights away")
     require_regular(case)
-
-
-def is_built_in(rule: Rule) -> bool:
-    """Whether its class is ours. A user's subclass may have changed the arithmetic."""
-    return type(rule).__module__.startswith("tlx_optim.rules.")
 
 
 def plain_rule(update: Update) -> Rule | None:

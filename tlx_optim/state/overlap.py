@@ -1,13 +1,17 @@
 """Find tensors that share memory, from their extents."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress, count, repeat
+from operator import gt
 
 import numpy as np
 
 #: The first and past-the-last address of a tensor that is not empty.
 Extent = tuple[int, int]
+#: Up to this many extents are looked up sooner without NumPy.
+_FEW = 24
 
 
 class Footprint:
@@ -27,5 +31,18 @@ class Footprint:
         overlaps[:-1] |= self._ends[:-1] > self._starts[1:]
         return set(self._order[overlaps].tolist())
 
-    def touches(self, starts: np.ndarray | int, ends: np.ndarray | int) -> np.ndarray:
-        return self._reach[self._starts.searchsorted(ends)] > starts
+    def touches(self, start: int, end: int) -> bool:
+        return bool(self.touched_by([start], [end]))
+
+    def touched_by(self, starts: list[int], ends: list[int]) -> list[int]:
+        """Returns the places of those of some other extents that overlap this memory."""
+        if len(starts) > _FEW:
+            reached = self._reach[self._starts.searchsorted(np.array(ends, np.int64))].tolist()
+        else:
+            own_starts, reach = self._as_lists
+            reached = map(reach.__getitem__, map(bisect_left, repeat(own_starts), ends))
+        return list(compress(count(), map(gt, reached, starts)))
+
+    @cached_property
+    def _as_lists(self) -> tuple[list[int], list[int]]:
+        return self._starts.tolist(), self._reach.tolist()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from tlx_optim.clip import BUILT_IN_CLIPS, ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, Clips
@@ -16,10 +17,11 @@ from tlx_optim.kernels.base import PATHS
 from tlx_optim.loss_scale import LossScale, checked_loss_scale
 from tlx_optim.state.rates import GraphRate, check_graph_rate
 from tlx_optim.state.record import Record
-from tlx_optim.state.settings import Arithmetic, Group, LearningRate, Settings
+from tlx_optim.state.settings import Arithmetic, Group, LearningRate, Settings, lr_value
 
 #: What `grad_clip=` holds: clips, `GradClip`s and bare functions, in the order that they run.
 Hooks = tuple[Callable[..., Any], ...]
+_RULE = attrgetter("rule")
 
 
 @dataclass
@@ -160,6 +162,10 @@ class Recipe:
         self.settings, self.options = settings, options
         self._check_in_backward(hooks, settings)
         self.clipping = Clipping(hooks, *_clipping_inputs(settings))
+        #: Whether some group's rule takes sums over all weights, or keeps shared numbers.
+        self.has_sums = self.clipping.inputs[1]
+        #: The last result of `rates`, while that is known to hold because no function gave one.
+        self.fixed_rates: list[float] | None = None
         #: The arithmetic of each group that a compiled step holds.
         self.traced: dict[int, Arithmetic] = {}
         self.graph_rates: dict[int, GraphRate] = {}
@@ -174,6 +180,22 @@ class Recipe:
         options, group = self.options, self.settings.groups[record.group]
         return record.update_in(group, options.ema, options.storage, self.clipping.transform)
 
+    def rates(self, value_of: Callable[[LearningRate], float] = lr_value) -> list[float]:
+        """Each group's learning rate now. A function that groups share is called once."""
+        if self.fixed_rates is not None:
+            return self.fixed_rates
+        shared, rates, called = self.settings.lr, [], {}
+        for own, _ in self.settings.groups:
+            lr = own.get("lr", shared)
+            if callable(lr):
+                if id(lr) not in called:
+                    called[id(lr)] = value_of(lr)
+                lr = called[id(lr)]
+            rates.append(lr * own.get("lr_scale", 1.0))
+        if not called:
+            self.fixed_rates = rates
+        return rates
+
     def keeps_average(self) -> bool:
         rules = (group.rule for group in self.settings.groups)
         return self.options.ema is not None or any(has_average(Update(rule)) for rule in rules)
@@ -185,11 +207,6 @@ class Recipe:
         if isinstance(rule, MatrixRule):
             return rule._forced_kind() is not False
         return takes_norms(Update(rule))
-
-    @property
-    def has_sums(self) -> bool:
-        """Whether some group's rule takes sums over all weights, or keeps shared numbers."""
-        return self.clipping.inputs[1]
 
     def first_shared_numbers(self) -> dict[str, float]:
         return dict(self._summing_rules()[0].shared_numbers()) if self.has_sums else {}
@@ -246,18 +263,20 @@ class Recipe:
             check_graph_rate(source)
 
     def set_settings(self, settings: Settings) -> None:
-        self.check(settings)
-        inputs = _clipping_inputs(settings)
-        if inputs != self.clipping.inputs:
-            self.clipping = Clipping(self.clipping.hooks, *inputs)
-        self.settings = settings
+        if self.traced or self.has_fixed_rates or self.options.in_backward:
+            self.check(settings)
+        if settings.rule is not self.settings.rule or settings.groups is not self.settings.groups:
+            inputs = _clipping_inputs(settings)
+            if inputs != self.clipping.inputs:
+                self.clipping, self.has_sums = Clipping(self.clipping.hooks, *inputs), inputs[1]
+        self.settings, self.fixed_rates = settings, None
         for index, rate in self.graph_rates.items():
             rate.follow(settings.groups[index], settings.lr)
 
     def set_group(self, index: int, group: Group) -> None:
         if index in self.traced:
             self._check_traced_group(index, group, self.settings.lr)
-        self.settings.groups[index] = group
+        self.settings.groups[index], self.fixed_rates = group, None
         if index in self.graph_rates:
             self.graph_rates[index].follow(group, self.settings.lr)
 
@@ -302,7 +321,7 @@ class Recipe:
 
 
 def _clipping_inputs(settings: Settings) -> tuple[float, bool]:
-    has_sums = any(spans_weights(group.rule) for group in settings.groups)
+    has_sums = any(map(spans_weights, map(_RULE, settings.groups)))
     return settings.rule._max_grad_norm(), has_sums
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tlx_optim.common import arguments
 from tlx_optim.common.arguments import unknown_argument
-from tlx_optim.ir.rule import MatrixRule, Rule, hyperparameters, rule_name
+from tlx_optim.ir.rule import MatrixRule, Rule, field_names, hyperparameters, rule_name, with_values
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
 from tlx_optim.state.algorithms import default_rule, optimizer_class
@@ -43,12 +44,11 @@ def refuse_weights_as_lr(lr: object) -> None:
 
 
 def checked_lr(lr: Any) -> LearningRate:
-    if type(lr) is not float:
-        refuse_weights_as_lr(lr)
-        if hasattr(lr, "optimizer") and hasattr(lr, "step"):
-            raise TypeError(
-                "a torch scheduler needs a torch optimizer: use those of tlx_optim.torch"
-            )
+    if type(lr) is float and 0 <= lr < math.inf:
+        return lr
+    refuse_weights_as_lr(lr)
+    if hasattr(lr, "optimizer") and hasattr(lr, "step"):
+        raise TypeError("a torch scheduler needs a torch optimizer: use those of tlx_optim.torch")
     return lr if callable(lr) else arguments.real("lr", lr, at_least=0)
 
 
@@ -103,7 +103,7 @@ class Group(NamedTuple):
                 overrides[key] = checked_lr(value)
             elif key == "lr_scale":
                 overrides[key] = arguments.real(key, value, at_least=0)
-            elif key in hyperparameters(rule) and key != "max_grad_norm":
+            elif key in field_names(type(rule)) and key != "max_grad_norm":  # type: ignore[arg-type]
                 changed[key] = value
             elif key == "stacked" and value is None:
                 overrides.pop(key, None)
@@ -122,8 +122,9 @@ class Group(NamedTuple):
         if "lr" in overrides and "lr_scale" in overrides:
             raise ValueError(LR_OR_SCALE)
         if changed:
-            rule = dataclasses.replace(rule, **changed)
-            overrides.update({key: getattr(rule, key) for key in changed})
+            rule = with_values(rule, changed)
+            for key in changed:
+                overrides[key] = getattr(rule, key)
         return Group(overrides, rule)
 
 
@@ -173,11 +174,6 @@ class Settings(NamedTuple):
     def scaled_sources(self) -> list[tuple[LearningRate, float]]:
         return [(x.get("lr", self.lr), x.get("lr_scale", 1.0)) for x in self.overrides]
 
-    def rates(self) -> list[float]:
-        """Each group's learning rate now. A function that groups share is called once."""
-        sources = self.lr_sources()
-        values = {key: lr_value(lr) for key, lr in {id(lr): lr for lr in sources}.items()}
-        return [
-            values[id(lr)] * group.overrides.get("lr_scale", 1.0)
-            for lr, group in zip(sources, self.groups)
-        ]
+    def rate_functions(self) -> list[Callable[[], float]]:
+        """Returns each schedule or function that gives some group its rate, once."""
+        return list({id(lr): lr for lr in self.lr_sources() if callable(lr)}.values())

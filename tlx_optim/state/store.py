@@ -26,6 +26,7 @@ from tlx_optim.state.recipe import FixedOptions, Hooks, Recipe
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import Group, Settings
 
+_REFERENT = weakref.ref.__call__
 #: Stands in `Counters.grad_norm` until a clip has measured one.
 NO_NORM = -1.0
 #: What `stats=True` keeps for each weight: three norms, and the update that they belong to.
@@ -138,7 +139,8 @@ class Store:
         #: The adapters that only this store keeps alive. Any other keeps its optimizer alive.
         self.owned_adapters: list[Adapter] = []
         self._adapters: list[weakref.ref[Adapter]] = []
-        self._is_syncing = False
+        #: Whether a block of `edit` has taken the adapters' edits, and has not ended.
+        self.is_syncing = False
         self._by_group: dict[int, list[Param]] | None = None
         with _stores_lock:
             _stores.add(self)
@@ -168,20 +170,9 @@ class Store:
             loaded: Whether the block replaces the whole state, so that there are no edits to take.
         """
         with self.lock:
-            adapters = self.adapters() if loaded or (sync and not self._is_syncing) else ()
-            if not adapters:
-                yield Edit(self)
-                return
-            with uninterrupted():
-                was_syncing, self._is_syncing, edit = self._is_syncing, True, Edit(self)
-                try:
-                    if not loaded:
-                        self._take_edits(adapters, edit)
-                    yield edit
-                    for adapter in adapters:
-                        adapter._show(edit, loaded)
-                finally:
-                    self._is_syncing = was_syncing
+            edit = Edit(self, sync=sync, loaded=loaded)
+            with uninterrupted() if edit.adapters else nullcontext(), edit:
+                yield edit
 
     def edit_settings(self) -> AbstractContextManager[Edit]:
         """`edit`, for a user's change of a rate, a hyperparameter or a clip.
@@ -189,26 +180,13 @@ class Store:
         With no adapter to keep in step, it does not wait for the lock. Under `in_backward=True` a
         hook may make the change on one of autograd's threads, while the step holds the lock.
         """
-        return self.edit() if self._adapters else nullcontext(Edit(self))
+        return self.edit() if self._adapters else Edit(self, sync=False)
 
     def take_edits(self) -> None:
         """Takes what has been changed through the adapters. Call it before reading the store."""
-        adapters = self.adapters()
-        if adapters:
-            with self.lock, uninterrupted():
-                if not self._is_syncing:
-                    self._is_syncing = True
-                    try:
-                        self._take_edits(adapters, Edit(self))
-                    finally:
-                        self._is_syncing = False
-
-    def _take_edits(self, adapters: Sequence[Adapter], edit: Edit) -> None:
-        self.settle()
-        for adapter in adapters:
-            adapter._take_edits(edit)
-            if self.stopped_rates and adapter._is_scheduled():
-                self.stopped_rates = {}
+        if self.adapters():
+            with self.lock, uninterrupted(), Edit(self, shows=False):
+                pass
 
     def attach(self, adapter: Adapter, *, owned: bool = False) -> None:
         alive = [each for each in self._adapters if each() is not None]
@@ -218,10 +196,9 @@ class Store:
 
     def adapters(self) -> list[Adapter]:
         """Empty while a graph is traced, since what an adapter did then would happen only once."""
-        if not self._adapters or self.trace() is not None:
+        if not self._adapters or (self.backend and self.backend.trace() is not None):
             return []
-        found = [reference() for reference in self._adapters]
-        return [adapter for adapter in found if adapter is not None]
+        return list(filter(None, map(_REFERENT, self._adapters)))
 
     # Reading
 
@@ -253,7 +230,8 @@ class Store:
         return list(self._by_group.get(group, ()))
 
     def counters(self) -> Counters:
-        return Counters._make(map(Cell.get, self.cells))
+        iterations, skipped, scale, good_steps, norm = self.cells
+        return Counters(iterations.get(), skipped.get(), scale.get(), good_steps.get(), norm.get())
 
     def shared_numbers(self) -> dict[str, float]:
         """Returns the numbers that rules keep for the whole optimizer, such as Prodigy's `d`."""
@@ -401,13 +379,55 @@ class Store:
 
 
 class Edit:
-    """The changes that `Store.edit` allows. Each drops the plans that it makes wrong."""
+    """The changes that `Store.edit` allows. Each drops the plans that it makes wrong.
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    It is also the part of that block which keeps the adapters in step. To enter it directly, as a
+    step does to save time, hold the lock and make signals wait.
+    """
+
+    __slots__ = ("_loaded", "_shows", "_was_syncing", "adapters", "stepper", "store")
+
+    def __init__(
+        self,
+        store: Store,
+        stepper: Adapter | None = None,
+        sync: bool = True,
+        loaded: bool = False,
+        shows: bool = True,
+    ) -> None:
+        """`stepper` is the adapter whose step this is. `Store.edit` describes the others."""
+        self.store, self.stepper, self._loaded, self._shows = store, stepper, loaded, shows
+        self.adapters = store.adapters() if loaded or (sync and not store.is_syncing) else ()
+
+    def __enter__(self) -> Edit:
+        store = self.store
+        if self.adapters:
+            self._was_syncing, store.is_syncing = store.is_syncing, True
+            try:
+                if not self._loaded:
+                    if store.correction:
+                        store.settle()
+                    for adapter in self.adapters:
+                        adapter._take_edits(self)
+                        if store.stopped_rates and adapter._is_scheduled():
+                            store.stopped_rates = {}
+            except BaseException:
+                store.is_syncing = self._was_syncing
+                raise
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self.adapters:
+            try:
+                if kind is None and self._shows:
+                    for adapter in self.adapters:
+                        adapter._show(self, self._loaded)
+            finally:
+                self.store.is_syncing = self._was_syncing
 
     def set_settings(self, settings: Settings) -> None:
-        self.store.require_eager("changing an optimizer's settings")
+        if self.stepper is None or not self.adapters:  # Else this is an eager step.
+            self.store.require_eager("changing an optimizer's settings")
         self.store.recipe.set_settings(settings)
 
     def set_lr(self, lr: object) -> None:

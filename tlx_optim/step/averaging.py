@@ -58,7 +58,7 @@ def averaged(store: Store) -> Iterator[None]:
 def average_writers(store: Store) -> dict[Record, Callable[[], None]]:
     """Returns, for each weight that has an average, a function that writes it to the weight."""
     writers: dict[Record, Callable[[], None]] = {}
-    progress, rates = store.progress(), store.settings.rates()
+    progress, rates = store.progress(), store.recipe.rates()
     iterations = float(progress.counters.iterations)
     for record in store.records.values():
         update, count = store.recipe.update_of(record), int(progress.counts[record.index])

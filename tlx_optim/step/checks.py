@@ -22,7 +22,8 @@ _PATIENCE = 100
 
 def require_ready(store: Store) -> None:
     """Raises if the optimizer cannot take any step now."""
-    store.settle()
+    if store.correction:
+        store.settle()
     if store.damage:
         raise RuntimeError(store.damage)
     if store.handed_over:
@@ -112,7 +113,7 @@ def warn_of_unused_slot_dtype(store: Store) -> None:
 
 
 def warn_of_idle_steps(store: Store, rates: Sequence[float], pairs: Pairs) -> None:
-    unstepped = not all(rates) and any(
+    unstepped = 0 in rates and any(
         not rate and isinstance(source, LRScheduler) and source.last_epoch == source._first_step
         for rate, source in zip(rates, store.settings.lr_sources())
     )

@@ -1,7 +1,6 @@
 """A step that runs now. Its kernels are prepared first, and then all write, or none does."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from typing import NamedTuple
 
@@ -11,22 +10,24 @@ from tlx_optim.common.aliases import Gradient, Grads, Params, Tensor
 from tlx_optim.common.scalars import Scalar, Traced, bare
 from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.passes import GRADIENT_NORM
+from tlx_optim.ir.rule import is_built_in
 from tlx_optim.ir.update import StepContext
 from tlx_optim.kernels.base import Located, Write
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.interpreter import in_place
 from tlx_optim.kernels.joint_norms import joint_norms, joint_sums
-from tlx_optim.kernels.native import is_built_in
 from tlx_optim.state.settings import checked_lr, lr_value
 from tlx_optim.state.store import Store, damage_by
 from tlx_optim.step.pipeline import Applied, Executor, ProgramOf, StepState
-from tlx_optim.step.plan import Bucket, Use
+from tlx_optim.step.plan import Bucket
 from tlx_optim.step.plan_cache import plans_of
 from tlx_optim.step.stats import Changes, norms_of
 
 #: The most that a step copies so that it can be undone. More would cause the very lack of memory
 #: that it guards against.
 UNDO_BYTES = 64 << 20
+#: NumPy adds an array in half the time that it takes for an int.
+_ONE = np.array(1)
 
 
 class DeviceNumbers(NamedTuple):
@@ -38,34 +39,32 @@ class DeviceNumbers(NamedTuple):
     skip: Tensor = None
 
 
-class _Launch(NamedTuple):
-    bucket: Bucket
-    grads: Sequence[Tensor | Rows]
-    write: Write
+#: A bucket, its gradients, and its kernel's prepared write.
+_Launch = tuple[Bucket, Sequence[Tensor | Rows], Write]
 
 
 class EagerStep(Executor):
     """The weights and slots that `apply_rule` returns are those given, and change at `commit`."""
 
+    _changes: Changes | None = None
+    _launches: list[_Launch] | None = None
+    _skip: Tensor = None
+
     def __init__(
-        self, backend: Backend, store: Store, grads: Grads, params: Params, rates: Sequence[float]
+        self, backend: Backend, store: Store, grads: Grads, params: Params, rates: Sequence[Scalar]
     ) -> None:
-        self.backend, self._store, self._plans = backend, store, plans_of(store)
-        self._find_plan = partial(self._plans.plan_for, backend, store, grads, params)
-        self.plan = plan = self._find_plan()
-        self._token = self._plans.token
-        self.pairs, self.is_new, self.grads = plan.pairs, not plan.uses, plan.pairs.pick(grads)
-        self.state = StepState(
-            plan.slots,
-            store.counts.at(plan.indices),
-            store.counters(),
-            numbers={name: store.numbers[name].at(plan.indices) for name in plan.number_names},
-            shared=store.shared_numbers(),
-        )
-        self._changes: Changes | None = None
-        self._launches: list[_Launch] | None = None
-        self._rates: Sequence[Scalar] = rates
-        self._skip: dict[str, Tensor] = {}
+        self.backend, self._store, self._rates = backend, store, rates
+        self._plans, self._listed = plans_of(store), (grads, params)
+        self.plan, self.grads = self._plans.plan_for(backend, store, grads, params)
+        self.pairs, self._counts = self.plan.pairs, store.counts.at(self.plan.indices)
+
+    def enter(self) -> StepState:
+        """Returns the state for the pipeline's stages."""
+        store, plan = self._store, self.plan
+        self._token, self._counters = self._plans.token, store.counters()
+        numbers = {name: store.numbers[name].at(plan.indices) for name in plan.number_names}
+        shared = store.shared_numbers() if store.recipe.has_sums else {}
+        return StepState(plan.slots, self._counts, self._counters, numbers, shared=shared)
 
     @property
     def has_written(self) -> bool:
@@ -90,11 +89,11 @@ class EagerStep(Executor):
                 rates[group] = Traced(wide, self.backend, rate)
             else:
                 rates[group] = lr_value(checked_lr(float(rate)))
-        if stay and numbers.skip is not None:
-            self._skip = {"skip": numbers.skip}
+        if stay:
+            self._skip = numbers.skip
         return stay or numbers.skip is None or not float(numbers.skip)
 
-    def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
+    def sparse_among(self, grads: list[Gradient]) -> list[int]:
         return self.plan.sparse if grads is self.grads else super().sparse_among(grads)
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
@@ -109,17 +108,18 @@ class EagerStep(Executor):
                 raise ValueError(f"the gradient of {self.pairs.label(index)} {fault}")
             grads[index] = plan.members[index].conformed(self.backend.copy(grads[index]))
         # With stats, copies are queued after this, and only reading an address waits for them.
-        grads.addresses = None if self._store.options.stats else plan.gradient_addresses
+        grads.addresses = None if self._store.recipe.options.stats else plan.gradient_addresses
         return grads
 
     def _confirm_again(self) -> None:
         """A user's hook may have done anything to the weights and to the optimizer."""
         if self._token is not self._plans.token or not self.plan.holds(self.grads):
-            self.plan, self._token = self._find_plan(), self._plans.token
+            self.plan, _ = self._plans.plan_for(self.backend, self._store, *self._listed)
+            self._token = self._plans.token
         if self.plan.pairs.places != self.pairs.places:
             raise RuntimeError("a grad_clip hook froze or unfroze a weight; nothing was updated")
-        has_other_counts = (self._store.counts.at(self.plan.indices) != self.state.counts).any()
-        if has_other_counts or self._store.cells.iterations.get() != self.state.counters.iterations:
+        has_other_counts = (self._store.counts.at(self.plan.indices) != self._counts).any()
+        if has_other_counts or self._store.cells.iterations.get() != self._counters.iterations:
             raise RuntimeError("a grad_clip hook loaded a state or took a step: do that outside it")
 
     def number(self, value: Tensor) -> float:
@@ -138,10 +138,10 @@ class EagerStep(Executor):
         shares = []
         for bucket in self.plan.filled:
             scalars = []
-            for use, _, t, rate, own in self._cohorts(bucket, context):
+            for use, index in bucket.leaders:
                 program = program_of(use.update, bucket.kernel.case.dtype)
                 if program is not None:
-                    scalars.append(program.scalars(use.update.scalars(t, rate, own)))
+                    scalars.append(program.scalars(use.update.scalars(*self._at(index, context))))
             if program is not None:
                 shares.append((bucket.kernel, program.code, bucket.pick(grads), scalars))
         return joint_sums(self.backend, shares)
@@ -150,52 +150,85 @@ class EagerStep(Executor):
         self, grads: Sequence[Tensor | Rows], context: StepContext, gate: bool | Traced
     ) -> Applied:
         plan, launches = self.plan, []
-        if self._store.options.stats:
+        if self._store.recipe.options.stats:
             # Before any address is taken, since only that waits for queued copies.
             self._changes = Changes(plan)
-        numbers = {name: old.copy() for name, old in context.numbers.items()}
         for bucket in plan.filled:
             own_grads, scalars = bucket.pick(grads), []
-            for use, index, t, rate, own in self._cohorts(bucket, context):
-                scalars.append(use.formula(t, rate, own))
-                if use.update.number_names:
-                    step = use.update.scalars(t, rate, own)
-                    for name in use.update.number_names:
-                        numbers[name][index] = float(bare(step[name]))
-            write = bucket.kernel.prepare(own_grads, scalars, **self._skip)
-            launches.append(_Launch(bucket, own_grads, write))
+            for use, index in bucket.leaders:
+                scalars.append(use.formula(*self._at(index, context)))
+            if self._skip is None:
+                write = bucket.kernel.prepare(own_grads, scalars)
+            else:
+                write = bucket.kernel.prepare(own_grads, scalars, skip=self._skip)  # type: ignore[call-arg]
+            launches.append((bucket, own_grads, write))
+        numbers = context.numbers and self._next_numbers(context)
         self._launches = launches
-        numbers = {name: new[plan.leader_of] for name, new in numbers.items()}
         return Applied(self.pairs.weights, plan.slots, numbers)
 
-    def _cohorts(
-        self, bucket: Bucket, context: StepContext
-    ) -> Iterator[tuple[Use, int, int, Scalar, StepContext]]:
-        """Yields each cohort's use and first weight, with its step, its rate and its context."""
-        records, counts, vectors = self.pairs.active, self.state.counts, context.numbers
-        for use, index in bucket.leaders:
-            rate, scale = self._rates[records[index].group], records[index].lr_scale
-            if vectors:
-                numbers = {name: float(vector[index]) for name, vector in vectors.items()}
-                context = context._replace(numbers=numbers)
-            yield use, index, int(counts[index]) + 1, rate if scale == 1 else rate * scale, context
+    def _next_numbers(self, context: StepContext) -> dict[str, np.ndarray]:
+        numbers = {name: old.copy() for name, old in context.numbers.items()}
+        for bucket in self.plan.filled:
+            for use, index in bucket.leaders:
+                if use.update.number_names:
+                    step = use.update.scalars(*self._at(index, context))
+                    for name in use.update.number_names:
+                        numbers[name][index] = float(bare(step[name]))
+        return {name: new[self.plan.leader_of] for name, new in numbers.items()}
 
-    def commit(self, state: StepState, then: Callable[[], None]) -> None:
-        """Writes the weights, slots and counts together, and calls `then`. Signals must wait."""
-        plan, store = self.plan, self._store
-        skipped = self._launches is None and bool(self.grads)
-        first_run = not plan.uses and bool(plan.new_members)
-        launches = self._launches or []
-        risky = [each for each in launches if each.bucket.kernel.may_fail(first_run)]
-        if sum(each.bucket.written_bytes for each in risky) > UNDO_BYTES:
-            risky = []
-        undo = self._undo(risky) if risky else None
-        others = [each for each in launches if not any(each is x for x in risky)]
-        in_turn = kernels_of(self.backend).in_turn
+    def _at(self, index: int, context: StepContext) -> tuple[int, Scalar, StepContext]:
+        """Returns the step, the rate and the context of one weight, and so of its cohort."""
+        record = self.pairs.active[index]
+        rate, scale = self._rates[record.group], record.lr_scale
+        if context.numbers:
+            numbers = {name: float(vector[index]) for name, vector in context.numbers.items()}
+            context = context._replace(numbers=numbers)
+        return self._counts.item(index) + 1, rate if scale == 1 else rate * scale, context
+
+    def commit(self, state: StepState | None, then: Callable[[], None]) -> None:
+        """Writes the weights, slots and counts together, and calls `then`. Signals must wait.
+
+        `state` is what the pipeline's stages gave. Without it, only the counts go up.
+        """
+        plan, store, launches = self.plan, self._store, self._launches
+        if launches:
+            self._write(launches)
+        if launches is not None or not self.grads:  # Else the step is skipped.
+            self._plans.keep(store, plan)
+            size = len(store.records) + len(store.waiting)
+            store.counts.put(plan.indices, state.counts if state else self._counts + _ONE, size)
+            if state:
+                for name, values in state.numbers.items():
+                    store.numbers[name].put(plan.indices, values, size)
+                store.set_shared(state.shared)
+        if state:
+            store.set_counters(state.counters)
+            iterations = state.counters.iterations
+        else:
+            iterations = store.cells.iterations.get() + 1
+            store.cells.iterations.set(iterations)
+        then()
+        if state and self._changes is not None:
+            stats = {**state.stats, "update_norm": self._changes.norms()}
+            for name, values in stats.items():
+                store.stats[name].put(plan.indices, values, len(store.records))
+        if launches is not None:
+            every = store.recipe.options.param_sync_iter
+            self.backend.after_update(self.pairs.weights, int(iterations), every)
+
+    def _write(self, launches: list[_Launch]) -> None:
+        """Runs the kernels. Those that may fail go first, and are undone if one does."""
+        store, undo, in_turn = self._store, None, kernels_of(self.backend).in_turn
+        risky, first = self.plan.risky_buckets(), []
+        if risky and sum(bucket.written_bytes for bucket in risky) <= UNDO_BYTES:
+            first = [launch for launch in launches if launch[0] in risky]
+            launches = [launch for launch in launches if launch[0] not in risky]
+            undo = self._undo(first)
         try:
-            in_turn([launch.write for launch in risky])
-            undo = None
-            in_turn([launch.write for launch in others])
+            if first:
+                in_turn([write for _, _, write in first])
+                undo = None
+            in_turn([write for _, _, write in launches])
         except BaseException as error:
             store.damage = damage_by(error)
             if undo is None:
@@ -203,22 +236,6 @@ class EagerStep(Executor):
             undo()
             store.damage = None
             raise
-        if not skipped:
-            self._plans.keep(store, plan)
-            size = len(store.records) + len(store.waiting)
-            store.counts.put(plan.indices, state.counts, size)
-            for name, values in state.numbers.items():
-                store.numbers[name].put(plan.indices, values, size)
-            store.set_shared(state.shared)
-        store.set_counters(state.counters)
-        then()
-        if self._changes is not None:
-            stats = {**state.stats, "update_norm": self._changes.norms()}
-            for name, values in stats.items():
-                store.stats[name].put(plan.indices, values, len(store.records))
-        if self._launches is not None:
-            count, every = int(state.counters.iterations), store.options.param_sync_iter
-            self.backend.after_update(self.pairs.weights, count, every)
 
     def _undo(self, launches: list[_Launch]) -> Callable[[], None]:
         """Copy what these launches will overwrite, and return what puts it back."""

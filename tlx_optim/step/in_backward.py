@@ -35,7 +35,7 @@ class PartialSteps:
             is_first = not self.done
             if is_first:  # Not before: the loss function may set the rate.
                 require_ready(self._store)
-                self._rates = self._store.settings.rates()
+                self._rates = self._store.recipe.rates()
                 self._counters = self._store.counters()
             request = StepRequest([grad], (self._params[place],), then)
             step_eagerly(self._backend, self._store, request, self._rates, is_first)

@@ -6,7 +6,7 @@ few operations that differ between a step that runs now and one that is added to
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -93,7 +93,7 @@ class Executor(ABC):
         """Returns whether the step is taken."""
         return finite
 
-    def sparse_among(self, grads: list[Gradient]) -> Iterable[int]:
+    def sparse_among(self, grads: list[Gradient]) -> list[int]:
         return [index for index, grad in enumerate(grads) if self.backend.is_sparse(grad)]
 
     def readable(self, grads: list[Tensor], *, after_hooks: bool = False) -> list[Tensor]:
@@ -116,15 +116,43 @@ def run_pipeline(
     `reduced` says that the replicas' gradients have been summed already, and `scaled` that they
     still hold the loss scale.
     """
+    scale = bare(state.counters.loss_scale) if scaled and recipe.options.loss_scale else None
+    return run_stages(executor, recipe, state, *gathered(executor, recipe, grads, reduced, scale))
+
+
+def gathered(
+    executor: Executor, recipe: Recipe, grads: list[Gradient], reduced: bool, scale: Tensor | None
+) -> tuple[list[Tensor], Mapping[int, Tensor]]:
+    """Reduces and unscales the gradients. Returns them, dense and readable, and any sparse rows."""
+    rows: dict[int, Tensor] = {}
+    if not reduced:
+        grads = executor.backend.reduce(grads, executor.pairs.weights)
+    if scale is not None:
+        grads = unscaled(executor.backend, grads, executor.pairs.weights, scale)
+    sparse = executor.sparse_among(grads)
+    if sparse:
+        grads, rows = _without_sparse(executor, recipe, grads, sparse)
+    return executor.readable(grads), rows
+
+
+def has_stages(recipe: Recipe) -> bool:
+    """Whether `run_stages` does more with dense gradients than apply the rule and count."""
+    options, clipping = recipe.options, recipe.clipping
+    clips = clipping.early or clipping.folded
+    is_by_rows = options.sparse == "rows"
+    return bool(options.checks_finite or options.stats or clips or recipe.has_sums or is_by_rows)
+
+
+def run_stages(
+    executor: Executor,
+    recipe: Recipe,
+    state: StepState,
+    grads: list[Tensor],
+    rows: Mapping[int, Tensor],
+) -> tuple[Weights, StepState]:
+    """The rest of `run_pipeline`, on the result of `gathered`."""
     backend, options, clipping = executor.backend, recipe.options, recipe.clipping
     weights: Weights = executor.pairs.weights
-    if not reduced:
-        grads = backend.reduce(grads, weights)
-    if scaled and options.loss_scale:
-        grads = unscaled(backend, grads, weights, bare(state.counters.loss_scale))
-    grads, rows = _without_sparse(executor, recipe, grads)
-    grads = executor.readable(grads)
-
     finite: bool | Traced = True
     if options.checks_finite:
         finite = executor.number(executor.gradient_norm(grads, 2)) < math.inf
@@ -158,13 +186,9 @@ def run_pipeline(
     scale, good_steps = old.loss_scale, old.good_steps
     if options.loss_scale:
         scale, good_steps = options.loss_scale._next(scale, good_steps, finite)
-    counters = Counters(
-        iterations=old.iterations + taken,
-        skipped_steps=old.skipped_steps + (1 - taken),
-        loss_scale=scale,
-        good_steps=good_steps,
-        grad_norm=old.grad_norm if norm is None else where(finite, norm, old.grad_norm),
-    )
+    norm = old.grad_norm if norm is None else where(finite, norm, old.grad_norm)
+    skipped = old.skipped_steps + (1 - taken)
+    counters = Counters(old.iterations + taken, skipped, scale, good_steps, norm)
     if isinstance(finite, Traced):
         numbers = _gated(finite, numbers, state.numbers)
         shared = _gated(finite, shared, state.shared)
@@ -201,7 +225,7 @@ def unscaled(backend: Backend, grads: Grads, weights: Weights, scale: Tensor) ->
 
 
 def _without_sparse(
-    executor: Executor, recipe: Recipe, grads: list[Gradient]
+    executor: Executor, recipe: Recipe, grads: list[Gradient], sparse: list[int]
 ) -> tuple[list[Tensor], dict[int, Tensor]]:
     """Makes each sparse gradient dense, or with `sparse="rows"` the values of its rows.
 
@@ -209,13 +233,13 @@ def _without_sparse(
     """
     backend, pairs = executor.backend, executor.pairs
     dense, rows = {}, {}
-    for index in executor.sparse_among(grads):
+    for index in sparse:
         if recipe.options.sparse == "rows":
             _check_by_rows(recipe.update_of(pairs.active[index]), pairs.label(index))
             rows[index], dense[index] = backend.sparse_rows(grads[index])
         else:
             dense[index] = backend.densify(grads[index], pairs.weights[index])
-    return [dense.get(i, grad) for i, grad in enumerate(grads)] if dense else grads, rows
+    return [dense.get(i, grad) for i, grad in enumerate(grads)], rows
 
 
 def _check_by_rows(update: Update, what: str) -> None:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from operator import attrgetter
+from operator import add, attrgetter, gt
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from tlx_optim.ir.code import compute_dtype, item_size
 from tlx_optim.ir.programs import batching_of, form_of
 from tlx_optim.ir.rule import MatrixRule, Rule
 from tlx_optim.ir.slots import slots_of
+from tlx_optim.ir.templates import TraceTemplate
 from tlx_optim.ir.update import FULL, Update
 from tlx_optim.kernels.base import (
     Case,
@@ -36,9 +37,9 @@ from tlx_optim.kernels.choice import choose
 from tlx_optim.state.overlap import Extent, Footprint
 from tlx_optim.state.recipe import Recipe
 from tlx_optim.state.record import Record
-from tlx_optim.state.settings import Arithmetic
 from tlx_optim.state.store import Store
 from tlx_optim.step.pairs import Pairs
+from tlx_optim.step.pipeline import has_stages
 from tlx_optim.weights import AlwaysTrained, is_trainable
 
 _BY_ROWS = 'the gradient is sparse, and sparse="rows" updates only its rows'
@@ -46,6 +47,7 @@ _SHARED = "the weight shares memory with another"
 #: The number of fields of a `Case` after its update and its clip.
 _TRAITS = len(Case._fields) - 2
 _TRAINABLE, _LR_SCALE = attrgetter("trainable"), attrgetter("lr_scale")
+_NEEDS_VIEW = attrgetter("needs_view")
 
 
 def has_constraint(backend: Backend, record: Record) -> bool:
@@ -76,6 +78,8 @@ class Member:
         self.extents = self._extents()
         self.is_constrained = has_constraint(backend, record)
         self.is_new, self.update = True, recipe.update_of(record)
+        self._group = recipe.settings.groups[record.group]
+        self.needs_view = record.needs_view(self._group)
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
@@ -94,11 +98,16 @@ class Member:
     def holds(self, grad: Gradient) -> bool:
         return type(grad) is self._grad_type and self._watch((grad,))
 
-    def suits(self, update: Update) -> bool:
-        """Whether its slots are those that `update` keeps."""
-        if update is not self.update and _slot_shapes(update) == _slot_shapes(self.update):
-            self.update = update
-        return update is self.update
+    def suits(self, recipe: Recipe) -> bool:
+        """Whether its slots are those that its update now keeps."""
+        group = recipe.settings.groups[self.record.group]
+        if group is not self._group:
+            update = recipe.update_of(self.record)
+            if update is not self.update and _slot_shapes(update) != _slot_shapes(self.update):
+                return False
+            self.update, self._group = update, group
+            self.needs_view = self.record.needs_view(group)
+        return True
 
     def layout_traits(self) -> tuple[Hashable, ...]:
         """Returns the last field of a `Case`, and what else sets its update apart in its group."""
@@ -172,13 +181,14 @@ class Plan:
         recipe = store.recipe
         self.backend, self.pairs, self.members = backend, pairs, members
         self._footprint = footprint
-        self._clip = recipe.clipping.transform
-        self._arithmetic: dict[int, Arithmetic] = {}
+        self._clip, self._groups = recipe.clipping.transform, list(recipe.settings.groups)
         self._of_group: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
         self.buckets = self._buckets(recipe, store.history(self.indices).tolist())
         updates = [use.update for uses in self._of_group.values() for use in uses]
         self.number_names = list(dict.fromkeys(x for each in updates for x in each.number_names))
+        #: Whether its steps only apply the rule and count.
+        self.is_plain = bool(members) and not (self.number_names or has_stages(recipe))
         self.uses = 0
 
     def bind(self, grads: Grads, params: Params) -> None:
@@ -212,29 +222,38 @@ class Plan:
         self.new_members = [member for member in members if member.is_new]
         self._watch: Callable[[Grads], bool] | None = None
         self._blocks = [index for index, member in enumerate(members) if member.grad_bytes]
-        self._block_bytes = np.array([members[i].grad_bytes for i in self._blocks], np.int64)
+        self._block_bytes = [members[index].grad_bytes for index in self._blocks]
         self._others = [i for i, each in enumerate(members) if each.size and not each.grad_bytes]
         self._ids = set(map(id, pairs.weights)) if self._others else set()
         self._safe_addresses: list[int] = []
         #: Where the gradients that `unsafe_to_read` saw last are, if it passed each as a block.
-        self.gradient_addresses: np.ndarray | None = None
+        self.gradient_addresses: list[int] | None = None
+
+    def risky_buckets(self) -> list[Bucket]:
+        """Those whose kernels may raise part way through this step's write."""
+        is_first_run, risky = not self.uses and bool(self.new_members), []
+        for bucket in self.filled:
+            if bucket.kernel.may_fail(is_first_run):
+                risky.append(bucket)
+        return risky
 
     def unsafe_to_read(self, grads: list[Tensor]) -> list[int]:
         """The conformed gradients that would change while they are read, or have no memory."""
-        backend, footprint, blocks = self.backend, self._footprint, self._blocks
-        unsafe = [index for index in self._others if self._may_be_written(grads[index])]
+        blocks, others = self._blocks, self._others
+        unsafe = others and [index for index in others if self._may_be_written(grads[index])]
         plain = grads if len(blocks) == len(grads) else [grads[index] for index in blocks]
-        addresses = backend.addresses(plain) if plain else self._safe_addresses
+        addresses = self.backend.addresses(plain) if plain else self._safe_addresses
         if addresses != self._safe_addresses:
-            starts = np.array(addresses, np.int64)
-            ends = starts + self._block_bytes
-            hits = footprint.touches(starts, ends) | (starts == 0)
-            limits = backend.storage_ends(plain) if starts.all() else None
-            if limits:
-                hits |= ends > limits
-            unsafe += [blocks[place] for place in hits.nonzero()[0]]
+            ends = list(map(add, addresses, self._block_bytes))
+            # A gradient with no memory has the address 0, and its storage may not be asked.
+            limits = None if 0 in addresses else self.backend.storage_ends(plain)
+            places = self._footprint.touched_by(addresses, ends)
+            if 0 in addresses or (limits and any(map(gt, ends, limits))):
+                spans = enumerate(zip(addresses, ends, limits or ends))
+                places = [i for i, (at, end, most) in spans if i in places or not at or end > most]
+            unsafe = [*unsafe, *map(blocks.__getitem__, places)]
             self._safe_addresses = [] if unsafe else addresses
-            self.gradient_addresses = starts if plain is grads and not unsafe else None
+            self.gradient_addresses = addresses if plain is grads and not unsafe else None
         return unsafe
 
     def _may_be_written(self, grad: Tensor) -> bool:
@@ -242,61 +261,66 @@ class Plan:
             return True
         extent = self.backend.extent(grad)
         # A tensor that wraps others does not tell where it lies.
-        return bool(self._footprint.touches(*extent)) if extent else self.backend.has_addresses
+        return self._footprint.touches(*extent) if extent else self.backend.has_addresses
 
     def holds(self, grads: Grads) -> bool:
         """Whether the active weights, their slots and these gradients are as they were."""
-        if self._watch is not None:
-            unchanged = self._watch(grads)
-        else:
-            unchanged = all(map(Member.holds, self.members, grads))
-        if unchanged and self._watch is None:
+        if self._watch is None:
+            if not all(map(Member.holds, self.members, grads)):
+                return False
             listed = zip(self.pairs.pick(self.params), self.pairs.weights)
             wrappers = [param for param, weight in listed if param is not weight]
             self._wrappers = [each for each in wrappers if type(each) is not AlwaysTrained]
             self._watch = _watch(self.backend, self.members, grads)
-        return (
-            unchanged
-            and all(map(_TRAINABLE, self._wrappers))
-            and not any(is_trainable(self.backend, self.params[i]) for i in self.pairs.frozen)
-        )
+        elif not self._watch(grads):
+            return False
+        for place in self.pairs.frozen:
+            if is_trainable(self.backend, self.params[place]):
+                return False
+        return not self._wrappers or all(map(_TRAINABLE, self._wrappers))
 
     def follow(self, store: Store) -> bool:
         """Takes up new hyperparameters. False if they, or the histories, need other buckets."""
-        own = store.history(self.indices)
+        own, groups = store.history(self.indices), store.recipe.settings.groups
         if own.tobytes() != own[self.leader_of].tobytes():
             return False
-        groups = store.settings.groups
-        for index, (rule, stacked) in self._arithmetic.items():
-            group = groups[index]
-            if group.stacked != stacked:
+        if groups == self._groups:
+            return True
+        followed = []
+        for index, uses in self._of_group.items():
+            (overrides, rule), (old_overrides, old_rule) = groups[index], self._groups[index]
+            if overrides.get("stacked") != old_overrides.get("stacked"):
                 return False
-            if group.rule is not rule:
-                if _forced_kind(group.rule) != _forced_kind(rule):
-                    return False
-                if not all(self._follow_one(store.recipe, use) for use in self._of_group[index]):
-                    return False
-                self._arithmetic[index] = group.arithmetic
+            if rule is not old_rule:
+                for use in uses:
+                    update = self._followed(store.recipe, use, rule, old_rule)
+                    if update is None:
+                        return False
+                    followed.append((use, update, use.bucket.kernel.formula(update)))
+        for use, update, formula in followed:  # Only now, since a user's rule may raise.
+            use.update, use.formula = update, formula
+        self._groups = list(groups)
         return True
 
-    def _follow_one(self, recipe: Recipe, use: Use) -> bool:
-        update, kernel = recipe.update_of(use.record), use.bucket.kernel
-        if form_of(update, self._clip, kernel.case.dtype) != use.bucket.form:
-            return False
+    def _followed(self, recipe: Recipe, use: Use, rule: Rule, old_rule: Rule) -> Update | None:
+        """Returns the update of a use whose group has a new rule, if its kernel still serves."""
+        form = use.bucket.form
+        if type(form) is TraceTemplate and form.constants(rule) is not None:
+            return use.update.with_rule(rule)
+        if _forced_kind(rule) != _forced_kind(old_rule):
+            return None
+        update = recipe.update_of(use.record)
         if (update.view, update.number_names) != (use.update.view, use.update.number_names):
-            return False
-        use.update, use.formula = update, kernel.formula(update)
-        return True
+            return None
+        return update if form_of(update, self._clip, use.bucket.kernel.case.dtype) == form else None
 
     def _buckets(self, recipe: Recipe, history: list[Any]) -> list[Bucket]:
-        kinds, groups = [member.kind for member in self.members], recipe.settings.groups
+        kinds = [member.kind for member in self.members]
         for index in self._sharing_memory():
             *start, irregularity, sharded = kinds[index]
             kinds[index] = *start, irregularity or _SHARED, sharded
         # Otherwise all weights of a group have the same update.
-        if recipe.options.storage != FULL or any(
-            record.needs_view(groups[record.group]) for record in self.pairs.active
-        ):
+        if recipe.options.storage != FULL or any(map(_NEEDS_VIEW, self.members)):
             kinds = [(*kind, *each.layout_traits()) for kind, each in zip(kinds, self.members)]
         alike: dict[Any, list[int]] = defaultdict(list)
         for index, kind in enumerate(kinds):
@@ -305,7 +329,6 @@ class Plan:
         wanted = recipe.options.kernel
         cohort_of = list(zip(history, map(_LR_SCALE, self.pairs.active))).__getitem__
         for (group, *traits), indices in alike.items():
-            self._arithmetic[group] = groups[group].arithmetic
             record = self.pairs.active[indices[0]]
             case = Case(recipe.update_of(record), self._clip, *traits[:_TRAITS])
             form = form_of(case.update, case.clip, case.dtype)

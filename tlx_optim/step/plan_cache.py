@@ -54,7 +54,10 @@ class PlanCache:
         """The one used last comes first."""
         return list(reversed(self._plans.values()))
 
-    def plan_for(self, backend: Backend, store: Store, grads: Grads, params: Params) -> Plan:
+    def plan_for(
+        self, backend: Backend, store: Store, grads: Grads, params: Params
+    ) -> tuple[Plan, list[Gradient]]:
+        """Returns the plan, and the gradients of its active weights."""
         if self._clipping is not store.recipe.clipping:
             self._clipping = store.recipe.clipping
             self.clear()
@@ -67,14 +70,16 @@ class PlanCache:
         ):
             plan = self._plans.get(_key(params, types))
         if plan:
-            if plan.holds(plan.pairs.pick(grads)) and plan.follow(store):
-                self._specialize(plan)
-                return plan
+            active = plan.pairs.pick(grads)
+            if plan.holds(active) and plan.follow(store):
+                if plan.uses in (_SOON, _LASTING):
+                    self._specialize(plan)
+                return plan, active
             del self._plans[_key(params, types)]
             self._last = None
         plan = self._new_plan(backend, store, grads, params)
         plan.bind(grads, params)
-        return plan
+        return plan, plan.pairs.pick(grads)
 
     def keep(self, store: Store, plan: Plan) -> None:
         """Make the weights and slots of `plan` the optimizer's."""
@@ -96,7 +101,7 @@ class PlanCache:
                 self._plans.popitem(last=False)
 
     def _specialize(self, plan: Plan) -> None:
-        if plan.uses == _LASTING or (plan.uses == _SOON and self._specialized < _FIRST_PLANS):
+        if plan.uses == _LASTING or self._specialized < _FIRST_PLANS:
             self._specialized += 1
             for bucket in plan.filled:
                 bucket.kernel.specialize()
@@ -109,9 +114,10 @@ class PlanCache:
             member = self._members.get(record)
             if member is None or not (param is record.weight or param.trainable):
                 return False
-            if member.holds(grad) and member.suits(recipe.update_of(record)):
+            if member.holds(grad) and member.suits(recipe):
                 confirmed[record] = member
-            return record in confirmed
+                return True
+            return False
 
         pairs = checked_pairs(backend, store, grads, params, passed_before)
         unseen = [record for record in pairs.active if record not in confirmed]

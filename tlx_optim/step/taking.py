@@ -7,14 +7,16 @@ from typing import NamedTuple
 from tlx_optim.common.aliases import Grads, Params
 from tlx_optim.common.signals import interruptibly, uninterrupted
 from tlx_optim.interface.backend import Backend
+from tlx_optim.ir.update import FIRST_STEP
 from tlx_optim.state.rates import RateReader, read_rates
 from tlx_optim.state.record import Record
+from tlx_optim.state.settings import lr_value
 from tlx_optim.state.store import Store, damage_by
 from tlx_optim.step import checks
 from tlx_optim.step.eager import DeviceNumbers, EagerStep
 from tlx_optim.step.graph import GraphStep
 from tlx_optim.step.pairs import Pairs, checked_pairs
-from tlx_optim.step.pipeline import StepState, run_pipeline
+from tlx_optim.step.pipeline import StepState, gathered, run_pipeline
 from tlx_optim.step.plan import has_constraint
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
 
@@ -38,23 +40,33 @@ class StepRequest(NamedTuple):
     on_device: DeviceNumbers | None = None
 
 
+_interruptible_rate = partial(interruptibly, lr_value)
+
+
 def take_step(store: Store, request: StepRequest) -> None:
     """Takes the step now, or adds it to the graph that is being traced."""
-    first = request.params[0]
-    backend = store.backend_for(first if first is not None else request.grads[0])
+    backend = store.backend
+    if backend is None:
+        first = request.params[0]
+        backend = store.backend_for(first if first is not None else request.grads[0])
     if backend.replica() is not None:
         _step_for_replicas(backend, store, request)
         return
-    with store.edit():
+    with store.lock:
+        if not store.is_syncing and store.adapters():
+            with store.edit():
+                take_step(store, request)
+            return
         checks.require_ready(store)
+        recipe = store.recipe
         if backend.trace() is not None:
             _step_in_graph(backend, store, request, runs_now=False)
-        elif store.options.capturable:
+        elif recipe.options.capturable:
             with uninterrupted():
                 _step_in_graph(backend, store, request, runs_now=True)
         else:
             # The rates come first, since a function of the user's may move a tensor.
-            step_eagerly(backend, store, request, interruptibly(store.settings.rates))
+            step_eagerly(backend, store, request, recipe.rates(_interruptible_rate))
 
 
 def step_eagerly(
@@ -73,18 +85,23 @@ def step_eagerly(
     # import broken, or the framework's context half entered, with gradients off.
     with uninterrupted(), backend.updating():
         step = EagerStep(backend, store, request.grads, request.params, rates)
-        if step.is_new:
+        plan = step.plan
+        if not plan.uses:
             _check_new_step(backend, store, step.pairs)
-            checks.warn_of_broken_paths(store, step.plan.buckets)
+            checks.warn_of_broken_paths(store, plan.buckets)
         if on_device is not None and not step.take(on_device):
             return
         if is_first and not (on_device and on_device.rates):
             checks.warn_of_idle_steps(store, rates, step.pairs)
-        state = step.state
-        if step.grads:
-            state = _run(step, store, state, request)
-        step.commit(state, request.then)
-        if request.constrain and step.has_written:
+        if plan.is_plain:
+            # Passing the state through stages that do nothing would be a fifth of a small step.
+            grads, _ = gathered(step, store.recipe, step.grads, request.reduced, None)
+            step.apply_rule(grads, FIRST_STEP, True)
+            step.commit(None, request.then)
+        else:
+            state = step.enter()
+            step.commit(_run(step, store, state, request) if step.grads else state, request.then)
+        if step.plan.constrained and request.constrain and step.has_written:
             _apply_constraints(step.plan.constrained)
 
 
@@ -128,8 +145,9 @@ def _step_for_replicas(backend: Backend, store: Store, request: StepRequest) -> 
 def _run(
     step: EagerStep | GraphStep, store: Store, state: StepState, request: StepRequest
 ) -> StepState:
-    options = {"reduced": request.reduced, "scaled": request.scaled}
-    return run_pipeline(step, store.recipe, state, step.grads, **options)[1]
+    return run_pipeline(
+        step, store.recipe, state, step.grads, reduced=request.reduced, scaled=request.scaled
+    )[1]
 
 
 def _check_new_step(backend: Backend, store: Store, pairs: Pairs) -> None:

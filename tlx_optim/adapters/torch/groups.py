@@ -1,24 +1,34 @@
 """Keep a torch optimizer's `param_groups` and our optimizer's groups the same."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from operator import is_
 from typing import Any
 
 import torch
 
 from tlx_optim.adapters.torch.naming import Entries, Naming, plain_rate, values_of
+from tlx_optim.adapters.torch.options import GROUP_OPTIONS
+from tlx_optim.adapters.torch.watched import UNKNOWN, HeldObjects
 from tlx_optim.adapters.trainer import refuse_second_schedule
 from tlx_optim.backends.torch.kernels import is_card
 from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.ir.rule import MatrixRule, Rule, rule_name, spans_weights
 from tlx_optim.layers.view import View
 from tlx_optim.state.record import Record
-from tlx_optim.state.settings import FIXED_ALGORITHM, Group, Settings, checked_lr, lr_value
+from tlx_optim.state.settings import (
+    FIXED_ALGORITHM,
+    Group,
+    LearningRate,
+    Settings,
+    checked_lr,
+    lr_value,
+)
 from tlx_optim.state.store import Edit, Store
 from tlx_optim.weights import check_tensor, label
 
 Groups = list[Entries]
+_PLAIN_TYPES = frozenset([int, float, bool, str, type(None)])
 
 
 def same(items: Iterable[object], others: Sequence[object]) -> bool:
@@ -36,31 +46,25 @@ class _Seen:
     values: Entries
     rule: Rule | None
     naming: Naming
-    #: The hyperparameters as `entries` last had them, and as they were read. A rate is always read.
-    _given: Sequence[object] = ()
-    _read: Entries = field(default_factory=dict)
 
-    def read(self, shared: Naming, with_rate: bool) -> Entries:
-        naming = self.naming
-        if naming != shared.of(self.entries):
+    def edits(self, shared: Naming, with_rate: bool) -> Entries:
+        """Reads the whole group, and returns the settings that differ from `values`."""
+        if self.naming != shared.of(self.entries):
             raise ValueError(FIXED_ALGORITHM)
-        given = list(map(self.entries.get, naming.hyperparameter_keys))
-        if "lr" not in self.entries or not same(given, self._given):
-            self._read = naming.read(self.entries if with_rate else self.entries | {"lr": 0.0})
-            self._given = given if all(map(_is_immutable, given)) else ()
-        rate = plain_rate(self.entries["lr"]) if with_rate else self.values["lr"]
-        return {"stacked": self.entries.get("stacked"), **self._read, "lr": rate}
+        entries = self.entries if with_rate else self.entries | {"lr": self.values["lr"]}
+        found = {"stacked": entries.get("stacked"), **self.naming.read(entries)}
+        return {name: value for name, value in found.items() if value != self.values[name]}
 
 
 def _values(rate: float, group: Group) -> Entries:
-    """Returns a group's settings as `_Seen.read` gives them."""
+    """Returns a group's settings as `_Seen.values` holds them."""
     return {"stacked": group.stacked, **values_of(rate, group.rule)}
 
 
 def _is_immutable(value: object) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_immutable, value))
-    return isinstance(value, int | float | str | None)
+    if type(value) is not tuple:
+        return type(value) in _PLAIN_TYPES
+    return _PLAIN_TYPES.issuperset(map(type, value)) or all(map(_is_immutable, value))
 
 
 class GroupsLink:
@@ -74,6 +78,18 @@ class GroupsLink:
         self.records: list[Record] = []
         #: The numbers of the whole optimizer, such as Prodigy's "d", as the groups last had them.
         self._shared: Mapping[str, float] = {}
+        #: The shared rate and the groups that are shown, unless a function gives some rate.
+        self._shown: tuple[LearningRate, list[Group]] | None = None
+        #: Whether some group has one of `GROUP_OPTIONS`.
+        self.has_options = False
+        #: For a step: the groups' learning rates that are tensors on a card, and stay there.
+        self.rates_on_cards: dict[int, Tensor] = {}
+        #: `param_groups` when it was last read whole, and its objects since.
+        self._groups: Groups | None = None
+        self._held = HeldObjects.unknown()
+        #: The group and the key of each value among those objects, and where each group's rate is.
+        self._keys: dict[int, tuple[int, str]] = {}
+        self._rate_places: list[int] = []
 
     def has_other_weights(self, groups: Groups) -> bool:
         return len(groups) != len(self._seen) or not all(
@@ -103,32 +119,93 @@ class GroupsLink:
                 values = self._seen[before].values
             seen.append(_Seen(entries, list(entries["params"]), values, None, naming))
         edit.set_settings(settings._replace(groups=kept))
+        self._shown = self._groups = None
         self._seen, self.records = seen, [record for record, _, _ in members]
         edit.set_weights(members)
 
-    def rates_on_cards(self) -> dict[int, Tensor]:
-        """The groups' learning rates that are tensors on a card. A step leaves them there."""
-        rates = {}
-        for place, seen in enumerate(self._seen):
-            rate = seen.entries.get("lr")
-            if isinstance(rate, torch.Tensor) and is_card(str(rate.device)):
-                rates[place] = rate
-        # Beside a schedule of ours, an edit must be seen so that it can be refused.
-        sources = self._store.settings.lr_sources() if rates else []
-        return {} if any(map(callable, sources)) else rates
+    def take_numbers(self, edit: Edit, groups: Groups, for_a_step: bool) -> bool:
+        """Takes the numbers that have been replaced, as by a scheduler, and reads nothing else.
 
-    def take_settings(self, edit: Edit, for_a_step: bool = False) -> None:
-        unread = self.rates_on_cards() if for_a_step else {}
-        found = [seen.read(self._naming, i not in unread) for i, seen in enumerate(self._seen)]
-        if found == [seen.values for seen in self._seen]:
-            return
-        edits = [
-            {name: value for name, value in values.items() if value != seen.values[name]}
-            for values, seen in zip(found, self._seen)
-        ]
-        edit.set_settings(_edited(self._store.settings, edits))
-        for seen, values in zip(self._seen, found):
-            seen.values = values
+        Returns False, and takes nothing, if there may be other edits.
+        """
+        if groups is not self._groups:
+            return False
+        self._groups = None  # After an error, everything is read again.
+        edits: dict[int, Entries] = {}
+        for at in self._held.replaced():
+            if at not in self._keys:
+                return False
+            place, key = self._keys[at]
+            seen = self._seen[place]
+            value, values, name = seen.entries[key], seen.values, seen.naming.numbers.get(key)
+            # A 0 may switch other settings off.
+            if name and type(value) is float and value > 0 and values[name]:
+                found: Iterable[tuple[str, Any]] = [(name, value)]
+                if self.rates_on_cards and key == "lr":
+                    self.rates_on_cards.pop(place, None)
+            elif key == "lr":
+                found = [(key, plain_rate(value))] if self._reads_rate(place, for_a_step) else []
+                value = value if _is_immutable(value) else UNKNOWN
+            elif key == "betas" and key in seen.naming.settings and _is_immutable(value):
+                found = seen.naming.read_betas(value).items()
+            elif key == "params" or key in seen.naming.settings:
+                return False
+            else:
+                found = []
+            self._held.objects[at] = value
+            for name, number in found:
+                if number != values[name]:
+                    edits.setdefault(place, {})[name] = number
+        if edits:
+            self._pass_on(edit, edits)
+        self._groups = groups
+        return True
+
+    def take_settings(self, edit: Edit, groups: Groups, for_a_step: bool) -> None:
+        """Reads each group whole. `groups` must have the weights that were last taken."""
+        self._groups, self.rates_on_cards, edits = None, {}, {}
+        for place, seen in enumerate(self._seen):
+            own = seen.edits(self._naming, self._reads_rate(place, for_a_step))
+            if own:
+                edits[place] = own
+        if edits:
+            self._pass_on(edit, edits)
+        self.has_options = not all(map(GROUP_OPTIONS.isdisjoint, groups))
+        self._watch(groups)
+
+    def _watch(self, groups: Groups) -> None:
+        # The values come last, so that their places hold as long as all before them do.
+        frame = [groups, *groups, *(each["params"] for each in groups), HeldObjects.end()]
+        self._held = HeldObjects(*frame, *(each.values() for each in groups))
+        keys = [(place, key) for place, entries in enumerate(groups) for key in entries]
+        objects = self._held.objects
+        self._keys = dict(enumerate(keys, len(objects) - len(keys)))
+        self._rate_places = [at for at, (_, key) in self._keys.items() if key == "lr"]
+        for at, (place, key) in self._keys.items():
+            if key in self._seen[place].naming.settings and not _is_immutable(objects[at]):
+                objects[at] = UNKNOWN  # It may change in place.
+        self._groups = groups
+
+    def _reads_rate(self, place: int, for_a_step: bool) -> bool:
+        """False for a rate that a step leaves on its card, in `rates_on_cards`."""
+        rate = self._seen[place].entries.get("lr")
+        is_on_card = isinstance(rate, torch.Tensor) and is_card(str(rate.device))
+        # Beside a schedule of ours, an edit must be seen so that it can be refused.
+        if for_a_step and is_on_card and not self._store.settings.rate_functions():
+            self.rates_on_cards[place] = rate
+            return False
+        self.rates_on_cards.pop(place, None)
+        return True
+
+    def _pass_on(self, edit: Edit, edits: Mapping[int, Entries]) -> None:
+        old = self._store.recipe.settings
+        new = _edited(old, edits)
+        edit.set_settings(new)
+        if self._shown == (old.lr, old.groups):
+            self._shown = new.lr, list(new.groups)
+        for place, own in edits.items():
+            seen = self._seen[place]
+            seen.values, seen.rule = seen.values | own, None
 
     def take_shared_numbers(self, edit: Edit) -> None:
         shown = self._shared or self._store.shared_numbers()
@@ -152,11 +229,21 @@ class GroupsLink:
         return [seen.entries for seen, group in pairs if spans_weights(group.rule)]
 
     def show(self, groups: Groups, everything: bool) -> None:
-        settings, records = self._store.settings, self._store.records
-        has_same_weights = list(records.values()) == self.records  # Records compare by identity.
-        if len(settings.groups) != len(self._seen) or not has_same_weights:
-            self._show_weights(groups)
-        for seen, rate, group in zip(self._seen, settings.rates(), settings.groups):
+        store = self._store
+        settings = store.recipe.settings
+        # Records compare by identity.
+        has_same_weights = list(store.records.values()) == self.records
+        if everything or not has_same_weights or (settings.lr, settings.groups) != self._shown:
+            if len(settings.groups) != len(self._seen) or not has_same_weights:
+                self._show_weights(groups)
+            self._show_settings(settings, everything)
+            is_fixed = store.recipe.fixed_rates is not None
+            self._shown = (settings.lr, list(settings.groups)) if is_fixed else None
+        if store.recipe.has_sums:
+            self._show_shared_numbers()
+
+    def _show_settings(self, settings: Settings, everything: bool) -> None:
+        for seen, rate, group in zip(self._seen, self._store.recipe.rates(), settings.groups):
             own, rule = group
             is_same = rule is seen.rule and rate == seen.values["lr"]
             if everything or not is_same or group.stacked != seen.values["stacked"]:
@@ -167,9 +254,12 @@ class GroupsLink:
                 seen.naming.write(seen.entries, values, None if everything else changed)
                 if seen.entries.get("stacked") != group.stacked:
                     seen.entries["stacked"] = group.stacked
+                if everything or rule is not seen.rule or group.stacked != old.get("stacked"):
+                    self._groups = None
                 seen.values, seen.rule = _values(rate, group), rule
-        if self._store.recipe.has_sums:
-            self._show_shared_numbers()
+        if self._groups is not None:
+            for at in self._rate_places:  # The user may put back the very object that it had.
+                self._held.objects[at] = UNKNOWN
 
     def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
         naming = self._naming.of(overrides)
@@ -181,10 +271,10 @@ class GroupsLink:
             seen.entries.setdefault("optimizer", overrides["optimizer"])
 
     def _show_weights(self, groups: Groups) -> None:
-        count = len(self._store.settings.groups)
+        size, self._groups = len(self._store.settings.groups), None
         self.records = list(self._store.records.values())
-        groups[:] = groups[:count] + [{} for _ in range(len(groups), count)]
-        old = [seen.values for seen in self._seen] + [{}] * count
+        groups[:] = groups[:size] + [{} for _ in range(len(groups), size)]
+        old = [seen.values for seen in self._seen] + [{}] * size
         self._seen = [
             _Seen(x, [], values, None, self._naming.of(x)) for x, values in zip(groups, old)
         ]
@@ -244,24 +334,29 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.to_dense().resolve_conj())
 
 
-def _edited(settings: Settings, edits: list[Entries]) -> Settings:
-    """Returns `settings` with each group's edits.
+def _edited(settings: Settings, edits: Mapping[int, Entries]) -> Settings:
+    """Returns `settings` with the edits of some groups, which are given by their places.
 
     The first group that follows the shared rate sets it. A group that then differs gets its own.
     """
-    sources, overrides = settings.lr_sources(), settings.overrides
-    plain = (edit for edit, own in zip(edits, overrides) if not own.keys() & {"lr", "lr_scale"})
-    shared = next(plain, {}).get("lr", settings.lr)
-    groups = []
-    for (own, rule), edit, source in zip(settings.groups, edits, sources):
-        if "lr" in edit:
-            refuse_second_schedule(source)
-        changes = {key: value for key, value in edit.items() if key != "lr"}
+    old = shared = settings.lr
+    for place, (own, _) in enumerate(settings.groups):
+        if "lr" not in own and "lr_scale" not in own:
+            shared = edits[place].get("lr", old) if place in edits else old
+            break
+    groups = settings.groups
+    for place, group in enumerate(settings.groups):
+        own, changes = group.overrides, dict(edits.get(place, ()))
+        source, scale = own.get("lr", old), own.get("lr_scale", 1.0)
         if not callable(source):
-            scale = own.get("lr_scale", 1.0)
-            wanted = edit.get("lr", source * scale)
+            wanted = changes.pop("lr", source * scale)
             if wanted != own.get("lr", shared) * scale:
-                own = {key: value for key, value in own.items() if key != "lr_scale"}
                 changes["lr"] = wanted
-        groups.append(Group(own, rule).edited(changes))
+                if "lr_scale" in own:
+                    group = Group({k: x for k, x in own.items() if k != "lr_scale"}, group.rule)
+        elif "lr" in changes:
+            refuse_second_schedule(source)
+        if changes:
+            groups = list(groups) if groups is settings.groups else groups
+            groups[place] = group.edited(changes)
     return Settings(settings.rule, checked_lr(shared), groups)

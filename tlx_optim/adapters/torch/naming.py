@@ -12,8 +12,7 @@ import torch
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Number
 from tlx_optim.common.warn import warn
-from tlx_optim.ir.rule import Rule, hyperparameters, rule_name, without_idle_options
-from tlx_optim.kernels.native import is_built_in
+from tlx_optim.ir.rule import Rule, hyperparameters, is_built_in, rule_name, without_idle_options
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
@@ -47,6 +46,7 @@ if hasattr(torch.optim, "Muon"):
     SHARED[torch.optim.Muon] = Muon
 BETAS = ("beta_1", "beta_2", "beta_3")
 _ROUNDING = 1e-12
+_ARRAYS = torch.Tensor, np.ndarray
 
 _SLOTS = {
     "mean": "exp_avg",
@@ -135,6 +135,12 @@ class Naming:
             self.fixed["decoupled_weight_decay"] = True
         #: Every key that `read` looks at, but for "lr".
         self.hyperparameter_keys = list({*self._keys.values(), "betas", *self.fixed} - {"lr"})
+        #: Every key that bears on a group's update.
+        self.settings = {"optimizer", "stacked", *self._keys.values(), *self.fixed}
+        self.settings |= {"betas"} if self._betas else set()
+        #: The keys that hold one float, and our names for them.
+        self.numbers = {key: x for x, key in self._keys.items() if type(values.get(x)) is float}
+        self.numbers["lr"] = "lr"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Naming) and type(other.rule) is type(self.rule)
@@ -234,4 +240,4 @@ def plain_rate(value: Number) -> Number:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if isinstance(value, torch.Tensor | np.ndarray) else value
+    return value.item() if type(value) is not float and isinstance(value, _ARRAYS) else value

@@ -27,8 +27,9 @@ OPTIONS = (
     "slot_dtype",
     "residual",
 )
-#: A group with one of these keys is looked at in `GroupOptions`.
 OPTION_KEYS = frozenset([*OPTIONS, "in_backward"])
+#: A group with one of these keys is looked at in `GroupOptions`.
+GROUP_OPTIONS = OPTION_KEYS | {"lr_scale"}
 #: The key under which a state dict holds the options that change results, such as the clip.
 SAVED_OPTIONS = "tlx_optim_options"
 _EDITABLE = ("grad_clip", "ema")

@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, ne
 from typing import Any
 
 import numpy as np
@@ -20,8 +19,9 @@ import torch
 
 from tlx_optim.adapters.torch.groups import as_real, same
 from tlx_optim.adapters.torch.naming import Entries, Naming
-from tlx_optim.adapters.torch.watched import EVERY_KEY, WatchedEntry, WatchedState
+from tlx_optim.adapters.torch.watched import EVERY_KEY, HeldObjects, WatchedEntry, WatchedState
 from tlx_optim.backends.torch import shards
+from tlx_optim.backends.torch.memory import watch_addresses
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.ir.blocks import block_count
@@ -29,12 +29,13 @@ from tlx_optim.ir.rule import MatrixRule, Rule
 from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
 from tlx_optim.ir.update import EMA, EMA_UPDATE, FULL, Update
 from tlx_optim.state.record import Record
+from tlx_optim.state.settings import Group
 from tlx_optim.state.store import Edit, Store
 
 #: A torch optimizer's `state`: the entries of each weight, and whatever else users put there.
 State = dict[Any, Any]
 
-_SLOTS, _DATA_PTR = attrgetter("slots"), torch.Tensor.data_ptr
+_SLOTS = attrgetter("slots")
 _CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
 #: In place of a slot that was shown, and that the user has since replaced or removed.
 _RELEASED: Any = object()
@@ -46,20 +47,16 @@ class _Fingerprint:
     """Tells quickly whether anything in `state` has been added, replaced, moved or dropped."""
 
     def __init__(self, state: State, numbers: list[Tensor]) -> None:
-        self._keys, self._entries, self._numbers = list(state), list(state.values()), numbers
-        self._dicts = [entry for entry in self._entries if isinstance(entry, dict)]
-        self._values, self._addresses = self._values_now(), list(map(_DATA_PTR, numbers))
+        entries = [entry for entry in state.values() if isinstance(entry, dict)]
+        views: list[Any] = [state.keys(), state.values(), *map(dict.values, entries)]
+        self._state, self._held = state, HeldObjects(*views, HeldObjects.end())
+        self._numbers_stay = watch_addresses(numbers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Fingerprint, ({}, [])  # It holds for no state, so a copy reads its own.
 
     def holds(self, state: State) -> bool:
-        return (
-            same(state, self._keys)
-            and same(state.values(), self._entries)
-            and same(self._values_now(), self._values)
-            and list(map(_DATA_PTR, self._numbers)) == self._addresses
-        )
-
-    def _values_now(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._dicts)))
+        return state is self._state and self._held.are_same() and self._numbers_stay()
 
 
 class StateLink:
@@ -74,11 +71,14 @@ class StateLink:
         self._table: dict[str, np.ndarray] = {}
         self._table_shown = b""
         self.is_exposed = False
-        #: The tensors that each weight's entry was given, and the slots and counts behind them.
+        #: The tensors that each weight's entry was given, the slots behind them, and the
+        #: number of weights that had had a step.
         self._shown: dict[Record, dict[str, Tensor]] = {}
         self._slots: list[dict[str, Tensor]] = []
-        self._counts = np.zeros(0, np.int64)
-        self._rules: list[Rule] = []
+        self._stepped = 0
+        #: The groups when edits were last taken, and the names of each one's slots.
+        self._groups: list[Group] = []
+        self._slot_names: list[set[str]] = []
         self._fingerprint: _Fingerprint | None = None
         #: The adapter's `state`. For each weight in it: its record, and the slot behind each key.
         self._state: State = {}
@@ -173,9 +173,8 @@ class StateLink:
 
         With `loaded` they come from a state dict, so each entry must be complete, and is copied.
         """
-        rules = [rule for _, rule in self._store.settings.groups]
-        if not same(rules, self._rules):
-            self._follow(rules, state)
+        if self._store.recipe.settings.groups != self._groups:
+            self._follow(state)
         if not self.is_exposed or self._is_unchanged(state):
             return
         store = self._store
@@ -213,15 +212,12 @@ class StateLink:
             return
         records = self._store.records.values()
         counts = self._store.counts.get(len(records))
-        if (
-            everything
-            or not same(map(_SLOTS, records), self._slots)
-            or np.count_nonzero(counts) != np.count_nonzero(self._counts)
-        ):
+        stepped = int(np.count_nonzero(counts))
+        if everything or stepped != self._stepped or not same(map(_SLOTS, records), self._slots):
             self._show_entries(state, counts)
         for key, row in self._table.items():
             row[:] = counts if key == "step" else self._store.numbers[key].get(len(records))
-        self._counts, self._table_shown = counts, self._table_bytes()
+        self._stepped, self._table_shown = stepped, self._table_bytes()
 
     def _table_bytes(self) -> bytes:
         return b"".join(map(np.ndarray.tobytes, self._table.values()))
@@ -233,17 +229,16 @@ class StateLink:
             and self._table_bytes() == self._table_shown
         )
 
-    def _follow(self, rules: list[Rule], state: State) -> None:
+    def _follow(self, state: State) -> None:
         """Notes new rules. As in torch, a slot that they switch off stays in `state` for later."""
-        other_slots = any(
-            new is not old and new.slots().keys() != old.slots().keys()
-            for new, old in zip(rules, self._rules)
-        )
+        groups, old = self._store.recipe.settings.groups, self._slot_names
+        names = [set(rule.slots()) for _, rule in groups]
+        other_slots = names != old and any(map(ne, names, old))
         if other_slots and self._naming.like_torch:
             self.expose(state)
         if other_slots:
             self.look_again()
-        self._rules = rules
+        self._groups, self._slot_names = list(groups), names
 
     def _count(self, record: Record, rule: Rule, entry: Entries, old: int, loaded: bool) -> int:
         """Returns the number of updates that a weight's entry implies. `old` is the store's."""

@@ -13,7 +13,7 @@ import torch
 from tlx_optim.adapters.torch import eval_mode, scaler
 from tlx_optim.adapters.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.adapters.torch.naming import Entries, Naming, values_of
-from tlx_optim.adapters.torch.options import OPTION_KEYS, SAVED_OPTIONS, GroupOptions
+from tlx_optim.adapters.torch.options import SAVED_OPTIONS, GroupOptions
 from tlx_optim.adapters.torch.state import State, StateLink, saved_entry
 from tlx_optim.adapters.torch.state_dicts import (
     SAVED_VIEWS,
@@ -29,7 +29,7 @@ from tlx_optim.adapters.torch.wrappers import WrapperCheck
 from tlx_optim.adapters.trainer import OWN_STATE, Driver, NativeAdapter, own_state, to_native_step
 from tlx_optim.backends.torch import private
 from tlx_optim.backends.torch.tracer import is_capturing
-from tlx_optim.common.aliases import Gradient, Weight
+from tlx_optim.common.aliases import Gradient, Tensor, Weight
 from tlx_optim.common.arguments import our_spelling
 from tlx_optim.common.fields import Fields
 from tlx_optim.common.signals import uninterrupted
@@ -47,8 +47,6 @@ from tlx_optim.weights import AlwaysTrained
 
 _GRAD = attrgetter("grad")
 _ON_MEMORY = ("slot_dtype", "residual", "in_backward")
-#: Most groups have none of these keys, so a step checks for all of them at once.
-_RARE_KEYS = OPTION_KEYS | {"lr_scale"}
 
 
 def _without_slots(given: Entries) -> Entries:
@@ -100,7 +98,6 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     """
 
     _takes_schedulers = True
-    _is_stepping = False
     param_groups: Groups
     _views: dict[Weight, View]
 
@@ -140,11 +137,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._is_stepping = True
-        try:
-            to_native_step(self)
-        finally:
-            self._is_stepping = False
+        to_native_step(self)
         return loss
 
     def eval(self) -> None:
@@ -298,7 +291,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             self._state_link.expose(vars(self)["state"])
 
     def _update(self, edit: Edit) -> None:
-        if is_capturing():
+        if not edit.adapters and is_capturing():  # During a capture, an edit has no adapters.
             raise RuntimeError(
                 "step() cannot be captured in a CUDA graph, which would keep this step's learning "
                 "rate and count for ever. Call it outside the capture, or capture apply_gradients "
@@ -313,20 +306,23 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             ):
                 raise ValueError("torch has no small complex dtypes: leave slot_dtype out")
             self._weights = _Weights(records, self._naming.like_torch)
-        if records:
-            self._apply(edit, self._weights.grads())
+        if not records:
+            return
+        grads, rates = self._weights.grads(), self._groups_link.rates_on_cards
+        if "grad_scale" in vars(self) or "found_inf" in vars(self):
+            self._apply_scaled(edit, grads, rates)
+        else:
+            on_device = DeviceNumbers(rates) if rates else None
+            self._driver.update(grads, self._weights.trained, on_device)
 
-    def _apply(self, edit: Edit, grads: list[Gradient]) -> None:
+    def _apply_scaled(self, edit: Edit, grads: list[Gradient], rates: dict[int, Tensor]) -> None:
         """A `GradScaler` sets `grad_scale` and `found_inf` on a fused optimizer during its step."""
-        store, rates = self._store, self._groups_link.rates_on_cards()
-        scale = vars(self).get("grad_scale")
+        store, scale = self._store, vars(self).get("grad_scale")
         if scale is not None:
             scaler.unscale(grads, scale)
         skip = vars(self).get("found_inf")
         if not isinstance(skip, torch.Tensor):  # With no gradients it is the number 0.
-            self._driver.update(
-                grads, self._weights.trained, DeviceNumbers(rates) if rates else None
-            )
+            self._driver.update(grads, self._weights.trained, DeviceNumbers(rates))
         # A schedule of ours cannot take a step back, so it has to wait for the flag.
         elif not (self._driver.schedules() and skip):
             before, editing = store.progress(), partial(_editing, weakref.ref(self))
@@ -342,22 +338,25 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         return any("initial_lr" in group for group in self.param_groups)
 
     def _take_groups(self, edit: Edit) -> None:
-        has_other_weights = self._groups_link.has_other_weights(self.param_groups)
-        if has_other_weights:
-            if self._groups_link.records:
-                self._expose_state()  # It keeps the state of a weight that is taken out.
-            self._groups_link.take_weights(edit, self.param_groups)
-            self._state_link.look_again()
-            self._wrapper_check.note(self.param_groups)
-        if not all(map(_RARE_KEYS.isdisjoint, self.param_groups)):
-            self._group_options.take_edits(edit, self.param_groups, vars(self)["state"])
-            if self._is_stepping:
+        link, groups = self._groups_link, self.param_groups
+        is_stepping, has_other_weights = edit.stepper is self, False
+        if not link.take_numbers(edit, groups, is_stepping):
+            has_other_weights = link.has_other_weights(groups)
+            if has_other_weights:
+                if link.records:
+                    self._expose_state()  # It keeps the state of a weight that is taken out.
+                link.take_weights(edit, groups)
+                self._state_link.look_again()
+                self._wrapper_check.note(groups)
+            link.take_settings(edit, groups, is_stepping)
+        if link.has_options:
+            self._group_options.take_edits(edit, groups, vars(self)["state"])
+            if is_stepping:
                 # torch's schedulers apply no scale to the rate they start from.
                 key = "initial_lr" if private.has_scheduler(self) else "lr"
-                self._group_options.check_lr_scales(self.param_groups, self.defaults["lr"], key)
-        self._groups_link.take_settings(edit, self._is_stepping)
-        if self._store.recipe.has_sums:
-            self._groups_link.take_shared_numbers(edit)
+                self._group_options.check_lr_scales(groups, self.defaults["lr"], key)
+        if edit.store.recipe.has_sums:
+            link.take_shared_numbers(edit)
         if has_other_weights:
             self._mark_stacks()
 
@@ -366,13 +365,14 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             self.param_groups[place][SEES_STACKS] = True
 
     def _show(self, edit: Edit, loaded: bool = False) -> None:
-        records = self._groups_link.records
-        self._groups_link.show(self.param_groups, loaded)
-        if records and records is not self._groups_link.records and not loaded:
+        link, state = self._groups_link, vars(self)["state"]
+        records = link.records
+        link.show(self.param_groups, loaded)
+        if records is not link.records and records and not loaded:
             # A weight that has joined may have state here from before.
             self._state_link.look_again()
-            self._state_link.take_edits(edit, vars(self)["state"])
-        self._state_link.show(vars(self)["state"], loaded)
+            self._state_link.take_edits(edit, state)
+        self._state_link.show(state, loaded)
 
     def _needs_own_state(self) -> bool:
         """Whether a state dict needs our own state too, as torch's has no place for a schedule."""

@@ -1,18 +1,53 @@
-"""The dicts of a torch optimizer's `state`, which report an edit as soon as it is made.
+"""Notice edits of a torch optimizer's dicts and lists.
 
-In torch, `state[p][key] = value.cpu()` frees the old tensor, because only the dict held it. Our
-plans hold it too, and have to be told.
+The dicts of `state` also report an edit as soon as it is made. In torch,
+`state[p][key] = value.cpu()` frees the old tensor, because only the dict held it. Our plans hold
+it too, and have to be told.
 """
 
 import copy
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, count
+from operator import is_, is_not
 from typing import Any
 
 from tlx_optim.backends.torch import private
 
 #: Passed to `on_edit` in place of a key, if an edit may have changed any key.
 EVERY_KEY = object()
+#: Among `HeldObjects.objects`, it makes a place count as replaced.
+UNKNOWN = object()
+
+
+class HeldObjects:
+    """The objects in some lists and views of dicts, all in one row, as they were at one time."""
+
+    def __init__(self, *containers: Iterable[object]) -> None:
+        self._containers = containers
+        self.objects = list(chain.from_iterable(containers))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HeldObjects.unknown, ()
+
+    @staticmethod
+    def unknown() -> "HeldObjects":
+        """A row whose first place always counts as replaced."""
+        held = HeldObjects([None])
+        held.objects[0] = UNKNOWN
+        return held
+
+    def are_same(self) -> bool:
+        return all(map(is_, chain.from_iterable(self._containers), self.objects))
+
+    def replaced(self) -> Iterator[int]:
+        """Yields the places that hold other objects now. See `end` for a change of length."""
+        return compress(count(), map(is_not, chain.from_iterable(self._containers), self.objects))
+
+    @staticmethod
+    def end() -> list[object]:
+        """A container that is replaced whenever those before it grow or shrink."""
+        return [object()]
 
 
 def _reporting(name: str, takes_key: bool) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import chain
@@ -100,10 +100,10 @@ class TorchMemory(Backend):
         # A slot that no user holds moves only with its storage, which is quicker to ask. A storage
         # that has been cut short may have its old address.
         storages_stay = watch_storages([*weights, *slots])
-        were_at, expected = self.addresses(weights), self.fingerprint(weights, grads)
+        addresses_stay, expected = watch_addresses(weights), self.fingerprint(weights, grads)
         return lambda later: (
             (same_traits(*weights, *later) or self.fingerprint(weights, later) == expected)
-            and self.addresses(weights) == were_at
+            and addresses_stay()
             and storages_stay()
         )
 
@@ -173,8 +173,7 @@ class TorchMemory(Backend):
         start = stand_in_address(tensor.untyped_storage()) + tensor.storage_offset() * item
         return strides.extent(start, tensor.shape, steps, item)
 
-    def mark_written(self, weights: Weights) -> None:
-        torch.autograd.graph.increment_version(weights)
+    mark_written = staticmethod(torch.autograd.graph.increment_version)
 
     def drop_caches(self, weights: Weights) -> None:
         torch.clear_autocast_cache()
@@ -192,7 +191,10 @@ class TorchMemory(Backend):
 
 #: Fewer words than any release's object has: a table, counts, a pointer with its owner, a size.
 _WORDS, _WORD = 8, ctypes.sizeof(ctypes.c_void_p)
-_MANY = 4
+#: The same for a tensor's C++ object, and for the Python object around that.
+_TENSOR_WORDS, _PYTHON_WORDS = 22, 4
+#: The storages, and the tensors, from which a gather is quicker than asking each.
+_MANY, _VERY_MANY = 4, 16
 
 
 class _StandInAddresses:
@@ -229,18 +231,50 @@ def watch_storages(tensors: Sequence[Tensor]) -> Callable[[], bool]:
     if fields:
         # A weak reference keeps the C++ object readable, and not its memory.
         references = [StorageWeakRef(tensor.untyped_storage()) for tensor in tensors]
-        starts = np.array([reference.cdata for reference in references], np.intp) // _WORD
-        first, offsets = int(starts.min()), np.add.outer(starts - starts.min(), fields).ravel()
-        words = _words(first * _WORD, int(offsets.max()) + 1)
-        found = words[offsets]
-        if found.tolist() == list(chain.from_iterable(expected)):
-            as_bytes = found.tobytes()
-            return lambda alive=references: words[offsets].tobytes() == as_bytes  # type: ignore[misc]
+        stay = _watch_words([each.cdata for each in references], fields, expected, references)
+        if stay:
+            return stay
     return lambda: _addresses_and_sizes(tensors) == expected
+
+
+def watch_addresses(tensors: Sequence[Tensor]) -> Callable[[], bool]:
+    """A function that tells whether `tensors` start where they do now.
+
+    For many tensors, this too reads words: the storage and the offset in each one's C++ object.
+    """
+    fields = _tensor_words() if len(tensors) >= _VERY_MANY else None
+    if fields:
+        objects, places = zip(*[(private.tensor_object(x), _place(x)) for x in tensors])
+        # `swap_tensors` gives a tensor another object, and the first may then be freed.
+        are_own = _watch_words(list(map(id, tensors)), fields[:1], zip(objects), tensors)
+        stay = _watch_words(objects, fields[1:], places, None)
+        if are_own and stay:
+            storages_stay = watch_storages(tensors)
+            return lambda: are_own() and stay() and storages_stay()
+    expected = list(map(_DATA_PTR, tensors))
+    return lambda: list(map(_DATA_PTR, tensors)) == expected
+
+
+def _watch_words(
+    objects: Sequence[int], fields: list[int], expected: Iterable[tuple[int, ...]], owners: object
+) -> Callable[[], bool] | None:
+    """A function that tells whether some words of each object are `expected`, if they are now."""
+    starts = np.array(objects, np.intp) // _WORD
+    first, offsets = int(starts.min()), np.add.outer(starts - starts.min(), fields).ravel()
+    words = _words(first * _WORD, int(offsets.max()) + 1)
+    found = words[offsets]
+    if found.tolist() != list(chain.from_iterable(expected)):
+        return None
+    as_bytes = found.tobytes()
+    return lambda alive=owners: words[offsets].tobytes() == as_bytes  # type: ignore[misc]
 
 
 def _addresses_and_sizes(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(x.data_ptr(), x.nbytes()) for x in map(torch.Tensor.untyped_storage, tensors)]
+
+
+def _place(tensor: Tensor) -> tuple[int, int]:
+    return private.storage_object(tensor.untyped_storage()), int(tensor.storage_offset())
 
 
 @cache
@@ -251,8 +285,25 @@ def _address_and_size_words() -> list[int] | None:
     for size in (136, 264):
         storage.resize_(size)
         follows &= words == np.array([[storage.data_ptr()], [size]])
+    return _first_words(follows, "the layout of a storage")
+
+
+@cache
+def _tensor_words() -> list[int] | None:
+    """The word of a tensor that holds its C++ object, and that one's for storage and offset."""
+    follows = np.zeros((3, _TENSOR_WORDS), bool)
+    follows[0, :_PYTHON_WORDS] = follows[1:] = True
+    for offset in (13, 29):
+        tensor = torch.empty(32, device="cpu")[offset:]
+        own = private.tensor_object(tensor)
+        follows[0, :_PYTHON_WORDS] &= _words(id(tensor), _PYTHON_WORDS) == own
+        follows[1:] &= _words(own, _TENSOR_WORDS) == np.array(_place(tensor))[:, None]
+    return _first_words(follows, "the layout of a tensor")
+
+
+def _first_words(follows: np.ndarray, what: str) -> list[int] | None:
     if not follows.any(axis=1).all():
-        private.warn_of_slower_steps("the layout of a storage")
+        private.warn_of_slower_steps(what)
         return None
     return follows.argmax(axis=1).tolist()
 

@@ -38,8 +38,8 @@ is_view = torch.Tensor._is_view
 is_zero_tensor = torch.Tensor._is_zerotensor
 #: The values of a sparse tensor. The public `values()` refuses one with repeated indices.
 sparse_values = torch.Tensor._values
-#: The address of a storage's C++ object.
-storage_object = attrgetter("_cdata")
+#: The address of a storage's or a tensor's C++ object.
+storage_object = tensor_object = attrgetter("_cdata")
 #: Two tensors trade all but their Python objects. `swap_tensors` refuses one that is weakly held.
 swap_memory = torch._C._swap_tensor_impl
 

@@ -74,6 +74,7 @@ class HostKernel(ProgramKernel):
         self._useful_threads = int(sizes.sum()) // _VALUES_PER_THREAD
         addresses = np.array([each.addresses for each in operands], np.int64).T
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
+        self._gradients_at: object = None
 
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
         return self._measure(GRADIENT_NORM, tensors, (), order)[0]
@@ -101,7 +102,9 @@ class HostKernel(ProgramKernel):
 
     def _numbers_for(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
         """Notes where this step's gradients are, and returns its table of scalars."""
-        self._addresses[GRADIENT] = addresses_of(self.backend, grads)
+        addresses = addresses_of(self.backend, grads)
+        if addresses is not self._gradients_at:
+            self._addresses[GRADIENT] = self._gradients_at = addresses
         if code.device_scalars:
             scalars = [list(map(float, row)) for row in scalars]
         return np.array(scalars, np.float64) if scalars else _NO_TABLE
@@ -110,16 +113,17 @@ class HostKernel(ProgramKernel):
         self, code: Code, nodes: Sequence[int], numbers: np.ndarray, known: dict[int, np.ndarray]
     ) -> np.ndarray:
         """Returns a row for each of `nodes`, which hold a number for each tensor."""
+        if not nodes:
+            return _NO_TABLE
 
         def leaf(index: int) -> np.ndarray:
             return numbers[self._cohort_numbers, code.nodes[index].position]
 
         table = np.empty((len(nodes), len(self.weights)))
-        if nodes:
-            with np.errstate(all="ignore"):
-                rows = per_tensor_values(np, code, nodes, known, leaf)
-            for row, values in zip(table, rows):
-                row[:] = values
+        with np.errstate(all="ignore"):
+            rows = per_tensor_values(np, code, nodes, known, leaf)
+        for row, values in zip(table, rows):
+            row[:] = values
         return table
 
     def _launch(
@@ -168,15 +172,22 @@ class NumbaKernel(HostKernel):
         self._passes = _passes(self.code, self.case.input_dtypes)
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers, known = self._numbers_for(self.code, grads, scalars), dict[int, np.ndarray]()
+        numbers = self._numbers_for(self.code, grads, scalars)
+        loop, function = self._passes[-1]
+        table = self._measured(numbers) if self.code.norms or loop.part.per_tensor else _NO_TABLE
+        self.backend.mark_written(self.weights)
+        return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, _NO_TABLE))
+
+    def _measured(self, numbers: np.ndarray) -> np.ndarray:
+        """Runs the passes that take norms, and returns the last pass's numbers for each tensor."""
+        known: dict[int, np.ndarray] = {}
         for loop, function in self._passes:
             table = self._table(self.code, loop.part.per_tensor, numbers, known)
             if loop.part.norms:
                 known.update(zip(loop.part.norms, self._norms(loop, function, numbers, table)))
         if self._measures:
             self.change_norms = known[len(self.code.nodes) - 1]
-        self.backend.mark_written(self.weights)
-        return keeping_alive(grads, self._launch(function, self._chunks, numbers, table, _NO_TABLE))
+        return table
 
 
 class AxesKernel(HostKernel):
