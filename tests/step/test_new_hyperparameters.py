@@ -78,6 +78,19 @@ def test_a_users_rule_may_compute_with_a_hyperparameter_and_branch_on_it(kernel)
     assert_allclose(changes, [0.4, 0.6, 4, 4, 0.8])
 
 
+def test_values_that_are_taken_back_after_a_users_rule_has_raised():
+    a, b = np.zeros(1), np.zeros(1)
+    optimizer = tlx_optim.Optimizer(UsesItsFloat(), 1.0, params=[{"params": [w]} for w in (a, b)])
+    groups, pairs = optimizer.param_groups, [(np.ones(1), a), (np.ones(1), b)]
+    optimizer.apply_gradients(pairs)
+    groups[0]["power"], groups[1]["power"] = 0.25, -1.0
+    with pytest.raises(ValueError, match=r"math domain|nonnegative"):
+        optimizer.apply_gradients(pairs)
+    del groups[0]["power"], groups[1]["power"]
+    optimizer.apply_gradients(pairs)
+    assert_allclose([a, b], -0.4)
+
+
 def one_weight(build):
     w = torch.nn.Parameter(torch.zeros(1))
     w.grad, optimizer = torch.ones(1), build([w])

@@ -282,13 +282,14 @@ class Plan:
     def follow(self, store: Store) -> bool:
         """Takes up new hyperparameters. False if they, or the histories, need other buckets."""
         own, groups = store.history(self.indices), store.recipe.settings.groups
-        if own.tobytes() != own[self.leader_of].tobytes():
+        if not self._groups or own.tobytes() != own[self.leader_of].tobytes():
             return False
         if groups == self._groups:
             return True
-        followed = []
+        # If a user's rule raises below, only some uses have followed, and the plan is of no use.
+        old_groups, self._groups = self._groups, []
         for index, uses in self._of_group.items():
-            (overrides, rule), (old_overrides, old_rule) = groups[index], self._groups[index]
+            (overrides, rule), (old_overrides, old_rule) = groups[index], old_groups[index]
             if overrides.get("stacked") != old_overrides.get("stacked"):
                 return False
             if rule is not old_rule:
@@ -296,9 +297,7 @@ class Plan:
                     update = self._followed(store.recipe, use, rule, old_rule)
                     if update is None:
                         return False
-                    followed.append((use, update, use.bucket.kernel.formula(update)))
-        for use, update, formula in followed:  # Only now, since a user's rule may raise.
-            use.update, use.formula = update, formula
+                    use.update, use.formula = update, use.bucket.kernel.formula(update)
         self._groups = list(groups)
         return True
 
