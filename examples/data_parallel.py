@@ -3,6 +3,7 @@ r"""Fit a line on two replicas, each with half of the batch, on any of four fram
 torchrun --nproc-per-node=2 examples/data_parallel.py ddp
 torchrun --nproc-per-node=2 examples/data_parallel.py fsdp
 python examples/data_parallel.py tensorflow
+TF_CONFIG=... python examples/data_parallel.py workers  # on each machine
 PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch --nproc_per_node=2 \
     --host=127.0.0.1 examples/data_parallel.py paddle
 MS_WORKER_IP=127.0.0.1 msrun --worker_num=2 --local_worker_num=2 --join=True \
@@ -48,12 +49,16 @@ def on_torch(shard):
     train(model, lambda opt: opt.step(((model(x) - y) ** 2).mean()))
 
 
-def on_tensorflow():
+def on_tensorflow(has_workers):
     import tensorflow as tf
 
-    cpu = tf.config.list_physical_devices("CPU")[0]
-    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    if has_workers:
+        strategy = tf.distribute.MultiWorkerMirroredStrategy()  # TF_CONFIG lists the machines.
+    else:
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(cpu, halves)
+        strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     with strategy.scope():
         tf.keras.utils.set_random_seed(0)
         model = tf.keras.Sequential([tf.keras.Input([3]), tf.keras.layers.Dense(1)])
@@ -95,7 +100,8 @@ def on_mindspore():
 RUNS = {
     "ddp": lambda: on_torch(shard=False),
     "fsdp": lambda: on_torch(shard=True),
-    "tensorflow": on_tensorflow,
+    "tensorflow": lambda: on_tensorflow(has_workers=False),
+    "workers": lambda: on_tensorflow(has_workers=True),
     "paddle": on_paddle,
     "mindspore": on_mindspore,
 }

@@ -22,10 +22,15 @@ FRAMEWORK_OF = {
     "mirrored": "tensorflow",
     "mirrored_function": "tensorflow",
     "tensorflow": "tensorflow",
+    "workers": "workers",
+    "workers_function": "workers",
     "paddle": "paddle",
     "mindspore": "mindspore",
 }
-ENGINES = ["ddp", "fsdp", "mirrored", "mirrored_function", "paddle", "mindspore"]
+STRATEGIES = ["mirrored", "mirrored_function", "workers", "workers_function"]
+ENGINES = ["ddp", "fsdp", *STRATEGIES, "paddle", "mindspore"]
+#: Those whose reductions the scenarios can count.
+COUNTING = ["ddp", "fsdp", "mirrored", "mirrored_function", "mindspore"]
 
 
 def framework_of(name):
@@ -36,6 +41,7 @@ def cases(arguments, rows):
     """Parametrize over the rows whose first item names a result of a framework under test."""
     rows = [row if isinstance(row, tuple) else (row,) for row in rows]
     tested = [*FRAMEWORKS, *["deepspeed"] * ("torch" in FRAMEWORKS)]
+    tested += ["workers"] * ("tensorflow" in FRAMEWORKS)
     chosen = [pytest.param(*row, id=row[0]) for row in rows if framework_of(row[0]) in tested]
     return pytest.mark.parametrize(arguments, chosen)
 
@@ -132,12 +138,8 @@ def test_other_optimizers_and_clips_equal_one_process(runs, name, optimizer):
 
 @cases(
     "name",
-    [f"{e} {style}" for e in ENGINES if e != "paddle" for style in ("lamb", "accumulated")]
-    + [
-        "mirrored clipped_by_hand",
-        "mirrored_function clipped_by_hand",
-        "mindspore clipped_by_hand",
-    ],
+    [f"{e} {style}" for e in COUNTING for style in ("lamb", "accumulated")]
+    + [f"{engine} clipped_by_hand" for engine in ("mirrored", "mirrored_function", "mindspore")],
 )
 def test_an_update_reduces_once(runs, name):
     assert {result["reductions"] for result in runs[name]} == {1}
@@ -199,7 +201,7 @@ def test_a_sharded_checkpoint_resumes_on_two_processes_and_on_one(runs, name, re
     [f"fsdp {each}" for each in problem.RECIPES]
     + [
         f"{engine} {each}"
-        for engine in ("mirrored", "mirrored_function")
+        for engine in STRATEGIES
         for each in ("Muon global", "Adafactor tensor", "Prodigy global")
     ],
 )
@@ -310,6 +312,11 @@ def test_ranks_that_step_apart_each_compute_their_own_update(runs, name):
 def test_gradient_returns_the_average(runs, name, count):
     for grads in runs[name]:
         assert_near(grads, problem.gradients(START.values(), BATCHES[0])[:count])
+
+
+@cases("name", ["workers fit"])
+def test_fit_on_two_workers_equals_one_process_and_resumes(runs, name):
+    assert_follows(runs[name], OneProcess().train())
 
 
 @cases("name", ["tensorflow two devices"])
@@ -444,6 +451,18 @@ def test_a_global_norm_spans_all_placements_without_overflow(runs, name):
             for engine in ("mirrored", "mirrored_function")
             for sparse in ("dense", "rows")
         ),
+        *(
+            (f"{engine} {what}", [result] * 2)
+            for engine in ("workers", "workers_function")
+            for what, result in [
+                ("embedding dense", [[-1, -1, -2, 0]]),
+                ("embedding rows", [[-1, -1, -2, 0]]),
+                ("dtypes", [[-3], [-3], [], [-3]]),
+            ]
+        ),
+        ("workers traces", [1, 1]),
+        ("workers fit, schedule of ours", [[3], [3]]),
+        ("workers fit, schedule of keras", [[3], [3]]),
         ("paddle embedding", [([-2, 0, -2, 0], True), ([0, -2, -2, 0], True)]),
         ("mindspore dtypes", [[[[-1.5], [], -1.5]] * 3] * 2),
         ("mindspore stand_alone", [[[[-1], [], -1]], [[[-2], [], -2]]]),
@@ -479,6 +498,11 @@ def test_exact_results(runs, name, expected):
         ("mirrored different weights", "gradients for different weights"),
         ("mirrored raise", "is not finite"),
         ("mirrored schedule", "once for each replica"),
+        ("workers different weights", "gradients for different weights"),
+        ("workers_function different weights", "gradients for different weights"),
+        ("workers raise", "is not finite"),
+        # When Keras has mended this, its strategy needs no subclass: update docs/distributed.md.
+        ("workers fit of Keras alone", "Attempt to convert a value (PerReplica"),
         ("paddle second pass", "would not average a second backward pass"),
         ("paddle full graph", "does not average gradients that are taken inside to_static"),
         ("paddle split weight", "split across ranks"),
@@ -491,7 +515,10 @@ def test_every_rank_refuses(runs, name, message):
         assert message in refusal
 
 
-@cases("name", [f"example {each}" for each in ("ddp", "fsdp", "tensorflow", "paddle", "mindspore")])
+@cases(
+    "name",
+    [f"example {x}" for x in ("ddp", "fsdp", "tensorflow", "workers", "paddle", "mindspore")],
+)
 def test_the_example_finds_its_line(runs, name):
     (printed,) = {line for line, _ in runs[name]}
     assert printed.startswith("100 updates")

@@ -360,6 +360,12 @@ def test_tensorflow_graphs(tensorflow, in_tensorflow, xla):
     assert_equal(result.numpy(), x @ x if xla else x)
 
 
+def test_tensorflow_outside_a_cluster(in_tensorflow):
+    """tests/distributed/on_workers.py runs inside one."""
+    in_tensorflow.wait_for_workers()
+    assert in_tensorflow.is_chief()
+
+
 def test_tensorflow_marks_what_autograph_leaves_alone(tensorflow):
     assert tensorflow.autograph.experimental.do_not_convert(lambda: 0).autograph_info__ is None
 

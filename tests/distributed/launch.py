@@ -1,5 +1,6 @@
 """Start a framework's replicas with its own launcher, as docs/distributed.md shows."""
 
+import json
 import os
 import pickle
 import shlex
@@ -13,10 +14,18 @@ from tests.distributed import problem
 _TIMEOUT = 300
 #: Where `scripts/test --all` installs DeepSpeed. Accelerate would import it if it could find it.
 _DEEPSPEED = Path(os.environ.get("TEST_DEEPSPEED", Path(sys.prefix, "deepspeed")))
+_CLUSTER = {"worker": ["127.0.0.1:20000", "127.0.0.1:20001"]}
+_TF_CONFIGS = [
+    shlex.quote(json.dumps({"cluster": _CLUSTER, "task": {"type": "worker", "index": index}}))
+    for index in (0, 1)
+]
+#: TensorFlow has no launcher for its workers.
+_WORKERS = 'TF_CONFIG={} python "$0" & TF_CONFIG={} python "$0" && wait $!'.format(*_TF_CONFIGS)
 _LAUNCHERS = {
     "torch": "torchrun --nproc-per-node=2",
     "deepspeed": "DS_ACCELERATOR=cpu torchrun --nproc-per-node=2",
     "tensorflow": "python",
+    "workers": "sh -c " + shlex.quote(_WORKERS),
     "paddle": "PADDLE_DISTRI_BACKEND=gloo python -m paddle.distributed.launch --nproc_per_node=2 "
     "--host=127.0.0.1",
     "mindspore": "MS_WORKER_IP=127.0.0.1 msrun --worker_num=2 --local_worker_num=2 --join=True",

@@ -63,6 +63,7 @@ _QUICK = {
     *("fsdp ScheduleFreeAdamW global", "fsdp drop-in Muon", "fsdp drop-in Adafactor"),
     *("fsdp Prodigy global", "fsdp Prodigy tensor", "mirrored Prodigy global"),
     *("fsdp attention Muon 0", "mirrored Muon global", "mirrored Adafactor tensor"),
+    *("workers Muon global", "workers_function Prodigy global"),
 }
 
 

@@ -1,11 +1,14 @@
 """The parts of TensorFlow and TensorLayerX that tlx_optim needs and that are not public."""
 
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.distribute import multi_worker_util
+from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 
@@ -15,6 +18,9 @@ from tlx_optim.common.aliases import Tensor, Weight
 UnmirroredVariable = resource_variable_ops.ResourceVariable
 #: Registers a function to be called when the graph being traced is complete.
 at_end_of_graph = ops.add_exit_callback_to_default_func_graph
+
+_barriers = itertools.count()
+_YEAR_IN_MS = 365 * 24 * 3600 * 1000
 
 
 def is_in_xla() -> bool:
@@ -48,6 +54,28 @@ def exact_matmul(batch_axes: int) -> Callable[[Tensor, Tensor], Tensor]:
     )
     precision = PrecisionConfig(operand_precision=[PrecisionConfig.HIGHEST] * 2)
     return lambda a, b: xla.dot_general(a, b, axes, precision)
+
+
+# The cluster of a MultiWorkerMirroredStrategy. Only inside its scope is that public.
+
+
+def _server() -> Any:
+    """This worker's place in its cluster. None if it has none, or is only the evaluator."""
+    process = context.context()
+    return process._collective_ops_server_def if process.coordination_service else None
+
+
+def is_chief() -> bool:
+    server = _server()
+    return server is None or multi_worker_util.is_chief(
+        server.cluster, server.job_name, server.task_index
+    )
+
+
+def wait_for_workers() -> None:
+    """A disk may take any time, so only the death of a worker ends the wait early."""
+    if _server() is not None:
+        context.context().wait_at_barrier(f"tlx_optim_{next(_barriers)}", _YEAR_IN_MS)
 
 
 # TensorLayerX

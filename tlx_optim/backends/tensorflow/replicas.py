@@ -2,9 +2,11 @@
 
 They sum their gradients and then wait while the update runs once, on the first device, and is
 written to every copy of the weights. So the copies cannot drift apart, and each slot and counter
-exists once.
+exists once. On several machines, each worker is such a process, and takes the same step from the
+same sums.
 """
 
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -16,8 +18,16 @@ from tlx_optim.interface.backend import Backend
 
 MIRRORED = "the weight is mirrored by a tf.distribute strategy"
 
-_SUPPORTED = (tf.distribute.MirroredStrategy, tf.distribute.OneDeviceStrategy)
-_USE_MIRRORED = "tlx_optim supports MirroredStrategy and OneDeviceStrategy"
+_MULTI_WORKER = tf.distribute.MultiWorkerMirroredStrategy
+_SUPPORTED = (tf.distribute.MirroredStrategy, _MULTI_WORKER, tf.distribute.OneDeviceStrategy)
+_USE_MIRRORED = (
+    "tlx_optim supports MirroredStrategy, MultiWorkerMirroredStrategy and OneDeviceStrategy"
+)
+_DIFFERENT_WEIGHTS = (
+    "the replicas have gradients for different weights, so they cannot be summed. "
+    "Pass zeros for a weight that only some replicas use."
+)
+_SAME_NAMES = "Workers must also give their weights the same names."
 
 
 def is_mirrored(weight: Weight) -> bool:
@@ -69,10 +79,18 @@ class TensorFlowReplicas(Backend):
         if context is None:
             return grads
         context.merge_call(_check_agreement, args=(str(list(map(id, weights))),))
-        if not grads or context.num_replicas_in_sync == 1:
+        if context.num_replicas_in_sync == 1:
             return grads
-        # Each replica needs a tensor of its own, even where all of them pass the same constant.
-        return context.all_reduce(tf.distribute.ReduceOp.SUM, list(map(tf.identity, grads)))
+        has_workers = isinstance(context.strategy, _MULTI_WORKER)
+        with tf.control_dependencies(_check_workers(context, weights) if has_workers else []):
+            # Each replica needs a tensor of its own, even where all of them pass the same constant.
+            grads = list(map(tf.identity, grads))
+        # In a graph, workers join the tensors of one call, which must then have one dtype.
+        for dtype in dict.fromkeys(grad.dtype for grad in grads):
+            alike = {place: grad for place, grad in enumerate(grads) if grad.dtype == dtype}
+            for place, total in context.all_reduce("SUM", alike).items():
+                grads[place] = total
+        return grads
 
     def once_for_replicas(self, action: Callable[[], None]) -> None:
         def on_first_device(strategy: Any) -> None:
@@ -81,6 +99,12 @@ class TensorFlowReplicas(Backend):
 
         tf.distribute.get_replica_context().merge_call(on_first_device)
 
+    def is_chief(self) -> bool:
+        return private.is_chief()
+
+    def barrier(self) -> None:
+        private.wait_for_workers()
+
 
 def _replica_context() -> Any:
     return tf.distribute.get_replica_context() if tf.distribute.has_strategy() else None
@@ -88,7 +112,21 @@ def _replica_context() -> Any:
 
 def _check_agreement(strategy: Any, weights: Any) -> None:
     if len(set(strategy.experimental_local_results(weights))) > 1:
-        raise ValueError(
-            "the replicas have gradients for different weights, so they cannot be summed. "
-            "Pass zeros for a weight that only some replicas use."
-        )
+        raise ValueError(_DIFFERENT_WEIGHTS)
+
+
+def _check_workers(context: Any, weights: Weights) -> list[Any]:
+    """Raises unless all workers have these weights: their sum would hang, or mix them up.
+
+    In a graph it returns the operations that raise.
+    """
+    described = repr([(weight.name, tuple(weight.shape)) for weight in weights])
+    digest = tf.constant(zlib.crc32(described.encode()), tf.float64)
+    # An eager all_gather would trace a function on every call.
+    agree = context.all_reduce("SUM", digest) == digest * context.num_replicas_in_sync
+    message = f"{_DIFFERENT_WEIGHTS} {_SAME_NAMES}"
+    if not tf.executing_eagerly():
+        return [tf.Assert(agree, [message])]
+    if not agree:
+        raise ValueError(message)
+    return []
