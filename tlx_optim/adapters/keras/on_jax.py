@@ -6,15 +6,15 @@ from tlx_optim.adapters.keras.engine import Engine
 from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.jax import traces
 from tlx_optim.backends.jax.carried import Carried
-from tlx_optim.backends.jax.variables import has_value, sharding_of
+from tlx_optim.backends.jax.variables import Variable, has_value, sharding_of
 from tlx_optim.backends.keras import private
-from tlx_optim.common.aliases import Tensor
+from tlx_optim.step.variables import variables_of
 
 
 class JaxEngine(Engine):
     def __init__(self, adapter: keras.optimizers.Optimizer, driver: Driver) -> None:
         super().__init__(adapter, driver)
-        self._carried = Carried(driver.store, _new_home)
+        self._carried = Carried(driver.store)
         self._variables: list[keras.Variable] = []
 
     def variables(self) -> list[keras.Variable]:
@@ -26,7 +26,8 @@ class JaxEngine(Engine):
             self.schedules.make_variables(store.backend_for(weights[0]), weights[0])
             self.driver.check_schedules()
             self.driver.advance(0)  # From here on, any other step of a schedule is noticed.
-            self._variables = self._carried.homes([x.variable for x in self.schedules.cells])
+            own = [cell.variable for cell in self.schedules.cells]
+            self._variables = list(map(_home_of, [*own, *variables_of(store)]))
         return self._variables
 
     def is_at_rest(self) -> bool:
@@ -35,9 +36,12 @@ class JaxEngine(Engine):
         return not is_inside and has_value(count) and not count.value.is_deleted()
 
 
-def _new_home(array: Tensor) -> keras.Variable:
-    options = {"trainable": False, "autocast": False, "layout": sharding_of(array)}
-    return keras.Variable(array, name="state", **options)
+def _home_of(variable: Variable) -> keras.Variable:
+    if variable.home is None:
+        array = variable.stored()
+        options = {"trainable": False, "autocast": False, "layout": sharding_of(array)}
+        variable.move_to(keras.Variable(array, name="state", **options))
+    return variable.home
 
 
 create = JaxEngine

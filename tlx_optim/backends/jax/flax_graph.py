@@ -13,11 +13,36 @@ from flax import nnx
 
 from tlx_optim.backends.jax import private, traces
 from tlx_optim.backends.jax.carried import Carried
-from tlx_optim.backends.jax.variables import is_of_flax
-from tlx_optim.common.aliases import Weights
+from tlx_optim.backends.jax.variables import Variable
+from tlx_optim.common.aliases import Params, Weights
 from tlx_optim.optimizer import Optimizer
+from tlx_optim.state.store import Store
+from tlx_optim.step.variables import variables_of
 
-_carried: "weakref.WeakKeyDictionary[Optimizer, Carried]" = weakref.WeakKeyDictionary()
+#: Flax takes longer over a variable than XLA over a small array, so this many share one.
+_ARRAYS_IN_A_HOME = 32
+
+
+class _InFlax(Carried):
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._variables: list[Variable] = []
+        self.homes: list[nnx.OptState] = []
+
+    def make(self, params: Params) -> None:
+        super().make(params)
+        variables = variables_of(self._store)
+        if variables == self._variables:
+            return
+        self._variables, self.homes = variables, []
+        for start in range(0, len(variables), _ARRAYS_IN_A_HOME):
+            together = variables[start : start + _ARRAYS_IN_A_HOME]
+            self.homes.append(nnx.OptState(tuple(each.stored() for each in together)))
+            for index, variable in enumerate(together):
+                variable.move_to(self.homes[-1], index)
+
+
+_carried: "weakref.WeakKeyDictionary[Optimizer, _InFlax]" = weakref.WeakKeyDictionary()
 #: Those into which `nnx.update` may have written an old learning rate.
 _exposed: "weakref.WeakSet[Optimizer]" = weakref.WeakSet()
 
@@ -30,26 +55,27 @@ def register(kind: type) -> None:
 
 
 def _children(optimizer: Optimizer) -> dict[str, Weights]:
-    store = optimizer._store
-    if not (store.closed and all(map(is_of_flax, store.weights))) or store.handed_over:
-        raise ValueError(traces.PASS_THE_OPTIMIZER)
-    if optimizer not in _carried:
-        _carried[optimizer] = Carried(store, nnx.OptState)
-    if traces.is_outermost():
-        _carried[optimizer].make(store.params)
-    return {"state": _carried[optimizer].homes(), "weights": store.weights}
+    return {"state": _carried[optimizer].homes, "weights": optimizer._store.weights}
 
 
 def _here(optimizer: Optimizer) -> dict[str, Weights]:
-    frame = traces.frames.now()
-    inner = frame.inner if frame else {}
-    return {key: [inner.get(id(x), x) for x in each] for key, each in _children(optimizer).items()}
+    children, frame = _children(optimizer), traces.frames.now()
+    if frame is None:
+        return children
+    return {key: [frame.inner.get(id(x), x) for x in each] for key, each in children.items()}
 
 
 def _flatten(optimizer: Optimizer) -> tuple[list[tuple[str, Weights]], Any]:
+    store = optimizer._store
+    kinds = set(map(type, store.weights))
+    if not store.closed or store.handed_over or not all(issubclass(x, nnx.Variable) for x in kinds):
+        raise ValueError(traces.PASS_THE_OPTIMIZER)
+    if optimizer not in _carried:
+        _carried[optimizer] = _InFlax(store)
     if traces.is_outermost():
         traces.frames.by_trace.clear()
         _before_leaving(optimizer)
+        _carried[optimizer].make(store.params)
     elif frame := traces.frames.now():
         while frame.checks:
             frame.checks.pop()()

@@ -5,7 +5,7 @@ devices, and in the shards, of the one that it replaces.
 """
 
 import sys
-from collections.abc import MutableMapping, MutableSequence
+from collections.abc import MutableMapping, MutableSequence, Sequence
 from typing import Any
 
 import jax
@@ -28,8 +28,10 @@ class Variable:
     """Holds an array that can be replaced.
 
     Once it goes in and out of compiled steps, it keeps the array in its `home`: a variable of Flax
-    or Keras, which those know how to pass.
+    or Keras, which those know how to pass. One of Flax's holds a tuple, with the arrays of several.
     """
+
+    _index: int | None = None
 
     def __init__(self, array: Tensor) -> None:
         self.shape, self.dtype = array.shape, array.dtype
@@ -47,14 +49,22 @@ class Variable:
     def set(self, array: Tensor) -> None:
         if self.home is None:
             self._array = array
-        else:
+        elif self._index is None:
             set_value(self.home, array)
+        else:
+            home = _here(self.home)
+            arrays = home.get_raw_value()
+            home.set_raw_value((*arrays[: self._index], array, *arrays[self._index + 1 :]))
 
     def stored(self) -> Tensor:
-        return self._array if self.home is None else value_of(self.home)
+        if self.home is None:
+            return self._array
+        if self._index is None:
+            return value_of(self.home)
+        return _here(self.home).get_raw_value()[self._index]
 
-    def move_to(self, home: Weight) -> None:
-        self._array, self.home = None, home
+    def move_to(self, home: Weight, index: int | None = None) -> None:
+        self._array, self.home, self._index = None, home, index
 
 
 class WideVariable(Variable):
@@ -122,6 +132,13 @@ def is_trainable(tensor: Tensor) -> bool:
     if is_of_flax(tensor):
         return not (isinstance(tensor, sys.modules["flax.nnx"].BatchStat) or is_transient(tensor))
     return tensor.trainable if is_of_keras(tensor) else not isinstance(tensor, jax.Array)
+
+
+def traits_of(weights: Sequence[Weight]) -> list[object]:
+    """What can change of each weight, all of one library: its dtype, and whether it is trained."""
+    if is_of_flax(weights[0]):  # Its class says whether it is trained, and `dtype` is slow.
+        return [x.get_raw_value().dtype for x in weights]
+    return [(x.dtype, is_trainable(x)) for x in weights]
 
 
 def is_transient(variable: Weight) -> bool:
