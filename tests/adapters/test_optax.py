@@ -374,3 +374,18 @@ def test_trees_that_do_not_fit_are_named(tmp_path):
     tlx_optim.save(tmp_path / "run", None, frozen := tuple(flat(params).values()))
     with pytest.raises(ValueError, match="is in a tuple, which cannot be changed"):
         tlx_optim.load(tmp_path / "run", None, frozen)
+
+
+@pytest.mark.parametrize(
+    "rate", [1.0, optax.linear_schedule(1.0, 0.0, 100)], ids=["fixed", "moving"]
+)
+def test_prodigy_stores_no_tensor_besides_its_state(rate):
+    tx, params = to_native(tlx_optim.Prodigy(rate, backend="jax")), [jnp.ones((512, 512))] * 4
+
+    @jax.jit(donate_argnums=(0, 1))
+    def step(params, state, grads):
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    memory = step.lower(params, tx.init(params), params).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2 * params[0].nbytes

@@ -59,6 +59,21 @@ def test_a_new_rate_a_skip_and_a_loss_scale_need_no_new_trace():
     assert len(traces) == 1
 
 
+def test_many_slots_share_few_variables_also_after_a_load():
+    def run(wrap):
+        model = nnx.List([nnx.Param(jnp.full(2, float(size))) for size in range(20)])
+        opt = tlx_optim.Adam(0.1, eps=1, params=model)
+        function = wrap(lambda model, opt: opt.apply_gradients([(x[...], x) for x in model]))
+        for _ in range(3):
+            function(model, opt)
+            opt.load_state_dict(opt.state_dict())
+        return [x[...] for x in model], len(nnx.to_flat_state(nnx.state(opt, nnx.OptState)))
+
+    (weights, variables), (wanted, _) = run(nnx.jit), run(lambda function: function)
+    np.testing.assert_allclose(weights, wanted, rtol=1e-6)
+    assert variables == 2
+
+
 def test_two_optimizers_in_one_function_and_a_scan():
     def both(model, first, second, x, y):
         for opt in (first, second):

@@ -70,7 +70,7 @@ class ProdigyRule(MomentsRule):
 
     def sums(self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value) -> dict[str, Value]:
         g, (_, _, s, moved) = self._penalized(w, g), slots
-        terms = {"progress": k.progress_gain * (g * moved), "size": abs(self._next_s(k, s, g))}
+        terms = {"progress": k.progress_gain * (g * moved), "size": abs(self._next_s(ops, k, s, g))}
         return {name: ops.where(k.lr > 0, term, 0) for name, term in terms.items()}
 
     def next_shared(self, ops: NumberOps, shared: StepScalars, sums: StepScalars) -> Numbers:
@@ -89,20 +89,28 @@ class ProdigyRule(MomentsRule):
     def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value) -> list[Value]:
         g, (m, v, s, moved) = self._penalized(w, g), slots
         scaled = k.old_d * g
-        m, v = average(self.beta_1, m, scaled), average(self.beta_2, v, scaled * scaled)
+        m = _unless_idle(ops, k, average(self.beta_1, m, scaled), m)
+        v = _unless_idle(ops, k, average(self.beta_2, v, scaled * scaled), v)
         direction = (m if self.beta_1 else k.d * g) / (ops.sqrt(v) + k.d * self.eps)
         if self.decoupled:
             direction = direction + self.weight_decay * w
         descent = k.moves * k.step * direction
-        new = w - descent, m, v, self._next_s(k, s, g), moved + descent
-        # A group whose rate is 0 stays as it is.
-        return [ops.where(k.lr > 0, x, old) for x, old in zip(new, (w, *slots))]
+        w, moved = (
+            _unless_idle(ops, k, w - descent, w),
+            _unless_idle(ops, k, moved + descent, moved),
+        )
+        return [w, m, v, self._next_s(ops, k, s, g), moved]
 
     def _penalized(self, w: Value, g: Value) -> Value:
         return g if self.decoupled else g + self.weight_decay * w
 
-    def _next_s(self, k: StepScalars, s: Value, g: Value) -> Value:
-        return s + (k.s_gain * g - (1 - self._beta3) * s)
+    def _next_s(self, ops: Ops, k: StepScalars, s: Value, g: Value) -> Value:
+        return _unless_idle(ops, k, s + (k.s_gain * g - (1 - self._beta3) * s), s)
+
+
+def _unless_idle(ops: Ops, k: StepScalars, new: Value, old: Value) -> Value:
+    """A group whose rate is 0 stays as it is."""
+    return ops.where(k.lr > 0, new, old)
 
 
 class Prodigy(Optimizer):

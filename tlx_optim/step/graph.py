@@ -1,13 +1,15 @@
 """A step that is added to the graph that a framework is tracing. A skipped step is a select."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tlx_optim.common.aliases import Grads, Numbers, Params, Tensor
 from tlx_optim.common.scalars import Scalar, Traced, bare, where
 from tlx_optim.interface.backend import Backend, Rows
-from tlx_optim.ir.code import Code
+from tlx_optim.ir.code import WEIGHT, Code
 from tlx_optim.ir.lowering import Program
 from tlx_optim.ir.programs import Batching, batching_of, summed_tensors, update_program
 from tlx_optim.ir.update import StepContext, Update
@@ -75,7 +77,7 @@ class OpsExecutor(Executor):
             for place, code in enumerate(summed_tensors(program.code)):
                 for shared, indices in self._cohorts(program._replace(code=code), alike):
                     members = self._inputs(indices, grads)
-                    parts[place] += [sum_of_terms(backend, code, shared, x) for x in members]
+                    parts[place] += [_sum_of_one(backend, code, shared, x) for x in members]
         # XLA would unroll a plain sum of the stack, and repeat it in the kernel of every weight.
         stacks = [backend.math.stack(each) for each in parts.values()]
         return [self.number(sum_by_norms(backend, stack)) for stack in stacks]
@@ -151,6 +153,31 @@ class OpsExecutor(Executor):
         if all(each is vectors[0] for each in vectors):
             return vectors[0]
         return self.number(self.backend.math.stack([x.tensor[i] for i, x in enumerate(vectors)]))
+
+
+def _sum_of_one(
+    backend: Backend, code: Code, shared: Mapping[int, Tensor], inputs: Sequence[Tensor]
+) -> Tensor:
+    """`sum_of_terms`, with a factor or a condition of all the terms applied to their sum.
+
+    XLA would first store such a number in a tensor as large as the weight.
+    """
+    ((position, index),) = code.outputs
+    op, args = code.nodes[index][:2]
+    is_shared, like = [arg in shared for arg in args], inputs[WEIGHT]
+
+    def sum_of(arg: int) -> Tensor:
+        return _sum_of_one(backend, replace(code, outputs=((position, arg),)), shared, inputs)
+
+    def wide(arg: int) -> Tensor:
+        return backend.cast(shared[arg], backend.widest_dtype(like))
+
+    if op == "mul" and is_shared == [True, False]:
+        return wide(args[0]) * sum_of(args[1])
+    if op == "where" and is_shared == [True, False, True]:
+        size = float(math.prod(backend.shape(like)))
+        return backend.math.where(shared[args[0]], sum_of(args[1]), wide(args[2]) * size)
+    return sum_of_terms(backend, code, shared, inputs)
 
 
 class _Vector:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from tlx_optim.common.aliases import Tensor
-from tlx_optim.ir.code import WEIGHT, Code, compute_dtype
+from tlx_optim.ir.code import WEIGHT, Code, Node, ancestors, compute_dtype
 from tlx_optim.ir.programs import Batching
 from tlx_optim.kernels.interpreter import update_one
 from tlx_optim.step.graph import OpsExecutor
@@ -46,6 +46,7 @@ class PureExecutor(OpsExecutor):
             inputs: list[Tensor],
             gate: Tensor,
         ) -> list[Tensor]:
+            code = code if batching or gate is not None else _without_shared_quotients(code)
             descent = None if batching else _with_descent(code)
             new, *others = update_one(
                 self.backend, descent or code, shared, inputs, gate, self._keep, batching
@@ -67,6 +68,31 @@ def _with_descent(code: Code) -> Code | None:
     if (old.op, old.position) != ("input", WEIGHT) or not descent.elementwise:
         return None
     return replace(code, outputs=tuple((outputs | {WEIGHT: node.args[1]}).items()))
+
+
+def _without_shared_quotients(code: Code) -> Code:
+    """Code in which the weight computes for itself any quotient that it shares with a slot.
+
+    XLA would store such a tensor, for all the weights at once, in memory that is new on each call.
+    A barrier on the new slots keeps it from merging the two computations again.
+    """
+    outputs = dict(code.outputs)
+    weight, slots = outputs.pop(WEIGHT), set(outputs.values())
+    earlier = [node._replace(args=()) if i in slots else node for i, node in enumerate(code.nodes)]
+    own = ancestors(earlier, [weight], follow=lambda node: node.elementwise)
+    own = [index for index in own if code.nodes[index].elementwise and code.nodes[index].args]
+    shared = set(own) & set(ancestors(code.nodes, slots)) - slots
+    if not any(code.nodes[index].op == "div" for index in shared):
+        return code
+    nodes, copies = list(code.nodes), dict[int, int]()
+    for index in own:
+        node = code.nodes[index]
+        args = tuple(copies.get(arg, arg) for arg in node.args)
+        copies[index] = len(nodes)
+        nodes.append(
+            Node("barrier", (index,), True) if index in slots else node._replace(args=args)
+        )
+    return Code(tuple(nodes), tuple((dict(code.outputs) | {WEIGHT: copies[weight]}).items()))
 
 
 def _difference(new: Tensor, old: Tensor) -> Tensor:

@@ -51,6 +51,7 @@ class JaxMatrices(Matrices):
 class JaxBackend(JaxAutodiff, JaxNorms):
     name = "jax"
     math = math_of(jnp, where=where)
+    math.barrier = jax.lax.optimization_barrier
     numpy_bfloat16 = np.dtype(jnp.bfloat16)
     transposes_quickly = True
     read = copy = staticmethod(value_of)
