@@ -341,6 +341,9 @@ def test_tensorflow_variables_and_calls(tensorflow, in_tensorflow):
     assert isinstance(variable, tf.Variable)
     assert not isinstance(variable, tf.distribute.DistributedValues)
     assert in_tensorflow.element_count(x := tf.ones([2, 3])) == 6
+    stand_in = in_tensorflow.variable_without_memory(variable)
+    double = tf.function(lambda x: 2 * x, autograph=False).get_concrete_function(stand_in)
+    assert_equal(in_tensorflow.call_unchecked(double, [variable.handle]).numpy(), 2)
     function = tf.function(lambda x: x + variable).get_concrete_function(x)
     assert_equal(in_tensorflow.call_unchecked(function, [x]).numpy(), 2)
 

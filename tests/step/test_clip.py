@@ -141,3 +141,9 @@ def test_the_global_norm_of_a_large_and_a_small_gradient(backend, order, norm):
         apply(optimizer, backend, [large, [-4e20]], weights)
     assert_allclose(optimizer.grad_norm, norm, rtol=1e-6)
     assert (optimizer.iterations, optimizer.skipped_steps) == (1, 1)
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e-3, 1e20])
+def test_the_norm_of_a_large_gradient_whose_squares_may_not_fit_float32(backend, size):
+    _, optimizer = applied(backend, [np.full((300, 300), size)], grad_clip=ClipByGlobalNorm(1))
+    assert_allclose(optimizer.grad_norm, 300 * size, rtol=1e-6)

@@ -1,7 +1,5 @@
 """TensorFlow variables as weights."""
 
-import ctypes
-import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -12,7 +10,11 @@ import numpy as np
 import tensorflow as tf
 
 from tlx_optim.backends.tensorflow import private, replicas
-from tlx_optim.backends.tensorflow.kernels import TensorFlowKernels, TensorFlowNorms
+from tlx_optim.backends.tensorflow.kernels import (
+    TensorFlowKernels,
+    TensorFlowNorms,
+    release_freed_memory,
+)
 from tlx_optim.backends.tensorflow.matrices import TensorFlowMatrices
 from tlx_optim.backends.tensorflow.models import TensorFlowModels
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
@@ -23,7 +25,6 @@ T = TypeVar("T")
 
 _SHAPE_AND_DTYPE = attrgetter("shape", "dtype")
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 #: A trim makes the next arrays fault in new pages, so it waits until this much has been written.
 _TRIM_BYTES = 12 * 2**20
 
@@ -139,9 +140,9 @@ class TensorFlowBackend(TensorFlowNorms, replicas.TensorFlowReplicas):
         # The variable has swapped its buffer. glibc would keep the old one for the thread that made
         # it, so that a load would leave the whole state resident twice.
         self._untrimmed += np.size(array) * target.dtype.size
-        if self._untrimmed >= _TRIM_BYTES and _malloc_trim:
+        if self._untrimmed >= _TRIM_BYTES:
             self._untrimmed = 0
-            _malloc_trim(0)
+            release_freed_memory()
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         number = tf.cast(tf.constant(value, tf.float64), dtype)

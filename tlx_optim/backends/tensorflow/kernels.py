@@ -3,6 +3,9 @@
 What is traced for a single weight depends on its shape alone, so new sets of weights trace nothing.
 """
 
+import ctypes
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -12,7 +15,6 @@ import tensorflow as tf
 
 from tlx_optim.backends.tensorflow import private
 from tlx_optim.backends.tensorflow.private import call_unchecked
-from tlx_optim.backends.tensorflow.replicas import single_variable
 from tlx_optim.common.aliases import Grads, Numbers, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import GRADIENT, Code, compute_dtype
@@ -38,6 +40,7 @@ from tlx_optim.kernels.native import NativeOps, is_one_call
 _NORMS_AT_ONCE, _SMALL_VALUES = 64, 1 << 16
 
 _functions: dict[Any, Any] = {}
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 _NO_CORRECTION = {"beta1_power": 0.0, "beta2_power": 0.0}
@@ -205,14 +208,15 @@ class FunctionKernel(ProgramKernel):
         case, weights = self.case, self.weights
         by_shape = _functions.setdefault((self.code, case.input_dtypes, case.device, self._xla), {})
         shapes = [each.batching or tuple(weight.shape) for each, weight in zip(operands, weights)]
-        for shape, operand, weight in zip(shapes, operands, weights):
-            if shape not in by_shape:
-                with tf.device(weight.device):
-                    by_shape[shape] = self._compiled(operand)
         scratch = {
             shape: [self.backend.full_like(like, 0.0, dtype) for dtype in self._scratch_dtypes]
             for shape, like in dict(zip(shapes, weights)).items()
         }
+        self._runs, self._is_compiled = tf.constant(True), False
+        for shape, operand, weight in zip(shapes, operands, weights):
+            if shape not in by_shape:
+                with tf.device(weight.device):
+                    by_shape[shape] = self._function(operand, scratch[shape])
         self._calls = [
             (by_shape[shape], cohort, scratch[shape])
             for shape, cohort in zip(shapes, cohort_numbers(cohorts).tolist())
@@ -220,13 +224,21 @@ class FunctionKernel(ProgramKernel):
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
         numbers = [tf.convert_to_tensor(list(row), tf.float64) for row in scalars]
+        calls = [
+            (function, [numbers[cohort], weight.handle, grad, *(x.handle for x in (*slots, *kept))])
+            for (function, cohort, kept), weight, grad, *slots in zip(
+                self._calls, self.weights, grads, *self.slots
+            )
+        ]
+        if not self._is_compiled and tf.executing_eagerly():
+            # The first call compiles, and that must not be after a write. So it writes nothing.
+            for function, inputs in dict(calls).items():
+                call_unchecked(function, [tf.constant(False), *inputs])
+            self._is_compiled = True
 
         def write() -> None:
-            for (function, cohort, scratch), weight, grad, *slots in zip(
-                self._calls, self.weights, grads, *self.slots
-            ):
-                handles = [each.handle for each in (*slots, *scratch)]
-                call_unchecked(function, [numbers[cohort], weight.handle, grad, *handles])
+            for function, inputs in calls:
+                call_unchecked(function, [self._runs, *inputs])
 
         return write
 
@@ -240,33 +252,47 @@ class FunctionKernel(ProgramKernel):
             rows.append(call_unchecked(measure, inputs))
         return tf.stack(rows)
 
-    def _compiled(self, operand: Operand) -> Any:
+    def _function(self, operand: Operand, scratch: list[Tensor]) -> Any:
         backend, code, like = self.backend, self.code, operand.tensors[0]
         batching = operand.batching  # The function is kept for good, and must not hold the tensors.
 
-        def update(numbers: Tensor, *inputs: Tensor) -> None:
-            shared = shared_values(backend, code, tf.unstack(numbers), inputs[0])
-            update_one(backend, code, shared, inputs, batching=batching)
+        def update(runs: Tensor, numbers: Tensor, *inputs: Tensor) -> None:
+            def write() -> None:
+                shared = shared_values(backend, code, tf.unstack(numbers), inputs[0])
+                update_one(backend, code, shared, inputs, batching=batching)
 
-        dtypes = [*self.case.input_dtypes, *self._scratch_dtypes]
-        shapes = [
-            each.shape for each in (like, *operand.tensors, *[like] * len(self._scratch_dtypes))
-        ]
-        zeros = [partial(tf.zeros, *each) for each in zip(shapes, dtypes)]
-        weight, *slots = [single_variable(each, like) for each in (zeros[0], *zeros[2:])]
+            tf.cond(runs, write, lambda: None)
+
         numbers = tf.ones([code.scalar_count], tf.float64)
-        grad = backend.cast(backend.read(like), dtypes[GRADIENT])
-        function = _traced(update, [numbers, weight, grad, *slots], jit_compile=self._xla)
-        # It is compiled when it is first called, and that must not be after a write.
-        call_unchecked(function, [numbers, weight.handle, grad, *(slot.handle for slot in slots)])
-        for variable in (weight, *slots):  # The function holds on to them.
-            tf.raw_ops.AssignVariableOp(
-                resource=variable.handle, value=tf.zeros([0], variable.dtype)
-            )
+        grad = tf.TensorSpec(like.shape, self.case.input_dtypes[GRADIENT])
+        stand_ins = list(map(private.variable_without_memory, (*operand.tensors, *scratch)))
+        inputs = [self._runs, numbers, stand_ins[0], grad, *stand_ins[1:]]
+        if self._xla and like.shape.num_elements() > _SMALL_VALUES:
+            # XLA compiles a function once for eager calls, and again for calls from a graph. A
+            # graph around it saves one of those, but would double the time of a small update.
+            inner = tf.function(update, autograph=False, jit_compile=True)
+            function = _traced(lambda *each: inner(*each), inputs)
+        else:
+            function = _traced(update, inputs, jit_compile=self._xla)
+        function.stand_ins = stand_ins  # It refers to them weakly.
         return function
 
 
 class TensorFlowNorms(Backend):
+    def norm(self, tensor: Tensor, order: float = 2) -> Tensor:
+        """XLA's CPU code is slow to square in float64, so it does that only where float32 fails."""
+        exact, size = super().norm, tensor.shape.num_elements() or 0
+        is_large = tensor.dtype == tf.float32 and size > _SMALL_VALUES
+        if not (is_large and order == 2 and private.is_in_xla() and not self.accelerators()):
+            return exact(tensor, order)
+        total = tf.cast(tf.reduce_sum(tensor * tensor), tf.float64)  # XLA sums it as a tree.
+        return tf.cond(
+            (total > 1e-20) & (total < math.inf),  # Then the squares that underflow do not matter.
+            lambda: tf.sqrt(total),
+            # The barrier keeps XLA from computing both branches.
+            lambda: private.optimization_barrier(exact(tensor)),
+        )
+
     def global_norm(self, tensors: Sequence[Tensor], order: float) -> Tensor:
         """Eagerly, small tensors of any shapes share a call, and XLA copies no large one."""
         if not tf.executing_eagerly():
@@ -303,5 +329,12 @@ def _measure(backend: Backend, order: float, dtype: Any, shape: Any) -> Any:
     )
 
 
+def release_freed_memory() -> None:
+    """glibc keeps what has been freed for the thread that used it, and TensorFlow has many."""
+    if _malloc_trim:
+        _malloc_trim(0)
+
+
 def _traced(function: Callable[..., Any], inputs: Sequence[Tensor], **options: Any) -> Any:
+    release_freed_memory()  # That of the last compilation, before this one adds to it.
     return tf.function(function, autograph=False, **options).get_concrete_function(*inputs)

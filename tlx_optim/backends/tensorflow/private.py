@@ -28,6 +28,12 @@ def is_in_xla() -> bool:
     return control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph())
 
 
+def variable_without_memory(like: Weight) -> Weight:
+    """A variable of the same shape and dtype, to trace a function with."""
+    options = {"shape": like.shape, "dtype": like.dtype, "trainable": False}
+    return resource_variable_ops.UninitializedVariable(**options)
+
+
 def element_count(eager_tensor: Tensor) -> int:
     return eager_tensor._num_elements()
 
