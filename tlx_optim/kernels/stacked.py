@@ -1,6 +1,7 @@
 """The "ops" path of a matrix rule: weights of one shape are stacked, and updated together."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Columns, Grads, Scalars, Tensor
@@ -74,7 +75,8 @@ class HostStack(Stack):
         super().execute_one(job._replace(scalars=list(map(float, job.scalars))))
 
 
-class StackedWrite(NamedTuple):
+@dataclass
+class StackedWrite:
     """A `Write` that shows its jobs, so that ranks can share out those of several kernels."""
 
     stack: Stack

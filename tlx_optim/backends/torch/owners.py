@@ -156,7 +156,7 @@ class _Task:
         return run(code, columns, self._job.scalars)
 
     def part_for(self, rank: int, whole: Tensor) -> Tensor:
-        axis, ranks = self.ranks.axis, self.ranks.group.size()
+        axis, ranks = self.ranks.axis, dist.get_world_size(self.ranks.group)
         if axis is None:
             return whole
         start, stop = shards.shard_bounds(whole.shape[axis], ranks, rank)
@@ -233,7 +233,7 @@ def _inputs_on_owner(
 ) -> dict[_Task, list[Tensor]]:
     """Returns the whole inputs of each task that this rank owns."""
     me, ranks = dist.get_rank(group), range(group.size())
-    inputs, sent = {}, [list[Tensor]() for _ in ranks]
+    inputs, sent = dict[_Task, list[Tensor]](), [list[Tensor]() for _ in ranks]
     for owner, tasks in enumerate(of_rank):
         for task in tasks:
             if task.ranks.axis is not None:

@@ -122,10 +122,8 @@ class _ShardBatch:
             count = math.prod((*self._batch, *self._view.shape)[axis] for axis in node.axes)
             result = self._sum(values, node.axes) / count
         else:
-            norms = [
-                self._backend.matrices.norm(x, [x.dim() + i for i in node.axes]) for x in values
-            ]
-            result = self._sum([x * x for x in norms], node.axes).sqrt()
+            wide = getattr(torch, self._backend.widest_dtype(self.columns[WEIGHT][0]))
+            result = self._sum([x.to(wide).square() for x in values], node.axes).sqrt()
         return self._backend.cast(result, compute_dtype(self._dtype))
 
     def _sum(self, values: list[Tensor], axes: tuple[int, ...]) -> Tensor:
