@@ -1,14 +1,16 @@
 """Put the averaged weights into the model for a while."""
 
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache
+from typing import Any, NamedTuple
 
-from tlx_optim.common.aliases import Numbers, Tensor
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import WEIGHT
-from tlx_optim.ir.programs import average_program, batching_of, has_average
+from tlx_optim.ir.programs import average_program, batching_of
 from tlx_optim.ir.update import StepContext, Update
 from tlx_optim.kernels.choice import kernels_of
 from tlx_optim.kernels.stacked import Job
@@ -35,16 +37,18 @@ def averaged(store: Store) -> Iterator[None]:
             edit.pause(True)
             if backend and store.records:
                 with backend.updating():
-                    for record, write_average in average_writers(store).items():
-                        trained.append((record.weight, backend.copy(backend.read(record.weight))))
-                        write_average()
+                    averages = averages_of(store)
+                    weights = [record.weight for record in averages]
+                    if weights:
+                        trained += zip(weights, backend.copies(list(map(backend.read, weights))))
+                    write_averages(backend, averages)
                     backend.drop_caches(store.weights)
         yield
     finally:
         with uninterrupted(), store.edit(sync=False) as edit:
             if backend and trained:
                 with backend.updating():
-                    for weight, value in reversed(trained):  # Weights may share memory.
+                    for weight, value in trained:
                         backend.assign(weight, value)
                     backend.drop_caches(store.weights)
             edit.pause(False)
@@ -55,29 +59,55 @@ def averaged(store: Store) -> Iterator[None]:
         raise RuntimeError(f"{while_averaged('a step')} The compiled update was skipped.")
 
 
-def average_writers(store: Store) -> dict[Record, Callable[[], None]]:
-    """Returns, for each weight that has an average, a function that writes it to the weight."""
-    writers: dict[Record, Callable[[], None]] = {}
+class Average(NamedTuple):
+    """How a weight's average is computed. Weights that have the same are written in one call."""
+
+    update: Update
+    dtype: str
+    device: str
+    scalars: tuple[float, ...]
+
+
+def averages_of(store: Store) -> dict[Record, Average]:
+    """Returns an entry for each weight that has an average."""
+    backend: Any = store.backend
     progress, rates = store.progress(), store.recipe.rates()
-    iterations = float(progress.counters.iterations)
+    iterations, counts = float(progress.counters.iterations), progress.counts.tolist()
+    columns = [each.tolist() for each in progress.numbers.values()]
+
+    @cache
+    def average(
+        update: Update, dtype: str, device: str, count: int, rate: float, *numbers: float
+    ) -> Average | None:
+        program = average_program(update, dtype)
+        if program is None:
+            return None
+        context = StepContext(iterations, dict(zip(progress.numbers, numbers)), progress.shared)
+        scalars = program.scalars(update.scalars(count + 1, rate, context))
+        return Average(update, dtype, device, tuple(scalars))
+
+    found = {}
     for record in store.records.values():
-        update, count = store.recipe.update_of(record), int(progress.counts[record.index])
-        if store.backend and count and 0 not in record.shape and has_average(update):
-            numbers = {name: float(each[record.index]) for name, each in progress.numbers.items()}
-            context = StepContext(iterations, numbers, progress.shared)
-            step = update.scalars(count + 1, rates[record.group] * record.lr_scale, context)
-            writers[record] = partial(_write_average, store.backend, record, update, step)
-    return writers
+        weight, count = record.weight, int(counts[record.index])
+        if count and 0 not in record.shape:
+            kind = store.recipe.update_of(record), backend.dtype(weight), backend.device(weight)
+            numbers = [each[record.index] for each in columns]
+            found[record] = average(*kind, count, rates[record.group] * record.lr_scale, *numbers)
+    return {record: each for record, each in found.items() if each is not None}
 
 
-def _write_average(backend: Backend, record: Record, update: Update, step: Numbers) -> None:
-    weight, dtype, kernels = record.weight, backend.dtype(record.weight), kernels_of(backend)
-    program, batching = average_program(update, dtype), batching_of(update, dtype)
-    assert program is not None
-    slots = record.fitted_slots(backend, update, record.label)
-    columns = [[each] for each in (weight, weight, *slots.values())]
-    if batching:
-        stack = kernels.stack(backend.device(weight))
-        stack.execute([Job(program.code, columns, program.scalars(step), batching)])
-    elif WEIGHT in dict(program.code.outputs):
-        kernels.execute(program.code, columns, program.scalars(step))
+def write_averages(backend: Backend, averages: Mapping[Record, Average]) -> None:
+    """Overwrites these weights with their averages."""
+    alike, kernels = defaultdict(list), kernels_of(backend)
+    for record, average in averages.items():
+        weight = record.weight
+        slots = record.fitted_slots(backend, average.update, record.label)
+        alike[average, type(weight)].append((weight, weight, *slots.values()))
+    for ((update, dtype, device, scalars), _), rows in alike.items():
+        program, batching = average_program(update, dtype), batching_of(update, dtype)
+        assert program is not None
+        if batching:
+            jobs = [Job(program.code, [[x] for x in row], scalars, batching) for row in rows]
+            kernels.stack(device).execute(jobs)
+        elif WEIGHT in dict(program.code.outputs):
+            kernels.execute(program.code, list(map(list, zip(*rows))), scalars)

@@ -24,7 +24,7 @@ from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamWRule
 from tlx_optim.state.record import Record
 from tlx_optim.state.store import Store
-from tlx_optim.step.averaging import average_writers
+from tlx_optim.step.averaging import averages_of, write_averages
 
 _TRAINED, _AVERAGE = "trained_weight", "ema.set_aside"
 #: The keys that a weight's state has only in eval mode.
@@ -41,14 +41,15 @@ def is_in_eval_mode(entry: object) -> bool:
 
 def enter(store: Store, state: State) -> None:
     """Puts the averaged weights into the model, and the trained ones into `state`."""
+    backend: Any = store.backend
     with _writing(store):
-        for record, write_average in average_writers(store).items():
+        for record, average in averages_of(store).items():
             entry = state[record.param]
             if store.options.ema is not None and EMA not in entry:
                 continue  # Its average starts at the next step.
             key = _TRAINED if store.options.ema is None else EMA
             trained = _copy(record.param, entry.get(key, record.param))
-            write_average()
+            write_averages(backend, {record: average})
             if key == EMA:
                 entry[_AVERAGE] = entry[EMA]
             entry[key] = trained
@@ -60,6 +61,7 @@ def leave(store: Store, state: State) -> None:
 
     A weight that was overwritten in eval mode, as by `load_best_model_at_end`, is kept instead.
     """
+    backend: Any = store.backend
     to_confirm = {}
     with _writing(store):
         for record in store.records.values():
@@ -78,11 +80,11 @@ def leave(store: Store, state: State) -> None:
             else:
                 _go_on_from_the_model(store, record, entry)
         store.take_edits()
-        writers = average_writers(store)
+        averages = averages_of(store)
         for record, trained in to_confirm.items():
             found = record.weight.clone()
             record.param.copy_(trained)
-            writers[record]()
+            write_averages(backend, {record: averages[record]})
             if _are_near(store, record.weight, found):
                 record.param.copy_(trained)
             else:
