@@ -1,4 +1,4 @@
-"""The newer optimizers against each mode of their peers, and what `ema=` and `stats=` cost.
+"""Further optimizers against each mode of their peers, and what `ema=` and `stats=` cost.
 
     python -m benchmarks.recipes [--optimizers NAME ...]
 
@@ -6,7 +6,6 @@ All on torch weights.
 """
 
 import argparse
-from timeit import timeit
 
 import torch
 
@@ -15,18 +14,13 @@ from benchmarks.common import WORKLOADS, median_ms, our_step, workload
 from benchmarks.peers import torch_peers
 
 BACKEND = tlx_optim.get_backend("torch")
-OPTIMIZERS = ("Lion", "RAdam", "ScheduleFreeAdamW", "Prodigy", "Adafactor", "Muon")
-#: A CPU with no bfloat16 instructions takes longer than this for a step of torch's Muon on "large".
-TIMED_ONCE_MS = 20_000
+OPTIMIZERS = ("Lion", "RAdam", "ScheduleFreeAdamW", "Prodigy", "Adafactor")
 
 
 def against_peers(name, size, arrays):
     steps = torch_peers.modes(name, *arrays)
-    first = {mode: 1e3 * timeit(step, number=1) for mode, step in steps.items()}
-    quick = {mode: step for mode, step in steps.items() if first[mode] < TIMED_ONCE_MS}
-    options = {"use_muon": True} if name == "Muon" else {}
-    ours = our_step(BACKEND, tlx_optim.create(name, 1e-3, **options), *arrays)
-    times = first | median_ms(quick | {"ours": ours})
+    ours = our_step(BACKEND, tlx_optim.create(name, 1e-3), *arrays)
+    times = median_ms(steps | {"ours": ours})
     peers = "  ".join(f"{x} {times[x]:.2f} ms {times[x] / times['ours']:.2f}x" for x in steps)
     print(f"{size:6}{name:18}ours {times['ours']:8.2f} ms  {peers}", flush=True)
 

@@ -2,7 +2,6 @@ from functools import partial
 
 import torch
 
-from benchmarks.peers.muon import MuonWithAdamW
 from benchmarks.peers.timm_optim import timm_optimizer
 
 UNFUSED = {"loop": {"foreach": False}, "foreach": {"foreach": True}}
@@ -30,9 +29,6 @@ def _builders(name):
 
         # With slice_p it estimates its step size from every 11th value, as its authors advise.
         return {"exact": Prodigy, "slice_p=11": partial(Prodigy, slice_p=11)}
-    if name == "Muon":
-        build = partial(MuonWithAdamW, adamw={"fused": True})
-        return {"bfloat16": build, "float32": partial(build, exact=True)}
     build = (
         partial(torch.optim.SGD, momentum=0.9) if name == "Momentum" else getattr(torch.optim, name)
     )

@@ -276,6 +276,16 @@ def muon_iterates_in_float32(setting):
     assert np.abs(host(weight) - expected).max() < 2e-5 * np.abs(expected).max()
 
 
+def muon_iterates_in_bfloat16(setting):
+    """The matrix is large enough for a card to take its symmetric products in blocks."""
+    size = 2048 if setting.device != "cpu" else 400
+    (grad,) = normal([(size, 2 * size)], 0)
+    exact, half = (setting.weight(0 * grad) for _ in range(2))
+    tlx_optim.Muon(1.0).apply_gradients([(setting.tensor(grad), exact)])
+    tlx_optim.Muon(1.0, ns_dtype="bfloat16").apply_gradients([(setting.tensor(grad), half)])
+    assert 1e-3 < np.linalg.norm(host(half) - host(exact)) / np.linalg.norm(host(exact)) < 0.03
+
+
 def a_stack_trains_as_its_members(setting):
     start, grad = (normal([(3, 48, 32)], seed)[0] for seed in range(2))
     for kind, group in [(tlx_optim.Lamb, {}), (tlx_optim.Muon, {"split": (4, 1, 1)})]:
@@ -295,7 +305,8 @@ def checks(on_a_card):
     found |= {f"clearing {name}": partial(clearing, clear=name) for name in list(CLEARS)[1:]}
     others = [
         an_idle_state_stays_away, loading_makes_the_slots_alone, a_new_rate_never_waits,
-        capturable_refuses_two_devices, muon_iterates_in_float32, a_stack_trains_as_its_members,
+        capturable_refuses_two_devices, muon_iterates_in_float32, muon_iterates_in_bfloat16,
+        a_stack_trains_as_its_members,
         *[refuses_a_new_rate_in_a_capture] * on_a_card,
     ]  # fmt: skip
     return found | {check.__name__.replace("_", " "): check for check in others}

@@ -74,6 +74,14 @@ class Code:
     #: (input position, node). The gradient's is handed on, and never written over the caller's.
     outputs: tuple[tuple[int, int], ...]
 
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """A step looks code up in several caches, and a matrix rule has many nodes."""
+        return hash((self.nodes, self.outputs))
+
     @cached_property
     def last_use(self) -> dict[int, int]:
         """The last node that reads each node. An output outlives them all."""

@@ -73,7 +73,8 @@ def on_axes(
 
 def _rounded(backend: Any, x: Tensor, wanted: str | None, dtype: str) -> Tensor:
     """`x` as `Ops.cast` gives it for `wanted`, in a rule that computes in `dtype`."""
-    if backend.dtype(x) == (wanted or dtype):
+    found = backend.dtype(x)
+    if found == (wanted or dtype) or (found, wanted) == ("bfloat16", "auto"):
         return x
     if wanted == "auto":
         is_faster = dtype == "float32" and backend.matrices.has_fast_bfloat16(x)

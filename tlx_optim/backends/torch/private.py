@@ -133,7 +133,8 @@ def lets_ranks_differ(ddp: torch.nn.Module) -> bool:
 def cpu_has_bfloat16() -> bool:
     # On x86, oneDNN also says yes where it only emulates the instructions.
     is_native = torch.cpu._is_avx512_bf16_supported() or not torch.cpu._is_avx512_supported()
-    return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    has_onednn = torch.backends.mkldnn.is_available()
+    return is_native and has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def is_flattened_by_fsdp1(tensor: Tensor) -> bool:
