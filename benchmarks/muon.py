@@ -7,9 +7,11 @@ torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.mu
 
 import argparse
 import os
+import statistics
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import torch
 import torch.distributed as dist
@@ -31,7 +33,8 @@ def block(width):
 
 
 def backward(model, width):
-    model(torch.randn(2 * width, width)).square().mean().backward()
+    model.zero_grad()
+    model(torch.randn(256, width)).square().mean().backward()
     return model
 
 
@@ -81,14 +84,23 @@ def across_ranks(width, name, **options):
         "DDP": torch.nn.parallel.DistributedDataParallel(block(width)),
         "FSDP2": fully_shard(block(width)),
     }
-    steps, products = {}, {}
+    optimizers, products = {}, {}
     for engine, model in models.items():
         build = getattr(tlx_optim.torch, name)
-        steps[engine] = build(backward(model, width).parameters(), **options).step
+        optimizers[engine] = build(backward(model, width).parameters(), **options)
+        optimizers[engine].step()
+        backward(model, width)
         with FlopCounterMode(display=False) as counter:
-            steps[engine]()
+            optimizers[engine].step()
         products[engine] = counter.get_total_flops()
-    ms = median_ms(steps, dist.barrier, rounds=3, seconds_per_round=0)
+
+    def step_ms(engine):
+        backward(models[engine], width)  # DDP's ranks share a step only after a backward pass.
+        dist.barrier()
+        return 1e3 * timeit(lambda: (optimizers[engine].step(), dist.barrier()), number=1)
+
+    rounds = [list(map(step_ms, models)) for _ in range(7)]
+    ms = dict(zip(models, map(statistics.median, zip(*rounds))))
     cells = [f"alone {ms['alone']:.0f} ms"]
     for engine in ("DDP", "FSDP2"):
         cells.append(f"{engine} {ms[engine] / ms['alone']:.2f} of the time")

@@ -299,7 +299,19 @@ def test_adafactor_sends_only_its_factors(runs, name):
         assert max(size for _, size in collectives) == 64
 
 
-@cases("name", [f"ddp Muon {how}" for how in ("local steps", "one rank", "join", "zero")])
+@cases("name", ["ddp Muon resumed"])
+def test_muon_resumes_exactly_under_ddp(runs, name):
+    for unbroken, resumed in runs[name]:
+        np.testing.assert_equal(resumed, unbroken)
+
+
+@cases(
+    "name",
+    [
+        f"ddp Muon {how}"
+        for how in ("local steps", "own gradients", "one rank", "one optimizer", "join", "zero")
+    ],
+)
 def test_ranks_that_step_apart_each_compute_their_own_update(runs, name):
     from tests.distributed.matrix_rules import apart
 

@@ -1,6 +1,8 @@
 """Large arrays are written in chunks, and read straight into their tensors by several threads."""
 
 import gc
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -141,3 +143,22 @@ def test_no_thread_outlives_an_error():
     with pytest.raises(OSError, match="unreadable"):
         run_in_threads([*[lambda: None] * 5, fail])
     assert threading.active_count() == threads
+
+
+def test_of_tensors_that_share_memory_the_last_one_wins(tmp_path):
+    saved = {"a": torch.ones(1000, 1000), "b": torch.full((1000, 1000), 2.0), "c": torch.zeros(3)}
+    tlx_optim.save(tmp_path / "run", None, saved)
+    x = torch.ones(1000, 1000)
+    tlx_optim.load(tmp_path / "run", None, {"a": x, "b": x.detach(), "c": x[0, :3]})
+    assert x[0, :4].tolist() == [0, 0, 0, 2] and x.sum() == 2 * (x.numel() - 3)
+
+
+def test_a_load_works_while_python_exits(tmp_path):
+    tlx_optim.save(tmp_path / "run", None, [np.ones((400, 400))] + [np.ones((400, 400))])
+    script = """if True:
+        import atexit, numpy, tlx_optim
+        weights, load = [numpy.zeros((400, 400)) for _ in range(2)], tlx_optim.load
+        atexit.register(lambda: (load("run", None, weights), print(numpy.mean(weights))))
+    """
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert printed == "1.0\n"

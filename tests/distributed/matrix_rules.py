@@ -71,8 +71,8 @@ def block():
 
 def backward(model, seed=0):
     model.zero_grad()
-    batch = torch.randn(64, 16, generator=torch.Generator().manual_seed(seed)).double()
-    model(batch).square().mean().backward()
+    batch = torch.randn(64, 16, generator=torch.Generator().manual_seed(seed))
+    model(batch.to(next(model.parameters()).dtype)).square().mean().backward()
 
 
 class Collectives(TorchDispatchMode):
@@ -102,37 +102,63 @@ def work(wrap, kind):
 
 
 def apart(how, rank, wrap=DistributedDataParallel):
-    """A rank's weights after steps that the other rank does not take alike."""
+    """A rank's weights after two steps together, and then some that the ranks take apart."""
     model = wrap(block())
     is_ddp = isinstance(model, DistributedDataParallel)
-    no_sync = model.no_sync if is_ddp else nullcontext
     optimizer = tlx_optim.torch.Muon(model.parameters(), 0.1)
-    if how == "local steps":  # The last step has equal gradients, but the momenta differ.
-        for seed in (rank, 2):
-            with no_sync():
-                backward(model, seed)
-            if seed == 2:
-                for weight in model.parameters():
-                    weight.grad = torch.eye(*weight.shape).double()
+    if how == "zero" and is_ddp:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), tlx_optim.torch.Muon, lr=0.1)
+
+    def step(seed, through=model, context=nullcontext):
+        with context():
+            backward(through, seed)
+        optimizer.step()
+
+    if how == "one optimizer":  # Only rank 0 has Muon, and it hands its weights to the other.
+        for seed in range(3):
+            backward(model, seed)
+            if rank == 0 or not is_ddp:
+                optimizer.step()
+            for weight in model.parameters() if is_ddp else ():
+                dist.broadcast(weight.detach(), 0)
+    else:
+        step(0)
+        step(1)
+    if how == "local steps":
+        for seed in range(1 + rank):
+            step(seed + rank, context=model.no_sync if is_ddp else nullcontext)
+    elif how == "own gradients":  # A last step has equal gradients, but the momenta then differ.
+        for factor in (1 - 2 * rank, 1):
+            backward(model)
+            for weight in model.parameters():
+                weight.grad = factor * torch.eye(*weight.shape).double()
             optimizer.step()
     elif how == "one rank" and rank == 0:
-        with no_sync():
-            backward(model)
-            optimizer.step()
+        step(2, model.module if is_ddp else model)
     elif how == "join":
         with model.join(divide_by_initial_world_size=False) if is_ddp else nullcontext():
             for seed in range(1 + rank if is_ddp else 2):
-                backward(model, seed)
-                optimizer.step()
-    elif how == "zero":
-        if is_ddp:
-            optimizer = ZeroRedundancyOptimizer(model.parameters(), tlx_optim.torch.Muon, lr=0.1)
-        backward(model)
+                step(seed)
+    return list(map(to_numpy, model.parameters()))
+
+
+def resumed_under_ddp(resumes):
+    """The first step of a process is one that the ranks do not share."""
+    model = DistributedDataParallel(block().float())
+    optimizer = tlx_optim.torch.Muon(model.parameters(), 0.1, ns_dtype=None)
+    for seed in range(3):
+        if resumes and seed == 2:
+            weights, state = model.state_dict(), optimizer.state_dict()
+            model = DistributedDataParallel(block().float())
+            optimizer = tlx_optim.torch.Muon(model.parameters())
+            model.load_state_dict(weights)
+            optimizer.load_state_dict(state)
+        backward(model, seed)
         optimizer.step()
     return list(map(to_numpy, model.parameters()))
 
 
-APART = ("local steps", "one rank", "join", "zero")
+APART = ("local steps", "own gradients", "one rank", "one optimizer", "join", "zero")
 
 
 def add_to(report, mesh):
@@ -143,5 +169,6 @@ def add_to(report, mesh):
     report.add("ddp Muon work", partial(work, DistributedDataParallel, "Muon"))
     report.add("fsdp Muon work", partial(work, sharded, "Muon"))
     report.add("fsdp Adafactor work", partial(work, sharded, "Adafactor"))
+    report.add("ddp Muon resumed", lambda: list(map(resumed_under_ddp, (False, True))))
     for how in APART:
         report.add(f"ddp Muon {how}", partial(apart, how, dist.get_rank()))

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 from numpy.testing import assert_equal
 
 import tlx_optim
@@ -69,6 +70,10 @@ def test_a_save_in_a_thread_is_of_one_step(backend, tmp_path, monkeypatch):
         for i in range(2):
             tlx_optim.save(tmp_path / f"run{i}", optimizer, weights)
             tlx_optim.save(tmp_path / f"model{i}", None, weights)
+            tlx_optim.export(
+                tmp_path / "plain.safetensors", dict(zip("abcdef", weights)), to="torch"
+            )
+            assert len({x.item() for x in load_file(tmp_path / "plain.safetensors").values()}) == 1
             state = optimizer.state_dict()
             assert {x["count"] for x in state["weights"]} == {state["iterations"]}
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 #: More threads than this would only wait for the memory or the disk.
 THREADS = min(os.cpu_count() or 1, 4)
@@ -21,8 +22,12 @@ def run_in_threads(calls: Sequence[Callable[[], None]]) -> None:
             call()
 
     with ThreadPoolExecutor(THREADS) as pool:
+        helpers = []
         try:
-            helpers = [pool.submit(work) for _ in range(min(THREADS, len(calls)) - 1)]
+            # The pool takes no work once the interpreter is exiting. This thread then does it all.
+            with suppress(RuntimeError):
+                for _ in range(min(THREADS, len(calls)) - 1):
+                    helpers.append(pool.submit(work))
             work()
         finally:
             waiting.clear()

@@ -36,6 +36,7 @@ from tlx_optim.port.replay.forward import Replay
 from tlx_optim.port.replay.weight_mapping import WeightMapping, checked_mapping
 from tlx_optim.port.risks import of_padding_rows
 from tlx_optim.port.transfer import with_residual
+from tlx_optim.state.overlap import Footprint
 from tlx_optim.state.store import stores_of
 
 _FOREIGN = "tlx_optim.save did not write it, so it holds no optimizer of ours"
@@ -381,9 +382,11 @@ def _write(
     """Writes the model, then the optimizer. Arrays are read anew, so none is held twice."""
     with uninterrupted(), with_progress("loading", matching.entries) as counted:
         try:
-            fills = []
+            fills, shared = [], _sharing_memory(contents)
             for entry in matching.entries:
-                if fill := entry.filler(file, contents):
+                # Tensors that overlap are written in turn, so that the last one wins.
+                fill = None if entry.target.name in shared else entry.filler(file, contents)
+                if fill:
                     fills.append((entry.target, fill))
                 elif contents.backend.numpy_bfloat16 is not None and entry.can_move_bits(file):
                     entry.write(contents, counted(file.tensor_bits), is_bits=True)
@@ -403,6 +406,13 @@ def _write(
                 f"the file passed every check, but then changed or could not be read ({error}). "
                 "The model and the optimizer are partly loaded: load again"
             ) from error
+
+
+def _sharing_memory(contents: Contents) -> set[str]:
+    filled = (entry for entry in contents.entries if not contents.is_empty(entry))
+    extents = {entry.name: contents.backend.extent(contents.tensor(entry)) for entry in filled}
+    known = {name: extent for name, extent in extents.items() if extent}
+    return set(map(list(known).__getitem__, Footprint(list(known.values())).shared))
 
 
 def _checked(tolerance: float | None) -> float | None:

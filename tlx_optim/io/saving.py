@@ -213,32 +213,31 @@ def export(
     stored, stated = checked_mapping(mapping, sizes)
     if like is None and (stored or patterns):
         raise TypeError("mapping= and skip= are for an export like an original: pass like= too")
-    if like is not None:
-        if to or (stored and layouts):
-            unused = "to=" if to else "layouts="
-            raise TypeError(f"like= and its mapping give the names and layouts: leave out {unused}")
-        with open_file(Path(like)) as opened, failing_as(f"cannot export to {str(path)!r}"):
+    if like is not None and (to or (stored and layouts)):
+        unused = "to=" if to else "layouts="
+        raise TypeError(f"like= and its mapping give the names and layouts: leave out {unused}")
+    failing = partial(failing_as, f"cannot export to {str(path)!r}")
+    with between_steps(map(contents.tensor, contents.entries), None), ExitStack() as stack:
+        if like is not None:
+            opened = stack.enter_context(open_file(Path(like)))
+            stack.enter_context(failing())
             likeness, read = Likeness(path, opened), partial(_member, contents)
             back = reversal(likeness.original, contents, read, stored, stated, patterns, allow)
-            try:
-                likeness.write(back.keys(), back.value, backend.is_chief())
-            finally:
-                backend.barrier()
-        return
-    with failing_as(f"cannot export to {str(path)!r}"):
-        if contents.container == "list":
-            raise ValueError("the weights are in a list, and have no names")
-        target = writing.target_of(path, to, contents.framework)
-        if layouts and (target == contents.framework or contents.container != "model"):
-            raise ValueError("layouts= is only for a model that goes to another framework")
-        weights = writing.with_layers(_as_a_file(contents), target)
-        matching = writing.matching_for(weights, target)
-        check_allowed(matching.risks, allow)
-    try:
+            stack.callback(backend.barrier)
+            likeness.write(back.keys(), back.value, backend.is_chief())
+            return
+        with failing():
+            if contents.container == "list":
+                raise ValueError("the weights are in a list, and have no names")
+            target = writing.target_of(path, to, contents.framework)
+            if layouts and (target == contents.framework or contents.container != "model"):
+                raise ValueError("layouts= is only for a model that goes to another framework")
+            weights = writing.with_layers(_as_a_file(contents), target)
+            matching = writing.matching_for(weights, target)
+            check_allowed(matching.risks, allow)
+        stack.callback(backend.barrier)
         if backend.is_chief():
             writing.write(path, matching, weights, target)
-    finally:
-        backend.barrier()
 
 
 def _as_a_file(contents: Contents) -> WeightFile:

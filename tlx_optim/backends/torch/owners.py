@@ -31,13 +31,15 @@ class Ranks(NamedTuple):
     device: torch.device | None = None
     #: The axis along which the weight is cut across them. None if each has all of it.
     axis: int | None = None
+    #: If not, this rank does the work of every owner, in the same batches and so to the same bits.
+    is_shared: bool = True
 
 
-ALONE = Ranks(None)
+ALONE = Ranks(None, is_shared=False)
 
 
 def ranks_of(jobs: Sequence[Job]) -> list[Ranks]:
-    """The ranks for each job. Under DDP this is a collective."""
+    """The ranks for each job. Under DDP this may be a collective."""
     found = [ALONE] * len(jobs)
     if not shards.in_group():
         return found
@@ -54,11 +56,17 @@ def ranks_of(jobs: Sequence[Job]) -> list[Ranks]:
         if group is not None and not others:
             by_group[group].append(place)
     for group, places in by_group.items():
-        tensors = [x for place in places for x in _read_by_owner(jobs[place])]
-        numbers = [float(x) for place in places for x in jobs[place].scalars]
-        if tensors and data_parallel.are_alike(group, tensors, numbers):
-            for place in places:
-                found[place] = Ranks(group, jobs[place].columns[WEIGHT][0].device)
+        chosen = [jobs[place] for place in places]
+        tensors = [x for job in chosen for x in _read_by_owner(job)]
+        is_shared = (
+            data_parallel.in_step([x for job in chosen for x in job.columns[WEIGHT]])
+            and bool(tensors)
+            and data_parallel.are_alike(
+                group, tensors, [float(x) for job in chosen for x in job.scalars]
+            )
+        )
+        for place, job in zip(places, chosen):
+            found[place] = Ranks(group, job.columns[WEIGHT][0].device, is_shared=is_shared)
     return found
 
 
@@ -82,14 +90,16 @@ def execute(backend: Backend, jobs: Sequence[tuple[Job, Ranks]]) -> None:
     alike = defaultdict(list)
     for job, ranks in jobs:
         dtype = compute_dtype(backend.dtype(job.columns[WEIGHT][0]))
-        alike[ranks.group, ranks.device, getattr(torch, dtype)].append((job, ranks))
-    for (group, device, dtype), chosen in alike.items():
+        alike[ranks.group, ranks.device, ranks.is_shared, getattr(torch, dtype)].append(
+            (job, ranks)
+        )
+    for (group, device, is_shared, dtype), chosen in alike.items():
         for tasks in _rounds(backend, chosen, 1 if group is None else group.size()):
-            if group is None:
+            if is_shared:
+                _run_round(tasks, group, torch.empty(0, dtype=dtype, device=device))
+            else:
                 for task in tasks:
                     task.finish(task.middle(task.before()))
-            else:
-                _run_round(tasks, group, torch.empty(0, dtype=dtype, device=device))
 
 
 class _Task:

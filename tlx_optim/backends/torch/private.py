@@ -110,18 +110,38 @@ def sharded_modules() -> list[torch.nn.Module]:
     return list(states._module_state_mapping)
 
 
-def data_parallel_modules() -> dict[int, torch.nn.Module]:
-    """The `DistributedDataParallel` of each weight, by its id, if every rank updates that weight.
+def data_parallel_places() -> dict[int, list[tuple[torch.nn.Module, int]]]:
+    """By a weight's id: each `DistributedDataParallel` that averages it, and its place in that.
 
     torch keeps no list of them, and a weight does not know its wrapper. So this searches all the
-    objects of the process, which takes about a tenth of a second.
+    objects of the process, which takes a few tenths of a second.
     """
-    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
-    kinds = torch.nn.parallel.DistributedDataParallel, zero
-    found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
-    modules = {id(x): each for each in found for x in vars(each).get("_module_parameters", ())}
-    partitioned = {id(x) for each in found for x in vars(each).get("_all_params", ())}
-    return {key: module for key, module in modules.items() if key not in partitioned}
+    gc.collect()  # A wrapper that was dropped must be gone on every rank alike.
+    places: dict[int, list[tuple[torch.nn.Module, int]]] = {}
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.nn.parallel.DistributedDataParallel):
+            for place, weight in enumerate(
+                each._module_parameters if "reducer" in vars(each) else ()
+            ):
+                places.setdefault(id(weight), []).append((each, place))
+    return places
+
+
+def last_averaged_pass(ddp: torch.nn.Module) -> int:
+    """A number that changes with each backward pass that DDP averages: a hash of its timings."""
+    return hash(tuple(ddp.reducer.get_backward_stats()))
+
+
+def collective_count(group: Any) -> int | None:
+    """How many collectives the group has run. None for a backend that does not count, as MPI."""
+    try:
+        return group._get_sequence_number_for_group()
+    except RuntimeError:
+        return None
+
+
+def store_of(group: Any) -> Any:
+    return torch.distributed.distributed_c10d._get_process_group_store(group)
 
 
 def lets_ranks_differ(ddp: torch.nn.Module) -> bool:
