@@ -570,7 +570,7 @@ class Optimizer:
         config = config_of(self._store, settings)
         # JSON has no tuples. A user's class may need its own as they are.
         for entries in [config, *config.get("groups", ())] if is_ours(type(self)) else ():
-            entries.update({key: list(x) for key, x in entries.items() if type(x) is tuple})
+            entries.update({key: _as_lists(x) for key, x in entries.items()})
         return config
 
     def state_dict(self, *, as_tensors: bool = False) -> Data:
@@ -714,3 +714,7 @@ class FunctionalAdapter:
 
 def _argument_names(rule: Rule) -> list[str]:
     return ["lr", *hyperparameters(rule), "grad_clip", *OPTIONS]
+
+
+def _as_lists(value: object) -> object:
+    return list(map(_as_lists, value)) if type(value) is tuple else value

@@ -158,6 +158,24 @@ def test_a_snapshot_survives_eager_steps_and_does_not_bring_its_rate_back():
     assert model.bias[0] == pytest.approx(-0.1 - 0.01 * 1.5)
 
 
+def test_flaxs_state_has_a_variable_for_each_array_as_users_have_stored_it():
+    def trained(steps):
+        opt = tlx_optim.Adam(0.1, params=(model := Net()))
+        for _ in range(steps):
+            nnx.jit(step)(model, opt, X[0], Y[0])
+        return model, opt
+
+    first, second = trained(2), trained(0)
+    stored = jax.tree.map(np.array, nnx.to_pure_dict(nnx.state(first[1])))
+    assert {type(x) for x in stored["state"].values()} == {np.ndarray}
+    nnx.replace_by_pure_dict(state := nnx.state(second[1]), stored)
+    nnx.update(second[1], state)
+    for each in (first, second):
+        nnx.jit(step)(*each, X[1], Y[1])
+    assert second[1].iterations == 3
+    assert_same(second[0], first[0], atol=0)
+
+
 def test_what_a_compiled_function_would_miss_is_named():
     opt = tlx_optim.SGD(0.1, params=(model := Net()))
     graph, state = nnx.split((model, opt))

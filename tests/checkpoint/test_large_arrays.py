@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import ml_dtypes  # noqa: F401 (gives NumPy its bfloat16)
 import numpy as np
 import pytest
 import torch

@@ -76,6 +76,12 @@ def test_a_list_of_coefficients_equals_optaxs():
     assert distance(w.T, theirs.update(grad, theirs.init(grad), grad)[0]) < 3e-5
 
 
+def test_a_config_holds_the_coefficients_as_lists():
+    config = tlx_optim.Muon(ns_coefficients=POLAR_EXPRESS).get_config()
+    assert config["ns_coefficients"] == list(map(list, POLAR_EXPRESS))
+    assert tlx_optim.from_config(config).ns_coefficients == tuple(POLAR_EXPRESS)
+
+
 @pytest.mark.parametrize(
     "options, message",
     [

@@ -41,8 +41,9 @@ def require_rates(store: Store) -> None:
         store.stopped_rates = {}
         return
     remedy = (
-        "Set opt.lr after the load, and before to_native: to a schedule that has "
-        "last_epoch=opt.iterations - 1, or to a number if the rate is to stay constant"
+        "Set opt.lr after the load, and before any to_native: to a schedule that has "
+        "last_epoch=opt.iterations - 1, or to a number if the rate is to stay constant. In a "
+        'torch optimizer, attach the scheduler or set each group\'s "lr"'
     )
     if all("lr" in overrides[index] for index in groups):
         remedy = (

@@ -26,20 +26,23 @@ _ARRAYS_IN_A_HOME = 32
 class _InFlax(Carried):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._variables: list[Variable] = []
+        self._housed: tuple[bool, list[Variable]] = False, []
         self.homes: list[nnx.OptState] = []
 
     def make(self, params: Params) -> None:
+        """Arrays share variables only in a transformation. `nnx.state` has one for each array."""
         super().make(params)
-        variables = variables_of(self._store)
-        if variables == self._variables:
+        shares, variables = private.is_in_flax_transformation(), variables_of(self._store)
+        if (shares, variables) == self._housed:
             return
-        self._variables, self.homes = variables, []
-        for start in range(0, len(variables), _ARRAYS_IN_A_HOME):
-            together = variables[start : start + _ARRAYS_IN_A_HOME]
-            self.homes.append(nnx.OptState(tuple(each.stored() for each in together)))
+        self._housed, self.homes = (shares, variables), []
+        count = _ARRAYS_IN_A_HOME if shares else 1
+        for start in range(0, len(variables), count):
+            together = variables[start : start + count]
+            arrays = tuple(each.stored() for each in together)
+            self.homes.append(nnx.OptState(arrays if shares else arrays[0]))
             for index, variable in enumerate(together):
-                variable.move_to(self.homes[-1], index)
+                variable.move_to(self.homes[-1], index if shares else None)
 
 
 _carried: "weakref.WeakKeyDictionary[Optimizer, _InFlax]" = weakref.WeakKeyDictionary()
