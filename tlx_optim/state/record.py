@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import is_
 
 import numpy as np
 
@@ -85,21 +86,23 @@ class Record:
         """Returns the weight's view, with the group's `stacked` applied."""
         return (self.view or View.bare(self.shape)).stacked(group.stacked)
 
-    def fitted_slots(self, backend: Backend, update: Update, what: str) -> dict[str, Tensor]:
+    def fitted_slots(
+        self, backend: Backend, update: Update, what: str, given: dict[str, Tensor] | None = None
+    ) -> dict[str, Tensor]:
         """Returns the slots that `update` needs for the weight as it is now, and changes nothing.
 
         Present slots that still suit are reused. A new one gets their values, or the loaded ones.
-        Errors call the weight `what`.
+        Errors call the weight `what`. `given` stands in for the present slots.
         """
-        weight, slots = self.weight, self.slots
+        weight, slots = self.weight, self.slots if given is None else given
         wanted = slots_of(update, backend.dtype(weight), backend.shape(weight))
         result, recoded = {}, []
         for name, slot in wanted.items():
             old = slots.get(name)
             if old is not None:
                 _check_slot(backend, slots, name, slot, what)
-                has_codes = name + SCALES in wanted or backend.dtype(old) in TOP_CODES
-                if has_codes and backend.dtype(old) != slot.dtype:
+                dtype = backend.dtype(old)
+                if dtype != slot.dtype and (name + SCALES in wanted or dtype in TOP_CODES):
                     recoded.append(name)
             if name.removesuffix(SCALES) in recoded:
                 old = None
@@ -112,7 +115,9 @@ class Record:
                 values = _values_of(backend, slots, name) if name in recoded else self.loaded[name]
                 for key, array in packed(name, values, wanted):
                     backend.write(result[key], array)
-        return result
+        # The very dict tells an adapter that it has nothing new to show.
+        is_same = list(result) == list(slots) and all(map(is_, result.values(), slots.values()))
+        return slots if is_same else result
 
     def set_slots(self, backend: Backend, slots: dict[str, Tensor]) -> None:
         self.slots, self.loaded, self.shape = slots, {}, backend.shape(self.weight)

@@ -9,6 +9,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from operator import add, attrgetter, gt
 from typing import Any
@@ -74,8 +75,6 @@ class Member:
         self.kind += (None if sharded and not self.by_rows else self.irregularity, sharded)
         self._row_major = (sharded or not self.irregularity) and backend.is_row_major(weight)
         self.slots: dict[str, Tensor] = {}
-        #: The memory of the weight and then of each slot, if that is known.
-        self.extents = self._extents()
         self.is_constrained = has_constraint(backend, record)
         self.is_new, self.update = True, recipe.update_of(record)
         self._group = recipe.settings.groups[record.group]
@@ -83,13 +82,12 @@ class Member:
 
     def take(self, slots: dict[str, Tensor], grad: Gradient) -> None:
         self.slots = slots
-        self.extents = self._extents()
         tensors = self.record.weight, *slots.values()
         self.operand = Operand.of(self._backend, *tensors, regular=not self.irregularity)
         sizes = (size_of(self._backend, x) * item_size(self._backend.dtype(x)) for x in tensors)
         self.written_bytes = 0 if self.by_rows else sum(sizes)
         #: The bytes of a conformed gradient, where that is one block at a known address.
-        plain = self.operand.addresses and self.extents
+        plain = self.extents and self.operand.addresses
         self.grad_bytes = self.size * item_size(self.grad_dtype) if plain else 0
         self.needs_copy = self.is_sparse or self.conformed(grad) is not grad
         self._grad_type = type(grad)
@@ -121,7 +119,9 @@ class Member:
         grad = backend.cast(backend.read(grad), self.grad_dtype)
         return grad if self.by_rows else backend.align(grad, self.record.weight)
 
-    def _extents(self) -> list[Extent]:
+    @cached_property
+    def extents(self) -> list[Extent]:
+        """The memory of the weight and then of each slot, if that is known. `take` comes first."""
         tensors = [self.record.weight, *self.slots.values()] if self.size else []
         extents: list[Any] = list(map(self._backend.extent, tensors))
         return [] if None in extents else extents

@@ -145,6 +145,9 @@ class Naming:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Naming) and type(other.rule) is type(self.rule)
 
+    def __hash__(self) -> int:
+        return hash(type(self.rule))
+
     def of(self, group: Mapping[str, Any]) -> "Naming":
         """Returns the naming of a group, which may have another algorithm."""
         if "optimizer" not in group:

@@ -4,19 +4,19 @@ Its dicts hold the slots themselves. Watching them costs time on every step, so 
 once someone asks for them.
 """
 
-import dataclasses
 import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter, ne
+from operator import attrgetter, is_not, ne
 from typing import Any
 
 import numpy as np
 import torch
 
+from tlx_optim.adapters.torch.entry_keys import CODE_DTYPES, CODES, EntryKeys, entry_keys
 from tlx_optim.adapters.torch.groups import as_real, same
 from tlx_optim.adapters.torch.naming import Entries, Naming
 from tlx_optim.adapters.torch.watched import EVERY_KEY, HeldObjects, WatchedEntry, WatchedState
@@ -25,9 +25,9 @@ from tlx_optim.backends.torch.memory import watch_addresses
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor, Weight
 from tlx_optim.ir.blocks import block_count
-from tlx_optim.ir.rule import MatrixRule, Rule
-from tlx_optim.ir.slots import RESIDUAL, SCALES, StoredSlot, every_slot_of
-from tlx_optim.ir.update import EMA, EMA_UPDATE, FULL, Update
+from tlx_optim.ir.rule import MatrixRule
+from tlx_optim.ir.slots import StoredSlot
+from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import Group
 from tlx_optim.state.store import Edit, Store
@@ -36,7 +36,6 @@ from tlx_optim.state.store import Edit, Store
 State = dict[Any, Any]
 
 _SLOTS = attrgetter("slots")
-_CODES, _CODE_DTYPES = ".codes", (torch.int8, torch.uint8)
 #: In place of a slot that was shown, and that the user has since replaced or removed.
 _RELEASED: Any = object()
 _BUFFER = "momentum_buffer"
@@ -110,6 +109,8 @@ class StateLink:
         Their replacements are neither read nor checked, as a copy may still be filling them.
         `take_edits` does that later.
         """
+        if not self._watched:
+            return
         for each in self._watched if param is EVERY_KEY else self._watched.keys() & [param]:
             (record, names), entry = self._watched[each], self._state.get(each) or {}
             shown, slots = self._shown[record], dict(record.slots)
@@ -126,37 +127,17 @@ class StateLink:
                 with self._store.edit(sync=False) as edit:
                     edit.set_slots(record, slots, fit=False)
 
-    def keys(self, record: Record) -> list[str]:
+    def keys(self, record: Record) -> EntryKeys:
         """The keys of an entry that are ours, and not the user's."""
-        return [*self._numbers(record), *self._slot_keys(record)]
-
-    def key_of(self, record: Record, name: str, slot: Tensor) -> str:
-        """Returns a slot's key. 8-bit codes have their own, so torch never reads them as values."""
-        whole = name.removesuffix(SCALES)
-        suffix = _CODES if slot.dtype in _CODE_DTYPES else name[len(whole) :]
-        return self.naming_of(record).slot(whole) + suffix
-
-    def _slot_keys(self, record: Record) -> dict[str, str]:
-        """Each key that a slot may have under any `slot_dtype`, and our name of its tensor."""
-        naming, update = self.naming_of(record), self._store.recipe.update_of(record)
-        forms = ("", ""), (_CODES, ""), (SCALES, SCALES)
-        keys = {naming.slot(x) + key: x + name for x in update.slots for key, name in forms}
-        return keys | {naming.slot(RESIDUAL): RESIDUAL}
+        return entry_keys(self.naming_of(record), self._store.recipe.update_of(record))
 
     def slots_in(self, record: Record, entry: Entries) -> dict[str, Tensor]:
         """The slots in a weight's entry, as values or as codes, under our names."""
-        plain = {key.removesuffix(_CODES): x for key, x in entry.items() if isinstance(key, str)}
+        plain = {key.removesuffix(CODES): x for key, x in entry.items() if isinstance(key, str)}
         return self.naming_of(record).slots_in(plain)
 
     def naming_of(self, record: Record) -> Naming:
         return self._naming.of(self._store.settings.groups[record.group].overrides)
-
-    def _numbers(self, record: Record) -> list[str]:
-        update = self._store.recipe.update_of(record)
-        has_step = self.naming_of(record).has_step(update.rule)
-        # The noise of stochastic rounding depends on the count too.
-        has_step |= update.storage != FULL
-        return [*["step"] * has_step, *update.number_names]
 
     def expose(self, state: State) -> None:
         """Fills `state`, and keeps it up to date from now on."""
@@ -179,20 +160,23 @@ class StateLink:
             return
         store = self._store
         old = store.progress()
-        counts, taken = old.counts.copy(), []
+        counts, edited = old.counts.copy(), []
         numbers: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(counts)))
         for record in store.records.values():
-            update, entry = store.recipe.update_of(record), state.get(record.param) or {}
-            if isinstance(entry.get(_BUFFER), dict):  # See `saved_entry`.
+            keys, entry = self.keys(record), state.get(record.param) or {}
+            if isinstance(entry.get(_BUFFER), dict):  # See `mark_coded_buffers`.
                 del entry[_BUFFER]
-            for name in update.number_names:
+            for name in keys.update.number_names:
                 numbers[name][record.index] = float(entry.get(name, 0))
             counts[record.index] = self._count(
-                record, update.rule, entry, counts[record.index], loaded
+                record, keys, entry, int(counts[record.index]), loaded
             )
-            slots = self._edited_slots(record, update, entry, loaded)
-            if slots is not None:
-                taken.append((record, slots))
+            shown = self._shown.get(record, {})
+            if any(map(is_not, map(entry.get, keys.slots), map(shown.get, keys.slots))):
+                edited.append((record, keys, entry))
+        backend: Any = store.backend
+        with backend.updating(), torch.inference_mode(False):
+            taken = [(each[0], self._edited_slots(*each, loaded)) for each in edited]
         for record, slots in taken:
             edit.set_slots(record, slots)
         new = old._replace(counts=counts, numbers=numbers)
@@ -240,17 +224,16 @@ class StateLink:
             self.look_again()
         self._groups, self._slot_names = list(groups), names
 
-    def _count(self, record: Record, rule: Rule, entry: Entries, old: int, loaded: bool) -> int:
+    def _count(
+        self, record: Record, keys: EntryKeys, entry: Entries, old: int, loaded: bool
+    ) -> int:
         """Returns the number of updates that a weight's entry implies. `old` is the store's."""
-        what, naming = f"the state of {record.label}", self.naming_of(record)
-        # An average that a state lacks starts now.
-        numbers, needed = self._numbers(record), list(map(naming.slot, rule.slots()))
-        needed += Update(rule).required_number_names
-        found = [key for key in needed if entry.get(key, entry.get(key + _CODES)) is not None]
+        what, needed = f"the state of {record.label}", keys.needed
+        found = [key for key in needed if entry.get(key, entry.get(key + CODES)) is not None]
         if loaded and needed and not found and self._has_other_slots(record, entry):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}. {_SAME_FORM}")
-        is_counted = "step" in numbers and "step" in entry and (found or not needed)
-        if not naming.has_step(rule) and not is_counted:
+        is_counted = "step" in keys.numbers and "step" in entry and (found or not needed)
+        if not keys.rule_has_step and not is_counted:
             if not needed and entry.get(EMA) is not None:
                 return max(old, 1)
             # All that SGD needs to know is whether its buffer has had a gradient.
@@ -260,7 +243,7 @@ class StateLink:
                 raise ValueError(f'{what} has no "step"')
             return 0
         step = float(entry["step"])
-        is_shown = step == _step_dtype()(old)
+        is_shown = step == float(_step_dtype()(old))
         count = old if is_shown else arguments.integer(f"the step in {what}", step, at_least=0)
         if loaded and count and len(found) < len(needed):
             raise ValueError(f"{what} has {list(entry)}, but needs {needed}")
@@ -272,40 +255,36 @@ class StateLink:
         return isinstance(shared, MatrixRule) and bool(self.naming_of(record).slots_in(entry))
 
     def _edited_slots(
-        self, record: Record, update: Update, entry: Entries, loaded: bool
-    ) -> dict[str, Tensor] | None:
-        """The slots that `entry` stands for, if they are not those that were shown."""
+        self, record: Record, keys: EntryKeys, entry: Entries, loaded: bool
+    ) -> dict[str, Tensor]:
+        """The slots that `entry` stands for."""
         backend: Any = self._store.backend
         shown, what = self._shown.get(record, {}), record.label
-        keys = self._slot_keys(record)
-        if all(entry.get(key) is shown.get(key) for key in keys):
-            return None
         slots: dict[str, Tensor] = {}
-        declared = every_slot_of(update)
-        with backend.updating(), torch.inference_mode(False):
-            for key, name in keys.items():
-                given = entry.get(key)
-                if given is not None:
-                    copy = loaded and given is not shown.get(key)
-                    where = f"{key!r} in the state of {what}"
-                    if name in slots:
-                        raise ValueError(
-                            f"the state of {what} has a slot both as values and as codes: remove "
-                            f"{key!r} and its scales to set the values"
-                        )
-                    if not isinstance(given, torch.Tensor):
-                        raise TypeError(f"{where} must be a tensor, got {type(given).__name__}")
-                    if name in declared:
-                        slots[name] = _as_slot(given, record, declared[name], copy, where)
-                    else:
-                        slots[name] = _as_scales(given, record, copy, where)
-                    if (given.dtype in _CODE_DTYPES) != key.endswith(_CODES):
-                        raise TypeError(f"{where} cannot have the dtype {given.dtype}")
-            # A state that was moved off the weight's device waits there for the weight's next step.
-            is_idle = not loaded and any(x.device != record.weight.device for x in slots.values())
-            if not slots or is_idle:
-                return slots
-            return dataclasses.replace(record, slots=slots).fitted_slots(backend, update, what)
+        for key, name in keys.slots.items():
+            given = entry.get(key)
+            if given is None:
+                continue
+            copy = loaded and given is not shown.get(key)
+            where = f"{key!r} in the state of {what}"
+            if name in slots:
+                raise ValueError(
+                    f"the state of {what} has a slot both as values and as codes: remove "
+                    f"{key!r} and its scales to set the values"
+                )
+            if not isinstance(given, torch.Tensor):
+                raise TypeError(f"{where} must be a tensor, got {type(given).__name__}")
+            if name in keys.declared:
+                slots[name] = _as_slot(given, record, keys.declared[name], copy, where)
+            else:
+                slots[name] = _as_scales(given, record, copy, where)
+            if (given.dtype in CODE_DTYPES) != key.endswith(CODES):
+                raise TypeError(f"{where} cannot have the dtype {given.dtype}")
+        # A state that was moved off the weight's device waits there for the weight's next step.
+        is_idle = not loaded and any(x.device != record.weight.device for x in slots.values())
+        if not slots or is_idle:
+            return slots
+        return record.fitted_slots(backend, keys.update, what, slots)
 
     def _show_entries(self, state: State, counts: np.ndarray) -> None:
         with self._store.edit(sync=False) as edit:
@@ -319,22 +298,23 @@ class StateLink:
         numbers: list[Tensor] = []
         for record, count in zip(records, counts):
             shown = self._shown[record] = {}
-            keys = self._numbers(record)
-            if count or (record.slots and "step" in keys):
-                for key in keys:
+            keys = self.keys(record)
+            if count or (record.slots and "step" in keys.numbers):
+                for key in keys.numbers:
                     shown[key] = self._number(key, record, before.get(record, {}).get(key))
                 numbers += shown.values()
                 view = torch.view_as_complex if record.param.is_complex() else lambda slot: slot
-                names = {self.key_of(record, name, x): name for name, x in record.slots.items()}
+                names = {keys.of_slot(name, x): name for name, x in record.slots.items()}
                 shown |= {key: view(record.slots[name]) for key, name in names.items()}
                 watched[record.param] = record, names
             entry = state.get(record.param)
             if entry:
-                for key in set(self.keys(record)) - shown.keys():
-                    entry.pop(key, None)
+                for key in (entry.keys() & keys.every) - shown.keys():
+                    del entry[key]
             if shown:
-                state.setdefault(record.param, WatchedEntry()).update(shown)
-                self._watch_entry(state[record.param], record.param)
+                entry = entry or state.setdefault(record.param, WatchedEntry())
+                entry.update(shown)
+                self._watch_entry(entry, record.param)
         self._watched = watched
         self._slots, self._fingerprint = list(map(_SLOTS, records)), _Fingerprint(state, numbers)
 
@@ -350,14 +330,16 @@ class StateLink:
             return torch.from_numpy(cell)
 
 
-def saved_entry(entry: Entries) -> Entries:
-    """A weight's entry as a state dict holds it.
+def mark_coded_buffers(state: State) -> None:
+    """Replaces each entry of a state dict whose momentum is stored as codes.
 
     torch's SGD and Muon cannot read 8-bit codes, and would start a missing momentum from zero. With
     an empty dict in its place their step fails. `torch.distributed.checkpoint` passes over that.
     """
-    is_coded = isinstance(entry, dict) and _BUFFER + _CODES in entry
-    return entry | {_BUFFER: {}} if is_coded else entry
+    codes = _BUFFER + CODES
+    for key, entry in state.items():
+        if isinstance(entry, dict) and codes in entry:
+            state[key] = entry | {_BUFFER: {}}
 
 
 def _on_edit(link: weakref.ref[StateLink], param: Weight, *_: object) -> None:

@@ -14,7 +14,7 @@ from tlx_optim.adapters.torch import eval_mode, scaler
 from tlx_optim.adapters.torch.groups import Groups, GroupsLink, as_real
 from tlx_optim.adapters.torch.naming import Entries, Naming, values_of
 from tlx_optim.adapters.torch.options import SAVED_OPTIONS, GroupOptions
-from tlx_optim.adapters.torch.state import State, StateLink, saved_entry
+from tlx_optim.adapters.torch.state import State, StateLink, mark_coded_buffers
 from tlx_optim.adapters.torch.state_dicts import (
     SAVED_VIEWS,
     SEES_STACKS,
@@ -196,7 +196,8 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
 
     def _complete(self, _: object, packed: Entries) -> None:
         """Add to torch's state dict what it has no place for."""
-        state = packed["state"] = {key: saved_entry(x) for key, x in packed["state"].items()}
+        state = packed["state"]
+        mark_coded_buffers(state)
         if self._state_link.is_in_eval_mode:
             # `train()` must not change a state dict that has been handed out.
             for key in filter(lambda key: eval_mode.is_in_eval_mode(state[key]), state):
@@ -226,6 +227,8 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
 
         def commit(_: object) -> None:
             nonlocal is_loaded
+            # Before they are read, or else the next step would find other dicts and read them too.
+            self.__dict__["state"] = watched(vars(self)["state"])
             finish()
             is_loaded = True
             self._load_eval_mode(edit, loaded)
@@ -381,8 +384,8 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     def _add_own_state(self, packed: Entries) -> None:
         own = packed[OWN_STATE] = self.wrapped.state_dict(as_tensors=True)
         for place, (weight, record) in enumerate(zip(own["weights"], self._groups_link.records)):
-            key_of = self._state_link.key_of
-            slots = {key_of(record, name, slot): slot for name, slot in weight["slots"].items()}
+            key_of = self._state_link.keys(record).of_slot
+            slots = {key_of(name, slot): slot for name, slot in weight["slots"].items()}
             weight["slots"] = dict(zip(weight["slots"], slots))
             entry = packed["state"].get(place, {}) | slots
             if entry:
@@ -442,11 +445,13 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             try:
                 self._load_views(edit, given, keys)
                 # torch has cast each tensor to its weight's dtype, and ours may be wider.
+                own = self.state
                 for record, key in zip(records, keys):
                     entry = state.get(key, {})
-                    for name in entry.keys() & self._state_link.keys(record):
-                        self.state[record.param][name] = entry[name]
-                self._state_link.take_edits(edit, self.state, loaded=True)
+                    ours = entry.keys() & self._state_link.keys(record).every
+                    if ours:
+                        own[record.param].update({name: entry[name] for name in ours})
+                self._state_link.take_edits(edit, own, loaded=True)
             except BaseException:
                 edit.set_options(own_options)
                 for record, view in zip(records, views):
@@ -479,13 +484,15 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
             places = {x["name"]: place for place, x in enumerate(given[OWN_STATE]["weights"])}
             if len(places) == len(records) and places.keys() == {x.name for x in records}:
                 keys = [places[record.name] for record in records]
+        state = self.state
         for record, key in zip(records, keys):
-            saved, entry = given["state"].get(key, {}), self.state.get(record.param, {})
+            saved, entry = given["state"].get(key, {}), state.get(record.param, {})
             for name in eval_mode.EVAL_KEYS:
-                entry.pop(name, None)
+                if name in entry:
+                    del entry[name]
                 if name in saved:  # torch has cast its copy to the weight's dtype.
                     entry[name] = saved[name].to(record.param.device, copy=True)
-        self._set_eval_mode(edit, any(map(eval_mode.is_in_eval_mode, self.state.values())))
+        self._set_eval_mode(edit, any(map(eval_mode.is_in_eval_mode, state.values())))
 
 
 @contextmanager

@@ -121,7 +121,8 @@ class TorchMemory(Backend):
             return f"the weight is a {type(weight).__name__}, a subclass of Tensor"
         if not _holds_its_values(weight):
             return "the weight's memory does not hold its values"
-        return None if strides.is_gapless(weight.shape, weight.stride()) else strides.GAPS
+        is_gapless = weight.is_contiguous() or strides.is_gapless(weight.shape, weight.stride())
+        return None if is_gapless else strides.GAPS
 
     def is_row_major(self, weight: Weight) -> bool:
         weight = shards.local(weight) if shards.is_sharded(weight) else weight
@@ -134,13 +135,10 @@ class TorchMemory(Backend):
             return tensor if aligned is own else shards.as_shard_of(weight, aligned)
         if self.irregularity(weight):
             return tensor.to(weight.device)
-        if (
-            type(tensor) in _PLAIN_TYPES
-            and tensor.device == weight.device
-            and not tensor.is_neg()
-            and strides.same_order(weight.shape, tensor.stride(), weight.stride())
-        ):
-            return tensor
+        if type(tensor) in _PLAIN_TYPES and tensor.device == weight.device and not tensor.is_neg():
+            own, wanted = tensor.stride(), weight.stride()
+            if own == wanted or strides.same_order(weight.shape, own, wanted):
+                return tensor
         return torch.empty_like(weight, dtype=tensor.dtype).copy_(tensor)
 
     def has_views(self, tensor: Tensor) -> bool:
@@ -149,7 +147,7 @@ class TorchMemory(Backend):
         return is_plain and _holds_its_values(tensor)
 
     def has_address(self, tensor: Tensor) -> bool:
-        return tensor.device.type in _WITH_ADDRESSES
+        return ("cpu" if tensor.is_cpu else tensor.device.type) in _WITH_ADDRESSES
 
     def addresses(self, tensors: Sequence[Tensor]) -> list[int]:
         return list(map(_DATA_PTR, tensors))
@@ -165,13 +163,15 @@ class TorchMemory(Backend):
         if not tensor.numel():
             return None  # This rank's shard of a weight may be empty.
         item = tensor.element_size()
-        steps = [step * item for step in tensor.stride()]
         if self.has_address(tensor):
-            return strides.extent(tensor.data_ptr(), tensor.shape, steps, item)
-        if is_freed(tensor):
+            start = tensor.data_ptr()
+        elif is_freed(tensor):
             return None
-        start = stand_in_address(tensor.untyped_storage()) + tensor.storage_offset() * item
-        return strides.extent(start, tensor.shape, steps, item)
+        else:
+            start = stand_in_address(tensor.untyped_storage()) + tensor.storage_offset() * item
+        if tensor.is_contiguous():
+            return start, start + tensor.numel() * item
+        return strides.extent(start, tensor.shape, [step * item for step in tensor.stride()], item)
 
     mark_written = staticmethod(torch.autograd.graph.increment_version)
 
