@@ -45,6 +45,8 @@ class PerWeight:
         self._on_host = np.array(values, dtype)
         #: The indices whose numbers have moved into a variable together, and that variable.
         self.blocks: list[tuple[list[int], Cell]] = []
+        #: The very values of the last `put`, for as long as nothing can have changed them.
+        self.last_put: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PerWeight, (self.get(), self._on_host.dtype)
@@ -58,7 +60,7 @@ class PerWeight:
         return values
 
     def set(self, values: np.ndarray) -> None:
-        self._on_host = values
+        self._on_host, self.last_put = values, None
         for indices, cell in self.blocks:
             cell.set(values[indices])
 
@@ -71,9 +73,12 @@ class PerWeight:
 
     def put(self, indices: Any, values: Any, size: int) -> None:
         """Set some of `size` numbers."""
-        every = self.get(size) if self.blocks or size > len(self._on_host) else self._on_host
-        every[indices] = values
-        self.set(every)
+        if self.blocks or size > len(self._on_host):
+            every = self.get(size)
+            every[indices] = values
+            self.set(every)
+        else:
+            self._on_host[indices] = self.last_put = values
 
     def reordered(self, indices: Sequence[int | None], size: int) -> "PerWeight":
         old = self.get(size)
@@ -83,7 +88,7 @@ class PerWeight:
         moved = {index for block, _ in self.blocks for index in block}
         new = [index for index in indices if index not in moved]
         if new:
-            self._on_host = self.get(max(new) + 1)
+            self._on_host, self.last_put = self.get(max(new) + 1), None
             cell = Cell(self._on_host[new])
             cell.move_to(backend, like)
             self.blocks.append((new, cell))

@@ -56,7 +56,7 @@ class EagerStep(Executor):
         self.backend, self._store, self._rates = backend, store, rates
         self._plans, self._listed = plans_of(store), (grads, params)
         self.plan, self.grads = self._plans.plan_for(backend, store, grads, params)
-        self.pairs, self._counts = self.plan.pairs, store.counts.at(self.plan.indices)
+        self.pairs, self._counts = self.plan.pairs, self.plan.counts
 
     def enter(self) -> StepState:
         """Returns the state for the pipeline's stages."""
@@ -196,7 +196,8 @@ class EagerStep(Executor):
         if launches is not None or not self.grads:  # Else the step is skipped.
             self._plans.keep(store, plan)
             size = len(store.records) + len(store.waiting)
-            store.counts.put(plan.indices, state.counts if state else self._counts + _ONE, size)
+            plan.counts = state.counts if state else self._counts + _ONE
+            store.counts.put(plan.indices, plan.counts, size)
             if state:
                 for name, values in state.numbers.items():
                     store.numbers[name].put(plan.indices, values, size)

@@ -428,7 +428,9 @@ class Gradients:
             totals and backend.may_hold_back_gradients(weights)
         ):
             raise ValueError(_REACHES_NONE)
-        return value, list(map(dict(zip(places, grads)).get, range(len(params))))
+        if len(places) < len(params):
+            grads = list(map(dict(zip(places, grads)).get, range(len(params))))
+        return value, list(grads)
 
     def _unscaled(self, backend: Backend, grads: Grads, weights: Weights) -> list[Gradient]:
         scale = self._loss_scale(backend, weights[0])

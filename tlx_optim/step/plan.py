@@ -184,6 +184,8 @@ class Plan:
         self._clip, self._groups = recipe.clipping.transform, list(recipe.settings.groups)
         self._of_group: dict[int, list[Use]] = defaultdict(list)
         self.indices = np.array([record.index for record in pairs.active], np.int64)
+        #: The updates that each weight has had, as of this step or the plan's last one.
+        self.counts = store.counts.at(self.indices)
         self.buckets = self._buckets(recipe, store.history(self.indices).tolist())
         updates = [use.update for uses in self._of_group.values() for use in uses]
         self.number_names = list(dict.fromkeys(x for each in updates for x in each.number_names))
@@ -281,11 +283,14 @@ class Plan:
 
     def follow(self, store: Store) -> bool:
         """Takes up new hyperparameters. False if they, or the histories, need other buckets."""
-        own, groups = store.history(self.indices), store.recipe.settings.groups
-        if not self._groups or own.tobytes() != own[self.leader_of].tobytes():
-            return False
-        if groups == self._groups:
-            return True
+        # A step of this plan adds the same to every count, which keeps the cohorts.
+        if store.counts.last_put is not self.counts or store.numbers:
+            own, self.counts = store.history(self.indices), store.counts.at(self.indices)
+            if own.tobytes() != own[self.leader_of].tobytes():
+                return False
+        groups = store.recipe.settings.groups
+        if groups == self._groups or not self._groups:
+            return bool(self._groups)
         # If a user's rule raises below, only some uses have followed, and the plan is of no use.
         old_groups, self._groups = self._groups, []
         for index, uses in self._of_group.items():

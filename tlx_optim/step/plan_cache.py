@@ -124,8 +124,6 @@ class PlanCache:
         check_weight_settings(backend, recipe, unseen)
         store.take_weight_rates(backend, unseen)
         active = pairs.pick(grads)
-        if len(confirmed) < len(active) and store.unshare_slots(backend):
-            confirmed.clear()
         members = [
             confirmed.get(record) or _new_member(backend, store, pairs, index, grad)
             for index, (record, grad) in enumerate(zip(pairs.active, active))
@@ -136,6 +134,12 @@ class PlanCache:
         footprint = self._footprint
         if not (all_known and footprint and not footprint.shared):
             footprint = footprint_of(members)
+        if not all_known:
+            # If the footprint has every weight's memory, it has already shown what is shared.
+            seen = [x.record for x in members if x.extents and x.slots is x.record.slots]
+            may_share = footprint.shared or len(seen) < len(store.records)
+            if may_share and store.unshare_slots(backend):
+                return self._new_plan(backend, store, grads, params)
         return Plan(backend, store, pairs, members, footprint)
 
 

@@ -76,6 +76,8 @@ class GroupsLink:
         self._seen: list[_Seen] = []
         #: The records whose weights the groups list.
         self.records: list[Record] = []
+        #: The store's dict of records, when it last had just those.
+        self._in_store: object = None
         #: The numbers of the whole optimizer, such as Prodigy's "d", as the groups last had them.
         self._shared: Mapping[str, float] = {}
         #: The shared rate and the groups that are shown, unless a function gives some rate.
@@ -119,7 +121,7 @@ class GroupsLink:
                 values = self._seen[before].values
             seen.append(_Seen(entries, list(entries["params"]), values, None, naming))
         edit.set_settings(settings._replace(groups=kept))
-        self._shown = self._groups = None
+        self._shown = self._groups = self._in_store = None
         self._seen, self.records = seen, [record for record, _, _ in members]
         edit.set_weights(members)
 
@@ -231,8 +233,14 @@ class GroupsLink:
     def show(self, groups: Groups, everything: bool) -> None:
         store = self._store
         settings = store.recipe.settings
-        # Records compare by identity.
-        has_same_weights = list(store.records.values()) == self.records
+        # The store adds to its dict, and replaces it for any other change.
+        has_same_weights = store.records is self._in_store and len(store.records) == len(
+            self.records
+        )
+        if not has_same_weights:  # Records compare by identity.
+            has_same_weights, self._in_store = list(store.records.values()) == self.records, None
+        if has_same_weights:
+            self._in_store = store.records
         if everything or not has_same_weights or (settings.lr, settings.groups) != self._shown:
             if len(settings.groups) != len(self._seen) or not has_same_weights:
                 self._show_weights(groups)

@@ -46,7 +46,6 @@ from tlx_optim.step.eager import DeviceNumbers
 from tlx_optim.weights import AlwaysTrained
 
 _GRAD = attrgetter("grad")
-_ON_MEMORY = ("slot_dtype", "residual", "in_backward")
 
 
 def _without_slots(given: Entries) -> Entries:
@@ -90,6 +89,21 @@ class _Weights:
         return grads
 
 
+class _Fixed:
+    """An option that is refused as an attribute. A `__setattr__` would slow each scheduled step."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, adapter: object, owner: type) -> "_Fixed":
+        if adapter is not None:
+            raise AttributeError(self._name)
+        return self
+
+    def __set__(self, adapter: object, value: object) -> None:
+        raise ValueError(f"{self._name} is fixed when the optimizer is built")
+
+
 class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     """A `torch.optim.Optimizer` whose updates are made by one of ours.
 
@@ -100,6 +114,7 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     _takes_schedulers = True
     param_groups: Groups
     _views: dict[Weight, View]
+    slot_dtype, residual, in_backward = _Fixed(), _Fixed(), _Fixed()
 
     @property
     def state(self) -> State:
@@ -115,11 +130,6 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
         self.__dict__["state"] = state
         if "_state_link" in vars(self):
             self._state_link.watch(state)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        if name in _ON_MEMORY:
-            raise ValueError(f"{name} is fixed when the optimizer is built")
-        super().__setattr__(name, value)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -197,7 +207,8 @@ class TorchAdapter(NativeAdapter, torch.optim.Optimizer):
     def _complete(self, _: object, packed: Entries) -> None:
         """Add to torch's state dict what it has no place for."""
         state = packed["state"]
-        mark_coded_buffers(state)
+        if self._store.options.slot_dtype == "int8":
+            mark_coded_buffers(state)
         if self._state_link.is_in_eval_mode:
             # `train()` must not change a state dict that has been handed out.
             for key in filter(lambda key: eval_mode.is_in_eval_mode(state[key]), state):

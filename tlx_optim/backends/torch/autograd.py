@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from itertools import repeat
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -36,6 +36,8 @@ class TorchAutodiff(Backend):
         with torch.enable_grad():
             value = self.check_loss(loss() if callable(loss) else loss)
             scaled = value if scale is None else value * scale
+        if totals and all(map(is_, totals, repeat(None))):
+            totals = None
         # Autograd adds in place, which saves memory, but only in the weight's own dtype.
         adds_in_float32 = any(
             x is not None and w.dtype in _HALF for x, w in zip(totals or (), weights)
@@ -169,9 +171,9 @@ def _collect(
     nothing = [None] * len(weights)
     if not loss.requires_grad:
         return nothing
-    versions = _versions(totals or nothing)
+    versions = totals and _versions(totals)
     grads = _with_grad_attributes(lambda: loss.backward(**options), weights, totals or nothing)
-    if _versions(grads) == versions:
+    if totals and _versions(grads) == versions:
         return nothing
     return [grad if grad is None or _owns_memory(grad) else grad.clone() for grad in grads]
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, lru_cache, partial
+from itertools import chain
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,15 @@ _CHUNK_VALUES = 1 << 17
 _VALUES_PER_THREAD = 1 << 18
 
 _NO_TABLE = np.empty((0, 0))
+_NO_WORK_TAKEN = np.zeros(1, np.int64)
+
+
+def _filler(array: np.ndarray) -> Callable[..., None]:
+    """Returns a function that writes its arguments into `array`.
+
+    A backward pass leaves the caches cold, and NumPy's far longer code is then much slower.
+    """
+    return partial(Struct(f"{array.size}{array.dtype.char}").pack_into, array.data, 0)
 
 
 @lru_cache(maxsize=256)
@@ -75,6 +86,9 @@ class HostKernel(ProgramKernel):
         addresses = np.array([each.addresses for each in operands], np.int64).T
         self._addresses = np.ascontiguousarray(addresses[[0, *range(len(addresses))]])
         self._gradients_at: object = None
+        self._note_gradients = _filler(self._addresses[GRADIENT])
+        #: By its shape: a table of scalars, and the function that fills it.
+        self._scalars: dict[tuple[int, int], tuple[np.ndarray, Callable[..., None]]] = {}
 
     def norms(self, tensors: Sequence[Tensor], order: float) -> np.ndarray:
         return self._measure(GRADIENT_NORM, tensors, (), order)[0]
@@ -95,19 +109,26 @@ class HostKernel(ProgramKernel):
         else:
             dtypes = self.case.input_dtypes
         loop, function = _compiled(code, split(code)[0], dtypes, order)
-        numbers = self._numbers_for(code, grads, scalars)
+        numbers = self._numbers_for(grads, scalars)
         return self._norms(
             loop, function, numbers, self._table(code, loop.part.per_tensor, numbers, {})
         )
 
-    def _numbers_for(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
-        """Notes where this step's gradients are, and returns its table of scalars."""
+    def _numbers_for(self, grads: Grads, scalars: Sequence[Scalars]) -> np.ndarray:
+        """Notes where the gradients are, and returns the scalars. Both hold until the next call."""
         addresses = addresses_of(self.backend, grads)
         if addresses is not self._gradients_at:
-            self._addresses[GRADIENT] = self._gradients_at = addresses
-        if code.device_scalars:
-            scalars = [list(map(float, row)) for row in scalars]
-        return np.array(scalars, np.float64) if scalars else _NO_TABLE
+            self._note_gradients(*addresses)
+            self._gradients_at = addresses
+        if not scalars:
+            return _NO_TABLE
+        shape = len(scalars), len(scalars[0])
+        if shape not in self._scalars:
+            table = np.empty(shape)
+            self._scalars[shape] = table, _filler(table)
+        table, fill = self._scalars[shape]
+        fill(*scalars[0] if len(scalars) == 1 else chain.from_iterable(scalars))
+        return table
 
     def _table(
         self, code: Code, nodes: Sequence[int], numbers: np.ndarray, known: dict[int, np.ndarray]
@@ -134,7 +155,7 @@ class HostKernel(ProgramKernel):
         per_tensor: np.ndarray,
         sums: np.ndarray,
     ) -> Write:
-        arguments = self._addresses, work, scalars, per_tensor, sums, np.zeros(1, np.int64)
+        arguments = self._addresses, work, scalars, per_tensor, sums, _NO_WORK_TAKEN.copy()
         if self._useful_threads < 2:
             return partial(function, *arguments)
         threads = min(self._useful_threads, self.backend.thread_count())
@@ -172,7 +193,7 @@ class NumbaKernel(HostKernel):
         self._passes = _passes(self.code, self.case.input_dtypes)
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers = self._numbers_for(self.code, grads, scalars)
+        numbers = self._numbers_for(grads, scalars)
         loop, function = self._passes[-1]
         table = self._measured(numbers) if self.code.norms or loop.part.per_tensor else _NO_TABLE
         self.backend.mark_written(self.weights)
@@ -221,7 +242,7 @@ class AxesKernel(HostKernel):
         self._tasks = np.ascontiguousarray(tasks[np.argsort(-sizes.prod(axis=1), kind="stable")])
 
     def prepare(self, grads: Grads, scalars: Sequence[Scalars]) -> Write:
-        numbers = self._numbers_for(self.code, grads, scalars)
+        numbers = self._numbers_for(grads, scalars)
         table = self._table(self.code, self._nest.numbers, numbers, {})
         self.backend.mark_written(self.weights)
         launch = self._launch(self._function, self._tasks, numbers, table, _NO_TABLE)
