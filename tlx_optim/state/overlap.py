@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, count
 from operator import gt
 
 import numpy as np
@@ -38,10 +38,9 @@ class Footprint:
         """Returns the places of those of some other extents that overlap this memory."""
         if len(starts) > _FEW:
             reached = self._reach[self._starts.searchsorted(np.array(ends, np.int64))].tolist()
-        else:
-            own_starts, reach = self._as_lists
-            reached = map(reach.__getitem__, map(bisect_left, repeat(own_starts), ends))
-        return list(compress(count(), map(gt, reached, starts)))
+            return list(compress(count(), map(gt, reached, starts)))
+        own_starts, reach = self._as_lists
+        return [i for i, end in enumerate(ends) if reach[bisect_left(own_starts, end)] > starts[i]]
 
     @cached_property
     def _as_lists(self) -> tuple[list[int], list[int]]:

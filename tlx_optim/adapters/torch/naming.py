@@ -186,7 +186,7 @@ class Naming:
     def read_betas(self, betas: Sequence[Number]) -> Entries:
         if len(betas) != len(self._betas):
             raise ValueError(f"betas must be {len(self._betas)} numbers: {betas}")
-        return dict(zip(self._betas, map(_plain, betas)))
+        return {x: y if type(y) is float else _plain(y) for x, y in zip(self._betas, betas)}
 
     def write(
         self, group: Entries, values: Mapping[str, Any], names: Iterable[str] | None = None
