@@ -134,3 +134,28 @@ def test_a_list_of_betas_that_is_edited_in_place():
     optimizer.step()
     betas[0] = 0.5
     assert optimizer.wrapped.param_groups[0]["beta_1"] == 0.5
+
+
+def test_a_plan_that_is_reused_sees_the_steps_of_other_plans():
+    def run(build):
+        weights = [torch.nn.Parameter(torch.ones(3, dtype=torch.float64)) for _ in range(2)]
+        optimizer = build(weights, lr=0.1)
+        for step, reached in enumerate([(0, 1), (0, 1), (0, 1), (1,), (0, 1), (0, 1)]):
+            for place, weight in enumerate(weights):
+                weight.grad = weight.detach() + step if place in reached else None
+            optimizer.step()
+        return torch.stack(weights).detach()
+
+    assert_allclose(run(optim.Adam), run(torch.optim.Adam), rtol=1e-12)
+
+
+def test_a_momentum_that_passes_through_zero_keeps_its_buffer():
+    def run(build):
+        w = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+        optimizer = build([w], lr=0.1, momentum=0.9)
+        for momentum in (0.9, 0.8, 0.7, 0.0, 0.6, 0.5):
+            optimizer.param_groups[0]["momentum"], w.grad = momentum, w.detach() + 1
+            optimizer.step()
+        return w.detach()
+
+    assert_allclose(run(optim.SGD), run(torch.optim.SGD), rtol=1e-12)

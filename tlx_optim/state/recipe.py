@@ -164,6 +164,8 @@ class Recipe:
         self.clipping = Clipping(hooks, *_clipping_inputs(settings))
         #: Whether some group's rule takes sums over all weights, or keeps shared numbers.
         self.has_sums = self.clipping.inputs[1]
+        #: Replaced by every change that may give a group other slots.
+        self.form = object()
         #: The last result of `rates`, while that is known to hold because no function gave one.
         self.fixed_rates: list[float] | None = None
         #: The arithmetic of each group that a compiled step holds.
@@ -262,11 +264,13 @@ class Recipe:
         for source in settings.lr_sources():
             check_graph_rate(source)
 
-    def set_settings(self, settings: Settings) -> None:
+    def set_settings(self, settings: Settings, keeps_form: bool = False) -> None:
+        """`keeps_form` vouches that the rules differ only in numbers that switch nothing."""
         if self.traced or self.has_fixed_rates or self.options.in_backward:
             self.check(settings)
-        if settings.rule is not self.settings.rule or settings.groups is not self.settings.groups:
-            inputs = _clipping_inputs(settings)
+        old = self.settings
+        if not keeps_form and (settings.rule is not old.rule or settings.groups is not old.groups):
+            self.form, inputs = object(), _clipping_inputs(settings)
             if inputs != self.clipping.inputs:
                 self.clipping, self.has_sums = Clipping(self.clipping.hooks, *inputs), inputs[1]
         self.settings, self.fixed_rates = settings, None
@@ -276,7 +280,7 @@ class Recipe:
     def set_group(self, index: int, group: Group) -> None:
         if index in self.traced:
             self._check_traced_group(index, group, self.settings.lr)
-        self.settings.groups[index], self.fixed_rates = group, None
+        self.settings.groups[index], self.fixed_rates, self.form = group, None, object()
         if index in self.graph_rates:
             self.graph_rates[index].follow(group, self.settings.lr)
 

@@ -425,10 +425,10 @@ class Edit:
             finally:
                 self.store.is_syncing = self._was_syncing
 
-    def set_settings(self, settings: Settings) -> None:
+    def set_settings(self, settings: Settings, keeps_form: bool = False) -> None:
         if self.stepper is None or not self.adapters:  # Else this is an eager step.
             self.store.require_eager("changing an optimizer's settings")
-        self.store.recipe.set_settings(settings)
+        self.store.recipe.set_settings(settings, keeps_form)
 
     def set_lr(self, lr: object) -> None:
         """Sets the rate that the groups share, and forgets that a loaded schedule had stopped."""

@@ -134,6 +134,7 @@ class GroupsLink:
             return False
         self._groups = None  # After an error, everything is read again.
         edits: dict[int, Entries] = {}
+        keeps_form = True
         for at in self._held.replaced():
             if at not in self._keys:
                 return False
@@ -158,8 +159,10 @@ class GroupsLink:
             for name, number in found:
                 if number != values[name]:
                     edits.setdefault(place, {})[name] = number
+                    if name != "lr" and not (number and values[name] and seen.naming.is_built_in):
+                        keeps_form = False
         if edits:
-            self._pass_on(edit, edits)
+            self._pass_on(edit, edits, keeps_form)
         self._groups = groups
         return True
 
@@ -199,10 +202,10 @@ class GroupsLink:
         self.rates_on_cards.pop(place, None)
         return True
 
-    def _pass_on(self, edit: Edit, edits: Mapping[int, Entries]) -> None:
+    def _pass_on(self, edit: Edit, edits: Mapping[int, Entries], keeps_form: bool = False) -> None:
         old = self._store.recipe.settings
         new = _edited(old, edits)
-        edit.set_settings(new)
+        edit.set_settings(new, keeps_form)
         if self._shown == (old.lr, old.groups):
             self._shown = new.lr, list(new.groups)
         for place, own in edits.items():

@@ -104,6 +104,7 @@ class Naming:
 
     def __init__(self, kind: type, rule: Rule, *, like_torch: bool) -> None:
         self.like_torch, self.rule = like_torch, rule
+        self.is_built_in = is_built_in(rule)
         self._is_torchs = like_torch and kind in SHARED.values()
         values = hyperparameters(rule)
         renamed = _OWN_KEYS.get(kind, {}) if like_torch else {}

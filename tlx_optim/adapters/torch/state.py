@@ -29,7 +29,6 @@ from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.ir.slots import StoredSlot
 from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.state.record import Record
-from tlx_optim.state.settings import Group
 from tlx_optim.state.store import Edit, Store
 
 #: A torch optimizer's `state`: the entries of each weight, and whatever else users put there.
@@ -75,8 +74,8 @@ class StateLink:
         self._shown: dict[Record, dict[str, Tensor]] = {}
         self._slots: list[dict[str, Tensor]] = []
         self._stepped = 0
-        #: The groups when edits were last taken, and the names of each one's slots.
-        self._groups: list[Group] = []
+        #: The recipe's `form` when edits were last taken, and the names of each group's slots.
+        self._form: object = None
         self._slot_names: list[set[str]] = []
         self._fingerprint: _Fingerprint | None = None
         #: The adapter's `state`. For each weight in it: its record, and the slot behind each key.
@@ -154,7 +153,7 @@ class StateLink:
 
         With `loaded` they come from a state dict, so each entry must be complete, and is copied.
         """
-        if self._store.recipe.settings.groups != self._groups:
+        if self._store.recipe.form is not self._form:
             self._follow(state)
         if not self.is_exposed or self._is_unchanged(state):
             return
@@ -222,7 +221,7 @@ class StateLink:
             self.expose(state)
         if other_slots:
             self.look_again()
-        self._groups, self._slot_names = list(groups), names
+        self._form, self._slot_names = self._store.recipe.form, names
 
     def _count(
         self, record: Record, keys: EntryKeys, entry: Entries, old: int, loaded: bool
