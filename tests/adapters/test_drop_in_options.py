@@ -419,3 +419,16 @@ def test_an_lr_scale_that_a_torch_scheduler_hides_is_refused():
     with pytest.raises(ValueError, match="lr_scale=0.1"):
         optimizer.step()
     assert w == 0
+
+
+def test_a_weight_that_moves_to_the_neighbouring_group_gets_its_settings():
+    a, b, c = weights = [nn.Parameter(torch.zeros(1)) for _ in range(3)]
+    optimizer = optim.SGD([{"params": [a], "lr": 1.0}, {"params": [b, c], "lr": 0.0}])
+    for weight in weights:
+        weight.grad = -torch.ones(1)
+    for step in range(5):
+        if step == 2:
+            first, second = (group["params"] for group in optimizer.param_groups)
+            first.append(second.pop(0))
+        optimizer.step()
+    assert [weight.item() for weight in weights] == [5, 3, 0]

@@ -67,7 +67,8 @@ def test_many_slots_share_few_variables_also_after_a_load():
         for _ in range(3):
             function(model, opt)
             opt.load_state_dict(opt.state_dict())
-        return [x[...] for x in model], len(nnx.to_flat_state(nnx.state(opt, nnx.OptState)))
+        count = wrap(lambda opt: len(nnx.to_flat_state(nnx.state(opt, nnx.OptState))))
+        return [x[...] for x in model], count(opt)
 
     (weights, variables), (wanted, _) = run(nnx.jit), run(lambda function: function)
     np.testing.assert_allclose(weights, wanted, rtol=1e-6)

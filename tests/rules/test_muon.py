@@ -2,6 +2,7 @@
 
 import copy
 import io
+from functools import partial
 
 import numpy as np
 import pytest
@@ -74,6 +75,12 @@ def test_a_list_of_coefficients_equals_optaxs():
     w = np.zeros_like(grad.T)
     tlx_optim.Muon(1.0, ns_coefficients=POLAR_EXPRESS, **options).apply_gradients([(grad.T, w)])
     assert distance(w.T, theirs.update(grad, theirs.init(grad), grad)[0]) < 3e-5
+
+
+@pytest.mark.parametrize("array", [np.array, partial(torch.tensor, dtype=torch.float64)])
+def test_the_drop_in_takes_the_coefficients_as_an_array(array):
+    optimizer = tlx_optim.torch.Muon(torch.nn.Linear(2, 2), ns_coefficients=array(POLAR_EXPRESS))
+    assert optimizer.wrapped.ns_coefficients == tuple(POLAR_EXPRESS)
 
 
 def test_a_config_holds_the_coefficients_as_lists():

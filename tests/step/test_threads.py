@@ -1,5 +1,6 @@
 """Threads and signal handlers that share an optimizer see only whole steps."""
 
+import itertools
 import signal
 import sys
 import threading
@@ -8,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 from numpy.testing import assert_equal
+from safetensors.numpy import load_file
 
 import tlx_optim
 from tests.helpers.support import FRAMEWORKS, tensor, values, weight
@@ -147,3 +148,22 @@ def test_a_hook_cannot_save_half_of_a_step(name, tmp_path):
 
     optimizer.step(loss_with_a_hook(weights, save))
     assert (refused, counts_of(optimizer)) == ([optimizer, None], [1, 1])
+
+
+@pytest.mark.parametrize("line", range(12))
+def test_a_rate_that_a_signal_handler_sets_while_the_rates_are_read_is_kept(line):
+    w, lines = np.zeros(1), itertools.count()
+    optimizer = tlx_optim.SGD(1.0, params=[w])
+
+    def interrupt(frame, event, _):
+        if event == "line" and next(lines) == line:
+            optimizer.lr = 5.0
+        return interrupt if frame.f_code.co_name == "rates" else None
+
+    sys.settrace(interrupt)
+    try:
+        optimizer.apply_gradients([(np.zeros(1), w)])
+    finally:
+        sys.settrace(None)
+    optimizer.apply_gradients([(-np.ones(1), w)])
+    assert w[0] == optimizer.lr

@@ -168,6 +168,7 @@ class Recipe:
         self.form = object()
         #: The last result of `rates`, while that is known to hold because no function gave one.
         self.fixed_rates: list[float] | None = None
+        self._edits = 0
         #: The arithmetic of each group that a compiled step holds.
         self.traced: dict[int, Arithmetic] = {}
         self.graph_rates: dict[int, GraphRate] = {}
@@ -186,7 +187,7 @@ class Recipe:
         """Each group's learning rate now. A function that groups share is called once."""
         if self.fixed_rates is not None:
             return self.fixed_rates
-        shared, rates, called = self.settings.lr, [], {}
+        edits, shared, rates, called = self._edits, self.settings.lr, [], {}
         for own, _ in self.settings.groups:
             lr = own.get("lr", shared)
             if callable(lr):
@@ -196,6 +197,8 @@ class Recipe:
             rates.append(lr * own.get("lr_scale", 1.0))
         if not called:
             self.fixed_rates = rates
+            if self._edits != edits:  # A signal handler has set a rate meanwhile.
+                self.fixed_rates = None
         return rates
 
     def keeps_average(self) -> bool:
@@ -274,6 +277,7 @@ class Recipe:
             if inputs != self.clipping.inputs:
                 self.clipping, self.has_sums = Clipping(self.clipping.hooks, *inputs), inputs[1]
         self.settings, self.fixed_rates = settings, None
+        self._edits += 1
         for index, rate in self.graph_rates.items():
             rate.follow(settings.groups[index], settings.lr)
 
@@ -281,6 +285,7 @@ class Recipe:
         if index in self.traced:
             self._check_traced_group(index, group, self.settings.lr)
         self.settings.groups[index], self.fixed_rates, self.form = group, None, object()
+        self._edits += 1
         if index in self.graph_rates:
             self.graph_rates[index].follow(group, self.settings.lr)
 

@@ -180,7 +180,9 @@ class GroupsLink:
 
     def _watch(self, groups: Groups) -> None:
         # The values come last, so that their places hold as long as all before them do.
-        frame = [groups, *groups, *(each["params"] for each in groups), HeldObjects.end()]
+        # Without its own end, a weight could move to the next group and leave the row as it is.
+        weights = (part for each in groups for part in (each["params"], HeldObjects.end()))
+        frame = [groups, *groups, *weights]
         self._held = HeldObjects(*frame, *(each.values() for each in groups))
         keys = [(place, key) for place, entries in enumerate(groups) for key in entries]
         objects = self._held.objects
@@ -275,7 +277,7 @@ class GroupsLink:
     def _show_algorithm(self, seen: _Seen, overrides: Mapping[str, Any]) -> None:
         naming = self._naming.of(overrides)
         if naming != seen.naming:
-            for key in ("optimizer", *seen.naming.hyperparameter_keys):
+            for key in seen.naming.settings - {"lr", "stacked"}:
                 seen.entries.pop(key, None)
             seen.naming, seen.values = naming, {}
         if "optimizer" in overrides:

@@ -1,5 +1,6 @@
 """What our settings and slots are called in a torch optimizer's `param_groups` and `state`."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cache
@@ -134,8 +135,6 @@ class Naming:
         self.fixed = {"differentiable": False}
         if kind is AdamW:
             self.fixed["decoupled_weight_decay"] = True
-        #: Every key that `read` looks at, but for "lr".
-        self.hyperparameter_keys = list({*self._keys.values(), "betas", *self.fixed} - {"lr"})
         #: Every key that bears on a group's update.
         self.settings = {"optimizer", "stacked", *self._keys.values(), *self.fixed}
         self.settings |= {"betas"} if self._betas else set()
@@ -244,4 +243,6 @@ def plain_rate(value: Number) -> Number:
 
 
 def _plain(value: Any) -> Any:
-    return value.item() if type(value) is not float and isinstance(value, _ARRAYS) else value
+    if type(value) is float or not isinstance(value, _ARRAYS):
+        return value
+    return value.item() if math.prod(value.shape) == 1 else tuple(map(_plain, value))
