@@ -28,7 +28,7 @@ class Variable:
     """Holds an array that can be replaced.
 
     Once it goes in and out of compiled steps, it keeps the array in its `home`: a variable of Flax
-    or Keras, which those know how to pass. One of Flax's may hold a tuple with the arrays of several.
+    or Keras, which those know how to pass. One of Flax's may hold the arrays of several.
     """
 
     _index: int | None = None
