@@ -138,11 +138,39 @@ def test_torch_sharded_tensors(torch, in_torch, monkeypatch):
         assert type(shard) is torch.Tensor and shard is in_torch.local_shard(layer.weight)
         wide = in_torch.as_shard_of(layer.weight, shard.double())
         assert (wide.dtype, wide.placements) == (torch.float64, layer.weight.placements)
+        check_data_parallel(torch, in_torch)
     finally:
         torch.distributed.destroy_process_group()
     assert not in_torch.is_flattened_by_fsdp1(shard)
     _common_utils._set_fsdp_flattened(shard)
     assert in_torch.is_flattened_by_fsdp1(shard)
+
+
+def check_data_parallel(torch, in_torch):
+    layer, group = torch.nn.Linear(2, 2), torch.distributed.group.WORLD
+    ddp = torch.nn.parallel.DistributedDataParallel(layer)
+    assert in_torch.data_parallel_places()[id(layer.bias)] == [(ddp, 1)]
+
+    def changes(through):
+        """Whether a backward pass counts as averaged, and whether it has run a collective."""
+        before = in_torch.last_averaged_pass(ddp), in_torch.collective_count(group)
+        through(torch.ones(2)).sum().backward()
+        return in_torch.last_averaged_pass(ddp) != before[0], in_torch.collective_count(
+            group
+        ) > before[1]
+
+    assert changes(ddp) == changes(ddp) == (True, True)
+    assert changes(layer) == (False, False) and not in_torch.lets_ranks_differ(ddp)
+    with ddp.no_sync():
+        assert changes(ddp) == (False, False) and in_torch.lets_ranks_differ(ddp)
+    with ddp.join():
+        assert in_torch.lets_ranks_differ(ddp)
+    assert [in_torch.store_of(group).add("key", 1) for _ in range(2)] == [1, 2]
+
+
+def test_torch_knows_the_cpus_instructions(in_torch):
+    flags = Path("/proc/cpuinfo").read_text().split()
+    assert in_torch.cpu_has_bfloat16() == ("avx512_bf16" in flags or "bf16" in flags)
 
 
 def test_torch_compiler(torch, in_torch):

@@ -114,6 +114,7 @@ def test_the_cases_cover_every_argument():
         )
     covered[AdamWRule] |= covered[AdamRule]  # They differ only in their decay.
     elsewhere = {"split", "use_muon"}  # They say what a weight is: tests/layers/test_viewing.py.
+    elsewhere.add("ns_dtype")  # It gives other numbers: tests/rules/test_muon.py.
     for rule_type, arguments in covered.items():
         inherited = set().union(*(covered.get(base, ()) for base in rule_type.__mro__))
         assert set(inspect.signature(rule_type).parameters) - inherited - elsewhere == {
