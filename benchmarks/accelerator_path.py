@@ -9,13 +9,14 @@ import os
 import tlx_optim
 from benchmarks.common import WORKLOADS, workload
 from benchmarks.step_time import OPTIMIZERS, OPTIONS, measure
+from tlx_optim.ir.update import Update
 from tlx_optim.kernels.base import Case
 from tlx_optim.kernels.choice import choose
 
 
 def path_on_a_gpu(framework, name):
     rule = tlx_optim.create(name, **OPTIONS.get(name, {}))._store.settings.rule
-    case = Case(rule, None, "float32", "float32", "gpu:0", None)
+    case = Case(Update(rule), None, "float32", "float32", "gpu:0", None)
     return choose(tlx_optim.get_backend(framework), "auto", case)[0]
 
 
