@@ -32,6 +32,7 @@ setup(
         "mindspore": ["mindspore>=2.9", NUMBA],
         # Flax 0.12.12 cannot be imported with JAX 0.12.2.
         "jax": ["jax>=0.10,!=0.12.2", "flax>=0.12.8", "optax>=0.2.9"],
+        "mlx": ["mlx[cpu]>=0.32.5"],  # The extra "cpu" is for Linux, and brings nothing on a Mac.
         "jittor": ["jittor>=1.3.11", "numpy<2"],
         "h5py": ["h5py>=3.10"],
         "numba": [NUMBA],

@@ -42,6 +42,7 @@ _entries = {
     "paddle": _own("paddle", "PaddleBackend", "paddlepaddle"),
     "mindspore": _own("mindspore", "MindSporeBackend", "mindspore"),
     "jax": _own("jax", "JaxBackend", "jax"),
+    "mlx": _Entry("tlx_optim.backends.mlx.backend:MlxBackend", "mlx", "'mlx[cpu]'"),
     "jittor": _own("jittor", "JittorBackend", "jittor 'numpy<2'", has_compiler=False),
     "numpy": _own("numpy", "NumPyBackend", "numpy", has_compiler=False),
 }
@@ -49,8 +50,8 @@ _entries = {
 FRAMEWORKS = [name for name in _entries if name != "numpy"]
 WITH_COMPILERS = [name for name, entry in _entries.items() if entry.has_compiler]
 #: The folders of `adapters` that have the module `takeover`, and the backends with a `trainer`.
-TAKEOVERS = ("torch", "keras", "paddle", "mindspore")
-_TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax")
+TAKEOVERS = ("torch", "keras", "paddle", "mindspore", "mlx")
+_TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax", "mlx")
 #: What reads the models of a library that runs on a framework, and is loaded only if it is used.
 _MODEL_LIBRARIES = {
     "keras": "tlx_optim.backends.keras.models:KerasModels",

@@ -1,0 +1,1 @@
+"""The `mlx.optimizers` form."""
