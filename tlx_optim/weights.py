@@ -101,7 +101,7 @@ def check_weights(backend: Backend, weights: Weights, labels: Sequence[str]) -> 
         if id(weight) in seen:
             raise ValueError(f"{what} is listed twice: it is the same tensor as {seen[id(weight)]}")
         seen[id(weight)] = what
-        fault = backend.weight_fault(weight)
+    for fault, what in zip(backend.weight_faults(weights), labels):
         if fault:
             raise ValueError(f"{what} {fault}")
 

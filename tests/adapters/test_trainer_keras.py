@@ -118,7 +118,7 @@ def test_a_schedule_in_python_needs_the_callback_only_under_xla(backend):
     run(False, 4)
     run(True, 1, callback=True)
     for steps_per_execution, callback in [(1, False), (2, True)]:
-        with pytest.raises(TypeError, match="XLA cannot compute this InPython"):
+        with pytest.raises(TypeError, match="cannot compute this InPython"):
             run(True, steps_per_execution, callback)
 
 

@@ -42,7 +42,7 @@ def to_native(optimizer: Optimizer, *, step_schedules: bool = True) -> Any:
             False, that is left to you, as a `ReduceOnPlateau` always is.
 
     Returns:
-        A `torch.optim.Optimizer`; an optimizer of Keras, Paddle or MindSpore; or an
+        A `torch.optim.Optimizer`; an optimizer of Keras, Paddle, MindSpore or MLX; or an
         `optax.GradientTransformation`.
 
     Example:

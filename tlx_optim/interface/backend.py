@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from operator import attrgetter
@@ -372,6 +372,10 @@ class Backend(ABC):
     def weight_fault(self, tensor: Tensor) -> str | None:
         """Why `tensor` cannot be updated in place, as in "is read-only"; None if it can."""
         return None
+
+    def weight_faults(self, weights: Weights) -> Iterable[str | None]:
+        """`weight_fault` for each of the weights that an optimizer is given together."""
+        return map(self.weight_fault, weights)
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         """Why `grad` cannot be applied to `weight`, or None. The caller checks shape and dtype."""

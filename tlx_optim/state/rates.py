@@ -1,5 +1,6 @@
 """Learning rates in a graph, which runs no Python to ask for them."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -30,6 +31,29 @@ class PerUpdate:
     def __call__(self) -> float:
         assert self.follows is not None
         return float(self.schedule(self._as_tensor(int(self.follows.get()))))
+
+
+class FunctionOfCount(PerUpdate):
+    """A schedule of optax or MLX: a function of a tensor of `dtype`, which can be traced."""
+
+    def __init__(self, schedule: Any, as_tensor: Callable[[int], Tensor], dtype: str) -> None:
+        super().__init__(schedule, as_tensor)
+        self._dtype = dtype
+
+    def in_graph(self, iterations: Traced) -> Traced:
+        count = iterations.backend.cast(iterations.tensor, self._dtype)
+        return iterations.wrap(iterations.operand(self.schedule(count)))
+
+
+def takes_count(source: LearningRate) -> bool:
+    """Whether a rate is a function of one argument. Ours and users' own take none."""
+    if not callable(source) or isinstance(source, PerUpdate | LRScheduler):
+        return False
+    try:
+        inspect.signature(source).bind(0)
+    except TypeError:
+        return False
+    return True
 
 
 class GraphRate:

@@ -1,5 +1,7 @@
 """Move the state into variables of the framework, which a graph can read and assign."""
 
+from collections.abc import Callable
+
 from tlx_optim.common.aliases import Params, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.state.cells import PerWeight
@@ -49,6 +51,30 @@ def make_variables_ahead(host: Backend, store: Store, params: Params) -> None:
     if pairs.active:
         for rate in make_variables(host, store, pairs).values():
             rate.expect_formula()
+
+
+class Carried:
+    """An optimizer's state as the variables that a framework passes in and out of a graph."""
+
+    def __init__(self, store: Store, traits_of: Callable[[Params], object]) -> None:
+        """`traits_of` gives what can change of some weights: their dtypes, and which are frozen."""
+        self._store, self._traits_of = store, traits_of
+        self._made_for: object = None
+
+    def make(self, params: Params) -> None:
+        """Make the variables that a step of `params` needs. This runs before each graph call."""
+        recipe, store = self._store.recipe, self._store
+        backend = store.backend_for(params[0])
+
+        def needs() -> object:
+            slots = [id(record.slots) for record in store.records.values()]
+            weights = list(map(id, params)), self._traits_of(params)
+            updates = [group.arithmetic for group in recipe.settings.groups]
+            return recipe.options, updates, weights, slots
+
+        if needs() != self._made_for:
+            make_variables_ahead(backend, store, params)
+            self._made_for = needs()
 
 
 def variables_of(store: Store) -> list[Tensor]:

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import keras
 
-from tlx_optim.adapters.keras.schedules import Schedules
+from tlx_optim.adapters.keras.schedules import KerasSchedules
 from tlx_optim.adapters.trainer import Driver
 from tlx_optim.state.store import Adapter
 
@@ -14,7 +14,7 @@ from tlx_optim.state.store import Adapter
 class Engine:
     """Each framework that runs Keras has a subclass, as in `on_jax.py`."""
 
-    schedules_type = Schedules
+    schedules_type = KerasSchedules
 
     def __init__(self, adapter: keras.optimizers.Optimizer, driver: Driver) -> None:
         self.adapter, self.driver = adapter, driver

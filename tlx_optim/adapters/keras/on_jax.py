@@ -5,16 +5,15 @@ import keras
 from tlx_optim.adapters.keras.engine import Engine
 from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.jax import traces
-from tlx_optim.backends.jax.carried import Carried
-from tlx_optim.backends.jax.variables import Variable, has_value, sharding_of
+from tlx_optim.backends.jax.variables import Variable, has_value, sharding_of, traits_of
 from tlx_optim.backends.keras import private
-from tlx_optim.step.variables import variables_of
+from tlx_optim.step.variables import Carried, variables_of
 
 
 class JaxEngine(Engine):
     def __init__(self, adapter: keras.optimizers.Optimizer, driver: Driver) -> None:
         super().__init__(adapter, driver)
-        self._carried = Carried(driver.store)
+        self._carried = Carried(driver.store, traits_of)
         self._variables: list[keras.Variable] = []
 
     def variables(self) -> list[keras.Variable]:

@@ -8,17 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from tlx_optim.adapters.keras.engine import Engine
-from tlx_optim.adapters.keras.schedules import Schedules
+from tlx_optim.adapters.keras.schedules import KerasSchedules
 from tlx_optim.adapters.trainer import OWN_STATE, Driver
 from tlx_optim.backends.tensorflow import private
 from tlx_optim.common.scalars import Traced
 from tlx_optim.state.rates import GraphRate, PerUpdate, read_rates
 
 
-class GraphSchedules(Schedules):
+class GraphSchedules(KerasSchedules):
     """An ordinary graph calls out to Python on each update, which serves any schedule."""
 
-    other_way = " Or compile with jit_compile=False."
+    without_formula = f"{KerasSchedules.without_formula} Or compile with jit_compile=False."
 
     def rates(self, rates: Mapping[int, GraphRate], iterations: Traced) -> dict[int, Traced]:
         with tf.init_scope():

@@ -11,7 +11,8 @@ import keras
 import numpy as np
 
 from tlx_optim.adapters.keras.engine import Engine, adapter_base, engine_for
-from tlx_optim.adapters.keras.schedules import KerasSchedule, Schedules
+from tlx_optim.adapters.keras.schedules import KerasSchedule
+from tlx_optim.adapters.schedules import Schedules
 from tlx_optim.adapters.trainer import Driver, NativeAdapter
 from tlx_optim.common import versions
 from tlx_optim.common.aliases import Grads, Number, Params, Tensor

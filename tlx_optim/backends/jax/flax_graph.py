@@ -12,12 +12,11 @@ from typing import Any
 from flax import nnx
 
 from tlx_optim.backends.jax import private, traces
-from tlx_optim.backends.jax.carried import Carried
-from tlx_optim.backends.jax.variables import Variable
+from tlx_optim.backends.jax.variables import Variable, traits_of
 from tlx_optim.common.aliases import Params, Weights
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.state.store import Store
-from tlx_optim.step.variables import variables_of
+from tlx_optim.step.variables import Carried, variables_of
 
 #: Flax takes longer over a variable than XLA over a small array, so this many share one.
 _ARRAYS_IN_A_HOME = 32
@@ -25,7 +24,7 @@ _ARRAYS_IN_A_HOME = 32
 
 class _InFlax(Carried):
     def __init__(self, store: Store) -> None:
-        super().__init__(store)
+        super().__init__(store, traits_of)
         self._housed: tuple[bool, list[Variable]] = False, []
         self.homes: list[nnx.OptState] = []
 

@@ -13,32 +13,14 @@ from tlx_optim.backends.jax.variables import set_value, sharded_as, value_of
 from tlx_optim.common.aliases import Grads, Scalars, Tensor
 from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import Code
-from tlx_optim.ir.programs import Batching
+from tlx_optim.kernels import functional
 from tlx_optim.kernels.base import (
-    Case,
-    Kernel,
     Operand,
-    ProgramKernel,
     Write,
-    cohort_numbers,
-    host_table,
-    with_device_scalars,
 )
-from tlx_optim.kernels.choice import Kernels
-from tlx_optim.kernels.interpreter import shared_values, sums_of_one, update_one
 
 #: For fewer weights, one call for all saves less than its compilation costs.
 _MANY = 8
-#: The cohort and the batching of each weight of one call.
-_Members = tuple[tuple[int, Batching | None], ...]
-
-
-class JaxKernels(Kernels):
-    def generated(self, case: Case) -> Kernel:
-        return XlaKernel(self.backend, case)
-
-    def for_matrix_rule(self, path: str, case: Case) -> Kernel:
-        return self.generated(case) if path == "generated" else super().for_matrix_rule(path, case)
 
 
 def returned(backend: Backend, target: Tensor, rows: None, value: Tensor) -> Tensor:
@@ -46,13 +28,12 @@ def returned(backend: Backend, target: Tensor, rows: None, value: Tensor) -> Ten
     return sharded_as(value, target)
 
 
-class XlaKernel(ProgramKernel):
-    simplify, description = True, "XLA kernels"
+class XlaKernel(functional.FunctionalKernel):
+    description = "XLA kernels"
     _is_compiled: bool
 
     def bind(self, operands: list[Operand], cohorts: list[slice]) -> None:
         super().bind(operands, cohorts)
-        self._members = [*zip(cohort_numbers(cohorts).tolist(), (x.batching for x in operands))]
         self._cut(1)
 
     def specialize(self) -> None:
@@ -76,57 +57,38 @@ class XlaKernel(ProgramKernel):
 
     def sums_by_weight(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> Tensor:
         rows = [
-            _sums(self.backend, code, (*self._members[span],))(*arguments)
+            _sums(self.backend, code, self.members[span])(*arguments)
             for (_, span), arguments in zip(self._calls, self._inputs(code, grads, scalars))
         ]
         return jax.numpy.concatenate(rows)
 
     def _inputs(self, code: Code, grads: Grads, scalars: Sequence[Scalars]) -> list[Any]:
         """Returns the arguments of each call."""
-        numbers = host_table(code, scalars)
-        weights = list(map(value_of, self.weights))
-        slots = [list(map(value_of, each.tensors[1:])) for each in self.operands]
-        return [(*numbers, weights[x], list(grads[x]), slots[x]) for _, x in self._calls]
+        table, on_device, *by_weight = self.arguments(code, grads, scalars)
+        return [(table, on_device, *(each[x] for each in by_weight)) for _, x in self._calls]
 
     def _cut(self, size: int) -> None:
         spans = [slice(start, start + size) for start in range(0, len(self.operands), size)]
         # Whoever has taken Flax's or Keras's state of the optimizer holds the slots' arrays too.
         is_shared = any(slot.home is not None for x in self.operands for slot in x.tensors[1:])
         self._calls = [
-            (_update(self.backend, self.code, (*self._members[x],), is_shared), x) for x in spans
+            (_update(self.backend, self.code, self.members[x], is_shared), x) for x in spans
         ]
         self._is_compiled = False
 
 
-@lru_cache(maxsize=512)
-def _sums(backend: Backend, code: Code, members: _Members) -> Any:
-    def sums(
-        table: Tensor, on_device: dict[int, Tensor], weights: Any, grads: Any, slots: Any
-    ) -> Tensor:
-        rows = [
-            sums_of_one(backend, code, with_device_scalars(table[i], on_device), [w, g, *x])
-            for (i, _), w, g, x in zip(members, weights, grads, slots)
-        ]
-        return jax.numpy.stack(rows)
-
-    return jax.jit(sums)
+class JaxKernels(functional.FunctionalKernels):
+    kernel_type = XlaKernel
 
 
 @lru_cache(maxsize=512)
-def _update(backend: Backend, code: Code, members: _Members, is_shared: bool) -> Any:
-    def update(
-        table: Tensor, on_device: dict[int, Tensor], weights: Any, grads: Any, slots: Any
-    ) -> Any:
-        shared, results = {}, []
-        for (cohort, batching), weight, grad, own in zip(members, weights, grads, slots):
-            if cohort not in shared:
-                scalars = with_device_scalars(table[cohort], on_device)
-                shared[cohort] = shared_values(backend, code, scalars, weight)
-            inputs = [weight, grad, *own]
-            new = update_one(backend, code, shared[cohort], inputs, None, returned, batching)
-            results.append([new[0], *new[2:]])
-        return results
+def _sums(backend: Backend, code: Code, members: functional.Members) -> Any:
+    return jax.jit(functional.sums(backend, code, members))
 
+
+@lru_cache(maxsize=512)
+def _update(backend: Backend, code: Code, members: functional.Members, is_shared: bool) -> Any:
+    update = functional.updates(backend, code, members, returned)
     return jax.jit(update, donate_argnames=() if is_shared else "slots")
 
 

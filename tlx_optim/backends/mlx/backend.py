@@ -1,17 +1,22 @@
 """MLX's arrays, and the entries of its modules, as weights."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
 
+from tlx_optim.backends.mlx.kernels import MlxKernels
 from tlx_optim.backends.mlx.models import MlxModels
 from tlx_optim.backends.mlx.variables import (
     Entry,
     ModuleEntry,
+    WideEntry,
     copy_of,
+    entry_of,
+    find_origins,
     is_traced,
     set_value,
     value_of,
@@ -23,6 +28,10 @@ from tlx_optim.interface.matrices import Matrices
 PASS_THE_STATE = (
     "mx.compile changes only the state that it is given. Use optimizer = tlx_optim.to_native(opt) "
     "and state = [model.state, optimizer.state], and compile with inputs=state, outputs=state"
+)
+_REPLACED = (
+    "has replaced an array that was given as a weight before, and would start afresh. Pass the "
+    "model itself, as in params=model, or the same arrays on every step"
 )
 _DTYPES = {str(x).rpartition(".")[2]: x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -48,10 +57,13 @@ class MlxBackend(Backend):
     read, copy = staticmethod(value_of), staticmethod(copy_of)
 
     def __init__(self) -> None:
+        self.kernels = MlxKernels(self)
         self.matrices = MlxMatrices(self)
         self.models = MlxModels(self)
         #: An entry of each optimizer's state that a compiled function may be given.
         self.carried: WeakSet[Entry] = WeakSet()
+        self._last_trace: Tensor = None
+        self._checks: list[Callable[[], None]] = []
 
     def version(self) -> str:
         return mx.__version__
@@ -60,7 +72,7 @@ class MlxBackend(Backend):
         return isinstance(value, mx.array | Entry)
 
     def dtype(self, tensor: Tensor) -> str:
-        return _NAMES[tensor.dtype]
+        return _NAMES[value_of(tensor).dtype]
 
     def device(self, tensor: Tensor) -> str:
         # All devices share the arrays, and the default one computes.
@@ -73,10 +85,11 @@ class MlxBackend(Backend):
         return ["gpu"] if mx.is_available(mx.gpu) else []
 
     def is_trainable(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, ModuleEntry) or tensor.is_trainable
+        entry = entry_of(tensor)
+        return not isinstance(entry, ModuleEntry) or entry.is_trainable
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
-        is_narrow = tensor.dtype == mx.bfloat16
+        is_narrow = self.dtype(tensor) == "bfloat16"
         return np.array(self.cast(tensor, "float32") if is_narrow else value_of(tensor), order="C")
 
     def peek(self, tensor: Tensor) -> np.ndarray:
@@ -101,7 +114,7 @@ class MlxBackend(Backend):
             mx.async_eval(value_of(target))
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
-        set_value(target, mx.array(np.asarray(array), target.dtype))
+        set_value(target, mx.array(np.asarray(array), value_of(target).dtype))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         return self.full(weight.shape, value, dtype, weight)
@@ -115,7 +128,8 @@ class MlxBackend(Backend):
         return mx.array(np.array(value, np.float64), _DTYPES[dtype])
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
-        return Entry([self.from_numpy(array)])
+        value = self.from_numpy(array)
+        return WideEntry(value) if value.dtype == mx.float64 else Entry([value])
 
     def gradients(
         self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
@@ -141,9 +155,15 @@ class MlxBackend(Backend):
             for weight, array in zip(weights, held):
                 set_value(weight, array)
         grads = self.added_to(totals, [g if i in reached else None for i, g in enumerate(found)])
-        models = {id(x.model): x.model for x in weights if isinstance(x, ModuleEntry)}
+        models = {
+            id(x.model): x.model for x in map(entry_of, weights) if isinstance(x, ModuleEntry)
+        }
         is_traced([value, grads, *models.values()])
         return value, grads
+
+    def weight_faults(self, weights: Weights) -> list[str | None]:
+        repeats = find_origins(weights)
+        return [_REPLACED if id(weight) in repeats else None for weight in weights]
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         is_stray = self.trace() is None and is_traced(value_of(grad))
@@ -159,8 +179,22 @@ class MlxBackend(Backend):
         )
 
     def trace(self) -> Hashable | None:
-        tracers = (x for x in map(value_of, self.carried) if is_traced(x))
-        return next(map(id, tracers), None)
+        tracer = next(filter(_is_traced_input, map(value_of, self.carried)), None)
+        if tracer is not self._last_trace:  # No hook tells when a trace ends, but this one has.
+            self._last_trace = tracer
+            while self._checks:
+                self._checks.pop()()
+        return None if tracer is None else id(tracer)
+
+    def at_trace_end(self, check: Callable[[], None]) -> None:
+        self._checks.append(check)
+
+
+def _is_traced_input(array: Tensor) -> bool:
+    # A compiled function that has raised leaves its inputs with no values.
+    with suppress(RuntimeError):
+        return is_traced(array)
+    return False
 
 
 def _noting(reached: set[int], index: int) -> Callable[[Tensor], Tensor]:
