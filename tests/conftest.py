@@ -21,6 +21,8 @@ if "--all" in sys.argv:  # pytest has not yet parsed its options.
     os.environ["TEST_ALL"] = "1"
 else:
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    # On a CPU, MLX runs g++ for each fused kernel. See the fixture `mlx_compiles`.
+    os.environ["MLX_DISABLE_COMPILE"] = "1"
 
 if os.environ.get("KERAS_BACKEND") in ("torch", "jax"):
     sys.modules["tensorflow"] = None  # Keras must not need it there.
@@ -91,6 +93,19 @@ def backend(request):
 def framework(request):
     """Each backend that can differentiate."""
     return tlx_optim.get_backend(request.param)
+
+
+@pytest.fixture
+def mlx_compiles():
+    """`mx.compile` really compiles, as it otherwise does only with `--all`."""
+    if "mlx" not in BACKENDS or os.environ.get("TEST_ALL"):
+        yield
+        return
+    import mlx.core as mx
+
+    mx.enable_compile()
+    yield
+    mx.disable_compile()
 
 
 @pytest.fixture(scope="session")

@@ -39,6 +39,7 @@ _tensorflow, _in_tensorflow = modules("tensorflow")
 _keras, _in_keras = modules("tensorflow", "keras")
 _jax, _in_jax = modules("jax")
 _mindspore, _in_mindspore = modules("mindspore")
+_mlx, _in_mlx = modules("mlx")
 
 
 # torch
@@ -637,3 +638,13 @@ def test_the_frameworks_still_use_what_our_subclasses_override(owner):
     classes = pkgutil.resolve_name(owner).__mro__[:-1]
     source = "".join(map(inspect.getsource, classes))
     assert [name for name in PROTECTED[owner] if not re.search(rf'[."]{name}\b', source)] == []
+
+
+# MLX
+
+
+def test_mlx_names_frozen_parameters(in_mlx):
+    from mlx import nn
+
+    layer = nn.Linear(2, 2).freeze(keys="bias")
+    assert in_mlx.frozen_names(layer) == layer.parameters().keys() - layer.trainable_parameters()

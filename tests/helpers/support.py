@@ -94,6 +94,10 @@ def freeze(backend, trainable):
         return type(trainable)(trainable, trainable=False)
     if backend.name == "jax":
         return sys.modules["flax.nnx"].BatchStat(trainable[...])
+    if backend.name == "mlx":
+        module = sys.modules["mlx.nn"].Module()
+        module.weight = trainable
+        return backend.models.describe(module.freeze())[0].tensor
     if backend.name == "paddle":
         trainable.stop_gradient = True
     else:

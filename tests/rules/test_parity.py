@@ -18,8 +18,8 @@ ON_ALL_FOUR = {"SGD", "Momentum", "Adagrad", "Adadelta", "RMSprop", "Adam", "Ada
 def has_path(backend, case, kernel, dtype):
     name, options = CASES[case]
     if kernel == "generated" and name in ("Muon", "Adafactor"):
-        is_xla = backend.name in ("tensorflow", "jax")
-        return is_xla or (name == "Adafactor" and backend.name != "jittor")
+        compiles = backend.name in ("tensorflow", "jax", "mlx")
+        return compiles or (name == "Adafactor" and backend.name != "jittor")
     if kernel != "native":
         return True
     if backend.name == "torch":
@@ -58,7 +58,7 @@ def slow_in_float32(backend, case, kernel):
         return False
     if kernel == "generated":  # Momentum and Ftrl have had their fuller cases.
         repeats = "-" in case or case in ("Momentum", "Ftrl")
-        return backend in ("tensorflow", "jittor", "jax") and repeats
+        return backend in ("tensorflow", "jittor", "jax", "mlx") and repeats
     if kernel == "ops" and backend in ("tensorflow", "paddle"):
         return case != "Lamb"
     return backend in ("mindspore", "jittor")
@@ -81,6 +81,7 @@ def slow_in_maximize(backend, case, kernel):
 
 
 @pytest.mark.exhaustive(when=slow_in_float32)
+@pytest.mark.usefixtures("mlx_compiles")
 @pytest.mark.parametrize("kernel", ["generated", "native", "ops"])
 @pytest.mark.parametrize("case", CASES)
 def test_float32(backend, case, kernel):

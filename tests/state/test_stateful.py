@@ -110,8 +110,8 @@ class Machine(RuleBasedStateMachine):
     def go_on_with_a_copy(self, pickled):
         self.abandoned += zip(self.weights, self.model.w)
         optimizer = self.optimizer
-        # Paddle cannot pickle these weights, and Jittor brings them back in float32.
-        pickled &= self.backend.name not in ("paddle", "jittor")
+        # Paddle cannot pickle these weights, and Jittor and MLX bring them back in float32.
+        pickled &= self.backend.name not in ("paddle", "jittor", "mlx")
         self.optimizer = (
             pickle.loads(pickle.dumps(optimizer)) if pickled else copy.deepcopy(optimizer)
         )

@@ -19,9 +19,9 @@ def loss(framework, w):
 
 @pytest.fixture
 def recorder(framework):
-    """A framework that can differentiate a computed loss. test_flax.py has JAX's refusal."""
-    if framework.name == "jax":
-        pytest.skip("JAX differentiates only functions")
+    """A framework that can differentiate a computed loss. The others' own tests have a refusal."""
+    if not framework.takes_tensors:
+        pytest.skip("JAX and MLX differentiate only functions")
 
 
 @pytest.mark.usefixtures("recorder")
@@ -81,7 +81,7 @@ def test_a_closure_runs_first_with_gradients_enabled(framework, w, loss):
 
     def closure():
         value = loss()
-        optimizer.gradient(loss if framework.name == "jax" else value, [w])
+        optimizer.gradient(value if framework.takes_tensors else loss, [w])
         return value
 
     with framework.updating():

@@ -172,6 +172,12 @@ class Backend(ABC):
         """Whether `tensor` is a weight, and is not frozen."""
         return True
 
+    def looks_swapped(self, grad: Gradient, weight: Weight) -> bool:
+        """Whether a pair, of any two objects, seems to have the weight first."""
+        if not (self.is_tensor(grad) and self.is_trainable(grad)):
+            return False
+        return weight is None or (self.is_tensor(weight) and not self.is_trainable(weight))
+
     def read(self, tensor: Tensor) -> Tensor:
         """The value of `tensor`, a weight or a slot, to compute with."""
         return tensor
@@ -233,6 +239,10 @@ class Backend(ABC):
     def round_to(self, tensor: Tensor, dtype: str) -> Tensor:
         """A float32 `tensor`, with its values rounded to those that `dtype` has."""
         return self.cast(self.cast(tensor, dtype), "float32")
+
+    def to_broadcast(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The operands of one elementwise operation, for a compiler that needs a hint on them."""
+        return operands
 
     def updating(self) -> AbstractContextManager[object]:
         """The context that every update runs in. No gradient may be recorded in it."""
@@ -612,6 +622,10 @@ class Backend(ABC):
     def eagerly(self, action: Callable[[], T]) -> T:
         """Run `action` now and once, outside the graph being traced."""
         return action()
+
+    def steps_in_lockstep(self, weights: Weights) -> bool:
+        """Whether the graph that steps `weights` only ever runs while their counts are equal."""
+        return False
 
     def at_trace_end(self, check: Callable[[], None]) -> None:
         """Call `check` when the graph being traced is complete."""

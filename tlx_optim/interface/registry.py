@@ -42,7 +42,7 @@ _entries = {
     "paddle": _own("paddle", "PaddleBackend", "paddlepaddle"),
     "mindspore": _own("mindspore", "MindSporeBackend", "mindspore"),
     "jax": _own("jax", "JaxBackend", "jax"),
-    "mlx": _Entry("tlx_optim.backends.mlx.backend:MlxBackend", "mlx", "'mlx[cpu]'"),
+    "mlx": _own("mlx", "MlxBackend", "'mlx[cpu]'"),
     "jittor": _own("jittor", "JittorBackend", "jittor 'numpy<2'", has_compiler=False),
     "numpy": _own("numpy", "NumPyBackend", "numpy", has_compiler=False),
 }

@@ -52,6 +52,8 @@ class OpsExecutor(Executor):
 
     state: StepState
     rates: Mapping[int, Scalar]
+    #: Whether all the weights are sure to have equal counts, so that one's scalars serve for all.
+    in_lockstep = False
 
     def __init__(
         self, backend: Backend, recipe: Recipe, pairs: Pairs, keep: Keep, places: Sequence[int] = ()
@@ -136,7 +138,10 @@ class OpsExecutor(Executor):
         like = weights[next(iter(alike.by_place.values()))[0]]
         scalars = list(map(bare, program.scalars(alike.step)))
         shared = shared_values(backend, program.code, scalars, like)
-        for place, indices in alike.by_place.items():
+        by_place = alike.by_place
+        if self.in_lockstep:
+            by_place = {min(by_place): [index for each in by_place.values() for index in each]}
+        for place, indices in by_place.items():
             filled = [index for index in indices if 0 not in backend.shape(weights[index])]
             if filled:
                 yield (
@@ -246,6 +251,7 @@ class GraphStep(OpsExecutor):
         """Makes the slots and the variables outside the graph, and reads them inside it."""
         store, pairs = self._store, self.pairs
         rates = self._host.eagerly(lambda: make_variables(self._host, store, pairs))
+        self.in_lockstep = self._host.steps_in_lockstep(pairs.weights)
         indices = [record.index for record in pairs.active]
         self._vectors = [
             {name: _Vector(self.backend, numbers, indices) for name, numbers in each.items()}

@@ -98,12 +98,7 @@ def checked_pairs(
 
 
 def _check_order(backend: Backend, grad: Gradient, weight: Weight, what: str) -> None:
-    def trainable(value: object) -> bool:
-        return backend.is_tensor(value) and backend.is_trainable(value)
-
-    if trainable(grad) and (
-        weight is None or (backend.is_tensor(weight) and not trainable(weight))
-    ):
+    if backend.looks_swapped(grad, weight):
         raise ValueError(
             f"the pair of {what} looks swapped: its first item is a trainable weight and its "
             "second is not. Pass (gradient, weight), as from zip(grads, weights)."

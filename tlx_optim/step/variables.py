@@ -61,8 +61,11 @@ class Carried:
         self._store, self._traits_of = store, traits_of
         self._made_for: object = None
 
-    def make(self, params: Params) -> None:
-        """Make the variables that a step of `params` needs. This runs before each graph call."""
+    def make(self, params: Params) -> bool:
+        """Makes the variables that a step of `params` needs. Returns False if nothing has changed.
+
+        This runs before each call of the graph.
+        """
         recipe, store = self._store.recipe, self._store
         backend = store.backend_for(params[0])
 
@@ -72,9 +75,11 @@ class Carried:
             updates = [group.arithmetic for group in recipe.settings.groups]
             return recipe.options, updates, weights, slots
 
-        if needs() != self._made_for:
-            make_variables_ahead(backend, store, params)
-            self._made_for = needs()
+        if needs() == self._made_for:
+            return False
+        make_variables_ahead(backend, store, params)
+        self._made_for = needs()
+        return True
 
 
 def variables_of(store: Store) -> list[Tensor]:

@@ -3,12 +3,14 @@
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn, optimizers
 from mlx.utils import tree_flatten, tree_map_with_path
 
 from tlx_optim.adapters.schedules import Schedules
 from tlx_optim.adapters.takeover import as_written
 from tlx_optim.adapters.trainer import Driver, NativeAdapter
+from tlx_optim.backends.mlx.compiled import LOCKSTEP, CarriedArrays
 from tlx_optim.backends.mlx.variables import Entry, copy_of, set_value, value_of
 from tlx_optim.common.aliases import Number, Tensor, Tree, Weight, Weights
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
@@ -40,9 +42,7 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
     def __init__(self, driver: Driver) -> None:
         self._backend: Any = driver.store.backend
         self._schedules, self._carried = MlxSchedules(driver), Carried(driver.store, self._traits)
-        self._arrays = {_RATE: mx.array(0.0)}
-        #: It is traced if and only if `mx.compile` has been given the state.
-        self._marker = Entry(self._arrays, _RATE)
+        self._state = CarriedArrays()
         self._entries: dict[str, Entry] = {}
         self._driver = driver
         with driver.store.edit(sync=False) as edit:
@@ -96,15 +96,15 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
     @property
     def state(self) -> dict[str, Tensor]:
         if self._backend.trace() is None:
-            self._backend.carried.add(self._marker)
             self._store.take_edits()
-            self._gather()
-        return self._arrays
+            self._refresh()
+        return self._state.arrays
 
     @state.setter
     def state(self, state: Tree) -> None:
         self._store.require_whole("setting the state")
         given, own = dict(tree_flatten(state)), self.state
+        given[LOCKSTEP] = own[LOCKSTEP]
         forms = [{(key, x.shape, x.dtype) for key, x in each.items()} for each in (given, own)]
         if forms[0] != forms[1]:
             key = min(key for key, *_ in forms[0] ^ forms[1])
@@ -158,34 +158,40 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
     def _traits(self, weights: Weights) -> object:
         return [(self._backend.dtype(x), self._backend.is_trainable(x)) for x in weights]
 
-    def _gather(self) -> None:
-        """Makes all that a step needs, and moves it into `state`."""
-        store, arrays = self._store, self._arrays
-        self._carried.make(store.params)
-        self._schedules.make_variables(self._backend, store.weights[0])
-        numbers = [*(cell.variable for cell in self._schedules.cells), *number_variables(store)]
-        entries = {f"numbers.n{place}": each for place, each in enumerate(numbers)}
-        for record in store.records.values():
-            name = record.name or record.index
-            entries |= {f"slots.{name}.{key}": slot for key, slot in record.slots.items()}
-        if entries != self._entries:
-            for key, entry in self._entries.items():
-                entry.move_to({}, key)
-                del arrays[key]
-            for key, entry in entries.items():
-                entry.move_to(arrays, key)
-            self._entries = entries
+    def _refresh(self) -> None:
+        """Makes all that a step needs, and brings `state` up to date."""
+        store, arrays = self._store, self._state.arrays
+        if self._carried.make(store.params):
+            self._gather()
+        history = store.history(np.array([record.index for record in self._trained], int))
+        self._state.set_lockstep([x.weight for x in self._trained], (history == history[:1]).all())
         sources, lr = store.settings.lr_sources(), store.settings.lr
         arrays[_POSITIONS] = mx.array([getattr(source, "last_epoch", 0) for source in sources])
         arrays[_RATE] = mx.array(0.0 if callable(lr) else lr)
+
+    def _gather(self) -> None:
+        """Moves the optimizer's variables into `state`, in place of those that it had."""
+        store, arrays = self._store, self._state.arrays
+        for key, entry in self._entries.items():
+            entry.move_to({}, key)
+            del arrays[key]
+        self._schedules.make_variables(self._backend, store.weights[0])
+        numbers = [*(cell.variable for cell in self._schedules.cells), *number_variables(store)]
+        self._entries = {f"numbers.n{place}": each for place, each in enumerate(numbers)}
+        for record in store.records.values():
+            name = record.name or record.index
+            self._entries |= {f"slots.{name}.{key}": slot for key, slot in record.slots.items()}
+        for key, entry in self._entries.items():
+            entry.move_to(arrays, key)
+        self._trained = [x for x in store.records.values() if self._backend.is_trainable(x.weight)]
 
     def _take_edits(self, edit: Edit) -> None:
         self._schedules.adopt_all(edit)
         self._schedules.catch_up()
 
     def _show(self, edit: Edit, loaded: bool = False) -> None:
-        if loaded and self._entries:
-            self._gather()
+        if self._entries:
+            self._refresh()
 
 
 wrap = MlxOptimizer

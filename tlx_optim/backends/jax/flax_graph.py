@@ -28,9 +28,9 @@ class _InFlax(Carried):
         self._housed: tuple[bool, list[Variable]] = False, []
         self.homes: list[nnx.OptState] = []
 
-    def make(self, params: Params) -> None:
+    def house(self, params: Params) -> None:
         """Arrays share variables only in a transformation. `nnx.state` has one for each array."""
-        super().make(params)
+        self.make(params)
         shares, variables = private.is_in_flax_transformation(), variables_of(self._store)
         if (shares, variables) == self._housed:
             return
@@ -77,7 +77,7 @@ def _flatten(optimizer: Optimizer) -> tuple[list[tuple[str, Weights]], Any]:
     if traces.is_outermost():
         traces.frames.by_trace.clear()
         _before_leaving(optimizer)
-        _carried[optimizer].make(store.params)
+        _carried[optimizer].house(store.params)
     elif frame := traces.frames.now():
         while frame.checks:
             frame.checks.pop()()

@@ -1,13 +1,13 @@
 """MLX's arrays, and the entries of its modules, as weights."""
 
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
 
+from tlx_optim.backends.mlx.compiled import PASS_THE_STATE, MlxGraphs
 from tlx_optim.backends.mlx.kernels import MlxKernels
 from tlx_optim.backends.mlx.models import MlxModels
 from tlx_optim.backends.mlx.variables import (
@@ -17,28 +17,34 @@ from tlx_optim.backends.mlx.variables import (
     copy_of,
     entry_of,
     find_origins,
+    is_known_weight,
     is_traced,
     set_value,
     value_of,
 )
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
-from tlx_optim.interface.backend import Backend, math_of
+from tlx_optim.interface.backend import attributes, math_of
 from tlx_optim.interface.matrices import Matrices
 
-PASS_THE_STATE = (
-    "mx.compile changes only the state that it is given. Use optimizer = tlx_optim.to_native(opt) "
-    "and state = [model.state, optimizer.state], and compile with inputs=state, outputs=state"
-)
 _REPLACED = (
     "has replaced an array that was given as a weight before, and would start afresh. Pass the "
     "model itself, as in params=model, or the same arrays on every step"
 )
+#: On a CPU, MLX adds values one by one. In float32, this many stay within 4e-6.
+_SHORT_SUM = 4096
 _DTYPES = {str(x).rpartition(".")[2]: x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 class MlxMatrices(Matrices):
-    drops_batch_of_one = True
+    has_accurate_mean = drops_batch_of_one = True
+
+    def mean(self, tensor: Tensor, axes: Sequence[int]) -> Tensor:
+        total, count = tensor, math.prod(tensor.shape[axis] for axis in axes)
+        if axes and tensor.shape[max(axes)] <= _SHORT_SUM:
+            total = total.sum(max(axes), keepdims=True)
+        total = self.backend.cast(total, self.backend.widest_dtype(tensor))
+        return (total.sum(tuple(axes), keepdims=True) / count).astype(tensor.dtype)
 
     def concat(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return mx.concatenate(list(tensors), axis)
@@ -50,20 +56,17 @@ class MlxMatrices(Matrices):
         return mx.pad(vector, (0, count))
 
 
-class MlxBackend(Backend):
+class MlxBackend(MlxGraphs):
     name = "mlx"
     math = math_of(mx)
     takes_tensors = False
     read, copy = staticmethod(value_of), staticmethod(copy_of)
 
     def __init__(self) -> None:
+        super().__init__()
         self.kernels = MlxKernels(self)
         self.matrices = MlxMatrices(self)
         self.models = MlxModels(self)
-        #: An entry of each optimizer's state that a compiled function may be given.
-        self.carried: WeakSet[Entry] = WeakSet()
-        self._last_trace: Tensor = None
-        self._checks: list[Callable[[], None]] = []
 
     def version(self) -> str:
         return mx.__version__
@@ -88,8 +91,13 @@ class MlxBackend(Backend):
         entry = entry_of(tensor)
         return not isinstance(entry, ModuleEntry) or entry.is_trainable
 
+    def looks_swapped(self, grad: Gradient, weight: Weight) -> bool:
+        return is_known_weight(grad) and not is_known_weight(weight)
+
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         is_narrow = self.dtype(tensor) == "bfloat16"
+        if isinstance(tensor, WideEntry):
+            return tensor.to_numpy()
         return np.array(self.cast(tensor, "float32") if is_narrow else value_of(tensor), order="C")
 
     def peek(self, tensor: Tensor) -> np.ndarray:
@@ -104,7 +112,8 @@ class MlxBackend(Backend):
         return mx.array(array, _DTYPES[dtype or array.dtype.name])
 
     def cast(self, tensor: Tensor, dtype: str) -> Tensor:
-        return value_of(tensor).astype(_DTYPES[dtype])
+        array = value_of(tensor)
+        return array if array.dtype == _DTYPES[dtype] else array.astype(_DTYPES[dtype])
 
     def assign(self, target: Tensor, value: Tensor) -> None:
         if self.trace() is not None and not is_traced(value_of(target)):
@@ -114,22 +123,35 @@ class MlxBackend(Backend):
             mx.async_eval(value_of(target))
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
-        set_value(target, mx.array(np.asarray(array), value_of(target).dtype))
+        if isinstance(target, WideEntry):
+            target.write(array)
+        else:
+            set_value(target, mx.array(np.asarray(array), value_of(target).dtype))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         return self.full(weight.shape, value, dtype, weight)
 
     def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
-        return Entry([mx.full(shape, self.scalar(value, dtype, like))])
+        slot = mx.full(shape, self.scalar(value, dtype, like))
+        mx.async_eval(slot)
+        return Entry([slot])
 
     def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         if self.is_tensor(value):
             return self.cast(value, dtype)
         return mx.array(np.array(value, np.float64), _DTYPES[dtype])
 
+    def to_broadcast(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """Keeps `mx.compile` from fusing a small operand into the kernel of a large one.
+
+        The kernel would compute it again for each value. A constant would be compiled in, and
+        turn a select into a branch, which takes ten times as long.
+        """
+        size = max(x.size for x in operands)
+        return [mx.contiguous(x) if x.size < size else x for x in operands]
+
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
-        value = self.from_numpy(array)
-        return WideEntry(value) if value.dtype == mx.float64 else Entry([value])
+        return WideEntry(array) if array.dtype == np.float64 else Entry([self.from_numpy(array)])
 
     def gradients(
         self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None
@@ -170,31 +192,9 @@ class MlxBackend(Backend):
         return f"is being traced, but {PASS_THE_STATE}" if is_stray else None
 
     def fingerprint(self, weights: Weights, grads: Grads) -> object:
-        arrays = [*map(value_of, weights), *map(value_of, grads)]
-        return (
-            [(x.shape, _NAMES[x.dtype]) for x in arrays],
-            list(map(self.is_trainable, weights)),
-            is_traced(arrays[len(weights) :]),
-            self.device(None),
-        )
-
-    def trace(self) -> Hashable | None:
-        tracer = next(filter(_is_traced_input, map(value_of, self.carried)), None)
-        if tracer is not self._last_trace:  # No hook tells when a trace ends, but this one has.
-            self._last_trace = tracer
-            while self._checks:
-                self._checks.pop()()
-        return None if tracer is None else id(tracer)
-
-    def at_trace_end(self, check: Callable[[], None]) -> None:
-        self._checks.append(check)
-
-
-def _is_traced_input(array: Tensor) -> bool:
-    # A compiled function that has raised leaves its inputs with no values.
-    with suppress(RuntimeError):
-        return is_traced(array)
-    return False
+        grads = list(map(value_of, grads))
+        traits = attributes([*map(value_of, weights), *grads], "shape", "dtype")
+        return traits, list(map(self.is_trainable, weights)), is_traced(grads[:1]), self.device(None)
 
 
 def _noting(reached: set[int], index: int) -> Callable[[Tensor], Tensor]:

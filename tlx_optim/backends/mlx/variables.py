@@ -4,14 +4,17 @@ So a parameter or a slot is the entry that holds an array, and not the array. A 
 weight too, and changes in place. One that was taken out of a model stands for its entry.
 """
 
+import copy
 import gc
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx import nn
 
+from tlx_optim.backends.mlx import private
 from tlx_optim.common.aliases import Tensor, Weights
 from tlx_optim.layers.roles import dotted
 
@@ -42,9 +45,16 @@ class Entry:
 class WideEntry(Entry):
     """Holds float64 as pairs of uint32, since MLX cannot save float64."""
 
-    def __init__(self, array: Tensor) -> None:
+    def __init__(self, array: np.ndarray) -> None:
         super().__init__([None])
-        self.set(array)
+        self.write(array)
+
+    def to_numpy(self) -> np.ndarray:
+        """In NumPy, since an operation of MLX's would wait for the step before it."""
+        return np.array(super().get()).view(np.float64)[..., 0]
+
+    def write(self, array: np.ndarray) -> None:
+        super().set(mx.array(np.array(array, np.float64)[..., None].view(np.uint32)))
 
     def get(self) -> Tensor:
         return super().get().view(mx.float64).squeeze(-1)
@@ -58,7 +68,8 @@ class ModuleEntry(Entry):
 
     def __init__(self, container: Any, key: str | int, module: nn.Module, name: str) -> None:
         super().__init__(container, key)
-        self.module, self.name = module, name
+        # A list of arrays can be frozen as a whole too.
+        self.module, self._names = module, (name, name.partition(".")[0])
         #: The whole model if it is known. A forward pass may replace its running statistics.
         self.model = module
 
@@ -68,9 +79,7 @@ class ModuleEntry(Entry):
 
     @property
     def is_trainable(self) -> bool:
-        module, attribute = self.module, self.name.partition(".")[0]
-        allows = module.trainable_parameter_filter
-        return allows(module, self.name, module) and allows(module, attribute, module)
+        return private.frozen_names(self.module).isdisjoint(self._names)
 
 
 _entries = weakref.WeakValueDictionary[tuple[int, str | int], ModuleEntry]()
@@ -113,6 +122,10 @@ def find_origins(weights: Weights) -> set[int]:
     return repeats
 
 
+def is_known_weight(value: object) -> bool:
+    return isinstance(value, ModuleEntry) or id(value) in _origins
+
+
 def entry_of(tensor: Tensor) -> Entry | None:
     if isinstance(tensor, Entry):
         return tensor
@@ -124,25 +137,30 @@ def entry_of(tensor: Tensor) -> Entry | None:
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    entry = entry_of(tensor)
-    return tensor if entry is None else entry.get()
+    if isinstance(tensor, Entry):
+        return tensor.get()
+    entry = _origins.get(id(tensor)) and entry_of(tensor)
+    return entry.get() if entry else tensor
 
 
 def set_value(target: Tensor, array: Tensor) -> None:
     entry = entry_of(target)
-    if entry is target or (entry is not None and entry.get() is not target):
-        entry.set(array)  # type: ignore[union-attr]
+    if entry and entry.get() is not target:
+        entry.set(array)
     else:
         target[...] = array
 
 
 def copy_of(tensor: Tensor) -> Tensor:
     """The value that `tensor` has now. It shares the memory, which MLX does not overwrite."""
-    return mx.array(value_of(tensor))
+    return copy.copy(value_of(tensor))
 
 
 def is_traced(arrays: object) -> bool:
-    """Whether a transformation such as `mx.compile` is tracing any of them. If not, they start."""
+    """Whether a transformation such as `mx.compile` is tracing any of them.
+
+    If not, MLX starts to compute them. Until then, only the thread that made an array can use it.
+    """
     try:
         mx.async_eval(arrays)
     except ValueError as error:
