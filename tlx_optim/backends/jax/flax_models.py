@@ -1,10 +1,8 @@
 """How to walk the modules of Flax NNX, and watch their calls."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import wraps
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +13,8 @@ from tlx_optim.backends.jax import filling, flax_stacks, private, traces
 from tlx_optim.backends.jax.trees import JaxModels
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.models import After, Before, CallWrapper, Members, Unstacked
+from tlx_optim.interface.callable_models import CallableModels
+from tlx_optim.interface.models import Members, Unstacked
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.layout import Sizes
@@ -24,24 +23,11 @@ from tlx_optim.layers.tables.flax import FLAX
 from tlx_optim.layers.view import View
 from tlx_optim.layers.viewing import ModelFacts, views_of
 
-#: The attribute that marks a watched module, and so also the copies that transformations make.
-_WATCH = "_tlx_optim_watch"
 
-
-@dataclass(eq=False, repr=False)
-class _Watch:
-    layer: Layer
-    before: Before
-    after: After
-    #: The module, or the copy of it, whose call began last.
-    called: Layer = None
-
-
-class FlaxModels(JaxModels):
+class FlaxModels(CallableModels, JaxModels):
     table = FLAX
     model_type = nnx.Module
     chain_type = nnx.Sequential
-    forward = "__call__"
     half_dtypes = (
         *(
             (x, jnp.float32)
@@ -131,17 +117,6 @@ class FlaxModels(JaxModels):
         tensor.set_raw_value(self.backend.cast(tensor.get_raw_value(), dtype))
         return tensor
 
-    @contextmanager
-    def wrapping_calls(self, layers: Sequence[Layer], wrap: CallWrapper) -> Iterator[None]:
-        # Python looks for `__call__` on the class.
-        classes = {base for layer in layers for base in type(layer).__mro__}
-        with ExitStack() as stack:
-            for cls in classes:
-                if inspect.isfunction(call := vars(cls).get("__call__")):
-                    stack.callback(setattr, cls, "__call__", call)
-                    cls.__call__ = wrap(call)  # type: ignore[method-assign]
-            yield
-
     def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         held = ((x, *member) for x in self.layers(model).values() for member in _members(x))
         return [each for each in held if isinstance(each[2], jax.Array)]
@@ -153,42 +128,18 @@ class FlaxModels(JaxModels):
             return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
         return super().inputs(layer, args, kwargs)
 
-    @contextmanager
-    def watching(self, layer: Layer, before: Before, after: After) -> Iterator[None]:
-        # Python looks for `__call__` on the class, so the first layer of each class replaces that.
-        cls = type(layer)
-        with ExitStack() as stack:
-            if callable(layer) and getattr(cls.__call__, "watches", None) is not cls:
-                if "__call__" in vars(cls):
-                    stack.callback(setattr, cls, "__call__", vars(cls)["__call__"])
-                else:
-                    stack.callback(delattr, cls, "__call__")
-                cls.__call__ = self._watched(cls, cls.__call__)
-            layer.__dict__[_WATCH] = _Watch(layer, before, after)
-            stack.callback(lambda: layer.__dict__.pop(_WATCH, None))
-            yield
+    def hides_values(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> bool:
+        return not traces.is_outermost()
 
-    def being_called(self, layer: Layer) -> Layer:
-        return vars(layer)[_WATCH].called
+    def update_copy(self, copy: Layer, original: Layer) -> None:
+        # `before` writes a member of a stack itself.
+        states = [nnx.state(x, nnx.Any(nnx.Param, nnx.BatchStat)) for x in (copy, original)]
+        if all(a.shape == b.shape for a, b in zip(*map(jax.tree.leaves, states))):
+            nnx.update(copy, states[1])
 
-    def _watched(self, cls: type, call: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @wraps(call)
-        def watched(layer: Layer, *args: Tensor, **kwargs: Tensor) -> Tensor:
-            watch = vars(layer).get(_WATCH)
-            # Under vmap or grad the values are hidden, and the layer is judged by what follows it.
-            if watch is None or type(layer) is not cls or not traces.is_outermost():
-                return call(layer, *args, **kwargs)
-            watch.called = layer
-            watch.before(self.inputs(layer, args, kwargs))
-            if layer is not watch.layer:
-                _update_copy(layer, watch.layer)
-            output = call(layer, *args, **kwargs)
-            has_carry = isinstance(layer, nnx.RNNCellBase | nnx.RNN | nnx.Bidirectional)
-            watch.after(output[-1] if has_carry and isinstance(output, tuple) else output)
-            return output
-
-        watched.watches = cls  # type: ignore[attr-defined]
-        return watched
+    def watched_output(self, layer: Layer, output: Tensor) -> Tensor:
+        has_carry = isinstance(layer, nnx.RNNCellBase | nnx.RNN | nnx.Bidirectional)
+        return output[-1] if has_carry and isinstance(output, tuple) else output
 
 
 def _is_abstract(value: object) -> bool:
@@ -217,13 +168,6 @@ def _planned_sharding(variable: nnx.Variable) -> jax.sharding.Sharding | jax.P |
         if isinstance(mesh, jax.sharding.Mesh) and needed <= set(mesh.axis_names):
             return jax.NamedSharding(mesh, spec)
     return spec
-
-
-def _update_copy(copy: Layer, original: Layer) -> None:
-    """`before` may have written the original's weights. A member of a stack it writes itself."""
-    states = [nnx.state(x, nnx.Any(nnx.Param, nnx.BatchStat)) for x in (copy, original)]
-    if all(a.shape == b.shape for a, b in zip(*map(jax.tree.leaves, states))):
-        nnx.update(copy, states[1])
 
 
 def _members(layer: Layer) -> Iterator[tuple[str, Layer]]:
