@@ -155,6 +155,7 @@ FREEZE = {
     "tensorflow": lambda layer: setattr(layer, "trainable", False),
     "paddle": lambda layer: [setattr(x, "stop_gradient", True) for x in layer.parameters()],
     "mindspore": lambda layer: [setattr(x, "requires_grad", False) for x in layer.get_parameters()],
+    "mlx": lambda layer: layer.freeze(),
 }
 
 

@@ -82,8 +82,10 @@ def has(framework, case):
         return False
     if framework == "jax" and ("gru" in case or case in ("cross_attention", "prelu")):
         return False  # Flax's lack a bias, a width for the values, and a slope for each channel.
+    if framework == "mlx" and ("gru" in case or case in ("lstm", "rnn")):
+        return False  # MLX's have one level and one direction, and a GRU has fewer biases.
     if case == "rms_norm":
-        return framework in ("torch", "tensorflow", "jax")
+        return framework in ("torch", "tensorflow", "jax", "mlx")
     return (framework, case) != ("mindspore", "instance_norm")  # That one needs a GPU.
 
 
@@ -127,7 +129,7 @@ class LayerKit:
     def train(self, model, optimizer, x, steps):
         """Leave an LSTM's or a simple RNN's biases: Keras has one for two, which move otherwise."""
         fixed = {
-            id(item.tensor)
+            id(item.tensor): item
             for item in self.describe(model)
             if item.parts and "bias" in item.parts[0].name
             if item.owner.description.kind in ("lstm", "rnn")
@@ -368,6 +370,46 @@ class Flax(LayerKit, porting_kits.FlaxKit):
         return nnx.InstanceNorm(STEPS, epsilon=1e-5, rngs=rngs), on_images
 
 
+class Mlx(LayerKit, porting_kits.MlxKit):
+    def base(self):
+        from mlx import nn
+
+        return nn.Module
+
+    def parts(self, spec):
+        from mlx import nn
+
+        def run(layer, x):
+            return layer(x)[0] if spec.kind == "LSTM" else layer(x)
+
+        def encode(stack, x):
+            attention, up, down, first, second = stack
+            x = first(x + attention(x, x, x))
+            return second(x + down(nn.relu(up(x))))
+
+        def on_images(layer, x):
+            return layer(as_images(x).moveaxis(1, -1)).moveaxis(-1, 1)
+
+        match spec:
+            case Attention(kdim, vdim):
+                layer = nn.MultiHeadAttention(WIDTH, 2, WIDTH, kdim, vdim, bias=True)
+                return layer, lambda layer, x: layer(*spec.inputs(x))
+            case Recurrent(kind, _, _, relu):
+                options = {"nonlinearity": nn.relu} if relu else {}
+                return getattr(nn, kind)(WIDTH, WIDTH, **options), run
+            case Cell(kind):
+                return getattr(nn, kind)(WIDTH, WIDTH), lambda f, x: run(f, x[:, :2])[:, -1]
+        if spec == ENCODER:
+            dense = nn.Linear(WIDTH, 8), nn.Linear(8, WIDTH)
+            norms = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+            return [nn.MultiHeadAttention(WIDTH, 2, bias=True), *dense, *norms], encode
+        if spec == ODD_DENSE:
+            return nn.Linear(WIDTH, WIDTH), apply_one
+        if spec == RMS_NORM:
+            return nn.RMSNorm(WIDTH, eps=1e-6), apply_one
+        return nn.PReLU(STEPS) if spec == PRELU else nn.InstanceNorm(STEPS, affine=True), on_images
+
+
 class Jittor(LayerKit, porting_kits.JittorKit):
     def base(self):
         from jittor import nn
@@ -401,6 +443,7 @@ _KITS = {
     "paddle": Paddle,
     "mindspore": MindSpore,
     "jax": Flax,
+    "mlx": Mlx,
     "jittor": Jittor,
 }
 

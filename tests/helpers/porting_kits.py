@@ -410,6 +410,77 @@ def flax_rngs():
     return nnx.Rngs(0)
 
 
+class MlxKit(Kit):
+    channels_last = True
+
+    def tensor(self, array):
+        import mlx.core as mx
+
+        return mx.array(array)
+
+    def call(self, model, x, training):
+        model.train(training)
+        return model(x.moveaxis(1, -1)).moveaxis(-1, 1) if model.has_feature_maps else model(x)
+
+    def chain(self, layers, specs):
+        from mlx import nn
+
+        class Chain(nn.Module):
+            def __call__(self, x):
+                for name, _ in layers:
+                    x = getattr(self, name)(x)
+                return x
+
+        model = Chain()
+        for name, layer in layers:
+            setattr(model, name, layer)
+        model.has_feature_maps = isinstance(specs[0][1], Conv | BatchNorm | GroupNorm)
+        return model
+
+    def layer(self, spec):
+        import mlx.core as mx
+        from mlx import nn
+
+        class Product(nn.Module):
+            def __init__(self, size):
+                super().__init__()
+                self.matrix = mx.zeros((size, size))
+
+            def __call__(self, x):
+                return x @ self.matrix.T
+
+        class AnyRankNorm(nn.BatchNorm):  # MLX's takes four axes at most.
+            def __call__(self, x):
+                return super().__call__(x.flatten(0, -2)).reshape(x.shape)
+
+        class ManyAxesNorm(nn.LayerNorm):  # MLX's normalizes one axis.
+            def __call__(self, x):
+                flat = x.flatten(-self.weight.ndim), self.weight.flatten(), self.bias.flatten()
+                return mx.fast.layer_norm(*flat, self.eps).reshape(x.shape)
+
+        match spec:
+            case Dense(inputs, outputs):
+                return nn.Linear(inputs, outputs)
+            case Conv(inputs, outputs, kernel, groups, transposed, bias):
+                cls = getattr(nn, f"Conv{'Transpose' * transposed}{len(kernel)}d")
+                size = kernel[0] if len(kernel) == 1 else kernel
+                return cls(
+                    inputs, outputs, size, bias=bias, **{"groups": groups} if groups > 1 else {}
+                )
+            case Embedding(words, width):
+                return nn.Embedding(words, width)
+            case BatchNorm(channels, rank):
+                return (AnyRankNorm if rank == 3 else nn.BatchNorm)(channels)
+            case LayerNorm(shape):
+                layer = (ManyAxesNorm if len(shape) > 1 else nn.LayerNorm)(shape[-1])
+                return layer.update({"weight": mx.ones(shape), "bias": mx.zeros(shape)})
+            case GroupNorm(groups, channels):
+                return nn.GroupNorm(groups, channels, pytorch_compatible=True)
+            case Custom(size):
+                return Product(size)
+        return mx.tanh if spec == TANH else lambda x: x.flatten(1)
+
+
 class JittorKit(Kit):
     def tensor(self, array):
         import jittor
@@ -458,6 +529,7 @@ KITS = {
     "paddle": PaddleKit,
     "mindspore": MindSporeKit,
     "jax": FlaxKit,
+    "mlx": MlxKit,
     "jittor": JittorKit,
 }
 

@@ -54,6 +54,11 @@ def _norms(name):
         from paddle import nn as pd
 
         return pd.BatchNorm1D(4, 0.8, 1e-3), pd.LayerNorm(4, 1e-3), pd.GroupNorm(2, 4, 1e-3)
+    if name == "mlx":
+        import mlx.nn
+
+        group_norm = mlx.nn.GroupNorm(2, 4, 1e-3, pytorch_compatible=True)
+        return mlx.nn.BatchNorm(4, 1e-3, 0.2), mlx.nn.LayerNorm(4, 1e-3), group_norm
     from mindspore import mint
     from mindspore import nn as ms
 
@@ -116,6 +121,15 @@ def _convolutions(name):
             nnx.ConvTranspose(2, 2, (3, 4), (2, 2), **options),
             nnx.ConvTranspose(2, 2, (1, 3), (2, 2), padding="VALID", **options),
             nnx.ConvTranspose(2, 2, 3, 2, padding=[(1, 2)], transpose_kernel=True, **options),
+        ]
+    if name == "mlx":
+        import mlx.nn
+
+        return [
+            mlx.nn.Conv2d(2, 4, (3, 4), (2, 1), (1, 2), (2, 1), groups=2),
+            mlx.nn.Conv1d(2, 2, 3, 2, 1),
+            mlx.nn.ConvTranspose2d(2, 4, (3, 4), 2, 1, output_padding=(1, 0)),
+            mlx.nn.ConvTranspose1d(2, 2, 3, 2, 1, dilation=2),
         ]
     from mindspore import nn as ms
 
@@ -261,5 +275,10 @@ def test_an_odd_subclass_has_no_settings_but_is_still_described():
 @pytest.mark.parametrize("case", ["lstm", "encoder", "prelu"])
 def test_keys_are_those_of_the_frameworks_own_files(name, case):
     model = kit(name).model(case, seed=0)
-    own = model.parameters_dict() if name == "mindspore" else model.state_dict()
+    if name == "mlx":
+        from mlx.utils import tree_flatten
+
+        own = dict(tree_flatten(model.parameters()))
+    else:
+        own = model.parameters_dict() if name == "mindspore" else model.state_dict()
     assert {key for x in entries(model) for key in x.keys or [x.name]} == set(own)

@@ -16,6 +16,7 @@ from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables.flax import FLAX
 from tlx_optim.layers.tables.keras import KERAS
 from tlx_optim.layers.tables.mindspore import MINDSPORE
+from tlx_optim.layers.tables.mlx import MLX
 from tlx_optim.layers.tables.paddle import PADDLE
 from tlx_optim.layers.tables.tensorlayerx import TENSORLAYERX
 from tlx_optim.layers.tables.torch import TORCH
@@ -139,6 +140,7 @@ TABLES = [
     ("paddle", PADDLE),
     ("mindspore", MINDSPORE),
     ("jax", FLAX),
+    ("mlx", MLX),
 ]
 
 

@@ -74,8 +74,8 @@ def test_attention_shows_its_query_key_and_value_in_that_order(name):
 @pytest.mark.parametrize("name", FRAMEWORKS)
 @pytest.mark.parametrize("is_differentiated", [False, True])
 def test_an_aborted_pass_leaves_the_model_as_it_was(name, is_differentiated):
-    # Under JAX's grad there are no values to watch, so the hooks are not called.
-    is_unseen = is_differentiated and name == "jax"
+    # Under the grad of JAX and MLX there are no values to watch, so the hooks are not called.
+    is_unseen = is_differentiated and name in ("jax", "mlx")
     framework = kit(name)
     models = models_of(framework.backend, model := framework.model("encoder", seed=0))
     layer, weights = framework.describe(model)[-1].owner.layer, framework.weights(model)

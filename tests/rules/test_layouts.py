@@ -162,7 +162,8 @@ def path(tmp_path):
 def others_for(network, optimizer=None):
     """Flax lacks some layers, and its flipped kernel is refused with a slot of unknown axes."""
     has_flax = layer_kits.has("jax", network) and (network, optimizer) != ("mixed", "left")
-    return [name for name in OTHERS if name != "jax" or has_flax]
+    has = {"jax": has_flax, "mlx": network != "gru"}  # MLX's GRU has fewer biases to train.
+    return [name for name in OTHERS if has.get(name, True)]
 
 
 def assert_same_curve(found, wanted):
@@ -499,7 +500,7 @@ def test_a_run_with_bare_weights_goes_on_or_says_why_not(
 @pytest.mark.parametrize("name", [name for name in OTHERS if name not in ("mindspore", "jax")])
 def test_muon_refuses_a_layers_weights_that_come_without_the_model(name):
     with pytest.raises(ValueError, match="Muon needs to know the layer .* Pass the model"):
-        Run(name, "muon", "dense", "bare").train(1)
+        Run(name, "muon", "cube" if name == "mlx" else "dense", "bare").train(1)
 
 
 @pytest.mark.parametrize("network", NETWORKS)

@@ -25,8 +25,9 @@ ELEMENTWISE = ("batch_norm", "layer_norm", "rms_norm", "prelu")
 #: The kinds that only scale and shift, and so have no matrix.
 SCALING = (*ELEMENTWISE, "group_norm")
 
-#: The gates of an LSTM, in the order in which a fused tensor holds them.
-GATES = ("input", "forget", "cell", "output")
+#: The gates of each kind of layer, in the order in which a fused tensor holds them.
+GATES_OF = {"lstm": ("input", "forget", "cell", "output"), "gru": ("reset", "update", "new")}
+GATES = GATES_OF["lstm"]
 STATISTICS = ("mean", "variance", "batches")
 #: The parts of attention that project its inputs.
 QKV = ("query", "key", "value")

@@ -40,7 +40,7 @@ _NO_MATRIX = _any_of(
 )
 _PROJECTION = _any_of(r"proj\w* kernel linear dense fc lora")
 _MATRIX = _any_of(r"weights? matri\w+ gate router experts? up down ^w[qkvoi]? ^[qkvo]")
-_EXPERTS = _any_of(r"experts? moe")
+_EXPERTS = _any_of(r"experts? moe switch")
 _CONVOLUTION = _any_of(r"conv\w*")
 _INPUTS_FIRST = _any_of("kernel")
 #: Words in the name of an output layer over a vocabulary, from the surest to the least sure.

@@ -17,6 +17,7 @@ from tlx_optim.common.copying import in_c_order
 from tlx_optim.common.progress import progress_bar
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layout import Layout, Sizes
+from tlx_optim.layers.roles import of_gate
 from tlx_optim.port import lora, settings, steps
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.conversion import Conversion, convert, is_unchanged, rows_of
@@ -150,7 +151,8 @@ def with_progress(
 
 def _check_gru_bias(hidden_bias: Piece, wanted: Piece, file: WeightFile) -> None:
     """A GRU's reset gate scales the last third of its hidden bias, so no sum can stand for that."""
-    if np.split(steps.run(hidden_bias.step, file.tensor), 3)[-1].any():
+    gates = {"hidden_bias": 3, of_gate("new", "hidden_bias"): 1}.get(hidden_bias.role)
+    if gates and np.split(steps.run(hidden_bias.step, file.tensor), gates)[-1].any():
         raise ValueError(
             f"{wanted.owner_name or 'the model'!r} cannot compute what the file's layer did: it "
             f"has no hidden bias, and that of the new gate in {hidden_bias.name!r} is not 0"

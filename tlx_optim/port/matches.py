@@ -7,9 +7,10 @@ from typing import TypeVar
 
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed
-from tlx_optim.layers.roles import GATES, NORMED, RECURRENT, of_gate
+from tlx_optim.layers.roles import GATES_OF, NORMED, RECURRENT, of_gate
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Layer, Piece, cut_into_gates, is_one_gate
+from tlx_optim.port.quantized import check_quantized
 from tlx_optim.port.repairs import NO_REPAIR, Repair
 
 T = TypeVar("T")
@@ -31,10 +32,11 @@ class Sides:
         cls, file: Metadata, model: Metadata, skipped: Sequence[Collection[str]] = ((), ())
     ) -> "Sides":
         """Leaves out the `skipped` names of each side, and cuts both sides' tensors alike."""
+        check_quantized(file, model, skipped)
         saved = [x for x in file.entries if x.name not in skipped[0]]
         wanted = [x for x in model.entries if x.name not in skipped[1]]
-        if any(is_one_gate(part) for entry in (*saved, *wanted) for part in entry.parts):
-            saved, wanted = list(map(cut_into_gates, saved)), list(map(cut_into_gates, wanted))
+        if kinds := {x.kind for entry in (*saved, *wanted) for x in entry.parts if is_one_gate(x)}:
+            saved, wanted = ([cut_into_gates(x, kinds) for x in side] for side in (saved, wanted))
         if (
             norms := NORMED.keys() & file.unrecorded
         ):  # Then the file has no parts for their tensors.
@@ -85,7 +87,8 @@ def match_roles(saved: Layer, wanted: Layer, by: str) -> list[Match]:
     matches = [Match(*pair, by) for pair in unique(saved.pieces, wanted.pieces, lambda x: x.role)]
     rest = unmatched(saved.pieces, wanted.pieces, matches)
     if saved.kind and wanted.kind:
-        gates = ["", *(of_gate(gate, "") for gate in GATES)] if saved.kind in RECURRENT else []
+        gates = [""] * (saved.kind in RECURRENT)
+        gates += [of_gate(gate, "") for gate in GATES_OF.get(saved.kind, ())]
         return matches + [match for gate in gates for match in _biases(*rest, by, gate)]
     # An unknown layer's roles are only its attribute names, which frameworks spell differently.
     matches += [Match(*pair, by) for pair in unique(*rest, lambda x: spelling(x.role))]

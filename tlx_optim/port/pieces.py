@@ -7,7 +7,7 @@ from typing import Any
 
 from tlx_optim.checkpoint.entry import Entry, TensorPart
 from tlx_optim.layers.layout import Sizes
-from tlx_optim.layers.roles import GATES, of_gate
+from tlx_optim.layers.roles import GATES_OF, of_gate
 from tlx_optim.port import lora
 from tlx_optim.port.steps import Rearrange, Step
 
@@ -114,19 +114,23 @@ def in_order_made(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def is_one_gate(part: TensorPart) -> bool:
-    """Returns whether a part belongs to one gate of an LSTM, as each tensor of Flax's does."""
-    return part.kind == "lstm" and part.role.startswith(tuple(of_gate(x, "") for x in GATES))
+    """Returns whether a part belongs to one gate, as each tensor of Flax's LSTM does."""
+    return part.role.startswith(tuple(of_gate(x, "") for x in GATES_OF.get(part.kind, ())))
 
 
-def cut_into_gates(entry: Entry) -> Entry:
-    """Returns the entry with a part for each gate, if it is an LSTM's and holds all four."""
+def cut_into_gates(entry: Entry, kinds: Collection[str]) -> Entry:
+    """Returns the entry with a part for each gate, if its layer is of `kinds` and it holds all."""
     parts = []
     for part in entry.parts:
-        if part.kind != "lstm" or part.role == "projection" or is_one_gate(part):
+        if part.kind not in kinds or part.role == "projection" or is_one_gate(part):
             parts.append(part)
             continue
-        for index, gate in enumerate(GATES):
-            layout = part.layout.of_blocks([index], len(GATES)).resolve(entry.model_shape)
+        gates, rows = GATES_OF[part.kind], part.layout.rows
+        for index, gate in enumerate(gates):
+            if len(rows) == len(gates):  # The tensor holds its gates in another order.
+                layout = replace(part.layout, rows=(rows[index],))
+            else:
+                layout = part.layout.of_blocks([index], len(gates)).resolve(entry.model_shape)
             parts.append(replace(part, role=of_gate(gate, part.role), layout=layout))
     return replace(entry, parts=tuple(parts))
 

@@ -14,7 +14,8 @@ from tlx_optim.port.pieces import Piece
 
 #: If one of these differs, no weights can make the two layers compute the same function.
 _DECISIVE = ("heads", "zero_attention", "activation", "recurrent_activation", "reset_after",
-             "rms_scaling", "weight_norm", "spectral_norm")  # fmt: skip
+             "rms_scaling", "weight_norm", "spectral_norm", "interleaved_groups",
+             "quantization")  # fmt: skip
 #: These change no output, only how the statistics or the padding row move in later training.
 _OF_TRAINING = ("momentum", "padding_idx")
 #: These matter in training or on other inputs, even where a probe sees no difference.
@@ -41,6 +42,7 @@ class SettingDifference(NamedTuple):
         what = {
             "momentum": "momentum (the share of the old statistics kept)",
             "padding_idx": "padding_idx (the row that gets no gradient)",
+            "interleaved_groups": "interleaved_groups (MLX's, without pytorch_compatible=True)",
             "weight_norm": "the dim of weight_norm (for a dense layer, of its weight as (out, in))",
         }
         saved, wanted = (json.dumps(value)[:200] for value in (self.saved, self.wanted))

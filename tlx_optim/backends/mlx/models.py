@@ -1,35 +1,42 @@
-"""How to walk MLX's modules."""
+"""How to walk MLX's modules, and watch their calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 from mlx import nn
 
-from tlx_optim.backends.mlx.variables import module_entry
-from tlx_optim.common.aliases import Param
-from tlx_optim.interface.models import Models
+from tlx_optim.backends.mlx.variables import (
+    Entry,
+    ModuleEntry,
+    is_traced,
+    module_entry,
+    set_value,
+    value_of,
+)
+from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.interface.callable_models import CallableModels
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.mlx import MLX
 
 
-class MlxModels(Models):
+class MlxModels(CallableModels):
     table = MLX
     model_type = nn.Module
     chain_type = nn.Sequential
-    forward = "__call__"
+    half_dtypes = ((mx.bfloat16, mx.float32), (mx.float16, mx.float32))
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
         for name, container, key in _members(layer):
-            if isinstance(container[key], nn.Module):
+            if isinstance(container[key], nn.Module) and not name.startswith("_"):
                 yield name, container[key]
 
     def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
-        for name, container, key in _members(layer):
-            if isinstance(container[key], mx.array):
-                yield name, module_entry(container, key, layer, name), False
+        return ((name, x, False) for name, x in _arrays(layer) if not name.startswith("_"))
 
     def describe(self, model: Layer) -> list[ModelTensor]:
         described = super().describe(model)
@@ -37,13 +44,54 @@ class MlxModels(Models):
             item.tensor.model = model
         return described
 
+    def needs_view(self, param: Param, name: str | None) -> bool:
+        if not isinstance(param, ModuleEntry):
+            return False
+        kind, roles, *_ = self.description(param.module)
+        return kind == "embedding" or any(role.pattern for role in roles.get(param.name, ()))
+
+    def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
+        return [(layer, *x) for layer in self.layers(model).values() for x in _arrays(layer)]
+
+    def layers_to_widen(self, model: Layer) -> list[Layer]:
+        # A module's arrays are its items, and not its attributes.
+        arrays = SimpleNamespace(entries=[entry for *_, entry in self.constants(model)])
+        return [*self.layers(model).values(), arrays]
+
+    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
+        if not isinstance(tensor, Entry):
+            return self.backend.cast(tensor, dtype)
+        undo.callback(set_value, tensor, value_of(tensor))
+        set_value(tensor, self.backend.cast(tensor, dtype))
+        return tensor
+
+    @contextmanager
+    def probing(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if _compiles():
+                stack.callback(mx.enable_compile)
+                mx.disable_compile()
+            yield
+
+    def hides_values(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> bool:
+        return is_traced([args, kwargs])
+
+
+def _compiles() -> bool:
+    """Whether `mx.compile` is on, which MLX has no call to ask."""
+    return bool(mx.compile(lambda x: mx.array(is_traced(x)))(mx.array(0)))
+
+
+def _arrays(layer: Layer) -> Iterator[tuple[str, Entry]]:
+    for name, container, key in _members(layer):
+        if isinstance(container[key], mx.array):
+            yield name, module_entry(container, key, layer, name)
+
 
 def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yields the (name, container, key) of all that `Module.parameters` would look at."""
+    """Yields the (name, container, key) of a module's items, also of private ones."""
     for key in container if isinstance(container, dict) else range(len(container)):
         name, member = dotted(prefix, str(key)), container[key]
-        if name.startswith("_"):
-            continue
         if isinstance(member, dict | list) and not isinstance(member, nn.Module):
             yield from _members(member, name)
         else:

@@ -17,6 +17,7 @@ from tlx_optim.port.files.origin import LIKE_TORCH, UNKNOWN
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import MappingEntry, Matching
 from tlx_optim.port.pieces import whole
+from tlx_optim.port.quantized import check_quantized
 from tlx_optim.port.replay import hub, moves
 from tlx_optim.port.replay.folding import source_step
 from tlx_optim.port.replay.moves import Source
@@ -48,6 +49,8 @@ class Replay:
         in_command: bool = False,
     ) -> None:
         _check_frameworks(mapping, file.metadata, model)
+        if model:
+            check_quantized(file.metadata, model, skipped)
         self._mapping, self._file, self._in_command = mapping, file, in_command
         self._saved = {entry.name: entry for entry in file.metadata.entries}
         self._wanted = {entry.name: entry for entry in model.entries} if model else {}
