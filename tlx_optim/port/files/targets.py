@@ -130,6 +130,10 @@ def _recurrent(layer: Layer, is_bidirectional: bool, target: str) -> Named:
     for role in ("input_weight", "hidden_weight", "bias"):
         if all(of_gate(gate, role) in steps for gate in GATES):
             steps[role] = concatenated([steps.pop(of_gate(gate, role)) for gate in GATES])
+    if of_gate("new", "hidden_bias") in steps:  # The GRU's other two gates have one bias each.
+        single = [steps.pop(of_gate(gate, "bias")) for gate in ("reset", "update")]
+        for role, others in ("input_bias", single), ("hidden_bias", map(_zeros, single)):
+            steps[role] = concatenated([*others, steps.pop(of_gate("new", role))])
     if "bias" in steps:
         if layer.kind == "gru" and not layer.pieces[0].settings.get("reset_after"):
             raise ValueError(f"{layer.owner!r} has reset_after=False, unlike any GRU of {target}")

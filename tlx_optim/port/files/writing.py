@@ -21,6 +21,7 @@ from tlx_optim.port.files.targets import TARGETS, named
 from tlx_optim.port.formats import ckpt, pdparams, plain, pt
 from tlx_optim.port.mapping import MappingEntry, Matching, with_progress
 from tlx_optim.port.pieces import Piece, pieces_of
+from tlx_optim.port.quantized import refuse_quantized
 from tlx_optim.port.risks import lost_rows, zeroed_row
 
 #: Each extension's format, and the framework that it implies.
@@ -73,6 +74,7 @@ def matching_for(file: WeightFile, target: str) -> Matching:
         whole = [(entry.keys or [entry.name], lora.read_step(entry)) for entry in entries]
         pairs = [(key, step) for keys, step in whole for key in keys]
     else:
+        refuse_quantized("the model's", entries)
         pieces = pieces_of(entries)
         pairs = list(named(pieces, target))
         risks += _risks(pieces, file, target)
