@@ -57,7 +57,7 @@ def add_group(store: Store, group: Mapping[str, Any]) -> None:
 def _new_records(
     store: Store, backend: Backend, named: Sequence[NamedWeight], group: int
 ) -> list[Record]:
-    weights = [backend.unwrap(each.param) for each in named]
+    weights = backend.unwrap_each([each.param for each in named])
     labels = [label(each.name, place) for place, each in enumerate(named)]
     check_weights(backend, weights, labels)
     records: list[Record] = []

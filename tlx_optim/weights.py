@@ -101,7 +101,7 @@ def check_weights(backend: Backend, weights: Weights, labels: Sequence[str]) -> 
         if id(weight) in seen:
             raise ValueError(f"{what} is listed twice: it is the same tensor as {seen[id(weight)]}")
         seen[id(weight)] = what
-    for fault, what in zip(backend.weight_faults(weights), labels):
+        fault = backend.weight_fault(weight)
         if fault:
             raise ValueError(f"{what} {fault}")
 
@@ -133,4 +133,6 @@ class AlwaysTrained:
 
 def is_trainable(backend: Backend, param: Param) -> bool:
     """A wrapper, such as a Keras variable, says for itself whether it is frozen."""
-    return backend.is_trainable(param) if backend.unwrap(param) is param else bool(param.trainable)
+    weight = backend.unwrap(param)
+    says = weight is not param and hasattr(param, "trainable")
+    return bool(param.trainable) if says else backend.is_trainable(weight)

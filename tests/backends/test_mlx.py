@@ -140,7 +140,7 @@ def test_a_compiled_run_resumes(way, tmp_path):
         second.native.state = tree_unflatten(list(mx.load(path).items()))
         second.model.update(first.model.parameters())
     second.train(range(3, 6)).assert_is(own_loop())
-    assert (second.traces, second.native.wrapped.lr.last_epoch) == (1, 3)
+    assert second.traces == 1
     assert second.native.wrapped.iterations == second.native.wrapped.lr.last_epoch == 6
 
 
@@ -233,12 +233,15 @@ def test_weights_stay_the_models_when_mlx_replaces_them(given):
     assert_allclose(model.weight, wanted[0], atol=3e-6)
 
 
-def test_arrays_that_are_taken_anew_after_mlx_has_replaced_them_are_refused():
-    model, optimizer = Affine(), tlx_optim.Adam(0.1)
-    optimizer.apply_gradients(zip([mx.ones((3, 2)), mx.ones(2)], model.arrays()))
-    model.apply(lambda array: array + 0)
-    with pytest.raises(ValueError, match="would start afresh. Pass the model"):
-        optimizer.apply_gradients(zip([mx.ones((3, 2)), mx.ones(2)], model.arrays()))
+@pytest.mark.parametrize("closed", [True, False])
+def test_arrays_that_are_taken_anew_on_each_step_keep_their_state(closed):
+    model = Affine()
+    optimizer = tlx_optim.Adam(0.1, params=model if closed else None)
+    for x, y in zip(map(mx.array, X), map(mx.array, Y)):
+        grads = nn.value_and_grad(model, loss)(model, x, y)[1]
+        optimizer.apply_gradients(zip([grads["weight"], grads["bias"]], model.arrays()))
+    wanted = own_loop(lambda weights: tlx_optim.Adam(0.1, params=weights))
+    assert_allclose(model.weight, wanted[0], atol=3e-6)
 
 
 def test_a_nested_tree_of_parameters():

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from operator import attrgetter
@@ -152,6 +152,10 @@ class Backend(ABC):
     def unwrap(self, tensor: Param) -> Weight:
         """The weight that `tensor` stands for, if it is a wrapper such as a Keras variable."""
         return tensor
+
+    def unwrap_each(self, params: Sequence[Param]) -> list[Weight]:
+        """`unwrap` for weights that the user passes together, and that may be new."""
+        return list(map(self.unwrap, params))
 
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
         """The sizes of `tensor`.
@@ -382,10 +386,6 @@ class Backend(ABC):
     def weight_fault(self, tensor: Tensor) -> str | None:
         """Why `tensor` cannot be updated in place, as in "is read-only"; None if it can."""
         return None
-
-    def weight_faults(self, weights: Weights) -> Iterable[str | None]:
-        """`weight_fault` for each of the weights that an optimizer is given together."""
-        return map(self.weight_fault, weights)
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         """Why `grad` cannot be applied to `weight`, or None. The caller checks shape and dtype."""

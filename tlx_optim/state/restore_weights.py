@@ -235,7 +235,7 @@ def kept_view(
 def _targets(store: Store, backend: Backend, params: Params, saved: list[Record]) -> list[Record]:
     """Returns the record of each of `params`. A weight that the store lacks gets a new one."""
     grouped = len(store.settings.groups) > 1
-    weights = list(map(backend.unwrap, params))
+    weights = backend.unwrap_each(params)
     labels = [label(each.name, place) for place, each in enumerate(saved)]
     check_weights(backend, weights, labels)
     targets, index = [], len(store.records)

@@ -204,7 +204,7 @@ class Gradients:
         backend = host.graph_ops()
         if host.trace() is not None:
             params = list(map(host.outside_graph, params))
-        weights = list(map(backend.unwrap, params))
+        weights = backend.unwrap_each(params)
         # On many small weights the check costs more than an update, which checks again anyway.
         if len(weights) != len(self._checked) or not all(map(is_, weights, self._checked)):
             labels = [label(each.name, place) for place, each in enumerate(named)]

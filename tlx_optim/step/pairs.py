@@ -71,7 +71,7 @@ def checked_pairs(
     passed_before: Callable[[Record, Param, Gradient], bool] = lambda *_: False,
 ) -> Pairs:
     """Checks each pair, unless `passed_before` says that it is like an earlier one."""
-    weights = list(map(backend.unwrap, params))
+    weights = backend.unwrap_each(params)
     listed: list[Any] = list(map(store.records.get, map(id, weights)))
     repeats = len(set(map(id, weights))) < len(weights)
     labels = {

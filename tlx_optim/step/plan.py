@@ -272,7 +272,9 @@ class Plan:
                 return False
             listed = zip(self.pairs.pick(self.params), self.pairs.weights)
             wrappers = [param for param, weight in listed if param is not weight]
-            self._wrappers = [each for each in wrappers if type(each) is not AlwaysTrained]
+            self._wrappers = [
+                x for x in wrappers if type(x) is not AlwaysTrained and hasattr(x, "trainable")
+            ]
             self._watch = _watch(self.backend, self.members, grads)
         elif not self._watch(grads):
             return False

@@ -13,6 +13,7 @@ from tlx_optim.state.store import Store
 from tlx_optim.step.checks import check_weight_settings
 from tlx_optim.step.pairs import Pairs, checked_pairs
 from tlx_optim.step.plan import Member, Plan, footprint_of
+from tlx_optim.weights import is_trainable
 
 _CAPACITY = 16
 #: The uses after which a plan's kernels are specialized: soon for an optimizer's first plans, and
@@ -112,7 +113,7 @@ class PlanCache:
 
         def passed_before(record: Record, param: Param, grad: Gradient) -> bool:
             member = self._members.get(record)
-            if member is None or not (param is record.weight or param.trainable):
+            if member is None or not (param is record.weight or is_trainable(backend, param)):
                 return False
             if member.holds(grad) and member.suits(recipe):
                 confirmed[record] = member

@@ -15,21 +15,17 @@ from tlx_optim.backends.mlx.variables import (
     ModuleEntry,
     WideEntry,
     copy_of,
-    entry_of,
     find_origins,
     is_known_weight,
     is_traced,
     set_value,
+    unwrap,
     value_of,
 )
-from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Tensor, Weight, Weights
+from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Params, Tensor, Weight, Weights
 from tlx_optim.interface.backend import attributes, math_of
 from tlx_optim.interface.matrices import Matrices
 
-_REPLACED = (
-    "has replaced an array that was given as a weight before, and would start afresh. Pass the "
-    "model itself, as in params=model, or the same arrays on every step"
-)
 #: On a CPU, MLX adds values one by one. In float32, this many stay within 4e-6.
 _SHORT_SUM = 4096
 _DTYPES = {str(x).rpartition(".")[2]: x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
@@ -60,13 +56,14 @@ class MlxBackend(MlxGraphs):
     name = "mlx"
     math = math_of(mx)
     takes_tensors = False
-    read, copy = staticmethod(value_of), staticmethod(copy_of)
+    read, copy, unwrap = map(staticmethod, (value_of, copy_of, unwrap))
 
     def __init__(self) -> None:
         super().__init__()
         self.kernels = MlxKernels(self)
         self.matrices = MlxMatrices(self)
         self.models = MlxModels(self)
+        self._differentiated: set[int] = set()
 
     def version(self) -> str:
         return mx.__version__
@@ -75,7 +72,7 @@ class MlxBackend(MlxGraphs):
         return isinstance(value, mx.array | Entry)
 
     def dtype(self, tensor: Tensor) -> str:
-        return _NAMES[value_of(tensor).dtype]
+        return _NAMES[tensor.dtype]
 
     def device(self, tensor: Tensor) -> str:
         # All devices share the arrays, and the default one computes.
@@ -87,12 +84,19 @@ class MlxBackend(MlxGraphs):
     def accelerators(self) -> list[str]:
         return ["gpu"] if mx.is_available(mx.gpu) else []
 
+    def unwrap_each(self, params: Params) -> list[Weight]:
+        find_origins(params)
+        return list(map(unwrap, params))
+
     def is_trainable(self, tensor: Tensor) -> bool:
-        entry = entry_of(tensor)
-        return not isinstance(entry, ModuleEntry) or entry.is_trainable
+        return not isinstance(tensor, ModuleEntry) or tensor.is_trainable
 
     def looks_swapped(self, grad: Gradient, weight: Weight) -> bool:
-        return is_known_weight(grad) and not is_known_weight(weight)
+        """A bare array does not show whether it is a weight, but the last `gradients` does."""
+        first, second = (
+            isinstance(x, ModuleEntry) or id(x) in self._differentiated for x in (grad, weight)
+        )
+        return first and not second and is_known_weight(grad)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
         is_narrow = self.dtype(tensor) == "bfloat16"
@@ -126,7 +130,7 @@ class MlxBackend(MlxGraphs):
         if isinstance(target, WideEntry):
             target.write(array)
         else:
-            set_value(target, mx.array(np.asarray(array), value_of(target).dtype))
+            set_value(target, mx.array(np.asarray(array), target.dtype))
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         return self.full(weight.shape, value, dtype, weight)
@@ -162,6 +166,7 @@ class MlxBackend(MlxGraphs):
                 "`with opt.record():` or not. Pass a function that computes it, as in "
                 "opt.gradient(lambda: loss_fn(model, batch), weights)."
             )
+        self._differentiated = set(map(id, weights))
         held, reached = list(map(copy_of, weights)), set[int]()
 
         def run(values: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -177,15 +182,9 @@ class MlxBackend(MlxGraphs):
             for weight, array in zip(weights, held):
                 set_value(weight, array)
         grads = self.added_to(totals, [g if i in reached else None for i, g in enumerate(found)])
-        models = {
-            id(x.model): x.model for x in map(entry_of, weights) if isinstance(x, ModuleEntry)
-        }
+        models = {id(x.model): x.model for x in weights if isinstance(x, ModuleEntry)}
         is_traced([value, grads, *models.values()])
         return value, grads
-
-    def weight_faults(self, weights: Weights) -> list[str | None]:
-        repeats = find_origins(weights)
-        return [_REPLACED if id(weight) in repeats else None for weight in weights]
 
     def gradient_fault(self, grad: Gradient, weight: Weight) -> str | None:
         is_stray = self.trace() is None and is_traced(value_of(grad))
@@ -194,7 +193,12 @@ class MlxBackend(MlxGraphs):
     def fingerprint(self, weights: Weights, grads: Grads) -> object:
         grads = list(map(value_of, grads))
         traits = attributes([*map(value_of, weights), *grads], "shape", "dtype")
-        return traits, list(map(self.is_trainable, weights)), is_traced(grads[:1]), self.device(None)
+        return (
+            traits,
+            list(map(self.is_trainable, weights)),
+            is_traced(grads[:1]),
+            self.device(None),
+        )
 
 
 def _noting(reached: set[int], index: int) -> Callable[[Tensor], Tensor]:

@@ -1,12 +1,10 @@
 """`mx.compile` runs a step's Python once, on stand-ins for the arrays of its `inputs`."""
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from weakref import WeakSet
 
 import mlx.core as mx
 
-from tlx_optim.backends.mlx.variables import is_traced
 from tlx_optim.common.aliases import Tensor, Weights
 from tlx_optim.interface.backend import Backend
 
@@ -32,9 +30,12 @@ class CarriedArrays:
         self.arrays[LOCKSTEP] = mx.array(0 if is_in_lockstep else [0])
 
     def tracer(self) -> Tensor | None:
-        # A compiled function that has raised leaves its inputs with no values.
-        with suppress(RuntimeError):
-            return self.arrays[_MARKER] if is_traced(self.arrays[_MARKER]) else None
+        try:
+            mx.async_eval(self.arrays[_MARKER])
+        except ValueError:
+            return self.arrays[_MARKER]
+        except RuntimeError:
+            pass  # A compiled function that has raised leaves its inputs with no values.
         return None
 
 

@@ -3,24 +3,24 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import mlx.core as mx
 from mlx import nn
+from mlx.utils import tree_flatten
 
 from tlx_optim.backends.mlx.variables import (
     Entry,
     ModuleEntry,
+    copy_of,
+    entries_of,
     is_traced,
-    module_entry,
+    members,
     set_value,
-    value_of,
 )
 from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.interface.callable_models import CallableModels
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
-from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.mlx import MLX
 
 
@@ -31,12 +31,12 @@ class MlxModels(CallableModels):
     half_dtypes = ((mx.bfloat16, mx.float32), (mx.float16, mx.float32))
 
     def children(self, layer: Layer) -> Iterator[tuple[str, Layer]]:
-        for name, container, key in _members(layer):
+        for name, container, key in members(layer):
             if isinstance(container[key], nn.Module) and not name.startswith("_"):
                 yield name, container[key]
 
     def tensors(self, layer: Layer) -> Iterator[tuple[str, Param, bool]]:
-        return ((name, x, False) for name, x in _arrays(layer) if not name.startswith("_"))
+        return ((x.name, x, False) for x in entries_of(layer) if not x.name.startswith("_"))
 
     def describe(self, model: Layer) -> list[ModelTensor]:
         described = super().describe(model)
@@ -44,14 +44,25 @@ class MlxModels(CallableModels):
             item.tensor.model = model
         return described
 
+    def leaves(self, tree: object, *, with_values: bool) -> list[tuple[str, Param]] | None:
+        """Reads nested containers, as `Module.trainable_parameters` gives."""
+        items = tree.values() if isinstance(tree, dict) else tree
+        if type(tree) not in (dict, list) or not any(type(x) in (dict, list) for x in items):  # type: ignore[union-attr]
+            return None
+        found = tree_flatten(tree)
+        return found if all(isinstance(x, mx.array) for _, x in found) else None
+
     def needs_view(self, param: Param, name: str | None) -> bool:
+        param = self.backend.unwrap(param)
         if not isinstance(param, ModuleEntry):
             return False
         kind, roles, *_ = self.description(param.module)
         return kind == "embedding" or any(role.pattern for role in roles.get(param.name, ()))
 
     def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
-        return [(layer, *x) for layer in self.layers(model).values() for x in _arrays(layer)]
+        return [
+            (layer, x.name, x) for layer in self.layers(model).values() for x in entries_of(layer)
+        ]
 
     def layers_to_widen(self, model: Layer) -> list[Layer]:
         # A module's arrays are its items, and not its attributes.
@@ -61,7 +72,7 @@ class MlxModels(CallableModels):
     def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
         if not isinstance(tensor, Entry):
             return self.backend.cast(tensor, dtype)
-        undo.callback(set_value, tensor, value_of(tensor))
+        undo.callback(set_value, tensor, copy_of(tensor))
         set_value(tensor, self.backend.cast(tensor, dtype))
         return tensor
 
@@ -80,19 +91,3 @@ class MlxModels(CallableModels):
 def _compiles() -> bool:
     """Whether `mx.compile` is on, which MLX has no call to ask."""
     return bool(mx.compile(lambda x: mx.array(is_traced(x)))(mx.array(0)))
-
-
-def _arrays(layer: Layer) -> Iterator[tuple[str, Entry]]:
-    for name, container, key in _members(layer):
-        if isinstance(container[key], mx.array):
-            yield name, module_entry(container, key, layer, name)
-
-
-def _members(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yields the (name, container, key) of a module's items, also of private ones."""
-    for key in container if isinstance(container, dict) else range(len(container)):
-        name, member = dotted(prefix, str(key)), container[key]
-        if isinstance(member, dict | list) and not isinstance(member, nn.Module):
-            yield from _members(member, name)
-        else:
-            yield name, container, key

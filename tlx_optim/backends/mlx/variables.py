@@ -15,7 +15,7 @@ import numpy as np
 from mlx import nn
 
 from tlx_optim.backends.mlx import private
-from tlx_optim.common.aliases import Tensor, Weights
+from tlx_optim.common.aliases import Param, Params, Tensor, Weight
 from tlx_optim.layers.roles import dotted
 
 
@@ -64,18 +64,24 @@ class WideEntry(Entry):
 
 
 class ModuleEntry(Entry):
-    """A parameter of `module`, which calls it `name`. Each has one such object at a time."""
+    """An array of `module`, which calls it `name`. Each has one such object at a time."""
 
     def __init__(self, container: Any, key: str | int, module: nn.Module, name: str) -> None:
         super().__init__(container, key)
-        # A list of arrays can be frozen as a whole too.
-        self.module, self._names = module, (name, name.partition(".")[0])
+        self.module, self.name = module, name
         #: The whole model if it is known. A forward pass may replace its running statistics.
         self.model = module
+        self._names = name, name.partition(".")[0]  # A list can be frozen as a whole too.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _entries[id(self.container), self.key] = self
+
+    def set(self, array: Tensor) -> None:
+        if id(self.container[self.key]) in _origins:  # The user holds it as the weight.
+            self.container[self.key][...] = array
+        else:
+            self.container[self.key] = array
 
     @property
     def is_trainable(self) -> bool:
@@ -83,70 +89,60 @@ class ModuleEntry(Entry):
 
 
 _entries = weakref.WeakValueDictionary[tuple[int, str | int], ModuleEntry]()
-#: By the id of each bare weight: the module that it was taken from and its name there, or None.
+#: By the id of each bare array that was given as a weight: its module and its name there, or None.
 _origins: dict[int, tuple[weakref.ref[nn.Module], str] | None] = {}
 
 
 def members(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Yields the (name, container, key) of all that `Module.parameters` looks at in one module."""
+    """Yields the (name, container, key) of a module's items, also of private ones."""
     for key in container if isinstance(container, dict) else range(len(container)):
         name, member = dotted(prefix, str(key)), container[key]
-        if name.startswith("_"):
-            continue
         if isinstance(member, dict | list) and not isinstance(member, nn.Module):
             yield from members(member, name)
         else:
             yield name, container, key
 
 
-def module_entry(container: Any, key: str | int, module: nn.Module, name: str) -> ModuleEntry:
-    return _entries.setdefault((id(container), key), ModuleEntry(container, key, module, name))
+def entries_of(module: nn.Module) -> Iterator[ModuleEntry]:
+    for name, container, key in members(module):
+        if isinstance(container[key], mx.array):
+            entry = ModuleEntry(container, key, module, name)
+            yield _entries.setdefault((id(container), key), entry)
 
 
-def find_origins(weights: Weights) -> set[int]:
-    """Notes where new bare weights come from, unless earlier ones stand for the same entries.
-
-    Returns the ids of such repeats.
-    """
-    new = {id(x): x for x in weights if isinstance(x, mx.array) and id(x) not in _origins}
+def find_origins(params: Params) -> None:
+    """Notes which module holds each new bare array. An array does not know that itself."""
+    new = {id(x): x for x in params if isinstance(x, mx.array) and id(x) not in _origins}
     if not new:
-        return set()
-    taken = {(id(origin[0]()), origin[1]) for origin in list(_origins.values()) if origin}
-    # An array does not know its module, so the process's objects are searched, once.
-    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-    found = {id(held[key]): (x, name) for x in modules for name, held, key in members(x)}
-    repeats = {key for key in new.keys() & found if (id(found[key][0]), found[key][1]) in taken}
-    for key in new.keys() - repeats:
-        _origins[key] = (weakref.ref(found[key][0]), found[key][1]) if key in found else None
-        weakref.finalize(new[key], _origins.pop, key)
-    return repeats
+        return
+    found = {id(entry.get()): entry for entry in _entries.values()}
+    if new.keys() - found:
+        modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
+        found = {id(entry.get()): entry for x in modules for entry in entries_of(x)} | found
+    for key, array in new.items():
+        entry = found.get(key)
+        _origins[key] = entry and (weakref.ref(entry.module), entry.name)
+        weakref.finalize(array, _origins.pop, key)
+
+
+def unwrap(param: Param) -> Weight:
+    origin = _origins.get(id(param))
+    if origin is None or (module := origin[0]()) is None:
+        return param
+    return next((entry for entry in entries_of(module) if entry.name == origin[1]), param)
 
 
 def is_known_weight(value: object) -> bool:
     return isinstance(value, ModuleEntry) or id(value) in _origins
 
 
-def entry_of(tensor: Tensor) -> Entry | None:
-    if isinstance(tensor, Entry):
-        return tensor
-    origin = _origins.get(id(tensor))
-    if origin is None or (module := origin[0]()) is None:
-        return None
-    places = (place for name, *place in members(module) if name == origin[1])
-    return next((module_entry(held, key, module, origin[1]) for held, key in places), None)
-
-
 def value_of(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Entry):
-        return tensor.get()
-    entry = _origins.get(id(tensor)) and entry_of(tensor)
-    return entry.get() if entry else tensor
+    return tensor.get() if isinstance(tensor, Entry) else tensor
 
 
 def set_value(target: Tensor, array: Tensor) -> None:
-    entry = entry_of(target)
-    if entry and entry.get() is not target:
-        entry.set(array)
+    if isinstance(target, Entry):
+        target.set(array)
     else:
         target[...] = array
 
@@ -163,8 +159,9 @@ def is_traced(arrays: object) -> bool:
     """
     try:
         mx.async_eval(arrays)
-    except ValueError as error:
-        if "transformation" not in str(error):
+    except (RuntimeError, ValueError) as error:
+        # The second is for what a gradient inside `mx.compile` has been computed from.
+        if "transformation" not in str(error) and "without a primitive" not in str(error):
             raise
         return True
     return False
