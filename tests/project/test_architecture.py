@@ -137,7 +137,7 @@ def test_the_two_halves_do_not_import_each_other(own_edges):
 def test_only_backends_and_adapters_import_a_framework(edges):
     importers = {source for source, parts in edges if parts[0] in FRAMEWORK_MODULES}
     others = {source for source in importers if folder(source) not in ("backends", "adapters")}
-    assert others == {"torch.py", "port/formats/through_torch.py"}
+    assert others == {"torch.py", "port/formats/through_torch.py", "port/formats/msgpack.py"}
 
 
 def test_training_loads_nothing_of_porting_and_no_other_framework():

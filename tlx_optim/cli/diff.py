@@ -18,8 +18,9 @@ from tlx_optim.layers.layout import taken_shape
 from tlx_optim.port import frozen, steps
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.conversion import Conversion, convert
-from tlx_optim.port.files.reading import of_checkpoint
+from tlx_optim.port.files.reading import describe, open_file
 from tlx_optim.port.files.stored import WeightFile
+from tlx_optim.port.formats import orbax
 from tlx_optim.port.matches import Match, Sides, unique, unmatched
 from tlx_optim.port.pieces import Piece
 from tlx_optim.port.transfer import spread
@@ -58,22 +59,28 @@ def diff(a: Path, b: Path, rtol: float, atol: float, pairs: Sequence[str]) -> Co
         names[old] = new
     for path in (a, b):
         path.stat()  # A missing path should be reported as that.
-    if a.is_dir() != b.is_dir():
+    are_runs = [path.is_dir() and not orbax.is_checkpoint(path) for path in (a, b)]
+    if are_runs[0] != are_runs[1]:
         raise ValueError("give two checkpoints or two folders, not one of each")
-    return (_folders if a.is_dir() else _files)(a, b, tolerance, names)
+    return (_folders if are_runs[0] else _files)(a, b, tolerance, names)
 
 
 def _files(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> CommandResult:
-    found = differences(a, b, tolerance, names)
+    with open_file(a) as first, open_file(b) as second:
+        files = describe(first, None), describe(second, None)
+        found = differences(*files, tolerance, names)
+    notes = [f"{side}: {x}" for side, each in zip("AB", files) for x in each.warnings]
+    remarks = [f"note: {note}" for note in notes]
     data = {"a": str(a), "b": str(b), "same": not found, "differences": list(map(asdict, found))}
+    data |= {"notes": notes} if notes else {}
     if not found:
-        return CommandResult(True, data, [f"{a} and {b} agree"])
+        return CommandResult(True, data, [f"{a} and {b} agree", *remarks])
     rows = [
         (f"{d.relative:.2e}" if math.isfinite(d.relative) else "-", d.what, d.name, d.detail)
         for d in found
     ]
     lines = table(("relative", "what", "name", "difference"), rows)
-    return CommandResult(False, data, [f"{a} and {b} differ, worst first:", *lines])
+    return CommandResult(False, data, [f"{a} and {b} differ, worst first:", *lines, *remarks])
 
 
 def _folders(a: Path, b: Path, tolerance: DiffTolerance, names: Mapping[str, str]) -> CommandResult:
@@ -119,30 +126,28 @@ def _by_step(folder: Path) -> dict[int, Path]:
 
 
 def differences(
-    path_a: Path, path_b: Path, tolerance: DiffTolerance, names: Mapping[str, str]
+    a: WeightFile, b: WeightFile, tolerance: DiffTolerance, names: Mapping[str, str]
 ) -> list[Difference]:
     """Returns the differences beyond `tolerance`, worst first. A is mapped onto B as by `load`."""
-    with file.read(path_a) as first, file.read(path_b) as second:
-        a, b = of_checkpoint(first), of_checkpoint(second)
-        sides = Sides.of(a.metadata, b.metadata)
-        matching = match_by_name(sides, names)
-        # Where layers could not be matched, tensors of the same name are still compared.
-        namesakes = unique(matching.unused, matching.unfilled, lambda piece: piece.name)
-        matches = matching.matches + [convert(Match(*pair, "name"), sides) for pair in namesakes]
-        # Two biases train otherwise than their sum, so they count as being on one side only.
-        conversions = [match for match in matches if match.summed is None]
-        in_a = [piece for match in matching.matches for piece in match.terms] + matching.unused
-        in_b = [match.wanted for match in matching.matches] + matching.unfilled
-        alone = unmatched(in_a, in_b, conversions)
-        found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
-        for side, pieces in zip("AB", alone):
-            found += [
-                Difference("buffer" if piece.buffer else "weight", piece.name, f"only in {side}")
-                for piece in pieces
-                if not piece.is_optional
-            ]
-        for conversion in conversions:
-            found += _tensor(a, b, conversion, tolerance)
+    sides = Sides.of(a.metadata, b.metadata)
+    matching = match_by_name(sides, names)
+    # Where layers could not be matched, tensors of the same name are still compared.
+    namesakes = unique(matching.unused, matching.unfilled, lambda piece: piece.name)
+    matches = matching.matches + [convert(Match(*pair, "name"), sides) for pair in namesakes]
+    # Two biases train otherwise than their sum, so they count as being on one side only.
+    conversions = [match for match in matches if match.summed is None]
+    in_a = [piece for match in matching.matches for piece in match.terms] + matching.unused
+    in_b = [match.wanted for match in matching.matches] + matching.unfilled
+    alone = unmatched(in_a, in_b, conversions)
+    found = list(_settings(_flat_settings(a.metadata), _flat_settings(b.metadata), tolerance))
+    for side, pieces in zip("AB", alone):
+        found += [
+            Difference("buffer" if piece.buffer else "weight", piece.name, f"only in {side}")
+            for piece in pieces
+            if not piece.is_optional
+        ]
+    for conversion in conversions:
+        found += _tensor(a, b, conversion, tolerance)
     return sorted(found, key=lambda difference: -difference.relative)
 
 

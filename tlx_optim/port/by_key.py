@@ -50,6 +50,8 @@ def described_for(
 
 def _lined_up(contents: Contents, source: str | None, stored: Stored) -> WeightFile:
     arrays, entries = stored.arrays, contents.entries
+    if stored.framework == "jax":
+        arrays = _with_collections(arrays, entries)
     if stored.format != "Keras":
         arrays = tidied(arrays, keep_module=any(x.name.startswith("module.") for x in entries))
         arrays = weight_norm.with_plain_names(_with_the_models_prefix(arrays, entries), entries)
@@ -84,8 +86,8 @@ def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str
         return contents.framework
     if origin.is_of_flax(stored.arrays):
         raise ValueError(
-            "it has Flax's names, which do not tell its layouts. Load it into the Flax model with "
-            "the same names and shapes, and write that with tlx_optim.save"
+            "it has Flax's names, but does not say whose layouts it has. If they are Flax's, pass "
+            'source="flax"'
         )
     raise ValueError(origin.NEEDS_SOURCE)
 
@@ -98,6 +100,17 @@ def _can_only_be_its_own(arrays: Mapping[str, Array], contents: Contents) -> boo
         return False
     dense = [x.shape for x in shared if x.is_dense_weight]
     return not dense or any(rows != columns for rows, columns in dense)
+
+
+def _with_collections(arrays: Arrays, entries: Sequence[Entry]) -> Arrays:
+    """Puts back as much of each array's path in a tree, such as "params.", as the model has."""
+    names = {entry.name for entry in entries}
+
+    def name_of(key: str, address: str) -> str:
+        ends = (address[found.end() :] for found in re.finditer(r"^|\.", address))
+        return next((x for x in ends if x in names and x.endswith(key)), key)
+
+    return renamed(arrays, [name_of(key, x.address or key) for key, x in arrays.items()])
 
 
 def _with_the_models_prefix(arrays: Arrays, entries: Sequence[Entry]) -> Arrays:

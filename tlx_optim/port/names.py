@@ -12,7 +12,7 @@ from tlx_optim.patterns import matches
 _PROJECTION = r"\.(?:proj|lin|dense)"
 _SYNONYMS = {
     **{name: rf"(?:{name[0]}|{name})(?:{_PROJECTION})?" for name in ("query", "key", "value")},
-    "output": rf"(?:o|out|output){_PROJECTION}|attention\.output",
+    "output": rf"(?:o|out|output){_PROJECTION}|out|attention\.output",
     "weight": "kernel|gamma",
     "bias": "beta",
 }

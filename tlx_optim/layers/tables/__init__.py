@@ -4,9 +4,17 @@ One table serves live models, the optimizer, the check of settings, and the read
 the framework's own files. To add a built-in layer, add a `Row` to each table that has it.
 """
 
-from tlx_optim.layers.table import Row
-from tlx_optim.layers.tables import jittor, keras, mindspore, paddle, tensorlayerx, torch
+from tlx_optim.layers.table import Row, Table
+from tlx_optim.layers.tables import flax, jittor, keras, mindspore, paddle, tensorlayerx, torch
 
+#: A file does not show `transpose_kernel`, so it has a row for each value, the default first.
+_FLAX_TRANSPOSED = Table(
+    "",
+    [
+        Row("ConvTranspose", "conv_transpose", keras.CONV | {"kernel": kernel})
+        for kernel in (flax._FLIPPED, keras.KERNEL)
+    ],
+)
 #: The tables of the layers that each framework's own files can hold.
 OF_FILES = {
     "torch": [torch.TORCH],
@@ -14,6 +22,7 @@ OF_FILES = {
     "mindspore": [mindspore.MINDSPORE],
     "paddle": [paddle.PADDLE],
     "tensorflow": [keras.KERAS, tensorlayerx.TENSORLAYERX],
+    "jax": [flax.FLAX, _FLAX_TRANSPOSED],
 }
 
 

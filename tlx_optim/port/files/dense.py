@@ -1,6 +1,7 @@
 """Which way round a file holds a dense weight.
 
-transformers' `Conv1D` is a dense layer that holds (in, out) among others that hold (out, in).
+transformers' `Conv1D` is a dense layer that holds (in, out) among others that hold (out, in). In
+its Flax models, both are the other way round.
 """
 
 import re
@@ -36,14 +37,18 @@ class Orientations:
         self._seen: dict[bool, set[bool | None]] = {False: set(), True: set()}
         for key, array in arrays.items():
             layer, attribute = split(key)
-            if attribute in ("weight", "in_proj_weight"):
-                bias = arrays.get(key.removesuffix("weight") + "bias")
+            if attribute in ("weight", "in_proj_weight", "kernel"):
+                bias = arrays.get(re.sub("(weight|kernel)$", "bias", key))
                 self._seen[_has_conv1d_name(layer)].add(orientation(array, bias))
 
     @property
     def has_outputs_first(self) -> bool:
         """Whether a bias shows that some layer without such a name holds (out, in)."""
         return False in self._seen[False]
+
+    def is_outputs_first_conv1d(self, layer: str) -> bool:
+        """Whether a layer is named like a `Conv1D`, and the others so named hold (out, in)."""
+        return _has_conv1d_name(layer) and self._seen[True] - {None} == {False}
 
     def of_square(self, layer: str, is_stated: bool) -> tuple[bool, bool]:
         """Returns whether a layer's square weight is (in, out), and whether the file supports that.

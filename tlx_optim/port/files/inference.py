@@ -10,10 +10,11 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
 from tlx_optim.layers.roles import BIAS, NORMED, STATISTICS, Role
+from tlx_optim.port.files import readings
 from tlx_optim.port.files.dense import Orientations
 from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.origin import LIKE_TORCH
-from tlx_optim.port.files.readings import PlainLayers, Reading, attention_layers, recurrent_cells
+from tlx_optim.port.files.readings import PlainLayers, Reading
 from tlx_optim.port.files.stored import Array
 from tlx_optim.port.names import spelling
 from tlx_optim.port.pieces import Piece, layers_of, pieces_of
@@ -36,6 +37,10 @@ _LIKE_THE_REST = "these square weights go by their names and neighbours, and wer
 _COMPAT = (
     "some of the file's dense weights are (out, in), as in paddle.compat, and a square one may be "
     "too. These would be taken for (in, out)"
+)
+_MIRRORED = (
+    "a transposed convolution with as many inputs as outputs does not show its transpose_kernel. "
+    "These would be taken for Flax's default, False"
 )
 _MATRIX = "a matrix with no bias may be a dense layer's or an embedding's. These were taken for "
 _VECTOR = "a vector with no bias may be a norm's or a PReLU's. These were taken for "
@@ -96,9 +101,9 @@ class Inference:
         self._bare = {spelling(x.name) for x in pieces if not x.is_known and len(x.shape) == 1}
         self._declared = {spelling(x.name) for x in wanted if x.declared}
         self._biases = {spelling(x.name): x for x in pieces if x.kind and x.role == "bias"}
-        is_keras = framework == "tensorflow"
+        is_last = framework in ("tensorflow", "jax")
         self.entries = {
-            key: replace(bare(key, x), channels_last=is_keras, made=x.made, chained=x.chained)
+            key: replace(bare(key, x), channels_last=is_last, made=x.made, chained=x.chained)
             for key, x in arrays.items()
         }
         #: For each square weight whose layout is a guess, the sentence that its name completes.
@@ -107,7 +112,8 @@ class Inference:
         self.kinds: dict[str, str] = {}
         #: The same for the layouts that the rest of the file supports, but cannot prove.
         self.assumptions: dict[str, str] = {}
-        for fused in *attention_layers(arrays, framework), *recurrent_cells(arrays, framework):
+        finders = readings.attention_layers, readings.recurrent_cells, readings.cells_of_sublayers
+        for fused in (layer for find in finders for layer in find(arrays, framework)):
             for key, roles in fused.roles.items():
                 self._set(key, fused.owner, fused.kind, roles)
                 if fused.kind == "dense" and roles[0].layout.axes == TRANSPOSED.axes:
@@ -152,6 +158,11 @@ class Inference:
             self._check_for_compat(layer.main)
             if self._framework in LIKE_TORCH and len(options[0].roles) > 1:  # It has a bias.
                 return self._square(layer) if shape[0] == shape[1] else options[0]
+            is_conv1d = self._orientations.is_outputs_first_conv1d(layer.name)
+            if self._framework == "jax" and is_conv1d and shape[0] == shape[1]:
+                self.assumptions[layer.main] = _LIKE_THE_REST + "(out, in), as FlaxConv1D has it"
+                self.guesses.pop(layer.main, None)
+                return replace(options[0], layout=SAME)
         found = self._in_the_model(layer)
         if found is not None:
             return found
@@ -163,13 +174,16 @@ class Inference:
             self.kinds[layer.main] = _MATRIX + "dense layers"
         elif choice.kind == "rms_norm" and len(options) > 1 and hint != "rms_norm":
             self.kinds[layer.main] = _VECTOR + "RMS norms"
-        elif len({x.layout for x in options}) > 1 and len(shape) > 2 and 1 in shape[-2:]:
-            self.kinds[layer.main] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
+        elif len({x.layout for x in options}) > 1 and len(shape) > 2:
+            is_flax_conv = self._framework == "jax" and choice.kind == "conv"
+            if is_flax_conv or (1 in shape[-2:] and self._framework != "jax"):
+                self.kinds[layer.main] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
         return choice
 
     def _check_for_compat(self, key: str) -> None:
         rows, columns = self._arrays[key].shape
-        if rows == columns and self._framework == "paddle" and self._orientations.has_outputs_first:
+        is_mixed = self._framework in ("paddle", "jax") and self._orientations.has_outputs_first
+        if rows == columns and is_mixed:
             self.guesses[key] = _COMPAT
 
     def _square(self, layer: _PlainLayer) -> Reading:
@@ -214,6 +228,10 @@ class Inference:
         return dict(zip(alike, fits)) if self._is_ordered and len(alike) == len(fits) else {}
 
     def _describe(self, layer: _PlainLayer, reading: Reading) -> None:
+        shape = reading.layout.shape_for(layer.shape)
+        alike = [x for x in layer.readings if x.kind == reading.kind == "conv_transpose"]
+        if sum(x.layout.shape_for(layer.shape) == shape for x in alike) > 1:
+            self.guesses[layer.main] = _MIRRORED
         for attribute, role in reading.roles.items():
             key = layer.keys[attribute]
             if key == layer.main or reading.kind == "layer_norm":

@@ -11,14 +11,17 @@ UNKNOWN = "unknown"
 #: These hold every tensor alike, and differ only in some names.
 LIKE_TORCH = ("torch", "jittor", "mindspore")
 FRAMEWORKS = (*LIKE_TORCH, "paddle", "tensorflow")
+#: Keys and shapes never prove these, so the file's format or the user must name them.
+_ONLY_STATED = ("jax",)
 #: The attributes that only some frameworks have.
 _TELLTALES = {
     "running_mean|num_batches_tracked|(in|[qkv])_proj_weight": LIKE_TORCH,
-    "weight": (*LIKE_TORCH, "paddle"),
+    "weight": (*LIKE_TORCH, "paddle", *_ONLY_STATED),
     "_mean|_variance": ("paddle",),
     "moving_variance": ("mindspore", "tensorflow"),
     "embedding_table": ("mindspore",),
-    "kernel|(depthwise|recurrent)_kernel": ("tensorflow",),
+    "kernel": ("tensorflow", "jax"),
+    "(depthwise|recurrent)_kernel": ("tensorflow",),
 }
 NEEDS_SOURCE = (
     'it does not say which framework\'s layouts it has. Name that one, as in source="torch" '
@@ -35,8 +38,9 @@ def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
     if source is None:
         possible = [name for name in FRAMEWORKS if all(name in each for each in signs.values())]
         return [] if is_of_flax(stored.arrays) else possible
-    if source not in FRAMEWORKS:
-        raise ValueError(f"source= must be one of {', '.join(FRAMEWORKS)}, got {source!r}")
+    sources = (*FRAMEWORKS, *_ONLY_STATED)
+    if source not in sources:
+        raise ValueError(f"source= must be one of {', '.join(sources)}, got {source!r}")
     for key, frameworks in signs.items():
         if source not in frameworks:
             raise ValueError(f"source={source!r}, but {key!r:.200} is as {frameworks[0]} has it")
@@ -57,7 +61,7 @@ def check_source(source: str | None, stated: str) -> None:
 def is_state_dict(arrays: Mapping[str, Array], framework: str) -> bool:
     """Returns whether a dict has keys that `framework`'s layers give, and none of another's."""
     signs = _signs(arrays).values()
-    return bool(signs) and all(framework in frameworks for frameworks in signs)
+    return framework in FRAMEWORKS and bool(signs) and all(framework in each for each in signs)
 
 
 def is_of_flax(arrays: Mapping[str, Array]) -> bool:

@@ -8,13 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from tlx_optim.checkpoint.file import Checkpoint, open_if_ours
-from tlx_optim.common.text import printable
+from tlx_optim.common.text import listed, printable
 from tlx_optim.interface.registry import canonical_name
 from tlx_optim.port.files import foreign
 from tlx_optim.port.files.origin import check_source
 from tlx_optim.port.files.stored import Refusal, Stored, WeightFile, check_dtype
 from tlx_optim.port.formats import detection, folder
 from tlx_optim.port.probe.comparison import PortError
+
+#: The framework under whose name each of these libraries' files go.
+_RUNS_ON = {"keras": "tensorflow", "tensorlayerx": "tensorflow", "flax": "jax"}
 
 
 @contextmanager
@@ -28,7 +31,8 @@ def open_file(path: Path) -> Iterator[Checkpoint | Stored]:
         raise FileNotFoundError(errno.ENOENT, hint, str(path))
     with failing_as(f"cannot read {str(path)!r}"):
         file = file_at(path)
-    with open_if_ours(file) as checkpoint, ExitStack() as stack:
+    with ExitStack() as stack:
+        checkpoint = None if file.is_dir() else stack.enter_context(open_if_ours(file))
         if checkpoint:
             yield checkpoint
             return
@@ -36,12 +40,20 @@ def open_file(path: Path) -> Iterator[Checkpoint | Stored]:
         if path.is_dir():
             implied = "torch" if folder.is_of_transformers(file) else None
             stored = replace(stored, folder=path, framework=stored.framework or implied)
+            if file != path and not folder.holds_weights(file.name):
+                stored = replace(stored, warnings=[*stored.warnings, *_choice_of_step(file)])
         yield stored
 
 
 def file_at(path: Path) -> Path:
-    """Returns `path`, or for a folder the file of its weights or the index of their shards."""
+    """Returns `path`, or for a folder the file, the index or the Orbax save that has its weights."""
     return folder.weights_in(path) if path.is_dir() else path
+
+
+def _choice_of_step(step: Path) -> list[str]:
+    names = [x.name for x in folder.steps_in(step.parent)]
+    chosen = f"of the steps {listed(names)}, the latest finished one was read: {step.name!r}"
+    return [chosen] if len(names) > 1 else []
 
 
 def _open_foreign(path: Path, stack: ExitStack) -> Stored:
@@ -80,8 +92,8 @@ def framework_name(argument: str, name: str | None) -> str | None:
     """Returns the framework that the user's `source=` or `to=` names."""
     if name is not None and not isinstance(name, str):
         raise TypeError(f"{argument} must be the name of a framework, got {name!r}")
-    if name is None or name.strip().lower() in ("keras", "tensorlayerx"):
-        return name and "tensorflow"
+    if name is None or name.strip().lower() in _RUNS_ON:
+        return name and _RUNS_ON[name.strip().lower()]
     try:
         return canonical_name(name)
     except ValueError as error:

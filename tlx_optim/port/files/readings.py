@@ -21,12 +21,15 @@ from tlx_optim.layers.tables import OF_FILES, file_rows
 from tlx_optim.layers.tables.paddle import SIDES
 from tlx_optim.port.files.dense import orientation
 from tlx_optim.port.files.keys import split
+from tlx_optim.port.files.origin import FRAMEWORKS
 from tlx_optim.port.files.stored import Array
 
 Arrays = Mapping[str, Array]
 
 #: The attribute of a recurrent cell's tensor, its depth in a stack, and its direction.
 _IN_A_STACK = re.compile(r"(.*?)(?:_l(\d+))?(_reverse)?\Z", re.S)
+#: The recurrent layer that runs one of Flax's cells, and the cell's direction.
+_IN_AN_RNN = re.compile(r"(.*?)(?:(?:(?:^|\.)(forward|backward)_rnn)?(?:^|\.)cell)?\Z", re.S)
 _GATE_COUNTS = {"rnn": 1, "gru": 3, "lstm": 4}
 
 
@@ -95,6 +98,26 @@ def recurrent_cells(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
                 break
 
 
+def cells_of_sublayers(arrays: Arrays, framework: str) -> Iterator[FusedLayer]:
+    """Yields each recurrent cell that holds its weights in dense sublayers, as Flax's do."""
+    for row in (row for row in file_rows(framework) if row.kind in RECURRENT):
+        paths = row.roles()
+        weights = [path for path, roles in paths.items() if roles[0].name.endswith("weight")]
+        hidden = next((x for x in weights if paths[x][0].name.endswith("hidden_weight")), "")
+        for key in (key for key in arrays if "." in hidden and f".{key}".endswith(f".{hidden}")):
+            cell = key.removesuffix(hidden).removesuffix(".")
+            roles = _all_fitted({dotted(cell, path): x for path, x in paths.items()}, arrays)
+            if not all(dotted(cell, path) in roles for path in weights):
+                continue
+            gates, width = roles[key][0].layout.shape_for(arrays[key].shape)
+            is_fused = roles[key][0].name == "hidden_weight"
+            if gates == width * (_GATE_COUNTS[row.kind] if is_fused else 1):
+                owner, side = _IN_AN_RNN.findall(cell)[0]
+                part = recurrent_part(0, side == "backward")
+                roles = {x: [replace(role, part=part) for role in roles[x]] for x in roles}
+                yield FusedLayer(owner, row.kind, roles)
+
+
 def _place_of_cell(layer: str, depth: str, is_reverse: bool, array: Array) -> tuple[str, str]:
     """Returns the recurrent layer that a cell is in, and the part that the cell plays there."""
     wrapper, name = split(layer)
@@ -119,7 +142,9 @@ class PlainLayers:
     """Reads the layers of one framework whose tensors are all their own attributes."""
 
     def __init__(self, framework: str) -> None:
-        self._every_row = file_rows(*OF_FILES)
+        # Elsewhere, Flax's "mean", "var" and "embedding" are as likely a user's own tensors.
+        self._every_row = file_rows(*(x for x in OF_FILES if x in (*FRAMEWORKS, framework)))
+        self._is_flax = framework == "jax"
         # All frameworks hold norms and embeddings alike, so anyone's names for those count.
         self._norm = {
             attribute: Role(role.name)
@@ -152,7 +177,7 @@ class PlainLayers:
         if not weight.shape or "float" not in weight.dtype:
             return []
         stated = {row.kind for row in self._every_row if row.is_named(weight.layer_class)}
-        found = self._as_norm(tensors, main, bool(stated))
+        found = self._as_norm(tensors, main, bool(stated) or self._is_flax)
         has_statistics = any("mean" in _by_role(x.roles) for x in found)
         if not has_statistics:
             rows = [x for x in self._rows if x[0].is_named(weight.layer_class)] or self._rows
@@ -161,7 +186,7 @@ class PlainLayers:
         return [x for x in found if x.kind in stated] or found
 
     def _as_norm(self, tensors: Arrays, main: str, is_stated: bool) -> list[Reading]:
-        """Returns the norms that a layer could be. `is_stated`: the file names its class."""
+        """Returns the norms that a layer could be. `is_stated`: a lone scale is a norm's."""
         if main not in self._norm:
             return []
         roles = _present(self._norm, tensors, main)

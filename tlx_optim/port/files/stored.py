@@ -1,5 +1,6 @@
 """An open file: as `Stored` arrays of unknown meaning, or as a described `WeightFile`."""
 
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,6 +13,9 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata, slot_key, tensor_key
 from tlx_optim.common.deferred import FindMemory
 from tlx_optim.port.allow import Risk
+
+#: The most by which zip's and HDF5's compression can shrink data.
+_MOST_INFLATION = 1032
 
 
 class Refusal(ValueError):
@@ -108,6 +112,16 @@ class WeightFile:
 def in_memory(value: np.ndarray, dtype: str | None = None) -> Array:
     dtype = dtype or value.dtype.name
     return Array(value.shape, dtype, lambda: container.decoded(value, dtype))
+
+
+def check_size(what: str, shape: tuple[int, ...], file_size: int) -> None:
+    """Refuses a shape that is too large to have come from a file of that many bytes."""
+    most = max(_MOST_INFLATION * file_size, 1 << 30)
+    if math.prod(shape) > most:
+        raise Refusal(
+            f"it is damaged: {what} claims the shape {shape}, and a file of this size has a limit "
+            f"of {most:,} values"
+        )
 
 
 def check_dtype(dtype: str) -> None:

@@ -11,7 +11,7 @@ _NOT_WEIGHTS = re.compile(
     r"optim|(^|_)opt($|_)|sched|scaler|callbacks|loops|hyper_?param|rng|random", re.I
 )
 _MAX_DEPTH = 4
-_MOST_ENTRIES = 500_000
+MOST_ENTRIES = 500_000
 
 
 def unwrapped(saved: Any) -> tuple[dict[str, Array], list[str]]:
@@ -26,10 +26,7 @@ def unwrapped(saved: Any) -> tuple[dict[str, Array], list[str]]:
     if not found:
         raise Refusal(f"it holds no weights of a model, only {listed(list(map(str, saved)))}")
     if len(found) > 1:
-        raise Refusal(
-            f"it holds several sets of weights, {listed(['/'.join(x) or '/' for x in found])}. "
-            "Save the one that you want to a file of its own"
-        )
+        raise several_sets(["/".join(x) or "/" for x in found])
     [(path, arrays)] = found.items()
     left = []
     for step in path:
@@ -37,6 +34,11 @@ def unwrapped(saved: Any) -> tuple[dict[str, Array], list[str]]:
         saved = saved[step]
     left += [str(key) for key in saved if key not in arrays]
     return arrays, [left_behind(left)] if left else []
+
+
+def several_sets(names: list[str]) -> Refusal:
+    remedy = "Save the one that you want to a file of its own"
+    return Refusal(f"it holds several sets of weights, {listed(names)}. {remedy}")
 
 
 def left_behind(names: list[str]) -> str:
@@ -63,9 +65,9 @@ def converted(saved: object, convert: Callable[[Any], object]) -> object:
         if not (isinstance(value, Mapping) and depth):
             return convert(value)
         entries += len(value)
-        if entries > _MOST_ENTRIES:
+        if entries > MOST_ENTRIES:
             raise Refusal(
-                f"its dicts hold themselves, or more than the limit of {_MOST_ENTRIES:,} entries"
+                f"its dicts hold themselves, or more than the limit of {MOST_ENTRIES:,} entries"
             )
         return {key: visit(item, depth - 1) for key, item in value.items()}
 

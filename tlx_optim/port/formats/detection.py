@@ -1,6 +1,5 @@
 """Tell a file's format by its content."""
 
-import math
 import zipfile
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,14 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from tlx_optim.port.files.stored import Refusal, Stored
-from tlx_optim.port.formats import ckpt, hdf5, index, npz, pdparams, plain, pt
+from tlx_optim.port.files.stored import Refusal, Stored, check_size
+from tlx_optim.port.formats import ckpt, hdf5, index, msgpack, npz, orbax, pdparams, plain, pt
 from tlx_optim.port.formats.unmapped import CHANGED, version_of
 
 T = TypeVar("T")
 
-#: The most by which zip's and HDF5's compression can shrink data.
-_MOST_INFLATION = 1032
 _OLD_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")
 _REFUSED = {
     b"version https://git-lfs": "a Git LFS pointer, in place of the weights: run `git lfs pull`",
@@ -29,6 +26,8 @@ _REFUSED = {
 
 def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
     """Lists a file's arrays, whatever its format. The file stays open until `stack` closes."""
+    if path.is_dir():
+        return orbax.read(path)
     stream = stack.enter_context(path.open("rb"))
     version = version_of(stream)
 
@@ -43,13 +42,8 @@ def read(path: Path, stack: ExitStack, *, may_be_index: bool = True) -> Stored:
     stored = unless_changed(partial(_by_format, path, stream.read(512), stack, may_be_index))
     if stored.format == index.FORMAT:  # Each shard has come through here.
         return stored
-    most_bytes = max(_MOST_INFLATION * version[0], 1 << 30)
     for key, array in stored.arrays.items():
-        if math.prod(array.shape) > most_bytes:
-            raise Refusal(
-                f"it is damaged: {key!r:.200} claims the shape {array.shape}, and a file of this "
-                f"size has a limit of {most_bytes:,} values"
-            )
+        check_size(f"{key!r:.200}", array.shape, version[0])
     arrays = {key: array.guarded(unless_changed) for key, array in stored.arrays.items()}
     return replace(stored, arrays=arrays, check=partial(unless_changed, stored.check))
 
@@ -65,6 +59,8 @@ def _by_format(path: Path, start: bytes, stack: ExitStack, may_be_index: bool) -
         return pt.read(path, None, stack) if _OLD_TORCH in start[:32] else pdparams.read(path)
     if ckpt.starts_like(start):
         return ckpt.read(path, stack)
+    if msgpack.starts_like(start):
+        return msgpack.read(path)
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"{") and may_be_index:
         return index.read(path, lambda shard: read(shard, stack, may_be_index=False))
@@ -72,7 +68,8 @@ def _by_format(path: Path, start: bytes, stack: ExitStack, may_be_index: bool) -
         if text.startswith(mark):
             raise Refusal(f"it is not a safetensors file, but {what}")
     raise Refusal(
-        "it is not a safetensors file, nor one of PyTorch, Paddle, MindSpore, Keras or TensorLayerX"
+        "it is not a safetensors file, nor one of PyTorch, Paddle, MindSpore, Keras, Flax or "
+        "TensorLayerX"
     )
 
 

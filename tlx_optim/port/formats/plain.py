@@ -17,6 +17,7 @@ from tlx_optim.port.formats.ckpt import of_training
 #: What the header's "format" calls each framework.
 _FORMATS = {"torch": "pt", "paddle": "pd", "mindspore": "ms", "tensorflow": "tf", "jittor": "jt"}
 _FRAMEWORKS = {x: name for name, short in _FORMATS.items() for x in (name, short)}
+_FRAMEWORKS["flax"] = "jax"
 
 
 def read(path: Path, stack: ExitStack) -> Stored:
@@ -25,7 +26,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
     except ValueError as error:
         raise Refusal(str(error)) from None
     stated = file.metadata.get("format")
-    if stated in ("flax", "mlx"):
+    if stated == "mlx":
         raise Refusal(f"it has the layouts of {stated}, which tlx_optim does not know")
 
     def array(key: str, dtype: str) -> np.ndarray:
