@@ -65,7 +65,8 @@ class Optimizer:
         backend: The framework's name. Without it `TL_BACKEND` decides, or else the weights' type.
         kernel: "auto", or the path to insist on: "generated" for one pass over memory, "native" for
             the framework's optimizer kernels, or "ops" for its ordinary operations.
-        convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore" or "optax".
+        convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore", "optax" or
+            "mlx".
             None is the rule's, "torch" by default. It changes the formula, not the defaults.
         on_nonfinite: What a NaN or an infinity in a gradient does: "propagate" to the weights,
             "skip" the step, or "raise" a `NonFiniteGradientError`.

@@ -1,7 +1,7 @@
 """Prints the table of docs/conventions.md. Run: python -m docs.scripts.convention_table"""
 
 import tlx_optim
-from tests.helpers import optax_runs
+from tests.helpers import mlx_runs, optax_runs
 from tests.helpers.native_runs import (
     NATIVE,
     OURS,
@@ -13,7 +13,8 @@ from tests.helpers.native_runs import (
 )
 
 TITLES = {"keras": "Keras", "paddle": "Paddle", "mindspore": "mindspore.nn", "optax": "optax"}
-CASES = NATIVE | {"optax": optax_runs.NATIVE}
+TITLES["mlx"] = "MLX"
+CASES = NATIVE | {"optax": optax_runs.NATIVE, "mlx": mlx_runs.NATIVE}
 
 
 def distances(case, framework, convention):
@@ -22,6 +23,8 @@ def distances(case, framework, convention):
     if framework == "optax":
         ours = run_case(*common, optax_runs.OURS, optax_runs.drops(case))
         return errors(optax_runs.reference(case), ours, START)
+    if framework == "mlx":
+        return errors(mlx_runs.reference(case), run_case(*common, mlx_runs.OURS), START)
     return errors(reference(framework, case).after_steps, run_case(*common), START)
 
 

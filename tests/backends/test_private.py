@@ -38,6 +38,7 @@ _paddle, _in_paddle = modules("paddle")
 _tensorflow, _in_tensorflow = modules("tensorflow")
 _keras, _in_keras = modules("tensorflow", "keras")
 _jax, _in_jax = modules("jax")
+_mlx, _in_mlx = modules("mlx")
 _mindspore, _in_mindspore = modules("mindspore")
 _mlx, _in_mlx = modules("mlx")
 
@@ -625,6 +626,17 @@ def test_mindspore_training(mindspore, in_mindspore):
     scaled = train.Model(cell, nn.MSELoss(), optimizer, loss_scale_manager=manager)
     assert in_mindspore.has_loss_scale_manager(scaled)
     assert not in_mindspore.has_loss_scale_manager(train.Model(cell))
+
+
+# MLX
+
+
+def test_mlx_schedules(in_mlx):
+    from mlx import optimizers
+
+    schedule = optimizers.cosine_decay(0.1, 10)
+    assert in_mlx.schedules_of(optimizers.SGD(schedule)) == {"learning_rate": schedule}
+    assert in_mlx.schedules_of(optimizers.SGD(0.1)) == {}
 
 
 # Protected members, which our subclasses of the frameworks' optimizers override or use

@@ -145,7 +145,9 @@ def test_a_convention_that_does_not_exist_is_an_error(kind, convention):
 
 @pytest.mark.parametrize(
     "page",
-    ["conventions.md"] if {"tensorflow", "paddle", "mindspore", "jax"} <= {*BACKENDS} else [],
+    ["conventions.md"]
+    if {"tensorflow", "paddle", "mindspore", "jax", "mlx"} <= {*BACKENDS}
+    else [],
 )
 def test_the_documented_table_is_current(page):
     text = (Path(__file__).parents[2] / "docs" / page).read_text(encoding="utf-8")

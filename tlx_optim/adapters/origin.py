@@ -12,12 +12,13 @@ from types import ModuleType
 from typing import Any
 
 from tlx_optim.clip import GradClip
-from tlx_optim.common.aliases import Param, Tensor, Weights
+from tlx_optim.common.aliases import Param, Tensor
 from tlx_optim.ir.rule import without_idle_options
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.settings import Group, LearningRate, Settings
 from tlx_optim.state.store import Adapter, Edit
+from tlx_optim.weights import NamedWeight
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,9 @@ class Origin(Adapter):
     - `stand_in_for` is optional. Its result is followed once the optimizer has been dropped.
     """
 
-    def __init__(self, reader: ModuleType, native: object, model_weights: Weights) -> None:
+    def __init__(
+        self, reader: ModuleType, native: object, model_weights: Sequence[NamedWeight]
+    ) -> None:
         # A weak reference, so that dropping the framework's optimizer frees its slots.
         self._reader, self._native = reader, weakref.ref(native)
         self._model_weights = model_weights

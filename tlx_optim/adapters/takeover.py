@@ -54,7 +54,7 @@ def _by_our_names(names: str) -> dict[str, str]:
 
 
 def from_native(optimizer: object, model: WeightSource, **options: Any) -> Optimizer:
-    """An optimizer that goes on where a torch.optim, Keras, Paddle or MindSpore optimizer is now.
+    """An optimizer that goes on where a torch, Keras, Paddle, MindSpore or MLX optimizer is now.
 
     It has that optimizer's weights as `params`, and its hyperparameters, groups, convention, clip,
     learning rate, slots and counts. What a scheduler or a callback later sets on the framework's
@@ -86,12 +86,12 @@ def from_native(optimizer: object, model: WeightSource, **options: Any) -> Optim
     package = next((x for x in TAKEOVERS if x in packages_of(optimizer)), None)
     if package is None:
         raise TypeError(
-            "from_native takes an optimizer of torch.optim, Keras, Paddle or MindSpore, and then "
-            f"its model; got {type(optimizer).__name__} first"
+            "from_native takes an optimizer of torch.optim, Keras, Paddle, MindSpore or MLX, and "
+            f"then its model; got {type(optimizer).__name__} first"
         )
     named = named_weights(model, "model")
     reader = importlib.import_module(f"tlx_optim.adapters.{package}.takeover")
-    origin = Origin(reader, optimizer, [each.param for each in named])
+    origin = Origin(reader, optimizer, named)
     takeover = origin.read()
     backend = backend_of(takeover.weights[0].param)
     groups = _grouped(backend, takeover.weights, named)

@@ -16,7 +16,7 @@ from tlx_optim.ir.trace import Ops, StepScalars, Value
 
 T = TypeVar("T")
 
-CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax")
+CONVENTIONS = ("torch", "keras", "paddle", "mindspore", "optax", "mlx")
 
 #: These are keys of a group, or methods of an optimizer or a rule. No hyperparameter can have them.
 _TAKEN_NAMES = frozenset(["optimizer", "stacked", "averaged", "stats", "sums", "shared_numbers"])
@@ -57,8 +57,8 @@ class Rule:
         convention: Whose arithmetic to follow: one of the class's `conventions`.
 
     Attributes:
-        conventions: Those that the rule can follow, of "torch", "keras", "paddle", "mindspore" and
-            "optax". By default only the first.
+        conventions: Those that the rule can follow, of "torch", "keras", "paddle", "mindspore",
+            "optax" and "mlx". By default only the first.
 
     Example:
         >>> from dataclasses import dataclass

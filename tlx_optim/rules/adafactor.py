@@ -14,8 +14,8 @@ from tlx_optim.state.settings import LearningRate
 
 #: Where a whole row and a whole column have no gradient, their product underflows in float32.
 _TINY = 1e-37
-#: optax's `eps`, and its `min_dim_size_to_factor`.
-_OPTAX_EPS, _OPTAX_LEAST_SIZE = 1e-30, 128
+#: The default eps of optax and of MLX, and optax's `min_dim_size_to_factor`.
+_PAPERS_EPS, _OPTAX_LEAST_SIZE = 1e-30, 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
     eps: tuple[float | None, float]
     d: float = bounded(at_least=1)
 
-    conventions = ("torch", "keras", "mindspore", "optax")
+    conventions = ("torch", "keras", "mindspore", "optax", "mlx")
     _is_symmetric = True
 
     def __post_init__(self) -> None:
@@ -63,7 +63,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
         least = ops.epsilon if self.eps[0] is None else self.eps[0]
         square, floor = g * g, least * least
         if self.convention != "torch":  # The others add eps[0] to each square, and have no floors.
-            default = _OPTAX_EPS if self.convention == "optax" else floor
+            default = _PAPERS_EPS if self.convention in ("optax", "mlx") else floor
             square = square + (default if self.eps[0] is None else least)
             least, floor = 0, _TINY
         if not self._factored_axes:
@@ -78,7 +78,7 @@ class AdafactorRule(DecoupledRule, MatrixRule):
         decayed = self.decay(k, w, g)[0]
         size = _rms(ops, decayed if self.convention == "keras" else w)
         step = k.rho * ops.maximum(size, self.eps[1])
-        if self.convention == "mindspore":
+        if self.convention in ("mindspore", "mlx"):
             decayed = w * (1 - step * self.weight_decay)
         elif self.convention == "optax":
             decayed = w * (1 - self.weight_decay)

@@ -89,6 +89,10 @@ class AdamWRule(DecoupledRule, _AdamRule):
         return (1.0, 1.0) if self.convention == "mindspore" else super().corrections(t)
 
 
+def _corrects(bias_correction: bool | None, options: Options) -> bool:
+    return options.get("convention") != "mlx" if bias_correction is None else bias_correction
+
+
 class Adam(Optimizer):
     """Steps by the mean gradient over the root of its mean square. Equal to `torch.optim.Adam`.
 
@@ -105,7 +109,7 @@ class Adam(Optimizer):
         eps: Added to the root in the denominator.
         weight_decay: λ, an L2 penalty that joins the gradient.
         amsgrad: Whether the largest v so far stands under the root. It takes a third slot.
-        bias_correction: With False, c1 = c2 = 1.
+        bias_correction: With False, c1 = c2 = 1. None is True, but False for `convention="mlx"`.
         decoupled_weight_decay: Whether to decay as `AdamW` does: w *= 1 − lr·λ.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
@@ -135,11 +139,12 @@ class Adam(Optimizer):
         grad_clip: Clips = None,
         *,
         amsgrad: bool = False,
-        bias_correction: bool = True,
+        bias_correction: bool | None = None,
         decoupled_weight_decay: bool = False,
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        bias_correction = _corrects(bias_correction, options)
         super().__init__(rule_from(AdamRule, locals()), lr, grad_clip, **options)
 
 
@@ -161,7 +166,7 @@ class AdamW(Adam):
         eps: Added to the root in the denominator.
         weight_decay: λ, decoupled from the gradient.
         amsgrad: Whether the largest v so far stands under the root. It takes a third slot.
-        bias_correction: With False, c1 = c2 = 1.
+        bias_correction: With False, c1 = c2 = 1. None is True, but False for `convention="mlx"`.
         **options: See `Optimizer`, which also describes `lr`, `grad_clip` and `maximize`.
 
     Example:
@@ -188,8 +193,9 @@ class AdamW(Adam):
         grad_clip: Clips = None,
         *,
         amsgrad: bool = False,
-        bias_correction: bool = True,
+        bias_correction: bool | None = None,
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        bias_correction = _corrects(bias_correction, options)
         Optimizer.__init__(self, rule_from(AdamWRule, locals()), lr, grad_clip, **options)

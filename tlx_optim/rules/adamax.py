@@ -23,7 +23,7 @@ class AdamaxRule(MomentsRule):
         return self.convention == "optax" or super().decoupled
 
     def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
-        return {"step": lr / self.corrections(t)[0]}
+        return {"step": lr if self.convention == "mlx" else lr / self.corrections(t)[0]}
 
     def update(
         self, ops: Ops, k: StepScalars, w: Value, g: Value, m: Value, u: Value
@@ -34,7 +34,7 @@ class AdamaxRule(MomentsRule):
 
     @property
     def _eps_after_peak(self) -> bool:
-        return self.convention in ("keras", "mindspore")
+        return self.convention in ("keras", "mindspore", "mlx")
 
     def _peak(self, ops: Ops, g: Value, u: Value) -> Value:
         old, new = self.beta_2 * u, ops.abs(g)

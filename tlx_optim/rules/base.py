@@ -16,7 +16,7 @@ class StepOptions(TypedDict, total=False):
     """Those of `Options` that the classes of `tlx_optim.torch` take too."""
 
     kernel: Literal["auto", "generated", "native", "ops"]
-    convention: Literal["torch", "keras", "paddle", "mindspore", "optax"] | None
+    convention: Literal["torch", "keras", "paddle", "mindspore", "optax", "mlx"] | None
     on_nonfinite: Literal["propagate", "skip", "raise"]
     sparse: Literal["dense", "rows"]
     ema: float | None

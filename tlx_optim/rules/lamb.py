@@ -17,6 +17,8 @@ from tlx_optim.state.settings import LearningRate
 class LambRule(MomentsRule):
     trust_ratio: bool
 
+    conventions = ("torch", "keras", "paddle", "mindspore", "optax")
+
     @property
     def _adapts(self) -> bool:
         return self.trust_ratio and (self.convention != "paddle" or bool(self.weight_decay))

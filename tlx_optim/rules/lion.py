@@ -16,7 +16,7 @@ class LionRule(DecoupledRule):
     beta_1: float = bounded(at_least=0, at_most=1)
     beta_2: float = bounded(at_least=0, at_most=1)
 
-    conventions = ("torch", "keras", "optax")
+    conventions = ("torch", "keras", "optax", "mlx")
 
     def slots(self) -> dict[str, float]:
         return {"mean": 0.0}

@@ -11,7 +11,7 @@ from tlx_optim.clip import Clips
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Unpack
 from tlx_optim.common.scalars import Scalar, one_minus_power
-from tlx_optim.ir.rule import DecoupledRule, MatrixRule, Rule, bounded
+from tlx_optim.ir.rule import DecayRule, DecoupledRule, MatrixRule, Rule, average, bounded
 from tlx_optim.ir.trace import PRODUCT_DTYPES, Ops, StepScalars, Value
 from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.adam import AdamWRule
@@ -29,6 +29,22 @@ _LEAST_SIZE_FOR_THREE, _MOST_GROWTH = 768, 42
 
 
 @dataclass(frozen=True, kw_only=True)
+class AveragedMomentumRule(DecayRule):
+    """Muon without the orthogonalization, which is what MLX's does to a vector."""
+
+    momentum: float
+    nesterov: bool
+
+    def slots(self) -> dict[str, float]:
+        return {"momentum": 0.0}
+
+    def update(self, ops: Ops, k: StepScalars, w: Value, g: Value, b: Value) -> tuple[Value, ...]:
+        w, g = self.decay(k, w, g)
+        b = average(self.momentum, b, g)
+        return w - k.lr * (average(self.momentum, b, g) if self.nesterov else b), b
+
+
+@dataclass(frozen=True, kw_only=True)
 class MuonRule(DecoupledRule, MatrixRule):
     momentum: float = bounded(at_least=0, below=1)
     nesterov: bool
@@ -42,7 +58,7 @@ class MuonRule(DecoupledRule, MatrixRule):
     ns_dtype: str | None
     use_muon: bool | None
 
-    conventions = ("torch", "keras", "optax")
+    conventions = ("torch", "keras", "optax", "mlx")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,15 +78,22 @@ class MuonRule(DecoupledRule, MatrixRule):
             ns_coefficients=tuple(map(_triple, given)) if is_by_step else _triple(given),
         )
 
+    @property
+    def decoupled(self) -> bool:
+        return self.convention != "mlx"
+
     def rule_for_others(self) -> Rule:
+        if self.convention == "mlx" and self.use_muon is not False:
+            own = "momentum", "nesterov", "weight_decay", "maximize", "convention"
+            return AveragedMomentumRule(**{name: getattr(self, name) for name in own})
         shared = "beta_1", "beta_2", "eps", "weight_decay", "maximize", "convention"
         settings = {name: getattr(self, name) for name in shared}
         if self.convention == "optax" and self.nesterov:
             return NadamRule(**settings, momentum_decay=MOMENTUM_DECAY, decoupled_weight_decay=True)
-        return AdamWRule(**settings, amsgrad=False, bias_correction=True)
+        return AdamWRule(**settings, amsgrad=False, bias_correction=self.convention != "mlx")
 
     def _forced_kind(self) -> bool | None:
-        return self.use_muon
+        return True if self.use_muon is None and self.convention == "mlx" else self.use_muon
 
     def slots(self) -> dict[str, float]:
         return {"momentum": 0.0}
@@ -95,9 +118,11 @@ class MuonRule(DecoupledRule, MatrixRule):
         x = self.orthogonalized(ops, u.reshape(self.shape[0], -1))
         outputs, inputs = x.shape
         aspect = outputs / max(inputs, 1)
+        # MLX takes a kernel's width over its input channels, which is seldom above 1.
+        is_unscaled = self.convention == "mlx" and len(self.shape) > 2
         scales = {
             "adamw": 0.2 * max(outputs, inputs) ** 0.5,
-            "original": max(1, aspect) ** 0.5,
+            "original": 1 if is_unscaled else max(1, aspect) ** 0.5,
             "spectral": aspect**0.5,
         }
         return w - k.lr * scales[self.scale] * x.reshape(self.shape), b

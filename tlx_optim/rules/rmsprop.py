@@ -10,6 +10,8 @@ from tlx_optim.optimizer import Optimizer
 from tlx_optim.rules.base import Options, lr_comes_first, rule_from
 from tlx_optim.state.settings import LearningRate
 
+_LIKE_TORCH = ("torch", "mlx")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RMSpropRule(DecayRule):
@@ -33,8 +35,8 @@ class RMSpropRule(DecayRule):
     def update(
         self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
     ) -> tuple[Value, ...]:
-        # All but torch put eps inside the root, and the learning rate inside the buffer.
-        like_torch = self.convention == "torch"
+        # All but torch and MLX put eps inside the root, and the learning rate inside the buffer.
+        like_torch = self.convention in _LIKE_TORCH
         w, g = self.decay(k, w, g)
         spread = average(self.rho, slots[0], g * g)
         kept = [spread]
@@ -50,7 +52,7 @@ class RMSpropRule(DecayRule):
         return w - (k.lr * buffer if like_torch else buffer), *kept, buffer
 
     def _native(self) -> NativeCall | None:
-        if self.centered or self.momentum or self.convention != "torch":
+        if self.centered or self.momentum or self.convention not in _LIKE_TORCH:
             return None
         return NativeCall(
             "adam",

@@ -33,7 +33,8 @@ class SGDRule(DecayRule):
         return {"momentum": 0.0} if self.momentum else {}
 
     def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
-        return {"after_first": is_positive(t - 1), "step": 1.0 if self._lr_in_buffer else lr}
+        is_damped = 1.0 if self.convention == "mlx" else is_positive(t - 1)
+        return {"is_damped": is_damped, "step": 1.0 if self._lr_in_buffer else lr}
 
     def update(
         self, ops: Ops, k: StepScalars, w: Value, g: Value, *slots: Value
@@ -47,7 +48,7 @@ class SGDRule(DecayRule):
         return w - k.step * direction, buffer
 
     def _inflow(self, k: StepScalars, g: Value) -> Value:
-        g = (1 - self.dampening * k.after_first) * g
+        g = (1 - self.dampening * k.is_damped) * g
         return k.lr * g if self._lr_in_buffer else g
 
     def _native(self) -> NativeCall:

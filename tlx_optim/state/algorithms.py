@@ -25,10 +25,11 @@ def is_ours(cls: type) -> bool:
 
 
 @cache
-def default_rule(cls: type) -> Rule:
-    """Returns the rule of an optimizer class that is built with no arguments."""
+def default_rule(cls: type, convention: str | None = None) -> Rule:
+    """Returns the rule of an optimizer class that is built with no other arguments."""
+    options = {"backend": "numpy", "convention": convention} if is_ours(cls) else {}
     try:
-        return (cls(backend="numpy") if is_ours(cls) else cls())._store.settings.rule
+        return cls(**options)._store.settings.rule
     except TypeError as error:
         raise TypeError(
             f"to be a group's optimizer, {cls.__name__} needs a default for each argument: {error}"

@@ -94,6 +94,8 @@ class Group(NamedTuple):
             raise ValueError(
                 f"{kind.__name__} has no maximize, so its group would go the other way"
             )
+        if isinstance(convention := common.get("convention"), str):
+            rule = default_rule(kind, convention)
         return cls({"optimizer": kind.__name__}, dataclasses.replace(rule, **common)).edited(edits)
 
     def edited(self, edits: Mapping[str, Any]) -> Group:

@@ -1,5 +1,6 @@
 """Read a Keras optimizer, for `from_native`. `Origin` says what each function is for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -11,7 +12,7 @@ from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.keras import private
 from tlx_optim.clip import ClipByGlobalNorm, ClipGradByNorm, ClipGradByValue, GradClip
-from tlx_optim.common.aliases import Tensor, Weights
+from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.warn import warn
 from tlx_optim.ir.update import EMA, EMA_UPDATE
 from tlx_optim.rules.adadelta import Adadelta
@@ -28,6 +29,7 @@ from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.schedule_free import ScheduleFreeAdamW
 from tlx_optim.rules.sgd import SGD
 from tlx_optim.state.settings import LearningRate
+from tlx_optim.weights import NamedWeight
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1 beta_2", "mean=_momentums mean_square=_velocities"
 _ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=_velocity_hats"
@@ -64,14 +66,15 @@ if hasattr(optimizers, "ScheduleFreeAdamW"):
 _MUON_RMS = 0.2
 
 
-def read(optimizer: optimizers.Optimizer, model_weights: Weights) -> Takeover:
+def read(optimizer: optimizers.Optimizer, model_weights: Sequence[NamedWeight]) -> Takeover:
     if isinstance(optimizer, optimizers.LossScaleOptimizer):
         raise TypeError(
             "from_native cannot carry over a LossScaleOptimizer: pass its inner_optimizer, with "
             "loss_scale=tlx_optim.LossScale(...)"
         )
     counterpart = counterpart_of(optimizer, _counterparts_with(type(optimizer)))
-    variables = private.trained_variables(optimizer) or [w for w in model_weights if w.trainable]
+    trainable = (each.param for each in model_weights if each.param.trainable)
+    variables = private.trained_variables(optimizer) or list(trainable)
     if not variables:
         raise ValueError("the model has no trainable weights")
     options = ("gradient_accumulation_steps", "loss_scale_factor")

@@ -1,5 +1,6 @@
 """Read a MindSpore optimizer, for `from_native`. `Origin` says what each function is for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import mindspore
@@ -8,7 +9,6 @@ from mindspore import Tensor, nn
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.mindspore import private
-from tlx_optim.common.aliases import Weights
 from tlx_optim.common.warn import warn
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
@@ -21,6 +21,7 @@ from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.sgd import SGD, Momentum
 from tlx_optim.state.rates import PerUpdate
 from tlx_optim.state.settings import LearningRate
+from tlx_optim.weights import NamedWeight
 
 _BETAS, _MOMENTS = "beta_1=beta1 beta_2=beta2 eps", "mean=moments1 mean_square=moments2"
 _ADADELTA = "rho eps=epsilon", "mean_square=accum mean_square_delta=accum_update"
@@ -47,7 +48,7 @@ _ADAGRAD_EPS = 1e-8
 _RELATIVE_STEP, _WARMUP_SLOPE = 1e-2, 1e-6
 
 
-def read(optimizer: nn.Optimizer, model_weights: Weights) -> Takeover:
+def read(optimizer: nn.Optimizer, model_weights: Sequence[NamedWeight]) -> Takeover:
     counterpart = counterpart_of(optimizer, _COUNTERPARTS)
     arguments = getattr(optimizer, "init_args", {})
     unsupported = {

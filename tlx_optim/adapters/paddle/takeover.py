@@ -27,6 +27,7 @@ from tlx_optim.rules.nadam import Nadam
 from tlx_optim.rules.radam import RAdam
 from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.sgd import SGD, Momentum
+from tlx_optim.weights import NamedWeight
 
 _BETAS, _MOMENTS = "eps=epsilon beta_1=beta1 beta_2=beta2", "mean=moment1 mean_square=moment2"
 _ADAM = f"{_BETAS} amsgrad", f"{_MOMENTS} max_mean_square=moment2_max"
@@ -70,7 +71,7 @@ class _Group:
         return getattr(self._hidden, key, default)
 
 
-def read(optimizer: optim.Optimizer, model_weights: Weights) -> Takeover:
+def read(optimizer: optim.Optimizer, model_weights: Sequence[NamedWeight]) -> Takeover:
     counterpart, hidden = counterpart_of(optimizer, _COUNTERPARTS), Attributes(optimizer)
     if not hidden.param_groups:
         raise ValueError("from_native needs a Paddle optimizer that was built with parameters=")

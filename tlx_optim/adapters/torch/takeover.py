@@ -1,6 +1,7 @@
 """Read a torch optimizer, for `from_native`. `Origin` says what each function is for."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, finfo
@@ -10,10 +11,10 @@ from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import counterpart_of, refuse
 from tlx_optim.adapters.torch.naming import ADAM_CAN_DECOUPLE, SHARED, plain_rate, torch_naming
 from tlx_optim.backends.torch import private
-from tlx_optim.common.aliases import Weights
 from tlx_optim.rules.adafactor import Adafactor
 from tlx_optim.rules.adam import Adam, AdamW
 from tlx_optim.state.settings import LearningRate
+from tlx_optim.weights import NamedWeight
 
 
 class ScheduledRate:
@@ -35,7 +36,7 @@ class ScheduledRate:
         return rate
 
 
-def read(optimizer: Optimizer, model_weights: Weights) -> Takeover:
+def read(optimizer: Optimizer, model_weights: Sequence[NamedWeight]) -> Takeover:
     kind, groups = counterpart_of(optimizer, SHARED), optimizer.param_groups
     unsupported = {
         "a step hook": _has_hooks(optimizer),

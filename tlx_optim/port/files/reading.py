@@ -46,7 +46,7 @@ def open_file(path: Path) -> Iterator[Checkpoint | Stored]:
 
 
 def file_at(path: Path) -> Path:
-    """Returns `path`, or for a folder the file, the index or the Orbax save that has its weights."""
+    """Returns `path`, or for a folder the file, index or Orbax save that has its weights."""
     return folder.weights_in(path) if path.is_dir() else path
 
 

@@ -108,7 +108,7 @@ def _is_state(path: KeyPath, depth: int, arrays: Mapping[KeyPath, Array]) -> boo
 
 
 def _of_collections(arrays: Mapping[KeyPath, Array], root: KeyPath) -> dict[KeyPath, KeyPath]:
-    """Joins Linen's "params" at `root` with the collections of the same layers, as "batch_stats"."""
+    """Joins Linen's "params" at `root` with the same layers' other collections."""
     depth, sets = len(root), ["/".join((*root, "params"))]
     groups: dict[KeyPath, dict[KeyPath, KeyPath]] = {}
     for path in arrays:
