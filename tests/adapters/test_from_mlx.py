@@ -80,7 +80,7 @@ BUILDERS = {
 @pytest.mark.parametrize("case", BUILDERS)
 def test_the_run_goes_on_with_mlxs_numbers(case, start):
     native, model = BUILDERS[case](), Net()
-    ours = tlx_optim.from_native(native, run(native, model, range(start)))
+    ours = tlx_optim.from_native(native, run(native, model, range(start)), kernel="ops")
     assert ours.iterations == start
     run(ours, model, range(start, STEPS))
     assert_alike(model, run(BUILDERS[case](), Net(), range(STEPS)))
@@ -100,7 +100,7 @@ def test_later_settings_are_followed_until_it_steps_or_loads():
     models, natives = (Net(), Net()), (optim.Adam(0.01), optim.Adam(0.01))
     for native, model in zip(natives, models):
         run(native, model, range(3))
-    ours = tlx_optim.from_native(natives[0], models[0])
+    ours = tlx_optim.from_native(natives[0], models[0], kernel="ops")
     for native in natives:
         native.learning_rate, native.betas = 0.03, [0.5, 0.9]
     assert_alike(run(ours, models[0], range(3, 6)), run(natives[1], models[1], range(3, 6)))
@@ -113,8 +113,8 @@ def test_later_settings_are_followed_until_it_steps_or_loads():
 
 
 def test_a_taken_run_is_saved_and_resumed(tmp_path):
-    native, model, resumed, other = optim.Muon(0.02), Net(), tlx_optim.Muon(), Net()
-    ours = tlx_optim.from_native(native, run(native, model, range(5)))
+    native, model, resumed, other = optim.Muon(0.02), Net(), tlx_optim.Muon(kernel="ops"), Net()
+    ours = tlx_optim.from_native(native, run(native, model, range(5)), kernel="ops")
     tlx_optim.save(tmp_path / "run", ours, model)
     tlx_optim.load(tmp_path / "run", resumed, other)
     assert_alike(run(resumed, other, range(5, STEPS)), run(native, model, range(5, STEPS)))

@@ -10,7 +10,6 @@ from mlx.utils import tree_flatten
 from tlx_optim.adapters.origin import TakenWeight, Takeover
 from tlx_optim.adapters.takeover import Counterpart, as_written, counterpart_of, refuse
 from tlx_optim.backends.mlx.private import schedules_of
-from tlx_optim.common.scalars import Traced
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.rules.adadelta import Adadelta
 from tlx_optim.rules.adafactor import Adafactor
@@ -21,7 +20,7 @@ from tlx_optim.rules.lion import Lion
 from tlx_optim.rules.muon import Muon
 from tlx_optim.rules.rmsprop import RMSprop
 from tlx_optim.rules.sgd import SGD
-from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.rates import FunctionOfCount
 from tlx_optim.state.settings import LearningRate
 from tlx_optim.weights import NamedWeight
 
@@ -44,12 +43,6 @@ _COUNTERPARTS = {
 _FIXED = {Adagrad: {"initial_accumulator_value": 0.0}, Muon: {"scale": "original"}}
 #: The most of Adafactor's relative step, and what each step adds to it under `warmup_init`.
 _RELATIVE_STEP, _WARMUP_SLOPE = 1e-2, 1e-6
-
-
-class _MlxSchedule(PerUpdate):
-    def in_graph(self, iterations: Traced) -> Traced:
-        rate = self.schedule(iterations.tensor.astype(mx.uint64))
-        return iterations.wrap(iterations.operand(rate))
 
 
 def read(optimizer: optim.Optimizer, model_weights: Sequence[NamedWeight]) -> Takeover:
@@ -129,7 +122,7 @@ def _rate(optimizer: optim.Optimizer) -> LearningRate:
         schedule = _warmup
     if schedule is None:
         return as_written(optimizer.learning_rate.astype(mx.float32))
-    return _MlxSchedule(schedule, lambda step: mx.array(step, mx.uint64))
+    return FunctionOfCount(schedule, lambda step: mx.array(step, mx.uint64), "uint64")
 
 
 def _warmup(step: mx.array) -> mx.array:
