@@ -88,7 +88,7 @@ def as_model(
             entry, array = tensors[name]
             tensors[name] = replace(entry, settings={layer.norm: layer.axis}), array
     risks, notes = _guesses(inference, guessed, arrays, hints)
-    if framework in ("torch", "jax") and any(x.kind == "rms_norm" for x in pieces_of(hints)):
+    if framework in ("torch", "jax", "mlx") and any(x.kind == "rms_norm" for x in pieces_of(hints)):
         norms = tuple(x.name for x in pieces_of(guessed.values()) if x.kind == "rms_norm")
         risks += [Risk("layer_type", _RMS_NORM, _SURE, norms)] if norms else []
     file = _file_of(stored, [*tensors.values(), *more], framework, "model")

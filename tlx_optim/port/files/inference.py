@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
-from tlx_optim.layers.roles import BIAS, NORMED, STATISTICS, Role
+from tlx_optim.layers.roles import BIAS, NORMED, STATISTICS, Role, dotted
 from tlx_optim.port.files import readings
 from tlx_optim.port.files.dense import Orientations
 from tlx_optim.port.files.keys import split
@@ -101,11 +101,14 @@ class Inference:
         self._bare = {spelling(x.name) for x in pieces if not x.is_known and len(x.shape) == 1}
         self._declared = {spelling(x.name) for x in wanted if x.declared}
         self._biases = {spelling(x.name): x for x in pieces if x.kind and x.role == "bias"}
-        is_last = framework in ("tensorflow", "jax")
+        is_last = framework in ("tensorflow", "jax", "mlx")
         self.entries = {
             key: replace(bare(key, x), channels_last=is_last, made=x.made, chained=x.chained)
             for key, x in arrays.items()
         }
+        for key in filter(self._is_quantized, arrays):
+            entry = replace(self.entries[key], layer_type="packed codes and their scales")
+            self.entries[key] = replace(entry, settings={"quantization": []})
         #: For each square weight whose layout is a guess, the sentence that its name completes.
         self.guesses: dict[str, str] = {}
         #: The same where the kind of layer is a guess, which a model's layer confirms or refutes.
@@ -128,6 +131,11 @@ class Inference:
         self._by_shape: dict[Hashable, dict[str, Reading]] = {}
         for layer in self._layers:
             self._describe(layer, self._choice(layer))
+
+    def _is_quantized(self, key: str) -> bool:
+        layer, attribute = split(key)
+        is_packed = attribute == "weight" and "float" not in self._arrays[key].dtype
+        return is_packed and dotted(layer, "scales") in self._arrays
 
     def _plain_layers(self) -> list[_PlainLayer]:
         grouped: dict[str, dict[str, str]] = defaultdict(dict)
@@ -175,8 +183,9 @@ class Inference:
         elif choice.kind == "rms_norm" and len(options) > 1 and hint != "rms_norm":
             self.kinds[layer.main] = _VECTOR + "RMS norms"
         elif len({x.layout for x in options}) > 1 and len(shape) > 2:
-            is_flax_conv = self._framework == "jax" and choice.kind == "conv"
-            if is_flax_conv or (1 in shape[-2:] and self._framework != "jax"):
+            # A transposed convolution of Flax's or MLX's has the shape of a plain one.
+            is_alike = self._framework in ("jax", "mlx")
+            if choice.kind == "conv" if is_alike else 1 in shape[-2:]:
                 self.kinds[layer.main] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
         return choice
 

@@ -12,10 +12,11 @@ UNKNOWN = "unknown"
 LIKE_TORCH = ("torch", "jittor", "mindspore")
 FRAMEWORKS = (*LIKE_TORCH, "paddle", "tensorflow")
 #: Keys and shapes never prove these, so the file's format or the user must name them.
-_ONLY_STATED = ("jax",)
+_ONLY_STATED = ("jax", "mlx")
 #: The attributes that only some frameworks have.
 _TELLTALES = {
-    "running_mean|num_batches_tracked|(in|[qkv])_proj_weight": LIKE_TORCH,
+    "running_mean": (*LIKE_TORCH, "mlx"),
+    "num_batches_tracked|(in|[qkv])_proj_weight": LIKE_TORCH,
     "weight": (*LIKE_TORCH, "paddle", *_ONLY_STATED),
     "_mean|_variance": ("paddle",),
     "moving_variance": ("mindspore", "tensorflow"),
@@ -31,9 +32,8 @@ NEEDS_SOURCE = (
 
 def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
     """Returns those that the file may be of. A `source` that it contradicts is a ValueError."""
-    if stored.framework:
-        check_source(source, stored.framework)
-        return [stored.framework]
+    if stated := stated_framework(stored, source):
+        return [stated]
     signs = _signs(stored.arrays)
     if source is None:
         possible = [name for name in FRAMEWORKS if all(name in each for each in signs.values())]
@@ -45,6 +45,14 @@ def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
         if source not in frameworks:
             raise ValueError(f"source={source!r}, but {key!r:.200} is as {frameworks[0]} has it")
     return [source]
+
+
+def stated_framework(stored: Stored, source: str | None) -> str | None:
+    """Returns the framework that the file itself tells, unless `source` overrules that."""
+    if stored.framework is None or (source and stored.is_only_writer):
+        return None
+    check_source(source, stored.framework)
+    return stored.framework
 
 
 def framework_among(possible: Sequence[str]) -> str:
@@ -82,5 +90,5 @@ def _signs(arrays: Mapping[str, Array]) -> dict[str, tuple[str, ...]]:
         if attribute == "weight":
             is_transposed = orientation(array, arrays.get(key.removesuffix("weight") + "bias"))
             if is_transposed is False or (is_transposed and layer.endswith(("c_attn", "c_fc"))):
-                signs[key] = LIKE_TORCH
+                signs[key] = (*LIKE_TORCH, "mlx")
     return signs

@@ -70,6 +70,8 @@ class Stored:
     path: Path | None = None
     #: The folder that holds it, if that is what the user named.
     folder: Path | None = None
+    #: Whether `framework` is only the library that wrote the file, which `source=` overrules.
+    is_only_writer: bool = False
 
 
 @dataclass(frozen=True)

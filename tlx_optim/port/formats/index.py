@@ -47,4 +47,5 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
     }
     warnings = [warning for shard in shards.values() for warning in shard.warnings]
     paths = [path.parent / name for name in names]
-    return Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check, paths)
+    stored = Stored(FORMAT, arrays, next(iter(stated), None), False, warnings, check, paths)
+    return replace(stored, is_only_writer=all(x.is_only_writer for x in shards.values()))

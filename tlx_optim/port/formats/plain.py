@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from tlx_optim.port.formats.ckpt import of_training
 #: What the header's "format" calls each framework.
 _FORMATS = {"torch": "pt", "paddle": "pd", "mindspore": "ms", "tensorflow": "tf", "jittor": "jt"}
 _FRAMEWORKS = {x: name for name, short in _FORMATS.items() for x in (name, short)}
-_FRAMEWORKS["flax"] = "jax"
+_FRAMEWORKS |= {"flax": "jax", "mlx": "mlx"}
 
 
 def read(path: Path, stack: ExitStack) -> Stored:
@@ -26,8 +27,6 @@ def read(path: Path, stack: ExitStack) -> Stored:
     except ValueError as error:
         raise Refusal(str(error)) from None
     stated = file.metadata.get("format")
-    if stated == "mlx":
-        raise Refusal(f"it has the layouts of {stated}, which tlx_optim does not know")
 
     def array(key: str, dtype: str) -> np.ndarray:
         return decoded(file.read(key), dtype)
@@ -41,7 +40,11 @@ def read(path: Path, stack: ExitStack) -> Stored:
     left = of_training(arrays) if framework == "mindspore" else {}
     arrays = {key: array for key, array in arrays.items() if key not in left}
     warnings = [left_behind(list(left))] if left else []
-    return Stored("safetensors", arrays, framework, is_ordered=False, warnings=warnings)
+    stored = Stored("safetensors", arrays, framework, is_ordered=False, warnings=warnings)
+    # MLX's `save_weights` states no format, but only MLX sorts the fields of the header.
+    if stated is None and all(list(item) == sorted(item) for item in file.arrays.values()):
+        return replace(stored, framework="mlx", is_only_writer=True)
+    return stored
 
 
 def write(path: Path, arrays: Mapping[str, Array], framework: str) -> None:

@@ -12,7 +12,7 @@ from tlx_optim.common.fields import Fields
 from tlx_optim.common.text import listed
 from tlx_optim.port import by_key, lora, steps
 from tlx_optim.port.files import foreign
-from tlx_optim.port.files.origin import UNKNOWN, check_source
+from tlx_optim.port.files.origin import UNKNOWN, stated_framework
 from tlx_optim.port.files.reading import of_checkpoint
 from tlx_optim.port.files.stored import Array, Stored, WeightFile
 from tlx_optim.port.mapping import Matching
@@ -29,9 +29,7 @@ def under_its_keys(opened: Checkpoint | Stored, source: str | None) -> WeightFil
     """Describes a file for a replay, which needs no guess at its layers."""
     if isinstance(opened, Checkpoint):
         return of_checkpoint(opened, source)
-    if opened.framework:
-        check_source(source, opened.framework)
-    return foreign.as_bare_weights(opened, opened.framework or source or UNKNOWN)
+    return foreign.as_bare_weights(opened, stated_framework(opened, source) or source or UNKNOWN)
 
 
 def hub_entries(contents: Contents) -> list[Json]:
