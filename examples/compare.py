@@ -2,7 +2,8 @@
 
     python examples/compare.py --plot curves.png
 
-All get the same model, first weights, batches and settings.
+All get the same model, first weights, batches and settings. MLX's own RMSprop has no momentum and
+no decay, so it cannot take those settings, and only ours runs there.
 """
 
 import argparse
@@ -77,12 +78,17 @@ def curve(framework, build, steps):
 
 
 def compare(steps, path):
-    frameworks = [name for name in OWN if name in tlx_optim.available_backends()]
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    panels = {"each framework's own RMSprop": OWN, "tlx_optim.RMSprop": dict.fromkeys(OWN, ours)}
+    panels = {
+        "each framework's own RMSprop": OWN,
+        "tlx_optim.RMSprop": dict.fromkeys([*OWN, "mlx"], ours),
+    }
     for axes, (title, builders) in zip(figure.subplots(1, 2, sharey=True), panels.items()):
+        frameworks = [name for name in builders if name in tlx_optim.available_backends()]
+        if not frameworks:
+            continue
         curves = [curve(name, builders[name], steps) for name in frameworks]
-        for name, losses, width in zip(frameworks, curves, (5, 3.5, 2, 0.8)):
+        for name, losses, width in zip(frameworks, curves, (6, 4.5, 3, 1.8, 0.8)):
             axes.semilogy(losses, label=name, linewidth=width)
         gap = np.ptp(curves, axis=0).max()
         axes.set(title=f"{title}: up to {gap:.2g} apart", xlabel="step")

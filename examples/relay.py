@@ -1,11 +1,11 @@
-"""One training run, handed from PyTorch to TensorFlow to Paddle to MindSpore to JAX.
+"""One training run, handed from PyTorch to TensorFlow to Paddle to MindSpore to JAX to MLX.
 
 Each framework trains the same CNN on the 8x8 digits in a process of its own, and gets nothing from
 the one before but a checkpoint. The plot shows the loss over that of an unbroken PyTorch run.
 
     python examples/relay.py --plot relay.png
 
-Needs the five frameworks, scikit-learn and matplotlib. The models are in models/.
+Needs the six frameworks, scikit-learn and matplotlib. The models are in models/.
 """
 
 import argparse
@@ -20,7 +20,7 @@ import numpy as np
 
 import tlx_optim
 
-FRAMEWORKS = ["torch", "tensorflow", "paddle", "mindspore", "jax"]
+FRAMEWORKS = ["torch", "tensorflow", "paddle", "mindspore", "jax", "mlx"]
 
 
 def train(framework, folder, stop, total):
@@ -70,7 +70,7 @@ def plot(path, unbroken, legs):
         top.semilogy(steps, losses, linewidth=1.3, label=framework)
         bottom.plot(steps, np.abs(np.subtract(losses, np.take(unbroken, steps))), linewidth=1)
         start += len(losses)
-    top.set(title="One run, five frameworks", ylabel="training loss")
+    top.set(title="One run, six frameworks", ylabel="training loss")
     top.legend(frameon=False)
     bottom.set(xlabel="step", ylabel="gap to unbroken")
     figure.savefig(path, dpi=110)

@@ -20,6 +20,6 @@ def written_in(framework):
 
 
 def layouts(framework):
-    """Keras and Flax flatten (height, width, channels), the others (channels, height, width)."""
-    channels_last = framework in ("tensorflow", "jax")
+    """Keras, Flax and MLX flatten with the channels last, and the others with them first."""
+    channels_last = framework in ("tensorflow", "jax", "mlx")
     return {"fc1": tlx_optim.Layout.after_flatten(8, channels_last=channels_last)}

@@ -83,6 +83,13 @@ LOOP_EDITS = {
         "torch.randn(64, 4)": "jax.random.normal(jax.random.key(0), (64, 4))",
         "torch.randn(64, 1)": "jax.random.normal(jax.random.key(1), (64, 1))",
     },
+    "mlx": {
+        "import torch": "import mlx.core as mx\nfrom mlx import nn",
+        "torch.nn.Linear": "nn.Linear",
+        "list(model.parameters())": 'tlx_optim.SGD(params=model).param_groups[0]["params"]',
+        "torch.randn(64, 4)": "mx.random.normal((64, 4))",
+        "torch.randn(64, 1)": "mx.random.normal((64, 1))",
+    },
     "jittor": {"torch": "jittor"},
 }
 
@@ -110,7 +117,7 @@ def test_the_portable_loop_trains_each_frameworks_model(framework, tmp_path, mon
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(FRAMEWORKS == ["jittor"], reason="it compares the other four")
+@pytest.mark.skipif(FRAMEWORKS == ["jittor"], reason="it compares the others")
 def test_the_comparison_is_drawn(tmp_path, capsys):
     importlib.import_module("compare").compare(10, tmp_path / "curves.png")
     own, ours = (float(line.split()[-2]) for line in capsys.readouterr().out.splitlines()[-2:])

@@ -1,4 +1,4 @@
-"""The relay example: five frameworks, each in a process of its own."""
+"""The relay example: six frameworks, each in a process of its own."""
 
 import re
 import subprocess
@@ -17,5 +17,6 @@ def test_the_relay_follows_the_unbroken_run(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "paddle -> mindspore: 11 tensors, AdamW at step 15" in done.stdout
     assert "mindspore -> jax: 11 tensors, AdamW at step 20" in done.stdout
+    assert "jax -> mlx: 11 tensors, AdamW at step 25" in done.stdout
     assert float(re.search(r"largest gap to the unbroken run: (\S+)", done.stdout)[1]) < 1e-5
     assert (tmp_path / "relay.png").read_bytes().startswith(b"\x89PNG")
