@@ -231,6 +231,19 @@ def test_chunks_and_bfloat16_in_a_hubs_folder(tmp_path, monkeypatch):
     assert_holds(model["fc"], saved)
 
 
+def test_a_hubs_shards(tmp_path):
+    saved = {"a": dense(), "b": dense()}
+    shards = {name: f"flax_model-0000{i}-of-00002.msgpack" for i, name in enumerate(saved, 1)}
+    for name, shard in shards.items():
+        as_msgpack(tmp_path / shard, {name: saved[name]})
+    places = {f"{name}/{key}": shards[name] for name in saved for key in saved[name]}
+    (tmp_path / "flax_model.msgpack.index.json").write_text(json.dumps({"weight_map": places}))
+    model = nn.ModuleDict({name: nn.Linear(4, 4) for name in saved})
+    tlx_optim.load(tmp_path, None, model)
+    for name in saved:
+        assert_holds(model[name], saved[name])
+
+
 def test_gpt2s_kernels_are_the_other_way_round(tmp_path):
     saved = {
         "c_attn": {"kernel": noise(12, 4), "bias": noise(12)},

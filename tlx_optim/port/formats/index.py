@@ -17,6 +17,8 @@ def read(path: Path, read_shard: Callable[[Path], Stored]) -> Stored:
         raise Refusal('it is JSON, but not an index of shards: it has no "weight_map"')
     if not all(isinstance(name, str) for name in places.values()):
         raise Refusal("it lists Keras's shards. Save the weights without max_shard_size")
+    # Flax's index has slashes where the arrays' names have dots.
+    places = {k.replace("/", ".") if x.endswith(".msgpack") else k: x for k, x in places.items()}
     shards, names = {}, dict.fromkeys(places.values())
     for name in names:
         # By name only: the Hugging Face cache keeps each shard as a link to another folder.
