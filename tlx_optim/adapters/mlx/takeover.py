@@ -40,7 +40,6 @@ _COUNTERPARTS = {
     ),
     optim.Muon: Counterpart(Muon, "momentum weight_decay nesterov ns_steps", "momentum=v"),
 }
-_FIXED = {Adagrad: {"initial_accumulator_value": 0.0}, Muon: {"scale": "original"}}
 #: The most of Adafactor's relative step, and what each step adds to it under `warmup_init`.
 _RELATIVE_STEP, _WARMUP_SLOPE = 1e-2, 1e-6
 
@@ -111,7 +110,11 @@ def _hyperparameters(optimizer: optim.Optimizer, counterpart: Counterpart) -> di
         }
         refuse(optimizer, unsupported)
         found["eps"] = tuple(optimizer.eps)
-    return {"weight_decay": 0.0, "convention": "mlx"} | _FIXED.get(counterpart.kind, {}) | found
+    elif counterpart.kind is Adagrad:
+        found["initial_accumulator_value"] = 0.0
+    elif counterpart.kind is Muon:
+        found["scale"] = "original"
+    return {"weight_decay": 0.0, "convention": "mlx"} | found
 
 
 def _rate(optimizer: optim.Optimizer) -> LearningRate:
