@@ -38,7 +38,6 @@ _paddle, _in_paddle = modules("paddle")
 _tensorflow, _in_tensorflow = modules("tensorflow")
 _keras, _in_keras = modules("tensorflow", "keras")
 _jax, _in_jax = modules("jax")
-_mlx, _in_mlx = modules("mlx")
 _mindspore, _in_mindspore = modules("mindspore")
 _mlx, _in_mlx = modules("mlx")
 
@@ -628,17 +627,6 @@ def test_mindspore_training(mindspore, in_mindspore):
     assert not in_mindspore.has_loss_scale_manager(train.Model(cell))
 
 
-# MLX
-
-
-def test_mlx_schedules(in_mlx):
-    from mlx import optimizers
-
-    schedule = optimizers.cosine_decay(0.1, 10)
-    assert in_mlx.schedules_of(optimizers.SGD(schedule)) == {"learning_rate": schedule}
-    assert in_mlx.schedules_of(optimizers.SGD(0.1)) == {}
-
-
 # Protected members, which our subclasses of the frameworks' optimizers override or use
 
 
@@ -660,3 +648,11 @@ def test_mlx_names_frozen_parameters(in_mlx):
 
     layer = nn.Linear(2, 2).freeze(keys="bias")
     assert in_mlx.frozen_names(layer) == layer.parameters().keys() - layer.trainable_parameters()
+
+
+def test_mlx_schedules(in_mlx):
+    from mlx import optimizers
+
+    schedule = optimizers.cosine_decay(0.1, 10)
+    assert in_mlx.schedules_of(optimizers.SGD(schedule)) == {"learning_rate": schedule}
+    assert in_mlx.schedules_of(optimizers.SGD(0.1)) == {}
