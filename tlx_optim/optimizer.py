@@ -12,6 +12,7 @@ from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Gradient, Loss, Param, Params, Tensor, WeightSource
 from tlx_optim.common.arguments import our_spelling, unknown_argument
 from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.traced_settings import with_traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import (
     admit,
@@ -66,8 +67,7 @@ class Optimizer:
         kernel: "auto", or the path to insist on: "generated" for one pass over memory, "native" for
             the framework's optimizer kernels, or "ops" for its ordinary operations.
         convention: Whose arithmetic to follow: "torch", "keras", "paddle", "mindspore", "optax" or
-            "mlx".
-            None is the rule's, "torch" by default. It changes the formula, not the defaults.
+            "mlx". None is the rule's, "torch" by default. It changes the formula, not the defaults.
         on_nonfinite: What a NaN or an infinity in a gradient does: "propagate" to the weights,
             "skip" the step, or "raise" a `NonFiniteGradientError`.
         sparse: "dense" treats a sparse gradient as its dense form; "rows" updates its rows only.
@@ -123,6 +123,7 @@ class Optimizer:
             raise TypeError(unknown_argument(name, key, _argument_names(rule)))
         if convention is not None:
             rule = dataclasses.replace(rule, convention=convention)
+        lr = with_traced({"lr": lr})["lr"]
         settings, hooks = Settings.checked(rule, lr, [{}]), checked_hooks(grad_clip)
         options = FixedOptions(
             kernel, on_nonfinite, sparse, loss_scale, param_sync_iter, ema, stats,  # type: ignore[arg-type]
@@ -137,6 +138,8 @@ class Optimizer:
         admit(type(self))
         if params is not None:
             add_params(self._store, params)
+        if self._store.backend is None or not self._store.backend.has_pure_steps:
+            self._store.settings.require_numbers()
 
     def _use_store(self, store: Store) -> None:
         self._store, self._gradients = store, Gradients(store)

@@ -6,6 +6,7 @@ from typing import Any
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import WeightSource
 from tlx_optim.common.signals import uninterrupted
+from tlx_optim.common.traced_settings import with_traced
 from tlx_optim.interface.backend import Backend
 from tlx_optim.interface.compilers import refuse_baked_rate
 from tlx_optim.ir.rule import hyperparameters
@@ -23,8 +24,10 @@ def add_params(store: Store, params: WeightSource) -> None:
         params = [params]
     if not (arguments.is_list(params) and any(isinstance(x, Mapping) for x in params)):
         params = [{"params": params}]
+    store.is_being_built = True
     for group in params:
-        add_group(store, group)
+        add_group(store, with_traced(group) if isinstance(group, Mapping) else group)
+    store.is_being_built = False
     if not store.records:
         raise ValueError("params holds no weights. If it is an iterator, it may be used up.")
 

@@ -1,8 +1,7 @@
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-
-import tlx_optim
+from mlx.utils import tree_flatten
 
 
 class Net(nn.Module):
@@ -22,8 +21,7 @@ class Net(nn.Module):
 
 def build():
     model = Net()
-    # MLX replaces a model's arrays, so the weights are its entries, which a group lists.
-    return model, tlx_optim.SGD(params=model).param_groups[0]["params"]
+    return model, [array for _, array in tree_flatten(model.trainable_parameters())]
 
 
 def loss(model, images, labels):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tlx_optim.common.aliases import Number, Tensor
+from tlx_optim.common.traced_settings import TracedSetting, resolved
 
 #: Below this size, an exponent's power series has all of float32's digits within a few terms.
 SMALL_EXPONENT = 0.25
@@ -81,6 +82,7 @@ class Traced:
 
     def operand(self, value: Number) -> Number:
         """A number or a tensor, as a tensor that combines with this one."""
+        value = resolved(value)
         if isinstance(value, Traced):
             return value.tensor
         return self.backend.scalar(value, self.backend.widest_dtype(self.like), self.like)
@@ -91,6 +93,8 @@ Scalar = float | Traced
 
 def where(condition: bool | Traced, a: Number, b: Number) -> Number:
     """`a` if `condition` else `b`. Both are computed, so neither may raise."""
+    if type(condition) is TracedSetting:
+        return condition.then(lambda known: where(known, a, b))
     if not isinstance(condition, Traced):
         return a if condition else b
     choose = condition.backend.math.where

@@ -602,6 +602,8 @@ class Backend(ABC):
 
     #: Whether a device can record a step that runs now, and replay it with no Python.
     has_captures = False
+    #: Whether `to_native` gives pure functions, whose hyperparameters may be traced.
+    has_pure_steps = False
 
     def trace(self) -> Hashable | None:
         """What identifies the graph (and replica) being traced; None while running eagerly."""

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tlx_optim.common.aliases import Shape
+from tlx_optim.common.traced_settings import TracedSetting
 from tlx_optim.ir.code import GRADIENT, HALF_DTYPES, WEIGHT, Code, ancestors
 from tlx_optim.ir.lowering import Program, lower
 from tlx_optim.ir.passes import measured_tensors, measuring
@@ -256,9 +257,11 @@ def _has_templates(update: Update) -> bool:
     """Whether one trace serves many values of the hyperparameters.
 
     A user's rule may do anything with its floats, so it is traced again for each value. So are
-    matrix rules, rules with sums and 8-bit slots, whose plans read more of a rule than this trace.
+    matrix rules, rules with sums and 8-bit slots, whose plans read more of a rule than this trace,
+    and a rule whose settings are symbols already.
     """
     is_plain = update.view is None and not update.spans_weights
+    is_plain = is_plain and TracedSetting not in map(type, vars(update.rule).values())
     return is_plain and update.storage.slot_dtype != "int8" and is_built_in(update.rule)
 
 

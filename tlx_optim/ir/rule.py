@@ -12,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Numbers, Shape
 from tlx_optim.common.scalars import NumberOps, Scalar
+from tlx_optim.common.traced_settings import TracedSetting
 from tlx_optim.ir.trace import Ops, StepScalars, Value
 
 T = TypeVar("T")
@@ -277,7 +278,8 @@ def check_fields(frozen: Any, names: Collection[str] = ()) -> None:
     for name in filter(checks.__contains__, names) if names else checks:
         kind, least, most, check = checks[name]
         value = getattr(frozen, name)
-        if not (type(value) is kind and least <= value <= most):  # type: ignore[operator]
+        is_fine = type(value) is kind and least <= value <= most  # type: ignore[operator]
+        if not (is_fine or type(value) is TracedSetting):
             object.__setattr__(frozen, name, check(value))
 
 

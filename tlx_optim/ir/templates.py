@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from tlx_optim.common.traced_settings import SymbolicNumber
 from tlx_optim.ir.rule import Rule, hyperparameters
-from tlx_optim.ir.trace import Form, SymbolicNumber, Trace
+from tlx_optim.ir.trace import Form, Trace
 
 
 class TraceTemplate:

@@ -13,6 +13,8 @@ from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from tlx_optim.common.traced_settings import SymbolicNumber
+
 #: An operation and its operands. An int is an earlier entry, and a str the next constant: one of
 #: these three, or the value of one that is `Fixed`, after an "=".
 #: The leaves are ("input", position), ("scalar", name) and ("device_scalar", name). An
@@ -35,10 +37,6 @@ class StepScalars(SimpleNamespace):
 
 class Fixed(float):
     """A constant that no setting changes. A generator may write it into its source."""
-
-
-class SymbolicNumber:
-    """Stands for a constant whose value `templates` works out for each rule."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, ParamSpec, TypedDict
 
+from tlx_optim.common.traced_settings import with_traced
 from tlx_optim.ir.rule import Rule
 from tlx_optim.loss_scale import LossScale
 from tlx_optim.state.settings import refuse_weights_as_lr
@@ -39,7 +40,7 @@ class Options(StepOptions, total=False):
 def rule_from(rule_type: type[Rule], arguments: Mapping[str, Any]) -> Rule:
     """Build a rule from those of a constructor's `locals()` that are named like its fields."""
     names = [field.name for field in dataclasses.fields(rule_type)]
-    return rule_type(**{name: arguments[name] for name in names if name in arguments})
+    return rule_type(**with_traced({name: arguments[name] for name in names if name in arguments}))
 
 
 def lr_comes_first(init: Callable[P, None]) -> Callable[P, None]:

@@ -21,7 +21,7 @@ class LambRule(MomentsRule):
 
     @property
     def _adapts(self) -> bool:
-        return self.trust_ratio and (self.convention != "paddle" or bool(self.weight_decay))
+        return self.trust_ratio and (self.convention != "paddle" or self.weight_decay > 0)
 
     def scalars(self, t: Scalar, lr: Scalar) -> dict[str, Scalar]:
         c1, c2 = self.corrections(t)

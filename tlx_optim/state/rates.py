@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from tlx_optim.common.aliases import Tensor
 from tlx_optim.common.scalars import Traced, where
 from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import get_backend
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.state.cells import Cell
 from tlx_optim.state.settings import Group, LearningRate, lr_value
@@ -36,13 +38,17 @@ class PerUpdate:
 class FunctionOfCount(PerUpdate):
     """A schedule of optax or MLX: a function of a tensor of `dtype`, which can be traced."""
 
-    def __init__(self, schedule: Any, as_tensor: Callable[[int], Tensor], dtype: str) -> None:
-        super().__init__(schedule, as_tensor)
+    def __init__(self, schedule: Any, backend: str, dtype: str) -> None:
+        super().__init__(schedule, partial(_count_as_tensor, backend, dtype))
         self._dtype = dtype
 
     def in_graph(self, iterations: Traced) -> Traced:
         count = iterations.backend.cast(iterations.tensor, self._dtype)
         return iterations.wrap(iterations.operand(self.schedule(count)))
+
+
+def _count_as_tensor(backend: str, dtype: str, count: int) -> Tensor:
+    return get_backend(backend).from_numpy(np.array(count, dtype))
 
 
 def takes_count(source: LearningRate) -> bool:

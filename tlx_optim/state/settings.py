@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tlx_optim.common import arguments
 from tlx_optim.common.arguments import unknown_argument
+from tlx_optim.common.traced_settings import ONLY_FOR_OPTAX, TracedSetting
 from tlx_optim.ir.rule import MatrixRule, Rule, field_names, hyperparameters, rule_name, with_values
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.lr.checks import scalar
@@ -44,7 +45,7 @@ def refuse_weights_as_lr(lr: object) -> None:
 
 
 def checked_lr(lr: Any) -> LearningRate:
-    if type(lr) is float and 0 <= lr < math.inf:
+    if (type(lr) is float and 0 <= lr < math.inf) or type(lr) is TracedSetting:
         return lr
     refuse_weights_as_lr(lr)
     if hasattr(lr, "optimizer") and hasattr(lr, "step"):
@@ -103,6 +104,8 @@ class Group(NamedTuple):
         for key, value in edits.items():
             if key == "lr":
                 overrides[key] = checked_lr(value)
+            elif key == "lr_scale" and type(value) is TracedSetting:
+                overrides[key] = value
             elif key == "lr_scale":
                 overrides[key] = arguments.real(key, value, at_least=0)
             elif key in field_names(type(rule)) and key != "max_grad_norm":  # type: ignore[arg-type]
@@ -166,6 +169,16 @@ class Settings(NamedTuple):
 
     def with_shared(self, **values: Any) -> Settings:
         return Settings.checked(dataclasses.replace(self.rule, **values), self.lr, self.overrides)
+
+    def traced(self) -> list[TracedSetting]:
+        """Returns each setting whose value only a JAX transformation has, once."""
+        own = [self.overrides, [vars(group.rule) for group in self.groups], [vars(self.rule)]]
+        values = [self.lr, *(x for dicts in own for each in dicts for x in each.values())]
+        return list(dict.fromkeys(x for x in values if type(x) is TracedSetting))
+
+    def require_numbers(self) -> None:
+        for setting in self.traced():
+            raise TypeError(f"{setting.name} {ONLY_FOR_OPTAX}")
 
     def current_lr(self) -> float:
         return lr_value(self.lr if self.shares_lr else self.lr_sources()[0])

@@ -73,6 +73,7 @@ def snapshot(store: Store) -> Data:
     """
     store.take_edits()
     store.require_whole("reading an optimizer's state")
+    store.settings.require_numbers()
     progress, scaling = store.progress(), store.options.loss_scale
     counters, records = progress.counters, [*store.records.values(), *store.waiting]
     state = {

@@ -92,6 +92,8 @@ class Cache(Protocol):
 class Store:
     """An optimizer's settings, weights, slots and counts. Weights are in the order it met them."""
 
+    is_being_built = False
+
     def __init__(self, name: str, recipe: Recipe, backend: Backend | None) -> None:
         self.name, self.recipe, self.backend = name, recipe, backend
         #: By the id of the weight.
@@ -350,6 +352,8 @@ class Store:
 
     def require_eager(self, action: str) -> None:
         """Raises inside a compiled step, where `action` would happen only once."""
+        if self.is_being_built:  # A transformation may build its optimizer on each trace.
+            return
         if self.handed_over:
             raise RuntimeError(f"{action} is not possible: {self.handed_over}")
         compilers.require_eager(action)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tlx_optim.common.aliases import Grads, Numbers, Params, Tensor
 from tlx_optim.common.scalars import Scalar, Traced, bare, where
+from tlx_optim.common.traced_settings import resolved
 from tlx_optim.interface.backend import Backend, Rows
 from tlx_optim.ir.code import WEIGHT, Code
 from tlx_optim.ir.lowering import Program
@@ -136,7 +137,7 @@ class OpsExecutor(Executor):
         """Yields the values that the weights of one count share, and those weights unless empty."""
         backend, weights = self.backend, self.pairs.weights
         like = weights[next(iter(alike.by_place.values()))[0]]
-        scalars = list(map(bare, program.scalars(alike.step)))
+        scalars = [bare(resolved(each)) for each in program.scalars(alike.step)]
         shared = shared_values(backend, program.code, scalars, like)
         by_place = alike.by_place
         if self.in_lockstep:

@@ -1,16 +1,17 @@
 """The rule inside an optax transformation, in the form that is quick to compile and to run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 
 from tlx_optim.common.aliases import Tensor
+from tlx_optim.interface.backend import Backend
 from tlx_optim.ir.code import WEIGHT, Code, Node, ancestors, compute_dtype
 from tlx_optim.ir.programs import Batching
-from tlx_optim.kernels.interpreter import update_one
+from tlx_optim.kernels.interpreter import Keep, update_one
 from tlx_optim.step.graph import OpsExecutor
 
 _SMALL = 128 * 128
@@ -28,34 +29,32 @@ class PureExecutor(OpsExecutor):
         gate: Tensor,
     ) -> list[list[Tensor]]:
         def update(inputs: list[Tensor]) -> list[Tensor]:
-            return self._update_one(code, batching, shared, inputs, gate)
+            return _change_of_one(self.backend, self._keep, code, batching, shared, inputs, gate)
 
         if not _is_worth_a_loop(code, [each[WEIGHT] for each in members]):
             return list(map(update, members))
         stacks = jax.lax.map(update, list(map(jnp.stack, zip(*members))))
         return list(map(list, zip(*map(jnp.unstack, stacks))))
 
-    @cached_property
-    def _update_one(self) -> Callable[..., list[Tensor]]:
-        """`update_one` under `jit`, so that it is traced once for all weights of one shape."""
 
-        def update(
-            code: Code,
-            batching: Batching | None,
-            shared: Mapping[int, Tensor],
-            inputs: list[Tensor],
-            gate: Tensor,
-        ) -> list[Tensor]:
-            code = code if batching or gate is not None else _without_shared_quotients(code)
-            descent = None if batching else _with_descent(code)
-            new, *others = update_one(
-                self.backend, descent or code, shared, inputs, gate, self._keep, batching
-            )
-            if descent is None:
-                return [_difference(new, inputs[WEIGHT]), *others]
-            return [-new if gate is None else jnp.where(gate, -new, 0), *others]
-
-        return jax.jit(update, static_argnums=(0, 1))
+# Under `jit`, so that it is traced once for all weights of one shape.
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _change_of_one(
+    backend: Backend,
+    keep: Keep,
+    code: Code,
+    batching: Batching | None,
+    shared: Mapping[int, Tensor],
+    inputs: list[Tensor],
+    gate: Tensor,
+) -> list[Tensor]:
+    """`update_one`, with the weight's change in place of its new value."""
+    code = code if batching or gate is not None else _without_shared_quotients(code)
+    descent = None if batching else _with_descent(code)
+    new, *others = update_one(backend, descent or code, shared, inputs, gate, keep, batching)
+    if descent is None:
+        return [_difference(new, inputs[WEIGHT]), *others]
+    return [-new if gate is None else jnp.where(gate, -new, 0), *others]
 
 
 def _with_descent(code: Code) -> Code | None:

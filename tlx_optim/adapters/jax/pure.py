@@ -1,7 +1,6 @@
 """An optimizer as two pure functions of trees. The caller holds the state."""
 
 import copy
-import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,13 +20,14 @@ from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, v
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor, Tree, Weight
 from tlx_optim.common.scalars import Traced
+from tlx_optim.common.traced_settings import TracedSetting, bound
 from tlx_optim.interface.registry import get_backend
 from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.layers.view import View
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.state.rates import PerUpdate
+from tlx_optim.state.rates import FunctionOfCount, PerUpdate, takes_count
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import LearningRate
 from tlx_optim.state.store import Adapter, Edit, Store
@@ -44,14 +44,9 @@ _HANDED_OVER = (
 )
 #: Where each optimizer's schedules stood when it was first handed over.
 _first_positions: "weakref.WeakKeyDictionary[Optimizer, list[int]]" = weakref.WeakKeyDictionary()
-
-
-class OptaxSchedule(PerUpdate):
-    def __init__(self, schedule: Callable[..., Tensor]) -> None:
-        super().__init__(schedule, jnp.int32)
-
-    def in_graph(self, iterations: Traced) -> Traced:
-        return iterations.wrap(iterations.operand(self.schedule(iterations.tensor.astype("int32"))))
+_traced_settings: "weakref.WeakKeyDictionary[Optimizer, dict[TracedSetting, Any]]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class PureOptimizer:
@@ -79,7 +74,10 @@ class PureOptimizer:
         self._known = {record.name: record for record in (*store.records.values(), *store.waiting)}
         #: The structure and the cohorts of each tree seen so far, by the names of its leaves.
         self._trees: dict[tuple[str, ...], tuple[Leaves, list[int]]] = {}
-        self._update = jax.jit(self._traced_update)
+        self._traced = _traced_settings.setdefault(self.optimizer, _taken_out(settings.traced()))
+        # With arrays as settings, each call has a new optimizer, and would compile again.
+        is_lasting = all(map(callable, self._traced.values()))
+        self._update = jax.jit(self._traced_update) if is_lasting else self._traced_update
 
     def init(self, params: Tree) -> OptimizerState:
         weights, store = Leaves.of(params), self._store
@@ -264,14 +262,15 @@ class PureOptimizer:
             graph = tree_state.InGraph(backend, state, tree.names, weights[0])
             old, places = graph.read(recipe, pairs.active)
             positions = value_of(state.counters[POSITIONS])
-            rates = {
-                group: scale
-                * _rate(source, graph.traced(positions[group]), old.counters.iterations)
-                for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
-            }
+            count = old.counters.iterations
             executor = PureExecutor(backend, recipe, pairs, returned, places)
-            executor.state, executor.rates = old, rates
-            changes, new = run_pipeline(executor, recipe, old, gradients)
+            with bound({key: _rate(x, count, count) for key, x in self._traced.items()}):
+                rates = {
+                    group: _rate(source, graph.traced(positions[group]), count) * scale
+                    for group, (source, scale) in enumerate(recipe.settings.scaled_sources())
+                }
+                executor.state, executor.rates = old, rates
+                changes, new = run_pipeline(executor, recipe, old, gradients)
             result = jax.tree.structure(grads).unflatten(changes), graph.written(new)
         recipe.note_traced(range(len(recipe.settings.groups)), fixes_rates=True)
         return result
@@ -294,13 +293,22 @@ def _adopted(source: LearningRate) -> LearningRate:
     """Returns a rate for the transformation to keep. A function of one argument is optax's."""
     if isinstance(source, LRScheduler):
         return copy.deepcopy(source)  # A save or a load moves it, and others may use the user's.
-    if not callable(source) or isinstance(source, PerUpdate):
-        return source
-    try:
-        inspect.signature(source).bind(0)
-    except TypeError:
-        return source
-    return OptaxSchedule(source)
+    return FunctionOfCount(source, "jax", "int32") if takes_count(source) else source
+
+
+def _taken_out(settings: Sequence[TracedSetting]) -> dict[TracedSetting, Any]:
+    """Moves the values out of the settings, which caches of rules keep, so that no tracer leaks."""
+    values = {}
+    for each in settings:
+        if callable(each.given) and not takes_count(each.given):
+            raise TypeError(
+                f"{each.name} must be a number or a function of the step, as optax's schedules "
+                f"and the method `at` of ours are; got {each.given!r}"
+            )
+        values[each] = _adopted(each.given)
+    for each in settings:
+        each.given = None
+    return values
 
 
 def _check_formula(source: LearningRate) -> None:

@@ -42,6 +42,11 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
         return self.init.__self__
 
     def _as_optimizer(self, state: Tree, weights: Mapping[str, Weight]) -> Optimizer:
+        for setting in self.wrapped._store.settings.traced():
+            raise ValueError(
+                f"a checkpoint holds hyperparameters as numbers, and {setting.name} is an array "
+                "or a schedule here. Save the state with Orbax."
+            )
         left_out = others_in(state)
         if left_out:
             raise ValueError(

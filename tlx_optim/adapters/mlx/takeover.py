@@ -125,7 +125,7 @@ def _rate(optimizer: optim.Optimizer) -> LearningRate:
         schedule = _warmup
     if schedule is None:
         return as_written(optimizer.learning_rate.astype(mx.float32))
-    return FunctionOfCount(schedule, lambda step: mx.array(step, mx.uint64), "uint64")
+    return FunctionOfCount(schedule, "mlx", "uint64")
 
 
 def _warmup(step: mx.array) -> mx.array:

@@ -11,7 +11,7 @@ from tlx_optim.adapters.schedules import Schedules
 from tlx_optim.adapters.takeover import as_written
 from tlx_optim.adapters.trainer import Driver, NativeAdapter
 from tlx_optim.backends.mlx.compiled import LOCKSTEP, CarriedArrays
-from tlx_optim.backends.mlx.variables import Entry, copy_of, set_value, value_of
+from tlx_optim.backends.mlx.variables import ArrayEntry, copy_of, set_value, value_of
 from tlx_optim.common.aliases import Number, Tensor, Tree, Weight, Weights
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.state.rates import FunctionOfCount, takes_count
@@ -31,7 +31,7 @@ class MlxSchedules(Schedules):
 
     def adopt(self, source: LearningRate) -> LearningRate:
         if takes_count(source):
-            source = FunctionOfCount(source, lambda count: mx.array(count, mx.uint64), "uint64")
+            source = FunctionOfCount(source, "mlx", "uint64")
             source.follows = self._driver.store.cells.iterations
         return source
 
@@ -43,7 +43,9 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
         self._backend: Any = driver.store.backend
         self._schedules, self._carried = MlxSchedules(driver), Carried(driver.store, self._traits)
         self._state = CarriedArrays()
-        self._entries: dict[str, Entry] = {}
+        # `mx.compile` knows the arrays by their order, so these keep their places.
+        self._state.arrays |= dict.fromkeys((_RATE, _POSITIONS), mx.array(0))
+        self._entries: dict[str, ArrayEntry] = {}
         self._driver = driver
         with driver.store.edit(sync=False) as edit:
             self._schedules.adopt_all(edit)

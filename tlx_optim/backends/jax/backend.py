@@ -53,7 +53,7 @@ class JaxBackend(JaxAutodiff, JaxNorms):
     math = math_of(jnp, where=where)
     math.barrier = jax.lax.optimization_barrier
     numpy_bfloat16 = np.dtype(jnp.bfloat16)
-    transposes_quickly = True
+    transposes_quickly = has_pure_steps = True
     read = copy = staticmethod(value_of)
 
     def __init__(self) -> None:

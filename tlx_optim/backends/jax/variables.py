@@ -240,7 +240,7 @@ def where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 def sharded_as(new: Tensor, old: Tensor) -> Tensor:
     if not isinstance(new, jax.core.Tracer):
-        is_placed = isinstance(old, jax.Array) and old.committed
+        is_placed = isinstance(old, jax.Array) and sharding_of(old) is not None
         if is_placed and new.sharding != old.sharding:
             return jax.device_put(new, old.sharding)
         return new

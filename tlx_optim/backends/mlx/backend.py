@@ -11,7 +11,7 @@ from tlx_optim.backends.mlx.compiled import PASS_THE_STATE, MlxGraphs
 from tlx_optim.backends.mlx.kernels import MlxKernels
 from tlx_optim.backends.mlx.models import MlxModels
 from tlx_optim.backends.mlx.variables import (
-    Entry,
+    ArrayEntry,
     ModuleEntry,
     WideEntry,
     copy_of,
@@ -69,7 +69,7 @@ class MlxBackend(MlxGraphs):
         return mx.__version__
 
     def is_tensor(self, value: object) -> bool:
-        return isinstance(value, mx.array | Entry)
+        return isinstance(value, mx.array | ArrayEntry)
 
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES[tensor.dtype]
@@ -96,6 +96,8 @@ class MlxBackend(MlxGraphs):
         first, second = (
             isinstance(x, ModuleEntry) or id(x) in self._differentiated for x in (grad, weight)
         )
+        if weight is None:
+            return isinstance(grad, mx.array | ArrayEntry)
         return first and not second and is_known_weight(grad)
 
     def to_numpy(self, tensor: Tensor) -> np.ndarray:
@@ -138,7 +140,7 @@ class MlxBackend(MlxGraphs):
     def full(self, shape: tuple[int, ...], value: float, dtype: str, like: Weight) -> Tensor:
         slot = mx.full(shape, self.scalar(value, dtype, like))
         mx.async_eval(slot)
-        return Entry([slot])
+        return ArrayEntry([slot])
 
     def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         if self.is_tensor(value):
@@ -155,7 +157,9 @@ class MlxBackend(MlxGraphs):
         return [mx.contiguous(x) if x.size < size else x for x in operands]
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
-        return WideEntry(array) if array.dtype == np.float64 else Entry([self.from_numpy(array)])
+        return (
+            WideEntry(array) if array.dtype == np.float64 else ArrayEntry([self.from_numpy(array)])
+        )
 
     def gradients(
         self, loss: Loss, weights: Weights, scale: Number = None, totals: Grads | None = None

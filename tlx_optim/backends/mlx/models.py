@@ -9,7 +9,7 @@ from mlx import nn
 from mlx.utils import tree_flatten
 
 from tlx_optim.backends.mlx.variables import (
-    Entry,
+    ArrayEntry,
     ModuleEntry,
     copy_of,
     entries_of,
@@ -70,7 +70,7 @@ class MlxModels(CallableModels):
         return [*self.layers(model).values(), arrays]
 
     def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
-        if not isinstance(tensor, Entry):
+        if not isinstance(tensor, ArrayEntry):
             return self.backend.cast(tensor, dtype)
         undo.callback(set_value, tensor, copy_of(tensor))
         set_value(tensor, self.backend.cast(tensor, dtype))

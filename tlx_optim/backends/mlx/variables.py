@@ -19,7 +19,7 @@ from tlx_optim.common.aliases import Param, Params, Tensor, Weight
 from tlx_optim.layers.roles import dotted
 
 
-class Entry:
+class ArrayEntry:
     """The array under one key of a dict or a list. A slot starts in a list of its own."""
 
     def __init__(self, container: Any, key: str | int = 0) -> None:
@@ -42,7 +42,7 @@ class Entry:
     dtype = property(lambda self: self.get().dtype)
 
 
-class WideEntry(Entry):
+class WideEntry(ArrayEntry):
     """Holds float64 as pairs of uint32, since MLX cannot save float64."""
 
     def __init__(self, array: np.ndarray) -> None:
@@ -63,7 +63,7 @@ class WideEntry(Entry):
         super().set(array[..., None].view(mx.uint32))
 
 
-class ModuleEntry(Entry):
+class ModuleEntry(ArrayEntry):
     """An array of `module`, which calls it `name`. Each has one such object at a time."""
 
     def __init__(self, container: Any, key: str | int, module: nn.Module, name: str) -> None:
@@ -79,7 +79,7 @@ class ModuleEntry(Entry):
 
     def set(self, array: Tensor) -> None:
         if id(self.container[self.key]) in _origins:  # The user holds it as the weight.
-            self.container[self.key][...] = array
+            self.container[self.key][()] = array
         else:
             self.container[self.key] = array
 
@@ -137,14 +137,14 @@ def is_known_weight(value: object) -> bool:
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    return tensor.get() if isinstance(tensor, Entry) else tensor
+    return tensor.get() if isinstance(tensor, ArrayEntry) else tensor
 
 
 def set_value(target: Tensor, array: Tensor) -> None:
-    if isinstance(target, Entry):
+    if isinstance(target, ArrayEntry):
         target.set(array)
     else:
-        target[...] = array
+        target[()] = array  # `[...]` may add a lazy reshape.
 
 
 def copy_of(tensor: Tensor) -> Tensor:
