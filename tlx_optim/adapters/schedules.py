@@ -36,7 +36,7 @@ class Schedules:
         raise NotImplementedError
 
     def adopt_all(self, edit: Edit) -> None:
-        """Wraps each of the framework's schedules among the rates, so that it gets the count of updates."""
+        """Wraps each of the framework's schedules, so that it gets the count of updates."""
         settings = self._driver.store.settings
         sources = [settings.lr, *settings.lr_sources()]
         if any(self.adopt(source) is not source for source in sources):

@@ -57,7 +57,7 @@ class TracedSetting(SymbolicNumber):
     formula: Callable[[], Any] | None = None
     is_condition = False
 
-    def __init__(self, name: str, given: object = None) -> None:
+    def __init__(self, name: str, given: Any = None) -> None:
         self.name, self.given = name, given
 
     def __repr__(self) -> str:

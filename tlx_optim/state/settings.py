@@ -46,7 +46,7 @@ def refuse_weights_as_lr(lr: object) -> None:
 
 def checked_lr(lr: Any) -> LearningRate:
     if (type(lr) is float and 0 <= lr < math.inf) or type(lr) is TracedSetting:
-        return lr
+        return lr  # type: ignore[return-value]
     refuse_weights_as_lr(lr)
     if hasattr(lr, "optimizer") and hasattr(lr, "step"):
         raise TypeError("a torch scheduler needs a torch optimizer: use those of tlx_optim.torch")
@@ -172,8 +172,8 @@ class Settings(NamedTuple):
 
     def traced(self) -> list[TracedSetting]:
         """Returns each setting whose value only a JAX transformation has, once."""
-        own = [self.overrides, [vars(group.rule) for group in self.groups], [vars(self.rule)]]
-        values = [self.lr, *(x for dicts in own for each in dicts for x in each.values())]
+        dicts = [*self.overrides, *(vars(group.rule) for group in self.groups), vars(self.rule)]
+        values = [self.lr, *(x for each in dicts for x in each.values())]
         return list(dict.fromkeys(x for x in values if type(x) is TracedSetting))
 
     def require_numbers(self) -> None:

@@ -56,7 +56,7 @@ class MlxBackend(MlxGraphs):
     name = "mlx"
     math = math_of(mx)
     takes_tensors = False
-    read, copy, unwrap = map(staticmethod, (value_of, copy_of, unwrap))
+    read, copy, unwrap = staticmethod(value_of), staticmethod(copy_of), staticmethod(unwrap)
 
     def __init__(self) -> None:
         super().__init__()
@@ -206,7 +206,7 @@ class MlxBackend(MlxGraphs):
 
 
 def _noting(reached: set[int], index: int) -> Callable[[Tensor], Tensor]:
-    """An identity that adds `index` to `reached` if the loss depends on it. MLX would give zeros."""
+    """An identity that adds `index` to `reached` if the loss uses it. MLX would give zeros."""
 
     def backward(primal: Tensor, cotangent: Tensor, output: Tensor) -> Any:
         reached.add(index)

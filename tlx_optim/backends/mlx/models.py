@@ -17,7 +17,7 @@ from tlx_optim.backends.mlx.variables import (
     members,
     set_value,
 )
-from tlx_optim.common.aliases import Param, Tensor
+from tlx_optim.common.aliases import Param, Tensor, Tree
 from tlx_optim.interface.callable_models import CallableModels
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
@@ -44,10 +44,10 @@ class MlxModels(CallableModels):
             item.tensor.model = model
         return described
 
-    def leaves(self, tree: object, *, with_values: bool) -> list[tuple[str, Param]] | None:
+    def leaves(self, tree: Tree, *, with_values: bool) -> list[tuple[str, Param]] | None:
         """Reads nested containers, as `Module.trainable_parameters` gives."""
         items = tree.values() if isinstance(tree, dict) else tree
-        if type(tree) not in (dict, list) or not any(type(x) in (dict, list) for x in items):  # type: ignore[union-attr]
+        if type(tree) not in (dict, list) or not any(type(x) in (dict, list) for x in items):
             return None
         found = tree_flatten(tree)
         return found if all(isinstance(x, mx.array) for _, x in found) else None

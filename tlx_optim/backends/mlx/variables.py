@@ -121,7 +121,7 @@ def find_origins(params: Params) -> None:
         found = {id(entry.get()): entry for x in modules for entry in entries_of(x)} | found
     for key, array in new.items():
         entry = found.get(key)
-        _origins[key] = entry and (weakref.ref(entry.module), entry.name)
+        _origins[key] = (weakref.ref(entry.module), entry.name) if entry else None
         weakref.finalize(array, _origins.pop, key)
 
 
