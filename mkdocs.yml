@@ -1,5 +1,5 @@
 site_name: tlx_optim
-site_description: One optimizer API for PyTorch, TensorFlow, JAX, PaddlePaddle, MindSpore and Jittor
+site_description: One optimizer API for PyTorch, TensorFlow, JAX, MLX, PaddlePaddle, MindSpore and Jittor
 # Plain .html files, so that site/index.html opens with no server.
 use_directory_urls: false
 
@@ -60,6 +60,7 @@ nav:
       - trainers.md
   - Frameworks:
       - jax.md
+      - mlx.md
       - jittor.md
   - Internals:
       - extending.md

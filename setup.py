@@ -11,7 +11,7 @@ NUMBA = "numba>=0.60"
 setup(
     name="tlx_optim",
     version=VERSION,
-    description="One optimizer API for PyTorch, TensorFlow, JAX, Paddle, MindSpore and Jittor",
+    description="One optimizer API for PyTorch, TensorFlow, JAX, MLX, Paddle, MindSpore and Jittor",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",

@@ -1,4 +1,4 @@
-"""One optimizer API for PyTorch, TensorFlow, PaddlePaddle, MindSpore, JAX, Jittor and NumPy."""
+"""One optimizer API for PyTorch, TensorFlow, JAX, MLX, Paddle, MindSpore, Jittor and NumPy."""
 
 import importlib
 from typing import TYPE_CHECKING

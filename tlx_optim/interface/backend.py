@@ -244,7 +244,7 @@ class Backend(ABC):
         """A float32 `tensor`, with its values rounded to those that `dtype` has."""
         return self.cast(self.cast(tensor, dtype), "float32")
 
-    def to_broadcast(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    def to_broadcast(self, op: str, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         """The operands of one elementwise operation, for a compiler that needs a hint on them."""
         return operands
 

@@ -60,7 +60,7 @@ def compute(backend: Backend, node: Node, args: Sequence[Tensor], dtype: str) ->
         return args[0][PICKS.index(node.op)]
     if node.op == "copy":
         return backend.copy(args[0])
-    args = backend.to_broadcast(args)
+    args = backend.to_broadcast(node.op, args)
     if node.op == "scale":
         factor, tensor = args
         return backend.math.where(factor == 0, factor, factor * tensor)

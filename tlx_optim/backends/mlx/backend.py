@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import mlx.core as mx
 import numpy as np
@@ -63,6 +64,7 @@ class MlxBackend(MlxGraphs):
         self.kernels = MlxKernels(self)
         self.matrices = MlxMatrices(self)
         self.models = MlxModels(self)
+        self._constants = WeakValueDictionary[int, Tensor]()
         self._differentiated: set[int] = set()
 
     def version(self) -> str:
@@ -145,16 +147,19 @@ class MlxBackend(MlxGraphs):
     def scalar(self, value: Number, dtype: str, like: Tensor) -> Tensor:
         if self.is_tensor(value):
             return self.cast(value, dtype)
-        return mx.array(np.array(value, np.float64), _DTYPES[dtype])
+        constant = mx.array(np.array(value, np.float64), _DTYPES[dtype])
+        self._constants[id(constant)] = constant
+        return constant
 
-    def to_broadcast(self, operands: Sequence[Tensor]) -> list[Tensor]:
+    def to_broadcast(self, op: str, operands: Sequence[Tensor]) -> list[Tensor]:
         """Keeps `mx.compile` from fusing a small operand into the kernel of a large one.
 
-        The kernel would compute it again for each value. A constant would be compiled in, and
-        turn a select into a branch, which takes ten times as long.
+        The kernel would compute it again for each value. A constant is best compiled in, but in a
+        select it would make a branch, which takes ten times as long.
         """
         size = max(x.size for x in operands)
-        return [mx.contiguous(x) if x.size < size else x for x in operands]
+        fused = () if op == "where" else self._constants
+        return [x if x.size == size or id(x) in fused else mx.contiguous(x) for x in operands]
 
     def variable(self, array: np.ndarray, like: Tensor) -> Tensor:
         return (
