@@ -5,8 +5,16 @@ from typing import NamedTuple
 
 from tlx_optim.common.aliases import Param, Tensor, Weight, Weights, WeightSource
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
+from tlx_optim.interface.models import Models
+from tlx_optim.interface.registry import (
+    find_backend,
+    is_model,
+    models_of,
+    tree_leaves,
+    working_copy,
+)
 from tlx_optim.ir.code import FLOAT_DTYPES
+from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.view import View
 
 
@@ -47,6 +55,8 @@ def _items_of(source: WeightSource, argument: str) -> Sequence[object]:
         return [NamedWeight(name, param, source.views.get(name)) for name, param in source.items()]
     if isinstance(source, list) and source and isinstance(source[0], NamedWeight):
         return source
+    if copy := working_copy(source, with_values=False):
+        return _of_model(copy.models, copy.model, has_layers=not copy.why_no_layers)
     leaves = tree_leaves(source, with_values=False)
     if leaves is not None:
         return leaves
@@ -57,17 +67,19 @@ def _items_of(source: WeightSource, argument: str) -> Sequence[object]:
     backend = find_backend(source)
     if backend is not None:
         models = models_of(backend, source)
-        if not models.is_model(source):
-            return [NamedWeight(None, source)]
-        described = [each for each in models.describe(source) if not each.is_buffer]
-        views = models.views(source, described)
-        return [NamedWeight(each.name, each.tensor, views[each.name]) for each in described]
+        return _of_model(models, source) if models.is_model(source) else [NamedWeight(None, source)]
     if isinstance(source, Iterable) and not isinstance(source, str | bytes | set | frozenset):
         return list(source)
     raise TypeError(
         f"{argument} must be a list of weights, a dict of name to weight, or a model; "
         f"got {type(source).__name__}"
     )
+
+
+def _of_model(models: Models, model: Layer, *, has_layers: bool = True) -> list[NamedWeight]:
+    described = [each for each in models.describe(model) if not each.is_buffer]
+    views = models.views(model, described) if has_layers else {}
+    return [NamedWeight(x.name, models.as_param(x.tensor), views.get(x.name)) for x in described]
 
 
 def _as_named(item: object) -> NamedWeight:

@@ -16,8 +16,14 @@ from tlx_optim.common.signals import uninterrupted
 from tlx_optim.common.text import listed
 from tlx_optim.interface import precision
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.models import HALF, Members, Models, Unstacked
-from tlx_optim.interface.registry import find_backend, is_model, models_of, tree_leaves
+from tlx_optim.interface.models import HALF, Members, Models, Unstacked, WorkingCopy
+from tlx_optim.interface.registry import (
+    find_backend,
+    is_model,
+    models_of,
+    tree_leaves,
+    working_copy,
+)
 from tlx_optim.layers.description import ModelTensor, check_described
 from tlx_optim.layers.layout import Layout, Sizes
 from tlx_optim.layers.roles import Role, dotted
@@ -36,6 +42,7 @@ class Contents:
     owners: dict[str, Any]  # The layers that compute with the tensors, by the layer's name.
     find_views: Callable[[], dict[str, View]]  # Only a matrix rule's state needs `views`.
     models: Models  # The part of a backend that described the model.
+    copy: WorkingCopy | None = None  # If the user's model cannot be changed, `model` is this one's.
 
     @property
     def framework(self) -> str:
@@ -50,6 +57,11 @@ class Contents:
     def metadata(self, optimizer: Json | None = None) -> Metadata:
         backend = None if self.backend.name == self.framework else self.backend.name
         return Metadata(self.framework, self.container, self.entries, optimizer, backend=backend)
+
+    def require_layers(self, other: str) -> None:
+        """Raises a ValueError if going to or from the framework `other` needs unknown layers."""
+        if self.copy and self.copy.why_no_layers and other != self.framework:
+            raise ValueError(self.copy.why_no_layers)
 
     def tensor(self, entry: Entry) -> Tensor:
         return self.backend.unwrap(self.params[entry.name])
@@ -161,12 +173,18 @@ def contents_of(
     models: Models | None = None,
     *,
     to_fill: bool = False,
+    probe: Callable[..., object] | None = None,
 ) -> Contents:
     """Describes a model, dict or list. `models` describes it in place of its own backend.
 
     With `to_fill`, tensors may have no values yet. Call `check_filled` before writing them.
+    A model that makes its layers only when it is called is run with `probe`.
     """
+    if copy := working_copy(model, probe, with_values=True):
+        model, models = copy.model, copy.models
     container, described = ("model", models.describe(model)) if models else _describe(model)
+    if copy and copy.why_no_layers:
+        container, described = "dict", [_bare(item.name, item.tensor) for item in described]
     if not described:
         raise ValueError(f"the {container} has no weights")
     backend = find_backend(described[0].tensor)
@@ -189,7 +207,7 @@ def contents_of(
         shapes.append(tuple(map(int, backend.shape(tensor))))
     if container != "model":
         entries = declare(_entries(described, shapes, dtypes), layouts)
-        return Contents(backend, model, container, entries, params, {}, dict, models)
+        return Contents(backend, model, container, entries, params, {}, dict, models, copy)
     check_described(described)
     entries = _entries(described, shapes, dtypes, models)
     owners = {item.owner.name: item.owner.layer for item in described}
@@ -198,7 +216,7 @@ def contents_of(
         entries, layers = _with_members(entries, unstacked, models), models.layers(model)
         owners = {item.owner.name: layers[item.owner.name] for item in unstacked.described}
     return Contents(
-        backend, model, container, declare(entries, layouts), params, owners, views, models
+        backend, model, container, declare(entries, layouts), params, owners, views, models, copy
     )
 
 

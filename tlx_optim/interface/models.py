@@ -63,6 +63,27 @@ class Unstacked(NamedTuple):
     stacks: Mapping[str, Sizes]
 
 
+class WorkingCopy:
+    """Stands for a model that cannot be changed. It has the same layers, and can be written.
+
+    Everything reads and writes `model` as it does any other. Only a probe, and the result of a
+    load, need a model of the user's kind.
+    """
+
+    models: Models
+    model: Layer
+    #: If only the model's weights are known, and not its layers: what the user must pass instead.
+    why_no_layers: str = ""
+
+    def result(self) -> object:
+        """Returns a new model of the user's kind, with the values that the copy has now."""
+        raise NotImplementedError
+
+    def run(self, probe: Callable[..., object]) -> object:
+        """Calls `probe` with such a model, whose layers `Models.watching` sees as the copy's."""
+        raise NotImplementedError
+
+
 class Models(Walker):
     """Reads one framework's models. A subclass gives `model_type` and what `Walker` needs."""
 
@@ -88,6 +109,16 @@ class Models(Walker):
     def for_value(self, value: object) -> Models:
         """Returns the reader for a model, where the backend also runs another library's."""
         return self
+
+    def working_copy(
+        self, model: object, probe: Callable[..., object] | None, *, with_values: bool
+    ) -> WorkingCopy | None:
+        """Returns what stands for a model that cannot be changed, and None for anything else.
+
+        `model` may be a container that begins with one. Without `with_values` the copy is only
+        for an optimizer, which needs no more than the weights.
+        """
+        return None
 
     def is_model(self, value: object) -> bool:
         return isinstance(value, self.model_type)
@@ -169,6 +200,10 @@ class Models(Walker):
         return None
 
     # What the optimizer asks.
+
+    def as_param(self, tensor: Param) -> Param:
+        """Returns what an optimizer keeps of a model's weight."""
+        return tensor
 
     def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
         """Returns what each tensor of a model is to a matrix rule, by its name."""
@@ -302,6 +337,17 @@ class Models(Walker):
             return first[0] if stand_ins[name] == name else argument(stand_ins[name])
 
         return list(map(argument, stand_ins))
+
+
+def check_takes_the_model(probe: Callable[..., object]) -> None:
+    """Raises a TypeError unless `probe` is fit for a model that cannot be changed."""
+    try:
+        inspect.signature(probe).bind(None)
+    except TypeError:
+        raise TypeError(
+            "this model cannot be changed, so probe must be a function that takes a model and runs "
+            "it on one batch, such as lambda model: model(x)"
+        ) from None
 
 
 def _argument_names(layer_type: type, method: str) -> list[str]:

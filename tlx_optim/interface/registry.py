@@ -15,7 +15,7 @@ from tlx_optim.common import arguments, versions
 from tlx_optim.common.aliases import Param, Tensor, WeightSource
 from tlx_optim.common.signals import uninterrupted
 from tlx_optim.interface.backend import Backend
-from tlx_optim.interface.models import Models
+from tlx_optim.interface.models import Models, WorkingCopy
 
 ENTRY_POINT_GROUP = "tlx_optim.backends"
 #: Our own classes belong to the framework whose folder they are in.
@@ -55,10 +55,12 @@ _TRAINERS = ("torch", "tensorflow", "paddle", "mindspore", "jax", "mlx")
 #: What reads the models of a library that runs on a framework, and is loaded only if it is used.
 _MODEL_LIBRARIES = {
     "keras": "tlx_optim.backends.keras.models:KerasModels",
+    "flax.linen": "tlx_optim.backends.jax.linen_models:LinenModels",
     "flax": "tlx_optim.backends.jax.flax_models:FlaxModels",
+    "equinox": "tlx_optim.backends.jax.equinox_models:EquinoxModels",
 }
 #: Other packages whose tensors or models are a backend's.
-_COMPANIONS = {"jittor_core": "jittor", "jaxlib": "jax", "flax": "jax"}
+_COMPANIONS = {"jittor_core": "jittor", "jaxlib": "jax", "flax": "jax", "equinox": "jax"}
 
 _aliases = {"pytorch": "torch", "tf": "tensorflow", "paddlepaddle": "paddle", "ms": "mindspore"}
 _loaded: dict[str, Backend] = {}
@@ -169,7 +171,7 @@ def find_backend(value: object) -> Backend | None:
 
 
 def packages_of(value: object) -> tuple[str, ...]:
-    """The top-level packages that define the class of `value` and its bases."""
+    """The top-level packages, and the libraries of models, of the classes that `value` is of."""
     return packages_of_class(type(value))
 
 
@@ -180,13 +182,14 @@ def packages_of_class(kind: type) -> tuple[str, ...]:
 
 @lru_cache(maxsize=256)
 def _cached_packages(kind: type) -> tuple[str, ...]:
-    modules = (_OURS.sub("", base.__module__) for base in kind.__mro__)
+    modules = [_OURS.sub("", base.__module__) for base in kind.__mro__]
+    libraries = {x for x in _MODEL_LIBRARIES for module in modules if module.startswith(f"{x}.")}
     # A frozenset would fail in the compiler of torch 2.6 to 2.8.
-    return tuple({module.partition(".")[0] for module in modules})
+    return tuple({module.partition(".")[0] for module in modules} | libraries)
 
 
 def models_of(backend: Backend, value: object) -> Models:
-    """What reads this model or weight. Keras and Flax have their own, whatever runs them."""
+    """What reads this model or weight. A library such as Keras has its own, whatever runs it."""
     for package in _MODEL_LIBRARIES:
         if package in packages_of(value):
             return _library_models(backend, package)
@@ -200,16 +203,14 @@ def is_model(value: object) -> bool:
 
 @cache
 def _library_models(backend: Backend, package: str) -> Models:
-    versions.warn_if_untested(package)
+    versions.warn_if_untested(package.partition(".")[0])
     kind = pkgutil.resolve_name(_MODEL_LIBRARIES[package])
     return backend.models if isinstance(backend.models, kind) else kind(backend)
 
 
 def tree_leaves(tree: WeightSource, *, with_values: bool) -> list[tuple[str, Tensor]] | None:
     """The named tensors in nested containers, if their backend takes such trees; else None."""
-    leaf = tree
-    while isinstance(leaf, Mapping | list | tuple) and leaf:
-        leaf = next(iter(leaf.values() if isinstance(leaf, Mapping) else leaf))
+    leaf = _first_in(tree)
     backend = find_backend(leaf)
     # Any class may be JAX's tree, and `jax.device_get` leaves nested dicts of NumPy's arrays.
     is_of_numpy = backend is not None and backend.name == "numpy" and isinstance(tree, Mapping)
@@ -217,6 +218,23 @@ def tree_leaves(tree: WeightSource, *, with_values: bool) -> list[tuple[str, Ten
     if (is_on_host or backend is None and leaf is tree) and "jax" in sys.modules:
         backend = get_backend("jax")
     return None if backend is None else backend.models.leaves(tree, with_values=with_values)
+
+
+def working_copy(
+    model: WeightSource, probe: Callable[..., object] | None = None, *, with_values: bool
+) -> WorkingCopy | None:
+    """What stands for `model`, if that cannot be changed; else None."""
+    first = _first_in(model)
+    backend = find_backend(first)
+    if backend is None:
+        return None
+    return models_of(backend, first).working_copy(model, probe, with_values=with_values)
+
+
+def _first_in(tree: WeightSource) -> object:
+    while isinstance(tree, Mapping | list | tuple) and tree:
+        tree = next(iter(tree.values() if isinstance(tree, Mapping) else tree))
+    return tree
 
 
 def backends_in_use() -> list[Backend]:

@@ -23,6 +23,7 @@ from tlx_optim.optimizer import Optimizer
 from tlx_optim.port import by_key, folds, frozen, lora, steps
 from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
 from tlx_optim.port.by_name import match_by_name
+from tlx_optim.port.files.origin import UNKNOWN
 from tlx_optim.port.files.reading import failing_as, framework_name, open_file
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import Matching, with_progress
@@ -50,7 +51,7 @@ def load(
     names: Mapping[str, str] | None = None,
     *,
     layouts: Mapping[str, Layout] | None = None,
-    probe: Callable[[], object] | None = None,
+    probe: Callable[..., object] | None = None,
     mapping: WeightMapping | str | os.PathLike[str] | None = None,
     sizes: Mapping[str, int] | None = None,
     source: str | None = None,
@@ -71,12 +72,14 @@ def load(
         optimizer: One of the saved class, in any form that `save` takes. It gets the file's
             hyperparameters and state. With None only the model is restored: for a schedule-free
             run, that is the average.
-        model: What to load into, in any form that `save` takes.
+        model: What to load into, in any form that `save` takes. A model of Linen or Equinox cannot
+            be changed, so the loaded one is the report's `model`.
         names: Maps the name of a tensor, layer or container in the file to its name in the model.
             It overrides every other way of matching.
         layouts: Maps patterns of the model's tensor names to the `Layout` in which the file holds
             them.
-        probe: Runs the model on the batch that `save`'s probe had, as `lambda: model(x)` does.
+        probe: Runs the model on the batch that `save`'s probe had, as `lambda: model(x)` does. A
+            model of Linen or Equinox is its one argument: `lambda model: model(x)`.
         mapping: Says how each tensor is made, in place of any matching: the `mapping` of an
             earlier load's report, or the path of its file. The model may be deeper and wider.
         sizes: The mapping's sizes that no shape gives, such as `{"head_size": 64}`. An error
@@ -112,7 +115,7 @@ def load(
     optimizer_of = optimizer_state.our_optimizer(optimizer)
     names, patterns, allow = checked_names(names), checked_skip(skip), checked_allow(allow)
     stored, stated = _checked_mapping(mapping, sizes, names=names, layouts=layouts, probe=probe)
-    contents = _writable(contents_of(model, layouts, to_fill=probe is None))
+    contents = _writable(contents_of(model, layouts, to_fill=probe is None, probe=probe))
     _refuse_averaged(contents)
     optimizer = optimizer_of(contents)
     tolerance = _checked(tolerance)
@@ -183,7 +186,7 @@ def load(
 def compare(
     path: str | os.PathLike[str],
     model: WeightSource,
-    probe: Callable[[], object],
+    probe: Callable[..., object],
     *,
     names: Mapping[str, str] | None = None,
     layouts: Mapping[str, Layout] | None = None,
@@ -220,7 +223,7 @@ def compare(
         '2'
     """
     names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
-    allow, contents = checked_allow(allow), _writable(contents_of(model, layouts))
+    allow, contents = checked_allow(allow), _writable(contents_of(model, layouts, probe=probe))
     prober = Probe(probe, contents)
     with open_file(Path(path)) as opened, failing_as(f"cannot compare with {os.fspath(path)!r}"):
         file = by_key.described_for(contents, opened, None)
@@ -234,7 +237,7 @@ def compare(
 def verify(
     path: str | os.PathLike[str],
     model: WeightSource,
-    probe: Callable[[], object],
+    probe: Callable[..., object],
     *,
     names: Mapping[str, str] | None = None,
     layouts: Mapping[str, Layout] | None = None,
@@ -269,7 +272,7 @@ def verify(
         '2'
     """
     names, patterns, tolerance = checked_names(names), checked_skip(skip), _checked(tolerance)
-    contents = _writable(contents_of(model, layouts))
+    contents = _writable(contents_of(model, layouts, probe=probe))
     prober = Probe(probe, contents)
     with open_file(Path(path)) as opened, failing_as(f"cannot verify with {os.fspath(path)!r}"):
         file = by_key.described_for(contents, opened, None)
@@ -348,6 +351,8 @@ def _sides(
     with_state: bool,
 ) -> tuple[Sides, list[set[str]]]:
     """Returns the tensors to match, and the names that `skip=` leaves out of each side."""
+    if file.metadata.framework not in ("numpy", UNKNOWN):
+        contents.require_layers(file.metadata.framework)
     saved, _ = _with_adapters_merged(file, contents, with_state)
     left_alone = skipped(patterns, saved.entries, contents.entries)
     sides = folds.folded(Sides.of(saved, contents.metadata(), left_alone), names)

@@ -1,19 +1,27 @@
 """`LoadReport`, which tells what `load` did."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed, printable, table
+from tlx_optim.common.warn import warn
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import Matching
 from tlx_optim.port.probe.comparison import Comparison
 from tlx_optim.port.replay.weight_mapping import WeightMapping
 from tlx_optim.port.steps import sources_of
 from tlx_optim.port.transfer import StateTransfer
+
+_IS_NEW = "the model that was passed cannot be changed: the loaded one is report.model"
+_NEVER_TAKEN = (
+    "load could not change the model that it was given, and the loaded one was never used. Write "
+    "model = tlx_optim.load(...).model"
+)
 
 
 class LoadedTensor(NamedTuple):
@@ -24,6 +32,17 @@ class LoadedTensor(NamedTuple):
     matched_by: str
     layout: str
     slots: tuple[str, ...]
+
+
+class _NewModel:
+    """Holds the result of a load that has changed no model, and warns if nobody takes it."""
+
+    def __init__(self, model: object) -> None:
+        self._model, self._warning = model, weakref.finalize(self, warn, _NEVER_TAKEN)
+
+    def take(self) -> object:
+        self._warning.detach()
+        return self._model
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,6 +83,22 @@ class LoadReport:
     _mapping: WeightMapping | Callable[[], WeightMapping] | None = field(
         default=None, compare=False
     )
+
+    _model: Any = field(default=None, compare=False)
+
+    @property
+    def model(self) -> Any:
+        """The loaded model. It is the one that `load` got, unless that cannot be changed.
+
+        A model of Linen or Equinox cannot, so this is a new one. If it is never read, that warns.
+
+        Example:
+            >>> import numpy as np, tlx_optim
+            >>> tlx_optim.save("weights.safetensors", None, {"w": np.ones(2)})
+            >>> tlx_optim.load("weights.safetensors", None, {"w": np.zeros(2)}).model
+            {'w': array([1., 1.])}
+        """
+        return self._model.take() if isinstance(self._model, _NewModel) else self._model
 
     @cached_property
     def mapping(self) -> WeightMapping:
@@ -140,6 +175,7 @@ def report_of(
         comparison=matching.comparison,
         _labels=(in_file, in_model),
         _mapping=stored,
+        _model=_NewModel(contents.copy.result()) if contents.copy else contents.model,
     )
 
 
@@ -180,3 +216,5 @@ def notes_of(
         yield "bare weights have no known layout, so only declared layouts were converted"
     if matching.comparison is not None:
         yield matching.comparison._verdict()
+    if contents.copy:
+        yield _IS_NEW

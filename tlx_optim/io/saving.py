@@ -46,7 +46,7 @@ def save(
     model: WeightSource,
     *,
     layouts: Mapping[str, Layout] | None = None,
-    probe: Callable[[], object] | None = None,
+    probe: Callable[..., object] | None = None,
     trainable_only: bool = False,
 ) -> None:
     """Writes a model and its optimizer to one safetensors file that `load` reads on any framework.
@@ -62,7 +62,8 @@ def save(
             arrays. It must hold every weight that the optimizer trains.
         layouts: Maps patterns of tensor names to the `Layout` in which the file holds them.
         probe: Runs the model on one batch, as `lambda: model(x)` does. The file then records each
-            layer's input and output, by which `load` matches and checks another model.
+            layer's input and output, by which `load` matches and checks another model. For a
+            model of Linen or Equinox it takes the model: `lambda model: model(x)`.
         trainable_only: Whether to leave frozen weights out. Buffers stay.
 
     Example:
@@ -74,7 +75,8 @@ def save(
         1
     """
     path, trainable_only = Path(path), arguments.flag("trainable_only", trainable_only)
-    optimizer_of, contents = optimizer_state.our_optimizer(optimizer), contents_of(model, layouts)
+    optimizer_of = optimizer_state.our_optimizer(optimizer)
+    contents = contents_of(model, layouts, probe=probe)
     optimizer = optimizer_of(contents)
     if path.suffix.lower() in _OTHER_FORMATS:
         warn(
@@ -89,7 +91,7 @@ def save(
 def _gathered(
     optimizer: Optimizer | None,
     contents: Contents,
-    probe: Callable[[], object] | None,
+    probe: Callable[..., object] | None,
     trainable_only: bool,
 ) -> tuple[Metadata, dict[str, LazyArray]]:
     """Returns all that the file is to hold."""
@@ -183,7 +185,7 @@ def export(
             whole until the new one is complete. If `like` is a folder, so is this.
         model: A framework's model, or a dict of name to weight.
         to: The framework whose names and layouts a .safetensors file gets; by default the model's.
-            A Keras or Flax model needs it, or `like`.
+            A Keras, Flax or Equinox model needs it, or `like`.
         like: The file or the hub folder that the model came from. The new one gets its keys,
             layouts, dtypes and shards, and a copy of its config and tokenizer files.
         mapping: With `like`, the mapping that loads it into the model, or the path of that. By
@@ -230,6 +232,7 @@ def export(
             if contents.container == "list":
                 raise ValueError("the weights are in a list, and have no names")
             target = writing.target_of(path, to, contents.framework)
+            contents.require_layers(target)
             if layouts and (target == contents.framework or contents.container != "model"):
                 raise ValueError("layouts= is only for a model that goes to another framework")
             weights = writing.with_layers(_as_a_file(contents), target)

@@ -15,13 +15,13 @@ from tlx_optim.adapters.jax.executor import PureExecutor
 from tlx_optim.adapters.jax.tree_state import POSITIONS, OptimizerState
 from tlx_optim.adapters.trainer import Driver
 from tlx_optim.backends.jax.kernels import returned
-from tlx_optim.backends.jax.trees import Leaves, looks_stacked, views_in_tree
+from tlx_optim.backends.jax.trees import Leaves, known_as, looks_stacked, views_in_tree
 from tlx_optim.backends.jax.variables import Variable, is_variable, set_value, value_of
 from tlx_optim.common import arguments
 from tlx_optim.common.aliases import Tensor, Tree, Weight
 from tlx_optim.common.scalars import Traced
 from tlx_optim.common.traced_settings import TracedSetting, bound
-from tlx_optim.interface.registry import get_backend
+from tlx_optim.interface.registry import get_backend, working_copy
 from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.ir.rule import MatrixRule
 from tlx_optim.layers.view import View
@@ -35,7 +35,7 @@ from tlx_optim.step.checks import require_rates, warn_of_unused_slot_dtype
 from tlx_optim.step.pairs import Pairs
 from tlx_optim.step.pipeline import run_pipeline
 from tlx_optim.step.unknown_weights import refuse_unknown_weights
-from tlx_optim.weights import check_float, check_shape, label
+from tlx_optim.weights import check_float, check_shape, label, named_weights
 
 _HANDED_OVER = (
     "to_native has made an optax transformation tx of this optimizer, so its settings are fixed, "
@@ -97,6 +97,9 @@ class PureOptimizer:
                 "update takes (grads, state, params), with the state that init returned; got a "
                 f"{type(state).__name__} as the state"
             )
+        if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(params)):
+            # A model of Equinox may hold functions, which `jit` does not take.
+            params = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
         return self._update(grads, state, params)
 
     def as_optimizer(self, holder: Tree, weights: Mapping[str, Weight]) -> Optimizer:
@@ -106,7 +109,7 @@ class PureOptimizer:
         """
         state = _state_in(holder)
         tree = self._tree_of(state, weights)
-        tree = tree._replace(values=[weights[name] for name in tree.names])
+        tree = tree._replace(values=[weights[known_as(name, weights)] for name in tree.names])
         copied = copy.copy(self.optimizer)
         store = Store(self._store.name, self._recipe, self._backend)
         copied._use_store(store)
@@ -169,6 +172,8 @@ class PureOptimizer:
             if not hasattr(weight, "dtype"):
                 raise TypeError(f"{what} must be an array, got {type(weight).__name__}")
             check_float(self._backend, weight, what)
+            if (other := known_as(name, self._known)) != name:
+                self._known[name] = self._known[other]
             if name not in self._known and unused:
                 names = [x for x in self._known if x is not None]
                 advice = arguments.suggestion(name, names) if names else "They have no names."
@@ -182,7 +187,8 @@ class PureOptimizer:
             records.append(
                 replace(known, param=weight, weight=weight, name=name, shape=weight.shape)
             )
-        self._view_by_names(records)
+        self._view_by_layers(tree, records)
+        self._view_by_names(tree.unboxed_names(), records)
         self._trees.pop(tree.names, None)
         self._trees[tree.names] = (
             tree._replace(values=[]),
@@ -190,10 +196,22 @@ class PureOptimizer:
         )
         return records
 
-    def _view_by_names(self, records: list[Record]) -> None:
+    def _view_by_layers(self, tree: Leaves, records: list[Record]) -> None:
+        """Takes the views from the tree itself if that is a model, as one of Equinox is."""
+        if all(record.view for record in records):
+            return
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.weight.dtype) for x in records]
+        model = tree.structure.unflatten(shapes)
+        if working_copy(model, with_values=False):
+            views = {x.name: x.view for x in named_weights(model, "params")}
+            for record in records:
+                if record.view is None and (view := views.get(record.name)):
+                    self._set_view(record, view)
+
+    def _view_by_names(self, names: Sequence[str], records: list[Record]) -> None:
         """Infers views from Flax's names for the leaves, since a tree has no layers to ask."""
-        groups = {str(x.name): self._store.settings.groups[x.group] for x in records}
-        shapes = {str(record.name): record.shape for record in records}
+        groups = {name: self._store.settings.groups[x.group] for name, x in zip(names, records)}
+        shapes = {name: record.shape for name, record in zip(names, records)}
         views = {}
         if any(isinstance(group.rule, MatrixRule) for group in groups.values()):
             views = views_in_tree(shapes, {name: group.stacked for name, group in groups.items()})
@@ -207,14 +225,18 @@ class PureOptimizer:
                     f"{label(name, 0)} of the shape {record.shape} seems to be a stack of layers, "
                     "as Linen's scan makes. Give the stacked leaves a group with stacked=1, as in "
                     "params=tlx_optim.groups(tree, {'layers.*': {'stacked': 1}}), or with "
-                    "stacked=0 to take each as one weight. With NNX, pass params=model."
+                    "stacked=0 to take each as one weight. Or pass params=model, which for Linen is "
+                    "(module.bind(variables), lambda model: model(x))."
                 )
             if views and isinstance(rule, MatrixRule):
                 # Adafactor factors a tree's leaves as they are stored, as optax's does.
                 view = View.bare(record.shape) if rule._is_symmetric else views[name]
-                with self._store.edit(sync=False) as edit:
-                    edit.set_view(record, view)
-                    edit.set_view(self._known.get(name, record), view)  # For `explain()`.
+                self._set_view(record, view)
+
+    def _set_view(self, record: Record, view: View) -> None:
+        with self._store.edit(sync=False) as edit:
+            edit.set_view(record, view)
+            edit.set_view(self._known.get(record.name, record), view)  # For `explain()`.
 
     def _tree_of(self, state: OptimizerState, weights: Mapping[str, Weight]) -> Leaves:
         """Returns the tree that `state` was made for: the latest that fits it and `weights`."""
@@ -227,9 +249,9 @@ class PureOptimizer:
         if not trees:
             raise ValueError("the state is not one that this transformation's init has made")
         for tree in reversed(trees):
-            if weights.keys() >= set(tree.names):
+            if all(known_as(name, weights) in weights for name in tree.names):
                 return tree
-        name = next(name for name in trees[-1].names if name not in weights)
+        name = next(x for x in trees[-1].names if known_as(x, weights) not in weights)
         raise ValueError(
             f"the state's {label(name, 0)} is not in the model. Pass the tree that init got, or "
             f"the model that it is from. {arguments.suggestion(name, weights)}"

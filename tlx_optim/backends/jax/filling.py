@@ -14,7 +14,7 @@ from tlx_optim.layers.layout import Sizes
 
 
 def write_members(target: Weight, axes: Sizes, members: Iterable[tuple[Sizes, np.ndarray]]) -> None:
-    """Each device gets a new block of a Flax variable's stack, which is updated in place."""
+    """Each device gets a new block of a variable's stack, which is updated in place."""
     shape, dtype, sharding = tuple(target.shape), jnp.dtype(target.dtype), sharding_of(target)
     everything = {None: (slice(None),) * len(shape)}
     places = sharding.addressable_devices_indices_map(shape) if sharding else everything

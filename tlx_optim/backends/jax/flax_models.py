@@ -1,40 +1,29 @@
 """How to walk the modules of Flax NNX, and watch their calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from tlx_optim.backends.jax import filling, flax_stacks, private, traces
-from tlx_optim.backends.jax.trees import JaxModels
+from tlx_optim.backends.jax import private, traces
+from tlx_optim.backends.jax.layer_models import LayerModels
+from tlx_optim.backends.jax.stacks import Built
 from tlx_optim.backends.jax.variables import is_transient
 from tlx_optim.common.aliases import Param, Tensor
-from tlx_optim.interface.callable_models import CallableModels
-from tlx_optim.interface.models import Members, Unstacked
-from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
-from tlx_optim.layers.layout import Sizes
 from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.flax import FLAX
-from tlx_optim.layers.view import View
-from tlx_optim.layers.viewing import ModelFacts, views_of
+from tlx_optim.layers.viewing import ModelFacts
+
+_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
+_OF_NORMS = ("scale", "bias", "mean", "var")
 
 
-class FlaxModels(CallableModels, JaxModels):
+class FlaxModels(LayerModels):
     table = FLAX
     model_type = nnx.Module
     chain_type = nnx.Sequential
-    half_dtypes = (
-        *(
-            (x, jnp.float32)
-            for x in (jnp.bfloat16, jnp.float16, jnp.bfloat16.dtype.type, np.float16)
-        ),
-        *((x.dtype, jnp.float32.dtype) for x in (jnp.bfloat16, jnp.float16)),
-    )
+    variable_type = nnx.Variable
     how_to_fill = (
         "Give them values first. For random keys and caches, if make() builds the model: "
         "nnx.update(model, nnx.jit(lambda: nnx.state(make(), nnx.Any(nnx.RngState, nnx.Cache)))())"
@@ -49,13 +38,8 @@ class FlaxModels(CallableModels, JaxModels):
             if is_learnt and member.get_raw_value() is not None:
                 yield name, member, not isinstance(member, nnx.Param)
 
-    def why_empty(self, tensor: Tensor) -> str | None:
-        if not _is_abstract(tensor):
-            return None
-        return "has a shape and no values, as from eval_shape. Load a file into it without a probe"
-
     def why_unfillable(self, tensor: Tensor) -> str | None:
-        sharding = _planned_sharding(tensor) if _is_abstract(tensor) else None
+        sharding = _planned_sharding(tensor) if self.is_abstract(tensor) else None
         if isinstance(sharding, jax.P):
             return f"is to be sharded as {sharding}: load it inside `with jax.set_mesh(mesh):`"
         return None
@@ -69,53 +53,41 @@ class FlaxModels(CallableModels, JaxModels):
             dotted(name, own)
             for name, layer in self.layers(model).items()
             for own, member in _members(layer)
-            if _is_abstract(member)
+            if self.is_abstract(member)
             and (is_transient(member) or not isinstance(member, nnx.Variable))
         ]
 
-    def write_members(self, tensor: Tensor, axes: Sizes, members: Members) -> None:
-        filling.write_members(tensor, axes, members)
+    def clone(self, model: Layer) -> Layer:
+        return nnx.clone(model)
 
-    def unstacked(self, model: Layer, described: Sequence[ModelTensor]) -> Unstacked | None:
-        stacks = flax_stacks.stack_axes(described, self.layers(model))
-        if not stacks:
-            return None
-        single = nnx.clone(model)
-        tensors = {path: item.tensor for item in self.walk(single) for path in item.paths}
-        for name, axes in stacks.items():
-            shape = [size for axis, size in enumerate(tensors[name].shape) if axis not in axes]
-            tensors[name].set_raw_value(jax.ShapeDtypeStruct(shape, tensors[name].dtype))
-        by_path = {path: item for item in self.walk(single) for path in item.paths}
-        return Unstacked(single, [replace(by_path[x.name], name=x.name) for x in described], stacks)
-
-    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
-        unstacked = self.unstacked(model, described)
-        if unstacked is None:
-            return super().views(model, described)
-        single, members, stacks = unstacked
-        shapes = {item.name: tuple(item.tensor.shape) for item in members}
-        views = views_of(members, shapes, self.facts(single))
-        return views | {
-            item.name: views[item.name].within_stack(item.tensor.shape, stacks[item.name])
-            for item in described
-            if item.name in stacks
-        }
+    def shape_as_built(self, layer: Layer, attribute: str) -> Built | None:
+        shapes: dict[str, Built | None] = {}
+        if isinstance(layer, nnx.Linear):
+            shapes = {
+                "kernel": (layer.in_features, layer.out_features),
+                "bias": (layer.out_features,),
+            }
+        elif isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
+            shapes = {
+                "kernel": (*layer.in_features, *layer.out_features),
+                "bias": layer.out_features,
+            }
+        elif isinstance(layer, nnx.Conv | nnx.ConvTranspose):
+            shapes = {"kernel": layer.kernel_shape, "bias": (layer.out_features,)}
+        elif isinstance(layer, nnx.Einsum):
+            shapes = {"kernel": layer.kernel_shape, "bias": layer.bias_shape}
+        elif isinstance(layer, nnx.Embed):
+            shapes = {"embedding": (layer.num_embeddings, layer.features)}
+        elif isinstance(layer, nnx.LoRA):
+            shapes = {"lora_a": (layer.in_features, None), "lora_b": (None, layer.out_features)}
+        elif isinstance(layer, _NORMS):
+            shapes = dict.fromkeys(_OF_NORMS, (getattr(layer, "num_features", None),))
+        return shapes.get(attribute)
 
     def facts(self, model: Layer) -> ModelFacts:
         facts = super().facts(model)
         einsums = {name: x for name, x in facts.layers.items() if isinstance(x, nnx.Einsum)}
         return facts._replace(equations={name: x.einsum_str for name, x in einsums.items()})
-
-    def dtype_held(self, value: object) -> str | None:
-        array = value.get_raw_value() if isinstance(value, nnx.Variable) else value
-        return str(array.dtype) if isinstance(array, jax.Array) else None
-
-    def stand_in(self, tensor: Param, dtype: str, undo: ExitStack) -> Param:
-        if not isinstance(tensor, nnx.Variable):
-            return self.backend.cast(tensor, dtype)
-        undo.callback(tensor.set_raw_value, tensor.get_raw_value())
-        tensor.set_raw_value(self.backend.cast(tensor.get_raw_value(), dtype))
-        return tensor
 
     def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         held = ((x, *member) for x in self.layers(model).values() for member in _members(x))
@@ -140,13 +112,6 @@ class FlaxModels(CallableModels, JaxModels):
     def watched_output(self, layer: Layer, output: Tensor) -> Tensor:
         has_carry = isinstance(layer, nnx.RNNCellBase | nnx.RNN | nnx.Bidirectional)
         return output[-1] if has_carry and isinstance(output, tuple) else output
-
-
-def _is_abstract(value: object) -> bool:
-    """`eval_shape` leaves a tracer where a module holds an array outside any variable."""
-    if isinstance(value, nnx.Variable):
-        return isinstance(value.get_raw_value(), jax.ShapeDtypeStruct)
-    return isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer)
 
 
 def _planned_sharding(variable: nnx.Variable) -> jax.sharding.Sharding | jax.P | None:

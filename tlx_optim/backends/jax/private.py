@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 from jax._src import ad_checkpoint
+from jax._src.interpreters.batching import BatchTrace, BatchTracer
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
 from jax.extend.core import find_top_trace, set_current_trace
 
@@ -39,6 +40,30 @@ def graph_trace() -> Any:
     while trace is not None and not isinstance(trace, DynamicJaxprTrace):
         trace = parent_of(trace)
     return trace
+
+
+def is_eager_but_for_vmap() -> bool:
+    """Whether no transformation but `vmap` is running, so that every tracer has its values."""
+    trace = current_trace()
+    while isinstance(trace, BatchTrace):
+        trace = parent_of(trace)
+    return parent_of(trace) is None
+
+
+def whole_batch(value: Any) -> Any:
+    """Returns all that a tracer of `vmap` stands for, with the batch axes first, outermost first."""
+    if not isinstance(value, BatchTracer):
+        return value
+    whole = whole_batch(value.val)
+    if value.batch_dim is None:
+        return whole
+    outer = whole.ndim - value.val.ndim
+    return jax.numpy.moveaxis(whole, outer + value.batch_dim, outer)
+
+
+def overwrite(array: Tensor, new: Tensor) -> None:
+    """Makes the object `array` hold `new`. Its old memory, which others may share, is untouched."""
+    array._replace_with(new)
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The leaves of a tree of weights, by their dotted paths."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,6 +27,7 @@ Tree: TypeAlias = Any
 KeyPath: TypeAlias = tuple[Any, ...]
 #: Flax's names for what it holds with the outputs last, and for a table.
 _FLAX_NAMES = ("kernel", "embedding")
+_IN_A_BOX = GetAttrKey("value")
 
 
 class Leaves(NamedTuple):
@@ -45,6 +46,13 @@ class Leaves(NamedTuple):
         if len(set(names)) < len(names):
             raise ValueError(f"two leaves have the path {Counter(names).most_common()[0][0]!r}")
         return cls(paths, names, [leaf for _, leaf in found], structure)
+
+    def unboxed_names(self) -> list[str]:
+        """Returns the names, less the step into a box, such as Linen's `Partitioned`."""
+        return [
+            name.removesuffix(".value") if path[-1:] == (_IN_A_BOX,) else name
+            for path, name in zip(self.paths, self.names)
+        ]
 
     def by_name(self) -> dict[str, Param]:
         return dict(zip(self.names, self.values))
@@ -90,6 +98,16 @@ class JaxModels(Models):
             private.remat_without_tracing(),
         ):
             yield
+
+
+def known_as(name: str, known: Container[str | None]) -> str:
+    """Returns a leaf's name in `known`, if it has one there, and else its own.
+
+    A model of Linen has neither the collection nor the box in its weights' names.
+    """
+    inner = name.removeprefix("params.")
+    names = name, inner, name.removesuffix(".value"), inner.removesuffix(".value")
+    return next((x for x in names if x in known), name)
 
 
 def views_in_tree(
@@ -150,9 +168,11 @@ def _is_plain(tree: Tree) -> bool:
 
 
 def _holder(tree: Tree, path: KeyPath) -> tuple[Tree, object]:
-    """Returns the container of the leaf at `path`, and its key there."""
+    """Returns the container of the leaf at `path`, or of its box, and the key there."""
     container, key = None, None
     for step in path:
+        if hasattr(tree, "replace_boxed"):
+            break
         container = tree
         if isinstance(step, GetAttrKey):
             key, tree = step.name, getattr(tree, step.name)

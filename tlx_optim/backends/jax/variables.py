@@ -40,6 +40,9 @@ class Variable:
     def __jax_array__(self) -> Tensor:
         return self.get()
 
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.get()[index]
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_array": self.stored(), "home": None}
 
@@ -95,7 +98,9 @@ class Place(Variable):
         return isinstance(self.container, MutableMapping | MutableSequence)
 
     def set(self, array: Tensor) -> None:
-        self.container[self._key] = self._array = array
+        old, self._array = self.container[self._key], array
+        is_boxed = hasattr(old, "replace_boxed")
+        self.container[self._key] = old.replace_boxed(array) if is_boxed else array
 
 
 def bits_of(array: Tensor) -> Tensor:

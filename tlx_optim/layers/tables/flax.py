@@ -27,7 +27,7 @@ _CELL = {
     "dense_i.bias": BIAS,
     "dense_h.bias": BIAS,
 }
-_BY_GATES = {
+BY_GATES = {
     path: replace(role, name=of_gate(gate, role.name))
     for gate, of_input, of_hidden in zip(GATES, ("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho"))
     for path, role in [
@@ -48,8 +48,9 @@ def _is_one_layer(layer: Layer) -> bool:
     return False
 
 
-def _general(layer: Layer) -> Tensors:
-    outputs = " ".join(f"out{axis}" for axis in range(len(layer.out_features)))
+def general(output_axes: int) -> Tensors:
+    """For a dense layer whose kernel may have several axes for its inputs and for its outputs."""
+    outputs = " ".join(f"out{axis}" for axis in range(output_axes))
     kernel = Role("weight", f"... {outputs} -> ({outputs}) (...)")
     return {"kernel": kernel, "bias": keras.FLAT_BIAS}
 
@@ -67,7 +68,7 @@ def _transposed_kernel(layer: Layer) -> Tensors:
 
 
 def _window(layer: Layer) -> Window:
-    return layer.kernel_size, layer.strides or 1, layer.kernel_dilation or 1
+    return np.ravel(layer.kernel_size).tolist(), layer.strides or 1, layer.kernel_dilation or 1
 
 
 def _in_a_row(padding: Layer) -> Padding:
@@ -121,7 +122,7 @@ def _both_ways(layer: Layer) -> Settings:
 _single = partial(Row, when=_is_one_layer)
 _ROWS = [
     _single("Linear", "dense", keras.DENSE),
-    _single("LinearGeneral", "dense", _general, stored_as_held=True),
+    _single("LinearGeneral", "dense", lambda x: general(len(x.out_features)), stored_as_held=True),
     _single("Einsum", "dense", _einsum, stored_as_held=True),
     _single("Conv", "conv", CONV, _conv),
     _single("ConvTranspose", "conv_transpose", _transposed_kernel, _transposed),
@@ -140,7 +141,7 @@ _ROWS = [
         inputs={"inputs_q": "inputs_q", "inputs_k": "inputs_q", "inputs_v": "inputs_k"},
         stored_as_held=True,
     ),
-    _single("LSTMCell", "lstm", _BY_GATES, partial(_cell, "lstm")),
+    _single("LSTMCell", "lstm", BY_GATES, partial(_cell, "lstm")),
     _single("OptimizedLSTMCell", "lstm", _CELL, partial(_cell, "lstm")),
     _single("GRUCell", "gru", _CELL, partial(_cell, "gru")),
     _single("SimpleCell", "rnn", _CELL, partial(_cell, "rnn")),

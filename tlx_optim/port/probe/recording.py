@@ -42,7 +42,7 @@ Watcher = Callable[[Call, Arrays], None]
 class Probe:
     """A user's function that runs the model on one batch. Running it leaves the model as it was."""
 
-    def __init__(self, function: Callable[[], object], contents: Contents) -> None:
+    def __init__(self, function: Callable[..., object], contents: Contents) -> None:
         if not callable(function) or contents.models.is_model(function):
             raise TypeError(
                 "probe must be a function of no arguments that runs the model on one batch, such "
@@ -50,7 +50,8 @@ class Probe:
             )
         if contents.container != "model":
             raise TypeError(f"a probe needs a model with layers, not a {contents.container}")
-        self._function, self.contents = function, contents
+        self._given, self.contents = function, contents
+        self._function = partial(contents.copy.run, function) if contents.copy else function
         self.scanned = ScannedLayers(contents)
         self._is_differentiable = False
 
@@ -58,7 +59,7 @@ class Probe:
     def in_float32(self) -> Iterator["Probe"]:
         """Yields the probe of the model in float32, as half precision would hide most mistakes."""
         with self.contents.in_float32() as contents:
-            yield Probe(self._function, contents)
+            yield Probe(self._given, contents)
 
     def run(self, before: Watcher, after: Watcher) -> Arrays:
         """Returns the result. The watchers see the calls of the layers that have tensors."""
@@ -92,9 +93,12 @@ class Probe:
                 )
             value = interruptibly(self._function)
         if not counts and any(entry.kind or entry.parts for entry in self.contents.entries):
+            cause = "calls them only under vmap or grad, which hide their values"
+            if self.contents.copy:
+                cause = "does not run the model that it is given, as lambda model: model(x) does"
             raise ValueError(
                 "the probe calls no layer of this model. It runs another one, uses only the "
-                "layers' tensors, or calls them only under vmap or grad, which hide their values"
+                f"layers' tensors, or {cause}"
             )
         result = list(self._arrays(value))
         if not result:

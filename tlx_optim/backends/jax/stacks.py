@@ -1,29 +1,31 @@
-"""Find the stacks of a Flax model: the layers that `nnx.vmap` or `nnx.scan` has made as one."""
+"""Find the stacks of a model: the layers that a `vmap` or a `scan` has made as one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
-
-from flax import nnx
 
 from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 
 Axes = tuple[int, ...]
-_NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
-_OF_NORMS = ("scale", "bias", "mean", "var")
+#: The shape of one member, with None for a size that its layer does not record.
+Built = Sequence[int | None]
 
 
-def stack_axes(tensors: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict[str, Axes]:
+def stack_axes(
+    tensors: Sequence[ModelTensor],
+    layers: dict[str, Layer],
+    shape_as_built: Callable[[Layer, str], Built | None],
+) -> dict[str, Axes]:
     """Returns the axes along which each stack holds its members, by the tensor's name.
 
-    A layer of Flax's has more axes than it was built with. A tensor of the user's own is a stack if
+    A known layer has more axes than it was built with. A tensor of the user's own is a stack if
     all the weights around it are stacked alike, and it is too.
     """
     possible: dict[str, list[Axes]] = {}
     for item in tensors:
         holder, _, attribute = item.name.rpartition(".")
-        member = _shape_as_built(layers.get(holder), attribute)
+        member = shape_as_built(layers.get(holder), attribute)
         if member is not None:
             possible[item.name] = _further_axes(item.tensor.shape, member)
     known = _settled(possible)
@@ -47,27 +49,7 @@ def stack_axes(tensors: Sequence[ModelTensor], layers: dict[str, Layer]) -> dict
     return {name: axes for name, axes in (found | known).items() if axes}
 
 
-def _shape_as_built(layer: Layer, attribute: str) -> Sequence[int | None] | None:
-    """Returns the shape of one member, with None for a size that the layer does not record."""
-    shapes: dict[str, Sequence[int | None] | None] = {}
-    if isinstance(layer, nnx.Linear):
-        shapes = {"kernel": (layer.in_features, layer.out_features), "bias": (layer.out_features,)}
-    elif isinstance(layer, nnx.LinearGeneral) and not layer.batch_axis:
-        shapes = {"kernel": (*layer.in_features, *layer.out_features), "bias": layer.out_features}
-    elif isinstance(layer, nnx.Conv | nnx.ConvTranspose):
-        shapes = {"kernel": layer.kernel_shape, "bias": (layer.out_features,)}
-    elif isinstance(layer, nnx.Einsum):
-        shapes = {"kernel": layer.kernel_shape, "bias": layer.bias_shape}
-    elif isinstance(layer, nnx.Embed):
-        shapes = {"embedding": (layer.num_embeddings, layer.features)}
-    elif isinstance(layer, nnx.LoRA):
-        shapes = {"lora_a": (layer.in_features, None), "lora_b": (None, layer.out_features)}
-    elif isinstance(layer, _NORMS):
-        shapes = dict.fromkeys(_OF_NORMS, (getattr(layer, "num_features", None),))
-    return shapes.get(attribute)
-
-
-def _further_axes(shape: Axes, member: Sequence[int | None]) -> list[Axes]:
+def _further_axes(shape: Axes, member: Built) -> list[Axes]:
     """Returns each set of axes without which `shape` is `member`. They may lie anywhere."""
     found = []
     for axes in combinations(range(len(shape)), max(len(shape) - len(member), 0)):

@@ -1,0 +1,214 @@
+"""A module of Flax Linen with its variables, as a model.
+
+The variables have the layers' paths, but not their classes. A compact module makes its layers only
+while it runs, so they are noted during one call.
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+import jax
+from flax import errors, linen
+from jax.tree_util import GetAttrKey, keystr
+
+from tlx_optim.backends.jax.working_copies import (
+    CopiedModels,
+    Interceptor,
+    Leaf,
+    TreeCopy,
+    UnknownLayer,
+    new_layer,
+)
+from tlx_optim.common.aliases import Tensor, Tree
+from tlx_optim.interface.models import check_takes_the_model
+from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.tables.linen import LINEN
+from tlx_optim.layers.viewing import ModelFacts
+
+Path = tuple[str, ...]
+#: The collections that a model has not learnt.
+_TRANSIENT = ("cache", "intermediates", "perturbations")
+_FORMS = (
+    "a model of Linen is a module with its variables: pass module.bind(variables), or the pair "
+    "(module.bind(variables), lambda model: model(x))"
+)
+_NO_LAYERS = (
+    "this Linen module makes its layers only when it is called, so their layouts are not known. "
+    "Pass the model with a function that calls it, as (module.bind(variables), lambda model: "
+    "model(x)), or pass probe= or mapping="
+)
+
+
+class LinenModels(CopiedModels):
+    table = LINEN
+    model_type = linen.Module
+    chain_type = linen.Sequential
+
+    def working_copy(
+        self, model: Any, probe: Callable[..., object] | None, *, with_values: bool
+    ) -> "_LinenCopy | None":
+        bound, call = model if type(model) is tuple and len(model) == 2 else (model, None)
+        is_bound = isinstance(bound, linen.Module) and bound.scope is not None
+        if not is_bound or not (call is None or callable(call)) or self.is_model(call):
+            raise TypeError(_FORMS)
+        if probe is not None:
+            check_takes_the_model(probe)
+        return _LinenCopy(self, bound, call, probe)
+
+    def intercepting(
+        self, layers: Sequence[Layer], interceptor: Interceptor
+    ) -> AbstractContextManager[object]:
+        def intercept(call: Callable[..., Tensor], args: Any, kwargs: Any, context: Any) -> Tensor:
+            return interceptor(context.module, context.method_name, call)(*args, **kwargs)
+
+        return linen.intercept_methods(intercept)
+
+    def facts(self, model: Layer) -> ModelFacts:
+        facts = super().facts(model)
+        einsums = {name: x for name, x in facts.layers.items() if isinstance(x, linen.Einsum)}
+        return facts._replace(
+            equations={name: x.einsum_str for name, x in einsums.items() if x.einsum_str}
+        )
+
+    def inputs(
+        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        if isinstance(layer, linen.RNNCellBase):  # The carry comes first.
+            return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
+        return super().inputs(layer, args, kwargs)
+
+    def watched_output(self, layer: Layer, output: Tensor) -> Tensor:
+        has_carry = isinstance(layer, linen.RNNCellBase | linen.RNN | linen.Bidirectional)
+        return output[-1] if has_carry and isinstance(output, tuple) else output
+
+
+class _LinenCopy(TreeCopy):
+    def __init__(
+        self,
+        models: LinenModels,
+        bound: linen.Module,
+        call: Callable[..., object] | None,
+        probe: Callable[..., object] | None,
+    ) -> None:
+        self.models, self._scope = models, bound.scope
+        self._module, variables = bound.unbind()
+        self.tree = {
+            collection: tree if collection in _TRANSIENT else _with_leaves(tree, collection)
+            for collection, tree in variables.items()
+        }
+        self._leaves = dict(_by_path(self.tree))
+        #: The modules in the order of their first calls, and the layers that stand for them.
+        self._modules: dict[Path, linen.Module | None] = {}
+        self._layers: dict[Path, Layer] = {}
+        if call or probe:
+            with models.probing(), models.intercepting((), self._note):
+                if call:
+                    jax.eval_shape(lambda x: _no_result(call, self.build(x)), variables)
+                elif probe and not any(map(models.is_abstract, self.leaves)):
+                    probe(self.result())
+        else:
+            # A layer under scan or vmap finds the whole stack, and may refuse it.
+            with suppress(errors.ScopeParamShapeError):
+                self._set_up(self.result())
+        self.model = self._assembled()
+        if not (call or probe or self._is_complete()):
+            self.why_no_layers = _NO_LAYERS
+
+    def build(self, arrays: Tree, *, for_probe: bool = False) -> linen.Module:
+        rngs = {name: rng.as_jax_rng() for name, rng in self._scope.rngs.items()}
+        return self._module.bind(arrays, rngs=rngs, mutable=self._scope.mutable)
+
+    def find(self, layer: Layer) -> tuple[Layer, dict[Leaf, Tensor]] | None:
+        own = self._layers.get(layer.path) if layer.scope is not None else None
+        # A transformation calls a subclass first, which then calls the layer itself.
+        if type(own) is not type(layer) or not self.is_watched(own):
+            return None
+        return own, self._arrays_of(layer)
+
+    def _arrays_of(self, module: linen.Module) -> dict[Leaf, Tensor]:
+        found = (((key[0], *module.path, *key[1:]), x) for key, x in _by_path(module.variables))
+        return {self._leaves[key]: array for key, array in found if key in self._leaves}
+
+    def _note(self, module: linen.Module, method: str, call: Any) -> Any:
+        """Notes a module that is being called, and the shapes that its variables have there."""
+        if module.scope is None:
+            return call
+        if self._modules.get(module.path, module) is not None:
+            self._modules[module.path] = module
+        if isinstance(module, linen.SpectralNorm | linen.WeightNorm):
+            self._modules[module.layer_instance.path] = None  # It computes with another kernel.
+        for leaf, array in self._arrays_of(module).items():
+            if leaf.built is None or array.ndim < len(leaf.built):
+                leaf.built = array.shape
+        return call
+
+    def _set_up(self, module: linen.Module) -> None:
+        """Notes the modules that exist without a call: those of `setup`, and those in fields."""
+        dir(module)  # This runs `setup`.
+        self._note(module, "setup", None)
+        for child in jax.tree.leaves(list(vars(module).values())):
+            is_bound = isinstance(child, linen.Module) and child.scope is not None
+            if is_bound and child.path not in self._modules:
+                self._set_up(child)
+
+    def _assembled(self) -> Layer:
+        """Returns the copy's outermost layer. Sublayers are in the order of their first calls."""
+        parts: dict[Path, dict[str, Any]] = defaultdict(dict)
+        for (collection, *path, name), leaf in self._leaves.items():
+            own = parts[tuple(path)]
+            own[f"{name}_{collection}" if name in own else name] = leaf
+        paths = [*(x for x in self._modules if x), *parts]
+        children: dict[Path, dict[str, None]] = defaultdict(dict)
+        for path in paths:
+            for depth, name in enumerate(path):
+                children[path[:depth]][name] = None
+
+        def layer(path: Path) -> Layer:
+            module, inner = self._modules.get(path), {x: layer((*path, x)) for x in children[path]}
+            fields = dataclasses.fields(module) if module is not None else ()
+            settings = {x.name: getattr(module, x.name) for x in fields if x.init}
+            settings.pop("parent", None)
+            kind = UnknownLayer if module is None else type(module)
+            self._layers[path] = new_layer(kind, settings, parts[path] | inner)
+            return self._layers[path]
+
+        return layer(())
+
+    def _is_complete(self) -> bool:
+        """Whether each tensor is in a layer that has been seen, and is no stack."""
+        for item in self.models.walk(self.model):
+            layer = item.owner.layer
+            is_users = type(layer) is not UnknownLayer and not LINEN.rows_of(layer)
+            if not (item.kind or item.parts or is_users):
+                return False
+        return True
+
+
+def _no_result(call: Callable[..., object], model: linen.Module) -> None:
+    call(model)
+
+
+def _with_leaves(collection: Tree, name: str) -> Tree:
+    """Puts a `Leaf` for each array. An abstract one gets the sharding that its box names."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, linen.Partitioned) and isinstance(value.value, jax.ShapeDtypeStruct):
+            mesh = value.mesh or jax.sharding.get_mesh()
+            is_placed = isinstance(getattr(value.value.sharding, "mesh", None), jax.sharding.Mesh)
+            names = set(jax.tree.leaves(value.names))
+            if not (is_placed or mesh.empty) and names <= set(mesh.axis_names):
+                value = value.replace(value=value.value.update(sharding=value.get_sharding(mesh)))
+        return jax.tree.map(lambda x: Leaf(x, is_buffer=name != "params"), value)
+
+    return jax.tree.map(leaf, collection, is_leaf=lambda x: isinstance(x, linen.Partitioned))
+
+
+def _by_path(variables: Tree) -> Iterator[tuple[Path, Any]]:
+    """Yields each learnt array after its collection and its path, in which a box has no part."""
+    for path, value in jax.tree.leaves_with_path(variables):
+        steps = path[:-1] if path[-1] == GetAttrKey("value") else path
+        if steps[0].key not in _TRANSIENT:
+            yield tuple(keystr((step,), simple=True) for step in steps), value
