@@ -225,8 +225,8 @@ class PureOptimizer:
                     f"{label(name, 0)} of the shape {record.shape} seems to be a stack of layers, "
                     "as Linen's scan makes. Give the stacked leaves a group with stacked=1, as in "
                     "params=tlx_optim.groups(tree, {'layers.*': {'stacked': 1}}), or with "
-                    "stacked=0 to take each as one weight. Or pass params=model, which for Linen is "
-                    "(module.bind(variables), lambda model: model(x))."
+                    "stacked=0 to take each as one weight. Or pass params=model, which for Linen "
+                    "is (module.bind(variables), lambda model: model(x))."
                 )
             if views and isinstance(rule, MatrixRule):
                 # Adafactor factors a tree's leaves as they are stored, as optax's does.

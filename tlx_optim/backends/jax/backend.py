@@ -180,8 +180,8 @@ class JaxBackend(JaxAutodiff, JaxNorms):
         if isinstance(tensor, variables.Place) and not tensor.is_writable:
             kind = type(tensor.container).__name__
             return (
-                f"is in a {kind}, which cannot be changed. Keep the weights in dicts and lists. Or, "
-                "with Linen, pass module.bind(variables), and take the report's model"
+                f"is in a {kind}, which cannot be changed. Keep the weights in dicts and lists. "
+                "Or, with Linen, pass module.bind(variables), and take the report's model"
             )
         return IMMUTABLE if isinstance(tensor, jax.Array) else None
 

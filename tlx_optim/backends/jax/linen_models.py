@@ -25,12 +25,14 @@ from tlx_optim.backends.jax.working_copies import (
 from tlx_optim.common.aliases import Tensor, Tree
 from tlx_optim.interface.models import check_takes_the_model
 from tlx_optim.layers.layer_settings import Layer
+from tlx_optim.layers.roles import QKV
 from tlx_optim.layers.tables.linen import LINEN
 from tlx_optim.layers.viewing import ModelFacts
 
 Path = tuple[str, ...]
 #: The collections that a model has not learnt.
 _TRANSIENT = ("cache", "intermediates", "perturbations")
+_PROJECTIONS = {(name,): place for place, name in enumerate(QKV)}
 _FORMS = (
     "a model of Linen is a module with its variables: pass module.bind(variables), or the pair "
     "(module.bind(variables), lambda model: model(x))"
@@ -160,9 +162,9 @@ class _LinenCopy(TreeCopy):
         for (collection, *path, name), leaf in self._leaves.items():
             own = parts[tuple(path)]
             own[f"{name}_{collection}" if name in own else name] = leaf
-        paths = [*(x for x in self._modules if x), *parts]
         children: dict[Path, dict[str, None]] = defaultdict(dict)
-        for path in paths:
+        # The variables are sorted by name, and attention's parts are matched by their order.
+        for path in *self._modules, *sorted(parts, key=lambda x: _PROJECTIONS.get(x[-1:], 3)):
             for depth, name in enumerate(path):
                 children[path[:depth]][name] = None
 

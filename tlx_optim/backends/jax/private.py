@@ -51,7 +51,7 @@ def is_eager_but_for_vmap() -> bool:
 
 
 def whole_batch(value: Any) -> Any:
-    """Returns all that a tracer of `vmap` stands for, with the batch axes first, outermost first."""
+    """Returns the array that a tracer of `vmap` stands for. The outermost batch axis is first."""
     if not isinstance(value, BatchTracer):
         return value
     whole = whole_batch(value.val)

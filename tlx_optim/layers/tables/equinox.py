@@ -11,8 +11,8 @@ import numpy as np
 
 from tlx_optim.layers import layer_settings as settings
 from tlx_optim.layers.layer_settings import Layer, Padding, Settings, Window
-from tlx_optim.layers.layout import Layout
-from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Role
+from tlx_optim.layers.layout import SAME, Layout
+from tlx_optim.layers.roles import BIAS, MEAN, VARIANCE, WEIGHT, Role, of_gate
 from tlx_optim.layers.table import Row, Table
 from tlx_optim.layers.tables.keras import FLAT_BIAS, FLAT_WEIGHT
 from tlx_optim.layers.tables.torch import AFFINE, CELL
@@ -25,7 +25,14 @@ _ATTENTION = {
     for part in ("query_proj", "key_proj", "value_proj", "output_proj")
     for name, role in AFFINE.items()
 }
-_LSTM = {"weight_ih": CELL["weight_ih"], "weight_hh": CELL["weight_hh"], "bias": BIAS}
+_MATRICES = {name: CELL[name] for name in ("weight_ih", "weight_hh")}
+# Only a GRU's new gate has two biases, since the reset gate scales one of them.
+_BIASES = of_gate("reset", "bias"), of_gate("update", "bias"), of_gate("new", "input_bias")
+_GRU = {
+    **_MATRICES,
+    "bias": [Role(name, layout=SAME.of_blocks([i], of=3)) for i, name in enumerate(_BIASES)],
+    "bias_n": Role(of_gate("new", "hidden_bias")),
+}
 
 
 def _has_axes(weight: Layer, count: int) -> bool:
@@ -101,6 +108,7 @@ _ROWS = [
         inputs=dict.fromkeys(("query", "key_", "value"), "query"),
         stored_as_held=True,
     ),
-    Row("LSTMCell", "lstm", _LSTM, partial(_cell, "lstm"), when=_is_one_cell),
+    Row("LSTMCell", "lstm", _MATRICES | {"bias": BIAS}, partial(_cell, "lstm"), when=_is_one_cell),
+    Row("GRUCell", "gru", _GRU, partial(_cell, "gru"), when=_is_one_cell),
 ]
 EQUINOX = Table("equinox.nn", _ROWS)

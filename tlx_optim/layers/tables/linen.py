@@ -11,13 +11,23 @@ import numpy as np
 
 from tlx_optim.layers import layer_settings as settings
 from tlx_optim.layers.layer_settings import Layer, Settings
-from tlx_optim.layers.roles import BIAS
+from tlx_optim.layers.roles import BIAS, Role, of_gate
 from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables import flax, keras
 from tlx_optim.layers.tables.keras import HIDDEN_WEIGHT, INPUT_WEIGHT
 
 _OF_NNX = {row.classes: row for row in flax.FLAX.rows}
 _LSTM = {path.replace("if_", "if"): role for path, role in flax.BY_GATES.items()}
+_GRU = {
+    f"{side}{letter}.kernel": replace(role, name=of_gate(gate, role.name))
+    for letter, gate in zip("rzn", ("reset", "update", "new"))
+    for side, role in [("i", INPUT_WEIGHT), ("h", HIDDEN_WEIGHT)]
+} | {
+    "ir.bias": Role(of_gate("reset", "bias")),
+    "iz.bias": Role(of_gate("update", "bias")),
+    "in.bias": Role(of_gate("new", "input_bias")),
+    "hn.bias": Role(of_gate("new", "hidden_bias")),
+}
 _SIMPLE = {"i.kernel": INPUT_WEIGHT, "h.kernel": HIDDEN_WEIGHT, "i.bias": BIAS}
 
 
@@ -74,6 +84,7 @@ _ROWS = [
         tensors=_LSTM,
         when=lambda x: _has_axes("hi.kernel", 2, x),
     ),
+    _as_in_nnx("GRUCell", tensors=_GRU, when=lambda x: _has_axes("hn.kernel", 2, x)),
     _as_in_nnx("SimpleCell", tensors=_SIMPLE, when=lambda x: _has_axes("h.kernel", 2, x)),
     *map(_as_in_nnx, ("RNN", "Bidirectional")),
 ]
