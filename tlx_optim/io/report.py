@@ -1,6 +1,5 @@
 """`LoadReport`, which tells what `load` did."""
 
-import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -38,10 +37,14 @@ class _NewModel:
     """Holds the result of a load that has changed no model, and warns if nobody takes it."""
 
     def __init__(self, model: object) -> None:
-        self._model, self._warning = model, weakref.finalize(self, warn, _NEVER_TAKEN)
+        self._model, self._is_taken = model, False
+
+    def __del__(self) -> None:
+        if not self._is_taken:
+            warn(_NEVER_TAKEN)
 
     def take(self) -> object:
-        self._warning.detach()
+        self._is_taken = True
         return self._model
 
 

@@ -26,7 +26,7 @@ from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.equinox import EQUINOX
 
-#: After so many batches, a batch norm's correction of its statistics for their start is 1.
+#: After so many batches, a batch norm holds its statistics as they are.
 _MANY_BATCHES = 2**30
 
 
@@ -48,45 +48,43 @@ class EquinoxModels(CopiedModels):
 
 
 class _Statistics:
-    """A batch norm's part of the state, in which `mean` and `var` are those that it computes with.
+    """A batch norm's part of the state, as the `mean`, `var` and `batches` that others keep.
 
-    In the mode "ema" it has a flag for its first batch, which replaces the statistics. In the mode
-    "batch" it counts its batches, and divides the statistics by 1 - momentum ** count. Other
-    frameworks' files have neither, and theirs then go on as after many batches.
+    In the mode "ema", the state has a flag for the first batch, which replaces the statistics. In
+    the mode "batch" it has a count, and holds the statistics times 1 - momentum ** count.
     """
 
     def __init__(self, layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> None:
-        self._momentum, self._is_corrected = layer.momentum, layer.mode == "batch"
-        self.mean, self.var = state.get(layer.batch_state_index or layer.ema_state_index)
-        self.progress = state.get(layer.batch_counter or layer.ema_first_time_index)
-        name = "batch_counter" if self._is_corrected else "first_time"
-        self.parts = {"mean": self.mean, "var": self.var, name: self.progress}
-        self.mean.built = self.var.built = (layer.input_size,)
-        self.progress.built = ()
-        if isinstance(self.progress.get(), jax.ShapeDtypeStruct):
-            self.progress.set(self._after_many())
-        self._given = {leaf: leaf.get() for leaf in self.parts.values()}
-        if self._is_corrected and not isinstance(self.mean.get(), jax.ShapeDtypeStruct):
-            for leaf in self.mean, self.var:
-                leaf.set(leaf.get() / self._share(self.progress.get(), leaf))
-        self._first = {leaf: leaf.get() for leaf in self.parts.values()}
+        self._momentum, self._is_scaled = layer.momentum, layer.mode == "batch"
+        mean, var = state.get(layer.batch_state_index or layer.ema_state_index)
+        self._progress = state.get(layer.batch_counter or layer.ema_first_time_index)
+        self._given = {leaf: leaf.get() for leaf in (mean, var, self._progress)}
+        count = self._progress.get()
+        if isinstance(count, jax.ShapeDtypeStruct):
+            count = jnp.zeros(count.shape, int)
+        elif self._is_scaled:
+            for leaf in mean, var:
+                leaf.set(leaf.get() / self._scale(count, leaf))
+        else:
+            count = jnp.where(count, 0, 1)
+        self.parts = {"mean": mean, "var": var, "batches": Leaf(count, is_buffer=True)}
+        self._unwritten = [leaf.get() for leaf in self.parts.values()]
 
     def held(self, *, for_probe: bool) -> dict[Leaf, Tensor]:
         """Returns the arrays that the state must hold in place of these leaves' own."""
-        if for_probe:
-            return {self.progress: self._after_many()} if self._is_corrected else {}
-        written = [leaf for leaf, array in self._first.items() if leaf.get() is not array]
-        if not written:
-            return self._given
-        progress = self.progress.get() if self.progress in written else self._after_many()
-        scaled = (self.mean, self.var) if self._is_corrected else ()
-        return {self.progress: progress} | {x: x.get() * self._share(progress, x) for x in scaled}
+        mean, var, batches = self.parts.values()
+        if for_probe and self._is_scaled:  # It then holds the statistics as they are written.
+            return {self._progress: jnp.full_like(batches.get(), _MANY_BATCHES)}
+        if all(leaf.get() is x for leaf, x in zip(self.parts.values(), self._unwritten)):
+            return {self._progress: self._given[self._progress]} if for_probe else self._given
+        # A file may have statistics and no count. The next batch must not replace those.
+        is_new = (mean.get() == 0).all(-1) & (var.get() == int(self._is_scaled)).all(-1)
+        count = jnp.where((batches.get() == 0) & ~is_new, _MANY_BATCHES, batches.get())
+        if not self._is_scaled:
+            return {self._progress: count == 0}
+        return {self._progress: count} | {x: x.get() * self._scale(count, x) for x in (mean, var)}
 
-    def _after_many(self) -> Tensor:
-        value = _MANY_BATCHES if self._is_corrected else False
-        return jnp.full(self.progress.shape, value, self.progress.dtype)
-
-    def _share(self, count: Tensor, like: Leaf) -> Tensor:
+    def _scale(self, count: Tensor, like: Leaf) -> Tensor:
         return jnp.where(count == 0, 1, 1 - self._momentum**count).astype(like.dtype)[..., None]
 
 
@@ -230,9 +228,12 @@ def _shapes_as_built(layer: Layer) -> dict[str, Built]:
         return {"weight": (layer.num_embeddings, layer.embedding_size)}
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
         return dict.fromkeys(("weight", "bias"), layer.shape)
-    if isinstance(layer, nn.GroupNorm | nn.BatchNorm):
-        size = layer.channels if isinstance(layer, nn.GroupNorm) else layer.input_size
-        return dict.fromkeys(("weight", "bias"), (size,))
+    if isinstance(layer, nn.GroupNorm):
+        return dict.fromkeys(("weight", "bias"), (layer.channels,))
+    if isinstance(layer, nn.BatchNorm):
+        return {"batches": ()} | dict.fromkeys(
+            ("weight", "bias", "mean", "var"), (layer.input_size,)
+        )
     if isinstance(layer, nn.LSTMCell | nn.GRUCell):
         return {"weight_ih": (None, layer.input_size), "weight_hh": (None, layer.hidden_size)}
     return {}

@@ -43,7 +43,8 @@ class Probe:
     """A user's function that runs the model on one batch. Running it leaves the model as it was."""
 
     def __init__(self, function: Callable[..., object], contents: Contents) -> None:
-        if not callable(function) or contents.models.is_model(function):
+        # Equinox's `filter_jit` makes a module of a function.
+        if not callable(function) or (contents.models.is_model(function) and not contents.copy):
             raise TypeError(
                 "probe must be a function of no arguments that runs the model on one batch, such "
                 f"as lambda: model(x); got {type(function).__name__}"
