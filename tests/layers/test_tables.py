@@ -13,8 +13,10 @@ from tlx_optim.checkpoint.contents import contents_of
 from tlx_optim.cli import main
 from tlx_optim.layers.roles import BIAS, Role
 from tlx_optim.layers.table import Row
+from tlx_optim.layers.tables.equinox import EQUINOX
 from tlx_optim.layers.tables.flax import FLAX
 from tlx_optim.layers.tables.keras import KERAS
+from tlx_optim.layers.tables.linen import LINEN
 from tlx_optim.layers.tables.mindspore import MINDSPORE
 from tlx_optim.layers.tables.mlx import MLX
 from tlx_optim.layers.tables.paddle import PADDLE
@@ -140,6 +142,8 @@ TABLES = [
     ("paddle", PADDLE),
     ("mindspore", MINDSPORE),
     ("jax", FLAX),
+    ("jax", LINEN),
+    ("jax", EQUINOX),
     ("mlx", MLX),
 ]
 

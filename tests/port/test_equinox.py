@@ -14,6 +14,7 @@ import tlx_optim
 from tests.helpers.checkpoint_kit import refused
 from tests.helpers.files_kit import randomised
 from tests.helpers.immutable_kit import arrays_of, built, filled
+from tlx_optim.cli import main
 
 X = np.random.default_rng(0).normal(size=(3, 4, 6, 4)).astype("float32")
 ROWS, WORDS = X[:, :, 0], np.array([[1, 4, 2], [0, 3, 3]])
@@ -155,10 +156,31 @@ def test_a_load_that_is_thrown_away_warns(path):
 def test_filtered_trees_containers_and_other_leaves_load(path):
     def make(seed):
         others = {"steps": jnp.array(seed), "key": jax.random.key(seed), "rate": 0.5}
-        return {"net": eqx.filter(mlp(seed), eqx.is_array), **others}
+        return others | {"net": eqx.filter(mlp(seed), eqx.is_array)}
 
     tlx_optim.save(path, None, make(1))
     assert eqx.tree_equal(tlx_optim.load(path, None, make(0)).model, make(1) | {"key": KEY})
+    abstract = eqx.filter_eval_shape(lambda: make(0))
+    refused("'key' would be left with no values", tlx_optim.load, path, None, abstract)
+
+
+def test_bare_arrays_load_under_its_own_names_but_not_under_flaxs(path):
+    old, new = (built(eqx.nn.Linear, 4, 4, key=KEY, seed=seed) for seed in (1, 2))
+    tlx_optim.save(path, None, {"weight": old.weight, "bias": old.bias})
+    assert eqx.tree_equal(tlx_optim.load(path, None, new).model, old)
+    tlx_optim.save(path, None, {"kernel": old.weight.T, "bias": old.bias})
+    refused("may need them transposed", tlx_optim.load, path, None, new)
+
+
+def test_torchs_file_loads_and_the_commands_read_a_checkpoint(path, tmp_path):
+    torch.save((old := torch_mlp()).state_dict(), theirs := tmp_path / "theirs.pt")
+    new = tlx_optim.load(theirs, None, mlp()).model
+    assert_alike(run(new), old(torch.tensor(ROWS)))
+    tlx_optim.export(back := tmp_path / "back.pt", new, like=theirs)
+    torch.testing.assert_close(torch.load(back), old.state_dict())
+    tlx_optim.save(path, None, new)
+    assert main(["inspect", str(path)]) == main(["convert", str(path), str(back)]) == 0
+    assert_alike(new.layers[1].weight, torch.load(back)["layers.1.weight"])
 
 
 def test_one_array_in_two_places_is_two_weights(path):

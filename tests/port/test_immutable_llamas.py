@@ -72,17 +72,15 @@ def test_a_mapping_fills_a_larger_abstract_model_and_goes_back(kit, scan, path, 
     )
     assert report.model is not None
     large.save_pretrained(hub := tmp_path / "hub")
-    options = {"mapping": report.mapping, "sizes": SIZES(report)}
+    # Flat projections do not show the size of a head.
+    sizes = {"head_size": 8} if kit is LIBRARIES["equinox"] else None
+    options = {"mapping": report.mapping, "sizes": sizes}
     empty = kit.llama(large.config, abstract=True, scan=scan)
     model = tlx_optim.load(hub, None, empty, **options).model
     assert_agree(large, kit.run(model, UNSEEN))
     tlx_optim.export(tmp_path / "back", model, like=hub, **options)
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "back")
     torch.testing.assert_close(again.state_dict(), large.state_dict(), rtol=0, atol=0)
-
-
-def SIZES(report):
-    return {"head_size": 8} if "head_size" in str(report.mapping) else None
 
 
 @each_library

@@ -277,6 +277,29 @@ def test_layers_under_vmap_are_a_stack_along_any_axis(path):
     assert_alike(Experts().apply(variables, X), in_torch(old))
 
 
+class OnePlus(linen.Module):
+    def setup(self):
+        self.gain = 1 + self.param("offset", linen.initializers.zeros, (4,))
+
+    def __call__(self, x):
+        return x * jax.lax.rsqrt((x**2).mean(-1, keepdims=True) + 1e-6) * self.gain
+
+
+def test_a_probe_follows_what_setup_computes_from_a_weight(path):
+    old = randomised(nn.Sequential(nn.RMSNorm(4, 1e-6), nn.Linear(4, 4), nn.RMSNorm(4, 1e-6)), 1)
+    tlx_optim.save(path, None, old, probe=lambda: in_torch(old))
+    new = bound(linen.Sequential([OnePlus(), linen.Dense(4), OnePlus()]), X)
+    assert_alike(tlx_optim.load(path, None, new, probe=run).model(X), in_torch(old))
+
+
+def test_another_model_in_the_probe_is_not_taken_for_this_one(path):
+    judge = bound(linen.Sequential([linen.Conv(3, 2)]), X)
+    new = bound(linen.Sequential([linen.Dense(4)]), X)
+    tlx_optim.save(path, None, new, probe=lambda model: judge(model(X)))
+    tlx_optim.load(path, None, old := nn.Linear(4, 4))
+    assert_alike(new(X), in_torch(old))
+
+
 def test_a_model_crosses_to_nnx(old, path):
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, use_running_average=True, rngs=rngs)
@@ -296,7 +319,8 @@ jax.config.update("jax_num_cpu_devices", 2)
 init = linen.with_partitioning(linen.initializers.zeros, (None, "model"))
 class Tied(linen.Module):
     def setup(self):
-        self.words, self.mix = linen.Embed(6, 4, embedding_init=init), linen.Dense(4, kernel_init=init)
+        self.words = linen.Embed(6, 4, embedding_init=init)
+        self.mix = linen.Dense(4, kernel_init=init)
     def __call__(self, ids):
         return self.words.attend(self.mix(self.words(ids)))
 ids, path = np.array([[1, 4, 2]]), {str(tmp_path / "f")!r}
@@ -307,7 +331,8 @@ with jax.set_mesh(jax.make_mesh((2,), ("model",), (jax.sharding.AxisType.Auto,))
     shapes = jax.eval_shape(Tied().init, jax.random.key(0), ids)
     new = tlx_optim.load(path, None, Tied().bind(shapes)).model
     assert new.variables["params"]["mix"]["kernel"].value.sharding.spec == jax.P(None, "model")
-    new = tlx_optim.load(path, None, Tied().bind(Tied().init(jax.random.key(0), ids)), probe=lambda m: m(ids)).model
+    zeros = Tied().bind(jax.tree.map(lambda x: x * 0, new.variables))
+    new = tlx_optim.load(path, None, zeros, probe=lambda model: model(ids)).model
     assert new.variables["params"]["mix"]["kernel"].value.sharding.spec == jax.P(None, "model")
     np.testing.assert_allclose(new(ids), run().detach(), atol=1e-5)
 """

@@ -110,7 +110,7 @@ class Contents:
         """Raises a ValueError if the model would be partly empty with these tensors written."""
         empty = [entry for entry in self.entries if self.is_empty(entry)]
         left = [x.name for x in empty if not (x.name in written or x.is_optional)]
-        if empty and self.container == "model":
+        if empty and (self.container == "model" or self.copy):
             left += self.models.empty_constants(self.model)
         if left:
             raise ValueError(

@@ -226,6 +226,9 @@ def working_copy(
     """What stands for `model`, if that cannot be changed; else None."""
     first = _first_in(model)
     backend = find_backend(first)
+    # Any class may be JAX's tree, and hold a model.
+    if backend is None and "jax" in sys.modules:
+        backend = get_backend("jax")
     if backend is None:
         return None
     return models_of(backend, first).working_copy(model, probe, with_values=with_values)

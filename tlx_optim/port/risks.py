@@ -17,7 +17,7 @@ from tlx_optim.port.pieces import Layer, Piece, in_order_made, layers_of
 
 Pair = tuple[Layer, Layer]
 #: The frameworks of each group hold a dense layer's matrix the same way round.
-_LAID_OUT_ALIKE = ({"torch", "jittor", "mindspore"}, {"tensorflow", "jax", "paddle"})
+_LAID_OUT_ALIKE = ({"torch", "jittor", "mindspore", "equinox"}, {"tensorflow", "jax", "paddle"})
 _MOST_SHOWN = 8
 #: Names that say only what kind a layer is, so that "fc1" is as good as "dense1".
 _SYNONYMS = {"dense": "fc|lin|linear", "norm": r"ln|bn|(layer|batch)\.?norm"}
@@ -32,7 +32,10 @@ def without_a_probe(
         yield from _unknown_layouts(matches, sides)
         yield from unknown_layers(matches, sides)
     elif not sides.same_framework:
-        yield from _bare_squares(matches, (sides.saved.framework, sides.wanted.framework))
+        # A library's own arrays, under its own names, are as it holds them.
+        is_one_backend = len({x.backend or x.framework for x in (sides.saved, sides.wanted)}) == 1
+        others = [x for x in matches if not (is_one_backend and x.saved.name == x.wanted.name)]
+        yield from _bare_squares(others, (sides.saved.framework, sides.wanted.framework))
     yield from feature_maps.risks(matches)
 
 

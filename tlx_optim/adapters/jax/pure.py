@@ -200,8 +200,7 @@ class PureOptimizer:
         """Takes the views from the tree itself if that is a model, as one of Equinox is."""
         if all(record.view for record in records):
             return
-        shapes = [jax.ShapeDtypeStruct(x.shape, x.weight.dtype) for x in records]
-        model = tree.structure.unflatten(shapes)
+        model = tree.structure.unflatten([value_of(record.weight) for record in records])
         if working_copy(model, with_values=False):
             views = {x.name: x.view for x in named_weights(model, "params")}
             for record in records:

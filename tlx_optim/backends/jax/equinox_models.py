@@ -101,7 +101,7 @@ class _EquinoxCopy(TreeCopy):
         self._layers: dict[tuple[type, tuple[Leaf, ...]], Layer] = {}
         #: Each array that the running model is known to have, and its leaf, by the array's id.
         self._origins: dict[int, tuple[Tensor, Leaf]] = {}
-        self.model = self._layer(outermost, "")
+        self.keep(self._layer(outermost, ""))
 
     def build(self, arrays: Tree, *, for_probe: bool) -> object:
         if for_probe:

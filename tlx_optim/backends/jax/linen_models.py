@@ -5,9 +5,10 @@ while it runs, so they are noted during one call.
 """
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -82,6 +83,14 @@ class LinenModels(CopiedModels):
             return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
         return super().inputs(layer, args, kwargs)
 
+    def update_copy(self, copy: Layer, original: Layer) -> None:
+        """`setup` has run before the call, so what it has computed from a weight is out of date."""
+        given = set(map(id, jax.tree.leaves(copy.variables)))
+        arrays = [name for name, x in vars(copy).items() if isinstance(x, jax.Array)]
+        if computed := [name for name in arrays if id(vars(copy)[name]) not in given]:
+            again = copy.clone(parent=copy.scope.rewound())
+            vars(copy).update({name: getattr(again, name) for name in computed})
+
     def watched_output(self, layer: Layer, output: Tensor) -> Tensor:
         has_carry = isinstance(layer, linen.RNNCellBase | linen.RNN | linen.Bidirectional)
         return output[-1] if has_carry and isinstance(output, tuple) else output
@@ -105,17 +114,12 @@ class _LinenCopy(TreeCopy):
         #: The modules in the order of their first calls, and the layers that stand for them.
         self._modules: dict[Path, linen.Module | None] = {}
         self._layers: dict[Path, Layer] = {}
-        if call or probe:
-            with models.probing(), models.intercepting((), self._note):
-                if call:
-                    jax.eval_shape(lambda x: _no_result(call, self.build(x)), variables)
-                elif probe and not any(map(models.is_abstract, self.leaves)):
-                    probe(self.result())
-        else:
-            # A layer under scan or vmap finds the whole stack, and may refuse it.
-            with suppress(errors.ScopeParamShapeError):
-                self._set_up(self.result())
-        self.model = self._assembled()
+        with models.probing(), models.intercepting((), self._note):
+            if call or not probe:
+                jax.eval_shape(partial(self._trace, call), variables)
+            elif not any(map(models.is_abstract, self.leaves)):
+                probe(self.result())  # It may turn its result into NumPy's.
+        self.keep(self._assembled())
         if not (call or probe or self._is_complete()):
             self.why_no_layers = _NO_LAYERS
 
@@ -136,7 +140,7 @@ class _LinenCopy(TreeCopy):
 
     def _note(self, module: linen.Module, method: str, call: Any) -> Any:
         """Notes a module that is being called, and the shapes that its variables have there."""
-        if module.scope is None:
+        if module.scope is None or not self._is_of_this_model(module):
             return call
         if self._modules.get(module.path, module) is not None:
             self._modules[module.path] = module
@@ -147,13 +151,29 @@ class _LinenCopy(TreeCopy):
                 leaf.built = array.shape
         return call
 
+    def _is_of_this_model(self, module: linen.Module) -> bool:
+        """A probe may run a second model too, such as a loss, whose layers have the same paths."""
+        for (_, *path), array in _by_path({"params": module.variables.get("params", {})}):
+            leaf = self._leaves.get(("params", *module.path, *path))
+            if leaf is None or Counter(array.shape) - Counter(leaf.shape):
+                return False
+        return True
+
+    def _trace(self, call: Callable[..., object] | None, variables: Tree) -> None:
+        if call:
+            call(self.build(variables))
+            return
+        # A layer under scan or vmap finds the whole stack in `setup`, and may refuse it.
+        with suppress(errors.ScopeParamShapeError):
+            self._set_up(self.build(variables))
+
     def _set_up(self, module: linen.Module) -> None:
         """Notes the modules that exist without a call: those of `setup`, and those in fields."""
         dir(module)  # This runs `setup`.
         self._note(module, "setup", None)
         for child in jax.tree.leaves(list(vars(module).values())):
             is_bound = isinstance(child, linen.Module) and child.scope is not None
-            if is_bound and child.path not in self._modules:
+            if is_bound and len(child.path) > len(module.path):
                 self._set_up(child)
 
     def _assembled(self) -> Layer:
@@ -187,10 +207,6 @@ class _LinenCopy(TreeCopy):
             if not (item.kind or item.parts or is_users):
                 return False
         return True
-
-
-def _no_result(call: Callable[..., object], model: linen.Module) -> None:
-    call(model)
 
 
 def _with_leaves(collection: Tree, name: str) -> Tree:

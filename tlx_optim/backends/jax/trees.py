@@ -1,7 +1,8 @@
 """The leaves of a tree of weights, by their dotted paths."""
 
+import sys
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +13,7 @@ from jax.tree_util import GetAttrKey, keystr
 from tlx_optim.backends.jax import private
 from tlx_optim.backends.jax.variables import Place, is_transient, is_variable
 from tlx_optim.common.aliases import Param
-from tlx_optim.interface.models import Models
+from tlx_optim.interface.models import Models, WorkingCopy
 from tlx_optim.interface.registry import models_of
 from tlx_optim.layers.description import ModelTensor, fitted
 from tlx_optim.layers.layout import Sizes
@@ -86,6 +87,17 @@ class JaxModels(Models):
             if not is_transient(leaf)
         ]
 
+    def working_copy(
+        self, model: Tree, probe: Callable[..., object] | None, *, with_values: bool
+    ) -> WorkingCopy | None:
+        """A tree that has a module of Equinox anywhere is a model of that library."""
+        if "equinox" not in sys.modules or self.is_model(model) or _is_plain(model):
+            return None
+        for module in filter(_is_of_equinox, jax.tree.leaves(model, _is_of_equinox)):
+            models = models_of(self.backend, module)
+            return models.working_copy(model, probe, with_values=with_values)
+        return None
+
     def needs_view(self, param: Param, name: str | None) -> bool:
         return (name or "").endswith(_FLAX_NAMES)
 
@@ -158,6 +170,10 @@ def _described(name: str, shapes: Mapping[str, Sizes], is_one_weight: bool) -> M
         kind, role = "conv", KERNEL
     (role,) = fitted([role], shape)
     return ModelTensor(name, None, False, layer, "", kind, role, paths=[name])
+
+
+def _is_of_equinox(value: object) -> bool:
+    return isinstance(value, sys.modules["equinox"].Module)
 
 
 def _is_plain(tree: Tree) -> bool:

@@ -23,6 +23,8 @@ from tlx_optim.layers.layer_settings import Layer
 
 #: The attributes in which a layer of the copy has its leaves and sublayers, and its watchers.
 _PARTS, _WATCH = "_tlx_optim_parts", "_tlx_optim_watch"
+#: The attribute in which the outermost layer has its `empty_constants`.
+_EMPTY = "_tlx_optim_empty"
 #: Takes a real layer, the name of a method that is being called, and that method with its layer
 #: bound. Returns what to call in its place.
 Interceptor = Callable[[Layer, str, Callable[..., Tensor]], Callable[..., Tensor]]
@@ -86,6 +88,7 @@ class CopiedModels(LayerModels):
     """Reads working copies. A subclass makes them, and shows the calls of its real layers."""
 
     variable_type = Leaf
+    how_to_fill = "Put arrays in their places first. No file holds a random key or a cache."
 
     def intercepting(
         self, layers: Sequence[Layer], interceptor: Interceptor
@@ -115,6 +118,9 @@ class CopiedModels(LayerModels):
     def allocate(self, tensor: Tensor) -> None:
         """A write puts an array in the place of its shape, so nothing needs to be made ready."""
 
+    def empty_constants(self, model: Layer) -> list[str]:
+        return vars(model)[_EMPTY]
+
     def as_param(self, tensor: Param) -> Param:
         # A step that wrote into the copy would leave the user's model as it is.
         return jax.ShapeDtypeStruct(tensor.shape, tensor.dtype)
@@ -141,10 +147,20 @@ class CopiedModels(LayerModels):
 
 
 class TreeCopy(WorkingCopy):
-    """A subclass sets `model`, and `tree`: the user's, with a `Leaf` for each array to keep."""
+    """A subclass sets `models` and `tree`, and then calls `keep`."""
 
     models: CopiedModels
+    #: The user's tree, with a `Leaf` for each array that a file holds.
     tree: Tree
+
+    def keep(self, model: Layer) -> None:
+        """Takes the outermost layer, and notes in it the other arrays that have no values."""
+        self.model, others = model, jax.tree.leaves_with_path(self.tree)
+        vars(model)[_EMPTY] = [
+            jax.tree_util.keystr(path, simple=True, separator=".")
+            for path, value in others
+            if isinstance(value, jax.ShapeDtypeStruct)
+        ]
 
     def build(self, arrays: Tree, *, for_probe: bool) -> object:
         """Returns the user's kind of model, from `tree` with an array for each `Leaf`."""
@@ -207,6 +223,7 @@ class TreeCopy(WorkingCopy):
                 inputs = self.models.inputs(layer, args, kwargs)
                 watch.before(jax.tree.map(private.whole_batch, inputs))
             running.add(id(layer))
+            self.models.update_copy(layer, own)
             returned = call(*args, **kwargs)
             running.remove(id(layer))
             with jax.core.eval_context():
