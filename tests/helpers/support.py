@@ -17,7 +17,7 @@ _ALL = "numpy,torch,tensorflow,paddle,mindspore,jax,mlx"
 BACKENDS = os.environ.get("TEST_BACKENDS", _ALL).split(",")
 FRAMEWORKS = [name for name in BACKENDS if name != "numpy"]
 FRAMEWORK_MODULES = {"torch", "tensorflow", "keras", "paddle", "mindspore", "jittor"}
-FRAMEWORK_MODULES |= {"jax", "flax", "optax", "mlx"}
+FRAMEWORK_MODULES |= {"jax", "flax", "optax", "equinox", "mlx"}
 #: The built-in optimizers. `list_optimizers()` also has the subclasses that other tests define.
 OURS = [name for name in tlx_optim.__all__ if name.lower() in tlx_optim.list_optimizers()]
 

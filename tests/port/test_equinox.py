@@ -235,6 +235,11 @@ def test_a_run_needs_no_params_and_resumes(name, scan, path):
     assert_alike(run(model), old(torch.tensor(ROWS)))
 
 
+def test_the_average_is_a_model():
+    model, tx = mlp(), tlx_optim.to_native(tlx_optim.SGD(ema=0.5, backend="jax"))
+    assert eqx.tree_equal(tx.averaged(tx.init(eqx.filter(model, eqx.is_array)), model), model)
+
+
 def test_an_eager_step_is_refused():
     opt = tlx_optim.SGD(params=mlp())
     with pytest.raises(ValueError, match="to_native"):

@@ -226,8 +226,8 @@ def working_copy(
     """What stands for `model`, if that cannot be changed; else None."""
     first = _first_in(model)
     backend = find_backend(first)
-    # Any class may be JAX's tree, and hold a model.
-    if backend is None and "jax" in sys.modules:
+    # Any class may be JAX's tree, and a dict may have a model after a number.
+    if backend is None and not isinstance(model, list | tuple) and "jax" in sys.modules:
         backend = get_backend("jax")
     if backend is None:
         return None

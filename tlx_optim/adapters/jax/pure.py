@@ -131,13 +131,16 @@ class PureOptimizer:
         return copied
 
     def with_copies(self, holder: Tree, params: Tree) -> tuple[Optimizer, dict[str, Variable]]:
-        copies = {key: Variable(value_of(x)) for key, x in Leaves.of(params).by_name().items()}
+        leaves = Leaves.of(params).by_name().items()
+        copies = {key: Variable(value_of(x)) for key, x in leaves if hasattr(x, "dtype")}
         return self.as_optimizer(holder, copies), copies
 
     def averaged(self, holder: Tree, params: Tree) -> Tree:
         copied, copies = self.with_copies(holder, params)
         with copied.averaged():
-            return jax.tree.structure(params).unflatten([x.get() for x in copies.values()])
+            leaves = Leaves.of(params).by_name().items()
+            values = [value_of(copies.get(name, leaf)) for name, leaf in leaves]
+        return jax.tree.structure(params).unflatten(values)
 
     def shared_numbers(self, holder: Tree) -> dict[str, float]:
         return tree_state.shared_numbers(_state_in(holder), self._backend, self._recipe)
