@@ -96,6 +96,13 @@ def test_each_known_layer_computes_as_torchs(case, way, path, tmp_path):
     assert_alike(new(x), in_torch(old, x))
 
 
+def test_a_gru_with_a_tensor_for_each_gate_is_exported(tmp_path):
+    old, new = bound(linen.RNN(linen.GRUCell(4)), X), nn.GRU(4, 4, batch_first=True)
+    tlx_optim.export(tmp_path / "gru.pt", old)
+    new.load_state_dict(torch.load(tmp_path / "gru.pt"))
+    assert_alike(old(X), in_torch(new))
+
+
 def test_settings_are_compared(path):
     tlx_optim.save(path, None, nn.Conv1d(4, 4, 3))
     advice = refused("padding is", tlx_optim.load, path, None, bound(linen.Conv(4, 3), X))

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tlx_optim.common.text import listed
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import Layout
-from tlx_optim.layers.roles import GATES, NORMED, RECURRENT, dotted, of_gate
+from tlx_optim.layers.roles import GATES_OF, NORMED, RECURRENT, dotted, of_gate
 from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables import file_rows
 from tlx_optim.layers.tables.paddle import SIDES
@@ -128,8 +128,9 @@ def _attention(owner: str, parts: Mapping[str, Layer], target: str) -> Named:
 def _recurrent(layer: Layer, is_bidirectional: bool, target: str) -> Named:
     steps = {piece.role: piece.step for piece in layer.pieces}
     for role in ("input_weight", "hidden_weight", "bias"):
-        if all(of_gate(gate, role) in steps for gate in GATES):
-            steps[role] = concatenated([steps.pop(of_gate(gate, role)) for gate in GATES])
+        by_gate = [of_gate(gate, role) for gate in GATES_OF.get(layer.kind or "", ())]
+        if by_gate and all(name in steps for name in by_gate):
+            steps[role] = concatenated(list(map(steps.pop, by_gate)))
     if of_gate("new", "hidden_bias") in steps:  # The GRU's other two gates have one bias each.
         single = [steps.pop(of_gate(gate, "bias")) for gate in ("reset", "update")]
         for role, others in ("input_bias", single), ("hidden_bias", map(_zeros, single)):
