@@ -188,6 +188,7 @@ def test_one_array_in_two_places_is_two_weights(path):
     assert eqx.tree_equal(tlx_optim.load(path, None, [mlp()] * 2).model, old)
 
 
+@pytest.mark.exhaustive(when=lambda scan: not scan)
 @pytest.mark.parametrize("scan", [False, True])
 def test_a_probe_sees_through_filters_and_checks_gradients(scan, path):
     old = torch_mlp()
@@ -209,7 +210,7 @@ def test_a_probe_names_the_layer_after_a_wrong_activation(path):
     assert eqx.tree_equal(new, mlp(activation=jax.nn.gelu))
 
 
-@pytest.mark.exhaustive(when=lambda name, **_: name != "Muon")
+@pytest.mark.exhaustive(when=lambda name, scan: name != "Muon" or scan)
 @pytest.mark.parametrize("scan", [False, True])
 @pytest.mark.parametrize("name", ["AdamW", "Muon", "Adafactor", "Lamb"])
 def test_a_run_needs_no_params_and_resumes(name, scan, path):
@@ -233,6 +234,18 @@ def test_a_run_needs_no_params_and_resumes(name, scan, path):
     for _ in range(2):
         opt.step(old(torch.tensor(ROWS)).sum())
     assert_alike(run(model), old(torch.tensor(ROWS)))
+
+
+@pytest.mark.parametrize("holder", [0, 1])
+def test_a_shared_table_is_no_matrix_whichever_layer_holds_it(holder, path):
+    layers = built(eqx.nn.Embedding, 6, 4, key=KEY), built(eqx.nn.Linear, 4, 6, False, key=KEY)
+    model = eqx.nn.Shared(layers, lambda x: x[1 - holder].weight, lambda x: x[holder].weight)
+    tx = tlx_optim.to_native(tlx_optim.Muon(params=model))
+    state = tx.init(eqx.filter(model, eqx.is_array))
+    assert "momentum" not in state.slots
+    tlx_optim.save(path, (tx, state), model)
+    tlx_optim.load(path, None, old := nn.Embedding(6, 4))
+    assert_alike(layers[holder].weight, old.weight)
 
 
 def test_the_average_is_a_model():
@@ -298,7 +311,7 @@ def test_layers_that_compute_with_another_weight_are_not_taken_for_plain_ones(pa
     tlx_optim.save(path, None, nn.Linear(4, 4))
     make = eqx.nn.make_with_state(eqx.nn.SpectralNorm)
     pair = make(eqx.nn.Linear(4, 4, key=KEY), "weight", key=KEY)
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="has no value for|is unknown"):
         tlx_optim.load(path, None, pair)
     tlx_optim.save(path, None, pair)
     empty = jax.tree.map(lambda x: x * 0 if eqx.is_array(x) else x, pair)

@@ -83,6 +83,16 @@ def test_a_mapping_fills_a_larger_abstract_model_and_goes_back(kit, scan, path, 
     torch.testing.assert_close(again.state_dict(), large.state_dict(), rtol=0, atol=0)
 
 
+def test_equal_norms_in_a_scan_are_told_apart(path):
+    source, kit = tiny(), LIBRARIES["equinox"]
+    fresh = jax.tree.map(
+        lambda x: x * 0 + 1 if np.shape(x) == (2, 32) else x, kit.llama(source.config, scan=True)
+    )
+    tlx_optim.save(path, None, fresh, probe=lambda model: kit.run(model, SEEN))
+    mapping = tlx_optim.load(path, None, source, probe=lambda: logits(source, SEEN)).mapping
+    assert "input_layernorm.weight <- blocks.norms.1.weight" in str(mapping)
+
+
 @each_library
 @pytest.mark.exhaustive
 def test_a_model_in_bfloat16_is_probed_in_float32(kit, path):

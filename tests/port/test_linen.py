@@ -76,20 +76,16 @@ LAYERS = {
 
 
 @pytest.mark.exhaustive(when=lambda case, way: way != "by name" and case != "attention")
-@pytest.mark.parametrize("way", ["by name", "by probe", "by torch's file"])
+@pytest.mark.parametrize("way", ["by name", "by probe"])
 @pytest.mark.parametrize("case", LAYERS)
-def test_each_known_layer_computes_as_torchs(case, way, path, tmp_path):
+def test_each_known_layer_computes_as_torchs(case, way, path):
     (old, module), x = LAYERS[case], WORDS if case == "Embed" else X
     old, new = randomised(old, 1), bound(module, x)
     expected = in_torch(old, x)
     probes = [lambda: in_torch(old, x), lambda model: model(x).reshape(expected.shape)]
     in_old, in_new = probes if way == "by probe" else (None, None)
     tlx_optim.save(path, None, old, probe=in_old)
-    if way == "by torch's file":
-        if case in ("RMSNorm", "InstanceNorm", "PReLU") or "Conv" in case:
-            return  # The keys do not tell these from others.
-        torch.save(old.state_dict(), path)
-    new = tlx_optim.load(path, None, new, probe=in_new, source="torch").model
+    new = tlx_optim.load(path, None, new, probe=in_new).model
     assert_alike(new(x), expected)
     tlx_optim.save(path, None, new, probe=in_new)
     tlx_optim.load(path, None, randomised(old, 2), probe=in_old)
@@ -145,6 +141,8 @@ def old(path):
 
 
 def test_the_layers_of_setup_are_known_without_a_call(old, path, tmp_path):
+    torch.save(old.state_dict(), theirs := tmp_path / "theirs.pt")
+    assert_alike(tlx_optim.load(theirs, None, bound(SetUp(), X)).model(X), in_torch(old))
     new = tlx_optim.load(path, None, bound(SetUp(), X)).model
     assert_alike(new(X), in_torch(old))
     tlx_optim.export(tmp_path / "back.pt", new)
@@ -193,6 +191,7 @@ def test_frozen_dicts_boxes_and_what_bind_got_are_kept(old, path):
         tlx_optim.load(path, None, variables["params"])
 
 
+@pytest.mark.exhaustive
 def test_a_probe_in_training_leaves_the_statistics_as_they_were(path):
     old, new = randomised(InTorch(), 1), bound(Compact(), X)
     tlx_optim.save(path, None, old, probe=lambda: in_torch(old).square().mean())
@@ -222,12 +221,15 @@ def test_what_is_no_model_or_no_probe_is_refused_with_the_remedy(old, path):
 
 def test_a_layer_under_spectral_norm_is_not_taken_for_a_plain_one(path):
     module = linen.SpectralNorm(linen.Dense(4))
-    model = module.bind(module.init(jax.random.key(0), X, update_stats=False))
+    model = module.bind(
+        jax.eval_shape(lambda: module.init(jax.random.key(0), X, update_stats=False))
+    )
     tlx_optim.save(path, None, nn.Linear(4, 4))
-    with pytest.raises(ValueError):
+    with pytest.raises(ValueError, match="has no value for"):
         tlx_optim.load(path, None, (model, lambda model: model(X, update_stats=False)))
 
 
+@pytest.mark.exhaustive(when=lambda boxed: not boxed)
 @pytest.mark.parametrize("boxed", [False, True])
 def test_a_train_state_resumes(boxed, path):
     init = linen.initializers.zeros
@@ -271,6 +273,7 @@ class TorchExperts(nn.Module):
         return sum(share * expert(x).tanh() for share, expert in enumerate(self.experts, 1))
 
 
+@pytest.mark.exhaustive
 def test_layers_under_vmap_are_a_stack_along_any_axis(path):
     old, new = randomised(TorchExperts(), 1), bound(Experts(), X)
     opt = tlx_optim.Muon(0.1, params=old)
@@ -297,6 +300,16 @@ def test_a_probe_follows_what_setup_computes_from_a_weight(path):
     tlx_optim.save(path, None, old, probe=lambda: in_torch(old))
     new = bound(linen.Sequential([OnePlus(), linen.Dense(4), OnePlus()]), X)
     assert_alike(tlx_optim.load(path, None, new, probe=run).model(X), in_torch(old))
+
+
+def test_muon_sees_the_same_in_each_form():
+    model, seen = bound(Compact(), X), set()
+    for params in model, (model, run), model.variables["params"]:
+        tx = tlx_optim.to_native(tlx_optim.Muon(params=params))
+        tx.init({"params": model.variables["params"]})
+        seen.add(frozenset(tx.wrapped.explain().splitlines()))
+    assert len(seen) == 1
+    assert any(line.split() == ["last.kernel", "Muon", "(2,", "4)"] for line in seen.pop())
 
 
 def test_another_model_in_the_probe_is_not_taken_for_this_one(path):

@@ -13,6 +13,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from tlx_optim.backends.jax.stacks import Built
+from tlx_optim.backends.jax.trees import KeyPath
 from tlx_optim.backends.jax.working_copies import (
     CopiedModels,
     Leaf,
@@ -93,7 +94,13 @@ class _EquinoxCopy(TreeCopy):
         self.models, self._needs_state = models, needs_state
         self.tree = jax.tree.map(_leaf, model)
         has_state = type(model) is tuple and isinstance(model[-1], eqx.nn.State) and len(model) == 2
-        outermost, self._state = self.tree if has_state else (self.tree, None)
+        outermost = self.tree[0] if has_state else self.tree
+        self._state: Any = self.tree[1] if has_state else None
+        self._names = {
+            leaf: _name(path)
+            for path, leaf in jax.tree.leaves_with_path(outermost)
+            if isinstance(leaf, Leaf)
+        }
         for leaf in _leaves_of(self._state):
             leaf.is_buffer = True
         self._statistics: list[_Statistics] = []
@@ -178,14 +185,19 @@ class _EquinoxCopy(TreeCopy):
         # These compute with another weight than their layer has.
         is_plain = not isinstance(module, eqx.nn.SpectralNorm | eqx.nn.WeightNorm)
         is_layer = lambda x: isinstance(x, eqx.Module) and x is not holder  # noqa: E731
-        for path, value in jax.tree.leaves_with_path(holder, is_layer):
-            own = keystr(path, simple=True, separator=".")
+        found = [(_name(path), x) for path, x in jax.tree.leaves_with_path(holder, is_layer)]
+        # A tied weight is named after its first layer, and an optimizer knows it by its own path.
+        for own, value in sorted(found, key=lambda x: self._is_tied(x[1], dotted(name, x[0]))):
             if isinstance(value, eqx.nn.StateIndex):
                 yield from self._of_state(value, own, name)
             elif isinstance(value, eqx.Module):
                 yield own, self._layer(value, dotted(name, own), is_known=is_plain)
             elif isinstance(value, Leaf):
                 yield own, value
+
+    def _is_tied(self, part: Tree, name: str) -> bool:
+        """Whether it has a weight that `Shared` has put there from another place."""
+        return any(not f"{self._names[x]}.".startswith(f"{name}.") for x in _leaves_of(part))
 
     def _of_state(self, index: Any, own: str, layer: str) -> Iterator[tuple[str, Leaf]]:
         """A model that `make_with_state` has not made also holds the state's first values."""
@@ -197,7 +209,11 @@ class _EquinoxCopy(TreeCopy):
         state = None if self._state is None else self._state.get(index)
         for path, leaf in jax.tree.leaves_with_path({own: state, f"{own}.init": index.init}):
             if isinstance(leaf, Leaf):
-                yield keystr(path, simple=True, separator="."), leaf
+                yield _name(path), leaf
+
+
+def _name(path: KeyPath) -> str:
+    return keystr(path, simple=True, separator=".")
 
 
 def _is_kept(value: object) -> bool:

@@ -84,7 +84,7 @@ class LayerModels(CallableModels, JaxModels):
 
     def dtype_held(self, value: object) -> str | None:
         is_variable = isinstance(value, self.variable_type)
-        array = value.get_raw_value() if is_variable else value  # type: ignore[attr-defined]
+        array: Any = value.get_raw_value() if is_variable else value  # type: ignore[attr-defined]
         is_array = isinstance(array, jax.Array) or (is_variable and isinstance(array, np.ndarray))
         return str(array.dtype) if is_array else None
 

@@ -33,7 +33,7 @@ from tlx_optim.layers.viewing import ModelFacts
 Path = tuple[str, ...]
 #: The collections that a model has not learnt.
 _TRANSIENT = ("cache", "intermediates", "perturbations")
-_PROJECTIONS = {(name,): place for place, name in enumerate(QKV)}
+_PROJECTIONS: dict[Path, int] = {(name,): place for place, name in enumerate(QKV)}
 _FORMS = (
     "a model of Linen is a module with its variables: pass module.bind(variables), or the pair "
     "(module.bind(variables), lambda model: model(x))"
@@ -89,7 +89,7 @@ class LinenModels(CopiedModels):
         arrays = [name for name, x in vars(copy).items() if isinstance(x, jax.Array)]
         if computed := [name for name in arrays if id(vars(copy)[name]) not in given]:
             again = copy.clone(parent=copy.scope.rewound())
-            vars(copy).update({name: getattr(again, name) for name in computed})
+            copy.__dict__.update({name: getattr(again, name) for name in computed})
 
     def watched_output(self, layer: Layer, output: Tensor) -> Tensor:
         has_carry = isinstance(layer, linen.RNNCellBase | linen.RNN | linen.Bidirectional)
@@ -179,8 +179,8 @@ class _LinenCopy(TreeCopy):
     def _assembled(self) -> Layer:
         """Returns the copy's outermost layer. Sublayers are in the order of their first calls."""
         parts: dict[Path, dict[str, Any]] = defaultdict(dict)
-        for (collection, *path, name), leaf in self._leaves.items():
-            own = parts[tuple(path)]
+        for (collection, *steps, name), leaf in self._leaves.items():
+            own = parts[tuple(steps)]
             own[f"{name}_{collection}" if name in own else name] = leaf
         children: dict[Path, dict[str, None]] = defaultdict(dict)
         # The variables are sorted by name, and attention's parts are matched by their order.

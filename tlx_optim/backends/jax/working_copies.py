@@ -5,7 +5,7 @@ layer's settings, and a `Leaf` for each array. A probe gets a real model that is
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -60,7 +60,7 @@ class UnknownLayer:
 def new_layer(kind: type, settings: Mapping[str, Any], parts: Mapping[str, Leaf | Layer]) -> Layer:
     """Returns a layer of a working copy. A table finds its parts among its attributes too."""
     layer: Layer = object.__new__(kind)
-    vars(layer).update({**parts, **settings, _PARTS: dict(parts)})
+    layer.__dict__.update({**parts, **settings, _PARTS: dict(parts)})
     return layer
 
 
@@ -138,8 +138,10 @@ class CopiedModels(LayerModels):
 
         return self.intercepting(layers, widening)
 
-    def watching(self, layer: Layer, before: Before, after: After) -> AbstractContextManager[None]:
-        return replaced(layer, _WATCH, _Watch(before, after))
+    @contextmanager
+    def watching(self, layer: Layer, before: Before, after: After) -> Iterator[None]:
+        with replaced(layer, _WATCH, _Watch(before, after)):
+            yield
 
     def being_called(self, layer: Layer) -> Layer:
         members = vars(layer)[_WATCH].members
@@ -156,7 +158,7 @@ class TreeCopy(WorkingCopy):
     def keep(self, model: Layer) -> None:
         """Takes the outermost layer, and notes in it the other arrays that have no values."""
         self.model, others = model, jax.tree.leaves_with_path(self.tree)
-        vars(model)[_EMPTY] = [
+        model.__dict__[_EMPTY] = [
             jax.tree_util.keystr(path, simple=True, separator=".")
             for path, value in others
             if isinstance(value, jax.ShapeDtypeStruct)

@@ -13,7 +13,7 @@ from tlx_optim.layers import layer_settings as settings
 from tlx_optim.layers.layer_settings import Layer, Padding, Settings, Window
 from tlx_optim.layers.layout import SAME, Layout
 from tlx_optim.layers.roles import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, Role, of_gate
-from tlx_optim.layers.table import Row, Table
+from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables.keras import FLAT_BIAS, FLAT_WEIGHT
 from tlx_optim.layers.tables.torch import AFFINE, CELL
 
@@ -28,7 +28,7 @@ _ATTENTION = {
 _MATRICES = {name: CELL[name] for name in ("weight_ih", "weight_hh")}
 # Only a GRU's new gate has two biases, since the reset gate scales one of them.
 _BIASES = of_gate("reset", "bias"), of_gate("update", "bias"), of_gate("new", "input_bias")
-_GRU = {
+_GRU: Tensors = {
     **_MATRICES,
     "bias": [Role(name, layout=SAME.of_blocks([i], of=3)) for i, name in enumerate(_BIASES)],
     "bias_n": Role(of_gate("new", "hidden_bias")),
