@@ -360,8 +360,8 @@ def test_the_optimizer_itself_is_not_used_again(tmp_path):
 
 def test_trees_that_do_not_fit_are_named(tmp_path):
     tx = to_native(adan(params := new_params()))
-    with pytest.raises(ValueError, match="'params.hidden.bias' is not among.*'hidden.bias'"):
-        tx.init({"params": params})
+    with pytest.raises(ValueError, match="'model.hidden.bias' is not among.*'hidden.bias'"):
+        tx.init({"model": params})
     with pytest.raises(TypeError, match="'step' has the dtype int32"):
         adam().init({"step": jnp.int32(0)})
     state = tx.init(params)

@@ -142,7 +142,8 @@ def old(path):
 
 def test_the_layers_of_setup_are_known_without_a_call(old, path, tmp_path):
     torch.save(old.state_dict(), theirs := tmp_path / "theirs.pt")
-    assert_alike(tlx_optim.load(theirs, None, bound(SetUp(), X)).model(X), in_torch(old))
+    new = tlx_optim.load(theirs, None, bound(SetUp(), X), source="torch").model
+    assert_alike(new(X), in_torch(old))
     new = tlx_optim.load(path, None, bound(SetUp(), X)).model
     assert_alike(new(X), in_torch(old))
     tlx_optim.export(tmp_path / "back.pt", new)

@@ -13,7 +13,6 @@ OLDEST = {
     "mindspore": "2.9",
     "jax": "0.10",
     "flax": "0.12.8",
-    "equinox": "0.13.8",
     "jittor": "1.3.11",
 }
 
