@@ -520,21 +520,21 @@ def test_the_values_under_vmap(jax, in_jax):
     x, seen = jax.numpy.arange(24.0).reshape(2, 3, 4), []
 
     def look(value):
-        with jax.core.eval_context():
-            seen.append(in_jax.whole_batch(value))
         seen.append(in_jax.is_eager_but_for_vmap())
+        if seen[-1]:
+            with jax.core.eval_context():
+                np.testing.assert_array_equal(in_jax.whole_batch(value), x.transpose(2, 0, 1))
         return value.sum()
 
     jax.vmap(jax.vmap(look), in_axes=2)(x)
-    np.testing.assert_array_equal(seen[0], x.transpose(2, 0, 1))
     jax.grad(lambda x: jax.vmap(look)(x).sum())(x)
     jax.vmap(jax.jit(look))(x)
-    assert seen[1::2] == [True, False, False]
+    assert seen == [True, False, False]
 
 
 def test_an_array_is_overwritten_and_its_alias_is_not(jax, in_jax):
     original = jax.numpy.zeros(2)
-    alias = jax.device_put(original)
+    alias = in_jax.alias(original)
     assert np.asarray(alias).tolist() == [0, 0]
     in_jax.overwrite(alias, jax.numpy.ones(2))
     assert np.asarray(alias).tolist() == (alias * 1).tolist() == [1, 1]

@@ -204,6 +204,7 @@ def test_a_probe_names_the_layer_after_a_wrong_activation(path):
     old, new = torch_mlp(), mlp(activation=jax.nn.gelu)
     tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))
     assert tlx_optim.compare(path, new, run).first == "layers.1"
+    assert tlx_optim.compare(path, jax.device_get(new), run).first == "layers.1"
     refused("the model that it is given", tlx_optim.load, path, None, new, probe=lambda _: run(new))
     with pytest.raises(TypeError, match=r"lambda model: model\(x\)"):
         tlx_optim.load(path, None, new, probe=lambda: run(new))

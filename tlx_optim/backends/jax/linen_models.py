@@ -112,7 +112,7 @@ class _LinenCopy(TreeCopy):
         }
         self._leaves = dict(_by_path(self.tree))
         #: The modules in the order of their first calls, and the layers that stand for them.
-        self._modules: dict[Path, linen.Module | None] = {}
+        self._seen: dict[Path, linen.Module | None] = {}
         self._layers: dict[Path, Layer] = {}
         with models.probing(), models.intercepting((), self._note):
             if call or not probe:
@@ -142,10 +142,10 @@ class _LinenCopy(TreeCopy):
         """Notes a module that is being called, and the shapes that its variables have there."""
         if module.scope is None or not self._is_of_this_model(module):
             return call
-        if self._modules.get(module.path, module) is not None:
-            self._modules[module.path] = module
+        if self._seen.get(module.path, module) is not None:
+            self._seen[module.path] = module
         if isinstance(module, linen.SpectralNorm | linen.WeightNorm):
-            self._modules[module.layer_instance.path] = None  # It computes with another kernel.
+            self._seen[module.layer_instance.path] = None  # It computes with another kernel.
         for leaf, array in self._arrays_of(module).items():
             if leaf.built is None or array.ndim < len(leaf.built):
                 leaf.built = array.shape
@@ -184,12 +184,12 @@ class _LinenCopy(TreeCopy):
             own[f"{name}_{collection}" if name in own else name] = leaf
         children: dict[Path, dict[str, None]] = defaultdict(dict)
         # The variables are sorted by name, and attention's parts are matched by their order.
-        for path in *self._modules, *sorted(parts, key=lambda x: _PROJECTIONS.get(x[-1:], 3)):
+        for path in *self._seen, *sorted(parts, key=lambda x: _PROJECTIONS.get(x[-1:], 3)):
             for depth, name in enumerate(path):
                 children[path[:depth]][name] = None
 
         def layer(path: Path) -> Layer:
-            module, inner = self._modules.get(path), {x: layer((*path, x)) for x in children[path]}
+            module, inner = self._seen.get(path), {x: layer((*path, x)) for x in children[path]}
             fields = dataclasses.fields(module) if module is not None else ()
             settings = {x.name: getattr(module, x.name) for x in fields if x.init}
             settings.pop("parent", None)

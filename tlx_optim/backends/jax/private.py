@@ -12,6 +12,7 @@ from functools import wraps
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import ad_checkpoint
 from jax._src.interpreters.batching import BatchTrace, BatchTracer
 from jax._src.interpreters.partial_eval import DynamicJaxprTrace
@@ -59,6 +60,13 @@ def whole_batch(value: Any) -> Any:
         return whole
     outer = whole.ndim - value.val.ndim
     return jax.numpy.moveaxis(whole, outer + value.batch_dim, outer)
+
+
+def alias(array: Tensor) -> Tensor:
+    """Returns a new object on the same memory. `jax.device_put` may return the old one."""
+    new = jax.device_put(np.zeros((), bool), next(iter(array.sharding.addressable_devices)))
+    overwrite(new, array)
+    return new
 
 
 def overwrite(array: Tensor, new: Tensor) -> None:

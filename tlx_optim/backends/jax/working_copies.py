@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from tlx_optim.backends.jax import private
 from tlx_optim.backends.jax.layer_models import LayerModels
@@ -77,7 +78,7 @@ def _with_leaves(layer: Layer, change: Callable[[Leaf], Leaf]) -> Layer:
 
 
 @dataclass(eq=False, repr=False)
-class _Watch:
+class _Watchers:
     before: Before
     after: After
     #: The members of stacks that the call which began last has, by the stack.
@@ -140,7 +141,7 @@ class CopiedModels(LayerModels):
 
     @contextmanager
     def watching(self, layer: Layer, before: Before, after: After) -> Iterator[None]:
-        with replaced(layer, _WATCH, _Watch(before, after)):
+        with replaced(layer, _WATCH, _Watchers(before, after)):
             yield
 
     def being_called(self, layer: Layer) -> Layer:
@@ -178,11 +179,11 @@ class TreeCopy(WorkingCopy):
 
     def run(self, probe: Callable[..., object]) -> object:
         layers = list(self.models.layers(self.model).values())
-        if not any(_WATCH in vars(layer) for layer in layers):
+        if not any(map(self.is_watched, layers)):
             return probe(self.result())
         with ExitStack() as stack:
             for leaf in self.leaves:
-                leaf.shown = jax.device_put(leaf.get())  # A new object, on the same memory.
+                leaf.shown = private.alias(jnp.asarray(leaf.get()))  # The user's is never written.
                 stack.callback(delattr, leaf, "shown")
             arrays = jax.tree.map(lambda x: x.shown if isinstance(x, Leaf) else x, self.tree)
             model = self.build(arrays, for_probe=True)
@@ -237,12 +238,12 @@ class TreeCopy(WorkingCopy):
         return watched
 
     def _is_member(self, leaf: Leaf, array: Tensor) -> bool:
-        has_values = not isinstance(array, jax.core.Tracer)
+        has_values = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
         return has_values and leaf in self.stacks and array.ndim < len(leaf.shape)
 
 
 def _member(array: Tensor) -> Leaf:
     """Returns the leaf of an array that a scan has cut out of a stack."""
-    leaf = Leaf(jax.device_put(array))
+    leaf = Leaf(private.alias(array))
     leaf.shown = array
     return leaf
