@@ -221,18 +221,18 @@ class TreeCopy(WorkingCopy):
         watch = vars(own)[_WATCH]
 
         def watched(*args: Tensor, **kwargs: Tensor) -> Tensor:
+            with ExitStack() as undo:
+                with jax.core.eval_context():
+                    watch.members = {leaf: _member(x, undo) for leaf, x in members.items()}
+                    inputs = self.models.inputs(layer, args, kwargs)
+                    watch.before(jax.tree.map(private.whole_batch, inputs))
+                running.add(id(layer))
+                undo.callback(running.remove, id(layer))
+                self.models.update_copy(layer, own)
+                returned = call(*args, **kwargs)
             with jax.core.eval_context():
-                watch.members = {leaf: _member(x) for leaf, x in members.items()}
-                inputs = self.models.inputs(layer, args, kwargs)
-                watch.before(jax.tree.map(private.whole_batch, inputs))
-            running.add(id(layer))
-            self.models.update_copy(layer, own)
-            returned = call(*args, **kwargs)
-            running.remove(id(layer))
-            with jax.core.eval_context():
-                watch.after(
-                    jax.tree.map(private.whole_batch, self.models.watched_output(layer, returned))
-                )
+                output = self.models.watched_output(layer, returned)
+                watch.after(jax.tree.map(private.whole_batch, output))
             return returned
 
         return watched
@@ -242,8 +242,12 @@ class TreeCopy(WorkingCopy):
         return has_values and leaf in self.stacks and array.ndim < len(leaf.shape)
 
 
-def _member(array: Tensor) -> Leaf:
-    """Returns the leaf of an array that a scan has cut out of a stack."""
+def _member(array: Tensor, undo: ExitStack) -> Leaf:
+    """Returns the leaf of an array that a scan has cut out of a stack.
+
+    It may be another model's array with the same values, so `undo` puts those back.
+    """
     leaf = Leaf(private.alias(array))
     leaf.shown = array
+    undo.callback(private.overwrite, array, leaf.get())
     return leaf
