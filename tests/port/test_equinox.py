@@ -249,11 +249,11 @@ def test_a_shared_table_is_no_matrix_whichever_layer_holds_it(holder, path):
     assert_alike(layers[holder].weight, old.weight)
 
 
-def test_a_layer_that_the_probe_only_borrows_is_left_as_it_was(path):
+def test_another_models_layer_is_not_taken_for_a_member_of_a_stack(path):
     old, other = randomised(nn.LayerNorm(4), 1), eqx.nn.LayerNorm(4)
     tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))
     stack = eqx.filter_vmap(lambda: eqx.nn.LayerNorm(4), axis_size=1)()
-    tlx_optim.compare(path, stack, lambda _: run(other))
+    refused("the model that it is given", tlx_optim.compare, path, stack, lambda _: run(other))
     assert eqx.tree_equal(other, eqx.nn.LayerNorm(4))
 
 
