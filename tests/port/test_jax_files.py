@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -304,6 +305,33 @@ def test_nnx_state_with_its_random_keys(cell, theirs, tmp_path):
     jax.tree.map(np.testing.assert_array_equal, *(nnx.state(x, nnx.Param) for x in (old, same)))
     found = other["rnn"](torch.tensor(X))[0].detach()
     np.testing.assert_allclose(found, old["rnn"](X), atol=1e-5)
+
+
+def test_a_model_of_linen_takes_its_variables(variables, expected, tmp_path):
+    model = InLinen().bind(jax.tree.map(jnp.zeros_like, variables))
+    report = tlx_optim.load(as_orbax(tmp_path / "saved", variables), None, model)
+    np.testing.assert_allclose(jax.jit(lambda: report.model(IDS))(), expected, atol=1e-5)
+
+
+def test_equinox_takes_its_own_tree_and_flaxs(tmp_path):
+    old, new = (eqx.nn.Linear(4, 4, key=jax.random.key(seed)) for seed in (0, 1))
+    path, saved = as_orbax(tmp_path / "own", old), dense()
+    assert eqx.tree_equal(tlx_optim.load(path, None, new).model, old)
+    with pytest.raises(ValueError, match="the layout of the file's 'weight'.* is unknown"):
+        tlx_optim.load(path, None, nn.Linear(4, 4))
+    report = tlx_optim.load(as_msgpack(tmp_path / "flax", saved), None, new)
+    np.testing.assert_array_equal(report.model.weight.T, saved["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("cell", "theirs"),
+    [(linen.OptimizedLSTMCell, nn.LSTM), (linen.GRUCell, nn.GRU), (linen.SimpleCell, nn.RNN)],
+)
+def test_linens_recurrent_cells(cell, theirs, tmp_path):
+    old, new = linen.RNN(cell(4)), theirs(4, 4, batch_first=True)
+    saved = jax.tree.map(lambda x: noise(*x.shape), jax.eval_shape(old.init, jax.random.key(0), X))
+    tlx_optim.load(as_msgpack(tmp_path / "saved", saved), None, new)
+    np.testing.assert_allclose(new(torch.tensor(X))[0].detach(), old.apply(saved, X), atol=1e-5)
 
 
 @pytest.mark.parametrize("options", [{"use_ocdbt": False}, {"use_zarr3": True}])

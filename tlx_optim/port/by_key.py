@@ -73,6 +73,8 @@ def _lined_up(contents: Contents, source: str | None, stored: Stored) -> WeightF
 def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str:
     """Returns the framework whose layouts the file has. Only bare weights may do without one."""
     possible = origin.possible_frameworks(stored, source)
+    if stored.framework == contents.backend.name == "jax" and _is_own_tree(stored.arrays, contents):
+        return contents.framework
     is_flax_to_flax = (
         contents.framework == "jax" and not possible and origin.is_of_flax(stored.arrays)
     )
@@ -90,6 +92,12 @@ def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str
             'source="flax"'
         )
     raise ValueError(origin.NEEDS_SOURCE)
+
+
+def _is_own_tree(arrays: Mapping[str, Array], contents: Contents) -> bool:
+    """Returns whether a tree has the model's names and no kernel of Flax's, as Equinox's has."""
+    names = {entry.name for entry in contents.entries}
+    return not any(split(key)[1] == "kernel" for key in arrays) and not names.isdisjoint(arrays)
 
 
 def _can_only_be_its_own(arrays: Mapping[str, Array], contents: Contents) -> bool:

@@ -5,7 +5,17 @@ the framework's own files. To add a built-in layer, add a `Row` to each table th
 """
 
 from tlx_optim.layers.table import Row, Table
-from tlx_optim.layers.tables import flax, jittor, keras, mindspore, mlx, paddle, tensorlayerx, torch
+from tlx_optim.layers.tables import (
+    flax,
+    jittor,
+    keras,
+    linen,
+    mindspore,
+    mlx,
+    paddle,
+    tensorlayerx,
+    torch,
+)
 
 #: A file does not show `transpose_kernel`, so it has a row for each value, the default first.
 _FLAX_TRANSPOSED = Table(
@@ -22,7 +32,7 @@ OF_FILES = {
     "mindspore": [mindspore.MINDSPORE],
     "paddle": [paddle.PADDLE],
     "tensorflow": [keras.KERAS, tensorlayerx.TENSORLAYERX],
-    "jax": [flax.FLAX, _FLAX_TRANSPOSED],
+    "jax": [flax.FLAX, linen.LINEN, _FLAX_TRANSPOSED],
     "mlx": [mlx.MLX],
 }
 
