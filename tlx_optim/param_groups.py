@@ -24,10 +24,9 @@ def add_params(store: Store, params: WeightSource) -> None:
         params = [params]
     if not (arguments.is_list(params) and any(isinstance(x, Mapping) for x in params)):
         params = [{"params": params}]
-    store.is_being_built = True
-    for group in params:
-        add_group(store, with_traced(group) if isinstance(group, Mapping) else group)
-    store.is_being_built = False
+    with store.being_built():
+        for group in params:
+            add_group(store, with_traced(group) if isinstance(group, Mapping) else group)
     if not store.records:
         raise ValueError("params holds no weights. If it is an iterator, it may be used up.")
 

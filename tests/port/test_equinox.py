@@ -249,6 +249,15 @@ def test_a_shared_table_is_no_matrix_whichever_layer_holds_it(holder, path):
     assert_alike(layers[holder].weight, old.weight)
 
 
+def test_muon_does_not_guess_at_a_table_whose_tie_is_filtered_out():
+    layers = built(eqx.nn.Embedding, 6, 4, key=KEY), built(eqx.nn.Linear, 4, 6, False, key=KEY)
+    model = eqx.nn.Shared(layers, lambda x: x[0].weight, lambda x: x[1].weight)
+    tx = tlx_optim.to_native(tlx_optim.Muon(backend="jax"))
+    params = eqx.filter(model, eqx.is_array)
+    with pytest.raises(ValueError, match="Muon cannot tell.*use_muon=False"):
+        tx.update(params, tx.init(params), params)
+
+
 def test_another_models_layer_is_not_taken_for_a_member_of_a_stack(path):
     old, other = randomised(nn.LayerNorm(4), 1), eqx.nn.LayerNorm(4)
     tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))

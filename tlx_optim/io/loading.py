@@ -67,8 +67,9 @@ def load(
     distributed run every process calls this.
 
     Args:
-        path: A file of `save`; or weights as safetensors, or as PyTorch, Paddle, MindSpore, Keras
-            or TensorLayerX writes them. Its content tells which. A model's folder will do too.
+        path: A file of `save`; or weights as safetensors, or as PyTorch, Paddle, MindSpore, Keras,
+            Flax, Orbax, MLX or TensorLayerX writes them. Its content tells which. A model's folder
+            will do too.
         optimizer: One of the saved class, in any form that `save` takes. It gets the file's
             hyperparameters and state. With None only the model is restored: for a schedule-free
             run, that is the average.

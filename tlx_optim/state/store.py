@@ -92,7 +92,7 @@ class Cache(Protocol):
 class Store:
     """An optimizer's settings, weights, slots and counts. Weights are in the order it met them."""
 
-    is_being_built = False
+    _is_being_built = False
 
     def __init__(self, name: str, recipe: Recipe, backend: Backend | None) -> None:
         self.name, self.recipe, self.backend = name, recipe, backend
@@ -175,6 +175,13 @@ class Store:
             edit = Edit(self, sync=sync, loaded=loaded)
             with uninterrupted() if edit.adapters else nullcontext(), edit:
                 yield edit
+
+    @contextmanager
+    def being_built(self) -> Iterator[None]:
+        """A block for the optimizer's constructor, which a transformation may call as it traces."""
+        self._is_being_built = True
+        yield
+        self._is_being_built = False
 
     def edit_settings(self) -> AbstractContextManager[Edit]:
         """`edit`, for a user's change of a rate, a hyperparameter or a clip.
@@ -352,7 +359,7 @@ class Store:
 
     def require_eager(self, action: str) -> None:
         """Raises inside a compiled step, where `action` would happen only once."""
-        if self.is_being_built:  # A transformation may build its optimizer on each trace.
+        if self._is_being_built:
             return
         if self.handed_over:
             raise RuntimeError(f"{action} is not possible: {self.handed_over}")

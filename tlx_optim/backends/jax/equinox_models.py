@@ -20,12 +20,15 @@ from tlx_optim.backends.jax.working_copies import (
     TreeCopy,
     UnknownLayer,
     new_layer,
+    parts_of,
 )
 from tlx_optim.common.aliases import Tensor, Tree
 from tlx_optim.interface.models import check_takes_the_model
+from tlx_optim.layers.description import ModelTensor
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import dotted
 from tlx_optim.layers.tables.equinox import EQUINOX
+from tlx_optim.layers.view import View
 
 #: After so many batches, a batch norm holds its statistics as they are.
 _MANY_BATCHES = 2**30
@@ -46,6 +49,18 @@ class EquinoxModels(CopiedModels):
 
     def is_chain(self, layer: Layer) -> bool:
         return super().is_chain(layer) or type(layer) is eqx.nn.MLP
+
+    def views(self, model: Layer, described: Sequence[ModelTensor]) -> dict[str, View]:
+        """`eqx.filter` hides the ties of `Shared`. An embedding with no table shows one."""
+        tables = {
+            (layer.num_embeddings, layer.embedding_size)
+            for layer in self.layers(model).values()
+            if isinstance(layer, eqx.nn.Embedding) and not parts_of(layer)
+        }
+        return {
+            name: view._replace(is_matrix=None) if view.is_matrix and view.shape in tables else view
+            for name, view in super().views(model, described).items()
+        }
 
 
 class _Statistics:

@@ -22,7 +22,7 @@ _FLAX_TRANSPOSED = Table(
     "",
     [
         Row("ConvTranspose", "conv_transpose", keras.CONV | {"kernel": kernel})
-        for kernel in (flax._FLIPPED, keras.KERNEL)
+        for kernel in (flax.FLIPPED, keras.KERNEL)
     ],
 )
 #: The tables of the layers that each framework's own files can hold.

@@ -19,7 +19,7 @@ from tlx_optim.layers.tables.keras import CONV, HIDDEN_WEIGHT, INPUT_WEIGHT
 
 _NORM = {"scale": WEIGHT, "bias": BIAS}
 _RUNNING = _NORM | {"mean": MEAN, "var": VARIANCE}
-_FLIPPED = Role("weight", "... in out -> in out ...", Layout(flipped=True))
+FLIPPED = Role("weight", "... in out -> in out ...", Layout(flipped=True))
 ATTENTION = keras.attention("out")
 _CELL = {
     "dense_i.kernel": INPUT_WEIGHT,
@@ -64,7 +64,7 @@ def _einsum(layer: Layer) -> Tensors:
 
 
 def _transposed_kernel(layer: Layer) -> Tensors:
-    return CONV if layer.transpose_kernel else {"kernel": _FLIPPED, "bias": BIAS}
+    return CONV if layer.transpose_kernel else {"kernel": FLIPPED, "bias": BIAS}
 
 
 def _window(layer: Layer) -> Window:
