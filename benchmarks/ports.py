@@ -1,9 +1,9 @@
-"""Ports every architecture that both transformers and keras-hub have, from one into the other.
+"""Ports every architecture that transformers shares with keras-hub or mlx-lm into that library.
 
-    python -m benchmarks.ports [names...] [--dtype bfloat16] [--output table.md]
+    python -m benchmarks.ports [names...] [--into mlx-lm] [--dtype bfloat16] [--output table.md]
     python -m benchmarks.ports --mistakes [names...]
 
-Each model is tiny and random. keras-hub's own converter first shows whether the two can agree.
+Each model is tiny and random. The library's own converter first shows whether the two can agree.
 The port then has a probe, no `names=` and no `layouts=`, and is judged on another batch.
 `--mistakes` plants mistakes in keras-hub's models, each of which `load` must refuse.
 """
@@ -15,15 +15,17 @@ import sys
 import traceback
 import warnings
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-from tests.real_models.keras_hub_pairs import PAIRS, UNPAIRED  # noqa: E402
+from tests.real_models import keras_hub_pairs, mlx_lm_pairs  # noqa: E402
 from tests.real_models.keras_hub_pairs.mistakes import MISTAKES, Planter  # noqa: E402
 from tests.real_models.keras_hub_pairs.pair import LIMIT  # noqa: E402
 
+LIBRARIES = {"keras-hub": keras_hub_pairs, "mlx-lm": mlx_lm_pairs}
 DTYPES = ["float32", "bfloat16"]
 
 
@@ -69,9 +71,8 @@ def converter_verdict(pair, verbose):
     return f"{'yes' if error <= LIMIT else 'no'}, {error:.0e}"
 
 
-def measure_port(name, dtype, verbose):
+def measure_port(name, architecture, dtype, verbose):
     """A converter that disagrees may itself be wrong, so it excuses no failure of the port."""
-    architecture = PAIRS[name]
     given = {"skip": architecture.skip, "allow": architecture.allow}
     arguments = ", ".join(f"`{key}={list(value)}`" for key, value in given.items() if value)
     try:
@@ -92,27 +93,27 @@ def measure_port(name, dtype, verbose):
     return Port(name, converter, result, str(pair.passes), error, arguments, cause)
 
 
-def port_totals(rows):
+def port_totals(library, rows):
     ported = sum(row.result == "ports" for row in rows)
     judged = [row.result == "ports" for row in rows if row.converter.startswith("yes")]
     return (
         f"Of {len(rows)} architectures, {ported} port ({ported / len(rows):.0%}). "
-        f"Of the {len(judged)} where keras-hub's converter agrees, {sum(judged)} port."
+        f"Of the {len(judged)} where {library}'s converter agrees, {sum(judged)} port."
     )
 
 
-def unpaired():
-    """Returns the list of keras-hub's models that are not in the table, by their reason."""
+def unpaired(library):
+    """Returns the list of a library's models that are not in the table, by their reason."""
     reasons = {}
-    for folder, reason in UNPAIRED.items():
+    for folder, reason in LIBRARIES[library].UNPAIRED.items():
         reasons.setdefault(reason, []).append(folder)
     lines = [f"- {', '.join(folders)}: {reason}" for reason, folders in reasons.items()]
-    return "\n".join(["These models of keras-hub have no pair:", "", *lines])
+    return "\n".join([f"These models of {library} have no pair:", "", *lines])
 
 
 def measure_mistakes(name, dtype, verbose):
     try:
-        planter = Planter(PAIRS[name](dtype))
+        planter = Planter(keras_hub_pairs.PAIRS[name](dtype))
     except Exception as failure:
         described(failure, verbose)
         yield Mistake(name, dtype, "none, since the pair does not port")
@@ -167,24 +168,28 @@ def print_table(titles, rows, totals):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", help="transformers' model types; by default all")
+    parser.add_argument("--into", choices=LIBRARIES, default="keras-hub", help="the other library")
     parser.add_argument("--mistakes", action="store_true", help="plant mistakes in the pairs")
     parser.add_argument("--dtype", choices=DTYPES, help="by default float32; for mistakes, both")
     parser.add_argument("--output", type=Path, help="a file to write the table to")
     parser.add_argument("--verbose", action="store_true", help="print each error in full")
     options = parser.parse_args()
-    unknown = [name for name in options.names if name not in PAIRS]
+    pairs = LIBRARIES[options.into].PAIRS
+    if options.mistakes and options.into != "keras-hub":
+        parser.error("--mistakes plants them only in keras-hub's models")
+    unknown = [name for name in options.names if name not in pairs]
     if unknown:
-        parser.error(f"no pair is called {unknown[0]}; there are {', '.join(PAIRS)}")
+        parser.error(f"no pair is called {unknown[0]}; there are {', '.join(pairs)}")
     warnings.filterwarnings("ignore", module="keras")  # Of masks that its layers do not pass on.
-    names = options.names or sorted(PAIRS)
+    names = options.names or sorted(pairs)
     if options.mistakes:
         titles = ["Architecture", "dtype", "Mistake", "Change of the output", "Refused"]
         titles += ["First to differ", "Right layer", "False cause"]
         cases = [
             (name, x)
             for name in names
-            for x in PAIRS[name].dtypes
-            if options.dtype in (x, None) and not PAIRS[name].refused
+            for x in pairs[name].dtypes
+            if options.dtype in (x, None) and not pairs[name].refused
         ]
         rows = (row for case in cases for row in measure_mistakes(*case, options.verbose))
         text = print_table(titles, rows, mistake_totals)
@@ -192,11 +197,12 @@ def main():
         titles = ["Architecture", "Converter agrees", "Result", "Passes", "Error", "Given"]
         titles += ["Cause of a failure, and remarks"]
         dtype = options.dtype or "float32"
-        rows = (measure_port(x, dtype, options.verbose) for x in names if dtype in PAIRS[x].dtypes)
-        text = print_table(titles, rows, port_totals)
+        names = [x for x in names if dtype in pairs[x].dtypes]
+        rows = (measure_port(x, pairs[x], dtype, options.verbose) for x in names)
+        text = print_table(titles, rows, partial(port_totals, options.into))
         if not options.names:
-            print(f"\n{unpaired()}")
-            text += f"\n{unpaired()}\n"
+            print(f"\n{unpaired(options.into)}")
+            text += f"\n{unpaired(options.into)}\n"
     if options.output:
         options.output.write_text(text)
 

@@ -43,6 +43,8 @@ class Architecture:
     #: The converters read the hub's files, whose keys are not all what transformers writes today.
     hub_config: Callable = dict
     hub_key: Callable = str
+    #: Arguments of `save_pretrained`.
+    saving: dict = field(default_factory=dict)
     #: Patterns for `skip=`, each a part that one side lacks.
     skip: tuple = ()
     allow: tuple = ()
@@ -81,7 +83,7 @@ class Pair:
         model = self._class(self._class.config_class(**copy.deepcopy(architecture.config)))
         # The file is float32 for keras-hub's converters, with values that `dtype` holds exactly.
         _randomise(model, getattr(torch, dtype))
-        model.save_pretrained(self.folder)
+        model.save_pretrained(self.folder, **architecture.saving)
         self.source, self.target = self.new_source(dtype), self.new_target(dtype)
 
     def new_source(self, dtype):
@@ -158,6 +160,7 @@ class Pair:
             (folder / "config.json").write_text(json.dumps(self.architecture.hub_config(config)))
             tensors = load_file(self.folder / "model.safetensors")
             renamed = {self.architecture.hub_key(key): x for key, x in tensors.items()}
+            renamed.pop("", None)  # What the converter's model lacks.
             save_file(renamed, folder / "model.safetensors")
         return folder
 
@@ -188,7 +191,7 @@ def as_array(tensor):
 
 def _randomise(model, dtype):
     """Fresh norms, biases and layer scales are all alike or tiny, which would hide a mistake."""
-    learned = ("running_mean", "running_var", "scalar")
+    learned = ("running_mean", "running_var", "scalar", "correction_bias", "expert_bias")
     buffers = {name: x for name, x in model.named_buffers() if name.endswith(learned)}
     for name, parameter in (dict(model.named_parameters()) | buffers).items():
         value = parameter.data
