@@ -33,7 +33,7 @@ def _renaming(*pairs):
     return hub_key
 
 
-_EXACT_GELU = {"config": {"hidden_act": "gelu"}, "remark": "With the exact GELU, which mlx-lm takes whatever the config says."}
+_EXACT_GELU = {"config": {"hidden_act": "gelu_python"}, "remark": "With the exact GELU, which mlx-lm takes whatever the config says."}
 _ALL_EXPERTS = "Each token gets all experts, since only one side normalizes the chosen weights."
 _AS_LLAMA = "transformers runs it as Llama."
 _ROUND_ROOT = "A width of 64, since one side rounds its square root to bfloat16."
@@ -44,7 +44,8 @@ _LONG_ROPE |= {"short_factor": [1.0, 1.5, 2.0, 3.0], "long_factor": [1.0, 1.5, 2
 _EVERY_SECOND = ALTERNATING | {"sliding_window_pattern": 2}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
-_LATENT = {"num_key_value_heads": 4}
+# transformers fixes the eps of the latent norms at 1e-6.
+_LATENT = {"num_key_value_heads": 4, "rms_norm_eps": 1e-6}
 _INDEXED = _LATENT | {"index_topk": 24, "index_head_dim": 16, "index_n_heads": 3}
 _ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 _SCALES = {"embedding_multiplier": 2.0, "logits_scaling": 3.0, "residual_multiplier": 0.5}
