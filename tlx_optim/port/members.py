@@ -69,7 +69,7 @@ def with_layers_unstacked(entries: Sequence[Entry], every: Sequence[Entry]) -> l
     return result
 
 
-def along_first_axis(entry: Entry) -> list[Entry]:
+def along_first_axis(entry: Entry) -> list[StackMember]:
     """Returns the members of a tensor of an unknown layer, such as the matrices of its experts."""
     count, *shape = entry.model_shape
     plain = replace(entry, model_shape=tuple(shape), layout=SAME.resolve(tuple(shape)))
@@ -78,6 +78,13 @@ def along_first_axis(entry: Entry) -> list[Entry]:
         _member(replace(plain, name=name, layer=name, owner=entry.owner_name), entry, [0], [index])
         for index, name in enumerate(names)
     ]
+
+
+def in_blocks_of_rows(entry: Entry, count: int) -> list[StackMember]:
+    """Returns the members of a bare matrix that holds `count` of them one below the other."""
+    rows, columns = entry.model_shape
+    members = along_first_axis(replace(entry, model_shape=(count, rows // count, columns)))
+    return [_of_region(x, entry, x.region) for x in members]
 
 
 def copy_of(tied: Entry, key: str) -> Entry:
@@ -110,7 +117,11 @@ def _subscripted(entry: Entry, subscripts: Sequence[tuple[int, int]]) -> Entry:
 
 
 def _member(entry: Entry, whole: Entry, axes: Sequence[int], index: Sequence[int]) -> StackMember:
-    region, shape = Region.member(whole.model_shape, axes, index), entry.model_shape
+    return _of_region(entry, whole, Region.member(whole.model_shape, axes, index))
+
+
+def _of_region(entry: Entry, whole: Entry, region: Region) -> StackMember:
+    shape = entry.model_shape
     fields = {name: getattr(entry, name) for name in Entry.__dataclass_fields__}
     # The sums that recognize a frozen tensor are those of the whole stack.
     fields["left_out"] = (math.nan,) if whole.left_out else ()

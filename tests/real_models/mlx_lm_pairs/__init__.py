@@ -36,6 +36,7 @@ def _renaming(*pairs):
 _EXACT_GELU = {"config": {"hidden_act": "gelu_python"}, "remark": "With the exact GELU, which mlx-lm takes whatever the config says."}
 _ALL_EXPERTS = "Each token gets all experts, since only one side normalizes the chosen weights."
 _AS_LLAMA = "transformers runs it as Llama."
+_OTHER_EPS = {"allow": ("eps",), "remark": "The eps of some norms is fixed at 1e-6 in transformers, and at 1e-5 in mlx-lm."}
 _ROUND_ROOT = "A width of 64, since one side rounds its square root to bfloat16."
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 6}
 _YARN |= {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0}
@@ -46,7 +47,7 @@ _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
 # transformers fixes the eps of the latent norms at 1e-6.
 _LATENT = {"num_key_value_heads": 4, "rms_norm_eps": 1e-6}
-_INDEXED = _LATENT | {"index_topk": 24, "index_head_dim": 16, "index_n_heads": 3}
+_INDEXED = _LATENT | {"index_topk": 6, "index_head_dim": 16, "index_n_heads": 9}
 _ROUTER = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 _SCALES = {"embedding_multiplier": 2.0, "logits_scaling": 3.0, "residual_multiplier": 0.5}
 _SCALES |= {"attention_multiplier": 0.25}
@@ -75,7 +76,7 @@ _add("helium", "Helium")
 _add("hunyuan_v1_dense", "HunYuanDenseV1")
 _add("internlm3", "Llama", remark=_AS_LLAMA)
 _add("llama", "Llama")
-_add("minicpm3", "MiniCPM3", _LATENT | {"rope_parameters": _LONG_ROPE, "v_head_dim": 8, "tie_word_embeddings": False})
+_add("minicpm3", "MiniCPM3", _LATENT | {"rope_parameters": _LONG_ROPE, "v_head_dim": 8, "tie_word_embeddings": False}, **_OTHER_EPS)
 _add("ministral3", "Ministral3")
 _add("mistral", "Mistral")
 _add("nanochat", "NanoChat", {"rms_norm_eps": 1e-5}, hub_key=_renaming(("^model", "transformer"), ("embed_tokens", "wte"), ("layers", "h"), (r"self_attn\.([qkv])_proj", r"attn.c_\1"), ("self_attn.o_proj", "attn.c_proj"), ("fc1", "c_fc"), ("fc2", "c_proj")))
@@ -97,19 +98,19 @@ _add("afmoe", "Afmoe", ALTERNATING)
 _add("dbrx", "Dbrx", {"d_model": WIDTH, "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4}, "ffn_config": {"ffn_hidden_size": INNER, "moe_top_k": 2}})
 _add("deepseek_v2", "DeepseekV2", _LATENT | {"rope_parameters": _YARN})
 _add("deepseek_v3", "DeepseekV3", _LATENT)
-_add("deepseek_v32", "DeepseekV32", _INDEXED)
+_add("deepseek_v32", "DeepseekV32", _INDEXED, **_OTHER_EPS)
 _add("dots1", "Dots1")
 _add("exaone_moe", "ExaoneMoe", ALTERNATING, more={"is_moe_layer": [False, True]})
 _add("glm4_moe", "Glm4Moe")
 _add("glm4_moe_lite", "Glm4MoeLite", _LATENT)
-_add("glm_moe_dsa", "GlmMoeDsa", _INDEXED, more=_ROUTER)
+_add("glm_moe_dsa", "GlmMoeDsa", _INDEXED, more=_ROUTER, **_OTHER_EPS)
 _add("gpt_oss", "GptOss", ALTERNATING | {"rope_parameters": _YARN}, remark="The loader reads only quantized experts.")
 _add("granitemoe", "GraniteMoe", _SCALES)
 _add("hunyuan", "HunYuanMoEV1", {"moe_topk": 4, "num_experts_per_tok": 4, "tie_word_embeddings": True, "moe_intermediate_size": INNER}, more={"num_shared_expert": 1, "use_mixed_mlp_moe": True, "use_qk_norm": True, "use_cla": False, "cla_share_factor": 2, "rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1.0}}, remark=_ALL_EXPERTS)
 _add("laguna", "Laguna", ALTERNATING)
 _add("llama4", "Llama4", {"intermediate_size_mlp": 40, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2, "num_hidden_layers": 4}, is_nested=True, hub_key=_in_language_model)
 _add("llama4_text", "Llama4", {"intermediate_size_mlp": 40, "moe_layers": [], "no_rope_layers": [1, 0], "use_qk_norm": False, "attn_temperature_tuning": False}, hub_key=_renaming(("lm_head", "output")))
-_add("longcat_flash", "LongcatFlash", _LATENT | {"num_layers": 1, "ffn_hidden_size": INNER, "zero_expert_num": 2, "expert_ffn_hidden_size": 24}, more={"attention_method": "MLA", "zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True})
+_add("longcat_flash", "LongcatFlash", _LATENT | {"num_layers": 1, "ffn_hidden_size": INNER, "zero_expert_num": 2, "expert_ffn_hidden_size": 24}, more={"attention_method": "MLA", "zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True}, **_OTHER_EPS)
 _add("mellum", "Mellum", ALTERNATING, more={"num_experts": 4})
 _add("mimo_v2_flash", "MiMoV2Flash", {"head_dim": 12, "layer_types": ["full_attention", "sliding_attention"]} | WINDOW, more=_ROUTER | {"hybrid_layer_pattern": [0, 1], "moe_layer_freq": [0, 1], "add_swa_attention_sink_bias": True, "add_full_attention_sink_bias": False, "sliding_window_size": 5, "n_shared_experts": None, "layernorm_epsilon": 1e-5, "swa_rope_theta": 1e4, "swa_num_attention_heads": 4, "swa_num_key_value_heads": 4, "swa_head_dim": 12, "swa_v_head_dim": 6})
 _add("minimax_m2", "MiniMaxM2", more={"shared_intermediate_size": 0, "rotary_dim": 8})

@@ -47,6 +47,8 @@ def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[SearchM
             yield SearchMove(True, choice.since, swap(trial, holders, unit, other))
     projections, norms = _last_projections(trial)
     yield from _interleavings(trial, projections, head_numbers)
+    if shares := [x for x in _differing_shares(trial) if x not in projections]:
+        yield from _interleavings(trial, shares, head_numbers)
     yield from _ropes(trial, projections, norms, head_numbers)
 
 
@@ -119,6 +121,13 @@ def _last_projections(trial: Trial) -> tuple[list[Unit], list[Unit]]:
     dense = [x for x in called if x.rows and inputs and trial.same_inputs.get(x) == inputs[-1]]
     after = called[called.index(dense[0]) :] if dense else []
     return dense, [unit for unit in after if scale_of(trial.choices[unit].matches)]
+
+
+def _differing_shares(trial: Trial) -> list[Unit]:
+    """Returns the shares of the first fused layer whose input agreed, and whose output did not."""
+    units = (x for row in trial.suspects for x in trial.units_at(row) if x in trial.same_inputs)
+    shares = [x for x in units if {x.share, trial.choices[x].option.saved.share} != {None}]
+    return [x for x in shares if x.rows and trial.same_inputs[x] == trial.same_inputs[shares[0]]]
 
 
 def _by_likelihood(

@@ -13,6 +13,7 @@ from tlx_optim.port.members import with_layers_unstacked
 from tlx_optim.port.pieces import layers_of, pieces_of
 from tlx_optim.port.probe import activations, causes
 from tlx_optim.port.probe.activations import DEFAULT_TOLERANCE, Gap, Tolerance
+from tlx_optim.port.probe.bare_matrices import with_heads_joined, with_rows_apart
 from tlx_optim.port.probe.candidates import Candidate, Candidates, Evidence, Recording
 from tlx_optim.port.probe.causes import Pair
 from tlx_optim.port.probe.choosing import Chooser, Picks, in_the_models_order, input_of
@@ -51,12 +52,14 @@ class SearchSetup:
             weights.sides,
         )
         sides, every = self.sides, self.probe.contents.entries
-        saved, wanted = with_experts_apart(
-            with_layers_unstacked(sides.saved.entries, weights.file.metadata.entries),
-            with_layers_unstacked(sides.wanted.entries, every),
-            {*names, *names.values()},
-            cuts,
-        )
+        saved = with_layers_unstacked(sides.saved.entries, weights.file.metadata.entries)
+        wanted = with_layers_unstacked(sides.wanted.entries, every)
+        named = {*names, *names.values()}
+        saved, in_model = with_heads_joined(saved, wanted, named)
+        wanted, in_file = with_heads_joined(wanted, saved, named)
+        cuts = {**in_file, **in_model, **cuts}
+        saved, wanted = with_rows_apart(saved, wanted, named), with_rows_apart(wanted, saved, named)
+        saved, wanted = with_experts_apart(saved, wanted, named, cuts)
         saved += copies_of_tied(saved, wanted)
         declared = {entry.name for entry in wanted if entry.declared}
         layers = layers_of(pieces_of(saved)), layers_of(pieces_of(wanted, declared))

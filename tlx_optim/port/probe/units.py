@@ -98,9 +98,13 @@ def singles(layer: Layer) -> list[Layer]:
     return [Layer(piece.name, None, [piece]) for piece in layer.pieces]
 
 
+def is_bare(entry: Entry) -> bool:
+    """Returns whether it is a weight of whose layout nothing is known."""
+    return not (entry.kind or entry.parts or entry.declared or entry.buffer)
+
+
 def may_hold_experts(entry: Entry) -> bool:
-    is_unknown = not (entry.kind or entry.parts or entry.declared or entry.buffer)
-    return is_unknown and len(entry.model_shape) == 3 and min(entry.model_shape) > 1
+    return is_bare(entry) and len(entry.model_shape) == 3 and min(entry.model_shape) > 1
 
 
 def is_weight_or_bias(piece: Piece) -> bool:
@@ -219,6 +223,12 @@ def _dense_shape(layer: Layer) -> Sizes:
     return next((piece.shape for piece in layer.pieces if piece.is_dense_weight), ())
 
 
+def _fusable_shape(layer: Layer) -> Sizes:
+    """Returns the shape of a weight whose rows may be those of several layers."""
+    kernels = (x.shape for x in layer.pieces if (x.kind, x.role) == ("conv", "weight"))
+    return next(kernels, _dense_shape(layer))
+
+
 def _is_bare_member(layer: Layer) -> bool:
     entry = layer.pieces[0].entry
     return isinstance(entry, StackMember) and not (entry.is_of_a_layer or entry.is_a_copy)
@@ -226,18 +236,18 @@ def _is_bare_member(layer: Layer) -> bool:
 
 def _is_splittable(layer: Layer) -> bool:
     is_plain = not any(x.channels or x.declared or len(x.parts) > 1 for x in layer.pieces)
-    return bool(_dense_shape(layer)) and layer.name == layer.owner and is_plain
+    return bool(_fusable_shape(layer)) and layer.name == layer.owner and is_plain
 
 
 def _dense_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes, Sequence[int]]]:
-    """Yields the shape of each dense layer that fuses several of `theirs`, and their heights."""
-    counts = [Counter(filter(None, map(_dense_shape, side))) for side in (ours, theirs)]
+    """Yields the shape of each layer that fuses several of `theirs`, and their heights."""
+    counts = [Counter(filter(None, map(_fusable_shape, side))) for side in (ours, theirs)]
     surplus = counts[1] - counts[0]
-    for (rows, columns), count in (counts[0] - counts[1]).items():
-        heights = {height: x for (height, width), x in surplus.items() if width == columns}
-        if way := _heights_that_add_up(rows, count, heights):
-            surplus.subtract([(size, columns) for size in way] * count)
-            yield (rows, columns), way
+    for shape, count in (counts[0] - counts[1]).items():
+        heights = {other[0]: x for other, x in surplus.items() if other[1:] == shape[1:]}
+        if way := _heights_that_add_up(shape[0], count, heights):
+            surplus.subtract([(size, *shape[1:]) for size in way] * count)
+            yield shape, way
 
 
 def _member_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes, Sequence[int]]]:
@@ -271,12 +281,12 @@ def _cut(
     shares: dict[Layer, int],
     known: bool,
 ) -> list[Layer]:
-    """Cuts the fused dense layers, or else the fused bare members. It notes each in `shares`."""
+    """Cuts the fused known layers, or else the fused bare members. It notes each in `shares`."""
     result = []
     for layer in layers:
         shape, pieces = layer.pieces[0].shape, layer.pieces
         if known and _is_splittable(layer):
-            shape = _dense_shape(layer)
+            shape = _fusable_shape(layer)
         elif known or not _is_bare_member(layer):
             shape = ()
         elif shape not in cuts:
