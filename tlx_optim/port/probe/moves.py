@@ -49,6 +49,7 @@ def moves_after(trial: Trial, head_numbers: Collection[int]) -> Iterator[SearchM
     yield from _interleavings(trial, projections, head_numbers)
     if shares := [x for x in _differing_shares(trial) if x not in projections]:
         yield from _interleavings(trial, shares, head_numbers)
+    yield from _alternating_experts(trial)
     yield from _ropes(trial, projections, norms, head_numbers)
 
 
@@ -167,6 +168,21 @@ def _interleavings(
                 own = sides[0] if unit in in_file else 1, sides[1] if unit in in_model else 1
                 picks[unit] = option._replace(repair=option.repair._replace(heads=own))
             yield SearchMove(is_unlikely, trial.choices[dense[0]].since, picks, True)
+
+
+def _alternating_experts(trial: Trial) -> Iterator[SearchMove]:
+    """The gate and the values of experts in one tensor may alternate row by row, biases too."""
+    picks = {}
+    for unit, choice in trial.choices.items():
+        option, sides = choice.option, (choice.option.saved, unit)
+        in_file, in_model = (
+            x.layer.pieces[0].shape[0] if x.share is not None and not x.layer.kind else 1
+            for x in sides
+        )
+        if choice.is_called and max(in_file, in_model) > 1:
+            picks[unit] = option._replace(repair=option.repair._replace(heads=(in_file, in_model)))
+    if picks:
+        yield SearchMove(False, max(trial.choices[x].since for x in picks), picks, True)
 
 
 def _ropes(

@@ -127,8 +127,14 @@ def with_experts_apart(
 
     lengths = {x.model_shape[0] for x in (*saved, *wanted) if may_be_a_stack(x) and needs_it(x)}
 
-    def apart(entry: Entry) -> list[Entry]:
-        is_stack = may_be_a_stack(entry) and entry.model_shape[0] in lengths
+    holders = {x.layer for x in (*saved, *wanted) if may_be_a_stack(x)}
+
+    def are_biases(entry: Entry) -> bool:
+        is_beside = is_bare(entry) and entry.layer in holders and entry.name not in named
+        return is_beside and len(entry.model_shape) == 2 and needs_it(entry)
+
+    def apart(entry: Entry) -> Sequence[Entry]:
+        is_stack = (may_be_a_stack(entry) or are_biases(entry)) and entry.model_shape[0] in lengths
         return along_first_axis(entry) if is_stack else [entry]
 
     ours, theirs = ([x for entry in side for x in apart(entry)] for side in (saved, wanted))
@@ -255,11 +261,11 @@ def _member_cuts(ours: list[Layer], theirs: list[Layer]) -> Iterator[tuple[Sizes
     counts = [Counter(x.sizes for y in side for x in y.pieces) for side in (ours, theirs)]
     surplus, fused = counts[1] - counts[0], counts[0] - counts[1]
     for sizes in dict.fromkeys(x.sizes[0] for x in ours if _is_bare_member(x)):
-        for rows, columns in (sizes[::-1], sizes) if fused[sizes] else ():
-            matrices = (x for x in surplus if len(x) == 2 and columns in x)
-            heights = {sum(x) - columns: surplus[x] for x in matrices}
+        for rows, *columns in (sizes[::-1], sizes) if fused[sizes] else ():
+            alike = (x for x in surplus if len(x) == len(sizes) and set(columns) <= set(x))
+            heights = {sum(x) - sum(columns): surplus[x] for x in alike}
             if way := _heights_that_add_up(rows, fused[sizes], heights):
-                yield (rows, columns), way
+                yield (rows, *columns), way
                 break
 
 
