@@ -256,4 +256,6 @@ def _member(contents: Contents, entry: Entry, subscript: Subscript) -> np.ndarra
     """Reads one member of a tensor, so that no whole stack is copied."""
     if not subscript:
         return contents.read(entry)
-    return contents.backend.to_numpy(contents.tensor(entry)[as_index(subscript)])
+    return contents.backend.to_numpy(
+        contents.backend.read(contents.tensor(entry))[as_index(subscript)]
+    )
