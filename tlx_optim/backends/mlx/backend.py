@@ -26,6 +26,7 @@ from tlx_optim.backends.mlx.variables import (
 from tlx_optim.common.aliases import Gradient, Grads, Loss, Number, Params, Tensor, Weight, Weights
 from tlx_optim.interface.backend import attributes, math_of
 from tlx_optim.interface.matrices import Matrices
+from tlx_optim.ir.packing import BFLOAT16
 
 #: On a CPU, MLX adds values one by one. In float32, this many stay within 4e-6.
 _SHORT_SUM = 4096
@@ -56,6 +57,7 @@ class MlxMatrices(Matrices):
 class MlxBackend(MlxGraphs):
     name = "mlx"
     math = math_of(mx)
+    numpy_bfloat16 = BFLOAT16
     takes_tensors = False
     read, copy, unwrap = staticmethod(value_of), staticmethod(copy_of), staticmethod(unwrap)
 
@@ -133,6 +135,8 @@ class MlxBackend(MlxGraphs):
     def write(self, target: Tensor, array: np.ndarray) -> None:
         if isinstance(target, WideEntry):
             target.write(array)
+        elif np.asarray(array).dtype == BFLOAT16:
+            set_value(target, mx.array(array.view(np.uint16)).view(mx.bfloat16))
         else:
             set_value(target, mx.array(np.asarray(array), target.dtype))
 
