@@ -23,6 +23,8 @@ from tlx_optim.port.replay.weight_mapping import StoredEntry
 
 #: One head's rows in a pattern that reorders them for RoPE.
 _ROTATED = r"(?:\((?:two half|half two) \+ rest\)|\(?(?:two half|half two)\)?)"
+#: An axis along which the rows of two tensors alternate, and what its two parts are called.
+_ALTERNATING, _PARITIES = re.compile(r"\((\w+) \(1 \+ 1\)\)"), ("even", "odd")
 
 
 class _Link(NamedTuple):
@@ -210,6 +212,8 @@ class _PatternWriter:
         text = re.sub(r"#\d+", lambda found: names[found[0]], text)
         if "heads" not in sizes and len(re.findall(_ROTATED, text)) == 2:
             text, sizes["heads"] = _with_one_head(text), 1
+        if found := _ALTERNATING.search(text):
+            text, sizes = _with_parity(text, found), sizes | dict.fromkeys(_PARITIES, 1)
         pattern = patterns.parse(text)
         self._check(pattern, sizes)
         return pattern, sizes
@@ -330,6 +334,14 @@ def _with_one_head(text: str) -> str:
     return re.sub(rf"(\b1 )?({_ROTATED})", with_heads, text)
 
 
+def _with_parity(text: str, alternating: re.Match[str]) -> str:
+    """Names the rows that alternate, since no run tells two parts of size 1 apart."""
+    rows, parities = alternating[1], iter(_PARITIES)
+    around = text[: alternating.start()], text[alternating.end() :]
+    sides = [re.sub(rf"\b{rows}\b", lambda _: f"({rows} {next(parities, '')})", x) for x in around]
+    return f"({rows} ({' + '.join(_PARITIES)}))".join(sides)
+
+
 def _unused_name(hint: str | None, size: int, taken: Mapping[str, int]) -> str:
     if hint in patterns.NUMBERS:
         if patterns.NUMBERS[hint] == size and (hint == "two" or hint not in taken):
@@ -391,7 +403,7 @@ def _with_named_sizes(
     entry: StoredEntry,
 ) -> tuple[Pattern, tuple[tuple[str, int], ...]]:
     """Adds named sizes until all others follow from the shapes. Also returns their values."""
-    where: list[str] = []
+    where = [f"{name} = 1" for name in _PARITIES if sizes.get(name) == 1]
     proven: dict[str, int] = {}
     # The blocks of one list have one head size. An encoder's and a decoder's may differ.
     in_file = entry.file[0].texts
