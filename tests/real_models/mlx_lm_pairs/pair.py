@@ -1,8 +1,6 @@
 """A tiny random model of transformers, and mlx-lm's model of the same architecture."""
 
-import json
 from dataclasses import dataclass, field, replace
-from collections.abc import Callable
 
 from tests.real_models.keras_hub_pairs import text
 from tests.real_models.keras_hub_pairs.pair import Architecture, Pair
@@ -17,11 +15,11 @@ TINY = {name: size for name, size in TINY.items() if name != "rms_norm_eps"} | {
     **dict.fromkeys(["first_k_dense_replace", "num_dense_layers"], 1),
     "num_nextn_predict_layers": 0,
     # Latent attention
-    **{"kv_lora_rank": 14, "q_lora_rank": 20, "v_head_dim": 6},
-    **{"qk_nope_head_dim": 10, "qk_rope_head_dim": 8},
+    "kv_lora_rank": 14, "q_lora_rank": 20, "v_head_dim": 6,
+    "qk_nope_head_dim": 10, "qk_rope_head_dim": 8,
     # Linear attention and state spaces
-    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
-    **{"linear_key_head_dim": 8, "linear_value_head_dim": 6},
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8, "linear_value_head_dim": 6,
     **dict.fromkeys(["state_size", "ssm_state_size", "mamba_d_state"], 6),
     **dict.fromkeys(["time_step_rank", "mamba_dt_rank"], 5),
     **dict.fromkeys(["chunk_size", "mamba_chunk_size"], 4),
