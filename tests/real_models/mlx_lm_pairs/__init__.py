@@ -10,12 +10,9 @@ PAIRS = {}
 
 
 def _add(name, family, config=None, **options):
+    """`more` and `hub_key` give mlx-lm the files that it expects. The port never sees the keys."""
     source = family if family.endswith(("Model", "Generation")) else f"{family}ForCausalLM"
     PAIRS[name] = TextModel(name, source, config or {}, LOGITS, **options)
-
-
-def _in_language_model(key):
-    return f"language_model.{key}"
 
 
 def _in_model(key):
@@ -228,7 +225,7 @@ _add(
         "num_hidden_layers": 4,
     },
     is_nested=True,
-    hub_key=_in_language_model,
+    hub_key=_renaming(("^", "language_model.")),
 )
 _add(
     "llama4_text",
@@ -241,6 +238,7 @@ _add(
         "attn_temperature_tuning": False,
     },
     hub_key=_renaming(("lm_head", "output")),
+    remark="mlx-lm's has no experts.",
 )
 _add(
     "longcat_flash",
@@ -442,8 +440,8 @@ _add(
 )
 
 _NOT_IN_TRANSFORMERS = (
-    "Klear afm7 baichuan_m1 bailing_hybrid bailing_moe bailing_moe_linear deepseek deepseek_v41 gear "
-    "internlm2 iquestloopcoder kimi_k3 kimi_vl lille-130m longcat_flash_ngram mimo minicpm nanbeige "
+    "Klear afm7 baichuan_m1 bailing_moe bailing_moe_linear deepseek deepseek_v41 gear internlm2 "
+    "iquestloopcoder kimi_k3 kimi_vl lille-130m longcat_flash_ngram mimo minicpm nanbeige "
     "nemotron-nas openelm phi3small phixtral plamo plamo2 plamo3 prism_hadamard_qwen35 qwen rwkv7 "
     "spark2_5 talkie telechat3"
 )
@@ -452,6 +450,7 @@ _WRAPPERS = "gemma3 gemma4 kimi_k25 lfm2-vl mistral3 pixtral qwen2_vl qwen3_vl q
 UNPAIRED = {
     **dict.fromkeys(_NOT_IN_TRANSFORMERS.split(), "transformers has no such model."),
     **dict.fromkeys(_WRAPPERS.split(), "It only wraps a text model, which has a pair."),
+    "bailing_hybrid": "transformers' model of this name is mlx-lm's bailing_moe_v3.",
     "bitnet": "Its layers are always quantized in mlx-lm, and a port refuses those.",
     "ernie4_5_moe": "mlx-lm drops the router's bias, so its own loader gives other outputs.",
     "muse_spark": "It calls a Metal kernel, and so does not run on Linux.",
