@@ -76,10 +76,8 @@ def main():
     """Returns both greedy texts, the losses, and how far the tuned models' logits are apart."""
     hub = snapshot_download("HuggingFaceTB/SmolLM2-135M")
     prove_the_mapping(hub)
-    ours, theirs = (
-        seconds(lambda: replayed(hub, mx.bfloat16)),
-        seconds(lambda: load_model(Path(hub))[0]),
-    )
+    ours = seconds(lambda: replayed(hub, mx.bfloat16))
+    theirs = seconds(lambda: load_model(Path(hub))[0])
     print(f"The mapping loads it in {ours:.2f} s, and mlx-lm's own loader in {theirs:.2f} s.")
 
     model, tokenizer = replayed(hub), AutoTokenizer.from_pretrained(hub)

@@ -1,6 +1,7 @@
 """Every text model that both transformers and mlx-lm have, by mlx-lm's name for it."""
 
 import re
+from dataclasses import replace
 
 from tests.real_models.keras_hub_pairs import text
 from tests.real_models.keras_hub_pairs.text import ALTERNATING, INNER, POSITIONS, WIDTH, WINDOW
@@ -438,6 +439,10 @@ _add(
     },
     hub_key=_without_towers,
 )
+
+# In bfloat16, transformers rounds the scale of Gemma's embeddings, and mlx-lm the others' 1 + w.
+for _name in "gemma gemma2 gemma3n gemma4_text qwen3_5 qwen3_5_moe qwen3_next step3p5".split():
+    PAIRS[_name] = replace(PAIRS[_name], dtypes=("float32",))
 
 _NOT_IN_TRANSFORMERS = (
     "Klear afm7 baichuan_m1 bailing_moe bailing_moe_linear deepseek deepseek_v41 gear internlm2 "
