@@ -441,7 +441,8 @@ _add(
 )
 
 # In bfloat16, transformers rounds the scale of Gemma's embeddings, and mlx-lm the others' 1 + w.
-for _name in "gemma gemma2 gemma3n gemma4_text qwen3_5 qwen3_5_moe qwen3_next step3p5".split():
+_ROUNDED = "gemma gemma2 gemma3n gemma4_text qwen3_5 qwen3_5_moe qwen3_next step3p5"
+for _name in _ROUNDED.split():
     PAIRS[_name] = replace(PAIRS[_name], dtypes=("float32",))
 
 _NOT_IN_TRANSFORMERS = (

@@ -7,7 +7,7 @@ from tlx_optim.layers import layer_settings as settings
 from tlx_optim.layers.layer_settings import Layer, Settings, Window
 from tlx_optim.layers.layout import SAME
 from tlx_optim.layers.roles import BIAS, INPUTS_FIRST, WEIGHT, Role, of_gate
-from tlx_optim.layers.table import Row, Table
+from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables.torch import AFFINE, RUNNING
 
 _CONV = AFFINE | {"weight": Role("weight", "out ... in -> out in ...")}
@@ -23,7 +23,7 @@ _MATRICES = {"Wx": Role("input_weight"), "Wh": Role("hidden_weight")}
 _RNN = {"Wxh": _MATRICES["Wx"], "Whh": _MATRICES["Wh"], "bias": BIAS}
 # Only the new gate has two biases, since the reset gate scales one of them.
 _BIASES = of_gate("reset", "bias"), of_gate("update", "bias"), of_gate("new", "input_bias")
-_GRU = {
+_GRU: Tensors = {
     "b": [Role(name, layout=SAME.of_blocks([i], of=3)) for i, name in enumerate(_BIASES)],
     "bhn": Role(of_gate("new", "hidden_bias")),
 }

@@ -35,7 +35,8 @@ def with_heads_joined(
         if may_hold_experts(entry) and entry.name in lone and entry.name not in named:
             block = entry.layer.rpartition(".")[0], entry.model_shape[0]
             blocks.setdefault(block, []).append(entry)
-    joined, cuts = {}, {}
+    joined: dict[str, Entry] = {}
+    cuts: dict[Sizes, Sizes] = {}
     for entries in (x for x in blocks.values() if 1 < len(x) <= _MOST_SHARES):
         for layouts in product(*map(_as_one_matrix, entries)):
             rows, columns = zip(*(x.shape_for(y.model_shape) for x, y in zip(layouts, entries)))
