@@ -244,6 +244,18 @@ def test_arrays_that_are_taken_anew_on_each_step_keep_their_state(closed):
     assert_allclose(model.weight, wanted[0], atol=3e-6)
 
 
+def test_arrays_that_were_taken_before_a_load_are_still_the_weights(tmp_path):
+    model, path = Affine(), tmp_path / "start.safetensors"
+    weights, other = model.arrays(), copy.deepcopy(model).update(model.parameters())
+    tlx_optim.save(path, None, Affine().apply(mx.zeros_like))
+    tlx_optim.load(path, None, model)
+    assert_equal(np.array(other.bias), START[1])  # It shared the old arrays.
+    del other
+    gc.collect()
+    tlx_optim.SGD(1.0).apply_gradients([(mx.ones(2), weights[1])])
+    assert model.bias.tolist() == [-1, -1]
+
+
 def test_a_nested_tree_of_parameters():
     model = nn.Sequential(Affine())
     groups = tlx_optim.groups(model.trainable_parameters(), {"*.bias": {"lr": 0.0}})

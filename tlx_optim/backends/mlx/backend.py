@@ -19,6 +19,7 @@ from tlx_optim.backends.mlx.variables import (
     find_origins,
     is_known_weight,
     is_traced,
+    note_replaced,
     set_value,
     unwrap,
     value_of,
@@ -135,10 +136,15 @@ class MlxBackend(MlxGraphs):
     def write(self, target: Tensor, array: np.ndarray) -> None:
         if isinstance(target, WideEntry):
             target.write(array)
-        elif np.asarray(array).dtype == BFLOAT16:
-            set_value(target, mx.array(array.view(np.uint16)).view(mx.bfloat16))
+            return
+        if np.asarray(array).dtype == BFLOAT16:
+            value = mx.array(array.view(np.uint16)).view(mx.bfloat16)
+            mx.async_eval(value)
         else:
-            set_value(target, mx.array(np.asarray(array), target.dtype))
+            value = mx.array(np.asarray(array), target.dtype)
+        if isinstance(target, ModuleEntry):
+            note_replaced(target)
+        set_value(target, value)
 
     def full_like(self, weight: Weight, value: float, dtype: str) -> Tensor:
         return self.full(weight.shape, value, dtype, weight)

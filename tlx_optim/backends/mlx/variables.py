@@ -89,8 +89,11 @@ class ModuleEntry(ArrayEntry):
 
 
 _entries = weakref.WeakValueDictionary[tuple[int, str | int], ModuleEntry]()
-#: By the id of each bare array that was given as a weight: its module and its name there, or None.
-_origins: dict[int, tuple[weakref.ref[nn.Module], str] | None] = {}
+#: A module, and the name of one of its arrays.
+_Origin = tuple[weakref.ref[nn.Module], str]
+#: By their ids: the bare arrays that were given as weights, and those that `load` has replaced.
+_origins: dict[int, _Origin | None] = {}
+_replaced: dict[int, _Origin] = {}
 
 
 def members(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -120,9 +123,22 @@ def find_origins(params: Params) -> None:
         modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
         found = {id(entry.get()): entry for x in modules for entry in entries_of(x)} | found
     for key, array in new.items():
-        entry = found.get(key)
-        _origins[key] = (weakref.ref(entry.module), entry.name) if entry else None
-        weakref.finalize(array, _origins.pop, key)
+        _note(_origins, array, _origin_of(found[key]) if key in found else _replaced.get(key))
+
+
+def note_replaced(entry: ModuleEntry) -> None:
+    """A user may have taken the weights out of a model before loading it."""
+    _note(_replaced, entry.get(), _origin_of(entry))
+
+
+def _origin_of(entry: ModuleEntry) -> _Origin:
+    return weakref.ref(entry.module), entry.name
+
+
+def _note(notes: dict[int, Any], array: Tensor, origin: _Origin | None) -> None:
+    if id(array) not in notes:
+        notes[id(array)] = origin
+        weakref.finalize(array, notes.pop, id(array))
 
 
 def unwrap(param: Param) -> Weight:
