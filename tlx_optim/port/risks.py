@@ -17,7 +17,10 @@ from tlx_optim.port.pieces import Layer, Piece, in_order_made, layers_of
 
 Pair = tuple[Layer, Layer]
 #: The frameworks of each group hold a dense layer's matrix the same way round.
-_LAID_OUT_ALIKE = ({"torch", "jittor", "mindspore", "equinox"}, {"tensorflow", "jax", "paddle"})
+_LAID_OUT_ALIKE = (
+    {"torch", "jittor", "mindspore", "equinox", "mlx"},
+    {"tensorflow", "jax", "paddle"},
+)
 _MOST_SHOWN = 8
 #: Names that say only what kind a layer is, so that "fc1" is as good as "dense1".
 _SYNONYMS = {"dense": "fc|lin|linear", "norm": r"ln|bn|(layer|batch)\.?norm"}

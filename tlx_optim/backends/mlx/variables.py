@@ -141,11 +141,11 @@ def _note(notes: dict[int, Any], array: Tensor, origin: _Origin | None) -> None:
         weakref.finalize(array, notes.pop, id(array))
 
 
-def unwrap(param: Param) -> Weight:
-    origin = _origins.get(id(param))
+def unwrap(tensor: Param) -> Weight:
+    origin = _origins.get(id(tensor))
     if origin is None or (module := origin[0]()) is None:
-        return param
-    return next((entry for entry in entries_of(module) if entry.name == origin[1]), param)
+        return tensor
+    return next((entry for entry in entries_of(module) if entry.name == origin[1]), tensor)
 
 
 def is_known_weight(value: object) -> bool:

@@ -10,6 +10,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Json, Metadata, slot_key, tensor_key
 from tlx_optim.common.progress import progress_bar
 from tlx_optim.layers.roles import RECURRENT
+from tlx_optim.layers.tables import file_layers
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files import keys, weight_norm
 from tlx_optim.port.files.inference import Inference, bare
@@ -88,7 +89,8 @@ def as_model(
             entry, array = tensors[name]
             tensors[name] = replace(entry, settings={layer.norm: layer.axis}), array
     risks, notes = _guesses(inference, guessed, arrays, hints)
-    if framework in ("torch", "jax", "mlx") and any(x.kind == "rms_norm" for x in pieces_of(hints)):
+    has_custom_norms = file_layers(framework).has_custom_norms
+    if has_custom_norms and any(x.kind == "rms_norm" for x in pieces_of(hints)):
         norms = tuple(x.name for x in pieces_of(guessed.values()) if x.kind == "rms_norm")
         risks += [Risk("layer_type", _RMS_NORM, _SURE, norms)] if norms else []
     file = _file_of(stored, [*tensors.values(), *more], framework, "model")

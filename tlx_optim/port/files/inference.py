@@ -10,6 +10,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import SAME, TRANSPOSED, Layout, Sizes
 from tlx_optim.layers.roles import BIAS, NORMED, STATISTICS, Role, dotted
+from tlx_optim.layers.tables import file_layers
 from tlx_optim.port.files import readings
 from tlx_optim.port.files.dense import Orientations
 from tlx_optim.port.files.keys import split
@@ -101,7 +102,7 @@ class Inference:
         self._bare = {spelling(x.name) for x in pieces if not x.is_known and len(x.shape) == 1}
         self._declared = {spelling(x.name) for x in wanted if x.declared}
         self._biases = {spelling(x.name): x for x in pieces if x.kind and x.role == "bias"}
-        is_last = framework in ("tensorflow", "jax", "mlx")
+        is_last = file_layers(framework).is_channels_last
         self.entries = {
             key: replace(bare(key, x), channels_last=is_last, made=x.made, chained=x.chained)
             for key, x in arrays.items()
@@ -183,8 +184,7 @@ class Inference:
         elif choice.kind == "rms_norm" and len(options) > 1 and hint != "rms_norm":
             self.kinds[layer.main] = _VECTOR + "RMS norms"
         elif len({x.layout for x in options}) > 1 and len(shape) > 2:
-            # A transposed convolution of Flax's or MLX's has the shape of a plain one.
-            is_alike = self._framework in ("jax", "mlx")
+            is_alike = file_layers(self._framework).hides_transposed
             if choice.kind == "conv" if is_alike else 1 in shape[-2:]:
                 self.kinds[layer.main] = _KERNEL + f"plain {len(shape) - 2}-D convolutions"
         return choice

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from tlx_optim.layers.tables import OF_FILES
 from tlx_optim.port.files.dense import orientation
 from tlx_optim.port.files.keys import split
 from tlx_optim.port.files.stored import Array, Stored
@@ -10,14 +11,12 @@ from tlx_optim.port.files.stored import Array, Stored
 UNKNOWN = "unknown"
 #: These hold every tensor alike, and differ only in some names.
 LIKE_TORCH = ("torch", "jittor", "mindspore")
-FRAMEWORKS = (*LIKE_TORCH, "paddle", "tensorflow")
-#: Keys and shapes never prove these, so the file's format or the user must name them.
-_ONLY_STATED = ("jax", "mlx")
+FRAMEWORKS = tuple(name for name, files in OF_FILES.items() if files.is_recognized)
 #: The attributes that only some frameworks have.
 _TELLTALES = {
     "running_mean": (*LIKE_TORCH, "mlx"),
     "num_batches_tracked|(in|[qkv])_proj_weight": LIKE_TORCH,
-    "weight": (*LIKE_TORCH, "paddle", *_ONLY_STATED),
+    "weight": (*LIKE_TORCH, "paddle", "jax", "mlx"),
     "_mean|_variance": ("paddle",),
     "moving_variance": ("mindspore", "tensorflow"),
     "embedding_table": ("mindspore",),
@@ -38,9 +37,8 @@ def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
     if source is None:
         possible = [name for name in FRAMEWORKS if all(name in each for each in signs.values())]
         return [] if is_of_flax(stored.arrays) else possible
-    sources = (*FRAMEWORKS, *_ONLY_STATED)
-    if source not in sources:
-        raise ValueError(f"source= must be one of {', '.join(sources)}, got {source!r}")
+    if source not in OF_FILES:
+        raise ValueError(f"source= must be one of {', '.join(OF_FILES)}, got {source!r}")
     for key, frameworks in signs.items():
         if source not in frameworks:
             raise ValueError(f"source={source!r}, but {key!r:.200} is as {frameworks[0]} has it")
