@@ -13,7 +13,7 @@ from tlx_optim.ir.rule import hyperparameters
 from tlx_optim.state.record import Record
 from tlx_optim.state.settings import FIXED_ALGORITHM, Group
 from tlx_optim.state.store import Store
-from tlx_optim.weights import NamedWeight, check_weights, label, named_weights
+from tlx_optim.weights import NamedWeight, check_weights, kept_param, label, named_weights
 
 
 def add_params(store: Store, params: WeightSource) -> None:
@@ -67,6 +67,7 @@ def _new_records(
         if id(weight) in store.records:
             raise ValueError(f"{what} of this group is already in another group")
         index = len(store.records) + len(records)
+        param = kept_param(param, weight)
         records.append(Record(param, weight, backend.shape(weight), index, name, group, view=view))
     return records
 

@@ -143,6 +143,11 @@ class AlwaysTrained:
         self.value = value
 
 
+def kept_param(param: Param, weight: Weight) -> Param:
+    """Returns what an optimizer keeps of a wrapper: itself if it has a say, else its weight."""
+    return param if hasattr(param, "trainable") else weight
+
+
 def is_trainable(backend: Backend, param: Param) -> bool:
     """A wrapper, such as a Keras variable, says for itself whether it is frozen."""
     weight = backend.unwrap(param)

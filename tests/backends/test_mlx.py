@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 from functools import partial
 
@@ -254,6 +255,63 @@ def test_arrays_that_were_taken_before_a_load_are_still_the_weights(tmp_path):
     gc.collect()
     tlx_optim.SGD(1.0).apply_gradients([(mx.ones(2), weights[1])])
     assert model.bias.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("given", ["model", "tree"])
+def test_a_target_network_and_a_snapshot_keep_their_values(given):
+    model, target, x = Affine(), Affine(), mx.ones(3)
+    optimizer = tlx_optim.SGD(1.0, params=model if given == "model" else model.parameters())
+    target.update(best := model.parameters())
+    optimizer.step(lambda: (model(x) - 0.9 * target(x)).sum())
+    assert_allclose([model.bias + 1, target.bias, best["bias"]], [START[1]] * 3, atol=1e-6)
+
+
+def test_an_array_that_two_models_hold_is_refused():
+    model = Affine()
+    target = Affine().update(model.parameters())
+    with pytest.raises(ValueError, match="held in several places.*params=model"):
+        tlx_optim.SGD(params=target.parameters())
+
+
+def test_a_loss_that_reads_an_array_taken_out_of_the_model_is_refused():
+    model = Affine()
+    weights = model.arrays()
+    with pytest.raises(ValueError, match="keeps its old value"):
+        tlx_optim.SGD().gradient(lambda: model(mx.ones(3)).sum() + weights[1].sum(), weights)
+    assert_equal(np.array(weights[1]), START[1])
+
+
+def test_a_compiled_step_refuses_a_bare_weight():
+    model, extra = Affine(), {"scale": mx.ones(1)}
+    native = to_native(tlx_optim.SGD(params=[{"params": model}, {"params": extra}]))
+    state = [model.state, extra, native.state]
+
+    def step(x):
+        return native.wrapped.step(lambda: (model(x) * extra["scale"]).sum())
+
+    with pytest.raises(RuntimeError, match="cannot train a bare array"):
+        mx.compile(step, inputs=state, outputs=state)(mx.ones(3))
+
+
+def test_the_state_brings_back_each_groups_rate():
+    def build(weights):
+        groups = [{"params": weights[:1]}, {"params": weights[1:], "lr": 0.2}]
+        return tlx_optim.Adam(0.1, params=groups)
+
+    first, second = Training(build).native, Training(build).native
+    first.learning_rate, first.wrapped.param_groups[1]["lr"] = 0.3, 0.01
+    second.state = dict(first.state)
+    assert [group["lr"] for group in second.wrapped.param_groups] == [0.3, 0.01]
+
+
+@pytest.mark.parametrize("copier", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_can_be_compiled(copier):
+    run = Training().train(range(3))
+    run.model, run.native = copier((run.model, run.native))
+    run.state = [run.model.state, run.native.state]
+    run.step = run.compile(run._step)
+    run.train(range(3, 6)).assert_is(own_loop())
+    assert_allclose(run.native.learning_rate.item(), 0.1 * 0.8**6, rtol=1e-6)
 
 
 def test_a_nested_tree_of_parameters():

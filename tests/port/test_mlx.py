@@ -82,6 +82,7 @@ def compiles():
     return len(calls) == 1
 
 
+@pytest.mark.usefixtures("mlx_compiles")
 @pytest.mark.parametrize("has_state", [False, True])
 def test_a_probe_sees_into_a_compiled_function(has_state, path):
     old, new = in_torch(), in_mlx()
@@ -93,6 +94,7 @@ def test_a_probe_sees_into_a_compiled_function(has_state, path):
     assert compiles()
 
 
+@pytest.mark.usefixtures("mlx_compiles")
 def test_a_probe_leaves_compiling_off_if_it_was(path):
     model = in_mlx()
     mx.disable_compile()

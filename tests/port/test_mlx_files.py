@@ -59,15 +59,15 @@ def saved(model, path):
 @each_format
 def test_each_kind_of_layer_loads_into_torch_and_back_into_mlx(name, tmp_path):
     old, other, same = randomised(InMlx(), 0), InTorch(), InMlx()
-    for model in other, same:
-        tlx_optim.load(saved(old, tmp_path / name), None, model)
+    tlx_optim.load(saved(old, tmp_path / name), None, other, source="mlx")
+    tlx_optim.load(tmp_path / name, None, same)
     np.testing.assert_allclose(output(other), old(IDS), atol=1e-5)
     np.testing.assert_array_equal(same(IDS), old(IDS))
 
 
 @each_format
 def test_bfloat16_into_flax(name, tmp_path):
-    old, new = mnn.Conv2d(3, 4, 3), nnx.Conv(3, 4, (3, 3), padding="VALID", rngs=nnx.Rngs(0))
+    old, new = mnn.Conv2d(3, 4, 2), nnx.Conv(3, 4, (2, 2), padding="VALID", rngs=nnx.Rngs(0))
     old.set_dtype(mx.bfloat16)
     tlx_optim.load(saved(old, tmp_path / name), None, new)
     np.testing.assert_allclose(new(IMAGES), old(mx.array(IMAGES)), atol=1e-5)
@@ -89,7 +89,9 @@ def test_source_overrules_the_writer_and_names_what_another_wrote(tmp_path):
 
 def test_convert_does_not_guess_which_convolutions_are_transposed(tmp_path, capsys):
     path = saved(InMlx(), tmp_path / "saved.safetensors")
-    assert main(["convert", str(path), str(tmp_path / "out.pt")]) == 2
+    command = ["convert", str(path), str(tmp_path / "out.pt")]
+    assert main(command) == 2 and "--source" in capsys.readouterr().err
+    assert main([*command, "--source", "mlx"]) == 2
     assert "plain 1-D convolutions: 'conv.weight', 'up.weight'" in capsys.readouterr().err
 
 
@@ -124,3 +126,15 @@ def test_a_folder_of_mlx_lms_loads_into_transformers(tmp_path):
     tlx_optim.load(tmp_path, None, new, allow=["layer_type"])  # The norms are not Gemma's.
     found = new(torch.tensor(IDS)).logits.detach()
     np.testing.assert_allclose(found, old(mx.array(IDS)), atol=1e-4)
+
+
+@pytest.mark.parametrize("inputs", [3, 16])
+def test_torchs_arrays_that_mlx_has_written_are_not_taken_for_its_kernels(inputs, tmp_path):
+    path = str(tmp_path / "torch.safetensors")
+    old, new = (torch.nn.Sequential(torch.nn.Conv2d(inputs, 8, 3)) for _ in range(2))
+    mx.save_safetensors(path, {key: mx.array(x.numpy()) for key, x in old.state_dict().items()})
+    if inputs == 3:  # The shape is the same with the channels last.
+        with pytest.raises(ValueError, match='channels first or last. Pass source="mlx"'):
+            tlx_optim.load(path, None, new)
+    tlx_optim.load(path, None, new, source="torch" if inputs == 3 else None)
+    assert torch.equal(new[0].weight, old[0].weight)

@@ -17,6 +17,7 @@ from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.file import Checkpoint
 from tlx_optim.common.aliases import Param
 from tlx_optim.common.text import listed
+from tlx_optim.layers.roles import CONVOLUTIONS
 from tlx_optim.port import lora
 from tlx_optim.port.allow import Risk
 from tlx_optim.port.files import foreign, origin, weight_norm
@@ -50,6 +51,10 @@ def described_for(
 
 def _lined_up(contents: Contents, source: str | None, stored: Stored) -> WeightFile:
     arrays, entries = stored.arrays, contents.entries
+    if stored.is_only_writer:
+        counts = not source and _has_its_writers_layouts(stored, contents)
+        writer = stored.framework if counts else None
+        stored = replace(stored, framework=writer, is_only_writer=False)
     if stored.framework == "jax":
         arrays = _with_collections(arrays, entries)
     if stored.format != "Keras":
@@ -92,6 +97,29 @@ def _framework_of(stored: Stored, source: str | None, contents: Contents) -> str
             'source="flax"'
         )
     raise ValueError(origin.NEEDS_SOURCE)
+
+
+def _has_its_writers_layouts(stored: Stored, contents: Contents) -> bool:
+    """Whether to go by the framework that seems to have written a file, as it can write any arrays.
+
+    Its kernels may be that framework's, with their channels last, or those of the common layout.
+    """
+    if stored.framework is None or not origin.may_be_of(stored.arrays, stored.framework):
+        return False
+    wanted = {x.shape for x in contents.entries if x.kind in CONVOLUTIONS}
+    kernels = [x.shape for x in stored.arrays.values() if len(x.shape) > 2]
+    fit = [x for x in kernels if x in wanted]
+    if not fit or stored.framework == contents.framework:
+        return True
+    # As a convolution's, and as a transposed one's.
+    if any({(x[0], x[-1], *x[1:-1]), (x[-1], *x[:-1])}.isdisjoint(wanted) for x in fit):
+        return False
+    if len(fit) < len(kernels):
+        return True
+    raise ValueError(
+        f"it seems to be written by {stored.framework}, but its kernels of the shape {fit[0]} may "
+        f'have their channels first or last. Pass source="{stored.framework}", or source="torch"'
+    )
 
 
 def _is_own_tree(arrays: Mapping[str, Array], contents: Contents) -> bool:

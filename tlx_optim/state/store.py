@@ -180,8 +180,10 @@ class Store:
     def being_built(self) -> Iterator[None]:
         """A block for the optimizer's constructor, which a transformation may call as it traces."""
         self._is_being_built = True
-        yield
-        self._is_being_built = False
+        try:
+            yield
+        finally:
+            self._is_being_built = False
 
     def edit_settings(self) -> AbstractContextManager[Edit]:
         """`edit`, for a user's change of a rate, a hyperparameter or a clip.

@@ -15,6 +15,7 @@ from tlx_optim.weights import (
     check_tensor,
     check_weights,
     is_trainable,
+    kept_param,
     label,
 )
 
@@ -112,6 +113,7 @@ def _new_record(backend: Backend, store: Store, param: Param, number: int, what:
             advice = f"copy the model in the same call, or {advice}"
         raise ValueError(f"{what} is not among this optimizer's params: {advice}")
     weight = backend.unwrap(param)
+    param = kept_param(param, weight)
     if number >= len(store.waiting):
         return Record(param, weight, backend.shape(weight), len(store.records) + number)
     loaded = store.waiting[number]

@@ -13,6 +13,8 @@ from tlx_optim.adapters.trainer import Driver, NativeAdapter
 from tlx_optim.backends.mlx.compiled import LOCKSTEP, CarriedArrays
 from tlx_optim.backends.mlx.variables import ArrayEntry, copy_of, set_value, value_of
 from tlx_optim.common.aliases import Number, Tensor, Tree, Weight, Weights
+from tlx_optim.interface.backend import Backend
+from tlx_optim.interface.registry import get_backend
 from tlx_optim.lr import LRScheduler, ReduceOnPlateau
 from tlx_optim.state.rates import FunctionOfCount, takes_count
 from tlx_optim.state.settings import LearningRate
@@ -21,7 +23,7 @@ from tlx_optim.step.taking import StepRequest, take_step
 from tlx_optim.step.variables import Carried, number_variables
 
 #: The keys of `state` that say where the rates stand, so that a saved state can bring them back.
-_RATE, _POSITIONS = "numbers.last_rate", "numbers.schedule_positions"
+_RATES, _POSITIONS = "numbers.rates", "numbers.schedule_positions"
 _USE_LOAD = "tlx_optim.save and tlx_optim.load take the optimizer with any settings and groups"
 
 
@@ -40,16 +42,23 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
     """What `to_native` gives for MLX. `state` is a flat dict, which stays the same object."""
 
     def __init__(self, driver: Driver) -> None:
-        self._backend: Any = driver.store.backend
         self._schedules, self._carried = MlxSchedules(driver), Carried(driver.store, self._traits)
         self._state = CarriedArrays()
         # `mx.compile` knows the arrays by their order, so these keep their places.
-        self._state.arrays |= dict.fromkeys((_RATE, _POSITIONS), mx.array(0))
+        self._state.arrays |= dict.fromkeys((_RATES, _POSITIONS), mx.array(0))
         self._entries: dict[str, ArrayEntry] = {}
         self._driver = driver
         with driver.store.edit(sync=False) as edit:
             self._schedules.adopt_all(edit)
         driver.store.attach(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._store.attach(self)
+
+    @property
+    def _backend(self) -> Backend:
+        return get_backend("mlx")
 
     def __setattr__(self, name: str, value: object) -> None:
         if "_driver" in vars(self):
@@ -116,13 +125,18 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
             raise ValueError(f"`state` lacks what a ReduceOnPlateau has seen. {_USE_LOAD}.")
         with self._store.edit() as edit:
             own.update(given)
-            for source, position in zip(sources, given[_POSITIONS].tolist()):
+            settings = self._store.settings
+            rates = [as_written(rate) for rate in np.array(given[_RATES])]
+            for index, (source, position) in enumerate(zip(sources, given[_POSITIONS].tolist())):
                 if isinstance(source, LRScheduler):
                     source.load_state_dict(source.state_dict() | {"last_epoch": position})
-            settings = self._store.settings
-            if settings.shares_lr and not callable(settings.lr):
-                settings = settings.with_shared_lr(as_written(given[_RATE]))
-            edit.set_settings(settings)
+                elif callable(source) or np.float32(source) == np.float32(rates[index]):
+                    continue
+                elif "lr" in settings.groups[index].overrides:
+                    edit.set_group(index, settings.groups[index].edited({"lr": rates[index]}))
+                else:
+                    edit.set_lr(rates[index])
+            edit.set_settings(self._store.settings)  # The graph's rates follow these again.
             self._driver.advance(0, self._schedules.stepped_to())
             self._schedules.catch_up()
 
@@ -167,9 +181,9 @@ class MlxOptimizer(optimizers.Optimizer, NativeAdapter):
             self._gather()
         history = store.history(np.array([record.index for record in self._trained], int))
         self._state.set_lockstep([x.weight for x in self._trained], (history == history[:1]).all())
-        sources, lr = store.settings.lr_sources(), store.settings.lr
+        sources = store.settings.lr_sources()
         arrays[_POSITIONS] = mx.array([getattr(source, "last_epoch", 0) for source in sources])
-        arrays[_RATE] = mx.array(0.0 if callable(lr) else lr)
+        arrays[_RATES] = mx.array([0.0 if callable(source) else source for source in sources])
 
     def _gather(self) -> None:
         """Moves the optimizer's variables into `state`, in place of those that it had."""

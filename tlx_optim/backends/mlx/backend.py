@@ -12,11 +12,13 @@ from tlx_optim.backends.mlx.compiled import PASS_THE_STATE, MlxGraphs
 from tlx_optim.backends.mlx.kernels import MlxKernels
 from tlx_optim.backends.mlx.models import MlxModels
 from tlx_optim.backends.mlx.variables import (
+    PASS_THE_MODEL,
     ArrayEntry,
     ModuleEntry,
     WideEntry,
     copy_of,
     find_origins,
+    given_for,
     is_known_weight,
     is_traced,
     note_replaced,
@@ -29,6 +31,15 @@ from tlx_optim.interface.backend import attributes, math_of
 from tlx_optim.interface.matrices import Matrices
 from tlx_optim.ir.packing import BFLOAT16
 
+_BARE = (
+    "mx.compile replaces the arrays that it is given, so a compiled step cannot train a bare "
+    "array. Make it an attribute of an nn.Module"
+)
+_READS_OLD_ARRAY = (
+    "the loss reads an array that was taken out of a model and given as a weight. Such an array "
+    "keeps its old value. For the weight, read the model's attribute inside the loss. For a "
+    f"constant, use mx.stop_gradient. Or {PASS_THE_MODEL.lower()}"
+)
 #: On a CPU, MLX adds values one by one. In float32, this many stay within 4e-6.
 _SHORT_SUM = 4096
 _DTYPES = {str(x).rpartition(".")[2]: x for x in vars(mx).values() if isinstance(x, mx.Dtype)}
@@ -127,11 +138,16 @@ class MlxBackend(MlxGraphs):
         return array if array.dtype == _DTYPES[dtype] else array.astype(_DTYPES[dtype])
 
     def assign(self, target: Tensor, value: Tensor) -> None:
-        if self.trace() is not None and not is_traced(value_of(target)):
-            raise RuntimeError(PASS_THE_STATE)
+        if self.trace() is not None:
+            self._require_carried([target])
+        else:  # Or else each step would add to a graph that nothing computes.
+            mx.async_eval(value_of(value))
         set_value(target, copy_of(value))
-        if self.trace() is None:  # Or else each step would add to a graph that nothing computes.
-            mx.async_eval(value_of(target))
+
+    def _require_carried(self, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            if not is_traced(value_of(tensor)):
+                raise RuntimeError(PASS_THE_STATE if isinstance(tensor, ArrayEntry) else _BARE)
 
     def write(self, target: Tensor, array: np.ndarray) -> None:
         if isinstance(target, WideEntry):
@@ -185,12 +201,16 @@ class MlxBackend(MlxGraphs):
                 "`with opt.record():` or not. Pass a function that computes it, as in "
                 "opt.gradient(lambda: loss_fn(model, batch), weights)."
             )
-        self._differentiated = set(map(id, weights))
-        held, reached = list(map(copy_of, weights)), set[int]()
+        self._differentiated, count = set(map(id, weights)), len(weights)
+        if self.trace() is not None:
+            self._require_carried(weights)
+        # A loss that read one of the arrays that stand for entries would get no gradient by it.
+        targets, reached = [*weights, *given_for(weights)], set[int]()
+        held = list(map(copy_of, targets))
 
         def run(values: list[Tensor]) -> tuple[Tensor, Tensor]:
-            for index, (weight, value) in enumerate(zip(weights, values)):
-                set_value(weight, _noting(reached, index)(value))
+            for index, (target, value) in enumerate(zip(targets, values)):
+                set_value(target, _noting(reached, index)(value))
             value = value_of(self.check_loss(loss()))
             seed = 1 if scale is None else self.scalar(scale, self.dtype(value), value)
             return (value * seed).reshape(()), value
@@ -198,9 +218,11 @@ class MlxBackend(MlxGraphs):
         try:
             (_, value), found = mx.value_and_grad(run)(held)
         finally:
-            for weight, array in zip(weights, held):
-                set_value(weight, array)
-        grads = self.added_to(totals, [g if i in reached else None for i, g in enumerate(found)])
+            for target, array in zip(targets, held):
+                set_value(target, array)
+        if max(reached, default=0) >= count:
+            raise ValueError(_READS_OLD_ARRAY)
+        grads = self.added_to(totals, [found[i] if i in reached else None for i in range(count)])
         models = {id(x.model): x.model for x in weights if isinstance(x, ModuleEntry)}
         is_traced([value, grads, *models.values()])
         return value, grads

@@ -25,6 +25,10 @@ class CarriedArrays:
         self.set_lockstep([], False)
         _carried.add(self)
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, weights=set())
+        _carried.add(self)
+
     def set_lockstep(self, weights: Weights, is_in_lockstep: bool) -> None:
         self.weights = set(map(id, weights))
         self.arrays[LOCKSTEP] = mx.array(0 if is_in_lockstep else [0])

@@ -1,13 +1,16 @@
 """MLX replaces a model's arrays, in `Module.update` and after each call of `mx.compile`.
 
 So a parameter or a slot is the entry that holds an array, and not the array. A bare array is a
-weight too, and changes in place. One that was taken out of a model stands for its entry.
+weight too, and changes in place. One that was taken out of a model only stands for its entry, and
+keeps its old value, since other models may share it.
 """
 
 import copy
 import gc
 import weakref
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
+from itertools import compress
 from typing import Any
 
 import mlx.core as mx
@@ -15,8 +18,10 @@ import numpy as np
 from mlx import nn
 
 from tlx_optim.backends.mlx import private
-from tlx_optim.common.aliases import Param, Params, Tensor, Weight
+from tlx_optim.common.aliases import Param, Params, Tensor, Weight, Weights
 from tlx_optim.layers.roles import dotted
+
+PASS_THE_MODEL = "Pass the model in place of its arrays, as in params=model"
 
 
 class ArrayEntry:
@@ -77,12 +82,6 @@ class ModuleEntry(ArrayEntry):
         vars(self).update(state)
         _entries[id(self.container), self.key] = self
 
-    def set(self, array: Tensor) -> None:
-        if id(self.container[self.key]) in _origins:  # The user holds it as the weight.
-            self.container[self.key][()] = array
-        else:
-            self.container[self.key] = array
-
     @property
     def is_trainable(self) -> bool:
         return private.frozen_names(self.module).isdisjoint(self._names)
@@ -94,6 +93,7 @@ _Origin = tuple[weakref.ref[nn.Module], str]
 #: By their ids: the bare arrays that were given as weights, and those that `load` has replaced.
 _origins: dict[int, _Origin | None] = {}
 _replaced: dict[int, _Origin] = {}
+_given = weakref.WeakKeyDictionary[ModuleEntry, weakref.ref[Tensor]]()
 
 
 def members(container: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -116,14 +116,33 @@ def entries_of(module: nn.Module) -> Iterator[ModuleEntry]:
 def find_origins(params: Params) -> None:
     """Notes which module holds each new bare array. An array does not know that itself."""
     new = {id(x): x for x in params if isinstance(x, mx.array) and id(x) not in _origins}
-    if not new:
-        return
-    found = {id(entry.get()): entry for entry in _entries.values()}
-    if new.keys() - found:
-        modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)]
-        found = {id(entry.get()): entry for x in modules for entry in entries_of(x)} | found
+    holders = _holders(new) if new else {}
+    if any(len(each) > 1 for each in holders.values()):
+        holders.clear()
+        gc.collect()  # One of the modules may be garbage.
+        holders = _holders(new)
+    for first, *others in holders.values():
+        if others:
+            raise ValueError(
+                f"the array {first.name!r} of a {type(first.module).__name__} is held in several "
+                f"places, so it does not show which weight is meant. {PASS_THE_MODEL}"
+            )
     for key, array in new.items():
-        _note(_origins, array, _origin_of(found[key]) if key in found else _replaced.get(key))
+        _note(
+            _origins, array, _origin_of(holders[key][0]) if key in holders else _replaced.get(key)
+        )
+    for (entry,) in holders.values():
+        entry.set(copy_of(entry))  # What takes the model's arrays from now on gets other objects.
+
+
+def _holders(arrays: Container[int]) -> dict[int, list[ModuleEntry]]:
+    """Returns the entries that hold each array, by its id."""
+    objects, found = gc.get_objects(), defaultdict(list)
+    for module in compress(objects, map(nn.Module.__subclasscheck__, map(type, objects))):
+        for entry in entries_of(module):
+            if id(entry.get()) in arrays:
+                found[id(entry.get())].append(entry)
+    return found
 
 
 def note_replaced(entry: ModuleEntry) -> None:
@@ -145,7 +164,17 @@ def unwrap(tensor: Param) -> Weight:
     origin = _origins.get(id(tensor))
     if origin is None or (module := origin[0]()) is None:
         return tensor
-    return next((entry for entry in entries_of(module) if entry.name == origin[1]), tensor)
+    for entry in entries_of(module):
+        if entry.name == origin[1]:
+            _given[entry] = weakref.ref(tensor)
+            return entry
+    return tensor
+
+
+def given_for(weights: Weights) -> list[Tensor]:
+    """Returns the arrays that stand for some of these entries, and that the user still has."""
+    arrays = (_given[x]() for x in weights if isinstance(x, ModuleEntry) and x in _given)
+    return [array for array in arrays if array is not None]
 
 
 def is_known_weight(value: object) -> bool:

@@ -33,6 +33,10 @@ def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
     """Returns those that the file may be of. A `source` that it contradicts is a ValueError."""
     if stated := stated_framework(stored, source):
         return [stated]
+    if source is None and stored.framework and may_be_of(stored.arrays, stored.framework):
+        # Its writer may have been given torch's arrays, which differ only in their kernels.
+        has_kernels = any(len(array.shape) > 2 for array in stored.arrays.values())
+        return [stored.framework, "torch"] if has_kernels else [stored.framework]
     signs = _signs(stored.arrays)
     if source is None:
         possible = [name for name in FRAMEWORKS if all(name in each for each in signs.values())]
@@ -46,11 +50,16 @@ def possible_frameworks(stored: Stored, source: str | None) -> list[str]:
 
 
 def stated_framework(stored: Stored, source: str | None) -> str | None:
-    """Returns the framework that the file itself tells, unless `source` overrules that."""
-    if stored.framework is None or (source and stored.is_only_writer):
+    """Returns the framework that the file itself states. Its writer alone does not count."""
+    if stored.framework is None or stored.is_only_writer:
         return None
     check_source(source, stored.framework)
     return stored.framework
+
+
+def may_be_of(arrays: Mapping[str, Array], framework: str) -> bool:
+    """Returns whether no key or shape shows that a file is another framework's."""
+    return all(framework in frameworks for frameworks in _signs(arrays).values())
 
 
 def framework_among(possible: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ _OF_TRANSFORMERS = [
     for name in ("model.safetensors", "pytorch_model.bin")
     for ending in ("", ".index.json")
 ]
-_WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|pdparams|ckpt|h5|keras|npz|msgpack)|.*model.*\.bin")
+_WEIGHTS = re.compile(r".*\.(safetensors|pt|pth|pdparams|ckpt|h5|keras|npz)|.*model.*\.bin")
 _SHARD = re.compile(r"-\d+-of-\d+\.")
 #: What Orbax and `flax.training.checkpoints` call a step: a number, perhaps after a prefix.
 _STEP = re.compile(r"((?:\w*_)?)(\d{1,18})(\.orbax-checkpoint-tmp.*)?")
@@ -31,7 +31,8 @@ def weights_in(folder: Path) -> Path:
     for name in *_OF_TRANSFORMERS, "flax_model.msgpack", "flax_model.msgpack.index.json":
         if name in names:
             return folder / name
-    files = list(filter(_WEIGHTS.fullmatch, names))
+    # Programs keep other data in msgpack files too, so those come last.
+    files = list(filter(_WEIGHTS.fullmatch, names)) or [x for x in names if x.endswith(".msgpack")]
     shards = list(filter(_SHARD.search, files))
     indexes = [name for name in names if name.endswith(".index.json")]
     if shards and not indexes:

@@ -41,7 +41,7 @@ def read(path: Path, stack: ExitStack) -> Stored:
     arrays = {key: array for key, array in arrays.items() if key not in left}
     warnings = [left_behind(list(left))] if left else []
     stored = Stored("safetensors", arrays, framework, is_ordered=False, warnings=warnings)
-    # MLX's `save_weights` states no format, but only MLX sorts the fields of the header.
+    # MLX's `save_weights` states no format, but unlike safetensors it sorts the header.
     if stated is None and all(list(item) == sorted(item) for item in file.arrays.values()):
         return replace(stored, framework="mlx", is_only_writer=True)
     return stored
