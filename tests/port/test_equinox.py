@@ -310,14 +310,65 @@ def test_a_batch_norm_takes_its_statistics_and_goes_on_from_them(mode, way, path
     assert_alike(with_state((model, state))[0], old(torch.tensor(ROWS)))
 
 
+def trained(pair, batches):
+    for _ in range(batches):
+        pair = pair[0], with_state(pair, inference=False)[1]
+    return pair
+
+
+def evaluated(pair):
+    return with_state(pair)[0]
+
+
+@pytest.mark.parametrize("way", ["by name", "by probe", "by mapping", "from torch's file"])
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_young_runs_statistics_go_on_as_in_torch(batches, way, path, tmp_path):
+    old, x = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), torch.tensor(ROWS)
+    for _ in range(batches):
+        old(x + 3)
+    tlx_optim.save(path, None, old.eval(), probe=lambda: old(x))
+    options = {"probe": evaluated} if way == "by probe" else {}
+    if way == "by mapping":
+        options["mapping"] = tlx_optim.load(path, None, normed("batch")()).mapping
+    if way == "from torch's file":
+        torch.save(old.state_dict(), path := tmp_path / "theirs.pt")
+    # Its own count must not stay either.
+    pair = tlx_optim.load(path, None, trained(normed("batch")(), 1), **options).model
+    mean, var = old[1].running_mean, old[1].running_var
+    for _ in range(2):  # torch's own variance would be the unbiased one.
+        mean.lerp_(old[0](x).detach().mean((0, 2)), 0.1)
+        var.lerp_(old[0](x).detach().var((0, 2), correction=0), 0.1)
+    assert_alike(evaluated(pair := trained(pair, 2)), old(x))
+    tlx_optim.save(back := tmp_path / "back.safetensors", None, pair)
+    tlx_optim.load(back, None, old)
+    assert old[1].num_batches_tracked == batches
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_a_states_leaves_stay_weakly_typed(abstract, path):
+    class Flagged(eqx.Module):
+        index: eqx.nn.StateIndex
+
+        def __init__(self, value):
+            self.index = eqx.nn.StateIndex((jnp.array(value), jnp.array(value / 2), jnp.ones(2)))
+
+    make = eqx.nn.make_with_state(Flagged)
+    tlx_optim.save(path, None, make(3))
+    pair = eqx.filter_eval_shape(make, 0) if abstract else make(0)
+    model, state = tlx_optim.load(path, None, pair).model
+    assert state.get(model.index)[:2] == (3, 1.5)
+    state.set(model.index, (jnp.array(0), jnp.array(0.0), jnp.zeros(2)))
+
+
+@pytest.mark.parametrize("probe", [None, evaluated])
 @pytest.mark.parametrize("batches", [0, 2])
 @pytest.mark.parametrize("mode", ["ema", "batch"])
-def test_a_state_resumes_with_its_count(mode, batches, path):
-    model, state = normed(mode)()
-    for _ in range(batches):
-        _, state = with_state((model, state), inference=False)
-    tlx_optim.save(path, None, (model, state))
-    loaded = tlx_optim.load(path, None, normed(mode)()).model
+def test_a_state_resumes_with_its_count(mode, batches, probe, path):
+    model, state = trained(normed(mode)(), batches)
+    tlx_optim.save(path, None, (model, state), probe=probe)
+    loaded = tlx_optim.load(path, None, trained(normed(mode)(), 1), probe=probe).model
+    types = [list(map(jax.typeof, jax.tree.leaves(x))) for x in (loaded[1], state)]
+    assert types[0] == types[1]
     for found, expected in zip(arrays_of(loaded), arrays_of((model, state)), strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-6)
     with pytest.raises(TypeError, match=r"the pair \(model, state\)"):

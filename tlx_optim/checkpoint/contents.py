@@ -118,11 +118,13 @@ class Contents:
                 f"from the file. {self.models.how_to_fill}"
             )
 
-    def start_counts(self) -> None:
-        """Gives 0 to each batch norm's count of batches that is still empty."""
+    def start_counts(self, written: Collection[str]) -> None:
+        """Starts the counts of batches that a load has not `written`. An empty one gets 0."""
         for entry in self.entries:
             if entry.is_optional and self.is_empty(entry):
                 self.write(entry, np.zeros(entry.model_shape, entry.dtype))
+        if self.copy:
+            self.copy.finish_load([self.params[name] for name in written])
 
     @contextmanager
     def in_float32(self) -> Iterator["Contents"]:

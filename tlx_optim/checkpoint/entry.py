@@ -7,7 +7,7 @@ from typing import Any
 
 from tlx_optim.common import arguments
 from tlx_optim.layers.layout import SAME, Layout, Sizes, taken_shape
-from tlx_optim.layers.roles import Role, dotted
+from tlx_optim.layers.roles import COUNTS, Role, dotted
 from tlx_optim.patterns import matches
 
 
@@ -77,7 +77,7 @@ class Entry:
     @property
     def is_optional(self) -> bool:
         """Whether it is a batch norm's count of batches, which only some frameworks keep."""
-        return self.role == "batches" and self.kind == "batch_norm"
+        return self.role in COUNTS and self.kind == "batch_norm"
 
     @property
     def owner_name(self) -> str:

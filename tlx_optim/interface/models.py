@@ -79,6 +79,9 @@ class WorkingCopy:
         """Returns a new model of the user's kind, with the values that the copy has now."""
         raise NotImplementedError
 
+    def finish_load(self, written: Sequence[Param]) -> None:
+        """Sets what must go with the tensors that a load has written, and did not come with them."""
+
     def run(self, probe: Callable[..., object]) -> object:
         """Calls `probe` with such a model, whose layers `Models.watching` sees as the copy's."""
         raise NotImplementedError

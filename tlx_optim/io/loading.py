@@ -404,7 +404,7 @@ def _write(
             run_in_threads([counted(fill) for _, fill in fills])
             for target, _ in fills:
                 contents.refresh(target)
-            contents.start_counts()
+            contents.start_counts(matching.written)
             if commit is not None:
                 commit()
         except (OSError, ValueError) as error:

@@ -205,10 +205,10 @@ def notes_of(
         "only one side has these buffers, so they were left out: {}": [
             x.name for x in (*matching.unused, *matching.unfilled) if x.is_loose_buffer
         ],
-        "the model keeps no batch counts, so these were skipped: {}": [
+        "the model has no such counts of batches, so these were skipped: {}": [
             x.name for x in matching.unused if x.is_optional
         ],
-        "the file has no batch counts, so these were left alone: {}": [
+        "the file has no such counts of batches, so these did not come from it: {}": [
             x.name for x in matching.unfilled if x.is_optional
         ],
     }

@@ -28,7 +28,10 @@ SCALING = (*ELEMENTWISE, "group_norm")
 #: The gates of each kind of layer, in the order in which a fused tensor holds them.
 GATES_OF = {"lstm": ("input", "forget", "cell", "output"), "gru": ("reset", "update", "new")}
 GATES = GATES_OF["lstm"]
-STATISTICS = ("mean", "variance", "batches")
+#: A batch norm's counts, which only some frameworks keep. Equinox debiases its statistics by its
+#: count, so that is another thing than torch's.
+COUNTS = ("batches", "debiasing_count")
+STATISTICS = ("mean", "variance", *COUNTS)
 #: The parts of attention that project its inputs.
 QKV = ("query", "key", "value")
 
@@ -64,7 +67,7 @@ class Role:
         return layout_of(f"{common}->{held}", common_shape) if self.pattern else SAME
 
 
-WEIGHT, BIAS, MEAN, VARIANCE, BATCHES = map(Role, ("weight", "bias", *STATISTICS))
+WEIGHT, BIAS, MEAN, VARIANCE, BATCHES, DEBIASING_COUNT = map(Role, ("weight", "bias", *STATISTICS))
 #: The weight of a dense layer that holds its inputs first.
 INPUTS_FIRST = Role("weight", "in out -> out in")
 FLATTEN = "... -> (...)"

@@ -1,7 +1,7 @@
 """A module of Equinox as a model: alone, beside its `State`, or in a container of several."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -66,8 +66,9 @@ class EquinoxModels(CopiedModels):
 class _Statistics:
     """A batch norm's part of the state, as the `mean`, `var` and `batches` that others keep.
 
-    In the mode "ema", the state has a flag for the first batch, which replaces the statistics. In
-    the mode "batch" it has a count, and holds the statistics times 1 - momentum ** count.
+    In the mode "batch", the state has a count, and holds the statistics times
+    1 - momentum ** count. In the mode "ema" it has a flag for the first batch, which replaces the
+    statistics. Later batches move them as in other frameworks, which is as after very many.
     """
 
     def __init__(self, layer: eqx.nn.BatchNorm, state: eqx.nn.State) -> None:
@@ -82,9 +83,15 @@ class _Statistics:
             for leaf in mean, var:
                 leaf.set(leaf.get() / self._scale(count, leaf))
         else:
-            count = jnp.where(count, 0, 1)
+            count = jnp.where(count, 0, _MANY_BATCHES)
         self.parts = {"mean": mean, "var": var, "batches": Leaf(count, is_buffer=True)}
         self._unwritten = [leaf.get() for leaf in self.parts.values()]
+
+    def finish_load(self, written: Container[Leaf]) -> None:
+        """Statistics that came without this count go on as a plain moving average."""
+        mean, var, batches = self.parts.values()
+        if batches not in written and (mean in written or var in written):
+            batches.set(jnp.full_like(batches.get(), _MANY_BATCHES))
 
     def held(self, *, for_probe: bool) -> dict[Leaf, Tensor]:
         """Returns the arrays that the state must hold in place of these leaves' own."""
@@ -93,9 +100,9 @@ class _Statistics:
             return {self._progress: jnp.full_like(batches.get(), _MANY_BATCHES)}
         if all(leaf.get() is x for leaf, x in zip(self.parts.values(), self._unwritten)):
             return {self._progress: self._given[self._progress]} if for_probe else self._given
-        # A file may have statistics and no count. The next batch must not replace those.
-        is_new = (mean.get() == 0).all(-1) & (var.get() == int(self._is_scaled)).all(-1)
-        count = jnp.where((batches.get() == 0) & ~is_new, _MANY_BATCHES, batches.get())
+        count = batches.get()
+        if for_probe:  # It may have written statistics, and no count.
+            return {self._progress: (count == 0) & (var.get() == 0).all(-1)}
         if not self._is_scaled:
             return {self._progress: count == 0}
         return {self._progress: count} | {x: x.get() * self._scale(count, x) for x in (mean, var)}
@@ -129,11 +136,18 @@ class _EquinoxCopy(TreeCopy):
         if for_probe:
             self._origins = {id(leaf.shown): (leaf.shown, leaf) for leaf in self.leaves}
         held = {
-            k: x for each in self._statistics for k, x in each.held(for_probe=for_probe).items()
+            leaf: leaf.typed(array)
+            for each in self._statistics
+            for leaf, array in each.held(for_probe=for_probe).items()
         }
         if not held:
             return arrays
         return arrays[0], jax.tree.map(held.get, self._state, arrays[1])
+
+    def finish_load(self, written: Sequence[Leaf]) -> None:
+        leaves = set(written)
+        for each in self._statistics:
+            each.finish_load(leaves)
 
     def find(self, layer: Layer) -> tuple[Layer, dict[Leaf, Tensor]] | None:
         arrays = [x for x in jax.tree.leaves(layer) if _is_kept(x)]

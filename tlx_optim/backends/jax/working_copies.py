@@ -42,11 +42,20 @@ class Leaf(Variable):
 
     def __init__(self, array: Tensor, *, is_buffer: bool = False) -> None:
         super().__init__(array)
-        self.is_buffer = is_buffer
+        self.is_buffer, self._is_weak = is_buffer, getattr(array, "weak_type", False)
         #: Its shape outside any stack, if its layer tells.
         self.built: Built | None = None
 
+    def typed(self, array: Tensor) -> Tensor:
+        """Returns `array`, weakly typed if the user's was. Equinox's `State` insists on that."""
+        if not isinstance(array, jax.Array) or array.weak_type == self._is_weak:
+            return array
+        if self._is_weak:  # Only a number of Python makes such an array.
+            return jnp.full(array.shape, array.dtype.type(0).item()).at[...].set(array)
+        return array.astype(array.dtype)
+
     def set(self, array: Tensor) -> None:
+        array = self.typed(array)
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
         if self.shown is not None:
             private.overwrite(self.shown, array)

@@ -12,14 +12,14 @@ import numpy as np
 from tlx_optim.layers import layer_settings as settings
 from tlx_optim.layers.layer_settings import Layer, Padding, Settings, Window
 from tlx_optim.layers.layout import SAME, Layout
-from tlx_optim.layers.roles import BATCHES, BIAS, MEAN, VARIANCE, WEIGHT, Role, of_gate
+from tlx_optim.layers.roles import BIAS, DEBIASING_COUNT, MEAN, VARIANCE, WEIGHT, Role, of_gate
 from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables.keras import FLAT_BIAS, FLAT_WEIGHT
 from tlx_optim.layers.tables.torch import AFFINE, CELL
 
 _FLIPPED = Role("weight", "out in ... -> in out ...", Layout(flipped=True))
 #: Its statistics are in the model's `State`, under no name.
-_RUNNING = AFFINE | {"mean": MEAN, "var": VARIANCE, "batches": BATCHES}
+_RUNNING = AFFINE | {"mean": MEAN, "var": VARIANCE, "batches": DEBIASING_COUNT}
 _ATTENTION = {
     f"{part}.{name}": replace(role, part=part)
     for part in ("query_proj", "key_proj", "value_proj", "output_proj")

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tlx_optim.common.text import listed
 from tlx_optim.layers.description import fitted
 from tlx_optim.layers.layout import Layout
-from tlx_optim.layers.roles import GATES_OF, NORMED, RECURRENT, dotted, of_gate
+from tlx_optim.layers.roles import COUNTS, GATES_OF, NORMED, RECURRENT, dotted, of_gate
 from tlx_optim.layers.table import Row
 from tlx_optim.layers.tables import file_rows
 from tlx_optim.layers.tables.paddle import SIDES
@@ -64,7 +64,7 @@ def _by_row(row: Row, steps: ByRole) -> Named:
 
 def _row_for(layer: Layer, target: str) -> Row:
     """Returns the target's first row that can hold a layer, and if possible one of its class."""
-    shapes = {piece.role: piece.shape for piece in layer.pieces if piece.role != "batches"}
+    shapes = {piece.role: piece.shape for piece in layer.pieces if piece.role not in COUNTS}
     source_class = layer.pieces[0].layer_type.lower()
 
     def merit(row: Row) -> tuple[int, bool]:
@@ -93,7 +93,7 @@ def _plain(name: str, layer: Layer, target: str) -> Named:
     if "appended" in pieces:
         raise ValueError(f"{target}'s attention has no place for {pieces['appended'].name!r}")
     # What the row lacks is named after its role. A count of batches changes no output.
-    written |= {role: step for (_, role), step in steps.items() if role != "batches"}
+    written |= {role: step for (_, role), step in steps.items() if role not in COUNTS}
     return ((dotted(name, attribute), step) for attribute, step in written.items())
 
 
