@@ -298,14 +298,15 @@ def test_a_batch_norm_takes_its_statistics_and_goes_on_from_them(mode, way, path
     tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))
     pair = eqx.filter_eval_shape(normed(mode)) if way == "abstract" else normed(mode)()
     probe = (lambda pair: with_state(pair)[0]) if way == "by probe" else None
-    model, state = tlx_optim.load(path, None, pair, probe=probe).model
+    allow = ["batch_norm_mode"] if mode == "ema" else []
+    model, state = tlx_optim.load(path, None, pair, probe=probe, allow=allow).model
     assert_alike(with_state((model, state))[0], old(torch.tensor(ROWS)))
 
     _, state = with_state((model, state), inference=False)
     old.train()(torch.tensor(ROWS))
     expected = old[1].running_mean.clone()
     tlx_optim.save(path, None, (model, state), probe=probe)
-    tlx_optim.load(path, None, randomised(old, 2).eval())
+    tlx_optim.load(path, None, randomised(old, 2).eval(), allow=allow)
     assert_alike(expected, old[1].running_mean)
     assert_alike(with_state((model, state))[0], old(torch.tensor(ROWS)))
 
@@ -342,6 +343,43 @@ def test_a_young_runs_statistics_go_on_as_in_torch(batches, way, path, tmp_path)
     tlx_optim.save(back := tmp_path / "back.safetensors", None, pair)
     tlx_optim.load(back, None, old)
     assert old[1].num_batches_tracked == batches
+
+
+@pytest.mark.parametrize("with_probe", [False, True])
+def test_the_mode_that_trains_differently_is_refused_both_ways(with_probe, path):
+    old = randomised(nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), 1).eval()
+    in_old, in_new = (lambda: old(torch.tensor(ROWS)), evaluated) if with_probe else (None, None)
+    message = 'mode="batch".*allow=."batch_norm_mode"'
+    tlx_optim.save(path, None, old, probe=in_old)
+    refused(message, tlx_optim.load, path, None, normed("ema")(), probe=in_new)
+    tlx_optim.save(path, None, trained(normed("ema")(), 1), probe=in_new)
+    refused(message, tlx_optim.load, path, None, old, probe=in_old)
+    refused(message, tlx_optim.load, path, None, normed("batch")(), probe=in_new)
+
+
+def test_a_mapping_does_not_hide_the_mode(path):
+    tlx_optim.save(path, None, nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)))
+    mapping = tlx_optim.load(path, None, normed("batch")()).mapping
+    refused('mode="batch"', tlx_optim.load, path, None, normed("ema")(), mapping=mapping)
+
+
+def test_a_probe_in_training_names_the_mode(path):
+    old = randomised(nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4)), 1)
+    tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))
+    training = lambda pair: with_state(pair, inference=False)[0]  # noqa: E731
+    found = str(tlx_optim.compare(path, normed("ema")(), training))
+    assert 'mode="batch"' in found and "in training mode only" not in found
+    assert tlx_optim.compare(path, normed("batch")(), training).agrees
+    assert "in training mode only" in str(tlx_optim.compare(path, normed("batch")(), evaluated))
+
+
+def test_statistics_without_a_count_train_on_in_the_mode_ema(path):
+    old = nn.Sequential(nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4))
+    tlx_optim.save(path, None, old)
+    model, state = tlx_optim.load(path, None, normed("ema")(), allow=["batch_norm_mode"]).model
+    mean, _ = trained((model, state), 1)[1].get(model[1].ema_state_index)
+    old(torch.tensor(ROWS))
+    assert_alike(mean, old[1].running_mean)
 
 
 @pytest.mark.parametrize("abstract", [False, True])

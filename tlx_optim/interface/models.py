@@ -80,7 +80,7 @@ class WorkingCopy:
         raise NotImplementedError
 
     def finish_load(self, written: Sequence[Param]) -> None:
-        """Sets what must go with the tensors that a load has written, and did not come with them."""
+        """Sets what depends on the tensors that a load has written, and was not in the file."""
 
     def run(self, probe: Callable[..., object]) -> object:
         """Calls `probe` with such a model, whose layers `Models.watching` sees as the copy's."""

@@ -20,7 +20,7 @@ from tlx_optim.io.collector import pauses_the_collector
 from tlx_optim.io.report import LoadReport, notes_of, report_of
 from tlx_optim.layers.layout import Layout
 from tlx_optim.optimizer import Optimizer
-from tlx_optim.port import by_key, folds, frozen, lora, steps
+from tlx_optim.port import by_key, folds, frozen, lora, settings, steps
 from tlx_optim.port.allow import Risk, check_allowed, checked_allow, refusal
 from tlx_optim.port.by_name import match_by_name
 from tlx_optim.port.files.origin import UNKNOWN
@@ -309,6 +309,9 @@ def _replay(
     replay = Replay(mapping, sizes, replace(file, metadata=saved), contents.metadata(), left_alone)
     matching = replay.matching()
     matching.notes[:0] = notes
+    # A mapping compares no settings, and leaves that to `verify`. This one shows only in training.
+    pairs = ((y, x.target) for x in matching.entries if x.step for y in steps.sources_of(x.step))
+    matching.risks += settings.judge(settings.of_batch_norm_modes(pairs), saved)[0]
     return matching, replay.skipped
 
 

@@ -20,7 +20,7 @@ Padding: TypeAlias = str | PerAxis
 Window: TypeAlias = tuple[Sequence[int], PerAxis, PerAxis]
 
 #: Only a few layers have these. For any other layer that has settings, each counts as None.
-RARE = ("axes", "input_dilation", "mask", "interleaved_groups")
+RARE = ("axes", "input_dilation", "mask", "interleaved_groups", "batch_norm_mode")
 
 
 def norm(layer: Layer) -> Settings:

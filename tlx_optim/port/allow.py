@@ -16,6 +16,7 @@ WORDS = (
 SETTINGS = (
     *("eps", "axes", "groups", "stride", "dilation", "input_dilation", "padding", "padding_mode"),
     *("mask", "direction", "merge", "window", "padding_idx", "max_norm", "mode", "lora_scale"),
+    "batch_norm_mode",
 )
 
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from tlx_optim.checkpoint.entry import Entry
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed
 from tlx_optim.layers.layer_settings import RARE
@@ -19,7 +20,11 @@ _DECISIVE = ("heads", "zero_attention", "activation", "recurrent_activation", "r
 #: These change no output, only how the statistics or the padding row move in later training.
 _OF_TRAINING = ("momentum", "padding_idx")
 #: These matter in training or on other inputs, even where a probe sees no difference.
-_BEYOND_A_PROBE = ("eps", "window", "max_norm", *_OF_TRAINING)
+_BEYOND_A_PROBE = ("eps", "window", "max_norm", "batch_norm_mode", *_OF_TRAINING)
+_REMEDIES = {
+    "batch_norm_mode": 'In its default mode "ema", Equinox\'s BatchNorm normalizes with the running '
+    'statistics in training too, as no other does. To train alike, build it with mode="batch"',
+}
 
 
 class SettingDifference(NamedTuple):
@@ -63,6 +68,15 @@ def differences(matches: Iterable[Match]) -> list[SettingDifference]:
     return list(found.values())
 
 
+def of_batch_norm_modes(pairs: Iterable[tuple[Entry, Entry]]) -> Iterator[SettingDifference]:
+    """Yields that one difference, for tensors of the file and the model that a mapping pairs."""
+    for pair in pairs:
+        saved, wanted = (entry.member or entry for entry in pair)
+        modes = [x.settings.get("batch_norm_mode") for x in (saved, wanted)]
+        if saved.role == wanted.role == "mean" and modes[0] != modes[1]:
+            yield SettingDifference(wanted.labelled(wanted.owner_name), "batch_norm_mode", *modes)
+
+
 def decisive_problems(matches: Sequence[Match]) -> Iterator[str]:
     """Yields an error message for each difference that `allow=` cannot accept."""
     for each in differences(matches):
@@ -82,7 +96,7 @@ def judge(found: Iterable[SettingDifference], file: Metadata) -> tuple[list[Risk
         if same[0].is_of_training:
             notes.append(finding)
         else:
-            risks.append(Risk(same[0].setting, finding))
+            risks.append(Risk(same[0].setting, finding, _REMEDIES.get(same[0].setting, "")))
     return risks, notes
 
 

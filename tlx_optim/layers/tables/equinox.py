@@ -74,6 +74,12 @@ def _transposed(layer: Layer) -> Settings:
     return found | ({"padding": "circular"} if layer.padding_mode == "CIRCULAR" else {})
 
 
+def _batch_norm(layer: Layer) -> Settings:
+    """The mode "batch" is what every other framework does."""
+    mode = {"batch_norm_mode": "ema"} if layer.mode == "ema" else {}
+    return settings.keeping_batch_norm(layer) | mode
+
+
 def _is_one_cell(layer: Layer) -> bool:
     return _has_axes(layer.weight_ih, 2)
 
@@ -94,7 +100,7 @@ _ROWS = [
         when=lambda x: _is_one_conv(x) and x.groups == 1,
     ),
     Row("Embedding", "embedding", {"weight": WEIGHT}, settings.plain_embedding),
-    Row("BatchNorm", "batch_norm", _RUNNING, settings.keeping_batch_norm),
+    Row("BatchNorm", "batch_norm", _RUNNING, _batch_norm),
     Row("LayerNorm", "layer_norm", AFFINE, settings.layer_norm),
     Row("GroupNorm", "group_norm", AFFINE, settings.group_norm),
     Row("RMSNorm", "rms_norm", AFFINE, settings.norm),

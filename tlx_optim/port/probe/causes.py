@@ -17,6 +17,7 @@ from tlx_optim.port.settings import SettingDifference
 _ROUNDING = {"bfloat16": 5e-2, "float16": 1e-2}
 #: An estimate of the effect of another eps may be too small by this factor.
 _ROUGHLY = 10
+_SAVED = "the saved model"
 
 
 class Pair(NamedTuple):
@@ -43,10 +44,10 @@ def explained(
     settings = [x for x in row.settings if given and _accounts(x, given, made, matches, file)]
     if settings and pair is made:
         return row._replace(cause=", and ".join(map(str, settings)))
-    sides = {"the saved model": pair.expected, "this model": pair.found}
+    sides = {_SAVED: pair.expected, "this model": pair.found}
     training = [x for x in sides if pair is made and _has_batch_statistics(sides[x], matches, file)]
     if len(training) == 1:
-        return row._replace(cause=f"it is in training mode only in {training[0]}")
+        return row._replace(cause=_why_only_in(training[0], row.settings))
     for whose, array in sides.items():
         dtype = activations.half_precision(array)
         if dtype and pair.gap.largest <= _ROUNDING[dtype]:
@@ -56,6 +57,17 @@ def explained(
                 f"model's. tolerance={_ROUNDING[dtype]} accepts the rounding, and mistakes as large"
             )
     return row
+
+
+def _why_only_in(whose: str, settings: Sequence[SettingDifference]) -> str:
+    """Says why only one of the two batch norms has used the statistics of the batch."""
+    modes = (x for x in settings if x.setting == "batch_norm_mode")
+    if any(x.wanted if whose == _SAVED else x.saved for x in modes):
+        return (
+            f"only {whose} normalizes with the batch's statistics. Equinox's BatchNorm does that "
+            'in training only if it is built with mode="batch"'
+        )
+    return f"it is in training mode only in {whose}"
 
 
 def _has_batch_statistics(output: np.ndarray, matches: Sequence[Match], file: WeightFile) -> bool:
@@ -69,7 +81,7 @@ def _has_batch_statistics(output: np.ndarray, matches: Sequence[Match], file: We
 def _accounts(
     setting: SettingDifference, given: Pair, made: Pair, matches: Sequence[Match], file: WeightFile
 ) -> bool:
-    if setting.is_of_training:
+    if setting.is_of_training or setting.setting == "batch_norm_mode":
         return False
     if setting.setting in ("padding", "padding_mode"):  # One model may pad before the layer.
         return given.gap.is_conclusive
