@@ -1,5 +1,6 @@
 """What only Equinox needs, on models written as its users write them. torch is the oracle."""
 
+import inspect
 import warnings
 
 import equinox as eqx
@@ -150,7 +151,16 @@ def test_a_load_that_is_thrown_away_warns(path):
         report = tlx_optim.load(path, None, new)
         assert "report.model" in str(report) and eqx.tree_equal(report.model, old)
         del report
+        assert len(str(tlx_optim.load(path, None, new).mapping))
     assert not caught
+
+
+def test_the_warning_points_at_the_load(path):
+    tlx_optim.save(path, None, mlp())
+    report, line = tlx_optim.load(path, None, mlp()), inspect.currentframe().f_lineno
+    with pytest.warns(UserWarning, match="never used") as caught:
+        del report
+    assert (caught[0].filename, caught[0].lineno) == (__file__, line)
 
 
 def test_filtered_trees_containers_and_other_leaves_load(path):

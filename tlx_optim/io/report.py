@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tlx_optim.checkpoint.contents import Contents
 from tlx_optim.checkpoint.metadata import Metadata
 from tlx_optim.common.text import listed, printable, table
-from tlx_optim.common.warn import warn
+from tlx_optim.common.warn import later_warning
 from tlx_optim.port.files.stored import WeightFile
 from tlx_optim.port.mapping import Matching
 from tlx_optim.port.probe.comparison import Comparison
@@ -37,11 +37,11 @@ class _NewModel:
     """Holds the result of a load that has changed no model, and warns if nobody takes it."""
 
     def __init__(self, model: object) -> None:
-        self._model, self._is_taken = model, False
+        self._model, self._is_taken, self._warn = model, False, later_warning(_NEVER_TAKEN)
 
     def __del__(self) -> None:
         if not self._is_taken:
-            warn(_NEVER_TAKEN)
+            self._warn()
 
     def take(self) -> object:
         self._is_taken = True
@@ -93,7 +93,8 @@ class LoadReport:
     def model(self) -> Any:
         """The loaded model. It is the one that `load` got, unless that cannot be changed.
 
-        A model of Linen or Equinox cannot, so this is a new one. If it is never read, that warns.
+        A model of Linen or Equinox cannot, so this is a new one. A report warns if neither this
+        nor its `mapping` is ever read.
 
         Example:
             >>> import numpy as np, tlx_optim
@@ -116,6 +117,8 @@ class LoadReport:
         """
         if self._mapping is None:
             raise ValueError("only a report that load returned has a mapping")
+        if isinstance(self._model, _NewModel):  # A proof on a tiny model has no use for the model.
+            self._model.take()
         return self._mapping() if callable(self._mapping) else self._mapping
 
     def __repr__(self) -> str:
