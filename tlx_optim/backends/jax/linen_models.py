@@ -27,12 +27,10 @@ from tlx_optim.common.aliases import Tensor, Tree
 from tlx_optim.interface.models import check_takes_the_model
 from tlx_optim.layers.layer_settings import Layer
 from tlx_optim.layers.roles import QKV
-from tlx_optim.layers.tables.linen import LINEN
+from tlx_optim.layers.tables.linen import LINEN, TRANSIENT
 from tlx_optim.layers.viewing import ModelFacts
 
 Path = tuple[str, ...]
-#: The collections that a model has not learnt.
-_TRANSIENT = ("cache", "intermediates", "perturbations")
 _PROJECTIONS: dict[Path, int] = {(name,): place for place, name in enumerate(QKV)}
 _FORMS = (
     "a model of Linen is a module with its variables: pass module.bind(variables), or the pair "
@@ -107,7 +105,7 @@ class _LinenCopy(TreeCopy):
         self.models, self._scope = models, bound.scope
         self._module, variables = bound.unbind()
         self.tree = {
-            collection: tree if collection in _TRANSIENT else _with_leaves(tree, collection)
+            collection: tree if collection in TRANSIENT else _with_leaves(tree, collection)
             for collection, tree in variables.items()
         }
         self._leaves = dict(_by_path(self.tree))
@@ -228,5 +226,5 @@ def _by_path(variables: Tree) -> Iterator[tuple[Path, Any]]:
     """Yields each learnt array after its collection and its path, in which a box has no part."""
     for path, value in jax.tree.leaves_with_path(variables):
         steps = path[:-1] if path[-1] == GetAttrKey("value") else path
-        if steps[0].key not in _TRANSIENT:
+        if steps[0].key not in TRANSIENT:
             yield tuple(keystr((step,), simple=True) for step in steps), value

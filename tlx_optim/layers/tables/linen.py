@@ -16,6 +16,8 @@ from tlx_optim.layers.table import Row, Table, Tensors
 from tlx_optim.layers.tables import flax, keras
 from tlx_optim.layers.tables.keras import HIDDEN_WEIGHT, INPUT_WEIGHT
 
+#: The collections that a model has not learnt, and that no checkpoint holds.
+TRANSIENT = ("cache", "intermediates", "perturbations")
 _OF_NNX = {row.classes: row for row in flax.FLAX.rows}
 _LSTM = {path.replace("if_", "if"): role for path, role in flax.BY_GATES.items()}
 _GRU = {

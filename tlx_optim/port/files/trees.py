@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tlx_optim.common.text import listed
+from tlx_optim.layers.tables.linen import TRANSIENT
 from tlx_optim.port.files.keys import renamed
 from tlx_optim.port.files.stored import Array, Refusal
 from tlx_optim.port.files.wrappers import MOST_ENTRIES, left_behind, several_sets
@@ -18,8 +19,6 @@ KeyPath = tuple[str, ...]
 Leaves = dict[KeyPath, object]
 
 _OPTIMIZER = re.compile(r"(^|_)(opt|optim|optimi[sz]ers?)($|_)", re.I)
-#: Linen's collections that hold no weights.
-_TRANSIENT = ("cache", "intermediates", "perturbations")
 #: Linen names a layer after its class, unless the user gives a name.
 _AUTOMATIC_NAME = re.compile(r"([A-Z]\w*)_\d+")
 _MOST_LEVELS = 200
@@ -114,10 +113,10 @@ def _of_collections(arrays: Mapping[KeyPath, Array], root: KeyPath) -> dict[KeyP
     for path in arrays:
         start = depth + 1
         # A train state may hold all the collections under one key.
-        while path[start:-1] and path[start] in ("params", "batch_stats", *_TRANSIENT):
+        while path[start:-1] and path[start] in ("params", "batch_stats", *TRANSIENT):
             start += 1
         group = path[:start] if path[:depth] == root else path[:1]
-        if not any(_OPTIMIZER.search(key) or key in _TRANSIENT for key in group):
+        if not any(_OPTIMIZER.search(key) or key in TRANSIENT for key in group):
             groups.setdefault(group, {})[path] = path[start:]
     is_own = [group for group in groups if set(group[depth:]) == {"params"}][:1]
     names = groups.pop(is_own[0]) if is_own else {}
