@@ -174,6 +174,14 @@ def test_filtered_trees_containers_and_other_leaves_load(path):
     refused("'key' would be left with no values", tlx_optim.load, path, None, abstract)
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_dict_whose_modules_hold_nothing_is_written_in_place(order, path):
+    tlx_optim.save(path, None, {"w": jnp.ones(2)})
+    tree = dict([("w", jnp.zeros(2)), ("act", eqx.nn.Identity())][::order])
+    tlx_optim.load(path, None, tree)
+    assert tree["w"].tolist() == [1, 1]
+
+
 def test_bare_arrays_load_under_its_own_names_but_not_under_flaxs(path):
     old, new = (built(eqx.nn.Linear, 4, 4, key=KEY, seed=seed) for seed in (1, 2))
     tlx_optim.save(path, None, {"weight": old.weight, "bias": old.bias})
@@ -422,6 +430,20 @@ def test_a_state_resumes_with_its_count(mode, batches, probe, path):
     with pytest.raises(TypeError, match=r"the pair \(model, state\)"):
         tlx_optim.save(path, None, model)
     tlx_optim.to_native(tlx_optim.Muon(params=model)).init(eqx.filter(model, eqx.is_array))
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_a_filtered_model_needs_no_state(mode, path):
+    params = eqx.filter(normed(mode)()[0], eqx.is_inexact_array)
+    tx = tlx_optim.to_native(tlx_optim.Adam(backend="jax"))
+    updates, state = tx.update(params, tx.init(params), params)
+    tlx_optim.save(path, (tx, state), moved := eqx.apply_updates(params, updates))
+    fresh = tx.init(params)
+    assert eqx.tree_equal(tlx_optim.load(path, (tx, fresh), params).model, moved)
+    assert eqx.tree_equal(fresh.slots, state.slots)
+    refused("no value for 'layers.1.mean'", tlx_optim.load, path, None, normed(mode)())
+    tlx_optim.save(path, None, normed(mode)())
+    refused("no place for 'layers.1.mean'", tlx_optim.load, path, None, params)
 
 
 def test_layers_that_compute_with_another_weight_are_not_taken_for_plain_ones(path):

@@ -22,8 +22,9 @@ _OF_TRAINING = ("momentum", "padding_idx")
 #: These matter in training or on other inputs, even where a probe sees no difference.
 _BEYOND_A_PROBE = ("eps", "window", "max_norm", "batch_norm_mode", *_OF_TRAINING)
 _REMEDIES = {
-    "batch_norm_mode": 'In its default mode "ema", Equinox\'s BatchNorm normalizes with the running '
-    'statistics in training too, as no other does. To train alike, build it with mode="batch"',
+    "batch_norm_mode": 'In its default mode "ema", Equinox\'s BatchNorm normalizes with the '
+    "running statistics in training too, as no other does. To train alike, build it with "
+    'mode="batch"',
 }
 
 

@@ -42,10 +42,15 @@ class EquinoxModels(CopiedModels):
 
     def working_copy(
         self, model: Any, probe: Callable[..., object] | None, *, with_values: bool
-    ) -> "_EquinoxCopy":
+    ) -> "_EquinoxCopy | None":
+        outermost = jax.tree.leaves(model, _is_of_equinox)
+        if not (self.is_model(model) or jax.tree.leaves([*filter(_is_of_equinox, outermost)])):
+            return None  # Its modules hold nothing, so it is a plain tree, and can be written.
         if probe is not None:
             check_takes_the_model(probe)
-        return _EquinoxCopy(self, model, needs_state=with_values)
+        # Whoever has filtered a model down to its arrays has chosen which of them count.
+        is_filtered = all(map(_is_kept, jax.tree.leaves(model)))
+        return _EquinoxCopy(self, model, needs_state=with_values and not is_filtered)
 
     def is_chain(self, layer: Layer) -> bool:
         return super().is_chain(layer) or type(layer) is eqx.nn.MLP
@@ -243,6 +248,10 @@ class _EquinoxCopy(TreeCopy):
 
 def _name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator=".")
+
+
+def _is_of_equinox(value: object) -> bool:
+    return isinstance(value, eqx.Module | eqx.nn.State)
 
 
 def _is_kept(value: object) -> bool:
