@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -711,8 +711,13 @@ class Optimizer:
 class FunctionalAdapter:
     """An optimizer as pure functions. Their caller holds the state, and passes it in and out."""
 
-    def _as_optimizer(self, state: Any, weights: Mapping[str, Param]) -> Optimizer:
-        """Returns an optimizer of `weights` with `state`. A load into it is written to `state`."""
+    def _as_optimizer(
+        self, state: Any, weights: Mapping[str, Param], trainable: Sequence[str]
+    ) -> Optimizer:
+        """Returns an optimizer of `weights` with `state`. A load into it is written to `state`.
+
+        `weights` has each tensor under all its names, and `trainable` names those that may train.
+        """
         raise NotImplementedError
 
 

@@ -389,3 +389,43 @@ def test_prodigy_stores_no_tensor_besides_its_state(rate):
 
     memory = step.lower(params, tx.init(params), params).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2 * params[0].nbytes
+
+
+@pytest.mark.parametrize("with_params", [False, True])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "Muon"])
+def test_a_sweeps_winner_is_saved_with_a_fresh_transformation(name, with_params, tmp_path):
+    params = {"a": {"kernel": jnp.eye(3), "bias": jnp.ones(3)}, "b": [None, jnp.ones(2)]}
+
+    def make(rate):
+        groups = tlx_optim.groups(params, {"*.bias": {"lr_scale": 0.5}}) if with_params else None
+        return to_native(tlx_optim.create(name, rate, params=groups, backend="jax"))
+
+    def run(rate):
+        return make(rate).update(params, make(rate).init(params), params)[1]
+
+    sweep, path = jax.vmap(run)(jnp.array([0.1, 0.2])), tmp_path / "run.safetensors"
+    with pytest.raises(ValueError, match="holds a sweep"):
+        tlx_optim.save(path, (make(0.2), sweep), params)
+    winner = jax.tree.map(lambda x: x[1], sweep)
+    tlx_optim.save(path, (make(0.2), winner), params)
+    state = make(0.2).init(params)
+    tlx_optim.load(path, (tx := make(0.2), state), params)
+    assert state.counters["iterations"] == 1 and set(state.counters["counts"].tolist()) == {1}
+    found, wanted = (tx.update(params, x, params)[0] for x in (state, winner))
+    jax.tree.map(np.testing.assert_array_equal, found, wanted)
+    with pytest.raises(ValueError, match="another optimizer"):
+        tlx_optim.save(path, (to_native(tlx_optim.Lion(backend="jax")), winner), params)
+
+
+def test_an_injected_state_is_saved_as_its_error_says(tmp_path):
+    model, path = Net(), tmp_path / "run.safetensors"
+    params = nnx.state(model, nnx.Param)
+    tx = optax.inject_hyperparams(lambda rate: adam(rate))(0.1)
+    state = TrainState.create(apply_fn=None, params=params, tx=tx).apply_gradients(grads=params)
+    with pytest.raises(TypeError, match="pass the state's inner_state") as caught:
+        tlx_optim.save(path, state, model)
+    assert "from_native" not in str(caught.value)
+    tlx_optim.save(path, (adam(0.1), state.opt_state.inner_state), model)
+    fresh = adam().init(params)
+    tlx_optim.load(path, (adam(), fresh), model)
+    jax.tree.map(np.testing.assert_array_equal, fresh.slots, state.opt_state.inner_state.slots)

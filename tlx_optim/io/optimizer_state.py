@@ -26,6 +26,12 @@ from tlx_optim.state.snapshot import options_of, settings_of, snapshot
 _SMALL = {held: dtype for dtype, held in HELD_AS.items()}
 #: From the outside in: Accelerate's and Lightning's wrappers, Keras's loss scaling, our adapters.
 _WRAPPED = ("optimizer", "inner_optimizer", "wrapped")
+_ON_JAX = (
+    "On JAX, pass (tx, state), where tx is what to_native returned, and not a chain or a wrapper "
+    "of it. The state may be theirs, or an nnx.Optimizer. Under inject_hyperparams, build tx with "
+    "the present hyperparameters as numbers, and pass the state's inner_state. To keep their "
+    "schedules too, or the state of optax's own optimizers, save the whole with Orbax."
+)
 
 
 def our_optimizer(given: object) -> Callable[[Contents], Optimizer | None]:
@@ -36,7 +42,7 @@ def our_optimizer(given: object) -> Callable[[Contents], Optimizer | None]:
     # Flax's optimizers and train states hold both the transformation and its state.
     pair = given if type(given) is tuple else (getattr(given, "tx", None), given)
     if len(pair) == 2 and isinstance(pair[0], FunctionalAdapter):
-        return lambda contents: pair[0]._as_optimizer(pair[1], _by_every_name(contents))
+        return lambda contents: pair[0]._as_optimizer(pair[1], *_weights(contents))
     optimizer = given
     for attribute in _WRAPPED:
         if not isinstance(optimizer, Optimizer):
@@ -44,20 +50,26 @@ def our_optimizer(given: object) -> Callable[[Contents], Optimizer | None]:
     if given is None:
         return lambda contents: None
     if not isinstance(optimizer, Optimizer):
+        is_of_jax = isinstance(given, tuple) or hasattr(given, "tx")
         raise TypeError(
             "the arguments are (path, optimizer, model), and the optimizer must be one of "
             "tlx_optim, of tlx_optim.torch or from to_native, or None; got "
-            f"{type(given).__module__}.{type(given).__name__}. Pass a framework's own optimizer "
-            "through tlx_optim.from_native first. On JAX, pass (tx, state), where tx is what "
-            "to_native returned, and not a chain or a wrapper of it. The state may be theirs, or "
-            "an nnx.Optimizer."
+            f"{type(given).__module__}.{type(given).__name__}. "
+            + (
+                _ON_JAX
+                if is_of_jax
+                else "Pass a framework's own through tlx_optim.from_native first."
+            )
         )
     optimizer._store.take_edits()  # Now, as `given` may be the last reference to an adapter.
     return lambda contents: optimizer
 
 
-def _by_every_name(contents: Contents) -> dict[str, Param]:
-    return {key: contents.params[x.name] for x in contents.entries for key in (x.name, *x.keys)}
+def _weights(contents: Contents) -> tuple[dict[str, Param], list[str]]:
+    """Returns the tensors under all their names, and the names of those that may train."""
+    entries = contents.entries
+    tensors = {key: contents.params[x.name] for x in entries for key in (x.name, *x.keys)}
+    return tensors, [x.name for x in entries if not x.buffer and "float" in x.dtype]
 
 
 def for_a_file(optimizer: Optimizer, contents: Contents) -> tuple[Json, dict[str, LazyArray]]:

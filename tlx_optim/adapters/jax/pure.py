@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -24,6 +25,7 @@ from tlx_optim.common.traced_settings import TracedSetting, bound
 from tlx_optim.interface.registry import get_backend, working_copy
 from tlx_optim.ir.programs import only_adds_to_weight
 from tlx_optim.ir.rule import MatrixRule
+from tlx_optim.ir.slots import slots_of
 from tlx_optim.layers.view import View
 from tlx_optim.lr.base import LRScheduler
 from tlx_optim.optimizer import Optimizer
@@ -102,13 +104,20 @@ class PureOptimizer:
             params = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
         return self._update(grads, state, params)
 
-    def as_optimizer(self, holder: Tree, weights: Mapping[str, Weight]) -> Optimizer:
+    def as_optimizer(
+        self, holder: Tree, weights: Mapping[str, Weight], trainable: Sequence[str]
+    ) -> Optimizer:
         """Returns an ordinary optimizer of `weights`, with the state that is in `holder`.
 
         What is loaded into that optimizer is written back to the state.
         """
         state = _state_in(holder)
-        tree = self._tree_of(state, weights)
+        if shape := value_of(state.counters["iterations"]).shape:
+            raise ValueError(
+                f"the state holds a sweep of the shape {shape}. Take one run out of it and of the "
+                "weights, as in jax.tree.map(lambda x: x[0], state)"
+            )
+        tree = self._tree_of(state, weights, trainable)
         tree = tree._replace(values=[weights[known_as(name, weights)] for name in tree.names])
         copied = copy.copy(self.optimizer)
         store = Store(self._store.name, self._recipe, self._backend)
@@ -133,7 +142,8 @@ class PureOptimizer:
     def with_copies(self, holder: Tree, params: Tree) -> tuple[Optimizer, dict[str, Variable]]:
         leaves = Leaves.of(params).by_name().items()
         copies = {key: Variable(value_of(x)) for key, x in leaves if hasattr(x, "dtype")}
-        return self.as_optimizer(holder, copies), copies
+        floats = [key for key, x in copies.items() if jnp.issubdtype(x.dtype, jnp.floating)]
+        return self.as_optimizer(holder, copies, floats), copies
 
     def averaged(self, holder: Tree, params: Tree) -> Tree:
         copied, copies = self.with_copies(holder, params)
@@ -240,7 +250,9 @@ class PureOptimizer:
             edit.set_view(record, view)
             edit.set_view(self._known.get(record.name, record), view)  # For `explain()`.
 
-    def _tree_of(self, state: OptimizerState, weights: Mapping[str, Weight]) -> Leaves:
+    def _tree_of(
+        self, state: OptimizerState, weights: Mapping[str, Weight], trainable: Sequence[str]
+    ) -> Leaves:
         """Returns the tree that `state` was made for: the latest that fits it and `weights`."""
         with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
         trees = [
@@ -248,16 +260,46 @@ class PureOptimizer:
             for tree, cohorts in self._trees.values()
             if with_slots <= {*tree.names} and tree_state.places_in(state, cohorts) is not None
         ]
-        if not trees:
-            raise ValueError("the state is not one that this transformation's init has made")
+        trees = trees or [self._tree_in(state, weights, trainable)]
         for tree in reversed(trees):
             if all(known_as(name, weights) in weights for name in tree.names):
                 return tree
         name = next(x for x in trees[-1].names if known_as(x, weights) not in weights)
-        raise ValueError(
-            f"the state's {label(name, 0)} is not in the model. Pass the tree that init got, or "
-            f"the model that it is from. {arguments.suggestion(name, weights)}"
-        )
+        raise _not_in_model(name, weights)
+
+    def _tree_in(
+        self, state: OptimizerState, weights: Mapping[str, Weight], trainable: Sequence[str]
+    ) -> Leaves:
+        """Works out the tree of a state that another transformation has made, as in a sweep.
+
+        The slots show it. A weight with no slots looks like a leaf that was filtered out, so it is
+        taken to train unless `params=` leaves it out.
+        """
+        with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
+        for name in with_slots:
+            if known_as(name, weights) not in weights:
+                raise _not_in_model(name, weights)
+        outline = next(iter(state.slots.values()), OrderedDict.fromkeys(trainable))
+        places, trained = Leaves.of(outline, with_gaps=True), set(trainable)
+        names = with_slots | {
+            name
+            for name in places.names
+            if known_as(name, weights) in trained and self._trains_with_no_slots(name, weights)
+        }
+        values = [weights[known_as(x, weights)] if x in names else None for x in places.names]
+        tree = Leaves.of(places.structure.unflatten(values))
+        if not tree_state.is_of(state, self._recipe, self._records(tree, tree.values)):
+            del self._trees[tree.names]
+            raise ValueError("the state is of other weights, or of another optimizer")
+        return tree
+
+    def _trains_with_no_slots(self, name: str, weights: Mapping[str, Weight]) -> bool:
+        weight, store = weights[known_as(name, weights)], self._store
+        record = self._known.get(known_as(name, self._known))
+        if record is None and (store.records or store.waiting):
+            return False
+        update = self._recipe.update_of(record or Record(None, None, weight.shape, 0))
+        return not slots_of(update, str(weight.dtype), weight.shape)
 
     def _traced_update(
         self, grads: Tree, state: OptimizerState, params: Tree
@@ -364,6 +406,13 @@ def _weights(grads: Leaves, params: Tree) -> list[Tensor]:
     if missing:
         raise ValueError(f"there is a gradient for {missing[0]!r}, and params has no such weight")
     return [value_of(given[name]) for name in grads.names]
+
+
+def _not_in_model(name: str, weights: Mapping[str, Weight]) -> ValueError:
+    return ValueError(
+        f"the state's {label(name, 0)} is not in the model. Pass the tree that init got, or the "
+        f"model that it is from. {arguments.suggestion(name, weights)}"
+    )
 
 
 def others_in(holder: Tree) -> list[str]:

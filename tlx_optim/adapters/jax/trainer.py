@@ -1,6 +1,6 @@
 """Our optimizer as an `optax.GradientTransformation`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import optax
@@ -41,11 +41,14 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
     def _pure(self) -> PureOptimizer:
         return self.init.__self__
 
-    def _as_optimizer(self, state: Tree, weights: Mapping[str, Weight]) -> Optimizer:
+    def _as_optimizer(
+        self, state: Tree, weights: Mapping[str, Weight], trainable: Sequence[str]
+    ) -> Optimizer:
         for setting in self.wrapped._store.settings.traced():
             raise ValueError(
                 f"a checkpoint holds hyperparameters as numbers, and {setting.name} is an array "
-                "or a schedule here. Save the state with Orbax."
+                "or a schedule here. Pass a tx that is built with numbers, or save the state with "
+                "Orbax."
             )
         left_out = others_in(state)
         if left_out:
@@ -54,7 +57,7 @@ class Transformation(optax.GradientTransformation, FunctionalAdapter):
                 f"{left_out[0]} beside it. To resume the whole chain, save its state with Orbax. "
                 "To leave the rest out, pass only that part of the state which tx.init made."
             )
-        return self._pure.as_optimizer(state, weights)
+        return self._pure.as_optimizer(state, weights, trainable)
 
 
 def wrap(driver: Driver) -> Transformation:

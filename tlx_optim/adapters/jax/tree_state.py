@@ -72,6 +72,24 @@ def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
     return cohorts if size == len(set(cohorts)) else None
 
 
+def is_of(state: OptimizerState, recipe: Recipe, records: Sequence[Record]) -> bool:
+    """Whether the state has the slots, counts and numbers that these weights need."""
+    updates = list(map(recipe.update_of, records))
+    wanted = {
+        (record.name, name): (x.shape, x.dtype in TOP_CODES and x.dtype)
+        for record, update in zip(records, updates)
+        for name, x in slots_of(update, str(record.weight.dtype), record.shape).items()
+    }
+    found = {
+        (key, name): (x.shape, str(x.dtype) in TOP_CODES and str(x.dtype))
+        for name, tree in state.slots.items()
+        for key, x in Leaves.of(tree).by_name().items()
+    }
+    numbers = {name for update in updates for name in update.required_number_names}
+    has_counts = places_in(state, cohorts_of(recipe, records)) is not None
+    return wanted == found and numbers == state.tallies.keys() and has_counts
+
+
 def from_store(
     backend: Backend,
     store: Store,
@@ -200,20 +218,11 @@ class InGraph:
         """Returns the state, and each weight's place in its vectors."""
         updates = list(map(recipe.update_of, records))
         wanted = [slots_of(each, str(x.weight.dtype), x.shape) for each, x in zip(updates, records)]
-        numbers = {name for update in updates for name in update.required_number_names}
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
-        forms = {
-            (key, name): (x.shape, x.dtype in TOP_CODES and x.dtype)
-            for key, own in zip(self._names, wanted)
-            for name, x in own.items()
-        }
-        is_its_own = forms == {
-            key: (x.shape, str(x.dtype) in TOP_CODES and str(x.dtype)) for key, x in found.items()
-        }
         places = places_in(given, cohorts_of(recipe, records))
-        if not is_its_own or numbers != given.tallies.keys() or places is None:
+        if places is None or not is_of(given, recipe, records):
             raise ValueError(
                 "this state is of other weights, or of another optimizer. Pass a gradient for "
                 "each weight that init() got, and zeros for one that is not used."

@@ -40,8 +40,10 @@ class Leaves(NamedTuple):
     structure: Any
 
     @classmethod
-    def of(cls, tree: Tree) -> "Leaves":
-        found, structure = jax.tree.flatten_with_path(tree, is_variable)
+    def of(cls, tree: Tree, *, with_gaps: bool = False) -> "Leaves":
+        """With `with_gaps`, a None counts as a leaf too."""
+        is_leaf = (lambda x: x is None or is_variable(x)) if with_gaps else is_variable
+        found, structure = jax.tree.flatten_with_path(tree, is_leaf)
         paths = [path for path, _ in found]
         names = tuple(keystr(path, simple=True, separator=".") for path in paths)
         if len(set(names)) < len(names):
