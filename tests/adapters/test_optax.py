@@ -429,3 +429,39 @@ def test_an_injected_state_is_saved_as_its_error_says(tmp_path):
     fresh = adam().init(params)
     tlx_optim.load(path, (adam(), fresh), model)
     jax.tree.map(np.testing.assert_array_equal, fresh.slots, state.opt_state.inner_state.slots)
+
+
+def test_the_advice_on_a_saved_runs_schedule_can_be_followed(tmp_path):
+    params, path = {"w": jnp.ones(2)}, tmp_path / "run.safetensors"
+    optaxs = optax.cosine_decay_schedule(0.1, 10)
+
+    def sgd(rate):
+        return to_native(tlx_optim.SGD(rate, backend="jax"))
+
+    def save(rate):
+        state = (tx := sgd(rate)).init(params)
+        for _ in range(3):
+            state = tx.update(params, state, params)[1]
+        tlx_optim.save(path, (tx, state), params)
+
+    def next_rate(loading, stepping=None):
+        state = (tx := sgd(loading)).init(params)
+        tlx_optim.load(path, (tx, state), params)
+        return -(sgd(stepping) if stepping else tx).update(params, state, params)[0]["w"][0]
+
+    save(lr.CosineAnnealingDecay(0.1, 10))
+    with pytest.raises(ValueError, match="or with a number.*another transformation"):
+        next_rate(optaxs)
+    rates = [next_rate(0.5), next_rate(0.5, optaxs)]
+    save(optaxs)
+    with pytest.raises(ValueError, match="Build it with last_epoch=2"):
+        next_rate(lr.CosineAnnealingDecay(0.1, 10))
+    with pytest.raises(RuntimeError, match="Load again.*one of optax"):
+        next_rate(0.5)
+    rates += [next_rate(optaxs), next_rate(lr.CosineAnnealingDecay(0.1, 10, last_epoch=2))]
+    np.testing.assert_allclose(rates, optaxs(3), rtol=1e-6)
+
+
+def test_a_traced_rate_in_our_schedule_names_the_remedy():
+    with pytest.raises(TypeError, match="a schedule of optax.*lr_scale"):
+        jax.vmap(lambda rate: lr.CosineAnnealingDecay(rate, 10).at(0))(jnp.ones(2))

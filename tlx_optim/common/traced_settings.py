@@ -95,12 +95,17 @@ class TracedSetting(SymbolicNumber):
         )
 
 
+def is_jax_array(value: object) -> bool:
+    """Whether it is one, traced or not. JAX need not have been imported."""
+    return hasattr(type(value), "aval")
+
+
 def with_traced(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns `settings` with a `TracedSetting` for each JAX array, and for a decay's schedule."""
     found = dict(settings)
     for name in filter(settings.__contains__, _TRACEABLE):
         value = settings[name]
-        is_array = hasattr(type(value), "aval")
+        is_array = is_jax_array(value)
         if is_array and value.shape:
             raise TypeError(
                 f"{name} must be one number, got an array of the shape {value.shape}. To sweep "

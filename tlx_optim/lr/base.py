@@ -11,6 +11,7 @@ from typing import Any, cast
 from tlx_optim.common.aliases import Number, Tensor
 from tlx_optim.common.arguments import flag, integer, real
 from tlx_optim.common.scalars import Scalar, Traced
+from tlx_optim.common.traced_settings import is_jax_array
 from tlx_optim.interface.compilers import outside_compilers, refuse_baked_rate, require_eager
 from tlx_optim.interface.registry import find_backend
 from tlx_optim.lr.checks import scalar
@@ -58,6 +59,11 @@ class LRScheduler:
     def __init__(
         self, learning_rate: float = 0.1, last_epoch: int = -1, verbose: bool = False
     ) -> None:
+        if is_jax_array(learning_rate):
+            raise TypeError(
+                "learning_rate must be a number, and not an array of JAX. To trace the rate, use "
+                'a schedule of optax, or give this one 1.0 and each group the rate as "lr_scale"'
+            )
         self.base_lr = real("learning_rate", learning_rate, at_least=0)
         self.verbose = flag("verbose", verbose)
         self._first_step = integer("last_epoch", last_epoch, at_least=-1) + 1

@@ -124,6 +124,13 @@ def _settings(
         was_code = "function" in saved or ("value" in saved and "lr_scheduler" in state.value)
         if was_code and _goes_on_by_itself(now, state.integer("iterations")):
             return now
+        if was_code and isinstance(now, lr.LRScheduler):
+            step = state.integer("iterations")
+            raise ValueError(
+                f"{what} was set by a function or a torch scheduler in the saved run, which is at "
+                f"step {step}, and the schedule here is at step {now.last_epoch}. Build it with "
+                f"last_epoch={step - 1}."
+            )
         rate = _lr(what, now, saved, commits)
         if was_code and not callable(rate):
             stopped[index] = rate
@@ -164,10 +171,13 @@ def _lr(
         return schedule
     was = "a number" if "value" in saved else "a function" if "function" in saved else "a schedule"
     now = "a schedule" if is_schedule else "a function" if callable(current) else "a number"
+    fits = "that schedule of tlx_optim.lr" if "state" in saved else was
+    fits += ", or with a number, which that replaces" if saved.get("schedule") else ""
     raise ValueError(
-        f"{what} was {was} in the saved run, and is {now} here. Build the optimizer as it was, "
-        "load, and then set opt.lr if you want another. A schedule of tlx_optim.lr goes on from "
-        "the saved step if it is given last_epoch=opt.iterations - 1."
+        f"{what} was {was} in the saved run, and is {now} here. Build the optimizer with {fits}. "
+        "For another, set opt.lr after the load: a schedule of tlx_optim.lr goes on from the saved "
+        "step if it is given last_epoch=opt.iterations - 1. In optax's form opt.lr is fixed, so "
+        "give the loaded state to another transformation, which may have a schedule of optax."
     )
 
 

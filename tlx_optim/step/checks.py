@@ -50,6 +50,11 @@ def require_rates(store: Store) -> None:
             f"The groups {groups} have rates of their own. In opt.param_groups, set each one's "
             '"lr", or delete that key and set "lr_scale" to make it follow opt.lr'
         )
+    if store.handed_over:
+        remedy = (
+            "Load again, into a transformation that has a schedule: one of optax, or one of "
+            "tlx_optim.lr whose last_epoch is the saved step less 1"
+        )
     raise RuntimeError(
         "in the saved run a torch scheduler or a function set the learning rate. It is code, "
         f"so it was not saved, and the rate would stay where it is for ever. {remedy}. If the "
