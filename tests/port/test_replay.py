@@ -95,6 +95,9 @@ def test_a_load_by_name_gives_a_mapping_that_is_kept_and_replayed():
         ValueError, match="goes from 'torch', but the file has the layouts of paddle"
     ):
         tlx_optim.load("large.pdparams", None, new, mapping="chain.json")
+    tlx_optim.save("tuned.safetensors", None, new)
+    with pytest.raises(ValueError, match="goes the other way.*like=original.*convert --like"):
+        tlx_optim.load("tuned.safetensors", None, old, mapping="chain.json")
 
 
 def test_what_a_load_left_out_its_mapping_leaves_out():

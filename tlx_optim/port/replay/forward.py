@@ -201,12 +201,24 @@ def duplicates(file: WeightFile, unused: Sequence[Entry], used: Iterable[Entry])
 
 def _check_frameworks(mapping: WeightMapping, file: Metadata, model: Metadata | None) -> None:
     """A square matrix would fit in either layout, so no shape need show such a mistake."""
-    sides = ("from", "file", file), ("to", "model", model)
-    for stated, (key, word, side) in zip(mapping._frameworks, sides):
-        pair = {stated, side.framework if side else ""}
-        if len(pair) > 1 and pair.isdisjoint(("", "numpy", UNKNOWN)) and not pair <= {*LIKE_TORCH}:
+    (start, end), found = mapping._frameworks, (file.framework, model.framework if model else "")
+    fits, fits_reversed = (not any(map(_differ, x, found)) for x in ((start, end), (end, start)))
+    if fits_reversed and not fits and start and end:
+        raise ValueError(
+            f"the mapping goes the other way: it makes a model of {end!r:.40} from a file of "
+            f"{start!r:.40}. To go back, give such a model to export(path, model, like=original, "
+            "mapping=...), or its file to tlx-optim convert --like. Those write the weights alone. "
+            "To bring the optimizer too, save and load with probe="
+        )
+    for key, word, stated, own in zip(("from", "to"), ("file", "model"), (start, end), found):
+        if _differ(stated, own):
             raise ValueError(
-                f"the mapping goes {key} {stated!r:.40}, but the {word} has the layouts of "
-                f"{(pair - {stated}).pop()}. If its entries hold all the same, take "
-                f'"{key}" out of it'
+                f"the mapping goes {key} {stated!r:.40}, but the {word} has the layouts of {own}. "
+                f'If its entries hold all the same, take "{key}" out of it'
             )
+
+
+def _differ(*frameworks: str) -> bool:
+    """Whether two frameworks are both known, and have other layouts."""
+    pair = set(frameworks)
+    return len(pair) > 1 and pair.isdisjoint(("", "numpy", UNKNOWN)) and not pair <= {*LIKE_TORCH}
