@@ -698,3 +698,20 @@ def test_a_mistake_in_a_later_call_of_a_shared_layer_is_refused(port):
     old = Net(lambda m, x: m.a(m.a(x).relu()), **squares("a"))
     with pytest.raises(PortError, match=r"first differ at 'a \(call 2\)'"):
         port(old, Net(lambda m, x: m.a(m.a(x).tanh()), **squares("a")))
+
+
+def test_a_layer_that_may_amplify_a_small_error_is_not_blamed_for_it(tmp_path):
+    class Net(torch.nn.Module):
+        def __init__(self, slip):
+            super().__init__()
+            self.first, self.norm, self.slip = torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), slip
+
+        def forward(self, x):  # The offset hides the slip, until the norm takes it away.
+            return self.norm(self.first(x) + 20 + self.slip * x)
+
+    torch.manual_seed(0)
+    x, old, new, path = torch.randn(16, 8), Net(0), Net(1e-4), tmp_path / "old.safetensors"
+    tlx_optim.save(path, None, old, probe=lambda: old(x))
+    comparison = tlx_optim.compare(path, new, lambda: new(x))
+    assert comparison.first == "norm" and "Its input agrees" not in str(comparison)
+    assert "inside it or before it. The error first jumps in the input of 'norm'" in str(comparison)

@@ -13,6 +13,10 @@ OUTPUT = "output"
 _LEAST_DRAWN, _MOST_DRAWN = 1e-9, 1e3
 #: A layer may multiply its input's error by this, so such an input explains the output's error.
 _AMPLIFICATION = 10
+#: A few layers multiply it by up to this, as a norm does whose input has one very large value.
+_MOST_AMPLIFICATION = 100
+#: Rounding to float32 leaves less than this in the input of most layers.
+_ROUNDING = 2e-6
 #: After so many wrong layers, one that agrees is on another branch, as a decoder's first layer is.
 _MOST_ASTRAY = 8
 #: Two layers that end at different steps differ by more than this. Less is a mistake.
@@ -60,6 +64,12 @@ class LayerCheck(NamedTuple):
         if self.input_error is None or self.input_error > self.limit:
             return False
         return not self.differs or self.input_error * _AMPLIFICATION <= (self.error or 0)
+
+    @property
+    def may_amplify(self) -> bool:
+        """Whether its input, even if that agrees, is off by enough to account for its error."""
+        least = max(_ROUNDING, (self.error or 0) / _MOST_AMPLIFICATION)
+        return (self.input_error or 0) >= least
 
     @property
     def clears_the_rest(self) -> bool:
@@ -247,6 +257,8 @@ class Comparison:
         if row.has_same_input:
             if row.cause:
                 return f"Its input agrees, so the cause is inside this layer: {row.cause}."
+            if row.may_amplify:
+                return self._amplified(place)
             sentence = (
                 "Its input agrees, so the cause is inside this layer, or in how it is called."
             )
@@ -275,6 +287,22 @@ class Comparison:
             "Its input differs already, so the cause is before this layer: in what the model "
             f"computes {after}.{among}"
         )
+
+    def _amplified(self, place: int) -> str:
+        """For a layer whose input is a little off. Names where the error first jumped."""
+        sentence = (
+            f"Its input differs by {self._rows[place].input_error:.1e}, which is within the "
+            "tolerance, but this layer may amplify that. So the cause is inside it or before it."
+        )
+        worst = _ROUNDING / _AMPLIFICATION
+        for row in self._rows[: place + 1]:
+            for side, error in ("input", row.input_error), ("output", row.error):
+                if error is None or error >= LEAST_OF_A_BOUNDARY:
+                    continue
+                if error > _AMPLIFICATION * worst:
+                    return f"{sentence} The error first jumps in the {side} of {row.title!r}."
+                worst = max(worst, error)
+        return sentence
 
 
 def _shortened(names: Sequence[str]) -> str:
