@@ -181,7 +181,7 @@ def test_only_optaxs_form_takes_them(settings, tmp_path):
             action()
     assert_same(model.hidden.kernel[...], new_params()["hidden"]["kernel"], atol=0)
     tx, params = to_native(tlx_optim.AdamW(**settings, backend="jax")), new_params()
-    with pytest.raises(ValueError, match="Save the state with Orbax"):
+    with pytest.raises(ValueError, match="built with numbers, or save the state with Orbax"):
         tlx_optim.save(tmp_path / "run.safetensors", (tx, tx.init(params)), params)
 
 
