@@ -151,7 +151,8 @@ def _run(
 
 
 def _check_new_step(backend: Backend, store: Store, pairs: Pairs) -> None:
-    store.settings.require_numbers()
+    if backend.has_pure_steps:  # On any other, the constructor has refused traced settings.
+        store.settings.require_numbers()
     checks.check_new_pairs(backend.graph_ops(), store, pairs)
     refuse_unknown_weights(backend, store.settings, pairs.active, store.records.values())
     checks.warn_of_unused_slot_dtype(store)

@@ -23,6 +23,7 @@ class FlaxModels(LayerModels):
     table = FLAX
     model_type = nnx.Module
     chain_type = nnx.Sequential
+    cell_type = nnx.RNNCellBase
     variable_type = nnx.Variable
     how_to_fill = (
         "Give them values first. For random keys and caches, if make() builds the model: "
@@ -92,13 +93,6 @@ class FlaxModels(LayerModels):
     def constants(self, model: Layer) -> list[tuple[Layer, str, Tensor]]:
         held = ((x, *member) for x in self.layers(model).values() for member in _members(x))
         return [each for each in held if isinstance(each[2], jax.Array)]
-
-    def inputs(
-        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
-    ) -> Sequence[Tensor]:
-        if isinstance(layer, nnx.RNNCellBase):  # The carry comes first.
-            return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
-        return super().inputs(layer, args, kwargs)
 
     def hides_values(self, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> bool:
         return not traces.is_outermost()

@@ -1,6 +1,6 @@
 """What the models of Flax NNX, Flax Linen and Equinox have in common: stacks, and precision."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -27,6 +27,8 @@ class LayerModels(CallableModels, JaxModels):
 
     #: The class of those variables. It has `get_raw_value` and `set_raw_value`.
     variable_type: ClassVar[Any]
+    #: The base class of the recurrent cells that are called with `(carry, inputs)`.
+    cell_type: ClassVar[Any] = ()
     half_dtypes = (
         *(
             (x, jnp.float32)
@@ -81,6 +83,13 @@ class LayerModels(CallableModels, JaxModels):
             for item in described
             if item.name in stacks
         }
+
+    def inputs(
+        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        if isinstance(layer, self.cell_type):  # The carry comes first.
+            return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
+        return super().inputs(layer, args, kwargs)
 
     def dtype_held(self, value: object) -> str | None:
         is_variable = isinstance(value, self.variable_type)

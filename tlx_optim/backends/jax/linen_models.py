@@ -6,7 +6,7 @@ while it runs, so they are noted during one call.
 
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
@@ -47,6 +47,7 @@ class LinenModels(CopiedModels):
     table = LINEN
     model_type = linen.Module
     chain_type = linen.Sequential
+    cell_type = linen.RNNCellBase
 
     def working_copy(
         self, model: Any, probe: Callable[..., object] | None, *, with_values: bool
@@ -73,13 +74,6 @@ class LinenModels(CopiedModels):
         return facts._replace(
             equations={name: x.einsum_str for name, x in einsums.items() if x.einsum_str}
         )
-
-    def inputs(
-        self, layer: Layer, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]
-    ) -> Sequence[Tensor]:
-        if isinstance(layer, linen.RNNCellBase):  # The carry comes first.
-            return [kwargs["inputs"]] if "inputs" in kwargs else args[1:2]
-        return super().inputs(layer, args, kwargs)
 
     def update_copy(self, copy: Layer, original: Layer) -> None:
         """`setup` has run before the call, so what it has computed from a weight is out of date."""
