@@ -276,6 +276,13 @@ def test_muon_does_not_guess_at_a_table_whose_tie_is_filtered_out():
         tx.update(params, tx.init(params), params)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
+def test_an_iterator_of_torchs_weights_is_not_searched_for_modules():
+    model = nn.Linear(2, 1)
+    grads = tlx_optim.SGD().gradient(model.bias.sum, model.parameters())
+    assert grads[0] is None and grads[1].tolist() == [1]
+
+
 def test_another_models_layer_is_not_taken_for_a_member_of_a_stack(path):
     old, other = randomised(nn.LayerNorm(4), 1), eqx.nn.LayerNorm(4)
     tlx_optim.save(path, None, old, probe=lambda: old(torch.tensor(ROWS)))

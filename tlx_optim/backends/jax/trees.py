@@ -95,6 +95,8 @@ class JaxModels(Models):
         """A tree that has a module of Equinox anywhere is a model of that library."""
         if "equinox" not in sys.modules or self.is_model(model) or _is_plain(model):
             return None
+        if not jax.tree_util.is_tree_node(type(model)):  # JAX warns of an iterator.
+            return None
         for module in filter(_is_of_equinox, jax.tree.leaves(model, _is_of_equinox)):
             models = models_of(self.backend, module)
             return models.working_copy(model, probe, with_values=with_values)
