@@ -260,7 +260,7 @@ class PureOptimizer:
             for tree, cohorts in self._trees.values()
             if with_slots <= {*tree.names} and tree_state.places_in(state, cohorts) is not None
         ]
-        trees = trees or [self._tree_in(state, weights, trainable)]
+        trees = trees or [self._tree_in(state, with_slots, weights, trainable)]
         for tree in reversed(trees):
             if all(known_as(name, weights) in weights for name in tree.names):
                 return tree
@@ -268,14 +268,17 @@ class PureOptimizer:
         raise _not_in_model(name, weights)
 
     def _tree_in(
-        self, state: OptimizerState, weights: Mapping[str, Weight], trainable: Sequence[str]
+        self,
+        state: OptimizerState,
+        with_slots: set[str],
+        weights: Mapping[str, Weight],
+        trainable: Sequence[str],
     ) -> Leaves:
         """Works out the tree of a state that another transformation has made, as in a sweep.
 
         The slots show it. A weight with no slots looks like a leaf that was filtered out, so it is
         taken to train unless `params=` leaves it out.
         """
-        with_slots = {name for tree in state.slots.values() for name in Leaves.of(tree).names}
         for name in with_slots:
             if known_as(name, weights) not in weights:
                 raise _not_in_model(name, weights)
@@ -288,7 +291,7 @@ class PureOptimizer:
         }
         values = [weights[known_as(x, weights)] if x in names else None for x in places.names]
         tree = Leaves.of(places.structure.unflatten(values))
-        if not tree_state.is_of(state, self._recipe, self._records(tree, tree.values)):
+        if tree_state.checked_places(state, self._recipe, self._records(tree, tree.values)) is None:
             del self._trees[tree.names]
             raise ValueError("the state is of other weights, or of another optimizer")
         return tree

@@ -72,8 +72,10 @@ def places_in(state: OptimizerState, cohorts: list[int]) -> list[int] | None:
     return cohorts if size == len(set(cohorts)) else None
 
 
-def is_of(state: OptimizerState, recipe: Recipe, records: Sequence[Record]) -> bool:
-    """Whether the state has the slots, counts and numbers that these weights need."""
+def checked_places(
+    state: OptimizerState, recipe: Recipe, records: Sequence[Record]
+) -> list[int] | None:
+    """`places_in`, but also None if the state has other slots or numbers than these weights."""
     updates = list(map(recipe.update_of, records))
     wanted = {
         (record.name, name): (x.shape, x.dtype in TOP_CODES and x.dtype)
@@ -86,8 +88,9 @@ def is_of(state: OptimizerState, recipe: Recipe, records: Sequence[Record]) -> b
         for key, x in Leaves.of(tree).by_name().items()
     }
     numbers = {name for update in updates for name in update.required_number_names}
-    has_counts = places_in(state, cohorts_of(recipe, records)) is not None
-    return wanted == found and numbers == state.tallies.keys() and has_counts
+    if wanted != found or numbers != state.tallies.keys():
+        return None
+    return places_in(state, cohorts_of(recipe, records))
 
 
 def from_store(
@@ -221,8 +224,8 @@ class InGraph:
         given, wide = self._given, self._backend.widest_dtype(self._like)
         arrays = {name: leaves.by_name() for name, leaves in self._slots.items()}
         found = {(key, name): x for name, each in arrays.items() for key, x in each.items()}
-        places = places_in(given, cohorts_of(recipe, records))
-        if places is None or not is_of(given, recipe, records):
+        places = checked_places(given, recipe, records)
+        if places is None:
             raise ValueError(
                 "this state is of other weights, or of another optimizer. Pass a gradient for "
                 "each weight that init() got, and zeros for one that is not used."

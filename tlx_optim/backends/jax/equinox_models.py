@@ -43,8 +43,8 @@ class EquinoxModels(CopiedModels):
     def working_copy(
         self, model: Any, probe: Callable[..., object] | None, *, with_values: bool
     ) -> "_EquinoxCopy | None":
-        outermost = jax.tree.leaves(model, _is_of_equinox)
-        if not (self.is_model(model) or jax.tree.leaves([*filter(_is_of_equinox, outermost)])):
+        outermost = jax.tree.leaves(model, _is_module_or_state)
+        if not (self.is_model(model) or jax.tree.leaves([*filter(_is_module_or_state, outermost)])):
             return None  # Its modules hold nothing, so it is a plain tree, and can be written.
         if probe is not None:
             check_takes_the_model(probe)
@@ -250,7 +250,7 @@ def _name(path: KeyPath) -> str:
     return keystr(path, simple=True, separator=".")
 
 
-def _is_of_equinox(value: object) -> bool:
+def _is_module_or_state(value: object) -> bool:
     return isinstance(value, eqx.Module | eqx.nn.State)
 
 

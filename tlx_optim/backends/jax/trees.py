@@ -67,9 +67,7 @@ class JaxModels(Models):
     marks_frozen = False
 
     def leaves(self, tree: Tree, *, with_values: bool) -> list[tuple[str, Param]] | None:
-        if _is_plain(tree) or models_of(self.backend, tree).is_model(tree):
-            return None
-        if not jax.tree_util.is_tree_node(type(tree)):  # Such as a generator of torch's weights.
+        if not _needs_flattening(tree) or models_of(self.backend, tree).is_model(tree):
             return None
         found = Leaves.of(tree)
         arrays = (self.backend.is_tensor(x) or isinstance(x, np.ndarray) for x in found.values)
@@ -93,9 +91,7 @@ class JaxModels(Models):
         self, model: Tree, probe: Callable[..., object] | None, *, with_values: bool
     ) -> WorkingCopy | None:
         """A tree that has a module of Equinox anywhere is a model of that library."""
-        if "equinox" not in sys.modules or self.is_model(model) or _is_plain(model):
-            return None
-        if not jax.tree_util.is_tree_node(type(model)):  # JAX warns of an iterator.
+        if "equinox" not in sys.modules or self.is_model(model) or not _needs_flattening(model):
             return None
         for module in filter(_is_of_equinox, jax.tree.leaves(model, _is_of_equinox)):
             models = models_of(self.backend, module)
@@ -174,6 +170,11 @@ def _described(name: str, shapes: Mapping[str, Sizes], is_one_weight: bool) -> M
         kind, role = "conv", KERNEL
     (role,) = fitted([role], shape)
     return ModelTensor(name, None, False, layer, "", kind, role, paths=[name])
+
+
+def _needs_flattening(value: object) -> bool:
+    """JAX warns if it is given an iterator, such as a generator of torch's weights."""
+    return jax.tree_util.is_tree_node(type(value)) and not _is_plain(value)
 
 
 def _is_of_equinox(value: object) -> bool:
